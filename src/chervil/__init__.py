@@ -1,0 +1,1 @@
+"""Chervil: an inference compiler and runtime."""

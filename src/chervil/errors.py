@@ -1,0 +1,21 @@
+"""The errors that Chervil raises."""
+
+
+class ChervilError(Exception):
+    """Base of every error that Chervil raises on purpose."""
+
+
+class ModelError(ChervilError):
+    """The model is missing, damaged or inconsistent."""
+
+
+class UnsupportedError(ChervilError):
+    """The model or option is valid, but Chervil cannot run it."""
+
+
+class InputError(ChervilError):
+    """An input or option does not fit the model."""
+
+
+class DeviceError(ChervilError):
+    """The device is missing, or lacks what the run needs."""

@@ -1,0 +1,64 @@
+"""What the runtime needs from a front end."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from chervil.ir.dtypes import Array, DType
+from chervil.ir.graph import Graph, TensorType
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    """An input or output as the model declares it.
+
+    A size is an int, a symbol's name or expression, or None when it is free and unnamed. `shape` is None when even
+    the rank is not declared.
+    """
+
+    name: str
+    dtype: DType
+    shape: tuple[int | str | None, ...] | None
+
+
+@dataclass(frozen=True)
+class Signature:
+    """What one graph is built for.
+
+    `types` has every required input, and those optional ones that the caller overrides; they become the graph's
+    inputs, in this order. An input that is also in `values` stays an input, but the graph is built on that content.
+    """
+
+    types: Mapping[str, TensorType]
+    values: Mapping[str, Array] = field(default_factory=dict)
+    outputs: Sequence[str] | None = None
+
+
+class NeedsValues(Exception):
+    """The content of these inputs decides a rank, an axis or an attribute, so it must join the signature."""
+
+    def __init__(self, names: Sequence[str]) -> None:
+        super().__init__(", ".join(names))
+        self.names = tuple(names)
+
+
+class NeedsSizes(Exception):
+    """The model cannot be expressed while its inputs' sizes are symbols, so they must all be ints."""
+
+
+class Model(Protocol):
+    """A parsed model file."""
+
+    @property
+    def inputs(self) -> Sequence[TensorInfo]:
+        """The inputs that a caller must give."""
+
+    @property
+    def optional_inputs(self) -> Sequence[TensorInfo]:
+        """Inputs with a default, which is a constant unless the signature lists them."""
+
+    @property
+    def outputs(self) -> Sequence[TensorInfo]: ...
+
+    def graph(self, signature: Signature) -> Graph:
+        """Raises NeedsValues or NeedsSizes when the signature is too general, else only a ChervilError."""

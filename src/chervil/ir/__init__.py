@@ -1,0 +1,1 @@
+"""The three representations (graph, kernel, plan) and what they share."""

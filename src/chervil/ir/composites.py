@@ -1,0 +1,85 @@
+"""Operators that carry their own decomposition, so that a device may take them whole or in pieces."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from chervil.ir import build, dtypes
+from chervil.ir.graph import Check, Op, TensorType, Value
+from chervil.ir.ops import common_dtype, expect, expect_axis, lined_up
+
+
+class Composite(Op):
+    def decompose(self, *inputs: Value) -> Value:
+        """The same result from simpler operators. This is the definition of the operator."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class AlongAxis(Composite):
+    axis: int
+
+    def infer(self, *inputs: TensorType) -> TensorType:
+        (x,) = inputs
+        expect_axis(self.axis, x)
+        expect(dtypes.is_float(x.dtype), f"{self.label} does not take {x.dtype.name}")
+        return x
+
+
+@dataclass(frozen=True)
+class Softmax(AlongAxis):
+    def decompose(self, *inputs: Value) -> Value:
+        x = _widened(inputs[0])
+        powers = build.exp(build.sub(x, build.reduce("max", x, [self.axis])))
+        return build.cast(build.div(powers, build.reduce("add", powers, [self.axis])), inputs[0].dtype)
+
+
+@dataclass(frozen=True)
+class Normalize(AlongAxis):
+    """Layer normalisation without its scale and shift; RMS normalisation when not `centred`."""
+
+    epsilon: float
+    centred: bool = True
+
+    def decompose(self, *inputs: Value) -> Value:
+        x = _widened(inputs[0])
+        if self.centred:
+            x = build.sub(x, build.mean(x, [self.axis]))
+        spread = build.sqrt(build.add(build.mean(build.mul(x, x), [self.axis]), self.epsilon))
+        return build.cast(build.div(x, spread), inputs[0].dtype)
+
+
+@dataclass(frozen=True)
+class Attention(Composite):
+    """softmax(q @ k.T * scale + bias) @ v, for operands (q, k, v) or (q, k, v, bias).
+
+    q is [..., queries, depth], k is [..., keys, depth] and v is [..., keys, width], with the same leading axes. The
+    bias lines up with the scores. With `nan_to_zero`, weights that are NaN, as in a row masked by -inf, become 0.
+    """
+
+    scale: float
+    nan_to_zero: bool = False
+
+    def infer(self, *inputs: TensorType) -> TensorType:
+        q, k, v, *bias = inputs
+        expect(q.rank == k.rank == v.rank >= 2 and dtypes.is_float(q.dtype), f"cannot attend with {q}, {k} and {v}")
+        scores = (*q.shape[:-1], k.shape[-2])
+        expect(lined_up(scores, *(x.shape for x in bias)) == scores, "the bias is larger than the attention scores")
+        return TensorType(common_dtype(*inputs), (*q.shape[:-1], v.shape[-1]))
+
+    def checks(self, *inputs: TensorType) -> Iterator[Check]:
+        q, k, v = (x.shape for x in inputs[:3])
+        for left, right in zip((*q[:-2], q[-1], *k[:-1]), (*k[:-2], k[-1], *v[:-1])):
+            yield Check(left, "equals", right, "the sizes of queries, keys and values")
+
+    def decompose(self, *inputs: Value) -> Value:
+        q, k, v, *bias = map(_widened, inputs)
+        k, v = (build.reshape(x, q.shape[:-2] + x.shape[-2:]) for x in (k, v))
+        scores = build.mul(build.matmul(q, build.move_axis(k, -1, -2)), self.scale)
+        weights = build.apply(Softmax(q.rank - 1), build.add(scores, *bias) if bias else scores)
+        if self.nan_to_zero:
+            weights = build.where(build.is_nan(weights), 0, weights)
+        return build.cast(build.matmul(weights, v), inputs[0].dtype)
+
+
+def _widened(x: Value) -> Value:
+    return build.cast(x, dtypes.compute_type(x.dtype))

@@ -1,0 +1,248 @@
+"""The typed graph: an immutable DAG of nodes, held by its outputs and its effects."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import ClassVar, Literal
+
+from chervil.errors import ModelError
+from chervil.ir import dims
+from chervil.ir.dims import Dim, Shape, Symbol
+from chervil.ir.dtypes import DType
+
+
+class TypeMismatch(ModelError):
+    """Operands do not fit an operator. Front ends add the name of the source node."""
+
+
+@dataclass(frozen=True)
+class TensorType:
+    dtype: DType
+    shape: Shape
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> Dim:
+        return dims.product(self.shape)
+
+    def __str__(self) -> str:
+        return f"{self.dtype.name}[{', '.join(map(str, self.shape))}]"
+
+
+@dataclass(frozen=True)
+class Check:
+    """A relation between two sizes that a run needs. "broadcasts_to" holds when left is 1 or right.
+
+    An `assumed` relation is one that the graph was built on but the model does not need: when it fails, the model
+    is compiled again for the exact sizes.
+    """
+
+    left: Dim
+    relation: Literal["equals", "at_most", "broadcasts_to"]
+    right: Dim
+    what: str = field(default="sizes", compare=False)
+    origin: tuple[str, ...] = field(default=(), compare=False)
+    assumed: bool = False
+
+    def decided(self) -> bool | None:
+        """True or False when the answer is the same for all sizes, else None."""
+        if self.relation == "at_most":
+            if dims.at_most(self.left, self.right):
+                return True
+            return False if dims.at_most(self.right + 1, self.left) else None
+        allowed = (self.right, 1) if self.relation == "broadcasts_to" else (self.right,)
+        if self.left in allowed:
+            return True
+        return False if all(isinstance(self.left - size, int) for size in allowed) else None
+
+    def __str__(self) -> str:
+        verb = {"equals": "equal", "at_most": "be at most", "broadcasts_to": "be 1 or"}[self.relation]
+        return f"{self.what}: {self.left} must {verb} {self.right}"
+
+
+class CheckFailed(Exception):
+    """A run's sizes broke a check. The runtime words it for the user, or recompiles if it was only assumed."""
+
+    def __init__(self, check: Check, left: int, right: int) -> None:
+        super().__init__(f"{check}, but they are {left} and {right}")
+        self.check, self.left, self.right = check, left, right
+
+
+class Op:
+    """An operator with its attributes. Subclasses are frozen dataclasses, so equal operators compare equal."""
+
+    # An effect runs in the order of `Graph.effects`, whether or not its results are read.
+    is_effect: ClassVar[bool] = False
+
+    def infer(self, *inputs: TensorType) -> TensorType | tuple[TensorType, ...]:
+        """The result types. Raises TypeMismatch on a wrong rank, element type or attribute."""
+        raise NotImplementedError
+
+    def checks(self, *inputs: TensorType) -> Iterable[Check]:
+        """The relations between sizes under which this operator stays inside its operands."""
+        return ()
+
+    @property
+    def regions(self) -> tuple[Graph, ...]:
+        return ()
+
+    def with_regions(self, regions: Sequence[Graph]) -> Op:
+        return self
+
+    @property
+    def binds(self) -> tuple[Symbol, ...]:
+        """The symbols that get their value when this operator runs."""
+        return ()
+
+    @property
+    def label(self) -> str:
+        return type(self).__name__.lower()
+
+
+_origin: ContextVar[tuple[str, ...]] = ContextVar("origin", default=())
+
+
+@contextmanager
+def originating(*names: str) -> Iterator[None]:
+    """Mark the nodes made inside as coming from these nodes of the source model."""
+    token = _origin.set(tuple(dict.fromkeys(names)))
+    try:
+        yield
+    finally:
+        _origin.reset(token)
+
+
+def describe_origin(origin: Sequence[str]) -> str:
+    if not origin:
+        return "the model"
+    return ("node " if len(origin) == 1 else "nodes ") + ", ".join(map(repr, origin[:4]))
+
+
+class Node:
+    """One application of an operator. It keeps the checks that could not be decided when it was made."""
+
+    __slots__ = ("checks", "inputs", "op", "origin", "types")
+
+    def __init__(self, op: Op, inputs: Iterable[Value], origin: tuple[str, ...] | None = None) -> None:
+        self.op = op
+        self.inputs = tuple(inputs)
+        self.origin = _origin.get() if origin is None else origin
+        operands = [value.type for value in self.inputs]
+        results = op.infer(*operands)
+        self.types = results if isinstance(results, tuple) else (results,)
+        checks = list(op.checks(*operands))
+        if not op.is_effect:
+            known = {size for operand in operands for size in operand.shape}
+            fresh = (size for result in self.types for size in result.shape if size not in known)
+            checks += [Check(0, "at_most", size, "the size of a result") for size in fresh]
+        self.checks = tuple(self._undecided(checks))
+
+    def _undecided(self, checks: Iterable[Check]) -> Iterator[Check]:
+        for check in checks:
+            verdict = check.decided()
+            if verdict is None or (check.assumed and not verdict):
+                yield replace(check, origin=check.origin or self.origin)
+            elif not verdict:
+                raise TypeMismatch(str(check))
+
+    @property
+    def outputs(self) -> tuple[Value, ...]:
+        return tuple(Value(self, index) for index in range(len(self.types)))
+
+    @property
+    def output(self) -> Value:
+        return Value(self, 0)
+
+    def __repr__(self) -> str:
+        return f"<{self.op.label} -> {', '.join(map(str, self.types))}>"
+
+
+class Value:
+    """One result of a node. Nodes do not point back at it, so dropped weights are freed without the collector."""
+
+    __slots__ = ("index", "node", "type")
+
+    def __init__(self, node: Node, index: int) -> None:
+        self.node, self.index = node, index
+        self.type: TensorType = node.types[index]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Value) and self.node is other.node and self.index == other.index
+
+    def __hash__(self) -> int:
+        return hash(self.node) + self.index
+
+    @property
+    def op(self) -> Op:
+        return self.node.op
+
+    @property
+    def dtype(self) -> DType:
+        return self.type.dtype
+
+    @property
+    def shape(self) -> Shape:
+        return self.type.shape
+
+    @property
+    def rank(self) -> int:
+        return len(self.type.shape)
+
+    def __repr__(self) -> str:
+        return f"<{self.op.label}: {self.type}>"
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """A model, or a region of one.
+
+    `inputs` are results of `Input` nodes. A region reads outer tensors only through its inputs, but sees outer
+    symbols. `effects` are listed in the order in which they were made, so that a symbol is bound before its use.
+    """
+
+    inputs: tuple[Value, ...]
+    outputs: tuple[Value, ...]
+    output_names: tuple[str, ...] = ()
+    effects: tuple[Node, ...] = ()
+
+    @cached_property
+    def nodes(self) -> tuple[Node, ...]:
+        """Every live node, each after those that it reads. Nodes inside regions are not listed."""
+        roots = [*(value.node for value in self.inputs), *self.effects, *(value.node for value in self.outputs)]
+        return tuple(sorted_nodes(roots))
+
+    @cached_property
+    def users(self) -> Mapping[Value, Sequence[Node]]:
+        """The distinct nodes that read each value. Being a graph output does not count."""
+        users: dict[Value, list[Node]] = {value: [] for node in self.nodes for value in node.outputs}
+        for node in self.nodes:
+            for value in dict.fromkeys(node.inputs):
+                users[value].append(node)
+        return users
+
+    def __repr__(self) -> str:
+        return f"<Graph of {len(self.nodes)} nodes>"
+
+
+def sorted_nodes(roots: Iterable[Node]) -> Iterator[Node]:
+    """The roots and all that they read, depth first, without recursion."""
+    seen: set[Node] = set()
+    for root in roots:
+        stack = [] if root in seen else [(root, iter(root.inputs))]
+        seen.add(root)
+        while stack:
+            node, operands = stack[-1]
+            unseen = next((value.node for value in operands if value.node not in seen), None)
+            if unseen is None:
+                stack.pop()
+                yield node
+            else:
+                seen.add(unseen)
+                stack.append((unseen, iter(unseen.inputs)))

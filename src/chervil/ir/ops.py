@@ -1,0 +1,434 @@
+"""The primitive operators: their attributes, their types and the checks that keep them in bounds.
+
+Axes are never negative. Where operands "line up", each is a scalar or has the result's rank, and each of its sizes
+is the result's or the literal 1; a size that may or may not be 1 goes through `Broadcast` first.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import ClassVar, Literal, TypeAlias
+
+from chervil.ir import dims, dtypes
+from chervil.ir.dims import Dim, Shape, Symbol
+from chervil.ir.dtypes import BOOL, INT64, Array, DType
+from chervil.ir.graph import Check, Op, TensorType, TypeMismatch, describe_origin
+
+Reduction: TypeAlias = Literal["add", "mul", "min", "max"]
+Pads: TypeAlias = tuple[tuple[Dim, Dim], ...]
+
+FLOAT_FUNCTIONS = (
+    *("floor", "ceil", "round", "sqrt", "exp", "log", "log1p", "erf", "tanh", "sigmoid", "gelu", "gelu_tanh"),
+    *("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh"),
+)
+COMPARISONS = ("eq", "lt", "le")
+# Each function's operand count and the kinds of element that it takes: bool, integer, float.
+SIGNATURES: dict[str, tuple[int, str]] = {
+    **dict.fromkeys(FLOAT_FUNCTIONS, (1, "f")),
+    **dict.fromkeys(("neg", "abs"), (1, "if")),
+    **dict.fromkeys(("add", "sub", "mul", "div", "rem"), (2, "if")),
+    **dict.fromkeys(("min", "max", *COMPARISONS), (2, "bif")),
+    **dict.fromkeys(("and", "or", "xor"), (2, "bi")),
+    **dict.fromkeys(("shl", "shr"), (2, "i")),
+    "pow": (2, "f"),
+    "not": (1, "bi"),
+    "where": (3, "bif"),
+}
+
+
+def expect(condition: object, message: str) -> None:
+    if not condition:
+        raise TypeMismatch(message)
+
+
+def common_dtype(*operands: TensorType) -> DType:
+    expect(len({x.dtype for x in operands}) == 1, f"element types differ: {', '.join(map(str, operands))}")
+    return operands[0].dtype
+
+
+def lined_up(*shapes: Shape) -> Shape:
+    shaped = [shape for shape in shapes if shape]
+    choices = [set(sizes) - {1} for sizes in zip(*shaped)]
+    if len({len(shape) for shape in shaped}) > 1 or any(len(sizes) > 1 for sizes in choices):
+        raise TypeMismatch(f"shapes do not line up: {', '.join(str(list(shape)) for shape in shapes)}")
+    return tuple(sizes.pop() if sizes else 1 for sizes in choices)
+
+
+def expect_axis(axis: int, x: TensorType) -> None:
+    expect(0 <= axis < x.rank, f"axis {axis} is out of range for {x}")
+
+
+def _kind(dtype: DType) -> str:
+    return "f" if dtypes.is_float(dtype) else "b" if dtype == BOOL else "i"
+
+
+def _expect_reduction(function: str, x: TensorType) -> None:
+    expect(_kind(x.dtype) in SIGNATURES[function][1], f"{function} does not take {x.dtype.name}")
+
+
+@dataclass(frozen=True, eq=False)
+class Input(Op):
+    name: str
+    type: TensorType
+
+    def infer(self, *inputs: TensorType) -> TensorType:
+        return self.type
+
+
+@dataclass(frozen=True, eq=False)
+class Constant(Op):
+    """The array is never written to, and may be a strided view."""
+
+    array: Array
+
+    def infer(self, *inputs: TensorType) -> TensorType:
+        return TensorType(self.array.dtype, self.array.shape)
+
+
+@dataclass(frozen=True)
+class Sizes(Op):
+    """A small int64 tensor whose elements, in row-major order, are dims."""
+
+    elements: Shape
+    shape: tuple[int, ...]
+
+    def infer(self, *inputs: TensorType) -> TensorType:
+        expect(len(self.elements) == dims.product(self.shape), "the sizes do not fill their shape")
+        return TensorType(INT64, self.shape)
+
+
+@dataclass(frozen=True)
+class Iota(Op):
+    """The int64 vector 0, 1, ..., length - 1."""
+
+    length: Dim
+
+    def infer(self, *inputs: TensorType) -> TensorType:
+        return TensorType(INT64, (self.length,))
+
+
+@dataclass(frozen=True)
+class Elementwise(Op):
+    """One of `SIGNATURES`, on operands that line up.
+
+    Integers wrap. Integer `div` rounds toward zero, `rem` has the sign of the dividend, and both give 0 for a zero
+    divisor. A shift by a negative count, or by the type's width or more, shifts every bit out. `min` and `max`
+    pass NaN on. `round` rounds ties to even.
+    """
+
+    function: str
+
+    def infer(self, *inputs: TensorType) -> TensorType:
+        count, kinds = SIGNATURES[self.function]
+        expect(len(inputs) == count, f"{self.function} takes {count} operands, not {len(inputs)}")
+        if self.function == "where":
+            expect(inputs[0].dtype == BOOL, f"a condition must be bool, not {inputs[0].dtype.name}")
+        dtype = common_dtype(*(inputs[1:] if self.function == "where" else inputs))
+        expect(_kind(dtype) in kinds, f"{self.function} does not take {dtype.name}")
+        return TensorType(BOOL if self.function in COMPARISONS else dtype, lined_up(*(x.shape for x in inputs)))
+
+    @property
+    def label(self) -> str:
+        return self.function
+
+
+@dataclass(frozen=True)
+class Cast(Op):
+    """Integers wrap. A float goes to an integer by truncation and saturates, with 0 for NaN."""
+
+    dtype: DType
+
+    def infer(self, *inputs: TensorType) -> TensorType:
+        return TensorType(self.dtype, inputs[0].shape)
+
+
+@dataclass(frozen=True)
+class Reshape(Op):
+    shape: Shape
+
+    def infer(self, *inputs: TensorType) -> TensorType:
+        return TensorType(inputs[0].dtype, self.shape)
+
+    def checks(self, *inputs: TensorType) -> Iterator[Check]:
+        yield Check(inputs[0].size, "equals", dims.product(self.shape), "the number of elements in a reshape")
+
+
+@dataclass(frozen=True)
+class Transpose(Op):
+    """Axis i of the result is axis perm[i] of the operand."""
+
+    perm: tuple[int, ...]
+
+    def infer(self, *inputs: TensorType) -> TensorType:
+        (x,) = inputs
+        expect(sorted(self.perm) == list(range(x.rank)), f"{list(self.perm)} does not permute the axes of {x}")
+        return TensorType(x.dtype, tuple(x.shape[axis] for axis in self.perm))
+
+
+@dataclass(frozen=True)
+class Broadcast(Op):
+    """Repeats each axis of size 1, static or not, to reach a shape of the same rank."""
+
+    shape: Shape
+
+    def infer(self, *inputs: TensorType) -> TensorType:
+        expect(inputs[0].rank == len(self.shape), f"{inputs[0]} cannot broadcast to {list(self.shape)}")
+        return TensorType(inputs[0].dtype, self.shape)
+
+    def checks(self, *inputs: TensorType) -> Iterable[Check]:
+        return (Check(old, "broadcasts_to", new, "broadcast sizes") for old, new in zip(inputs[0].shape, self.shape))
+
+
+@dataclass(frozen=True)
+class Slice(Op):
+    """Element i along each axis is the operand's element start + step * i."""
+
+    starts: Shape
+    steps: tuple[int, ...]
+    shape: Shape
+
+    def infer(self, *inputs: TensorType) -> TensorType:
+        (x,) = inputs
+        expect(len(self.starts) == len(self.steps) == len(self.shape) == x.rank, f"the slice does not fit {x}")
+        expect(all(self.steps), "a slice's step cannot be 0")
+        return TensorType(x.dtype, self.shape)
+
+    def checks(self, *inputs: TensorType) -> Iterator[Check]:
+        for size, start, step, count in zip(inputs[0].shape, self.starts, self.steps, self.shape):
+            first, last = (start, start + step * (count - 1))[:: 1 if step > 0 else -1]
+            for low, high in ((0, first), (last + 1, size)):
+                if not dims.at_most(low, high):
+                    taken = dims.minimum(count, 1)  # an empty slice may start anywhere
+                    yield Check(low * taken, "at_most", high * taken, "the bounds of a slice")
+
+
+@dataclass(frozen=True)
+class Pad(Op):
+    """Adds (before, after) copies of the second operand, a scalar, around each axis. Amounts are not negative."""
+
+    pads: Pads
+
+    def infer(self, *inputs: TensorType) -> TensorType:
+        x, fill = inputs
+        expect(len(self.pads) == x.rank and not fill.shape, f"the padding does not fit {x}")
+        return TensorType(common_dtype(x, fill), tuple(n + a + b for n, (a, b) in zip(x.shape, self.pads)))
+
+    def checks(self, *inputs: TensorType) -> Iterable[Check]:
+        return _padding_checks(self.pads)
+
+
+@dataclass(frozen=True)
+class Concat(Op):
+    axis: int
+
+    def infer(self, *inputs: TensorType) -> TensorType:
+        expect(len({x.rank for x in inputs}) == 1, f"ranks differ: {', '.join(map(str, inputs))}")
+        expect_axis(self.axis, inputs[0])
+        shape = list(inputs[0].shape)
+        shape[self.axis] = dims.total(x.shape[self.axis] for x in inputs)
+        return TensorType(common_dtype(*inputs), tuple(shape))
+
+    def checks(self, *inputs: TensorType) -> Iterator[Check]:
+        for x in inputs[1:]:
+            for axis, (first, other) in enumerate(zip(inputs[0].shape, x.shape)):
+                if axis != self.axis:
+                    yield Check(first, "equals", other, f"axis {axis} of concatenated tensors")
+
+
+def _indexed_shape(x: TensorType, axis: int, indices: Sequence[TensorType]) -> Shape:
+    expect(indices and axis >= 0 and axis + len(indices) <= x.rank, f"too many indices for {x}")
+    expect(all(index.dtype.kind == "i" for index in indices), "indices must be signed integers")
+    return x.shape[:axis] + lined_up(*(index.shape for index in indices)) + x.shape[axis + len(indices) :]
+
+
+@dataclass(frozen=True)
+class Gather(Op):
+    """x[:, ..., i, j, ...] as in NumPy, for operands (x, i, j, ...): the indices line up and start at `axis`.
+
+    A negative index counts from the end. One out of range fails the run with InputError.
+    """
+
+    axis: int
+
+    def infer(self, *inputs: TensorType) -> TensorType:
+        return TensorType(inputs[0].dtype, _indexed_shape(inputs[0], self.axis, inputs[1:]))
+
+
+@dataclass(frozen=True)
+class Scatter(Op):
+    """A copy of x with x[i, j, ...] replaced by, or combined with, the updates, for (x, updates, i, j, ...).
+
+    Indices are as in `Gather` at axis 0. Updates apply in row-major order.
+    """
+
+    function: Reduction | None
+
+    def infer(self, *inputs: TensorType) -> TensorType:
+        x, updates, *indices = inputs
+        expect(len(_indexed_shape(x, 0, indices)) == updates.rank, f"updates {updates} do not fit the indices")
+        if self.function:
+            _expect_reduction(self.function, x)
+        return TensorType(common_dtype(x, updates), x.shape)
+
+    def checks(self, *inputs: TensorType) -> Iterable[Check]:
+        pairs = zip(inputs[1].shape, _indexed_shape(inputs[0], 0, inputs[2:]))
+        return (Check(given, "equals", needed, "the shape of scattered updates") for given, needed in pairs)
+
+
+@dataclass(frozen=True)
+class Reduce(Op):
+    """Reduced axes stay, with size 1."""
+
+    function: Reduction
+    axes: tuple[int, ...]
+
+    def infer(self, *inputs: TensorType) -> TensorType:
+        (x,) = inputs
+        _expect_reduction(self.function, x)
+        expect(list(self.axes) == sorted(set(self.axes) & set(range(x.rank))), f"bad axes {list(self.axes)} for {x}")
+        return TensorType(x.dtype, tuple(1 if axis in self.axes else n for axis, n in enumerate(x.shape)))
+
+
+@dataclass(frozen=True)
+class Cumulative(Op):
+    """The running reduction along an axis, each element included in its own result."""
+
+    function: Reduction
+    axis: int
+
+    def infer(self, *inputs: TensorType) -> TensorType:
+        expect_axis(self.axis, inputs[0])
+        _expect_reduction(self.function, inputs[0])
+        return inputs[0]
+
+
+@dataclass(frozen=True)
+class MatMul(Op):
+    """[..., m, k] times [..., k, n]. The leading axes line up; either operand may have none."""
+
+    def infer(self, *inputs: TensorType) -> TensorType:
+        a, b = inputs
+        expect(a.rank >= 2 and b.rank >= 2 and a.dtype != BOOL, f"cannot multiply {a} by {b}")
+        return TensorType(common_dtype(a, b), (*lined_up(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1]))
+
+    def checks(self, *inputs: TensorType) -> Iterator[Check]:
+        yield Check(inputs[0].shape[-1], "equals", inputs[1].shape[-2], "the inner sizes of a matrix product")
+
+
+@dataclass(frozen=True)
+class Window:
+    """How a sliding window moves: one entry for each axis that it covers."""
+
+    strides: tuple[int, ...]
+    dilations: tuple[int, ...]
+    pads: Pads
+
+    def positions(self, sizes: Shape, taps: Shape) -> Shape:
+        lengths = {len(sizes), len(taps), len(self.strides), len(self.dilations), len(self.pads)}
+        expect(len(lengths) == 1, f"the window's attributes do not fit {len(sizes)} axes")
+        expect(all(step > 0 for step in self.strides + self.dilations), "strides and dilations must be positive")
+        return tuple((room - span) // stride + 1 for (span, room), stride in zip(self._fit(sizes, taps), self.strides))
+
+    def checks(self, sizes: Shape, taps: Shape) -> Iterator[Check]:
+        yield from _padding_checks(self.pads)
+        yield from (Check(1, "at_most", count, "the size of a window") for count in taps)
+        for (span, room), count in zip(self._fit(sizes, taps), taps):
+            if count != 1:
+                yield Check(span, "at_most", room, "a window and its padded input")
+
+    def _fit(self, sizes: Shape, taps: Shape) -> Iterator[tuple[Dim, Dim]]:
+        for size, count, dilation, (before, after) in zip(sizes, taps, self.dilations, self.pads):
+            yield (count - 1) * dilation + 1, size + before + after
+
+
+def _padding_checks(pads: Pads) -> Iterable[Check]:
+    return (Check(0, "at_most", amount, "an amount of padding") for pair in pads for amount in pair)
+
+
+@dataclass(frozen=True)
+class Conv(Op):
+    """Cross-correlation with zero padding.
+
+    The input and the result are [batch, channels, *space], or [batch, *space, channels] when `channels_last`.
+    The weights are always [outputs, channels / groups, *taps].
+    """
+
+    window: Window
+    groups: int = 1
+    channels_last: bool = False
+
+    def infer(self, *inputs: TensorType) -> TensorType:
+        x, w = inputs
+        expect(x.rank == w.rank >= 3 and x.dtype != BOOL and self.groups > 0, f"cannot convolve {x} with {w}")
+        space = self.window.positions(self.space(x.shape), w.shape[2:])
+        shape = (*space, w.shape[0]) if self.channels_last else (w.shape[0], *space)
+        return TensorType(common_dtype(x, w), (x.shape[0], *shape))
+
+    def checks(self, *inputs: TensorType) -> Iterator[Check]:
+        x, w = inputs
+        channels = x.shape[-1 if self.channels_last else 1]
+        yield Check(channels, "equals", w.shape[1] * self.groups, "the input channels of a convolution")
+        yield Check(w.shape[0] % self.groups, "equals", 0, "the output channels left over by the groups")
+        yield from self.window.checks(self.space(x.shape), w.shape[2:])
+
+    def space(self, shape: Shape) -> Shape:
+        return shape[1:-1] if self.channels_last else shape[2:]
+
+
+@dataclass(frozen=True)
+class Pool(Op):
+    """Reduces a window that covers every axis, so it has no layout. Padding holds the reduction's identity."""
+
+    function: Reduction
+    taps: tuple[int, ...]
+    window: Window
+
+    def infer(self, *inputs: TensorType) -> TensorType:
+        _expect_reduction(self.function, inputs[0])
+        return TensorType(inputs[0].dtype, self.window.positions(inputs[0].shape, self.taps))
+
+    def checks(self, *inputs: TensorType) -> Iterable[Check]:
+        return self.window.checks(inputs[0].shape, self.taps)
+
+
+@dataclass(frozen=True)
+class Require(Op):
+    """A check that no operator carries."""
+
+    check: Check
+    is_effect: ClassVar[bool] = True
+
+    def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:
+        return ()
+
+    def checks(self, *inputs: TensorType) -> Iterator[Check]:
+        yield self.check
+
+
+@dataclass(frozen=True)
+class ReadSize(Op):
+    """Binds a symbol to the value of an int64 scalar, which must lie within the symbol's bounds."""
+
+    symbol: Symbol
+    is_effect: ClassVar[bool] = True
+
+    def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:
+        expect(inputs[0] == TensorType(INT64, ()), f"a size must be an int64 scalar, not {inputs[0]}")
+        return ()
+
+    @property
+    def binds(self) -> tuple[Symbol, ...]:
+        return (self.symbol,)
+
+
+def bounds_checks(size: Dim, symbol: Symbol) -> Iterator[Check]:
+    """What must hold before `symbol` may stand for `size`."""
+    if symbol.low is not None:
+        yield Check(symbol.low, "at_most", size, "a size that comes from data")
+    if symbol.high is not None:
+        yield Check(size, "at_most", symbol.high, "a size that comes from data")
+
+
+def index_fault(origin: Sequence[str], index: int, size: int) -> str:
+    return f"{describe_origin(origin)}: index {index} is out of range for an axis of size {size}"

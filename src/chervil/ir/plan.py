@@ -1,0 +1,128 @@
+"""The plan: a table of buffers and steps that an interpreter walks. It holds no code and no graph."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+from chervil.ir.dims import Dim, Symbol
+from chervil.ir.dtypes import Array
+from chervil.ir.graph import Check, TensorType
+
+# Bound by the interpreter, so that one plan serves any number of threads.
+THREADS = Symbol("$threads", low=1)
+# Constants and the arena's buffers start at multiples of this.
+ALIGNMENT = 64
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """`place` is a position in the plan's inputs, outputs or constants, or an offset into the arena.
+
+    A heap buffer has no memory until an `Allocate` step gives it some.
+    """
+
+    kind: Literal["input", "output", "constant", "arena", "heap"]
+    place: Dim = 0
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input or an output. Each size of an input is an int or a symbol."""
+
+    name: str
+    type: TensorType
+    buffer: int
+
+
+@dataclass(frozen=True)
+class Launch:
+    """Runs tasks 0 to `tasks` - 1 of a kernel, in any order and on any threads."""
+
+    kernel: str
+    buffers: tuple[int, ...]
+    sizes: tuple[Dim, ...]
+    tasks: Dim
+    label: str  # the operators inside, for people
+    origin: tuple[str, ...]  # the source model's nodes inside
+    flops: Dim  # of the operators as the model states them, whatever the algorithm
+    traffic: Dim  # bytes of the buffers
+    faults: tuple[tuple[str, ...], ...] = ()  # the origin of each place that checks an index
+
+
+@dataclass(frozen=True)
+class Assign:
+    """Gives symbols new values, all at once."""
+
+    symbols: tuple[Symbol, ...]
+    values: tuple[Dim, ...]
+
+
+@dataclass(frozen=True)
+class Read:
+    """Gives a symbol the value of the scalar in a buffer: an int64, or a bool when `itemsize` is 1."""
+
+    symbol: Symbol
+    buffer: int
+    itemsize: int
+
+
+@dataclass(frozen=True)
+class Allocate:
+    """Makes a heap buffer at least this large, keeping its contents."""
+
+    buffer: int
+    nbytes: Dim
+
+
+@dataclass(frozen=True)
+class Copy:
+    source: int
+    destination: int
+    offset: Dim  # into the destination
+    nbytes: Dim
+
+
+@dataclass(frozen=True)
+class Branch:
+    condition: Symbol
+    then_steps: tuple[Step, ...]
+    else_steps: tuple[Step, ...]
+
+
+@dataclass(frozen=True)
+class Repeat:
+    """Runs its steps while the condition is not 0."""
+
+    condition: Symbol
+    steps: tuple[Step, ...]
+
+
+Step: TypeAlias = Launch | Check | Assign | Read | Allocate | Copy | Branch | Repeat
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """`setup` depends on the inputs' sizes alone, so it runs only when they change, before memory is allocated."""
+
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    buffers: tuple[Buffer, ...]
+    constants: tuple[Array, ...]  # C-contiguous
+    setup: tuple[Check | Assign, ...]
+    arena_bytes: Dim
+    steps: tuple[Step, ...]
+
+    @property
+    def launches(self) -> list[Launch]:
+        return [step for step in walk(self.steps) if isinstance(step, Launch)]
+
+
+def walk(steps: Sequence[Step]) -> Iterator[Step]:
+    for step in steps:
+        yield step
+        if isinstance(step, Branch):
+            yield from walk(step.then_steps + step.else_steps)
+        elif isinstance(step, Repeat):
+            yield from walk(step.steps)

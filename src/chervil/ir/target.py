@@ -1,0 +1,16 @@
+"""What a device can do, as data. Everything that a schedule may depend on is here, and joins the cache key."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Target:
+    device: str
+    isa: str  # "avx512", "avx2", "sse2" or "neon"
+    triple: str
+    cpu: str
+    features: str
+    vector_bytes: int
+    vector_registers: int
+    cache_bytes: int  # the largest cache that a core has to itself
+    channels_last: bool = True
