@@ -1,0 +1,43 @@
+"""Fixtures for the whole suite."""
+
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+SHARED = Path(__file__).resolve().parents[2] / "shared"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _temporary_cache(tmp_path_factory):
+    """Keeps tests, and the processes that they start, out of the user's compile cache."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CHERVIL_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def lacking():
+    """`lacking(reason)` ends a test that lacks a tool, driver or download. CI has them all, so there it fails."""
+
+    def end(reason):
+        if os.environ.get("CI", "").lower() == "true":
+            pytest.fail(f"CI must not skip this test: {reason}", pytrace=False)
+        pytest.skip(reason)
+
+    return end
+
+
+@pytest.fixture(scope="session")
+def tool(lacking):
+    """`tool(name)` is the path of a program that the test needs."""
+    return lambda name: shutil.which(name) or lacking(f"{name} is not installed")
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """The folder of outside test data beside the checkout. It is optional, even in CI."""
+    if not SHARED.is_dir():
+        pytest.skip("there is no ../shared folder")
+    return SHARED
