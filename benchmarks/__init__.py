@@ -1,0 +1,1 @@
+"""Chervil's benchmarks. Run `python -m benchmarks --help` in the checkout."""

@@ -1,0 +1,7 @@
+"""The command line."""
+
+
+def main() -> None:
+    from chervil.cli.app import app
+
+    app(prog_name="chervil")

@@ -1,0 +1,104 @@
+"""Picture files as model inputs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, BinaryIO
+
+import numpy as np
+
+from chervil.errors import InputError
+from chervil.formats.model import TensorInfo
+from chervil.ir import dtypes
+from chervil.ir.dtypes import Array
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+_MODES = {1: "L", 3: "RGB", 4: "RGBA"}
+# Not every format of Pillow's: some start other programs, and some claim files that are no pictures.
+_FORMATS = ("PNG", "JPEG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF", "JPEG2000")
+
+
+@dataclass(frozen=True)
+class PictureOptions:
+    size: tuple[int, int] | None = None  # height and width
+    mean: Sequence[float] = (0.0,)
+    std: Sequence[float] = (1.0,)
+
+
+def open_picture(file: BinaryIO) -> "Image | None":
+    """The first frame, upright, or None when the file is no picture."""
+    from PIL import Image, ImageOps, UnidentifiedImageError
+
+    Image.init()
+    try:
+        return ImageOps.exif_transpose(Image.open(file, formats=[name for name in _FORMATS if name in Image.OPEN]))
+    except UnidentifiedImageError:
+        return None
+
+
+def picture_array(picture: "Image", info: TensorInfo, options: PictureOptions) -> tuple[Array, str]:
+    """The picture as the input takes it, and what was done to it."""
+    shape = (None, 3, None, None) if info.shape is None else info.shape
+    channels, last = _channels(shape, info)
+    declared = shape[-3:-1] if last else shape[-2:]
+    wanted = options.size or (picture.height, picture.width)
+    height, width = (fixed if isinstance(fixed, int) else free for fixed, free in zip(declared, wanted))
+    if options.size not in (None, (height, width)):
+        raise InputError(f"input {info.name!r} takes pictures of {height}x{width}, not {wanted[0]}x{wanted[1]}")
+    pixels, scale = _scaled(_pixels(picture, channels, height, width), info, options)
+    pixels = pixels if last else pixels.transpose(2, 0, 1) if len(shape) > 2 else pixels[..., 0]
+    batch = tuple(size if isinstance(size, int) else 1 for size in shape[:-3])
+    size = f"{picture.height}x{picture.width}"
+    size += "" if (height, width) == (picture.height, picture.width) else f" resized to {height}x{width}"
+    return np.array(np.broadcast_to(pixels, batch + pixels.shape), order="C"), f"{size}, {_MODES[channels]}, {scale}"
+
+
+def _channels(shape: Sequence[int | str | None], info: TensorInfo) -> tuple[int, bool]:
+    """How many channels the input has, and whether they are its last axis."""
+    if len(shape) == 2 and shape[0] != 1 and isinstance(shape[0], int):
+        return 1, False
+    if len(shape) >= 3:
+        first, last = shape[-3], shape[-1]
+        if isinstance(last, int) and last in _MODES and first != 3 and (last == 3 or first not in _MODES):
+            return last, True
+        if isinstance(first, int) and first in _MODES:
+            return first, False
+        if "channel" in str(last).lower():
+            return 3, True
+        if not isinstance(first, int):
+            # Of three axes, a free one before a fixed height and width is a batch of grey pictures.
+            return (1 if len(shape) == 3 and isinstance(last, int) else 3), False
+    raise InputError(f"input {info.name!r} has shape {list(shape)}, which is not that of 1, 3 or 4 colour planes")
+
+
+def _pixels(picture: "Image", channels: int, height: int, width: int) -> Array:
+    """[height, width, channels], from 0 to 1."""
+    from PIL import Image
+
+    if picture.mode == "F" or picture.mode.startswith("I"):
+        # Pillow's own conversions would clip these at 255.
+        white = 1 if picture.mode == "F" else 65535
+        grey = np.asarray(picture).astype(np.float32) / white
+        if not 0 <= grey.min() <= grey.max() <= 1:
+            raise InputError(f"its values are not all from 0 to {white}; save them as a .npy file instead")
+        grey = np.asarray(Image.fromarray(grey).resize((width, height), Image.Resampling.BILINEAR))
+        return np.stack([grey, grey, grey, np.ones_like(grey)][:channels], -1)
+    if picture.has_transparency_data and channels < 4:
+        picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
+    picture = picture.convert(_MODES[channels]).resize((width, height), Image.Resampling.BILINEAR)
+    return np.asarray(picture, np.float32).reshape(height, width, channels) / 255
+
+
+def _scaled(pixels: Array, info: TensorInfo, options: PictureOptions) -> tuple[Array, str]:
+    normalised = any(options.mean) or set(options.std) != {1}
+    if dtypes.is_float(info.dtype):
+        if {len(options.mean), len(options.std)} - {1, pixels.shape[-1]}:
+            raise InputError(f"--mean and --std take one number, or one for each of {pixels.shape[-1]} channels")
+        pixels = (pixels - np.array(options.mean, np.float32)) / np.array(options.std, np.float32)
+        return pixels.astype(info.dtype), "normalised" if normalised else "values from 0 to 1"
+    if not np.can_cast(np.uint8, info.dtype):
+        raise InputError(f"input {info.name!r} is {info.dtype.name}, which cannot hold pixels from 0 to 255")
+    if normalised:
+        raise InputError(f"input {info.name!r} is {info.dtype.name}, so --mean and --std do not apply")
+    return np.rint(pixels * 255).astype(info.dtype), "values from 0 to 255"

@@ -1,0 +1,150 @@
+"""Runs one model in one runtime, on request, in a process of its own.
+
+This file is started as a script and imports nothing of Chervil's until asked, so that a peer's start-up time and
+memory are its own.
+"""
+
+import os
+import pickle
+import signal
+import sys
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, TypeAlias
+
+Arrays: TypeAlias = dict[str, Any]
+Run: TypeAlias = Callable[[Arrays], Arrays]
+
+
+def open_chervil(path: str, **options: Any) -> Run:
+    import chervil
+
+    return chervil.compile(path, **options).run
+
+
+def open_onnxruntime(path: str, threads: int = 0, outputs: Sequence[str] = (), optimize: bool = True) -> Run:
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = threads, 4
+    if not optimize:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    model: str | bytes = path
+    if outputs:
+        folder = str(Path(path).absolute().parent)
+        options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
+        model = _with_outputs(path, outputs, load_external_data=False).SerializeToString()
+    session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+    names = [output.name for output in session.get_outputs()]
+    return lambda feed: dict(zip(names, session.run(names, feed)))
+
+
+def open_openvino(path: str, threads: int = 0) -> Run:
+    # Without this module OpenVINO uses a stub, and does not report its use over the network.
+    sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
+    import openvino
+
+    # Left alone, it computes in bfloat16 where the processor can, and pins its threads.
+    options = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": "f32", "ENABLE_CPU_PINNING": False}
+    model = openvino.Core().compile_model(path, "CPU", options)
+    request = model.create_infer_request()
+    places = [(name, index) for index, output in enumerate(model.outputs) for name in output.get_names()]
+
+    def run(feed: Arrays) -> Arrays:
+        results = request.infer(feed, share_inputs=True, share_outputs=True).to_tuple()
+        return {name: results[index] for name, index in places}
+
+    return run
+
+
+def open_reference(path: str, outputs: Sequence[str] = ()) -> Run:
+    import numpy as np
+    from onnx.reference import ReferenceEvaluator
+
+    evaluator: Any = ReferenceEvaluator(_with_outputs(path, outputs, load_external_data=True))
+    return np.errstate(all="ignore")(lambda feed: dict(zip(evaluator.output_names, evaluator.run(None, feed))))
+
+
+RUNTIMES: dict[str, Callable[..., Run]] = {
+    "chervil": open_chervil,
+    "onnxruntime": open_onnxruntime,
+    "openvino": open_openvino,
+    "reference": open_reference,
+}
+
+
+def _with_outputs(path: str, outputs: Sequence[str], load_external_data: bool) -> Any:
+    import onnx
+
+    model = onnx.load(path, format="protobuf", load_external_data=load_external_data)
+    if outputs:
+        del model.graph.output[:]
+        model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in outputs)
+    return model
+
+
+def time_runs(run: Callable[[], object], seconds: float) -> list[float]:
+    """The time of each run, for about this long. A first run, which wakes threads and fills caches, is left out."""
+    run()
+    times: list[float] = []
+    end = time.perf_counter() + seconds
+    while not times or time.perf_counter() < end:
+        start = time.perf_counter()
+        run()
+        times.append(time.perf_counter() - start)
+    return times
+
+
+def wait_until_idle() -> None:
+    """Runtimes leave threads spinning after a run, which would slow whoever is timed next."""
+    for _ in range(100):
+        before = time.process_time()
+        time.sleep(0.02)
+        if time.process_time() - before < 0.002:
+            return
+
+
+class Session:
+    """The requests that the parent may make."""
+
+    def open(self, runtime: str, path: str, options: dict[str, Any], feeds: list[Arrays]) -> None:
+        self.run, self.feeds = RUNTIMES[runtime](path, **options), feeds
+        self.run(feeds[0])
+
+    def outputs(self, index: int) -> Arrays:
+        return self.run(self.feeds[index])
+
+    def times(self, seconds: float) -> list[float]:
+        def run_all() -> None:
+            for feed in self.feeds:
+                self.run(feed)
+
+        return time_runs(run_all, seconds)
+
+    def rest(self) -> None:
+        wait_until_idle()
+
+    def resident_bytes(self) -> int | None:
+        statm = Path("/proc/self/statm")
+        return int(statm.read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") if statm.exists() else None
+
+
+def serve() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends this process
+    replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # whatever a runtime prints stays out of the replies
+    session = Session()
+    while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
+        method, arguments = pickle.load(sys.stdin.buffer)
+        try:
+            reply = pickle.dumps((getattr(session, method)(*arguments), None))
+        except Exception as error:
+            reply = pickle.dumps((None, " ".join(str(error).split()) or type(error).__name__))
+        replies.write(reply)
+        replies.flush()
+
+
+if __name__ == "__main__":
+    serve()
