@@ -20,6 +20,10 @@ class TensorInfo:
     dtype: DType
     shape: tuple[int | str | None, ...] | None
 
+    @classmethod
+    def of(cls, name: str, x: TensorType) -> "TensorInfo":
+        return cls(name, x.dtype, tuple(size if isinstance(size, int) else str(size) for size in x.shape))
+
 
 @dataclass(frozen=True)
 class Signature:

@@ -1,0 +1,155 @@
+"""Bytes that are known by their digest, and files that appear whole or not at all."""
+
+from __future__ import annotations
+
+import os
+import stat
+import weakref
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+from blake3 import blake3
+
+from chervil.errors import ModelError
+from chervil.ir.dtypes import Array
+
+Bytes: TypeAlias = bytes | memoryview
+
+# Small enough to be hashed while it is still in the core's cache.
+_CHUNK = 1 << 18
+_LARGEST_IN_MEMORY = 4 << 20
+
+
+def digest_of(data: Bytes) -> str:
+    return blake3(data).hexdigest()
+
+
+def bytes_of(array: Array) -> memoryview:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+
+
+def read_into(descriptor: int, offset: int, destination: memoryview) -> str:
+    """Fill `destination` from a file, and return the digest of what there was to read."""
+    hasher, done = blake3(), 0
+    while done < len(destination):
+        count = os.preadv(descriptor, [destination[done : done + _CHUNK]], offset + done)
+        if not count:
+            break
+        hasher.update(destination[done : done + count])
+        done += count
+    return hasher.hexdigest()
+
+
+def write_atomically(path: Path, chunks: Iterable[Bytes], durable: bool = False) -> None:
+    """Whoever has the earlier file open keeps it. A `durable` file also survives a power cut."""
+    temporary = path.with_name(f".chervil-{os.urandom(8).hex()}.tmp")
+    try:
+        with open(temporary, "xb") as file:
+            with suppress(OSError):
+                os.fchmod(file.fileno(), stat.S_IMODE(path.stat().st_mode))
+            file.writelines(chunks)
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
+        os.replace(temporary, path)
+    except BaseException:
+        with suppress(OSError):
+            temporary.unlink()
+        raise
+
+
+class OpenFile:
+    """A file that stays readable when its name is removed or given to another. Reads share no position."""
+
+    def __init__(self, descriptor: int, path: Path | None) -> None:
+        self.descriptor, self.path = descriptor, path
+        weakref.finalize(self, os.close, descriptor).atexit = False
+        self.status = os.fstat(descriptor)
+
+    @classmethod
+    def open(cls, path: Path) -> OpenFile:
+        try:
+            # Without O_NONBLOCK, opening a pipe would wait for a writer.
+            file = cls(os.open(path, os.O_RDONLY | os.O_NONBLOCK), path.absolute())
+        except (OSError, ValueError) as error:
+            raise ModelError(f"cannot read {str(path)!r}: {getattr(error, 'strerror', error)}") from None
+        if not stat.S_ISREG(file.status.st_mode):
+            kind = "a folder" if stat.S_ISDIR(file.status.st_mode) else "a pipe or a device"
+            raise ModelError(f"cannot read {str(path)!r}: expected a file, but it is {kind}")
+        return file
+
+    def is_at_path(self) -> bool:
+        """Whether another process would find this file, as it was opened, under its name."""
+        try:
+            return self.path is not None and stamp(self.path.stat()) == stamp(self.status)
+        except OSError:
+            return False
+
+    def chunks(self, offset: int, size: int) -> Iterator[bytes]:
+        for start in range(0, size, _CHUNK):
+            yield os.pread(self.descriptor, min(_CHUNK, size - start), offset + start)
+
+
+def stamp(status: os.stat_result) -> tuple[int, ...]:
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+@dataclass(frozen=True)
+class Blob:
+    """Bytes in memory or in a file. Each read checks them, so a file that has changed is never taken for the old."""
+
+    place: bytes | OpenFile | Path
+    size: int
+    digest: str
+    offset: int = 0
+
+    @classmethod
+    def of_file(cls, file: OpenFile) -> Blob:
+        hasher = blake3()
+        try:
+            for chunk in file.chunks(0, file.status.st_size):
+                hasher.update(chunk)
+        except OSError as error:
+            raise ModelError(f"cannot read {str(file.path)!r}: {error.strerror}") from None
+        return cls(file, file.status.st_size, hasher.hexdigest())
+
+    @classmethod
+    def of_bytes(cls, data: Bytes) -> Blob:
+        """Large data goes to an unnamed file, where there is room for one."""
+        if len(data) > _LARGEST_IN_MEMORY:
+            import tempfile
+
+            with suppress(OSError), tempfile.TemporaryFile() as file:
+                file.write(data)
+                file.flush()
+                return cls(OpenFile(os.dup(file.fileno()), None), len(data), digest_of(data))
+        return cls(bytes(data), len(data), digest_of(data))
+
+    @property
+    def path(self) -> Path | None:
+        if isinstance(self.place, OpenFile):
+            return self.place.path
+        return self.place if isinstance(self.place, Path) else None
+
+    def read(self) -> memoryview:
+        """A copy, not a mapping: touching the mapping of a file that was cut short ends the process."""
+        if isinstance(self.place, bytes):
+            return memoryview(self.place)
+        file = self.place if isinstance(self.place, OpenFile) else OpenFile.open(self.place)
+        data = np.empty(self.size, np.uint8).data
+        try:
+            digest = read_into(file.descriptor, self.offset, data)
+        except OSError as error:
+            raise ModelError(f"cannot read {str(self.path)!r}: {error.strerror}") from None
+        if digest != self.digest:
+            raise ModelError(f"{str(self.path)!r} is damaged, or has changed since it was opened")
+        return data.toreadonly()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if isinstance(self.place, Path) or (isinstance(self.place, OpenFile) and self.place.is_at_path()):
+            return Blob, (self.path, self.size, self.digest, self.offset)
+        return Blob.of_bytes, (bytes(self.read()),)

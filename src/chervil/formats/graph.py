@@ -1,0 +1,104 @@
+"""A Graph as a model: stored as its text and arrays, and made again for each signature."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import fields, is_dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from chervil.errors import ModelError, UnsupportedError
+from chervil.formats.files import bytes_of
+from chervil.formats.model import Model, Signature, TensorInfo
+from chervil.ir import build, dims, dtypes, ops
+from chervil.ir.dims import Dim, Expr, Symbol
+from chervil.ir.graph import Check, Graph, Node, TypeMismatch, Value, describe_origin
+from chervil.ir.plan import ALIGNMENT
+from chervil.ir.text import format_graph, parse_graph
+
+
+def write_graph(graph: Graph) -> tuple[bytes, dict[str, bytes]]:
+    """The main file and the external ones."""
+    arrays: list[dtypes.Array] = []
+    text = format_graph(graph, arrays)
+    table, parts, end = [], list[bytes | memoryview](), 0
+    for array in arrays:
+        table.append([array.dtype.name, array.shape, end])
+        parts += [bytes_of(array), bytes(-array.nbytes % ALIGNMENT)]
+        end += array.nbytes + len(parts[-1])
+    return json.dumps({"text": text, "arrays": table}).encode(), {"arrays": b"".join(parts)}
+
+
+def read_graph(data: memoryview, open_external: Callable[[str], memoryview]) -> Model:
+    document, weights = json.loads(bytes(data)), open_external("arrays")
+    arrays = [np.ndarray(shape, dtypes.from_name(dtype), weights, start) for dtype, shape, start in document["arrays"]]
+    return _GraphModel(parse_graph(document["text"], arrays))
+
+
+class _GraphModel:
+    optional_inputs: Sequence[TensorInfo] = ()
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        names = graph.output_names or [f"output_{position}" for position in range(len(graph.outputs))]
+        self.inputs = [TensorInfo.of(x.op.name, x.type) for x in graph.inputs if isinstance(x.op, ops.Input)]
+        self.outputs = [TensorInfo.of(name, x.type) for name, x in zip(names, graph.outputs)]
+        if len({info.name for info in self.inputs}) < len(self.inputs):
+            raise ModelError("two of the graph's inputs have the same name")
+        named = {size for x in graph.inputs for size in x.shape}
+        if hidden := sorted(x.name for x in dims.symbols_of(*named) if x not in named):
+            raise UnsupportedError(f"the size {hidden[0]!r} must stand alone in the shape of some input of the graph")
+
+    def graph(self, signature: Signature) -> Graph:
+        positions = {info.name: position for position, info in enumerate(self.outputs)}
+        names = tuple(signature.outputs or positions)
+        if unknown := [name for name in names if name not in positions]:
+            raise ModelError(f"the graph has no output {unknown[0]!r}; it has {', '.join(map(repr, positions))}")
+        inputs = {name: build.parameter(name, x.dtype, x.shape) for name, x in signature.types.items()}
+        pairs = [(info.name, old, inputs[info.name]) for info, old in zip(self.inputs, self._graph.inputs)]
+        sizes = [(name, a, b) for name, old, new in pairs for a, b in zip(old.shape, new.shape)]
+        resize = _Resizer({old: new for _, old, new in reversed(sizes) if isinstance(old, Symbol)})
+        # A graph's sizes are types, not hints, so the signature must keep to them.
+        checks = [Check(new, "equals", resize(old), f"the size {old} of input {name!r}") for name, old, new in sizes]
+        for name, old, new in sizes:
+            for check in ops.bounds_checks(new, old) if isinstance(old, Symbol) else ():
+                checks.append(replace(check, right=resize(check.right), what=f"the size {old} of input {name!r}"))
+        required = tuple(Node(ops.Require(check), ()) for check in checks if not check.decided())
+        given = inputs | {name: build.constant(array) for name, array in signature.values.items()}
+        body = resize.graph(self._graph, [build.reshape(given[name], resize(old.shape)) for name, old, _ in pairs])
+        outputs = tuple(body.outputs[positions[name]] for name in names)
+        return Graph(tuple(inputs.values()), outputs, names, required + body.effects)
+
+
+class _Resizer:
+    """Makes operators and graphs again with other sizes in the place of symbols."""
+
+    def __init__(self, sizes: Mapping[Symbol, Dim]) -> None:
+        self._sizes = dict(sizes)
+
+    def __call__(self, item: Any) -> Any:
+        if isinstance(item, Expr):
+            for symbol in item.symbols - self._sizes.keys():
+                self._sizes[symbol] = Symbol(symbol.name, symbol.low, self(symbol.high))
+            return dims.substitute(item, self._sizes)
+        if isinstance(item, tuple):
+            return tuple(map(self, item))
+        if isinstance(item, Graph):
+            return self.graph(item, [Node(self(x.op), (), x.node.origin).output for x in item.inputs])
+        if is_dataclass(item) and not isinstance(item, type):
+            return replace(item, **{field.name: self(getattr(item, field.name)) for field in fields(item)})
+        return item
+
+    def graph(self, graph: Graph, inputs: Sequence[Value]) -> Graph:
+        values = dict(zip(graph.inputs, inputs))
+        nodes = {}
+        for node in graph.nodes:
+            if not isinstance(node.op, ops.Input):
+                op = self(node.op)
+                try:
+                    nodes[node] = Node(op, [values[x] for x in node.inputs], node.origin)
+                except TypeMismatch as error:
+                    raise TypeMismatch(f"{describe_origin(node.origin)}: {error}") from None
+                values.update(zip(node.outputs, nodes[node].outputs))
+        outputs = tuple(values[x] for x in graph.outputs)
+        return Graph(tuple(inputs), outputs, graph.output_names, tuple(nodes[node] for node in graph.effects))

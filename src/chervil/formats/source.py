@@ -1,0 +1,161 @@
+"""A model's bytes, wherever they came from: known by their content, and parsed only on demand."""
+
+from __future__ import annotations
+
+import json
+import os
+import posixpath
+import sys
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from chervil.errors import ModelError, UnsupportedError
+from chervil.formats.chv import Archive, has_magic
+from chervil.formats.files import Blob, OpenFile, digest_of
+from chervil.formats.model import Model
+from chervil.ir.graph import Graph
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
+
+ModelLike: TypeAlias = "str | os.PathLike[str] | bytes | bytearray | memoryview | ModelProto | Graph"
+
+# Some exporters write a file for each tensor. Those beyond this count are opened again by name.
+_MOST_OPEN_FILES = 16
+
+
+@dataclass
+class Source:
+    """`external` holds the weight files that `main` names. It is filled by `model` or `attach`, until `seal`."""
+
+    format: str
+    label: str
+    main: Blob
+    external: dict[str, Blob] = field(default_factory=dict)
+    path: Path | None = None
+    locate: Callable[[str], Path] | None = None
+
+    @property
+    def digest(self) -> str:
+        return digest_of(json.dumps([self.format, self.main.digest, self._external_digests()]).encode())
+
+    @property
+    def blobs(self) -> list[Blob]:
+        return [self.main, *self.external.values()]
+
+    def model(self) -> Model:
+        read_external = cache(lambda location: self._external(location).read())
+        if self.format == "onnx":
+            from chervil.formats.onnx import read_model
+
+            return read_model(self.main.read(), read_external, self.label)
+        if self.format == "graph":
+            from chervil.formats.graph import read_graph
+
+            return read_graph(self.main.read(), read_external)
+        raise UnsupportedError(f"{self.label} holds a model in the format {self.format!r}, which this release lacks")
+
+    def attach(self, locations: Iterable[str]) -> None:
+        """Open weight files that are already known to belong to the model, without parsing it."""
+        for location in locations:
+            self._external(location)
+
+    def seal(self) -> None:
+        """From now on the digest is final."""
+        self.locate = None
+
+    def to_json(self) -> dict[str, Any]:
+        return {"format": self.format, "main": self.main.digest, "external": self._external_digests()}
+
+    @classmethod
+    def from_archive(cls, archive: Archive) -> Source:
+        entry, path = archive.index["source"], archive.file.path
+        external = {location: archive.blob(digest) for location, digest in entry["external"].items()}
+        return cls(entry["format"], str(path), archive.blob(entry["main"]), external, path)
+
+    def _external_digests(self) -> dict[str, str]:
+        return {location: self.external[location].digest for location in sorted(self.external)}
+
+    def _external(self, location: str) -> Blob:
+        if location not in self.external:
+            if self.locate is None:
+                raise ModelError(f"{self.label} keeps weights in the file {location!r}, so give it by its path")
+            if "\0" in location or posixpath.isabs(location) or posixpath.normpath(location).split("/")[0] == "..":
+                raise _outside(self.label, location)
+            path = self.locate(location)
+            blob = Blob.of_file(OpenFile.open(path))
+            self.external[location] = blob if len(self.external) < _MOST_OPEN_FILES else replace(blob, place=path)
+        return self.external[location]
+
+
+def open_source(model: ModelLike) -> Source:
+    if isinstance(model, str) and model.startswith("hf:"):
+        return _from_hub(model)
+    if isinstance(model, str | os.PathLike):
+        path = Path(os.fsdecode(model))
+        return _from_file(path, str(path), partial(_beside, path.absolute()))
+    if isinstance(model, bytes | bytearray | memoryview):
+        return Source("onnx", "the model", Blob.of_bytes(bytes(model)))
+    if isinstance(model, Graph):
+        from chervil.formats.graph import write_graph
+
+        text, external = write_graph(model)
+        return Source("graph", "the graph", Blob.of_bytes(text), {k: Blob.of_bytes(v) for k, v in external.items()})
+    if "onnx" in sys.modules and isinstance(model, sys.modules["onnx"].ModelProto):
+        try:
+            data = model.SerializeToString()
+        except Exception as error:  # protobuf's back ends raise different classes for a message over 2 GB
+            raise ModelError(f"cannot serialise the model ({error}); save it with external data instead") from None
+        return Source("onnx", "the model", Blob.of_bytes(data))
+    raise ModelError(f"expected a path, bytes, an onnx.ModelProto or a Graph, but got {type(model).__name__}")
+
+
+def _from_file(path: Path, label: str, locate: Callable[[str], Path]) -> Source:
+    file = OpenFile.open(path)
+    if has_magic(file):
+        return Source.from_archive(Archive(file))
+    return Source("onnx", label, Blob.of_file(file), path=file.path, locate=locate)
+
+
+def _beside(model: Path, location: str) -> Path:
+    folder = Path(os.path.realpath(model.parent))
+    allowed = [folder, Path(os.path.realpath(model)).parent]
+    # In the Hugging Face cache, a snapshot's files are links to the blobs of its repository or of the whole cache.
+    for parent in folder.parents:
+        if parent.name == "snapshots" and parent.parent.name.startswith("models--"):
+            allowed += [parent.parent / "blobs", parent.parent.parent / "blobs"]
+    path = Path(os.path.realpath(folder / location))
+    if not any(path.is_relative_to(root) for root in allowed):
+        raise _outside(str(model), location)
+    return path if path.exists() else folder / location
+
+
+def _outside(label: str, location: str) -> ModelError:
+    return ModelError(f"{label}: the external data {location!r} lies outside the model's folder")
+
+
+def _from_hub(address: str) -> Source:
+    parts = address.removeprefix("hf:").split("/")
+    if len(parts) < 3 or any(part in ("", ".", "..") for part in parts):
+        raise ModelError(f"expected hf:OWNER/REPO/FILE, but got {address!r}")
+    repository, name = "/".join(parts[:2]), "/".join(parts[2:])
+    path = _download(repository, name, None)
+    # The snapshot's folder is named after its commit, from which the weights must come too.
+    commit = path.parents[len(parts) - 3].name
+
+    def locate(location: str) -> Path:
+        return _download(repository, posixpath.normpath(posixpath.join(posixpath.dirname(name), location)), commit)
+
+    return _from_file(path, address, locate)
+
+
+def _download(repository: str, name: str, revision: str | None) -> Path:
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return Path(hf_hub_download(repository, name, revision=revision))
+    except Exception as error:  # the hub, its HTTP client and the disk share no narrower base
+        raise ModelError(f"cannot fetch hf:{repository}/{name}: {' '.join(str(error).split())}") from None

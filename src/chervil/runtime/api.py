@@ -1,0 +1,116 @@
+"""The functions that the package exports."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from chervil.devices import open_device
+from chervil.errors import InputError, ModelError, UnsupportedError
+from chervil.formats.chv import Archive
+from chervil.formats.files import OpenFile
+from chervil.formats.model import NeedsSizes, NeedsValues
+from chervil.formats.source import ModelLike, Source, open_source
+from chervil.ir.graph import Graph, TypeMismatch
+from chervil.runtime.engine import Engine, Settings
+from chervil.runtime.inputs import Inputs, describe, listed
+from chervil.runtime.options import Buckets, Options, Shapes, checked_path, checked_threads
+from chervil.runtime.signatures import Signatures, show_sizes
+
+
+@dataclass(frozen=True)
+class DeviceInfo:
+    name: str  # what `compile` takes as its device
+    description: str
+    threads: int  # the default
+
+
+def compile(
+    model: ModelLike,
+    device: str = "cpu",
+    *,
+    strict: bool = False,
+    threads: int | None = None,
+    precision: str = "exact",
+    shapes: Shapes | None = None,
+    outputs: Sequence[str] | None = None,
+    buckets: Buckets | None = None,
+    memory_budget: int | None = None,
+    cache_dir: str | os.PathLike[str] | None = None,
+    specialize_singletons: bool = False,
+) -> Engine:
+    """Compile a model: a path, "hf:OWNER/REPO/FILE", bytes, an onnx.ModelProto or a Graph.
+
+    `shapes` fixes dynamic inputs, and `outputs` names the tensors to compute, inner ones too. `buckets` gives the
+    capacities at which named sizes get plans of their own, or is "pow2". With `specialize_singletons`, a request with
+    a dynamic size of 1 gets a static plan.
+    """
+    options = Options(device, strict, precision, shapes, outputs, buckets, memory_budget, specialize_singletons)
+    settings = _settings(threads, cache_dir, may_compile=True)
+    return Engine(open_source(model), options, settings)
+
+
+def load(
+    path: str | os.PathLike[str],
+    device: str | None = None,
+    *,
+    threads: int | None = None,
+    cache_dir: str | os.PathLike[str] | None = None,
+    compile: bool = True,
+) -> Engine:
+    """Open what `Engine.save` wrote. The file holds native code: trust it as you would a program.
+
+    On another CPU or release the model inside is compiled again, unless `compile` is False.
+    """
+    settings = _settings(threads, cache_dir, may_compile=compile)
+    archive = Archive(OpenFile.open(Path(checked_path(path, "the file to load"))))
+    saved = archive.index["options"]
+    if unknown := saved.keys() - Options.__dataclass_fields__.keys():
+        raise UnsupportedError(f"{archive.label} uses options that this release lacks: {listed(sorted(unknown))}")
+    options = Options(**saved if device is None else {**saved, "device": device})
+    return Engine(Source.from_archive(archive), options, settings, archive)._rewarm(archive.index["warmed"])
+
+
+def read(model: ModelLike, shapes: Shapes | None = None) -> Graph:
+    """A model as a graph, before any optimisation. Sizes that `shapes` does not fix are symbols."""
+    options, source = Options(shapes=shapes), open_source(model)
+    parsed = source.model()
+    inputs = Inputs(parsed.inputs, parsed.optional_inputs, options.shapes)
+    signatures = Signatures(inputs, options)
+    for share_names in (True, False):
+        variant = signatures.default(share_names)
+        try:
+            if variant is None:
+                raise NeedsSizes
+            return parsed.graph(variant.signature)
+        except NeedsSizes:
+            needed = listed(describe(inputs.accepted[name]) for name in inputs.required)
+            raise InputError(f"{source.label} has a graph only for known sizes; give shapes for {needed}") from None
+        except NeedsValues as need:
+            problem = f"its graph depends on the contents of {listed(map(repr, need.names))}"
+            raise UnsupportedError(f"{source.label} can be compiled but not read: {problem}") from None
+        except TypeMismatch as error:
+            mismatch = str(error)
+    if options.shapes:
+        raise InputError(f"the shapes {show_sizes(options.shapes)} do not fit the model: {mismatch}")
+    raise ModelError(mismatch)
+
+
+def optimize(graph: Graph) -> Graph:
+    """The graph after the rewrites that suit every device. The argument is not changed."""
+    from chervil import passes
+
+    if not isinstance(graph, Graph):
+        raise ModelError(f"expected a Graph, as chervil.read gives, but got {type(graph).__name__}")
+    return passes.optimize(graph)
+
+
+def devices() -> list[DeviceInfo]:
+    """The devices that `compile` can use on this machine."""
+    cpu = open_device("cpu")
+    return [DeviceInfo("cpu", f"{cpu.target.cpu}, {cpu.target.isa}", cpu.default_threads())]
+
+
+def _settings(threads: int | None, cache_dir: str | os.PathLike[str] | None, may_compile: bool) -> Settings:
+    folder = None if cache_dir is None else checked_path(cache_dir, "cache_dir")
+    return Settings(checked_threads(threads), folder, bool(may_compile))

@@ -1,0 +1,122 @@
+"""Takes a source and a signature through the front end, the passes, lowering and the device's code generator."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, TypeAlias
+
+from chervil.devices.device import Device
+from chervil.formats.model import Model, NeedsValues
+from chervil.formats.source import Source
+from chervil.ir import dims, dtypes
+from chervil.ir.graph import Graph, TensorType, sorted_nodes
+from chervil.ir.plan import Plan
+from chervil.runtime.memory import trim_heap
+from chervil.runtime.signatures import Variant
+
+if TYPE_CHECKING:
+    from chervil.lower import Lowered
+
+# Gets a stage's name, the work done and the total, which is 0 when unknown.
+Progress: TypeAlias = Callable[[str, int, int], None]
+
+_LONGEST_SHAPE = 16
+# Trimming takes tens of milliseconds, which a small model would not repay.
+_SMALLEST_TRIMMED = 4 << 20
+
+_progress: ContextVar[Progress] = ContextVar("progress", default=lambda stage, done, total: None)
+
+
+@contextmanager
+def reporting(progress: Progress) -> Iterator[None]:
+    """Tell `progress` about the plans that are built inside."""
+    token = _progress.set(progress)
+    try:
+        yield
+    finally:
+        _progress.reset(token)
+
+
+@dataclass(frozen=True)
+class Stages:
+    source: Graph
+    optimized: Graph
+    rules: list[tuple[str, tuple[str, ...]]]  # each firing's rule and source nodes
+    lowered: Lowered
+
+
+class Compiler(threading.local):
+    """It holds the parsed model only between `model` and `rest`, and for each thread apart."""
+
+    def __init__(self, source: Source, device: Device, skipped_rules: tuple[str, ...]) -> None:
+        self.source, self.device, self.skipped_rules = source, device, skipped_rules
+        self._model: Model | None = None
+        self._has_worked = False
+
+    def model(self) -> Model:
+        model = self._model
+        if model is None:
+            _progress.get()("reading", 0, 0)
+            self._has_worked = True
+            model = self._model = self.source.model()
+        return model
+
+    def graph(self, variant: Variant) -> Graph:
+        graph = self.model().graph(variant.signature)
+        if variant.singleton and (names := [x for x in _shape_inputs(graph) if x not in variant.signature.values]):
+            raise NeedsValues(names)
+        return graph
+
+    def build(self, variant: Variant) -> tuple[Plan, bytes]:
+        from chervil.lower import lower
+        from chervil.passes import optimize
+
+        report = _progress.get()
+        graph = self.graph(variant)
+        self._model = None  # each stage's weights go before the next stage copies them
+        report("optimising", 0, 0)
+        graph = optimize(graph, self.device.target, skip=self.skipped_rules)
+        report("lowering", 0, 0)
+        lowered = lower(graph, self.device.target)
+        return lowered.plan, self.device.compile(lowered.kernels, partial(report, "generating code"))
+
+    def stages(self, variant: Variant) -> Stages:
+        from chervil.lower import lower
+        from chervil.passes import optimize
+
+        rules: list[tuple[str, tuple[str, ...]]] = []
+        graph = self.graph(variant)
+        optimized = optimize(
+            graph, self.device.target, observer=lambda *firing: rules.append(firing), skip=self.skipped_rules
+        )
+        return Stages(graph, optimized, rules, lower(optimized, self.device.target))
+
+    def rest(self) -> None:
+        self._model = None
+        if self._has_worked:
+            self._has_worked = False
+            if sum(blob.size for blob in self.source.blobs) >= _SMALLEST_TRIMMED:
+                trim_heap()
+            _progress.get()("done", 0, 0)
+
+
+def _shape_inputs(graph: Graph) -> list[str]:
+    """The small integer inputs from which alone some size is computed. Token ids and the like are not among them."""
+    from chervil.ir import ops
+
+    names: dict[str, None] = {}
+    for effect in graph.effects:
+        if isinstance(effect.op, ops.ReadSize):
+            inputs = [node.op for node in sorted_nodes([effect]) if isinstance(node.op, ops.Input)]
+            if all(_may_be_shape(x.type) for x in inputs):
+                names.update(dict.fromkeys(x.name for x in inputs))
+    return list(names)
+
+
+def _may_be_shape(x: TensorType) -> bool:
+    return dtypes.is_integer(x.dtype) and x.rank <= 1 and dims.at_most(x.size, _LONGEST_SHAPE)

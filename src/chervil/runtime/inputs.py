@@ -1,0 +1,123 @@
+"""Checks a request against the inputs that the model declares."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from chervil.errors import InputError
+from chervil.formats.model import TensorInfo
+from chervil.ir import dtypes
+from chervil.ir.dtypes import Array
+from chervil.runtime.options import Shapes
+
+# The shape of each input of one request, in the order of the plan's inputs.
+Sizes: TypeAlias = Mapping[str, tuple[int, ...]]
+
+
+class Inputs:
+    """`declared` is what the model says, and `accepted` is that narrowed by the option `shapes`."""
+
+    def __init__(self, required: Sequence[TensorInfo], optional: Sequence[TensorInfo], fixed: Shapes | None) -> None:
+        self.required = tuple(info.name for info in required)
+        self.declared = {info.name: info for info in (*required, *optional)}
+        self.accepted = dict(self.declared)
+        self._dtypes = {name: info.dtype for name, info in self.declared.items()}
+        self._required = frozenset(self.required)
+        self.expect_known(fixed or {})
+        for name, shape in (fixed or {}).items():
+            self.accepted[name] = self.narrowed(name, shape)
+
+    def arrays(self, feed: Mapping[str, Any]) -> tuple[tuple[str, ...], list[Array]]:
+        """The names that a request gives, and its arrays as a device takes them. Shapes are not checked here."""
+        names = self.required if type(feed) is dict and feed.keys() == self._required else self._names(feed)
+        arrays = []
+        for name in names:
+            array = feed[name]
+            is_typed = type(array) is np.ndarray and array.dtype == self._dtypes[name]
+            if not (is_typed and (flags := array.flags).c_contiguous and flags.aligned):
+                array = _converted(self.accepted[name], array)
+            arrays.append(array)
+        return names, arrays
+
+    def narrowed(self, name: str, shape: Sequence[int | None]) -> TensorInfo:
+        """The input with these sizes, where None leaves an axis as it is. Raises InputError if they do not fit."""
+        info = self.accepted[name]
+        if info.shape is None:
+            return replace(info, shape=tuple(shape))
+        if len(shape) != len(info.shape):
+            problem = f"rank {len(shape)} instead of {len(info.shape)}"
+            raise InputError(f"input {name!r} must have the shape {show(info.shape)}, not {show(shape)}: {problem}")
+        for axis, (expected, size) in enumerate(zip(info.shape, shape)):
+            if isinstance(expected, int) and size not in (None, expected):
+                problem = f"axis {axis} is {size} instead of {expected}"
+                raise InputError(f"input {name!r} must have the shape {show(info.shape)}, not {show(shape)}: {problem}")
+        return TensorInfo(name, info.dtype, tuple(old if new is None else new for old, new in zip(info.shape, shape)))
+
+    def completed(self, shapes: Shapes) -> Sizes:
+        """A whole request from some of its shapes. An axis that is left out takes the size of its namesake."""
+        self.expect_known(shapes)
+        names = [name for name in self.accepted if name in self._required or name in shapes]
+        infos = {name: self.narrowed(name, shapes[name]) if name in shapes else self.accepted[name] for name in names}
+        known = self.named_sizes(infos.values())
+        sizes = {}
+        for name, info in infos.items():
+            filled = [known.get(size) if isinstance(size, str) else size for size in info.shape or ()]
+            if info.shape is None or None in filled:
+                raise InputError(f"the shapes do not say how large input {describe(info)} is")
+            sizes[name] = tuple(size for size in filled if size is not None)
+        return sizes
+
+    def named_sizes(self, narrowed: Iterable[TensorInfo]) -> dict[str, int]:
+        """The numbers that stand in these inputs where the model has names."""
+        pairs = (pair for info in narrowed for pair in zip(self.declared[info.name].shape or (), info.shape or ()))
+        return {name: size for name, size in pairs if isinstance(name, str) and isinstance(size, int)}
+
+    def expect_known(self, names: Iterable[str]) -> None:
+        if unknown := [name for name in names if name not in self.declared]:
+            expected = listed(describe(self.accepted[name]) for name in self.required) or "no input"
+            optional = listed(repr(name) for name in self.declared if name not in self._required)
+            raise InputError(
+                f"the model has no input {listed(map(repr, unknown))}; it takes {expected}"
+                + (f", and optionally {optional}" if optional else "")
+            )
+
+    def _names(self, feed: Mapping[str, Any]) -> tuple[str, ...]:
+        if not isinstance(feed, Mapping):
+            example = ", ".join(f"{name!r}: array" for name in self.required[:4])
+            raise InputError(f"expected a mapping such as {{{example}}}, but got {type(feed).__name__}")
+        given = dict.fromkeys(feed)
+        self.expect_known(given)
+        if missing := [describe(self.accepted[name]) for name in self.required if name not in given]:
+            raise InputError(f"missing input {listed(missing)}")
+        return tuple(name for name in self.declared if name in given)
+
+
+def show(shape: Sequence[object]) -> str:
+    return f"[{', '.join('?' if size is None else str(size) for size in shape)}]"
+
+
+def describe(info: TensorInfo) -> str:
+    return f"{info.name!r} ({info.dtype.name}{' of any shape' if info.shape is None else show(info.shape)})"
+
+
+def listed(items: Iterable[str], most: int = 8) -> str:
+    texts = list(items)
+    return ", ".join(texts[:most]) + (f" and {len(texts) - most} more" if len(texts) > most else "")
+
+
+def _converted(info: TensorInfo, value: Any) -> Array:
+    # Python's numbers have no element type of their own, so they take the input's if it can hold them.
+    is_untyped = isinstance(value, int | float | list | tuple) and not isinstance(value, np.generic)
+    try:
+        array = np.asarray(value)
+        kinds = "iuf" if dtypes.is_float(info.dtype) else "iu" if dtypes.is_integer(info.dtype) else "b"
+        if is_untyped and (array.dtype.kind in kinds or not array.size):
+            array = np.array(array.tolist(), info.dtype).reshape(array.shape)
+    except (TypeError, ValueError, OverflowError, RuntimeError) as error:
+        raise InputError(f"input {describe(info)} cannot be made from this {type(value).__name__}: {error}") from None
+    if array.dtype != info.dtype and (array.dtype.isnative or array.dtype.newbyteorder("=") != info.dtype):
+        given = array.dtype.name if array.dtype.kind not in "OSU" or array is value else type(value).__name__
+        raise InputError(f"input {info.name!r} must be an array of {info.dtype.name}, not {given}")
+    return np.require(array, info.dtype, ["C_CONTIGUOUS", "ALIGNED"])

@@ -1,0 +1,64 @@
+"""Where an engine's constants live."""
+
+import ctypes
+import gc
+import mmap
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from weakref import WeakValueDictionary
+
+import numpy as np
+
+from chervil.errors import DeviceError
+from chervil.ir.dtypes import Array
+from chervil.ir.plan import ALIGNMENT
+
+_HUGE_PAGE = 2 << 20
+
+
+class BlobPool:
+    """One copy of each blob, for as long as some plan uses it."""
+
+    def __init__(self) -> None:
+        self._blobs: WeakValueDictionary[str, Array] = WeakValueDictionary()
+
+    def share(self, blobs: Mapping[str, Array]) -> None:
+        self._blobs.update(blobs)
+
+    def gather(self, sizes: Mapping[str, int], fill: Callable[[dict[str, Array]], None]) -> dict[str, Array]:
+        """The blobs with these digests. `fill` writes those that are not here yet, or raises."""
+        present = {digest: blob for digest in sizes if (blob := self._blobs.get(digest)) is not None}
+        missing = _allocate({digest: size for digest, size in sizes.items() if digest not in present})
+        fill(missing)
+        for blob in missing.values():
+            blob.flags.writeable = False
+        self.share(missing)
+        return present | missing
+
+
+def _allocate(sizes: Mapping[str, int]) -> dict[str, Array]:
+    """Aligned parts of one block. On huge pages it fills with fewer faults, and streams with fewer TLB misses."""
+    padded = [size + -size % ALIGNMENT for size in sizes.values()]
+    total = sum(padded) + ALIGNMENT
+    is_huge = total >= _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE")
+    try:
+        block = mmap.mmap(-1, total + is_huge * _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+    except OSError as error:
+        raise DeviceError(f"cannot allocate {total} bytes for the model's weights: {error.strerror}") from None
+    offset = 0
+    if is_huge:
+        offset = -np.frombuffer(block, np.uint8).ctypes.data % _HUGE_PAGE
+        with suppress(OSError):  # a kernel without transparent huge pages
+            block.madvise(mmap.MADV_HUGEPAGE)
+    parts = {}
+    for (digest, size), step in zip(sizes.items(), padded):
+        parts[digest] = np.frombuffer(block, np.uint8, size, offset)
+        offset += step
+    return parts
+
+
+def trim_heap() -> None:
+    """Give the system what the compiler has freed; glibc would otherwise keep hundreds of megabytes."""
+    gc.collect()
+    with suppress(AttributeError, OSError):
+        ctypes.CDLL(None).malloc_trim(0)

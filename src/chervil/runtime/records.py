@@ -1,0 +1,89 @@
+"""What the compiler produces, as JSON records that name blobs by their digests."""
+
+from collections.abc import Mapping
+from dataclasses import fields, is_dataclass, replace
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from chervil.formats.files import bytes_of, digest_of
+from chervil.formats.model import TensorInfo
+from chervil.ir import dims, dtypes, plan
+from chervil.ir.dtypes import Array
+from chervil.ir.plan import ALIGNMENT, Plan
+
+# The field "blobs", if there is one, maps each digest to a size.
+Record: TypeAlias = dict[str, Any]
+Blobs: TypeAlias = Mapping[str, Array]
+
+# Smaller constants are stored together, so that a plan has few files.
+_SMALLEST_SHARED = 1 << 15
+# The only classes that a record can make.
+_CLASSES = {x.__name__: x for x in (*vars(plan).values(), TensorInfo) if isinstance(x, type) and is_dataclass(x)}
+
+
+def encode(value: Any) -> tuple[Any, list[Any]]:
+    """JSON for nested tuples and dataclasses, and a table of the expressions in them, each of which stands once."""
+    table: dict[dims.Expr, int] = {}
+
+    def visit(x: Any) -> Any:
+        if isinstance(x, dims.Expr):
+            return {"dim": table.setdefault(x, len(table))}
+        if isinstance(x, np.dtype):
+            return {"dtype": x.name}
+        if isinstance(x, tuple | list):
+            return [visit(item) for item in x]
+        if is_dataclass(x):
+            return {type(x).__name__: [visit(getattr(x, field.name)) for field in fields(x)]}
+        return x.item() if isinstance(x, np.generic) else x
+
+    return visit(value), [dims.to_json(dim) for dim in table]
+
+
+def decode(encoded: Any) -> Any:
+    data, expressions = encoded
+    table = [dims.from_json(expression) for expression in expressions]
+
+    def visit(x: Any) -> Any:
+        if type(x) is list:
+            return tuple([visit(item) for item in x])
+        if type(x) is not dict:
+            return x
+        ((kind, content),) = x.items()
+        if kind == "dim":
+            return table[content]
+        return dtypes.from_name(content) if kind == "dtype" else _CLASSES[kind](*visit(content))
+
+    return visit(data)
+
+
+def plan_to_record(plan: Plan, code: bytes) -> tuple[Record, Blobs]:
+    blobs: dict[str, Array] = {}
+
+    def add(data: Any) -> str:
+        blobs[digest := digest_of(data)] = np.frombuffer(data, np.uint8)
+        return digest
+
+    small = bytearray()
+    constants = []
+    for array in plan.constants:
+        if array.nbytes >= _SMALLEST_SHARED:
+            constants.append((add(bytes_of(array)), 0, array.dtype.name, array.shape))
+        else:
+            constants.append(("", len(small), array.dtype.name, array.shape))
+            small += bytes(bytes_of(array)) + bytes(-array.nbytes % ALIGNMENT)
+    record = {
+        "plan": encode(replace(plan, constants=())),
+        "constants": constants,
+        "small": add(small),
+        "code": add(code),
+    }
+    return {**record, "blobs": {digest: blob.size for digest, blob in blobs.items()}}, blobs
+
+
+def plan_from_record(record: Record, blobs: Blobs) -> tuple[Plan, bytes]:
+    constants = tuple(
+        np.ndarray(shape, dtypes.from_name(dtype), blobs[digest or record["small"]], offset)
+        for digest, offset, dtype, shape in record["constants"]
+    )
+    return replace(decode(record["plan"]), constants=constants), blobs[record["code"]].tobytes()

@@ -1,0 +1,92 @@
+"""Leads a request to its plan, narrowing the signature until the model can be built for it."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+
+from chervil.errors import ChervilError, InputError, ModelError, UnsupportedError
+from chervil.ir.dtypes import Array
+from chervil.ir.graph import CheckFailed, describe_origin
+from chervil.runtime.inputs import Inputs, Sizes, listed
+from chervil.runtime.options import Options
+from chervil.runtime.signatures import Signatures, Variant, explain_failure, show_sizes
+from chervil.runtime.store import Entry, Store
+
+
+class Router:
+    def __init__(self, store: Store, inputs: Inputs, options: Options) -> None:
+        self._store, self._options = store, options
+        self._signatures = Signatures(inputs, options)
+        self._share_names = True
+
+    def start(self, outline_only: bool) -> tuple[Variant, Entry] | None:
+        """The default signature with its plan or outline, or None if that must wait for a request."""
+        for self._share_names in (True, False):  # names are hints, and may not suit any size at all
+            variant = self._signatures.default(self._share_names)
+            if variant is None:
+                return None
+            entry = self._store.outline(variant) if outline_only else self._store.plan(variant)
+            if "mismatch" not in entry.record:
+                entry.is_pinned = True
+                return variant, entry
+        if not self._options.shapes:
+            raise ModelError(entry.record["mismatch"])
+        raise self._blame(entry, f"the shapes {show_sizes(self._options.shapes)}")
+
+    def serve(self, sizes: Sizes, arrays: Mapping[str, Array]) -> tuple[Variant, Entry]:
+        exact = self._signatures.exact(sizes)
+        if self._store.has(exact):
+            return self._settle(exact, sizes, arrays)
+        chosen = self._signatures.choose(sizes, self._share_names)
+        if self._store.cache is None and not self._store.has(chosen):
+            chosen = self._signatures.choose(sizes, self._share_names, generic=True)
+        return self._settle(chosen, sizes, arrays)
+
+    def recover(
+        self, failure: CheckFailed, variant: Variant, sizes: Sizes, arrays: Mapping[str, Array]
+    ) -> tuple[Variant, Entry]:
+        """The plan for the exact sizes if the check was only assumed; otherwise the error for the user."""
+        if not failure.check.assumed:
+            raise InputError(explain_failure(failure, variant.signature, sizes)) from None
+        if variant.is_static:
+            origin = describe_origin(failure.check.origin)
+            raise UnsupportedError(f"{origin}: this release supports only the case where {failure}") from None
+        return self._settle(self._signatures.exact(sizes), sizes, arrays)
+
+    def warm(self, sizes: Sizes | None) -> None:
+        """Build and pin the plan for these sizes, or without any, the plan of each listed bucket."""
+        if sizes is None:
+            for variant in self._signatures.listed_buckets(self._share_names):
+                self._store.plan(variant).is_pinned = True
+            return
+        variant = self._signatures.choose(sizes, self._share_names)
+        if not (self._options.buckets or variant.singleton):
+            variant = self._signatures.exact(sizes)
+        self._settle(variant, sizes, {})[1].is_pinned = True
+
+    def _settle(self, variant: Variant, sizes: Sizes, arrays: Mapping[str, Array]) -> tuple[Variant, Entry]:
+        while (entry := self._store.plan(variant)).executable is None:
+            known, needed = variant.signature.values, entry.record.get("needs_values", ())
+            if "mismatch" in entry.record:
+                values = "".join(f", where {name!r} is {array.tolist()!r:.60}" for name, array in known.items())
+                raise self._blame(entry, f"the inputs {show_sizes(sizes)}{values}")
+            if needed and not arrays:
+                if variant.singleton:
+                    return self._settle(self._signatures.exact(sizes), sizes, arrays)
+                raise InputError(f"the plan depends on the contents of {listed(map(repr, needed))}, so run it instead")
+            if fresh := {name: arrays[name] for name in needed if name in arrays and name not in known}:
+                variant = variant.with_values(fresh)
+            elif not variant.is_static:
+                variant = self._signatures.exact(sizes).with_values(known)
+            else:
+                raise UnsupportedError(
+                    f"{self._store.compiler.source.label} has a rank or an axis that depends on data"
+                )
+        return variant, entry
+
+    def _blame(self, entry: Entry, request: str) -> ChervilError:
+        """Operands do not fit some node: that is the model's fault if they would fit for no input at all."""
+        widest = self._signatures.widest()
+        with suppress(UnsupportedError):
+            if widest and "mismatch" in (record := self._store.outline(widest).record):
+                return ModelError(record["mismatch"])
+        return InputError(f"{request} do not fit the model: {entry.record['mismatch']}")

@@ -1,0 +1,155 @@
+"""Finds what the compiler would produce: in memory, then in a saved engine, then in the cache, else by compiling."""
+
+import os
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import count
+
+from chervil.devices.device import Executable
+from chervil.errors import UnsupportedError
+from chervil.formats.chv import Archive
+from chervil.formats.model import NeedsSizes, NeedsValues, TensorInfo
+from chervil.ir.dtypes import Array
+from chervil.ir.graph import TypeMismatch
+from chervil.runtime.cache import Cache, Damaged
+from chervil.runtime.compiler import Compiler
+from chervil.runtime.memory import BlobPool
+from chervil.runtime.options import Options
+from chervil.runtime.records import Blobs, Record, decode, encode, plan_from_record, plan_to_record
+from chervil.runtime.signatures import Variant, show_sizes
+
+# Beside those that are pinned.
+MOST_ENTRIES = 32
+
+
+@dataclass(eq=False)
+class Entry:
+    """A record with its blobs, and with its executable if it is a plan."""
+
+    record: Record
+    blobs: Blobs = field(default_factory=dict)
+    executable: Executable | None = None
+    outputs: tuple[TensorInfo, ...] = ()
+    last_used: int = 0
+    is_pinned: bool = False
+
+
+class Store:
+    """Reading `entries` takes no lock, so a thread that compiles holds up only those that must compile too.
+
+    `archive` is a saved engine whose records fit this compiler. Without a `cache`, nothing may be compiled.
+    """
+
+    def __init__(self, compiler: Compiler, options: Options, cache: Cache | None, archive: Archive | None) -> None:
+        self.compiler, self.cache, self.archive = compiler, cache, archive
+        self.entries: dict[str, Entry] = {}
+        self.clock = count(1)
+        self.compilations = self.cache_hits = self._peak_bytes = 0
+        self._pool = BlobPool()
+        self._locks: dict[int, threading.RLock] = {}
+        # Which weight files a model has is known only from its main file, so that alone names the first record.
+        source = compiler.source
+        self._scope = f"{source.format} {source.main.digest}"
+        declared = self._find("declared", self._declare)
+        declared.is_pinned = True
+        source.attach(declared.record["external"])
+        source.seal()
+        # The other options act through the signature.
+        self._scope = (
+            f"{source.digest} {compiler.device.target} {options.precision} {options.strict} {compiler.skipped_rules}"
+        )
+        self.declared: tuple[tuple[TensorInfo, ...], ...] = decode(declared.record["ports"])
+
+    def plan(self, variant: Variant) -> Entry:
+        """The plan, or a record without one that says what the signature lacks or why it does not fit."""
+        return self._find(variant.key, lambda: self._compile(variant), variant)
+
+    def outline(self, variant: Variant) -> Entry:
+        """Like `plan`, but it stops when the types of the outputs are known."""
+        return self._find(f"outline {variant.key}", lambda: self._outline(variant), variant)
+
+    def has(self, variant: Variant) -> bool:
+        return variant.key in self.entries or (
+            self.archive is not None and variant.key in self.archive.index["records"]
+        )
+
+    def peak_bytes(self) -> int:
+        entries = list(self.entries.values())
+        constants = {key: blob.size for x in entries for key, blob in x.blobs.items() if key != x.record["code"]}
+        working = sum(entry.executable.peak_bytes for entry in entries if entry.executable)
+        self._peak_bytes = max(self._peak_bytes, sum(constants.values()) + working)
+        return self._peak_bytes
+
+    def _find(self, key: str, make: Callable[[], tuple[Record, Blobs]], variant: Variant | None = None) -> Entry:
+        entry = self.entries.get(key)
+        if entry is None:
+            # A lock for each process: a fork may copy one that another thread holds.
+            with self._locks.setdefault(os.getpid(), threading.RLock()):
+                entry = self.entries.get(key) or self._admit(key, self._read(key) or self._make(key, make, variant))
+        entry.last_used = next(self.clock)
+        return entry
+
+    def _read(self, key: str) -> Entry | None:
+        entry = None
+        if self.archive and (record := self.archive.index["records"].get(key)):
+            self.archive.expect_unchanged()
+            entry = Entry(record, {digest: self.archive.mapped(digest) for digest in record.get("blobs", ())})
+            self._pool.share(entry.blobs)
+        elif self.cache and (record := self.cache.get(f"{self._scope} {key}")):
+            with suppress(Damaged):
+                entry = Entry(record, self._pool.gather(record["blobs"], self.cache.fill) if "blobs" in record else {})
+        self.cache_hits += entry is not None and "plan" in entry.record
+        return entry
+
+    def _make(self, key: str, make: Callable[[], tuple[Record, Blobs]], variant: Variant | None) -> Entry:
+        if self.cache is None:
+            shapes = {name: x.shape for name, x in variant.signature.types.items()} if variant else {}
+            problem = f"holds no plan for {show_sizes(shapes)}"
+            raise UnsupportedError(f"{self.compiler.source.label} {problem}, and was loaded with compile=False")
+        blobs: Blobs = {}
+        try:
+            record, blobs = make()
+        except NeedsValues as need:
+            record = {"needs_values": need.names}
+        except NeedsSizes:
+            record = {"needs_sizes": True}
+        except TypeMismatch as error:
+            record = {"mismatch": str(error)}
+        self.cache.put(f"{self._scope} {key}", record, blobs)
+        return Entry(record, blobs)
+
+    def _admit(self, key: str, entry: Entry) -> Entry:
+        if "plan" in entry.record:
+            plan, code = plan_from_record(entry.record, entry.blobs)
+            entry.executable = self.compiler.device.load(plan, code)
+            entry.outputs = tuple(TensorInfo.of(port.name, port.type) for port in plan.outputs)
+        elif "outputs" in entry.record:
+            entry.outputs = decode(entry.record["outputs"])
+        loose = {key: entry.last_used for key, entry in self.entries.items() if not entry.is_pinned}
+        if len(loose) >= MOST_ENTRIES:
+            self.peak_bytes()
+            del self.entries[min(loose, key=loose.__getitem__)]
+        self.entries[key] = entry
+        return entry
+
+    def _declare(self) -> tuple[Record, Blobs]:
+        model = self.compiler.model()
+        ports = encode((model.inputs, model.optional_inputs, model.outputs))
+        return {"ports": ports, "external": list(self.compiler.source.external)}, {}
+
+    def _outline(self, variant: Variant) -> tuple[Record, Blobs]:
+        graph = self.compiler.graph(variant)
+        outputs = [TensorInfo.of(name, x.type) for name, x in zip(graph.output_names, graph.outputs)]
+        return {"outputs": encode(outputs)}, {}
+
+    def _compile(self, variant: Variant) -> tuple[Record, Blobs]:
+        record, blobs = plan_to_record(*self.compiler.build(variant))
+
+        def fill(missing: dict[str, Array]) -> None:
+            for digest, destination in missing.items():
+                destination[:] = blobs[digest]
+
+        self.compilations += 1
+        return record, self._pool.gather(record["blobs"], fill)
