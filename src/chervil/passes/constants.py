@@ -1,0 +1,38 @@
+"""Questions that rules ask about constants."""
+
+import numpy as np
+
+from chervil.ir import ops
+from chervil.ir.dtypes import Array
+from chervil.ir.graph import TensorType, Value
+
+SMALL_BYTES = 1 << 16
+
+
+def is_small(tensor: TensorType) -> bool:
+    """Whether a constant of this type costs so little that it may be made or copied freely."""
+    size = tensor.size
+    return isinstance(size, int) and size * tensor.dtype.itemsize <= SMALL_BYTES
+
+
+def array_of(value: Value) -> Array:
+    assert isinstance(value.op, ops.Constant)
+    return value.op.array
+
+
+def stored(array: Array) -> Array:
+    """The array without the repeats that a stride of zero makes."""
+    return array[(*(slice(None if stride else 1) for stride in array.strides), ...)]
+
+
+def number_in(value: Value) -> float | None:
+    """The number that fills a constant, if one does. Zeros of both signs are two numbers."""
+    if not isinstance(value.op, ops.Constant) or not value.op.array.size:
+        return None
+    array = value.op.array
+    if array.size > 1:
+        bits = stored(array).view(f"u{array.itemsize}")
+        if bits.flat[0] != bits.flat[-1] or np.any(bits != bits.flat[0]):
+            return None
+    number: float = array.item(0)
+    return number

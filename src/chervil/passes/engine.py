@@ -1,0 +1,185 @@
+"""The rewrite engine: it rebuilds a graph from its inputs up, and applies rules until none fires."""
+
+from __future__ import annotations
+
+import inspect
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TypeAlias
+
+from chervil.ir import ops
+from chervil.ir.graph import Graph, Node, TypeMismatch, Value, originating
+from chervil.passes.constants import is_small
+from chervil.passes.patterns import Kind, Match, Pattern, kind_of
+
+Origin: TypeAlias = tuple[str, ...]
+Observer: TypeAlias = Callable[[str, Origin], None]
+
+# These limits end the rewriting even if two rules undo each other. The graph is right wherever it stops.
+_MOST_SWEEPS = 8
+_MOST_FIRINGS_PER_NODE = 32
+# Without a limit, merging a long chain node by node would copy its names a quadratic number of times.
+_MOST_ORIGINS = 32
+
+
+@dataclass(frozen=True)
+class Rule:
+    name: str
+    pattern: Pattern
+    replacement: Callable[..., Value | None]
+    parameters: frozenset[str]
+
+    def apply(self, root: Value, readers: Mapping[Value, int]) -> tuple[Value, Origin] | None:
+        for match in self.pattern.match(root, Match(readers, {"root": root}, ())):
+            origin = joined_origin(match.nodes or [root.node])
+            try:
+                with originating(*origin):
+                    result = self.replacement(**{k: v for k, v in match.names.items() if k in self.parameters})
+            except TypeMismatch:
+                continue  # The rewrite showed that a check can never hold. It may lie in a branch that never runs.
+            if result is not None:
+                return same_type(self.name, root, result), origin
+        return None
+
+
+def rule(pattern: Pattern) -> Callable[[Callable[..., Value | None]], Rule]:
+    """Make a rule of a function that takes names of the pattern, and `root` for the whole match.
+
+    The function returns the replacement, or None when its guards do not hold.
+    """
+    return lambda function: Rule(
+        function.__name__, pattern, function, frozenset(inspect.signature(function).parameters)
+    )
+
+
+def same_type(name: str, old: Value, new: Value) -> Value:
+    if new.type != old.type:
+        raise AssertionError(f"{name} replaced {old.type} by {new.type}")
+    return new
+
+
+def joined_origin(nodes: Iterable[Node]) -> Origin:
+    origin = tuple(dict.fromkeys(name for node in nodes for name in node.origin))
+    half = _MOST_ORIGINS // 2
+    return origin if len(origin) <= _MOST_ORIGINS else origin[:half] + origin[-half:]
+
+
+def rebuild(graph: Graph, visit: Callable[[Node, tuple[Value, ...]], Value | Node | None]) -> Graph:
+    """A copy in which `visit`, given each node and its new operands, may return what stands for the node."""
+    new: dict[Node, Sequence[Value]] = {}
+    effects: dict[Node, Node] = {}
+    for node in graph.nodes:
+        inputs = tuple(new[x.node][x.index] for x in node.inputs)
+        with originating(*node.origin):
+            result = visit(node, inputs) or _with_inputs(node, inputs)
+        if isinstance(result, Value):
+            new[node] = [same_type(node.op.label, node.output, result)]
+        else:
+            new[node], effects[node] = result.outputs, result
+    outputs = tuple(new[x.node][x.index] for x in graph.outputs)
+    return replace(graph, outputs=outputs, effects=tuple(effects[node] for node in graph.effects))
+
+
+def rewrite(graph: Graph, rules: Sequence[Rule], observer: Observer) -> Graph:
+    """Apply rules, the earlier first, to a fixed point. Equal nodes merge and dead ones go. Regions are left alone."""
+    index: dict[Kind, list[Rule]] = {}
+    for kind in {kind for each in rules for kind in each.pattern.kinds() or ()}:
+        index[kind] = [each for each in rules if kind in (each.pattern.kinds() or ())]
+    fuel = _MOST_FIRINGS_PER_NODE * len(graph.nodes)
+    for _ in range(_MOST_SWEEPS):
+        sweep = _Sweep(graph, index, observer, fuel)
+        result = sweep.run(graph)
+        if (result.outputs, result.effects) == (graph.outputs, graph.effects):
+            break
+        graph, fuel = result, sweep.fuel
+    return graph
+
+
+def count_readers(graph: Graph) -> Counter[Value]:
+    """How many nodes read each value. Being an output counts as one."""
+    readers = Counter(value for node in graph.nodes for value in set(node.inputs))
+    readers.update(set(graph.outputs))
+    return readers
+
+
+class _Sweep:
+    """One pass over a graph. A rule sees only settled operands, and what it makes is settled in its turn."""
+
+    def __init__(self, graph: Graph, rules: Mapping[Kind, Sequence[Rule]], observer: Observer, fuel: int) -> None:
+        self.rules, self.observer, self.fuel = rules, observer, fuel
+        self.readers = count_readers(graph)
+        self.settled: dict[Node, Node | Value] = {}
+        self.known: dict[Hashable, Node] = {}
+        self.replacements: dict[Node, Value] = {}
+
+    def run(self, graph: Graph) -> Graph:
+        for node in graph.nodes:
+            stack = [node]
+            while stack:
+                waits_for = [] if stack[-1] in self.settled else self._advance(stack[-1])
+                if waits_for:
+                    stack += waits_for
+                else:
+                    stack.pop()
+        effects = tuple(new for effect in graph.effects if isinstance(new := self.settled[effect], Node))
+        return replace(graph, outputs=tuple(map(self._new, graph.outputs)), effects=effects)
+
+    def _new(self, value: Value) -> Value:
+        result = self.settled[value.node]
+        if isinstance(result, Value):
+            return result
+        return value if result is value.node else Value(result, value.index)
+
+    def _advance(self, node: Node) -> list[Node]:
+        """Settle a node, or return the nodes that must be settled before it."""
+        if (replacement := self.replacements.get(node)) is not None:
+            if replacement.node not in self.settled:
+                self.readers[replacement] += self.readers[node.output]
+                return [replacement.node]
+            self.settled[node] = self._new(replacement)
+            return []
+        if waits_for := [x.node for x in node.inputs if x.node not in self.settled]:
+            return waits_for
+        current = _with_inputs(node, tuple(map(self._new, node.inputs)))
+        if node.op.is_effect or len(node.types) != 1:
+            self.settled[node] = self.settled[current] = current
+            return []
+        twin = self.known.setdefault(_identity(current), current)
+        if twin is not current and twin in self.settled:
+            self._settle(node, self._new(twin.output))
+        elif current is not node:
+            self.replacements[node] = current.output
+            return self._advance(node)
+        elif (replacement := self._fire(node.output)) is None:
+            self.settled[node] = node
+        elif replacement.node in self.settled:
+            self._settle(node, self._new(replacement))
+        else:
+            self.replacements[node] = replacement
+            return self._advance(node)
+        return []
+
+    def _settle(self, node: Node, value: Value) -> None:
+        self.settled[node] = value
+        self.readers[value] += self.readers[node.output]
+
+    def _fire(self, value: Value) -> Value | None:
+        for each in self.rules.get(kind_of(value.op), ()) if self.fuel > 0 else ():
+            if fired := each.apply(value, self.readers):
+                self.fuel -= 1
+                self.observer(each.name, fired[1])
+                return fired[0]
+        return None
+
+
+def _with_inputs(node: Node, inputs: tuple[Value, ...]) -> Node:
+    return node if inputs == node.inputs else Node(node.op, inputs, node.origin)
+
+
+def _identity(node: Node) -> Hashable:
+    """Equal for nodes that are sure to give the same result. Large constants are equal only as views of one memory."""
+    if not isinstance(node.op, ops.Constant):
+        return node.op, node.inputs
+    array = node.op.array
+    return node.types, array.tobytes() if is_small(node.types[0]) else (array.ctypes.data, array.strides)

@@ -1,0 +1,108 @@
+"""Puts the channels last in every convolution, and in the operators around it.
+
+Each convolution gets a transpose on both sides. The one after it is then carried forward, through every operator
+that can work in any layout, until it cancels against another or meets an operator that cannot.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import TypeVar
+
+from chervil.ir import build, composites, ops
+from chervil.ir.graph import Graph, Node, Op, Value
+from chervil.passes.engine import Origin, rebuild
+from chervil.passes.reshapes import Permutation, reshaped_first
+
+T = TypeVar("T")
+
+_ANY_LAYOUT = (
+    *(ops.Elementwise, ops.Cast, ops.Pool, ops.Reduce, ops.Cumulative, ops.Pad, ops.Slice, ops.Concat),
+    *(ops.Gather, ops.Broadcast, ops.Reshape, ops.Transpose, composites.AlongAxis),
+)
+
+
+def channels_last(graph: Graph, fired: Callable[[Origin], None]) -> Graph:
+    """Convolutions take their channels last, and transposes move through the operators around them."""
+    after = _near_convolution(graph.nodes, lambda node: [x.node for x in node.inputs])
+    before = _near_convolution(graph.nodes[::-1], lambda node: [n for x in node.outputs for n in graph.users[x]])
+
+    def visit(node: Node, inputs: tuple[Value, ...]) -> Value | None:
+        if node not in after and node not in before:
+            return None
+        match node.op:
+            case ops.Conv(channels_last=False) as conv:
+                fired(node.origin)
+                x = _transposed(inputs[0], (0, *range(2, inputs[0].rank), 1))
+                return build.move_axis(build.apply(replace(conv, channels_last=True), x, inputs[1]), -1, 1)
+            case ops.Conv():
+                return None
+            case ops.Transpose(perm):
+                return _transposed(inputs[0], perm)
+        # The largest operand decides the layout. Among equals, one that comes from a convolution does.
+        data = inputs if isinstance(node.op, ops.Elementwise | ops.Concat) else inputs[:1]
+        leader, _ = max(zip(data, node.inputs), key=lambda pair: _weight(pair[0], pair[1].node in after))
+        if not isinstance(leader.op, ops.Transpose):
+            return None
+        return _carried(node.op, inputs, leader.op.perm, leader.node.inputs[0])
+
+    return rebuild(graph, visit) if after else graph
+
+
+def _near_convolution(nodes: Sequence[Node], neighbours: Callable[[Node], Sequence[Node]]) -> set[Node]:
+    near: set[Node] = set()
+    for node in nodes:
+        if isinstance(node.op, ops.Conv) or (isinstance(node.op, _ANY_LAYOUT) and near.intersection(neighbours(node))):
+            near.add(node)
+    return near
+
+
+def _weight(x: Value, convolved: bool) -> tuple[bool, int, bool, bool]:
+    axes = sum(size != 1 for size in x.shape)
+    return not isinstance(x.op, ops.Constant), axes, convolved, isinstance(x.op, ops.Transpose)
+
+
+def _transposed(x: Value, perm: Sequence[int]) -> Value:
+    if isinstance(x.op, ops.Transpose):
+        return build.transpose(x.node.inputs[0], [x.op.perm[axis] for axis in perm])
+    return build.transpose(x, perm) if x.rank else x
+
+
+def _carried(op: Op, inputs: Sequence[Value], perm: Permutation, source: Value) -> Value | None:
+    """op(transpose(source, perm), ...) with the transpose last."""
+    if isinstance(op, ops.Reshape):
+        return reshaped_first(source, perm, op.shape)
+    if isinstance(op, ops.Gather):
+        return _gathered(source, perm, op.axis, inputs[1:])
+    back = [perm.index(axis) for axis in range(len(perm))]
+    return build.transpose(build.apply(_permuted(op, perm, back), *(_transposed(x, back) for x in inputs)), perm)
+
+
+def _permuted(op: Op, perm: Permutation, back: Sequence[int]) -> Op:
+    def moved(items: Sequence[T]) -> tuple[T, ...]:
+        return tuple(items[axis] for axis in back)
+
+    match op:
+        case ops.Pool(function, taps, window):
+            window = ops.Window(moved(window.strides), moved(window.dilations), moved(window.pads))
+            return ops.Pool(function, moved(taps), window)
+        case ops.Reduce(function, axes):
+            return ops.Reduce(function, tuple(sorted(perm[axis] for axis in axes)))
+        case ops.Pad(pads):
+            return ops.Pad(moved(pads))
+        case ops.Slice(starts, steps, shape):
+            return ops.Slice(moved(starts), moved(steps), moved(shape))
+        case ops.Broadcast(shape):
+            return ops.Broadcast(moved(shape))
+        case ops.Concat() | ops.Cumulative() | composites.AlongAxis():
+            return replace(op, axis=perm[op.axis])
+    return op
+
+
+def _gathered(source: Value, perm: Permutation, axis: int, indices: Sequence[Value]) -> Value | None:
+    first, end = perm[axis], axis + len(indices)
+    if perm[axis:end] != tuple(range(first, first + len(indices))):
+        return None
+    result = build.apply(ops.Gather(first), source, *indices)
+    growth = result.rank - source.rank
+    kept = [old if old < first else old + growth for old in perm]
+    return build.transpose(result, [*kept[:axis], *range(first, first + len(indices) + growth), *kept[end:]])

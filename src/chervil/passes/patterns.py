@@ -1,0 +1,250 @@
+"""Patterns: small trees that describe a piece of a graph and name its parts.
+
+A name that stands twice must match the same thing twice. Arithmetic operators build elementwise patterns, a number
+matches a constant that is filled with it, `a | b` matches either, and `name @ pattern` names what matched.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, fields, is_dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+from chervil.ir import composites, dtypes, ops
+from chervil.ir.graph import Node, Op, Value
+from chervil.passes.constants import is_small, number_in
+
+_COMMUTATIVE = frozenset(("add", "mul", "min", "max", "and", "or", "xor", "eq"))
+
+Kind: TypeAlias = str | type[Op]  # an elementwise function, or any other operator
+Operand: TypeAlias = "Pattern | float"
+
+
+class Match(NamedTuple):
+    readers: Mapping[Value, int]
+    names: Mapping[str, Any]
+    nodes: tuple[Node, ...]  # those that the pattern looked into, each after its operands
+
+
+class Pattern:
+    def match(self, subject: Any, found: Match) -> Iterator[Match]:
+        """Every way to extend `found` so that this pattern describes `subject`, a value or an attribute."""
+        raise NotImplementedError
+
+    def kinds(self) -> set[Kind] | None:
+        """The `kind_of` each operator that can match, or None for all."""
+        return None
+
+    def __add__(self, other: Operand) -> Pattern:
+        return Function("add", self, other)
+
+    def __sub__(self, other: Operand) -> Pattern:
+        return Function("sub", self, other)
+
+    def __mul__(self, other: Operand) -> Pattern:
+        return Function("mul", self, other)
+
+    def __truediv__(self, other: Operand) -> Pattern:
+        return Function("div", self, other)
+
+    def __rtruediv__(self, other: Operand) -> Pattern:
+        return Function("div", other, self)
+
+    def __pow__(self, other: Operand) -> Pattern:
+        return Function("pow", self, other)
+
+    def __or__(self, other: Pattern) -> Pattern:
+        return Either(self, other)
+
+    def __matmul__(self, other: Pattern) -> Pattern:
+        return Both(other, self)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+
+def kind_of(op: Op) -> Kind:
+    return op.function if isinstance(op, ops.Elementwise) else type(op)
+
+
+@dataclass(frozen=True)
+class Name(Pattern):
+    """Anything. The rule gets it as the argument of this name."""
+
+    name: str
+
+    def match(self, subject: Any, found: Match) -> Iterator[Match]:
+        if self.name not in found.names:
+            yield Match(found.readers, {**found.names, self.name: subject}, found.nodes)
+        elif found.names[self.name] == subject:
+            yield found
+
+
+def names(text: str) -> list[Name]:
+    return [Name(name) for name in text.split()]
+
+
+@dataclass(frozen=True)
+class Is(Pattern):
+    """An attribute with this value."""
+
+    attribute: object
+
+    def match(self, subject: Any, found: Match) -> Iterator[Match]:
+        if subject == self.attribute:
+            yield found
+
+
+@dataclass(frozen=True)
+class Either(Pattern):
+    first: Pattern
+    second: Pattern
+
+    def match(self, subject: Any, found: Match) -> Iterator[Match]:
+        yield from self.first.match(subject, found)
+        yield from self.second.match(subject, found)
+
+    def kinds(self) -> set[Kind] | None:
+        first, second = self.first.kinds(), self.second.kinds()
+        return first | second if first and second else None
+
+
+@dataclass(frozen=True)
+class Both(Pattern):
+    first: Pattern
+    second: Pattern
+
+    def match(self, subject: Any, found: Match) -> Iterator[Match]:
+        for partial in self.first.match(subject, found):
+            yield from self.second.match(subject, partial)
+
+    def kinds(self) -> set[Kind] | None:
+        return self.first.kinds()
+
+
+@dataclass(frozen=True)
+class Once(Pattern):
+    """A value with no readers but those in the pattern, so that replacing them repeats no work and no weight.
+
+    The count may lag behind the rewrites, so a rule must be right without it.
+    """
+
+    pattern: Pattern
+    readers: int = 1
+
+    def match(self, subject: Value, found: Match) -> Iterator[Match]:
+        cheap = isinstance(subject.op, ops.Constant) and is_small(subject.type)
+        if cheap or found.readers.get(subject, 0) <= self.readers:
+            yield from self.pattern.match(subject, found)
+
+
+@dataclass(frozen=True)
+class Const(Pattern):
+    """A constant, as a value."""
+
+    pattern: Pattern
+
+    def match(self, subject: Value, found: Match) -> Iterator[Match]:
+        if isinstance(subject.op, ops.Constant):
+            yield from self.pattern.match(subject, found)
+
+
+@dataclass(frozen=True)
+class Number(Pattern):
+    """A constant that is filled with one number, as that number."""
+
+    pattern: Pattern
+
+    def match(self, subject: Value, found: Match) -> Iterator[Match]:
+        if (number := number_in(subject)) is not None:
+            yield from self.pattern.match(number, found)
+
+
+@dataclass(frozen=True)
+class Literal(Pattern):
+    """A constant that is filled with this number; when `rounded`, to within the precision of its type."""
+
+    number: float
+    rounded: bool = False
+
+    def match(self, subject: Value, found: Match) -> Iterator[Match]:
+        if (number := number_in(subject)) is None:
+            return
+        if number == self.number:
+            yield found
+        elif self.rounded and dtypes.is_float(subject.dtype):
+            # Six digits are what people type for float32.
+            slack = 1e-6 if subject.dtype == dtypes.FLOAT32 else 1e-15
+            if number == float(subject.dtype.type(self.number)) or abs(number / self.number - 1) <= slack:
+                yield found
+
+
+def Near(number: float) -> Pattern:
+    return Literal(number, rounded=True)
+
+
+@dataclass(frozen=True)
+class Apply(Pattern):
+    """An operator of one of these kinds. Operands beyond those that have a pattern may be anything."""
+
+    accepted: tuple[Kind, ...]
+    operands: tuple[Pattern, ...] = ()
+    attributes: tuple[tuple[str, Pattern], ...] = ()
+
+    def match(self, subject: Value, found: Match) -> Iterator[Match]:
+        node = subject.node
+        kind = kind_of(node.op)
+        if kind not in self.accepted or len(self.operands) > len(node.inputs):
+            return
+        attributes = [(pattern, getattr(node.op, name)) for name, pattern in self.attributes]
+        for inputs in (node.inputs, node.inputs[::-1]) if kind in _COMMUTATIVE and self.operands else (node.inputs,):
+            for match in _match_all([*zip(self.operands, inputs), *attributes], found):
+                yield Match(match.readers, match.names, (*match.nodes, node))
+
+    def kinds(self) -> set[Kind]:
+        return set(self.accepted)
+
+
+def _match_all(pairs: list[tuple[Pattern, Any]], found: Match) -> Iterator[Match]:
+    if not pairs:
+        yield found
+        return
+    pattern, subject = pairs[0]
+    for partial in pattern.match(subject, found):
+        yield from _match_all(pairs[1:], partial)
+
+
+def _patterns(operands: tuple[Operand, ...]) -> tuple[Pattern, ...]:
+    return tuple(operand if isinstance(operand, Pattern) else Literal(operand) for operand in operands)
+
+
+def Function(function: str, *operands: Operand) -> Pattern:
+    return Apply((function,), _patterns(operands))
+
+
+def AnyOf(*operators: type[Op]) -> Pattern:
+    """Any of these operators, whatever its operands and attributes."""
+    functions = ops.SIGNATURES if ops.Elementwise in operators else ()
+    return Apply((*operators, *functions))
+
+
+def _operator(op: type[Op], operands: int) -> Callable[..., Pattern]:
+    """A maker of patterns, which takes the operands and then any leading fields of the operator."""
+    assert is_dataclass(op)
+    attributes = [field.name for field in fields(op)]
+    return lambda *parts: Apply((op,), _patterns(parts[:operands]), tuple(zip(attributes, parts[operands:])))
+
+
+Attention = _operator(composites.Attention, 4)
+Broadcast = _operator(ops.Broadcast, 1)
+Cast = _operator(ops.Cast, 1)
+Conv = _operator(ops.Conv, 2)
+Gather = _operator(ops.Gather, 2)
+MatMul = _operator(ops.MatMul, 2)
+Normalize = _operator(composites.Normalize, 1)
+Pad = _operator(ops.Pad, 2)
+Reduce = _operator(ops.Reduce, 1)
+Reshape = _operator(ops.Reshape, 1)
+Slice = _operator(ops.Slice, 1)
+Softmax = _operator(composites.Softmax, 1)
+Transpose = _operator(ops.Transpose, 1)

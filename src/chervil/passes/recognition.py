@@ -1,0 +1,173 @@
+"""Finds GELU, normalisation, softmax and attention in the pieces that exporters write."""
+
+import math
+from dataclasses import replace
+
+from chervil.ir import build, composites, dtypes, ops
+from chervil.ir.graph import Value
+from chervil.passes.constants import number_in
+from chervil.passes.engine import rule
+from chervil.passes.patterns import (
+    Attention,
+    Function,
+    Is,
+    MatMul,
+    Near,
+    Normalize,
+    Number,
+    Once,
+    Operand,
+    Pattern,
+    Reduce,
+    Softmax,
+    names,
+)
+
+x, q, keys, v, bias, dots, weights, guard, scaled = names("x q keys v bias dots weights guard scaled")
+axis, axes, count, share, epsilon, centred, factor, divisor = names(
+    "axis axes count share epsilon centred factor divisor"
+)
+
+
+def Product(a: Pattern, b: Pattern, c: Operand) -> Pattern:
+    """Three factors, grouped in any way."""
+    return (a * b) * c | (a * c) * b | (b * c) * a
+
+
+def Mean(of: Pattern) -> Pattern:
+    """The rule must ask `_is_mean` whether the sum is divided by the right number."""
+    total = Reduce(of, Is("add"), axes)
+    return total / count | total * Number(share)
+
+
+_erf = Function("erf", x / Near(math.sqrt(2)) | x * Near(math.sqrt(0.5)))
+_slope, _cubic = Near(math.sqrt(2 / math.pi)), Near(0.044715)
+_tanh = Function(
+    "tanh",
+    _slope * (x + (_cubic * (x * x * x) | _cubic * x * (x * x) | Product(_cubic, x, x) * x))
+    | Product(_slope, x, 1 + Product(_cubic, x, x)),
+)
+
+
+@rule(Product(x, 1 + _erf, 0.5))
+def recognise_gelu(root: Value, x: Value) -> Value | None:
+    """0.5 * x * (1 + erf(x / sqrt(2))) is `gelu`."""
+    return build.elementwise("gelu", x) if x.type == root.type else None
+
+
+@rule(Product(x, 1 + _tanh, 0.5))
+def recognise_gelu_tanh(root: Value, x: Value) -> Value | None:
+    """0.5 * x * (1 + tanh(sqrt(2 / pi) * (x + 0.044715 * x ** 3))) is `gelu_tanh`."""
+    return build.elementwise("gelu_tanh", x) if x.type == root.type else None
+
+
+_variance = Mean(x * x) + Number(epsilon)
+_spread = Function("sqrt", _variance) | _variance**0.5
+
+
+@rule(x / _spread | x * (1 / _spread | _variance**-0.5))
+def recognise_rms_norm(
+    root: Value,
+    x: Value,
+    axes: tuple[int, ...],
+    epsilon: float,
+    count: Value | None = None,
+    share: float | None = None,
+) -> Value | None:
+    """x / sqrt(mean(x * x) + epsilon) along one axis is `Normalize`."""
+    if x.type != root.type or not _is_mean(x, axes, count, share) or not 0 <= epsilon < math.inf:
+        return None
+    return build.apply(composites.Normalize(axes[0], epsilon, centred=False), x)
+
+
+@rule(Normalize(x - Mean(x), axis, epsilon, centred))
+def recognise_layer_norm(
+    root: Value,
+    x: Value,
+    axes: tuple[int, ...],
+    axis: int,
+    epsilon: float,
+    centred: bool,
+    count: Value | None = None,
+    share: float | None = None,
+) -> Value | None:
+    """An RMS normalisation of x - mean(x) is a centred one of x."""
+    if x.type != root.type or centred or axes != (axis,) or not _is_mean(x, axes, count, share):
+        return None
+    return build.apply(composites.Normalize(axis, epsilon), x)
+
+
+_powers = Function("exp", x - Reduce(x, Is("max"), axes))
+
+
+@rule(_powers / Reduce(_powers, Is("add"), axes))
+def recognise_softmax(x: Value, axes: tuple[int, ...]) -> Value | None:
+    """exp(x - max(x)) over its sum is `Softmax`. Without the maximum it is not, since exp may overflow."""
+    return build.apply(composites.Softmax(axes[0]), x) if len(axes) == 1 else None
+
+
+_dots = Once(dots @ MatMul(q, keys))
+_scores = Once(_dots * Number(factor) | _dots / Number(divisor)) | _dots
+_weights = weights @ Softmax(Once(_scores + bias) | _scores, axis)
+_guarded = guard @ Function("where", Function("not", Function("eq", weights, weights)), 0, Once(_weights, readers=2))
+
+
+@rule(MatMul(Once(_weights | _guarded), v))
+def recognise_attention(
+    root: Value,
+    q: Value,
+    keys: Value,
+    v: Value,
+    dots: Value,
+    weights: Value,
+    axis: int,
+    factor: float = 1,
+    divisor: float = 1,
+    bias: Value | None = None,
+    guard: Value | None = None,
+) -> Value | None:
+    """softmax(q @ keys * scale + bias) @ v is `Attention`, with or without a guard that turns NaN weights to 0."""
+    if axis != weights.rank - 1 or weights.shape != dots.shape or not (_is_scale(factor) and _is_scale(divisor)):
+        return None
+    if root.shape[:-2] != dots.shape[:-2]:
+        return None  # Each set of weights serves several sets of values.
+    operands = [build.broadcast(y, root.shape[:-2] + y.shape[-2:]) for y in (q, build.move_axis(keys, -1, -2), v)]
+    attention = composites.Attention(factor / divisor, nan_to_zero=guard is not None)
+    return build.apply(attention, *operands, *([] if bias is None else [bias]))
+
+
+_scaled = scaled @ (x * Number(factor) | x / Number(divisor))
+
+
+@rule(Attention(_scaled, keys) | Attention(q, _scaled))
+def scale_in_attention(root: Value, scaled: Value, x: Value, factor: float = 1, divisor: float = 1) -> Value | None:
+    """A constant factor or divisor of the queries or the keys joins the attention's scale."""
+    assert isinstance(root.op, composites.Attention)
+    if x.type != scaled.type or not (_is_scale(factor) and _is_scale(divisor)):
+        return None
+    operands = list(root.node.inputs)
+    operands[operands.index(scaled)] = x
+    scale = root.op.scale * factor / divisor
+    return build.apply(replace(root.op, scale=scale), *operands) if _is_scale(scale) else None
+
+
+def _is_scale(number: float) -> bool:
+    """Whether a factor is so moderate that applying it earlier or later changes only the rounding."""
+    return 2**-20 <= number <= 2**20
+
+
+def _is_mean(x: Value, axes: tuple[int, ...], count: Value | None, share: float | None) -> bool:
+    if len(axes) != 1 or not dtypes.is_float(x.dtype):
+        return False
+    size = x.shape[axes[0]]
+    if count is None:
+        return isinstance(size, int) and size > 0 and share == float(x.dtype.type(1 / size))
+    if isinstance(count.op, ops.Cast) and isinstance(sizes := count.node.inputs[0].op, ops.Sizes):
+        return sizes.elements == (size,)
+    return number_in(count) == size
+
+
+RULES = (
+    *(recognise_gelu, recognise_gelu_tanh, recognise_rms_norm, recognise_layer_norm),
+    *(recognise_softmax, recognise_attention, scale_in_attention),
+)
