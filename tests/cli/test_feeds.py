@@ -24,11 +24,6 @@ def shapes_of(result):
     return {name: x.shape for name, x in result.arrays.items()}
 
 
-@pytest.fixture(autouse=True)
-def _scratch_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
 @pytest.mark.parametrize("saved", [X, X.astype(np.float64), X.astype(">f4"), np.asfortranarray(X), X.astype(np.int64)])
 def test_arrays_as_people_save_them(saved):
     np.save("x.npy", saved)

@@ -1,4 +1,4 @@
-"""The command line."""
+"""The command line. `app` declares the flags; each command's module makes a report and shows it."""
 
 
 def main() -> None:

@@ -18,6 +18,7 @@ from chervil.errors import InputError
 from chervil.formats.model import TensorInfo
 from chervil.ir import dtypes
 from chervil.ir.dtypes import Array
+from chervil.runtime.inputs import listed
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,7 @@ def _split(argument: str, names: Sequence[str]) -> tuple[str | None, str]:
     if name is not None:
         return name, argument[len(name) + 1 :]
     if "=" in argument and not os.path.exists(argument):
-        raise InputError(f"the model has no input {argument.partition('=')[0]!r}; it has {_listed(names)}")
+        raise InputError(f"the model has no input {argument.partition('=')[0]!r}; it has {_names(names)}")
     return None, argument
 
 
@@ -91,9 +92,9 @@ def _read(
             return
         else:
             wanted = [default.name] if default and not by_name else list(by_name)
-            raise InputError(f"{text} holds {_listed(content)}, but the model takes {_listed(wanted)}")
+            raise InputError(f"{text} holds {_names(content)}, but the model takes {_names(wanted)}")
     if default is None:
-        raise InputError(f"say which input {text} is for, with --input NAME={text}; the model has {_listed(by_name)}")
+        raise InputError(f"say which input {text} is for, with --input NAME={text}; the model has {_names(by_name)}")
     if isinstance(content, np.ndarray):
         yield default, *_converted(content, default, text)
         return
@@ -158,5 +159,5 @@ def _fill(info: TensorInfo, shape: tuple[int, ...]) -> tuple[Array, str]:
     return random.integers(0, high, shape, info.dtype, endpoint=True), f"seeded values from 0 to {high}"
 
 
-def _listed(names: Iterable[str]) -> str:
-    return ", ".join(map(repr, names)) or "nothing"
+def _names(names: Iterable[str]) -> str:
+    return listed(map(repr, names)) or "nothing"

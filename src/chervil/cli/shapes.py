@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from chervil.errors import InputError
 from chervil.formats.model import TensorInfo
+from chervil.runtime.inputs import listed, show
 
 
 def parse_sizes(text: str, flag: str) -> tuple[int, ...]:
@@ -24,7 +25,7 @@ def with_shapes(inputs: Sequence[TensorInfo], flags: Sequence[str]) -> list[Tens
     for flag in flags:
         name, _, text = flag.rpartition("=")
         if name not in by_name and name not in free:
-            choices = ", ".join(map(repr, [*by_name, *free]))
+            choices = listed(map(repr, [*by_name, *free]), 16)
             raise InputError(f"--shape {flag}: expected NAME=SIZES, where NAME is one of {choices}")
         shape = parse_sizes(text, f"--shape {name}")
         if name in by_name:
@@ -54,11 +55,7 @@ def expect_shape(info: TensorInfo, shape: Sequence[int], source: str) -> None:
     if info.shape is None:
         return
     if len(shape) != len(info.shape) or any(isinstance(a, int) and a != b for a, b in zip(info.shape, shape)):
-        raise InputError(f"{source}: input {info.name!r} takes shape {shape_text(info.shape)}, not {list(shape)}")
-
-
-def shape_text(shape: Sequence[object] | None) -> str:
-    return "[...]" if shape is None else f"[{', '.join('?' if size is None else str(size) for size in shape)}]"
+        raise InputError(f"{source}: input {info.name!r} takes shape {show(info.shape)}, not {list(shape)}")
 
 
 def guess_shape(info: TensorInfo) -> tuple[int, ...]:

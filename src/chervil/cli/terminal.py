@@ -4,8 +4,9 @@ import json
 import math
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, TypeAlias
 
 from rich.console import Console
@@ -13,7 +14,8 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 from rich.table import Table
 from rich.text import Text
 
-from chervil.cli.shapes import shape_text
+from chervil.runtime.compiler import reporting
+from chervil.runtime.inputs import show
 
 # What a command found. --json prints it as it is, so its keys are public.
 Report: TypeAlias = dict[str, Any]
@@ -52,7 +54,7 @@ def show_feed(inputs: Sequence[Report]) -> None:
 
 
 def type_text(tensor: Report) -> str:
-    return f"{tensor['dtype']}{shape_text(tensor['shape'])}"
+    return f"{tensor['dtype']}{' of any shape' if tensor['shape'] is None else show(tensor['shape'])}"
 
 
 def duration(seconds: float) -> str:
@@ -60,10 +62,6 @@ def duration(seconds: float) -> str:
         (seconds, "s") if seconds >= 1 else (seconds * 1e3, "ms") if seconds >= 1e-3 else (seconds * 1e6, "us")
     )
     return f"{value:.{0 if value >= 100 else 1 if value >= 10 else 2}f} {unit}"
-
-
-def few(names: Sequence[str], most: int = 2) -> str:
-    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
 def print_json(report: Report) -> None:
@@ -79,17 +77,33 @@ def _strict(item: Any) -> Any:
     return [_strict(value) for value in item] if isinstance(item, list | tuple) else item
 
 
+class _LateProgress(Progress):
+    """Shows nothing while the work is still short."""
+
+    shown_from = math.inf
+
+    def get_renderables(self) -> Iterable[Any]:
+        return super().get_renderables() if time.monotonic() > self.shown_from else ()
+
+
+_bar: ContextVar[Progress] = ContextVar("bar")
+
+
 @contextmanager
-def working(label: str) -> Iterator[Callable[[int, int], None]]:
-    """Shows a bar on a terminal's stderr once the work has lasted a while. Yields a callback for (done, total)."""
-    start = time.monotonic()
+def progress_bar() -> Iterator[None]:
+    """Shows the current stage on stderr, if that is a terminal."""
+    columns = (TextColumn("{task.description}"), BarColumn(), TaskProgressColumn(), TimeElapsedColumn())
+    bar = _LateProgress(*columns, console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty())
+    bar.shown_from = time.monotonic() + _QUIET_SECONDS
+    _bar.set(bar)
+    with bar, reporting(stage):
+        yield
 
-    class LateProgress(Progress):
-        def get_renderables(self) -> Iterable[Any]:
-            return super().get_renderables() if time.monotonic() - start > _QUIET_SECONDS else ()
 
-    columns = (TextColumn(label), BarColumn(), TaskProgressColumn(), TimeElapsedColumn())
-    console = Console(stderr=True)
-    with LateProgress(*columns, console=console, transient=True, disable=not sys.stderr.isatty()) as bar:
-        task = bar.add_task(label, total=None)
-        yield lambda done, total: bar.update(task, completed=done, total=total)
+def stage(name: str, done: int = 0, total: int = 0) -> None:
+    bar, title = _bar.get(), name.capitalize()
+    if [task.description for task in bar.tasks] != [title]:
+        for task in bar.task_ids:
+            bar.remove_task(task)
+        bar.add_task(title, total=total or None, visible=name != "done")
+    bar.update(bar.task_ids[0], completed=done)

@@ -11,16 +11,28 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+if TYPE_CHECKING:
+    from chervil import Engine
 
 Arrays: TypeAlias = dict[str, Any]
 Run: TypeAlias = Callable[[Arrays], Arrays]
 
 
-def open_chervil(path: str, **options: Any) -> Run:
+def open_engine(model: str, **options: Any) -> "Engine":
+    """A .chv file is loaded with the code in it, unless an option asks for other code."""
     import chervil
+    from chervil.formats.chv import is_chv
 
-    return chervil.compile(path, **options).run
+    options = {name: value for name, value in options.items() if value is not None}
+    if options.keys() <= {"device", "threads", "cache_dir"} and is_chv(Path(model)):
+        return chervil.load(model, **options)
+    return chervil.compile(model, **options)
+
+
+def open_chervil(path: str, **options: Any) -> Run:
+    return open_engine(path, **options).run
 
 
 def open_onnxruntime(path: str, threads: int = 0, outputs: Sequence[str] = (), optimize: bool = True) -> Run:

@@ -1,0 +1,78 @@
+"""Measures Chervil, and prints Markdown tables."""
+
+import argparse
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import platformdirs
+
+import chervil
+from benchmarks import cases
+from benchmarks.measures import MEASURES
+from chervil.cli import peers
+
+
+@dataclass
+class Settings:
+    folder: Path | None
+    models: list[str]
+    threads: list[int]
+    peers: list[str]
+    seconds: float
+    requests: int
+
+    def cases(self, name):
+        """A model that the user's folder lacks is made in the benchmarks' own."""
+        if self.folder and (self.folder / name).is_dir():
+            return cases.read(self.folder, name)
+        if name not in cases.RECIPES:
+            raise SystemExit(f"there is no model {name!r}; the benchmarks can make {', '.join(cases.RECIPES)}")
+        own = platformdirs.user_cache_path("chervil-benchmarks")
+        cases.make(own, name)
+        return cases.read(own, name)
+
+    def each(self, *usual, only=False, first_case=False):
+        """Cases and thread counts, for the models that were named, or else those in the folder, or the usual ones."""
+        present = sorted(path.parent.name for path in self.folder.glob("*/model.onnx")) if self.folder else []
+        for name in usual if only else self.models or present or usual:
+            for case in self.cases(name)[: 1 if first_case else None]:
+                yield from ((case, threads) for threads in self.threads)
+
+
+def main(arguments=None):
+    measures = {measure.__name__: measure for measure in MEASURES}
+    parser = argparse.ArgumentParser(
+        "python -m benchmarks",
+        description=__doc__,
+        epilog="\n".join(f"{name:10} {measure.__doc__}" for name, measure in measures.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("measure", choices=[*measures, "all"])
+    parser.add_argument("models", nargs="*", help=f"of {', '.join(cases.RECIPES)}, or in the folder")
+    parser.add_argument("--folder", type=Path, help="your own models: NAME/model.onnx beside NAME/CASE.npz")
+    parser.add_argument("--threads", type=lambda text: list(map(int, text.split(","))), default=[1, 2], help="as 1,2")
+    parser.add_argument("--against", dest="peers", type=lambda text: text.split(","), default=list(peers.PEERS))
+    parser.add_argument("--seconds", type=float, default=2, help="of timing, for each runtime and case")
+    parser.add_argument("--requests", type=int, default=200, help="for ragged")
+    options = vars(parser.parse_intermixed_args(arguments))
+    chosen = options.pop("measure")
+    settings = Settings(**options)
+    if settings.folder and not any(settings.folder.glob("*/model.onnx")):
+        parser.error(f"{settings.folder} holds no NAME/model.onnx")
+    for peer in {"onnxruntime", *settings.peers}:
+        peers.require(peer)
+    print(f"Chervil {chervil.__version__} on {chervil.devices()[0].description}")
+    for measure in MEASURES if chosen == "all" else [measures[chosen]]:
+        print(f"\n{measure.__doc__}\n")
+        for position, row in enumerate(measure(settings)):
+            if position == 0:
+                print(f"| {' | '.join(row)} |\n|---|{'---:|' * (len(row) - 1)}")
+            print(f"| {' | '.join(map(str, row.values()))} |", flush=True)
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except chervil.ChervilError as error:
+        sys.exit(f"error: {error}")

@@ -1,0 +1,145 @@
+"""The measurements. Each yields the rows of one table, as dicts from a column's title to its text."""
+
+import statistics
+import sys
+import tempfile
+from contextlib import ExitStack
+
+import numpy as np
+
+import chervil
+from benchmarks import cases
+from chervil.cli.agreement import largest_error
+from chervil.cli.peers import Runner, RuntimeFailed, take_turns
+
+
+def speed(settings):
+    """Median time of a run beside the peers. Speed-up is the fastest peer's time over Chervil's."""
+    for case, threads in settings.each("resnet50", "mobilenetv2", "vit", "minilm"):
+        runtimes = {name: (name, {}) for name in ("chervil", *settings.peers)}
+        times, error = _race(runtimes, case.model, [case.feed], threads, settings.seconds)
+        fastest = min((times[name] for name in settings.peers if name in times), default=None)
+        row = {f"{name}, ms": _ms(times.get(name)) for name in runtimes}
+        yield _row(case, threads) | row | {"Speed-up": _ratio(fastest, times.get("chervil")), "Difference": error}
+
+
+def matmul(settings):
+    """A large matrix product against the measured multiply-add peak."""
+    for case, threads in settings.each("matmul", only=True):
+        runtimes = {name: (name, {}) for name in ("chervil", *settings.peers)}
+        times, error = _race(runtimes, case.model, [case.feed], threads, settings.seconds)
+        peak = chervil.compile(case.model)._device.peak_flops(threads)
+        rates = {name: 2 * len(case.feed["x"]) ** 3 / seconds for name, seconds in times.items()}
+        row = {
+            f"{name}, GFLOP/s": f"{rates[name] / 1e9:.0f} ({rates[name] / peak:.0%})" if name in rates else "failed"
+            for name in runtimes
+        }
+        yield _row(case, threads) | {"Peak, GFLOP/s": f"{peak / 1e9:.0f}"} | row | {"Difference": error}
+
+
+def generic(settings):
+    """Kernels that take sizes as arguments, against those compiled for one shape."""
+    for case, threads in settings.each("resnet50", "mobilenetv2", "vit", "minilm"):
+        shapes = {name: array.shape for name, array in case.feed.items()}
+        yield _against_generic(case, threads, settings, "Static", shapes=shapes)
+
+
+def singleton(settings):
+    """Singleton specialisation against generic kernels, for the cases with a batch of 1."""
+    for case, threads in settings.each("resnet50", "mobilenetv2", "minilm", "decoder"):
+        if any(array.shape[:1] == (1,) for array in case.feed.values()):
+            yield _against_generic(case, threads, settings, "Specialised", specialize_singletons=True)
+
+
+def ragged(settings):
+    """MiniLM over random requests of 1 to 8 sentences and 1 to 256 tokens, with ragged masks."""
+    random = np.random.default_rng(0)
+    sizes = [(random.integers(1, 9), random.integers(1, 257)) for _ in range(settings.requests)]
+    feeds = [cases.sentences(batch, length, seed) for seed, (batch, length) in enumerate(sizes)]
+    model = settings.cases("minilm")[0].model
+    with tempfile.TemporaryDirectory() as cache:
+        engine = chervil.compile(model, cache_dir=cache)
+        for feed in feeds:
+            engine.run(feed)
+    for threads in settings.threads:
+        runtimes = {name: (name, {}) for name in ("chervil", "onnxruntime")}
+        times, error = _race(runtimes, model, feeds, threads, settings.seconds)
+        row = {"Requests": len(feeds), "Threads": threads, "Compilations": engine.stats.compilations}
+        row |= {f"{name}, total ms": _ms(times.get(name)) for name in runtimes}
+        yield row | {"Speed-up": _ratio(times.get("onnxruntime"), times.get("chervil")), "Difference": error}
+
+
+def startup(settings):
+    """From process start to first answer: with an empty cache, with a warm one, and with ONNX Runtime."""
+    for case, threads in settings.each("resnet50", "mobilenetv2", "vit", "minilm", first_case=True):
+        with tempfile.TemporaryDirectory() as cache:
+            runtimes = [("chervil", {"cache_dir": cache}), ("onnxruntime", {})]
+
+            def start(runtime, options, case=case, threads=threads):
+                with Runner(runtime, case.model, [case.feed], threads=threads, **options) as runner:
+                    return runner.start_seconds
+
+            cold = start(*runtimes[0])
+            warm, peer = map(statistics.median, zip(*([start(*each) for each in runtimes] for _ in range(5))))
+        yield _row(case, threads) | {
+            "Cold, s": f"{cold:.2f}",
+            "Warm, s": f"{warm:.3f}",
+            "onnxruntime, s": f"{peer:.3f}",
+        }
+
+
+def memory(settings):
+    """Resident memory after a run, in the process that compiled the model and in one that found it in the cache."""
+    for case, threads in settings.each("resnet50", "mobilenetv2", "vit", "minilm"):
+        with tempfile.TemporaryDirectory() as cache:
+            runtimes = [("chervil", {"cache_dir": cache})] * 2 + [("onnxruntime", {})]
+            resident = []
+            for runtime, options in runtimes:
+                with Runner(runtime, case.model, [case.feed], threads=threads, **options) as runner:
+                    resident.append(runner.resident_bytes())
+            engine = chervil.compile(case.model, threads=threads, cache_dir=cache)
+            engine.run(case.feed)
+        planned = engine.stats.peak_device_bytes
+        titles = ("Weights and arena", "Cold", "Warm", "onnxruntime", "Most above the plan")
+        sizes = (planned, *resident, max(resident[:2]) - planned)
+        yield _row(case, threads) | {f"{title}, MB": f"{size / 1e6:.0f}" for title, size in zip(titles, sizes)}
+
+
+MEASURES = (speed, matmul, generic, singleton, ragged, startup, memory)
+
+
+def _against_generic(case, threads, settings, title, **options):
+    runtimes = {"Generic": ("chervil", {"specialize_singletons": False}), title: ("chervil", options)}
+    times, error = _race(runtimes, case.model, [case.feed], threads, settings.seconds)
+    row = {f"{name}, ms": _ms(times.get(name)) for name in runtimes}
+    ratio = _ratio(times.get("Generic"), times.get(title))
+    return _row(case, threads) | row | {f"Generic / {title.lower()}": ratio, "Difference": error}
+
+
+def _race(runtimes, model, feeds, threads, seconds):
+    """The median time of each runtime that can run the feeds, and how far the first's outputs are from the second's."""
+    with ExitStack() as stack:
+        runners = {}
+        for title, (runtime, options) in runtimes.items():
+            try:
+                runners[title] = stack.enter_context(Runner(runtime, model, feeds, threads=threads, **options))
+            except RuntimeFailed as failure:
+                print(failure, file=sys.stderr)
+        pair = [runners.get(title) for title in runtimes][:2]
+        error = "-"
+        if len(pair) == 2 and all(pair):
+            error = f"{max(largest_error(*(x.outputs(index) for x in pair)) for index in range(len(feeds))):.0e}"
+        latencies = take_turns(list(runners.values()), seconds) if runners else []
+    return {title: latency.median for title, latency in zip(runners, latencies)}, error
+
+
+def _row(case, threads):
+    return {"Model, case": case, "Threads": threads}
+
+
+def _ms(seconds):
+    return "failed" if seconds is None else f"{seconds * 1e3:.{1 if seconds > 0.01 else 3}f}"
+
+
+def _ratio(a, b):
+    return f"{a / b:.2f}" if a and b else "-"

@@ -1,0 +1,252 @@
+"""The commands and their flags. Every name here is public."""
+
+import io
+import sys
+import warnings
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from enum import StrEnum
+from fractions import Fraction
+from pathlib import Path
+from typing import Annotated, NoReturn
+
+import typer
+from typer import Option
+
+import chervil
+from chervil.cli import bench, compile, inspect, run, terminal, verify
+from chervil.cli.feeds import FeedOptions
+from chervil.cli.pictures import PictureOptions
+from chervil.cli.shapes import parse_sizes
+from chervil.cli.terminal import Report
+from chervil.errors import ChervilError, InputError
+from chervil.version import __version__
+
+FAILED, DISAGREED = 1, 3  # 2 is the parser's, for wrong usage
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+
+
+class View(StrEnum):
+    GRAPH = "graph"
+    OPTIMIZED = "optimized"
+    CODE = "code"
+    ASSEMBLY = "assembly"
+
+
+def _input_option(*names: str, metavar: str, help: str) -> object:
+    return Option(*names, metavar=metavar, help=help, rich_help_panel="Inputs")
+
+
+Model = Annotated[str, typer.Argument(metavar="MODEL", help="An ONNX file, a .chv file, or hf:OWNER/REPO/FILE.")]
+Device = Annotated[str | None, Option("--device", metavar="NAME", help="One of those that `chervil devices` lists.")]
+Threads = Annotated[int | None, Option("--threads", min=1, metavar="N", help="Default: every core that may be used.")]
+Json = Annotated[bool, Option("--json", metavar=" ", help="Print the result as JSON.")]
+Inputs = Annotated[
+    list[str] | None,
+    _input_option(
+        "--input",
+        "-i",
+        metavar="NAME=FILE",
+        help="A .npy or .npz file, a picture, or numbers. Repeatable. Inputs that are left out get seeded values.",
+    ),
+]
+Shapes = Annotated[
+    list[str] | None,
+    _input_option(
+        "--shape",
+        metavar="NAME=SIZES",
+        help="An input's shape (image=1x3x224x224) or a dimension's size (batch=8). Repeatable.",
+    ),
+]
+ImageSize = Annotated[
+    str | None,
+    _input_option("--image-size", metavar="HxW", help="Resize pictures, if the model leaves their size free."),
+]
+Mean = Annotated[str, _input_option("--mean", metavar="R,G,B", help="Subtract this from pixels that go from 0 to 1.")]
+Std = Annotated[str, _input_option("--std", metavar="R,G,B", help="Then divide them by this.")]
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"chervil {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _common(
+    version: Annotated[
+        bool, Option("--version", metavar=" ", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Compile ONNX models to native code, and run them."""
+
+
+@app.command("run")
+def _run(
+    model: Model,
+    output: Annotated[
+        Path | None, Option("--output", "-o", metavar="FILE", help="Write the outputs to a .npz file, or one to .npy.")
+    ] = None,
+    tensors: Annotated[
+        list[str] | None, Option("--tensor", metavar="NAME", help="Compute this tensor, even an inner one. Repeatable.")
+    ] = None,
+    inputs: Inputs = None,
+    shapes: Shapes = None,
+    image_size: ImageSize = None,
+    mean: Mean = "0",
+    std: Std = "1",
+    device: Device = None,
+    threads: Threads = None,
+    as_json: Json = False,
+) -> None:
+    """Run a model once and summarise its outputs."""
+    feed = _feed_options(inputs, shapes, image_size, mean, std)
+    _perform(lambda: run.report(model, feed, tensors or None, output, device, threads), run.show, as_json)
+
+
+@app.command("inspect")
+def _inspect(
+    model: Model,
+    view: Annotated[
+        View | None, Option("--show", help="Print the graph as read or optimised, or the kernels' code or assembly.")
+    ] = None,
+    kernel: Annotated[str | None, Option("--kernel", metavar="NAME", help="Show only this kernel.")] = None,
+    inputs: Inputs = None,
+    shapes: Shapes = None,
+    device: Device = None,
+    as_json: Json = False,
+) -> None:
+    """Show what the compiler makes of a model."""
+    feed = FeedOptions(inputs or (), shapes or ())
+    _perform(lambda: inspect.report(model, feed, view and view.value, kernel, device), inspect.show, as_json)
+
+
+@app.command("bench")
+def _bench(
+    model: Model,
+    against: Annotated[
+        str, Option("--against", metavar="PEERS", help="Also time onnxruntime, openvino, or both with a comma.")
+    ] = "",
+    seconds: Annotated[float, Option("--seconds", metavar="S", help="How long to time each runtime.")] = 3,
+    inputs: Inputs = None,
+    shapes: Shapes = None,
+    image_size: ImageSize = None,
+    mean: Mean = "0",
+    std: Std = "1",
+    device: Device = None,
+    threads: Threads = None,
+    as_json: Json = False,
+) -> None:
+    """Time a model: its start, its runs and each kernel."""
+    feed = _feed_options(inputs, shapes, image_size, mean, std)
+    peers = list(dict.fromkeys(against.replace(",", " ").split()))
+    _perform(lambda: bench.report(model, feed, peers, seconds, device, threads), bench.show, as_json)
+
+
+@app.command("verify")
+def _verify(
+    model: Model,
+    against: Annotated[
+        str | None, Option("--against", metavar="ORACLE", help="onnxruntime (the default, if installed) or reference.")
+    ] = None,
+    tolerance: Annotated[
+        float | None,
+        Option("--tolerance", metavar="SHARE", help="Of an output's largest value. Default: 1e-4 for float32."),
+    ] = None,
+    inputs: Inputs = None,
+    shapes: Shapes = None,
+    image_size: ImageSize = None,
+    mean: Mean = "0",
+    std: Std = "1",
+    device: Device = None,
+    threads: Threads = None,
+    as_json: Json = False,
+) -> None:
+    """Check the outputs against another runtime, and locate any difference."""
+    feed = _feed_options(inputs, shapes, image_size, mean, std)
+    report = _perform(lambda: verify.report(model, feed, against, tolerance, device, threads), verify.show, as_json)
+    if not report["agrees"]:
+        raise typer.Exit(DISAGREED)
+
+
+@app.command("compile")
+def _compile(
+    model: Model,
+    output: Annotated[Path, Option("--output", "-o", metavar="FILE", help="The .chv file to write.")],
+    buckets: Annotated[
+        list[str] | None,
+        Option(
+            "--bucket", metavar="NAME=SIZES", help="A dimension's buckets: length=32,128 or length=pow2. Repeatable."
+        ),
+    ] = None,
+    shapes: Shapes = None,
+    device: Device = None,
+    as_json: Json = False,
+) -> None:
+    """Compile a model to a .chv file that starts without compiling."""
+    _perform(lambda: compile.report(model, output, shapes or (), buckets or (), device), compile.show, as_json)
+
+
+@app.command("devices")
+def _devices(as_json: Json = False) -> None:
+    """List the devices that can run a model."""
+
+    def report() -> Report:
+        return {
+            "devices": [{"name": x.name, "description": x.description, "threads": x.threads} for x in chervil.devices()]
+        }
+
+    def show(report: Report) -> None:
+        terminal.table(["Device", "Description", ">Threads"], [list(x.values()) for x in report["devices"]])
+
+    _perform(report, show, as_json)
+
+
+def _feed_options(
+    inputs: list[str] | None, shapes: list[str] | None, size: str | None, mean: str, std: str
+) -> FeedOptions:
+    try:
+        sides = parse_sizes(size or "", "--image-size")
+    except InputError as error:
+        raise typer.BadParameter(str(error)) from None
+    if len(sides) > 2 or 0 in sides:
+        raise typer.BadParameter("--image-size takes HEIGHTxWIDTH, or one size for both")
+    picture = PictureOptions((sides[0], sides[-1]) if sides else None, _numbers(mean, "--mean"), _numbers(std, "--std"))
+    if 0 in picture.std:
+        raise typer.BadParameter("--std cannot be 0")
+    return FeedOptions(inputs or (), shapes or (), picture)
+
+
+def _numbers(text: str, flag: str) -> list[float]:
+    try:
+        return [float(Fraction(part)) for part in text.strip("[]() ").split(",")]
+    except (ValueError, ArithmeticError):
+        raise typer.BadParameter(f"{flag} takes numbers such as 0.485,0.456,0.406 or 1/255, not {text!r}") from None
+
+
+def _perform(work: Callable[[], Report], show: Callable[[Report], None], as_json: bool) -> Report:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        with redirect_stdout(sys.stderr), terminal.progress_bar(), warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: terminal.say(f"warning: {message}", "yellow", stderr=True)
+            report = work()
+        (terminal.print_json if as_json else show)(report)
+        sys.stdout.flush()
+    except BrokenPipeError:
+        raise  # the parser ends the process quietly
+    except (ChervilError, OSError) as error:
+        _fail(str(error))
+    except MemoryError:
+        _fail("there is not enough memory")
+    except Exception as error:
+        if sys.flags.dev_mode:
+            raise
+        _fail(f"a fault in Chervil: {type(error).__name__}: {error}\nSet PYTHONDEVMODE=1 for a traceback to report.")
+    return report
+
+
+def _fail(message: str) -> NoReturn:
+    terminal.say(f"error: {message}", "red", stderr=True)
+    raise typer.Exit(FAILED)

@@ -1,0 +1,120 @@
+"""`chervil bench`."""
+
+import math
+import statistics
+import tempfile
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+
+from chervil import Engine
+from chervil.cli import peers, terminal, worker
+from chervil.cli.agreement import largest_error
+from chervil.cli.engines import first_run, model_path
+from chervil.cli.feeds import FeedOptions
+from chervil.cli.peers import Runner
+from chervil.cli.terminal import Report, duration
+from chervil.devices.device import Timing
+from chervil.errors import InputError
+from chervil.ir.dtypes import Array
+
+_MOST_KERNELS = 20
+
+
+def report(
+    model: str, options: FeedOptions, against: Sequence[str], seconds: float, device: str | None, threads: int | None
+) -> Report:
+    if not 0 < seconds < math.inf:
+        raise InputError(f"--seconds must be a positive number, not {seconds}")
+    for peer in against:
+        peers.require(peer)
+    engine = worker.open_engine(model, device=device, threads=threads)
+    path, threads = model_path(engine, for_peer=bool(against)), engine._threads
+    feed, outputs = first_run(engine, options)
+    terminal.stage("starting each runtime")
+    with ExitStack() as stack:
+
+        def start(runtime: str, **more: object) -> Runner:
+            return stack.enter_context(Runner(runtime, path, [feed.arrays], threads=threads, **more))
+
+        cache = stack.enter_context(tempfile.TemporaryDirectory())
+        cold = start("chervil", device=device, cache_dir=cache)
+        cold.close()
+        runners = [start("chervil", device=device, cache_dir=cache), *map(start, against)]
+        errors = [None, *(largest_error(outputs, runner.outputs()) for runner in runners[1:])]
+        terminal.stage("timing")
+        latencies = peers.take_turns(runners, seconds)
+    terminal.stage("profiling")
+    peak = engine._device.peak_flops(threads)
+    return {
+        "inputs": feed.describe(),
+        "threads": threads,
+        "cold_start_seconds": cold.start_seconds,
+        "runtimes": [
+            {
+                "name": runner.runtime,
+                "median_seconds": latency.median,
+                "p99_seconds": latency.p99,
+                "runs": latency.runs,
+                "start_seconds": runner.start_seconds,
+                "error": error,
+            }
+            for runner, latency, error in zip(runners, latencies, errors)
+        ],
+        "peak_gflops": peak / 1e9,
+        "kernels": _profile(engine, feed.arrays, seconds / 4, peak),
+    }
+
+
+def show(report: Report) -> None:
+    terminal.show_feed(report["inputs"])
+    ours, *others = report["runtimes"]
+    headers = ["Runtime", ">Median", ">99th", ">Runs", ">Start", ">Speed-up", ">Difference"]
+    rows = [
+        [x["name"], duration(x["median_seconds"]), duration(x["p99_seconds"]), x["runs"], duration(x["start_seconds"])]
+        for x in report["runtimes"]
+    ]
+    for row, x in zip(rows[1:], others):
+        row += [f"{x['median_seconds'] / ours['median_seconds']:.2f}x", f"{x['error']:.1e}"]
+    terminal.table(headers[: len(rows[-1])], rows)
+    kernels = report["kernels"]
+    total = sum(x["seconds"] for x in kernels) or 1
+    profile: list[Sequence[object]] = [
+        (
+            *(x["name"], x["launches"], duration(x["seconds"]), f"{x['seconds'] / total:.0%}"),
+            *(f"{x['gflops']:.1f}", f"{x['share_of_peak']:.0%}", f"{x['gbytes_per_second']:.1f}", x["operators"]),
+        )
+        for x in kernels[:_MOST_KERNELS]
+    ]
+    if rest := sum(x["seconds"] for x in kernels[_MOST_KERNELS:]):
+        profile.append((f"{len(kernels) - _MOST_KERNELS} more", "", duration(rest), f"{rest / total:.0%}", *[""] * 4))
+    terminal.table(["Kernel", ">Calls", ">Time", ">Share", ">GFLOP/s", ">Of peak", ">GB/s", "Operators"], profile)
+    terminal.say(f"Threads: {report['threads']}. Measured peak: {report['peak_gflops']:.0f} GFLOP/s.")
+    cold, warm = duration(report["cold_start_seconds"]), duration(ours["start_seconds"])
+    terminal.say(f"From process start to first answer: {cold} with a cold cache, {warm} with a warm one.")
+
+
+def _profile(engine: Engine, feed: Mapping[str, Array], seconds: float, peak: float) -> list[Report]:
+    """Each kernel's median over several runs, slowest first."""
+    runs: list[list[Timing]] = []
+    worker.time_runs(lambda: runs.append(engine._profile(feed)), min(seconds, 0.5))
+    by_kernel: dict[str, list[tuple[Timing, float]]] = {}
+    for samples in zip(*runs[1:]):
+        median = statistics.median(sample.seconds for sample in samples)
+        by_kernel.setdefault(samples[0].launch.kernel, []).append((samples[0], median))
+    kernels: list[Report] = []
+    for name, launches in by_kernel.items():
+        if spent := sum(median for _, median in launches):  # a branch that was not taken has no time
+            rate = sum(x.flops for x, _ in launches) / spent
+            kernels.append(
+                {
+                    "name": name,
+                    "operators": launches[0][0].launch.label,
+                    "nodes": list(dict.fromkeys(node for x, _ in launches for node in x.launch.origin)),
+                    "launches": len(launches),
+                    "seconds": spent,
+                    "gflops": rate / 1e9,
+                    "share_of_peak": rate / peak,
+                    "gbytes_per_second": sum(x.traffic for x, _ in launches) / spent / 1e9,
+                }
+            )
+    return sorted(kernels, key=lambda kernel: -kernel["seconds"])

@@ -1,0 +1,46 @@
+"""`chervil compile`."""
+
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from chervil.cli import terminal
+from chervil.cli.engines import describe, fixed_shapes
+from chervil.cli.shapes import parse_sizes
+from chervil.cli.terminal import Report
+from chervil.cli.worker import open_engine
+from chervil.errors import InputError
+from chervil.runtime.options import Ladder
+
+
+def report(model: str, output: Path, shapes: Sequence[str], buckets: Sequence[str], device: str | None) -> Report:
+    if output.suffix.lower() != ".chv":
+        raise InputError(f"--output {output}: the name must end in .chv")
+    start = time.perf_counter()
+    ladders = dict(map(_ladder, buckets))
+    engine = open_engine(model, shapes=fixed_shapes(model, shapes), buckets=ladders or None, device=device)
+    if ladders and "pow2" not in ladders.values():
+        engine.warmup()
+    engine.save(output)
+    return {
+        "file": str(output),
+        "bytes": output.stat().st_size,
+        "seconds": time.perf_counter() - start,
+        "inputs": describe(engine.inputs),
+        "buckets": ladders,
+    }
+
+
+def show(report: Report) -> None:
+    terminal.table(["Input", "Type"], [(x["name"], terminal.type_text(x)) for x in report["inputs"]])
+    for name, ladder in report["buckets"].items():
+        sizes = "powers of two, each compiled on first use" if ladder == "pow2" else ", ".join(map(str, ladder))
+        terminal.say(f"Buckets of {name}: {sizes}")
+    terminal.say(f"Wrote {report['file']} ({report['bytes'] / 1e6:.1f} MB) in {terminal.duration(report['seconds'])}")
+
+
+def _ladder(flag: str) -> tuple[str, Ladder]:
+    name, equals, sizes = flag.rpartition("=")
+    if not equals:
+        raise InputError(f"--bucket {flag}: expected NAME=SIZES or NAME=pow2")
+    return name, "pow2" if sizes == "pow2" else parse_sizes(sizes, f"--bucket {name}")

@@ -1,0 +1,55 @@
+"""Steps that the commands share, between flags and an engine."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from chervil import Engine
+from chervil.cli.feeds import Feed, FeedOptions, make_feed
+from chervil.cli.shapes import with_shapes
+from chervil.cli.terminal import Report
+from chervil.errors import InputError
+from chervil.formats.chv import is_chv
+from chervil.formats.model import TensorInfo
+from chervil.formats.source import open_source
+from chervil.ir.dtypes import Array
+from chervil.runtime.inputs import listed, show
+from chervil.runtime.options import Shapes
+
+
+def describe(infos: Iterable[TensorInfo]) -> list[Report]:
+    return [{"name": info.name, "dtype": info.dtype.name, "shape": info.shape} for info in infos]
+
+
+def fixed_shapes(model: str, flags: Sequence[str]) -> Shapes | None:
+    """The `shapes` option that --shape flags stand for."""
+    if not flags:
+        return None
+    parsed = open_source(model).model()
+    declared = [*parsed.inputs, *parsed.optional_inputs]
+    changed = [new for old, new in zip(declared, with_shapes(declared, flags)) if new != old]
+    return {info.name: [size if isinstance(size, int) else None for size in info.shape or ()] for info in changed}
+
+
+def feed_for(engine: Engine, options: FeedOptions) -> Feed:
+    optional = [info for name, info in engine._inputs.accepted.items() if name not in engine._inputs.required]
+    return make_feed(engine.inputs, optional, options)
+
+
+def first_run(engine: Engine, options: FeedOptions) -> tuple[Feed, dict[str, Array]]:
+    feed = feed_for(engine, options)
+    try:
+        return feed, engine.run(feed.arrays)
+    except InputError as error:
+        if not feed.filled:
+            raise
+        made = listed(f"{name!r} {show(feed.arrays[name].shape)}" for name in feed.filled)
+        hint = f"These inputs were made up, and may not suit the model: {made}."
+        raise InputError(f"{error}\n{hint} Set them with --input, or their sizes with --shape.") from None
+
+
+def model_path(engine: Engine, for_peer: bool) -> Path:
+    path = engine._source.path
+    assert path is not None
+    if for_peer and is_chv(path):
+        raise InputError(f"other runtimes cannot read {engine._source.label}; give the ONNX file that it was made from")
+    return path

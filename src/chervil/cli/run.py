@@ -1,0 +1,107 @@
+"""`chervil run`."""
+
+import os
+import zipfile
+from collections.abc import Mapping, Sequence
+from io import BytesIO
+from pathlib import Path
+
+import numpy as np
+
+from chervil.cli import terminal
+from chervil.cli.engines import first_run
+from chervil.cli.feeds import FeedOptions
+from chervil.cli.terminal import Report
+from chervil.cli.worker import open_engine
+from chervil.errors import InputError
+from chervil.formats.files import write_atomically
+from chervil.ir import dtypes
+from chervil.ir.dtypes import Array
+
+_FIRST, _TOP = 8, 5
+_MOST_IN_FULL = 8
+
+
+def report(
+    model: str,
+    options: FeedOptions,
+    tensors: Sequence[str] | None,
+    output: Path | None,
+    device: str | None,
+    threads: int | None,
+) -> Report:
+    if output and output.suffix.lower() not in (".npz", ".npy"):
+        raise InputError(f"--output {output}: the name must end in .npz or .npy")
+    feed, outputs = first_run(open_engine(model, outputs=tensors, device=device, threads=threads), options)
+    if output:
+        _write(output, outputs)
+    summaries = [_summary(name, array) for name, array in outputs.items()]
+    return {"inputs": feed.describe(), "outputs": summaries, "file": output and str(output)}
+
+
+def show(report: Report) -> None:
+    terminal.show_feed(report["inputs"])
+    outputs = report["outputs"]
+    rows = [(x["name"], terminal.type_text(x), *(_number(x[key]) for key in ("min", "max", "mean"))) for x in outputs]
+    terminal.table(["Output", "Type", ">Min", ">Max", ">Mean"], rows)
+    for position, x in enumerate(outputs):
+        name = terminal.printable(x["name"])
+        if x["first"] and position < _MOST_IN_FULL:
+            more = " ..." if np.prod(x["shape"]) > _FIRST else ""
+            terminal.say(f"{name}: {' '.join(map(_number, x['first']))}{more}")
+            if x["top"]:
+                terminal.say("  largest: " + ", ".join(f"[{y['index']}] {_number(y['value'])}" for y in x["top"]))
+        if x["nan"] or x["infinite"]:
+            terminal.say(f"{name} has {x['nan']} NaN and {x['infinite']} infinite values", "yellow")
+    if report["file"]:
+        terminal.say(f"Wrote {report['file']}")
+
+
+def _summary(name: str, array: Array) -> Report:
+    flat = array.ravel().astype(dtypes.compute_type(array.dtype), copy=False)
+    finite, nan = flat[np.isfinite(flat)], int(np.isnan(flat).sum())
+    # A float vector is often a classifier's scores.
+    is_scores = dtypes.is_float(flat.dtype) and flat.size > _FIRST and flat.size in array.shape
+    top = np.argsort(-flat, kind="stable")[:_TOP].tolist() if is_scores else []
+    with np.errstate(over="ignore"):
+        mean = float(finite.mean(dtype=np.float64)) if finite.size else None
+    return {
+        "name": name,
+        "dtype": array.dtype.name,
+        "shape": array.shape,
+        "min": finite.min().item() if finite.size else None,
+        "max": finite.max().item() if finite.size else None,
+        "mean": mean,
+        "nan": nan,
+        "infinite": flat.size - finite.size - nan,
+        "first": flat[:_FIRST].tolist(),
+        "top": [{"index": index, "value": flat[index].item()} for index in top],
+    }
+
+
+def _number(value: float | None) -> str:
+    return "-" if value is None else f"{value:.5g}" if isinstance(value, float) else str(value)
+
+
+def _write(path: Path, outputs: Mapping[str, Array]) -> None:
+    # NumPy's format has no bfloat16, and float32 holds it exactly.
+    arrays = {name: x.astype(np.float32) if x.dtype.name == "bfloat16" else x for name, x in outputs.items()}
+    buffer = BytesIO()
+    if path.suffix.lower() == ".npy":
+        if len(arrays) != 1:
+            raise InputError(f"{path} cannot hold {len(arrays)} outputs: write a .npz file, or pick one with --tensor")
+        np.save(buffer, next(iter(arrays.values())), allow_pickle=False)
+    else:
+        # np.savez would take an output named "file" for its own argument.
+        with zipfile.ZipFile(buffer, "w") as archive:
+            for name, array in arrays.items():
+                if "\0" in name or len(name.encode()) > 65000:
+                    raise InputError(f"a .npz file cannot hold the name {name!r:.80}; use --tensor and a .npy file")
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    np.save(member, array, allow_pickle=False)
+    try:
+        if path.exists() and not path.is_file():
+            raise InputError(f"cannot write {str(path)!r}: it is not a regular file")
+        write_atomically(Path(os.path.realpath(path)), [buffer.getbuffer()], durable=True)
+    except OSError as error:
+        raise InputError(f"cannot write {str(path)!r}: {error.strerror}") from None

@@ -1,0 +1,175 @@
+"""`chervil verify`."""
+
+import os
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from chervil import Engine
+from chervil.cli import peers, terminal
+from chervil.cli.agreement import Difference, compare
+from chervil.cli.engines import first_run, model_path
+from chervil.cli.feeds import FeedOptions
+from chervil.cli.terminal import Report
+from chervil.cli.worker import open_engine
+from chervil.errors import ChervilError, InputError
+from chervil.ir.dtypes import Array
+
+if TYPE_CHECKING:
+    from onnx import NodeProto
+
+_ORACLES = ("onnxruntime", "reference")
+
+
+def report(
+    model: str,
+    options: FeedOptions,
+    oracle: str | None,
+    tolerance: float | None,
+    device: str | None,
+    threads: int | None,
+) -> Report:
+    if tolerance is not None and not tolerance >= 0:
+        raise InputError(f"--tolerance must be 0 or more, not {tolerance}")
+    oracle = oracle or ("onnxruntime" if find_spec("onnxruntime") else "reference")
+    peers.require(oracle, _ORACLES)
+    engine = open_engine(model, device=device, threads=threads)
+    path = model_path(engine, for_peer=True)
+    feed, outputs = first_run(engine, options)
+
+    def ask(tensors: Sequence[str] = ()) -> dict[str, Array]:
+        terminal.stage(f"running {oracle}")
+        # An oracle's own rewrites could be what is wrong.
+        plain = {"optimize": False} if oracle == "onnxruntime" else {}
+        with peers.Runner(oracle, path, [feed.arrays], outputs=tensors, **plain) as runner:
+            return runner.outputs()
+
+    def differences_in(tensors: Sequence[str]) -> list[Difference]:
+        got = open_engine(str(path), outputs=tensors, device=device, threads=threads).run(feed.arrays)
+        return compare(got, ask(tensors), tolerance)
+
+    def agrees(variant: Engine) -> bool:
+        return all(x.agrees for x in compare(variant.run(feed.arrays), expected, tolerance))
+
+    expected = ask()
+    differences = compare(outputs, expected, tolerance)
+    wrong = [x.name for x in differences if not x.agrees]
+    found: Report = {"node": None, "rules": None, "notes": []}
+    searches: dict[str, Callable[[], object]] = {
+        "node": lambda: _first_wrong_node(path, wrong, differences_in),
+        "rules": lambda: _guilty_rules(engine, feed.arrays, agrees),
+    }
+    for key, search in searches.items() if wrong else ():
+        try:
+            with _without_cache():
+                found[key] = search()
+        except ChervilError as error:
+            found["notes"].append(f"The search for the {key} at fault stopped: {error}")
+    described = [_describe(x) for x in differences]
+    return {"inputs": feed.describe(), "against": oracle, "agrees": not wrong, "outputs": described, **found}
+
+
+def show(report: Report) -> None:
+    terminal.show_feed(report["inputs"])
+    rows = [
+        (x["name"], "yes" if x["agrees"] else "NO", f"{x['error']:.1e}", f"{x['tolerance']:g}", x["detail"])
+        for x in report["outputs"]
+    ]
+    terminal.table(["Output", "Agrees", ">Difference", ">Allowed", "Largest"], rows)
+    if report["agrees"]:
+        terminal.say(f"Chervil agrees with {report['against']}.", "green")
+        return
+    terminal.say(f"Chervil disagrees with {report['against']}.", "red")
+    if node := report["node"]:
+        terminal.say(f"The first node that differs is {node['name']!r} ({node['operator']}), number {node['index']}.")
+        terminal.say(f"  Its output {node['output']['name']!r}, {node['output']['detail']}")
+    if rules := report["rules"]:
+        culprit = (
+            f"The rule {rules[0]} changes" if len(rules) == 1 else f"Together, the rules {', '.join(rules)} change"
+        )
+        terminal.say(f"The unoptimised graph agrees. {culprit} the result.")
+    elif rules is not None:
+        terminal.say("The unoptimised graph differs too, so no rewrite rule is the cause.")
+    for note in report["notes"]:
+        terminal.say(note)
+
+
+def _describe(x: Difference) -> Report:
+    return {"name": x.name, "agrees": x.agrees, "error": x.error, "tolerance": x.tolerance, "detail": x.detail}
+
+
+def _first_wrong_node(
+    path: Path, wrong: Sequence[str], differences_in: Callable[[Sequence[str]], list[Difference]]
+) -> Report | None:
+    """Bisects over prefixes of the model, comparing just the tensors that the rest of it reads.
+
+    To expose every inner tensor instead would stop the fusions and rewrites that may be at fault.
+    """
+    import onnx
+
+    graph = onnx.load(path, format="protobuf", load_external_data=False).graph
+    needed = set(wrong)
+    cuts: list[tuple[int, list[str]]] = []  # each node that the wrong outputs depend on, and what is live after it
+    makers = {name: index for index, node in enumerate(graph.node) for name in node.output if name}
+    for index, node in reversed(list(enumerate(graph.node))):
+        if needed.intersection(node.output):
+            cuts.insert(0, (index, sorted(needed & makers.keys(), key=lambda name: (makers[name], name))))
+            needed = needed.difference(node.output) | (makers.keys() & set(_read_by(node)))
+
+    @cache
+    def first_difference(cut: int) -> Difference | None:
+        return next((x for x in differences_in(cuts[cut][1]) if not x.agrees), None)
+
+    cut = bisect_left(range(len(cuts)), True, key=lambda cut: first_difference(cut) is not None)
+    if cut == len(cuts) or (difference := first_difference(cut)) is None:
+        return None
+    node = graph.node[index := makers[difference.name]]
+    return {
+        "name": node.name or difference.name,
+        "operator": node.op_type,
+        "index": index,
+        "output": _describe(difference),
+    }
+
+
+def _read_by(node: "NodeProto") -> Iterator[str]:
+    yield from node.input
+    for region in (region for attribute in node.attribute for region in (attribute.g, *attribute.graphs)):
+        yield from (output.name for output in region.output)
+        for inner in region.node:
+            yield from _read_by(inner)
+
+
+def _guilty_rules(engine: Engine, feed: Mapping[str, Array], agrees: Callable[[Engine], bool]) -> list[str]:
+    """Rules that suffice to change the result, of which each is needed. Empty if it is wrong without any."""
+    from chervil.passes import RULE_NAMES
+
+    def breaks(allowed: Sequence[str]) -> bool:
+        return not agrees(engine._without(set(RULE_NAMES).difference(allowed)))
+
+    suspects = list(dict.fromkeys(name for name, _ in engine._explain(feed).rules))
+    guilty: list[str] = []
+    while suspects and not breaks(guilty):
+        # The shortest run of suspects that breaks the result ends in one that is needed.
+        last = bisect_left(range(len(suspects) - 1), True, key=lambda end: breaks(guilty + suspects[: end + 1]))
+        guilty.insert(0, suspects[last])
+        del suspects[last:]
+    return guilty
+
+
+@contextmanager
+def _without_cache() -> Iterator[None]:
+    """A search compiles dozens of variants, which would push the user's models out of the cache."""
+    before = os.environ.get("CHERVIL_CACHE_LIMIT")
+    os.environ["CHERVIL_CACHE_LIMIT"] = "0"
+    try:
+        yield
+    finally:
+        if before is None:
+            del os.environ["CHERVIL_CACHE_LIMIT"]
+        else:
+            os.environ["CHERVIL_CACHE_LIMIT"] = before
