@@ -15,8 +15,6 @@ from typing import Any, TypeAlias
 
 Monomial: TypeAlias = "tuple[Atom, ...]"
 Terms: TypeAlias = "dict[Monomial, int]"
-Dim: TypeAlias = "int | Expr"
-Shape: TypeAlias = "tuple[Dim, ...]"
 
 _LONGEST_KEY = 160
 
@@ -77,6 +75,10 @@ class Expr:
                 factors.insert(0, str(abs(coefficient)))
             text += ("-" if coefficient < 0 else "+") + "*".join(factors)
         return text.removeprefix("+")
+
+
+Dim: TypeAlias = int | Expr
+Shape: TypeAlias = tuple[Dim, ...]
 
 
 class Atom(Expr):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
@@ -231,15 +231,15 @@ class Graph:
         return f"<Graph of {len(self.nodes)} nodes>"
 
 
-def sorted_nodes(roots: Iterable[Node]) -> Iterator[Node]:
-    """The roots and all that they read, depth first, without recursion."""
+def sorted_nodes(roots: Iterable[Node], skip: Container[Node] = ()) -> Iterator[Node]:
+    """The roots and all that they read, depth first, without recursion. It stops at nodes in `skip`."""
     seen: set[Node] = set()
     for root in roots:
-        stack = [] if root in seen else [(root, iter(root.inputs))]
+        stack = [] if root in seen or root in skip else [(root, iter(root.inputs))]
         seen.add(root)
         while stack:
             node, operands = stack[-1]
-            unseen = next((value.node for value in operands if value.node not in seen), None)
+            unseen = next((x.node for x in operands if x.node not in seen and x.node not in skip), None)
             if unseen is None:
                 stack.pop()
                 yield node

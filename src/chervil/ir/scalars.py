@@ -36,7 +36,7 @@ _FUNCTIONS: dict[str, Callable[..., Array]] = {
     "mul": np.multiply,
     "div": _divide,
     "rem": np.fmod,
-    "pow": np.power,
+    "pow": np.float_power,
     "min": np.minimum,
     "max": np.maximum,
     "shl": np.left_shift,

@@ -1,0 +1,79 @@
+"""What this machine's processor is, and how much of it this process may use."""
+
+import functools
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from chervil.devices.cpu import llvm
+from chervil.errors import DeviceError
+from chervil.ir.target import Target
+
+_AVX2 = ("avx", "avx2", "fma", "f16c", "bmi", "bmi2")
+# Best first: the architecture, the features that it needs, the bytes of a vector, the number of vector registers.
+_INSTRUCTION_SETS = {
+    "avx512": ("x86_64", (*_AVX2, "avx512f", "avx512vl", "avx512bw", "avx512dq"), 64, 32),
+    "avx2": ("x86_64", _AVX2, 32, 16),
+    "sse2": ("x86_64", ("sse2",), 16, 16),
+    "neon": ("aarch64", ("neon",), 16, 32),
+}
+_USUAL_CACHE = 512 * 1024
+
+
+def target_for(isa: str, triple: str, cpu: str = "generic", cache_bytes: int = _USUAL_CACHE) -> Target:
+    """Only the set's own features are on, so the code runs on every processor that has the set."""
+    _, features, vector_bytes, registers = _INSTRUCTION_SETS[isa]
+    return Target("cpu", isa, triple, cpu, ",".join(f"+{x}" for x in features), vector_bytes, registers, cache_bytes)
+
+
+@functools.cache
+def instruction_sets() -> tuple[str, ...]:
+    """Those that this processor runs, best first."""
+    triple, _, features = llvm.host()
+    present = features | {"sse2", "neon"}  # each is a part of its architecture
+    architecture = triple.split("-")[0].replace("arm64", "aarch64")
+    return tuple(
+        isa for isa, (own, needs, *_) in _INSTRUCTION_SETS.items() if own == architecture and {*needs} <= present
+    )
+
+
+def host_target() -> Target:
+    triple, cpu, _ = llvm.host()
+    if not (available := instruction_sets()):
+        raise DeviceError(f"the CPU device needs x86-64 or 64-bit Arm, and this is {triple}")
+    isa = os.environ.get("CHERVIL_CPU_ISA") or available[0]
+    if isa not in available:
+        raise DeviceError(f"CHERVIL_CPU_ISA is {isa!r}, but this processor runs only {', '.join(available)}")
+    return target_for(isa, triple, cpu, _private_cache())
+
+
+def usable_cores() -> int:
+    """What the affinity mask and the container's quota allow."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, min([cores, *map(math.ceil, cpu_quotas(Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")))]))
+
+
+def cpu_quotas(membership: Path, root: Path) -> Iterator[float]:
+    """The limit, in cores, of each control group that this process is under."""
+    for line in _read(membership).splitlines():
+        _, controllers, group = line.split(":", 2)
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        relative = Path(group.lstrip("/"))
+        for folder in (root / controllers / part for part in (relative, *relative.parents)):
+            words = " ".join(_read(folder / x) for x in ("cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")).split()
+            if len(words) == 2 and all(word.isdigit() and int(word) for word in words):
+                yield int(words[0]) / int(words[1])
+
+
+def _private_cache() -> int:
+    size = _read(Path("/sys/devices/system/cpu/cpu0/cache/index2/size")).strip().removesuffix("K")
+    return min(max(int(size) * 1024, _USUAL_CACHE // 2), 4 * _USUAL_CACHE) if size.isdigit() else _USUAL_CACHE
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""

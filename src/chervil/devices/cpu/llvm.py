@@ -1,0 +1,94 @@
+"""The only module that talks to llvmlite."""
+
+import ctypes
+import functools
+import sys
+import weakref
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import llvmlite.binding as binding
+
+from chervil.errors import DeviceError
+from chervil.ir.target import Target
+
+
+def host() -> tuple[str, str, set[str]]:
+    """The process's triple, the processor's name and its features."""
+    try:
+        features = {name for name, present in binding.get_host_cpu_features().items() if present}
+    except RuntimeError:  # LLVM cannot ask every operating system
+        features = set()
+    return binding.get_process_triple(), binding.get_host_cpu_name(), features
+
+
+def compile_object(source: str, target: Target) -> bytes:
+    machine = _machine(target)
+    return bytes(machine.emit_object(_module(source, machine)))
+
+
+def assembly(source: str, target: Target) -> str:
+    machine = _machine(target)
+    return str(machine.emit_assembly(_module(source, machine)))
+
+
+class Library:
+    """Object files, linked into this process for as long as this lives."""
+
+    def __init__(self, objects: Sequence[bytes], names: Iterable[str], target: Target) -> None:
+        _load_c_math()
+        # JITLink keeps code within reach of its constants. It is not ready for Windows.
+        linker = binding.create_lljit_compiler(_machine(target), use_jit_link=sys.platform != "win32")
+        builder = binding.JITLibraryBuilder().add_current_process()
+        for data in objects:
+            builder.add_object_img(data)
+        for name in names:
+            builder.export_symbol(name)
+        try:
+            self._linked = builder.link(linker, "chervil")
+        except RuntimeError as error:
+            raise DeviceError(f"the compiled code does not link: {error}") from None
+        weakref.finalize(self, _unlink, self._linked, linker).atexit = False
+
+    def address(self, name: str) -> int:
+        return int(self._linked[name])
+
+
+def _unlink(linked: Any, linker: Any) -> None:
+    linked.close()  # it must go before its linker
+    linker.close()
+
+
+@functools.cache
+def _initialize(every_target: bool) -> None:
+    if every_target:
+        binding.initialize_all_targets()
+        binding.initialize_all_asmprinters()
+    else:
+        binding.initialize_native_target()
+        binding.initialize_native_asmprinter()
+
+
+@functools.cache
+def _load_c_math() -> None:
+    if sys.platform == "linux":  # Python may have it only through a module, where the linker does not look
+        ctypes.CDLL("libm.so.6" if "gnu" in binding.get_process_triple() else None, ctypes.RTLD_GLOBAL)
+
+
+def _machine(target: Target) -> Any:
+    _initialize(target.triple != binding.get_process_triple())
+    architecture = binding.Target.from_triple(target.triple)
+    return architecture.create_target_machine("", target.features, opt=2, reloc="pic", codemodel="small")
+
+
+def _module(source: str, machine: Any) -> Any:
+    module = binding.parse_assembly(source, binding.create_context())  # its own context, which is freed with it
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    module.verify()
+    # Kernels arrive vectorised and unrolled. They need only their variables in registers.
+    passes = binding.create_new_module_pass_manager()
+    passes.add_always_inliner_pass()
+    passes.add_sroa_pass()
+    passes.add_simplify_cfg_pass()
+    passes.run(module, binding.create_pass_builder(machine, binding.create_pipeline_tuning_options(speed_level=1)))
+    return module

@@ -1,0 +1,308 @@
+"""Prints a kernel as LLVM IR.
+
+A kernel is `void name(i64* arguments, i64 task, i64 worker)`. The arguments are the address of the run's three fault
+words, then the buffers' addresses, then the sizes.
+"""
+
+import struct
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+from chervil.ir import dtypes, kernel
+from chervil.ir.dtypes import BOOL, FLOAT32, INT64, DType
+from chervil.ir.kernel import Access, Kernel, Register, Statement
+from chervil.ir.target import Target
+
+_FLOATS = {"float16": "half", "bfloat16": "i16", "float32": "float", "float64": "double"}
+# The instruction for floats, for signed integers, and for unsigned ones and bools.
+_BINARY = {
+    **{name: (f"f{name}", name, name) for name in ("add", "sub", "mul")},
+    **{name: (f"f{name}", f"s{name}", f"u{name}") for name in ("div", "rem")},
+    **{name: ("", name, name) for name in ("and", "or", "xor", "shl")},
+    "shr": ("", "ashr", "lshr"),
+    "eq": ("fcmp oeq", "icmp eq", "icmp eq"),
+    "lt": ("fcmp olt", "icmp slt", "icmp ult"),
+    "le": ("fcmp ole", "icmp sle", "icmp ule"),
+}
+_INTRINSICS = {"floor": "floor", "ceil": "ceil", "round": "roundeven", "sqrt": "sqrt", "fma": "fmuladd", "abs": "fabs"}
+
+
+def render(kernels: Sequence[Kernel], target: Target) -> str:
+    declarations: dict[str, None] = {}
+    functions = [_Function(each, declarations).text for each in kernels]
+    # The processor's name only tunes the code. Its width is asked for, as LLVM would halve it on some models.
+    width = 8 * target.vector_bytes
+    attributes = (
+        f'nounwind "tune-cpu"="{target.cpu}" "min-legal-vector-width"="{width}" "prefer-vector-width"="{width}"'
+    )
+    return "\n".join([*functions, *declarations, f"attributes #0 = {{ {attributes} }}", ""])
+
+
+def _type(dtype: DType, lanes: int = 1) -> str:
+    scalar = "i1" if dtype == BOOL else _FLOATS.get(dtype.name) or f"i{8 * dtype.itemsize}"
+    return _vector(scalar, lanes)
+
+
+def _vector(scalar: str, lanes: int) -> str:
+    return scalar if lanes == 1 else f"<{lanes} x {scalar}>"
+
+
+def _stored_type(dtype: DType, lanes: int = 1) -> str:
+    return _vector("i8", lanes) if dtype == BOOL else _type(dtype, lanes)
+
+
+def _literal(scalar: str, text: object, lanes: int) -> str:
+    return str(text) if lanes == 1 else f"splat ({scalar} {text})"
+
+
+def _name(register: Register) -> str:
+    if register.literal is None:
+        return f"%r{register.number}"
+    is_float = dtypes.is_float(register.dtype)
+    text = "0x" + struct.pack(">d", register.literal).hex() if is_float else int(register.literal)
+    return _literal(_type(register.dtype), text, register.lanes)
+
+
+def _typed(register: Register) -> str:
+    return f"{_type(register.dtype, register.lanes)} {_name(register)}"
+
+
+def _column(dtype: DType) -> int:
+    return 0 if dtypes.is_float(dtype) else 1 if dtype.kind == "i" else 2
+
+
+class _Function:
+    def __init__(self, source: Kernel, declarations: dict[str, None]) -> None:
+        self._declarations = declarations
+        self._lines = [f"define void @{source.name}(ptr %arguments, {_typed(source.task)}, {_typed(source.worker)})"]
+        self._lines[0] += " #0 {"
+        self._count = 0
+        self._label("entry")
+        for variable in source.variables:
+            self._emit(f"%v{variable.number} = alloca {_type(variable.dtype, variable.lanes)}")
+        arguments = [(f"%m{x.number}", "ptr") for x in source.buffers] + [(_name(x), "i64") for x in source.sizes]
+        for position, (name, kind) in enumerate(arguments, 1):
+            self._emit(f"{name} = load {kind}, ptr {self._value(f'getelementptr i64, ptr %arguments, i64 {position}')}")
+        self._statements(source.body)
+        self.text = "\n".join([*self._lines, "  ret void", "}", ""])
+
+    def _emit(self, line: str) -> None:
+        self._lines.append("  " + line)
+
+    def _fresh(self) -> str:
+        self._count += 1
+        return f"t{self._count}"
+
+    def _value(self, instruction: str) -> str:
+        name = "%" + self._fresh()
+        self._emit(f"{name} = {instruction}")
+        return name
+
+    def _label(self, name: str) -> None:
+        self._lines.append(f"{name}:")
+        self._block = name
+
+    def _call(self, result: str, function: str, *arguments: tuple[str, str]) -> str:
+        self._declarations[f"declare {result} @{function}({', '.join(kind for kind, _ in arguments)}) nounwind"] = None
+        return f"call {result} @{function}({', '.join(' '.join(argument) for argument in arguments)})"
+
+    def _intrinsic(self, result: str, name: str, overloads: Sequence[str], *arguments: tuple[str, str]) -> str:
+        suffixes = (x.replace("<", "v").replace(" x ", "").replace(">", "") for x in overloads)
+        mangled = ".".join(["llvm", name, *suffixes])
+        for long, short in (("half", "f16"), ("float", "f32"), ("double", "f64"), ("ptr", "p0")):
+            mangled = mangled.replace(long, short)
+        return self._call(result, mangled, *arguments)
+
+    def _statements(self, statements: Sequence[Statement]) -> None:
+        for statement in statements:
+            match statement:
+                case kernel.Compute(result, function, operands):
+                    self._emit(f"{_name(result)} = {self._compute(result, function, operands)}")
+                case kernel.Get(result, variable):
+                    self._emit(f"{_name(result)} = load {_type(result.dtype, result.lanes)}, ptr %v{variable.number}")
+                case kernel.Set(variable, value):
+                    self._emit(f"store {_typed(value)}, ptr %v{variable.number}")
+                case kernel.Load(result, access):
+                    self._load(result, access)
+                case kernel.Store(access, value):
+                    self._store(access, value)
+                case kernel.Prefetch(access):
+                    hints = (("i32", flag) for flag in ("0", "2", "1"))  # to be read, into level 2, as data
+                    self._emit(self._intrinsic("void", "prefetch", ["ptr"], ("ptr", self._address(access)), *hints))
+                case kernel.For():
+                    self._loop(statement)
+                case kernel.When(condition, body):
+                    with self._when(_name(condition)):
+                        self._statements(body)
+                case kernel.Fault():
+                    self._fault(statement)
+
+    def _loop(self, loop: kernel.For) -> None:
+        name, before, counter = self._fresh(), self._block, _name(loop.counter)
+        enters = self._value(f"icmp slt {_typed(loop.start)}, {_name(loop.stop)}")
+        self._emit(f"br i1 {enters}, label %{name}.body, label %{name}.end")
+        self._label(f"{name}.body")
+        self._emit(f"{counter} = phi i64 [{_name(loop.start)}, %{before}], [%{name}.next, %{name}.step]")
+        self._statements(loop.body)
+        self._emit(f"br label %{name}.step")
+        self._label(f"{name}.step")
+        self._emit(f"%{name}.next = add nuw nsw i64 {counter}, 1")
+        again = self._value(f"icmp ne i64 %{name}.next, {_name(loop.stop)}")
+        self._emit(f"br i1 {again}, label %{name}.body, label %{name}.end")
+        self._label(f"{name}.end")
+
+    @contextmanager
+    def _when(self, condition: str) -> Iterator[None]:
+        name = self._fresh()
+        self._emit(f"br i1 {condition}, label %{name}.then, label %{name}.end")
+        self._label(f"{name}.then")
+        yield
+        self._emit(f"br label %{name}.end")
+        self._label(f"{name}.end")
+
+    def _fault(self, fault: kernel.Fault) -> None:
+        words = self._value("load ptr, ptr %arguments")
+        swap = self._value(f"cmpxchg ptr {words}, i64 0, i64 {fault.site} monotonic monotonic")
+        with self._when(self._value(f"extractvalue {{i64, i1}} {swap}, 1")):
+            for position, value in enumerate((fault.index, fault.size), 1):
+                self._emit(
+                    f"store {_typed(value)}, ptr {self._value(f'getelementptr i64, ptr {words}, i64 {position}')}"
+                )
+
+    # Memory
+
+    def _address(self, access: Access) -> str:
+        memory = access.memory
+        return self._value(
+            f"getelementptr {_stored_type(memory.dtype)}, ptr %m{memory.number}, {_typed(access.offset)}"
+        )
+
+    def _masked(self, access: Access, lanes: int) -> tuple[tuple[str, str], tuple[str, str]] | None:
+        """The address and the mask for an access that a plain load or store cannot do."""
+        if access.mask is None and access.offset.lanes == 1:
+            return None
+        mask = _literal("i1", 1, lanes) if access.mask is None else _name(access.mask)
+        return (_vector("ptr", access.offset.lanes), self._address(access)), (_type(BOOL, lanes), mask)
+
+    def _load(self, result: Register, access: Access) -> None:
+        dtype, lanes = access.memory.dtype, result.lanes
+        kind = _stored_type(dtype, lanes)
+        if masked := self._masked(access, lanes):
+            name = "masked.load" if access.offset.lanes == 1 else "masked.gather"
+            load = self._intrinsic(kind, name, [kind, masked[0][0]], *masked, (kind, "zeroinitializer"))
+        else:
+            load = f"load {kind}, ptr {self._address(access)}, align {dtype.itemsize}"
+        if dtype == BOOL:
+            load = f"icmp ne {kind} {self._value(load)}, zeroinitializer"
+        elif dtype != result.dtype:
+            load = self._cast(self._value(load), dtype, result.dtype, lanes)
+        self._emit(f"{_name(result)} = {load}")
+
+    def _store(self, access: Access, value: Register) -> None:
+        dtype, lanes, name = access.memory.dtype, value.lanes, _name(value)
+        kind = _stored_type(dtype, lanes)
+        if dtype == BOOL:
+            name = self._value(f"zext {_typed(value)} to {kind}")
+        elif dtype != value.dtype:
+            name = self._value(self._cast(name, value.dtype, dtype, lanes))
+        if masked := self._masked(access, lanes):
+            function = "masked.store" if access.offset.lanes == 1 else "masked.scatter"
+            self._emit(self._intrinsic("void", function, [kind, masked[0][0]], (kind, name), *masked))
+        else:
+            self._emit(f"store {kind} {name}, ptr {self._address(access)}, align {dtype.itemsize}")
+
+    # Arithmetic
+
+    def _compute(self, result: Register, function: str, operands: Sequence[Register]) -> str:
+        kind, lanes = _type(result.dtype, result.lanes), result.lanes
+        if function == "lane":
+            return f"bitcast {kind} {_list(INT64, range(lanes))} to {kind}"
+        first, last = operands[0], operands[-1]
+        column = _column(last.dtype)
+        if function in _BINARY:
+            return f"{_BINARY[function][column]} {_typed(first)}, {_name(last)}"
+        match function:
+            case "where":
+                return f"select {', '.join(map(_typed, operands))}"
+            case "min" | "max":
+                low, high = (first, last) if function == "min" else (last, first)
+                wins = self._value(f"{_BINARY['lt'][column]} {_typed(low)}, {_name(high)}")
+                return f"select {_type(BOOL, lanes)} {wins}, {_typed(first)}, {_typed(last)}"
+            case "neg":
+                return f"sub {kind} zeroinitializer, {_name(first)}" if column else f"fneg {_typed(first)}"
+            case "not":
+                return f"xor {_typed(first)}, {_literal(_type(first.dtype), -1, lanes)}"
+            case "abs" if column == 1:
+                return self._intrinsic(kind, "abs", [kind], (kind, _name(first)), ("i1", "0"))
+            case "abs" if column == 2:
+                return f"bitcast {_typed(first)} to {kind}"
+            case "fma" if column:
+                return f"add {kind} {self._value(f'mul {_typed(first)}, {_name(operands[1])}')}, {_name(last)}"
+            case "cast":
+                return self._cast(_name(first), first.dtype, result.dtype, lanes)
+            case "bitcast":
+                return f"bitcast {_typed(first)} to {kind}"
+            case "splat":
+                one = self._value(f"insertelement {kind} poison, {_typed(first)}, i32 0")
+                return f"shufflevector {kind} {one}, {kind} poison, <{lanes} x i32> zeroinitializer"
+            case "rotate":
+                order = _list(dtypes.INT32, ((lane + int(last.literal or 0)) % lanes for lane in range(lanes)))
+                return f"shufflevector {_typed(first)}, {kind} poison, <{lanes} x i32> {order}"
+            case "first":
+                return f"extractelement {_typed(first)}, i32 0"
+            case "any":
+                mask = _type(BOOL, first.lanes)
+                return self._intrinsic("i1", "vector.reduce.or", [mask], (mask, _name(first)))
+        if function in _INTRINSICS:
+            return self._intrinsic(kind, _INTRINSICS[function], [kind], *((kind, _name(x)) for x in operands))
+        return self._library(function, operands)
+
+    def _library(self, function: str, operands: Sequence[Register]) -> str:
+        """A function of the C library, lane by lane."""
+        dtype, lanes = operands[0].dtype, operands[0].lanes
+        scalar, kind, name = _type(dtype), _type(dtype, lanes), function + "f" * (dtype == FLOAT32)
+        if lanes == 1:
+            return self._call(scalar, name, *((scalar, _name(x)) for x in operands))
+        vector = "poison"
+        for lane in range(lanes):
+            arguments = [(scalar, self._value(f"extractelement {_typed(x)}, i32 {lane}")) for x in operands]
+            element = self._value(self._call(scalar, name, *arguments))
+            vector = self._value(f"insertelement {kind} {vector}, {scalar} {element}, i32 {lane}")
+        return f"bitcast {kind} {vector} to {kind}"
+
+    def _cast(self, name: str, old: DType, new: DType, lanes: int) -> str:
+        source, result = _type(old, lanes), _type(new, lanes)
+        if "bfloat16" in (old.name, new.name):
+            return self._cast_bfloat16(name, old == FLOAT32, lanes)
+        if new == BOOL:
+            return f"{'icmp ne' if _column(old) else 'fcmp une'} {source} {name}, zeroinitializer"
+        if not _column(old) and _column(new):
+            return self._intrinsic(result, f"fpto{new.kind.replace('i', 's')}i.sat", [result, source], (source, name))
+        if _column(old) and not _column(new):
+            instruction = "sitofp" if old.kind == "i" else "uitofp"
+        elif old == BOOL or old.itemsize < new.itemsize:
+            instruction = ("fpext", "sext", "zext")[_column(old)]
+        else:
+            instruction = "bitcast" if old.itemsize == new.itemsize else "trunc" if _column(old) else "fptrunc"
+        return f"{instruction} {source} {name} to {result}"
+
+    def _cast_bfloat16(self, name: str, narrows: bool, lanes: int) -> str:
+        """To or from float32, on the bits: LLVM would call a library that a process need not have."""
+        short, bits, wide = (_vector(scalar, lanes) for scalar in ("i16", "i32", "float"))
+
+        def step(instruction: str, operand: str, number: int) -> str:
+            return self._value(f"{instruction} {bits} {operand}, {_literal('i32', number, lanes)}")
+
+        if not narrows:
+            return f"bitcast {bits} {step('shl', self._value(f'zext {short} {name} to {bits}'), 16)} to {wide}"
+        raw = self._value(f"bitcast {wide} {name} to {bits}")
+        to_even = self._value(f"add {bits} {step('add', raw, 0x7FFF)}, {step('and', step('lshr', raw, 16), 1)}")
+        is_nan = self._value(f"fcmp uno {wide} {name}, {name}")
+        kept = self._value(
+            f"select {_type(BOOL, lanes)} {is_nan}, {bits} {step('or', raw, 0x400000)}, {bits} {to_even}"
+        )
+        return f"trunc {bits} {step('lshr', kept, 16)} to {short}"
+
+
+def _list(dtype: DType, numbers: Iterable[int]) -> str:
+    return f"<{', '.join(f'{_type(dtype)} {number}' for number in numbers)}>"

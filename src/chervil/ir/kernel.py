@@ -1,0 +1,135 @@
+"""The scheduled kernel: loops and branches over scalar and vector registers. It names no graph operator."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from chervil.ir.dtypes import DType
+
+
+@dataclass(frozen=True, eq=False)
+class Register:
+    """Written once. A constant has the same `literal` in every lane, and is never written."""
+
+    number: int
+    dtype: DType
+    lanes: int
+    literal: float | None = None
+
+    def __repr__(self) -> str:
+        name = f"r{self.number}" if self.literal is None else repr(self.literal)
+        return f"{name}:{self.dtype.str}x{self.lanes}"
+
+
+@dataclass(frozen=True)
+class Memory:
+    """A buffer argument."""
+
+    number: int
+    dtype: DType
+
+
+@dataclass(frozen=True)
+class Variable:
+    number: int
+    dtype: DType
+    lanes: int
+
+
+@dataclass(frozen=True)
+class Compute:
+    """A pure function of operands that have the result's lanes, unless it says otherwise.
+
+    - As the graph's elementwise functions: add sub mul neg abs and or xor not eq lt le where, the float functions,
+      and on floats div, rem and pow. `cast` is the graph's Cast.
+    - Undefined for a zero divisor, an overflow or a count past the width: integer div and rem, shl, shr.
+    - `min` and `max` give the second operand when either is NaN. `fma` may round once or twice.
+    - `bitcast` keeps the bits. `splat` repeats a scalar. `lane` counts from 0. `any` is a scalar.
+    - `rotate` moves each lane down by the second operand, a constant. `first` is lane 0.
+    """
+
+    result: Register
+    function: str
+    operands: tuple[Register, ...]
+
+
+@dataclass(frozen=True)
+class Access:
+    """Consecutive elements from a scalar offset, or one for each lane of a vector. Masked-off lanes are untouched."""
+
+    memory: Memory
+    offset: Register
+    mask: Register | None = None
+
+
+@dataclass(frozen=True)
+class Load:
+    """Masked-off lanes read as 0. 16-bit floats widen to float32 here, and narrow in `Store`."""
+
+    result: Register
+    access: Access
+
+
+@dataclass(frozen=True)
+class Store:
+    access: Access
+    value: Register
+
+
+@dataclass(frozen=True)
+class Prefetch:
+    """A hint, which may point anywhere."""
+
+    access: Access
+
+
+@dataclass(frozen=True)
+class Get:
+    result: Register
+    variable: Variable
+
+
+@dataclass(frozen=True)
+class Set:
+    variable: Variable
+    value: Register
+
+
+@dataclass(frozen=True)
+class For:
+    counter: Register
+    start: Register
+    stop: Register
+    body: tuple[Statement, ...]
+
+
+@dataclass(frozen=True)
+class When:
+    condition: Register
+    body: tuple[Statement, ...]
+
+
+@dataclass(frozen=True)
+class Fault:
+    """Records an index that is out of range, unless the run has one already. Sites count from 1."""
+
+    site: int
+    index: Register
+    size: Register
+
+
+Statement: TypeAlias = Compute | Load | Store | Prefetch | Get | Set | For | When | Fault
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    """The body runs once for each task. Kernels that do the same have the same name."""
+
+    name: str
+    task: Register
+    worker: Register  # below the number of threads; no two tasks that run at once share one
+    buffers: tuple[Memory, ...]
+    sizes: tuple[Register, ...]
+    variables: tuple[Variable, ...]
+    body: tuple[Statement, ...]

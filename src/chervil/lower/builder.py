@@ -1,0 +1,365 @@
+"""Writes a kernel. Schedules think in dims; this turns them into registers, vectors and masks.
+
+A pure computation goes to the outermost block that has its operands, and is written only once.
+"""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import reduce
+from typing import Any, TypeAlias
+
+from chervil.ir import dims, dtypes, kernel
+from chervil.ir.dims import Call, Dim, Symbol
+from chervil.ir.dtypes import BOOL, INT64, DType
+from chervil.ir.kernel import Access, Kernel, Memory, Register, Statement, Variable
+
+Operand: TypeAlias = "Reg | float"
+
+
+class Reg:
+    """A register with arithmetic. A scalar beside a vector is repeated, and a number takes the register's type."""
+
+    __slots__ = ("builder", "depth", "dtype", "lanes", "register")
+
+    def __init__(self, builder: Builder, register: Register, depth: int) -> None:
+        self.builder, self.register, self.depth = builder, register, depth
+        self.dtype, self.lanes = register.dtype, register.lanes
+
+    def __add__(self, other: Operand) -> Reg:
+        return self.builder.compute("add", self, other)
+
+    def __sub__(self, other: Operand) -> Reg:
+        return self.builder.compute("sub", self, other)
+
+    def __rsub__(self, other: Operand) -> Reg:
+        return self.builder.compute("sub", other, self)
+
+    def __mul__(self, other: Operand) -> Reg:
+        return self.builder.compute("mul", self, other)
+
+    def __truediv__(self, other: Operand) -> Reg:
+        return self.builder.compute("div", self, other)
+
+    def __rtruediv__(self, other: Operand) -> Reg:
+        return self.builder.compute("div", other, self)
+
+    def __and__(self, other: Operand) -> Reg:
+        return self.builder.compute("and", self, other)
+
+    def __or__(self, other: Operand) -> Reg:
+        return self.builder.compute("or", self, other)
+
+    def __neg__(self) -> Reg:
+        return self.builder.compute("neg", self)
+
+    def __abs__(self) -> Reg:
+        return self.builder.compute("abs", self)
+
+    def __invert__(self) -> Reg:
+        return self.builder.compute("not", self)
+
+    def __lt__(self, other: Operand) -> Reg:
+        return self.builder.compute("lt", self, other, dtype=BOOL)
+
+    def __le__(self, other: Operand) -> Reg:
+        return self.builder.compute("le", self, other, dtype=BOOL)
+
+    def __gt__(self, other: Operand) -> Reg:
+        return self.builder.compute("lt", other, self, dtype=BOOL)
+
+    def __ge__(self, other: Operand) -> Reg:
+        return self.builder.compute("le", other, self, dtype=BOOL)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def equals(self, other: Operand) -> Reg:
+        return self.builder.compute("eq", self, other, dtype=BOOL)
+
+    def select(self, if_true: Operand, if_false: Operand) -> Reg:
+        return self.builder.compute("where", self, if_true, if_false)
+
+    def fma(self, factor: Operand, addend: Operand) -> Reg:
+        return self.builder.compute("fma", self, factor, addend)
+
+    def at_least(self, low: Operand) -> Reg:
+        """NaN stays NaN."""
+        return self.builder.compute("max", low, self)
+
+    def at_most(self, high: Operand) -> Reg:
+        """NaN stays NaN."""
+        return self.builder.compute("min", high, self)
+
+    def apply(self, function: str, *others: Operand) -> Reg:
+        return self.builder.compute(function, self, *others)
+
+    def cast(self, dtype: DType) -> Reg:
+        return self if dtype == self.dtype else self.builder.compute("cast", self, dtype=dtype)
+
+    def bitcast(self, dtype: DType) -> Reg:
+        return self.builder.compute("bitcast", self, dtype=dtype)
+
+    def any(self) -> Reg:
+        return self if self.lanes == 1 else self.builder.pure("any", (self,), BOOL, 1)
+
+    def splat(self, lanes: int) -> Reg:
+        if self.lanes == lanes:
+            return self
+        if self.register.literal is not None:
+            return self.builder.constant(self.register.literal, self.dtype, lanes)
+        return self.builder.pure("splat", (self,), self.dtype, lanes)
+
+
+class Var:
+    def __init__(self, builder: Builder, variable: Variable) -> None:
+        self._builder, self._variable = builder, variable
+
+    def get(self) -> Reg:
+        result = self._builder.fresh(self._variable.dtype, self._variable.lanes)
+        self._builder.emit(kernel.Get(result.register, self._variable))
+        return result
+
+    def set(self, value: Reg) -> None:
+        self._builder.emit(kernel.Set(self._variable, value.splat(self._variable.lanes).register))
+
+
+@dataclass
+class _Block:
+    statements: list[Statement] = field(default_factory=list)
+    known: dict[Hashable, Reg] = field(default_factory=dict)
+
+
+class Builder:
+    def __init__(self, lanes: int) -> None:
+        self.lanes = lanes
+        self.lane = Symbol("$lane", 0, lanes - 1)
+        self.buffers: dict[Hashable, Memory] = {}
+        self.sizes: dict[Symbol, Reg] = {}
+        self._count = 0
+        self._blocks = [_Block()]
+        self._variables: list[Variable] = []
+        self._bound: dict[Symbol, Reg] = {}
+        self._aliases: dict[Symbol, Dim] = {}
+        self._constants: dict[Hashable, Reg] = {}
+        self._task, self._worker = self.fresh(INT64), self.fresh(INT64)
+        self.worker = self.bind(self._worker)
+
+    def finish(self, kind: str) -> Kernel:
+        parts = (
+            tuple(self.buffers.values()),
+            tuple(size.register for size in self.sizes.values()),
+            tuple(self._variables),
+            tuple(self._blocks[0].statements),
+        )
+        digest = hashlib.blake2s(repr(parts).encode(), digest_size=12).hexdigest()
+        return Kernel(f"{kind}_{digest}", self._task.register, self._worker.register, *parts)
+
+    # Registers
+
+    def fresh(self, dtype: DType, lanes: int = 1, depth: int | None = None) -> Reg:
+        return Reg(self, Register(self._next(), dtype, lanes), len(self._blocks) - 1 if depth is None else depth)
+
+    def emit(self, statement: Statement) -> None:
+        self._blocks[-1].statements.append(statement)
+
+    def constant(self, number: Any, dtype: DType, lanes: int = 1) -> Reg:
+        literal = float(dtype.type(number)) if dtypes.is_float(dtype) else int(number)
+        key = (repr(literal), dtype, lanes)
+        if key not in self._constants:
+            self._constants[key] = Reg(self, Register(0, dtype, lanes, literal), 0)
+        return self._constants[key]
+
+    def compute(self, function: str, *operands: Operand, dtype: DType | None = None) -> Reg:
+        common = next(x.dtype for x in reversed(operands) if isinstance(x, Reg))
+        registers = [x if isinstance(x, Reg) else self.constant(x, common) for x in operands]
+        lanes = max(x.lanes for x in registers)
+        return self.pure(function, tuple(x.splat(lanes) for x in registers), common if dtype is None else dtype, lanes)
+
+    def pure(self, function: str, operands: tuple[Reg, ...], dtype: DType, lanes: int) -> Reg:
+        depth = max((x.depth for x in operands), default=0)
+        block, key = self._blocks[depth], (function, operands, dtype, lanes)
+        if key not in block.known:
+            result = block.known[key] = self.fresh(dtype, lanes, depth)
+            block.statements.append(kernel.Compute(result.register, function, tuple(x.register for x in operands)))
+        return block.known[key]
+
+    def variable(self, initial: Reg, lanes: int | None = None) -> Var:
+        self._variables.append(Variable(self._next(), initial.dtype, lanes or initial.lanes))
+        variable = Var(self, self._variables[-1])
+        variable.set(initial)
+        return variable
+
+    # Indices
+
+    def bind(self, register: Reg, extent: Dim | None = None) -> Symbol:
+        """A symbol for an int64 register whose value is not negative, and below `extent`."""
+        symbol = self._symbol(extent)
+        self._bound[symbol] = register
+        return symbol
+
+    def alias(self, dim: Dim, extent: Dim) -> Dim:
+        """`dim`, promised to be from 0 to below `extent` wherever it is used, so that indices with it simplify."""
+        if extent == 1:
+            return 0
+        if isinstance(dim, int):
+            return dim
+        symbol = self._symbol(extent)
+        self._aliases[symbol] = self.resolve(dim)
+        return symbol
+
+    def resolve(self, dim: Dim) -> Dim:
+        return dims.substitute(dim, self._aliases)
+
+    def task(self, *extents: Dim) -> list[Dim]:
+        """The task's position in a grid, whose last axis moves fastest."""
+        return self.unflatten(self.bind(self._task), extents)
+
+    def unflatten(self, flat: Dim, shape: Sequence[Dim]) -> list[Dim]:
+        return [self.alias(position, size) for position, size in zip(unflatten(flat, shape), shape)]
+
+    def index(self, dim: Dim) -> Reg:
+        return self._index(self.resolve(dim))
+
+    def holds(self, *pairs: tuple[Dim, Dim]) -> Reg | None:
+        """Whether low <= high for all (low, high) pairs. None when that is proven."""
+        resolved = [(self.resolve(low), self.resolve(high)) for low, high in pairs if not dims.at_most(low, high)]
+        if any(dims.at_most(high + 1, low) for low, high in resolved):
+            return self.constant(False, BOOL)
+        return both(*(self._index(low) <= self._index(high) for low, high in resolved if not dims.at_most(low, high)))
+
+    def _index(self, dim: Dim) -> Reg:
+        if isinstance(dim, int):
+            return self.constant(dim, INT64)
+        if isinstance(dim, Symbol):
+            return self._symbol_register(dim)
+        if isinstance(dim, Call):
+            return self._call(dim)
+        terms = [self._fold("mul", [c] * (c != 1) + [*monomial]) for monomial, c in dim.terms.items() if monomial]
+        # Outer terms first, so that their sum leaves the loop; the constant last, where it costs nothing.
+        total = reduce(Reg.__add__, sorted(terms, key=lambda term: (term.lanes, term.depth)))
+        return total + dim.terms[()] if () in dim.terms else total
+
+    def _fold(self, function: str, operands: Sequence[Dim]) -> Reg:
+        ordered = sorted(map(self._index, operands), key=lambda operand: operand.depth)
+        return reduce(lambda left, right: left.apply(function, right), ordered)
+
+    def _symbol_register(self, symbol: Symbol) -> Reg:
+        if symbol == self.lane:
+            return self.pure("lane", (), INT64, self.lanes)
+        if symbol not in self._bound:
+            self._bound[symbol] = self.sizes[symbol] = self.fresh(INT64, depth=0)
+        return self._bound[symbol]
+
+    def _call(self, call: Call) -> Reg:
+        if call.function in ("min", "max"):
+            return self._fold(call.function, call.args)
+        operands = [self._index(arg) for arg in call.args]
+        if call.function == "broadcast":
+            return reduce(lambda left, right: left.equals(1).select(right, left), operands)
+        (a, b), (numerator, denominator) = operands, call.args
+        if isinstance(denominator, int) and denominator & (denominator - 1) == 0:
+            return a.apply("shr", denominator.bit_length() - 1)
+        positive = dims.at_most(1, denominator)
+        divisor = b if positive else b.equals(0).select(1, b)
+        quotient = a / divisor
+        if not (dims.at_most(0, numerator) and dims.at_most(0, denominator)):
+            rest = a - quotient * divisor
+            quotient = quotient - ((rest if positive else (b < 0).select(-rest, rest)) < 0).cast(INT64)
+        return quotient if positive else b.equals(0).select(0, quotient)
+
+    # Memory
+
+    def buffer(self, key: Hashable, dtype: DType) -> Memory:
+        if key not in self.buffers:
+            self.buffers[key] = Memory(self._next(), dtype)
+        return self.buffers[key]
+
+    def load(self, memory: Memory, offset: Dim, mask: Reg | None = None) -> Reg:
+        """An offset that is the same in all lanes gives a scalar, and ignores the mask: some lane must be on."""
+        access, lanes = self._access(memory, offset, mask)
+        result = self.fresh(dtypes.compute_type(memory.dtype), lanes)
+        self.emit(kernel.Load(result.register, access))
+        return result
+
+    def store(self, memory: Memory, offset: Dim, value: Reg, mask: Reg | None = None) -> None:
+        access, lanes = self._access(memory, offset, mask)
+        if lanes < value.lanes:  # an axis that turned out to have one element
+            value = self.pure("first", (value,), value.dtype, 1)
+        self.emit(kernel.Store(access, value.splat(lanes).register))
+
+    def prefetch(self, memory: Memory, offset: Dim) -> None:
+        self.emit(kernel.Prefetch(Access(memory, self.index(offset).register)))
+
+    def _access(self, memory: Memory, offset: Dim, mask: Reg | None) -> tuple[Access, int]:
+        offset = self.resolve(offset)
+        varying = any(self._bound[s].lanes > 1 for s in dims.symbols_of(offset) if s in self._bound)
+        stride = None if varying else dims.stride_of(offset, self.lane)
+        if stride == 0:
+            return Access(memory, self._index(offset).register), 1
+        start = self._index(offset - self.lane if stride == 1 else offset)
+        return Access(memory, start.register, None if mask is None else mask.splat(self.lanes).register), self.lanes
+
+    # Control flow
+
+    @contextmanager
+    def loop(self, start: Dim, stop: Dim, extent: Dim | None = None) -> Iterator[Dim]:
+        """Counts from `start`, which is not negative, to below `stop`, which is at most `extent`."""
+        if stop - start == 1:
+            yield start
+            return
+        first, last = self.index(start), self.index(stop)
+        with self._block() as block:
+            counter = self.fresh(INT64)
+            yield self.bind(counter, stop if extent is None else extent)
+        self.emit(kernel.For(counter.register, first.register, last.register, tuple(block.statements)))
+
+    @contextmanager
+    def when(self, condition: Reg | None) -> Iterator[None]:
+        if condition is None:
+            yield
+            return
+        with self._block() as block:
+            yield
+        if condition.register.literal != 0:
+            self.emit(kernel.When(condition.register, tuple(block.statements)))
+
+    @contextmanager
+    def _block(self) -> Iterator[_Block]:
+        self._blocks.append(_Block())
+        yield self._blocks[-1]
+        self._blocks.pop()
+
+    def _symbol(self, extent: Dim | None) -> Symbol:
+        return Symbol(f"$$i{self._next()}", 0, None if extent is None else extent - 1)
+
+    def _next(self) -> int:
+        self._count += 1
+        return self._count
+
+
+def both(*conditions: Reg | None) -> Reg | None:
+    """The conjunction, where None stands for true."""
+    given = sorted((x for x in conditions if x is not None), key=lambda x: (x.lanes, x.depth))
+    return reduce(Reg.__and__, given) if given else None
+
+
+def flatten(index: Sequence[Dim], shape: Sequence[Dim]) -> Dim:
+    flat: Dim = 0
+    for position, size in zip(index, shape):
+        flat = flat * size + position
+    return flat
+
+
+def unflatten(flat: Dim, shape: Sequence[Dim]) -> list[Dim]:
+    """The inverse of `flatten`, for a `flat` that is in range."""
+    index: list[Dim] = []
+    outer: Dim = 0
+    for axis, size in enumerate(shape):
+        upto = outer if size == 1 else flat // dims.product(shape[axis + 1 :])
+        index.append(upto - outer * size)
+        outer = upto
+    return index

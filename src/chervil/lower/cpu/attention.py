@@ -1,0 +1,101 @@
+"""Attention in one kernel. A task takes a block of queries, one to a lane, through scores, softmax and values.
+
+With queries in the lanes the softmax needs no sums across lanes, and keys and values are read where they lie.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+
+from chervil.ir import composites, dims, dtypes
+from chervil.ir.dims import Dim
+from chervil.ir.plan import THREADS
+from chervil.lower import functions
+from chervil.lower.builder import Reg
+from chervil.lower.cpu import tiles
+from chervil.lower.cpu.schedule import Context, Scheduled
+
+_VECTORS = 2
+
+
+def schedule(context: Context) -> Iterator[Scheduled]:
+    op, (q, k, v, *bias) = context.anchor.op, context.anchor.inputs
+    assert isinstance(op, composites.Attention)
+    *batch, queries, depth = q.shape
+    keys, width = k.shape[-2], v.shape[-1]
+    dtype = dtypes.compute_type(q.dtype)
+    e = context.elements(context.lanes(dtype))
+    b = e.builder
+    score_tile = tiles.choose_tile(context.target, dtype, _VECTORS * b.lanes)
+    value_tile = tiles.choose_tile(context.target, dtype, width)
+    block = score_tile.columns
+    lanes = [n * b.lanes + b.lane for n in range(score_tile.vectors)]
+
+    # A worker's scratch holds lines of one number for each query: the queries, the scores, then 1 / sum.
+    room = (depth + keys + 1) * block
+    scratch = e.scratch("block", dtype, room * THREADS)
+    turned, scores, shares = (b.worker * room + line * block for line in (0, depth, depth + keys))
+
+    grid = (*batch, dims.ceildiv(queries, block))
+    *head, number = b.task(*grid)
+    first = number * block
+    present = b.bind(b.index(dims.minimum(queries - first, block)), block + 1)
+
+    with b.loop(0, block) as lane:
+        query = b.bind(b.index(dims.minimum(first + lane, queries - 1)), queries)
+        with b.loop(0, depth) as d:
+            b.store(scratch, turned + d * block + lane, e.at(q, [*head, query, d]) * op.scale)
+
+    tops = [b.variable(b.constant(-math.inf, dtype, b.lanes)) for _ in lanes]
+
+    def score(tile_keys: Sequence[Dim]) -> None:
+        sums = tiles.multiply(
+            b,
+            dtype,
+            len(tile_keys),
+            len(lanes),
+            (depth,),
+            lambda row, d: e.at(k, [*head, tile_keys[row], *d]),
+            lambda d: [b.load(scratch, turned + d[0] * block + lane) for lane in lanes],
+        )
+        for key, row in zip(tile_keys, sums):
+            for lane, total, top in zip(lanes, row, tops):
+                for x in bias:
+                    total = total + e.lined_up(x, [*head, first + lane, key], b.holds((lane + 1, present)))
+                b.store(scratch, scores + key * block + lane, total)
+                top.set(total.apply("max", top.get()))
+
+    for _, tile_keys in tiles.RowTiles(keys, score_tile.rows).each(b):
+        score(tile_keys)
+
+    highest = [top.get() for top in tops]
+    totals = [b.variable(b.constant(0, dtype, b.lanes)) for _ in lanes]
+    with b.loop(0, keys) as key:
+        for lane, top, total in zip(lanes, highest, totals):
+            power = functions.exp_nonpositive(b.load(scratch, scores + key * block + lane) - top)
+            total.set(total.get() + power)
+            b.store(scratch, scores + key * block + lane, power.apply("max", 0.0) if op.nan_to_zero else power)
+    for lane, total in zip(lanes, totals):
+        whole = total.get()
+        share = (whole > 0.0).select(1.0 / whole, 0.0) if op.nan_to_zero else whole.equals(0.0).select(0.0, 1.0 / whole)
+        b.store(scratch, shares + lane, share)
+
+    def weigh(rows: Sequence[Dim], columns: Sequence[tuple[int, Dim, Reg | None]]) -> None:
+        sums = tiles.multiply(
+            b,
+            dtype,
+            len(rows),
+            len(columns),
+            (keys,),
+            lambda row, key: b.load(scratch, scores + key[0] * block + rows[row]),
+            lambda key: [e.at(v, [*head, *key, column], mask) for _, column, mask in columns],
+        )
+        for row, totals in zip(rows, sums):
+            share = b.load(scratch, shares + row)
+            for (_, column, mask), total in zip(columns, totals):
+                e.finish([*head, b.alias(first + row, queries), column], total * share, mask)
+
+    with b.loop(0, dims.ceildiv(width, value_tile.columns)) as panel:
+        for columns in tiles.columns_of(b, panel * value_tile.columns, value_tile.vectors, width):
+            for _, rows in tiles.RowTiles(present, value_tile.rows).each(b):
+                weigh(rows, columns)
+    yield Scheduled(e, dims.product(grid), 2 * dims.product(batch) * queries * keys * (depth + width))

@@ -1,0 +1,117 @@
+"""Depthwise convolution, channels last: a run of pixels shares its loads and its weights in registers."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from chervil.ir import build, dims, dtypes, ops
+from chervil.ir.dims import Dim
+from chervil.ir.graph import Op, TensorType, Value
+from chervil.lower import functions, views
+from chervil.lower.builder import Reg
+from chervil.lower.cpu import loops
+from chervil.lower.cpu.schedule import Context, Scheduled
+
+_MOST_TAPS_IN_A_ROW = 32  # they are unrolled
+
+
+@dataclass(frozen=True)
+class Depthwise(Op):
+    """[batch, height, width, channels] with the weights [tap rows, tap columns, channels]."""
+
+    window: ops.Window
+
+    def infer(self, *inputs: TensorType) -> TensorType:
+        x, w = inputs
+        return TensorType(x.dtype, (x.shape[0], *self.window.positions(x.shape[1:3], w.shape[:2]), x.shape[3]))
+
+    @property
+    def label(self) -> str:
+        return "conv_depthwise"
+
+
+def suits(conv: ops.Conv, w: Value) -> bool:
+    unrolls = isinstance(w.shape[-1], int) and w.shape[-1] <= _MOST_TAPS_IN_A_ROW
+    return w.rank <= 4 and w.shape[:2] == (conv.groups, 1) and conv.groups > 1 and unrolls
+
+
+def from_conv(conv: ops.Conv, x: Value, w: Value) -> Value:
+    window, rank = conv.window, x.rank
+    if rank == 3:
+        window = ops.Window((1, *window.strides), (1, *window.dilations), ((0, 0), *window.pads))
+        x = build.reshape(x, (x.shape[0], 1, *x.shape[1:]))
+    taps = build.move_axis(build.reshape(w, (conv.groups, *w.shape[-2:])), 0, -1)
+    result = build.apply(Depthwise(window), views.with_even_steps(x, contiguous=True), views.stored(taps))
+    return build.reshape(result, (result.shape[0], *result.shape[2:])) if rank == 3 else result
+
+
+def schedule(context: Context) -> Iterator[Scheduled]:
+    op, (x, w), result = context.anchor.op, context.anchor.inputs, context.anchor.output
+    assert isinstance(op, Depthwise) and isinstance(w.shape[1], int)
+    (tap_rows, tap_columns), (_, height, width, channels) = (w.shape[0], w.shape[1]), x.shape
+    (down, across), (spread_down, spread), ((top, _), (left, _)) = (
+        op.window.strides,
+        op.window.dilations,
+        op.window.pads,
+    )
+    columns = result.shape[2]
+    dtype = dtypes.compute_type(x.dtype)
+    e = context.elements(context.lanes(dtype))
+    b = e.builder
+
+    def pixels(image: Dim, row: Dim, first: Dim, count: int, inside: bool) -> None:
+        origin = row * down - top
+        start = dims.maximum(dims.ceildiv(-origin, spread_down), 0)
+        # A line's first pixel is read in place of padding, so lines without one are skipped.
+        stop = dims.minimum(dims.ceildiv(height - origin, spread_down), tap_rows) * dims.minimum(width, 1)
+        for channel, mask in loops.vectors(b, channels):
+            sums = [b.variable(b.constant(0, dtype, b.lanes)) for _ in range(count)]
+            with b.loop(start, stop, tap_rows) as tap_row:
+                y = b.alias(origin + tap_row * spread_down, height)
+                weights = [e.at(w, [tap_row, tap, channel], mask) for tap in range(tap_columns)]
+                uses = sorted((n * across + tap * spread, n, tap) for n in range(count) for tap in range(tap_columns))
+                loaded: dict[int, Reg | None] = {}
+                for step, n, tap in uses:
+                    if step not in loaded:
+                        loaded[step] = read(image, y, first * across - left + step, channel, mask, inside)
+                    if (element := loaded[step]) is not None:
+                        sums[n].set(element.fma(weights[tap], sums[n].get()))
+            for n, total in enumerate(sums):
+                e.finish([image, row, b.alias(first + n, columns), channel], total.get(), mask)
+
+    def read(image: Dim, y: Dim, column: Dim, channel: Dim, mask: Reg | None, inside: bool) -> Reg | None:
+        valid = None if inside else b.holds((0, column), (column + 1, width))
+        if valid is not None and valid.register.literal == 0:
+            return None
+        if valid is not None:
+            column = b.bind(valid.select(b.index(column), 0))
+        return functions.zero_unless(valid, e.at(x, [image, y, b.alias(column, width), channel], mask))
+
+    def line(image: Dim, row: Dim) -> None:
+        run = 8 if context.target.vector_registers <= 16 else 14
+        if isinstance(columns, int):
+            run = -(-columns // -(-columns // run))
+        # The last run ends at the edge, and may cover a few pixels again.
+        last = dims.maximum(columns - run, 0)
+        runs = dims.ceildiv(columns, run)
+        reach = (run - 1) * across + (tap_columns - 1) * spread + 1
+        if isinstance(last, int) and isinstance(left, int) and isinstance(runs, int) and run * across >= left:
+            pixels(image, row, 0, run, False)
+            if runs > 2:
+                with b.loop(1, runs - 1) as number:
+                    pixels(image, row, number * run, run, dims.at_most((runs - 2) * run * across - left + reach, width))
+            if runs > 1:
+                pixels(image, row, (runs - 1) * run, last + run - (runs - 1) * run, False)
+            return
+        with b.when(b.holds((run, columns))), b.loop(0, runs) as number:
+            first = b.bind(b.index(dims.minimum(number * run, last)))
+            clear = b.holds((left, first * across), (first * across - left + reach, width))
+            with b.when(clear):
+                pixels(image, row, first, run, True)
+            if clear is not None:
+                with b.when(~clear):
+                    pixels(image, row, first, run, False)
+        with b.when(b.holds((columns + 1, run))), b.loop(0, columns) as column:
+            pixels(image, row, column, 1, False)
+
+    tasks = loops.for_rows(b, result.shape[:2], columns * channels, lambda index: line(*index))
+    yield Scheduled(e, tasks, 2 * result.type.size * tap_rows * tap_columns)

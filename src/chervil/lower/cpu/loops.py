@@ -1,0 +1,103 @@
+"""Loop shapes that the CPU schedules share. Generators yield once for each variant of a loop's body."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+from chervil.ir import dims, dtypes
+from chervil.ir.dims import Dim, Shape
+from chervil.ir.dtypes import DType
+from chervil.lower import functions
+from chervil.lower.builder import Builder, Reg, both
+from chervil.lower.sizing import estimate
+
+TASK_ELEMENTS = 8192  # about the least work that is worth handing to another thread
+_LONGEST_CHAIN = 512  # rounding errors grow with the number of additions into one sum
+_UNROLLED = 4
+
+
+@contextmanager
+def block(b: Builder, number: Dim, size: Dim, extent: Dim) -> Iterator[Dim]:
+    """A loop over block `number`, when 0 to `extent` is cut into blocks of `size`."""
+    start = number * size
+    with b.loop(start, start + 1 if size == 1 else dims.minimum(start + size, extent), extent) as position:
+        yield position
+
+
+def rows_per_task(rows: Dim, elements_per_row: Dim) -> Dim:
+    wanted = TASK_ELEMENTS // dims.maximum(elements_per_row, 1)
+    return dims.maximum(dims.minimum(wanted, rows), 1)
+
+
+def for_rows(b: Builder, shape: Shape, cost: Dim, body: Callable[[Sequence[Dim]], None]) -> Dim:
+    """Run `body` at each index of `shape`, and return the number of tasks."""
+    rows = dims.product(shape)
+    height = rows_per_task(rows, cost)
+    tasks = dims.ceildiv(rows, height)
+    with block(b, b.task(tasks)[0], height, rows) as row:
+        body(b.unflatten(row, shape))
+    return tasks
+
+
+def each(b: Builder, extent: Dim) -> Iterator[Dim]:
+    """0 to `extent`; unrolled when that is short."""
+    if isinstance(extent, int) and extent <= _UNROLLED:
+        yield from range(extent)
+    else:
+        with b.loop(0, extent) as position:
+            yield position
+
+
+def vectors(b: Builder, extent: Dim, first: Dim = 0, count: Dim | None = None) -> Iterator[tuple[Dim, Reg | None]]:
+    """The index and mask of `count` vectors along an axis, from vector `first`."""
+    whole = extent // b.lanes
+    stop = whole if count is None else dims.minimum(first + count, whole)
+    if whole != 0:
+        with b.loop(first, stop, whole) as number:
+            yield b.alias(number * b.lanes + b.lane, extent), None
+    if (rest := extent - whole * b.lanes) != 0:
+        mine = None if count is None else b.holds((whole + 1, first + count))
+        with b.when(both(b.holds((1, rest)), mine)):
+            yield b.alias(whole * b.lanes + b.lane, extent), b.holds((b.lane + 1, rest))
+
+
+def reduce_axis(b: Builder, function: str, dtype: DType, extent: Dim, read: Callable[[Dim], Reg], lanes: int) -> Reg:
+    """Reduce what `read` gives for each position, lane by lane."""
+    start = b.constant(dtypes.identity_of(function, dtype), dtype, lanes)
+    total = b.variable(start)
+    if function == "add" and dtypes.is_float(dtype) and not dims.at_most(extent, _LONGEST_CHAIN):
+        with b.loop(0, dims.ceildiv(extent, _LONGEST_CHAIN)) as number:
+            part = b.variable(start)
+            with block(b, number, _LONGEST_CHAIN, extent) as position:
+                part.set(part.get() + read(position))
+            total.set(total.get() + part.get())
+    else:
+        with b.loop(0, extent) as position:
+            total.set(functions.elementwise(function, total.get(), read(position)))
+    return total.get()
+
+
+def reduce_row(b: Builder, function: str, dtype: DType, extent: Dim, read: Callable[[Dim, Reg | None], Reg]) -> Reg:
+    """Reduce an axis to a scalar, a vector at a time."""
+    identity = b.constant(dtypes.identity_of(function, dtype), dtype, b.lanes)
+    width = _UNROLLED if estimate(extent) >= 4 * _UNROLLED * b.lanes else 1  # hides the latency of the sum
+    groups = extent // (width * b.lanes)
+
+    def read_group(number: Dim) -> Reg:
+        starts = ((number * width + part) * b.lanes for part in range(width))
+        return _tree(function, [read(b.alias(start + b.lane, extent), None) for start in starts])
+
+    total = b.variable(identity if groups == 0 else reduce_axis(b, function, dtype, groups, read_group, b.lanes))
+    if (done := groups * width) * b.lanes != extent:
+        with b.loop(done, dims.ceildiv(extent, b.lanes)) as number:
+            mask = b.holds((number * b.lanes + b.lane + 1, extent))
+            element = read(b.alias(number * b.lanes + b.lane, extent), mask)
+            element = element if mask is None else mask.select(element, identity)
+            total.set(functions.elementwise(function, total.get(), element))
+    return functions.across_lanes(function, total.get())
+
+
+def _tree(function: str, parts: Sequence[Reg]) -> Reg:
+    half = len(parts) // 2
+    if not half:
+        return parts[0]
+    return functions.elementwise(function, _tree(function, parts[:half]), _tree(function, parts[half:]))

@@ -1,0 +1,136 @@
+"""Decides which values go to memory. Each of those gets a kernel that computes all else that it needs on the way.
+
+An anchor is an operator with a loop nest of its own. A kernel has at most one, followed by an epilogue: operators
+that take each of the anchor's elements while it is in a register. All other operators are functions of an index.
+"""
+
+from __future__ import annotations
+
+import heapq
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from chervil.ir import ops
+from chervil.ir.composites import AlongAxis
+from chervil.ir.graph import Graph, Node, Value
+from chervil.lower.sizing import estimate
+from chervil.lower.views import VIEWS, Stored
+
+_POINTWISE = (ops.Elementwise, ops.Cast)
+_FREE = (*VIEWS, ops.Pad, ops.Iota, ops.Sizes)  # cheaper to repeat than to store
+_INDEXED = (*_POINTWISE, *_FREE, ops.Gather, Stored)
+_READ_EACH_ONCE = (ops.Reduce, ops.Cumulative, ops.Concat, ops.Scatter, AlongAxis)  # so operands may be computed
+_WRITE_IN_PIECES = (ops.Concat, ops.Scatter)  # so there is no epilogue
+_DEEPEST = 40
+_LONGEST_EPILOGUE = 48
+
+
+@dataclass
+class Group:
+    root: Value
+    anchor: Node | None = None
+    epilogue: list[Node] = field(default_factory=list)
+
+
+@dataclass
+class Fusion:
+    groups: dict[Value, Group]  # by root
+    aliases: dict[Value, Value]  # a reshape, and the value whose memory it shares
+    in_memory: set[Value]
+
+
+class _Demand(NamedTuple):
+    """How a kernel reads a value. Two equal demands ask for the same elements at the same time."""
+
+    root: Value
+    through: Node | None = None  # the nearest reader that changes the index
+    repeated: bool = False
+
+
+def fuse(graph: Graph) -> Fusion:
+    groups = _anchored_groups(graph)
+    owners = {node: group for group in groups.values() for node in (group.anchor, *group.epilogue)}
+    # None asks for memory. Each demand comes with its distance from the kernel's root.
+    demands: dict[Value, dict[_Demand | None, int]] = {value: {} for value in graph.users}
+    whole = {*graph.outputs, *(value for node in graph.effects for value in node.inputs)}
+    fusion = Fusion(groups, {}, set())
+    for node in reversed(graph.nodes):
+        if node.op.is_effect or isinstance(node.op, ops.Input | ops.Constant):
+            fusion.in_memory.update(node.outputs)
+            continue
+        value, wanted = node.output, demands[node.output]
+        depth = max(wanted.values(), default=0) + 1
+        demand: _Demand | None
+        if node in owners:
+            demand, depth = _Demand(owners[node].root), 0
+        elif isinstance(node.op, ops.Reshape) and value in whole and value not in graph.outputs:
+            fusion.aliases[value], demand = node.inputs[0], None
+            whole.add(node.inputs[0])
+        elif value in whole or depth > _DEEPEST or _must_store(node, list(wanted)):
+            groups[value] = Group(value)
+            demand, depth = _Demand(value), 0
+        else:
+            demand = next(iter(wanted)) if len(wanted) == 1 else None
+        for operand in node.inputs:
+            key = _operand_demand(node, operand, demand)
+            demands[operand][key] = max(depth, demands[operand].get(key, 0))
+    fusion.in_memory.update(groups, fusion.aliases)
+    return fusion
+
+
+def _must_store(node: Node, wanted: list[_Demand | None]) -> bool:
+    if isinstance(node.op, _FREE):
+        return None in wanted and not isinstance(node.op, VIEWS)
+    return isinstance(node.op, Stored) or len(wanted) > 1 or wanted[0] is None or wanted[0].repeated
+
+
+def _operand_demand(node: Node, operand: Value, demand: _Demand | None) -> _Demand | None:
+    if demand is None or not isinstance(node.op, _INDEXED + _READ_EACH_ONCE):
+        return None
+    if isinstance(node.op, (*_POINTWISE, Stored)) and operand.shape == node.output.shape:
+        return demand
+    grows = estimate(node.output.type.size) > 2 * estimate(operand.type.size)
+    return _Demand(demand.root, node, demand.repeated or (grows and not isinstance(node.op, ops.Concat | ops.Pad)))
+
+
+def _anchored_groups(graph: Graph) -> dict[Value, Group]:
+    order = {node: position for position, node in enumerate(graph.nodes)}
+    taken: set[Node] = set()
+    groups = {}
+    for node in reversed(graph.nodes):  # of two anchors that meet, the later one takes the sum
+        if node.op.is_effect or isinstance(node.op, (*_INDEXED, ops.Input, ops.Constant)):
+            continue
+        epilogue = [] if isinstance(node.op, _WRITE_IN_PIECES) else _epilogue(graph, node, order, taken)
+        taken.update(epilogue)
+        root = (epilogue[-1] if epilogue else node).output
+        groups[root] = Group(root, node, epilogue)
+    return groups
+
+
+def _epilogue(graph: Graph, anchor: Node, order: dict[Node, int], taken: set[Node]) -> list[Node]:
+    """The longest run of readers after which only the last one's result is still needed."""
+    run: list[Node] = []
+    waiting: list[int] = []
+    last, length = anchor, 0
+    while True:
+        if not waiting:
+            length = len(run)
+        if last.output in graph.outputs or isinstance(last.op, Stored) or len(run) == _LONGEST_EPILOGUE:
+            break
+        for user in graph.users[last.output]:
+            if order[user] not in waiting:
+                heapq.heappush(waiting, order[user])
+        alone = length == len(run) and len(waiting) == 1
+        user = graph.nodes[heapq.heappop(waiting)]
+        pointwise = isinstance(user.op, _POINTWISE) and user.output.shape == last.output.shape
+        if user in taken or not (pointwise or (alone and _keeps_rows(user))):
+            break
+        run.append(last := user)
+    return run[:length]
+
+
+def _keeps_rows(node: Node) -> bool:
+    """Whether elements that follow each other along the last axis still do so after this view."""
+    if isinstance(node.op, ops.Transpose):
+        return node.op.perm[-1] == len(node.op.perm) - 1
+    return isinstance(node.op, ops.Reshape | Stored)

@@ -1,0 +1,228 @@
+"""Turns a prepared graph into kernels and the plan that launches them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from chervil.ir import control, dims, ops
+from chervil.ir.dims import Dim, Symbol
+from chervil.ir.dtypes import Array
+from chervil.ir.graph import Check, Graph, Node, TensorType, Value
+from chervil.ir.kernel import Kernel
+from chervil.ir.plan import THREADS, Allocate, Assign, Branch, Buffer, Copy, Launch, Plan, Port, Read, Repeat, Step
+from chervil.ir.target import Target
+from chervil.lower import cpu
+from chervil.lower.cpu.schedule import Context, Scheduled
+from chervil.lower.elements import Scratch
+from chervil.lower.fusion import fuse
+from chervil.lower.memory import Buffers
+from chervil.lower.sizing import capacity
+from chervil.lower.views import VIEWS, Stored
+
+
+def nbytes(tensor: TensorType) -> Dim:
+    return tensor.size * tensor.dtype.itemsize
+
+
+class Planner:
+    """What the regions of one graph share."""
+
+    def __init__(self, graph: Graph, target: Target) -> None:
+        self.graph, self.target = graph, target
+        self.buffers = Buffers()
+        self.kernels: dict[str, Kernel] = {}
+        self.setup: dict[Check, None] = {}
+        self.given = dims.symbols_of(THREADS, *(size for value in graph.inputs for size in value.shape))
+        self._constants: list[Array] = []
+        self._constant_buffers: dict[Node, int] = {}
+        self._symbols = 0
+
+    def plan(self) -> Plan:
+        graph = self.graph
+        inputs = [self.buffers.fixed(Buffer("input", position)) for position in range(len(graph.inputs))]
+        outputs = {
+            value: self.buffers.fixed(Buffer("output", position))
+            for position, value in enumerate(graph.outputs)
+            if self.is_given(*value.shape)
+        }
+        region = _Region(self, graph, inputs, outputs)
+        buffers, offsets, arena_bytes = self.buffers.finish()
+        names = graph.output_names or [f"output{position}" for position in range(len(graph.outputs))]
+        return Plan(
+            tuple(Port(x.op.name, x.type, n) for x, n in zip(graph.inputs, inputs) if isinstance(x.op, ops.Input)),
+            tuple(Port(name, x.type, region.places[x]) for name, x in zip(names, graph.outputs)),
+            buffers,
+            tuple(self._constants),
+            (*self.setup, *offsets),
+            arena_bytes,
+            tuple(region.steps),
+        )
+
+    def is_given(self, *sizes: Dim) -> bool:
+        """Whether the inputs' sizes decide these."""
+        return dims.symbols_of(*sizes) <= self.given
+
+    def constant(self, node: Node) -> int:
+        assert isinstance(node.op, ops.Constant)
+        if node not in self._constant_buffers:
+            self._constant_buffers[node] = self.buffers.fixed(Buffer("constant", len(self._constants)))
+            self._constants.append(np.require(node.op.array, requirements=["C", "A"]))
+        return self._constant_buffers[node]
+
+    def symbol(self) -> Symbol:
+        self._symbols += 1
+        return Symbol(f"$$step{self._symbols}", low=None)
+
+
+class _Region:
+    """The steps of one graph. Its outputs' buffers stay taken; all its other buffers are given back."""
+
+    def __init__(self, planner: Planner, graph: Graph, inputs: Sequence[int], outputs: dict[Value, int]) -> None:
+        self.steps: list[Step] = []
+        self.places = dict(zip(graph.inputs, inputs)) | outputs
+        self._planner, self._buffers = planner, planner.buffers
+        self._is_top = graph is planner.graph
+        self._checked: set[Check] = set()
+        self._fusion = fuse(graph)
+
+        work = [(node, self._schedule(node)) for node in graph.nodes]
+        last_reader: dict[Value, Node] = {}
+        for node, launches in work:
+            keys = [key for launch in launches for key in launch.elements.builder.buffers if isinstance(key, Value)]
+            own = [*node.inputs, *node.outputs] if node.op.is_effect else keys
+            last_reader.update((self._owner(value), node) for value in own)
+        dying: dict[Node, list[Value]] = {}
+        for value in last_reader.keys() - {*graph.inputs, *graph.outputs}:
+            dying.setdefault(last_reader[value], []).append(value)
+
+        for node, launches in work:
+            self._check(node.checks)
+            if node.op.is_effect:
+                self._effect(node)
+            elif node.output in self._fusion.groups and node.output not in self.places:
+                self.places[node.output] = self._take(nbytes(node.output.type))
+            for launch in launches:
+                self._launch(launch)
+            for place in sorted(self.places[value] for value in dying.get(node, ()) if value in self.places):
+                self._buffers.give_back(place)
+
+    def _schedule(self, node: Node) -> list[Scheduled]:
+        group = self._fusion.groups.get(node.output) if node.types else None
+        if group is None or 0 in group.root.shape:
+            return []
+        return list(cpu.schedule(Context(group, self._fusion.in_memory, self._planner.target)))
+
+    def _owner(self, value: Value) -> Value:
+        while value in self._fusion.aliases:
+            value = self._fusion.aliases[value]
+        return value
+
+    def _place(self, value: Value) -> int:
+        value = self._owner(value)
+        return self._planner.constant(value.node) if isinstance(value.op, ops.Constant) else self.places[value]
+
+    def _take(self, size: Dim) -> int:
+        # A region may never run, and then its sizes need not make sense.
+        if self._planner.is_given(size) and (self._is_top or dims.symbols_of(size) <= {THREADS}):
+            return self._buffers.take(capacity(size), in_arena=True)
+        place = self._buffers.take(size, in_arena=False)
+        self.steps.append(Allocate(place, size))
+        return place
+
+    def _check(self, checks: Sequence[Check]) -> None:
+        for check in checks:
+            if self._is_top and self._planner.is_given(check.left, check.right):
+                self._planner.setup.setdefault(check)
+            elif check not in self._checked:
+                self._checked.add(check)
+                self.steps.append(check)
+
+    def _launch(self, scheduled: Scheduled) -> None:
+        e, b = scheduled.elements, scheduled.elements.builder
+        named = [node.op.label for node in e.nodes if not isinstance(node.op, (*VIEWS, Stored))]
+        labels = named or [node.op.label for node in e.nodes if not isinstance(node.op, Stored)] or ["copy"]
+        kernel = b.finish(labels[0])
+        self._planner.kernels.setdefault(kernel.name, kernel)
+        scratch = {key: self._take(key.size * key.dtype.itemsize) for key in b.buffers if isinstance(key, Scratch)}
+        self.steps.append(
+            Launch(
+                kernel.name,
+                tuple(self._place(key) if isinstance(key, Value) else scratch[key] for key in b.buffers),
+                tuple(b.sizes),
+                scheduled.tasks,
+                " ".join(labels),
+                tuple(dict.fromkeys(name for node in e.nodes for name in node.origin)),
+                scheduled.flops,
+                dims.total(nbytes(key.type) for key in b.buffers if isinstance(key, Value)),
+                tuple(node.origin for node in e.faults),
+            )
+        )
+        for place in scratch.values():
+            self._buffers.give_back(place)
+
+    # Control flow
+
+    def _effect(self, node: Node) -> None:
+        operands = [self._place(value) for value in node.inputs]
+        match node.op:
+            case ops.ReadSize(symbol):
+                unchecked = self._planner.symbol()
+                self.steps.append(Read(unchecked, operands[0], 8))
+                self._check([replace(check, origin=node.origin) for check in ops.bounds_checks(unchecked, symbol)])
+                self.steps.append(Assign((symbol,), (unchecked,)))
+            case control.If() as op:
+                self._branch(node, op, operands)
+            case control.Loop() as op:
+                self._loop(node, op, operands)
+
+    def _results(self, node: Node) -> list[int]:
+        places = [self._buffers.take(nbytes(result), in_arena=False) for result in node.types]
+        self.places.update(zip(node.outputs, places))
+        return places
+
+    def _branch(self, node: Node, op: control.If, operands: Sequence[int]) -> None:
+        condition, results = self._planner.symbol(), self._results(node)
+        branches = []
+        for graph in op.regions:
+            region = _Region(self._planner, graph, operands[1:], {})
+            sources = [(region.places[value], value.type) for value in graph.outputs]
+            branches.append((*region.steps, *_handed_over(sources, results, op.results, op.free)))
+            region.close(graph)
+        self.steps += [Read(condition, operands[0], 1), Branch(condition, *branches)]
+
+    def _loop(self, node: Node, op: control.Loop, operands: Sequence[int]) -> None:
+        condition, results, count = self._planner.symbol(), self._results(node), op.carried
+        carried, declared = results[:count], node.types[:count]
+        region = _Region(self._planner, op.body, [*carried, *operands[1 + count :]], {})
+        going, *sources = [(region.places[value], value.type) for value in op.body.outputs]
+        body = [*region.steps, Read(condition, going[0], 1)]
+        for (source, tensor), stack in zip(sources[count:], results[count:]):
+            size = nbytes(tensor)
+            body += [Allocate(stack, (op.trips + 1) * size), Copy(source, stack, op.trips * size, size)]
+        body += [*_handed_over(sources[:count], carried, declared, op.free), Assign((op.trips,), (op.trips + 1,))]
+        region.close(op.body)
+        initial = list(zip(operands[1:], control.types_of(node.inputs[1:])))[:count]
+        self.steps += [*_handed_over(initial, carried, declared, op.free), Assign((op.trips,), (0,))]
+        self.steps += [Read(condition, operands[0], 1), Repeat(condition, tuple(body))]
+
+    def close(self, graph: Graph) -> None:
+        for value in graph.outputs:
+            self._buffers.give_back(self.places[value])
+
+
+def _handed_over(
+    sources: Sequence[tuple[int, TensorType]],
+    places: Sequence[int],
+    types: Sequence[TensorType],
+    free: Sequence[Symbol],
+) -> list[Step]:
+    """Copy values into a region's results, and give the free symbols of their types the sizes that they have."""
+    steps: list[Step] = []
+    for (source, tensor), place in zip(sources, places):
+        steps += [Allocate(place, nbytes(tensor)), Copy(source, place, 0, nbytes(tensor))]
+    pairs = control.bindings(types, [tensor for _, tensor in sources])
+    bound = {symbol: size for symbol, size in pairs if isinstance(symbol, Symbol) and symbol in free}
+    return [*steps, Assign(tuple(bound), tuple(bound.values()))]

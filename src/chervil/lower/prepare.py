@@ -1,0 +1,83 @@
+"""Rewrites a graph into the operators that a target schedules, with its weights packed."""
+
+from collections.abc import Hashable
+from dataclasses import replace
+
+import numpy as np
+
+from chervil.ir import build, ops
+from chervil.ir.evaluate import evaluate
+from chervil.ir.graph import Graph, Node, Value, originating, sorted_nodes
+from chervil.ir.target import Target
+from chervil.lower import cpu, views
+
+
+def prepare(graph: Graph, target: Target) -> Graph:
+    values: dict[Value, Value] = {}
+    effects: list[Node] = []
+    merger = _Merger()
+    for node in graph.nodes:
+        inputs = [values[value] for value in node.inputs]
+        with originating(*node.origin):
+            selected = None if node.op.is_effect or not inputs else _select(node, inputs, target)
+        if selected is None:
+            op = node.op.with_regions([prepare(region, target) for region in node.op.regions])
+            kept = merger.keep(Node(op, inputs, node.origin) if inputs else node)
+            values.update(zip(node.outputs, kept.outputs))
+            effects += [kept] * node.op.is_effect
+        else:
+            values[node.output] = merger.merge(selected)
+        # Lowering may drop or replace a node, and the model's own checks come before those of its replacement.
+        if not node.op.is_effect:
+            effects += [Node(ops.Require(check), (), node.origin) for check in node.checks]
+
+    # An output needs memory of its own, which a value that is already somewhere else does not get.
+    outputs: dict[Value, None] = {}
+    for value in (values[output] for output in graph.outputs):
+        elsewhere = value in outputs or value.op.is_effect or isinstance(value.op, ops.Input | ops.Constant)
+        outputs[views.stored(value) if elsewhere else value] = None
+    return replace(graph, outputs=tuple(outputs), effects=tuple(effects))
+
+
+def _select(node: Node, inputs: list[Value], target: Target) -> Value | None:
+    result = node.output
+    if 0 in result.shape:
+        return build.broadcast(build.constant(np.zeros((), result.dtype)), result.shape)
+    selected = cpu.select(node, inputs, target)
+    return None if selected is None else build.reshape(selected, result.shape)
+
+
+class _Merger:
+    """Merges equal nodes that selection makes, and packs the constants among them: each once, however often used."""
+
+    def __init__(self) -> None:
+        self._settled: set[Node] = set()
+        self._made: dict[Hashable, Node] = {}
+
+    def keep(self, node: Node) -> Node:
+        self._settled.add(node)
+        return node
+
+    def merge(self, value: Value) -> Value:
+        merged: dict[Value, Value] = {}
+        for node in sorted_nodes([value.node], skip=self._settled):
+            inputs = tuple(merged.get(x, x) for x in node.inputs)
+            key: Hashable = (node.op, inputs)
+            if isinstance(node.op, ops.Constant) and node.op.array.size == 1:
+                key = (node.types, node.op.array.tobytes())
+            if key not in self._made:
+                self._made[key] = self.keep(_packed(Node(node.op, inputs, node.origin)))
+            merged[node.output] = self._made[key].output
+        return merged.get(value, value)
+
+
+def _packed(node: Node) -> Node:
+    """A stored view of a constant, as a constant."""
+    source = node.inputs[0] if isinstance(node.op, views.Stored) else node.output
+    while isinstance(source.op, ops.Reshape | ops.Transpose | ops.Pad) and isinstance(source.type.size, int):
+        if not all(isinstance(fill.op, ops.Constant) for fill in source.node.inputs[1:]):
+            break
+        source = source.node.inputs[0]
+    if not (isinstance(node.op, views.Stored) and isinstance(source.op, ops.Constant)):
+        return node
+    return Node(ops.Constant(evaluate(Graph((), node.inputs), [])[0]), (), node.origin)

@@ -1,0 +1,24 @@
+"""Guesses at sizes that are unknown until the run. They steer choices of speed, never results."""
+
+import math
+
+from chervil.ir import dims
+from chervil.ir.dims import Dim
+
+_TYPICAL = 32
+_LARGEST_BUCKET = 1 << 24
+
+
+def estimate(dim: Dim) -> int:
+    """The value at each bucket's capacity, and at a middling size for other symbols."""
+    guesses = {}
+    for symbol in dims.symbols_of(dim):
+        low, high = dims.bounds(symbol)
+        guesses[symbol] = int(high if high <= _LARGEST_BUCKET else max(low, _TYPICAL))
+    return dims.evaluate(dim, guesses)
+
+
+def capacity(dim: Dim) -> Dim:
+    """A fixed upper bound where every symbol has one, else `dim` itself."""
+    high = dims.bounds(dim)[1]
+    return dim if math.isinf(high) else int(high)

@@ -1,0 +1,128 @@
+"""Runs graphs as compiled kernels, with every buffer against a page that faults, and compares with the evaluator."""
+
+import ctypes
+import dataclasses
+import mmap
+from unittest import mock
+
+import numpy as np
+
+from chervil.devices.cpu import Cpu, executable, host
+from chervil.ir import build, dims, dtypes
+from chervil.ir.evaluate import evaluate
+from chervil.ir.graph import Graph
+from chervil.lower import lower, memory
+
+_libc = ctypes.CDLL(None)
+_libc.mprotect.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+
+
+def fenced(nbytes, side):
+    """Bytes that start right after (side 0) or end right before (side 1) a page that faults. They read as NaN."""
+    room = -(-nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+    block = np.frombuffer(mmap.mmap(-1, room + 2 * mmap.PAGESIZE), np.uint8)
+    block[:] = 0xFF
+    for offset in (0, mmap.PAGESIZE + room):
+        assert _libc.mprotect(block.ctypes.data + offset, mmap.PAGESIZE, 0) == 0
+    start = mmap.PAGESIZE + side * (room - nbytes)
+    return block[start : start + nbytes]
+
+
+def fenced_copy(array, side):
+    copy = fenced(array.nbytes, side).view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
+
+
+def cpu_for(isa=None):
+    """A target that the host cannot run keeps its tiles and lanes, in the instructions that the host has."""
+    native = host.host_target()
+    if isa is None:
+        return Cpu(native)
+    target = host.target_for(isa, native.triple, native.cpu)
+    return Cpu(target if isa in host.instruction_sets() else dataclasses.replace(target, features=native.features, isa=native.isa))
+
+
+def lower_apart(graph, target):
+    """Lower with each buffer in memory of its own, so that each can be fenced."""
+    take = memory.Buffers.take
+    with (
+        mock.patch.object(memory.Buffers, "take", lambda self, nbytes, in_arena: take(self, nbytes, False)),
+        mock.patch.object(memory.Buffers, "give_back"),
+    ):
+        return lower(graph, target)
+
+
+class Compiled:
+    def __init__(self, graph, isa=None):
+        self.graph, self.cpu = graph, cpu_for(isa)
+        self.lowered, self._apart = lower(graph, self.cpu.target), lower_apart(graph, self.cpu.target)
+        self._code = self.cpu.compile(self.lowered.kernels)
+        self.executable = self.cpu.load(self.lowered.plan, self._code)
+
+    @property
+    def labels(self):
+        return [launch.label for launch in self.lowered.plan.launches]
+
+    def run(self, inputs, threads=1):
+        return self.executable.run(inputs, threads)
+
+    def run_fenced(self, inputs, side, threads):
+        plan = self._apart.plan
+        plan = dataclasses.replace(plan, constants=tuple(fenced_copy(x, side) for x in plan.constants))
+
+        def empty(shape, dtype):
+            return fenced(int(np.prod(shape)) * dtype.itemsize, side).view(dtype).reshape(shape)
+
+        with (
+            mock.patch.object(executable, "_allocate", lambda nbytes: fenced(nbytes, side)),
+            mock.patch.object(executable, "np", mock.Mock(empty=empty)),
+        ):
+            return self.cpu.load(plan, self._code).run([fenced_copy(x, side) for x in inputs], threads)
+
+    def check(self, inputs, tolerance=2e-5):
+        expected = evaluate(self.graph, inputs)
+        for results in (self.run_fenced(inputs, 1, 1), self.run_fenced(inputs, 0, 3), self.run(inputs, 2)):
+            assert len(results) == len(expected)
+            for got, wanted in zip(results, expected):
+                assert_close(got, wanted, tolerance)
+
+
+def assert_close(got, wanted, tolerance=2e-5):
+    assert (got.dtype, got.shape) == (wanted.dtype, wanted.shape)
+    if not dtypes.is_float(wanted.dtype):
+        np.testing.assert_array_equal(got, wanted)
+        return
+    tolerance = max(tolerance, {"float16": 4e-3, "bfloat16": 3e-2}.get(wanted.dtype.name, 0))
+    got, wanted = got.astype(np.float64), wanted.astype(np.float64)
+    scale = np.abs(wanted[np.isfinite(wanted)]).max(initial=0)
+    np.testing.assert_allclose(got, wanted, rtol=tolerance, atol=tolerance * scale)
+
+
+def noise(shape, dtype=np.float32, seed=0):
+    rng = np.random.default_rng([seed, *shape])
+    if dtypes.is_float(np.dtype(dtype)):
+        return np.asarray(rng.standard_normal(shape)).astype(dtype)
+    return np.asarray(rng.integers(0 if np.dtype(dtype).kind in "ub" else -5, 2 if dtype is bool else 6, shape)).astype(dtype)
+
+
+def weights(*shape, dtype=np.float32):
+    return build.constant(noise(shape, dtype, seed=99))
+
+
+def graph_of(function, *shapes, dtype=np.float32):
+    inputs = tuple(build.parameter(f"x{n}", dtype, shape) for n, shape in enumerate(shapes))
+    outputs = function(*inputs)
+    return Graph(inputs, outputs if isinstance(outputs, tuple) else (outputs,))
+
+
+def inputs_for(graph, sizes=None):
+    shapes = ([dims.evaluate(size, sizes or {}) for size in x.shape] for x in graph.inputs)
+    return [noise(shape, x.dtype, seed) for seed, (x, shape) in enumerate(zip(graph.inputs, shapes))]
+
+
+def check(function, *shapes, dtype=np.float32, isa=None, sizes=({},), tolerance=2e-5):
+    compiled = Compiled(graph_of(function, *shapes, dtype=dtype), isa)
+    for each in sizes:
+        compiled.check(inputs_for(compiled.graph, each), tolerance)
+    return compiled
