@@ -48,6 +48,7 @@ def rule(pattern: Pattern) -> Callable[[Callable[..., Value | None]], Rule]:
 
     The function returns the replacement, or None when its guards do not hold.
     """
+    assert pattern.kinds(), "the outermost pattern must name an operator"
     return lambda function: Rule(
         function.__name__, pattern, function, frozenset(inspect.signature(function).parameters)
     )

@@ -24,9 +24,8 @@ from chervil.passes.patterns import (
 )
 
 x, q, keys, v, bias, dots, weights, guard, scaled = names("x q keys v bias dots weights guard scaled")
-axis, axes, count, share, epsilon, centred, factor, divisor = names(
-    "axis axes count share epsilon centred factor divisor"
-)
+axis, axes, count, share, epsilon, centred = names("axis axes count share epsilon centred")
+factor, divisor, key_factor, key_divisor = names("factor divisor key_factor key_divisor")
 
 
 def Product(a: Pattern, b: Pattern, c: Operand) -> Pattern:
@@ -106,7 +105,8 @@ def recognise_softmax(x: Value, axes: tuple[int, ...]) -> Value | None:
     return build.apply(composites.Softmax(axes[0]), x) if len(axes) == 1 else None
 
 
-_dots = Once(dots @ MatMul(q, keys))
+_keys = keys * Number(key_factor) | keys / Number(key_divisor) | keys
+_dots = Once(dots @ MatMul(q, _keys))
 _scores = Once(_dots * Number(factor) | _dots / Number(divisor)) | _dots
 _weights = weights @ Softmax(Once(_scores + bias) | _scores, axis)
 _guarded = guard @ Function("where", Function("not", Function("eq", weights, weights)), 0, Once(_weights, readers=2))
@@ -123,16 +123,20 @@ def recognise_attention(
     axis: int,
     factor: float = 1,
     divisor: float = 1,
+    key_factor: float = 1,
+    key_divisor: float = 1,
     bias: Value | None = None,
     guard: Value | None = None,
 ) -> Value | None:
     """softmax(q @ keys * scale + bias) @ v is `Attention`, with or without a guard that turns NaN weights to 0."""
-    if axis != weights.rank - 1 or weights.shape != dots.shape or not (_is_scale(factor) and _is_scale(divisor)):
+    if axis != weights.rank - 1 or weights.shape != dots.shape or keys.shape != dots.node.inputs[1].shape:
+        return None
+    if not all(map(_is_scale, (factor, divisor, key_factor, key_divisor))):
         return None
     if root.shape[:-2] != dots.shape[:-2]:
         return None  # Each set of weights serves several sets of values.
     operands = [build.broadcast(y, root.shape[:-2] + y.shape[-2:]) for y in (q, build.move_axis(keys, -1, -2), v)]
-    attention = composites.Attention(factor / divisor, nan_to_zero=guard is not None)
+    attention = composites.Attention(factor * key_factor / (divisor * key_divisor), nan_to_zero=guard is not None)
     return build.apply(attention, *operands, *([] if bias is None else [bias]))
 
 

@@ -1,0 +1,532 @@
+"""Each rule on text where it fires, with the text that must come out, and on near misses where it must not."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from chervil.passes import RULE_NAMES
+from graph_text import TARGET, canonical, graph_of, optimized
+
+FIRES, MISSES = [], []
+ARRAYS = [
+    np.broadcast_to(np.float32([[1], [2]]), (2, 20000)),
+    np.arange(40000).astype(np.int8).reshape(2, 20000),
+    np.linspace(-1, 1, 40000, dtype=np.float32).reshape(2, 20000),
+]
+
+
+def cases(name, parameters, fires, misses):
+    """`fires` maps a body to the optimised one. A body is as in `graph_of`."""
+    FIRES.extend((name, parameters, before, after) for before, after in fires.items())
+    MISSES.extend((name, parameters, body) for body in misses)
+
+
+X = "%x: f[n, 4]"
+XY = "%x: f[n, 4], %y: f[n, 4]"
+
+cases(
+    "fold_constants",
+    X,
+    {
+        "add(%x, mul(#2, #3))": "add(%x, #6)",
+        "transpose(f[1, 2]{1, 2}, perm=(1, 0))": "f[2, 1]{1, 2}",
+        "div(int64[2]{-7, 7}, int64[2]{2, 0})": "int64[2]{-3, 0}",
+        "iota(length=3)": "int64[3]{0, 1, 2}",
+    },
+    [
+        "broadcast(f[1]{1}, shape=(100000))",
+        "iota(length=100000)",
+        "pad(f[1]{1}, #0, pads=((0, 100000)))",
+        "cast(int8[2, 20000]@1, dtype=float32)",
+        "slice(f[9]{1, 2, 3, 4, 5, 6, 7, 8, 9}, starts=(min(n, 5)), steps=(1), shape=(2))",
+    ],
+)
+cases(
+    "fold_sizes",
+    X,
+    {"mul(sizes(elements=(n, 4), shape=(2)), int64[]{2})": "sizes(elements=(2*n, 8), shape=(2))"},
+    ["mul(cast(sizes(elements=(n), shape=()), dtype=int8), int8[]{100})"],
+)
+cases(
+    "expose_broadcast",
+    X,
+    {"f[2, 20000]@0": "broadcast(f[2, 1]{1, 2}, shape=(2, 20000))"},
+    ["f[2, 20000]@2"],
+)
+
+cases(
+    "drop_times_one",
+    "%x: f[1, 4]",
+    {"mul(#1, %x)": "%x", "div(%x, #1)": "%x", "mul(%x, f[2, 1]{1, 1})": "broadcast(%x, shape=(2, 4))"},
+    ["div(#1, %x)", "mul(%x, #0)", "mul(%x, f[1, 4]{1, 1, 2, 1})", "mul(%x, #1.0000001)"],
+)
+cases(
+    "drop_plus_zero",
+    X,
+    {"add(#0, %x)": "%x", "sub(%x, #0)": "%x"},
+    ["sub(#0, %x)", "add(%x, #1e-12)", "sub(%x, %x)"],
+)
+cases("drop_double_negation", X, {"neg(neg(%x))": "%x", "not(not(lt(%x, #0)))": "lt(%x, #0)"}, ["neg(abs(%x))"])
+cases(
+    "drop_neutral_logic",
+    "%b: bool[n], %i: int32[n]",
+    {"and(%b, bool[]{true})": "%b", "or(bool[]{false}, %b)": "%b"},
+    ["and(%i, int32[]{1})", "or(%b, bool[]{true})"],
+)
+cases(
+    "drop_open_bound",
+    X + ", %u: uint8[n]",
+    {"max(%x, #-inf)": "%x", "min(%u, uint8[]{255})": "%u"},
+    ["min(%x, #-inf)", "min(%x, #3.4028235e38)", "min(%u, uint8[]{254})"],
+)
+cases(
+    "merge_bounds",
+    X,
+    {"max(max(%x, #0), #-1)": "max(%x, #0)", "min(min(%x, #1), #0.5)": "min(%x, #0.5)"},
+    ["min(max(%x, #0), #-1)"],
+)
+cases(
+    "decide_where",
+    XY,
+    {"where(bool[]{true}, %x, %y)": "%x", "where(bool[]{false}, %x, %y)": "%y", "where(lt(%x, %y), %y, %y)": "%y"},
+    ["where(bool[1, 4]{true, false, true, true}, %x, %y)", "where(eq(%x, %x), %x, %y)"],
+)
+cases(
+    "expand_power",
+    X,
+    {
+        "pow(%x, #2)": "mul(%x, %x)",
+        "pow(%x, #3)": "mul(mul(%x, %x), %x)",
+        "pow(%x, #-1)": "div(#1, %x)",
+        "pow(%x, #0)": "broadcast(f[1, 1]{1}, shape=(n, 4))",
+    },
+    ["pow(%x, #2.5)", "pow(#2, %x)", "pow(%x, #-2)"],
+)
+cases(
+    "expand_half_power",
+    X,
+    {
+        "pow(%x, #0.5)": "where(eq(%x, #-inf), #inf, abs(sqrt(%x)))",
+        "pow(%x, #-0.5)": "div(#1, where(eq(%x, #-inf), #inf, abs(sqrt(%x))))",
+    },
+    ["pow(%x, #1.5)"],
+)
+cases(
+    "multiply_by_exact_reciprocal",
+    X + ", %i: int32[n]",
+    {"div(%x, #-8)": "mul(%x, #-0.125)"},
+    ["floor(div(%x, #3))", "div(%i, int32[]{4})", "div(%x, #0)", "div(%x, #1.4e-45)"],
+)
+cases("drop_cast", X, {"cast(%x, dtype=float32)": "%x"}, ["cast(%x, dtype=float16)"])
+cases(
+    "merge_casts",
+    X + ", %i: int32[n, 30], %l: int64[n, 30]",
+    {
+        "cast(cast(%x, dtype=float64), dtype=float32)": "%x",
+        "cast(cast(%i, dtype=int64), dtype=uint8)": "cast(%i, dtype=uint8)",
+    },
+    [
+        "cast(cast(%x, dtype=float16), dtype=float32)",
+        "cast(cast(%x, dtype=int64), dtype=bool)",
+        "cast(cast(%i, dtype=float64), dtype=int8)",
+        "cast(cast(%i, dtype=uint64), dtype=float32)",
+        "cast(cast(%l, dtype=float64), dtype=int64)",
+    ],
+)
+cases(
+    "drop_reduction",
+    "%x: f[n, 1]",
+    {'reduce(%x, function="max", axes=(1))': "%x"},
+    ['reduce(%x, function="max", axes=(0))'],
+)
+
+ROW = "%x: f[1, 4], %y: f[n, 4]"
+WIDE = "broadcast(%x, shape=(n, 4))"
+cases(
+    "merge_broadcasts",
+    "%x: f[1, 1], %y: f[n]",
+    {"broadcast(broadcast(%x, shape=(1, 4)), shape=(n, 4))": WIDE},
+    ["broadcast(concat(broadcast(%x, shape=(1, 2)), %x, axis=1), shape=(n, 3))"],
+)
+cases(
+    "sink_broadcast",
+    ROW,
+    {f"exp({WIDE})": "broadcast(exp(%x), shape=(n, 4))", f"add({WIDE}, %y)": "add(%x, %y)"},
+    ["exp(broadcast(%y, shape=(3, 4)))", f'reduce({WIDE}, function="add", axes=(0))'],
+)
+cases(
+    "shrink_uniform_operand",
+    X,
+    {"add(%x, f[1, 4]{2, 2, 2, 2})": "add(%x, #2)"},
+    ["add(%x, f[1, 4]{2, 3, 2, 2})", "div(%x, f[1, 4]{0, -0.0, 0, 0})"],
+)
+cases(
+    "transpose_before_broadcast",
+    ROW,
+    {f"transpose({WIDE}, perm=(1, 0))": "broadcast(reshape(%x, shape=(4, 1)), shape=(4, n))"},
+    ["transpose(%y, perm=(1, 0))"],
+)
+cases(
+    "reshape_before_broadcast",
+    ROW,
+    {f"reshape({WIDE}, shape=(n, 1, 4))": "broadcast(reshape(%x, shape=(1, 1, 4)), shape=(n, 1, 4))"},
+    [f"reshape({WIDE}, shape=(4, n))"],
+)
+cases(
+    "slice_before_broadcast",
+    ROW,
+    {
+        f"slice({WIDE}, starts=(0, 1), steps=(1, 2), shape=(n, 2))": (
+            "broadcast(slice(%x, starts=(0, 1), steps=(1, 2), shape=(1, 2)), shape=(n, 2))"
+        )
+    },
+    ["slice(broadcast(%y, shape=(3, 4)), starts=(1, 0), steps=(1, 1), shape=(2, 4))"],
+)
+
+CUBE = "%x: f[n, 4, 6]"
+cases(
+    "drop_same_shape",
+    X,
+    {"reshape(%x, shape=(n, 4))": "%x", "pad(%x, #7, pads=((0, 0), (0, 0)))": "%x"},
+    ["reshape(%x, shape=(4, n))", "pad(%x, #0, pads=((0, 0), (0, 1)))"],
+)
+cases(
+    "merge_reshapes",
+    X,
+    {"reshape(reshape(%x, shape=(4*n)), shape=(2, 2*n))": "reshape(%x, shape=(2, 2*n))"},
+    ["reshape(transpose(reshape(%x, shape=(2, 2*n)), perm=(1, 0)), shape=(4*n))"],
+)
+cases(
+    "merge_transposes",
+    CUBE,
+    {"transpose(transpose(%x, perm=(1, 2, 0)), perm=(0, 2, 1))": "transpose(%x, perm=(1, 0, 2))"},
+    ["transpose(softmax(transpose(%x, perm=(1, 2, 0)), axis=0), perm=(0, 2, 1))"],
+)
+cases(
+    "transpose_as_reshape",
+    "%x: f[n, 1, 4]",
+    {"transpose(%x, perm=(1, 0, 2))": "reshape(%x, shape=(1, n, 4))", "transpose(%x, perm=(0, 1, 2))": "%x"},
+    ["transpose(%x, perm=(2, 1, 0))"],
+)
+cases(
+    "reshape_before_transpose",
+    CUBE,
+    {
+        "reshape(transpose(%x, perm=(2, 0, 1)), shape=(2, 3, 4*n))": (
+            "transpose(reshape(%x, shape=(4*n, 2, 3)), perm=(1, 2, 0))"
+        )
+    },
+    ["reshape(transpose(%x, perm=(2, 0, 1)), shape=(6*n, 4))"],
+)
+cases(
+    "merge_transposes_across_reshape",
+    "%x: f[n, 5, 2, 3]",
+    {
+        "%k = transpose(reshape(transpose(%x, perm=(0, 2, 1, 3)), shape=(2*n, 5, 3)), perm=(0, 2, 1))\n"
+        "reshape(%k, shape=(n, 2, 3, 5))": "transpose(%x, perm=(0, 2, 3, 1))"
+    },
+    ["transpose(reshape(transpose(%x, perm=(0, 2, 1, 3)), shape=(n, 5, 6)), perm=(0, 2, 1))"],
+)
+
+cases(
+    "drop_whole_slice",
+    X,
+    {"slice(%x, starts=(0, 0), steps=(1, 1), shape=(n, 4))": "%x"},
+    ["slice(%x, starts=(0, 3), steps=(1, -1), shape=(n, 4))"],
+)
+cases(
+    "merge_slices",
+    "%x: f[9]",
+    {
+        "slice(slice(%x, starts=(8), steps=(-2), shape=(5)), starts=(1), steps=(2), shape=(2))": (
+            "slice(%x, starts=(6), steps=(-4), shape=(2))"
+        )
+    },
+    [
+        "slice(reshape(slice(%x, starts=(1), steps=(1), shape=(6)), shape=(2, 3)), starts=(0, 1), steps=(1, 1), "
+        "shape=(2, 2))"
+    ],
+)
+cases(
+    "slice_before_transpose",
+    CUBE,
+    {
+        "slice(transpose(%x, perm=(1, 2, 0)), starts=(1, 0, 0), steps=(1, 2, 1), shape=(2, 3, n))": (
+            "transpose(slice(%x, starts=(0, 1, 0), steps=(1, 1, 2), shape=(n, 2, 3)), perm=(1, 2, 0))"
+        )
+    },
+    ["transpose(slice(%x, starts=(0, 1, 0), steps=(1, 1, 2), shape=(n, 2, 3)), perm=(1, 2, 0))"],
+)
+cases(
+    "slice_of_one_part",
+    XY,
+    {"slice(concat(%x, %y, axis=0), starts=(n, 0), steps=(1, 1), shape=(n, 4))": "%y"},
+    ["slice(concat(%x, %y, axis=1), starts=(0, 1), steps=(1, 1), shape=(n, 4))"],
+)
+cases(
+    "drop_empty_parts",
+    "%x: f[n], %e: f[0]",
+    {"concat(%e, %x, axis=0)": "%x", "concat(%x, %e, %x, axis=0)": "concat(%x, %x, axis=0)"},
+    ["concat(%x, f[1]{0}, axis=0)"],
+)
+cases(
+    "gather_as_slice",
+    X,
+    {
+        "gather(%x, int64[]{-1}, axis=1)": "reshape(slice(%x, starts=(0, 3), steps=(1, 1), shape=(n, 1)), shape=(n))",
+        "gather(%x, int32[2]{3, 1}, axis=1)": "slice(%x, starts=(0, 3), steps=(1, -2), shape=(n, 2))",
+        "gather(%x, iota(length=n), axis=0)": "%x",
+        "gather(%x, slice(int64[1, 4]{0, 1, 2, 3}, starts=(0, 0), steps=(1, 1), shape=(1, min(n, 4))), axis=1)": (
+            "reshape(slice(%x, starts=(0, 0), steps=(1, 1), shape=(n, min(n, 4))), shape=(n, 1, min(n, 4)))"
+        ),
+    },
+    [
+        "gather(%x, int64[3]{0, 1, 3}, axis=1)",
+        "gather(%x, int64[2]{-1, 0}, axis=1)",
+        "gather(%x, int64[2]{1, 1}, axis=1)",
+        "gather(%x, int64[]{0}, axis=0)",
+        "gather(%x, iota(length=n), int64[]{1}, axis=0)",
+    ],
+)
+
+
+def conv(x, w="f[2, 1, 2]{1, 2, 3, 4}", pads="(0, 0)", more=""):
+    return f"conv({x}, {w}, window=window(strides=(1), dilations=(1), pads=({pads})){more})"
+
+
+SIGNAL = "%x: f[n, 1, 5]"
+cases(
+    "pad_in_convolution",
+    SIGNAL,
+    {conv("pad(%x, #0, pads=((0, 0), (0, 0), (1, 2)))", pads="(1, 0)"): conv("%x", pads="(2, 2)")},
+    [
+        conv("pad(%x, #2.5, pads=((0, 0), (0, 0), (1, 2)))"),
+        conv("pad(%x, #0, pads=((1, 0), (0, 0), (1, 2)))"),
+        'pool(pad(%x, #0, pads=((0, 0), (0, 0), (1, 1))), function="max", taps=(1, 1, 2), '
+        "window=window(strides=(1, 1, 1), dilations=(1, 1, 1), pads=((0, 0), (0, 0), (0, 0))))",
+    ],
+)
+cases(
+    "channels_last",
+    "%x: f[n, 2, 2]",
+    {
+        conv("%x", "f[2, 2, 1]{1, 2, 3, 4}"): "transpose({}, perm=(0, 2, 1))".format(
+            conv("transpose(%x, perm=(0, 2, 1))", "f[2, 2, 1]{1, 2, 3, 4}", more=", channels_last=true")
+        )
+    },
+    [conv("%x", "f[2, 2, 1]{1, 2, 3, 4}", more=", channels_last=true")],
+)
+
+PAIRS = "%x: f[n, 2]"
+PRODUCT = "matmul(%x, f[2, 2]{1, 2, 3, 4})"
+BIASED = f"add({PRODUCT}, f[1, 2]{{1, 3}})"
+cases(
+    "scale_weights",
+    PAIRS + ", %s: f[n, 1, 5], %w: f[2, 2]",
+    {
+        f"mul({PRODUCT}, f[1, 2]{{2, -1}})": "matmul(%x, f[2, 2]{2, -2, 6, -4})",
+        f"mul(f[1, 2, 1]{{2, -1}}, {conv('%s')})": conv("%s", "f[2, 1, 2]{2, 4, -3, -4}"),
+    },
+    [
+        f"mul({conv('%s')}, f[1, 1, 4]{{1, 2, 3, 4}})",
+        f"mul({PRODUCT}, #inf)",
+        f"%p = {PRODUCT}\n%p, mul(%p, #2)",
+        "mul(matmul(%x, %w), #2)",
+        "mul(matmul(%x, f[2, 1]{1, 2}), f[1, 2]{2, 3})",
+        "%w2 = constant(array=f[2, 20000]@2)\nmul(matmul(%x, %w2), #2), %w2",
+        "mul(matmul(cast(%x, dtype=float16), float16[2, 1]{1, 2}), float16[]{3})",
+    ],
+)
+cases(
+    "scale_before_bias",
+    PAIRS,
+    {f"mul({BIASED}, #2)": "add(matmul(%x, f[2, 2]{2, 4, 6, 8}), f[1, 2]{2, 6})"},
+    [f"mul(max({BIASED}, #0), #-2)", f"mul(add({PRODUCT}, f[1, 2]{{-inf, 1}}), #0)"],
+)
+cases(
+    "merge_biases",
+    PAIRS,
+    {f"add({BIASED}, #2)": f"add({PRODUCT}, f[1, 2]{{3, 5}})"},
+    [f"%b = {BIASED}\n%b, add(%b, #2)", "add(add(%x, #1e10), #-1e10)"],
+)
+cases(
+    "subtract_as_bias",
+    PAIRS,
+    {f"sub({BIASED}, #2)": f"add({PRODUCT}, f[1, 2]{{-1, 1}})"},
+    [f"sub(#2, {BIASED})"],
+)
+cases(
+    "divide_as_scale",
+    PAIRS,
+    {f"div({BIASED}, f[1, 2]{{2, 4}})": "add(matmul(%x, f[2, 2]{0.5, 0.5, 1.5, 1}), f[1, 2]{0.5, 0.75})"},
+    [f"div({BIASED}, f[1, 2]{{0, 4}})", f"div(#3, {BIASED})"],
+)
+cases(
+    "merge_parallel_matmuls",
+    PAIRS + ", %w: f[2, 2]",
+    {
+        f"{BIASED}, matmul(%x, f[2, 1]{{5, 6}})": (
+            "%all = add(matmul(%x, f[2, 3]{1, 2, 5, 3, 4, 6}), f[1, 3]{1, 3, -0.0})\n"
+            "slice(%all, starts=(0, 0), steps=(1, 1), shape=(n, 2)), "
+            "slice(%all, starts=(0, 2), steps=(1, 1), shape=(n, 1))"
+        )
+    },
+    [
+        f"{PRODUCT}, matmul(%x, %w)",
+        f"{PRODUCT}, matmul(neg(%x), f[2, 1]{{5, 6}})",
+        f"mul(sigmoid({PRODUCT}), matmul(%x, f[2, 2]{{5, 6, 7, 8}}))",
+    ],
+)
+
+
+def gate(divisor="1.4142135"):
+    return f"add(erf(div(%x, #{divisor})), #1)"
+
+
+cases(
+    "recognise_gelu",
+    XY,
+    dict.fromkeys(
+        [
+            f"mul(mul(%x, {gate()}), #0.5)",
+            f"mul(%x, mul(#0.5, {gate()}))",
+            "mul(mul(%x, #0.5), add(#1, erf(mul(#0.70710677, %x))))",
+        ],
+        "gelu(%x)",
+    ),
+    [f"mul(mul(%x, {gate('1.414')}), #0.5)", f"mul(mul(%x, {gate()}), #0.55)", f"mul(mul(%y, {gate()}), #0.5)"],
+)
+
+
+def tanh_form(cubic):
+    return f"mul(mul(#0.5, %x), add(#1, tanh(mul(#0.7978846, add(%x, {cubic})))))"
+
+
+cases(
+    "recognise_gelu_tanh",
+    XY,
+    dict.fromkeys(
+        [
+            tanh_form("mul(#0.044715, pow(%x, #3))"),
+            tanh_form("mul(mul(mul(#0.044715, %x), %x), %x)"),
+            "mul(mul(#0.5, %x), add(#1, tanh(mul(mul(%x, #0.7978846), add(#1, mul(mul(#0.044715, %x), %x))))))",
+        ],
+        "gelu_tanh(%x)",
+    ),
+    [tanh_form("mul(#0.044715, pow(%x, #2))"), tanh_form("mul(#0.045, pow(%x, #3))")],
+)
+
+
+def mean(x, axis=1, count="#4", function="add"):
+    return f'div(reduce({x}, function="{function}", axes=({axis})), {count})'
+
+
+def rms(x, power=2, **how):
+    return f"div({x}, sqrt(add({mean(f'pow({x}, #{power})', **how)}, #0.25)))"
+
+
+RMS = "normalize(%x, axis=1, epsilon=0.25, centred=false)"
+cases(
+    "recognise_rms_norm",
+    X,
+    {
+        rms("%x"): RMS,
+        f"mul(%x, div(#1, sqrt(add({mean('mul(%x, %x)')}, #0.25))))": RMS,
+        'mul(%x, pow(add(#0.25, mul(reduce(mul(%x, %x), function="add", axes=(1)), #0.25)), #-0.5))': RMS,
+        rms("%x", axis=0, count="cast(sizes(elements=(n), shape=()), dtype=float32)"): RMS.replace("=1", "=0"),
+    },
+    [rms("%x", power=4), rms("%x", count="#3"), rms("%x", function="max"), rms("%x", axis=0)],
+)
+cases(
+    "recognise_layer_norm",
+    "%x: f[4, 4]",
+    {rms(f"sub(%x, {mean('%x')})"): "normalize(%x, axis=1, epsilon=0.25)"},
+    [
+        rms(f"sub(%x, {mean('%x', axis=0)})"),
+        rms(f"sub(%x, reshape({mean('%x')}, shape=(1, 4)))"),
+        rms(f"sub(%x, {mean('%x', count='#3')})"),
+    ],
+)
+
+
+def softmax(shifted, axis=1):
+    return f'%e = exp({shifted})\ndiv(%e, reduce(%e, function="add", axes=({axis})))'
+
+
+cases(
+    "recognise_softmax",
+    X,
+    {softmax('sub(%x, reduce(%x, function="max", axes=(1)))'): "softmax(%x, axis=1)"},
+    [
+        softmax("%x"),
+        softmax('sub(%x, reduce(%x, function="min", axes=(1)))'),
+        softmax('sub(%x, reduce(%x, function="max", axes=(0)))'),
+    ],
+)
+
+QKV = "%q: f[2, n, 4], %k: f[2, m, 4], %v: f[2, m, 3], %b: f[1, n, m], %one: f[1, m, 4]"
+KEYS = "transpose(%k, perm=(0, 2, 1))"
+DOTS = f"matmul(%q, {KEYS})"
+WEIGHTS = f"%w = softmax(add(%b, div({DOTS}, #4)), axis=2)\n"
+cases(
+    "recognise_attention",
+    QKV,
+    {
+        f"matmul(softmax({DOTS}, axis=2), %v)": "attention(%q, %k, %v, scale=1.0)",
+        WEIGHTS + "matmul(%w, %v)": "attention(%q, %k, %v, %b, scale=0.25)",
+        WEIGHTS + "matmul(where(not(eq(%w, %w)), #0, %w), %v)": (
+            "attention(%q, %k, %v, %b, scale=0.25, nan_to_zero=true)"
+        ),
+        "matmul(softmax(matmul(%q, transpose(%one, perm=(0, 2, 1))), axis=2), %v)": (
+            "attention(%q, broadcast(%one, shape=(2, m, 4)), %v, scale=1.0)"
+        ),
+    },
+    [
+        f"matmul(softmax({DOTS}, axis=1), %v)",
+        f"matmul(softmax(mul({DOTS}, #0), axis=2), %v)",
+        f"matmul(softmax(mul({DOTS}, %b), axis=2), %v)",
+        WEIGHTS + "matmul(%w, %v), %w",
+        WEIGHTS + "matmul(where(not(eq(%w, %w)), #1, %w), %v)",
+    ],
+)
+cases(
+    "scale_in_attention",
+    QKV,
+    {
+        f"matmul(softmax(matmul(mul(%q, #0.5), mul({KEYS}, #0.5)), axis=2), %v)": "attention(%q, %k, %v, scale=0.25)",
+        "attention(%q, div(%k, #4), %v, %b, scale=2.0)": "attention(%q, %k, %v, %b, scale=0.5)",
+    },
+    ["attention(%q, %k, mul(%v, #2), scale=1.0)", "attention(mul(%q, f[1, 1, 4]{1, 2, 3, 4}), %k, %v, scale=1.0)"],
+)
+
+
+def run(name, parameters, body):
+    return optimized(graph_of(parameters, body, ARRAYS), TARGET if name == "channels_last" else None)
+
+
+@pytest.mark.parametrize(("name", "parameters", "before", "after"), FIRES, ids=[case[0] for case in FIRES])
+def test_rule_fires(name, parameters, before, after):
+    result, fired = run(name, parameters, before)
+    assert name in fired
+    assert canonical(result) == canonical(graph_of(parameters, after, ARRAYS))
+
+
+@pytest.mark.parametrize(("name", "parameters", "body"), MISSES, ids=[case[0] for case in MISSES])
+def test_near_miss(name, parameters, body):
+    assert name not in run(name, parameters, body)[1]
+
+
+@pytest.mark.parametrize(("name", "parameters", "before", "after"), FIRES, ids=[case[0] for case in FIRES])
+def test_skipped_rule_does_not_fire(name, parameters, before, after):
+    assert name not in optimized(graph_of(parameters, before, ARRAYS), skip=[name])[1]
+
+
+def test_every_rule_has_both_kinds_of_case():
+    assert {case[0] for case in FIRES} == {case[0] for case in MISSES} == set(RULE_NAMES)
+
+
+def test_every_rule_is_documented():
+    manual = (Path(__file__).parents[2] / "docs" / "rules.md").read_text()
+    assert sorted(re.findall(r"^\| `(\w+)` \|", manual, re.MULTILINE)) == sorted(RULE_NAMES)
