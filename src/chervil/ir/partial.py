@@ -104,7 +104,7 @@ class Folder:
         self._elements: dict[Value, Array] = {}
 
     def static(self, value: Value) -> Array | None:
-        if not self._depends_on_nothing(value):
+        if not self.is_static(value):
             return None
         for x in _pending(value, _NodesOf(self._arrays), lambda x: x.node.inputs):
             self._arrays[x.node] = _evaluated(x.node, [self._arrays[operand.node] for operand in x.node.inputs])
@@ -126,7 +126,7 @@ class Folder:
             self._elements[x] = found
         return self._elements[value]
 
-    def _depends_on_nothing(self, value: Value) -> bool:
+    def is_static(self, value: Value) -> bool:
         for x in _pending(value, _NodesOf(self._is_static), lambda x: x.node.inputs):
             shapes_known = not x.node.checks and not dims.symbols_of(*x.shape)
             closed = shapes_known and not x.op.is_effect and not isinstance(x.op, ops.Input)
@@ -136,7 +136,7 @@ class Folder:
 
     def _operands(self, x: Value) -> Sequence[Value]:
         followed = not x.op.is_effect and not x.node.checks and all(_is_small(a.type) for a in x.node.inputs)
-        return x.node.inputs if followed and not self._depends_on_nothing(x) else ()
+        return x.node.inputs if followed and not self.is_static(x) else ()
 
     def _fold(self, x: Value) -> Array:
         shape = [dims.evaluate(size, {}) for size in x.shape]

@@ -1,0 +1,153 @@
+"""Walks the nodes of graphs and functions, and calls their converters."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import onnx
+
+from chervil.errors import ModelError, UnsupportedError
+from chervil.formats.onnx import limits, registry
+from chervil.formats.onnx.definitions import Attribute, Foreign, FunctionDef, FunctionKey, GraphDef, NodeDef, blaming
+from chervil.formats.onnx.operators.common import widen
+from chervil.formats.onnx.parse import Parser
+from chervil.formats.onnx.region import Region
+from chervil.ir import build, dtypes
+from chervil.ir.graph import TypeMismatch, Value, originating
+
+
+@dataclass
+class Scope:
+    """The names of one graph. A subgraph also sees those of its parent; a function does not."""
+
+    graph: GraphDef
+    region: Region
+    functions: Mapping[FunctionKey, FunctionDef]
+    opsets: Mapping[str, int]
+    values: dict[str, Value | None]
+    parent: Scope | None = None
+    arguments: Mapping[str, Attribute] = field(default_factory=dict)  # the attributes of the calling node
+    caller: str = ""
+    is_standard: bool = False  # inside a function body from the standard, whose nodes the user never saw
+
+    def run(self, nodes: Sequence[NodeDef], outputs: Sequence[str]) -> list[Value]:
+        for node in nodes:
+            origin = self.caller if self.is_standard else f"{self.caller}/{node.name}" if self.caller else node.name
+            with nullcontext() if self.is_standard else blaming(node), originating(origin):
+                results = self._convert(node, origin)
+                for result in results:
+                    limits.check_shape(result.shape)
+                if any(node.outputs[len(results) :]):
+                    raise ModelError(f"it lists {len(node.outputs)} outputs, but gives {len(results)}")
+            self.values.update(zip(node.outputs, results))
+        found = [value for value in map(self._lookup, outputs) if value]
+        if len(found) < len(outputs):
+            raise ModelError(f"one of the outputs {list(outputs)} has no value")
+        return found
+
+    def _lookup(self, name: str) -> Value | None:
+        if not name or name in self.values:
+            return self.values[name] if name else None
+        if name in self.graph.initializers:
+            if isinstance(tensor := self.graph.initializers[name], Foreign):
+                raise UnsupportedError(f"initializer {name!r}: {tensor.what} is not supported")
+            value: Value | None = build.constant(tensor)
+        elif self.parent is None:
+            raise ModelError(f"nothing defines {name!r}")
+        elif (value := self.parent._lookup(name)) and self.parent.region is not self.region:
+            value = self.region.capture(value)
+        self.values[name] = value
+        return value
+
+    def _convert(self, node: NodeDef, origin: str) -> Sequence[Value]:
+        operands = list(map(self._lookup, node.inputs))
+        while operands and operands[-1] is None:
+            operands.pop()
+        resolved = {name: self.arguments.get(a.reference) if a.reference else a for name, a in node.attributes.items()}
+        attributes = {name: attribute for name, attribute in resolved.items() if attribute}
+        if node.key in self.functions:
+            return self._call(self.functions[node.key], operands, attributes, origin, is_standard=False)
+        version = registry.find(node.key[1], self.opsets[""])
+        if isinstance(version, str):
+            raise UnsupportedError(f"operator {version} is not supported")
+        version.check_ports(operands, len(node.outputs))
+        attributes = version.checked_attributes(attributes)
+        if version.operator.convert is None:
+            body = _standard_body(version, self.opsets[""], node, operands, attributes)
+            return self._call(body, operands, attributes, origin, is_standard=True)
+        call = registry.Call(
+            node.key[1], version.schema.since_version, attributes, node.outputs, self.region, self._inline
+        )
+        first = operands[0] if version.operator.widened else None
+        try:
+            with np.errstate(all="ignore"):
+                found = version.operator.convert(call, *(widen(x) if x and first else x for x in operands))
+        except (ArithmeticError, IndexError, ValueError) as error:
+            # Converters do not spell out every rank and length that they rely on.
+            types = ", ".join(str(x.type) for x in operands if x)
+            raise TypeMismatch(f"its attributes do not fit its inputs {types} ({error})") from error
+        results = [found] if isinstance(found, Value) else found
+        return [build.cast(x, first.dtype) if first and dtypes.is_float(x.dtype) else x for x in results]
+
+    def _inline(self, graph: GraphDef, region: Region, inputs: Sequence[Value]) -> list[Value]:
+        names = [name for i, name in enumerate(graph.inputs) if i < len(inputs) or name not in graph.initializers]
+        if len(names) != len(inputs):
+            raise ModelError(f"its subgraph has {len(names)} inputs, but is given {len(inputs)}")
+        scope = replace(self, graph=graph, region=region, values=dict(zip(names, inputs)), parent=self)
+        return scope.run(graph.schedule.nodes, graph.outputs)
+
+    def _call(
+        self,
+        function: FunctionDef,
+        operands: Sequence[Value | None],
+        attributes: Mapping[str, Attribute],
+        origin: str,
+        is_standard: bool,
+    ) -> list[Value]:
+        body, arguments = function.body, {**function.defaults, **attributes}
+        if len(operands) > len(body.inputs):
+            raise ModelError(f"the function has {len(body.inputs)} inputs, but is given {len(operands)}")
+        values = dict.fromkeys(body.inputs) | dict(zip(body.inputs, operands))
+        functions = {} if is_standard else self.functions
+        scope = Scope(body, self.region, functions, function.opsets, values, None, arguments, origin, is_standard)
+        defined = [name for name in body.outputs if name in body.producers]
+        return scope.run(body.schedule.nodes, defined)
+
+
+def _standard_body(
+    version: registry.Version,
+    opset: int,
+    node: NodeDef,
+    operands: Sequence[Value | None],
+    attributes: Mapping[str, Attribute],
+) -> FunctionDef:
+    schema: object = version.schema  # its methods for function bodies have no type stubs
+    contextual = version.schema.has_context_dependent_function  # type: ignore[attr-defined,unused-ignore]
+    prefix = "context_dependent_function" if contextual else "function"
+    offered = getattr(schema, f"{prefix}_opset_versions")
+    chosen = max((number for number in offered if number <= opset), default=min(offered))
+    context: tuple[object, ...] = ()
+    if contextual:
+        proto = onnx.helper.make_node(node.key[1], ["x" if x else "" for x in operands], node.outputs)
+        for name, attribute in attributes.items():
+            kind = onnx.AttributeProto.AttributeType.Value(attribute.kind)
+            proto.attribute.append(onnx.helper.make_attribute(name, attribute.value, attr_type=kind))
+        context = proto.SerializeToString(), [_type_proto(x).SerializeToString() for x in operands]
+    try:
+        serialised = getattr(schema, f"get_{prefix}_with_opset_version")(chosen, *context)
+    except (RuntimeError, ValueError, onnx.shape_inference.InferenceError) as error:
+        raise TypeMismatch(f"the standard does not define it for these inputs and attributes ({error})") from error
+    body = Parser().function(onnx.FunctionProto.FromString(serialised), {"": chosen})
+    if not body.body.nodes:
+        raise TypeMismatch("the standard does not define it for these inputs and attributes")
+    return body
+
+
+def _type_proto(x: Value | None) -> onnx.TypeProto:
+    if x is None:
+        return onnx.TypeProto()
+    shape = [size if isinstance(size, int) else None for size in x.shape]
+    return onnx.helper.make_tensor_type_proto(onnx.helper.np_dtype_to_tensor_dtype(x.dtype), shape)

@@ -1,0 +1,87 @@
+"""Builds branches and loops from functions that fill their regions."""
+
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+import numpy as np
+
+from chervil.errors import UnsupportedError
+from chervil.formats.onnx.region import Region
+from chervil.ir import build, control, dims, ops
+from chervil.ir.dims import Dim, Symbol
+from chervil.ir.dtypes import BOOL, INT64
+from chervil.ir.graph import TensorType, Value
+
+# Each maps the inner region and the carried values to results. A loop's are (condition, *carried, *stacked).
+Body: TypeAlias = Callable[[Region, list[Value]], Sequence[Value]]
+
+
+def branch(region: Region, condition: Value, arms: Sequence[tuple[Region, Sequence[Value]]]) -> list[Value]:
+    """The arms' results have the same element types and ranks."""
+    free: list[Symbol] = []
+
+    def joined(a: Dim, b: Dim) -> Dim:
+        if a == b:
+            return a
+        free.append(region.fresh("size"))
+        region.sources.read[free[-1]] = condition
+        return free[-1]
+
+    results = tuple(TensorType(a.dtype, tuple(map(joined, a.shape, b.shape))) for a, b in zip(arms[0][1], arms[1][1]))
+    outer = list(dict.fromkeys(x for inner, _ in arms for x in inner.captured))
+    then_graph, else_graph = (
+        inner.graph([inner.captured.get(x) or build.parameter("unused", x.dtype, x.shape) for x in outer], values)
+        for inner, values in arms
+    )
+    return region.effect(control.If(then_graph, else_graph, results, tuple(free)), condition, *outer)
+
+
+def loop(region: Region, condition: Value, initial: Sequence[Value], body: Body) -> list[Value]:
+    """The last carried values, then the stacked ones. Carried sizes stay as they are until the body changes them."""
+    shapes, free = [list(x.shape) for x in initial], list[Symbol]()
+    while True:
+        inner, known = Region(region), len(free)
+        carried = [build.parameter(f"carried{i}", x.dtype, shapes[i]) for i, x in enumerate(initial)]
+        going, *results = body(inner, carried)
+        for shape, old, new in zip(shapes, carried, results):
+            ops.expect(old.dtype == new.dtype, f"a carried value changes from {old.type} to {new.type}")
+            if old.rank != new.rank:
+                raise UnsupportedError(f"a carried value changes its rank, from {old.type} to {new.type}")
+            for axis, size in enumerate(shape):
+                if size != new.shape[axis] and size not in free:
+                    free.append(region.fresh("size"))
+                    shape[axis] = free[-1]
+        if len(free) == known:
+            break
+
+    # Where only the body knows the sizes of a stacked value, the stack is carried and grows by concatenation.
+    hidden = {*free, *(symbol for node in inner.effects for symbol in node.op.binds)}
+    count, starts = len(initial), list(initial)
+    grown = [i for i in range(count, len(results)) if dims.symbols_of(*results[i].shape) & hidden]
+    for i in grown:
+        row = build.reshape(results[i], (1, *results[i].shape))
+        shape = [region.fresh("size") if not j or dims.symbols_of(n) & hidden else n for j, n in enumerate(row.shape)]
+        added = [new for new, old in zip(shape, row.shape) if isinstance(new, Symbol) and new != old]
+        free += added
+        starts.append(build.broadcast(build.constant(0, row.dtype), [0 if n in added else n for n in shape]))
+        carried.append(build.parameter(f"stack{i}", row.dtype, shape))
+        for old, new in zip(shape[1:], row.shape[1:]):
+            inner.require(old * shape[0], "equals", new * shape[0], "the sizes of a loop's stacked values")
+        results[i] = build.concat([build.reshape(carried[-1], (shape[0], *row.shape[1:])), row], 0)
+    order = sorted(range(len(results)), key=lambda i: i >= count and i not in grown)
+    graph = inner.graph([*carried, *inner.captured.values()], [going, *(results[i] for i in order)])
+    op = control.Loop(graph, len(carried), region.fresh("trips"), tuple(free))
+    outputs = region.effect(op, condition, *starts, *inner.captured)
+    return [outputs[order.index(i)] for i in range(len(results))]
+
+
+def scan(region: Region, length: Dim, initial: Sequence[Value], body: Body) -> list[Value]:
+    """Runs `length` passes. The body gets (pass number, *carried) and gives (*carried, *stacked)."""
+
+    def counted(inner: Region, carried: list[Value]) -> list[Value]:
+        following = build.add(carried[0], 1)
+        return [build.less(following, length), following, *body(inner, carried)]
+
+    going = build.less(build.sizes([0], ()), length) if dims.symbols_of(length) else build.constant(length != 0, BOOL)
+    results = loop(region, going, [build.constant(np.zeros((), INT64)), *initial], counted)[1:]
+    return results[: len(initial)] + [build.reshape(x, (length, *x.shape[1:])) for x in results[len(initial) :]]

@@ -1,0 +1,117 @@
+"""An ONNX file as a `Model`."""
+
+import difflib
+from collections.abc import Callable, Sequence
+from functools import cache
+
+import numpy as np
+import onnx
+
+from chervil.errors import InputError, ModelError, UnsupportedError
+from chervil.formats.model import Signature, TensorInfo
+from chervil.formats.onnx import limits, operators, parse
+from chervil.formats.onnx.convert import Scope
+from chervil.formats.onnx.definitions import Foreign, FunctionDef, Schedule, blaming
+from chervil.formats.onnx.region import Region
+from chervil.formats.onnx.survey import Survey
+from chervil.ir import build, dims
+from chervil.ir.dtypes import DType
+from chervil.ir.graph import Graph, Value
+
+__all__ = ["OnnxModel", "operators"]  # importing `operators` fills the registry
+
+
+class OnnxModel:
+    def __init__(self, data: memoryview, open_external: Callable[[str], memoryview], label: str) -> None:
+        self._label = label
+        with blaming(label):
+            proto = parse.parse_model(data)
+            parser, opsets = parse.Parser(data, cache(open_external)), parse.opsets(proto.opset_import)
+            self._main = FunctionDef(parser.graph(proto.graph), opsets)
+            self._functions = {
+                (parse.domain(f.domain), parse.text(f.name), parse.text(f.overload)): parser.function(f, opsets)
+                for f in proto.functions
+            }
+            self._inputs = [_declared(port) for port in proto.graph.input]
+            self._foreign = {parse.text(port.name): _element_type(port.type) for port in proto.graph.input}
+            self.outputs: Sequence[TensorInfo] = [_declared(port) for port in proto.graph.output]
+            if len(self._foreign) < len(self._inputs):
+                raise ModelError("two inputs have the same name")
+            if not self.outputs:
+                raise ModelError("the model has no outputs")
+
+    @property
+    def inputs(self) -> Sequence[TensorInfo]:
+        required = [info for info in self._inputs if info.name not in self._main.body.initializers]
+        if any(info.dtype == object for info in required):
+            self.check()
+        return required
+
+    @property
+    def optional_inputs(self) -> Sequence[TensorInfo]:
+        return [info for info in self._inputs if info.name in self._main.body.initializers and info.dtype != object]
+
+    def check(self, outputs: Sequence[str] | None = None) -> None:
+        """Raise what `graph` would raise under any signature, such as the list of unsupported operators."""
+        with blaming(self._label):
+            self._survey(self._main.body.outputs if outputs is None else outputs, outputs is not None)
+
+    def graph(self, signature: Signature) -> Graph:
+        names = self._main.body.outputs if signature.outputs is None else signature.outputs
+        with blaming(self._label):
+            schedule = self._survey(names, signature.outputs is not None)
+            region = Region()
+            inputs = self._parameters(signature)
+            region.sources.inputs.update(inputs.values())
+            region.sources.symbols.update(dims.symbols_of(*(size for x in inputs.values() for size in x.shape)))
+            values: dict[str, Value | None] = {**inputs}
+            values |= {name: build.constant(np.array(array)) for name, array in signature.values.items()}
+            scope = Scope(self._main.body, region, self._functions, self._main.opsets, values)
+            try:
+                return region.graph(list(inputs.values()), scope.run(schedule.nodes, names), names)
+            except RecursionError:
+                raise UnsupportedError("its functions or its size expressions are nested too deeply") from None
+
+    def _survey(self, outputs: Sequence[str], are_chosen: bool) -> Schedule:
+        body, survey = self._main.body, Survey(self._functions)
+        for name in outputs:
+            if are_chosen and name not in body.producers:
+                close = difflib.get_close_matches(name, body.producers, 3) or body.outputs
+                raise InputError(f"no tensor is named {name!r}; there is {', '.join(map(repr, close))}")
+        for name, dtype in self._foreign.items():
+            if isinstance(dtype, Foreign) and name not in body.initializers:
+                survey.note(dtype.what, f"input {name!r}")
+        schedule = body.schedule_for(outputs) if are_chosen else body.schedule
+        survey.finish(self._main, schedule)
+        return schedule
+
+    def _parameters(self, signature: Signature) -> dict[str, Value]:
+        for info in self.inputs:
+            if info.name not in signature.types:
+                raise InputError(f"input {info.name!r} is missing")
+        for name, declared in signature.types.items():
+            if name not in self._foreign:
+                raise InputError(f"the model has no input {name!r}")
+            with blaming(f"input {name!r}"):
+                limits.check_shape(declared.shape)
+        return {name: build.parameter(name, x.dtype, x.shape) for name, x in signature.types.items()}
+
+
+def _element_type(declared: onnx.TypeProto) -> DType | Foreign:
+    kind = declared.WhichOneof("value") or "undeclared_type"
+    if kind != "tensor_type":
+        return Foreign(kind.replace("_", " "))
+    return parse.element_type(declared.tensor_type.elem_type)
+
+
+def _declared(port: onnx.ValueInfoProto) -> TensorInfo:
+    """The element type is `object` when it is unsupported or not declared."""
+
+    def size(dim: onnx.TensorShapeProto.Dimension) -> int | str | None:
+        if dim.HasField("dim_value"):
+            return dim.dim_value if dim.dim_value >= 0 else None
+        return None if dim.dim_param in ("", "?") else parse.text(dim.dim_param)
+
+    dtype, tensor = _element_type(port.type), port.type.tensor_type
+    shape = tuple(map(size, tensor.shape.dim)) if tensor.HasField("shape") else None
+    return TensorInfo(parse.text(port.name), np.dtype(object) if isinstance(dtype, Foreign) else dtype, shape)

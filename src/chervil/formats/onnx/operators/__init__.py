@@ -1,0 +1,25 @@
+"""The converters, one family a file. Importing this package fills the registry."""
+
+from chervil.formats.onnx.operators import (  # noqa: F401
+    attention,
+    control,
+    elementwise,
+    indexing,
+    normalization,
+    products,
+    quantized,
+    recurrent,
+    reductions,
+    resampling,
+    shapes,
+    windows,
+)
+from chervil.formats.onnx.registry import OPERATORS, Operator
+
+# The standard defines these by function bodies that need only the operators above.
+_EXPANDED = (
+    *("AffineGrid", "BlackmanWindow", "CausalConvWithState", "CenterCropPad", "GeGLU", "GroupedMatMul"),
+    *("HammingWindow", "HannWindow", "LinearAttention", "LogCumSumExp", "NegativeLogLikelihoodLoss"),
+    *("RotaryEmbedding", "SoftmaxCrossEntropyLoss", "SwiGLU"),
+)
+OPERATORS.update(dict.fromkeys(_EXPANDED, Operator(None, note="Expanded from the standard's function body.")))

@@ -1,0 +1,110 @@
+"""Small builders that several families of operators share."""
+
+from collections.abc import Sequence
+
+from chervil.ir import build, dims, dtypes
+from chervil.ir.build import Operand
+from chervil.ir.dims import Dim
+from chervil.ir.graph import Value
+from chervil.ir.ops import expect
+
+
+def axis_of(axis: int, rank: int) -> int:
+    expect(-rank <= axis < rank, f"axis {axis} is out of range for rank {rank}")
+    return axis % rank
+
+
+def axes_of(axes: Sequence[int], rank: int) -> list[int]:
+    found = [axis_of(axis, rank) for axis in axes]
+    expect(len(set(found)) == len(found), f"the axes {list(axes)} repeat")
+    return found
+
+
+def expect_rank(x: Value, least: int, most: int | None = None) -> None:
+    wanted = f"at least {least}" if most is None else least if least == most else f"{least} to {most}"
+    expect(least <= x.rank <= (x.rank if most is None else most), f"{x.type} must have rank {wanted}")
+
+
+def widen(x: Value) -> Value:
+    return build.cast(x, dtypes.compute_type(x.dtype))
+
+
+def full(shape: Sequence[Dim], number: float, dtype: dtypes.DType) -> Value:
+    return build.broadcast(build.constant(number, dtype), shape)
+
+
+def onto(x: Value, shape: Sequence[Dim]) -> Value:
+    """Line `x` up with a shape that it must not enlarge."""
+    expect(x.rank <= len(shape), f"{x.type} cannot broadcast to {list(shape)}")
+    if not x.rank:
+        return x
+    x = build.with_rank(x, len(shape))
+    return build.broadcast(x, [1 if own == 1 else size for own, size in zip(x.shape, shape)])
+
+
+def along(x: Value, axis: int, like: Value) -> Value:
+    """Line up a scalar, or a vector that runs along one axis of `like`."""
+    if x.type.size == 1:
+        return build.reshape(x, ())
+    expect_rank(x, 1, 1)
+    return onto(build.reshape(x, x.shape + (1,) * (like.rank - 1 - axis_of(axis, like.rank))), like.shape)
+
+
+def resized(x: Value, axis: int, *sizes: Dim) -> Value:
+    """Reshape one axis into several, or into none."""
+    return build.reshape(x, (*x.shape[:axis], *sizes, *x.shape[axis + 1 :]))
+
+
+def merged(x: Value, start: int, stop: int | None = None) -> Value:
+    """Reshape a run of axes into one."""
+    stop = x.rank if stop is None else stop
+    return build.reshape(x, (*x.shape[:start], dims.product(x.shape[start:stop]), *x.shape[stop:]))
+
+
+def repeated(x: Value, axis: int, times: Dim) -> Value:
+    """Each element `times` in a row."""
+    if times == 1:
+        return x
+    spread = resized(x, axis, x.shape[axis], 1)
+    return merged(build.broadcast(spread, (*x.shape[: axis + 1], times, *x.shape[axis + 1 :])), axis, axis + 2)
+
+
+def picked(x: Value, axis: int, index: Dim) -> Value:
+    return resized(build.slice_axis(x, axis, index, 1), axis)
+
+
+def flipped(x: Value, axis: int) -> Value:
+    return build.slice_axis(x, axis, x.shape[axis] - 1, x.shape[axis], -1)
+
+
+def pad_or_crop(x: Value, pads: Sequence[tuple[Dim, Dim]], fill: Operand = 0) -> Value:
+    """Negative amounts remove elements."""
+    result = build.pad(x, [(dims.maximum(before, 0), dims.maximum(after, 0)) for before, after in pads], fill)
+    for axis, (before, after) in enumerate(pads):
+        result = build.slice_axis(result, axis, dims.maximum(-before, 0), x.shape[axis] + before + after)
+    return result
+
+
+def clamp(x: Value, low: Operand, high: Operand) -> Value:
+    return build.minimum(build.maximum(x, low), high)
+
+
+def both(a: Value, b: Value) -> Value:
+    return build.elementwise("and", a, b)
+
+
+def at_most(a: Operand, b: Operand) -> Value:
+    return build.elementwise("le", a, b)
+
+
+def absolute(x: Value) -> Value:
+    return build.elementwise("abs", x)
+
+
+def take_along(x: Value, indices: Value, axis: int) -> Value:
+    return build.gather(x, coordinates(indices, axis))
+
+
+def coordinates(indices: Value, axis: int) -> list[Value]:
+    """The position of each element of `indices`, with the element itself in place of one coordinate."""
+    return [indices if i == axis else build.iota(size, i, indices.rank) for i, size in enumerate(indices.shape)]

@@ -1,0 +1,159 @@
+"""Gathers, scatters, and selections whose size comes from data."""
+
+from collections.abc import Sequence
+
+from chervil.formats.onnx.operators.common import (
+    axis_of,
+    coordinates,
+    expect_rank,
+    full,
+    merged,
+    picked,
+    resized,
+    take_along,
+    widen,
+)
+from chervil.formats.onnx.region import Region
+from chervil.formats.onnx.registry import Call, operator
+from chervil.ir import build, dims, dtypes, ops
+from chervil.ir.dims import Dim
+from chervil.ir.dtypes import BOOL, INT64
+from chervil.ir.graph import Value
+from chervil.ir.ops import expect
+
+
+@operator("Gather")
+def gather(call: Call, x: Value, indices: Value) -> Value:
+    return build.gather(x, [indices], axis_of(call["axis"], x.rank))
+
+
+@operator("GatherElements")
+def gather_elements(call: Call, x: Value, indices: Value) -> Value:
+    expect_rank(indices, x.rank, x.rank)
+    return take_along(x, indices, axis_of(call["axis"], x.rank))
+
+
+def _tuples(region: Region, indices: Value, most: int) -> list[Value]:
+    """The coordinates that lie along the last axis of `indices`."""
+    expect_rank(indices, 1)
+    (count,) = region.fixed(indices.shape[-1:], "the length of an index tuple")
+    expect(count <= most, f"index tuples of length {count} do not fit {most} axes")
+    return [picked(indices, indices.rank - 1, position) for position in range(count)]
+
+
+@operator("GatherND")
+def gather_nd(call: Call, x: Value, indices: Value) -> Value:
+    batch = call.get("batch_dims", 0)
+    expect(0 <= batch < min(x.rank, indices.rank), f"batch_dims is {batch} for {x.type} and {indices.type}")
+    indices = call.region.conform(indices, x.shape[:batch] + indices.shape[batch:], "the indices")
+    leading = [build.iota(x.shape[axis], axis, indices.rank - 1) for axis in range(batch)]
+    tuples = _tuples(call.region, indices, x.rank - batch)
+    expect(tuples, "index tuples cannot be empty")
+    return build.gather(x, leading + tuples)
+
+
+def _scatter(call: Call, x: Value, updates: Value, indices: Sequence[Value]) -> Value:
+    function = call.choice("reduction", ("none", "add", "mul", "min", "max", "mean"), "none")
+    if function == "mean":
+        wide = INT64 if dtypes.is_integer(x.dtype) and x.dtype.itemsize < 8 else widen(x).dtype
+        total = build.scatter(build.cast(x, wide), build.cast(updates, wide), indices, "add")
+        count = build.scatter(full(x.shape, 1, wide), full(updates.shape, 1, wide), indices, "add")
+        if wide == INT64:  # round down, not toward zero
+            total = build.where(build.less(total, 0), build.sub(total, build.sub(count, 1)), total)
+        return build.cast(build.div(total, count), x.dtype)
+    if x.dtype == BOOL:
+        function = {"add": "max", "mul": "min"}.get(function, function)
+    return build.scatter(x, updates, indices, None if function == "none" else function)
+
+
+@operator("Scatter", "ScatterElements")
+def scatter_elements(call: Call, x: Value, indices: Value, updates: Value) -> Value:
+    expect_rank(indices, x.rank, x.rank)
+    return _scatter(call, x, updates, coordinates(indices, axis_of(call["axis"], x.rank)))
+
+
+@operator("ScatterND")
+def scatter_nd(call: Call, x: Value, indices: Value, updates: Value) -> Value:
+    if tuples := _tuples(call.region, indices, x.rank):
+        return _scatter(call, x, updates, tuples)
+    whole = _scatter(call, build.with_rank(x, x.rank + 1), updates, [full(indices.shape[:-1], 0, INT64)])
+    return build.reshape(whole, x.shape)
+
+
+@operator("TensorScatter")
+def tensor_scatter(call: Call, cache: Value, update: Value, offsets: Value | None = None) -> Value:
+    axis = axis_of(call["axis"], cache.rank)
+    expect(axis > 0, "the sequence axis cannot be the batch axis")
+    expect_rank(update, cache.rank, cache.rank)
+    update = call.region.conform(update, [*cache.shape[:axis], update.shape[axis], *cache.shape[axis + 1 :]], "update")
+    indices = [build.iota(size, i, axis + 1) for i, size in enumerate(update.shape[: axis + 1])]
+    if offsets:
+        indices[axis] = build.add(indices[axis], build.reshape(offsets, (cache.shape[0], *[1] * axis)))
+    if call.choice("mode", ("linear", "circular")) == "circular":
+        indices[axis] = build.elementwise("rem", indices[axis], cache.shape[axis])
+    return build.scatter(cache, update, indices)
+
+
+@operator("OneHot")
+def one_hot(call: Call, indices: Value, depth: Value, values: Value) -> Value:
+    axis, count = axis_of(call["axis"], indices.rank + 1), call.region.size(build.cast(depth, INT64), "depth")
+    index = build.reshape(build.cast(indices, INT64), (*indices.shape[:axis], 1, *indices.shape[axis:]))
+    index = build.where(build.less(index, 0), build.add(index, count), index)
+    values = call.region.conform(values, [2], "values")
+    hot = build.equal(index, build.iota(count, axis, index.rank))
+    return build.where(hot, picked(values, 0, 1), picked(values, 0, 0))
+
+
+def reversed_sequences(x: Value, lengths: Value) -> Value:
+    """Reverses the first lengths[b] steps of each sequence in x, which is [time, batch, ...]."""
+    time, last = build.iota(x.shape[0], 0, 2), build.sub(build.reshape(lengths, (1, x.shape[1])), 1)
+    source = build.where(build.less(last, time), time, build.sub(last, time))
+    return build.gather(x, [source, build.iota(x.shape[1], 1, 2)])
+
+
+@operator("ReverseSequence")
+def reverse_sequence(call: Call, x: Value, lengths: Value) -> Value:
+    expect_rank(x, 2)
+    time = call.choice("time_axis", (0, 1))
+    call.choice("batch_axis", [1 - time])
+    return build.move_axis(reversed_sequences(build.move_axis(x, time, 0), lengths), 0, time)
+
+
+def _true_positions(region: Region, mask: Value) -> Value:
+    """The row-major positions of the elements that are not zero."""
+    flat = merged(build.cast(mask, BOOL), 0)
+    ones = build.cast(flat, INT64)
+    if mask not in region.counts:
+        region.counts[mask] = region.size(build.reduce("add", ones, [0]), "the number of selected elements")
+    count = region.counts[mask]
+    # The others all go to one spare place at the end.
+    places = build.where(flat, build.sub(build.apply(ops.Cumulative("add", 0), ones), 1), count)
+    return build.slice_axis(build.scatter(full([count + 1], 0, INT64), build.iota(flat.shape[0]), [places]), 0, 0, count)
+
+
+@operator("NonZero")
+def non_zero(call: Call, x: Value) -> Value:
+    positions = build.with_rank(_true_positions(call.region, x), 2)
+    strides: list[Dim] = [dims.product(x.shape[axis + 1 :]) for axis in range(x.rank)]
+    column = (x.rank, 1)
+    return build.elementwise("rem", build.div(positions, build.sizes(strides, column)), build.sizes(x.shape, column))
+
+
+@operator("Compress")
+def compress(call: Call, x: Value, condition: Value) -> Value:
+    expect_rank(condition, 1, 1)
+    x, axis = (x, axis_of(call["axis"], x.rank)) if "axis" in call.attributes else (merged(x, 0), 0)
+    condition = build.slice_axis(condition, 0, 0, dims.minimum(condition.shape[0], x.shape[axis]))
+    return build.gather(x, [_true_positions(call.region, condition)], axis)
+
+
+@operator("MaxUnpool")
+def max_unpool(call: Call, x: Value, indices: Value, shape: Value | None = None) -> Value:
+    taps = call["kernel_shape"]
+    strides, pads = call.get("strides", [1] * len(taps)), call.get("pads", [0] * 2 * len(taps))
+    expect(x.rank - 2 == len(taps) == len(strides) == len(pads) / 2, f"the window's attributes do not fit {x.type}")
+    space = [(n - 1) * strides[i] + taps[i] - pads[i] - pads[i + len(taps)] for i, n in enumerate(x.shape[2:])]
+    natural = (*x.shape[:2], *space)
+    wanted = call.region.sizes(call.region.conform(shape, [x.rank], "output_shape"), "the shape") if shape else natural
+    flat = build.scatter(full([dims.product(wanted)], 0, x.dtype), merged(x, 0), [merged(indices, 0)])
+    return build.reshape(flat, wanted)

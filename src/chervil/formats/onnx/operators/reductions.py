@@ -1,0 +1,113 @@
+"""Reductions, running reductions, and the softmax family."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import numpy as np
+
+from chervil.formats.onnx.operators.common import absolute, axes_of, axis_of, expect_rank, flipped, merged, resized
+from chervil.formats.onnx.registry import Call, operator
+from chervil.ir import build, dtypes, ops
+from chervil.ir.composites import Softmax
+from chervil.ir.graph import Value
+
+
+def _sum(x: Value, axes: Sequence[int]) -> Value:
+    return build.reduce("add", x, axes)
+
+
+def _real(x: Value) -> Value:
+    return x if dtypes.is_float(x.dtype) else build.cast(x, dtypes.FLOAT64)
+
+
+def _log_sum_exp(x: Value, axes: Sequence[int]) -> Value:
+    largest = build.reduce("max", x, axes)
+    shift = build.where(build.less(absolute(largest), np.inf), largest, 0)
+    return build.add(build.elementwise("log", _sum(build.exp(build.sub(x, shift)), axes)), shift)
+
+
+def norm(x: Value, axes: Sequence[int]) -> Value:
+    return build.sqrt(_sum(build.mul(x, x), axes))
+
+
+_REDUCTIONS: dict[str, Callable[[Value, Sequence[int]], Value]] = {
+    "ReduceSum": _sum,
+    "ReduceProd": partial(build.reduce, "mul"),
+    "ReduceMin": partial(build.reduce, "min"),
+    "ReduceMax": partial(build.reduce, "max"),
+    "ReduceMean": lambda x, axes: build.mean(build.cast(x, dtypes.INT64) if x.dtype == dtypes.INT32 else x, axes),
+    "ReduceL1": lambda x, axes: _sum(absolute(x), axes),
+    "ReduceL2": lambda x, axes: norm(_real(x), axes),
+    "ReduceSumSquare": lambda x, axes: _sum(build.mul(x, x), axes),
+    "ReduceLogSum": lambda x, axes: build.elementwise("log", _sum(_real(x), axes)),
+    "ReduceLogSumExp": lambda x, axes: _log_sum_exp(_real(x), axes),
+}
+
+
+@operator(*_REDUCTIONS, widened=True)
+def reduction(call: Call, x: Value, axes: Value | None = None) -> Value:
+    listed = {axis_of(axis, x.rank) for axis in call.ints("axes", axes) or ()}
+    chosen = sorted(listed if listed or call.get("noop_with_empty_axes") else range(x.rank))
+    result = build.cast(_REDUCTIONS[call.op](x, chosen), x.dtype)
+    return result if call["keepdims"] else build.reshape(result, [n for i, n in enumerate(x.shape) if i not in chosen])
+
+
+def _position_of(function: ops.Reduction, x: Value, axis: int, last: bool) -> Value:
+    hit = build.equal(x, build.reduce(function, x, [axis]))
+    if dtypes.is_float(x.dtype):
+        hit = build.elementwise("or", hit, build.is_nan(x))
+    positions = build.where(hit, build.iota(x.shape[axis], axis, x.rank), -1 if last else x.shape[axis])
+    return build.reduce("max" if last else "min", positions, [axis])
+
+
+@operator("ArgMax", "ArgMin", note="NaN counts as the extreme, as in NumPy.")
+def arg_extreme(call: Call, x: Value) -> Value:
+    axis = axis_of(call["axis"], x.rank)
+    result = _position_of("max" if call.op == "ArgMax" else "min", x, axis, bool(call.get("select_last_index")))
+    call.region.require(result.type.size, "at_most", x.type.size, "the number of results of a search")
+    return result if call["keepdims"] else resized(result, axis)
+
+
+@operator("CumSum", "CumProd")
+def cumulative(call: Call, x: Value, axis_value: Value) -> Value:
+    (axis,) = axes_of(call.region.ints(build.reshape(axis_value, ()), "axis"), x.rank)
+    function: ops.Reduction = "add" if call.op == "CumSum" else "mul"
+    y = build.apply(ops.Cumulative(function, axis), flipped(x, axis) if call["reverse"] else x)
+    if call["exclusive"]:
+        y = build.pad(y, [(int(i == axis), 0) for i in range(x.rank)], dtypes.identity_of(function, x.dtype))
+        y = build.slice_axis(y, axis, 0, x.shape[axis])
+    return flipped(y, axis) if call["reverse"] else y
+
+
+def _log_softmax(x: Value, axis: int) -> Value:
+    shifted = build.sub(x, build.reduce("max", x, [axis]))
+    return build.sub(shifted, build.elementwise("log", _sum(build.exp(shifted), [axis])))
+
+
+def _hardmax(x: Value, axis: int) -> Value:
+    return build.cast(build.equal(build.iota(x.shape[axis], axis, x.rank), _position_of("max", x, axis, False)), x.dtype)
+
+
+_ALONG_AXIS: dict[str, Callable[[Value, int], Value]] = {
+    "Softmax": lambda x, axis: build.apply(Softmax(axis), x),
+    "LogSoftmax": _log_softmax,
+    "Hardmax": _hardmax,
+}
+
+
+@operator("Softmax", "Hardmax")
+@operator("LogSoftmax", widened=True)
+def along_axis(call: Call, x: Value) -> Value:
+    axis = axis_of(call["axis"], x.rank)
+    # Before opset 13, the axis and all that follow it count as one.
+    return build.reshape(_ALONG_AXIS[call.op](merged(x, axis) if call.version < 13 else x, axis), x.shape)
+
+
+@operator("GlobalAveragePool", "GlobalMaxPool", "GlobalLpPool", widened=True)
+def global_pool(call: Call, x: Value) -> Value:
+    expect_rank(x, 2)
+    axes = range(2, x.rank)
+    if call.op == "GlobalLpPool":
+        p = call.positive("p")
+        return build.elementwise("pow", _sum(build.elementwise("pow", absolute(x), p), axes), 1 / p)
+    return build.mean(x, axes) if call.op == "GlobalAveragePool" else build.reduce("max", x, axes)

@@ -1,0 +1,216 @@
+"""Resize, Upsample and GridSample. Coordinates are float32, as in ONNX Runtime, so that ties fall the same way."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import reduce
+
+import numpy as np
+
+from chervil.errors import ModelError
+from chervil.formats.onnx.operators.common import (
+    absolute,
+    at_most,
+    axes_of,
+    both,
+    clamp,
+    expect_rank,
+    picked,
+    repeated,
+    resized,
+    widen,
+)
+from chervil.formats.onnx.registry import Call, operator
+from chervil.ir import build, dims, dtypes
+from chervil.ir.build import add, div, elementwise, mul, sub, where
+from chervil.ir.dims import Dim
+from chervil.ir.dtypes import FLOAT32, INT64
+from chervil.ir.graph import Value
+from chervil.ir.ops import expect
+
+_TRANSFORMS = (
+    *("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric"),
+    *("tf_half_pixel_for_nn", "tf_crop_and_resize"),
+)
+_ROUNDINGS = ("round_prefer_floor", "round_prefer_ceil", "floor", "ceil")
+
+
+@dataclass(frozen=True)
+class _Axis:
+    """How one axis is resized."""
+
+    axis: int
+    old: Dim
+    new: Dim
+    scale: Value
+    crop: Sequence[Value]  # its start and its end, or nothing
+
+
+def _real(size: Dim) -> Value:
+    return build.scalar(size, FLOAT32)
+
+
+@operator("Upsample")
+def upsample(call: Call, x: Value, scales: Value | None = None) -> Value:
+    return resize(call, x, scales or build.constant(call["scales"], FLOAT32))
+
+
+@operator("Resize", note="Interpolated integers are truncated, as in ONNX Runtime, except with `cubic` or `antialias`.")
+def resize(call: Call, x: Value, *optional: Value | None) -> Value:
+    mode = call.choice("mode", ("nearest", "linear", "bilinear", "cubic"))
+    transform = call.choice("coordinate_transformation_mode", _TRANSFORMS, "asymmetric")
+    roi, scales, sizes = (None, *optional, None) if call.version < 11 else (*optional, None, None, None)[:3]
+    axes = _resized_axes(call, x, roi if transform == "tf_crop_and_resize" else None, scales, sizes)
+    y = x if mode == "nearest" or dtypes.is_float(x.dtype) else build.cast(x, FLOAT32)
+    y, insides = y if mode == "nearest" else widen(y), []
+    for axis in axes:
+        if axis.old == axis.new and not axis.crop and call.region.folder.static(axis.scale) == 1:
+            continue
+        source = _source(axis, transform)
+        if axis.crop:
+            inside = both(at_most(0, source), at_most(source, axis.old - 1))
+            insides.append(resized(inside, 0, axis.new, *[1] * (x.rank - 1 - axis.axis)))
+        y = _nearest(call, y, axis, source, transform) if mode == "nearest" else _interpolated(call, y, axis, source)
+    for inside in insides:
+        y = where(inside, y, build.cast(build.constant(call["extrapolation_value"]), y.dtype))
+    if not dtypes.is_float(x.dtype) and mode != "nearest" and (mode == "cubic" or call.get("antialias")):
+        y = elementwise("round", y)
+    return build.cast(y, x.dtype)
+
+
+def _resized_axes(call: Call, x: Value, roi: Value | None, scales: Value | None, sizes: Value | None) -> list[_Axis]:
+    region, axes = call.region, axes_of(call.get("axes") or range(x.rank), x.rank)
+    olds = [x.shape[axis] for axis in axes]
+    scales, sizes, roi = (a if a and region.fixed(a.shape, "a length") != [0] else None for a in (scales, sizes, roi))
+    if scales and not sizes:
+        numbers = region.constant(region.conform(scales, [len(axes)], "scales"), "scales").astype(FLOAT32)
+        expect(np.all((numbers > 0) & np.isfinite(numbers)), f"scales must be positive, not {numbers.tolist()}")
+        factors = [build.constant(number) for number in numbers]
+        news = [
+            old * int(number) if number.is_integer() else region.size(build.cast(mul(_real(old), factor), INT64), "a size")
+            for old, number, factor in zip(olds, numbers, factors)
+        ]
+    elif sizes and not scales:
+        news = region.sizes(region.conform(sizes, [len(axes)], "sizes"), "sizes")
+        factors = [_ratio(new, old) for old, new in zip(olds, news)]
+        policy = call.choice("keep_aspect_ratio_policy", ("stretch", "not_larger", "not_smaller"), "stretch")
+        if policy != "stretch":
+            factors = [reduce(build.minimum if policy == "not_larger" else build.maximum, factors)] * len(axes)
+            news = [region.size(build.cast(add(mul(_real(old), factors[0]), 0.5), INT64), "a size") for old in olds]
+    else:
+        raise ModelError("it needs either scales or sizes")
+    roi = roi and build.reshape(build.cast(roi, FLOAT32), (2, len(axes)))
+    crops = [[picked(picked(roi, 0, end), 0, i) for end in range(2)] if roi else [] for i in range(len(axes))]
+    return list(map(_Axis, axes, olds, news, factors, crops))
+
+
+def _ratio(new: Dim, old: Dim) -> Value:
+    whole = 1 if new == old else new // old
+    return _real(whole) if isinstance(whole, int) and whole * old == new else div(_real(new), _real(old))
+
+
+def _source(axis: _Axis, transform: str) -> Value:
+    """The coordinate in the input of each place in the output."""
+    place, is_single = build.cast(build.iota(axis.new), FLOAT32), at_most(_real(axis.new), 1)
+    last = _real(axis.old - 1)
+    if axis.crop:
+        start, end = axis.crop
+        spread = add(mul(start, last), div(mul(mul(place, sub(end, start)), last), axis.new - 1))
+        return where(is_single, mul(mul(add(start, end), 0.5), last), spread)
+    if transform in ("align_corners", "tf_crop_and_resize"):
+        return where(is_single, 0, div(mul(place, last), axis.new - 1))
+    if transform == "asymmetric":
+        return div(place, axis.scale)
+    centre = div(add(place, 0.5), axis.scale)
+    if transform == "half_pixel_symmetric":
+        adjustment = div(axis.new, mul(axis.scale, axis.old))
+        centre = add(mul(mul(_real(axis.old), 0.5), sub(1, adjustment)), centre)
+    source = centre if transform == "tf_half_pixel_for_nn" else sub(centre, 0.5)
+    return where(is_single, 0, source) if transform == "pytorch_half_pixel" else source
+
+
+def _nearest(call: Call, x: Value, axis: _Axis, source: Value, transform: str) -> Value:
+    scale = call.region.folder.static(axis.scale)
+    # Before opset 11, shrinking rounds up.
+    rounding = call.choice("nearest_mode", _ROUNDINGS, "ceil" if scale is not None and scale < 1 else "floor")
+    repeats = rounding == "floor" if transform == "asymmetric" else "round" in rounding and transform.endswith("pixel")
+    if repeats and scale is not None and scale >= 1 and float(scale).is_integer() and axis.new == axis.old * int(scale):
+        return repeated(x, axis.axis, int(scale))
+    if rounding.startswith("round"):
+        rounding, source = ("ceil", sub(source, 0.5)) if rounding.endswith("floor") else ("floor", add(source, 0.5))
+    return build.gather(x, [clamp(build.cast(elementwise(rounding, source), INT64), 0, axis.old - 1)], axis.axis)
+
+
+def _taps(source: Value, radius: int) -> tuple[Value, Value]:
+    """On a new last axis, the integer places around each coordinate, and their distances from it."""
+    source = build.reshape(source, (*source.shape, 1))
+    places = add(elementwise("floor", source), build.cast(sub(build.iota(2 * radius), radius - 1), source.dtype))
+    return places, absolute(sub(places, source))
+
+
+def _weights(distance: Value, cubic: float | None) -> Value:
+    if cubic is None:
+        return build.maximum(sub(1, distance), 0)
+    near = add(mul(mul(sub(mul(distance, cubic + 2), cubic + 3), distance), distance), 1)
+    far = mul(sub(mul(add(mul(sub(distance, 5), distance), 8), distance), 4), cubic)
+    return where(at_most(distance, 1), near, where(build.less(distance, 2), far, 0))
+
+
+def _interpolated(call: Call, x: Value, axis: _Axis, source: Value) -> Value:
+    cubic = call.get("cubic_coeff_a", -0.75) if call["mode"] == "cubic" else None
+    squeeze = min(float(call.region.constant(axis.scale, "the scale")), 1) if call.get("antialias") else 1
+    places, distances = _taps(source, math.ceil((1 if cubic is None else 2) / squeeze))
+    weights = _weights(distances if squeeze == 1 else mul(distances, squeeze), cubic)
+    if call.get("exclude_outside"):
+        weights = where(both(at_most(0, places), build.less(places, axis.old)), weights, 0)
+    if call.get("exclude_outside") or squeeze != 1:
+        total = build.reduce("add", weights, [1])
+        weights = div(weights, where(build.equal(total, 0), 1, total))
+    near = build.gather(x, [clamp(build.cast(places, INT64), 0, axis.old - 1)], axis.axis)
+    weights = build.reshape(build.cast(weights, x.dtype), (*weights.shape, *[1] * (x.rank - 1 - axis.axis)))
+    return resized(build.reduce("add", mul(near, weights), [axis.axis + 1]), axis.axis + 1)
+
+
+@operator("GridSample")
+def grid_sample(call: Call, x: Value, grid: Value) -> Value:
+    expect_rank(x, 3)
+    expect_rank(grid, x.rank, x.rank)
+    count, dtype = x.rank - 2, x.dtype
+    grid = call.region.conform(widen(grid), (x.shape[0], *grid.shape[1:-1], count), "the grid")
+    mode = call.choice("mode", ("nearest", "linear", "cubic", "bilinear", "bicubic")).removeprefix("bi")
+    padding, corners = call.choice("padding_mode", ("zeros", "border", "reflection")), call["align_corners"]
+    x = x if mode == "nearest" else widen(x) if dtypes.is_float(dtype) else build.cast(x, grid.dtype)
+
+    # The axes are the batch, the output's space, the taps of each axis of the input's space, and the channels.
+    indices, factors, insides = [build.iota(x.shape[0], 0, 1 + 2 * count)], [], []
+    for i, size in enumerate(x.shape[2:]):
+        unit = add(picked(grid, grid.rank - 1, count - 1 - i), 1)
+        source = mul(mul(unit, 0.5), size - 1) if corners else mul(sub(mul(unit, size), 1), 0.5)
+        if mode != "cubic":
+            source = _folded(source, size, padding, corners)
+        if mode == "nearest":
+            places = build.reshape(elementwise("round", source), (*source.shape, 1))
+        else:
+            places, distances = _taps(source, 2 if mode == "cubic" else 1)
+        spread = [places.shape[-1] if j == i else 1 for j in range(count)]
+        if mode != "nearest":
+            factors.append(resized(_weights(distances, -0.75 if mode == "cubic" else None), 1 + count, *spread, 1))
+        places = resized(_folded(places, size, padding, corners) if mode == "cubic" else places, 1 + count, *spread)
+        indices.append(clamp(build.cast(places, INT64), 0, size - 1))
+        insides.append(both(at_most(0, places), build.less(places, size)))
+    y = build.gather(build.move_axis(x, 1, -1), indices)
+    if padding == "zeros":
+        inside = reduce(both, insides)
+        y = where(build.reshape(inside, (*inside.shape, 1)), y, 0)
+    if factors:
+        y = build.reduce("add", mul(y, build.cast(reduce(mul, factors), y.dtype)), range(1 + count, 1 + 2 * count))
+    return build.cast(build.move_axis(build.reshape(y, (*grid.shape[:-1], x.shape[1])), -1, 1), dtype)
+
+
+def _folded(source: Value, size: Dim, padding: str, corners: bool) -> Value:
+    """Bring coordinates inside the image, unless what lies outside is zero."""
+    if padding == "reflection":
+        low, period = (0, dims.maximum(2 * (size - 1), 1)) if corners else (-0.5, 2 * size)
+        distance = elementwise("rem", absolute(sub(source, low)), period)
+        source = add(build.minimum(distance, sub(period, distance)), low)
+    return source if padding == "zeros" else clamp(source, 0, size - 1)

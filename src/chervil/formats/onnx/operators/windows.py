@@ -1,0 +1,221 @@
+"""Convolution and pooling."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import product
+
+from chervil.errors import ModelError, UnsupportedError
+from chervil.formats.onnx.operators.common import (
+    absolute,
+    along,
+    both,
+    expect_rank,
+    flipped,
+    full,
+    merged,
+    pad_or_crop,
+    resized,
+)
+from chervil.formats.onnx.registry import Call, operator
+from chervil.ir import build, dims, dtypes, ops
+from chervil.ir.dims import Dim, Shape
+from chervil.ir.dtypes import INT64
+from chervil.ir.graph import Value
+from chervil.ir.ops import Window, expect
+
+_MOST_INDEXED_TAPS = 1024
+_AUTO_PADS = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
+
+
+def _per_axis(call: Call, name: str, count: int, default: int) -> tuple[int, ...]:
+    """The default is also the least value."""
+    numbers = tuple(call.get(name) or [default] * count)
+    if len(numbers) != count or min(numbers, default=default) < default:
+        raise ModelError(f"attribute {name!r} is {list(numbers)}, but needs {count} numbers of at least {default}")
+    return numbers
+
+
+def _auto_pad(call: Call) -> str:
+    return str(call.choice("auto_pad", _AUTO_PADS)) if call.get("auto_pad") else "NOTSET"
+
+
+def _halves(total: Dim, is_upper: bool) -> tuple[Dim, Dim]:
+    return (total // 2, total - total // 2) if is_upper else (total - total // 2, total // 2)
+
+
+def _spans(taps: Sequence[int], window: Window) -> list[int]:
+    return [(count - 1) * dilation + 1 for count, dilation in zip(taps, window.dilations)]
+
+
+def _stated_window(call: Call, count: int) -> Window:
+    pads = _per_axis(call, "pads", 2 * count, 0) if _auto_pad(call) == "NOTSET" else (0,) * 2 * count
+    strides, dilations = _per_axis(call, "strides", count, 1), _per_axis(call, "dilations", count, 1)
+    return Window(strides, dilations, tuple(zip(pads, pads[count:])))
+
+
+def _window(call: Call, space: Shape, taps: Sequence[int]) -> Window:
+    window, mode = _stated_window(call, len(space)), _auto_pad(call)
+    if not mode.startswith("SAME"):
+        return window
+    pads = []
+    for size, span, stride in zip(space, _spans(taps, window), window.strides):
+        total = (dims.ceildiv(size, stride) - 1) * stride + span - size
+        pads.append(_halves(total if span >= stride else dims.maximum(total, 0), mode == "SAME_UPPER"))
+    return replace(window, pads=tuple(pads))
+
+
+def _weight_shape(call: Call, x: Value, w: Value) -> list[int]:
+    expect(x.rank == w.rank >= 3, f"cannot convolve {x.type} with {w.type}")
+    shape = call.region.fixed(w.shape, "the shape of the weights")
+    if list(call.get("kernel_shape") or shape[2:]) != shape[2:]:
+        raise ModelError(f"kernel_shape is {list(call['kernel_shape'])}, but the weights are {w.type}")
+    return shape
+
+
+def _with_channels(call: Call, x: Value, channels: int) -> Value:
+    call.region.require(x.shape[1], "equals", channels, "the input channels of a convolution")
+    return resized(x, 1, channels)
+
+
+def _biased(call: Call, y: Value, bias: Value | None) -> Value:
+    if bias is None:
+        return y
+    bias = call.region.conform(bias, y.shape[1:2], "the bias")
+    return build.add(y, build.reshape(bias, (1, y.shape[1], *[1] * (y.rank - 2))))
+
+
+@operator("Conv")
+def conv(call: Call, x: Value, w: Value, bias: Value | None = None) -> Value:
+    shape, groups = _weight_shape(call, x, w), call.positive("group")
+    op = ops.Conv(_window(call, x.shape[2:], shape[2:]), groups)
+    return _biased(call, build.apply(op, _with_channels(call, x, shape[1] * groups), w), bias)
+
+
+@operator("ConvTranspose")
+def conv_transpose(call: Call, x: Value, w: Value, bias: Value | None = None) -> Value:
+    """Output q * stride + r is a plain convolution at q with the taps r, r + stride, ...: one channel for each r."""
+    (channels, outputs, *taps), groups = _weight_shape(call, x, w), call.positive("group")
+    count, window = len(taps), _stated_window(call, len(taps))
+    strides, spans = window.strides, _spans(taps, window)
+    lengths = [-(-span // stride) for span, stride in zip(spans, strides)]
+    w = resized(w, 0, groups, channels // groups)
+    for i in reversed(range(count)):
+        axis = 3 + i
+        w = merged(_padded_after(resized(w, axis, taps[i], 1), axis + 1, window.dilations[i] - 1), axis, axis + 2)
+        w = _padded_after(w, axis, lengths[i] * strides[i] - w.shape[axis])
+        w = flipped(resized(w, axis, lengths[i], strides[i]), axis)
+    w = build.transpose(w, [0, 2, *range(4, w.rank, 2), 1, *range(3, w.rank, 2)])
+    full_overlap = Window((1,) * count, (1,) * count, tuple((length - 1, length - 1) for length in lengths))
+    phases = build.apply(ops.Conv(full_overlap, groups), _with_channels(call, x, channels), merged(w, 0, 2 + count))
+    y = resized(phases, 1, groups * outputs, *strides)
+    y = build.transpose(y, [0, 1, *(axis for i in range(count) for axis in (2 + count + i, 2 + i))])
+    y = build.reshape(y, (*y.shape[:2], *(size * stride for size, stride in zip(phases.shape[2:], strides))))
+
+    mode, wanted = _auto_pad(call), call.get("output_shape", ())[-count:]
+    expect(len(wanted) in (0, count), f"output_shape does not fit {x.type}")
+    crops: list[tuple[Dim, Dim]] = [(0, 0), (0, 0)]
+    for i, extra in enumerate(_per_axis(call, "output_padding", count, 0)):
+        natural = (x.shape[2 + i] - 1) * strides[i] + spans[i] + extra
+        before, after = window.pads[i]
+        if wanted or mode.startswith("SAME"):
+            total = natural - (wanted[i] if wanted else x.shape[2 + i] * strides[i])
+            before = _halves(dims.maximum(total, 0), mode == "SAME_UPPER")[0]
+            after = (total if wanted else dims.maximum(total, 0)) - before
+        crops.append((-before, natural - after - y.shape[2 + i]))
+    return _biased(call, pad_or_crop(y, crops), bias)
+
+
+def _padded_after(x: Value, axis: int, amount: Dim) -> Value:
+    return pad_or_crop(x, [(0, amount if i == axis else 0) for i in range(x.rank)])
+
+
+def _pool_windows(call: Call, x: Value) -> tuple[tuple[int, ...], Window, Window]:
+    """The taps, the window as stated, and the window with the padding that `ceil_mode` adds."""
+    expect_rank(x, 3)
+    expect(call["kernel_shape"], "kernel_shape is empty")
+    taps = _per_axis(call, "kernel_shape", x.rank - 2, 1)
+    window = _window(call, x.shape[2:], taps)
+    if not call.get("ceil_mode") or _auto_pad(call).startswith("SAME"):
+        return taps, window, window
+    # The last window must start before the padding at the end.
+    reaches = zip(window.pads, window.strides, _spans(taps, window))
+    pads = tuple((before, dims.minimum(after + stride - 1, span - 1)) for (before, after), stride, span in reaches)
+    return taps, window, replace(window, pads=pads)
+
+
+def _pool(function: ops.Reduction, x: Value, taps: Sequence[int], window: Window) -> Value:
+    whole = Window((1, 1, *window.strides), (1, 1, *window.dilations), ((0, 0), (0, 0), *window.pads))
+    return build.apply(ops.Pool(function, (1, 1, *taps), whole), x)
+
+
+@operator("MaxPool", note=f"Indices for windows of up to {_MOST_INDEXED_TAPS:,} elements.")
+def max_pool(call: Call, x: Value) -> list[Value]:
+    taps, _, window = _pool_windows(call, x)
+    y = _pool("max", x, taps, window)
+    if not call.wants(1):
+        return [y]
+    if math.prod(taps) > _MOST_INDEXED_TAPS:
+        raise UnsupportedError(f"indices are not supported for a window of {list(taps)}")
+    order = [0, 1, *range(2, x.rank)[:: -1 if call.choice("storage_order", (0, 1)) else 1]]
+    numbers = build.transpose(build.reshape(build.iota(x.type.size), [x.shape[axis] for axis in order]), order)
+    pads = [(0, 0), (0, 0), *window.pads]
+    values, numbers, found = build.pad(x, pads), build.pad(numbers, pads, -1), full(y.shape, -1, INT64)
+    for tap in reversed(list(product(*map(range, taps)))):
+        starts = (0, 0, *(t * dilation for t, dilation in zip(tap, window.dilations)))
+        value, number = (build.apply(ops.Slice(starts, (1, 1, *window.strides), y.shape), a) for a in (values, numbers))
+        hit = build.elementwise("or", build.equal(value, y), build.is_nan(value))
+        found = build.where(both(hit, build.less(-1, number)), number, found)
+    return [y, found]
+
+
+@operator("AveragePool", widened=True)
+def average_pool(call: Call, x: Value) -> Value:
+    taps, stated, window = _pool_windows(call, x)
+    sums = _pool("add", x, taps, window)
+    ones = full((1, 1, *x.shape[2:]), 1, x.dtype)
+    if call.get("count_include_pad"):
+        ones = build.pad(ones, [(0, 0), (0, 0), *stated.pads], 1)
+        overhang = tuple((0, after - own) for (_, after), (_, own) in zip(window.pads, stated.pads))
+        window = replace(window, pads=overhang)
+    if all(pair == (0, 0) for pair in window.pads):
+        return build.div(sums, math.prod(taps))
+    return build.div(sums, _pool("add", ones, taps, window))
+
+
+@operator("LpPool", widened=True)
+def lp_pool(call: Call, x: Value) -> Value:
+    (taps, _, window), p = _pool_windows(call, x), call.positive("p")
+    return build.elementwise("pow", _pool("add", build.elementwise("pow", absolute(x), p), taps, window), 1 / p)
+
+
+@operator("LRN", widened=True)
+def local_response_normalization(call: Call, x: Value) -> Value:
+    expect_rank(x, 2)
+    size, ones = call.positive("size"), (1,) * x.rank
+    pads = tuple(_halves(size - 1 if axis == 1 else 0, True) for axis in range(x.rank))
+    sums = build.apply(ops.Pool("add", (1, size, *ones[2:]), Window(ones, ones, pads)), build.mul(x, x))
+    base = build.add(build.mul(sums, call["alpha"] / size), call["bias"])
+    return build.div(x, build.elementwise("pow", base, call["beta"]))
+
+
+@operator("Col2Im")
+def col2im(call: Call, x: Value, image: Value, block: Value) -> Value:
+    expect_rank(x, 3, 3)
+    space, taps = call.region.sizes(image, "image_shape"), call.region.ints(block, "block_shape")
+    count, window = len(taps), _stated_window(call, len(taps))
+    positions = window.positions(tuple(space), tuple(taps))
+    channels = x.shape[1] // math.prod(taps)
+    x = call.region.conform(x, (x.shape[0], channels * math.prod(taps), dims.product(positions)), "the columns")
+    columns = build.reshape(x, (x.shape[0] * channels, *taps, *positions))
+    indices = [
+        build.add(
+            build.mul(build.iota(taps[i], i, 2 * count), window.dilations[i]),
+            build.mul(build.iota(positions[i], count + i, 2 * count), window.strides[i]),
+        )
+        for i in range(count)
+    ]
+    padded = [size + before + after for size, (before, after) in zip(space, window.pads)]
+    sums = build.scatter(full([*padded, columns.shape[0]], 0, x.dtype), build.move_axis(columns, 0, -1), indices, "add")
+    cropped = pad_or_crop(build.move_axis(sums, -1, 0), [(0, 0), *((-before, -after) for before, after in window.pads)])
+    return resized(cropped, 0, x.shape[0], channels)

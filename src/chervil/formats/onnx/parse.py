@@ -1,0 +1,175 @@
+"""From protobuf messages to definitions. Nothing that is returned keeps a message alive."""
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped,unused-ignore]
+
+from chervil.errors import ModelError, UnsupportedError
+from chervil.formats.onnx import limits, wire
+from chervil.formats.onnx.definitions import Attribute, Foreign, FunctionDef, GraphDef, NodeDef, blaming
+from chervil.ir import dtypes
+from chervil.ir.dtypes import Array, DType
+
+_LOOKALIKES = {
+    b"version https://git-lfs": "a Git LFS pointer; `git lfs pull` fetches the real file",
+    b"PK\x03\x04": "a zip archive, such as a PyTorch checkpoint; export the model to ONNX first",
+    **dict.fromkeys((b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05"), "a pickle, such as a PyTorch checkpoint"),
+    **dict.fromkeys((b"<!doctype", b"<!DOCTYPE", b"<html", b"<HTML"), "an HTML page; the download may have failed"),
+    b"\x1f\x8b": "a gzip archive; unpack it first",
+    b"\x89HDF": "an HDF5 file, such as a Keras model",
+    b"GGUF": "a GGUF file",
+    b"{": "JSON",
+}
+_TYPE_NAMES = {number: name.lower() for name, number in onnx.TensorProto.DataType.items() if number}
+_TYPE_NAMES |= {onnx.TensorProto.FLOAT: "float32", onnx.TensorProto.DOUBLE: "float64"}
+_ATTRIBUTE_KINDS = {number: name for name, number in onnx.AttributeProto.AttributeType.items()}
+
+
+def parse_model(data: memoryview) -> onnx.ModelProto:
+    if not len(data):
+        raise ModelError("the file is empty")
+    try:
+        model: onnx.ModelProto = onnx.ModelProto.FromString(wire.without_weights(data))
+        if model.HasField("graph"):
+            return model
+        cause = "it holds no graph"
+    except (ValueError, DecodeError) as error:
+        cause = str(error)
+    head = bytes(data[:256])
+    kinds = [kind for magic, kind in _LOOKALIKES.items() if head.lstrip().startswith(magic)]
+    kinds += [kind for magic, kind in ((b"TFL3", "a TFLite model"), (b"ORTM", "an .ort file")) if head[4:8] == magic]
+    if kinds:
+        raise ModelError(f"this is not an ONNX model; it looks like {kinds[0]}")
+    what = "the model is truncated or damaged" if head[0] == 8 else "this is not an ONNX model"
+    raise ModelError(f"{what}: {cause}")
+
+
+def element_type(number: int) -> DType | Foreign:
+    name = _TYPE_NAMES.get(number, f"number {number}")
+    return dtypes.from_name(name) if name in dtypes.NAMES else Foreign(f"element type {name}")
+
+
+def supported_type(number: int) -> DType:
+    if isinstance(dtype := element_type(number), Foreign):
+        raise UnsupportedError(f"{dtype.what} is not supported")
+    return dtype
+
+
+def text(name: str | bytes) -> str:
+    """Protobuf gives bytes for a string that is not UTF-8."""
+    return name if isinstance(name, str) else name.decode(errors="backslashreplace")
+
+
+def opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
+    return {domain(entry.domain): entry.version for entry in imports}
+
+
+def domain(name: str) -> str:
+    return "" if name == "ai.onnx" else text(name)
+
+
+def _no_external(location: str) -> memoryview:
+    raise ModelError(f"the external data {location!r} cannot be opened here")
+
+
+@dataclass(frozen=True)
+class Parser:
+    data: memoryview = memoryview(b"")  # noqa: RUF009
+    open_external: Callable[[str], memoryview] = _no_external
+
+    def graph(self, graph: onnx.GraphProto) -> GraphDef:
+        initializers: dict[str, Array | Foreign] = {}
+        for tensor in graph.initializer:
+            with blaming(f"initializer {text(tensor.name)!r}"):
+                initializers[text(tensor.name)] = self.tensor(tensor)
+        initializers |= {text(sparse.values.name): Foreign("sparse tensor") for sparse in graph.sparse_initializer}
+        inputs, outputs = (tuple(text(port.name) for port in ports) for ports in (graph.input, graph.output))
+        return GraphDef(inputs, outputs, tuple(map(self.node, graph.node)), initializers)
+
+    def function(self, function: onnx.FunctionProto, outer_opsets: dict[str, int]) -> FunctionDef:
+        inputs, outputs = tuple(map(text, function.input)), tuple(map(text, function.output))
+        body = GraphDef(inputs, outputs, tuple(map(self.node, function.node)))
+        defaults = {text(attribute.name): self.attribute(attribute) for attribute in function.attribute_proto}
+        return FunctionDef(body, outer_opsets | opsets(function.opset_import), defaults)
+
+    def node(self, node: onnx.NodeProto) -> NodeDef:
+        op, outputs = text(node.op_type), tuple(map(text, node.output))
+        name = text(node.name) or f"{op}:{next(filter(None, outputs), '')}"
+        with blaming(f"node {name!r}"):
+            attributes = {text(attribute.name): self.attribute(attribute) for attribute in node.attribute}
+        key = domain(node.domain), op, text(node.overload)
+        return NodeDef(name, key, tuple(map(text, node.input)), outputs, attributes)
+
+    def attribute(self, attribute: onnx.AttributeProto) -> Attribute:
+        kind = _ATTRIBUTE_KINDS[attribute.type]
+        if attribute.ref_attr_name:
+            return Attribute(kind, None, text(attribute.ref_attr_name))
+        value: Any
+        match kind:
+            case "FLOAT" | "INT":
+                value = attribute.f if kind == "FLOAT" else attribute.i
+            case "FLOATS" | "INTS":
+                value = tuple(attribute.floats if kind == "FLOATS" else attribute.ints)
+            case "STRING" | "STRINGS":
+                value = text(attribute.s) if kind == "STRING" else tuple(map(text, attribute.strings))
+            case "TENSOR":
+                value = self.tensor(attribute.t)
+            case "GRAPH":
+                value = self.graph(attribute.g)
+            case _:
+                value = Foreign(f"attribute of kind {kind.lower()}")
+        return Attribute(kind, value)
+
+    def tensor(self, tensor: onnx.TensorProto) -> Array | Foreign:
+        shape = tuple(tensor.dims)
+        if min(shape, default=0) < 0 or not tensor.data_type:
+            raise ModelError(f"a tensor has shape {list(shape)} and element type number {tensor.data_type}")
+        limits.check_shape(shape)
+        if isinstance(dtype := element_type(tensor.data_type), Foreign):
+            return dtype
+        needed = math.prod(shape) * dtype.itemsize
+        content = self._content(tensor, dtype, needed)
+        if len(content) != needed:
+            raise ModelError(f"{dtype.name}{list(shape)} needs {needed:,} bytes, but its data has {len(content):,}")
+        array = np.frombuffer(content.toreadonly(), dtype).reshape(shape)
+        return np.asarray(array.view(np.uint8) != 0) if dtype == dtypes.BOOL else array
+
+    def _content(self, tensor: onnx.TensorProto, dtype: DType, needed: int) -> memoryview:
+        entries = [(text(entry.key), text(entry.value)) for entry in tensor.external_data]
+        if tensor.data_location == onnx.TensorProto.EXTERNAL:
+            return self._external(dict(entries), needed)
+        cuts = [value.split() for key, value in entries if key == wire.CUT]
+        if not all(len(cut) == 3 and all(map(_is_count, cut)) for cut in cuts):
+            raise ModelError(f"the external-data key {wire.CUT!r} is reserved")
+        raw, floats = (
+            [self.data[int(start) : int(stop)] for number, start, stop in cuts if int(number) == wanted]
+            for wanted in (wire.RAW_DATA, wire.FLOAT_DATA)
+        )
+        if raw or tensor.HasField("raw_data"):
+            return raw[-1] if raw else memoryview(tensor.raw_data)
+        if floats and dtype == dtypes.FLOAT32:
+            return floats[0] if len(floats) == 1 else memoryview(b"".join(floats))
+        field = onnx.helper.tensor_dtype_to_field(tensor.data_type)
+        numbers = np.array(getattr(tensor, field), {"float_data": "f4"}.get(field, field.removesuffix("_data")))
+        # 16-bit floats are stored as their bits.
+        return memoryview(numbers.astype(np.uint16 if dtype.itemsize == 2 else dtype).tobytes())
+
+    def _external(self, entries: dict[str, str], needed: int) -> memoryview:
+        location = entries.get("location")
+        offset, length = entries.get("offset") or "0", entries.get("length") or "0"
+        if not (location and _is_count(offset) and _is_count(length)):
+            raise ModelError(f"external data needs a location, and an offset and a length that are counts: {entries}")
+        content = self.open_external(location).cast("B")
+        stop = int(offset) + (int(length) or needed)
+        if stop > len(content):
+            raise ModelError(f"its data ends at byte {stop:,} of {location!r}, which has only {len(content):,}")
+        return content[int(offset) : stop]
+
+
+def _is_count(digits: str) -> bool:
+    return digits.isdecimal() and len(digits) < 20

@@ -1,0 +1,155 @@
+"""A graph under construction: its effects, what it captures, and the ways from tensors to sizes and constants."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NoReturn
+
+from chervil.errors import UnsupportedError
+from chervil.formats.model import NeedsSizes, NeedsValues
+from chervil.formats.onnx import limits
+from chervil.ir import build, dims, dtypes, ops
+from chervil.ir.dims import Dim, Symbol
+from chervil.ir.dtypes import INT64, Array
+from chervil.ir.graph import Check, Graph, Node, Op, Value, sorted_nodes
+from chervil.ir.partial import SMALL, Folder, Unknown
+
+# A size that is read and may be negative is clamped to this, so that sums of such sizes cannot overflow.
+FAR = 1 << 48
+
+
+@dataclass
+class Sources:
+    """What the regions of one model share: where each value comes from."""
+
+    inputs: set[Value] = field(default_factory=set)
+    symbols: set[Symbol] = field(default_factory=set)  # of the signature
+    outer: dict[Value, Value] = field(default_factory=dict)  # what a region's captured input stands for
+    read: dict[Symbol, Value] = field(default_factory=dict)
+    count: int = 0
+
+
+class Region:
+    def __init__(self, parent: Region | None = None) -> None:
+        self.parent = parent
+        self.sources: Sources = parent.sources if parent else Sources()
+        self.effects: list[Node] = []
+        self.captured: dict[Value, Value] = {}  # from the parent's value to the input that stands for it
+        self.counts: dict[Value, Dim] = {}  # how many elements of a mask are true
+        self.folder = Folder(self._require)
+        self._copies: dict[Node, Node] = {}
+        self._required: set[Check] = set()
+        self._symbols: dict[Unknown, Symbol] = {}
+
+    def graph(self, inputs: Sequence[Value], outputs: Sequence[Value], names: Sequence[str] = ()) -> Graph:
+        return Graph(tuple(inputs), tuple(outputs), tuple(names), tuple(self.effects))
+
+    def effect(self, op: Op, *inputs: Value) -> list[Value]:
+        self.effects.append(Node(op, inputs))
+        return list(self.effects[-1].outputs)
+
+    def fresh(self, hint: str, low: int | None = 0) -> Symbol:
+        while True:
+            self.sources.count += 1
+            name = f"${hint}{self.sources.count}"
+            if all(symbol.name != name for symbol in self.sources.symbols):
+                return Symbol(name, low)
+
+    def capture(self, outer: Value) -> Value:
+        """The parent's value as this region sees it. Constants and sizes are made again, so that they still fold."""
+        assert self.parent is not None
+        if self.parent.folder.is_static(outer):
+            for node in sorted_nodes([outer.node], skip=self._copies):
+                self._copies[node] = Node(node.op, [self._copies[x.node].output for x in node.inputs], node.origin)
+            return self._copies[outer.node].output
+        if (known := self.parent.folder.symbolic(outer)) is not None:
+            return build.cast(build.sizes(list(known.flat), known.shape), outer.dtype)
+        if outer not in self.captured:
+            self.captured[outer] = build.parameter(f"captured{len(self.captured)}", outer.dtype, outer.shape)
+            self.sources.outer[self.captured[outer]] = outer
+        return self.captured[outer]
+
+    def require(
+        self, left: Dim, relation: Literal["equals", "at_most", "broadcasts_to"], right: Dim, what: str
+    ) -> None:
+        self._require(Check(left, relation, right, what))
+
+    def assume(self, left: Dim, right: Dim, what: str) -> None:
+        """Build on left <= right. Sizes for which that is false get a compilation of their own."""
+        self._require(Check(left, "at_most", right, what, assumed=True))
+
+    def conform(self, x: Value, shape: Sequence[Dim], what: str) -> Value:
+        """`x`, which must have this shape, with its sizes spelled this way."""
+        ops.expect(x.rank == len(shape), f"{what} is {x.type}, but must have shape {list(shape)}")
+        for own, size in zip(x.shape, shape):
+            self.require(own, "equals", size, f"a size of {what}")
+        return build.reshape(x, shape)
+
+    def is_from_data(self, *sizes: Dim) -> bool:
+        """Whether these sizes may stay unknown even when those of the inputs are fixed."""
+        return not dims.symbols_of(*sizes) <= self.sources.symbols
+
+    def sizes(self, value: Value, what: str, signed: bool = False) -> list[Dim]:
+        """The elements of an integer tensor as dims. Those that come from data are read into fresh symbols."""
+        ops.expect(dtypes.is_integer(value.dtype), f"{what} must be integers, not {value.dtype.name}")
+        value = build.reshape(value, self.fixed(value.shape, f"the length of {what}"))
+        if (elements := self.folder.elements(value)) is None:
+            raise UnsupportedError(f"{what} is {value.type}, too long for tensors of at most {limits.MOST_AXES} axes")
+        sizes = [self._read(x, value, i, signed) if isinstance(x, Unknown) else x for i, x in enumerate(elements.flat)]
+        for size in () if signed else sizes:
+            self.require(0, "at_most", size, what)
+        return sizes
+
+    def size(self, value: Value, what: str, signed: bool = False) -> Dim:
+        return self.sizes(build.reshape(value, ()), what, signed)[0]
+
+    def constant(self, value: Value, what: str) -> Array:
+        if (array := self.folder.static(value)) is not None:
+            return array
+        if (known := self.folder.symbolic(value)) is not None and not dims.symbols_of(*known.flat):
+            return known.astype(value.dtype)
+        self.demand([value], what)
+
+    def ints(self, value: Value, what: str) -> list[int]:
+        ops.expect(dtypes.is_integer(value.dtype), f"{what} must be integers, not {value.dtype.name}")
+        ops.expect(not dims.at_most(SMALL + 1, value.type.size), f"{what} is {value.type}, which is too long")
+        return [int(number) for number in self.constant(value, what).flat]
+
+    def fixed(self, shape: Sequence[Dim], what: str) -> list[int]:
+        if dims.symbols_of(*shape):
+            self.demand([build.sizes(shape)], what)
+        return [dims.evaluate(size, {}) for size in shape]
+
+    def demand(self, values: Sequence[Value], what: str) -> NoReturn:
+        """Ask for a signature under which these values are constants."""
+        sources, stack = self.sources, [value.node for value in values]
+        seen: set[Node] = set()
+        symbols: set[Symbol] = set()
+        while stack:
+            if (node := stack.pop()) not in seen:
+                seen.add(node)
+                sizes = node.op.elements if isinstance(node.op, ops.Sizes) else [n for x in node.types for n in x.shape]
+                symbols |= (found := dims.symbols_of(*sizes))
+                stack += [x.node for x in (*node.inputs, *map(sources.read.get, found)) if x]
+                stack += [sources.outer[x].node for x in node.outputs if x in sources.outer]
+        if symbols & sources.symbols:
+            raise NeedsSizes(what)
+        inputs = [x for x in sources.inputs if x.node in seen]
+        if inputs and all(dims.at_most(x.type.size, SMALL) for x in inputs):
+            raise NeedsValues(sorted(x.op.name for x in inputs if isinstance(x.op, ops.Input)))
+        raise UnsupportedError(f"{what} must be known before a run, but the model computes it from data")
+
+    def _require(self, check: Check) -> None:
+        if check not in self._required and not check.decided():
+            self.effect(ops.Require(check))
+            self._required.add(check)
+
+    def _read(self, element: Unknown, value: Value, position: int, signed: bool) -> Symbol:
+        if element not in self._symbols:
+            symbol = self._symbols[element] = self.fresh("size", None if signed else 0)
+            flat = build.reshape(build.cast(value, INT64), [value.type.size])
+            number = build.reshape(build.slice_axis(flat, 0, position, 1), ())
+            self.effect(ops.ReadSize(symbol), build.minimum(build.maximum(number, -FAR), FAR) if signed else number)
+            self.sources.read[symbol] = number
+        return self._symbols[element]

@@ -1,0 +1,77 @@
+"""One look over everything that the outputs reach, before any of it is converted."""
+
+from collections.abc import Mapping, Sequence
+
+from chervil.errors import ModelError, UnsupportedError
+from chervil.formats.onnx import limits, registry
+from chervil.formats.onnx.definitions import Foreign, FunctionDef, FunctionKey, GraphDef, NodeDef, Schedule, printable
+from chervil.formats.onnx.parse import element_type
+
+_TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
+_NAMES_SHOWN = 5
+
+
+class Survey:
+    """Finds undefined values, nesting or size past the limits, and all that is unsupported."""
+
+    def __init__(self, functions: Mapping[FunctionKey, FunctionDef]) -> None:
+        self._functions = functions
+        self._costs: dict[FunctionKey, int | None] = {}
+        self._lacking: dict[str, list[str]] = {}
+
+    def note(self, what: str, place: str) -> None:
+        self._lacking.setdefault(what, []).append(place)
+
+    def finish(self, model: FunctionDef, schedule: Schedule) -> None:
+        cost = self._closed(model, schedule, 0)
+        if self._lacking:
+            lines = (f"\n  {what}: {_listed(places)}" for what, places in self._lacking.items())
+            raise UnsupportedError(f"the model needs what Chervil does not support:{''.join(lines)}")
+        if cost > limits.MOST_NODES:
+            raise UnsupportedError(f"with its functions and loops expanded, it is over {limits.MOST_NODES:,} nodes")
+
+    def _closed(self, function: FunctionDef, schedule: Schedule, depth: int) -> int:
+        for name, reader in schedule.free.items():
+            raise ModelError(f"{reader} reads {name!r}, which nothing defines")
+        return self._graph(function.body, schedule, function.opsets, depth)
+
+    def _graph(self, graph: GraphDef, schedule: Schedule, opsets: Mapping[str, int], depth: int) -> int:
+        """The number of nodes to convert."""
+        if depth > limits.DEEPEST_NESTING:
+            raise UnsupportedError(f"graphs and functions are nested more than {limits.DEEPEST_NESTING} deep")
+        for name in dict.fromkeys(name for node in schedule.nodes for name in node.reads):
+            if isinstance(tensor := graph.initializers.get(name), Foreign):
+                self.note(tensor.what, f"initializer {name!r}")
+        return sum(self._node(node, opsets, depth) for node in schedule.nodes)
+
+    def _node(self, node: NodeDef, opsets: Mapping[str, int], depth: int) -> int:
+        cost = 1 + sum(self._graph(graph, graph.schedule, opsets, depth + 1) for graph in node.subgraphs)
+        domain, op, _ = node.key
+        if node.key in self._functions:
+            return cost + self._function(node, depth)
+        if not domain and domain not in opsets:
+            raise ModelError(f"{node}: the model does not say which opset it uses; it may be truncated")
+        found = f"{domain}.{op}" if domain else registry.find(op, opsets[domain])
+        if isinstance(found, str):
+            self.note(f"operator {printable(found)}", f"node {node.name!r}")
+            return cost
+        for name, attribute in node.attributes.items():
+            is_type = name in _TYPE_ATTRIBUTES and attribute.kind == "INT" and attribute.value
+            value = element_type(attribute.value) if is_type else attribute.value
+            if isinstance(value, Foreign) and attribute.kind != "UNDEFINED":
+                self.note(value.what, f"node {node.name!r}")
+        return cost * 2 if op in ("Loop", "Scan") else cost  # a body is converted again when its sizes change
+
+    def _function(self, node: NodeDef, depth: int) -> int:
+        if node.key not in self._costs:
+            function = self._functions[node.key]
+            self._costs[node.key] = None
+            self._costs[node.key] = self._closed(function, function.body.schedule, depth + 1)
+        if (cost := self._costs[node.key]) is None:
+            raise ModelError(f"{node}: the function calls itself")
+        return cost
+
+
+def _listed(places: Sequence[str]) -> str:
+    more = f" and {len(places) - _NAMES_SHOWN} more" if len(places) > _NAMES_SHOWN else ""
+    return ", ".join(places[:_NAMES_SHOWN]) + more

@@ -1,0 +1,78 @@
+"""Cuts the large weights out of a serialised model, so that protobuf never copies them."""
+
+from collections.abc import Iterator
+
+# The external-data key that marks a cut. Its value is "FIELD START STOP".
+CUT = "$cut"
+RAW_DATA, FLOAT_DATA = 9, 4
+
+_EXTERNAL_DATA = 13
+_LARGE = 4096
+_DEEPEST = 100
+# The fields through which a message of each kind leads to tensors.
+_PATHS = {
+    "model": {7: "graph", 25: "function"},
+    "function": {7: "node"},
+    "graph": {1: "node", 5: "tensor"},
+    "node": {5: "attribute"},
+    "attribute": {5: "tensor", 6: "graph"},
+    "tensor": {},
+}
+
+
+def without_weights(data: memoryview) -> bytes:
+    """Raises ValueError when the data is not a whole protobuf message."""
+    return _stripped(data, 0, len(data), "model", 0)
+
+
+def _stripped(data: memoryview, start: int, stop: int, kind: str, depth: int) -> bytes:
+    parts: list[bytes | memoryview] = []
+    kept = start
+    for number, head, body, end in _large_fields(data, start, stop):
+        if kind == "tensor" and number in (RAW_DATA, FLOAT_DATA):
+            entry = _field(1, CUT.encode()) + _field(2, f"{number} {body} {end}".encode())
+            replacement = _field(_EXTERNAL_DATA, entry)
+        elif number in _PATHS[kind] and depth < _DEEPEST:
+            replacement = _field(number, _stripped(data, body, end, _PATHS[kind][number], depth + 1))
+        else:
+            continue
+        parts += (data[kept:head], replacement)
+        kept = end
+    return b"".join((*parts, data[kept:stop]))
+
+
+def _large_fields(data: memoryview, position: int, stop: int) -> Iterator[tuple[int, int, int, int]]:
+    """The number of each, and where it starts, where its content starts and where it ends."""
+    while position < stop:
+        head = position
+        tag, body = _varint(data, position, stop)
+        if tag < 8 or tag & 7 not in (0, 1, 2, 5):
+            raise ValueError(f"byte {head} does not start a field")
+        if tag & 7 in (1, 5):
+            position = body + (8 if tag & 7 == 1 else 4)
+        else:
+            length, body = _varint(data, body, stop)
+            position = body + (length if tag & 7 == 2 else 0)
+        if position > stop:
+            raise ValueError(f"the field at byte {head} lacks its last {position - stop:,} bytes")
+        if position - body >= _LARGE:
+            yield tag >> 3, head, body, position
+
+
+def _varint(data: memoryview, start: int, stop: int) -> tuple[int, int]:
+    number = 0
+    for position in range(start, min(start + 10, stop)):
+        number |= (data[position] & 127) << 7 * (position - start)
+        if data[position] < 128:
+            return number, position + 1
+    raise ValueError(f"the number at byte {start} has no end")
+
+
+def _field(number: int, content: bytes) -> bytes:
+    head = bytearray()
+    for value in (number << 3 | 2, len(content)):
+        while value > 127:
+            head.append(value & 127 | 128)
+            value >>= 7
+        head.append(value)
+    return bytes(head) + content
