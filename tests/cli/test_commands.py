@@ -31,7 +31,7 @@ def test_inspect(model, cli, report):
     (kernel,) = result["kernels"]
     assert "power" in kernel["launches"][0]["nodes"]
     assert all(
-        word in cli("inspect", "m.onnx").stdout for word in (result["rules"][0]["name"], kernel["name"], "power")
+        word in cli("inspect", "m.onnx").stdout for word in (result["rules"][0]["name"], kernel["name"][:8], "power")
     )
     views = {x: cli("inspect", "m.onnx", "--show", x).stdout for x in ("graph", "optimized", "code", "assembly")}
     assert "transpose" in views["graph"].lower() and "transpose" not in views["optimized"].lower()

@@ -67,7 +67,7 @@ def test_a_faulty_operator_is_not_blamed_on_a_rule(model, cli, monkeypatch):
     from chervil.formats import onnx
 
     def misread(source):
-        return onnx.read_model(bytes(source.main.read()).replace(b"Sin", b"Cos"), None, source.label)
+        return onnx.read_model(bytes(source.main.read()).replace(b"Sin", b"Cos"), lambda location: b"", source.label)
 
     model(CHAIN)
     monkeypatch.setattr(Source, "model", misread)

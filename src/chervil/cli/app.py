@@ -111,7 +111,7 @@ def _inspect(
     view: Annotated[
         View | None, Option("--show", help="Print the graph as read or optimised, or the kernels' code or assembly.")
     ] = None,
-    kernel: Annotated[str | None, Option("--kernel", metavar="NAME", help="Show only this kernel.")] = None,
+    kernel: Annotated[str | None, Option("--kernel", metavar="NAME", help="Only kernels whose names start so.")] = None,
     inputs: Inputs = None,
     shapes: Shapes = None,
     device: Device = None,

@@ -80,7 +80,7 @@ def show(report: Report) -> None:
     total = sum(x["seconds"] for x in kernels) or 1
     profile: list[Sequence[object]] = [
         (
-            *(x["name"], x["launches"], duration(x["seconds"]), f"{x['seconds'] / total:.0%}"),
+            *(terminal.short_name(x["name"]), x["launches"], duration(x["seconds"]), f"{x['seconds'] / total:.0%}"),
             *(f"{x['gflops']:.1f}", f"{x['share_of_peak']:.0%}", f"{x['gbytes_per_second']:.1f}", x["operators"]),
         )
         for x in kernels[:_MOST_KERNELS]

@@ -28,9 +28,10 @@ def report(model: str, options: FeedOptions, view: str | None, only: str | None,
         feed = feed_for(engine, options)  # this model compiles only once it has seen a request
         stages = engine._explain(feed.arrays)
     plan = stages.lowered.plan
-    kernels = [kernel for kernel in stages.lowered.kernels if only in (None, kernel.name)]
+    kernels = [kernel for kernel in stages.lowered.kernels if kernel.name.startswith(only or "")]
     if only is not None and not kernels:
-        raise InputError(f"there is no kernel {only!r}; there are {listed(x.name for x in stages.lowered.kernels)}")
+        names = listed(terminal.short_name(kernel.name) for kernel in stages.lowered.kernels)
+        raise InputError(f"there is no kernel {only!r}; there are {names}")
     launches: dict[str, list[Launch]] = {}
     for launch in plan.launches:
         launches.setdefault(launch.kernel, []).append(launch)
@@ -68,13 +69,14 @@ def show(report: Report) -> None:
     terminal.table(["Operator", ">As read", ">Optimised"], [*counts, ("all", before.total(), after.total())])
     terminal.table(["Rule", ">Fired"], Counter(rule["name"] for rule in report["rules"]).most_common())
     kernels = [(x["name"], x["launches"]) for x in report["kernels"] if x["launches"]]
-    # One kernel has room for all its source nodes.
-    most = 2 if len(kernels) > 1 else 1000
+    nodes = [list(dict.fromkeys(node for launch in own for node in launch["nodes"])) for _, own in kernels]
     rows = [
-        (name, len(own), own[0]["operators"], listed(dict.fromkeys(y for x in own for y in x["nodes"]), most))
-        for name, own in kernels
+        (terminal.short_name(name), len(own), own[0]["operators"], listed(sources, 1))
+        for (name, own), sources in zip(kernels, nodes)
     ]
     terminal.table(["Kernel", ">Launches", "Operators", "Source nodes"], rows)
+    if len(kernels) == 1 and len(nodes[0]) > 1:
+        terminal.table(["Source node"], [[node] for node in nodes[0]])
     launches, megabytes = sum(row[1] for row in rows), report["weight_bytes"] / 1e6
     terminal.say(f"Kernels: {len(rows)}. Launches: {launches}. Weights: {megabytes:.1f} MB.")
 

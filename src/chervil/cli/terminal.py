@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import sys
 import time
 from collections.abc import Iterable, Iterator, Sequence
@@ -21,6 +22,7 @@ from chervil.runtime.inputs import show
 Report: TypeAlias = dict[str, Any]
 
 _QUIET_SECONDS = 0.5
+_WIDEST_UNFOLDED = 28
 
 
 def printable(text: str) -> str:
@@ -34,11 +36,13 @@ def say(text: str = "", style: str = "", stderr: bool = False) -> None:
 def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """A header that starts with > marks a column of numbers."""
     grid = Table(box=None, pad_edge=False)
-    for header in headers:
+    cells = [[printable(str(cell)) for cell in row] for row in rows]
+    for column, header in enumerate(headers):
         numeric = header.startswith(">")
-        grid.add_column(header.lstrip(">"), justify="right" if numeric else "left", overflow="fold", no_wrap=numeric)
-    for row in rows:
-        grid.add_row(*(Text(printable(str(cell))) for cell in row))
+        whole = numeric or (column == 0 and all(len(row[0]) <= _WIDEST_UNFOLDED for row in cells))
+        grid.add_column(header.lstrip(">"), justify="right" if numeric else "left", overflow="fold", no_wrap=whole)
+    for row in cells:
+        grid.add_row(*map(Text, row))
     if sys.stdout.isatty():
         Console().print(grid)
     else:  # a row stays one line, for grep
@@ -55,6 +59,11 @@ def show_feed(inputs: Sequence[Report]) -> None:
 
 def type_text(tensor: Report) -> str:
     return f"{tensor['dtype']}{' of any shape' if tensor['shape'] is None else show(tensor['shape'])}"
+
+
+def short_name(kernel: str) -> str:
+    """A kernel's name ends in a digest, of which a few digits tell it from the others."""
+    return re.sub(r"(_[0-9a-f]{6})[0-9a-f]+$", r"\1", kernel)
 
 
 def duration(seconds: float) -> str:
