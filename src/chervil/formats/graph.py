@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from chervil.errors import ModelError, UnsupportedError
+from chervil.errors import InputError, ModelError, UnsupportedError
 from chervil.formats.files import bytes_of
 from chervil.formats.model import Model, Signature, TensorInfo
 from chervil.ir import build, dims, dtypes, ops
@@ -49,11 +49,15 @@ class _GraphModel:
         if hidden := sorted(x.name for x in dims.symbols_of(*named) if x not in named):
             raise UnsupportedError(f"the size {hidden[0]!r} must stand alone in the shape of some input of the graph")
 
+    def check(self, outputs: Sequence[str] | None = None) -> None:
+        names = [info.name for info in self.outputs]
+        if unknown := [name for name in outputs or () if name not in names]:
+            raise InputError(f"the graph has no output {unknown[0]!r}; it has {', '.join(map(repr, names))}")
+
     def graph(self, signature: Signature) -> Graph:
+        self.check(signature.outputs)
         positions = {info.name: position for position, info in enumerate(self.outputs)}
         names = tuple(signature.outputs or positions)
-        if unknown := [name for name in names if name not in positions]:
-            raise ModelError(f"the graph has no output {unknown[0]!r}; it has {', '.join(map(repr, positions))}")
         inputs = {name: build.parameter(name, x.dtype, x.shape) for name, x in signature.types.items()}
         pairs = [(info.name, old, inputs[info.name]) for info, old in zip(self.inputs, self._graph.inputs)]
         sizes = [(name, a, b) for name, old, new in pairs for a, b in zip(old.shape, new.shape)]

@@ -64,5 +64,8 @@ class Model(Protocol):
     @property
     def outputs(self) -> Sequence[TensorInfo]: ...
 
+    def check(self, outputs: Sequence[str] | None = None) -> None:
+        """Raise what `graph` would raise under any signature with these outputs."""
+
     def graph(self, signature: Signature) -> Graph:
         """Raises NeedsValues or NeedsSizes when the signature is too general, else only a ChervilError."""

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -92,7 +93,9 @@ def read(model: ModelLike, shapes: Shapes | None = None) -> Graph:
         except TypeMismatch as error:
             mismatch = str(error)
     if options.shapes:
-        raise InputError(f"the shapes {show_sizes(options.shapes)} do not fit the model: {mismatch}")
+        with suppress(InputError, UnsupportedError):
+            read(model)  # the model may be at fault whatever the shapes
+        raise InputError(f"the shapes {show_sizes(options.shapes)} do not fit: {mismatch}")
     raise ModelError(mismatch)
 
 

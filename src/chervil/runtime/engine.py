@@ -28,7 +28,6 @@ from chervil.runtime.compiler import Compiler, Stages
 from chervil.runtime.inputs import Inputs, Sizes
 from chervil.runtime.options import Options, Shapes, checked_path, checked_shapes
 from chervil.runtime.router import Router
-from chervil.runtime.signatures import Variant
 from chervil.runtime.store import Entry, Store
 
 T = TypeVar("T")
@@ -56,7 +55,6 @@ class Settings:
 class _Route(NamedTuple):
     """Where the last request with some shapes went. It names its plan by key, so it keeps no plan alive."""
 
-    variant: Variant
     key: str
     contents: tuple[tuple[int, bytes], ...]  # the position and bytes of each input that the plan is built on
 
@@ -84,8 +82,8 @@ class Engine:
             self._compiler.rest()
         declared = {info.name: info for info in declared_outputs}
         unknown = (declared.get(name, TensorInfo(name, np.dtype(object), None)) for name in options.outputs or ())
-        self._default = start[0] if start and start[1].outputs else None
-        self._outputs = (start and start[1].outputs) or tuple(unknown) or declared_outputs
+        self._default = start.variant if start and start.outputs else None
+        self._outputs = (start and start.outputs) or tuple(unknown) or declared_outputs
         self._output_names = tuple(info.name for info in self._outputs)
 
     @property
@@ -152,37 +150,36 @@ class Engine:
         request = (names, *[array.shape for array in arrays])
         entry = None
         if route := self._routes.get(request):
-            variant, key, contents = route
+            key, contents = route
             if not contents or all(arrays[position].tobytes() == data for position, data in contents):
                 entry = self._store.entries.get(key)
         if entry is None:
-            variant, entry = self._route(request, arrays, self._router.serve)
+            entry = self._route(request, arrays, self._router.serve)
         while True:
             entry.last_used = next(self._store.clock)
             assert entry.executable is not None
             try:
                 return action(entry.executable, arrays)
             except CheckFailed as failure:
-                variant, entry = self._route(request, arrays, partial(self._router.recover, failure, variant))
+                entry = self._route(request, arrays, partial(self._router.recover, failure, entry))
 
     def _route(
-        self,
-        request: tuple[Any, ...],
-        arrays: list[Array],
-        find: Callable[[Sizes, Mapping[str, Array]], tuple[Variant, Entry]],
-    ) -> tuple[Variant, Entry]:
+        self, request: tuple[Any, ...], arrays: list[Array], find: Callable[[Sizes, Mapping[str, Array]], Entry]
+    ) -> Entry:
         names, *shapes = request
         for name, shape in zip(names, shapes):
             self._inputs.narrowed(name, shape)
         with self._compiling():
-            variant, entry = find(dict(zip(names, shapes)), dict(zip(names, arrays)))
+            entry = find(dict(zip(names, shapes)), dict(zip(names, arrays)))
+        variant = entry.variant
+        assert variant is not None
         if len(self._routes) >= MOST_ROUTES:
             self._routes.clear()
         contents = tuple((names.index(name), array.tobytes()) for name, array in variant.signature.values.items())
-        self._routes[request] = _Route(variant, variant.key, contents)
+        self._routes[request] = _Route(variant.key, contents)
         if self._default is None:
             self._outputs = tuple(replace(old, dtype=new.dtype) for old, new in zip(self._outputs, entry.outputs))
-        return variant, entry
+        return entry
 
     @contextmanager
     def _compiling(self) -> Iterator[None]:
@@ -199,7 +196,7 @@ class Engine:
         variant = self._default
         if feed is not None:
             names, arrays = self._inputs.arrays(feed)
-            variant, _ = self._route((names, *(array.shape for array in arrays)), arrays, self._router.serve)
+            variant = self._route((names, *(array.shape for array in arrays)), arrays, self._router.serve).variant
         if variant is None:
             raise InputError(f"{self._source.label} cannot be compiled until its inputs are given")
         with self._compiling():

@@ -16,23 +16,25 @@ class Router:
     def __init__(self, store: Store, inputs: Inputs, options: Options) -> None:
         self._store, self._options = store, options
         self._signatures = Signatures(inputs, options)
+        self._label = store.compiler.source.label
         self._share_names = True
 
-    def start(self, outline_only: bool) -> tuple[Variant, Entry] | None:
-        """The default signature with its plan or outline, or None if that must wait for a request."""
+    def start(self, outline_only: bool) -> Entry | None:
+        """The default signature's plan or outline, or None if that must wait for a request."""
         for self._share_names in (True, False):  # names are hints, and may not suit any size at all
             variant = self._signatures.default(self._share_names)
             if variant is None:
+                self._store.check(self._options.outputs)
                 return None
             entry = self._store.outline(variant) if outline_only else self._store.plan(variant)
             if "mismatch" not in entry.record:
                 entry.is_pinned = True
-                return variant, entry
+                return entry
         if not self._options.shapes:
-            raise ModelError(entry.record["mismatch"])
+            raise ModelError(f"{self._label}: {entry.record['mismatch']}")
         raise self._blame(entry, f"the shapes {show_sizes(self._options.shapes)}")
 
-    def serve(self, sizes: Sizes, arrays: Mapping[str, Array]) -> tuple[Variant, Entry]:
+    def serve(self, sizes: Sizes, arrays: Mapping[str, Array]) -> Entry:
         exact = self._signatures.exact(sizes)
         if self._store.has(exact):
             return self._settle(exact, sizes, arrays)
@@ -41,10 +43,10 @@ class Router:
             chosen = self._signatures.choose(sizes, self._share_names, generic=True)
         return self._settle(chosen, sizes, arrays)
 
-    def recover(
-        self, failure: CheckFailed, variant: Variant, sizes: Sizes, arrays: Mapping[str, Array]
-    ) -> tuple[Variant, Entry]:
+    def recover(self, failure: CheckFailed, entry: Entry, sizes: Sizes, arrays: Mapping[str, Array]) -> Entry:
         """The plan for the exact sizes if the check was only assumed; otherwise the error for the user."""
+        variant = entry.variant
+        assert variant is not None
         if not failure.check.assumed:
             raise InputError(explain_failure(failure, variant.signature, sizes)) from None
         if variant.is_static:
@@ -61,9 +63,9 @@ class Router:
         variant = self._signatures.choose(sizes, self._share_names)
         if not (self._options.buckets or variant.singleton):
             variant = self._signatures.exact(sizes)
-        self._settle(variant, sizes, {})[1].is_pinned = True
+        self._settle(variant, sizes, {}).is_pinned = True
 
-    def _settle(self, variant: Variant, sizes: Sizes, arrays: Mapping[str, Array]) -> tuple[Variant, Entry]:
+    def _settle(self, variant: Variant, sizes: Sizes, arrays: Mapping[str, Array]) -> Entry:
         while (entry := self._store.plan(variant)).executable is None:
             known, needed = variant.signature.values, entry.record.get("needs_values", ())
             if "mismatch" in entry.record:
@@ -78,15 +80,13 @@ class Router:
             elif not variant.is_static:
                 variant = self._signatures.exact(sizes).with_values(known)
             else:
-                raise UnsupportedError(
-                    f"{self._store.compiler.source.label} has a rank or an axis that depends on data"
-                )
-        return variant, entry
+                raise UnsupportedError(f"{self._label} has a rank or an axis that depends on data")
+        return entry
 
     def _blame(self, entry: Entry, request: str) -> ChervilError:
         """Operands do not fit some node: that is the model's fault if they would fit for no input at all."""
         widest = self._signatures.widest()
         with suppress(UnsupportedError):
             if widest and "mismatch" in (record := self._store.outline(widest).record):
-                return ModelError(record["mismatch"])
+                return ModelError(f"{self._label}: {record['mismatch']}")
         return InputError(f"{request} do not fit the model: {entry.record['mismatch']}")

@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import count
@@ -30,6 +30,7 @@ class Entry:
 
     record: Record
     blobs: Blobs = field(default_factory=dict)
+    variant: Variant | None = None
     executable: Executable | None = None
     outputs: tuple[TensorInfo, ...] = ()
     last_used: int = 0
@@ -70,6 +71,15 @@ class Store:
         """Like `plan`, but it stops when the types of the outputs are known."""
         return self._find(f"outline {variant.key}", lambda: self._outline(variant), variant)
 
+    def check(self, outputs: Sequence[str] | None) -> None:
+        """Raise the errors that no signature would cure."""
+
+        def make() -> tuple[Record, Blobs]:
+            self.compiler.model().check(outputs)
+            return {"checked": True}, {}
+
+        self._find(f"check {outputs!a}", make).is_pinned = True
+
     def has(self, variant: Variant) -> bool:
         return variant.key in self.entries or (
             self.archive is not None and variant.key in self.archive.index["records"]
@@ -87,7 +97,11 @@ class Store:
         if entry is None:
             # A lock for each process: a fork may copy one that another thread holds.
             with self._locks.setdefault(os.getpid(), threading.RLock()):
-                entry = self.entries.get(key) or self._admit(key, self._read(key) or self._make(key, make, variant))
+                entry = self.entries.get(key)
+                if entry is None:
+                    entry = self._read(key) or self._make(key, make, variant)
+                    entry.variant = variant
+                    self._admit(key, entry)
         entry.last_used = next(self.clock)
         return entry
 
@@ -116,11 +130,12 @@ class Store:
         except NeedsSizes:
             record = {"needs_sizes": True}
         except TypeMismatch as error:
-            record = {"mismatch": str(error)}
+            # The same model may come under another name next time.
+            record = {"mismatch": str(error).removeprefix(f"{self.compiler.source.label}: ")}
         self.cache.put(f"{self._scope} {key}", record, blobs)
         return Entry(record, blobs)
 
-    def _admit(self, key: str, entry: Entry) -> Entry:
+    def _admit(self, key: str, entry: Entry) -> None:
         if "plan" in entry.record:
             plan, code = plan_from_record(entry.record, entry.blobs)
             entry.executable = self.compiler.device.load(plan, code)
@@ -132,7 +147,6 @@ class Store:
             self.peak_bytes()
             del self.entries[min(loose, key=loose.__getitem__)]
         self.entries[key] = entry
-        return entry
 
     def _declare(self) -> tuple[Record, Blobs]:
         model = self.compiler.model()

@@ -1,0 +1,103 @@
+import gc
+import os
+import weakref
+
+import numpy as np
+import pytest
+from runtime.models import agrees, counts, dense, model, node, python, random, size_sensitive, written
+
+import chervil
+from chervil.runtime import store
+
+needs_proc = pytest.mark.skipif(not os.path.exists("/proc/self/statm"), reason="needs /proc")
+RESIDENT = """
+        def megabytes():
+            return int(open("/proc/self/statm").read().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 2**20
+"""
+
+
+@needs_proc
+@pytest.mark.parametrize("given", ["sys.argv[1]", "open(sys.argv[1], 'rb').read()"])
+def test_one_copy_of_the_weights_stays(tmp_path, given):
+    weights = {f"w{i}": random(1024, 1024, seed=i) for i in range(12)}
+    nodes = [node("MatMul", [f"x{i}", f"w{i}"], [f"x{i + 1}"]) for i in range(12)]
+    path = written(model(nodes, {"x0": ["n", 1024]}, {"x12": None}, **weights), tmp_path / "model.onnx")
+    code = f"""
+        chervil.compile(sys.argv[2])
+        before = megabytes()
+        engine = chervil.compile({given})
+        engine.warmup({{"x0": (64, 1024)}})
+        engine.run({{"x0": np.ones((64, 1024), "f")}})
+        print(megabytes() - before, engine.stats.peak_device_bytes / 2**20)
+    """
+    grown, reported = map(float, python(RESIDENT + code, path, written(dense(), tmp_path / "small.onnx")).split())
+    assert 48 <= reported < 52
+    assert grown < 1.4 * 48
+
+
+@needs_proc
+@pytest.mark.parametrize("buckets", [None, {"length": [16, 64]}])
+def test_a_thousand_shapes_leave_memory_bounded(tmp_path, buckets):
+    code = f"""
+        engine = chervil.compile(sys.argv[1], buckets={buckets})
+        x = np.zeros(60 * 100, "f")
+        shapes = [(batch, length) for batch in range(60, 0, -1) for length in range(100, 0, -1)]
+        for count, shape in enumerate(shapes):
+            assert engine.run({{"x": x[: shape[0] * shape[1]].reshape(shape)}})["shape"].tolist() == list(shape)
+            if count == 1500:
+                before = megabytes()
+        print(megabytes() - before, engine.stats.compilations)
+    """
+    grown, compilations = python(RESIDENT + code, written(size_sensitive(), tmp_path / "model.onnx")).split()
+    assert float(grown) < 2
+    assert int(compilations) == (3 if buckets else 1)
+
+
+def test_plans_in_memory_are_bounded_but_warmed_and_busy_ones_stay(monkeypatch):
+    monkeypatch.setattr(store, "MOST_ENTRIES", 3)
+    proto = size_sensitive()
+    engine = chervil.compile(proto, specialize_singletons=True)
+    engine.warmup({"x": (2, 2)})
+    alive = weakref.WeakSet()
+    for length in range(2, 10):
+        agrees(engine, proto, x=random(1, length))
+        agrees(engine, proto, x=random(1, 1))
+        alive.update(entry.executable for entry in engine._store.entries.values() if entry.executable)
+        assert len(alive) <= 2 + 3
+    for shape in [(2, 2), (3, 3), (1, 1)]:
+        agrees(engine, proto, x=random(*shape))
+    assert counts(engine) == (11, 0)
+    agrees(engine, proto, x=random(1, 2))
+    assert counts(engine) == (11, 1)
+
+
+@needs_proc
+def test_release_gives_back_working_memory(tmp_path):
+    nodes = [node("MatMul", ["x", "y"], ["big"]), node("MatMul", ["big", "x"], ["z"])]
+    path = written(model(nodes, {"x": ["n", 2], "y": [2, "n"]}, {"z": None}), tmp_path / "model.onnx")
+    code = """
+        engine = chervil.compile(sys.argv[1])
+        feed = {"x": np.ones((4096, 2), "f"), "y": np.ones((2, 4096), "f")}
+        engine.run(feed)
+        before = megabytes()
+        engine.release()
+        print(before - megabytes(), engine.stats.peak_device_bytes / 2**20, engine.run(feed)["z"].min())
+    """
+    freed, peak, answer = map(float, python(RESIDENT + code, path).split())
+    assert (freed > 60, peak >= 64, answer) == (True, True, 8192)
+
+
+@needs_proc
+def test_a_dropped_engine_goes_at_once_and_closes_its_files(tmp_path):
+    path = written(dense(), tmp_path / "model.onnx")
+    chervil.compile(path)
+    gc.collect()
+    descriptors = len(os.listdir("/proc/self/fd"))
+    engine = chervil.compile(path)
+    engine.run({"x": random(2, 128)})
+    blobs = [weakref.ref(blob) for entry in engine._store.entries.values() for blob in entry.blobs.values()]
+    assert blobs
+    assert all(blob().ctypes.data % 64 == 0 and blob().dtype == np.uint8 for blob in blobs)
+    del engine
+    assert [blob() for blob in blobs] == [None] * len(blobs)
+    assert len(os.listdir("/proc/self/fd")) == descriptors
