@@ -2,12 +2,13 @@
 
 import re
 
+from random_graphs import assert_close, random_inputs
+
 from chervil.ir.evaluate import evaluate
 from chervil.ir.target import Target
 from chervil.ir.text import format_graph, parse_graph
 from chervil.passes import optimize
 from chervil.passes.engine import rewrite
-from random_graphs import assert_close, random_inputs
 
 TARGET = Target("cpu", "avx2", "", "", "", 32, 16, 1 << 20)
 

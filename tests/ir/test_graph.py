@@ -2,13 +2,13 @@
 
 import numpy as np
 import pytest
+from graph_text import graph_of
 
 from chervil.errors import ModelError
 from chervil.ir import build
 from chervil.ir.dims import Symbol
 from chervil.ir.evaluate import evaluate
 from chervil.ir.graph import Check, CheckFailed, Graph, TypeMismatch, originating
-from graph_text import graph_of
 
 N, M = Symbol("n"), Symbol("m")
 PARAMETERS = "%x: f[2, 3], %i: int32[2, 3], %b: bool[2, 3], %s: f[1, 2, 5], %w: f[4, 2, 3], %n: f[n, 3]"

@@ -3,6 +3,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import pytest
+from random_graphs import SIZES, random_graph
 
 from chervil.errors import ModelError
 from chervil.ir import build, dims, dtypes, ops
@@ -10,7 +11,6 @@ from chervil.ir.dims import Symbol
 from chervil.ir.evaluate import evaluate
 from chervil.ir.graph import Check, Graph, Node, Op, originating
 from chervil.ir.text import format_graph, parse_graph
-from random_graphs import SIZES, random_graph
 
 EXAMPLE = """\
 symbol n low=1 high=8

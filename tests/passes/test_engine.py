@@ -5,6 +5,7 @@ import weakref
 
 import numpy as np
 import pytest
+from graph_text import TARGET, graph_of, labels, optimized
 
 from chervil.errors import InputError
 from chervil.ir import build, ops
@@ -14,7 +15,6 @@ from chervil.ir.graph import CheckFailed, Graph, originating
 from chervil.passes import optimize
 from chervil.passes.engine import rewrite, rule
 from chervil.passes.patterns import Function, names
-from graph_text import TARGET, graph_of, labels, optimized
 
 x, y = names("x y")
 

@@ -2,12 +2,12 @@
 
 import numpy as np
 import pytest
+from graph_text import labels, optimized
+from random_graphs import random_array
 
 from chervil.ir import build, composites, ops
 from chervil.ir.dims import Symbol
 from chervil.ir.graph import Graph
-from graph_text import labels, optimized
-from random_graphs import random_array
 
 N, M = Symbol("n"), Symbol("m")
 FIRST, LAST = (0, 3, 1, 2), (0, 2, 3, 1)

@@ -3,14 +3,14 @@
 from dataclasses import is_dataclass
 
 import pytest
+from graph_text import TARGET
+from random_graphs import SIZES, assert_close, random_graph
 
 from chervil.ir import composites, control, ops
 from chervil.ir.evaluate import evaluate
 from chervil.ir.graph import Op
 from chervil.ir.text import format_graph
 from chervil.passes import optimize
-from graph_text import TARGET
-from random_graphs import SIZES, assert_close, random_graph
 
 VIEWS = ["reshape", "transpose"] * 3 + ["slice", "broadcast", "gather", "concat"]
 IMAGES = ["conv"] * 4 + ["binary", "pool", "reduce", "composite", "pad", "cumulative", "where", *VIEWS[4:]]

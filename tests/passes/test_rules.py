@@ -5,9 +5,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from graph_text import TARGET, canonical, graph_of, optimized
 
 from chervil.passes import RULE_NAMES
-from graph_text import TARGET, canonical, graph_of, optimized
 
 FIRES, MISSES = [], []
 ARRAYS = [

@@ -129,7 +129,8 @@ def recognise_attention(
     guard: Value | None = None,
 ) -> Value | None:
     """softmax(q @ keys * scale + bias) @ v is `Attention`, with or without a guard that turns NaN weights to 0."""
-    if axis != weights.rank - 1 or weights.shape != dots.shape or keys.shape != dots.node.inputs[1].shape:
+    widened = root.node.inputs[0].shape != dots.shape or keys.shape != dots.node.inputs[1].shape
+    if widened or axis != weights.rank - 1:
         return None
     if not all(map(_is_scale, (factor, divisor, key_factor, key_divisor))):
         return None
