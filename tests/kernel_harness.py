@@ -11,7 +11,7 @@ from chervil.devices.cpu import Cpu, executable, host
 from chervil.ir import build, dims, dtypes
 from chervil.ir.evaluate import evaluate
 from chervil.ir.graph import Graph
-from chervil.lower import lower, memory
+from chervil.lower import lower, memory, planner
 
 _libc = ctypes.CDLL(None)
 _libc.mprotect.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
@@ -40,14 +40,17 @@ def cpu_for(isa=None):
     if isa is None:
         return Cpu(native)
     target = host.target_for(isa, native.triple, native.cpu)
-    return Cpu(target if isa in host.instruction_sets() else dataclasses.replace(target, features=native.features, isa=native.isa))
+    return Cpu(
+        target
+        if isa in host.instruction_sets()
+        else dataclasses.replace(target, features=native.features, isa=native.isa)
+    )
 
 
 def lower_apart(graph, target):
     """Lower with each buffer in memory of its own, so that each can be fenced."""
-    take = memory.Buffers.take
     with (
-        mock.patch.object(memory.Buffers, "take", lambda self, nbytes, in_arena: take(self, nbytes, False)),
+        mock.patch.object(planner._Region, "_fits_arena", return_value=False),
         mock.patch.object(memory.Buffers, "give_back"),
     ):
         return lower(graph, target)
@@ -103,7 +106,9 @@ def noise(shape, dtype=np.float32, seed=0):
     rng = np.random.default_rng([seed, *shape])
     if dtypes.is_float(np.dtype(dtype)):
         return np.asarray(rng.standard_normal(shape)).astype(dtype)
-    return np.asarray(rng.integers(0 if np.dtype(dtype).kind in "ub" else -5, 2 if dtype is bool else 6, shape)).astype(dtype)
+    return np.asarray(rng.integers(0 if np.dtype(dtype).kind in "ub" else -5, 2 if dtype is bool else 6, shape)).astype(
+        dtype
+    )
 
 
 def weights(*shape, dtype=np.float32):

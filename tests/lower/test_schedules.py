@@ -18,7 +18,9 @@ def sizes(*rows):
 
 def conv(x, w, stride=1, dilation=1, pad=(0, 0), groups=1, channels_last=True):
     rank = x.rank - 2
-    return build.apply(ops.Conv(ops.Window((stride,) * rank, (dilation,) * rank, (pad,) * rank), groups, channels_last), x, w)
+    return build.apply(
+        ops.Conv(ops.Window((stride,) * rank, (dilation,) * rank, (pad,) * rank), groups, channels_last), x, w
+    )
 
 
 def biased_relu(y):
@@ -26,10 +28,12 @@ def biased_relu(y):
 
 
 @every_isa
-@pytest.mark.parametrize(("m", "k", "n"), [(1, 1, 1), (1, 70, 200), (7, 5, 24), (49, 33, 47), (130, 300, 520), (3, 0, 4)])
+@pytest.mark.parametrize(
+    ("m", "k", "n"), [(1, 1, 1), (1, 70, 200), (7, 5, 24), (49, 33, 47), (130, 300, 520), (3, 0, 4)]
+)
 def test_matmul_by_weights(isa, m, k, n):
     compiled = check(lambda a: biased_relu(build.matmul(a, weights(k, n))), (m, k), isa=isa)
-    assert compiled.labels == ["matmul max add"]
+    assert compiled.labels == ["matmul add max"]
 
 
 @every_isa
@@ -85,7 +89,9 @@ def test_dense_convolution(isa, shape, kernel, options):
 
 
 def test_convolution_with_weights_from_an_input():
-    check(lambda x, w: conv(x, w, pad=(1, 1)), (L, M, N, 16), (17, 16, 3, 3), sizes=sizes((1, 1, 1), (2, 7, 9), (0, 3, 3)))
+    check(
+        lambda x, w: conv(x, w, pad=(1, 1)), (L, M, N, 16), (17, 16, 3, 3), sizes=sizes((1, 1, 1), (2, 7, 9), (0, 3, 3))
+    )
 
 
 @every_isa
@@ -105,7 +111,7 @@ def test_depthwise_convolution(isa, shape, taps, options):
     compiled = check(
         lambda x: biased_relu(conv(x, weights(channels, 1, *taps), groups=channels, **options)), shape, isa=isa
     )
-    assert compiled.labels == ["conv_depthwise max add"]
+    assert compiled.labels == ["conv_depthwise add max"]
 
 
 @pytest.mark.parametrize("stride", [1, 2])
@@ -126,12 +132,14 @@ def test_depthwise_convolution_of_any_picture(stride):
 )
 def test_winograd_convolution(isa, shape, outputs, pad, label):
     compiled = check(lambda x: biased_relu(conv(x, weights(outputs, shape[-1], 3, 3), pad=pad)), shape, isa=isa)
-    assert compiled.labels == [f"{label} max add"]
+    assert compiled.labels == [f"{label} add max"]
 
 
 def test_winograd_convolution_of_any_picture():
     rows = [(1, 1, 1), (0, 5, 5), (1, 2, 9), (3, 13, 4), (2, 33, 41)]
-    compiled = check(lambda x: build.add(conv(x, weights(24, 24, 3, 3), pad=(1, 1)), x), (L, M, N, 24), sizes=sizes(*rows))
+    compiled = check(
+        lambda x: build.add(conv(x, weights(24, 24, 3, 3), pad=(1, 1)), x), (L, M, N, 24), sizes=sizes(*rows)
+    )
     assert compiled.labels == ["conv_winograd4 add"]
 
 
@@ -157,7 +165,9 @@ def test_attention_rows_that_are_masked_or_not_finite(nan_to_zero):
 
 
 @every_isa
-@pytest.mark.parametrize("op", [composites.Softmax(1), composites.Normalize(1, 1e-5), composites.Normalize(1, 0.1, False)])
+@pytest.mark.parametrize(
+    "op", [composites.Softmax(1), composites.Normalize(1, 1e-5), composites.Normalize(1, 0.1, False)]
+)
 def test_row_composites(isa, op):
     rows = sizes((1, 1), (3, 7), (2, 16), (2, 131), (2, 9000), (0, 4), (4, 0))
     check(lambda x: build.mul(build.apply(op, build.add(x, 1.5)), x), (L, M), isa=isa, sizes=rows)
@@ -177,7 +187,9 @@ def test_reductions(function, dtype):
 
 
 def test_reductions_pass_nan_on():
-    compiled = Compiled(graph_of(lambda x: tuple(build.reduce(f, x, [a]) for f in ("min", "max") for a in (0, 1)), (21, 21)))
+    compiled = Compiled(
+        graph_of(lambda x: tuple(build.reduce(f, x, [a]) for f in ("min", "max") for a in (0, 1)), (21, 21))
+    )
     (x,) = inputs_for(compiled.graph)
     x[range(0, 21, 2), range(0, 21, 2)] = np.nan
     compiled.check([x])

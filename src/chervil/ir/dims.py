@@ -37,7 +37,7 @@ class Expr:
         return hash(self.key)
 
     def __add__(self, other: Dim) -> Dim:
-        return total((self, other)) if isinstance(other, int | Expr) else NotImplemented
+        return _add(self, other) if isinstance(other, int | Expr) else NotImplemented
 
     def __mul__(self, other: Dim) -> Dim:
         return _multiply(self, other) if isinstance(other, int | Expr) else NotImplemented
@@ -237,7 +237,11 @@ def substitute(dim: Dim, values: Mapping[Symbol, Dim]) -> Dim:
         return values[dim]
     if isinstance(dim, Call):
         return FUNCTIONS[dim.function](*(substitute(arg, values) for arg in dim.args))
-    return total(c * product(substitute(atom, values) for atom in monomial) for monomial, c in dim.terms.items())
+    terms: Terms = {}
+    for monomial, coefficient in dim.terms.items():
+        for part, factor in terms_of(product(substitute(atom, values) for atom in monomial)).items():
+            terms[part] = terms.get(part, 0) + coefficient * factor
+    return from_terms(terms)
 
 
 def evaluate(dim: Dim, values: Mapping[Symbol, int]) -> int:
@@ -310,6 +314,11 @@ def _is_capped(dim: Dim, size: Dim) -> bool:
 
 def _monomial_order(monomial: Monomial) -> tuple[int, list[str]]:
     return -len(monomial), [atom.key for atom in monomial]
+
+
+@lru_cache(maxsize=4096)
+def _add(a: Expr, b: Dim) -> Dim:
+    return a if b == 0 else total((a, b))
 
 
 @lru_cache(maxsize=4096)

@@ -1,5 +1,6 @@
 """Element types. They are NumPy dtypes, with ml_dtypes for those that NumPy lacks."""
 
+from functools import cache
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -26,6 +27,12 @@ def from_name(name: str) -> DType:
         raise ValueError(f"unknown element type {name!r}")
     dtype: DType = np.dtype(name)
     return dtype
+
+
+@cache
+def name_of(dtype: DType) -> str:
+    """NumPy works `dtype.name` out anew each time, slowly."""
+    return dtype.name
 
 
 def is_float(dtype: DType) -> bool:

@@ -12,7 +12,7 @@ from typing import ClassVar, Literal
 from chervil.errors import ModelError
 from chervil.ir import dims
 from chervil.ir.dims import Dim, Shape, Symbol
-from chervil.ir.dtypes import DType
+from chervil.ir.dtypes import DType, name_of
 
 
 class TypeMismatch(ModelError):
@@ -33,7 +33,7 @@ class TensorType:
         return dims.product(self.shape)
 
     def __str__(self) -> str:
-        return f"{self.dtype.name}[{', '.join(map(str, self.shape))}]"
+        return f"{name_of(self.dtype)}[{', '.join(map(str, self.shape))}]"
 
 
 @dataclass(frozen=True)

@@ -65,7 +65,7 @@ class Access:
 
 @dataclass(frozen=True)
 class Load:
-    """Masked-off lanes read as 0. 16-bit floats widen to float32 here, and narrow in `Store`."""
+    """Masked-off lanes read as 0."""
 
     result: Register
     access: Access

@@ -12,7 +12,7 @@ from typing import ClassVar, Literal, TypeAlias
 
 from chervil.ir import dims, dtypes
 from chervil.ir.dims import Dim, Shape, Symbol
-from chervil.ir.dtypes import BOOL, INT64, Array, DType
+from chervil.ir.dtypes import BOOL, INT64, Array, DType, name_of
 from chervil.ir.graph import Check, Op, TensorType, TypeMismatch, describe_origin
 
 Reduction: TypeAlias = Literal["add", "mul", "min", "max"]
@@ -64,7 +64,7 @@ def _kind(dtype: DType) -> str:
 
 
 def _expect_reduction(function: str, x: TensorType) -> None:
-    expect(_kind(x.dtype) in SIGNATURES[function][1], f"{function} does not take {x.dtype.name}")
+    expect(_kind(x.dtype) in SIGNATURES[function][1], f"{function} does not take {name_of(x.dtype)}")
 
 
 @dataclass(frozen=True, eq=False)
@@ -123,9 +123,9 @@ class Elementwise(Op):
         count, kinds = SIGNATURES[self.function]
         expect(len(inputs) == count, f"{self.function} takes {count} operands, not {len(inputs)}")
         if self.function == "where":
-            expect(inputs[0].dtype == BOOL, f"a condition must be bool, not {inputs[0].dtype.name}")
+            expect(inputs[0].dtype == BOOL, f"a condition must be bool, not {name_of(inputs[0].dtype)}")
         dtype = common_dtype(*(inputs[1:] if self.function == "where" else inputs))
-        expect(_kind(dtype) in kinds, f"{self.function} does not take {dtype.name}")
+        expect(_kind(dtype) in kinds, f"{self.function} does not take {name_of(dtype)}")
         return TensorType(BOOL if self.function in COMPARISONS else dtype, lined_up(*(x.shape for x in inputs)))
 
     @property

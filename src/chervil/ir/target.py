@@ -13,4 +13,5 @@ class Target:
     vector_bytes: int
     vector_registers: int
     cache_bytes: int  # the largest cache that a core has to itself
+    converts_float16: bool = True
     channels_last: bool = True

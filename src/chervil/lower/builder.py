@@ -136,7 +136,7 @@ class _Block:
 class Builder:
     def __init__(self, lanes: int) -> None:
         self.lanes = lanes
-        self.lane = Symbol("$lane", 0, lanes - 1)
+        self.lane = Symbol("$$lane", 0, lanes - 1)
         self.buffers: dict[Hashable, Memory] = {}
         self.sizes: dict[Symbol, Reg] = {}
         self._count = 0
@@ -144,6 +144,7 @@ class Builder:
         self._variables: list[Variable] = []
         self._bound: dict[Symbol, Reg] = {}
         self._aliases: dict[Symbol, Dim] = {}
+        self._indices: dict[Dim, Reg] = {}
         self._constants: dict[Hashable, Reg] = {}
         self._task, self._worker = self.fresh(INT64), self.fresh(INT64)
         self.worker = self.bind(self._worker)
@@ -232,6 +233,11 @@ class Builder:
         return both(*(self._index(low) <= self._index(high) for low, high in resolved if not dims.at_most(low, high)))
 
     def _index(self, dim: Dim) -> Reg:
+        if dim not in self._indices:
+            self._indices[dim] = self._compute_index(dim)
+        return self._indices[dim]
+
+    def _compute_index(self, dim: Dim) -> Reg:
         if isinstance(dim, int):
             return self.constant(dim, INT64)
         if isinstance(dim, Symbol):
@@ -249,8 +255,8 @@ class Builder:
 
     def _symbol_register(self, symbol: Symbol) -> Reg:
         if symbol == self.lane:
-            return self.pure("lane", (), INT64, self.lanes)
-        if symbol not in self._bound:
+            return self.pure("lane", (), INT64, self.lanes) if self.lanes > 1 else self.constant(0, INT64)
+        if symbol not in self._bound:  # a size, which the launch passes in
             self._bound[symbol] = self.sizes[symbol] = self.fresh(INT64, depth=0)
         return self._bound[symbol]
 
@@ -281,7 +287,7 @@ class Builder:
     def load(self, memory: Memory, offset: Dim, mask: Reg | None = None) -> Reg:
         """An offset that is the same in all lanes gives a scalar, and ignores the mask: some lane must be on."""
         access, lanes = self._access(memory, offset, mask)
-        result = self.fresh(dtypes.compute_type(memory.dtype), lanes)
+        result = self.fresh(memory.dtype, lanes)
         self.emit(kernel.Load(result.register, access))
         return result
 

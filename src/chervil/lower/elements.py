@@ -6,11 +6,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from chervil.ir import dims, dtypes, ops
-from chervil.ir.dims import Dim
+from chervil.ir.dims import Dim, Symbol
 from chervil.ir.dtypes import INT64, DType
 from chervil.ir.graph import Node, Value
 from chervil.ir.kernel import Fault, Memory
-from chervil.lower import functions, views
+from chervil.ir.target import Target
+from chervil.lower import functions, storage, views
 from chervil.lower.builder import Builder, Reg, both, flatten
 from chervil.lower.fusion import Group
 
@@ -30,21 +31,31 @@ class Scratch:
 class Elements:
     """Reads and writes the elements of one group. An index may hold the builder's lane, and so mean a vector."""
 
-    def __init__(self, group: Group, in_memory: set[Value], lanes: int) -> None:
+    def __init__(self, group: Group, in_memory: set[Value], target: Target, lanes: int) -> None:
         self.group = group
         self.builder = Builder(lanes)
         self.nodes: dict[Node, None] = dict.fromkeys([group.anchor] if group.anchor else [])
         self.faults: list[Node] = []
-        self.offsets: list[Dim] = []  # of every access, so that a schedule can see how a loop order fares
-        self._in_memory = in_memory
+        self._offsets: list[Dim] = []
+        self._tested: list[Dim] = []  # positions that decide whether there is an access at all
+        self._in_memory, self._target = in_memory, target
 
     @property
     def anchor(self) -> Node:
         assert self.group.anchor is not None
         return self.group.anchor
 
+    def is_contiguous(self, symbol: Symbol) -> bool:
+        """Whether all accesses so far would be plain vectors along `symbol`, so that a schedule can try a loop order."""
+        resolve = self.builder.resolve
+        even = all(dims.stride_of(resolve(offset), symbol) in (0, 1) for offset in self._offsets)
+        return even and symbol not in dims.symbols_of(*map(resolve, self._tested))
+
     def memory(self, value: Value) -> Memory:
-        return self.builder.buffer(value, value.dtype)
+        return self.builder.buffer(value, storage.stored_type(value.dtype))
+
+    def load(self, value: Value, offset: Dim, mask: Reg | None = None) -> Reg:
+        return storage.widen(self.builder.load(self.memory(value), offset, mask), value.dtype, self._target)
 
     def scratch(self, name: str, dtype: DType, size: Dim) -> Memory:
         return self.builder.buffer(Scratch(name, dtype, size), dtype)
@@ -57,8 +68,8 @@ class Elements:
 
     def write(self, index: Index, element: Reg, mask: Reg | None = None) -> None:
         root = self.group.root
-        self.offsets.append(flatten(index, root.shape))
-        self.builder.store(self.memory(root), self.offsets[-1], element, mask)
+        self._offsets.append(flatten(index, root.shape))
+        self.builder.store(self.memory(root), self._offsets[-1], storage.narrow(element, root.dtype, self._target), mask)
 
     def finish(self, index: Index, element: Reg, mask: Reg | None = None) -> None:
         """Take the anchor's element at `index` through the epilogue, and write the result."""
@@ -102,6 +113,9 @@ class Elements:
             index.append(b.bind(position, size))
         return index, both(*conditions)
 
+    def _rounded(self, element: Reg, dtype: DType) -> Reg:
+        return storage.widen(storage.narrow(element, dtype, self._target), dtype, self._target)
+
     def _at(self, value: Value, index: Index, mask: Reg | None, known: Known) -> Reg:
         if (value, None) in known:
             return known[value, None]
@@ -118,9 +132,15 @@ class Elements:
         if isinstance(node.op, ops.Constant) and node.op.array.size == 1:
             return b.constant(node.op.array.astype(dtype).item(), dtype)
         if value in self._in_memory and value != self.group.root:
-            self.offsets.append(flatten(index, value.shape))
-            return b.load(self.memory(value), self.offsets[-1], mask)
+            self._offsets.append(flatten(index, value.shape))
+            return self.load(value, self._offsets[-1], mask)
+        result = self._derive(value, index, mask, known)
         self.nodes[node] = None
+        return result
+
+    def _derive(self, value: Value, index: Index, mask: Reg | None, known: Known) -> Reg:
+        b, node = self.builder, value.node
+        dtype = dtypes.compute_type(value.dtype)
 
         def lined_up(operands: Sequence[Value], position: Index) -> list[Reg]:
             return [self._at(x, _line_up(x, position), mask, known) for x in operands]
@@ -129,7 +149,7 @@ class Elements:
             case ops.Elementwise(function):
                 return functions.elementwise(function, *lined_up(node.inputs, index))
             case ops.Cast():
-                return functions.cast(self._at(node.inputs[0], index, mask, known), value.dtype)
+                return self._rounded(self._at(node.inputs[0], index, mask, known).cast(dtype), value.dtype)
             case views.Stored():
                 return self._at(node.inputs[0], index, mask, known)
             case ops.Iota():
@@ -142,7 +162,7 @@ class Elements:
             case ops.Pad(pads):
                 x = node.inputs[0]
                 axes = [(i - pair[0], size, pair != (0, 0)) for i, size, pair in zip(index, x.shape, pads)]
-                self.offsets += [i // 2 for i, _, padded in axes if padded]  # as uneven as an access can be
+                self._tested += [i for i, _, padded in axes if padded]
                 inside = b.holds(*(pair for i, size, padded in axes if padded for pair in ((0, i), (i + 1, size))))
                 inner = [b.alias(i, size) if padded else i for i, size, padded in axes]
                 fill = self._at(node.inputs[1], (), mask, known)
@@ -151,7 +171,7 @@ class Elements:
                 x, *indices = node.inputs
                 end = axis + max(i.rank for i in indices)
                 found, valid = self.looked_up(node, x.shape[axis:], lined_up(indices, index[axis:end]), mask)
-                self.offsets += [i // 2 for i in index[axis:end]]
+                self._tested += index[axis:end]
                 inner = [*index[:axis], *found, *index[end:]]
                 return self.guarded(valid, mask, b.constant(0, dtype), lambda narrowed: self.at(x, inner, narrowed))
         return self._at(node.inputs[0], views.operand_index(node, index), mask, known)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from chervil.ir import dtypes
-from chervil.ir.dtypes import FLOAT32, INT32, DType
+from chervil.ir.dtypes import FLOAT32, INT32
 from chervil.lower.builder import Reg
 
 # Each lists its coefficients from the highest power down.
@@ -57,12 +57,6 @@ def elementwise(function: str, *operands: Reg) -> Reg:
     if function in ("shl", "shr"):
         return _shift(function, *operands)
     return operands[0].apply(function, *operands[1:])
-
-
-def cast(x: Reg, dtype: DType) -> Reg:
-    """Registers hold 16-bit floats widened, so a cast to one rounds and comes back."""
-    wide = dtypes.compute_type(dtype)
-    return x.cast(wide).cast(dtype).cast(wide)
 
 
 def across_lanes(function: str, x: Reg) -> Reg:

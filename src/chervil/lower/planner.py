@@ -14,13 +14,11 @@ from chervil.ir.graph import Check, Graph, Node, TensorType, Value
 from chervil.ir.kernel import Kernel
 from chervil.ir.plan import THREADS, Allocate, Assign, Branch, Buffer, Copy, Launch, Plan, Port, Read, Repeat, Step
 from chervil.ir.target import Target
-from chervil.lower import cpu
-from chervil.lower.cpu.schedule import Context, Scheduled
+from chervil.lower.calls import KernelCall, Scheduler
 from chervil.lower.elements import Scratch
 from chervil.lower.fusion import fuse
 from chervil.lower.memory import Buffers
 from chervil.lower.sizing import capacity
-from chervil.lower.views import VIEWS, Stored
 
 
 def nbytes(tensor: TensorType) -> Dim:
@@ -31,7 +29,7 @@ class Planner:
     """What the regions of one graph share."""
 
     def __init__(self, graph: Graph, target: Target) -> None:
-        self.graph, self.target = graph, target
+        self.graph, self.scheduler = graph, Scheduler(target)
         self.buffers = Buffers()
         self.kernels: dict[str, Kernel] = {}
         self.setup: dict[Check, None] = {}
@@ -88,32 +86,28 @@ class _Region:
         self._checked: set[Check] = set()
         self._fusion = fuse(graph)
 
-        work = [(node, self._schedule(node)) for node in graph.nodes]
+        groups, in_memory = self._fusion.groups, self._fusion.in_memory
+        work = {root.node: planner.scheduler.calls(group, in_memory) for root, group in groups.items()}
         last_reader: dict[Value, Node] = {}
-        for node, launches in work:
-            keys = [key for launch in launches for key in launch.elements.builder.buffers if isinstance(key, Value)]
-            own = [*node.inputs, *node.outputs] if node.op.is_effect else keys
-            last_reader.update((self._owner(value), node) for value in own)
+        for node in graph.nodes:
+            if node in work or node.op.is_effect:
+                touched = work[node].touched if node in work else node.inputs
+                last_reader.update((self._owner(value), node) for value in (*touched, *node.outputs))
         dying: dict[Node, list[Value]] = {}
         for value in last_reader.keys() - {*graph.inputs, *graph.outputs}:
             dying.setdefault(last_reader[value], []).append(value)
 
-        for node, launches in work:
+        for node in graph.nodes:
             self._check(node.checks)
             if node.op.is_effect:
                 self._effect(node)
-            elif node.output in self._fusion.groups and node.output not in self.places:
-                self.places[node.output] = self._take(nbytes(node.output.type))
-            for launch in launches:
-                self._launch(launch)
+            elif node in work:
+                if node.output not in self.places:
+                    self.places[node.output] = self._take(nbytes(node.output.type))
+                for call in work[node].calls:
+                    self._launch(call, work[node].values)
             for place in sorted(self.places[value] for value in dying.get(node, ()) if value in self.places):
                 self._buffers.give_back(place)
-
-    def _schedule(self, node: Node) -> list[Scheduled]:
-        group = self._fusion.groups.get(node.output) if node.types else None
-        if group is None or 0 in group.root.shape:
-            return []
-        return list(cpu.schedule(Context(group, self._fusion.in_memory, self._planner.target)))
 
     def _owner(self, value: Value) -> Value:
         while value in self._fusion.aliases:
@@ -124,9 +118,12 @@ class _Region:
         value = self._owner(value)
         return self._planner.constant(value.node) if isinstance(value.op, ops.Constant) else self.places[value]
 
-    def _take(self, size: Dim) -> int:
+    def _fits_arena(self, size: Dim) -> bool:
         # A region may never run, and then its sizes need not make sense.
-        if self._planner.is_given(size) and (self._is_top or dims.symbols_of(size) <= {THREADS}):
+        return self._planner.is_given(size) if self._is_top else dims.symbols_of(size) <= {THREADS}
+
+    def _take(self, size: Dim) -> int:
+        if self._fits_arena(size):
             return self._buffers.take(capacity(size), in_arena=True)
         place = self._buffers.take(size, in_arena=False)
         self.steps.append(Allocate(place, size))
@@ -140,24 +137,20 @@ class _Region:
                 self._checked.add(check)
                 self.steps.append(check)
 
-    def _launch(self, scheduled: Scheduled) -> None:
-        e, b = scheduled.elements, scheduled.elements.builder
-        named = [node.op.label for node in e.nodes if not isinstance(node.op, (*VIEWS, Stored))]
-        labels = named or [node.op.label for node in e.nodes if not isinstance(node.op, Stored)] or ["copy"]
-        kernel = b.finish(labels[0])
-        self._planner.kernels.setdefault(kernel.name, kernel)
-        scratch = {key: self._take(key.size * key.dtype.itemsize) for key in b.buffers if isinstance(key, Scratch)}
+    def _launch(self, call: KernelCall, values: Sequence[Value]) -> None:
+        self._planner.kernels.setdefault(call.kernel.name, call.kernel)
+        scratch = {key: self._take(key.size * key.dtype.itemsize) for key in call.buffers if isinstance(key, Scratch)}
         self.steps.append(
             Launch(
-                kernel.name,
-                tuple(self._place(key) if isinstance(key, Value) else scratch[key] for key in b.buffers),
-                tuple(b.sizes),
-                scheduled.tasks,
-                " ".join(labels),
-                tuple(dict.fromkeys(name for node in e.nodes for name in node.origin)),
-                scheduled.flops,
-                dims.total(nbytes(key.type) for key in b.buffers if isinstance(key, Value)),
-                tuple(node.origin for node in e.faults),
+                call.kernel.name,
+                tuple(self._place(values[key]) if isinstance(key, int) else scratch[key] for key in call.buffers),
+                call.sizes,
+                call.tasks,
+                call.label,
+                tuple(dict.fromkeys(name for number in call.computed for name in values[number].node.origin)),
+                call.flops,
+                dims.total(nbytes(values[key].type) for key in call.buffers if isinstance(key, int)),
+                tuple(values[number].node.origin for number in call.faults),
             )
         )
         for place in scratch.values():

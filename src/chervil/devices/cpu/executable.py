@@ -97,15 +97,18 @@ class CpuExecutable:
             self._idle.append(frame)
 
     def _set_up(self, frame: _Frame, inputs: Sequence[Array], threads: int) -> None:
-        registers, sizes = frame.registers, {}
+        registers = frame.registers
+        sizes: dict[dims.Dim, int] = {}
         for port, array in zip(self._plan.inputs, inputs, strict=True):
+            # The kernels' safety rests on this, so it is not left to the caller alone.
+            fits = array.ndim == port.type.rank
             for size, given in zip(port.type.shape, array.shape):
                 low, high = dims.bounds(size)
-                # The kernels' safety rests on this, so it is not left to the caller alone.
-                if array.ndim != port.type.rank or sizes.setdefault(size, given) != given or not low <= given <= high:
-                    raise InputError(f"input {port.name!r} must be {port.type}, not {list(array.shape)}")
+                fits = fits and sizes.setdefault(size, given) == given and low <= given <= high
                 if isinstance(size, Symbol):
                     registers[self._program.symbols[size]] = given
+            if not fits:
+                raise InputError(f"input {port.name!r} must be {port.type}, not {list(array.shape)}")
         registers[program.THREADS] = threads
         self._execute(frame, 0, None, None)
         if (needed := registers[self._program.arena_bytes]) > frame.arena.size:

@@ -24,7 +24,8 @@ _USUAL_CACHE = 512 * 1024
 def target_for(isa: str, triple: str, cpu: str = "generic", cache_bytes: int = _USUAL_CACHE) -> Target:
     """Only the set's own features are on, so the code runs on every processor that has the set."""
     _, features, vector_bytes, registers = _INSTRUCTION_SETS[isa]
-    return Target("cpu", isa, triple, cpu, ",".join(f"+{x}" for x in features), vector_bytes, registers, cache_bytes)
+    flags = ",".join(f"+{feature}" for feature in features)
+    return Target("cpu", isa, triple, cpu, flags, vector_bytes, registers, cache_bytes, converts_float16=isa != "sse2")
 
 
 @functools.cache

@@ -52,8 +52,11 @@ class Pool:
         self._alarms: list[threading.Lock] = []
         self._growing = threading.Lock()
         self._board[:] = 0
-        offer = ctypes.windll.kernel32.SwitchToThread if sys.platform == "win32" else ctypes.CDLL(None).sched_yield
-        self._board[_YIELD_WORD] = ctypes.cast(offer, ctypes.c_void_p).value
+        if sys.platform == "win32":
+            offer = ctypes.windll.kernel32.SwitchToThread
+        else:
+            offer = ctypes.CDLL(None).sched_yield
+        self._board[_YIELD_WORD] = ctypes.cast(offer, ctypes.c_void_p).value or 0
 
     def _grow(self, threads: int) -> None:
         with self._growing, contextlib.suppress(RuntimeError):  # when the system has no more threads, go on with fewer

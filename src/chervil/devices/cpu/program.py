@@ -159,7 +159,7 @@ class Program:
             if isinstance(dim, Call):
                 self._known[dim] = self._fold(Operation[dim.function.upper()], [self._size(x) for x in dim.args])
             else:
-                terms = ([*monomial, *[c] * (c != 1 or not monomial)] for monomial, c in dim.terms.items())
+                terms: list[Sequence[Dim]] = [atoms if c == 1 and atoms else (*atoms, c) for atoms, c in dim.terms.items()]
                 products = [self._fold(Operation.MULTIPLY, [self._size(x) for x in term]) for term in terms]
                 self._known[dim] = self._fold(Operation.ADD, products)
         return self._known[dim]

@@ -13,7 +13,7 @@ from chervil.ir.dtypes import BOOL, FLOAT32, INT64, DType
 from chervil.ir.kernel import Access, Kernel, Register, Statement
 from chervil.ir.target import Target
 
-_FLOATS = {"float16": "half", "bfloat16": "i16", "float32": "float", "float64": "double"}
+_FLOATS = {"float16": "half", "float32": "float", "float64": "double"}
 # The instruction for floats, for signed integers, and for unsigned ones and bools.
 _BINARY = {
     **{name: (f"f{name}", name, name) for name in ("add", "sub", "mul")},
@@ -39,7 +39,7 @@ def render(kernels: Sequence[Kernel], target: Target) -> str:
 
 
 def _type(dtype: DType, lanes: int = 1) -> str:
-    scalar = "i1" if dtype == BOOL else _FLOATS.get(dtype.name) or f"i{8 * dtype.itemsize}"
+    scalar = "i1" if dtype == BOOL else _FLOATS.get(dtypes.name_of(dtype)) or f"i{8 * dtype.itemsize}"
     return _vector(scalar, lanes)
 
 
@@ -194,8 +194,6 @@ class _Function:
             load = f"load {kind}, ptr {self._address(access)}, align {dtype.itemsize}"
         if dtype == BOOL:
             load = f"icmp ne {kind} {self._value(load)}, zeroinitializer"
-        elif dtype != result.dtype:
-            load = self._cast(self._value(load), dtype, result.dtype, lanes)
         self._emit(f"{_name(result)} = {load}")
 
     def _store(self, access: Access, value: Register) -> None:
@@ -203,8 +201,6 @@ class _Function:
         kind = _stored_type(dtype, lanes)
         if dtype == BOOL:
             name = self._value(f"zext {_typed(value)} to {kind}")
-        elif dtype != value.dtype:
-            name = self._value(self._cast(name, value.dtype, dtype, lanes))
         if masked := self._masked(access, lanes):
             function = "masked.store" if access.offset.lanes == 1 else "masked.scatter"
             self._emit(self._intrinsic("void", function, [kind, masked[0][0]], (kind, name), *masked))
@@ -272,8 +268,6 @@ class _Function:
 
     def _cast(self, name: str, old: DType, new: DType, lanes: int) -> str:
         source, result = _type(old, lanes), _type(new, lanes)
-        if "bfloat16" in (old.name, new.name):
-            return self._cast_bfloat16(name, old == FLOAT32, lanes)
         if new == BOOL:
             return f"{'icmp ne' if _column(old) else 'fcmp une'} {source} {name}, zeroinitializer"
         if not _column(old) and _column(new):
@@ -285,23 +279,6 @@ class _Function:
         else:
             instruction = "bitcast" if old.itemsize == new.itemsize else "trunc" if _column(old) else "fptrunc"
         return f"{instruction} {source} {name} to {result}"
-
-    def _cast_bfloat16(self, name: str, narrows: bool, lanes: int) -> str:
-        """To or from float32, on the bits: LLVM would call a library that a process need not have."""
-        short, bits, wide = (_vector(scalar, lanes) for scalar in ("i16", "i32", "float"))
-
-        def step(instruction: str, operand: str, number: int) -> str:
-            return self._value(f"{instruction} {bits} {operand}, {_literal('i32', number, lanes)}")
-
-        if not narrows:
-            return f"bitcast {bits} {step('shl', self._value(f'zext {short} {name} to {bits}'), 16)} to {wide}"
-        raw = self._value(f"bitcast {wide} {name} to {bits}")
-        to_even = self._value(f"add {bits} {step('add', raw, 0x7FFF)}, {step('and', step('lshr', raw, 16), 1)}")
-        is_nan = self._value(f"fcmp uno {wide} {name}, {name}")
-        kept = self._value(
-            f"select {_type(BOOL, lanes)} {is_nan}, {bits} {step('or', raw, 0x400000)}, {bits} {to_even}"
-        )
-        return f"trunc {bits} {step('lshr', kept, 16)} to {short}"
 
 
 def _list(dtype: DType, numbers: Iterable[int]) -> str:

@@ -55,7 +55,7 @@ def schedule(context: Context) -> Iterator[Scheduled]:
             len(lanes),
             (depth,),
             lambda row, d: e.at(k, [*head, tile_keys[row], *d]),
-            lambda d: [b.load(scratch, turned + d[0] * block + lane) for lane in lanes],
+            lambda n, d: b.load(scratch, turned + d[0] * block + lanes[n]),
         )
         for key, row in zip(tile_keys, sums):
             for lane, total, top in zip(lanes, row, tops):
@@ -79,7 +79,7 @@ def schedule(context: Context) -> Iterator[Scheduled]:
         share = (whole > 0.0).select(1.0 / whole, 0.0) if op.nan_to_zero else whole.equals(0.0).select(0.0, 1.0 / whole)
         b.store(scratch, shares + lane, share)
 
-    def weigh(rows: Sequence[Dim], columns: Sequence[tuple[int, Dim, Reg | None]]) -> None:
+    def weigh(rows: Sequence[Dim], columns: Sequence[tuple[Dim, Reg | None]]) -> None:
         sums = tiles.multiply(
             b,
             dtype,
@@ -87,11 +87,11 @@ def schedule(context: Context) -> Iterator[Scheduled]:
             len(columns),
             (keys,),
             lambda row, key: b.load(scratch, scores + key[0] * block + rows[row]),
-            lambda key: [e.at(v, [*head, *key, column], mask) for _, column, mask in columns],
+            lambda n, key: e.at(v, [*head, *key, columns[n][0]], columns[n][1]),
         )
         for row, totals in zip(rows, sums):
             share = b.load(scratch, shares + row)
-            for (_, column, mask), total in zip(columns, totals):
+            for (column, mask), total in zip(columns, totals):
                 e.finish([*head, b.alias(first + row, queries), column], total * share, mask)
 
     with b.loop(0, dims.ceildiv(width, value_tile.columns)) as panel:

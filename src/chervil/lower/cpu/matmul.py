@@ -9,7 +9,7 @@ from chervil.ir.graph import Op, TensorType, Value
 from chervil.ir.plan import THREADS
 from chervil.ir.target import Target
 from chervil.lower import views
-from chervil.lower.builder import Reg, flatten
+from chervil.lower.builder import flatten
 from chervil.lower.cpu import loops, tiles
 from chervil.lower.cpu.schedule import Context, Scheduled
 from chervil.lower.cpu.tiles import Tile
@@ -78,7 +78,7 @@ def schedule(context: Context) -> Iterator[Scheduled]:
     op, (left, right), result = context.anchor.op, context.anchor.inputs, context.anchor.output
     assert isinstance(op, Product)
     tile, e = op.tile, context.elements(op.tile.lanes)
-    b, weights = e.builder, e.memory(right)
+    b = e.builder
     batch, row_shape = result.shape[: right.rank - 3], result.shape[right.rank - 3 : -1]
     depth = left.shape[-op.depth_rank :]
     rows = tiles.RowTiles(dims.product(row_shape), tile.rows)
@@ -91,30 +91,31 @@ def schedule(context: Context) -> Iterator[Scheduled]:
     base = flatten(in_right, right.shape) * panels * panel_size
     # While a block of weights is in use, the tiles share out the fetching of the next.
     share = b.bind(b.index(dims.ceildiv(tile.columns, dims.maximum(tall, 1))))
+    streams = estimate(right.type.size) * right.dtype.itemsize > context.target.cache_bytes // 4
+
+    def one_tile(number: Dim, places: Sequence[Sequence[Dim]], panel: Dim) -> None:
+        turn = (number - band * tall) * wide + panel - strip * wide
+        ahead = b.bind(b.index(base + (strip + 1) * wide * panel_size + turn * (panel_size // tall)))
+        start = base + panel * panel_size + b.lane
+        sums = tiles.multiply(
+            b,
+            left.dtype,
+            len(places),
+            tile.vectors,
+            depth,
+            lambda row, k: e.at(left, [*in_left, *places[row], *k]),
+            lambda n, k: e.load(right, start + flatten(k, depth) * tile.columns + n * b.lanes),
+            (lambda k: b.prefetch(e.memory(right), ahead + flatten(k, depth) * share)) if streams else None,
+        )
+        for columns in tiles.columns_of(b, panel * tile.columns, tile.vectors, op.columns):
+            for place, totals in zip(places, sums):
+                for (column, mask), total in zip(columns, totals):
+                    e.finish([*matrix, *place, column], total, mask)
+
     for number, tile_rows in rows.each(b, band * tall, dims.minimum((band + 1) * tall, rows.count)):
         places = [b.unflatten(row, row_shape) for row in tile_rows]
         with loops.block(b, strip, wide, panels) as panel:
-            turn = (number - band * tall) * wide + panel - strip * wide
-            ahead = b.bind(b.index(base + (strip + 1) * wide * panel_size + turn * (panel_size // tall)))
-
-            def read_left(row: int, k: Sequence[Dim]) -> Reg:
-                return e.at(left, [*in_left, *places[row], *k])
-
-            def read_right(k: Sequence[Dim]) -> list[Reg]:
-                start = base + panel * panel_size + flatten(k, depth) * tile.columns + b.lane
-                return [b.load(weights, start + n * b.lanes) for n in range(tile.vectors)]
-
-            def prefetch(k: Sequence[Dim]) -> None:
-                b.prefetch(weights, ahead + flatten(k, depth) * share)
-
-            streams = estimate(right.type.size) * right.dtype.itemsize > context.target.cache_bytes // 4
-            sums = tiles.multiply(
-                b, left.dtype, len(places), tile.vectors, depth, read_left, read_right, prefetch if streams else None
-            )
-            for columns in tiles.columns_of(b, panel * tile.columns, tile.vectors, op.columns):
-                for place, row in zip(places, sums):
-                    for n, column, mask in columns:
-                        e.finish([*matrix, *place, column], row[n], mask)
+            one_tile(number, places, panel)
     yield Scheduled(e, dims.product(grid), 2 * result.type.size * dims.product(depth))
 
 

@@ -30,7 +30,7 @@ class Context:
         return lanes_of(self.target, dtype)
 
     def elements(self, lanes: int) -> Elements:
-        return Elements(self.group, self.in_memory, lanes)
+        return Elements(self.group, self.in_memory, self.target, lanes)
 
 
 @dataclass(frozen=True)

@@ -49,9 +49,7 @@ def scatter(context: Context) -> Iterator[Scheduled]:
         with b.when(valid):
             place, element = [*found, *index[rank:]], e.at(updates, index)
             if node.op.function:
-                element = functions.elementwise(
-                    node.op.function, b.load(e.memory(node.output), flatten(place, x.shape)), element
-                )
+                element = functions.elementwise(node.op.function, e.load(node.output, flatten(place, x.shape)), element)
             e.write(place, element)
     yield Scheduled(e, 1)
 
@@ -95,7 +93,7 @@ def reduce(context: Context) -> Iterator[Scheduled]:
     symbols = [0 if size == 1 else Symbol(f"$$axis{axis}", 0, size - 1) for axis, size in enumerate(x.shape)]
     probe.at(x, symbols)
     last = symbols[axes[-1]] if axes else 0
-    along_memory = isinstance(last, Symbol) and all(dims.stride_of(offset, last) in (0, 1) for offset in probe.offsets)
+    along_memory = isinstance(last, Symbol) and probe.is_contiguous(last)
     if not along_memory or dims.at_most(x.shape[axes[-1]], 3):
         yield _map(context, result.shape, across_results, depth)
         return
@@ -189,7 +187,7 @@ def _split(context: Context, shape: Shape, body: Body) -> tuple[int, bool]:
         outer = [Symbol(f"$$axis{axis}", 0, size - 1) if size != 1 else 0 for axis, size in enumerate(shape[:split])]
         position = Symbol("$$position", 0, dims.product(shape[split:]) - 1)
         body(e, [*outer, *unflatten(position, shape[split:])], None)
-        if all(dims.stride_of(e.builder.resolve(offset), position) in (0, 1) for offset in e.offsets):
+        if e.is_contiguous(position):
             return split, True
     return max(axes, default=0), False
 

@@ -81,15 +81,15 @@ def multiply(
     vectors: int,
     depth: Shape,
     left: Callable[[int, Sequence[Dim]], Reg],
-    right: Callable[[Sequence[Dim]], Sequence[Reg]],
+    right: Callable[[int, Sequence[Dim]], Reg],
     prefetch: Callable[[Sequence[Dim]], None] | None = None,
 ) -> list[list[Reg]]:
-    """The sums over all `k` in `depth` of the scalar left(row, k) times the vectors right(k)."""
+    """The sums over all `k` in `depth` of the scalar left(row, k) times the vector right(number, k)."""
     zero = b.constant(0, dtypes.compute_type(dtype), b.lanes)
     sums = [[b.variable(zero) for _ in range(vectors)] for _ in range(height)]
 
     def step(k: Sequence[Dim], hint: bool) -> None:
-        columns = right(k)
+        columns = [right(n, k) for n in range(vectors)]
         if prefetch and hint:
             prefetch(k)
         for row, totals in enumerate(sums):
@@ -108,15 +108,15 @@ def multiply(
             with b.loop(0, whole) as group:
                 for part in range(_UNROLL):
                     step([*outer, b.alias(group * _UNROLL + part, extent)], part % every == 0)
-        for part in loops.each(b, extent - whole * _UNROLL):
-            step([*outer, b.alias(whole * _UNROLL + part, extent)], part == 0)
+        for rest in loops.each(b, extent - whole * _UNROLL):
+            step([*outer, b.alias(whole * _UNROLL + rest, extent)], rest == 0)
 
     walk([])
     return [[total.get() for total in totals] for totals in sums]
 
 
-def columns_of(b: Builder, start: Dim, vectors: int, extent: Dim) -> Iterator[list[tuple[int, Dim, Reg | None]]]:
-    """For a panel from column `start`, a multiple of its width: each vector's number, columns and mask.
+def columns_of(b: Builder, start: Dim, vectors: int, extent: Dim) -> Iterator[list[tuple[Dim, Reg | None]]]:
+    """For a panel from column `start`, a multiple of its width: each vector's columns and mask.
 
     Only the last panel can need masks, so it is a variant of its own.
     """
@@ -124,7 +124,7 @@ def columns_of(b: Builder, start: Dim, vectors: int, extent: Dim) -> Iterator[li
     rest = extent % width
     if not dims.at_most(extent, width - 1):
         with b.when(None if rest == 0 else b.holds((start + width, extent))):
-            yield [(n, b.alias(start + n * b.lanes + b.lane, extent), None) for n in range(vectors)]
+            yield [(b.alias(start + n * b.lanes + b.lane, extent), None) for n in range(vectors)]
     if rest == 0:
         return
     cases = [(extent - 1) % width // b.lanes + 1] if isinstance(extent, int) else range(1, vectors + 1)
@@ -133,4 +133,4 @@ def columns_of(b: Builder, start: Dim, vectors: int, extent: Dim) -> Iterator[li
         fits = b.holds(((count - 1) * b.lanes + 1, left), (left, count * b.lanes))
         with b.when(both(b.holds((extent + 1, start + width)), fits)):
             masks = [None] * (count - 1) + [b.holds(((count - 1) * b.lanes + b.lane + 1, left))]
-            yield [(n, b.alias(start + n * b.lanes + b.lane, extent), mask) for n, mask in enumerate(masks)]
+            yield [(b.alias(start + n * b.lanes + b.lane, extent), mask) for n, mask in enumerate(masks)]

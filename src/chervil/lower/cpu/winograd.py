@@ -25,7 +25,7 @@ _CHUNK_COLUMNS = 64  # output channels that are transformed back together
 _SKEW = 16  # elements between planes, which keeps them out of each other's cache sets
 
 # Each row evaluates the filter at one point: 0, 1, -1, infinity; and 0, 1, -1, 2, -2, infinity.
-_FILTER = {
+_FILTER: dict[int, list[list[float]]] = {
     2: [[1, 0, 0], [1 / 2, 1 / 2, 1 / 2], [1 / 2, -1 / 2, 1 / 2], [0, 0, 1]],
     4: [
         [1 / 4, 0, 0],
@@ -187,7 +187,7 @@ def schedule(context: Context) -> Iterator[Scheduled]:
                 tile.vectors,
                 (channels,),
                 lambda row, k: b.load(scratch, spectra + point * in_plane + rows[row] * line + k[0]),
-                lambda k: [b.load(weights, origin + k[0] * tile.columns + n * b.lanes) for n in range(tile.vectors)],
+                lambda n, k: b.load(weights, origin + k[0] * tile.columns + n * b.lanes),
                 lambda k: b.prefetch(weights, ahead + k[0] * share),
             )
             for row, totals in zip(rows, sums):

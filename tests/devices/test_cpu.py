@@ -1,0 +1,88 @@
+"""The thread pool, the host's limits, and the code for each instruction set."""
+
+import re
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from kernel_harness import Compiled, cpu_for, graph_of, noise, weights
+
+from chervil.devices.cpu import Cpu, host
+from chervil.errors import DeviceError
+from chervil.ir import build
+from chervil.ir.dims import Symbol
+from chervil.lower import lower
+
+
+def product(x):
+    return build.matmul(build.elementwise("tanh", build.matmul(x, weights(96, 200))), weights(200, 64))
+
+
+def test_callers_with_any_number_of_threads_get_the_same_bits():
+    compiled = Compiled(graph_of(product, (Symbol("n"), 96)))
+    inputs = [noise((rows, 96)) for rows in (1, 40, 333, 900)]
+    expected = [compiled.run([x])[0] for x in inputs]
+
+    def call(number):
+        return all(np.array_equal(compiled.run([x], 1 + number % 5)[0], y) for x, y in zip(inputs, expected))
+
+    with ThreadPoolExecutor(6) as callers:
+        assert all(callers.map(call, range(120)))
+
+
+def test_workers_sleep_when_there_is_no_run():
+    Compiled(graph_of(product, (900, 96))).run([noise((900, 96))], 4)
+
+    def busy():
+        before = time.process_time()
+        time.sleep(0.1)
+        return time.process_time() - before > 0.02
+
+    assert not all(busy() for _ in range(30))
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "quotas"),
+    [
+        ("0::/a/b", {"a/cpu.max": "250000 100000", "a/b/cpu.max": "max 100000"}, [2.5]),
+        ("0::/outside/the/container", {"cpu.max": "50000 100000"}, [0.5]),
+        (
+            "4:cpu,cpuacct:/\n3:memory:/",
+            {"cpu,cpuacct/cpu.cfs_quota_us": "300", "cpu,cpuacct/cpu.cfs_period_us": "100"},
+            [3],
+        ),
+        ("4:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, []),
+    ],
+)
+def test_container_quotas(tmp_path, membership, files, quotas):
+    for name, text in {**files, "membership": membership}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    assert list(host.cpu_quotas(tmp_path / "membership", tmp_path)) == quotas
+
+
+def test_an_instruction_set_that_the_host_lacks_is_refused(monkeypatch):
+    monkeypatch.setenv("CHERVIL_CPU_ISA", "sse2" if "neon" in host.instruction_sets() else "neon")
+    with pytest.raises(DeviceError, match="CHERVIL_CPU_ISA"):
+        Cpu()
+    monkeypatch.delenv("CHERVIL_CPU_ISA")
+    assert Cpu().can_run(cpu_for().target)
+    assert not Cpu().can_run(host.target_for("avx2", "x86_64-some-other-system"))
+
+
+@pytest.mark.parametrize(
+    ("isa", "triple", "multiply_add", "count"),
+    [
+        ("avx512", "x86_64-unknown-linux-gnu", r"vfmadd\w+ps.*zmm", 4 * 6 * 4),
+        ("avx2", "x86_64-unknown-linux-gnu", r"vfmadd\w+ps.*ymm", 4 * 6 * 2),
+        ("neon", "aarch64-unknown-linux-gnu", r"fmla\s+v\d+\.4s", 4 * 6 * 4),
+    ],
+)
+def test_the_register_tile_uses_whole_vectors_and_stays_in_registers(isa, triple, multiply_add, count):
+    cpu = Cpu(host.target_for(isa, triple))
+    (kernel,) = lower(graph_of(lambda x: build.matmul(x, weights(512, 256)), (96, 512)), cpu.target).kernels
+    blocks = re.split(r"\n\.LBB\w+:|\n(?:#|//) %bb", cpu.assembly(kernel))
+    (loop,) = (block for block in blocks if re.search(multiply_add, block))
+    assert len(re.findall(multiply_add, loop)) == count
+    assert not re.search("Spill|Reload", loop)

@@ -1,0 +1,127 @@
+"""What is fused, what memory is planned, and control flow."""
+
+import numpy as np
+import pytest
+from kernel_harness import Compiled, check, graph_of, noise, weights
+
+from chervil.errors import DeviceError, InputError
+from chervil.ir import build, composites, control, dims, ops
+from chervil.ir.dims import Symbol
+from chervil.ir.graph import CheckFailed, Graph, Node
+from chervil.ir.plan import THREADS
+
+N = Symbol("n")
+
+
+def test_an_epilogue_takes_a_value_that_is_read_twice_inside_it():
+    def swish(x):
+        y = build.matmul(x, weights(8, 8))
+        return build.add(build.mul(y, build.elementwise("sigmoid", y)), x)
+
+    assert check(swish, (5, 8)).labels == ["matmul sigmoid mul add"]
+
+
+def test_an_epilogue_stops_at_a_value_that_is_needed_elsewhere():
+    def both(x):
+        y = build.exp(build.matmul(x, weights(5, 5)))
+        return build.add(y, build.transpose(y, (1, 0)))
+
+    assert check(both, (5, 5)).labels == ["matmul exp", "add"]
+
+
+def test_a_costly_value_is_not_computed_again_for_each_broadcast_element():
+    assert check(lambda x, y: build.mul(x, build.exp(y)), (40, 9), (1, 9)).labels == ["exp", "mul"]
+
+
+def test_a_row_kernel_takes_what_comes_before_and_after():
+    def layer_norm(x):
+        return build.mul(build.apply(composites.Normalize(1, 1e-5), build.add(x, weights(9))), weights(9))
+
+    assert check(layer_norm, (4, 9)).labels == ["normalize add mul"]
+
+
+def test_a_very_long_chain_is_cut_into_kernels():
+    def chain(x):
+        for _ in range(2000):
+            x = build.add(x, 1)
+        return x
+
+    compiled = check(chain, (9,))
+    assert len(compiled.labels) < 100 and len(compiled.lowered.kernels) <= 2
+
+
+def layers(x, count=12):
+    w = build.constant(noise((64, 64)) / 8)
+    for _ in range(count):
+        x = build.elementwise("tanh", build.matmul(x, w))
+    return x
+
+
+def test_repeated_layers_share_a_kernel_a_packed_weight_and_two_buffers():
+    compiled = check(layers, (100, 64))
+    plan = compiled.lowered.plan
+    assert (len(plan.launches), len(compiled.lowered.kernels), len(plan.constants)) == (12, 1, 1)
+    assert plan.arena_bytes == 2 * 100 * 64 * 4
+
+
+def test_a_bucket_has_a_fixed_arena_and_refuses_a_larger_size():
+    bucket = Symbol("n", 0, 32)
+    compiled = check(layers, (bucket, 64), sizes=[{bucket: size} for size in (0, 1, 7, 32)])
+    assert dims.evaluate(compiled.lowered.plan.arena_bytes, {THREADS: 1}) == 2 * 32 * 64 * 4
+    with pytest.raises(InputError):
+        compiled.run([noise((33, 64))])
+
+
+def counting_loop():
+    """Appends the pass's number to a vector, and stacks its square, until the number reaches a limit."""
+    length, trips = Symbol("length"), Symbol("trips")
+    number, limit = (build.parameter(name, np.int64, ()) for name in ("number", "limit"))
+    seen = build.parameter("seen", np.int64, (length,))
+    following = build.add(number, 1)
+    results = following, build.concat([seen, build.reshape(number, (1,))], 0), build.mul(number, number)
+    body = Graph((number, seen, limit), (build.less(following, limit), *results))
+    given = build.parameter("limit", np.int64, ())
+    operands = build.less(0, given), build.constant(0), build.constant(np.zeros(0, np.int64)), given
+    loop = Node(control.Loop(body, 2, trips, (length,)), operands)
+    return Compiled(Graph((given,), loop.outputs, effects=(loop,)))
+
+
+@pytest.mark.parametrize("limit", [0, 1, 300])
+def test_a_loop_whose_values_grow(limit):
+    last, seen, squares = counting_loop().run_fenced([np.array(limit)], 1, 2)
+    assert (last, seen.tolist(), squares.tolist()) == (limit, [*range(limit)], [n * n for n in range(limit)])
+
+
+def test_a_timeout_ends_a_loop_that_would_not():
+    compiled = counting_loop()
+    with pytest.raises(DeviceError, match="timeout"):
+        compiled.executable.run([np.array(2**62)], 1, timeout=0.05)
+    assert compiled.run([np.array(3)])[0] == 3
+
+
+def test_only_the_branch_that_runs_is_checked():
+    size = Symbol("size")
+    flag, x = build.parameter("flag", bool, ()), build.parameter("x", np.float32, (N,))
+    branches = graph_of(lambda y: build.reshape(y, (6,)), (N,)), graph_of(lambda y: build.concat([y, y], 0), (N,))
+    node = Node(control.If(*branches, (build.parameter("", np.float32, (size,)).type,), (size,)), (flag, x))
+    compiled = Compiled(Graph((flag, x), (build.exp(node.output),), effects=(node,)))
+    compiled.check([np.array(True), noise((6,))])
+    compiled.check([np.array(False), noise((5,))])
+    with pytest.raises(CheckFailed):
+        compiled.run([np.array(True), noise((5,))])
+
+
+def test_a_size_from_data_is_checked_before_memory_is_taken():
+    count = build.parameter("count", np.int64, ())
+    read = Node(ops.ReadSize(N), [count])
+    compiled = Compiled(Graph((count,), (build.iota(N),), effects=(read,)))
+    assert compiled.run([np.array(20)])[0].tolist() == [*range(20)]
+    for size, error in [(-1, CheckFailed), (2**58, DeviceError), (2**62, InputError)]:
+        with pytest.raises(error):
+            compiled.run([np.array(size)])
+
+
+def test_a_profile_counts_the_work_at_the_true_sizes():
+    compiled = Compiled(graph_of(lambda x: layers(x, 2), (N, 64)))
+    timings = compiled.executable.profile([noise((7, 64))], 2)
+    assert [timing.flops for timing in timings] == [2 * 7 * 64 * 64] * 2
