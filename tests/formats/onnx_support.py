@@ -3,6 +3,7 @@
 import numpy as np
 import onnx
 import onnxruntime
+from onnx import helper
 
 from chervil.errors import ModelError
 from chervil.formats.model import NeedsSizes, NeedsValues, Signature
@@ -25,7 +26,9 @@ def read(model, open_external=no_external):
 def declared_signature(model, **options):
     """Each named size is a symbol."""
     types = {
-        x.name: TensorType(x.dtype, tuple(n if isinstance(n, int) else Symbol(n or f"{x.name}.{i}") for i, n in enumerate(x.shape)))
+        x.name: TensorType(
+            x.dtype, tuple(n if isinstance(n, int) else Symbol(n or f"{x.name}.{i}") for i, n in enumerate(x.shape))
+        )
         for x in model.inputs
     }
     return Signature(types, **options)
@@ -79,3 +82,23 @@ def assert_same(got, expected, rtol=1e-4, atol=1e-5):
             np.testing.assert_allclose(a.astype(float), b.astype(float), tolerance, atol)
         else:
             np.testing.assert_array_equal(a, b)
+
+
+def single_node(op, opset, operands, outputs=1, attributes=None, constants=True):
+    """A model and its inputs. Operands that are not arrays become initializers, if `constants`."""
+    names = ["" if x is None else f"x{i}" for i, x in enumerate(operands)]
+    given = {name: x for name, x in zip(names, operands) if name}
+    arrays = {
+        name: np.asarray(x, "f4" if isinstance(x, list) and isinstance(x[0], float) else None)
+        for name, x in given.items()
+    }
+    feed = {name: arrays[name] for name, x in given.items() if isinstance(x, np.ndarray) or not constants}
+    results = [f"y{i}" for i in range(outputs)]
+    graph = helper.make_graph(
+        [helper.make_node(op, names, results, **attributes or {})],
+        "test",
+        [helper.make_tensor_value_info(n, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape) for n, x in feed.items()],
+        [helper.make_empty_tensor_value_info(name) for name in results],
+        [onnx.numpy_helper.from_array(x, name) for name, x in arrays.items() if name not in feed],
+    )
+    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=10), feed

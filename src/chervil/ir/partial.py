@@ -19,7 +19,7 @@ from chervil.ir.graph import Check, Node, TensorType, Value
 
 # The most elements in a tensor of dims, and in one that is computed from constants.
 SMALL = 128
-LARGE = 1 << 26
+LARGE = 1 << 24
 # Only a range at least this wide is assumed, since each size outside it costs a compilation.
 _ASSUMABLE = 1 << 24
 

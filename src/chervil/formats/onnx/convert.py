@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
+from itertools import takewhile
+from typing import Any
 
 import numpy as np
 import onnx
@@ -34,6 +36,8 @@ class Scope:
     is_standard: bool = False  # inside a function body from the standard, whose nodes the user never saw
 
     def run(self, nodes: Sequence[NodeDef], outputs: Sequence[str]) -> list[Value]:
+        self.region.sources.converted += len(nodes)
+        limits.check_nodes(self.region.sources.converted)
         for node in nodes:
             origin = self.caller if self.is_standard else f"{self.caller}/{node.name}" if self.caller else node.name
             with nullcontext() if self.is_standard else blaming(node), originating(origin):
@@ -77,20 +81,30 @@ class Scope:
         attributes = version.checked_attributes(attributes)
         if version.operator.convert is None:
             body = _standard_body(version, self.opsets[""], node, operands, attributes)
+            if not body.body.nodes:
+                self.region.fixed([size for x in operands if x for size in x.shape], "the sizes of its inputs")
+                raise TypeMismatch("the standard does not define it for these inputs and attributes")
             return self._call(body, operands, attributes, origin, is_standard=True)
         call = registry.Call(
             node.key[1], version.schema.since_version, attributes, node.outputs, self.region, self._inline
         )
-        first = operands[0] if version.operator.widened else None
+        return self._apply(version.operator.convert, call, operands, version.operator.widened)
+
+    def _apply(
+        self, convert: registry.Converter, call: registry.Call, operands: Sequence[Value | None], widened: bool
+    ) -> list[Value]:
+        first, unrounded = operands[0] if widened else None, self.region.unrounded
         try:
             with np.errstate(all="ignore"):
-                found = version.operator.convert(call, *(widen(x) if x and first else x for x in operands))
+                found = convert(call, *(unrounded.get(x) or widen(x) if x and first else x for x in operands))
         except (ArithmeticError, IndexError, ValueError) as error:
             # Converters do not spell out every rank and length that they rely on.
             types = ", ".join(str(x.type) for x in operands if x)
             raise TypeMismatch(f"its attributes do not fit its inputs {types} ({error})") from error
         results = [found] if isinstance(found, Value) else found
-        return [build.cast(x, first.dtype) if first and dtypes.is_float(x.dtype) else x for x in results]
+        stored = [build.cast(x, first.dtype) if first and dtypes.is_float(x.dtype) else x for x in results]
+        unrounded.update((narrow, wide) for narrow, wide in zip(stored, results) if narrow != wide)
+        return stored
 
     def _inline(self, graph: GraphDef, region: Region, inputs: Sequence[Value]) -> list[Value]:
         names = [name for i, name in enumerate(graph.inputs) if i < len(inputs) or name not in graph.initializers]
@@ -113,7 +127,7 @@ class Scope:
         values = dict.fromkeys(body.inputs) | dict(zip(body.inputs, operands))
         functions = {} if is_standard else self.functions
         scope = Scope(body, self.region, functions, function.opsets, values, None, arguments, origin, is_standard)
-        defined = [name for name in body.outputs if name in body.producers]
+        defined = list(takewhile(body.producers.__contains__, body.outputs))  # the standard leaves out unwanted ones
         return scope.run(body.schedule.nodes, defined)
 
 
@@ -124,8 +138,9 @@ def _standard_body(
     operands: Sequence[Value | None],
     attributes: Mapping[str, Attribute],
 ) -> FunctionDef:
-    schema: object = version.schema  # its methods for function bodies have no type stubs
-    contextual = version.schema.has_context_dependent_function  # type: ignore[attr-defined,unused-ignore]
+    """It has no nodes when the standard does not define one for these types."""
+    schema: Any = version.schema  # its methods for function bodies have no type stubs
+    contextual = schema.has_context_dependent_function
     prefix = "context_dependent_function" if contextual else "function"
     offered = getattr(schema, f"{prefix}_opset_versions")
     chosen = max((number for number in offered if number <= opset), default=min(offered))
@@ -140,10 +155,7 @@ def _standard_body(
         serialised = getattr(schema, f"get_{prefix}_with_opset_version")(chosen, *context)
     except (RuntimeError, ValueError, onnx.shape_inference.InferenceError) as error:
         raise TypeMismatch(f"the standard does not define it for these inputs and attributes ({error})") from error
-    body = Parser().function(onnx.FunctionProto.FromString(serialised), {"": chosen})
-    if not body.body.nodes:
-        raise TypeMismatch("the standard does not define it for these inputs and attributes")
-    return body
+    return Parser().function(onnx.FunctionProto.FromString(serialised), {"": chosen})
 
 
 def _type_proto(x: Value | None) -> onnx.TypeProto:

@@ -3,13 +3,11 @@
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
-import numpy as np
-
 from chervil.errors import UnsupportedError
 from chervil.formats.onnx.region import Region
 from chervil.ir import build, control, dims, ops
 from chervil.ir.dims import Dim, Symbol
-from chervil.ir.dtypes import BOOL, INT64
+from chervil.ir.dtypes import INT64
 from chervil.ir.graph import TensorType, Value
 
 # Each maps the inner region and the carried values to results. A loop's are (condition, *carried, *stacked).
@@ -55,19 +53,22 @@ def loop(region: Region, condition: Value, initial: Sequence[Value], body: Body)
             break
 
     # Where only the body knows the sizes of a stacked value, the stack is carried and grows by concatenation.
-    hidden = {*free, *(symbol for node in inner.effects for symbol in node.op.binds)}
-    count, starts = len(initial), list(initial)
+    pairs = control.bindings(control.types_of(carried), control.types_of(initial))
+    first = {size: start for size, start in pairs if isinstance(size, Symbol) and size in free}
+    bound = {symbol for node in inner.effects for symbol in node.op.binds}
+    count, starts, hidden = len(initial), list(initial), bound | set(free)
     grown = [i for i in range(count, len(results)) if dims.symbols_of(*results[i].shape) & hidden]
     for i in grown:
-        row = build.reshape(results[i], (1, *results[i].shape))
-        shape = [region.fresh("size") if not j or dims.symbols_of(n) & hidden else n for j, n in enumerate(row.shape)]
-        added = [new for new, old in zip(shape, row.shape) if isinstance(new, Symbol) and new != old]
-        free += added
-        starts.append(build.broadcast(build.constant(0, row.dtype), [0 if n in added else n for n in shape]))
-        carried.append(build.parameter(f"stack{i}", row.dtype, shape))
-        for old, new in zip(shape[1:], row.shape[1:]):
-            inner.require(old * shape[0], "equals", new * shape[0], "the sizes of a loop's stacked values")
-        results[i] = build.concat([build.reshape(carried[-1], (shape[0], *row.shape[1:])), row], 0)
+        sizes, height = results[i].shape, region.fresh("size")
+        shape = [region.fresh("size") if dims.symbols_of(n) & hidden else n for n in sizes]
+        free += [height, *(n for n in shape if isinstance(n, Symbol) and n not in sizes)]
+        empty = [0 if dims.symbols_of(n) & bound else dims.substitute(n, first) for n in sizes]
+        starts.append(build.broadcast(build.constant(0, results[i].dtype), [0, *empty]))
+        carried.append(build.parameter(f"stack{i}", results[i].dtype, [height, *shape]))
+        for earlier, size in zip(shape, sizes):
+            inner.require(earlier * height, "equals", size * height, "the sizes of a loop's stacked values")
+        rows = [build.reshape(carried[-1], (height, *sizes)), build.reshape(results[i], (1, *sizes))]
+        results[i] = build.concat(rows, 0)
     order = sorted(range(len(results)), key=lambda i: i >= count and i not in grown)
     graph = inner.graph([*carried, *inner.captured.values()], [going, *(results[i] for i in order)])
     op = control.Loop(graph, len(carried), region.fresh("trips"), tuple(free))
@@ -82,6 +83,6 @@ def scan(region: Region, length: Dim, initial: Sequence[Value], body: Body) -> l
         following = build.add(carried[0], 1)
         return [build.less(following, length), following, *body(inner, carried)]
 
-    going = build.less(build.sizes([0], ()), length) if dims.symbols_of(length) else build.constant(length != 0, BOOL)
-    results = loop(region, going, [build.constant(np.zeros((), INT64)), *initial], counted)[1:]
+    going = build.less(0, build.sizes([length], ()))
+    results = loop(region, going, [build.constant(0, INT64), *initial], counted)[1:]
     return results[: len(initial)] + [build.reshape(x, (length, *x.shape[1:])) for x in results[len(initial) :]]

@@ -19,3 +19,8 @@ def check_shape(shape: Sequence[Dim]) -> None:
         raise UnsupportedError(f"a tensor has {len(shape)} axes, and the limit is {MOST_AXES}")
     if math.prod(size for size in shape if isinstance(size, int) and size > 0) > MOST_ELEMENTS:
         raise UnsupportedError(f"a tensor of shape {list(shape)} is over the limit of {MOST_ELEMENTS:,} elements")
+
+
+def check_nodes(count: int) -> None:
+    if count > MOST_NODES:
+        raise UnsupportedError(f"with its functions and loops expanded, the model has over {MOST_NODES:,} nodes")

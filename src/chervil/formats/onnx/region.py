@@ -21,13 +21,14 @@ FAR = 1 << 48
 
 @dataclass
 class Sources:
-    """What the regions of one model share: where each value comes from."""
+    """What the regions of one model share: where each value comes from, and running counts."""
 
     inputs: set[Value] = field(default_factory=set)
     symbols: set[Symbol] = field(default_factory=set)  # of the signature
     outer: dict[Value, Value] = field(default_factory=dict)  # what a region's captured input stands for
     read: dict[Symbol, Value] = field(default_factory=dict)
-    count: int = 0
+    count: int = 0  # of fresh symbols
+    converted: int = 0  # nodes
 
 
 class Region:
@@ -38,6 +39,7 @@ class Region:
         self.captured: dict[Value, Value] = {}  # from the parent's value to the input that stands for it
         self.counts: dict[Value, Dim] = {}  # how many elements of a mask are true
         self.folder = Folder(self._require)
+        self.unrounded: dict[Value, Value] = {}  # the float32 results behind 16-bit ones
         self._copies: dict[Node, Node] = {}
         self._required: set[Check] = set()
         self._symbols: dict[Unknown, Symbol] = {}
@@ -79,6 +81,15 @@ class Region:
         """Build on left <= right. Sizes for which that is false get a compilation of their own."""
         self._require(Check(left, "at_most", right, what, assumed=True))
 
+    def usually(self, left: Dim, right: Dim) -> bool:
+        """Whether left <= right unless an input is empty. If so, it is assumed, which keeps dims simple."""
+        if self.is_from_data(left, right):
+            return dims.at_most(left, right)
+        filled = {n: Symbol(n.name, max(n.low or 0, 1), n.high) for n in dims.symbols_of(left, right)}
+        if holds := dims.at_most(dims.substitute(left, filled), dims.substitute(right, filled)):
+            self.assume(left, right, "the sizes of inputs that are not empty")
+        return holds
+
     def conform(self, x: Value, shape: Sequence[Dim], what: str) -> Value:
         """`x`, which must have this shape, with its sizes spelled this way."""
         ops.expect(x.rank == len(shape), f"{what} is {x.type}, but must have shape {list(shape)}")
@@ -107,9 +118,9 @@ class Region:
     def constant(self, value: Value, what: str) -> Array:
         if (array := self.folder.static(value)) is not None:
             return array
-        if (known := self.folder.symbolic(value)) is not None and not dims.symbols_of(*known.flat):
-            return known.astype(value.dtype)
-        self.demand([value], what)
+        if (known := self.folder.symbolic(value)) is None or dims.symbols_of(*known.flat):
+            self.demand([value], what)
+        return known.astype(value.dtype)
 
     def ints(self, value: Value, what: str) -> list[int]:
         ops.expect(dtypes.is_integer(value.dtype), f"{what} must be integers, not {value.dtype.name}")

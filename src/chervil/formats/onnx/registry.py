@@ -36,6 +36,7 @@ def operator(*names: str, widened: bool = False, note: str = "") -> Callable[[_C
     """Register a converter for every version of these operators. The note goes into docs/operators.md.
 
     A `widened` converter gets 16-bit floats as float32, and its float results are cast to the first operand's type.
+    From one such converter to the next, values are not rounded.
     """
 
     def register(convert: _C) -> _C:
@@ -54,7 +55,8 @@ class Version:
 
     @cached_property
     def kinds(self) -> Mapping[str, str]:
-        return {name: attribute.type.name for name, attribute in self.schema.attributes.items()}
+        attributes: Mapping[str, Any] = self.schema.attributes
+        return {name: attribute.type.name for name, attribute in attributes.items()}
 
     @cached_property
     def defaults(self) -> Mapping[str, Attribute]:

@@ -27,8 +27,7 @@ class Survey:
         if self._lacking:
             lines = (f"\n  {what}: {_listed(places)}" for what, places in self._lacking.items())
             raise UnsupportedError(f"the model needs what Chervil does not support:{''.join(lines)}")
-        if cost > limits.MOST_NODES:
-            raise UnsupportedError(f"with its functions and loops expanded, it is over {limits.MOST_NODES:,} nodes")
+        limits.check_nodes(cost)
 
     def _closed(self, function: FunctionDef, schedule: Schedule, depth: int) -> int:
         for name, reader in schedule.free.items():

@@ -12,9 +12,12 @@ from chervil.formats.onnx.operators import (  # noqa: F401
     reductions,
     resampling,
     shapes,
+    signals,
     windows,
 )
 from chervil.formats.onnx.registry import OPERATORS, Operator
+
+__all__ = ["OPERATORS"]
 
 # The standard defines these by function bodies that need only the operators above.
 _EXPANDED = (

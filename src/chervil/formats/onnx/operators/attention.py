@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
-from chervil.formats.onnx.operators.common import at_most, both, expect_rank, merged, onto, repeated, resized, widen
+from chervil.formats.onnx.operators.common import at_most, expect_rank, merged, onto, repeated, resized, widen
 from chervil.formats.onnx.registry import Call, operator
-from chervil.ir import build, dims
+from chervil.ir import build
 from chervil.ir.composites import Attention, Softmax
 from chervil.ir.dims import Dim, Shape
 from chervil.ir.dtypes import BOOL, DType

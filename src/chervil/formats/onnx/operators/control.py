@@ -42,7 +42,7 @@ def if_(call: Call, condition: Value) -> list[Value]:
     return flow.branch(region, condition, arms)
 
 
-@operator("Loop", note="Carried values may change their sizes, but not their rank.")
+@operator("Loop", note="Carried values keep their rank. The body's condition always counts, as in ONNX Runtime.")
 def loop(call: Call, limit: Value | None = None, condition: Value | None = None, *initial: Value) -> list[Value]:
     graph = call["body"]
     if len(graph.outputs) < 1 + len(initial):
@@ -71,7 +71,9 @@ def scan(call: Call, *operands: Value) -> list[Value]:
         axes, directions = (call.get(f"scan_{side}_{name}", [0] * len(values)) for name in ("axes", "directions"))
         return [(x, axis_of(axis, x.rank), back) for x, axis, back in zip(values, axes, directions, strict=True)]
 
-    sequences = [build.move_axis(flipped(x, i) if back else x, i, 0) for x, i, back in layout("input", operands[states:])]
+    sequences = [
+        build.move_axis(flipped(x, i) if back else x, i, 0) for x, i, back in layout("input", operands[states:])
+    ]
     length = sequences[0].shape[0]
     for sequence in sequences:
         call.region.require(sequence.shape[0], "equals", length, "the lengths of scanned inputs")

@@ -15,11 +15,13 @@ from chervil.ir.build import add, div, elementwise, equal, less, maximum, minimu
 from chervil.ir.dtypes import BOOL, FLOAT64
 from chervil.ir.graph import Value
 
-_NAMESAKES = "Abs Neg Sqrt Exp Log Log1p Tanh Sigmoid Sin Cos Tan Asin Acos Atan Sinh Cosh Asinh Acosh Atanh"
+_NAMESAKES = "Abs Neg Sqrt Exp Log1p Tanh Sigmoid Sin Cos Tan Asin Acos Atan Sinh Cosh Asinh Acosh Atanh"
 _DIRECT = {
     **{name: name.lower() for name in f"{_NAMESAKES} Add Sub Mul Div And Or Xor Not Where".split()},
     **{f"Bitwise{name}": name.lower() for name in ("And", "Or", "Xor", "Not")},
-    **{"Equal": "eq", "Less": "lt", "LessOrEqual": "le"},
+    "Equal": "eq",
+    "Less": "lt",
+    "LessOrEqual": "le",
 }
 _SWAPPED = {"Greater": "lt", "GreaterOrEqual": "le"}
 
@@ -27,6 +29,11 @@ _SWAPPED = {"Greater": "lt", "GreaterOrEqual": "le"}
 @operator(*_DIRECT)
 def direct(call: Call, *operands: Value) -> Value:
     return elementwise(_DIRECT[call.op], *operands)
+
+
+@operator("Log", widened=True)  # a sum of exponentials that was rounded to 16 bits would lose its small terms
+def log(call: Call, x: Value) -> Value:
+    return elementwise("log", x)
 
 
 @operator(*_SWAPPED)
@@ -135,9 +142,9 @@ def identity(call: Call, x: Value) -> Value:
 
 @operator("Dropout", note="Not in training mode with a ratio above 0.")
 def dropout(call: Call, x: Value, ratio: Value | None = None, training: Value | None = None) -> list[Value]:
-    if training and call.region.constant(training, "training_mode").any():
-        if ratio is None or call.region.constant(ratio, "ratio").any():
-            raise UnsupportedError("random dropout is not supported; export the model for inference")
+    is_training = training and call.region.constant(training, "training_mode").any()
+    if is_training and (ratio is None or call.region.constant(ratio, "ratio").any()):
+        raise UnsupportedError("random dropout is not supported; export the model for inference")
     return [x, full(x.shape, 1, BOOL if call.version >= 10 else x.dtype)]
 
 

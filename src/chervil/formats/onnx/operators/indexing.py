@@ -9,7 +9,6 @@ from chervil.formats.onnx.operators.common import (
     full,
     merged,
     picked,
-    resized,
     take_along,
     widen,
 )
@@ -128,7 +127,9 @@ def _true_positions(region: Region, mask: Value) -> Value:
     count = region.counts[mask]
     # The others all go to one spare place at the end.
     places = build.where(flat, build.sub(build.apply(ops.Cumulative("add", 0), ones), 1), count)
-    return build.slice_axis(build.scatter(full([count + 1], 0, INT64), build.iota(flat.shape[0]), [places]), 0, 0, count)
+    return build.slice_axis(
+        build.scatter(full([count + 1], 0, INT64), build.iota(flat.shape[0]), [places]), 0, 0, count
+    )
 
 
 @operator("NonZero")

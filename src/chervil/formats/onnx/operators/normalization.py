@@ -4,7 +4,7 @@ from chervil.formats.onnx.operators.common import absolute, along, axis_of, expe
 from chervil.formats.onnx.operators.reductions import norm
 from chervil.formats.onnx.parse import supported_type
 from chervil.formats.onnx.registry import Call, operator
-from chervil.ir import build, dims, dtypes
+from chervil.ir import build, dims
 from chervil.ir.composites import Normalize
 from chervil.ir.graph import Value
 

@@ -21,7 +21,9 @@ def _spread(call: Call, parameter: Value, x: Value) -> Value:
         return along(parameter, call.get("axis", 1), x)
     axis = axis_of(call["axis"], x.rank)
     expect(parameter.rank == x.rank, f"blocks of {x.type} cannot have parameters {parameter.type}")
-    return onto(build.slice_axis(repeated(parameter, axis, call.positive("block_size")), axis, 0, x.shape[axis]), x.shape)
+    return onto(
+        build.slice_axis(repeated(parameter, axis, call.positive("block_size")), axis, 0, x.shape[axis]), x.shape
+    )
 
 
 def _quantized(scaled: Value, zero: Value | None, dtype: DType) -> Value:

@@ -72,7 +72,9 @@ class _Cell:
 
         def opening(position: int, cell: Value) -> Value:
             gate = self.gate(gates, position)
-            return self.activate(0, add(gate, mul(cell, self.gate(self.peepholes, position))) if self.peepholes else gate)
+            return self.activate(
+                0, add(gate, mul(cell, self.gate(self.peepholes, position))) if self.peepholes else gate
+            )
 
         entering = opening(0, c)
         keeping = sub(1, entering) if self.call["input_forget"] else opening(2, c)

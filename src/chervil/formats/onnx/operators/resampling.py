@@ -1,4 +1,4 @@
-"""Resize, Upsample and GridSample. Coordinates are float32, as in ONNX Runtime, so that ties fall the same way."""
+"""Resize, GridSample and RoiAlign. Coordinates are float32, as in ONNX Runtime, so that ties fall the same way."""
 
 import math
 from collections.abc import Sequence
@@ -15,6 +15,7 @@ from chervil.formats.onnx.operators.common import (
     both,
     clamp,
     expect_rank,
+    full,
     picked,
     repeated,
     resized,
@@ -87,7 +88,9 @@ def _resized_axes(call: Call, x: Value, roi: Value | None, scales: Value | None,
         expect(np.all((numbers > 0) & np.isfinite(numbers)), f"scales must be positive, not {numbers.tolist()}")
         factors = [build.constant(number) for number in numbers]
         news = [
-            old * int(number) if number.is_integer() else region.size(build.cast(mul(_real(old), factor), INT64), "a size")
+            old * int(number)
+            if number.is_integer()
+            else region.size(build.cast(mul(_real(old), factor), INT64), "a size")
             for old, number, factor in zip(olds, numbers, factors)
         ]
     elif sizes and not scales:
@@ -205,6 +208,46 @@ def grid_sample(call: Call, x: Value, grid: Value) -> Value:
     if factors:
         y = build.reduce("add", mul(y, build.cast(reduce(mul, factors), y.dtype)), range(1 + count, 1 + 2 * count))
     return build.cast(build.move_axis(build.reshape(y, (*grid.shape[:-1], x.shape[1])), -1, 1), dtype)
+
+
+@operator("RoiAlign", widened=True)
+def roi_align(call: Call, x: Value, boxes: Value, images: Value) -> Value:
+    expect_rank(x, 4, 4)
+    expect_rank(images, 1, 1)
+    boxes = mul(call.region.conform(boxes, (*images.shape, 4), "rois"), call["spatial_scale"])
+    transform = call.choice("coordinate_transformation_mode", ("half_pixel", "output_half_pixel"), "output_half_pixel")
+    is_mean = call.choice("mode", ("avg", "max")) == "avg"
+
+    # The axes are the boxes, then the bins, samples and taps of the height and of the width, then the channels.
+    indices, factors, counts = [build.reshape(images, (*images.shape, *[1] * 6))], [], []
+    for i, bins in enumerate((call.positive("output_height"), call.positive("output_width"))):
+        size = x.shape[2 + i]
+        start, end = (build.reshape(picked(boxes, 1, j - i), (*images.shape, 1, 1)) for j in (1, 3))
+        extent = sub(end, start) if transform == "half_pixel" else build.maximum(sub(end, start), 1)
+        start, step = sub(start, 0.5) if transform == "half_pixel" else start, div(extent, bins)
+        count = elementwise("ceil", step)
+        if (most := call["sampling_ratio"]) > 0:
+            count = full(step.shape, most, step.dtype)
+        else:  # as many samples as the largest box needs; the spare ones get no weight
+            most = call.region.size(build.cast(build.maximum(build.reduce("max", count, [0]), 1), INT64), "samples")
+        place, sample = (build.cast(build.iota(n, axis, 3), x.dtype) for axis, n in ((1, bins), (2, most)))
+        source = add(add(start, mul(place, step)), div(mul(add(sample, 0.5), step), count))
+        is_sample = build.less(sample, count)
+        places, distances = _taps(clamp(where(is_sample, source, 0), 0, size - 1), 1)
+        inside = both(at_most(-1, source), at_most(source, size))
+        weights = where(resized(inside, 2, most, 1), _weights(distances, None), 0)
+        shape = (*images.shape, *[1] * 3 * i, bins, most, 2, *[1] * 3 * (1 - i))
+        indices.append(build.reshape(clamp(build.cast(places, INT64), 0, size - 1), shape))
+        factors.append(build.reshape(weights, (*shape, 1)))
+        counts.append((count, build.reshape(is_sample, (*images.shape, *[1] * (3 * i + 1), most, *[1] * (5 - 3 * i)))))
+    (rows, in_rows), (columns, in_columns) = counts
+    y = mul(build.gather(build.move_axis(x, 1, -1), indices), mul(*factors))
+    y = build.reduce(
+        "add" if is_mean else "max", where(both(in_rows, in_columns), y, 0 if is_mean else -np.inf), [2, 3, 5, 6]
+    )
+    y = build.move_axis(build.reshape(y, (*y.shape[:2], y.shape[4], y.shape[7])), 3, 1)
+    samples = resized(mul(build.maximum(rows, 0), build.maximum(columns, 0)), 1, 1, 1)
+    return where(build.less(0, samples), div(y, samples) if is_mean else y, 0)
 
 
 def _folded(source: Value, size: Dim, padding: str, corners: bool) -> Value:

@@ -220,11 +220,12 @@ def slice_(
         start, end = _position(region, first, size), _position(region, last, size)
         if step > 0:
             # min(end, size) - max(start, 0), written so that equal lengths get equal dims.
-            start, span = dims.maximum(start, 0), dims.minimum(end - start, end, size - start, size)
+            span = _least(region, end - start, end, size - start, size)
+            start = _natural(region, start)
         else:
-            start = dims.minimum(dims.maximum(start, 0), size - 1) if first != -1 else size - 1
-            span = dims.minimum(start - end, start + 1)
-        x = build.slice_axis(x, axis, start, dims.ceildiv(dims.maximum(span, 0), abs(step)), step)
+            start = size - 1 if first == -1 else _least(region, _natural(region, start), size - 1)
+            span = _least(region, start - end, start + 1)
+        x = build.slice_axis(x, axis, start, dims.ceildiv(_natural(region, span), abs(step)), step)
     return x
 
 
@@ -234,7 +235,22 @@ def _position(region: Region, bound: Dim, size: Dim) -> Dim:
         if abs(bound) < FAR:
             region.assume(size, abs(bound) - 1, "a size beside a slice's bound")
         return size if bound > 0 else -1
-    return bound + size * dims.less(bound, 0)
+    if region.usually(0, bound):
+        return bound
+    return bound + size * (1 if region.usually(bound, -1) else dims.less(bound, 0))
+
+
+def _least(region: Region, *sizes: Dim) -> Dim:
+    kept: list[Dim] = []
+    proven = dims.minimum(*sizes)
+    for size in proven.args if isinstance(proven, dims.Call) and proven.function == "min" else [proven]:
+        if not any(region.usually(other, size) for other in kept):
+            kept = [other for other in kept if not region.usually(size, other)] + [size]
+    return dims.minimum(*kept)
+
+
+def _natural(region: Region, size: Dim) -> Dim:
+    return size if region.usually(0, size) else dims.maximum(size, 0)
 
 
 @operator("Pad")

@@ -8,7 +8,6 @@ from itertools import product
 from chervil.errors import ModelError, UnsupportedError
 from chervil.formats.onnx.operators.common import (
     absolute,
-    along,
     both,
     expect_rank,
     flipped,
@@ -18,7 +17,7 @@ from chervil.formats.onnx.operators.common import (
     resized,
 )
 from chervil.formats.onnx.registry import Call, operator
-from chervil.ir import build, dims, dtypes, ops
+from chervil.ir import build, dims, ops
 from chervil.ir.dims import Dim, Shape
 from chervil.ir.dtypes import INT64
 from chervil.ir.graph import Value
@@ -169,7 +168,7 @@ def max_pool(call: Call, x: Value) -> list[Value]:
     return [y, found]
 
 
-@operator("AveragePool", widened=True)
+@operator("AveragePool", widened=True, note="Not with `ceil_mode`, `count_include_pad` and `dilations` together.")
 def average_pool(call: Call, x: Value) -> Value:
     taps, stated, window = _pool_windows(call, x)
     sums = _pool("add", x, taps, window)
@@ -177,6 +176,9 @@ def average_pool(call: Call, x: Value) -> Value:
     if call.get("count_include_pad"):
         ones = build.pad(ones, [(0, 0), (0, 0), *stated.pads], 1)
         overhang = tuple((0, after - own) for (_, after), (_, own) in zip(window.pads, stated.pads))
+        if max(window.dilations) > 1 and window != stated:
+            # The standard's test counts the cells that overhang, and ONNX Runtime does not.
+            raise UnsupportedError("ceil_mode, count_include_pad and dilations together have no agreed meaning")
         window = replace(window, pads=overhang)
     if all(pair == (0, 0) for pair in window.pads):
         return build.div(sums, math.prod(taps))
