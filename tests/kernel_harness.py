@@ -7,7 +7,7 @@ from unittest import mock
 
 import numpy as np
 
-from chervil.devices.cpu import Cpu, executable, host
+from chervil.devices.cpu import Cpu, executable, frame, host
 from chervil.ir import build, dims, dtypes
 from chervil.ir.evaluate import evaluate
 from chervil.ir.graph import Graph
@@ -78,7 +78,7 @@ class Compiled:
             return fenced(int(np.prod(shape)) * dtype.itemsize, side).view(dtype).reshape(shape)
 
         with (
-            mock.patch.object(executable, "_allocate", lambda nbytes: fenced(nbytes, side)),
+            mock.patch.object(frame, "allocate", lambda nbytes: fenced(nbytes, side)),
             mock.patch.object(executable, "np", mock.Mock(empty=empty)),
         ):
             return self.cpu.load(plan, self._code).run([fenced_copy(x, side) for x in inputs], threads)

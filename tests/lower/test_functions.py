@@ -92,3 +92,18 @@ def test_a_fused_cast_to_16_bits_still_rounds_to_even(dtype, isa):
     x = np.concatenate([ties, ties + 1, ties - 1]).view(np.float32)
     with np.errstate(all="ignore"):
         np.testing.assert_array_equal(Compiled(graph, isa).run([x])[0], x.astype(dtype).astype(np.float32))
+
+
+@pytest.mark.parametrize("name", dtypes.NARROW_NAMES)
+def test_narrow_types_cast_as_ml_dtypes_does(name):
+    dtype = dtypes.from_name(name)
+    wide, bits = dtypes.compute_type(dtype), (ml_dtypes.iinfo if "int" in name else ml_dtypes.finfo)(dtype).bits
+    codes = np.arange(2**bits, dtype=np.uint8).view(dtype)
+    (widened,) = Compiled(graph_of(lambda x: build.cast(x, wide), (N,), dtype=dtype)).run([codes])
+    np.testing.assert_array_equal(widened, codes.astype(wide))
+
+    ties = np.arange(0, 2**32, 0x40000, np.uint32)
+    x = np.arange(256).astype(wide) if "int" in name else np.concatenate([ties, ties + 1, ties - 1]).view(wide)
+    (narrowed,) = Compiled(graph_of(lambda x: build.cast(x, dtype), (N,), dtype=wide)).run([x])
+    with np.errstate(all="ignore"):
+        np.testing.assert_array_equal(narrowed.astype(wide), x.astype(dtype).astype(wide))

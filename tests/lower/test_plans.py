@@ -5,9 +5,10 @@ import pytest
 from kernel_harness import Compiled, check, graph_of, noise, weights
 
 from chervil.errors import DeviceError, InputError
-from chervil.ir import build, composites, control, dims, ops
+from chervil.ir import build, composites, control, dims, hosted, ops
 from chervil.ir.dims import Symbol
-from chervil.ir.graph import CheckFailed, Graph, Node
+from chervil.ir.graph import CheckFailed, Graph, Node, TensorType
+from chervil.ir.host import Host
 from chervil.ir.plan import THREADS
 
 N = Symbol("n")
@@ -125,3 +126,31 @@ def test_a_profile_counts_the_work_at_the_true_sizes():
     compiled = Compiled(graph_of(lambda x: layers(x, 2), (N, 64)))
     timings = compiled.executable.profile([noise((7, 64))], 2)
     assert [timing.flops for timing in timings] == [2 * 7 * 64 * 64] * 2
+
+
+def test_a_host_step_binds_sizes_and_passes_objects_through_kernels(monkeypatch):
+    def words(text, separator):
+        return [np.array(text.item().split(separator), object)]
+
+    monkeypatch.setitem(hosted.FUNCTIONS, "words", words)
+    text = build.parameter("text", object, ())
+    split = Node(Host("words", '{"separator": ","}', (TensorType(np.dtype(object), (N,)),), (N,)), [text])
+    compiled = Compiled(Graph((text,), (build.slice_axis(split.output, 0, N - 1, N, -1),), effects=(split,)))
+    for given in ("a,b,größe", "", ",".join("x" * 40)):
+        assert compiled.run([np.array(given, object)])[0].tolist() == given.split(",")[::-1]
+    monkeypatch.setitem(hosted.FUNCTIONS, "words", lambda text, separator: [np.zeros(2)])
+    with pytest.raises(InputError, match="the result is float64"):
+        compiled.run([np.array("", object)])
+
+
+def test_append_writes_only_the_new_part_of_its_store():
+    room, past = Symbol("room"), Symbol("past")
+    store, length, new = (build.parameter("", np.float32, shape) for shape in [(2, room, 9), (past, 0), (2, N, 9)])
+    longer = build.apply(ops.Append(1, past), store, build.exp(new))
+    compiled = Compiled(Graph((store, length, new), (build.slice_axis(longer, 1, 0, past + N),)))
+    held, fresh = noise((2, 8, 9)), noise((2, 3, 9))
+    expected = np.concatenate([held[:, :4], np.exp(fresh), held[:, 7:]], 1)
+    np.testing.assert_allclose(compiled.run([held, noise((4, 0)), fresh])[0], expected[:, :7], 1e-6)
+    np.testing.assert_allclose(held, expected, 1e-6)
+    with pytest.raises(CheckFailed):
+        compiled.run([held, noise((6, 0)), fresh])

@@ -29,10 +29,17 @@ class Executable(Protocol):
     def peak_bytes(self) -> int:
         """The most working memory that it has held, constants aside."""
 
-    def run(self, inputs: Sequence[Array], threads: int, timeout: float | None = None) -> list[Array]:
+    def run(
+        self,
+        inputs: Sequence[Array],
+        threads: int,
+        timeout: float | None = None,
+        stop: Callable[[], bool] | None = None,
+    ) -> list[Array]:
         """The inputs are C-contiguous, aligned, and have the types of the plan's ports: the caller checks that.
 
         Raises CheckFailed, InputError for an index out of range, and DeviceError for memory or time that ran out.
+        It looks at the clock and asks `stop`, whose yes is a DeviceError too, between launches and within loops.
         """
 
     def profile(self, inputs: Sequence[Array], threads: int) -> list[Timing]: ...

@@ -13,17 +13,24 @@ INT32: DType = np.dtype(np.int32)
 INT64: DType = np.dtype(np.int64)
 FLOAT32: DType = np.dtype(np.float32)
 FLOAT64: DType = np.dtype(np.float64)
+OBJECT: DType = np.dtype(object)  # strings, sequences and optionals
 
 _FLOATS = ("float16", "bfloat16", "float32", "float64")
 NAMES = ("bool", *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)), *_FLOATS)
+# These take a byte each. They are only moved and cast: arithmetic needs a cast first.
+NARROW_NAMES = (
+    *(f"{sign}int{bits}" for sign in ("", "u") for bits in (2, 4)),
+    *("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu"),
+    *("float6_e2m3fn", "float6_e3m2fn", "float4_e2m1fn"),
+)
 
 
 def from_name(name: str) -> DType:
-    if name == "bfloat16":
+    if name == "bfloat16" or name in NARROW_NAMES:
         import ml_dtypes
 
-        return np.dtype(ml_dtypes.bfloat16)
-    if name not in NAMES:
+        return np.dtype(getattr(ml_dtypes, name))
+    if name not in (*NAMES, "object"):
         raise ValueError(f"unknown element type {name!r}")
     dtype: DType = np.dtype(name)
     return dtype
@@ -36,7 +43,11 @@ def name_of(dtype: DType) -> str:
 
 
 def is_float(dtype: DType) -> bool:
-    return dtype.kind == "f" or (dtype.kind == "V" and dtype.name in _FLOATS)
+    return name_of(dtype) in _FLOATS
+
+
+def is_narrow(dtype: DType) -> bool:
+    return name_of(dtype) in NARROW_NAMES
 
 
 def is_integer(dtype: DType) -> bool:
@@ -45,7 +56,14 @@ def is_integer(dtype: DType) -> bool:
 
 def compute_type(dtype: DType) -> DType:
     """The type in which arithmetic on stored values of `dtype` is done."""
-    return FLOAT32 if is_float(dtype) and dtype.itemsize < 4 else dtype
+    if is_narrow(dtype) and "int" in name_of(dtype):
+        return from_name(name_of(dtype)[:-1] + "8")
+    return FLOAT32 if is_narrow(dtype) or (is_float(dtype) and dtype.itemsize < 4) else dtype
+
+
+def bits_of(dtype: DType) -> int:
+    """Of an integer type."""
+    return int(name_of(dtype).partition("int")[2])
 
 
 def identity_of(function: str, dtype: DType) -> float:

@@ -12,6 +12,7 @@ from chervil.ir.composites import Composite
 from chervil.ir.dims import Dim, Symbol
 from chervil.ir.dtypes import Array
 from chervil.ir.graph import Check, CheckFailed, Graph, Node, TensorType, Value
+from chervil.ir.host import Host
 
 Sizes = dict[Symbol, int]
 
@@ -31,8 +32,10 @@ def evaluate_node(node: Node, inputs: Sequence[Array], sizes: Sizes) -> list[Arr
     for check in node.checks:
         _verify(check, sizes)
     match node.op:
-        case ops.Require():
+        case ops.Require() | ops.Keep():
             return []
+        case Host() as host:
+            return host.call(inputs, sizes, node.origin)
         case ops.ReadSize(symbol):
             for check in ops.bounds_checks(int(inputs[0]), symbol):
                 _verify(replace(check, origin=node.origin), sizes)
@@ -115,10 +118,15 @@ def _compute(node: Node, inputs: Sequence[Array], sizes: Sizes) -> Array:
             return _padded(inputs[0], [concrete(pair) for pair in pads], inputs[1])
         case ops.Concat(axis):
             return np.concatenate(inputs, axis)
+        case ops.Append(axis, start):
+            (first,), store = concrete([start]), inputs[0].copy()
+            store.swapaxes(0, axis)[first : first + inputs[1].shape[axis]] = inputs[1].swapaxes(0, axis)
+            return store
         case ops.Gather(axis):
             if 0 in shape:
                 return np.empty(shape)
-            return np.asarray(inputs[0][(slice(None),) * axis + _in_range(node, inputs[0].shape[axis:], inputs[1:])])
+            indices = _in_range(node, inputs[0].shape[axis:], [np.atleast_1d(index) for index in inputs[1:]])
+            return np.reshape(inputs[0][(slice(None),) * axis + indices], shape)
         case ops.Scatter(function):
             return _scatter(node, function, *inputs)
         case ops.Reduce(function, axes):
@@ -145,6 +153,8 @@ def _compute(node: Node, inputs: Sequence[Array], sizes: Sizes) -> Array:
 
 
 def _strided(x: Array, starts: Sequence[int], steps: Sequence[int], shape: Sequence[int]) -> Array:
+    if not x.ndim:
+        return x
     open_ended = x[tuple(slice(start, None, step) for start, step in zip(starts, steps))]
     return np.asarray(open_ended[tuple(map(slice, shape))])
 

@@ -23,7 +23,7 @@ FLOAT_FUNCTIONS = (
     *("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh"),
 )
 COMPARISONS = ("eq", "lt", "le")
-# Each function's operand count and the kinds of element that it takes: bool, integer, float.
+# Each function's operand count and the kinds of element that it takes: bool, integer, float, other.
 SIGNATURES: dict[str, tuple[int, str]] = {
     **dict.fromkeys(FLOAT_FUNCTIONS, (1, "f")),
     **dict.fromkeys(("neg", "abs"), (1, "if")),
@@ -33,7 +33,7 @@ SIGNATURES: dict[str, tuple[int, str]] = {
     **dict.fromkeys(("shl", "shr"), (2, "i")),
     "pow": (2, "f"),
     "not": (1, "bi"),
-    "where": (3, "bif"),
+    "where": (3, "bifo"),
 }
 
 
@@ -60,7 +60,7 @@ def expect_axis(axis: int, x: TensorType) -> None:
 
 
 def _kind(dtype: DType) -> str:
-    return "f" if dtypes.is_float(dtype) else "b" if dtype == BOOL else "i"
+    return "f" if dtypes.is_float(dtype) else "b" if dtype == BOOL else "i" if dtypes.is_integer(dtype) else "o"
 
 
 def _expect_reduction(function: str, x: TensorType) -> None:
@@ -135,11 +135,15 @@ class Elementwise(Op):
 
 @dataclass(frozen=True)
 class Cast(Op):
-    """Integers wrap. A float goes to an integer by truncation and saturates, with 0 for NaN."""
+    """Integers wrap. A float goes to an integer by truncation and saturates, with 0 for NaN.
+
+    A cast to a narrow or 16-bit type goes through its compute type. Too large a float does not saturate.
+    """
 
     dtype: DType
 
     def infer(self, *inputs: TensorType) -> TensorType:
+        expect(dtypes.OBJECT not in (self.dtype, inputs[0].dtype), "only numbers can be cast")
         return TensorType(self.dtype, inputs[0].shape)
 
 
@@ -236,6 +240,26 @@ class Concat(Op):
                     yield Check(first, "equals", other, f"axis {axis} of concatenated tensors")
 
 
+@dataclass(frozen=True)
+class Append(Op):
+    """For (store, new): the store with `new` at `start` along the axis, written into the store's own memory.
+
+    The store is an input of the graph, and its other readers look only before `start`.
+    """
+
+    axis: int
+    start: Dim
+
+    def infer(self, *inputs: TensorType) -> TensorType:
+        Concat(self.axis).infer(*inputs)
+        return inputs[0]
+
+    def checks(self, *inputs: TensorType) -> Iterator[Check]:
+        yield from Concat(self.axis).checks(*inputs)
+        yield Check(0, "at_most", self.start, "the length of a state")
+        yield Check(self.start + inputs[1].shape[self.axis], "at_most", inputs[0].shape[self.axis], "a state's room")
+
+
 def _indexed_shape(x: TensorType, axis: int, indices: Sequence[TensorType]) -> Shape:
     expect(indices and axis >= 0 and axis + len(indices) <= x.rank, f"too many indices for {x}")
     expect(all(index.dtype.kind == "i" for index in indices), "indices must be signed integers")
@@ -309,7 +333,7 @@ class MatMul(Op):
 
     def infer(self, *inputs: TensorType) -> TensorType:
         a, b = inputs
-        expect(a.rank >= 2 and b.rank >= 2 and a.dtype != BOOL, f"cannot multiply {a} by {b}")
+        expect(a.rank >= 2 and b.rank >= 2 and _kind(a.dtype) in "if", f"cannot multiply {a} by {b}")
         return TensorType(common_dtype(a, b), (*lined_up(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1]))
 
     def checks(self, *inputs: TensorType) -> Iterator[Check]:
@@ -360,7 +384,7 @@ class Conv(Op):
 
     def infer(self, *inputs: TensorType) -> TensorType:
         x, w = inputs
-        expect(x.rank == w.rank >= 3 and x.dtype != BOOL and self.groups > 0, f"cannot convolve {x} with {w}")
+        expect(x.rank == w.rank >= 3 and _kind(x.dtype) in "if" and self.groups > 0, f"cannot convolve {x} with {w}")
         space = self.window.positions(self.space(x.shape), w.shape[2:])
         shape = (*space, w.shape[0]) if self.channels_last else (w.shape[0], *space)
         return TensorType(common_dtype(x, w), (x.shape[0], *shape))
@@ -404,6 +428,16 @@ class Require(Op):
 
     def checks(self, *inputs: TensorType) -> Iterator[Check]:
         yield self.check
+
+
+@dataclass(frozen=True)
+class Keep(Op):
+    """Has its operands computed although no output reads them."""
+
+    is_effect: ClassVar[bool] = True
+
+    def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:
+        return ()
 
 
 @dataclass(frozen=True)

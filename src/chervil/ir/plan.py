@@ -29,7 +29,7 @@ class Buffer:
 
 @dataclass(frozen=True)
 class Port:
-    """An input or an output. Each size of an input is an int or a symbol."""
+    """A tensor that the host sees. Each size of the plan's inputs is an int or a symbol."""
 
     name: str
     type: TensorType
@@ -85,6 +85,18 @@ class Copy:
 
 
 @dataclass(frozen=True)
+class CallHost:
+    """A `Host` operator. Its results go to heap buffers."""
+
+    function: str
+    attributes: str
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    free: tuple[Symbol, ...]
+    origin: tuple[str, ...]
+
+
+@dataclass(frozen=True)
 class Branch:
     condition: Symbol
     then_steps: tuple[Step, ...]
@@ -99,7 +111,7 @@ class Repeat:
     steps: tuple[Step, ...]
 
 
-Step: TypeAlias = Launch | Check | Assign | Read | Allocate | Copy | Branch | Repeat
+Step: TypeAlias = Launch | Check | Assign | Read | Allocate | Copy | CallHost | Branch | Repeat
 
 
 @dataclass(frozen=True, eq=False)

@@ -58,6 +58,8 @@ def elementwise(function: str, *operands: Array) -> Array:
 
 def cast(x: Array, dtype: DType) -> Array:
     x = widened(x)
+    if (wide := dtypes.compute_type(dtype)) != dtype:
+        return cast(x, wide).astype(dtype)
     if dtypes.is_float(x.dtype) and dtypes.is_integer(dtype):
         info = np.iinfo(dtype)
         high, low = x >= float(info.max + 1), x <= float(info.min)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from chervil.ir import dims, dtypes, ops
+from chervil.ir import dims, ops
 from chervil.ir.dims import Dim, Symbol
 from chervil.ir.dtypes import INT64, DType
 from chervil.ir.graph import Node, Value
@@ -46,7 +46,7 @@ class Elements:
         return self.group.anchor
 
     def is_contiguous(self, symbol: Symbol) -> bool:
-        """Whether all accesses so far would be plain vectors along `symbol`, so that a schedule can try a loop order."""
+        """Whether all accesses so far would be plain vectors along `symbol`. Schedules try loop orders with it."""
         resolve = self.builder.resolve
         even = all(dims.stride_of(resolve(offset), symbol) in (0, 1) for offset in self._offsets)
         return even and symbol not in dims.symbols_of(*map(resolve, self._tested))
@@ -69,7 +69,9 @@ class Elements:
     def write(self, index: Index, element: Reg, mask: Reg | None = None) -> None:
         root = self.group.root
         self._offsets.append(flatten(index, root.shape))
-        self.builder.store(self.memory(root), self._offsets[-1], storage.narrow(element, root.dtype, self._target), mask)
+        self.builder.store(
+            self.memory(root), self._offsets[-1], storage.narrow(element, root.dtype, self._target), mask
+        )
 
     def finish(self, index: Index, element: Reg, mask: Reg | None = None) -> None:
         """Take the anchor's element at `index` through the epilogue, and write the result."""
@@ -126,7 +128,7 @@ class Elements:
 
     def _compute(self, value: Value, index: Index, mask: Reg | None, known: Known) -> Reg:
         b, node = self.builder, value.node
-        dtype = dtypes.compute_type(value.dtype)
+        dtype = storage.register_type(value.dtype)
         if 0 in value.shape:  # only in code that never runs
             return b.constant(0, dtype)
         if isinstance(node.op, ops.Constant) and node.op.array.size == 1:
@@ -140,7 +142,7 @@ class Elements:
 
     def _derive(self, value: Value, index: Index, mask: Reg | None, known: Known) -> Reg:
         b, node = self.builder, value.node
-        dtype = dtypes.compute_type(value.dtype)
+        dtype = storage.register_type(value.dtype)
 
         def lined_up(operands: Sequence[Value], position: Index) -> list[Reg]:
             return [self._at(x, _line_up(x, position), mask, known) for x in operands]

@@ -19,8 +19,15 @@ from chervil.lower.views import VIEWS, Stored
 _POINTWISE = (ops.Elementwise, ops.Cast)
 _FREE = (*VIEWS, ops.Pad, ops.Iota, ops.Sizes)  # cheaper to repeat than to store
 _INDEXED = (*_POINTWISE, *_FREE, ops.Gather, Stored)
-_READ_EACH_ONCE = (ops.Reduce, ops.Cumulative, ops.Concat, ops.Scatter, AlongAxis)  # so operands may be computed
-_WRITE_IN_PIECES = (ops.Concat, ops.Scatter)  # so there is no epilogue
+_READ_EACH_ONCE = (
+    ops.Reduce,
+    ops.Cumulative,
+    ops.Concat,
+    ops.Append,
+    ops.Scatter,
+    AlongAxis,
+)  # so operands may be computed
+_WRITE_IN_PIECES = (ops.Concat, ops.Append, ops.Scatter)  # so there is no epilogue
 _DEEPEST = 40
 _LONGEST_EPILOGUE = 48
 

@@ -11,8 +11,23 @@ from chervil.ir import control, dims, ops
 from chervil.ir.dims import Dim, Symbol
 from chervil.ir.dtypes import Array
 from chervil.ir.graph import Check, Graph, Node, TensorType, Value
+from chervil.ir.host import Host
 from chervil.ir.kernel import Kernel
-from chervil.ir.plan import THREADS, Allocate, Assign, Branch, Buffer, Copy, Launch, Plan, Port, Read, Repeat, Step
+from chervil.ir.plan import (
+    THREADS,
+    Allocate,
+    Assign,
+    Branch,
+    Buffer,
+    CallHost,
+    Copy,
+    Launch,
+    Plan,
+    Port,
+    Read,
+    Repeat,
+    Step,
+)
 from chervil.ir.target import Target
 from chervil.lower.calls import KernelCall, Scheduler
 from chervil.lower.elements import Scratch
@@ -102,7 +117,9 @@ class _Region:
             if node.op.is_effect:
                 self._effect(node)
             elif node in work:
-                if node.output not in self.places:
+                if isinstance(node.op, ops.Append):
+                    self.places[node.output] = self.places[node.inputs[0]]
+                elif node.output not in self.places:
                     self.places[node.output] = self._take(nbytes(node.output.type))
                 for call in work[node].calls:
                     self._launch(call, work[node].values)
@@ -170,6 +187,10 @@ class _Region:
                 self._branch(node, op, operands)
             case control.Loop() as op:
                 self._loop(node, op, operands)
+            case Host(function, attributes, _, free):
+                inputs = tuple(Port("", value.type, place) for value, place in zip(node.inputs, operands))
+                outputs = tuple(Port("", result, place) for result, place in zip(node.types, self._results(node)))
+                self.steps.append(CallHost(function, attributes, inputs, outputs, free, node.origin))
 
     def _results(self, node: Node) -> list[int]:
         places = [self._buffers.take(nbytes(result), in_arena=False) for result in node.types]

@@ -34,14 +34,18 @@ def prepare(graph: Graph, target: Target) -> Graph:
     # An output needs memory of its own, which a value that is already somewhere else does not get.
     outputs: dict[Value, None] = {}
     for value in (values[output] for output in graph.outputs):
-        elsewhere = value in outputs or value.op.is_effect or isinstance(value.op, ops.Input | ops.Constant)
+        elsewhere = (
+            value in outputs or value.op.is_effect or isinstance(value.op, ops.Input | ops.Constant | ops.Append)
+        )
         outputs[views.stored(value) if elsewhere else value] = None
     return replace(graph, outputs=tuple(outputs), effects=tuple(effects))
 
 
 def _select(node: Node, inputs: list[Value], target: Target) -> Value | None:
     result = node.output
-    if 0 in result.shape:
+    if isinstance(node.op, ops.Append):
+        ops.expect(isinstance(inputs[0].op, ops.Input), "only an input can be appended to in place")
+    elif 0 in result.shape:
         return build.broadcast(build.constant(np.zeros((), result.dtype)), result.shape)
     selected = cpu.select(node, inputs, target)
     return None if selected is None else build.reshape(selected, result.shape)

@@ -1,52 +1,97 @@
-"""16-bit floats: bits in memory, float32 in registers.
+"""Types that registers do not hold as memory does: small floats and integers widen, and objects are handles.
 
 Where the device has no instruction for a conversion it is done on the bits, since LLVM would call a library that the
 process need not have.
 """
 
+import math
+
 import numpy as np
 
 from chervil.ir import dtypes
-from chervil.ir.dtypes import FLOAT32, INT32, DType
+from chervil.ir.dtypes import FLOAT32, INT32, INT64, OBJECT, DType
 from chervil.ir.target import Target
 from chervil.lower.builder import Reg
 
-_BITS: DType = np.dtype(np.uint16)
 _FLOAT16: DType = np.dtype(np.float16)
-_INFINITY = 0x7F800000
+_FRACTION_BITS, _BIAS = 23, 127  # of float32
+
+
+def register_type(dtype: DType) -> DType:
+    return INT64 if dtype == OBJECT else dtypes.compute_type(dtype)
 
 
 def stored_type(dtype: DType) -> DType:
-    return dtype if dtypes.compute_type(dtype) == dtype else _BITS
+    return register_type(dtype) if dtypes.compute_type(dtype) == dtype else np.dtype(f"uint{8 * dtype.itemsize}")
 
 
 def widen(x: Reg, dtype: DType, target: Target) -> Reg:
-    if stored_type(dtype) == dtype:
+    wide = dtypes.compute_type(dtype)
+    if wide == dtype:
         return x
-    if dtype != _FLOAT16:
-        return x.cast(INT32).apply("shl", 16).bitcast(FLOAT32)
-    if target.converts_float16:
+    if wide != FLOAT32:
+        spare = 8 - dtypes.bits_of(dtype)
+        return x.cast(wide).apply("shl", spare).apply("shr", spare)
+    if dtype == _FLOAT16 and target.converts_float16:
         return x.bitcast(_FLOAT16).cast(FLOAT32)
     bits = x.cast(INT32)
-    size = (bits & 0x7FFF).apply("shl", 13).bitcast(FLOAT32) * 2.0**112  # moves the exponent to float32's bias
-    special = (size >= 2.0**16).select(size.bitcast(INT32) | _INFINITY, size.bitcast(INT32))
-    return (special | (bits & 0x8000).apply("shl", 16)).bitcast(FLOAT32)
+    if dtypes.name_of(dtype) == "bfloat16":
+        return bits.apply("shl", 16).bitcast(FLOAT32)
+    if dtypes.name_of(dtype) == "float8_e8m0fnu":
+        power = bits.apply("shl", _FRACTION_BITS).bitcast(FLOAT32)
+        return bits.equals(255).select(math.nan, bits.equals(0).select(2.0**-_BIAS, power))
+    form = _Format(dtype)
+    code = bits & (form.sign - 1)
+    size = code.apply("shl", _FRACTION_BITS - form.fraction_bits).bitcast(FLOAT32) * 2.0 ** (_BIAS - form.bias)
+    size = (code <= form.largest).select(size, math.nan)
+    if math.isinf(form.value(form.overflow)):
+        size = code.equals(form.overflow).select(math.inf, size)
+    value = (bits & form.sign).equals(0).select(size, -size)
+    return bits.equals(form.sign).select(form.value(form.sign), value)  # -0, or the NaN that takes its place
 
 
 def narrow(x: Reg, dtype: DType, target: Target) -> Reg:
-    """Rounds to the nearest, and ties to even."""
-    if stored_type(dtype) == dtype:
+    """Floats round to the nearest, and ties to even. Integers wrap."""
+    wide, stored = dtypes.compute_type(dtype), stored_type(dtype)
+    if wide == dtype:
         return x
+    if wide != FLOAT32:
+        return x.cast(stored) & ((1 << dtypes.bits_of(dtype)) - 1)
+    if dtype == _FLOAT16 and target.converts_float16:
+        return x.cast(_FLOAT16).bitcast(stored)
     bits = x.bitcast(INT32)
-    if dtype != _FLOAT16:
-        return x.equals(x).select(_dropped(bits, 16), bits.apply("shr", 16) | 0x40).cast(_BITS)
-    if target.converts_float16:
-        return x.cast(_FLOAT16).bitcast(_BITS)
-    size = abs(x)
-    subnormal = (size + 0.5).bitcast(INT32) - 0x3F000000  # the sum's last place is float16's smallest step
-    normal = _dropped(size.at_most(2.0**16).bitcast(INT32) - (112 << 23), 13)
-    magnitude = x.equals(x).select((size < 2.0**-14).select(subnormal, normal), 0x7E00)
-    return (magnitude | (bits.apply("shr", 16) & 0x8000)).cast(_BITS)
+    if dtypes.name_of(dtype) == "bfloat16":
+        return x.equals(x).select(_dropped(bits, 16), bits.apply("shr", 16) | 0x40).cast(stored)
+    if dtypes.name_of(dtype) == "float8_e8m0fnu":
+        exponent = (bits + (1 << 22)).apply("shr", _FRACTION_BITS)
+        return ((x > 0.0) & (x < math.inf)).select((x < 1.5 * 2.0**-_BIAS).select(0, exponent), 255).cast(stored)
+    form = _Format(dtype)
+    size = abs(x).at_most(2.0**17)
+    # The last place of this sum is the format's smallest step.
+    rounder = np.float32(2.0 ** (_FRACTION_BITS + 1 - form.bias - form.fraction_bits))
+    subnormal = (size + float(rounder)).bitcast(INT32) - int(rounder.view(np.int32))
+    rebiased = size.bitcast(INT32) - ((_BIAS - form.bias) << _FRACTION_BITS)
+    code = (size < 2.0 ** (1 - form.bias)).select(subnormal, _dropped(rebiased, _FRACTION_BITS - form.fraction_bits))
+    signed = (code <= form.largest).select(code, form.overflow) | (bits.apply("shr", 31) & form.sign)
+    signed = (code.equals(0) & (bits < 0)).select(form.code(-0.0), signed)
+    return x.equals(x).select(signed, form.code(math.nan)).cast(stored)
+
+
+class _Format:
+    """A float of a sign, an exponent and a fraction. ml_dtypes knows which codes are special."""
+
+    def __init__(self, dtype: DType) -> None:
+        import ml_dtypes
+
+        info, self._dtype = ml_dtypes.finfo(dtype), dtype  # type: ignore[no-untyped-call]
+        self.fraction_bits, self.bias, self.sign = int(info.nmant), 1 - int(info.minexp), 1 << (int(info.bits) - 1)
+        self.largest, self.overflow = self.code(float(info.max)), self.code(math.inf)
+
+    def code(self, value: float) -> int:
+        return int(np.array(value, FLOAT32).astype(self._dtype).view(stored_type(self._dtype)))
+
+    def value(self, code: int) -> float:
+        return float(np.array(code, stored_type(self._dtype)).view(self._dtype).astype(FLOAT32))
 
 
 def _dropped(bits: Reg, count: int) -> Reg:

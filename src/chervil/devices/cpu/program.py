@@ -43,8 +43,7 @@ class Failure:
 @dataclass(frozen=True)
 class Growth:
     buffer: int
-    nbytes: int  # registers
-    capacity: int
+    nbytes: int  # a register
 
 
 @dataclass(frozen=True)
@@ -57,6 +56,13 @@ class Launched:
     launch: plan.Launch
 
 
+@dataclass(frozen=True)
+class Hosted:
+    call: plan.CallHost
+    shapes: list[list[int]]  # registers
+    symbols: frozenset[Symbol]  # that the results' sizes are made of
+
+
 class Poll:
     """A loop has used up its `PASSES`, and lets the host look at the clock and at signals."""
 
@@ -65,7 +71,7 @@ class End:
     pass
 
 
-Event = Failure | Growth | Faulted | Launched | Poll | End
+Event = Failure | Growth | Faulted | Launched | Hosted | Poll | End
 
 
 class Program:
@@ -78,7 +84,6 @@ class Program:
         most = max((len(step.buffers) + len(step.sizes) for step in source.launches), default=0)
         self._values = [0] * (_ARGUMENTS + 1 + most)
         self._literals: dict[int, int] = {}
-        self._capacities: dict[int, int] = {}
         self._known: dict[Dim, int] = {}
         self._code: list[list[int]] = []
         self._given = {plan.THREADS, *dims.symbols_of(*(size for x in source.inputs for size in x.type.shape))}
@@ -98,6 +103,7 @@ class Program:
 
         self.start = len(self._code)
         self.addresses = [self._register() for _ in source.buffers]
+        self.capacities = {n: self._register() for n, x in enumerate(source.buffers) if x.kind == "heap"}
         self._move(_ARGUMENTS, FAULT_ADDRESS)
         for number, offset in offsets.items():
             self._emit(Operation.ADD, self.addresses[number], ARENA, offset)
@@ -159,7 +165,9 @@ class Program:
             if isinstance(dim, Call):
                 self._known[dim] = self._fold(Operation[dim.function.upper()], [self._size(x) for x in dim.args])
             else:
-                terms: list[Sequence[Dim]] = [atoms if c == 1 and atoms else (*atoms, c) for atoms, c in dim.terms.items()]
+                terms: list[Sequence[Dim]] = [
+                    atoms if c == 1 and atoms else (*atoms, c) for atoms, c in dim.terms.items()
+                ]
                 products = [self._fold(Operation.MULTIPLY, [self._size(x) for x in term]) for term in terms]
                 self._known[dim] = self._fold(Operation.ADD, products)
         return self._known[dim]
@@ -187,13 +195,16 @@ class Program:
                 read = Operation.READ_FLAG if itemsize == 1 else Operation.READ_WORD
                 self._emit(read, self._size(symbol), self.addresses[buffer], 0)
             case plan.Allocate(buffer, nbytes):
-                if buffer not in self._capacities:
-                    self._capacities[buffer] = self._register()
-                growth = Growth(buffer, self._size(nbytes), self._capacities[buffer])
-                self._stop_unless_at_most(growth.nbytes, growth.capacity, growth)
+                growth = Growth(buffer, self._size(nbytes))
+                self._stop_unless_at_most(growth.nbytes, self.capacities[buffer], growth)
             case plan.Copy(source, destination, offset, nbytes):
                 address = self._fold(Operation.ADD, [self.addresses[destination], self._size(offset)])
                 self._emit(Operation.COPY, address, self.addresses[source], self._size(nbytes))
+            case plan.CallHost(inputs=inputs, outputs=outputs):
+                needed = dims.symbols_of(*(size for port in outputs for size in port.type.shape))
+                for symbol in needed:
+                    self._size(symbol)
+                self._stop(Hosted(step, [[self._size(size) for size in port.type.shape] for port in inputs], needed))
             case plan.Branch(condition, then_steps, else_steps):
                 otherwise = self._jump(self._size(condition), zero)
                 self._steps(then_steps)

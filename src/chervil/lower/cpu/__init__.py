@@ -19,6 +19,7 @@ _SCHEDULES: dict[type[Op], Callable[[Context], Iterator[Scheduled]]] = {
     ops.Reduce: simple.reduce,
     ops.Cumulative: simple.cumulative,
     ops.Concat: simple.concat,
+    ops.Append: simple.concat,
     ops.Scatter: simple.scatter,
 }
 

@@ -24,13 +24,13 @@ def elementwise(context: Context) -> Iterator[Scheduled]:
 
 def concat(context: Context) -> Iterator[Scheduled]:
     op = context.anchor.op
-    assert isinstance(op, ops.Concat)
+    assert isinstance(op, ops.Concat | ops.Append)
 
     def copy(part: Value, start: Dim, e: Elements, index: Index, mask: Reg | None) -> None:
         e.write(_replaced(index, op.axis, index[op.axis] + start), e.at(part, index, mask), mask)
 
-    start: Dim = 0
-    for part in context.anchor.inputs:
+    start, parts = (op.start, context.anchor.inputs[1:]) if isinstance(op, ops.Append) else (0, context.anchor.inputs)
+    for part in parts:
         if 0 not in part.shape:
             yield _map(context, part.shape, partial(copy, part, start))
         start += part.shape[op.axis]

@@ -1,0 +1,78 @@
+"""The registers and working memory of one run at a time."""
+
+import ctypes
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from chervil.devices.cpu import program
+from chervil.devices.cpu.program import Program
+from chervil.ir.dtypes import INT64, OBJECT, Array, DType
+from chervil.ir.plan import ALIGNMENT
+
+_Data = ctypes.c_void_p.from_address
+_DATA_OFFSET = object.__basicsize__  # NumPy's C interface puts an array's data pointer right after the header
+
+
+def address(array: Array) -> int:
+    """`array.ctypes.data`, at a fifth of its cost."""
+    return _Data(id(array) + _DATA_OFFSET).value or 0
+
+
+def allocate(nbytes: int) -> Array:
+    block = np.empty(nbytes + ALIGNMENT, np.uint8)
+    return block[-address(block) % ALIGNMENT :][:nbytes]
+
+
+class Frame:
+    def __init__(self, code: Program, board: int) -> None:
+        array = code.registers.copy()
+        self.address = address(array)
+        self.registers = array.data  # a memoryview reads and writes ints faster
+        self.registers[program.BOARD] = board
+        self.registers[program.FAULT_ADDRESS] = self.address + 8 * program.FAULT
+        self.set_up_for: object = None
+        self.output_shapes: list[list[int]] = []
+        self.objects: list[Any] = []  # kernels see an object as its position here
+        self._code = code
+        self._arena = allocate(0)
+        self._heap: dict[int, Array] = {}
+
+    @property
+    def nbytes(self) -> int:
+        return self._arena.size + sum(block.size for block in self._heap.values())
+
+    def grow_arena(self, nbytes: int) -> None:
+        if nbytes > self._arena.size:
+            self._arena = allocate(0)  # the old one goes first
+            self._arena = allocate(nbytes)
+        self.registers[program.ARENA] = address(self._arena)
+
+    def grow(self, buffer: int, nbytes: int) -> Array:
+        old = self._heap.get(buffer, self._arena[:0])
+        if nbytes > old.size:
+            block = self._heap[buffer] = allocate(max(nbytes, old.size * 3 // 2))
+            block[: old.size] = old
+            self.registers[self._code.addresses[buffer]] = address(block)
+            self.registers[self._code.capacities[buffer]] = block.size
+        return self._heap.get(buffer, old)
+
+    def read(self, buffer: int, dtype: DType, shape_registers: Sequence[int]) -> Array:
+        """A copy of a buffer's contents."""
+        array = np.empty([self.registers[size] for size in shape_registers], INT64 if dtype == OBJECT else dtype)
+        ctypes.memmove(address(array), self.registers[self._code.addresses[buffer]], array.nbytes)
+        return self.objects_of(array) if dtype == OBJECT else array
+
+    def write(self, buffer: int, array: Array) -> None:
+        array = self.handles_of(array) if array.dtype == OBJECT else array
+        self.grow(buffer, array.nbytes)[: array.nbytes].view(array.dtype).reshape(array.shape)[...] = array
+
+    def handles_of(self, array: Array) -> Array:
+        self.objects.extend(array.flat)
+        return np.arange(len(self.objects) - array.size, len(self.objects), dtype=INT64).reshape(array.shape)
+
+    def objects_of(self, handles: Array) -> Array:
+        found = (self.objects[handle] for handle in handles.flat)
+        return np.fromiter(found, OBJECT, math.prod(handles.shape)).reshape(handles.shape)
