@@ -2,10 +2,9 @@
 
 import argparse
 import sys
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
-
-import platformdirs
 
 import chervil
 from benchmarks import cases
@@ -21,16 +20,17 @@ class Settings:
     peers: list[str]
     seconds: float
     requests: int
+    scratch: Path
 
     def cases(self, name):
-        """A model that the user's folder lacks is made in the benchmarks' own."""
+        """A model that the user's folder lacks is made in the scratch folder."""
         if self.folder and (self.folder / name).is_dir():
             return cases.read(self.folder, name)
         if name not in cases.RECIPES:
             raise SystemExit(f"there is no model {name!r}; the benchmarks can make {', '.join(cases.RECIPES)}")
-        own = platformdirs.user_cache_path("chervil-benchmarks")
-        cases.make(own, name)
-        return cases.read(own, name)
+        if not (self.scratch / name).exists():
+            cases.make(self.scratch, name)
+        return cases.read(self.scratch, name)
 
     def each(self, *usual, only=False, first_case=False):
         """Cases and thread counts, for the models that were named, or else those in the folder, or the usual ones."""
@@ -57,18 +57,22 @@ def main(arguments=None):
     parser.add_argument("--requests", type=int, default=200, help="for ragged")
     options = vars(parser.parse_intermixed_args(arguments))
     chosen = options.pop("measure")
-    settings = Settings(**options)
-    if settings.folder and not any(settings.folder.glob("*/model.onnx")):
-        parser.error(f"{settings.folder} holds no NAME/model.onnx")
-    for peer in {"onnxruntime", *settings.peers}:
+    if options["folder"] and not any(options["folder"].glob("*/model.onnx")):
+        parser.error(f"{options['folder']} holds no NAME/model.onnx")
+    for peer in {"onnxruntime", *options["peers"]}:
         peers.require(peer)
     print(f"Chervil {chervil.__version__} on {chervil.devices()[0].description}")
-    for measure in MEASURES if chosen == "all" else [measures[chosen]]:
-        print(f"\n{measure.__doc__}\n")
-        for position, row in enumerate(measure(settings)):
-            if position == 0:
-                print(f"| {' | '.join(row)} |\n|---|{'---:|' * (len(row) - 1)}")
-            print(f"| {' | '.join(map(str, row.values()))} |", flush=True)
+    with tempfile.TemporaryDirectory() as scratch:
+        for measure in MEASURES if chosen == "all" else [measures[chosen]]:
+            print(f"\n{measure.__doc__}\n")
+            print_table(measure(Settings(**options, scratch=Path(scratch))))
+
+
+def print_table(rows):
+    for position, row in enumerate(rows):
+        if position == 0:
+            print(f"| {' | '.join(row)} |\n|---|{'---:|' * (len(row) - 1)}")
+        print(f"| {' | '.join(map(str, row.values()))} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,6 @@
 """The models and inputs that the benchmarks run, kept as NAME/model.onnx beside NAME/CASE.npz."""
 
 import shutil
-import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -67,19 +66,12 @@ RECIPES = {
 
 
 def make(folder, name):
-    """Makes NAME in the folder unless it is there. An interrupted attempt leaves no half of a model."""
-    if (folder / name).exists():
-        return
     get_model, get_feeds = RECIPES[name]
-    folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        draft = Path(scratch, name)
-        draft.mkdir()
-        model = get_model()
-        (shutil.copyfile if isinstance(model, Path) else onnx.save)(model, draft / "model.onnx")
-        for case, feed in get_feeds().items():
-            np.savez(draft / f"{case}.npz", **feed)
-        draft.rename(folder / name)
+    (folder / name).mkdir()
+    model = get_model()
+    (shutil.copyfile if isinstance(model, Path) else onnx.save)(model, folder / name / "model.onnx")
+    for case, feed in get_feeds().items():
+        np.savez(folder / name / f"{case}.npz", **feed)
 
 
 def read(folder, name):

@@ -11,6 +11,7 @@ import chervil
 from benchmarks import cases
 from chervil.cli.agreement import largest_error
 from chervil.cli.peers import Runner, RuntimeFailed, take_turns
+from chervil.devices import open_device
 
 
 def speed(settings):
@@ -27,8 +28,9 @@ def matmul(settings):
     """A large matrix product against the measured multiply-add peak."""
     for case, threads in settings.each("matmul", only=True):
         runtimes = {name: (name, {}) for name in ("chervil", *settings.peers)}
+        before = open_device("cpu").peak_flops(threads)
         times, error = _race(runtimes, case.model, [case.feed], threads, settings.seconds)
-        peak = chervil.compile(case.model)._device.peak_flops(threads)
+        peak = max(before, open_device("cpu").peak_flops(threads))  # a disturbed reading would flatter everyone
         rates = {name: 2 * len(case.feed["x"]) ** 3 / seconds for name, seconds in times.items()}
         row = {
             f"{name}, GFLOP/s": f"{rates[name] / 1e9:.0f} ({rates[name] / peak:.0%})" if name in rates else "failed"
@@ -73,14 +75,8 @@ def startup(settings):
     """From process start to first answer: with an empty cache, with a warm one, and with ONNX Runtime."""
     for case, threads in settings.each("resnet50", "mobilenetv2", "vit", "minilm", first_case=True):
         with tempfile.TemporaryDirectory() as cache:
-            runtimes = [("chervil", {"cache_dir": cache}), ("onnxruntime", {})]
-
-            def start(runtime, options, case=case, threads=threads):
-                with Runner(runtime, case.model, [case.feed], threads=threads, **options) as runner:
-                    return runner.start_seconds
-
-            cold = start(*runtimes[0])
-            warm, peer = map(statistics.median, zip(*([start(*each) for each in runtimes] for _ in range(5))))
+            cold, *later = (seconds for seconds, _ in _starts(case, threads, cache, rounds=5))
+        warm, peer = statistics.median(later[::2]), statistics.median(later[1::2])
         yield _row(case, threads) | {
             "Cold, s": f"{cold:.2f}",
             "Warm, s": f"{warm:.3f}",
@@ -92,11 +88,7 @@ def memory(settings):
     """Resident memory after a run, in the process that compiled the model and in one that found it in the cache."""
     for case, threads in settings.each("resnet50", "mobilenetv2", "vit", "minilm"):
         with tempfile.TemporaryDirectory() as cache:
-            runtimes = [("chervil", {"cache_dir": cache})] * 2 + [("onnxruntime", {})]
-            resident = []
-            for runtime, options in runtimes:
-                with Runner(runtime, case.model, [case.feed], threads=threads, **options) as runner:
-                    resident.append(runner.resident_bytes())
+            resident = [size for _, size in _starts(case, threads, cache, rounds=1)]
             engine = chervil.compile(case.model, threads=threads, cache_dir=cache)
             engine.run(case.feed)
         planned = engine.stats.peak_device_bytes
@@ -106,6 +98,14 @@ def memory(settings):
 
 
 MEASURES = (speed, matmul, generic, singleton, ragged, startup, memory)
+
+
+def _starts(case, threads, cache, rounds):
+    """The time to a first answer, and the memory then: from cold, then warm and ONNX Runtime in turn."""
+    ours = ("chervil", {"cache_dir": cache})
+    for runtime, options in [ours] + [ours, ("onnxruntime", {})] * rounds:
+        with Runner(runtime, case.model, [case.feed], threads=threads, **options) as runner:
+            yield runner.start_seconds, runner.resident_bytes()
 
 
 def _against_generic(case, threads, settings, title, **options):

@@ -119,6 +119,15 @@ def test_errors_go_to_stderr(model, cli, arguments, status, message):
     assert "fault in Chervil" not in result.stderr
 
 
+def test_a_warning_is_one_line_on_stderr(model, cli, monkeypatch):
+    model()
+    monkeypatch.setenv("CHERVIL_CACHE_DIR", "m.onnx/cache")
+    result = cli("run", "m.onnx", "--json")
+    assert json.loads(result.stdout)["outputs"]
+    (line,) = result.stderr.splitlines()
+    assert line.startswith("warning: ") and "m.onnx/cache" in line
+
+
 def test_a_fault_of_our_own_has_no_traceback(cli, monkeypatch):
     monkeypatch.setattr(chervil, "devices", lambda: 1 / 0)
     assert cli("devices", status=1).stderr.startswith("error: a fault in Chervil: ZeroDivisionError")

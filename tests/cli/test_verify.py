@@ -1,6 +1,7 @@
 import os
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -49,9 +50,12 @@ def test_the_reference_stands_in_for_a_missing_onnxruntime(model, report, monkey
 @pytest.mark.parametrize("oracle", ["onnxruntime", "reference"])
 def test_a_faulty_rule_and_its_node_are_named(model, report, broken_rule, oracle):
     model(CHAIN, save_as_external_data=True, location="weights", size_threshold=0)
+    report("run", "m.onnx")
+    cached = sorted(Path("cache").rglob("*"))
     result = report("verify", "m.onnx", "--against", oracle, status=3)
     assert [x["agrees"] for x in result["outputs"]] == [False, True]
     assert (result["node"]["name"], result["rules"], result["notes"]) == ("again", ["drop_double_negation"], [])
+    assert sorted(Path("cache").rglob("*")) == cached
     assert "CHERVIL_CACHE_LIMIT" not in os.environ
 
 

@@ -2,9 +2,7 @@
 
 import io
 import sys
-import warnings
 from collections.abc import Callable
-from contextlib import redirect_stdout
 from enum import StrEnum
 from fractions import Fraction
 from pathlib import Path
@@ -229,8 +227,7 @@ def _perform(work: Callable[[], Report], show: Callable[[Report], None], as_json
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        with redirect_stdout(sys.stderr), terminal.progress_bar(), warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: terminal.say(f"warning: {message}", "yellow", stderr=True)
+        with terminal.working():
             report = work()
         (terminal.print_json if as_json else show)(report)
         sys.stdout.flush()

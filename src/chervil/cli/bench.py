@@ -96,9 +96,10 @@ def show(report: Report) -> None:
 def _profile(engine: Engine, feed: Mapping[str, Array], seconds: float, peak: float) -> list[Report]:
     """Each kernel's median over several runs, slowest first."""
     runs: list[list[Timing]] = []
+    engine.run(feed)
     worker.time_runs(lambda: runs.append(engine._profile(feed)), min(seconds, 0.5))
     by_kernel: dict[str, list[tuple[Timing, float]]] = {}
-    for samples in zip(*runs[1:]):
+    for samples in zip(*runs):
         median = statistics.median(sample.seconds for sample in samples)
         by_kernel.setdefault(samples[0].launch.kernel, []).append((samples[0], median))
     kernels: list[Report] = []

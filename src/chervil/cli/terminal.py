@@ -5,8 +5,9 @@ import math
 import re
 import sys
 import time
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from contextvars import ContextVar
 from typing import Any, TypeAlias
 
@@ -99,18 +100,28 @@ _bar: ContextVar[Progress] = ContextVar("bar")
 
 
 @contextmanager
-def progress_bar() -> Iterator[None]:
-    """Shows the current stage on stderr, if that is a terminal."""
+def working() -> Iterator[None]:
+    """Keeps stdout clean, shows the current stage on stderr if that is a terminal, and any warnings afterwards."""
     columns = (TextColumn("{task.description}"), BarColumn(), TaskProgressColumn(), TimeElapsedColumn())
-    bar = _LateProgress(*columns, console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty())
+    # Redirected, each update of a download's own bar would become a line.
+    bar = _LateProgress(*columns, console=Console(stderr=True), transient=True, redirect_stderr=False)
     bar.shown_from = time.monotonic() + _QUIET_SECONDS
     _bar.set(bar)
-    with bar, reporting(stage):
-        yield
+    with redirect_stdout(sys.stderr), reporting(stage), warnings.catch_warnings(record=True) as caught:
+        try:
+            yield
+        finally:
+            if bar.live.is_started:
+                bar.stop()
+            for warning in caught:
+                say(f"warning: {warning.message}", "yellow", stderr=True)
 
 
 def stage(name: str, done: int = 0, total: int = 0) -> None:
+    if not sys.stderr.isatty():
+        return
     bar, title = _bar.get(), name.capitalize()
+    bar.start()
     if [task.description for task in bar.tasks] != [title]:
         for task in bar.task_ids:
             bar.remove_task(task)

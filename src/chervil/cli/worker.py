@@ -98,8 +98,7 @@ def _with_outputs(path: str, outputs: Sequence[str], load_external_data: bool) -
 
 
 def time_runs(run: Callable[[], object], seconds: float) -> list[float]:
-    """The time of each run, for about this long. A first run, which wakes threads and fills caches, is left out."""
-    run()
+    """The time of each run, for about this long."""
     times: list[float] = []
     end = time.perf_counter() + seconds
     while not times or time.perf_counter() < end:
@@ -107,15 +106,6 @@ def time_runs(run: Callable[[], object], seconds: float) -> list[float]:
         run()
         times.append(time.perf_counter() - start)
     return times
-
-
-def wait_until_idle() -> None:
-    """Runtimes leave threads spinning after a run, which would slow whoever is timed next."""
-    for _ in range(100):
-        before = time.process_time()
-        time.sleep(0.02)
-        if time.process_time() - before < 0.002:
-            return
 
 
 class Session:
@@ -133,10 +123,16 @@ class Session:
             for feed in self.feeds:
                 self.run(feed)
 
+        self.run(self.feeds[0])  # wakes the threads and fills the caches
         return time_runs(run_all, seconds)
 
     def rest(self) -> None:
-        wait_until_idle()
+        """Runtimes leave threads spinning after a run, which would slow whoever is timed next."""
+        for _ in range(100):
+            before = time.process_time()
+            time.sleep(0.02)
+            if time.process_time() - before < 0.002:
+                return
 
     def resident_bytes(self) -> int | None:
         statm = Path("/proc/self/statm")
