@@ -1,4 +1,5 @@
 import errno
+import json
 import os
 import shutil
 import signal
@@ -13,6 +14,7 @@ import chervil
 from chervil.ir import plan
 from chervil.ir.dims import Symbol
 from chervil.ir.graph import Check
+from chervil.runtime import cache as cache_module
 from chervil.runtime import records
 
 X = random(3, 128)
@@ -153,6 +155,36 @@ def test_an_unwritable_folder_means_no_cache_and_one_warning(tmp_path):
     assert ["cannot write to the cache" in str(warning.message) for warning in caught] == [True]
 
 
+def test_a_user_without_a_home_gets_no_cache(tmp_path, monkeypatch):
+    for name in ("CHERVIL_CACHE_DIR", "XDG_CACHE_HOME", "HOME"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr("pwd.getpwuid", {}.__getitem__)
+    monkeypatch.chdir(tmp_path)
+    with pytest.warns(RuntimeWarning, match="CHERVIL_CACHE_DIR is not set"):
+        assert compiled() == compiled() == (1, 0)
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_plan_that_does_not_fit_the_disk_leaves_nothing_on_it(cache, monkeypatch):
+    def replace_blobs_only(source, destination, replace=os.replace):
+        if destination.suffix == ".record":
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        replace(source, destination)
+
+    monkeypatch.setattr(os, "replace", replace_blobs_only)
+    with pytest.warns(RuntimeWarning, match="No space left"):
+        assert compiled() == (1, 0)
+    assert list(cache.iterdir()) == []
+
+
+def test_large_weights_are_read_by_several_threads_and_still_checked(cache, monkeypatch):
+    monkeypatch.setattr(cache_module, "_BYTES_PER_READER", 1024)
+    assert [compiled(threads=4), compiled(threads=4)] == [(1, 0), (0, 1)]
+    largest = max(cache.iterdir(), key=lambda path: path.stat().st_size)
+    largest.write_bytes(largest.read_bytes()[::-1])
+    assert [compiled(threads=4), compiled(threads=4)] == [(1, 0), (0, 1)]
+
+
 def test_a_read_only_cache_still_serves(monkeypatch):
     def refuse(*arguments):
         raise OSError(errno.EROFS, os.strerror(errno.EROFS))
@@ -199,8 +231,6 @@ def test_several_processes_share_a_cache(tmp_path, monkeypatch, limit):
 
 
 def test_every_kind_of_step_survives_as_json():
-    import json
-
     n, flag = Symbol("n \ud800'", high=32), Symbol("flag", low=None)
     check = Check(2 * n, "at_most", (n + 1) // 2, "a size", ("a node",), assumed=True)
     inner = (plan.Read(flag, 0, 1), plan.Allocate(1, n * n), plan.Copy(0, 1, 0, 4 * n), check)

@@ -6,6 +6,7 @@ from runtime.models import agrees, assert_same, counts, dense, expected, model, 
 
 import chervil
 from chervil import InputError
+from chervil.runtime.compiler import reporting
 
 
 def test_the_public_names():
@@ -210,8 +211,6 @@ def test_a_skipped_rule_does_not_fire_and_does_not_share_plans():
 
 
 def test_progress_is_reported_only_while_compiling():
-    from chervil.runtime.compiler import reporting
-
     stages = []
     with reporting(lambda stage, done, total: stages.append(stage)):
         chervil.compile(dense())

@@ -97,6 +97,8 @@ def test_contents_that_decide_an_axis_join_the_key():
         engine.run({"x": random(2, 3, 4), "axes": np.array([9])})
     with pytest.raises(InputError, match="contents of 'axes'"):
         engine.warmup({"x": (2, 3, 4), "axes": (1,)})
+    with pytest.raises(InputError, match="until its inputs are given"):
+        chervil.compile(proto, buckets={"n": [4]}).warmup()
     with pytest.raises(chervil.UnsupportedError, match="contents of 'axes'"):
         chervil.read(proto)
 

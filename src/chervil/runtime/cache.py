@@ -7,9 +7,10 @@ two of them build the same plan.
 import json
 import os
 import re
+import threading
 import time
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -22,11 +23,12 @@ from chervil.version import __version__
 
 _DEFAULT_LIMIT = 8 << 30
 _DISK_BLOCK = 4096
+_MOST_READERS, _BYTES_PER_READER = 4, 8 << 20
 _ABANDONED_AFTER_S = 3600
 # Nothing else in the folder is ever removed.
 _OWN_FILE = r"[0-9a-f]{64}\.(record|blob)|\.chervil-[0-9a-f]{16}\.tmp"
 
-_warned: set[Path] = set()
+_warned: set[str] = set()
 # How much this process may add to a folder before it measures the folder again.
 _allowance: dict[tuple[Path, int], int] = {}
 
@@ -52,25 +54,24 @@ def compiler_identity() -> str:
 
 
 class Cache:
-    def __init__(self, folder: str | None) -> None:
-        folder = folder or os.environ.get("CHERVIL_CACHE_DIR")
-        if not folder:
-            from platformdirs import user_cache_dir
-
-            folder = user_cache_dir("chervil")
-        self.folder = Path(os.path.abspath(os.path.expanduser(folder)), "plans")
+    def __init__(self, folder: str | None, threads: int) -> None:
+        self._threads = threads
+        folder = folder or os.environ.get("CHERVIL_CACHE_DIR") or _user_folder()
+        self.folder = Path(os.path.abspath(os.path.expanduser(folder or "")), "plans")
         limit = os.environ.get("CHERVIL_CACHE_LIMIT") or str(_DEFAULT_LIMIT)
         if not limit.isdecimal():
             raise InputError(f"CHERVIL_CACHE_LIMIT must be a number of bytes, not {limit!r}")
-        self.limit = int(limit)
+        self.limit = int(limit) if folder else 0
 
     def get(self, key: str) -> Record | None:
+        if not self.limit:
+            return None
         path = self._record_path(key)
         try:
             checksum, _, text = path.read_bytes().partition(b"\n")
         except OSError:
             return None
-        if not self.limit or checksum != _checksum(path, text):
+        if checksum != _checksum(path, text):
             return None
         record: Record = json.loads(text)
         with suppress(OSError):  # a read-only cache still serves
@@ -80,11 +81,26 @@ class Cache:
 
     def fill(self, blobs: Mapping[str, Array]) -> None:
         """Read blobs into these arrays. A damaged one is removed, so that `put` writes it again."""
-        damaged = [digest for digest, blob in blobs.items() if not self._read(digest, blob)]
-        for digest in damaged:
-            with suppress(OSError):
-                self._blob_path(digest).unlink()
-        if damaged:
+        waiting, whole = sorted(blobs, key=lambda digest: blobs[digest].size), set()
+
+        def work() -> None:
+            with suppress(IndexError):
+                while digest := waiting.pop():
+                    if self._read(digest, blobs[digest]):
+                        whole.add(digest)
+
+        # Reading and hashing are most of a warm start, and release the GIL.
+        count = min(self._threads, _MOST_READERS, sum(blob.size for blob in blobs.values()) // _BYTES_PER_READER)
+        helpers = []
+        with suppress(RuntimeError):  # a container may allow no more threads
+            for _ in range(count - 1):
+                (helper := threading.Thread(target=work)).start()
+                helpers.append(helper)
+        work()
+        for helper in helpers:
+            helper.join()
+        if damaged := blobs.keys() - whole:
+            self._remove(damaged)
             raise Damaged
 
     def put(self, key: str, record: Record, blobs: Blobs) -> None:
@@ -92,6 +108,7 @@ class Cache:
         size = sum(map(_on_disk, [len(text), *(blob.size for blob in blobs.values())]))
         if size > self.limit:
             return
+        added = []
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             for digest, blob in blobs.items():
@@ -99,13 +116,12 @@ class Cache:
                     os.utime(self._blob_path(digest))
                 except OSError:
                     write_atomically(self._blob_path(digest), [bytes_of(blob)])
+                    added.append(digest)
             write_atomically(path, [_checksum(path, text), b"\n", text])
             self._make_room(size)
         except OSError as error:
-            if self.folder not in _warned:
-                _warned.add(self.folder)
-                message = f"cannot write to the cache {str(self.folder)!r} ({error.strerror}); plans will not be kept"
-                warnings.warn(message, RuntimeWarning, stacklevel=2)
+            self._remove(added)  # on a full disk, the user needs the room more
+            _warn_once(str(self.folder), f"cannot write to the cache {str(self.folder)!r} ({error.strerror})")
 
     def _read(self, digest: str, destination: Array) -> bool:
         try:
@@ -113,6 +129,11 @@ class Cache:
                 return read_into(file.fileno(), 0, destination.data) == digest
         except OSError:
             return False
+
+    def _remove(self, digests: Iterable[str]) -> None:
+        for digest in digests:
+            with suppress(OSError):
+                self._blob_path(digest).unlink()
 
     def _make_room(self, added: int) -> None:
         """Remove the files that were used longest ago until the rest fit, and those that a killed writer left."""
@@ -143,6 +164,22 @@ class Cache:
 
     def _blob_path(self, digest: str) -> Path:
         return self.folder / f"{digest}.blob"
+
+
+def _user_folder() -> str | None:
+    from platformdirs import user_cache_dir
+
+    with suppress(RuntimeError):  # containers often run as a user who has no home
+        if os.path.isabs(folder := user_cache_dir("chervil")):
+            return folder
+    _warn_once("", "there is no home folder for the cache, and CHERVIL_CACHE_DIR is not set")
+    return None
+
+
+def _warn_once(folder: str, problem: str) -> None:
+    if folder not in _warned:
+        _warned.add(folder)
+        warnings.warn(f"{problem}; plans will not be kept", RuntimeWarning, stacklevel=2)
 
 
 def _checksum(path: Path, text: bytes) -> bytes:

@@ -16,7 +16,7 @@ from chervil.formats.source import Source
 from chervil.ir import dims, dtypes
 from chervil.ir.graph import Graph, TensorType, sorted_nodes
 from chervil.ir.plan import Plan
-from chervil.runtime.memory import trim_heap
+from chervil.runtime.memory import trim_memory
 from chervil.runtime.signatures import Variant
 
 if TYPE_CHECKING:
@@ -83,7 +83,10 @@ class Compiler(threading.local):
         graph = optimize(graph, self.device.target, skip=self.skipped_rules)
         report("lowering", 0, 0)
         lowered = lower(graph, self.device.target)
-        return lowered.plan, self.device.compile(lowered.kernels, partial(report, "generating code"))
+        plan, kernels = lowered.plan, lowered.kernels
+        del graph, lowered
+        self._trim()
+        return plan, self.device.compile(kernels, partial(report, "generating code"))
 
     def stages(self, variant: Variant) -> Stages:
         from chervil.lower import lower
@@ -100,9 +103,12 @@ class Compiler(threading.local):
         self._model = None
         if self._has_worked:
             self._has_worked = False
-            if sum(blob.size for blob in self.source.blobs) >= _SMALLEST_TRIMMED:
-                trim_heap()
+            self._trim()
             _progress.get()("done", 0, 0)
+
+    def _trim(self) -> None:
+        if sum(blob.size for blob in self.source.blobs) >= _SMALLEST_TRIMMED:
+            trim_memory()
 
 
 def _shape_inputs(graph: Graph) -> list[str]:

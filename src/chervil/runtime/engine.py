@@ -71,7 +71,7 @@ class Engine:
         self._warmed: list[Sizes | None] = []
         self._identity = os.urandom(16)
         fits = archive is not None and saving.fits(archive, self._device, must=not settings.may_compile)
-        cache = Cache(settings.cache_dir) if settings.may_compile else None
+        cache = Cache(settings.cache_dir, self._threads) if settings.may_compile else None
         try:
             self._store = Store(self._compiler, options, cache, archive if fits else None)
             required, optional, declared_outputs = self._store.declared

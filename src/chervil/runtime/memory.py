@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import mmap
+import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from weakref import WeakValueDictionary
@@ -14,6 +15,7 @@ from chervil.ir.dtypes import Array
 from chervil.ir.plan import ALIGNMENT
 
 _HUGE_PAGE = 2 << 20
+_LLVM_MAPPING = rb"(?m)^(\w+)-(\w+) r-xp .*/libllvmlite\.so\n(?:.*\n)*?Anonymous: +(\d+) kB"
 
 
 class BlobPool:
@@ -37,7 +39,7 @@ class BlobPool:
 
 
 def _allocate(sizes: Mapping[str, int]) -> dict[str, Array]:
-    """Aligned parts of one block. On huge pages it fills with fewer faults, and streams with fewer TLB misses."""
+    """Aligned parts of one block. Weights stream from memory on every run, and huge pages save TLB misses."""
     padded = [size + -size % ALIGNMENT for size in sizes.values()]
     total = sum(padded) + ALIGNMENT
     is_huge = total >= _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE")
@@ -57,8 +59,13 @@ def _allocate(sizes: Mapping[str, int]) -> dict[str, Array]:
     return parts
 
 
-def trim_heap() -> None:
-    """Give the system what the compiler has freed; glibc would otherwise keep hundreds of megabytes."""
+def trim_memory() -> None:
+    """Give Linux back what only compiling needs: the freed part of the C heap, and the resident pages of LLVM."""
     gc.collect()
-    with suppress(AttributeError, OSError):
-        ctypes.CDLL(None).malloc_trim(0)
+    with suppress(AttributeError, OSError), open("/proc/self/smaps", "rb") as file:
+        libc = ctypes.CDLL(None)
+        for start, end, modified in re.findall(_LLVM_MAPPING, file.read()):
+            if modified == b"0":  # these pages come back from the file when they are next touched
+                address, size = int(start, 16), int(end, 16) - int(start, 16)
+                libc.madvise(ctypes.c_void_p(address), ctypes.c_size_t(size), mmap.MADV_DONTNEED)
+        libc.malloc_trim(0)

@@ -58,7 +58,10 @@ class Router:
         """Build and pin the plan for these sizes, or without any, the plan of each listed bucket."""
         if sizes is None:
             for variant in self._signatures.listed_buckets(self._share_names):
-                self._store.plan(variant).is_pinned = True
+                entry = self._store.plan(variant)
+                if entry.executable is None and "mismatch" not in entry.record:  # a bucket may be too small to use
+                    raise InputError(f"{self._label} cannot be compiled until its inputs are given")
+                entry.is_pinned = True
             return
         variant = self._signatures.choose(sizes, self._share_names)
         if not (self._options.buckets or variant.singleton):
