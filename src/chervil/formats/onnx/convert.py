@@ -74,7 +74,7 @@ class Scope:
         attributes = {name: attribute for name, attribute in resolved.items() if attribute}
         if node.key in self.functions:
             return self._call(self.functions[node.key], operands, attributes, origin, is_standard=False)
-        version = registry.find(node.key[1], self.opsets[""])
+        version = registry.find(node.key[1], self.opsets.get("", 0), node.key[0])
         if isinstance(version, str):
             raise UnsupportedError(f"operator {version} is not supported")
         version.check_ports(operands, len(node.outputs))

@@ -4,7 +4,7 @@ import textwrap
 
 import onnx
 
-from chervil.formats.onnx import limits
+from chervil.formats.onnx import limits, registry
 from chervil.formats.onnx.operators import OPERATORS
 from chervil.ir import dtypes
 from chervil.ir.partial import SMALL
@@ -47,9 +47,18 @@ They may have up to {small} elements. |
 |---|---|
 {supported}
 
+## ONNX Runtime's operators
+
+An input or attribute that is not implemented raises `UnsupportedError`. Operators on quantised activations round once,
+so a result may differ from ONNX Runtime's by one step.
+
+| Operator | Domain | Note |
+|---|---|---|
+{extensions}
+
 ## Not supported
 
-Sequences, optionals, sparse tensors, other domains, and these operators:
+Sequences, optionals, sparse tensors, other operators of other domains, and these operators:
 
 {unsupported}
 """
@@ -63,6 +72,10 @@ def page() -> str:
         small=SMALL,
         types=", ".join(dtypes.NAMES),
         supported="\n".join(f"| {name} | {OPERATORS[name].note} |" for name in sorted(OPERATORS)),
+        extensions="\n".join(
+            f"| {name} | {domain or 'default'} | {version.operator.note} |"
+            for (domain, name), version in sorted(registry.EXTENSIONS.items())
+        ),
         unsupported=textwrap.fill(", ".join(sorted(standard - set(OPERATORS))) + ".", 120),
     )
 

@@ -90,9 +90,17 @@ class Version:
         return {**self.defaults, **given}
 
 
+# Operators from outside the standard, by domain and name.
+EXTENSIONS: dict[tuple[str, str], Version] = {}
+
+
 @lru_cache(maxsize=2048)
-def find(op: str, opset: int) -> Version | str:
-    """An operator of the default domain, or words for what is lacking."""
+def find(op: str, opset: int, domain: str = "") -> Version | str:
+    """An operator, or words for what is lacking. The opset is that of the default domain."""
+    if domain:
+        return EXTENSIONS.get((domain, op), f"{domain}.{op}")
+    if ("", op) in EXTENSIONS and 0 < opset <= limits.NEWEST_OPSET and not onnx.defs.has(op, opset, ""):
+        return EXTENSIONS["", op]
     newest = onnx.defs.onnx_opset_version()
     if op not in OPERATORS:
         return op

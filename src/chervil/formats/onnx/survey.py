@@ -50,7 +50,7 @@ class Survey:
             return cost + self._function(node, depth)
         if not domain and domain not in opsets:
             raise ModelError(f"{node}: the model does not say which opset it uses; it may be truncated")
-        found = f"{domain}.{op}" if domain else registry.find(op, opsets[domain])
+        found = registry.find(op, opsets.get("", 0), domain)
         if isinstance(found, str):
             self.note(f"operator {printable(found)}", f"node {node.name!r}")
             return cost

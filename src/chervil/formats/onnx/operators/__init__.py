@@ -2,6 +2,9 @@
 
 from chervil.formats.onnx.operators import (  # noqa: F401
     attention,
+    contrib_attention,
+    contrib_fused,
+    contrib_quantized,
     control,
     elementwise,
     indexing,

@@ -1,0 +1,86 @@
+"""How ONNX Runtime's own operators, which have no schema in the standard, are declared and built from standard ones."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from types import NoneType
+from typing import Any, TypeVar, get_args
+
+import onnx
+
+from chervil.errors import UnsupportedError
+from chervil.formats.onnx import registry
+from chervil.formats.onnx.definitions import Attribute
+from chervil.formats.onnx.registry import Call, Converter, Operator, Version
+from chervil.ir.graph import Value
+
+_C = TypeVar("_C", bound=Converter)
+_Schema: Any = onnx.defs.OpSchema  # its constructors have no type stubs
+INT, INTS, FLOAT, FLOATS, STRING = (getattr(_Schema.AttrType, x) for x in ("INT", "INTS", "FLOAT", "FLOATS", "STRING"))
+
+
+class _Extension(Version):
+    """These operators gain inputs and attributes with no new version, so an unknown one is not the model's fault."""
+
+    def check_ports(self, operands: Sequence[Value | None], results: int) -> None:
+        for position, x in enumerate(operands):
+            if x and position >= self.schema.max_input:
+                raise UnsupportedError(f"its input number {position} (counting from 0) is not supported")
+        super().check_ports(operands, results)
+
+    def checked_attributes(self, given: Mapping[str, Attribute]) -> dict[str, Attribute]:
+        for name in given:
+            if name not in self.kinds and not name.startswith("_"):
+                raise UnsupportedError(f"attribute {name!r} is not supported")
+        return super().checked_attributes(given)
+
+
+def contrib(
+    *names: str, domain: str = "com.microsoft", outputs: int = 1, widened: bool = False, note: str = "", **declared: Any
+) -> Callable[[_C], _C]:
+    """Register a converter. Its parameters are the operator's inputs; an attribute has a default, or only a kind."""
+
+    def register(convert: _C) -> _C:
+        options = _Schema.FormalParameterOption
+
+        def port(name: str, option: Any) -> Any:
+            return _Schema.FormalParameter(name, "tensor(float)", param_option=option)  # the converter checks types
+
+        inputs = [
+            port(x.name, options.Variadic)
+            if x.kind == x.VAR_POSITIONAL
+            else port(x.name, options.Optional if NoneType in get_args(x.annotation) else options.Single)
+            for x in list(inspect.signature(convert).parameters.values())[1:]
+        ]
+        results = [port(f"y{i}", options.Optional if i else options.Single) for i in range(outputs)]
+        attributes = [
+            _Schema.Attribute(name, x if isinstance(x, _Schema.AttrType) else onnx.helper.make_attribute(name, x))
+            for name, x in declared.items()
+        ]
+        for name in names:
+            schema = _Schema(name, domain, 1, inputs=inputs, outputs=results, attributes=attributes)
+            registry.EXTENSIONS[domain, name] = _Extension(Operator(convert, widened, note), schema)
+        return convert
+
+    return register
+
+
+def refuse(**features: object) -> None:
+    for name, is_used in features.items():
+        if is_used:
+            raise UnsupportedError(f"its {name} is not supported")
+
+
+def standard_results(call: Call, op: str, *operands: Value | None, opset: int = 23, **attributes: Any) -> list[Value]:
+    """A standard operator with these attributes, and those of the call that have the same names."""
+    version = registry.find(op, opset)
+    assert isinstance(version, Version) and version.operator.convert
+    inherited = {name: attribute for name, attribute in call.attributes.items() if name in version.kinds}
+    given = {name: Attribute(version.kinds[name], value) for name, value in attributes.items()}
+    call = replace(call, op=op, version=opset, attributes={**version.defaults, **inherited, **given})
+    found = version.operator.convert(call, *operands)
+    return [found] if isinstance(found, Value) else list(found)
+
+
+def standard(call: Call, op: str, *operands: Value | None, opset: int = 23, **attributes: Any) -> Value:
+    return standard_results(replace(call, outputs=["y"]), op, *operands, opset=opset, **attributes)[0]

@@ -1,0 +1,138 @@
+"""ONNX Runtime's fused activations, normalisations and products."""
+
+from functools import reduce
+from typing import Any
+
+from chervil.errors import UnsupportedError
+from chervil.formats.onnx.operators.common import axis_of, expect_rank, onto, widen
+from chervil.formats.onnx.operators.contrib import (
+    FLOAT,
+    FLOATS,
+    INT,
+    INTS,
+    STRING,
+    contrib,
+    refuse,
+    standard,
+    standard_results,
+)
+from chervil.formats.onnx.registry import Call
+from chervil.ir import build
+from chervil.ir.dtypes import INT32
+from chervil.ir.graph import Value
+from chervil.ir.ops import expect
+
+WINDOW: dict[str, Any] = {"auto_pad": "NOTSET", "kernel_shape": INTS, "pads": INTS, "strides": INTS}
+# The attributes of each activation that may be fused, in the order in which FusedConv lists their values.
+_FUSED = {
+    **dict.fromkeys(("Relu", "Sigmoid", "Tanh", "Softplus", "Softsign", "HardSwish"), ()),
+    **dict.fromkeys(("LeakyRelu", "Elu", "ThresholdedRelu"), ("alpha",)),
+    "HardSigmoid": ("alpha", "beta"),
+    "Selu": ("alpha", "gamma"),
+    "Clip": ("min", "max"),
+}
+
+
+def plus(x: Value, addend: Value | None) -> Value:
+    return build.add(x, onto(addend, x.shape)) if addend else x
+
+
+@contrib("Gelu", "BiasGelu", "FastGelu", widened=True)
+def gelu(call: Call, x: Value, bias: Value | None = None) -> Value:
+    return build.elementwise("gelu_tanh" if call.op == "FastGelu" else "gelu", plus(x, bias))
+
+
+@contrib("QuickGelu", widened=True, alpha=1.702)
+def quick_gelu(call: Call, x: Value) -> Value:
+    return standard(call, "Swish", x, opset=24)
+
+
+@contrib("LayerNormalization", domain="", outputs=3, note="Before opset 17.", axis=-1, epsilon=1e-5, stash_type=1)
+def early_layer_normalization(call: Call, x: Value, scale: Value, shift: Value | None = None) -> list[Value]:
+    return standard_results(call, "LayerNormalization", build.cast(x, scale.dtype), scale, shift)
+
+
+@contrib("SimplifiedLayerNormalization", domain="", outputs=2, axis=-1, epsilon=1e-5, stash_type=1)
+def simplified_layer_normalization(call: Call, x: Value, scale: Value) -> list[Value]:
+    squares = build.mean(build.mul(widen(x), widen(x)), range(axis_of(call["axis"], x.rank), x.rank))
+    return [standard(call, "RMSNormalization", x, scale), build.div(1, build.sqrt(build.add(squares, call["epsilon"])))]
+
+
+_NO_STATISTICS = "Not the outputs `mean` and `inv_std_var`, which are for training."
+
+
+@contrib("SkipLayerNormalization", outputs=4, widened=True, note=_NO_STATISTICS, epsilon=1e-12)
+def skip_layer_normalization(
+    call: Call, x: Value, skip: Value, gamma: Value, beta: Value | None = None, bias: Value | None = None
+) -> list[Value]:
+    refuse(mean=call.wants(1), inv_std_var=call.wants(2))
+    total = plus(plus(x, bias), skip)
+    if call.op == "SkipLayerNormalization":
+        return [standard(call, "LayerNormalization", total, gamma, beta), *[total] * 3]
+    return [standard(call, "RMSNormalization", total, gamma), *[total] * 3]
+
+
+@contrib("SkipSimplifiedLayerNormalization", outputs=4, widened=True, note=_NO_STATISTICS, epsilon=1e-12)
+def skip_rms_normalization(call: Call, x: Value, skip: Value, gamma: Value, bias: Value | None = None) -> list[Value]:
+    return skip_layer_normalization(call, x, skip, gamma, None, bias)
+
+
+@contrib("EmbedLayerNormalization", outputs=3, epsilon=1e-12, mask_index_type=INT)
+def embed_layer_normalization(
+    call: Call,
+    input_ids: Value,
+    segment_ids: Value | None,
+    words: Value,
+    places: Value,
+    segments: Value | None,
+    gamma: Value,
+    beta: Value,
+    mask: Value | None = None,
+    position_ids: Value | None = None,
+) -> list[Value]:
+    expect_rank(input_ids, 2, 2)
+    expect((segment_ids is None) == (segments is None), "segment_ids and segment_embedding must come together")
+    lookups = (words, input_ids), (places, position_ids or build.iota(input_ids.shape[1])), (segments, segment_ids)
+    rows = [widen(build.gather(table, [onto(ids, input_ids.shape)])) for table, ids in lookups if table and ids]
+    total = reduce(plus, rows)
+    y = standard(call, "LayerNormalization", total, widen(gamma), widen(beta))
+    marked = build.cast(build.equal(mask, 1), INT32) if mask else build.constant(0, INT32)
+    lengths = build.reshape(build.reduce("add", build.broadcast(marked, input_ids.shape), [1]), input_ids.shape[:1])
+    return [build.cast(y, words.dtype), lengths, build.cast(total, words.dtype)]
+
+
+@contrib("FusedMatMul", alpha=1.0, transA=0, transB=0, transBatchA=0, transBatchB=0)
+def fused_matmul(call: Call, a: Value, b: Value) -> Value:
+    def turned(x: Value, name: str) -> Value:
+        x = build.move_axis(x, 0, -2) if call[f"transBatch{name}"] else x
+        return build.move_axis(x, -1, -2) if call[f"trans{name}"] and x.rank > 1 else x
+
+    y = standard(call, "MatMul", turned(a, "A"), turned(b, "B"))
+    return y if call["alpha"] == 1 else build.mul(y, call["alpha"])
+
+
+def _parameters(call: Call) -> tuple[str, ...]:
+    if (name := call.get("activation")) and name not in _FUSED:
+        raise UnsupportedError(f"the activation {name!r} is not supported")
+    return _FUSED.get(name, ())
+
+
+def _activated(call: Call, x: Value, parameters: dict[str, Any]) -> Value:
+    name = call.get("activation")
+    return standard(call, name, x, opset=10 if name == "Clip" else 23, **parameters) if name else x
+
+
+@contrib("FusedConv", widened=True, **WINDOW, dilations=INTS, group=1, activation=STRING, activation_params=FLOATS)
+def fused_conv(call: Call, x: Value, w: Value, bias: Value | None = None, addend: Value | None = None) -> Value:
+    names, values = _parameters(call), call.get("activation_params", ())
+    expect(len(names) == len(values), f"activation_params has {len(values)} numbers, but needs {len(names)}")
+    return _activated(call, plus(standard(call, "Conv", x, w, bias), addend), dict(zip(names, values)))
+
+
+_GEMM: dict[str, Any] = {"alpha": 1.0, "beta": 1.0, "transA": 0, "transB": 0, "activation": STRING}
+
+
+@contrib("FusedGemm", widened=True, **_GEMM, activation_alpha=FLOAT, activation_beta=FLOAT, activation_gamma=FLOAT)
+def fused_gemm(call: Call, a: Value, b: Value, c: Value | None = None) -> Value:
+    parameters = {name: call[f"activation_{name}"] for name in _parameters(call)}
+    return _activated(call, standard(call, "Gemm", a, b, c), parameters)
