@@ -151,7 +151,9 @@ def test_attention(isa, bias):
         return build.transpose(build.apply(composites.Attention(0.3), *heads, *rest), (0, 2, 1, 3))
 
     shapes = [(L, M, 3, 10), (L, N, 3, 10), (L, N, 3, 21), *([bias] if bias else [])]
-    rows = sizes((1, 1, 1), (2, 16, 16), (1, 37, 50), (1, 5, 0), (1, 0, 5), (0, 2, 2), (1, 70, 7))
+    rows = sizes(
+        (1, 1, 1), (2, 16, 16), (1, 37, 50), (1, 5, 0), (1, 0, 5), (0, 2, 2), (1, 70, 7), (2, 1, 83), (1, 1, 0)
+    )
     assert check(attend, *shapes, isa=isa, sizes=rows).labels[-1] == "attention"
 
 
@@ -162,6 +164,9 @@ def test_attention_rows_that_are_masked_or_not_finite(nan_to_zero):
     *operands, bias = inputs_for(compiled.graph)
     bias[0], bias[1], bias[2, :8], bias[3, 4], bias[4, 2] = -np.inf, np.finfo(np.float32).min, -np.inf, np.nan, np.inf
     compiled.check([*operands, bias])
+    one_query = Compiled(graph_of(lambda *x: build.apply(op, *x), (1, 4), (9, 4), (9, 4), (1, 9)))
+    for row in bias:
+        one_query.check([operands[0][:1], *operands[1:], row[None]])
 
 
 @every_isa

@@ -47,6 +47,9 @@ class Compute:
     - `min` and `max` give the second operand when either is NaN. `fma` may round once or twice.
     - `bitcast` keeps the bits. `splat` repeats a scalar. `lane` counts from 0. `any` is a scalar.
     - `rotate` moves each lane down by the second operand, a constant. `first` is lane 0.
+    - `truncate` is a cast from float to a signed integer that is undefined out of range.
+    - `dot_uint8`, `dot_int8` and `dot_int16` take int32 (a, b, sum), and add to the sum the products of the parts of a
+      and b. The name gives the type of a's parts; b's are signed. `widen_bytes` makes two int8 parts two int16.
     """
 
     result: Register

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 @dataclass(frozen=True)
 class Target:
     device: str
-    isa: str  # "avx512", "avx2", "sse2" or "neon"
+    isa: str
     triple: str
     cpu: str
     features: str
@@ -14,4 +14,5 @@ class Target:
     vector_registers: int
     cache_bytes: int  # the largest cache that a core has to itself
     converts_float16: bool = True
+    byte_dot: str = ""  # "uint8" or "int8": the bytes that one instruction multiplies by int8 and sums in fours
     channels_last: bool = True

@@ -151,7 +151,7 @@ class Elements:
             case ops.Elementwise(function):
                 return functions.elementwise(function, *lined_up(node.inputs, index))
             case ops.Cast():
-                return self._rounded(self._at(node.inputs[0], index, mask, known).cast(dtype), value.dtype)
+                return self._rounded(functions.cast(self._at(node.inputs[0], index, mask, known), dtype), value.dtype)
             case views.Stored():
                 return self._at(node.inputs[0], index, mask, known)
             case ops.Iota():

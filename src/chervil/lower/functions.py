@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from chervil.ir import dtypes
-from chervil.ir.dtypes import FLOAT32, INT32
+from chervil.ir.dtypes import FLOAT32, INT32, DType
 from chervil.lower.builder import Reg
 
 # Each lists its coefficients from the highest power down.
@@ -57,6 +57,16 @@ def elementwise(function: str, *operands: Reg) -> Reg:
     if function in ("shl", "shr"):
         return _shift(function, *operands)
     return operands[0].apply(function, *operands[1:])
+
+
+def cast(x: Reg, dtype: DType) -> Reg:
+    if x.dtype != FLOAT32 or not dtypes.is_integer(dtype) or np.iinfo(dtype).max > np.iinfo(INT32).max:
+        return x.cast(dtype)
+    # A saturating cast of a vector would go lane by lane.
+    low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+    inside = (x.equals(x).select(x, 0.0) if low else x).apply("max", low).apply("min", min(high, 2**31 - 128))
+    whole = x.builder.compute("truncate", inside, dtype=INT32)
+    return (x >= 2.0**31).select(high, whole) if dtype == INT32 else whole.cast(dtype)
 
 
 def across_lanes(function: str, x: Reg) -> Reg:

@@ -14,7 +14,7 @@ from chervil.ir import ops
 from chervil.ir.composites import AlongAxis
 from chervil.ir.graph import Graph, Node, Value
 from chervil.lower.sizing import estimate
-from chervil.lower.views import VIEWS, Stored
+from chervil.lower.views import VIEWS, Stored, Words
 
 _POINTWISE = (ops.Elementwise, ops.Cast)
 _FREE = (*VIEWS, ops.Pad, ops.Iota, ops.Sizes)  # cheaper to repeat than to store
@@ -59,7 +59,8 @@ def fuse(graph: Graph) -> Fusion:
     owners = {node: group for group in groups.values() for node in (group.anchor, *group.epilogue)}
     # None asks for memory. Each demand comes with its distance from the kernel's root.
     demands: dict[Value, dict[_Demand | None, int]] = {value: {} for value in graph.users}
-    whole = {*graph.outputs, *(value for node in graph.effects for value in node.inputs)}
+    outputs = set(graph.outputs)
+    whole = {*outputs, *(value for node in graph.effects for value in node.inputs)}
     fusion = Fusion(groups, {}, set())
     for node in reversed(graph.nodes):
         if node.op.is_effect or isinstance(node.op, ops.Input | ops.Constant):
@@ -70,7 +71,9 @@ def fuse(graph: Graph) -> Fusion:
         demand: _Demand | None
         if node in owners:
             demand, depth = _Demand(owners[node].root), 0
-        elif isinstance(node.op, ops.Reshape) and value in whole and value not in graph.outputs:
+        elif isinstance(node.op, Words) or (
+            isinstance(node.op, ops.Reshape) and value in whole and value not in outputs
+        ):
             fusion.aliases[value], demand = node.inputs[0], None
             whole.add(node.inputs[0])
         elif value in whole or depth > _DEEPEST or _must_store(node, list(wanted)):
@@ -105,7 +108,7 @@ def _anchored_groups(graph: Graph) -> dict[Value, Group]:
     taken: set[Node] = set()
     groups = {}
     for node in reversed(graph.nodes):  # of two anchors that meet, the later one takes the sum
-        if node.op.is_effect or isinstance(node.op, (*_INDEXED, ops.Input, ops.Constant)):
+        if node.op.is_effect or isinstance(node.op, (*_INDEXED, Words, ops.Input, ops.Constant)):
             continue
         epilogue = [] if isinstance(node.op, _WRITE_IN_PIECES) else _epilogue(graph, node, order, taken)
         taken.update(epilogue)

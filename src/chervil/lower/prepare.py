@@ -6,10 +6,10 @@ from dataclasses import replace
 import numpy as np
 
 from chervil.ir import build, ops
-from chervil.ir.evaluate import evaluate
 from chervil.ir.graph import Graph, Node, Value, originating, sorted_nodes
 from chervil.ir.target import Target
 from chervil.lower import cpu, views
+from chervil.lower.cpu import weights
 
 
 def prepare(graph: Graph, target: Target) -> Graph:
@@ -76,12 +76,6 @@ class _Merger:
 
 
 def _packed(node: Node) -> Node:
-    """A stored view of a constant, as a constant."""
-    source = node.inputs[0] if isinstance(node.op, views.Stored) else node.output
-    while isinstance(source.op, ops.Reshape | ops.Transpose | ops.Pad) and isinstance(source.type.size, int):
-        if not all(isinstance(fill.op, ops.Constant) for fill in source.node.inputs[1:]):
-            break
-        source = source.node.inputs[0]
-    if not (isinstance(node.op, views.Stored) and isinstance(source.op, ops.Constant)):
-        return node
-    return Node(ops.Constant(evaluate(Graph((), node.inputs), [])[0]), (), node.origin)
+    """A stored constant, such as a packed weight, is worked out now."""
+    array = weights.constant_of(node.inputs[0]) if isinstance(node.op, views.Stored) else None
+    return node if array is None else Node(ops.Constant(array), (), node.origin)

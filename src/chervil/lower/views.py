@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from chervil.ir import build, dims, ops
 from chervil.ir.dims import Dim, Shape, Symbol
+from chervil.ir.dtypes import INT32
 from chervil.ir.graph import Node, Op, TensorType, Value
 from chervil.lower.builder import flatten, unflatten
 
@@ -28,6 +29,15 @@ class Stored(Op):
 
     def infer(self, *inputs: TensorType) -> TensorType:
         return inputs[0]
+
+
+@dataclass(frozen=True)
+class Words(Op):
+    """The memory of its operand, whose last axis is a whole number of words, read as int32."""
+
+    def infer(self, *inputs: TensorType) -> TensorType:
+        *leading, size = inputs[0].shape
+        return TensorType(INT32, (*leading, size * inputs[0].dtype.itemsize // 4))
 
 
 VIEWS = (ops.Reshape, ops.Transpose, ops.Slice, ops.Broadcast, Windows)

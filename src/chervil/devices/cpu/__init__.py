@@ -28,7 +28,7 @@ class Cpu:
 
     def can_run(self, target: Target) -> bool:
         same_system = (target.device, target.triple) == (self.target.device, self.target.triple)
-        return same_system and target.isa in host.instruction_sets() and target.vector_bytes <= self.target.vector_bytes
+        return same_system and {*target.features.split(",")} <= {*self.target.features.split(",")}
 
     def render(self, kernel: Kernel) -> str:
         return self._source([kernel])

@@ -68,6 +68,8 @@ class CpuExecutable:
                     launch = Launch("", (), (), 1, f"host_{call.function}", call.origin, 0, 0)
                 case _:
                     return
+            if not dims.evaluate(launch.tasks, self._sizes(frame, dims.symbols_of(launch.tasks))):
+                return
             counts = launch.flops, launch.traffic
             flops, traffic = (dims.evaluate(count, self._sizes(frame, dims.symbols_of(count))) for count in counts)
             old = timings.get(position, Timing(launch, 0, 0, 0))

@@ -18,6 +18,8 @@ _DATA_OFFSET = object.__basicsize__  # NumPy's C interface puts an array's data 
 
 def address(array: Array) -> int:
     """`array.ctypes.data`, at a fifth of its cost."""
+    if not isinstance(array, np.ndarray):
+        raise TypeError(f"{type(array).__name__} is not an array")
     return _Data(id(array) + _DATA_OFFSET).value or 0
 
 

@@ -11,21 +11,25 @@ from chervil.errors import DeviceError
 from chervil.ir.target import Target
 
 _AVX2 = ("avx", "avx2", "fma", "f16c", "bmi", "bmi2")
-# Best first: the architecture, the features that it needs, the bytes of a vector, the number of vector registers.
+_AVX512 = (*_AVX2, "avx512f", "avx512vl", "avx512bw", "avx512dq")
+# Best first: the architecture, the features, the bytes of a vector, the vector registers, and `Target.byte_dot`.
 _INSTRUCTION_SETS = {
-    "avx512": ("x86_64", (*_AVX2, "avx512f", "avx512vl", "avx512bw", "avx512dq"), 64, 32),
-    "avx2": ("x86_64", _AVX2, 32, 16),
-    "sse2": ("x86_64", ("sse2",), 16, 16),
-    "neon": ("aarch64", ("neon",), 16, 32),
+    "avx512vnni": ("x86_64", (*_AVX512, "avx512vnni"), 64, 32, "uint8"),
+    "avx512": ("x86_64", _AVX512, 64, 32, ""),
+    "avxvnni": ("x86_64", (*_AVX2, "avxvnni"), 32, 16, "uint8"),
+    "avx2": ("x86_64", _AVX2, 32, 16, ""),
+    "sse2": ("x86_64", ("sse2",), 16, 16, ""),
+    "neondot": ("aarch64", ("neon", "dotprod"), 16, 32, "int8"),
+    "neon": ("aarch64", ("neon",), 16, 32, ""),
 }
 _USUAL_CACHE = 512 * 1024
 
 
 def target_for(isa: str, triple: str, cpu: str = "generic", cache_bytes: int = _USUAL_CACHE) -> Target:
     """Only the set's own features are on, so the code runs on every processor that has the set."""
-    _, features, vector_bytes, registers = _INSTRUCTION_SETS[isa]
+    _, features, vector_bytes, registers, byte_dot = _INSTRUCTION_SETS[isa]
     flags = ",".join(f"+{feature}" for feature in features)
-    return Target("cpu", isa, triple, cpu, flags, vector_bytes, registers, cache_bytes, converts_float16=isa != "sse2")
+    return Target("cpu", isa, triple, cpu, flags, vector_bytes, registers, cache_bytes, isa != "sse2", byte_dot)
 
 
 @functools.cache

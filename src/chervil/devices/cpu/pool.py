@@ -20,7 +20,7 @@ _YIELD_WORD = 48
 def machine_source(target: Target) -> str:
     """The interpreter and the workers' loop, which every compiled plan carries so that loading compiles nothing."""
     hint, declaration = (
-        ("aarch64.hint(i32 1)", "aarch64.hint(i32)") if target.isa == "neon" else ("x86.sse2.pause()",) * 2
+        ("aarch64.hint(i32 1)", "aarch64.hint(i32)") if "+neon" in target.features else ("x86.sse2.pause()",) * 2
     )
     source = Path(__file__).with_name("machine.ll").read_text().replace("\n  $pause", f"\n  call void @llvm.{hint}")
     return f"{source}\ndeclare void @llvm.{declaration}\n"

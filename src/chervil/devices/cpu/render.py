@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 from chervil.ir import dtypes, kernel
-from chervil.ir.dtypes import BOOL, FLOAT32, INT64, DType
+from chervil.ir.dtypes import BOOL, FLOAT32, INT32, INT64, DType
 from chervil.ir.kernel import Access, Kernel, Register, Statement
 from chervil.ir.target import Target
 
@@ -25,11 +25,20 @@ _BINARY = {
     "le": ("fcmp ole", "icmp sle", "icmp ule"),
 }
 _INTRINSICS = {"floor": "floor", "ceil": "ceil", "round": "roundeven", "sqrt": "sqrt", "fma": "fmuladd", "abs": "fabs"}
+# By the type of the left parts and the lanes: the features of which one is needed, and the intrinsic.
+_DOTS = {
+    ("int16", 4): (("sse2", "avx2"), "x86.sse2.pmadd.wd"),
+    ("int16", 8): (("avx2",), "x86.avx2.pmadd.wd"),
+    ("int16", 16): (("avx512bw",), "x86.avx512.pmaddw.d.512"),
+    ("uint8", 8): (("avxvnni", "avx512vnni"), "x86.avx512.vpdpbusd.256"),
+    ("uint8", 16): (("avx512vnni",), "x86.avx512.vpdpbusd.512"),
+    ("int8", 4): (("dotprod",), "aarch64.neon.sdot.v4i32.v16i8"),
+}
 
 
 def render(kernels: Sequence[Kernel], target: Target) -> str:
     declarations: dict[str, None] = {}
-    functions = [_Function(each, declarations).text for each in kernels]
+    functions = [_Function(each, target, declarations).text for each in kernels]
     # The processor's name only tunes the code. Its width is asked for, as LLVM would halve it on some models.
     width = 8 * target.vector_bytes
     attributes = (
@@ -72,7 +81,8 @@ def _column(dtype: DType) -> int:
 
 
 class _Function:
-    def __init__(self, source: Kernel, declarations: dict[str, None]) -> None:
+    def __init__(self, source: Kernel, target: Target, declarations: dict[str, None]) -> None:
+        self._features = target.features.replace("+", "").split(",")
         self._declarations = declarations
         self._lines = [f"define void @{source.name}(ptr %arguments, {_typed(source.task)}, {_typed(source.worker)})"]
         self._lines[0] += " #0 {"
@@ -236,13 +246,21 @@ class _Function:
                 return f"add {kind} {self._value(f'mul {_typed(first)}, {_name(operands[1])}')}, {_name(last)}"
             case "cast":
                 return self._cast(_name(first), first.dtype, result.dtype, lanes)
+            case "truncate":
+                return f"fptosi {_typed(first)} to {kind}"
+            case "dot_uint8" | "dot_int8" | "dot_int16":
+                return self._dot(dtypes.from_name(function.removeprefix("dot_")), operands)
+            case "widen_bytes":
+                parts = self._value(f"bitcast {_typed(first)} to <{2 * lanes} x i8>")
+                wide = self._value(f"sext <{2 * lanes} x i8> {parts} to <{2 * lanes} x i16>")
+                return f"bitcast <{2 * lanes} x i16> {wide} to {kind}"
             case "bitcast":
                 return f"bitcast {_typed(first)} to {kind}"
             case "splat":
                 one = self._value(f"insertelement {kind} poison, {_typed(first)}, i32 0")
                 return f"shufflevector {kind} {one}, {kind} poison, <{lanes} x i32> zeroinitializer"
             case "rotate":
-                order = _list(dtypes.INT32, ((lane + int(last.literal or 0)) % lanes for lane in range(lanes)))
+                order = _list(INT32, ((lane + int(last.literal or 0)) % lanes for lane in range(lanes)))
                 return f"shufflevector {_typed(first)}, {kind} poison, <{lanes} x i32> {order}"
             case "first":
                 return f"extractelement {_typed(first)}, i32 0"
@@ -252,6 +270,24 @@ class _Function:
         if function in _INTRINSICS:
             return self._intrinsic(kind, _INTRINSICS[function], [kind], *((kind, _name(x)) for x in operands))
         return self._library(function, operands)
+
+    def _dot(self, part: DType, operands: Sequence[Register]) -> str:
+        lanes, count, total = operands[0].lanes, 4 // part.itemsize, _name(operands[2])
+        kind, split = _type(INT32, lanes), _type(part, lanes * count)
+        a, b = ((split, self._value(f"bitcast {_typed(x)} to {split}")) for x in operands[:2])
+        features, name = _DOTS.get((part.name, lanes), ((), ""))
+        if any(feature in self._features for feature in features):
+            if count == 2:
+                return f"add {kind} {total}, {self._value(self._call(kind, f'llvm.{name}', a, b))}"
+            return self._call(kind, f"llvm.{name}", (kind, total), a, b)
+        wide = _type(INT32, lanes * count)
+        left = self._value(f"{'zext' if part.kind == 'u' else 'sext'} {' '.join(a)} to {wide}")
+        products = self._value(f"mul {wide} {left}, {self._value(f'sext {split} {b[1]} to {wide}')}")
+        for first in range(count):
+            order = _list(INT32, range(first, lanes * count, count))
+            picked = self._value(f"shufflevector {wide} {products}, {wide} poison, {kind} {order}")
+            total = self._value(f"add {kind} {total}, {picked}")
+        return f"bitcast {kind} {total} to {kind}"
 
     def _library(self, function: str, operands: Sequence[Register]) -> str:
         """A function of the C library, lane by lane."""

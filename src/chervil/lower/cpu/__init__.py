@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Iterator, Sequence
 
-from chervil.ir import build, composites, dtypes, ops
+from chervil.ir import build, composites, dims, dtypes, ops
 from chervil.ir.graph import Node, Op, Value
 from chervil.ir.target import Target
 from chervil.lower import views
-from chervil.lower.cpu import attention, depthwise, matmul, simple, winograd
+from chervil.lower.cpu import attention, depthwise, integers, matmul, products, simple, winograd
 from chervil.lower.cpu.schedule import Context, Scheduled
 
 _SCHEDULES: dict[type[Op], Callable[[Context], Iterator[Scheduled]]] = {
@@ -33,7 +33,7 @@ def select(node: Node, inputs: Sequence[Value], target: Target) -> Value | None:
     """The node's result on `inputs` in terms of operators that have a schedule, or None to keep its operator."""
     match node.op:
         case ops.MatMul():
-            return matmul.from_matmul(inputs[0], inputs[1], target)
+            return products.from_matmul(inputs[0], inputs[1], target)
         case ops.Conv() as conv if conv.channels_last:
             return _conv(conv, inputs[0], inputs[1], target)
         case ops.Conv(window, groups):
@@ -55,10 +55,14 @@ def select(node: Node, inputs: Sequence[Value], target: Target) -> Value | None:
 
 def _conv(conv: ops.Conv, x: Value, w: Value, target: Target) -> Value:
     if depthwise.suits(conv, w):
+        # float32 is the faster, and holds every integer below 2^24.
+        if integers.is_small(x) and integers.is_small(w) and dims.at_most(dims.product(w.shape[2:]) * 383**2, 2**24):
+            floats = (build.cast(operand, dtypes.FLOAT32) for operand in (x, w))
+            return build.cast(depthwise.from_conv(conv, *floats), x.dtype)
         return depthwise.from_conv(conv, x, w)
     if winograd.suits(conv, x, w):
         return winograd.from_conv(conv, x, w, target)
-    return matmul.from_conv(conv, x, w, target)
+    return products.from_conv(conv, x, w, target)
 
 
 def _queries_last(bias: Value) -> Value:

@@ -5,25 +5,98 @@ With queries in the lanes the softmax needs no sums across lanes, and keys and v
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import reduce
 
 from chervil.ir import composites, dims, dtypes
 from chervil.ir.dims import Dim
 from chervil.ir.plan import THREADS
 from chervil.lower import functions
 from chervil.lower.builder import Reg
-from chervil.lower.cpu import tiles
+from chervil.lower.cpu import loops, tiles
 from chervil.lower.cpu.schedule import Context, Scheduled
+from chervil.lower.elements import Elements
 
 _VECTORS = 2
 
 
 def schedule(context: Context) -> Iterator[Scheduled]:
+    q, k, v = context.anchor.inputs[:3]
+    flops = 2 * dims.product(q.shape[:-1]) * k.shape[-2] * (q.shape[-1] + v.shape[-1])
+    single = dims.equal(q.shape[-2], 1)  # as when decoding; it would leave all lanes but one idle
+    for variant, chosen in ((_one_query, single), (_many_queries, 1 - single)):
+        if chosen != 0:
+            e = context.elements(context.lanes(q.dtype))
+            yield Scheduled(e, chosen * variant(context, e), chosen * flops)
+
+
+def _share(op: composites.Attention, total: Reg) -> Reg:
+    """What turns powers into weights. Without keys it is 0."""
+    return (total > 0.0 if op.nan_to_zero else ~total.equals(0.0)).select(1.0 / total, 0.0)
+
+
+def _kept(op: composites.Attention, power: Reg) -> Reg:
+    return power.apply("max", 0.0) if op.nan_to_zero else power
+
+
+def _one_query(context: Context, e: Elements) -> Dim:
+    op, (q, k, v, *bias) = context.anchor.op, context.anchor.inputs
+    assert isinstance(op, composites.Attention)
+    b, dtype = e.builder, dtypes.compute_type(q.dtype)
+    (keys, depth), width = k.shape[-2:], v.shape[-1]
+    room = dims.ceildiv(keys, b.lanes) * b.lanes
+    scratch, scores = e.scratch("scores", dtype, room * THREADS), b.worker * room
+    head = b.task(*q.shape[:-2])
+
+    def dot(key: Dim) -> Reg:
+        def term(d: Dim, mask: Reg | None) -> Reg:
+            return e.at(q, [*head, 0, d], mask) * e.at(k, [*head, key, d], mask)
+
+        if not (isinstance(depth, int) and depth % b.lanes == 0 and 0 < depth <= 16 * b.lanes):
+            return loops.reduce_row(b, "add", dtype, depth, term)
+        terms = [term(b.alias(start + b.lane, depth), None).splat(b.lanes) for start in range(0, depth, b.lanes)]
+        return functions.across_lanes("add", reduce(Reg.__add__, terms))
+
+    def score(key: Dim, mask: Reg | None) -> Reg:
+        total = b.load(scratch, scores + key, mask) * op.scale
+        for x in bias:
+            total = total + e.lined_up(x, [*head, 0, key], mask)
+        b.store(scratch, scores + key, total)
+        return total
+
+    def power(key: Dim, mask: Reg | None) -> Reg:
+        result = functions.exp_nonpositive(b.load(scratch, scores + key) - top)
+        b.store(scratch, scores + key, _kept(op, result))
+        return result
+
+    def weigh(columns: Sequence[tuple[Dim, Reg | None]]) -> None:
+        (sums,) = tiles.multiply(
+            b,
+            dtype,
+            (1, len(columns)),
+            (keys,),
+            lambda _, key: b.load(scratch, scores + key[0]),
+            lambda n, key: e.at(v, [*head, *key, columns[n][0]], columns[n][1]),
+        )
+        for (column, mask), total in zip(columns, sums):
+            e.finish([*head, 0, column], total * share, mask)
+
+    with b.loop(0, keys) as key:
+        b.store(scratch, scores + key, dot(key))
+    top = loops.reduce_row(b, "max", dtype, keys, score)
+    share = _share(op, loops.reduce_row(b, "add", dtype, keys, power))
+    vectors = 8 if isinstance(width, int) else 1
+    with b.loop(0, dims.ceildiv(width, vectors * b.lanes)) as panel:
+        for columns in tiles.columns_of(b, panel * vectors * b.lanes, vectors, width):
+            weigh(columns)
+    return dims.product(q.shape[:-2])
+
+
+def _many_queries(context: Context, e: Elements) -> Dim:
     op, (q, k, v, *bias) = context.anchor.op, context.anchor.inputs
     assert isinstance(op, composites.Attention)
     *batch, queries, depth = q.shape
     keys, width = k.shape[-2], v.shape[-1]
     dtype = dtypes.compute_type(q.dtype)
-    e = context.elements(context.lanes(dtype))
     b = e.builder
     score_tile = tiles.choose_tile(context.target, dtype, _VECTORS * b.lanes)
     value_tile = tiles.choose_tile(context.target, dtype, width)
@@ -51,8 +124,7 @@ def schedule(context: Context) -> Iterator[Scheduled]:
         sums = tiles.multiply(
             b,
             dtype,
-            len(tile_keys),
-            len(lanes),
+            (len(tile_keys), len(lanes)),
             (depth,),
             lambda row, d: e.at(k, [*head, tile_keys[row], *d]),
             lambda n, d: b.load(scratch, turned + d[0] * block + lanes[n]),
@@ -73,18 +145,15 @@ def schedule(context: Context) -> Iterator[Scheduled]:
         for lane, top, total in zip(lanes, highest, totals):
             power = functions.exp_nonpositive(b.load(scratch, scores + key * block + lane) - top)
             total.set(total.get() + power)
-            b.store(scratch, scores + key * block + lane, power.apply("max", 0.0) if op.nan_to_zero else power)
+            b.store(scratch, scores + key * block + lane, _kept(op, power))
     for lane, total in zip(lanes, totals):
-        whole = total.get()
-        share = (whole > 0.0).select(1.0 / whole, 0.0) if op.nan_to_zero else whole.equals(0.0).select(0.0, 1.0 / whole)
-        b.store(scratch, shares + lane, share)
+        b.store(scratch, shares + lane, _share(op, total.get()))
 
     def weigh(rows: Sequence[Dim], columns: Sequence[tuple[Dim, Reg | None]]) -> None:
         sums = tiles.multiply(
             b,
             dtype,
-            len(rows),
-            len(columns),
+            (len(rows), len(columns)),
             (keys,),
             lambda row, key: b.load(scratch, scores + key[0] * block + rows[row]),
             lambda n, key: e.at(v, [*head, *key, columns[n][0]], columns[n][1]),
@@ -98,4 +167,4 @@ def schedule(context: Context) -> Iterator[Scheduled]:
         for columns in tiles.columns_of(b, panel * value_tile.columns, value_tile.vectors, width):
             for _, rows in tiles.RowTiles(present, value_tile.rows).each(b):
                 weigh(rows, columns)
-    yield Scheduled(e, dims.product(grid), 2 * dims.product(batch) * queries * keys * (depth + width))
+    return dims.product(grid)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import reduce
 
 from chervil.ir import build, dims, dtypes
 from chervil.ir.dims import Dim, Shape
@@ -14,7 +15,7 @@ from chervil.lower.cpu.schedule import lanes_of
 from chervil.lower.sizing import estimate
 
 _MOST_ROWS = 8  # each row needs an address register
-_UNROLL = 4
+UNROLL = 4
 
 
 @dataclass(frozen=True)
@@ -53,12 +54,14 @@ def packed(b: Value, columns: int) -> Value:
 class RowTiles:
     """Cuts rows into tiles of two heights that differ by one, so that no short tile is left to run slowly."""
 
-    def __init__(self, rows: Dim, most: int) -> None:
+    def __init__(self, rows: Dim, most: int, may_be_one: bool = False) -> None:
         self.rows, self.count = rows, dims.ceildiv(rows, most)
         self.height = -(-rows // max(-(-rows // most), 1)) if isinstance(rows, int) else most
         self.tall = dims.maximum(rows - self.count * (self.height - 1), 0)
         # With only a few rows even the lower tiles overshoot. They then compute the last row again.
         self._exact = isinstance(rows, int) or dims.at_most((most - 1) ** 2, rows)
+        smallest = dims.substitute(rows, dict.fromkeys(dims.symbols_of(rows), 1))
+        self._single = may_be_one and not self._exact and smallest == 1  # as when decoding, which is worth a variant
 
     def each(self, b: Builder, first: Dim = 0, stop: Dim | None = None) -> Iterator[tuple[Dim, list[Dim]]]:
         """A tile's number and its rows, for the tiles from `first` to below `stop`."""
@@ -67,35 +70,42 @@ class RowTiles:
             with b.loop(first, dims.minimum(stop, self.tall), self.tall) as number:
                 yield number, [b.alias(number * self.height + row, self.rows) for row in range(self.height)]
         if self.tall != self.count:
-            with b.loop(dims.maximum(first, self.tall), stop, self.count) as number:
-                rows = [number * (self.height - 1) + self.tall + row for row in range(self.height - 1)]
-                if not self._exact:
-                    rows = [b.bind(b.index(dims.minimum(row, self.rows - 1)), self.rows) for row in rows]
-                yield number, [b.alias(row, self.rows) for row in rows]
+            alone = b.index(self.rows).equals(1) if self._single else None
+            with b.when(None if alone is None else ~alone):
+                with b.loop(dims.maximum(first, self.tall), stop, self.count) as number:
+                    rows = [number * (self.height - 1) + self.tall + row for row in range(self.height - 1)]
+                    if not self._exact:
+                        rows = [b.bind(b.index(dims.minimum(row, self.rows - 1)), self.rows) for row in rows]
+                    yield number, [b.alias(row, self.rows) for row in rows]
+            if alone is not None:
+                with b.when(alone):
+                    yield 0, [0]
 
 
 def multiply(
     b: Builder,
     dtype: DType,
-    height: int,
-    vectors: int,
+    size: tuple[int, int],
     depth: Shape,
     left: Callable[[int, Sequence[Dim]], Reg],
     right: Callable[[int, Sequence[Dim]], Reg],
     prefetch: Callable[[Sequence[Dim]], None] | None = None,
+    function: str = "fma",
 ) -> list[list[Reg]]:
     """The sums over all `k` in `depth` of the scalar left(row, k) times the vector right(number, k)."""
+    height, vectors = size
     zero = b.constant(0, dtypes.compute_type(dtype), b.lanes)
-    sums = [[b.variable(zero) for _ in range(vectors)] for _ in range(height)]
+    chains = max(min(8 // (height * vectors), UNROLL), 1)  # a small tile has too few sums to hide their latency
+    sums = [[[b.variable(zero) for _ in range(chains)] for _ in range(vectors)] for _ in range(height)]
 
-    def step(k: Sequence[Dim], hint: bool) -> None:
+    def step(k: Sequence[Dim], part: int) -> None:
         columns = [right(n, k) for n in range(vectors)]
-        if prefetch and hint:
+        if prefetch and (part % 2 == 0 or height == 1 or vectors * b.lanes > 32):
             prefetch(k)
         for row, totals in enumerate(sums):
             scalar = left(row, k)
             for column, total in zip(columns, totals):
-                total.set(scalar.fma(column, total.get()))
+                total[part % chains].set(scalar.apply(function, column, total[part % chains].get()))
 
     def walk(outer: Sequence[Dim]) -> None:
         extent = depth[len(outer)]
@@ -103,16 +113,15 @@ def multiply(
             with b.loop(0, extent) as k:
                 walk([*outer, k])
             return
-        every = 1 if vectors * b.lanes > 32 else 2
-        if (whole := extent // _UNROLL) != 0:
+        if (whole := extent // UNROLL) != 0:
             with b.loop(0, whole) as group:
-                for part in range(_UNROLL):
-                    step([*outer, b.alias(group * _UNROLL + part, extent)], part % every == 0)
-        for rest in loops.each(b, extent - whole * _UNROLL):
-            step([*outer, b.alias(whole * _UNROLL + rest, extent)], rest == 0)
+                for part in range(UNROLL):
+                    step([*outer, b.alias(group * UNROLL + part, extent)], part)
+        for rest in loops.each(b, extent - whole * UNROLL):
+            step([*outer, b.alias(whole * UNROLL + rest, extent)], 0 if rest == 0 else 1)
 
     walk([])
-    return [[total.get() for total in totals] for totals in sums]
+    return [[reduce(Reg.__add__, (chain.get() for chain in total)) for total in totals] for totals in sums]
 
 
 def columns_of(b: Builder, start: Dim, vectors: int, extent: Dim) -> Iterator[list[tuple[Dim, Reg | None]]]:

@@ -183,8 +183,7 @@ def schedule(context: Context) -> Iterator[Scheduled]:
             sums = tiles.multiply(
                 b,
                 FLOAT32,
-                len(rows),
-                tile.vectors,
+                (len(rows), tile.vectors),
                 (channels,),
                 lambda row, k: b.load(scratch, spectra + point * in_plane + rows[row] * line + k[0]),
                 lambda n, k: b.load(weights, origin + k[0] * tile.columns + n * b.lanes),

@@ -1,0 +1,82 @@
+"""Matrix products and dense convolutions in the one form that `matmul.schedule` takes."""
+
+from dataclasses import replace
+
+from chervil.ir import build, dims, ops
+from chervil.ir.graph import Value
+from chervil.ir.target import Target
+from chervil.lower import views
+from chervil.lower.cpu import integers, tiles, weights
+from chervil.lower.cpu.matmul import Product
+
+
+def from_matmul(a: Value, b: Value, target: Target) -> Value:
+    # The axes over which `b` does not change are rows.
+    batch = max((axis + 1 for axis, size in enumerate(b.shape[:-2]) if size != 1), default=0)
+    a, b = build.with_rank(a, max(a.rank, b.rank)), build.reshape(b, b.shape[:batch] + b.shape[-2:])
+    if narrowed := integers.operands(a, b, target):
+        left = integers.words(narrowed.left, 1, narrowed.zero)
+        return _of_integers("matmul", left, 1, integers.filled(b, -2, narrowed.per_word), narrowed, target)
+    return _of_numbers("matmul", views.with_even_steps(a), 1, b, target)
+
+
+def from_conv(conv: ops.Conv, x: Value, w: Value, target: Target) -> Value:
+    """For channels last. The windows are a view, so nothing is copied but a padded input."""
+    window, groups, (outputs, _, *taps) = conv.window, conv.groups, w.shape
+    rows = (x.shape[0], *window.positions(conv.space(x.shape), tuple(taps)))
+    pads = ((0, 0), *window.pads, (0, 0))
+
+    def windows(x: Value) -> Value:
+        steps = ((1, *steps, 1) for steps in (window.strides, window.dilations))
+        view = build.apply(views.Windows((*rows, 1), (1, *taps, x.shape[-1]), *steps), x)
+        return build.move_axis(build.reshape(view, (*rows, *taps, groups, x.shape[-1] // groups)), -2, 0)
+
+    def matrices(w: Value) -> Value:
+        by_group = build.reshape(build.move_axis(w, 1, -1), (groups, outputs // groups, dims.product(w.shape[1:])))
+        return build.move_axis(by_group, -1, -2)
+
+    if narrowed := integers.operands(x, w, target):
+        left = windows(integers.words(build.pad(narrowed.left, pads, narrowed.zero), groups, narrowed.zero))
+        right = matrices(integers.filled(w, 1, narrowed.per_word))
+        result = _of_integers("conv", left, len(taps) + 1, right, narrowed, target)
+    else:
+        result = _of_numbers("conv", windows(_padded(x, pads)), len(taps) + 1, matrices(w), target)
+    return build.reshape(build.move_axis(result, 0, -2), (*rows, outputs))
+
+
+def _padded(x: Value, pads: ops.Pads) -> Value:
+    few_channels = dims.at_most(x.shape[-1], 4)
+    if isinstance(x.op, ops.Transpose) and few_channels:  # a picture is read in the layout that it has
+        perm = x.op.perm
+        return build.transpose(build.pad(x.node.inputs[0], [pads[perm.index(i)] for i in range(x.rank)]), perm)
+    if any(pair != (0, 0) for pair in pads):
+        return build.pad(x, pads)
+    return views.with_even_steps(x, contiguous=not few_channels)
+
+
+def _of_numbers(kind: str, a: Value, depth_rank: int, b: Value, target: Target) -> Value:
+    op = Product(kind, depth_rank, b.shape[-1], tiles.choose_tile(target, a.dtype, b.shape[-1]))
+    blocks = weights.quantized(b)
+    if blocks is None or (depth_rank > 1 and blocks.length != b.shape[-2]):
+        return _product(op, a, weights.narrowest(b))
+    codes = blocks.codes
+    if depth_rank == 1:
+        a = build.reshape(a, (*a.shape[:-1], a.shape[-1] // blocks.length, blocks.length))
+        if blocks.length % tiles.UNROLL == 0 and codes.max() < 16:
+            codes = codes[..., ::2, :] | codes[..., 1::2, :] << 4
+    op = replace(op, kind=f"{kind}_dequantizing", depth_rank=max(depth_rank, 2))
+    return _product(op, a, *map(build.constant, (codes, blocks.scales, blocks.offsets)))
+
+
+def _of_integers(kind: str, a: Value, depth_rank: int, b: Value, narrowed: integers.Operands, target: Target) -> Value:
+    op = Product(
+        f"{kind}_int8", depth_rank, b.shape[-1], tiles.choose_tile(target, a.dtype, b.shape[-1]), narrowed.step
+    )
+    sums = _product(op, a, integers.right_words(b, narrowed.per_word))
+    if (excess := integers.correction(narrowed, b)) is None:
+        return sums
+    return build.sub(sums, build.reshape(excess, (*b.shape[:-2], *[1] * (sums.rank - b.rank + 1), b.shape[-1])))
+
+
+def _product(op: Product, a: Value, *matrices: Value) -> Value:
+    return build.apply(op, a, *(views.stored(tiles.packed(x, op.tile.columns)) for x in matrices))

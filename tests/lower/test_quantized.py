@@ -1,0 +1,94 @@
+"""Products of 8-bit integers, and of weights that are stored narrower than they are used."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+from kernel_harness import Compiled, check, noise
+
+from chervil.ir import build, ops
+from chervil.ir.dims import Symbol
+from chervil.ir.graph import Graph
+
+M = Symbol("m")
+every_isa = pytest.mark.parametrize("isa", ["avx512vnni", "avx512", "avxvnni", "avx2", "sse2"])
+
+
+def codes(shape, dtype, seed=0):
+    """Mostly the extremes, whose neighbouring products overflow 16 bits."""
+    info, rng = ml_dtypes.iinfo(dtype), np.random.default_rng(seed)
+    return np.asarray(rng.integers(3 * info.min - info.max, 4 * info.max, shape).clip(info.min, info.max)).astype(dtype)
+
+
+def centred(x, zero=None):
+    x = build.cast(x, np.int32)
+    return x if zero is None else build.sub(x, build.cast(zero, np.int32))
+
+
+@every_isa
+@pytest.mark.parametrize(
+    ("left", "right", "zero"), [(np.uint8, np.int8, 0), (np.int8, np.int8, 0), (np.uint8, np.uint8, 3)]
+)
+def test_integer_matmul(isa, left, right, zero):
+    x, x_zero = build.parameter("x", left, (M, 37)), build.parameter("zero", left, ())
+    w = centred(build.constant(codes((37, 70), right)), build.constant(np.full(70, zero, right)))
+    compiled = Compiled(Graph((x, x_zero), (build.matmul(centred(x, x_zero), w),)), isa)
+    for rows in (0, 1, 7, 31):
+        compiled.check([codes((rows, 37), left, 1), codes((), left, rows)])
+    assert compiled.labels[-1].startswith("matmul_int8")
+
+
+@every_isa
+def test_integer_matmul_of_two_inputs_with_a_zero_point_for_each_row(isa):
+    shapes = [(2, 5, M), (2, 5, 1), (2, M, 19)]
+    a, zero, b = (build.parameter("", np.uint8, shape) for shape in shapes)
+    compiled = Compiled(Graph((a, zero, b), (build.matmul(centred(a, zero), centred(b)),)), isa)
+    for depth in (0, 1, 6, 33):
+        compiled.check([codes([depth if n == M else n for n in shape], np.uint8) for shape in shapes])
+    assert compiled.labels[-1] == "matmul_int8"
+
+
+@every_isa
+@pytest.mark.parametrize(("channels", "outputs", "groups"), [(3, 20, 1), (16, 24, 1), (10, 6, 2), (12, 12, 12)])
+def test_integer_convolution_pads_with_the_zero_point(isa, channels, outputs, groups):
+    x = build.parameter("x", np.int8, (2, channels, 6, M))
+    op = ops.Conv(ops.Window((2, 1), (1, 1), ((1, 1), (2, 0))), groups)
+    w = centred(build.constant(codes((outputs, channels // groups, 3, 3), np.int8)))
+    compiled = Compiled(Graph((x,), (build.apply(op, centred(x, build.constant(-7, np.int8)), w),)), isa)
+    compiled.check([codes((2, channels, 6, 11), np.int8)])
+    assert any(label.startswith("conv_depthwise" if groups == 12 else "conv_int8") for label in compiled.labels)
+
+
+def test_wider_integers_do_not_take_the_8_bit_kernel():
+    w = build.constant(codes((9, 9), np.int16).astype(np.int32))
+    assert "matmul" in check(lambda x: build.matmul(centred(x), w), (4, 9), dtype=np.int8).labels
+
+
+def dequantized(shape, dtype):
+    grain = (*shape[:-1], 1)
+    whole = centred(build.constant(codes(shape, dtype)), build.constant(codes(grain, dtype, 1)))
+    return build.mul(build.cast(whole, np.float32), build.constant(noise(grain)))
+
+
+@pytest.mark.parametrize("isa", ["avx512", "avx2"])
+@pytest.mark.parametrize(
+    ("dtype", "block", "bytes_each"), [(ml_dtypes.uint4, 32, 0.5), (ml_dtypes.int4, 16, 0.5), (np.int8, 96, 1)]
+)
+def test_quantised_weights_stay_quantised(isa, dtype, block, bytes_each):
+    w = build.transpose(build.reshape(dequantized((64, 96 // block, block), dtype), (64, 96)), (1, 0))
+    compiled = check(lambda x: build.matmul(x, w), (M, 96), isa=isa, sizes=[{M: 1}, {M: 23}])
+    assert compiled.labels == ["matmul_dequantizing"]
+    assert compiled.lowered.plan.constants[0].nbytes == 64 * 96 * bytes_each
+
+
+def test_a_convolution_reads_quantised_weights():
+    w = build.reshape(dequantized((10, 45), np.uint8), (10, 5, 3, 3))
+    op = ops.Conv(ops.Window((1, 1), (1, 1), ((0, 0), (0, 0))), 1, True)
+    assert check(lambda x: build.apply(op, x, w), (1, 6, 7, 5)).labels == ["conv_dequantizing"]
+
+
+@pytest.mark.parametrize("exact", [True, False])
+def test_weights_take_16_bits_only_when_that_loses_nothing(exact):
+    w = noise((300, 200)).astype(ml_dtypes.bfloat16).astype(np.float32)
+    w[-1, -1] += 0 if exact else 1e-3
+    compiled = check(lambda x: build.matmul(x, build.constant(w)), (M, 300), sizes=[{M: 1}, {M: 9}])
+    assert compiled.lowered.plan.constants[0].itemsize == (2 if exact else 4)
