@@ -38,6 +38,14 @@ def test_integer_matmul(isa, left, right, zero):
 
 
 @every_isa
+@pytest.mark.parametrize("limit", [64, 65])
+def test_weights_of_reduced_range_do_not_saturate(isa, limit):
+    x = build.parameter("x", np.uint8, (7, 64))
+    w = build.constant(codes((64, 40), np.int8).clip(-limit, limit))
+    Compiled(Graph((x,), (build.matmul(centred(x), centred(w)),)), isa).check([codes((7, 64), np.uint8, 1)])
+
+
+@every_isa
 def test_integer_matmul_of_two_inputs_with_a_zero_point_for_each_row(isa):
     shapes = [(2, 5, M), (2, 5, 1), (2, M, 19)]
     a, zero, b = (build.parameter("", np.uint8, shape) for shape in shapes)

@@ -49,7 +49,8 @@ class Compute:
     - `rotate` moves each lane down by the second operand, a constant. `first` is lane 0.
     - `truncate` is a cast from float to a signed integer that is undefined out of range.
     - `dot_uint8`, `dot_int8` and `dot_int16` take int32 (a, b, sum), and add to the sum the products of the parts of a
-      and b. The name gives the type of a's parts; b's are signed. `widen_bytes` makes two int8 parts two int16.
+      and b. The name gives the type of a's parts; b's are signed. `dot_uint8_small` may assume that b's
+      parts are from -64 to 64. `widen_bytes` makes two int8 parts two int16.
     """
 
     result: Register

@@ -14,5 +14,5 @@ class Target:
     vector_registers: int
     cache_bytes: int  # the largest cache that a core has to itself
     converts_float16: bool = True
-    byte_dot: str = ""  # "uint8" or "int8": the bytes that one instruction multiplies by int8 and sums in fours
+    byte_dot: str = ""  # the kernel function that multiplies bytes fastest, if one beats "dot_int16"
     channels_last: bool = True

@@ -291,6 +291,14 @@ class Builder:
         self.emit(kernel.Load(result.register, access))
         return result
 
+    def load_once(self, memory: Memory) -> Reg:
+        """The only element of a buffer that the kernel does not write, loaded outside all loops."""
+        top = self._blocks[0]
+        if memory not in top.known:
+            result = top.known[memory] = self.fresh(memory.dtype, depth=0)
+            top.statements.append(kernel.Load(result.register, Access(memory, self.index(0).register)))
+        return top.known[memory]
+
     def store(self, memory: Memory, offset: Dim, value: Reg, mask: Reg | None = None) -> None:
         access, lanes = self._access(memory, offset, mask)
         if lanes < value.lanes:  # an axis that turned out to have one element

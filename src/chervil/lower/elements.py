@@ -134,6 +134,8 @@ class Elements:
         if isinstance(node.op, ops.Constant) and node.op.array.size == 1:
             return b.constant(node.op.array.astype(dtype).item(), dtype)
         if value in self._in_memory and value != self.group.root:
+            if all(size == 1 for size in value.shape):
+                return storage.widen(b.load_once(self.memory(value)), value.dtype, self._target)
             self._offsets.append(flatten(index, value.shape))
             return self.load(value, self._offsets[-1], mask)
         result = self._derive(value, index, mask, known)

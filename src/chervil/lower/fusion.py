@@ -89,7 +89,8 @@ def fuse(graph: Graph) -> Fusion:
 
 
 def _must_store(node: Node, wanted: list[_Demand | None]) -> bool:
-    if isinstance(node.op, _FREE):
+    is_scalar = isinstance(node.op, _POINTWISE) and all(size == 1 for size in node.output.shape)  # leaves every loop
+    if is_scalar or isinstance(node.op, _FREE):
         return None in wanted and not isinstance(node.op, VIEWS)
     return isinstance(node.op, Stored) or len(wanted) > 1 or wanted[0] is None or wanted[0].repeated
 

@@ -14,12 +14,12 @@ _AVX2 = ("avx", "avx2", "fma", "f16c", "bmi", "bmi2")
 _AVX512 = (*_AVX2, "avx512f", "avx512vl", "avx512bw", "avx512dq")
 # Best first: the architecture, the features, the bytes of a vector, the vector registers, and `Target.byte_dot`.
 _INSTRUCTION_SETS = {
-    "avx512vnni": ("x86_64", (*_AVX512, "avx512vnni"), 64, 32, "uint8"),
-    "avx512": ("x86_64", _AVX512, 64, 32, ""),
-    "avxvnni": ("x86_64", (*_AVX2, "avxvnni"), 32, 16, "uint8"),
-    "avx2": ("x86_64", _AVX2, 32, 16, ""),
+    "avx512vnni": ("x86_64", (*_AVX512, "avx512vnni"), 64, 32, "dot_uint8"),
+    "avx512": ("x86_64", _AVX512, 64, 32, "dot_uint8_small"),
+    "avxvnni": ("x86_64", (*_AVX2, "avxvnni"), 32, 16, "dot_uint8"),
+    "avx2": ("x86_64", _AVX2, 32, 16, "dot_uint8_small"),
     "sse2": ("x86_64", ("sse2",), 16, 16, ""),
-    "neondot": ("aarch64", ("neon", "dotprod"), 16, 32, "int8"),
+    "neondot": ("aarch64", ("neon", "dotprod"), 16, 32, "dot_int8"),
     "neon": ("aarch64", ("neon",), 16, 32, ""),
 }
 _USUAL_CACHE = 512 * 1024

@@ -25,14 +25,16 @@ _BINARY = {
     "le": ("fcmp ole", "icmp sle", "icmp ule"),
 }
 _INTRINSICS = {"floor": "floor", "ceil": "ceil", "round": "roundeven", "sqrt": "sqrt", "fma": "fmuladd", "abs": "fabs"}
-# By the type of the left parts and the lanes: the features of which one is needed, and the intrinsic.
-_DOTS = {
-    ("int16", 4): (("sse2", "avx2"), "x86.sse2.pmadd.wd"),
-    ("int16", 8): (("avx2",), "x86.avx2.pmadd.wd"),
-    ("int16", 16): (("avx512bw",), "x86.avx512.pmaddw.d.512"),
-    ("uint8", 8): (("avxvnni", "avx512vnni"), "x86.avx512.vpdpbusd.256"),
-    ("uint8", 16): (("avx512vnni",), "x86.avx512.vpdpbusd.512"),
-    ("int8", 4): (("dotprod",), "aarch64.neon.sdot.v4i32.v16i8"),
+# By function and lanes: the feature that is needed, and the intrinsics.
+_DOTS: dict[tuple[str, int], tuple[str, ...]] = {
+    ("dot_int16", 4): ("sse2", "x86.sse2.pmadd.wd"),
+    ("dot_int16", 8): ("avx2", "x86.avx2.pmadd.wd"),
+    ("dot_int16", 16): ("avx512bw", "x86.avx512.pmaddw.d.512"),
+    ("dot_uint8_small", 8): ("avx2", "x86.avx2.pmadd.wd", "x86.avx2.pmadd.ub.sw"),
+    ("dot_uint8_small", 16): ("avx512bw", "x86.avx512.pmaddw.d.512", "x86.avx512.pmaddubs.w.512"),
+    ("dot_uint8", 8): ("avxvnni", "x86.avx512.vpdpbusd.256"),
+    ("dot_uint8", 16): ("avx512vnni", "x86.avx512.vpdpbusd.512"),
+    ("dot_int8", 4): ("dotprod", "aarch64.neon.sdot.v4i32.v16i8"),
 }
 
 
@@ -248,8 +250,8 @@ class _Function:
                 return self._cast(_name(first), first.dtype, result.dtype, lanes)
             case "truncate":
                 return f"fptosi {_typed(first)} to {kind}"
-            case "dot_uint8" | "dot_int8" | "dot_int16":
-                return self._dot(dtypes.from_name(function.removeprefix("dot_")), operands)
+            case "dot_uint8" | "dot_int8" | "dot_int16" | "dot_uint8_small":
+                return self._dot(function, operands)
             case "widen_bytes":
                 parts = self._value(f"bitcast {_typed(first)} to <{2 * lanes} x i8>")
                 wide = self._value(f"sext <{2 * lanes} x i8> {parts} to <{2 * lanes} x i16>")
@@ -271,15 +273,21 @@ class _Function:
             return self._intrinsic(kind, _INTRINSICS[function], [kind], *((kind, _name(x)) for x in operands))
         return self._library(function, operands)
 
-    def _dot(self, part: DType, operands: Sequence[Register]) -> str:
+    def _dot(self, function: str, operands: Sequence[Register]) -> str:
+        part = dtypes.from_name(function.split("_")[1])
         lanes, count, total = operands[0].lanes, 4 // part.itemsize, _name(operands[2])
         kind, split = _type(INT32, lanes), _type(part, lanes * count)
         a, b = ((split, self._value(f"bitcast {_typed(x)} to {split}")) for x in operands[:2])
-        features, name = _DOTS.get((part.name, lanes), ((), ""))
-        if any(feature in self._features for feature in features):
-            if count == 2:
-                return f"add {kind} {total}, {self._value(self._call(kind, f'llvm.{name}', a, b))}"
-            return self._call(kind, f"llvm.{name}", (kind, total), a, b)
+        feature, *names = _DOTS.get((function, lanes), ("none",))
+        if feature in self._features and function in ("dot_uint8", "dot_int8"):
+            return self._call(kind, f"llvm.{names[0]}", (kind, total), a, b)
+        if feature in self._features:
+            if function == "dot_uint8_small":
+                pairs = f"<{2 * lanes} x i16>"
+                a, b = (pairs, self._value(self._call(pairs, f"llvm.{names[1]}", a, b))), (pairs, "splat (i16 1)")
+            total = self._value(f"add {kind} {total}, {self._value(self._call(kind, f'llvm.{names[0]}', a, b))}")
+            # Empty assembly hides the sum from LLVM, which would regroup the unrolled additions and spill them.
+            return f'call {kind} asm "", "=v,0"({kind} {total})'
         wide = _type(INT32, lanes * count)
         left = self._value(f"{'zext' if part.kind == 'u' else 'sext'} {' '.join(a)} to {wide}")
         products = self._value(f"mul {wide} {left}, {self._value(f'sext {split} {b[1]} to {wide}')}")

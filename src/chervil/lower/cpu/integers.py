@@ -49,13 +49,15 @@ def operands(a: Value, b: Value, target: Target) -> Operands | None:
     source, chain = weights.under_views(a)
     whole, zero = weights.operands_of(source, "sub") or (source, build.constant(0, INT32))
     codes, constant = _byte(whole), weights.constant_of(b) if target.byte_dot else None
-    plain = zero.type.size == 1 and whole.shape == source.shape and _are_bytes(constant)
+    plain = (
+        zero.type.size == 1 and whole.shape == source.shape and _are_bytes(constant, target.byte_dot.endswith("small"))
+    )
     if plain and codes is not None and (narrow := _byte(zero, [codes.dtype])) and narrow.dtype == codes.dtype:
-        wanted, zero = np.dtype(target.byte_dot), build.reshape(zero, ())
+        wanted, zero = np.dtype(target.byte_dot.split("_")[1]), build.reshape(zero, ())
         if codes.dtype != wanted:
             shift = 128 if wanted == np.uint8 else -128
             codes, zero = build.cast(build.add(whole, shift), wanted), build.add(zero, shift)
-        return Operands(weights.through(chain, codes), build.cast(zero, wanted), f"dot_{wanted.name}")
+        return Operands(weights.through(chain, codes), build.cast(zero, wanted), target.byte_dot)
     return Operands(build.cast(a, np.int16), build.constant(0, np.int16), "dot_int16")
 
 
@@ -104,5 +106,7 @@ def _byte(value: Value, choices: Sequence[DType] = _BYTES) -> Value | None:
     return weights.through(chain, build.cast(narrow, wide)) if dtypes.is_integer(wide) else None
 
 
-def _are_bytes(array: Array | None) -> bool:
-    return array is not None and array.min(initial=0) >= -128 and array.max(initial=0) <= 127
+def _are_bytes(array: Array | None, small: bool = False) -> bool:
+    """Two `small` weights times two bytes sum to less than 2^15, which quantisers offer as a reduced range."""
+    low, high = (-64, 64) if small else (-128, 127)
+    return array is not None and array.min(initial=0) >= low and array.max(initial=0) <= high
