@@ -20,6 +20,8 @@ class Settings:
     peers: list[str]
     seconds: float
     requests: int
+    past: int
+    nodes: list[int]
     scratch: Path
 
     def cases(self, name):
@@ -32,12 +34,19 @@ class Settings:
             cases.make(self.scratch, name)
         return cases.read(self.scratch, name)
 
-    def each(self, *usual, only=False, first_case=False):
-        """Cases and thread counts, for the models that were named, or else those in the folder, or the usual ones."""
+    def names(self, *usual):
+        """The models that were named, or else those in the folder, or else the usual ones."""
         present = sorted(path.parent.name for path in self.folder.glob("*/model.onnx")) if self.folder else []
-        for name in usual if only else self.models or present or usual:
+        return self.models or present or usual
+
+    def each(self, *usual, only=False, first_case=False):
+        for name in usual if only else self.names(*usual):
             for case in self.cases(name)[: 1 if first_case else None]:
                 yield from ((case, threads) for threads in self.threads)
+
+
+def numbers(text):
+    return list(map(int, text.split(",")))
 
 
 def main(arguments=None):
@@ -51,10 +60,12 @@ def main(arguments=None):
     parser.add_argument("measure", choices=[*measures, "all"])
     parser.add_argument("models", nargs="*", help=f"of {', '.join(cases.RECIPES)}, or in the folder")
     parser.add_argument("--folder", type=Path, help="your own models: NAME/model.onnx beside NAME/CASE.npz")
-    parser.add_argument("--threads", type=lambda text: list(map(int, text.split(","))), default=[1, 2], help="as 1,2")
+    parser.add_argument("--threads", type=numbers, default=[1, 2], help="as 1,2")
     parser.add_argument("--against", dest="peers", type=lambda text: text.split(","), default=list(peers.PEERS))
     parser.add_argument("--seconds", type=float, default=2, help="of timing, for each runtime and case")
     parser.add_argument("--requests", type=int, default=200, help="for ragged")
+    parser.add_argument("--past", type=int, default=2048, help="tokens, for decoding")
+    parser.add_argument("--nodes", type=numbers, default=[10, 1000, 10000], help="for scaling")
     options = vars(parser.parse_intermixed_args(arguments))
     chosen = options.pop("measure")
     if options["folder"] and not any(options["folder"].glob("*/model.onnx")):

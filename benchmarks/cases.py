@@ -2,10 +2,12 @@
 
 import shutil
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import onnx
+from huggingface_hub import hf_hub_download
 
 from benchmarks import networks
 
@@ -40,10 +42,31 @@ def next_token(past):
     return {"input_ids": np.array([[7]], np.int64), **cache}
 
 
-def download_minilm():
-    from huggingface_hub import hf_hub_download
+def generation(example, pasts, length, steps):
+    """Feeds for single tokens, of which the first has a random past. The other inputs are those that `example` has."""
+    random, feeds = np.random.default_rng(0), []
+    for position in range(length, length + steps):
+        feed = {
+            "input_ids": random.integers(0, 1000, (1, 1)),
+            "attention_mask": np.ones((1, position + 1), np.int64),
+            "position_ids": np.array([[position]]),
+        }
+        feeds.append({name: array for name, array in feed.items() if name in example})
+    for name in pasts:
+        _, heads, _, depth = example[name].shape
+        feeds[0][name] = random.standard_normal((1, heads, length, depth), np.float32)
+    return feeds
 
-    return Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
+
+def phonemes(count):
+    """For a Piper voice. The first and last scales are those of its noise, so the speech is the same each time."""
+    spoken = np.random.default_rng(count).integers(3, 100, (1, count))
+    return {"input": spoken, "input_lengths": np.array([count]), "scales": np.array([0, 1, 0], np.float32)}
+
+
+download_minilm = partial(hf_hub_download, "Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+download_minilm_int8 = partial(hf_hub_download, "Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx")
+download_piper = partial(hf_hub_download, "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx")
 
 
 def _image_cases(*batches):
@@ -60,16 +83,25 @@ RECIPES = {
     "mobilenetv2": (networks.mobilenetv2, _image_cases(1, 8)),
     "vit": (networks.vit, _image_cases(1)),
     "minilm": (download_minilm, _sentence_cases),
+    "minilm_int8": (download_minilm_int8, _sentence_cases),
+    "piper": (download_piper, lambda: {"p64": phonemes(64)}),
     "decoder": (networks.decoder, lambda: {"past128": next_token(128)}),
     "matmul": (networks.matmul, lambda: {"2048": {"x": np.random.default_rng(1).random((2048, 2048), np.float32)}}),
 }
+
+# These models amplify rounding errors, so the peers differ more from each other too.
+_TOLERANCES = {"minilm_int8": 5e-2, "piper": 2e-3}
+
+
+def tolerance(name):
+    return _TOLERANCES.get(name, 1e-4)
 
 
 def make(folder, name):
     get_model, get_feeds = RECIPES[name]
     (folder / name).mkdir()
     model = get_model()
-    (shutil.copyfile if isinstance(model, Path) else onnx.save)(model, folder / name / "model.onnx")
+    (shutil.copyfile if isinstance(model, str) else onnx.save)(model, folder / name / "model.onnx")
     for case, feed in get_feeds().items():
         np.savez(folder / name / f"{case}.npz", **feed)
 

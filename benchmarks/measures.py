@@ -3,20 +3,28 @@
 import statistics
 import sys
 import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from functools import partial
+from itertools import product
 
 import numpy as np
+import onnx
 
 import chervil
-from benchmarks import cases
+from benchmarks import cases, networks
 from chervil.cli.agreement import largest_error
 from chervil.cli.peers import Runner, RuntimeFailed, take_turns
+from chervil.cli.worker import RUNTIMES, open_onnxruntime, time_runs, wait_until_idle
 from chervil.devices import open_device
+
+_PAST = "past_key_values"
 
 
 def speed(settings):
     """Median time of a run beside the peers. Speed-up is the fastest peer's time over Chervil's."""
-    for case, threads in settings.each("resnet50", "mobilenetv2", "vit", "minilm"):
+    for case, threads in settings.each("resnet50", "mobilenetv2", "vit", "minilm", "minilm_int8", "piper"):
         runtimes = {name: (name, {}) for name in ("chervil", *settings.peers)}
         times, error = _race(runtimes, case.model, [case.feed], threads, settings.seconds)
         fastest = min((times[name] for name in settings.peers if name in times), default=None)
@@ -97,7 +105,79 @@ def memory(settings):
         yield _row(case, threads) | {f"{title}, MB": f"{size / 1e6:.0f}" for title, size in zip(titles, sizes)}
 
 
-MEASURES = (speed, matmul, generic, singleton, ragged, startup, memory)
+def decoding(settings):
+    """One token after a long past: with engine.state, and with the cache fed back, in Chervil and in ONNX Runtime."""
+    for case, threads in settings.each("decoder", first_case=True):
+        pasts = {name.replace(_PAST, "present"): name for name in case.feed if name.startswith(_PAST)}
+        if not pasts:
+            continue
+        engine, peer = chervil.compile(case.model, threads=threads), open_onnxruntime(str(case.model), threads)
+        ways = {
+            "State": lambda engine=engine, pasts=pasts: partial(engine.run, state=engine.state(pasts)),
+            "Fed back": partial(_feeding_back, engine.run, pasts),
+            "onnxruntime": partial(_feeding_back, peer, pasts),
+        }
+        feeds = cases.generation(case.feed, list(pasts.values()), settings.past, steps=16)
+        times, last = {title: [] for title in ways}, {}
+        while min(map(sum, times.values())) < settings.seconds:
+            for title, begin in ways.items():
+                wait_until_idle()
+                step = begin()
+                step(feeds[0])
+                for feed in feeds[1:]:
+                    start = time.perf_counter()
+                    last[title] = step(feed)
+                    times[title].append(time.perf_counter() - start)
+        medians = {title: statistics.median(own) for title, own in times.items()}
+        row = {"Model": case.model.parent.name, "Threads": threads, "Past": settings.past}
+        row |= {f"{title}, ms": _ms(seconds) for title, seconds in medians.items()}
+        error = _difference(largest_error(last["State"], last["onnxruntime"]), case.model)
+        yield row | {"Speed-up": _ratio(medians["onnxruntime"], medians["State"]), "Difference": error}
+
+
+def callers(settings):
+    """Runs a second when one Python thread, or two at once, call a model that was opened with one thread."""
+    for name in settings.names("mobilenetv2", "minilm"):
+        case = settings.cases(name)[0]
+        row = {"Model, case": case}
+        for runtime in ("chervil", "onnxruntime"):
+            run = partial(RUNTIMES[runtime](str(case.model), threads=1), case.feed)
+            rounds = [[_throughput(run, count, settings.seconds / 5) for count in (1, 2)] for _ in range(5)]
+            one, two = map(statistics.median, zip(*rounds))
+            row |= {f"{runtime}, one": f"{one:.1f}", f"{runtime}, two": f"{two:.1f} ({two / one:.2f}x)"}
+        yield row
+
+
+def scaling(settings):
+    """From process start to first answer with an empty cache, and the most memory, as a graph grows."""
+    feed = {"x": np.ones((2, 32), np.float32)}
+    for network, nodes in product((networks.layers, networks.tangle), settings.nodes):
+        with tempfile.TemporaryDirectory() as folder:
+            onnx.save(network(nodes), f"{folder}/model.onnx")
+            with Runner("chervil", f"{folder}/model.onnx", [feed], threads=1, cache_dir=f"{folder}/cache") as runner:
+                cost = {"Time, s": f"{runner.start_seconds:.2f}", "Memory, MB": f"{runner.memory()[1] / 1e6:.0f}"}
+        yield {"Graph": network.__name__, "Nodes": nodes} | cost
+
+
+MEASURES = (speed, matmul, generic, singleton, ragged, decoding, callers, startup, memory, scaling)
+
+
+def _feeding_back(run, pasts):
+    held = {}
+
+    def step(feed):
+        outputs = run(held | feed)
+        held.update({past: outputs.pop(present) for present, past in pasts.items()})
+        return outputs
+
+    return step
+
+
+def _throughput(run, count, seconds):
+    with ThreadPoolExecutor(count) as pool:
+        start = time.perf_counter()
+        turns = [pool.submit(time_runs, run, seconds) for _ in range(count)]
+        return sum(len(turn.result()) for turn in turns) / (time.perf_counter() - start)
 
 
 def _starts(case, threads, cache, rounds):
@@ -105,7 +185,7 @@ def _starts(case, threads, cache, rounds):
     ours = ("chervil", {"cache_dir": cache})
     for runtime, options in [ours] + [ours, ("onnxruntime", {})] * rounds:
         with Runner(runtime, case.model, [case.feed], threads=threads, **options) as runner:
-            yield runner.start_seconds, runner.resident_bytes()
+            yield runner.start_seconds, runner.memory()[0]
 
 
 def _against_generic(case, threads, settings, title, **options):
@@ -128,9 +208,14 @@ def _race(runtimes, model, feeds, threads, seconds):
         pair = [runners.get(title) for title in runtimes][:2]
         error = "-"
         if len(pair) == 2 and all(pair):
-            error = f"{max(largest_error(*(x.outputs(index) for x in pair)) for index in range(len(feeds))):.0e}"
+            errors = (largest_error(*(x.outputs(index) for x in pair)) for index in range(len(feeds)))
+            error = _difference(max(errors), model)
         latencies = take_turns(list(runners.values()), seconds) if runners else []
     return {title: latency.median for title, latency in zip(runners, latencies)}, error
+
+
+def _difference(error, model):
+    return f"{error:.0e}" + ("" if error <= cases.tolerance(model.parent.name) else " DISAGREES")
 
 
 def _row(case, threads):

@@ -176,3 +176,24 @@ def matmul(size=2048):
     net = Builder()
     net.output("y", net.linear(net.input("x", (size, size)), size, size, bias=False), (size, size))
     return net.model()
+
+
+def layers(nodes, width=32):
+    """A deep, narrow residual network."""
+    net = Builder()
+    x = net.input("x", ("batch", width))
+    for _ in range(nodes // 4):
+        x = net.Add(x, net.Tanh(net.linear(x, width, width)))
+    net.output("y", x, ("batch", width))
+    return net.model()
+
+
+def tangle(nodes, width=32):
+    """Elementwise operators wired at random, so that few of their kernels are alike."""
+    net = Builder()
+    values = [net.input("x", ("batch", width))]
+    for _ in range(nodes // 2):
+        join, squash = net.random.choice(["Add", "Sub", "Mul", "Max"]), net.random.choice(["Tanh", "Sigmoid"])
+        values.append(getattr(net, squash)(getattr(net, join)(values[-1], net.random.choice(values[-8:]))))
+    net.output("y", values[-1], ("batch", width))
+    return net.model()

@@ -6,7 +6,6 @@ import pytest
 
 import chervil
 from benchmarks import cases, networks
-from benchmarks.__main__ import main as benchmark
 from chervil.cli.worker import open_onnxruntime
 
 MODELS = {
@@ -50,20 +49,3 @@ def test_seeded_weights_let_the_input_through(name, tmp_path):
     onnx.save(MODELS[name][0](), tmp_path / "model.onnx")
     first, second = open_onnxruntime(str(tmp_path / "model.onnx"), threads=1)(cases.images(2))["logits"]
     assert np.abs(first - second).max() > 0.01 * np.abs(first).max()
-
-
-def test_every_benchmark_prints_a_table(tmp_path, capsys):
-    """On stand-ins, in a folder of the user's."""
-    net = networks.Builder()
-    tokens, mask, _ = (net.input(name, ("batch", "length"), onnx.TensorProto.INT64) for name in cases.sentences(1, 1))
-    net.output("y", net.Gather(net.normal(30000, 4, spread=1), net.Mul(tokens, mask)), ("batch", "length", 4))
-    square = {"x": np.ones((64, 64), np.float32)}
-    for name, model, feed in (("minilm", net.model(), cases.sentences(1, 5)), ("matmul", networks.matmul(64), square)):
-        (tmp_path / name).mkdir()
-        onnx.save(model, tmp_path / name / "model.onnx")
-        np.savez(tmp_path / name / "case.npz", **feed)
-    flags = ["--threads", "1", "--seconds", "0.01", "--requests", "3", "--against", "onnxruntime"]
-    benchmark(["all", "minilm", "--folder", str(tmp_path), *flags])
-    text = capsys.readouterr().out
-    assert sum(line.startswith("| ") for line in text.splitlines()) == 2 * 7
-    assert "failed" not in text

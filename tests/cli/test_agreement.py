@@ -24,6 +24,9 @@ from chervil.cli.agreement import compare
         ([1], [1.0], inf, False),
         ([[1.0]], [1.0], inf, False),
         ([], [], 0, True),
+        (["a", "b"], np.array(["a", "b"], object), 0, True),
+        (["a", "b"], ["a", "c"], inf, False),
+        (np.array([-8], ml_dtypes.int4), np.array([4], ml_dtypes.int4), 3, False),
         (3.0, 2.0, 0.5, False),
         (np.array([129], ml_dtypes.bfloat16), np.array([128], ml_dtypes.bfloat16), 1 / 128, True),
     ],
@@ -35,3 +38,10 @@ def test_errors(got, expected, error, agrees):
 
 def test_a_missing_output_disagrees_at_any_tolerance():
     assert not compare({}, {"y": np.zeros(1)}, inf)[0].agrees
+
+
+def test_sequences_and_optionals():
+    one, two = np.ones(1), np.full(1, 2.0)
+    values = [one, two, [one], [one, one], [one, two], None]
+    for i, got in enumerate(values):
+        assert [compare({"y": got}, {"y": x})[0].agrees for x in values] == [i == j for j in range(len(values))]

@@ -3,11 +3,15 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
+from chervil.cli.results import flattened
 from chervil.ir import dtypes
-from chervil.ir.dtypes import Array, DType
+from chervil.ir.dtypes import Array
+from chervil.ir.scalars import widened
+from chervil.runtime.inputs import listed
 
 
 @dataclass(frozen=True)
@@ -24,33 +28,40 @@ class Difference:
         return self.error <= self.tolerance and self.error != math.inf
 
 
-def compare(
-    got: Mapping[str, Array], expected: Mapping[str, Array], tolerance: float | None = None
-) -> list[Difference]:
+def compare(got: Mapping[str, Any], expected: Mapping[str, Any], tolerance: float | None = None) -> list[Difference]:
+    """One for each expected output. That of a sequence is its worst element's."""
     differences = []
-    for name, wanted in expected.items():
-        error, detail = _measure(got[name], wanted) if name in got else (math.inf, "it is missing")
-        differences.append(Difference(name, error, _usual(wanted.dtype) if tolerance is None else tolerance, detail))
+    for name, value in expected.items():
+        ours, theirs = dict(flattened({name: got[name]} if name in got else {})), dict(flattened({name: value}))
+        if ours.keys() != theirs.keys():
+            found = [Difference(name, math.inf, 0, f"got {listed(ours, 3) or 'nothing'}, expected {listed(theirs, 3)}")]
+        else:
+            found = [_difference(name, ours[key], theirs[key], tolerance) for key in theirs]
+        differences.append(max(found, key=lambda x: (not x.agrees, x.error)))
     return differences
 
 
-def largest_error(got: Mapping[str, Array], expected: Mapping[str, Array]) -> float:
+def largest_error(got: Mapping[str, Any], expected: Mapping[str, Any]) -> float:
     return max((difference.error for difference in compare(got, expected)), default=0.0)
 
 
-def _usual(dtype: DType) -> float:
-    return 0.0 if not dtypes.is_float(dtype) else 1e-4 if dtype.itemsize >= 4 else 1e-2
+def _difference(name: str, got: Array | None, expected: Array | None, tolerance: float | None) -> Difference:
+    if tolerance is None and expected is not None and dtypes.is_float(expected.dtype):
+        tolerance = 1e-4 if expected.dtype.itemsize >= 4 else 1e-2
+    types = ["nothing" if x is None else f"{x.dtype.name}{list(x.shape)}" for x in (got, expected)]
+    if types[0] != types[1]:
+        return Difference(name, math.inf, tolerance or 0, f"got {types[0]}, expected {types[1]}")
+    error, detail = (0.0, "identical") if got is None or expected is None else _measure(got, expected)
+    return Difference(name, error, tolerance or 0, detail)
 
 
 def _measure(got: Array, expected: Array) -> tuple[float, str]:
-    if (got.dtype, got.shape) != (expected.dtype, expected.shape):
-        return math.inf, f"got {got.dtype.name}{list(got.shape)}, expected {expected.dtype.name}{list(expected.shape)}"
-    a, b = got.ravel(), expected.ravel()
-    wide = b.astype(np.float64)
+    a, b = widened(got.ravel()), widened(expected.ravel())
     with np.errstate(all="ignore"):
-        if dtypes.is_float(b.dtype):
-            same = (a == b) | (np.isnan(a) & np.isnan(b))
-            gaps = np.where(same, 0, np.abs(a.astype(np.float64) - wide))
+        if b.dtype == dtypes.OBJECT:
+            gaps = np.where(a == b, 0, math.inf)
+        elif dtypes.is_float(b.dtype):
+            gaps = np.where((a == b) | (np.isnan(a) & np.isnan(b)), 0, np.abs(a.astype(np.float64) - b))
             gaps[np.isnan(gaps)] = math.inf
         else:  # float64 would hide a small gap between large integers
             gaps = np.maximum(a, b).astype(np.uint64) - np.minimum(a, b).astype(np.uint64)
@@ -58,5 +69,5 @@ def _measure(got: Array, expected: Array) -> tuple[float, str]:
         return 0.0, "identical"
     worst = int(gaps.argmax())
     place = [int(index) for index in np.unravel_index(worst, got.shape)]
-    scale = float(np.abs(wide[np.isfinite(wide)]).max(initial=0)) or 1.0
-    return float(gaps[worst]) / scale, f"at {place}: got {a[worst]!s}, expected {b[worst]!s}"
+    scale = 1 if b.dtype == dtypes.OBJECT else np.abs(b[np.isfinite(b)].astype(np.float64)).max(initial=0)
+    return float(gaps[worst] / (scale or 1)), f"at {place}: got {a[worst]!s}, expected {b[worst]!s}"

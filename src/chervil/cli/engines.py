@@ -5,6 +5,7 @@ from pathlib import Path
 
 from chervil import Engine
 from chervil.cli.feeds import Feed, FeedOptions, make_feed
+from chervil.cli.results import type_name
 from chervil.cli.shapes import with_shapes
 from chervil.cli.terminal import Report
 from chervil.errors import InputError
@@ -17,7 +18,7 @@ from chervil.runtime.options import Shapes
 
 
 def describe(infos: Iterable[TensorInfo]) -> list[Report]:
-    return [{"name": info.name, "dtype": info.dtype.name, "shape": info.shape} for info in infos]
+    return [{"name": info.name, "dtype": type_name(info.dtype), "shape": info.shape} for info in infos]
 
 
 def fixed_shapes(model: str, flags: Sequence[str]) -> Shapes | None:

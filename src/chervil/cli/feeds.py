@@ -14,11 +14,15 @@ import numpy as np
 
 from chervil.cli import shapes
 from chervil.cli.pictures import PictureOptions, open_picture, picture_array
+from chervil.cli.results import type_name
 from chervil.errors import InputError
 from chervil.formats.model import TensorInfo
 from chervil.ir import dtypes
 from chervil.ir.dtypes import Array
+from chervil.ir.scalars import widened
 from chervil.runtime.inputs import listed
+
+_WORDS = ("a", "cat", "sat", "on", "the", "mat")
 
 
 @dataclass(frozen=True)
@@ -36,7 +40,7 @@ class Feed:
 
     def describe(self) -> list[dict[str, Any]]:
         return [
-            {"name": name, "dtype": x.dtype.name, "shape": x.shape}
+            {"name": name, "dtype": type_name(x.dtype), "shape": x.shape}
             | {"source": self.sources[name], "filled": name in self.filled}
             for name, x in self.arrays.items()
         ]
@@ -107,7 +111,7 @@ def _read(
 
 def _load(text: str) -> Any:
     """An array, a dict of arrays or a picture. The content decides, not the file's name."""
-    if not os.path.exists(text) and re.fullmatch(r"([-+.,\[\]\deE\s]|true|false)+", text):
+    if not os.path.exists(text) and re.fullmatch(r'[-+.\deE]+|true|false|\s*["\[].*["\]]\s*', text, re.DOTALL):
         try:
             return np.array(json.loads(text))
         except (ValueError, RecursionError):
@@ -136,12 +140,17 @@ def _converted(array: Array, info: TensorInfo, source: str) -> tuple[Array, str]
     """Floats may be rounded to the input's type; any other change of a value is refused."""
     if array.dtype.str[1:] == "V2" and not array.dtype.names and info.dtype.name == "bfloat16":
         return array.view(info.dtype), source  # as NumPy saves bfloat16
-    refusal = f"{source}: input {info.name!r} takes {info.dtype.name}, which cannot hold these {array.dtype} values"
-    if array.dtype.kind not in "biuf":
+    if info.dtype == dtypes.OBJECT and array.dtype.kind == "U":
+        return array.astype(object), source
+    refusal = (
+        f"{source}: input {info.name!r} takes {type_name(info.dtype)}, which cannot hold these {array.dtype} values"
+    )
+    if array.dtype.kind not in "biuf" or info.dtype == dtypes.OBJECT:
         raise InputError(refusal)
     with np.errstate(all="ignore"):
         result = array.astype(info.dtype)
-        kept = np.isfinite(result) == np.isfinite(array) if dtypes.is_float(info.dtype) else result == array
+        wide = widened(result)
+        kept = np.isfinite(wide) == np.isfinite(array) if dtypes.is_float(info.dtype) else wide == array
     if not kept.all():
         raise InputError(refusal)
     return result, source if array.dtype.name == info.dtype.name else f"{source} (from {array.dtype.name})"
@@ -149,14 +158,18 @@ def _converted(array: Array, info: TensorInfo, source: str) -> tuple[Array, str]
 
 def _fill(info: TensorInfo, shape: tuple[int, ...]) -> tuple[Array, str]:
     random = np.random.default_rng(zlib.crc32(info.name.encode(errors="replace")))
-    is_float = dtypes.is_float(info.dtype)
+    if info.dtype == dtypes.OBJECT:
+        return np.array(_WORDS, object)[random.integers(len(_WORDS), size=shape), ...], "seeded words"
+    is_float = dtypes.is_float(dtypes.compute_type(info.dtype))
     if "mask" in info.name.lower() or (not is_float and len(shape) < 2 and sum(shape) <= 1):
         return np.ones(shape, info.dtype), "ones"
     if is_float:
         return random.random(shape, np.float32).astype(info.dtype), "seeded values from 0 to 1"
     # Bytes are pixels or quantised numbers. Wider integers may index a table, and tables have two rows or more.
     high = int(np.iinfo(info.dtype).max) if info.dtype.name in ("uint8", "int8") else 1
-    return random.integers(0, high, shape, info.dtype, endpoint=True), f"seeded values from 0 to {high}"
+    return random.integers(0, high, shape, np.uint8, endpoint=True).astype(
+        info.dtype
+    ), f"seeded values from 0 to {high}"
 
 
 def _names(names: Iterable[str]) -> str:

@@ -11,7 +11,7 @@ from chervil.cli.worker import open_engine
 from chervil.errors import InputError, UnsupportedError
 from chervil.ir import ops
 from chervil.ir.graph import Graph
-from chervil.ir.plan import Launch
+from chervil.ir.plan import CallHost, Launch, walk
 from chervil.runtime.inputs import listed
 
 
@@ -50,6 +50,9 @@ def report(model: str, options: FeedOptions, view: str | None, only: str | None,
             {"name": x.name, "launches": [{"operators": y.label, "nodes": y.origin} for y in launches.get(x.name, [])]}
             for x in kernels
         ],
+        "host_steps": [
+            {"function": x.function, "nodes": x.origin} for x in walk(plan.steps) if isinstance(x, CallHost)
+        ],
         "weight_bytes": sum(array.nbytes for array in plan.constants),
         "text": text,
     }
@@ -77,6 +80,9 @@ def show(report: Report) -> None:
     terminal.table(["Kernel", ">Launches", "Operators", "Source nodes"], rows)
     if len(kernels) == 1 and len(nodes[0]) > 1:
         terminal.table(["Source node"], [[node] for node in nodes[0]])
+    if report["host_steps"]:
+        steps = [(x["function"], listed(x["nodes"], 1)) for x in report["host_steps"]]
+        terminal.table(["Host step (NumPy)", "Source nodes"], steps)
     launches, megabytes = sum(row[1] for row in rows), report["weight_bytes"] / 1e6
     terminal.say(f"Kernels: {len(rows)}. Launches: {launches}. Weights: {megabytes:.1f} MB.")
 

@@ -58,9 +58,10 @@ class Runner:
     def rest(self) -> None:
         self._ask("rest")
 
-    def resident_bytes(self) -> int | None:
-        resident: int | None = self._ask("resident_bytes")
-        return resident
+    def memory(self) -> tuple[int, int]:
+        """Resident bytes, now and at their most."""
+        now, most = self._ask("memory")
+        return now, most
 
     def close(self) -> None:
         self._process.kill()

@@ -2,7 +2,7 @@
 
 import os
 import zipfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from io import BytesIO
 from pathlib import Path
 
@@ -11,12 +11,14 @@ import numpy as np
 from chervil.cli import terminal
 from chervil.cli.engines import first_run
 from chervil.cli.feeds import FeedOptions
+from chervil.cli.results import flattened, type_name
 from chervil.cli.terminal import Report
 from chervil.cli.worker import open_engine
 from chervil.errors import InputError
 from chervil.formats.files import write_atomically
 from chervil.ir import dtypes
 from chervil.ir.dtypes import Array
+from chervil.ir.scalars import widened
 
 _FIRST, _TOP = 8, 5
 _MOST_IN_FULL = 8
@@ -33,9 +35,10 @@ def report(
     if output and output.suffix.lower() not in (".npz", ".npy"):
         raise InputError(f"--output {output}: the name must end in .npz or .npy")
     feed, outputs = first_run(open_engine(model, outputs=tensors, device=device, threads=threads), options)
+    arrays = list(flattened(outputs))
     if output:
-        _write(output, outputs)
-    summaries = [_summary(name, array) for name, array in outputs.items()]
+        _write(output, [(name, array) for name, array in arrays if array is not None])
+    summaries = [_summary(name, array) for name, array in arrays]
     return {"inputs": feed.describe(), "outputs": summaries, "file": output and str(output)}
 
 
@@ -57,8 +60,11 @@ def show(report: Report) -> None:
         terminal.say(f"Wrote {report['file']}")
 
 
-def _summary(name: str, array: Array) -> Report:
-    flat = array.ravel().astype(dtypes.compute_type(array.dtype), copy=False)
+def _summary(name: str, array: Array | None) -> Report:
+    if array is None:
+        return _summary(name, np.zeros(0)) | {"dtype": None, "shape": None}
+    first = widened(array.ravel()[:_FIRST])
+    flat = np.zeros(0) if array.dtype == dtypes.OBJECT else widened(array.ravel())
     finite, nan = flat[np.isfinite(flat)], int(np.isnan(flat).sum())
     # A float vector is often a classifier's scores.
     is_scores = dtypes.is_float(flat.dtype) and flat.size > _FIRST and flat.size in array.shape
@@ -67,25 +73,26 @@ def _summary(name: str, array: Array) -> Report:
         mean = float(finite.mean(dtype=np.float64)) if finite.size else None
     return {
         "name": name,
-        "dtype": array.dtype.name,
+        "dtype": type_name(array.dtype),
         "shape": array.shape,
         "min": finite.min().item() if finite.size else None,
         "max": finite.max().item() if finite.size else None,
         "mean": mean,
         "nan": nan,
         "infinite": flat.size - finite.size - nan,
-        "first": flat[:_FIRST].tolist(),
+        "first": first.tolist(),
         "top": [{"index": index, "value": flat[index].item()} for index in top],
     }
 
 
-def _number(value: float | None) -> str:
-    return "-" if value is None else f"{value:.5g}" if isinstance(value, float) else str(value)
+def _number(value: float | str | None) -> str:
+    return "-" if value is None else f"{value:.5g}" if isinstance(value, float) else repr(value)
 
 
-def _write(path: Path, outputs: Mapping[str, Array]) -> None:
-    # NumPy's format has no bfloat16, and float32 holds it exactly.
-    arrays = {name: x.astype(np.float32) if x.dtype.name == "bfloat16" else x for name, x in outputs.items()}
+def _write(path: Path, outputs: Sequence[tuple[str, Array]]) -> None:
+    arrays = {name: _storable(array) for name, array in outputs}
+    if len(arrays) < len(outputs):
+        raise InputError("an output has the name of an element of a sequence; write them apart, with --tensor")
     buffer = BytesIO()
     if path.suffix.lower() == ".npy":
         if len(arrays) != 1:
@@ -105,3 +112,10 @@ def _write(path: Path, outputs: Mapping[str, Array]) -> None:
         write_atomically(Path(os.path.realpath(path)), [buffer.getbuffer()], durable=True)
     except OSError as error:
         raise InputError(f"cannot write {str(path)!r}: {error.strerror}") from None
+
+
+def _storable(array: Array) -> Array:
+    """NumPy's format would pickle objects, and lacks bfloat16 and the narrow types, which wider ones hold exactly."""
+    if array.dtype == dtypes.OBJECT:
+        return array.astype(str)
+    return array if array.dtype == np.float16 else widened(array)

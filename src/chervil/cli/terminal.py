@@ -59,6 +59,8 @@ def show_feed(inputs: Sequence[Report]) -> None:
 
 
 def type_text(tensor: Report) -> str:
+    if tensor["dtype"] is None:
+        return "empty"
     return f"{tensor['dtype']}{' of any shape' if tensor['shape'] is None else show(tensor['shape'])}"
 
 

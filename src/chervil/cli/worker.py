@@ -108,6 +108,15 @@ def time_runs(run: Callable[[], object], seconds: float) -> list[float]:
     return times
 
 
+def wait_until_idle() -> None:
+    """Runtimes leave threads spinning after a run, which would slow whoever is timed next."""
+    for _ in range(100):
+        before = time.process_time()
+        time.sleep(0.02)
+        if time.process_time() - before < 0.002:
+            return
+
+
 class Session:
     """The requests that the parent may make."""
 
@@ -127,16 +136,12 @@ class Session:
         return time_runs(run_all, seconds)
 
     def rest(self) -> None:
-        """Runtimes leave threads spinning after a run, which would slow whoever is timed next."""
-        for _ in range(100):
-            before = time.process_time()
-            time.sleep(0.02)
-            if time.process_time() - before < 0.002:
-                return
+        wait_until_idle()
 
-    def resident_bytes(self) -> int | None:
-        statm = Path("/proc/self/statm")
-        return int(statm.read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") if statm.exists() else None
+    def memory(self) -> tuple[int, int]:
+        """Resident bytes, now and at their most. Only Linux tells."""
+        fields = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
+        return 1024 * int(fields["VmRSS"].split()[0]), 1024 * int(fields["VmHWM"].split()[0])
 
 
 def serve() -> None:

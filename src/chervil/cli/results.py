@@ -1,0 +1,24 @@
+"""What a run gives, as plain arrays."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from chervil.ir.dtypes import OBJECT, Array, DType
+
+
+def flattened(outputs: Mapping[str, Any]) -> Iterator[tuple[str, Array | None]]:
+    """Element i of a sequence is named NAME[i]. An empty sequence or optional is None. Strings are objects."""
+    for name, value in outputs.items():
+        if isinstance(value, list) and value:
+            yield from flattened({f"{name}[{index}]": item for index, item in enumerate(value)})
+        elif value is None or isinstance(value, list):
+            yield name, None
+        else:
+            array = np.asarray(value)
+            yield name, array.astype(object) if array.dtype.kind == "U" else array
+
+
+def type_name(dtype: DType) -> str:
+    return "string" if dtype == OBJECT else dtype.name
