@@ -63,6 +63,12 @@ class Elements:
     def at(self, value: Value, index: Index, mask: Reg | None = None) -> Reg:
         return self._at(value, index, mask, {})
 
+    def prefetch(self, value: Value, index: Index, ahead: Dim) -> None:
+        """Hint at the memory that lies `ahead` elements after an element of a view."""
+        while value not in self._in_memory:
+            index, value = views.operand_index(value.node, index), value.node.inputs[0]
+        self.builder.prefetch(self.memory(value), flatten(index, value.shape) + ahead)
+
     def lined_up(self, value: Value, index: Index, mask: Reg | None = None) -> Reg:
         return self.at(value, _line_up(value, index), mask)
 

@@ -10,8 +10,10 @@ from chervil.lower import functions, views
 from chervil.lower.builder import Reg
 from chervil.lower.cpu import loops
 from chervil.lower.cpu.schedule import Context, Scheduled
+from chervil.lower.sizing import estimate
 
 _MOST_TAPS_IN_A_ROW = 32  # they are unrolled
+_LINE = 64  # bytes of a cache line
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,7 @@ def schedule(context: Context) -> Iterator[Scheduled]:
     dtype = dtypes.compute_type(x.dtype)
     e = context.elements(context.lanes(dtype))
     b = e.builder
+    streams = estimate(dims.product(x.shape[1:])) * x.dtype.itemsize > context.target.cache_bytes
 
     def pixels(image: Dim, row: Dim, first: Dim, count: int, inside: bool) -> None:
         origin = row * down - top
@@ -64,6 +67,12 @@ def schedule(context: Context) -> Iterator[Scheduled]:
         # A line's first pixel is read in place of padding, so lines without one are skipped.
         stop = dims.minimum(dims.ceildiv(height - origin, spread_down), tap_rows) * dims.minimum(width, 1)
         for channel, mask in loops.vectors(b, channels):
+            if streams:  # the walk across channels hides from the hardware that the next lines are read in order
+                passed = dims.substitute(b.resolve(channel), {b.lane: 0}) * count * across
+                for later in range(down):
+                    corner = [image, origin + (tap_rows - 1) * spread_down + 1 + later, first * across, 0]
+                    for step in range(0, count * across * b.lanes, _LINE // x.dtype.itemsize):
+                        e.prefetch(x, corner, passed + step)
             sums = [b.variable(b.constant(0, dtype, b.lanes)) for _ in range(count)]
             with b.loop(start, stop, tap_rows) as tap_row:
                 y = b.alias(origin + tap_row * spread_down, height)

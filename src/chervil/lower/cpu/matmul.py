@@ -63,6 +63,10 @@ def schedule(context: Context) -> Iterator[Scheduled]:
     share = b.bind(b.index(dims.ceildiv(tile.columns // codes_per_byte, dims.maximum(tall, 1))))
     streams = estimate(right.type.size) * right.dtype.itemsize > context.target.cache_bytes // 4
 
+    dense = (
+        all(n == 1 for n in depth[:-1]) and estimate(left.type.size) * left.dtype.itemsize > context.target.cache_bytes
+    )
+
     def read_right(panel: Dim, n: int, k: Sequence[Dim]) -> Reg:
         column, line = n * b.lanes + b.lane, flatten(k, depth)
         element = e.load(right, base + panel * panel_size + b.resolve(line) // codes_per_byte * tile.columns + column)
@@ -79,6 +83,15 @@ def schedule(context: Context) -> Iterator[Scheduled]:
     def one_tile(number: Dim, places: Sequence[Sequence[Dim]], panel: Dim) -> None:
         turn = (number - band * tall) * wide + panel - strip * wide
         ahead = b.bind(b.index(base + (strip + 1) * wide * panel_size + turn * (panel_size // tall)))
+
+        def prefetch(k: Sequence[Dim]) -> None:
+            if streams:
+                b.prefetch(e.memory(right), ahead + flatten(k, depth) * share)
+            else:  # the weights stay in cache, so fetch the next tile's rows
+                e.prefetch(
+                    left, [*in_left, *places[-1], *[0] * len(k)], dims.product(depth) + flatten(k, depth) * tile.rows
+                )
+
         sums = tiles.multiply(
             b,
             left.dtype,
@@ -86,7 +99,7 @@ def schedule(context: Context) -> Iterator[Scheduled]:
             depth,
             lambda row, k: e.at(left, [*in_left, *places[row], *k]),
             lambda n, k: read_right(panel, n, k),
-            (lambda k: b.prefetch(e.memory(right), ahead + flatten(k, depth) * share)) if streams else None,
+            prefetch if streams or dense else None,
             op.step,
         )
         for columns in tiles.columns_of(b, panel * tile.columns, tile.vectors, op.columns):
