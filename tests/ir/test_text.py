@@ -6,10 +6,13 @@ import pytest
 from random_graphs import SIZES, random_graph
 
 from chervil.errors import ModelError
+from chervil.formats.graph import read_graph, write_graph
+from chervil.formats.model import Signature
 from chervil.ir import build, dims, dtypes, ops
 from chervil.ir.dims import Symbol
 from chervil.ir.evaluate import evaluate
-from chervil.ir.graph import Check, Graph, Node, Op, originating
+from chervil.ir.graph import Check, Graph, Node, Op, TensorType, originating
+from chervil.ir.host import Host
 from chervil.ir.text import format_graph, parse_graph
 
 EXAMPLE = """\
@@ -54,7 +57,7 @@ def test_random_graphs_come_back_with_the_same_results(seed):
         np.testing.assert_array_equal(got, wanted, strict=True)
 
 
-@pytest.mark.parametrize("name", dtypes.NAMES)
+@pytest.mark.parametrize("name", dtypes.NAMES + dtypes.NARROW_NAMES)
 def test_constants_keep_every_bit(name):
     dtype, generator = dtypes.from_name(name), np.random.default_rng(0)
     raw = generator.integers(0, 2 if name == "bool" else 256, (300, 4 * dtype.itemsize), np.uint8)
@@ -63,6 +66,27 @@ def test_constants_keep_every_bit(name):
         arrays += [np.array([-0.0, np.inf, -np.inf, np.nan]).astype(dtype), np.array([-np.nan]).astype(dtype)]
     copy = round_trip(Graph((), tuple(map(build.constant, arrays))))
     assert [x.op.array.tobytes() for x in copy.outputs] == [array.tobytes() for array in arrays]
+
+
+def test_objects_are_written_out():
+    words = np.array([["", 'a "b"\n'], ["é\ud800", "1"]] * 9, object)
+    nested = np.fromiter([None, (np.float32([1, 2]), np.arange(40))], object)
+    graph = Graph((), tuple(map(build.constant, (words, nested, np.array("alone", object), words[:0]))))
+    data, files = write_graph(graph)
+    copy = read_graph(memoryview(data), lambda name: memoryview(files[name])).graph(Signature({}))
+    assert [x.type for x in copy.outputs] == [x.type for x in graph.outputs]
+    np.testing.assert_equal([x.op.array.tolist() for x in copy.outputs], [x.op.array.tolist() for x in graph.outputs])
+
+
+def test_host_calls_appends_and_keeps_come_back():
+    n, found = Symbol("n"), Symbol("found", 0, 9)
+    store, new = (build.parameter(name, dtypes.from_name("int4"), [size]) for name, size in (("store", 64), ("new", n)))
+    call = Node(Host("any", '{"text": "\\n"}', (TensorType(dtypes.OBJECT, (found,)), new.type), (found,)), [new])
+    keep = Node(ops.Keep(), [build.apply(ops.Append(0, n + 1), store, call.outputs[1])])
+    graph = Graph((store, new), call.outputs, (), (call, keep))
+    copy = round_trip(graph)
+    assert [node.op for node in copy.nodes[2:]] == [node.op for node in graph.nodes[2:]]
+    assert [node.op for node in copy.effects] == [call.op, keep.op]
 
 
 def test_a_large_array_is_listed_once_and_not_copied():
@@ -77,7 +101,24 @@ def test_a_large_array_is_listed_once_and_not_copied():
 
 
 @pytest.mark.parametrize(
-    "name", ["", "0", "a b", 'q"\\', "line\nbreak", "\x1b[31m", "é\ud800", "min", "inf", "in1", "s0", "window", "from"]
+    "name",
+    [
+        "",
+        "0",
+        "a b",
+        'q"\\',
+        "line\nbreak",
+        "\x1b[31m",
+        "é\ud800",
+        "min",
+        "inf",
+        "int4",
+        "object",
+        "in1",
+        "s0",
+        "window",
+        "from",
+    ],
 )
 def test_any_name_stays_text(name):
     first, second = Symbol(name), Symbol(name, None, Symbol(name) + 1)

@@ -10,7 +10,7 @@
 
 An operator is the name of its class in lower case, and its attributes are its dataclass fields. A large array is
 `float32[64, 3]@0`, a position in a list that travels beside the text. The parser also takes operators and arrays
-nested as operands, and does not need the result types.
+nested as operands, and does not need the result types. An array of objects is always written out.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from chervil.errors import ModelError
-from chervil.ir import build, composites, control, dims, dtypes, ops
+from chervil.ir import build, composites, control, dims, dtypes, host, ops
 from chervil.ir.dims import Call, Dim, Expr, Symbol
 from chervil.ir.dtypes import Array, DType
 from chervil.ir.graph import Graph, Node, Op, TensorType, Value
@@ -35,7 +35,8 @@ T = TypeVar("T")
 _MOST_INLINE = 16
 _LONGEST_SIZE = 80
 _WORDS = {"true": True, "false": False, "none": None}
-_RESERVED = {*_WORDS, *dtypes.NAMES, *dims.FUNCTIONS, "inf", "nan", "graph", "symbol", "size", "low", "high", "name"}
+_DTYPES = frozenset((*dtypes.NAMES, *dtypes.NARROW_NAMES, "object"))
+_RESERVED = {*_WORDS, *_DTYPES, *dims.FUNCTIONS, "inf", "nan", "graph", "symbol", "size", "low", "high", "name"}
 _PLAIN_NAME = re.compile(r"[A-Za-z_]\w{0,63}", re.ASCII)
 _FLOAT = re.compile(r"\d+\.\d*(?:e[-+]?\d+)?|\d+e[-+]?\d+|inf\b|nan\b", re.ASCII)
 _TOKEN = re.compile(rf'"(?:[^"\\\n]|\\.)*+"|{_FLOAT.pattern}|%?\w+|\S', re.ASCII)
@@ -59,7 +60,7 @@ def parse_graph(text: str, arrays: Sequence[Array] = ()) -> Graph:
 
 
 def _array_from(words: Sequence[str], dtype: DType) -> Array:
-    if dtypes.is_float(dtype):
+    if dtypes.is_float(dtypes.compute_type(dtype)):
         return np.array([float(word) for word in words], dtype)
     return np.array([int(_WORDS.get(word, word) or 0) for word in words], dtype)
 
@@ -136,6 +137,8 @@ class _Printer:
         return self._record(item, (), indent) if is_dataclass(item) else f"<{json.dumps(repr(item))}>"
 
     def _content(self, array: Array) -> str:
+        if array.dtype == dtypes.OBJECT:  # it has no bytes that could travel beside the text
+            return f"{{{', '.join(map(self.item, array.flat))}}}"
         if array.size <= _MOST_INLINE:
             words = [str(element).lower() for element in array.flat]
             if _array_from(words, array.dtype).tobytes() == array.tobytes():  # not so for an unusual NaN
@@ -189,7 +192,7 @@ def _subclasses(base: type) -> Iterator[type]:
 def _records() -> dict[str, type]:
     """What text may construct: every operator, and the dataclasses that the modules of operators use."""
     others = [sys.modules[op.__module__] for op in _subclasses(Op) if op.__module__.startswith("chervil.")]
-    used = [each for module in (*others, composites, control, ops) for each in vars(module).values()]
+    used = [each for module in (*others, composites, control, host, ops) for each in vars(module).values()]
     classes = [each for each in (*_subclasses(Op), *used) if isinstance(each, type) and is_dataclass(each)]
     return {each.__name__.lower(): each for each in classes}
 
@@ -293,7 +296,7 @@ class _Parser:
             word = self._next()
             ops.expect(word in scope, f"{word} is not defined")
             return scope[word]
-        if self._peek() in dtypes.NAMES:
+        if self._peek() in _DTYPES:
             return build.constant(self._array(self._type()))
         op, operands = self._call(scope)
         ops.expect(not op.is_effect, f"{op.label} needs a line of its own")
@@ -326,7 +329,7 @@ class _Parser:
             return self._enclosed("()", self._item)
         if word == "graph":
             return self._graph()
-        if word in dtypes.NAMES:
+        if word in _DTYPES:
             if self._peek(1) != "[":
                 return dtypes.from_name(self._next())
             tensor = self._type()
@@ -344,12 +347,14 @@ class _Parser:
         return TensorType(dtypes.from_name(self._next()), self._enclosed("[]", self._size))
 
     def _array(self, tensor: TensorType) -> Array:
-        if self._accept("@"):
+        shape: Any = tensor.shape
+        if tensor.dtype == dtypes.OBJECT:
+            array = np.fromiter(self._enclosed("{}", self._item), object).reshape(shape)
+        elif self._accept("@"):
             position = int(self._next())
             ops.expect(position < len(self.arrays), f"array {position} is missing")
             array = self.arrays[position]
         else:
-            shape: Any = tensor.shape
             array = _array_from(self._enclosed("{}", self._signed), tensor.dtype).reshape(shape)
         ops.expect(TensorType(array.dtype, array.shape) == tensor, f"the array is not {tensor}")
         return array
