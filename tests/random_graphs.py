@@ -40,7 +40,7 @@ class RandomGraph:
 
 
 def random_graph(seed, steps=12, *, symbolic=True, regions=True, element_types=DTYPES, kinds=None):
-    """`kinds` limits the steps to some of `KINDS`, which may repeat to weight them."""
+    """`kinds` names the kinds of step, which may repeat to weight them."""
     kinds = [kind for kind in kinds or KINDS if regions or kind not in ("branch", "loop", "read_size")]
     maker = _Maker(random.Random(seed), element_types, kinds, [N, M] if symbolic else [2, 5])
     inputs = maker.parameters()
@@ -83,7 +83,10 @@ def assert_close(actual, expected, tolerance=2e-4):
     """Types, integers, NaN and infinities must be equal. Other floats may differ by a share of the largest."""
     assert [(x.dtype, x.shape) for x in actual] == [(x.dtype, x.shape) for x in expected]
     for position, (got, wanted) in enumerate(zip(actual, expected)):
-        if dtypes.is_float(wanted.dtype):
+        if dtypes.is_narrow(wanted.dtype):
+            got, wanted = got.astype(np.float32), wanted.astype(np.float32)
+            np.testing.assert_array_equal(got, wanted, err_msg=f"output {position}")
+        elif dtypes.is_float(wanted.dtype):
             share = max(tolerance, 0.05) if wanted.dtype.itemsize < 4 else tolerance
             got, wanted = got.astype(np.float64), wanted.astype(np.float64)
             largest = np.abs(wanted[np.isfinite(wanted)]).max(initial=1)
@@ -94,6 +97,10 @@ def assert_close(actual, expected, tolerance=2e-4):
 
 def _is_float(x):
     return dtypes.is_float(x.dtype)
+
+
+def _dequantized(codes, scale, zero):
+    return build.mul(build.cast(build.sub(build.cast(codes, np.int32), build.cast(zero, np.int32)), np.float32), scale)
 
 
 def _is_number(x):
@@ -380,6 +387,67 @@ class _Maker:
         op = composites.Attention(self.random.choice([1.0, 0.3]), self.random.random() < 0.5)
         return op.decompose(*operands) if self.random.random() < 0.5 else build.apply(op, *operands)
 
+    def parameters_along(self, shape, axis, dtype):
+        """A scale and a zero point. Scales are powers of two, so that all that follows is exact."""
+        by_axis = axis is not None and isinstance(shape[axis], int) and self.random.random() < 0.5
+        own = [size if i == axis else 1 for i, size in enumerate(shape)] if by_axis else ()
+        zero = self.arrays.integers(0, self.random.choice([1, 8]), own).astype(dtype)
+        return build.constant(0.5 ** self.arrays.integers(0, 4, own), np.float32), build.constant(zero)
+
+    def requantized(self, x, parameters=None):
+        dtype = self.random.choice([np.int8, np.uint8])
+        axis = self.axis(x) if self.random.random() < 0.3 else None
+        scale, zero = parameters = parameters or self.parameters_along(x.shape, axis, dtype)
+        whole = build.elementwise("round", build.div(x, scale))
+        return _dequantized(
+            build.cast(build.add(whole, build.cast(zero, x.dtype)), zero.dtype), *parameters
+        ), parameters
+
+    def quantized_product(self, x):
+        dtype = dtypes.from_name(self.random.choice(["int8", "int8", "uint8", "int4"]))
+
+        def weights(shape, axis):
+            codes = build.constant(self.arrays.integers(-128, 128, shape).astype(dtype))
+            axis = axis if self.random.random() < 0.9 else self.axis(codes)
+            return _dequantized(codes, *self.parameters_along(shape, axis, dtype))
+
+        if x.rank > 2 and x.shape[1] in range(1, 7) and self.random.random() < 0.6:
+            groups = self.random.choice([1, x.shape[1]])
+            taps, window = self.window(x.shape[2:], [3, 2, 1][: x.rank - 2])
+            w = weights((groups * self.random.choice([1, 4, 18]), x.shape[1] // groups, *taps), 0)
+            return [build.apply(ops.Conv(window, groups), x, w)]
+        if x.shape[-1] not in range(1, 40):
+            return [x]
+        widths = self.random.choices([1, 3, 20], k=self.random.choice([1, 3]))
+        return [build.matmul(x, build.move_axis(weights((width, x.shape[-1]), 0), 0, 1)) for width in widths]
+
+    def make_quantized(self):
+        x = self.pick(lambda x: x.dtype == np.float32 and self.is_exact(x), rank=2)
+        if x.dtype != np.float32:
+            return None
+        x, parameters = self.requantized(x)
+        inner = _Maker(self.random, ["float32"], ["reshape", "transpose", "slice", "pad", "pool"], self.free_sizes)
+        inner.pool = [x]
+        inner.grow(self.random.choice([0, 1]))
+        if inner.pool[-1] != x and inner.pool[-1].rank >= 2:
+            x, _ = self.requantized(inner.pool[-1], None if parameters[0].rank else parameters)
+        results = [build.add(y, self.constant(y.dtype, ())) for y in self.quantized_product(x)]
+        result = build.concat([self.requantized(y)[0] for y in results], x.rank - 1)
+        self.exact[result] = True
+        return result
+
+    def make_narrow(self):
+        x = self.pick(self.is_exact)
+        y = build.cast(x, dtypes.from_name(self.random.choice(dtypes.NARROW_NAMES)))
+        if self.random.random() < 0.3:
+            y = build.cast(y, dtypes.from_name(self.random.choice(dtypes.NARROW_NAMES)))
+        if y.rank and self.random.random() < 0.5:
+            y = build.move_axis(
+                build.where(self.partner(x, dtypes.BOOL), y, build.cast(self.partner(x, exact=True), y.dtype)), 0, -1
+            )
+        y = build.cast(y, self.random.choice(self.dtypes))
+        return build.minimum(build.maximum(y, -4), 4) if _is_float(y) else y
+
     def make_gelu(self):
         x = self.pick(_is_float)
         if not _is_float(x):
@@ -425,4 +493,20 @@ class _Maker:
         return build.slice_axis(x, 0, 0, symbol)
 
 
-KINDS = (*(name.removeprefix("make_") for name in vars(_Maker) if name.startswith("make_")), "binary", "binary")
+_EVERY_KIND = [name.removeprefix("make_") for name in vars(_Maker) if name.startswith("make_")]
+KINDS = (*(kind for kind in _EVERY_KIND if kind not in ("quantized", "narrow")), "binary", "binary")
+
+_VIEWS = ["reshape", "transpose"] * 3 + ["slice", "broadcast", "gather", "concat"]
+_IMAGES = ["conv"] * 4 + ["binary", "pool", "reduce", "composite", "pad", "cumulative", "where", *_VIEWS[4:]]
+# Arguments of `random_graph` that dwell on one subject.
+FOCUS = {
+    "all": {},
+    "views": {"kinds": _VIEWS},
+    "images": {"kinds": _IMAGES},
+    "casts": {
+        "kinds": ["cast", "cast", "transpose"],
+        "element_types": ("float32", "float16", "bfloat16", "float64", "int8", "uint8", "int16", "uint64", "bool"),
+    },
+    "quantized": {"kinds": ["quantized", "quantized", "transpose", "reshape"], "steps": 4},
+    "narrow": {"kinds": ["narrow", "narrow", "cast", "slice"], "steps": 6},
+}

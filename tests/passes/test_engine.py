@@ -8,11 +8,13 @@ import pytest
 from graph_text import TARGET, graph_of, labels, optimized
 
 from chervil.errors import InputError
-from chervil.ir import build, ops
+from chervil.ir import build, dtypes, ops, scalars
 from chervil.ir.dims import Symbol
 from chervil.ir.evaluate import evaluate
 from chervil.ir.graph import CheckFailed, Graph, originating
+from chervil.ir.text import parse_graph
 from chervil.passes import optimize
+from chervil.passes.constants import every_value
 from chervil.passes.engine import rewrite, rule
 from chervil.passes.patterns import Function, names
 
@@ -174,3 +176,50 @@ def test_replaced_weights_are_freed_without_the_collector():
     finally:
         gc.enable()
     assert labels(graph) == ["matmul", "slice", "slice"]
+
+
+def test_equal_host_calls_stay_apart_and_unread_effects_stay():
+    call = 'host(#1, function="draw", attributes="{}", results=(f[2]))'
+    graph = graph_of("%x: f[2]", f"%a = {call}\n%b = {call}\n%unread = {call}\nkeep(exp(%x))\nsub(neg(%a), neg(%b))")
+    assert labels(optimize(graph, TARGET)) == ["host_draw"] * 3 + ["exp", "keep", "neg", "neg", "sub"]
+
+
+def test_objects_and_narrow_floats_are_only_moved():
+    graph = graph_of(
+        "%x: f[n]",
+        """%some = lt(sizes(elements=(n), shape=(1)), int64[]{2})
+        %words = where(%some, object[2]{"a", "a"}, reshape(object[1, 2]{"b", "c"}, shape=(2)))
+        %words, where(bool[]{true}, object[]{"d"}, %words), where(%some, float8_e5m2[]{0.5}, float8_e5m2[]{-1.5})""",
+    )
+    result = optimize(graph, TARGET)
+    assert [y.tolist() for y in evaluate(result, [ones(1)])] == [["a", "a"], ["d", "d"], [0.5]]
+    assert [y.tolist() for y in evaluate(result, [ones(2)])] == [["b", "c"], ["d", "d"], [-1.5]]
+
+
+@pytest.mark.parametrize("source", [*dtypes.NARROW_NAMES, "bool", "int8", "uint8", "int16", "float16"])
+def test_two_casts_keep_their_result_for_every_value(source):
+    dtype = dtypes.from_name(source)
+    values = every_value(dtype) if dtype.itemsize == 1 else np.arange(0, 1 << 16, 61, np.uint16).view(dtype)
+    start = build.parameter("x", dtype, values.shape)
+    types = [dtypes.from_name(name) for name in dtypes.NAMES + dtypes.NARROW_NAMES]
+    graph = Graph((start,), tuple(build.cast(build.cast(start, a), b) for a in types for b in types))
+    for got, wanted in zip(evaluate(optimize(graph), [values]), evaluate(graph, [values])):
+        np.testing.assert_array_equal(scalars.widened(got), scalars.widened(wanted))
+
+
+def test_an_inlined_branch_keeps_its_effects_its_checks_and_its_sizes():
+    text = """symbol n symbol m symbol k high=n
+    graph(%x: float32[n], %count: int64[]) {
+      %y = if(bool[]{true}, %x, %count, results=(float32[m]), free=(m),
+        then_branch=graph(%a: float32[n], %c: int64[]) {
+          readsize(%c, symbol=k)
+          return (slice(reshape(reshape(%a, shape=(6)), shape=(n)), starts=(0), steps=(1), shape=(k)))
+        },
+        else_branch=graph(%a: float32[n], %c: int64[]) { return (%a) })
+      return (%y, sizes(elements=(m), shape=()))
+    }"""
+    result = optimize(parse_graph(text))
+    assert "if" not in labels(result)
+    assert [y.tolist() for y in evaluate(result, [ones(6), np.array(2)])] == [[1, 1], 2]
+    with pytest.raises(CheckFailed):
+        evaluate(result, [ones(5), np.array(2)])

@@ -4,25 +4,13 @@ from dataclasses import is_dataclass
 
 import pytest
 from graph_text import TARGET
-from random_graphs import SIZES, assert_close, random_graph
+from random_graphs import FOCUS, SIZES, assert_close, random_graph
 
 from chervil.ir import composites, control, ops
 from chervil.ir.evaluate import evaluate
 from chervil.ir.graph import Op
 from chervil.ir.text import format_graph
 from chervil.passes import optimize
-
-VIEWS = ["reshape", "transpose"] * 3 + ["slice", "broadcast", "gather", "concat"]
-IMAGES = ["conv"] * 4 + ["binary", "pool", "reduce", "composite", "pad", "cumulative", "where", *VIEWS[4:]]
-FOCUS = {
-    "all": {},
-    "views": {"kinds": VIEWS},
-    "images": {"kinds": IMAGES},
-    "casts": {
-        "kinds": ["cast", "cast", "transpose"],
-        "element_types": ("float32", "float16", "bfloat16", "float64", "int8", "uint8", "int16", "uint64", "bool"),
-    },
-}
 
 
 @pytest.mark.parametrize("seed", range(50))
@@ -37,7 +25,7 @@ def test_results_are_kept(focus, seed):
 
 @pytest.mark.parametrize("seed", range(30))
 def test_rewriting_reaches_a_fixed_point(seed):
-    once = optimize(random_graph(seed, kinds=VIEWS).graph)
+    once = optimize(random_graph(seed, **FOCUS["views"]).graph)
     assert format_graph(optimize(once)) == format_graph(once)
 
 
@@ -45,4 +33,4 @@ def test_the_generator_makes_every_operator():
     made = {type(node.op) for seed in range(60) for node in random_graph(seed).graph.nodes}
     classes = [each for module in (ops, composites, control) for each in vars(module).values()]
     operators = {each for each in classes if isinstance(each, type) and is_dataclass(each) and issubclass(each, Op)}
-    assert made == operators - {composites.AlongAxis, ops.Require}
+    assert made == operators - {composites.AlongAxis, ops.Require, ops.Keep, ops.Append}

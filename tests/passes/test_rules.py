@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from graph_text import TARGET, canonical, graph_of, optimized
 
+from chervil.ir import dtypes
 from chervil.passes import RULE_NAMES
 
 FIRES, MISSES = [], []
@@ -14,6 +15,7 @@ ARRAYS = [
     np.broadcast_to(np.float32([[1], [2]]), (2, 20000)),
     np.arange(40000).astype(np.int8).reshape(2, 20000),
     np.linspace(-1, 1, 40000, dtype=np.float32).reshape(2, 20000),
+    np.arange(80000).astype(dtypes.from_name("int4")).reshape(2, 40000),
 ]
 
 
@@ -126,11 +128,14 @@ cases(
     {
         "cast(cast(%x, dtype=float64), dtype=float32)": "%x",
         "cast(cast(%i, dtype=int64), dtype=uint8)": "cast(%i, dtype=uint8)",
+        "cast(cast(cast(%x, dtype=int4), dtype=int8), dtype=int32)": "cast(cast(%x, dtype=int4), dtype=int32)",
     },
     [
         "cast(cast(%x, dtype=float16), dtype=float32)",
         "cast(cast(%x, dtype=int64), dtype=bool)",
         "cast(cast(%i, dtype=float64), dtype=int8)",
+        "cast(cast(%i, dtype=float64), dtype=int4)",
+        "cast(cast(lt(%x, #0), dtype=float8_e8m0fnu), dtype=float32)",
         "cast(cast(%i, dtype=uint64), dtype=float32)",
         "cast(cast(%l, dtype=float64), dtype=int64)",
     ],
@@ -381,6 +386,203 @@ cases(
 )
 
 
+CODES = "%a: uint8[n, 2], %b: int8[2, 3], %z: uint8[], %s: f[], %x: f[n, 2], %i: int8[n, 2, 3]"
+
+
+def centred(codes, zero="int32[]{3}"):
+    return f"sub(cast({codes}, dtype=int32), {zero})"
+
+
+def real(codes, scale="#0.5", zero="int32[]{3}"):
+    return f"mul(cast({centred(codes, zero)}, dtype=float32), {scale})"
+
+
+def quantised(x, scale="#0.5", zero="#3", dtype="uint8"):
+    return f"cast(add(round(div({x}, {scale})), {zero}), dtype={dtype})"
+
+
+def rescaled(sums, scale):
+    return f"mul(cast({sums}, dtype=float32), {scale})"
+
+
+COLUMNS, ZEROS, DYNAMIC = "f[1, 3]{1, 2, 4}", "int32[1, 3]{1, 0, -2}", "cast(%z, dtype=int32)"
+FILTERS = "int8[2, 2, 1]{1, -2, 3, 127}"
+cases(
+    "multiply_as_integers",
+    CODES + ", %long: uint8[1, 40000], %open: uint8[n, m]",
+    {
+        f"matmul({real('%a', zero=DYNAMIC)}, {real('%b', COLUMNS, ZEROS)})": rescaled(
+            f"matmul({centred('%a', DYNAMIC)}, {centred('%b', ZEROS)})", "f[1, 3]{0.5, 1, 2}"
+        ),
+        f"matmul({real('%a', '#1', 'int32[]{0}')}, {real('int4[2, 2]{1, -8, 7, 4}')})": rescaled(
+            "matmul(cast(%a, dtype=int32), int32[2, 2]{-2, -11, 4, 1})", "#0.5"
+        ),
+        conv(real("%i"), real(FILTERS, "f[2, 1, 1]{1, 4}", "int32[]{0}"), "(1, 1)"): rescaled(
+            conv(centred("%i"), FILTERS.replace("int8", "int32"), "(1, 1)"), "f[1, 2, 1]{0.5, 2}"
+        ),
+    },
+    [
+        f"matmul(%x, {real('%b')})",
+        f"matmul({real('%a', 'f[1, 2]{1, 2}')}, {real('%b')})",
+        f"matmul({real('%a')}, {real('%b', 'f[2, 1]{1, 2}')})",
+        f"matmul({real('%a')}, {real('%b', zero='int32[2, 1]{1, 2}')})",
+        f"matmul({real('%a', '%s')}, {real('%b')})",
+        f"matmul({real('%a', '#inf')}, {real('%b')})",
+        f"matmul({real('%a', zero='int32[]{2000000000}')}, {real('%b')})",
+        f"matmul({real('%long', zero=DYNAMIC)}, {real('reshape(%long, shape=(40000, 1))', zero=DYNAMIC)})",
+        f"matmul({real('%open')}, {real('transpose(%open, perm=(1, 0))')})",
+        conv(real("%i", "f[1, 2, 1]{1, 2}"), real(FILTERS)),
+        conv(real("%i"), real(FILTERS, "f[1, 2, 1]{1, 2}")),
+    ],
+)
+cases(
+    "widen_small_weights",
+    CODES,
+    {f"matmul(%x, {real('int8[2, 2]{5, 7, 9, 11}')})": PRODUCT},
+    [f"matmul(%x, {real('int8[2, 20000]@1')})", "cast(int4[2, 40000]@3, dtype=int8)"],
+)
+cases(
+    "move_codes",
+    CODES,
+    {
+        f"transpose({centred('%a', DYNAMIC)}, perm=(1, 0))": centred("transpose(%a, perm=(1, 0))", DYNAMIC),
+        f"transpose({real('%b', COLUMNS)}, perm=(1, 0))": real("transpose(%b, perm=(1, 0))", "f[3, 1]{1, 2, 4}"),
+        f"reshape({real('%b', COLUMNS)}, shape=(6))": real("reshape(%b, shape=(6))", "f[6]{1, 2, 4, 1, 2, 4}"),
+        f"slice({real('%b', COLUMNS)}, starts=(0, 2), steps=(1, -2), shape=(2, 2))": real(
+            "slice(%b, starts=(0, 2), steps=(1, -2), shape=(2, 2))", "f[1, 2]{4, 1}"
+        ),
+        f"gather({real('%b')}, int64[3]{{0, 0, 1}}, axis=0)": real("gather(%b, int64[3]{0, 0, 1}, axis=0)"),
+    },
+    [
+        f"reshape({real('%b', COLUMNS)}, shape=(3, 2))",
+        f"reshape({real('%b', 'f[2, 3]{1, 2, 3, 4, 5, 6}')}, shape=(6))",
+        f"gather({real('%b', COLUMNS)}, int64[3]{{0, 0, 1}}, axis=1)",
+        f"transpose({centred('cast(%x, dtype=int16)')}, perm=(1, 0))",
+    ],
+)
+ROWS = "pads=((1, 0), (0, 0))"
+cases(
+    "pad_codes",
+    CODES,
+    {f"pad({real('%b', COLUMNS)}, #0, {ROWS})": real(f"pad(%b, int8[]{{3}}, {ROWS})", COLUMNS)},
+    [
+        f"pad({real('%b')}, #1, {ROWS})",
+        f"pad({real('%b', '#inf')}, #0, {ROWS})",
+        f"pad({real('%b', zero=DYNAMIC)}, #0, {ROWS})",
+        f"pad({real('%b', 'f[2, 1]{1, 2}')}, #0, {ROWS})",
+    ],
+)
+cases(
+    "concatenate_codes",
+    CODES,
+    {f"concat({real('%b')}, {real('not(%b)')}, axis=1)": real("concat(%b, not(%b), axis=1)")},
+    [
+        f"concat({real('%b')}, {real('%b', '#2')}, axis=1)",
+        f"concat({real('%b', COLUMNS)}, {real('%b', COLUMNS)}, axis=1)",
+        f"concat({real('%a')}, %x, axis=1)",
+    ],
+)
+
+
+def pool(x, function="max", pads="(1, 1)"):
+    window = f"window(strides=(1, 1), dilations=(1, 1), pads=((0, 0), {pads}))"
+    return f'pool({x}, function="{function}", taps=(1, 2), window={window})'
+
+
+cases(
+    "pool_codes",
+    CODES,
+    {pool(real("%a")): real(pool("%a")), quantised(pool(real("%a"), "min")): pool("%a", "min")},
+    [pool(real("%a", "#-1")), pool(real("%a"), "add"), pool(real("%a"), pads="(2, 0)"), pool(real("%b", COLUMNS))],
+)
+cases(
+    "drop_round_trip",
+    CODES,
+    {
+        quantised(real("%a", "#0.0123"), "#0.0123"): "%a",
+        quantised(real("%b", COLUMNS, ZEROS), COLUMNS, "f[1, 3]{1, 0, -2}", "int8"): "%b",
+        quantised(f"reshape({real('%a')}, shape=(2*n))"): "reshape(%a, shape=(2*n))",
+    },
+    [
+        quantised(real("%a"), "#0.502"),
+        quantised(real("%a"), zero="#4"),
+        quantised(real("%a"), dtype="int8"),
+        quantised(real("%a", "#3e37"), "#3e37"),
+        quantised(f"max({real('%a')}, #0)"),
+        real(quantised("%x")),
+    ],
+)
+SUMS = f"matmul({centred('%a')}, {centred('%b')})"
+cases(
+    "merge_scales",
+    CODES,
+    {
+        f"div(add({rescaled(SUMS, COLUMNS)}, #3), #0.5)": f"add({rescaled(SUMS, 'f[1, 3]{2, 4, 8}')}, #6)",
+        f"mul({rescaled(SUMS, '#3')}, {COLUMNS})": rescaled(SUMS, "f[1, 3]{3, 6, 12}"),
+    },
+    [f"div(add({rescaled(SUMS, COLUMNS)}, #3), #0)", f"mul(max({rescaled(SUMS, COLUMNS)}, #0), #-3)"],
+)
+
+
+def projection(weights, scales):
+    """As dynamic quantisation writes it."""
+    factor = f"reshape(mul(%s, f[{scales.count(',') + 1}]{{{scales}}}), shape=(1, {scales.count(',') + 1}))"
+    return rescaled(f"matmul({centred('%a', DYNAMIC)}, {weights})", factor)
+
+
+def halves(whole):
+    slices = (f"slice(%all, starts=(0, {start}), steps=(1, 1), shape=(n, 2))" for start in (0, 2))
+    return f"%all = {whole}\n{', '.join(slices)}"
+
+
+FIRST, SECOND = "int32[2, 2]{1, 2, 3, 4}", "int32[2, 2]{5, 6, 7, 8}"
+BOTH = "int32[2, 4]{1, 2, 5, 6, 3, 4, 7, 8}"
+cases(
+    "merge_parallel_matmuls",
+    CODES,
+    {
+        f"add({projection(FIRST, '1, 2')}, #9), {projection(SECOND, '3, 4')}": halves(
+            f"add({projection(BOTH, '1, 2, 3, 4')}, f[1, 4]{{9, 9, -0.0, -0.0}})"
+        ),
+        f"tanh({PRODUCT}), tanh(matmul(%x, {SECOND.replace('int32', 'f')}))": halves(
+            f"tanh(matmul(%x, {BOTH.replace('int32', 'f')}))"
+        ),
+    },
+    [
+        f"{projection(FIRST, '1, 2')}, {projection(SECOND, '3, 4').replace('%s', 'neg(%s)')}",
+        f"{projection(FIRST, '1, 2')}, mul({projection(SECOND, '3, 4')}, %x)",
+    ],
+)
+
+
+def shuffled(w="1, 2, 3, 4, 5, 6", bias="1, 2, 3, 4, 5, 6", parts="2, 3", perm="0, 3, 1, 2", groups=1):
+    y = conv("%x", f"f[6, 1, 1]{{{w}}}", more=f", groups={groups}, channels_last=true")
+    return f"transpose(reshape(add({y}, f[1, 1, 6]{{{bias}}}), shape=(n, 5, {parts})), perm=({perm}))"
+
+
+cases(
+    "shuffle_weights",
+    "%x: f[n, 5, 1], %y: f[n, 5, 2]",
+    {shuffled(): shuffled("1, 4, 2, 5, 3, 6", "1, 4, 2, 5, 3, 6", "3, 2", "0, 2, 1, 3")},
+    [shuffled(perm="0, 2, 1, 3"), shuffled(groups=2).replace("%x", "%y")],
+)
+
+
+def branch(condition):
+    arms = (
+        "then_branch=graph(%a: f[n, 4]) { return (exp(%a)) }, else_branch=graph(%a: f[n, 4]) { return (neg(%a)) }"
+    )
+    return f"%y = if({condition}, %x, results=(f[n, 4]), {arms})\nneg(%y)"
+
+
+cases(
+    "inline_branches",
+    X + ", %c: bool[]",
+    {branch("lt(#1, #2)"): "neg(exp(%x))", branch("bool[]{false}"): "%x"},
+    [branch("%c")],
+)
+
+
 def gate(divisor="1.4142135"):
     return f"add(erf(div(%x, #{divisor})), #1)"
 
@@ -475,6 +677,9 @@ cases(
     QKV,
     {
         f"matmul(softmax({DOTS}, axis=2), %v)": "attention(%q, %k, %v, scale=1.0)",
+        f"matmul(softmax(add(add({DOTS}, %b), abs(%b)), axis=2), %v)": (
+            "attention(%q, %k, %v, add(%b, abs(%b)), scale=1.0)"
+        ),
         WEIGHTS + "matmul(%w, %v)": "attention(%q, %k, %v, %b, scale=0.25)",
         WEIGHTS + "matmul(where(not(eq(%w, %w)), #0, %w), %v)": (
             "attention(%q, %k, %v, %b, scale=0.25, nan_to_zero=true)"
@@ -489,6 +694,53 @@ cases(
         f"matmul(softmax(mul({DOTS}, %b), axis=2), %v)",
         WEIGHTS + "matmul(%w, %v), %w",
         WEIGHTS + "matmul(where(not(eq(%w, %w)), #1, %w), %v)",
+    ],
+)
+HALF = "%q: float16[n, 4], %k: float16[4, m], %v: float16[m, 3], %b: f[n, m]"
+HALF_OPERANDS = ("%q", "transpose(%k, perm=(1, 0))", "%v")
+
+
+def upcast(scores="{}", wide="float32"):
+    weights = f"softmax({scores.format(f'cast(matmul(%q, %k), dtype={wide})')}, axis=1)"
+    return f"matmul(cast({weights}, dtype=float16), %v)"
+
+
+cases(
+    "recognise_attention",
+    HALF,
+    {
+        upcast(): f"attention({', '.join(HALF_OPERANDS)}, scale=1.0)",
+        upcast("add(mul({}, #0.5), %b)"): "cast(attention({}, %b, scale=0.5), dtype=float16)".format(
+            ", ".join(f"cast({x}, dtype=float32)" for x in HALF_OPERANDS)
+        ),
+    },
+    [upcast(wide="float64"), upcast(wide="bfloat16"), upcast("cast({}, dtype=float32)", "int8")],
+)
+
+TOKENS = "%t: bool[n], %keep: bool[n, n], %x: f[n, 2]"
+EMBEDDED = "gather(f[2, 2]{1, -2, 0.5, 3}, cast(%t, dtype=int64), axis=0)"
+
+
+def masked(x=EMBEDDED, where="%keep, {}, #-3.4028235e38"):
+    scores = "matmul(%e, transpose(%e, perm=(1, 0)))"
+    return f"%e = normalize({x}, axis=1, epsilon=0.25)\nmatmul(softmax(where({where.format(scores)}), axis=1), %e)"
+
+
+def biased(where):
+    return f"%e = normalize({EMBEDDED}, axis=1, epsilon=0.25)\nattention(%e, %e, %e, where({where}), scale=1.0)"
+
+
+cases(
+    "mask_as_bias",
+    TOKENS,
+    {masked(): biased("%keep, #0, #-3.4028235e38"), masked(where="%keep, #-inf, {}"): biased("%keep, #-inf, #0")},
+    [
+        masked("%x"),
+        masked("tanh(%x)"),
+        masked(EMBEDDED.replace("0.5", "nan")),
+        masked(EMBEDDED.replace("0.5", "3e38")),
+        masked(f"log({EMBEDDED})"),
+        masked(where="%keep, {}, #-10000"),
     ],
 )
 cases(

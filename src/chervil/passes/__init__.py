@@ -2,24 +2,29 @@
 
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
+from typing import TypeAlias
 
 from chervil.errors import InputError
 from chervil.ir.graph import Graph, Node, Value
 from chervil.ir.target import Target
-from chervil.passes import algebra, broadcasts, folding, recognition, reshapes, slices, weights
+from chervil.passes import algebra, broadcasts, folding, quantized, recognition, reshapes, slices, weights
+from chervil.passes.branches import inline_branches
 from chervil.passes.checks import keep_checks
 from chervil.passes.engine import Observer, Origin, Rule, rebuild, rewrite
 from chervil.passes.layout import channels_last
+from chervil.passes.masks import mask_as_bias
 from chervil.passes.parallel import merge_parallel_matmuls
 
 __all__ = ["RULE_NAMES", "optimize"]
 
-_SIMPLIFY = (*folding.RULES, *reshapes.RULES, *slices.RULES, *algebra.RULES, *broadcasts.RULES)
-_RECOGNISE = (*_SIMPLIFY, *recognition.RULES)
-_FINISH = (*_SIMPLIFY, *weights.RULES, *algebra.LATE_RULES)
+_SIMPLIFY = (*folding.RULES, *reshapes.RULES, *slices.RULES, *algebra.RULES, *broadcasts.RULES, *quantized.RULES)
+_RECOGNISE = (*_SIMPLIFY, *folding.LATE_RULES, *recognition.RULES)
+_FINISH = (*_SIMPLIFY, *folding.LATE_RULES, *weights.RULES, *algebra.LATE_RULES)
 
 # Rewrites that must see the whole graph. They are named, observed and skipped as rules are.
-_WHOLE_GRAPH: Sequence[Callable[[Graph, Callable[[Origin], None]], Graph]] = (merge_parallel_matmuls, channels_last)
+_Step: TypeAlias = Callable[[Graph, Callable[[Origin], None]], Graph]
+_WHOLE_GRAPH: Sequence[_Step] = (inline_branches, mask_as_bias, merge_parallel_matmuls, channels_last)
+_MOST_INLININGS = 8  # one branch's result may decide the next
 
 RULE_NAMES = (*dict.fromkeys(each.name for each in _RECOGNISE + _FINISH), *(each.__name__ for each in _WHOLE_GRAPH))
 
@@ -47,10 +52,22 @@ def _optimize(original: Graph, observer: Observer, skip: Collection[str]) -> Gra
     def run(graph: Graph, rules: Sequence[Rule]) -> Graph:
         return rewrite(graph, [each for each in rules if each.name not in skip], observer)
 
-    graph = rebuild(original, optimize_regions) if any(node.op.regions for node in original.effects) else original
-    for rules in (_SIMPLIFY, _RECOGNISE, _FINISH):
-        graph = run(graph, rules)
-    for step in _WHOLE_GRAPH:
-        if step.__name__ not in skip and (changed := step(graph, partial(observer, step.__name__))) is not graph:
+    def take(step: _Step, graph: Graph) -> Graph:
+        return graph if step.__name__ in skip else step(graph, partial(observer, step.__name__))
+
+    graph = run(original, _SIMPLIFY)
+    for _ in range(_MOST_INLININGS if any(node.op.regions for node in graph.effects) else 0):
+        checked = keep_checks(original, graph)
+        if (inlined := take(inline_branches, checked)) is checked:
+            break
+        original, graph = inlined, run(inlined, _SIMPLIFY)
+    if any(node.op.regions for node in graph.effects):
+        graph = rebuild(graph, optimize_regions)
+    graph = run(graph, _RECOGNISE)
+    if (changed := take(mask_as_bias, graph)) is not graph:
+        graph = run(changed, _RECOGNISE)
+    graph = run(graph, _FINISH)
+    for step in (merge_parallel_matmuls, channels_last):
+        if (changed := take(step, graph)) is not graph:
             graph = run(changed, _FINISH)
     return keep_checks(original, graph)

@@ -1,12 +1,14 @@
 """Identities of elementwise functions and casts. Each holds for NaN, infinities and wrapping integers."""
 
 import math
+from functools import cache
 
 import numpy as np
 
-from chervil.ir import build, dtypes
+from chervil.ir import build, dtypes, scalars
 from chervil.ir.dtypes import BOOL, DType
 from chervil.ir.graph import Value
+from chervil.passes.constants import every_value
 from chervil.passes.engine import rule
 from chervil.passes.patterns import Cast, Const, Function, Number, Reduce, names
 
@@ -94,11 +96,7 @@ def drop_cast(root: Value, x: Value) -> Value | None:
 @rule(Cast(Cast(x, middle)))
 def merge_casts(root: Value, x: Value, middle: DType) -> Value | None:
     """A cast that loses nothing can be left out before another."""
-    # A float saturates on its way to an integer, where an integer would wrap.
-    saturates = dtypes.is_integer(x.dtype) and dtypes.is_float(middle) and dtypes.is_integer(root.dtype)
-    if not _holds(middle, x.dtype) or (saturates and not _holds(root.dtype, x.dtype)):
-        return None
-    return build.cast(x, root.dtype)
+    return build.cast(x, root.dtype) if _can_skip(x.dtype, middle, root.dtype) else None
 
 
 @rule(Reduce(x))
@@ -107,9 +105,21 @@ def drop_reduction(root: Value, x: Value) -> Value | None:
     return x if x.shape == root.shape else None
 
 
+@cache
+def _can_skip(source: DType, middle: DType, result: DType) -> bool:
+    if source.itemsize == 1:
+        values = every_value(source)
+        with np.errstate(all="ignore"):
+            direct = values if source == result else scalars.cast(values, result)
+            return scalars.cast(scalars.cast(values, middle), result).tobytes() == direct.tobytes()
+    # A float saturates on its way to an integer, where an integer would wrap.
+    whole = dtypes.is_integer(source) and dtypes.is_integer(dtypes.compute_type(result))
+    return _holds(middle, source) and (not whole or not dtypes.is_float(middle) or _holds(result, source))
+
+
 def _holds(wide: DType, narrow: DType) -> bool:
     """Whether every value of `narrow` is one of `wide`. NumPy alone would say that of int64 and float64."""
-    return narrow == BOOL or (wide.itemsize > narrow.itemsize and bool(np.can_cast(narrow, wide)))
+    return wide.itemsize > narrow.itemsize and bool(np.can_cast(narrow, wide))
 
 
 RULES = (

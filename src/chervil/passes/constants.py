@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from chervil.ir import ops
-from chervil.ir.dtypes import Array
+from chervil.ir import dtypes, ops, scalars
+from chervil.ir.dtypes import Array, DType
 from chervil.ir.graph import TensorType, Value
 
 SMALL_BYTES = 1 << 16
@@ -13,6 +13,18 @@ def is_small(tensor: TensorType) -> bool:
     """Whether a constant of this type costs so little that it may be made or copied freely."""
     size = tensor.size
     return isinstance(size, int) and size * tensor.dtype.itemsize <= SMALL_BYTES
+
+
+def is_code(dtype: DType) -> bool:
+    """Whether this is an integer type of at most 8 bits, as quantised tensors have."""
+    return dtype.itemsize == 1 and dtypes.is_integer(dtypes.compute_type(dtype))
+
+
+def every_value(dtype: DType) -> Array:
+    """Of a type that takes one byte. Some may repeat."""
+    raw = np.arange(2 if dtype == dtypes.BOOL else 256, dtype=np.uint8).view(dtype)
+    with np.errstate(all="ignore"):
+        return scalars.cast(raw, dtype)
 
 
 def array_of(value: Value) -> Array:
@@ -27,7 +39,7 @@ def stored(array: Array) -> Array:
 
 def number_in(value: Value) -> float | None:
     """The number that fills a constant, if one does. Zeros of both signs are two numbers."""
-    if not isinstance(value.op, ops.Constant) or not value.op.array.size:
+    if not isinstance(value.op, ops.Constant) or not value.op.array.size or value.dtype == dtypes.OBJECT:
         return None
     array = value.op.array
     if array.size > 1:

@@ -33,9 +33,10 @@ class Rule:
     def apply(self, root: Value, readers: Mapping[Value, int]) -> tuple[Value, Origin] | None:
         for match in self.pattern.match(root, Match(readers, {"root": root}, ())):
             origin = joined_origin(match.nodes or [root.node])
+            given = {**match.names, "matched": match.nodes}
             try:
                 with originating(*origin):
-                    result = self.replacement(**{k: v for k, v in match.names.items() if k in self.parameters})
+                    result = self.replacement(**{k: v for k, v in given.items() if k in self.parameters})
             except TypeMismatch:
                 continue  # The rewrite showed that a check can never hold. It may lie in a branch that never runs.
             if result is not None:
@@ -44,7 +45,7 @@ class Rule:
 
 
 def rule(pattern: Pattern) -> Callable[[Callable[..., Value | None]], Rule]:
-    """Make a rule of a function that takes names of the pattern, and `root` for the whole match.
+    """Make a rule of a function that takes names of the pattern, `root` for the whole match, `matched` for its nodes.
 
     The function returns the replacement, or None when its guards do not hold.
     """
@@ -73,7 +74,7 @@ def rebuild(graph: Graph, visit: Callable[[Node, tuple[Value, ...]], Value | Nod
     for node in graph.nodes:
         inputs = tuple(new[x.node][x.index] for x in node.inputs)
         with originating(*node.origin):
-            result = visit(node, inputs) or _with_inputs(node, inputs)
+            result = visit(node, inputs) or with_inputs(node, inputs)
         if isinstance(result, Value):
             new[node] = [same_type(node.op.label, node.output, result)]
         else:
@@ -142,7 +143,7 @@ class _Sweep:
             return []
         if waits_for := [x.node for x in node.inputs if x.node not in self.settled]:
             return waits_for
-        current = _with_inputs(node, tuple(map(self._new, node.inputs)))
+        current = with_inputs(node, tuple(map(self._new, node.inputs)))
         if node.op.is_effect or len(node.types) != 1:
             self.settled[node] = self.settled[current] = current
             return []
@@ -174,7 +175,7 @@ class _Sweep:
         return None
 
 
-def _with_inputs(node: Node, inputs: tuple[Value, ...]) -> Node:
+def with_inputs(node: Node, inputs: tuple[Value, ...]) -> Node:
     return node if inputs == node.inputs else Node(node.op, inputs, node.origin)
 
 

@@ -1,13 +1,15 @@
 """Work that can be done before any run: on constants, and on sizes."""
 
 from chervil.errors import InputError
-from chervil.ir import build, composites, dims, ops
+from chervil.ir import build, composites, dims, dtypes, ops
 from chervil.ir.evaluate import evaluate_node
 from chervil.ir.graph import CheckFailed, Value
 from chervil.ir.partial import folded_sizes
-from chervil.passes.constants import array_of, is_small, stored
+from chervil.passes.constants import array_of, is_code, is_small, stored
 from chervil.passes.engine import rule
-from chervil.passes.patterns import AnyOf
+from chervil.passes.patterns import AnyOf, Cast, Const, names
+
+(x,) = names("x")
 
 _VIEWS = (ops.Reshape, ops.Transpose, ops.Slice, ops.Broadcast)
 _ARITHMETIC = (*_VIEWS, ops.Elementwise, ops.Cast, ops.Concat, ops.Gather, ops.Reduce, ops.Pad)
@@ -17,6 +19,22 @@ _OTHERS = (ops.Sizes, ops.Iota, ops.Scatter, ops.Cumulative, ops.MatMul, ops.Con
 @rule(AnyOf(*_ARITHMETIC, *_OTHERS, composites.Softmax, composites.Normalize, composites.Attention))
 def fold_constants(root: Value) -> Value | None:
     """An operator on constants is a constant, unless that is large and takes more memory than they do."""
+    return None if root.dtype == dtypes.OBJECT or _widens_weights(root) else _folded(root)
+
+
+@rule(Cast(Const(x)))
+def widen_small_weights(root: Value) -> Value | None:
+    """A cast of small quantised weights is a constant. It waits until integer products have been found."""
+    return _folded(root) if _widens_weights(root) and is_small(root.type) else None
+
+
+def _widens_weights(root: Value) -> bool:
+    """A scale or a zero point for each channel has only one axis."""
+    is_cast = isinstance(root.op, ops.Cast) and is_code(root.node.inputs[0].dtype)
+    return is_cast and sum(size != 1 for size in root.shape) > 1
+
+
+def _folded(root: Value) -> Value | None:
     if not all(isinstance(x.op, ops.Constant) for x in root.node.inputs) or dims.symbols_of(*root.shape):
         return None
     held = sum(stored(array_of(x)).nbytes for x in set(root.node.inputs))
@@ -40,8 +58,11 @@ def expose_broadcast(root: Value) -> Value | None:
 @rule(AnyOf(*_ARITHMETIC))
 def fold_sizes(root: Value) -> Value | None:
     """Exact arithmetic on a few sizes and constants is one tensor of size expressions."""
-    symbolic = any(not isinstance(x.op, ops.Constant) for x in root.node.inputs)
-    return folded_sizes(root.node) if symbolic else None
+    sources = (x.node.inputs[0] if isinstance(x.op, ops.Cast) else x for x in root.node.inputs)
+    symbolic = any(isinstance(x.op, ops.Sizes) for x in sources)
+    plain = all(dtypes.name_of(x.dtype) in dtypes.NAMES for x in (root, *root.node.inputs))
+    return folded_sizes(root.node) if symbolic and plain else None
 
 
 RULES = (fold_constants, fold_sizes, expose_broadcast)
+LATE_RULES = (widen_small_weights,)

@@ -15,16 +15,18 @@ from chervil.passes.reshapes import Permutation, reshaped_first
 
 T = TypeVar("T")
 
-_ANY_LAYOUT = (
+_KEEP_AXES = (
     *(ops.Elementwise, ops.Cast, ops.Pool, ops.Reduce, ops.Cumulative, ops.Pad, ops.Slice, ops.Concat),
-    *(ops.Gather, ops.Broadcast, ops.Reshape, ops.Transpose, composites.AlongAxis),
+    *(ops.Broadcast, composites.AlongAxis),
 )
+_ANY_LAYOUT = (*_KEEP_AXES, ops.Gather, ops.Reshape, ops.Transpose)
 
 
 def channels_last(graph: Graph, fired: Callable[[Origin], None]) -> Graph:
     """Convolutions take their channels last, and transposes move through the operators around them."""
     after = _near_convolution(graph.nodes, lambda node: [x.node for x in node.inputs])
     before = _near_convolution(graph.nodes[::-1], lambda node: [n for x in node.outputs for n in graph.users[x]])
+    images = _inputs_of_convolutions(graph)
 
     def visit(node: Node, inputs: tuple[Value, ...]) -> Value | None:
         if node not in after and node not in before:
@@ -43,7 +45,11 @@ def channels_last(graph: Graph, fired: Callable[[Origin], None]) -> Graph:
         leader, _ = max(zip(data, node.inputs), key=lambda pair: _weight(pair[0], pair[1].node in after))
         if not isinstance(leader.op, ops.Transpose):
             return None
-        return _carried(node.op, inputs, leader.op.perm, leader.node.inputs[0])
+        result = _carried(node.op, inputs, leader.op.perm, leader.node.inputs[0])
+        if result is None and node in images:
+            # The next convolution needs a transpose anyway. Here it can merge with the one that got stuck.
+            return build.move_axis(build.move_axis(build.apply(node.op, *inputs), 1, -1), -1, 1)
+        return result
 
     return rebuild(graph, visit) if after else graph
 
@@ -54,6 +60,17 @@ def _near_convolution(nodes: Sequence[Node], neighbours: Callable[[Node], Sequen
         if isinstance(node.op, ops.Conv) or (isinstance(node.op, _ANY_LAYOUT) and near.intersection(neighbours(node))):
             near.add(node)
     return near
+
+
+def _inputs_of_convolutions(graph: Graph) -> set[Node]:
+    """The nodes whose axes are those of a later convolution's input, with the channels first."""
+    found: set[Node] = set()
+    for node in reversed(graph.nodes):
+        if isinstance(node.op, ops.Conv) and not node.op.channels_last:
+            found.add(node.inputs[0].node)
+        elif node in found and isinstance(node.op, _KEEP_AXES):
+            found.update(x.node for x in node.inputs if x.rank)
+    return found
 
 
 def _weight(x: Value, convolved: bool) -> tuple[bool, int, bool, bool]:

@@ -1,14 +1,17 @@
 """Finds GELU, normalisation, softmax and attention in the pieces that exporters write."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 from chervil.ir import build, composites, dtypes, ops
-from chervil.ir.graph import Value
+from chervil.ir.dtypes import DType
+from chervil.ir.graph import Node, Value
 from chervil.passes.constants import number_in
 from chervil.passes.engine import rule
 from chervil.passes.patterns import (
     Attention,
+    Cast,
     Function,
     Is,
     MatMul,
@@ -23,7 +26,8 @@ from chervil.passes.patterns import (
     names,
 )
 
-x, q, keys, v, bias, dots, weights, guard, scaled = names("x q keys v bias dots weights guard scaled")
+x, q, keys, v, dots, weights, guard, scaled = names("x q keys v dots weights guard scaled")
+bias, second_bias, softmax = names("bias second_bias softmax")
 axis, axes, count, share, epsilon, centred = names("axis axes count share epsilon centred")
 factor, divisor, key_factor, key_divisor = names("factor divisor key_factor key_divisor")
 
@@ -105,32 +109,40 @@ def recognise_softmax(x: Value, axes: tuple[int, ...]) -> Value | None:
     return build.apply(composites.Softmax(axes[0]), x) if len(axes) == 1 else None
 
 
+def OrCast(of: Pattern) -> Pattern:
+    return of | Once(Cast(of))
+
+
 _keys = keys * Number(key_factor) | keys / Number(key_divisor) | keys
-_dots = Once(dots @ MatMul(q, _keys))
-_scores = Once(_dots * Number(factor) | _dots / Number(divisor)) | _dots
-_weights = weights @ Softmax(Once(_scores + bias) | _scores, axis)
+_dots = OrCast(Once(dots @ MatMul(q, _keys)))
+_scores = OrCast(Once(_dots * Number(factor) | _dots / Number(divisor))) | _dots
+_biased = Once(_scores + bias)
+_softmax = softmax @ Softmax(OrCast(_biased | Once(_biased + second_bias)) | _scores, axis)
+_weights = weights @ (_softmax | Cast(Once(_softmax)))
 _guarded = guard @ Function("where", Function("not", Function("eq", weights, weights)), 0, Once(_weights, readers=2))
 
 
-@rule(MatMul(Once(_weights | _guarded), v))
+@rule(MatMul(Once(_weights) | OrCast(Once(_guarded)), v))
 def recognise_attention(
     root: Value,
+    matched: Sequence[Node],
     q: Value,
     keys: Value,
     v: Value,
     dots: Value,
-    weights: Value,
+    softmax: Value,
     axis: int,
     factor: float = 1,
     divisor: float = 1,
     key_factor: float = 1,
     key_divisor: float = 1,
     bias: Value | None = None,
+    second_bias: Value | None = None,
     guard: Value | None = None,
 ) -> Value | None:
     """softmax(q @ keys * scale + bias) @ v is `Attention`, with or without a guard that turns NaN weights to 0."""
     widened = root.node.inputs[0].shape != dots.shape or keys.shape != dots.node.inputs[1].shape
-    if widened or axis != weights.rank - 1:
+    if widened or axis != softmax.rank - 1 or not _keeps_precision(dots.dtype, matched):
         return None
     if not all(map(_is_scale, (factor, divisor, key_factor, key_divisor))):
         return None
@@ -138,7 +150,16 @@ def recognise_attention(
         return None  # Each set of weights serves several sets of values.
     operands = [build.broadcast(y, root.shape[:-2] + y.shape[-2:]) for y in (q, build.move_axis(keys, -1, -2), v)]
     attention = composites.Attention(factor * key_factor / (divisor * key_divisor), nan_to_zero=guard is not None)
-    return build.apply(attention, *operands, *([] if bias is None else [bias]))
+    biases = [y for y in (bias, second_bias) if y]
+    dtype = max((y.dtype for y in (*operands, *biases)), key=lambda each: each.itemsize)
+    operands, biases = ([build.cast(y, dtype) for y in group] for group in (operands, biases))
+    return build.cast(build.apply(attention, *operands, *([build.add(*biases)] if second_bias else biases)), root.dtype)
+
+
+def _keeps_precision(dtype: DType, matched: Sequence[Node]) -> bool:
+    """Whether all steps are in one float type, or in the one that it is computed in."""
+    used = {node.output.dtype for node in matched if isinstance(node.op, ops.Cast | ops.MatMul)}
+    return dtypes.is_float(dtype) and used <= {dtype, dtypes.compute_type(dtype)}
 
 
 _scaled = scaled @ (x * Number(factor) | x / Number(divisor))

@@ -2,14 +2,15 @@
 
 import numpy as np
 
-from chervil.ir import build, ops
-from chervil.ir.dtypes import FLOAT32, FLOAT64
+from chervil.ir import build, dims, ops
+from chervil.ir.dtypes import FLOAT32, FLOAT64, INT32
 from chervil.ir.graph import Value
 from chervil.passes.constants import array_of
 from chervil.passes.engine import rule
-from chervil.passes.patterns import Const, Conv, MatMul, Once, names
+from chervil.passes.patterns import Cast, Const, Conv, MatMul, Once, Reshape, Transpose, names
 
 x, w, linear, affine, bias, c = names("x w linear affine bias c")
+sums, scale, split, perm = names("sums scale split perm")
 
 _linear = Once(linear @ (Conv(x, Const(w)) | MatMul(x, Const(w))))
 _own_weights = Once(linear @ (Conv(x, Once(Const(w))) | MatMul(x, Once(Const(w)))))
@@ -52,15 +53,64 @@ def divide_as_scale(linear: Value, affine: Value, c: Value, bias: Value | None =
     return build.mul(affine, build.div(1, c))
 
 
+_rescaled = Once(sums @ Cast(linear @ (Conv(x, w) | MatMul(x, w))) * Const(scale))
+_dequantized = _rescaled | Once(_rescaled + Const(bias))
+
+
+@rule(_dequantized * Const(c) | _dequantized / Const(c))
+def merge_scales(
+    root: Value, linear: Value, sums: Value, scale: Value, c: Value, bias: Value | None = None
+) -> Value | None:
+    """A factor or divisor after the scale and the bias of an integer product joins them."""
+    if linear.dtype != INT32 or not _per_channel(linear, scale, c, bias or c):
+        return None
+    if root.op.label == "div" and np.any(np.abs(array_of(c)) <= 1 / _LARGEST):
+        return None
+    result = build.mul(sums, build.elementwise(root.op.label, scale, c))
+    return build.add(result, build.elementwise(root.op.label, bias, c)) if bias else result
+
+
+@rule(Transpose(Once(split @ Reshape(_own_weights | Once(_own_weights + Const(bias)))), perm))
+def shuffle_weights(
+    linear: Value, x: Value, w: Value, split: Value, perm: tuple[int, ...], bias: Value | None = None
+) -> Value | None:
+    """Where a transpose reorders the parts of a convolution's last axis, its weights are reordered instead."""
+    conv = linear.op
+    if not isinstance(conv, ops.Conv) or not conv.channels_last or conv.groups != 1:
+        return None
+    first = next((i for i in range(split.rank) if dims.product(split.shape[i:]) == linear.shape[-1]), split.rank)
+    parts, order = split.shape[first:], [axis - first for axis in perm if axis >= first]
+    if order == sorted(order) or dims.symbols_of(*parts) or (bias and bias.shape[:-1] != (1,) * (bias.rank - 1)):
+        return None
+
+    def shuffled(y: Value) -> Value:
+        rows = build.reshape(y, (*parts, y.type.size // linear.shape[-1]))
+        return build.reshape(build.transpose(rows, (*order, len(order))), y.shape)
+
+    result = build.apply(conv, x, shuffled(w))
+    if bias:
+        result = build.add(result, bias if bias.type.size == 1 else shuffled(bias))
+    result = build.reshape(result, (*split.shape[:first], *(parts[axis] for axis in order)))
+    return build.transpose(result, [axis if axis < first else first + order.index(axis - first) for axis in perm])
+
+
 def _per_channel(linear: Value, *constants: Value) -> bool:
     """Whether each constant is moderate and varies only by output channel. Narrow types would lose too much."""
     first = isinstance(linear.op, ops.Conv) and not linear.op.channels_last
     channel = 1 if first else linear.rank - 1
-    return linear.dtype in (FLOAT32, FLOAT64) and all(
+    return constants[0].dtype in (FLOAT32, FLOAT64) and all(
         all(size == 1 or (axis == channel and size == linear.shape[axis]) for axis, size in enumerate(each.shape))
         and np.all(np.abs(array_of(each)) < _LARGEST)
         for each in constants
     )
 
 
-RULES = (scale_weights, scale_before_bias, merge_biases, subtract_as_bias, divide_as_scale)
+RULES = (
+    scale_weights,
+    scale_before_bias,
+    merge_biases,
+    subtract_as_bias,
+    divide_as_scale,
+    merge_scales,
+    shuffle_weights,
+)
