@@ -52,18 +52,34 @@ def build_graph(model, feed, symbolic):
             symbolic = False
 
 
+def boxed(x, is_optional):
+    if not is_optional and not isinstance(x, list):
+        return x.astype(object) if x.dtype.kind == "U" else x
+    holder = np.empty((), object)
+    holder[()] = x
+    return holder
+
+
+def unboxed(x):
+    return x.item() if x.dtype == object and not x.ndim and not isinstance(x.item(), str) else x
+
+
 def run(model, feed, symbolic=False):
+    """Sequences are lists, and an empty optional is None."""
+    proto = onnx.parser.parse_model(model) if isinstance(model, str) else model
+    optionals = {x.name for x in proto.graph.input if x.type.HasField("optional_type")}
+    given, feed = feed, {name: boxed(x, name in optionals) for name, x in feed.items()}
     try:
         graph = build_graph(read(model), feed, symbolic)
         results = evaluate(graph, list(feed.values()))
     except CheckFailed as failure:
         if symbolic and failure.check.assumed:
-            return run(model, feed)
+            return run(model, given)
         raise
     for value, result in zip(graph.outputs, results):
         assert value.dtype == result.dtype and value.rank == result.ndim
         assert all(size == n for size, n in zip(value.shape, result.shape) if isinstance(size, int))
-    return results
+    return list(map(unboxed, results))
 
 
 def run_onnxruntime(model, feed):
@@ -75,9 +91,16 @@ def run_onnxruntime(model, feed):
 
 
 def assert_same(got, expected, rtol=1e-4, atol=1e-5):
-    assert [(x.dtype, x.shape) for x in got] == [(x.dtype, x.shape) for x in expected]
-    for a, b in zip(got, expected):
-        if "float" in b.dtype.name:
+    for a, b in zip(got, expected, strict=True):
+        if isinstance(b, list):
+            assert_same(a, b, rtol, atol)
+        elif b is None:
+            assert a is None
+        elif b.dtype.kind in "OU":
+            assert a.tolist() == b.tolist()
+        elif (a.dtype, a.shape) != (b.dtype, b.shape):
+            raise AssertionError(f"got {a.dtype}{a.shape}, expected {b.dtype}{b.shape}")
+        elif "float" in b.dtype.name:
             tolerance = {"bfloat16": 2**-6, "float16": 2**-8}.get(b.dtype.name, rtol)
             np.testing.assert_allclose(a.astype(float), b.astype(float), tolerance, atol)
         else:

@@ -19,7 +19,7 @@ from chervil.formats.onnx.operators import OPERATORS
 from chervil.ir import dtypes
 from chervil.ir.graph import TypeMismatch
 
-HEAD = '<ir_version: 10, opset_import: ["": 18, "local": 1]> '
+HEAD = '<ir_version: 10, opset_import: ["": 20, "local": 1]> '
 WEIGHTS = np.arange(2000, dtype="f4").reshape(40, 50)
 
 
@@ -42,13 +42,15 @@ def external(**entries):
     return holding(tensor)
 
 
-@pytest.mark.parametrize("name", dtypes.NAMES)
+@pytest.mark.parametrize("name", dtypes.NAMES + dtypes.NARROW_NAMES)
 def test_every_type_in_every_encoding(name):
     for shape in [(), (0, 2), (3,), (50, 100)]:
-        array = np.random.default_rng(0).integers(-100, 100, shape).astype(dtypes.from_name(name))
+        array = np.random.default_rng(0).integers(-100, 100, shape)
+        array = np.asarray(2.0 ** (array % 5) if "e8m0" in name else array).astype(dtypes.from_name(name))
         listed = helper.make_tensor("", helper.np_dtype_to_tensor_dtype(array.dtype), shape, array.ravel())
         for tensor in (numpy_helper.from_array(array), listed):
-            np.testing.assert_array_equal(convert(holding(tensor)).outputs[0].op.array, array, strict=True)
+            found = convert(holding(tensor)).outputs[0].op.array
+            assert found.dtype == array.dtype and found.tolist() == array.tolist()
 
 
 @pytest.mark.parametrize("as_attribute", [False, True])
@@ -143,8 +145,8 @@ def test_all_that_is_unsupported_is_listed_before_any_signature():
     model = read(
         HEAD
         + """g (float[] x, bool c) => (float[] y) {
-        [first] a = Mystery(x) [second] b = Mystery(a) d = local.Thing(b) [narrow] e = Cast<to = 17>(d)
-        y = If<then_branch = t () => (float[] f) { [deep] f = Det(e) },
+        [first] a = Mystery(x) [second] b = Mystery(a) d = local.Thing(b) [narrow] e = Cast<to = 14>(d)
+        y = If<then_branch = t () => (float[] f) { [deep] f = Riddle(e) },
             else_branch = u () => (float[] h) { h = Neg(x) }>(c)
         }"""
     )
@@ -154,8 +156,8 @@ def test_all_that_is_unsupported_is_listed_before_any_signature():
         assert str(raised.value).splitlines()[1:] == [
             "  operator Mystery: node 'first', node 'second'",
             "  operator local.Thing: node 'Thing:d'",
-            "  element type float8e4m3fn: node 'narrow'",
-            "  operator Det: node 'deep'",
+            "  element type complex64: node 'narrow'",
+            "  operator Riddle: node 'deep'",
         ]
 
 
@@ -199,6 +201,10 @@ SEEDS = [
                 else_branch = e () => (float[] v) { v = Add(p, r) }>(d)
         }>(t, go, h) }
         <domain: "local", opset_import: ["": 18]> F <k> (p) => (q) { q = LogSoftmax<axis: int = @k>(p) }""",
+    """g (float[n,4] x, string[2] t, int64 i) => (float[] y) <int64[1] k = {2}, string[1] w = {"1"}> {
+        s = SplitToSequence<axis = 0>(x) u = SequenceInsert(s, x, i) a = SequenceAt(u, i) v, p = TopK<axis = 1>(a, k)
+        c = StringConcat(t, w) d = Cast<to = 17>(c) e = Cast<to = 1>(d) r = RandomUniformLike<seed = 1.0>(e)
+        q = Unique<sorted = 0>(r) y = Add(v, q) }""",
 ]
 NUMBERS = [0, 1, -1, 2, 3, -5, 64, 10**6, 2**31, 2**40, 2**63 - 1, -(2**63)]
 

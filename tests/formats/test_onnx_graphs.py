@@ -194,3 +194,40 @@ def test_a_long_chain_needs_no_recursion():
     )
     assert str(graph.outputs[0].type) == "float32[n+3000]"
     assert not any(isinstance(node.op, ops.ReadSize) for node in graph.nodes)
+
+
+def test_a_sequence_with_known_members_needs_no_host_step():
+    text = """g (float[3,n] x) => (float[?,?] y) <int64 first = {0}, int64 last = {-1}> {
+        s = SplitToSequence<keepdims = 0>(x) a = SequenceAt(s, last) b = Neg(a) t = SequenceInsert(s, b, first)
+        u = SequenceErase(t) y = ConcatFromSequence<axis = -1, new_axis = 1>(u) }"""
+    assert not serves(text, [ramp(3, 1)], [ramp(3, 4)]).effects
+
+
+def test_sequences_pass_through_loops_and_branches():
+    choice = branches("a = SequenceErase(s)", "b = SequenceInsert(s, x)").replace("float[]", "seq(float[])")
+    text = f"""g (int64 trips, bool c, float[n,2] x) => (float[?,2] y, float[?,2] z, int64 count) <int64 two = {{2}}> {{
+        e = SequenceEmpty()
+        s = Loop<body = b (int64 i, bool go, seq(float[]) old) => (bool d, seq(float[]) new) {{
+            d = Identity(go) parts = SplitToSequence(x, two) part = SequenceAt(parts, i) new = SequenceInsert(old, part)
+        }}>(trips, "", e)
+        t = {choice} y = ConcatFromSequence<axis = 0>(t) count = SequenceLength(t)
+        last = Constant<value_int = -1>() z = SequenceAt(t, last) }}"""
+    graph = serves(text, (3, True, ramp(5, 2)), (3, False, ramp(5, 2)), (0, False, ramp(1, 2)))
+    assert graph.outputs[0].shape[1] == 2
+    with pytest.raises(InputError, match="position 1 is out of range for a sequence of length 1"):
+        evaluate(graph, [np.array(2), np.array(True), ramp(2, 2)])
+
+
+def test_a_sequence_is_not_a_tensor():
+    with pytest.raises(TypeMismatch, match="must be a tensor"):
+        graph_of("g (float[2] x) => (int64[0] y) { s = SequenceConstruct(x) y = Shape(s) }")
+    with pytest.raises(TypeMismatch, match="expected a sequence"):
+        graph_of("g (float[2] x) => (int64 y) { y = SequenceLength(x) }")
+    with pytest.raises(InputError, match="float32"):
+        text = "g (seq(float[n]) s, int64 i) => (float[?] y) { y = SequenceAt(s, i) }"
+        run(HEAD + text, {"s": [np.zeros(2, "i8")], "i": np.array(0)})
+
+
+def test_members_of_unknown_rank_are_refused():
+    with pytest.raises(UnsupportedError, match="rank"):
+        graph_of("g (seq(float[]) s, int64 i) => (float[] y) { y = SequenceAt(s, i) }")

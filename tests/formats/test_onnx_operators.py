@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 from formats.onnx_support import assert_same, run, run_onnxruntime, single_node
 
+from chervil.errors import InputError, UnsupportedError
+
 EXTREMES = np.array([-np.inf, -1e30, -200, -20, -1, -1e-8, 0, 1e-8, 0.5, 1, 20, 200, 1e30, np.inf, np.nan], "f4")
 INT64_MAX = np.iinfo("i8").max
 
@@ -278,6 +280,73 @@ def test_top_k_orders_ties_by_position():
         agree("TopK", 11, integers("i8", 5, 3) % 3, [2], axis=0, largest=largest, outputs=2)
     indices = run(*single_node("TopK", 11, [np.array([1, np.nan, np.inf], "f4"), [3]], 2))[1]
     assert indices.tolist() == [1, 2, 0]
+
+
+def test_searches():
+    for seed in range(20):
+        x = integers("i8", 3, 7 + seed, 2) % 4
+        for largest in (0, 1):
+            agree("TopK", 11, x, [1 + seed % 7], axis=1, largest=largest, outputs=2)
+        agree("Unique", 11, x, sorted=seed % 2, outputs=4)
+        agree("Unique", 11, x[0] % 2, axis=0, sorted=seed % 2, outputs=4)
+        boxes, scores = abs(normal(2, 30 + seed, 4)), normal(2, 3, 30 + seed)
+        agree("NonMaxSuppression", 11, boxes, scores, [seed], [0.3], [-0.5], center_point_box=seed % 2)
+    agree("NonMaxSuppression", 11, boxes, scores)
+    agree("Unique", 11, np.array(["b", "é", "b", ""], object), outputs=4)
+
+
+def test_strings():
+    words = np.array([["one", "é"], ["", "two words"]], object)
+    agree("Transpose", 13, words)
+    agree("Where", 16, np.array([True, False]), words, words[:1])
+    agree("Equal", 19, words, words[0])
+    agree("Cast", 19, np.array(["1e-5", "-INF", "nan", "3"], object), to=1)
+    agree("Cast", 19, np.array(["-7", "9007199254740993"], object), to=7)
+    agree("Cast", 19, np.array([-7, 2**62]), to=8)
+    agree("Cast", 19, np.array([0.5, 3, -np.inf, np.nan], "f4"), to=8)
+    agree("Constant", 13, value_strings=["a", "é"])
+    assert run(*single_node("Pad", 18, [words[0], [1, 0]]))[0].tolist() == ["", "one", "é"]
+    with pytest.raises(UnsupportedError, match="strings"):
+        run(*single_node("Trilu", 18, [words]))
+    with pytest.raises(InputError, match="Cast:y0"):
+        run(*single_node("Cast", 19, [words], 1, {"to": 1}))
+
+
+def test_casts_to_powers_of_two():
+    x = np.array([0, 0.75, 1, 1.4, 1.5, 3e38], "f4")
+    for mode, exponents in [("up", [0, 0, 1, 1]), ("down", [-1, 0, 0, 0]), ("nearest", [0, 0, 0, 1])]:
+        (y,) = run(*single_node("Cast", 24, [x], 1, {"to": 24, "round_mode": mode}))
+        assert np.log2(y.astype(float)).tolist() == [-127, *exponents, 127]
+
+
+def test_random_operators_have_the_right_statistics():
+    def drawn(op, *operands, **attributes):
+        model, feed = single_node(op, 22, operands, 1, attributes)
+        seeded, _ = single_node(op, 22, operands, 1, attributes | {"seed": 3 if op == "Dropout" else 3.0})
+        assert not np.array_equal(run(model, feed), run(model, feed))
+        assert np.array_equal(run(seeded, feed), run(seeded, feed, symbolic=True))
+        return run(seeded, feed)[0]
+
+    like = np.full(20000, 0.25, "f4")
+    for y in (drawn("RandomNormal", shape=[20000], mean=3.0, scale=2.0), drawn("RandomNormalLike", like) * 2 + 3):
+        np.testing.assert_allclose([y.mean(), y.std(), (y > 7).mean() * 10], [3, 2, 0.2275], atol=0.05)
+    for y in (drawn("RandomUniform", shape=[20000], low=1.0, high=3.0), drawn("RandomUniformLike", like) * 2 + 1):
+        np.testing.assert_allclose(np.quantile(y, [0, 0.25, 1]), [1, 1.5, 3], atol=0.03)
+    assert drawn("Bernoulli", like).mean() == pytest.approx(0.25, abs=0.01)
+    classes = drawn("Multinomial", np.array([[0, -np.inf, np.log(3)]], "f4"), sample_size=20000)
+    assert (np.bincount(classes[0]) / 20000).tolist() == [
+        pytest.approx(0.25, abs=0.01),
+        0,
+        pytest.approx(0.75, abs=0.01),
+    ]
+    kept = drawn("Dropout", like, np.float32(0.75), np.True_)
+    assert set(kept) == {0, 1} and kept.mean() == pytest.approx(0.25, abs=0.01)
+
+
+def test_deformable_convolution():
+    x, w, offsets, mask = normal(2, 4, 6, 7), normal(6, 2, 2, 3), normal(2, 24, 3, 4) * 2, normal(2, 12, 3, 4)
+    window = {"strides": [2, 1], "dilations": [1, 2], "pads": [1, 0, 0, 1]}
+    agree("DeformConv", 22, x, w, offsets, normal(6), mask, group=2, offset_group=2, **window)
 
 
 def test_others():

@@ -140,6 +140,8 @@ class Folder:
 
     def _fold(self, x: Value) -> Array:
         shape = [dims.evaluate(size, {}) for size in x.shape]
+        if dtypes.is_narrow(x.dtype):
+            return np.full(shape, None)
         if (array := self.static(x)) is not None:
             return _mapped(_ratio_of if dtypes.is_float(x.dtype) else int, scalars.widened(array).astype(object))
         operands = [self._elements[operand] for operand in self._operands(x)]

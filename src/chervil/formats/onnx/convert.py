@@ -47,7 +47,7 @@ class Scope:
                 if any(node.outputs[len(results) :]):
                     raise ModelError(f"it lists {len(node.outputs)} outputs, but gives {len(results)}")
             self.values.update(zip(node.outputs, results))
-        found = [value for value in map(self._lookup, outputs) if value]
+        found = [self.region.stored(value) for value in map(self._lookup, outputs) if value]
         if len(found) < len(outputs):
             raise ModelError(f"one of the outputs {list(outputs)} has no value")
         return found
@@ -58,7 +58,7 @@ class Scope:
         if name in self.graph.initializers:
             if isinstance(tensor := self.graph.initializers[name], Foreign):
                 raise UnsupportedError(f"initializer {name!r}: {tensor.what} is not supported")
-            value: Value | None = build.constant(tensor)
+            value: Value | None = self.region.tensor(tensor)
         elif self.parent is None:
             raise ModelError(f"nothing defines {name!r}")
         elif (value := self.parent._lookup(name)) and self.parent.region is not self.region:
@@ -78,6 +78,7 @@ class Scope:
         if isinstance(version, str):
             raise UnsupportedError(f"operator {version} is not supported")
         version.check_ports(operands, len(node.outputs))
+        version.check_holders([x in self.region.sources.contents for x in operands])
         attributes = version.checked_attributes(attributes)
         if version.operator.convert is None:
             body = _standard_body(version, self.opsets[""], node, operands, attributes)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from chervil.errors import UnsupportedError
+from chervil.formats.onnx.definitions import Contents
 from chervil.formats.onnx.region import Region
 from chervil.ir import build, control, dims, ops
 from chervil.ir.dims import Dim, Symbol
@@ -31,16 +32,27 @@ def branch(region: Region, condition: Value, arms: Sequence[tuple[Region, Sequen
         inner.graph([inner.captured.get(x) or build.parameter("unused", x.dtype, x.shape) for x in outer], values)
         for inner, values in arms
     )
-    return region.effect(control.If(then_graph, else_graph, results, tuple(free)), condition, *outer)
+    outputs = region.effect(control.If(then_graph, else_graph, results, tuple(free)), condition, *outer)
+    contents = region.sources.contents.get
+    return [region.holding(x, _joined(contents(a), contents(b))) for x, a, b in zip(outputs, arms[0][1], arms[1][1])]
+
+
+def _joined(a: Contents | None, b: Contents | None) -> Contents | None:
+    if a is None or b is None:
+        ops.expect(a is b, f"a tensor stands in place of {a or b}")
+        return None
+    return a.joined(b)
 
 
 def loop(region: Region, condition: Value, initial: Sequence[Value], body: Body) -> list[Value]:
     """The last carried values, then the stacked ones. Carried sizes stay as they are until the body changes them."""
     shapes, free = [list(x.shape) for x in initial], list[Symbol]()
+    contents = [region.sources.contents.get(x) for x in initial]
     while True:
         inner, known = Region(region), len(free)
         carried = [build.parameter(f"carried{i}", x.dtype, shapes[i]) for i, x in enumerate(initial)]
-        going, *results = body(inner, carried)
+        going, *results = body(inner, list(map(region.holding, carried, contents)))
+        before, contents = contents, [_joined(old, region.sources.contents.get(x)) for old, x in zip(contents, results)]
         for shape, old, new in zip(shapes, carried, results):
             ops.expect(old.dtype == new.dtype, f"a carried value changes from {old.type} to {new.type}")
             if old.rank != new.rank:
@@ -49,7 +61,7 @@ def loop(region: Region, condition: Value, initial: Sequence[Value], body: Body)
                 if size != new.shape[axis] and size not in free:
                     free.append(region.fresh("size"))
                     shape[axis] = free[-1]
-        if len(free) == known:
+        if len(free) == known and contents == before:
             break
 
     # Where only the body knows the sizes of a stacked value, the stack is carried and grows by concatenation.
@@ -73,7 +85,8 @@ def loop(region: Region, condition: Value, initial: Sequence[Value], body: Body)
     graph = inner.graph([*carried, *inner.captured.values()], [going, *(results[i] for i in order)])
     op = control.Loop(graph, len(carried), region.fresh("trips"), tuple(free))
     outputs = region.effect(op, condition, *starts, *inner.captured)
-    return [outputs[order.index(i)] for i in range(len(results))]
+    stacks = [outputs[order.index(i)] for i in range(count, len(results))]
+    return [*map(region.holding, outputs, contents), *stacks]
 
 
 def scan(region: Region, length: Dim, initial: Sequence[Value], body: Body) -> list[Value]:

@@ -23,6 +23,12 @@ lists every operator and element type that is not, with the names of its nodes.
 
 {types}.
 
+These are stored, moved and cast, one to a byte:
+{narrow}.
+
+Strings, sequences and optionals work too. An operator "on the host" runs in NumPy between kernels, and copies its
+operands.
+
 ## Sizes and attributes from tensors
 
 | An operand that gives | When it is computed from sizes | When it is computed from data |
@@ -58,7 +64,7 @@ so a result may differ from ONNX Runtime's by one step.
 
 ## Not supported
 
-Sequences, optionals, sparse tensors, other operators of other domains, and these operators:
+Complex numbers, maps, sparse tensors, other operators of other domains, and these operators:
 
 {unsupported}
 """
@@ -71,6 +77,7 @@ def page() -> str:
         limits=limits,
         small=SMALL,
         types=", ".join(dtypes.NAMES),
+        narrow=textwrap.fill(", ".join(dtypes.NARROW_NAMES), 119),
         supported="\n".join(f"| {name} | {OPERATORS[name].note} |" for name in sorted(OPERATORS)),
         extensions="\n".join(
             f"| {name} | {domain or 'default'} | {version.operator.note} |"

@@ -15,7 +15,7 @@ from chervil.formats.onnx.definitions import Foreign, FunctionDef, Schedule, bla
 from chervil.formats.onnx.region import Region
 from chervil.formats.onnx.survey import Survey
 from chervil.ir import build, dims
-from chervil.ir.dtypes import DType
+from chervil.ir.dtypes import OBJECT
 from chervil.ir.graph import Graph, Value
 
 __all__ = ["OnnxModel", "operators"]  # importing `operators` fills the registry
@@ -33,9 +33,9 @@ class OnnxModel:
                 for f in proto.functions
             }
             self._inputs = [_declared(port) for port in proto.graph.input]
-            self._foreign = {parse.text(port.name): _element_type(port.type) for port in proto.graph.input}
+            self._types = {parse.text(port.name): parse.declared_type(port.type) for port in proto.graph.input}
             self.outputs: Sequence[TensorInfo] = [_declared(port) for port in proto.graph.output]
-            if len(self._foreign) < len(self._inputs):
+            if len(self._types) < len(self._inputs):
                 raise ModelError("two inputs have the same name")
             if not self.outputs:
                 raise ModelError("the model has no outputs")
@@ -43,13 +43,14 @@ class OnnxModel:
     @property
     def inputs(self) -> Sequence[TensorInfo]:
         required = [info for info in self._inputs if info.name not in self._main.body.initializers]
-        if any(info.dtype == object for info in required):
+        if any(isinstance(self._types[info.name][1], Foreign) for info in required):
             self.check()
         return required
 
     @property
     def optional_inputs(self) -> Sequence[TensorInfo]:
-        return [info for info in self._inputs if info.name in self._main.body.initializers and info.dtype != object]
+        optional = (info for info in self._inputs if info.name in self._main.body.initializers)
+        return [info for info in optional if not isinstance(self._types[info.name][1], Foreign)]
 
     def check(self, outputs: Sequence[str] | None = None) -> None:
         """Raise what `graph` would raise under any signature, such as the list of unsupported operators."""
@@ -64,8 +65,11 @@ class OnnxModel:
             inputs = self._parameters(signature)
             region.sources.inputs.update(inputs.values())
             region.sources.symbols.update(dims.symbols_of(*(size for x in inputs.values() for size in x.shape)))
+            for name, (kind, inside) in self._types.items():
+                if kind != "tensor" and name in inputs and not isinstance(inside, Foreign):
+                    region.holding(inputs[name], inside)
             values: dict[str, Value | None] = {**inputs}
-            values |= {name: build.constant(np.array(array)) for name, array in signature.values.items()}
+            values |= {name: region.tensor(np.array(array)) for name, array in signature.values.items()}
             scope = Scope(self._main.body, region, self._functions, self._main.opsets, values)
             try:
                 return region.graph(list(inputs.values()), scope.run(schedule.nodes, names), names)
@@ -78,9 +82,9 @@ class OnnxModel:
             if are_chosen and name not in body.producers:
                 close = difflib.get_close_matches(name, body.producers, 3) or body.outputs
                 raise InputError(f"no tensor is named {name!r}; there is {', '.join(map(repr, close))}")
-        for name, dtype in self._foreign.items():
-            if isinstance(dtype, Foreign) and name not in body.initializers:
-                survey.note(dtype.what, f"input {name!r}")
+        for name, (_, inside) in self._types.items():
+            if isinstance(inside, Foreign) and name not in body.initializers:
+                survey.note(inside.what, f"input {name!r}")
         schedule = body.schedule_for(outputs) if are_chosen else body.schedule
         survey.finish(self._main, schedule)
         return schedule
@@ -90,28 +94,23 @@ class OnnxModel:
             if info.name not in signature.types:
                 raise InputError(f"input {info.name!r} is missing")
         for name, declared in signature.types.items():
-            if name not in self._foreign:
+            if name not in self._types:
                 raise InputError(f"the model has no input {name!r}")
             with blaming(f"input {name!r}"):
                 limits.check_shape(declared.shape)
         return {name: build.parameter(name, x.dtype, x.shape) for name, x in signature.types.items()}
 
 
-def _element_type(declared: onnx.TypeProto) -> DType | Foreign:
-    kind = declared.WhichOneof("value") or "undeclared_type"
-    if kind != "tensor_type":
-        return Foreign(kind.replace("_", " "))
-    return parse.element_type(declared.tensor_type.elem_type)
-
-
 def _declared(port: onnx.ValueInfoProto) -> TensorInfo:
-    """The element type is `object` when it is unsupported or not declared."""
+    """The element type is also `object` when it is unsupported or not declared."""
 
     def size(dim: onnx.TensorShapeProto.Dimension) -> int | str | None:
         if dim.HasField("dim_value"):
             return dim.dim_value if dim.dim_value >= 0 else None
         return None if dim.dim_param in ("", "?") else parse.text(dim.dim_param)
 
-    dtype, tensor = _element_type(port.type), port.type.tensor_type
+    name, (kind, inside), tensor = parse.text(port.name), parse.declared_type(port.type), port.type.tensor_type
+    if kind != "tensor" and not isinstance(inside, Foreign):
+        return TensorInfo(name, OBJECT, (), "sequence" if kind == "sequence" else "optional")
     shape = tuple(map(size, tensor.shape.dim)) if tensor.HasField("shape") else None
-    return TensorInfo(parse.text(port.name), np.dtype(object) if isinstance(dtype, Foreign) else dtype, shape)
+    return TensorInfo(name, OBJECT if isinstance(inside, Foreign) else inside.dtype, shape)

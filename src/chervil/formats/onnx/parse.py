@@ -1,6 +1,7 @@
 """From protobuf messages to definitions. Nothing that is returned keeps a message alive."""
 
 import math
+import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +12,7 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped,u
 
 from chervil.errors import ModelError, UnsupportedError
 from chervil.formats.onnx import limits, wire
-from chervil.formats.onnx.definitions import Attribute, Foreign, FunctionDef, GraphDef, NodeDef, blaming
+from chervil.formats.onnx.definitions import Attribute, Contents, Foreign, FunctionDef, GraphDef, NodeDef, blaming
 from chervil.ir import dtypes
 from chervil.ir.dtypes import Array, DType
 
@@ -26,7 +27,9 @@ _LOOKALIKES = {
     b"{": "JSON",
 }
 _TYPE_NAMES = {number: name.lower() for name, number in onnx.TensorProto.DataType.items() if number}
-_TYPE_NAMES |= {onnx.TensorProto.FLOAT: "float32", onnx.TensorProto.DOUBLE: "float64"}
+# The IR's name for each of the standard's.
+_RENAMED = {"float": "float32", "double": "float64", "string": "object", **{name: name for name in dtypes.NAMES}}
+_RENAMED |= {re.sub(r"_|(?<=e8m0)fnu|(?<=[46]_e\dm\d)fn", "", name): name for name in dtypes.NARROW_NAMES}
 _ATTRIBUTE_KINDS = {number: name for name, number in onnx.AttributeProto.AttributeType.items()}
 
 
@@ -51,7 +54,26 @@ def parse_model(data: memoryview) -> onnx.ModelProto:
 
 def element_type(number: int) -> DType | Foreign:
     name = _TYPE_NAMES.get(number, f"number {number}")
-    return dtypes.from_name(name) if name in dtypes.NAMES else Foreign(f"element type {name}")
+    return dtypes.from_name(_RENAMED[name]) if name in _RENAMED else Foreign(f"element type {name}")
+
+
+def bits_of(dtype: DType) -> int:
+    """In a file, where narrow types are packed."""
+    return int(re.findall(r"\d", dtype.name)[0]) if dtypes.is_narrow(dtype) else 8 * dtype.itemsize
+
+
+def declared_type(declared: onnx.TypeProto) -> tuple[str, Contents | Foreign]:
+    """The outermost kind, "tensor", "sequence" or "optional", and the tensors inside. Only their rank is trusted."""
+    kinds = []
+    for kind in ("optional", "sequence"):
+        if declared.WhichOneof("value") == f"{kind}_type":
+            kinds.append(kind)
+            declared = getattr(declared, f"{kind}_type").elem_type
+    kinds.append((declared.WhichOneof("value") or "undeclared").removesuffix("_type"))
+    tensor = declared.tensor_type
+    dtype = element_type(tensor.elem_type) if kinds[-1] == "tensor" else Foreign(f"type {' of '.join(kinds)}")
+    shape = (None,) * len(tensor.shape.dim) if tensor.HasField("shape") else None
+    return kinds[0], dtype if isinstance(dtype, Foreign) else Contents("sequence" in kinds, dtype, shape)
 
 
 def supported_type(number: int) -> DType:
@@ -121,6 +143,8 @@ class Parser:
                 value = self.tensor(attribute.t)
             case "GRAPH":
                 value = self.graph(attribute.g)
+            case "TYPE_PROTO":
+                value = declared_type(attribute.tp)[1]
             case _:
                 value = Foreign(f"attribute of kind {kind.lower()}")
         return Attribute(kind, value)
@@ -132,11 +156,18 @@ class Parser:
         limits.check_shape(shape)
         if isinstance(dtype := element_type(tensor.data_type), Foreign):
             return dtype
-        needed = math.prod(shape) * dtype.itemsize
+        count, bits = math.prod(shape), bits_of(dtype)
+        if dtype == dtypes.OBJECT:
+            if len(tensor.string_data) != count:
+                raise ModelError(f"shape {list(shape)} needs {count:,} strings, but has {len(tensor.string_data):,}")
+            return np.array(list(map(text, tensor.string_data)), object).reshape(shape)
+        bits = 8 if bits == 6 and tensor.int32_data else bits  # there, 6-bit floats are not packed
+        needed = -(-count * bits // 8)
         content = self._content(tensor, dtype, needed)
         if len(content) != needed:
             raise ModelError(f"{dtype.name}{list(shape)} needs {needed:,} bytes, but its data has {len(content):,}")
-        array = np.frombuffer(content.toreadonly(), dtype).reshape(shape)
+        stored = np.frombuffer(content.toreadonly(), np.uint8)
+        array = (_unpacked(stored, bits)[:count] if bits < 8 else stored).view(dtype).reshape(shape)
         return np.asarray(array.view(np.uint8) != 0) if dtype == dtypes.BOOL else array
 
     def _content(self, tensor: onnx.TensorProto, dtype: DType, needed: int) -> memoryview:
@@ -156,8 +187,8 @@ class Parser:
             return floats[0] if len(floats) == 1 else memoryview(b"".join(floats))
         field = onnx.helper.tensor_dtype_to_field(tensor.data_type)
         numbers = np.array(getattr(tensor, field), {"float_data": "f4"}.get(field, field.removesuffix("_data")))
-        # 16-bit floats are stored as their bits.
-        return memoryview(numbers.astype(np.uint16 if dtype.itemsize == 2 else dtype).tobytes())
+        # Types of up to 16 bits are stored as their bits.
+        return memoryview(numbers.astype(f"u{dtype.itemsize}" if dtype.itemsize <= 2 else dtype).tobytes())
 
     def _external(self, entries: dict[str, str], needed: int) -> memoryview:
         location = entries.get("location")
@@ -169,6 +200,15 @@ class Parser:
         if stop > len(content):
             raise ModelError(f"its data ends at byte {stop:,} of {location!r}, which has only {len(content):,}")
         return content[int(offset) : stop]
+
+
+def _unpacked(stored: Array, bits: int) -> Array:
+    """A byte for each code. Codes are packed from the lowest bit up."""
+    if bits == 6:
+        triples = np.pad(stored, (0, -len(stored) % 3)).reshape(-1, 3)
+        stored = np.pad(triples, [(0, 0), (0, 1)]).view("<u4").ravel()
+    shifts = np.arange(0, math.lcm(bits, 8), bits, dtype=stored.dtype)
+    return np.asarray(stored[:, None] >> shifts & (1 << bits) - 1, np.uint8).ravel()
 
 
 def _is_count(digits: str) -> bool:

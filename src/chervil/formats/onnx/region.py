@@ -2,21 +2,28 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NoReturn
+from typing import Any, Literal, NoReturn
 
 from chervil.errors import UnsupportedError
 from chervil.formats.model import NeedsSizes, NeedsValues
 from chervil.formats.onnx import limits
+from chervil.formats.onnx.definitions import Contents
 from chervil.ir import build, dims, dtypes, ops
 from chervil.ir.dims import Dim, Symbol
-from chervil.ir.dtypes import INT64, Array
-from chervil.ir.graph import Check, Graph, Node, Op, Value, sorted_nodes
+from chervil.ir.dtypes import INT64, OBJECT, Array, DType
+from chervil.ir.graph import Check, Graph, Node, Op, TensorType, Value, describe_origin, sorted_nodes
+from chervil.ir.host import Host
 from chervil.ir.partial import SMALL, Folder, Unknown
 
 # A size that is read and may be negative is clamped to this, so that sums of such sizes cannot overflow.
 FAR = 1 << 48
+
+
+# The type of a sequence or an optional.
+HOLDER: tuple[DType, tuple[Dim, ...]] = OBJECT, ()
 
 
 @dataclass
@@ -27,6 +34,7 @@ class Sources:
     symbols: set[Symbol] = field(default_factory=set)  # of the signature
     outer: dict[Value, Value] = field(default_factory=dict)  # what a region's captured input stands for
     read: dict[Symbol, Value] = field(default_factory=dict)
+    contents: dict[Value, Contents] = field(default_factory=dict)  # of each sequence and optional
     count: int = 0  # of fresh symbols
     converted: int = 0  # nodes
 
@@ -40,16 +48,63 @@ class Region:
         self.counts: dict[Value, Dim] = {}  # how many elements of a mask are true
         self.folder = Folder(self._require)
         self.unrounded: dict[Value, Value] = {}  # the float32 results behind 16-bit ones
+        self.members: dict[Value, Sequence[Value]] = {}  # of sequences that are placeholders, until `stored`
+        self._stored: dict[Value, Value] = {}
         self._copies: dict[Node, Node] = {}
         self._required: set[Check] = set()
         self._symbols: dict[Unknown, Symbol] = {}
 
     def graph(self, inputs: Sequence[Value], outputs: Sequence[Value], names: Sequence[str] = ()) -> Graph:
-        return Graph(tuple(inputs), tuple(outputs), tuple(names), tuple(self.effects))
+        graph = Graph(tuple(inputs), tuple(outputs), tuple(names), tuple(self.effects))
+        for node in graph.nodes:
+            if isinstance(node.op, ops.Constant) and node.op.array.dtype == OBJECT:  # a converter's 0, as a fill
+                raise UnsupportedError(f"{describe_origin(node.origin)} is not supported for strings")
+        return graph
 
     def effect(self, op: Op, *inputs: Value) -> list[Value]:
         self.effects.append(Node(op, inputs))
         return list(self.effects[-1].outputs)
+
+    def host(
+        self,
+        function: str,
+        operands: Sequence[Value],
+        results: Sequence[tuple[DType, Sequence[Dim | None]]],
+        free: Sequence[Symbol] = (),
+        **attributes: Any,
+    ) -> list[Value]:
+        """Call a function of `ir.hosted`. It binds the `free` symbols, and a fresh one for each size that is None."""
+        bound = list(free)
+
+        def named(size: Dim | None) -> Dim:
+            if size is None:
+                bound.append(size := self.fresh("size"))
+            return size
+
+        types = tuple(TensorType(dtype, tuple(map(named, shape))) for dtype, shape in results)
+        return self.effect(Host(function, json.dumps(attributes), types, tuple(bound)), *map(self.stored, operands))
+
+    def tensor(self, array: Array) -> Value:
+        if array.dtype != OBJECT:
+            return build.constant(array)
+        items = array.ravel().tolist()
+        return self.host("string_constant", [], [(OBJECT, array.shape)], items=items, shape=array.shape)[0]
+
+    def holding(self, holder: Value, contents: Contents | None) -> Value:
+        if contents:
+            self.sources.contents[holder] = contents
+        return holder
+
+    def contents_of(self, member: Value, is_sequence: bool) -> Contents:
+        """Sizes from data are left out, since their symbols may mean something else where the member is taken out."""
+        return Contents(is_sequence, member.dtype, tuple(None if self.is_from_data(n) else n for n in member.shape))
+
+    def stored(self, value: Value) -> Value:
+        """The value itself, or for a sequence that is only a list of members so far, one that a run makes."""
+        if value in self.members and value not in self._stored:
+            (made,) = self.host("sequence", self.members[value], [HOLDER])
+            self._stored[value] = self.holding(made, self.sources.contents[value])
+        return self._stored.get(value, value)
 
     def fresh(self, hint: str, low: int | None = 0) -> Symbol:
         while True:
@@ -61,6 +116,7 @@ class Region:
     def capture(self, outer: Value) -> Value:
         """The parent's value as this region sees it. Constants and sizes are made again, so that they still fold."""
         assert self.parent is not None
+        outer = self.parent.stored(outer)
         if self.parent.folder.is_static(outer):
             for node in sorted_nodes([outer.node], skip=self._copies):
                 self._copies[node] = Node(node.op, [self._copies[x.node].output for x in node.inputs], node.origin)
@@ -70,7 +126,7 @@ class Region:
         if outer not in self.captured:
             self.captured[outer] = build.parameter(f"captured{len(self.captured)}", outer.dtype, outer.shape)
             self.sources.outer[self.captured[outer]] = outer
-        return self.captured[outer]
+        return self.holding(self.captured[outer], self.sources.contents.get(outer))
 
     def require(
         self, left: Dim, relation: Literal["equals", "at_most", "broadcasts_to"], right: Dim, what: str
@@ -147,7 +203,7 @@ class Region:
         if symbols & sources.symbols:
             raise NeedsSizes(what)
         inputs = [x for x in sources.inputs if x.node in seen]
-        if inputs and all(dims.at_most(x.type.size, SMALL) for x in inputs):
+        if inputs and all(x.dtype != OBJECT and dims.at_most(x.type.size, SMALL) for x in inputs):
             raise NeedsValues(sorted(x.op.name for x in inputs if isinstance(x.op, ops.Input)))
         raise UnsupportedError(f"{what} must be known before a run, but the model computes it from data")
 

@@ -14,7 +14,7 @@ from chervil.formats.onnx import limits
 from chervil.formats.onnx.definitions import Attribute, Foreign, GraphDef
 from chervil.formats.onnx.parse import Parser
 from chervil.formats.onnx.region import Region
-from chervil.ir.graph import Value
+from chervil.ir.graph import TypeMismatch, Value
 
 # Takes a Call, then the operands, with None for one that is left out.
 Converter: TypeAlias = Callable[..., Value | Sequence[Value]]
@@ -76,6 +76,13 @@ class Version:
             formal = schema.inputs[min(position, len(schema.inputs) - 1)]
             if formal.option != _OPTIONAL:
                 raise ModelError(f"its input {formal.name} is missing")
+
+    def check_holders(self, is_holder: Sequence[bool]) -> None:
+        """Sequences and optionals look like scalars in the IR, so only the schema can refuse them."""
+        for position in (position for position, found in enumerate(is_holder) if found):
+            formal = self.schema.inputs[min(position, len(self.schema.inputs) - 1)]
+            if all(name.startswith("tensor") for name in formal.types):
+                raise TypeMismatch(f"its input {formal.name} must be a tensor")
 
     def checked_attributes(self, given: Mapping[str, Attribute]) -> dict[str, Attribute]:
         """With the defaults. Names that start with an underscore are exporters' notes."""

@@ -2,11 +2,14 @@
 
 from chervil.formats.onnx.operators import (  # noqa: F401
     attention,
+    casts,
+    containers,
     contrib_attention,
     contrib_fused,
     contrib_quantized,
     control,
     elementwise,
+    hosted,
     indexing,
     normalization,
     products,
@@ -16,6 +19,7 @@ from chervil.formats.onnx.operators import (  # noqa: F401
     resampling,
     shapes,
     signals,
+    strings,
     windows,
 )
 from chervil.formats.onnx.registry import OPERATORS, Operator
@@ -26,6 +30,6 @@ __all__ = ["OPERATORS"]
 _EXPANDED = (
     *("AffineGrid", "BlackmanWindow", "CausalConvWithState", "CenterCropPad", "GeGLU", "GroupedMatMul"),
     *("HammingWindow", "HannWindow", "LinearAttention", "LogCumSumExp", "NegativeLogLikelihoodLoss"),
-    *("RotaryEmbedding", "SoftmaxCrossEntropyLoss", "SwiGLU"),
+    *("RotaryEmbedding", "SoftmaxCrossEntropyLoss", "SwiGLU", "Pack", "Unpack"),
 )
 OPERATORS.update(dict.fromkeys(_EXPANDED, Operator(None, note="Expanded from the standard's function body.")))

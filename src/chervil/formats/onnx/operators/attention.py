@@ -3,15 +3,19 @@
 import math
 
 import numpy as np
+import onnx
 
 from chervil.formats.onnx.operators.common import at_most, expect_rank, merged, onto, repeated, resized, widen
-from chervil.formats.onnx.registry import Call, operator
+from chervil.formats.onnx.parse import supported_type
+from chervil.formats.onnx.registry import EXTENSIONS, Call, Operator, Version, operator
 from chervil.ir import build
 from chervil.ir.composites import Attention, Softmax
 from chervil.ir.dims import Dim, Shape
 from chervil.ir.dtypes import BOOL, DType
 from chervil.ir.graph import Value
 from chervil.ir.ops import expect
+
+_PREVIEW = "ai.onnx.preview"
 
 
 @operator("Attention", note="Softmax is computed in at least float32, whatever `softmax_precision` says.")
@@ -63,6 +67,28 @@ def attention(
         y = build.where(dead, 0, y) if dead else y
     y = merged(build.move_axis(y, 1, 2), 2) if is_packed else y
     return [y, *presents, *(build.cast(stage, q.dtype) for stage in stages)]
+
+
+def flex_attention(call: Call, q: Value, k: Value, v: Value) -> Value:
+    for x in (q, k, v):
+        expect_rank(x, 4, 4)
+    heads, kv_heads, depth = call.region.fixed([q.shape[1], k.shape[1], q.shape[3]], "the number and size of heads")
+    k, v = (repeated(x, 1, heads // kv_heads) for x in (k, v))
+    precision = supported_type(call["softmax_precision"]) if call.get("softmax_precision") else widen(q).dtype
+
+    def modified(name: str, x: Value) -> Value:
+        (result,) = call.inline(call[name], call.region, [x]) if name in call.attributes else [x]
+        return result
+
+    scores = build.mul(build.matmul(widen(q), build.move_axis(widen(k), 3, 2)), call.get("scale", 1 / math.sqrt(depth)))
+    weights = modified("prob_mod", build.apply(Softmax(3), modified("score_mod", build.cast(scores, precision))))
+    return build.cast(build.matmul(weights, build.cast(v, precision)), q.dtype)
+
+
+if onnx.defs.has("FlexAttention", _PREVIEW):
+    EXTENSIONS[_PREVIEW, "FlexAttention"] = Version(
+        Operator(flex_attention), onnx.defs.get_schema("FlexAttention", 1, _PREVIEW)
+    )
 
 
 def _bias(call: Call, shape: Shape, dtype: DType, mask: Value | None, lengths: Value | None, past: Dim) -> Value | None:

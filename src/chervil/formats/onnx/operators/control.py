@@ -56,7 +56,7 @@ def loop(call: Call, limit: Value | None = None, condition: Value | None = None,
 
     going = _scalar(condition, BOOL) if condition else build.constant(True)
     going = both(going, build.less(0, trips)) if trips else going
-    return flow.loop(call.region, going, [build.constant(0, INT64), *initial], body)[1:]
+    return flow.loop(call.region, going, [build.constant(0, INT64), *map(call.region.stored, initial)], body)[1:]
 
 
 @operator("Scan", note="From opset 9.")

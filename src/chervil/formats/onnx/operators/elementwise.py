@@ -1,4 +1,4 @@
-"""Arithmetic, logic, casts and activations."""
+"""Arithmetic, logic and activations."""
 
 from collections.abc import Callable, Mapping
 from functools import partial, reduce
@@ -6,9 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from chervil.errors import UnsupportedError
-from chervil.formats.onnx.operators.common import absolute, both, clamp, full, onto, widen
-from chervil.formats.onnx.parse import supported_type
+from chervil.formats.onnx.operators.common import absolute, both, clamp, onto, widen
+from chervil.formats.onnx.operators.strings import paired
 from chervil.formats.onnx.registry import Call, operator
 from chervil.ir import build, dims, dtypes
 from chervil.ir.build import add, div, elementwise, equal, less, maximum, minimum, mul, sub, where
@@ -28,6 +27,8 @@ _SWAPPED = {"Greater": "lt", "GreaterOrEqual": "le"}
 
 @operator(*_DIRECT)
 def direct(call: Call, *operands: Value) -> Value:
+    if call.op == "Equal" and operands[0].dtype == dtypes.OBJECT:
+        return paired(call, "string_equal", BOOL, *operands)
     return elementwise(_DIRECT[call.op], *operands)
 
 
@@ -125,27 +126,9 @@ def is_inf(call: Call, x: Value) -> Value:
     return elementwise("or", negative, both(equal(x, np.inf), build.constant(bool(call["detect_positive"]))))
 
 
-@operator("Cast", note="A float beyond an integer type's range saturates, and NaN gives 0.")
-def cast(call: Call, x: Value) -> Value:
-    return build.cast(x, supported_type(call["to"]))
-
-
-@operator("CastLike")
-def cast_like(call: Call, x: Value, like: Value) -> Value:
-    return build.cast(x, like.dtype)
-
-
 @operator("Identity")
 def identity(call: Call, x: Value) -> Value:
     return x
-
-
-@operator("Dropout", note="Not in training mode with a ratio above 0.")
-def dropout(call: Call, x: Value, ratio: Value | None = None, training: Value | None = None) -> list[Value]:
-    is_training = training and call.region.constant(training, "training_mode").any()
-    if is_training and (ratio is None or call.region.constant(ratio, "ratio").any()):
-        raise UnsupportedError("random dropout is not supported; export the model for inference")
-    return [x, full(x.shape, 1, BOOL if call.version >= 10 else x.dtype)]
 
 
 @operator("PRelu")

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from chervil.formats.onnx.operators.casts import range_of, to_narrow_float
 from chervil.formats.onnx.operators.common import along, axis_of, clamp, onto, repeated, widen
 from chervil.formats.onnx.operators.products import matmul
 from chervil.formats.onnx.operators.windows import conv
@@ -18,7 +19,7 @@ _UINT8: DType = np.dtype(np.uint8)
 def _spread(call: Call, parameter: Value, x: Value) -> Value:
     """Line up a scale or a zero point that holds for the tensor, for each place on an axis, or for each block."""
     if not call.get("block_size") or parameter.type.size == 1:
-        return along(parameter, call.get("axis", 1), x)
+        return along(parameter, call.get("axis", 1) if x.rank > 1 else 0, x)
     axis = axis_of(call["axis"], x.rank)
     expect(parameter.rank == x.rank, f"blocks of {x.type} cannot have parameters {parameter.type}")
     return onto(
@@ -26,31 +27,37 @@ def _spread(call: Call, parameter: Value, x: Value) -> Value:
     )
 
 
-def _quantized(scaled: Value, zero: Value | None, dtype: DType) -> Value:
-    expect(dtypes.is_integer(dtype), f"cannot quantise to {dtype.name}")
-    whole = build.elementwise("round", widen(scaled))
-    return build.cast(build.add(whole, build.cast(zero, whole.dtype)) if zero else whole, dtype)  # the cast saturates
+def _quantized(call: Call, scaled: Value, zero: Value | None, dtype: DType) -> Value:
+    expect(dtypes.is_integer(dtype) or dtypes.is_narrow(dtype), f"cannot quantise to {dtype.name}")
+    is_float = dtypes.compute_type(dtype) == FLOAT32
+    y = widen(scaled) if is_float else build.elementwise("round", widen(scaled))
+    y = build.add(y, build.cast(zero, y.dtype)) if zero else y
+    if is_float:
+        return to_narrow_float(call, y, dtype)
+    if dtypes.is_narrow(dtype):  # a cast to any other integer saturates
+        y = clamp(y, *range_of(dtype))
+    return build.cast(y, dtype)
 
 
 def _centred(x: Value, zero: Value | None) -> Value:
-    expect(dtypes.is_integer(x.dtype), f"{x.type} is not quantised")
-    x = build.cast(x, INT32)
-    return build.sub(x, onto(build.cast(zero, INT32), x.shape)) if zero else x
+    expect(dtypes.is_integer(x.dtype) or dtypes.is_narrow(x.dtype), f"{x.type} is not quantised")
+    x = build.cast(x, FLOAT32 if dtypes.compute_type(x.dtype) == FLOAT32 else INT32)
+    return build.sub(x, onto(build.cast(zero, x.dtype), x.shape)) if zero else x
 
 
 @operator("QuantizeLinear")
 def quantize_linear(call: Call, x: Value, scale: Value, zero: Value | None = None) -> Value:
     dtype = zero.dtype if zero else supported_type(call["output_dtype"]) if call.get("output_dtype") else _UINT8
     precision = supported_type(call["precision"]) if call.get("precision") else scale.dtype
-    precision = precision if dtypes.is_float(precision) else dtypes.FLOAT64
+    precision = precision if dtypes.is_float(precision) else FLOAT32 if dtypes.is_narrow(precision) else dtypes.FLOAT64
     scaled = build.div(build.cast(x, precision), _spread(call, build.cast(scale, precision), x))
-    return _quantized(scaled, zero and _spread(call, zero, x), dtype)
+    return _quantized(call, scaled, zero and _spread(call, zero, x), dtype)
 
 
 @operator("DequantizeLinear")
 def dequantize_linear(call: Call, x: Value, scale: Value, zero: Value | None = None) -> Value:
     dtype = supported_type(call["output_dtype"]) if call.get("output_dtype") else scale.dtype
-    factor = _spread(call, widen(scale), x)
+    dtype, factor = FLOAT32 if dtypes.is_narrow(dtype) else dtype, _spread(call, widen(scale), x)
     return build.cast(build.mul(build.cast(_centred(x, zero and _spread(call, zero, x)), factor.dtype), factor), dtype)
 
 
@@ -59,8 +66,8 @@ def dynamic_quantize_linear(call: Call, x: Value) -> list[Value]:
     low = build.minimum(build.reshape(build.reduce("min", x, range(x.rank)), ()), 0)
     high = build.maximum(build.reshape(build.reduce("max", x, range(x.rank)), ()), 0)
     scale = build.where(build.equal(low, high), 1, build.div(build.sub(high, low), 255))
-    zero = _quantized(clamp(build.sub(0, build.div(low, scale)), 0, 255), None, _UINT8)
-    return [_quantized(build.div(x, scale), zero, _UINT8), scale, zero]
+    zero = _quantized(call, clamp(build.sub(0, build.div(low, scale)), 0, 255), None, _UINT8)
+    return [_quantized(call, build.div(x, scale), zero, _UINT8), scale, zero]
 
 
 def _by_row(parameter: Value, a: Value) -> Value:
@@ -77,9 +84,9 @@ def conv_integer(call: Call, x: Value, w: Value, x_zero: Value | None = None, w_
     return conv(call, _centred(x, x_zero and build.reshape(x_zero, ())), _centred(w, w_zero and along(w_zero, 0, w)))
 
 
-def _requantized(sums: Value, a_scale: Value, b_scale: Value, scale: Value, zero: Value) -> Value:
+def _requantized(call: Call, sums: Value, a_scale: Value, b_scale: Value, scale: Value, zero: Value) -> Value:
     factor = build.div(build.mul(widen(a_scale), widen(b_scale)), widen(scale))
-    return _quantized(build.mul(build.cast(sums, FLOAT32), onto(factor, sums.shape)), zero, zero.dtype)
+    return _quantized(call, build.mul(build.cast(sums, FLOAT32), onto(factor, sums.shape)), zero, zero.dtype)
 
 
 @operator("QLinearMatMul")
@@ -87,7 +94,7 @@ def qlinear_matmul(call: Call, *operands: Value) -> Value:
     a, a_scale, a_zero, b, b_scale, b_zero, scale, zero = operands
     sums = matmul_integer(call, a, b, a_zero, b_zero)
     b_scale = build.reshape(b_scale, ()) if b_scale.type.size == 1 else b_scale
-    return _requantized(sums, _by_row(a_scale, a), b_scale, _by_row(scale, sums), _by_row(zero, sums))
+    return _requantized(call, sums, _by_row(a_scale, a), b_scale, _by_row(scale, sums), _by_row(zero, sums))
 
 
 @operator("QLinearConv")
@@ -96,4 +103,4 @@ def qlinear_conv(call: Call, *operands: Value) -> Value:
     sums = conv_integer(call, x, w, x_zero, w_zero)
     sums = build.add(sums, along(bias[0], 1, sums)) if bias else sums
     x_scale, scale, zero = (build.reshape(parameter, ()) for parameter in (x_scale, scale, zero))
-    return _requantized(sums, x_scale, along(w_scale, 1, sums), scale, zero)
+    return _requantized(call, sums, x_scale, along(w_scale, 1, sums), scale, zero)

@@ -5,20 +5,15 @@ from functools import partial
 
 import numpy as np
 
-from chervil.formats.onnx import flow
 from chervil.formats.onnx.operators.common import (
     absolute,
     axes_of,
     axis_of,
-    both,
     expect_rank,
     flipped,
-    full,
     merged,
     resized,
-    take_along,
 )
-from chervil.formats.onnx.region import Region
 from chervil.formats.onnx.registry import Call, operator
 from chervil.ir import build, dtypes, ops
 from chervil.ir.composites import Softmax
@@ -79,31 +74,6 @@ def arg_extreme(call: Call, x: Value) -> Value:
     result = _position_of("max" if call.op == "ArgMax" else "min", x, axis, bool(call.get("select_last_index")))
     call.region.require(result.type.size, "at_most", x.type.size, "the number of results of a search")
     return result if call["keepdims"] else resized(result, axis)
-
-
-@operator("TopK", note="One pass over the axis for each of the k results. NaN counts as the largest.")
-def top_k(call: Call, x: Value, k: Value | None = None) -> list[Value]:
-    axis, is_largest = axis_of(call["axis"], x.rank), call.get("largest", 1)
-    count, size = call.region.size(k, "k") if k else call.positive("k"), x.shape[axis]
-    call.region.require(count, "at_most", size, "k and the size of its axis")
-    function: ops.Reduction = "max" if is_largest else "min"
-
-    def body(inner: Region, carried: list[Value]) -> list[Value]:
-        values, left, places = inner.capture(x), carried[1], build.iota(size, axis, x.rank)
-        is_nan = build.is_nan(values)
-        ranked = both(left, build.elementwise("not", is_nan))
-        best = build.reduce(function, build.where(ranked, values, dtypes.identity_of(function, x.dtype)), [axis])
-        number, nan = (
-            build.reduce("min", build.where(hit, places, size), [axis])
-            for hit in (both(left, build.equal(values, best)), both(left, is_nan))
-        )
-        first, second = (nan, number) if is_largest else (number, nan)
-        place = build.where(build.less(first, size), first, second)
-        return [both(left, build.elementwise("not", build.equal(places, place))), resized(place, axis)]
-
-    _, found = flow.scan(call.region, count, [full(x.shape, 1, dtypes.BOOL)], body)
-    indices = build.move_axis(found, 0, axis)
-    return [take_along(x, indices, axis), indices]
 
 
 @operator("CumSum", "CumProd")

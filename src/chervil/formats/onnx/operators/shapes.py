@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from chervil.errors import ModelError, UnsupportedError
+from chervil.errors import ModelError
 from chervil.formats.onnx.operators.common import (
     absolute,
     at_most,
@@ -34,9 +34,8 @@ def constant(call: Call) -> Value:
     if len(call.attributes) != 1:
         raise ModelError(f"it needs exactly one attribute, not {len(call.attributes)}")
     (name,) = call.attributes
-    if "string" in name:
-        raise UnsupportedError("element type string is not supported")
-    return build.constant(call[name], None if name == "value" else FLOAT32 if "float" in name else INT64)
+    dtype = None if name == "value" else FLOAT32 if "float" in name else INT64 if "int" in name else dtypes.OBJECT
+    return call.region.tensor(np.asarray(call[name], dtype))
 
 
 @operator("ConstantOfShape")
@@ -262,6 +261,7 @@ def pad(call: Call, x: Value, pads: Value | None = None, fill: Value | None = No
     by_axis = dict(zip(chosen, zip(amounts, amounts[len(chosen) :])))
     pairs = [by_axis.get(axis, (0, 0)) for axis in range(x.rank)]
     if mode == "constant":
+        fill = fill or (call.region.tensor(np.array("", object)) if x.dtype == dtypes.OBJECT else None)
         return pad_or_crop(x, pairs, build.reshape(fill, ()) if fill and fill.type.size != 0 else call.get("value", 0))
     for axis, (before, after) in enumerate(pairs):
         total = x.shape[axis] + before + after

@@ -9,11 +9,13 @@ from chervil.errors import ModelError, UnsupportedError
 from chervil.formats.onnx.operators.common import (
     absolute,
     both,
+    clamp,
     expect_rank,
     flipped,
     full,
     merged,
     pad_or_crop,
+    picked,
     resized,
 )
 from chervil.formats.onnx.registry import Call, operator
@@ -123,6 +125,40 @@ def conv_transpose(call: Call, x: Value, w: Value, bias: Value | None = None) ->
             after = (total if wanted else dims.maximum(total, 0)) - before
         crops.append((-before, natural - after - y.shape[2 + i]))
     return _biased(call, pad_or_crop(y, crops), bias)
+
+
+@operator("DeformConv", widened=True)
+def deform_conv(
+    call: Call, x: Value, w: Value, offsets: Value, bias: Value | None = None, mask: Value | None = None
+) -> Value:
+    outputs, members, *taps = _weight_shape(call, x, w)
+    groups, bands = (call.positive(name) if name in call.attributes else 1 for name in ("group", "offset_group"))
+    x, count, window = _with_channels(call, x, members * groups), len(taps), _stated_window(call, len(taps))
+    batch, space, area = x.shape[0], window.positions(x.shape[2:], tuple(taps)), math.prod(taps)
+    offsets = call.region.conform(offsets, (batch, bands * area * count, *space), "the offsets")
+    offsets = build.reshape(offsets, (batch, bands, *taps, count, *space))
+
+    # The axes are the batch, the offset groups, the taps, the output's space, two neighbours an axis, and the channels.
+    rank = 2 + 3 * count
+    indices, weights = [build.iota(batch, 0, rank), build.iota(bands, 1, rank)], build.constant(1, x.dtype)
+    for i, size in enumerate(x.shape[2:]):
+        tap, place = build.iota(taps[i], 2 + i, rank), build.iota(space[i], 2 + count + i, rank)
+        start = build.add(build.mul(tap, window.dilations[i]), build.mul(place, window.strides[i]))
+        shift = build.reshape(picked(offsets, 2 + count, i), (batch, bands, *taps, *space, *[1] * count))
+        source = build.add(build.cast(build.sub(start, window.pads[i][0]), x.dtype), shift)
+        near = build.add(build.elementwise("floor", source), build.cast(build.iota(2, rank - count + i, rank), x.dtype))
+        is_inside = both(build.less(-1, near), build.less(near, size))
+        weights = build.mul(weights, build.where(is_inside, build.sub(1, absolute(build.sub(near, source))), 0))
+        indices.append(clamp(build.cast(near, INT64), 0, size - 1))
+    pixels = build.gather(build.move_axis(resized(x, 1, bands, x.shape[1] // bands), 2, -1), indices)
+    samples = build.reduce(
+        "add", build.mul(pixels, build.reshape(weights, (*weights.shape, 1))), range(rank - count, rank)
+    )
+    samples = build.reshape(samples, (batch, bands, area, dims.product(space), x.shape[1] // bands))
+    samples = build.mul(samples, build.reshape(mask, (*samples.shape[:4], 1))) if mask else samples
+    columns = build.reshape(build.move_axis(samples, 4, 2), (batch, groups, members * area, dims.product(space)))
+    y = build.matmul(build.reshape(w, (groups, outputs // groups, members * area)), columns)
+    return _biased(call, build.reshape(y, (batch, outputs, *space)), bias)
 
 
 def _padded_after(x: Value, axis: int, amount: Dim) -> Value:

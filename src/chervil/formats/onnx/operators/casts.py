@@ -1,0 +1,64 @@
+"""Cast, with the standard's rules for narrow types and strings."""
+
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from chervil.formats.onnx.operators.common import absolute, at_most, both, clamp
+from chervil.formats.onnx.parse import supported_type
+from chervil.formats.onnx.registry import Call, operator
+from chervil.ir import build, dtypes
+from chervil.ir.dtypes import FLOAT32, OBJECT, DType
+from chervil.ir.graph import Value
+
+_NOTE = "A float beyond an integer type saturates, or gives 0 if that has under 8 bits. Strings are on the host."
+
+
+@operator("Cast", "CastLike", note=_NOTE)
+def cast(call: Call, x: Value, like: Value | None = None) -> Value:
+    dtype = like.dtype if like else supported_type(call["to"])
+    if x.dtype == dtype:
+        return x
+    if dtype == OBJECT:
+        return call.region.host("string_format", [x], [(OBJECT, x.shape)])[0]
+    wide = dtypes.compute_type(dtype)
+    if x.dtype == OBJECT:
+        (x,) = call.region.host("string_parse", [x], [(wide, x.shape)], dtype=wide.name)
+    if dtypes.is_narrow(dtype) and wide == FLOAT32:
+        return to_narrow_float(call, build.cast(x, FLOAT32), dtype)
+    if dtypes.is_narrow(dtype) and dtypes.is_float(dtypes.compute_type(x.dtype)):
+        (low, high), whole = range_of(dtype), build.cast(x, dtypes.INT32)
+        x = build.where(both(at_most(low, whole), at_most(whole, high)), whole, 0)
+    return build.cast(x, dtype)
+
+
+def range_of(dtype: DType) -> tuple[float, float]:
+    """Of a narrow type."""
+    describe: Any = ml_dtypes.iinfo if "int" in dtype.name else ml_dtypes.finfo
+    return float(describe(dtype).min), float(describe(dtype).max)
+
+
+def to_narrow_float(call: Call, x: Value, dtype: DType) -> Value:
+    _, largest = range_of(dtype)
+    saturates = call.get("saturate", 1) or not dtype.name.startswith("float8")
+    if dtype.name == "float8_e8m0fnu":
+        return build.cast(_power_of_two(call, clamp(x, 1 / largest, largest) if saturates else x, dtype), dtype)
+    if not saturates:
+        return build.cast(x, dtype)
+    inside = clamp(x, -largest, largest)
+    if call.version < 24 and dtype.name.endswith("fnuz"):  # until then, infinities became NaN
+        inside = build.where(build.equal(absolute(x), np.inf), x, inside)
+    return build.cast(inside, dtype)
+
+
+def _power_of_two(call: Call, x: Value, dtype: DType) -> Value:
+    """NaN where x is out of the type's range."""
+    _, largest = range_of(dtype)
+    near = build.cast(build.cast(x, dtype), x.dtype)
+    below = build.where(build.less(x, near), build.mul(near, 0.5), near)
+    mode = call.choice("round_mode", ("up", "down", "nearest"), "up")
+    if mode != "down":
+        rises = build.less(below, x) if mode == "up" else at_most(build.mul(below, 1.5), x)
+        below = build.where(rises, build.mul(below, 2), below)
+    return build.where(both(at_most(1 / largest, x), at_most(x, largest)), below, np.nan)

@@ -1,0 +1,131 @@
+"""Operators on numbers that no primitive expresses: searches, random draws and others. They run on the host."""
+
+from collections.abc import Sequence
+
+from chervil.errors import ModelError
+from chervil.formats.onnx.operators.common import at_most, axis_of, expect_rank, merged, take_along, widen
+from chervil.formats.onnx.parse import bits_of, supported_type
+from chervil.formats.onnx.registry import Call, operator
+from chervil.ir import build, dims, dtypes, ops
+from chervil.ir.composites import Softmax
+from chervil.ir.dims import Dim
+from chervil.ir.dtypes import BOOL, FLOAT32, INT64, DType
+from chervil.ir.graph import Value
+from chervil.ir.ops import expect
+
+_NOTE = "On the host."
+_RANDOM_NOTE = f"{_NOTE} A seed fixes the stream, which differs from that of other runtimes."
+
+
+def _expect_floats(*operands: Value) -> None:
+    for x in operands:
+        expect(dtypes.is_float(x.dtype), f"expected floats, not {x.type}")
+
+
+@operator("TopK", note=f"{_NOTE} NaN counts as the largest.")
+def top_k(call: Call, x: Value, k: Value | None = None) -> list[Value]:
+    axis, count = axis_of(call["axis"], x.rank), call.region.size(k, "k") if k else call.positive("k")
+    call.region.require(count, "at_most", x.shape[axis], "k and the size of its axis")
+    rows = build.move_axis(x, axis, -1)
+    result, largest = (INT64, (*rows.shape[:-1], count)), bool(call.get("largest", 1))
+    (found,) = call.region.host("top_k", [rows, build.sizes([count], ())], [result], largest=largest)
+    indices = build.move_axis(found, -1, axis)
+    return [take_along(x, indices, axis), indices]
+
+
+@operator("Unique", note=_NOTE)
+def unique(call: Call, x: Value) -> list[Value]:
+    x, axis = (x, axis_of(call["axis"], x.rank)) if "axis" in call.attributes else (merged(x, 0), 0)
+    rows, count = merged(build.move_axis(x, axis, 0), 1), call.region.fresh("size")
+    results = [(INT64, [size]) for size in (count, rows.shape[0], count)]
+    found = call.region.host("unique", [rows], results, [count], ascending=bool(call["sorted"]))
+    return [build.gather(x, found[:1], axis), *found]
+
+
+@operator("NonMaxSuppression", note=_NOTE)
+def non_max_suppression(call: Call, boxes: Value, scores: Value, *optional: Value | None) -> Value:
+    _expect_floats(boxes, scores)
+    expect_rank(scores, 3, 3)
+    boxes = call.region.conform(boxes, (scores.shape[0], scores.shape[2], 4), "the boxes")
+    most, overlap, least = (x and build.reshape(x, ()) for x in (*optional, None, None, None)[:3])
+    limits = [
+        build.cast(most or build.constant(0), INT64),
+        overlap or build.constant(0, FLOAT32),
+        *filter(None, [least]),
+    ]
+    centred = bool(call.choice("center_point_box", (0, 1)))
+    return call.region.host("non_max_suppression", [boxes, scores, *limits], [(INT64, (None, 3))], centred=centred)[0]
+
+
+@operator("Det", widened=True, note=_NOTE)
+def determinant(call: Call, x: Value) -> Value:
+    _expect_floats(x)
+    expect_rank(x, 2)
+    call.region.require(x.shape[-2], "equals", x.shape[-1], "the sides of a square matrix")
+    return call.region.host("determinant", [x], [(x.dtype, x.shape[:-2])])[0]
+
+
+@operator("BitCast", note="On the host, unless both types are integers.")
+def bit_cast(call: Call, x: Value) -> Value:
+    dtype = supported_type(call["to"])
+    widths = {"string" if t == dtypes.OBJECT else bits_of(t) for t in (x.dtype, dtype)}
+    expect(len(widths) == 1 and "string" not in widths, f"cannot take {x.type} as {dtype.name}")
+    if dtypes.is_integer(dtype) and (dtypes.is_integer(x.dtype) or x.dtype == BOOL):
+        return build.cast(x, dtype)
+    return call.region.host("bit_cast", [x], [(dtype, x.shape)], dtype=dtype.name)[0]
+
+
+@operator("ImageDecoder", note=f"{_NOTE} Pillow decodes.")
+def image_decoder(call: Call, data: Value) -> Value:
+    expect(data.dtype == "uint8" and data.rank == 1, f"expected a vector of bytes, not {data.type}")
+    order = call.choice("pixel_format", ("RGB", "BGR", "Grayscale"))
+    result = data.dtype, (None, None, 1 if order == "Grayscale" else 3)
+    return call.region.host("decode_image", [data], [result], pixel_format=order)[0]
+
+
+def _drawn(call: Call, distribution: str, shape: Sequence[Dim], like: DType) -> Value:
+    """In the type in which arithmetic on `like` is done, or float32 if that is no float."""
+    dtype = like if like == dtypes.FLOAT64 else FLOAT32
+    options = {"distribution": distribution, "dtype": dtype.name, "seed": call.get("seed")}
+    return call.region.host("random", [build.sizes(shape)], [(dtype, shape)], **options)[0]
+
+
+@operator("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", note=_RANDOM_NOTE)
+def random(call: Call, like: Value | None = None) -> Value:
+    shape = like.shape if like else call["shape"]
+    dtype = like.dtype if like and "dtype" not in call.attributes else supported_type(call["dtype"])
+    if not dtypes.is_float(dtype) or any(dims.at_most(size, -1) for size in shape):
+        raise ModelError(f"cannot draw {dtype.name}{list(shape)}")
+    if "Normal" in call.op:
+        distribution, factor, offset = "normal", call["scale"], call["mean"]
+    else:
+        distribution, factor, offset = "uniform", call["high"] - call["low"], call["low"]
+    return build.cast(build.add(build.mul(_drawn(call, distribution, shape, dtype), factor), offset), dtype)
+
+
+@operator("Bernoulli", note=_RANDOM_NOTE)
+def bernoulli(call: Call, chance: Value) -> Value:
+    hit = build.less(_drawn(call, "uniform", chance.shape, chance.dtype), widen(chance))
+    return build.cast(hit, supported_type(call["dtype"]) if "dtype" in call.attributes else chance.dtype)
+
+
+@operator("Multinomial", note=_RANDOM_NOTE)
+def multinomial(call: Call, logits: Value) -> Value:
+    expect_rank(logits, 2, 2)
+    (batch, classes), count = logits.shape, call.positive("sample_size")
+    running = build.apply(ops.Cumulative("add", 1), build.apply(Softmax(1), widen(logits)))
+    running = build.reshape(running, (batch, 1, classes))
+    # Scaled by the last sum, which rounding may leave below 1, so that no draw falls past the end.
+    draws = build.mul(_drawn(call, "uniform", (batch, count, 1), running.dtype), build.reduce("max", running, [2]))
+    passed = build.reduce("add", build.cast(at_most(running, draws), INT64), [2])
+    return build.cast(build.reshape(build.minimum(passed, classes - 1), (batch, count)), supported_type(call["dtype"]))
+
+
+@operator("Dropout", note="In training mode, the draws are made on the host.")
+def dropout(call: Call, x: Value, ratio: Value | None = None, training: Value | None = None) -> list[Value]:
+    if not training or not call.region.constant(training, "training_mode").any():
+        return [x, build.broadcast(build.constant(1, BOOL if call.version >= 10 else x.dtype), x.shape)]
+    wide = widen(x)
+    share = build.cast(build.reshape(ratio or build.constant(0.5), ()), wide.dtype)
+    kept = at_most(share, _drawn(call, "uniform", x.shape, wide.dtype))
+    return [build.cast(build.where(kept, build.div(wide, build.sub(1, share)), 0), x.dtype), kept]

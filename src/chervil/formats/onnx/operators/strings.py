@@ -1,0 +1,88 @@
+"""Operators on strings. All run on the host."""
+
+import re
+
+import numpy as np
+
+from chervil.errors import ModelError, UnsupportedError
+from chervil.formats.onnx import limits
+from chervil.formats.onnx.operators.common import expect_rank, merged
+from chervil.formats.onnx.registry import Call, operator
+from chervil.ir import build
+from chervil.ir.dtypes import BOOL, FLOAT32, INT64, OBJECT, DType
+from chervil.ir.graph import Value
+from chervil.ir.ops import expect
+
+_NOTE = "On the host."
+
+
+def _expect_strings(*operands: Value) -> None:
+    for x in operands:
+        expect(x.dtype == OBJECT, f"expected strings, not {x.type}")
+
+
+def paired(call: Call, function: str, dtype: DType, a: Value, b: Value) -> Value:
+    _expect_strings(a, b)
+    a, b = build.line_up(a, b)
+    return call.region.host(function, [a, b], [(dtype, build.broadcast_shape(a.shape, b.shape))])[0]
+
+
+@operator("StringConcat", note=_NOTE)
+def string_concat(call: Call, a: Value, b: Value) -> Value:
+    return paired(call, "string_concat", OBJECT, a, b)
+
+
+@operator("RegexFullMatch", note=f"{_NOTE} Patterns that Python's `re` reads as RE2 does: no `\\p` or `[:name:]`.")
+def regex_full_match(call: Call, x: Value) -> Value:
+    _expect_strings(x)
+    pattern = call["pattern"]
+    try:
+        if re.search(r"\[:\^?[a-z]+:\]", pattern):
+            raise re.error("it has a POSIX class")
+        re.compile(pattern, re.ASCII)
+    except re.error as error:
+        raise UnsupportedError(f"the pattern {pattern!r} is not supported: {error}") from None
+    return call.region.host("string_match", [x], [(BOOL, x.shape)], pattern=pattern)[0]
+
+
+@operator("StringNormalizer", note=f"{_NOTE} Case follows Unicode, whatever the locale.")
+def string_normalizer(call: Call, x: Value) -> Value:
+    _expect_strings(x)
+    expect_rank(x, 1, 2)
+    words = build.reshape(x, x.shape[-1:])
+    action = call.choice("case_change_action", ("NONE", "LOWER", "UPPER"))
+    options = {"stopwords": call.get("stopwords", ()), "case_sensitive": call["is_case_sensitive"], "action": action}
+    return build.with_rank(call.region.host("string_normalize", [words], [(OBJECT, [None])], **options)[0], x.rank)
+
+
+@operator("StringSplit", note=_NOTE)
+def string_split(call: Call, x: Value) -> list[Value]:
+    _expect_strings(x)
+    options = {"delimiter": call.get("delimiter", ""), "most": call.get("maxsplit", -1)}
+    return call.region.host("string_split", [x], [(OBJECT, (*x.shape, None)), (INT64, x.shape)], **options)
+
+
+@operator("TfIdfVectorizer", note=_NOTE)
+def tf_idf_vectorizer(call: Call, x: Value) -> Value:
+    expect_rank(x, 1, 2)
+    pool, starts, places = (
+        call["pool_strings" if x.dtype == OBJECT else "pool_int64s"],
+        call["ngram_counts"],
+        call["ngram_indexes"],
+    )
+    spans = enumerate(zip(starts, (*starts[1:], len(pool))), 1)
+    grams = [pool[i : i + n] for n, (start, stop) in spans for i in range(len(pool))[start:stop:n]]
+    weights = call.get("weights") or [1] * len(places)
+    if not len(grams) == len(places) == len(weights) or min(places) < 0:
+        raise ModelError(f"the pool has {len(grams)} n-grams, for {len(places)} indexes and {len(weights)} weights")
+    limits.check_shape([width := max(places) + 1])
+    used = [i for i, gram in enumerate(grams) if call["min_gram_length"] <= len(gram) <= call["max_gram_length"]]
+    rows = build.with_rank(x, 2)
+    options = {"grams": [grams[i] for i in used], "places": [places[i] for i in used], "skips": call["max_skip_count"]}
+    (y,) = call.region.host("count_ngrams", [rows], [(FLOAT32, (rows.shape[0], width))], width=width, **options)
+    mode = call.choice("mode", ("TF", "IDF", "TFIDF"))
+    if mode != "TF":
+        ones = build.broadcast(build.constant(1, FLOAT32), [width])
+        factors = build.scatter(ones, build.constant(weights, FLOAT32), [build.constant(np.array(places))])
+        y = build.mul(build.minimum(y, 1) if mode == "IDF" else y, factors)
+    return y if x.rank == 2 else merged(y, 0)
