@@ -60,7 +60,8 @@ def _branch(graph: Graph, outputs: set[Value], product: Node) -> _Branch | None:
     (x, weights), shape = product.inputs, product.output.shape
     if weights.rank != 2 or not isinstance(shape[-1], int) or (form := _form(weights, shape[-1])) is None:
         return None
-    steps, forms = [product], [(x, weights.shape[0], form)]
+    steps = [product]
+    forms: list[Hashable] = [(x, weights.shape[0], form)]
     while (value := steps[-1].output) not in outputs and not is_code(value.dtype) and len(steps) < _LONGEST_EPILOGUE:
         step, *others = graph.users[value]
         if others or not isinstance(step.op, ops.Elementwise | ops.Cast) or step.output.shape != shape:
@@ -69,7 +70,7 @@ def _branch(graph: Graph, outputs: set[Value], product: Node) -> _Branch | None:
         if None in operands:
             break
         steps.append(step)
-        forms.append((step.op, len(operands), operands))
+        forms.append((step.op, operands))
     last, bias = steps[-1], None
     # An activation is cheaper in its own product's epilogue than after a slice of a larger one.
     if any(isinstance(reader.op, ops.Elementwise) for reader in graph.users[last.output]):
