@@ -6,6 +6,7 @@ from chervil.ir.graph import Graph
 # The runtime imports the subpackage `devices`, so the function is bound after it and keeps the name.
 from chervil.runtime.api import compile, devices, load, optimize, read
 from chervil.runtime.engine import Engine
+from chervil.runtime.state import State
 from chervil.version import __version__
 
 __all__ = [
@@ -15,6 +16,7 @@ __all__ = [
     "Graph",
     "InputError",
     "ModelError",
+    "State",
     "UnsupportedError",
     "__version__",
     "compile",

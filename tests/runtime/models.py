@@ -102,7 +102,10 @@ def start_python(code, *arguments):
 
 
 def finish(process, status=0):
-    output, errors = process.communicate(timeout=120)
+    try:
+        output, errors = process.communicate(timeout=120)
+    finally:
+        process.kill()
     assert process.returncode == status, errors
     return output.strip()
 

@@ -3,8 +3,9 @@ import pickle
 import threading
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
+import onnx
 import pytest
-from runtime.models import agrees, assert_same, counts, dense, expected, random, save_external, written
+from runtime.models import agrees, assert_same, counts, dense, expected, python, random, save_external, written
 
 import chervil
 from chervil.runtime.compiler import reporting
@@ -78,3 +79,38 @@ def test_a_pickle_refers_to_the_file_while_that_is_the_same(tmp_path):
     assert counts(pickle.loads(pickle.dumps(engine))) == (0, 1)
     written(dense(seed=1), tmp_path / "new.onnx").replace(tmp_path / "model.onnx")
     agrees(pickle.loads(pickle.dumps(engine)), dense(), **FEEDS[-1])
+
+
+ENDLESS = """
+    <ir_version: 9, opset_import: ["": 18]>
+    test (float[4] x, bool go) => (float[4] y) {
+        y = Loop("", go, x) <body = body (int64 i, bool c, float[4] a) => (bool d, float[4] b) {
+            d = Identity(c)
+            b = Neg(a)
+        }>
+    }
+"""
+
+
+def test_a_timeout_or_a_stop_ends_an_endless_loop():
+    engine, x = chervil.compile(onnx.parser.parse_model(ENDLESS)), random(4)
+    with pytest.raises(chervil.DeviceError, match="timeout"):
+        engine.run({"x": x, "go": True}, timeout=0.05)
+    answers = iter([False, False, True])
+    with pytest.raises(chervil.DeviceError, match="told to stop"):
+        engine._run({"x": x, "go": True}, stop=lambda: next(answers))
+    assert_same(engine.run({"x": x, "go": False}, timeout=60), {"y": x})
+
+
+def test_ctrl_c_ends_an_endless_loop(tmp_path):
+    code = """
+        import signal, threading
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        engine, x = chervil.compile(sys.argv[1]), np.ones(4, "f")
+        try:
+            threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
+            engine.run({"x": x, "go": True})
+        except KeyboardInterrupt:
+            print(engine.run({"x": x, "go": False})["y"].sum())
+    """
+    assert python(code, written(onnx.parser.parse_model(ENDLESS), tmp_path / "model.onnx")) == "4.0"

@@ -101,3 +101,31 @@ def test_a_dropped_engine_goes_at_once_and_closes_its_files(tmp_path):
     del engine
     assert [blob() for blob in blobs] == [None] * len(blobs)
     assert len(os.listdir("/proc/self/fd")) == descriptors
+
+
+@needs_proc
+def test_a_hundred_thousand_runs_do_not_grow_memory(tmp_path):
+    code = """
+        engine, x = chervil.compile(sys.argv[1], threads=2), np.ones((2, 8), "f")
+        for count in range(101_000):
+            engine.run({"x": x[: 1 + count % 2]})
+            if count == 1000:
+                before = megabytes()
+        print(megabytes() - before)
+    """
+    assert float(python(RESIDENT + code, written(dense(width=8), tmp_path / "model.onnx"))) < 0.5
+
+
+def test_a_model_over_2_gb_runs(tmp_path, monkeypatch):
+    """Its table is a sparse file: zeros, but for the first row and the last."""
+    monkeypatch.setenv("CHERVIL_CACHE_LIMIT", "0")
+    rows, ends = 2**19 + 9, random(2, 1024)
+    with open(tmp_path / "table.bin", "wb") as file:
+        file.write(ends[0].tobytes())
+        file.seek((rows - 1) * 4096)
+        file.write(ends[1].tobytes())
+    proto = model([node("Gather", ["table", "ids"], ["y"])], {"ids": (np.int64, ["n"])}, {"y": None})
+    table = proto.graph.initializer.add(name="table", dims=[rows, 1024], data_type=1, data_location=1)
+    table.external_data.add(key="location", value="table.bin")
+    y = chervil.compile(written(proto, tmp_path / "model.onnx")).run({"ids": [0, rows - 2, rows - 1]})["y"]
+    np.testing.assert_array_equal(y, [ends[0], np.zeros(1024), ends[1]])

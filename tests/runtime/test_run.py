@@ -11,7 +11,7 @@ from chervil.runtime.compiler import reporting
 
 def test_the_public_names():
     errors = ["ChervilError", "DeviceError", "InputError", "ModelError", "UnsupportedError"]
-    others = ["Engine", "Graph", "__version__", "compile", "devices", "load", "optimize", "read"]
+    others = ["Engine", "Graph", "State", "__version__", "compile", "devices", "load", "optimize", "read"]
     assert sorted(chervil.__all__) == sorted(errors + others)
     assert all(issubclass(getattr(chervil, name), chervil.ChervilError) for name in errors)
 

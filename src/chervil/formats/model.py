@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Literal, Protocol
 
 from chervil.ir.dtypes import Array, DType
 from chervil.ir.graph import Graph, TensorType
@@ -13,12 +13,13 @@ class TensorInfo:
     """An input or output as the model declares it.
 
     A size is an int, a symbol's name or expression, or None when it is free and unnamed. `shape` is None when even
-    the rank is not declared.
+    the rank is not declared. Strings have the dtype object. A sequence or an optional is one object, of the shape ().
     """
 
     name: str
     dtype: DType
     shape: tuple[int | str | None, ...] | None
+    kind: Literal["tensor", "sequence", "optional"] = "tensor"
 
     @classmethod
     def of(cls, name: str, x: TensorType) -> "TensorInfo":

@@ -21,6 +21,7 @@ from chervil.runtime.signatures import Variant
 
 if TYPE_CHECKING:
     from chervil.lower import Lowered
+    from chervil.passes.in_place import Group
 
 # Gets a stage's name, the work done and the total, which is 0 when unknown.
 Progress: TypeAlias = Callable[[str, int, int], None]
@@ -72,21 +73,24 @@ class Compiler(threading.local):
             raise NeedsValues(names)
         return graph
 
-    def build(self, variant: Variant) -> tuple[Plan, bytes]:
+    def build(self, variant: Variant) -> tuple[Plan, bytes, list[Group]]:
         from chervil.lower import lower
         from chervil.passes import optimize
+        from chervil.passes.in_place import grow_in_place
 
         report = _progress.get()
         graph = self.graph(variant)
         self._model = None  # each stage's weights go before the next stage copies them
         report("optimising", 0, 0)
         graph = optimize(graph, self.device.target, skip=self.skipped_rules)
+        growing = {y: x for y, x in variant.state if x in variant.signature.types and x not in variant.signature.values}
+        graph, groups = grow_in_place(graph, growing)
         report("lowering", 0, 0)
         lowered = lower(graph, self.device.target)
         plan, kernels = lowered.plan, lowered.kernels
         del graph, lowered
         self._trim()
-        return plan, self.device.compile(kernels, partial(report, "generating code"))
+        return plan, self.device.compile(kernels, partial(report, "generating code")), groups
 
     def stages(self, variant: Variant) -> Stages:
         from chervil.lower import lower

@@ -7,32 +7,29 @@ import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
-from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any
 
 import numpy as np
 
 from chervil.devices import open_device
-from chervil.devices.device import Executable, Timing
+from chervil.devices.device import Timing
 from chervil.errors import InputError
 from chervil.formats.chv import Archive
 from chervil.formats.files import OpenFile
 from chervil.formats.model import TensorInfo
 from chervil.formats.source import Source
-from chervil.ir.dtypes import Array
+from chervil.ir.dtypes import OBJECT, Array
 from chervil.ir.graph import CheckFailed
 from chervil.runtime import saving
 from chervil.runtime.cache import Cache
 from chervil.runtime.compiler import Compiler, Stages
-from chervil.runtime.inputs import Inputs, Sizes
+from chervil.runtime.inputs import Inputs, Sizes, unboxed
 from chervil.runtime.options import Options, Shapes, checked_path, checked_shapes
 from chervil.runtime.router import Router
-from chervil.runtime.store import Entry, Store
-
-T = TypeVar("T")
-
-MOST_ROUTES = 1024
+from chervil.runtime.signatures import Pairs
+from chervil.runtime.state import State, Step, checked_pairs, may_grow
+from chervil.runtime.store import Store
 
 
 @dataclass(frozen=True)
@@ -52,13 +49,6 @@ class Settings:
     skipped_rules: tuple[str, ...] = ()
 
 
-class _Route(NamedTuple):
-    """Where the last request with some shapes went. It names its plan by key, so it keeps no plan alive."""
-
-    key: str
-    contents: tuple[tuple[int, bytes], ...]  # the position and bytes of each input that the plan is built on
-
-
 class Engine:
     """A compiled model, made by `chervil.compile` or `chervil.load`. Any number of threads may use it at once."""
 
@@ -67,24 +57,18 @@ class Engine:
         self._device = open_device(options.device)
         self._threads = settings.threads or self._device.default_threads()
         self._compiler = Compiler(source, self._device, settings.skipped_rules)
-        self._routes: dict[tuple[Any, ...], _Route] = {}
         self._warmed: list[Sizes | None] = []
         self._identity = os.urandom(16)
         fits = archive is not None and saving.fits(archive, self._device, must=not settings.may_compile)
         cache = Cache(settings.cache_dir, self._threads) if settings.may_compile else None
-        try:
+        with self._compiling():
             self._store = Store(self._compiler, options, cache, archive if fits else None)
-            required, optional, declared_outputs = self._store.declared
+            required, optional, outputs = self._store.declared
             self._inputs = Inputs(required, optional, options.shapes)
             self._router = Router(self._store, self._inputs, options)
-            start = self._router.start(outline_only=options.buckets is not None)
-        finally:
-            self._compiler.rest()
-        declared = {info.name: info for info in declared_outputs}
-        unknown = (declared.get(name, TensorInfo(name, np.dtype(object), None)) for name in options.outputs or ())
-        self._default = start.variant if start and start.outputs else None
-        self._outputs = (start and start.outputs) or tuple(unknown) or declared_outputs
-        self._output_names = tuple(info.name for info in self._outputs)
+            self._default = self._router.start()
+        self._declared_outputs = {info.name: info for info in outputs}
+        self._state_routers: dict[Pairs, Router] = {(): self._router}
 
     @property
     def inputs(self) -> tuple[TensorInfo, ...]:
@@ -94,18 +78,50 @@ class Engine:
     @property
     def outputs(self) -> tuple[TensorInfo, ...]:
         """The outputs. A dynamic size is an expression over the inputs' sizes, as text."""
-        return self._outputs
+        plans = [entry.outputs for entry in list(self._store.entries.values())]
+        infos = []
+        for name in self._options.outputs or self._declared_outputs:
+            info = self._declared_outputs.get(name, TensorInfo(name, OBJECT, None))
+            if self._default:
+                info = replace(TensorInfo.of(name, self._default.outputs[name]), kind=info.kind)
+            infos.append(next((replace(info, dtype=types[name].dtype) for types in plans if name in types), info))
+        return tuple(infos)
 
     @property
     def stats(self) -> Stats:
         return Stats(self._store.compilations, self._store.cache_hits, self._store.peak_bytes())
 
-    def run(self, feed: Mapping[str, Any], *, timeout: float | None = None) -> dict[str, Array]:
+    def run(
+        self, feed: Mapping[str, Any], *, state: State | None = None, timeout: float | None = None
+    ) -> dict[str, Any]:
         """New arrays by output name, in the model's order. `timeout` is in seconds, and does not count compiling."""
         if timeout is not None and not (isinstance(timeout, int | float | np.number) and timeout > 0):
             raise InputError(f"timeout must be a positive number of seconds or None, not {timeout!r}")
-        results = self._execute(feed, lambda executable, arrays: executable.run(arrays, self._threads, timeout))
-        return dict(zip(self._output_names, results))
+        if state is None:
+            return self._run(feed, timeout)
+        if not isinstance(state, State) or state._inputs is not self._inputs:
+            raise InputError("state must come from this engine's method `state`")
+        if not state._busy.acquire(blocking=False):
+            raise InputError("this state is in use by another run; each thread needs its own")
+        try:
+            step = Step(state, feed)
+            return step.finish(self._execute(state._router, step.names, step.arrays, timeout, None, step))
+        finally:
+            state._busy.release()
+
+    def state(self, pairs: Mapping[str, str]) -> State:
+        """A new, empty state, through which each of these outputs is the given input of the next run.
+
+        An output that is its input with more concatenated to it grows in place.
+        """
+        pairs = checked_pairs(pairs, self._inputs, {info.name: info for info in self.outputs}, self._default)
+        growing = tuple(sorted(pair for pair in pairs.items() if may_grow(*pair, self._inputs, self._default)))
+        if growing not in self._state_routers:
+            router = Router(self._store, self._inputs, self._options, growing)
+            with self._compiling():
+                router.start()
+            self._state_routers[growing] = router
+        return State(pairs, self._inputs, self._default, self._state_routers[growing])
 
     def warmup(self, shapes: Shapes | Iterable[Shapes] | None = None) -> None:
         """Compile ahead for these input shapes: their bucket's plan if there are buckets, else a static plan.
@@ -117,7 +133,6 @@ class Engine:
         with self._compiling():
             for sizes in completed:
                 self._router.warm(sizes)
-                self._routes.clear()
                 if sizes not in self._warmed:
                     self._warmed.append(sizes)
 
@@ -143,43 +158,31 @@ class Engine:
         settings = self._settings if path else replace(self._settings, may_compile=True)
         return _revive, (self._identity, self._source, self._options, settings, path, self._warmed)
 
-    def _execute(self, feed: Mapping[str, Any], action: Callable[[Executable, list[Array]], T]) -> T:
+    def _run(
+        self, feed: Mapping[str, Any], timeout: float | None = None, stop: Callable[[], bool] | None = None
+    ) -> dict[str, Any]:
+        names, arrays = self._inputs.arrays(feed)
+        return self._execute(self._router, names, arrays, timeout, stop, None)
+
+    def _execute(
+        self,
+        router: Router,
+        names: tuple[str, ...],
+        arrays: list[Array],
+        timeout: float | None,
+        stop: Callable[[], bool] | None,
+        step: Step | None,
+    ) -> dict[str, Any]:
         if self._archive is not None:
             self._archive.expect_unchanged()
-        names, arrays = self._inputs.arrays(feed)
-        request = (names, *[array.shape for array in arrays])
-        entry = None
-        if route := self._routes.get(request):
-            key, contents = route
-            if not contents or all(arrays[position].tobytes() == data for position, data in contents):
-                entry = self._store.entries.get(key)
-        if entry is None:
-            entry = self._route(request, arrays, self._router.serve)
+        entry = router.find(names, arrays)
         while True:
-            entry.last_used = next(self._store.clock)
             assert entry.executable is not None
             try:
-                return action(entry.executable, arrays)
+                results = entry.executable.run(step.arrange(entry) if step else arrays, self._threads, timeout, stop)
+                return dict(zip(entry.names, map(unboxed, results) if entry.gives_objects else results))
             except CheckFailed as failure:
-                entry = self._route(request, arrays, partial(self._router.recover, failure, entry))
-
-    def _route(
-        self, request: tuple[Any, ...], arrays: list[Array], find: Callable[[Sizes, Mapping[str, Array]], Entry]
-    ) -> Entry:
-        names, *shapes = request
-        for name, shape in zip(names, shapes):
-            self._inputs.narrowed(name, shape)
-        with self._compiling():
-            entry = find(dict(zip(names, shapes)), dict(zip(names, arrays)))
-        variant = entry.variant
-        assert variant is not None
-        if len(self._routes) >= MOST_ROUTES:
-            self._routes.clear()
-        contents = tuple((names.index(name), array.tobytes()) for name, array in variant.signature.values.items())
-        self._routes[request] = _Route(variant.key, contents)
-        if self._default is None:
-            self._outputs = tuple(replace(old, dtype=new.dtype) for old, new in zip(self._outputs, entry.outputs))
-        return entry
+                entry = router.recover(failure, entry, names, arrays)
 
     @contextmanager
     def _compiling(self) -> Iterator[None]:
@@ -189,18 +192,19 @@ class Engine:
             self._compiler.rest()
 
     def _profile(self, feed: Mapping[str, Any]) -> list[Timing]:
-        return self._execute(feed, lambda executable, arrays: executable.profile(arrays, self._threads))
+        self._run(feed)  # finds the plan whose checks hold
+        names, arrays = self._inputs.arrays(feed)
+        executable = self._router.find(names, arrays).executable
+        assert executable is not None
+        return executable.profile(arrays, self._threads)
 
     def _explain(self, feed: Mapping[str, Any] | None = None) -> Stages:
         """The compiler's stages, built afresh, for the plan that serves `feed` or else for the default one."""
-        variant = self._default
-        if feed is not None:
-            names, arrays = self._inputs.arrays(feed)
-            variant = self._route((names, *(array.shape for array in arrays)), arrays, self._router.serve).variant
-        if variant is None:
+        entry = self._default if feed is None else self._router.find(*self._inputs.arrays(feed))
+        if entry is None or entry.variant is None:
             raise InputError(f"{self._source.label} cannot be compiled until its inputs are given")
         with self._compiling():
-            return self._compiler.stages(variant)
+            return self._compiler.stages(entry.variant)
 
     def _without(self, rules: Collection[str]) -> Engine:
         """The same engine, but these rewrite rules never fire."""

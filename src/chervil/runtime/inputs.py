@@ -1,6 +1,7 @@
 """Checks a request against the inputs that the model declares."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import replace
 from typing import Any, TypeAlias
 
@@ -29,13 +30,14 @@ class Inputs:
         for name, shape in (fixed or {}).items():
             self.accepted[name] = self.narrowed(name, shape)
 
-    def arrays(self, feed: Mapping[str, Any]) -> tuple[tuple[str, ...], list[Array]]:
+    def arrays(self, feed: Mapping[str, Any], without: Collection[str] = ()) -> tuple[tuple[str, ...], list[Array]]:
         """The names that a request gives, and its arrays as a device takes them. Shapes are not checked here."""
-        names = self.required if type(feed) is dict and feed.keys() == self._required else self._names(feed)
+        names = self.required if type(feed) is dict and feed.keys() == self._required else self._names(feed, without)
         arrays = []
         for name in names:
-            array = feed[name]
-            is_typed = type(array) is np.ndarray and array.dtype == self._dtypes[name]
+            array: Any = feed.get(name)
+            dtype = self._dtypes[name]
+            is_typed = type(array) is np.ndarray and array.dtype == dtype and not dtype.hasobject
             if not (is_typed and (flags := array.flags).c_contiguous and flags.aligned):
                 array = _converted(self.accepted[name], array)
             arrays.append(array)
@@ -53,7 +55,13 @@ class Inputs:
             if isinstance(expected, int) and size not in (None, expected):
                 problem = f"axis {axis} is {size} instead of {expected}"
                 raise InputError(f"input {name!r} must have the shape {show(info.shape)}, not {show(shape)}: {problem}")
-        return TensorInfo(name, info.dtype, tuple(old if new is None else new for old, new in zip(info.shape, shape)))
+        return replace(info, shape=tuple(old if new is None else new for old, new in zip(info.shape, shape)))
+
+    def expect_shapes(self, sizes: Sizes) -> None:
+        # A decoder has dozens of inputs that are declared alike, and new shapes at every step.
+        distinct = {(self.accepted[name].shape, shape): name for name, shape in reversed(list(sizes.items()))}
+        for (_, shape), name in distinct.items():
+            self.narrowed(name, shape)
 
     def completed(self, shapes: Shapes) -> Sizes:
         """A whole request from some of its shapes. An axis that is left out takes the size of its namesake."""
@@ -83,14 +91,16 @@ class Inputs:
                 + (f", and optionally {optional}" if optional else "")
             )
 
-    def _names(self, feed: Mapping[str, Any]) -> tuple[str, ...]:
+    def _names(self, feed: Mapping[str, Any], without: Collection[str]) -> tuple[str, ...]:
         if not isinstance(feed, Mapping):
             example = ", ".join(f"{name!r}: array" for name in self.required[:4])
             raise InputError(f"expected a mapping such as {{{example}}}, but got {type(feed).__name__}")
         given = dict.fromkeys(feed)
         self.expect_known(given)
-        if missing := [describe(self.accepted[name]) for name in self.required if name not in given]:
+        absent = [self.accepted[name] for name in self.required if name not in given and name not in without]
+        if missing := [describe(info) for info in absent if info.kind != "optional"]:
             raise InputError(f"missing input {listed(missing)}")
+        given |= {info.name: None for info in absent}
         return tuple(name for name in self.declared if name in given)
 
 
@@ -99,6 +109,8 @@ def show(shape: Sequence[object]) -> str:
 
 
 def describe(info: TensorInfo) -> str:
+    if info.kind != "tensor":
+        return f"{info.name!r} ({info.kind})"
     return f"{info.name!r} ({info.dtype.name}{' of any shape' if info.shape is None else show(info.shape)})"
 
 
@@ -107,7 +119,49 @@ def listed(items: Iterable[str], most: int = 8) -> str:
     return ", ".join(texts[:most]) + (f" and {len(texts) - most} more" if len(texts) > most else "")
 
 
+def unboxed(array: Array) -> Any:
+    """An output as the caller gets it: a sequence is a list, and an optional is its content or None."""
+    if array.dtype != dtypes.OBJECT or array.ndim or isinstance(content := array[()], str):
+        return array
+    # Kernels only move objects, so these may be the caller's own arrays, or the same array twice.
+    return [np.array(item) for item in content] if isinstance(content, list) else deepcopy(content)
+
+
+def _boxed(info: TensorInfo, value: Any) -> Array:
+    def tensor(item: Any) -> Array:
+        if not isinstance(item, np.ndarray | np.generic):
+            expected = "a list of arrays" if info.kind == "sequence" else "an array, a list of arrays or None"
+            raise InputError(f"input {info.name!r} must be {expected}, but holds {type(item).__name__}")
+        if item.dtype.kind in "OSUT":
+            return _strings(info, item)
+        return np.asarray(item, item.dtype if item.dtype.isnative else item.dtype.newbyteorder("="))
+
+    box = np.empty((), object)
+    if isinstance(value, list | tuple):
+        box[()] = items = [tensor(item) for item in value]
+        if len(types := sorted({item.dtype.name for item in items})) > 1:
+            raise InputError(f"the arrays of input {info.name!r} must have one type, not {listed(types)}")
+    elif info.kind == "sequence":
+        raise InputError(f"input {info.name!r} must be a list of arrays, not {type(value).__name__}")
+    elif value is not None:
+        box[()] = tensor(value)
+    return box
+
+
+def _strings(info: TensorInfo, value: Any) -> Array:
+    try:
+        given = np.asarray(value, object)
+        items = [item.decode() if isinstance(item, bytes) else item for item in given.flat]
+    except ValueError as error:
+        raise InputError(f"input {info.name!r} must hold str or UTF-8 bytes: {error}") from None
+    if others := [item for item in items if not isinstance(item, str)]:
+        raise InputError(f"input {info.name!r} must hold strings, not {type(others[0]).__name__}")
+    return np.array([str(item) for item in items], object).reshape(given.shape)
+
+
 def _converted(info: TensorInfo, value: Any) -> Array:
+    if info.dtype == dtypes.OBJECT:
+        return _strings(info, value) if info.kind == "tensor" else _boxed(info, value)
     # Python's numbers have no element type of their own, so they take the input's if it can hold them.
     is_untyped = isinstance(value, int | float | list | tuple) and not isinstance(value, np.generic)
     try:

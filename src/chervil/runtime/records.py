@@ -52,9 +52,7 @@ def decode(encoded: Any) -> Any:
         ((kind, content),) = x.items()
         if kind == "dim":
             return table[content]
-        if kind == "dtype":
-            return np.dtype(object) if content == "object" else dtypes.from_name(content)
-        return _CLASSES[kind](*visit(content))
+        return dtypes.from_name(content) if kind == "dtype" else _CLASSES[kind](*visit(content))
 
     return visit(data)
 

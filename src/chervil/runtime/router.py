@@ -2,57 +2,77 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
+from typing import Any, TypeAlias
 
 from chervil.errors import ChervilError, InputError, ModelError, UnsupportedError
 from chervil.ir.dtypes import Array
 from chervil.ir.graph import CheckFailed, describe_origin
 from chervil.runtime.inputs import Inputs, Sizes, listed
 from chervil.runtime.options import Options
-from chervil.runtime.signatures import Signatures, Variant, explain_failure, show_sizes
+from chervil.runtime.signatures import Pairs, Signatures, Variant, explain_failure, show_sizes
 from chervil.runtime.store import Entry, Store
+
+# The names of the inputs, then the shape of each.
+Request: TypeAlias = tuple[Any, ...]
+# A plan's key, which unlike the plan keeps nothing alive, and the position and bytes of each input that it is built on.
+Route: TypeAlias = tuple[str, tuple[tuple[int, bytes], ...]]
+
+# Counted in shapes, since a decoder's request has dozens.
+_MOST_REMEMBERED = 4096
 
 
 class Router:
-    def __init__(self, store: Store, inputs: Inputs, options: Options) -> None:
-        self._store, self._options = store, options
-        self._signatures = Signatures(inputs, options)
+    def __init__(self, store: Store, inputs: Inputs, options: Options, state: Pairs = ()) -> None:
+        self._store, self._inputs, self._options = store, inputs, options
+        self._entries, self._clock = store.entries, store.clock
+        self._signatures = Signatures(inputs, options, state)
+        self._routes: dict[Request, Route] = {}
+        self._warmed: dict[Request, Variant] = {}
         self._label = store.compiler.source.label
         self._share_names = True
 
-    def start(self, outline_only: bool) -> Entry | None:
-        """The default signature's plan or outline, or None if that must wait for a request."""
+    def start(self) -> Entry | None:
+        """The default signature's plan, only its outline if there are buckets, or None if it needs a request."""
         for self._share_names in (True, False):  # names are hints, and may not suit any size at all
             variant = self._signatures.default(self._share_names)
             if variant is None:
                 self._store.check(self._options.outputs)
                 return None
-            entry = self._store.outline(variant) if outline_only else self._store.plan(variant)
+            entry = self._store.outline(variant) if self._options.buckets else self._store.plan(variant)
             if "mismatch" not in entry.record:
                 entry.is_pinned = True
-                return entry
+                return entry if entry.outputs or entry.executable else None
         if not self._options.shapes:
             raise ModelError(f"{self._label}: {entry.record['mismatch']}")
         raise self._blame(entry, f"the shapes {show_sizes(self._options.shapes)}")
 
-    def serve(self, sizes: Sizes, arrays: Mapping[str, Array]) -> Entry:
-        exact = self._signatures.exact(sizes)
-        if self._store.has(exact):
-            return self._settle(exact, sizes, arrays)
-        chosen = self._signatures.choose(sizes, self._share_names)
-        if self._store.cache is None and not self._store.has(chosen):
-            chosen = self._signatures.choose(sizes, self._share_names, generic=True)
-        return self._settle(chosen, sizes, arrays)
+    def find(self, names: tuple[str, ...], arrays: list[Array]) -> Entry:
+        """The plan for a request."""
+        request = (names, *[array.shape for array in arrays])
+        if route := self._routes.get(request):
+            key, contents = route
+            if (entry := self._entries.get(key)) and (
+                not contents or all(arrays[position].tobytes() == data for position, data in contents)
+            ):
+                entry.last_used = next(self._clock)
+                return entry
+        sizes = dict(zip(names, request[1:]))
+        self._inputs.expect_shapes(sizes)
+        variant = self._warmed.get(request) or self._signatures.choose(sizes, self._share_names)
+        if self._store.cache is None and not self._store.has(variant):
+            variant = self._signatures.choose(sizes, self._share_names, generic=True)
+        return self._route(variant, names, arrays)
 
-    def recover(self, failure: CheckFailed, entry: Entry, sizes: Sizes, arrays: Mapping[str, Array]) -> Entry:
+    def recover(self, failure: CheckFailed, entry: Entry, names: tuple[str, ...], arrays: list[Array]) -> Entry:
         """The plan for the exact sizes if the check was only assumed; otherwise the error for the user."""
-        variant = entry.variant
-        assert variant is not None
+        assert entry.variant is not None
+        sizes = {name: array.shape for name, array in zip(names, arrays)}
         if not failure.check.assumed:
-            raise InputError(explain_failure(failure, variant.signature, sizes)) from None
-        if variant.is_static:
+            raise InputError(explain_failure(failure, entry.variant.signature, sizes)) from None
+        if entry.variant.is_static:
             origin = describe_origin(failure.check.origin)
             raise UnsupportedError(f"{origin}: this release supports only the case where {failure}") from None
-        return self._settle(self._signatures.exact(sizes), sizes, arrays)
+        return self._route(self._signatures.exact(sizes), names, arrays)
 
     def warm(self, sizes: Sizes | None) -> None:
         """Build and pin the plan for these sizes, or without any, the plan of each listed bucket."""
@@ -66,7 +86,23 @@ class Router:
         variant = self._signatures.choose(sizes, self._share_names)
         if not (self._options.buckets or variant.singleton):
             variant = self._signatures.exact(sizes)
-        self._settle(variant, sizes, {}).is_pinned = True
+        entry = self._settle(variant, sizes, {})
+        entry.is_pinned = True
+        self._warmed[tuple(sizes), *sizes.values()] = entry.variant or variant
+        self._routes.clear()
+
+    def _route(self, variant: Variant, names: tuple[str, ...], arrays: list[Array]) -> Entry:
+        shapes = [array.shape for array in arrays]
+        try:
+            entry = self._settle(variant, dict(zip(names, shapes)), dict(zip(names, arrays)))
+        finally:
+            self._store.compiler.rest()
+        variant = entry.variant or variant
+        if len(self._routes) * len(names) >= _MOST_REMEMBERED:
+            self._routes.clear()
+        contents = tuple((names.index(name), array.tobytes()) for name, array in variant.signature.values.items())
+        self._routes[names, *shapes] = variant.key, contents
+        return entry
 
     def _settle(self, variant: Variant, sizes: Sizes, arrays: Mapping[str, Array]) -> Entry:
         while (entry := self._store.plan(variant)).executable is None:

@@ -19,21 +19,28 @@ from chervil.runtime.inputs import Inputs, Sizes, listed, show
 from chervil.runtime.options import Ladder, Options
 
 # Each axis of each input: its size, the name that the model gives it, or None.
-Layout: TypeAlias = Mapping[str, Sequence[int | str | None]]
+Layout: TypeAlias = Mapping[str, tuple[int | str | None, ...]]
+Pairs: TypeAlias = tuple[tuple[str, str], ...]
+
+_MOST_CHOICES = 256
 
 
 @dataclass(frozen=True)
 class Variant:
-    """What one plan is built for. A `singleton` is also built on the contents of inputs that carry shapes."""
+    """What one plan is built for. A `singleton` is also built on the contents of inputs that carry shapes.
+
+    `state` pairs outputs with the inputs that they may grow in place.
+    """
 
     signature: Signature
+    state: Pairs = ()
     singleton: bool = False
 
     @cached_property
     def key(self) -> str:
         types = [[name, *map(dims.to_json, x.shape)] for name, x in self.signature.types.items()]
         values = {name: digest_of(bytes_of(array)) for name, array in self.signature.values.items()}
-        text = json.dumps([types, values, self.signature.outputs, self.singleton], sort_keys=True)
+        text = json.dumps([types, values, self.signature.outputs, self.state, self.singleton], sort_keys=True)
         return digest_of(text.encode())
 
     @property
@@ -49,8 +56,9 @@ class Variant:
 
 
 class Signatures:
-    def __init__(self, inputs: Inputs, options: Options) -> None:
-        self._inputs, self._options = inputs, options
+    def __init__(self, inputs: Inputs, options: Options, state: Pairs = ()) -> None:
+        self._inputs, self._options, self._state = inputs, options, state
+        self._chosen: dict[object, Variant] = {}
         self._names = {size for x in inputs.accepted.values() for size in x.shape or () if isinstance(size, str)}
         # Fixing one input's batch size suggests the batch size of the others.
         self._suggested = inputs.named_sizes(inputs.accepted.values())
@@ -74,19 +82,23 @@ class Signatures:
     def choose(self, sizes: Sizes, share_names: bool, generic: bool = False) -> Variant:
         """The singleton, bucket or generic signature, whichever the options ask for and the sizes allow."""
         layout = self._layout(sizes)
-        dynamic = [
-            (name, axis, declared, size)
-            for name, shape in layout.items()
-            for axis, (declared, size) in enumerate(zip(shape, sizes[name]))
-            if not isinstance(declared, int)
-        ]
-        if self._options.specialize_singletons and not generic and any(size == 1 for *_, size in dynamic):
-            return Variant(self.exact(sizes).signature, singleton=True)
-        seen = {*self._suggested.items(), *((label, size) for *_, label, size in dynamic if isinstance(label, str))}
-        apart = {label for label, count in Counter(label for label, _ in seen).items() if count > 1 or not share_names}
-        ladders = {(name, axis): (self._ladder(label), size) for name, axis, label, size in dynamic}
-        buckets = {place: _bucket(ladder, size) for place, (ladder, size) in ladders.items() if ladder}
-        return self._variant(layout, apart, self._suggested, {} if generic or None in buckets.values() else buckets)
+        distinct = set(zip(layout.values(), sizes.values()))
+        dynamic = {(label, size) for pair in distinct for label, size in zip(*pair) if not isinstance(label, int)}
+        if self._options.specialize_singletons and not generic and any(size == 1 for _, size in dynamic):
+            return replace(self.exact(sizes), singleton=True)
+        uses = Counter(label for label, _ in dynamic.union(self._suggested.items()))
+        apart = frozenset(x for x, count in uses.items() if isinstance(x, str) and (count > 1 or not share_names))
+        capacities = {(x, size): _bucket(ladder, size) for x, size in dynamic if (ladder := self._ladder(x))}
+        buckets = {}
+        if capacities and not generic and None not in capacities.values():
+            axes = ((name, axis, x) for name in layout for axis, x in enumerate(zip(layout[name], sizes[name])))
+            buckets = {(name, axis): capacities[x] for name, axis, x in axes if x in capacities}
+        key = (*layout.items(), apart, *buckets.items())
+        if (variant := self._chosen.get(key)) is None:
+            if len(self._chosen) >= _MOST_CHOICES:
+                self._chosen.clear()
+            variant = self._chosen[key] = self._variant(layout, apart, self._suggested, buckets)
+        return variant
 
     def listed_buckets(self, share_names: bool) -> Iterator[Variant]:
         """A signature for each combination of the buckets that the options list."""
@@ -104,10 +116,10 @@ class Signatures:
         shapes = {name: self._inputs.accepted[name].shape for name in sizes}
         return {name: (None,) * len(sizes[name]) if shape is None else shape for name, shape in shapes.items()}
 
-    def _ladder(self, label: str | None) -> Ladder | None:
+    def _ladder(self, label: int | str | None) -> Ladder | None:
         buckets = self._options.buckets
         if isinstance(buckets, Mapping):
-            return None if label is None else buckets.get(label)
+            return buckets.get(label) if isinstance(label, str) else None
         return buckets
 
     def _variant(
@@ -136,7 +148,7 @@ class Signatures:
             name: TensorType(self._inputs.declared[name].dtype, tuple(dim(name, *axis) for axis in enumerate(shape)))
             for name, shape in layout.items()
         }
-        return Variant(Signature(types, outputs=self._options.outputs))
+        return Variant(Signature(types, outputs=self._options.outputs), self._state)
 
 
 def explain_failure(failure: CheckFailed, signature: Signature, sizes: Sizes) -> str:
@@ -163,8 +175,8 @@ def _required_layout(infos: Mapping[str, TensorInfo], required: Sequence[str]) -
     return layout if len(layout) == len(required) else None
 
 
-def _unnamed(shape: Sequence[int | str | None]) -> list[int | None]:
-    return [size if isinstance(size, int) else None for size in shape]
+def _unnamed(shape: Sequence[int | str | None]) -> tuple[int | None, ...]:
+    return tuple(size if isinstance(size, int) else None for size in shape)
 
 
 def _bucket(ladder: Ladder, size: int) -> int | None:

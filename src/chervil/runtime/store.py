@@ -2,17 +2,19 @@
 
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import count
+from typing import NamedTuple
 
 from chervil.devices.device import Executable
 from chervil.errors import UnsupportedError
 from chervil.formats.chv import Archive
 from chervil.formats.model import NeedsSizes, NeedsValues, TensorInfo
-from chervil.ir.dtypes import Array
-from chervil.ir.graph import TypeMismatch
+from chervil.ir.dims import Dim, Symbol, symbols_of
+from chervil.ir.dtypes import OBJECT, Array
+from chervil.ir.graph import TensorType, TypeMismatch
 from chervil.runtime.cache import Cache, Damaged
 from chervil.runtime.compiler import Compiler
 from chervil.runtime.memory import BlobPool
@@ -24,6 +26,14 @@ from chervil.runtime.signatures import Variant, show_sizes
 MOST_ENTRIES = 32
 
 
+class Growth(NamedTuple):
+    """Inputs that a plan appends to in place, and that have the same length. Inputs are given by position."""
+
+    length: Dim  # after the run
+    stores: Sequence[tuple[int, int]]  # each input and its axis
+    symbols: Sequence[tuple[Symbol, int, int]]  # the input and axis that give each symbol of `length`
+
+
 @dataclass(eq=False)
 class Entry:
     """A record with its blobs, and with its executable if it is a plan."""
@@ -32,7 +42,10 @@ class Entry:
     blobs: Blobs = field(default_factory=dict)
     variant: Variant | None = None
     executable: Executable | None = None
-    outputs: tuple[TensorInfo, ...] = ()
+    outputs: Mapping[str, TensorType] = field(default_factory=dict)
+    names: tuple[str, ...] = ()  # of the results; a model may list an output twice
+    growths: Sequence[Growth] = ()
+    gives_objects: bool = False
     last_used: int = 0
     is_pinned: bool = False
 
@@ -139,9 +152,13 @@ class Store:
         if "plan" in entry.record:
             plan, code = plan_from_record(entry.record, entry.blobs)
             entry.executable = self.compiler.device.load(plan, code)
-            entry.outputs = tuple(TensorInfo.of(port.name, port.type) for port in plan.outputs)
+            entry.outputs = {port.name: port.type for port in plan.outputs}
+            entry.names = tuple(port.name for port in plan.outputs)
+            entry.gives_objects = any(x.dtype == OBJECT for x in entry.outputs.values())
+            assert entry.variant is not None
+            entry.growths = [_growth(entry.variant, *group) for group in decode(entry.record["groups"])]
         elif "outputs" in entry.record:
-            entry.outputs = decode(entry.record["outputs"])
+            entry.outputs = dict(decode(entry.record["outputs"]))
         loose = {key: entry.last_used for key, entry in self.entries.items() if not entry.is_pinned}
         if len(loose) >= MOST_ENTRIES:
             self.peak_bytes()
@@ -155,11 +172,13 @@ class Store:
 
     def _outline(self, variant: Variant) -> tuple[Record, Blobs]:
         graph = self.compiler.graph(variant)
-        outputs = [TensorInfo.of(name, x.type) for name, x in zip(graph.output_names, graph.outputs)]
+        outputs = [(name, x.type) for name, x in zip(graph.output_names, graph.outputs)]
         return {"outputs": encode(outputs)}, {}
 
     def _compile(self, variant: Variant) -> tuple[Record, Blobs]:
-        record, blobs = plan_to_record(*self.compiler.build(variant))
+        plan, code, groups = self.compiler.build(variant)
+        record, blobs = plan_to_record(plan, code)
+        record["groups"] = encode(groups)
 
         def fill(missing: dict[str, Array]) -> None:
             for digest, destination in missing.items():
@@ -167,3 +186,9 @@ class Store:
 
         self.compilations += 1
         return record, self._pool.gather(record["blobs"], fill)
+
+
+def _growth(variant: Variant, length: Dim, stores: Sequence[tuple[int, int]]) -> Growth:
+    types = variant.signature.types.values()
+    places = {size: (position, axis) for position, x in enumerate(types) for axis, size in enumerate(x.shape)}
+    return Growth(length, stores, [(symbol, *places[symbol]) for symbol in symbols_of(length)])
