@@ -85,4 +85,4 @@ def test_the_register_tile_uses_whole_vectors_and_stays_in_registers(isa, triple
     blocks = re.split(r"\n\.LBB\w+:|\n(?:#|//) %bb", cpu.assembly(kernel))
     (loop,) = (block for block in blocks if re.search(multiply_add, block))
     assert len(re.findall(multiply_add, loop)) == count
-    assert not re.search("Spill|Reload", loop)
+    assert not re.search(r"mm.*\(%rsp\)|\(%rsp\).*mm|\bq\d+, \[sp", loop)

@@ -3,7 +3,8 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from functools import cached_property
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -39,13 +40,19 @@ class Host(Op):
     def label(self) -> str:
         return f"host_{self.function}"
 
+    @cached_property
+    def _keywords(self) -> dict[str, Any]:
+        """A seeded function also gets a `state` that lasts from call to call, so that it draws anew each time."""
+        attributes: dict[str, Any] = json.loads(self.attributes)
+        return {**attributes, "state": {}} if "seed" in attributes else attributes
+
     def call(self, arrays: Sequence[Array], sizes: dict[Symbol, int], origin: Sequence[str]) -> list[Array]:
         """The results, which have the declared types: kernels rely on that. The free symbols are set in `sizes`."""
         from chervil.ir.hosted import FUNCTIONS
 
         try:
             with np.errstate(all="ignore"):
-                results = list(FUNCTIONS[self.function](*arrays, **json.loads(self.attributes)))
+                results = list(FUNCTIONS[self.function](*arrays, **self._keywords))
         except (InputError, ValueError, IndexError) as error:
             raise InputError(f"{describe_origin(origin)}: {error}") from None
         for declared, array in zip(self.results, results, strict=True):

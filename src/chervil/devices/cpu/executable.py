@@ -18,8 +18,10 @@ from chervil.ir.graph import CheckFailed
 from chervil.ir.plan import Launch, Plan
 
 _POLL_SECONDS = 0.02
+_BRIEF_SECONDS = 0.001
 
-# Called after each launch and host step, and now and then in a loop, with the step's position and its seconds.
+# Called after each host step, now and then in a loop, and after each launch when stepping,
+# with the step's position and its seconds.
 Watch = Callable[[Frame, int, float], None]
 
 
@@ -35,6 +37,7 @@ class CpuExecutable:
         self._placed = [(INT64 if x.type.dtype == OBJECT else x.type.dtype, code.addresses[x.buffer]) for x in placed]
         self._placed_shapes = [shape for port, shape in zip(plan.outputs, code.output_shapes) if port in placed]
         self._all_placed = len(placed) == len(plan.outputs) and all(port.type.dtype != OBJECT for port in placed)
+        self._brief_for: object = None
         self._idle: list[Frame] = []
 
     def run(
@@ -55,7 +58,11 @@ class CpuExecutable:
                 raise DeviceError("the run was told to stop")
 
         watch()
-        return self._run(inputs, threads, watch)
+        # Stopping after each launch would double the time of a tiny run, which is over too soon to need it.
+        shapes = [x.shape for x in inputs]
+        outputs = self._run(inputs, threads, watch, stepping=shapes != self._brief_for)
+        self._brief_for = shapes if perf_counter() - began < _BRIEF_SECONDS else None
+        return outputs
 
     def profile(self, inputs: Sequence[Array], threads: int) -> list[Timing]:
         timings: dict[int, Timing] = {}
@@ -75,13 +82,13 @@ class CpuExecutable:
             old = timings.get(position, Timing(launch, 0, 0, 0))
             timings[position] = Timing(launch, old.seconds + seconds, old.flops + flops, old.traffic + traffic)
 
-        self._run(inputs, threads, watch)
+        self._run(inputs, threads, watch, stepping=True)
         return list(timings.values())
 
     def release(self) -> None:
         self._idle.clear()
 
-    def _run(self, inputs: Sequence[Array], threads: int, watch: Watch | None) -> list[Array]:
+    def _run(self, inputs: Sequence[Array], threads: int, watch: Watch | None, stepping: bool = False) -> list[Array]:
         try:
             frame = self._idle.pop()
         except IndexError:
@@ -102,6 +109,7 @@ class CpuExecutable:
             for (dtype, register), shape in zip(self._placed, frame.output_shapes):
                 outputs.append(array := np.empty(shape, dtype))
                 registers[register] = address(array)
+            registers[program.STEPPING] = stepping
             self._execute(frame, self._program.start, watch)
             if self._all_placed:
                 return outputs
@@ -135,7 +143,6 @@ class CpuExecutable:
     def _execute(self, frame: Frame, position: int, watch: Watch | None) -> None:
         registers, events = frame.registers, self._program.events
         registers[program.FAULT] = registers[program.PASSES] = passes = 0
-        registers[program.STEPPING] = watch is not None
         polled = resumed = perf_counter()
         while not isinstance(event := events.get(position := self._pool.execute(frame.address, position)), program.End):
             match event:
@@ -164,12 +171,9 @@ class CpuExecutable:
             position, resumed = position + 1, perf_counter()
 
     def _call_host(self, frame: Frame, event: program.Hosted) -> None:
-        from chervil.ir.host import Host
-
         call, sizes = event.call, self._sizes(frame, event.symbols)
         operands = [frame.read(port.buffer, port.type.dtype, shape) for port, shape in zip(call.inputs, event.shapes)]
-        host = Host(call.function, call.attributes, tuple(port.type for port in call.outputs), call.free)
-        for port, array in zip(call.outputs, host.call(operands, sizes, call.origin)):
+        for port, array in zip(call.outputs, event.op.call(operands, sizes, call.origin)):
             frame.write(port.buffer, array)
         for symbol in call.free:
             frame.registers[self._program.symbols[symbol]] = sizes[symbol]

@@ -11,6 +11,7 @@ from chervil.errors import UnsupportedError
 from chervil.ir import dims, plan
 from chervil.ir.dims import Call, Dim, Symbol
 from chervil.ir.graph import Check
+from chervil.ir.host import Host
 from chervil.ir.plan import Plan, Step
 
 
@@ -61,6 +62,7 @@ class Hosted:
     call: plan.CallHost
     shapes: list[list[int]]  # registers
     symbols: frozenset[Symbol]  # that the results' sizes are made of
+    op: Host
 
 
 class Poll:
@@ -204,7 +206,8 @@ class Program:
                 needed = dims.symbols_of(*(size for port in outputs for size in port.type.shape))
                 for symbol in needed:
                     self._size(symbol)
-                self._stop(Hosted(step, [[self._size(size) for size in port.type.shape] for port in inputs], needed))
+                op = Host(step.function, step.attributes, tuple(port.type for port in outputs), step.free)
+                self._stop(Hosted(step, [[self._size(size) for size in x.type.shape] for x in inputs], needed, op))
             case plan.Branch(condition, then_steps, else_steps):
                 otherwise = self._jump(self._size(condition), zero)
                 self._steps(then_steps)

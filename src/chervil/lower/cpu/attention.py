@@ -1,6 +1,6 @@
 """Attention in one kernel. A task takes a block of queries, one to a lane, through scores, softmax and values.
 
-With queries in the lanes the softmax needs no sums across lanes, and keys and values are read where they lie.
+With queries in the lanes the softmax needs no sums across lanes, and the keys need no transposing.
 """
 
 import math
@@ -11,7 +11,7 @@ from chervil.ir import composites, dims, dtypes
 from chervil.ir.dims import Dim
 from chervil.ir.plan import THREADS
 from chervil.lower import functions
-from chervil.lower.builder import Reg
+from chervil.lower.builder import Reg, Var
 from chervil.lower.cpu import loops, tiles
 from chervil.lower.cpu.schedule import Context, Scheduled
 from chervil.lower.elements import Elements
@@ -96,37 +96,38 @@ def _many_queries(context: Context, e: Elements) -> Dim:
     assert isinstance(op, composites.Attention)
     *batch, queries, depth = q.shape
     keys, width = k.shape[-2], v.shape[-1]
-    dtype = dtypes.compute_type(q.dtype)
-    b = e.builder
+    b, dtype = e.builder, dtypes.compute_type(q.dtype)
     score_tile = tiles.choose_tile(context.target, dtype, _VECTORS * b.lanes)
     value_tile = tiles.choose_tile(context.target, dtype, width)
     block = score_tile.columns
     lanes = [n * b.lanes + b.lane for n in range(score_tile.vectors)]
+    key_line, value_line = (dims.ceildiv(size, b.lanes) * b.lanes for size in (depth, width))
 
-    # A worker's scratch holds lines of one number for each query: the queries, the scores, then 1 / sum.
-    room = (depth + keys + 1) * block
+    # A worker's scratch. The first three parts have lines of one number for each query of a block.
+    parts = [depth * block, keys * block, block, keys * key_line, keys * value_line]
+    room = dims.total(parts)
     scratch = e.scratch("block", dtype, room * THREADS)
-    turned, scores, shares = (b.worker * room + line * block for line in (0, depth, depth + keys))
+    turned, scores, shares, near_keys, near_values = (b.worker * room + dims.total(parts[:n]) for n in range(5))
 
-    grid = (*batch, dims.ceildiv(queries, block))
-    *head, number = b.task(*grid)
-    first = number * block
-    present = b.bind(b.index(dims.minimum(queries - first, block)), block + 1)
+    blocks = dims.ceildiv(queries, block)
+    pieces = dims.ceildiv(loops.WANTED_TASKS // 2, dims.maximum(dims.product(batch), 1))
+    together = dims.maximum(dims.ceildiv(blocks, dims.maximum(pieces, 1)), 1)
+    grid = (*batch, dims.ceildiv(blocks, together))
+    *head, piece = b.task(*grid)
 
-    with b.loop(0, block) as lane:
-        query = b.bind(b.index(dims.minimum(first + lane, queries - 1)), queries)
-        with b.loop(0, depth) as d:
-            b.store(scratch, turned + d * block + lane, e.at(q, [*head, query, d]) * op.scale)
+    # A head's rows lie far apart, where they would crowd into a few sets of the cache.
+    with b.loop(0, keys) as key:
+        for x, start in ((k, near_keys + key * key_line), (v, near_values + key * value_line)):
+            for column, mask in loops.vectors(b, x.shape[-1]):
+                b.store(scratch, start + column, e.at(x, [*head, key, column], mask))
 
-    tops = [b.variable(b.constant(-math.inf, dtype, b.lanes)) for _ in lanes]
-
-    def score(tile_keys: Sequence[Dim]) -> None:
+    def score(first: Dim, present: Dim, tile_keys: Sequence[Dim], tops: Sequence[Var]) -> None:
         sums = tiles.multiply(
             b,
             dtype,
             (len(tile_keys), len(lanes)),
             (depth,),
-            lambda row, d: e.at(k, [*head, tile_keys[row], *d]),
+            lambda row, d: b.load(scratch, near_keys + tile_keys[row] * key_line + d[0]),
             lambda n, d: b.load(scratch, turned + d[0] * block + lanes[n]),
         )
         for key, row in zip(tile_keys, sums):
@@ -136,35 +137,43 @@ def _many_queries(context: Context, e: Elements) -> Dim:
                 b.store(scratch, scores + key * block + lane, total)
                 top.set(total.apply("max", top.get()))
 
-    for _, tile_keys in tiles.RowTiles(keys, score_tile.rows).each(b):
-        score(tile_keys)
+    def exponentiate(tops: Sequence[Reg]) -> None:
+        totals = [b.variable(b.constant(0, dtype, b.lanes)) for _ in lanes]
+        with b.loop(0, keys) as key:
+            for lane, top, total in zip(lanes, tops, totals):
+                power = functions.exp_nonpositive(b.load(scratch, scores + key * block + lane) - top)
+                total.set(total.get() + power)
+                b.store(scratch, scores + key * block + lane, _kept(op, power))
+        for lane, total in zip(lanes, totals):
+            b.store(scratch, shares + lane, _share(op, total.get()))
 
-    highest = [top.get() for top in tops]
-    totals = [b.variable(b.constant(0, dtype, b.lanes)) for _ in lanes]
-    with b.loop(0, keys) as key:
-        for lane, top, total in zip(lanes, highest, totals):
-            power = functions.exp_nonpositive(b.load(scratch, scores + key * block + lane) - top)
-            total.set(total.get() + power)
-            b.store(scratch, scores + key * block + lane, _kept(op, power))
-    for lane, total in zip(lanes, totals):
-        b.store(scratch, shares + lane, _share(op, total.get()))
-
-    def weigh(rows: Sequence[Dim], columns: Sequence[tuple[Dim, Reg | None]]) -> None:
+    def weigh(first: Dim, rows: Sequence[Dim], columns: Sequence[tuple[Dim, Reg | None]]) -> None:
         sums = tiles.multiply(
             b,
             dtype,
             (len(rows), len(columns)),
             (keys,),
             lambda row, key: b.load(scratch, scores + key[0] * block + rows[row]),
-            lambda n, key: e.at(v, [*head, *key, columns[n][0]], columns[n][1]),
+            lambda n, key: b.load(scratch, near_values + key[0] * value_line + columns[n][0]),
         )
         for row, totals in zip(rows, sums):
             share = b.load(scratch, shares + row)
             for (column, mask), total in zip(columns, totals):
                 e.finish([*head, b.alias(first + row, queries), column], total * share, mask)
 
-    with b.loop(0, dims.ceildiv(width, value_tile.columns)) as panel:
-        for columns in tiles.columns_of(b, panel * value_tile.columns, value_tile.vectors, width):
-            for _, rows in tiles.RowTiles(present, value_tile.rows).each(b):
-                weigh(rows, columns)
+    with loops.block(b, piece, together, blocks) as number:
+        first = number * block
+        present = b.bind(b.index(dims.minimum(queries - first, block)), block + 1)
+        with b.loop(0, block) as lane:
+            query = b.bind(b.index(dims.minimum(first + lane, queries - 1)), queries)
+            for d in loops.unrolled(b, depth):
+                b.store(scratch, turned + d * block + lane, e.at(q, [*head, query, d]) * op.scale)
+        tops = [b.variable(b.constant(-math.inf, dtype, b.lanes)) for _ in lanes]
+        for _, tile_keys in tiles.RowTiles(keys, score_tile.rows).each(b):
+            score(first, present, tile_keys, tops)
+        exponentiate([top.get() for top in tops])
+        with b.loop(0, dims.ceildiv(width, value_tile.columns)) as panel:
+            for columns in tiles.columns_of(b, panel * value_tile.columns, value_tile.vectors, width):
+                for _, rows in tiles.RowTiles(present, value_tile.rows).each(b):
+                    weigh(first, rows, columns)
     return dims.product(grid)

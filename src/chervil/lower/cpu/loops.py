@@ -6,13 +6,15 @@ from contextlib import contextmanager
 from chervil.ir import dims, dtypes
 from chervil.ir.dims import Dim, Shape
 from chervil.ir.dtypes import DType
+from chervil.ir.plan import THREADS
 from chervil.lower import functions
 from chervil.lower.builder import Builder, Reg, both
 from chervil.lower.sizing import estimate
 
 TASK_ELEMENTS = 8192  # about the least work that is worth handing to another thread
+WANTED_TASKS = dims.minimum(THREADS - 1, 1) * THREADS * 8  # enough for threads to even out; 0 for one thread
 _LONGEST_CHAIN = 512  # rounding errors grow with the number of additions into one sum
-_UNROLLED = 4
+UNROLLED = 4
 
 
 @contextmanager
@@ -40,11 +42,20 @@ def for_rows(b: Builder, shape: Shape, cost: Dim, body: Callable[[Sequence[Dim]]
 
 def each(b: Builder, extent: Dim) -> Iterator[Dim]:
     """0 to `extent`; unrolled when that is short."""
-    if isinstance(extent, int) and extent <= _UNROLLED:
+    if isinstance(extent, int) and extent <= UNROLLED:
         yield from range(extent)
     else:
         with b.loop(0, extent) as position:
             yield position
+
+
+def unrolled(b: Builder, extent: Dim) -> Iterator[Dim]:
+    """0 to `extent`, a few at a time."""
+    if (whole := extent // UNROLLED) != 0:
+        with b.loop(0, whole) as group:
+            yield from (b.alias(group * UNROLLED + part, extent) for part in range(UNROLLED))
+    for rest in each(b, extent - whole * UNROLLED):
+        yield b.alias(whole * UNROLLED + rest, extent)
 
 
 def vectors(b: Builder, extent: Dim, first: Dim = 0, count: Dim | None = None) -> Iterator[tuple[Dim, Reg | None]]:
@@ -79,7 +90,7 @@ def reduce_axis(b: Builder, function: str, dtype: DType, extent: Dim, read: Call
 def reduce_row(b: Builder, function: str, dtype: DType, extent: Dim, read: Callable[[Dim, Reg | None], Reg]) -> Reg:
     """Reduce an axis to a scalar, a vector at a time."""
     identity = b.constant(dtypes.identity_of(function, dtype), dtype, b.lanes)
-    width = _UNROLLED if estimate(extent) >= 4 * _UNROLLED * b.lanes else 1  # hides the latency of the sum
+    width = UNROLLED if estimate(extent) >= 4 * UNROLLED * b.lanes else 1  # hides the latency of the sum
     groups = extent // (width * b.lanes)
 
     def read_group(number: Dim) -> Reg:

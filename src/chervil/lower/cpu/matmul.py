@@ -7,7 +7,6 @@ from chervil.ir import dims, ops
 from chervil.ir.dims import Dim
 from chervil.ir.dtypes import INT32
 from chervil.ir.graph import Op, TensorType
-from chervil.ir.plan import THREADS
 from chervil.ir.target import Target
 from chervil.lower.builder import Reg, flatten
 from chervil.lower.cpu import loops, tiles
@@ -16,7 +15,6 @@ from chervil.lower.cpu.tiles import Tile
 from chervil.lower.sizing import estimate
 
 _TASK_PRODUCTS = 1 << 17  # the fewest multiply-adds that are worth a task
-_TASKS_PER_THREAD = 8
 
 
 @dataclass(frozen=True)
@@ -123,8 +121,7 @@ def _block(
     count = max(estimate(panels), 1)
     strips = -(-count // max(target.cache_bytes // 4 // (size * itemsize), 1))
     wide = -(-count // strips)
-    wanted = dims.minimum(THREADS - 1, 1) * THREADS * _TASKS_PER_THREAD
-    bands = dims.maximum(dims.ceildiv(wanted, dims.maximum(batch * dims.ceildiv(panels, wide), 1)), 1)
+    bands = dims.maximum(dims.ceildiv(loops.WANTED_TASKS, dims.maximum(batch * dims.ceildiv(panels, wide), 1)), 1)
     least = -(-_TASK_PRODUCTS // (size * wide * rows.height))
     if strips > 1:  # the rows are read once for each strip, so they must stay in the shared cache
         least = max(least, 8)

@@ -6,7 +6,7 @@ from chervil.ir import build, dims, ops
 from chervil.ir.graph import Value
 from chervil.ir.target import Target
 from chervil.lower import views
-from chervil.lower.cpu import integers, tiles, weights
+from chervil.lower.cpu import integers, loops, tiles, weights
 from chervil.lower.cpu.matmul import Product
 
 
@@ -62,7 +62,7 @@ def _of_numbers(kind: str, a: Value, depth_rank: int, b: Value, target: Target) 
     codes = blocks.codes
     if depth_rank == 1:
         a = build.reshape(a, (*a.shape[:-1], a.shape[-1] // blocks.length, blocks.length))
-        if blocks.length % tiles.UNROLL == 0 and codes.max() < 16:
+        if blocks.length % loops.UNROLLED == 0 and codes.max() < 16:
             codes = codes[..., ::2, :] | codes[..., 1::2, :] << 4
     op = replace(op, kind=f"{kind}_dequantizing", depth_rank=max(depth_rank, 2))
     return _product(op, a, *map(build.constant, (codes, blocks.scales, blocks.offsets)))

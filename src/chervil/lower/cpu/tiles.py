@@ -15,7 +15,6 @@ from chervil.lower.cpu.schedule import lanes_of
 from chervil.lower.sizing import estimate
 
 _MOST_ROWS = 8  # each row needs an address register
-UNROLL = 4
 
 
 @dataclass(frozen=True)
@@ -95,7 +94,7 @@ def multiply(
     """The sums over all `k` in `depth` of the scalar left(row, k) times the vector right(number, k)."""
     height, vectors = size
     zero = b.constant(0, dtypes.compute_type(dtype), b.lanes)
-    chains = max(min(8 // (height * vectors), UNROLL), 1)  # a small tile has too few sums to hide their latency
+    chains = max(min(8 // (height * vectors), loops.UNROLLED), 1)  # a small tile has too few sums to hide their latency
     sums = [[[b.variable(zero) for _ in range(chains)] for _ in range(vectors)] for _ in range(height)]
 
     def step(k: Sequence[Dim], part: int) -> None:
@@ -113,12 +112,8 @@ def multiply(
             with b.loop(0, extent) as k:
                 walk([*outer, k])
             return
-        if (whole := extent // UNROLL) != 0:
-            with b.loop(0, whole) as group:
-                for part in range(UNROLL):
-                    step([*outer, b.alias(group * UNROLL + part, extent)], part)
-        for rest in loops.each(b, extent - whole * UNROLL):
-            step([*outer, b.alias(whole * UNROLL + rest, extent)], 0 if rest == 0 else 1)
+        for part, k in enumerate(loops.unrolled(b, extent)):
+            step([*outer, k], part)
 
     walk([])
     return [[reduce(Reg.__add__, (chain.get() for chain in total)) for total in totals] for totals in sums]

@@ -93,16 +93,11 @@ def from_conv(conv: ops.Conv, x: Value, w: Value, target: Target) -> Value:
     outputs, channels = w.op.array.shape[:2]
     # The larger patch has 2.25 times the weights to fetch, which pays only when many patches share them.
     patches = dims.product(dims.ceildiv(size, 4) for size in x.shape[1:3])
-    size = 4 if (estimate(patches) if isinstance(patches, int) else 49) * 2048 >= outputs * channels * _KNOB else 2
+    size = 4 if (estimate(patches) if isinstance(patches, int) else 49) * 2048 >= outputs * channels else 2
     tile = tiles.choose_tile(target, FLOAT32, outputs)
     weights = build.constant(_transformed(w.op.array, size, tile.columns))
     op = Winograd(size, conv.window.pads, outputs, tile)
     return build.apply(op, views.with_even_steps(x, contiguous=True), weights)
-
-
-import os
-
-_KNOB = float(os.environ.get("WK", 1))
 
 
 def _transformed(w: Array, size: int, columns: int) -> Array:
@@ -127,7 +122,7 @@ def schedule(context: Context) -> Iterator[Scheduled]:
     patch_grid = (x.shape[0], *(dims.ceildiv(size, op.size) for size in result.shape[1:3]))
     patches = dims.product(patch_grid)
 
-    most = tile.rows * int(os.environ.get("WM", 4) if w.op.array.nbytes < 3e6 else os.environ.get("WL", 9))
+    most = tile.rows * (4 if w.op.array.nbytes < 6 * context.target.cache_bytes else 9)  # patches that share a fetch
     bands = dims.ceildiv(patches, most)
     few = dims.less(bands, 2 * THREADS)  # then threads split the output channels, and each transforms the input
     bands = dims.select(few, bands, dims.ceildiv(bands, THREADS) * THREADS)
