@@ -14,6 +14,7 @@ from chervil.formats.onnx.definitions import Attribute
 from chervil.formats.onnx.registry import Call, Converter, Operator, Version
 from chervil.ir.graph import Value
 
+_MOST_OPTIONAL = 16  # a schema cannot say that the members of a list of inputs may be left out
 _C = TypeVar("_C", bound=Converter)
 _Schema: Any = onnx.defs.OpSchema  # its constructors have no type stubs
 INT, INTS, FLOAT, FLOATS, STRING = (getattr(_Schema.AttrType, x) for x in ("INT", "INTS", "FLOAT", "FLOATS", "STRING"))
@@ -46,12 +47,11 @@ def contrib(
         def port(name: str, option: Any) -> Any:
             return _Schema.FormalParameter(name, "tensor(float)", param_option=option)  # the converter checks types
 
-        inputs = [
-            port(x.name, options.Variadic)
-            if x.kind == x.VAR_POSITIONAL
-            else port(x.name, options.Optional if NoneType in get_args(x.annotation) else options.Single)
-            for x in list(inspect.signature(convert).parameters.values())[1:]
-        ]
+        inputs = []
+        for x in list(inspect.signature(convert).parameters.values())[1:]:
+            is_many, is_optional = x.kind == x.VAR_POSITIONAL, NoneType in get_args(x.annotation)
+            option = options.Optional if is_optional else options.Variadic if is_many else options.Single
+            inputs += [port(x.name, option)] * (_MOST_OPTIONAL if is_many and is_optional else 1)
         results = [port(f"y{i}", options.Optional if i else options.Single) for i in range(outputs)]
         attributes = [
             _Schema.Attribute(name, x if isinstance(x, _Schema.AttrType) else onnx.helper.make_attribute(name, x))
@@ -66,6 +66,7 @@ def contrib(
 
 
 def refuse(**features: object) -> None:
+    """Each keyword names something that is not implemented, and says whether the node uses it."""
     for name, is_used in features.items():
         if is_used:
             raise UnsupportedError(f"its {name} is not supported")

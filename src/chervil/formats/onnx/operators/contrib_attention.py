@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import reduce
 from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
+from chervil.errors import ModelError
 from chervil.formats.onnx.operators.common import (
     absolute,
     at_most,
@@ -56,7 +56,8 @@ def _parts(x: Value, sizes: Sequence[Dim]) -> list[Value]:
 def _attend(call: Call, q: Value, k: Value, v: Value, bias: Value | None) -> list[Value]:
     """The result, and the scores before the softmax if the fourth output is wanted."""
     scale = call["scale"] or 1 / math.sqrt(*call.region.fixed(q.shape[3:], "the size of a head"))
-    y, _, _, *scores = standard_results(call, "Attention", q, k, v, bias, scale=scale, qk_matmul_output_mode=2)
+    options = {"scale": scale, "softcap": max(call.get("softcap", 0.0), 0.0), "qk_matmul_output_mode": 2}
+    y, _, _, *scores = standard_results(call, "Attention", q, k, v, bias, **options)
     return [_join_heads(y), *scores]
 
 
@@ -66,17 +67,20 @@ def _masked_bias(call: Call, q: Value, keys: Dim, past: Dim, mask: Value | None,
     if mask:
         refuse(mask_of_rank_4=mask.rank == 4)
         expect_rank(mask, 1, 3)
-        if mask.rank == 1:  # the end of each row's keys, then perhaps their starts
-            call.region.require(mask.shape[0] % dims.maximum(batch, 1), "equals", 0, "the rest of a mask's length")
-            call.region.require(mask.shape[0], "at_most", 2 * batch, "the length of a mask")
-            ends_and_starts = build.pad(build.cast(mask, INT64), [(0, 2 * batch - mask.shape[0])])
-            end, start = (build.reshape(x, (batch, 1, 1, 1)) for x in _parts(ends_and_starts, [batch, batch]))
+        if mask.rank == 1:  # the end of each row's keys; then nothing, their starts, or running sums of lengths
+            length = mask.shape[0]
+            misfit = dims.product(length - size for size in (batch, 2 * batch, 3 * batch + 2))
+            call.region.require(misfit, "equals", 0, "a mask's length must be batch, 2 * batch or 3 * batch + 2")
+            numbers = build.pad(build.cast(mask, INT64), [(0, batch)])
+            end, start = (build.reshape(build.slice_axis(numbers, 0, n, batch), (batch, 1, 1, 1)) for n in (0, batch))
+            start = build.mul(start, dims.equal(length, 2 * batch))
             is_seen = both(at_most(start, key), build.less(key, end))
         else:
             is_seen = build.less(0, resized(mask, 0, mask.shape[0], *[1] * (4 - mask.rank)))
         terms.append(build.where(is_seen, build.constant(0, q.dtype), call["mask_filter_value"]))
-    if call["unidirectional"]:
-        is_seen = at_most(key, build.add(build.iota(queries, 2, 4), past))
+    if call["unidirectional"]:  # the last query sees every key, even if there are more keys than queries
+        query = build.iota(queries, 2, 4)
+        is_seen = build.elementwise("or", at_most(key, build.add(query, past)), build.equal(query, queries - 1))
         terms.append(build.where(is_seen, build.constant(0, q.dtype), -np.inf))
     return reduce(build.add, (onto(x, (*q.shape[:3], keys)) for x in terms)) if terms else None
 
@@ -91,7 +95,7 @@ def _self_attention(call: Call, qkv: Value, mask: Value | None, past: Value | No
         presents = [build.concat([past, new], 3) if past else new]
         k, v = (picked(presents[0], 0, i) for i in (0, 1))
     bias = _masked_bias(call, q, k.shape[2], past.shape[3] if past else 0, mask, bias)
-    return [*_attend(call, q, k, v, bias), *presents]
+    return [_attend(call, q, k, v, bias)[0], *presents]
 
 
 @contrib("Attention", outputs=2, note=_NO_SHARING, **_PROJECTED, qkv_hidden_sizes=INTS, rotary_embedding_dim=0)
@@ -186,6 +190,8 @@ def rotary_embedding(call: Call, x: Value, position_ids: Value, cos: Value, sin:
     else:
         positions = build.add(build.iota(heads.shape[2]), build.reshape(position_ids, ()))
     pairs = (call["rotary_embedding_dim"] or heads.shape[3]) // 2
+    # ONNX Runtime takes such a table, but reads it as if its rows were shorter.
+    refuse(table_wider_than_the_rotated_part=dims.at_most(pairs + 1, cos.shape[1]))
     cos, sin = (call.region.conform(table, (table.shape[0], pairs), "a table of angles") for table in (cos, sin))
     y = _rotated(heads, positions, cos, sin, call["interleaved"])
     return y if x.rank == 4 else _join_heads(y)
@@ -243,9 +249,12 @@ def group_query_attention(
     starts = build.where(is_first, 0, build.sub(lengths, tokens))
     places = build.add(starts, build.iota(tokens, 2, 4))
     if call["do_rotary"]:
-        expect(cos and sin, "do_rotary needs cos_cache and sin_cache")
-        assert cos and sin
-        positions = resized(places, 3) if position_ids is None else resized(position_ids, 1, 1, position_ids.shape[1])
+        if not (cos and sin):
+            raise ModelError("do_rotary needs cos_cache and sin_cache")
+        positions = resized(places, 3)
+        if position_ids:  # a first prompt counts on from the first of them
+            first = picked(merged(position_ids, 0), 0, 0)
+            positions = build.where(is_first, build.add(positions, first), build.reshape(position_ids, positions.shape))
         q, k = (_rotated(x, positions, cos, sin, call["rotary_interleaved"]) for x in (q, k))
     presents = k, v = _caches(call, [past_k, past_v] if past_k and past_v else [], [k, v], total, lengths, starts)
 
@@ -263,7 +272,7 @@ def group_query_attention(
         sink = build.reshape(head_sink, (counts[0], 1, 1)) if head_sink else build.constant(0, q.dtype)
         bias = build.concat([build.broadcast(x, (*q.shape[:3], n)) for x, n in ((bias, k.shape[2]), (sink, 1))], 3)
         k, v = (build.pad(x, [(0, 0), (0, 0), (0, 1), (0, 0)]) for x in (k, v))
-    return [*_attend(replace(call, outputs=["y"]), q, k, v, bias), *presents]
+    return [_attend(call, q, k, v, bias)[0], *presents]
 
 
 def _caches(

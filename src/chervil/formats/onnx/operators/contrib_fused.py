@@ -1,5 +1,6 @@
 """ONNX Runtime's fused activations, normalisations and products."""
 
+from collections.abc import Sequence
 from functools import reduce
 from typing import Any
 
@@ -90,15 +91,27 @@ def embed_layer_normalization(
     mask: Value | None = None,
     position_ids: Value | None = None,
 ) -> list[Value]:
-    expect_rank(input_ids, 2, 2)
-    expect((segment_ids is None) == (segments is None), "segment_ids and segment_embedding must come together")
-    lookups = (words, input_ids), (places, position_ids or build.iota(input_ids.shape[1])), (segments, segment_ids)
-    rows = [widen(build.gather(table, [onto(ids, input_ids.shape)])) for table, ids in lookups if table and ids]
-    total = reduce(plus, rows)
-    y = standard(call, "LayerNormalization", total, widen(gamma), widen(beta))
-    marked = build.cast(build.equal(mask, 1), INT32) if mask else build.constant(0, INT32)
-    lengths = build.reshape(build.reduce("add", build.broadcast(marked, input_ids.shape), [1]), input_ids.shape[:1])
+    rows = [widen(x) for x in looked_up([words, places, segments], input_ids, position_ids, segment_ids)]
+    y, lengths, total = embedded(call, rows, widen(gamma), widen(beta), mask)
     return [build.cast(y, words.dtype), lengths, build.cast(total, words.dtype)]
+
+
+def looked_up(
+    tables: Sequence[Value | None], input_ids: Value, position_ids: Value | None, segment_ids: Value | None
+) -> list[Value]:
+    """Rows of the tables of words, positions and perhaps segments."""
+    expect_rank(input_ids, 2, 2)
+    expect((segment_ids is None) == (tables[2] is None), "segment_ids and segment_embedding must come together")
+    indices = input_ids, position_ids or build.iota(input_ids.shape[1]), segment_ids
+    return [build.gather(table, [onto(ids, input_ids.shape)]) for table, ids in zip(tables, indices) if table and ids]
+
+
+def embedded(call: Call, rows: Sequence[Value], gamma: Value, beta: Value, mask: Value | None) -> list[Value]:
+    """The normalised sum of the rows, the number of tokens in each sequence, and the sum itself."""
+    total = reduce(plus, rows)
+    marked = build.cast(build.equal(mask, 1), INT32) if mask else build.constant(0, INT32)
+    lengths = build.reshape(build.reduce("add", build.broadcast(marked, total.shape[:2]), [1]), total.shape[:1])
+    return [standard(call, "LayerNormalization", total, gamma, beta), lengths, total]
 
 
 @contrib("FusedMatMul", alpha=1.0, transA=0, transB=0, transBatchA=0, transBatchB=0)

@@ -1,10 +1,12 @@
 """ONNX Runtime's operators on quantised activations, and on weights that are quantised in blocks."""
 
+from typing import Any
+
 import numpy as np
 
 from chervil.formats.onnx.operators.common import at_most, axis_of, both, expect_rank, merged, onto, repeated, widen
 from chervil.formats.onnx.operators.contrib import INT, INTS, contrib, refuse, standard, standard_results
-from chervil.formats.onnx.operators.contrib_fused import WINDOW, plus
+from chervil.formats.onnx.operators.contrib_fused import WINDOW, embedded, looked_up, plus
 from chervil.formats.onnx.registry import Call
 from chervil.ir import build, dtypes
 from chervil.ir.dtypes import FLOAT32, INT32, INT64
@@ -26,6 +28,16 @@ def _quantized(call: Call, x: Value, scale: Value, zero: Value | None, like: Val
     return standard(call, "QuantizeLinear", x, build.reshape(scale, ()), zero)
 
 
+def _overhang(call: Call) -> dict[str, Any]:
+    """Unlike the standard's, this average counts what `ceil_mode` adds as padding."""
+    if not (call.get("ceil_mode") and call["count_include_pad"]) or call["auto_pad"].startswith("SAME"):
+        return {}
+    taps = call["kernel_shape"]
+    pads, strides = call.get("pads") or [0, 0] * len(taps), call.get("strides") or [1] * len(taps)
+    ends = (min(pad + stride, size) - 1 for pad, stride, size in zip(pads[len(taps) :], strides, taps))
+    return {"auto_pad": "NOTSET", "ceil_mode": 0, "pads": (*pads[: len(taps)], *ends)}
+
+
 @contrib("QLinearSigmoid")
 @contrib("QLinearLeakyRelu", alpha=0.01)
 @contrib("QLinearSoftmax", axis=-1, opset=INT)
@@ -35,7 +47,7 @@ def unary(call: Call, x: Value, x_scale: Value, x_zero: Value | None, scale: Val
     real, op = _real(call, x, x_scale, x_zero), call.op.removeprefix("QLinear")
     channels = -1 if call.get("channels_last") else 1
     if op.endswith("Pool"):
-        real = build.move_axis(standard(call, op, build.move_axis(real, channels, 1)), 1, channels)
+        real = build.move_axis(standard(call, op, build.move_axis(real, channels, 1), **_overhang(call)), 1, channels)
     else:
         real = standard(call, op, real, opset=12 if op == "Softmax" and call["opset"] < 13 else 23)
     return _quantized(call, real, scale, zero, x)
@@ -83,6 +95,28 @@ def conv(call: Call, x: Value, *operands: Value) -> Value:
 @contrib("NhwcMaxPool", **WINDOW, dilations=INTS, ceil_mode=0)
 def channels_last_max_pool(call: Call, x: Value) -> Value:
     return build.move_axis(standard(call, "MaxPool", build.move_axis(x, -1, 1)), 1, -1)
+
+
+@contrib("QEmbedLayerNormalization", outputs=2, epsilon=1e-12)
+def embed(
+    call: Call,
+    input_ids: Value,
+    segment_ids: Value | None,
+    words: Value,
+    places: Value,
+    segments: Value | None,
+    gamma: Value,
+    beta: Value,
+    mask: Value | None,
+    *parameters: Value | None,
+) -> list[Value]:
+    """The parameters are the scales of the five quantised tensors, then their zero points."""
+    expect(len(parameters) == 10, f"the number of inputs is {len(parameters) + 8}, but must be 18")
+    rows = looked_up([words, places, segments], input_ids, None, segment_ids)
+    triples = zip([*[*rows, None][:3], gamma, beta], parameters[:5], parameters[5:])
+    *reals, gamma, beta = (_real(call, x, scale, zero) for x, scale, zero in triples if x and scale)
+    expect(len(reals) == len(rows), "a scale is missing")
+    return embedded(call, reals, gamma, beta, mask)[:2]
 
 
 def _scaled(sums: Value, factor: Value) -> Value:
