@@ -1,0 +1,59 @@
+"""ONNX Runtime's exception classes. What is raised belongs both to them and to Chervil's own."""
+
+from chervil.errors import ChervilError, DeviceError, InputError, ModelError, UnsupportedError
+
+
+class Fail(ChervilError): ...
+
+
+class InvalidArgument(ChervilError): ...
+
+
+class InvalidGraph(ChervilError): ...
+
+
+class RuntimeException(ChervilError): ...
+
+
+class NoSuchFile(ModelError): ...
+
+
+class InvalidProtobuf(ModelError): ...
+
+
+class NotImplemented(UnsupportedError): ...
+
+
+class EPFail(DeviceError):
+    """Never raised, since only providers other than the CPU's raise it, but clients name it in handlers."""
+
+
+class MissingInput(InputError, ValueError): ...
+
+
+class InvalidInput(InvalidArgument, InputError): ...
+
+
+class InvalidCall(InputError, RuntimeError):
+    """ONNX Runtime reports a plain RuntimeError for faults in values, bindings and options."""
+
+
+# For these, ONNX Runtime's class depends on the operator or on the check that fails, so each is all of them.
+class InvalidModel(InvalidGraph, Fail, InvalidArgument, ModelError): ...
+
+
+class Unsupported(NotImplemented, Fail, InvalidGraph): ...
+
+
+class NodeFailed(Fail, RuntimeException, InvalidInput): ...
+
+
+class RunFailed(Fail, RuntimeException, DeviceError): ...
+
+
+def translated(error: ChervilError, input_error: type[ChervilError] = InvalidInput) -> ChervilError:
+    if isinstance(error, InputError):
+        return input_error(str(error))
+    if isinstance(error, ModelError):
+        return InvalidModel(str(error))
+    return Unsupported(str(error)) if isinstance(error, UnsupportedError) else RunFailed(str(error))
