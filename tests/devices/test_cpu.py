@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from kernel_harness import Compiled, cpu_for, graph_of, noise, weights
 
-from chervil.devices.cpu import Cpu, host
+from chervil.devices.cpu import Cpu, frame, host
 from chervil.errors import DeviceError
 from chervil.ir import build
 from chervil.ir.dims import Symbol
@@ -72,17 +72,34 @@ def test_an_instruction_set_that_the_host_lacks_is_refused(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("isa", "triple", "multiply_add", "count"),
+    ("isa", "largest_weight", "multiply_add", "tile"),
     [
-        ("avx512", "x86_64-unknown-linux-gnu", r"vfmadd\w+ps.*zmm", 4 * 6 * 4),
-        ("avx2", "x86_64-unknown-linux-gnu", r"vfmadd\w+ps.*ymm", 4 * 6 * 2),
-        ("neon", "aarch64-unknown-linux-gnu", r"fmla\s+v\d+\.4s", 4 * 6 * 4),
+        ("avx512", None, r"vfmadd\w+ps.*zmm", 6 * 4),
+        ("avx2", None, r"vfmadd\w+ps.*ymm", 6 * 2),
+        ("neon", None, r"fmla\s+v\d+\.4s", 6 * 4),
+        ("avx512vnni", 127, r"vpdpbusd.*zmm", 6 * 4),
+        ("avx512", 127, r"vpmaddwd.*zmm", 6 * 4),
+        ("avx512", 64, r"vpmaddubsw.*zmm", 4 * 4),
+        ("avxvnni", 127, r"vpdpbusd.*ymm", 6 * 2),
+        ("avx2", 127, r"vpmaddwd.*ymm", 6 * 2),
+        ("neondot", 127, r"sdot\s+v\d+\.4s", 6 * 4),
     ],
 )
-def test_the_register_tile_uses_whole_vectors_and_stays_in_registers(isa, triple, multiply_add, count):
-    cpu = Cpu(host.target_for(isa, triple))
-    (kernel,) = lower(graph_of(lambda x: build.matmul(x, weights(512, 256)), (96, 512)), cpu.target).kernels
-    blocks = re.split(r"\n\.LBB\w+:|\n(?:#|//) %bb", cpu.assembly(kernel))
+def test_the_register_tile_uses_whole_vectors_and_stays_in_registers(isa, largest_weight, multiply_add, tile):
+    cpu = Cpu(host.target_for(isa, f"{'aarch64' if 'neon' in isa else 'x86_64'}-unknown-linux-gnu"))
+    if largest_weight:
+        w = build.constant(np.full((512, 256), largest_weight, np.int32))
+        graph = graph_of(lambda x: build.matmul(build.cast(x, np.int32), w), (120, 512), dtype=np.uint8)
+    else:
+        graph = graph_of(lambda x: build.matmul(x, weights(512, 256)), (120, 512))
+    blocks = re.split(r"\n\.LBB\w+:|\n\s*(?:j|b\.|cb)\w+\s", cpu.assembly(lower(graph, cpu.target).kernels[-1]))
     (loop,) = (block for block in blocks if re.search(multiply_add, block))
-    assert len(re.findall(multiply_add, loop)) == count
-    assert not re.search(r"mm.*\(%rsp\)|\(%rsp\).*mm|\bq\d+, \[sp", loop)
+    assert len(re.findall(multiply_add, loop)) == 4 * tile
+    assert not re.findall(r"mm.*\(%rsp\)|\(%rsp\).*mm|\bq\d+, \[sp", loop)
+
+
+def test_an_array_address_is_the_one_that_numpy_gives():
+    x = noise((5, 7))
+    assert [frame.address(view) for view in (x, x[2:], x[0, 3, ...])] == [x.ctypes.data + n for n in (0, 56, 12)]
+    with pytest.raises(TypeError):
+        frame.address(x[0, 0])

@@ -41,8 +41,8 @@ int main(void) {
 """
 
 
-def run_on_arm(graph, inputs, shapes, folder, tool):
-    cpu = Cpu(host.target_for("neon", "aarch64-unknown-linux-gnu"))
+def run_on_arm(graph, inputs, shapes, folder, tool, isa="neon"):
+    cpu = Cpu(host.target_for(isa, "aarch64-unknown-linux-gnu"))
     lowered = lower(graph, cpu.target)
     plan, names = lowered.plan, [kernel.name for kernel in lowered.kernels]
     stand_ins = {name: 0x7E57 << 40 | number for number, name in enumerate(names)}
@@ -103,6 +103,18 @@ def test_every_schedule(tmp_path, tool):
     expected = evaluate(graph, inputs)
     for got, wanted in zip(run_on_arm(graph, inputs, [x.shape for x in expected], tmp_path, tool), expected):
         assert_close(got, wanted, 1e-4)
+
+
+@pytest.mark.parametrize("isa", ["neon", "neondot"])
+def test_products_of_bytes(isa, tmp_path, tool):
+    codes = np.random.default_rng(0).choice(np.array([-128, -1, 127], np.int8), (37, 70))
+
+    def product(x):
+        return build.matmul(build.sub(build.cast(x, np.int32), 9), build.cast(build.constant(codes), np.int32))
+
+    x = codes.T.view(np.uint8).copy()
+    (got,) = run_on_arm(graph_of(product, (N, 37), dtype=np.uint8), [x], [(70, 70)], tmp_path, tool, isa)
+    np.testing.assert_array_equal(got, (x.astype(int) - 9) @ codes)
 
 
 @pytest.mark.parametrize("seed", range(10))

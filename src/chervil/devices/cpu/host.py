@@ -28,6 +28,8 @@ _USUAL_CACHE = 512 * 1024
 def target_for(isa: str, triple: str, cpu: str = "generic", cache_bytes: int = _USUAL_CACHE) -> Target:
     """Only the set's own features are on, so the code runs on every processor that has the set."""
     _, features, vector_bytes, registers, byte_dot = _INSTRUCTION_SETS[isa]
+    if cpu == "generic":  # for a processor that it does not know, LLVM orders the register tile so that it spills
+        cpu = "neoverse-n1" if "neon" in features else "skylake"
     flags = ",".join(f"+{feature}" for feature in features)
     return Target("cpu", isa, triple, cpu, flags, vector_bytes, registers, cache_bytes, isa != "sse2", byte_dot)
 

@@ -69,9 +69,10 @@ def _of_numbers(kind: str, a: Value, depth_rank: int, b: Value, target: Target) 
 
 
 def _of_integers(kind: str, a: Value, depth_rank: int, b: Value, narrowed: integers.Operands, target: Target) -> Value:
-    op = Product(
-        f"{kind}_int8", depth_rank, b.shape[-1], tiles.choose_tile(target, a.dtype, b.shape[-1]), narrowed.step
-    )
+    tile = tiles.choose_tile(target, a.dtype, b.shape[-1])
+    if narrowed.step == "dot_uint8_small":  # its three instructions need more registers between them
+        tile = replace(tile, rows=tile.rows - max(tile.vectors // 2, 1))
+    op = Product(f"{kind}_int8", depth_rank, b.shape[-1], tile, narrowed.step)
     sums = _product(op, a, integers.right_words(b, narrowed.per_word))
     if (excess := integers.correction(narrowed, b)) is None:
         return sums
