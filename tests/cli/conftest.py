@@ -22,8 +22,8 @@ def _scratch_folder(tmp_path, monkeypatch):
 def model():
     """Writes a graph in ONNX's text form as m.onnx, with any tensors renamed."""
 
-    def write(text=LAYER, renamed=None, **saving):
-        proto = onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["" : 18, "other" : 1]> g {text}')
+    def write(text=LAYER, renamed=None, opset=18, **saving):
+        proto = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["" : {opset}]> g {text}')
         renamed = renamed or {}
         for value in (*proto.graph.input, *proto.graph.output):
             value.name = renamed.get(value.name, value.name)

@@ -75,6 +75,41 @@ def test_names_stay_text(model, cli, name):
     assert sorted(os.listdir()) == ["m.onnx", "out.npz"]
 
 
+def test_strings(model, cli, report):
+    model("(string[n] x) => (string[n] y) { y = StringConcat(x, x) }", opset=20)
+    (y,) = report("run", "m.onnx", "-i", '["a", "ß "]', "-o", "y.npy")["outputs"]
+    assert (y["dtype"], y["first"]) == ("string", ["aa", "ß ß "])
+    assert "y: 'aaaa' 'ß ß ß ß '" in cli("run", "m.onnx", "-i", "y.npy").stdout
+    assert report("inspect", "m.onnx")["host_steps"][0]["function"] in cli("inspect", "m.onnx").stdout
+    assert report("verify", "m.onnx")["agrees"]
+    assert report("bench", "m.onnx", "--seconds", "0.01")["kernels"][0]["operators"].startswith("host")
+
+
+def test_sequences_and_optionals(model, cli, report):
+    model("""(seq(float[]) s, float[2] x, optional(float[2]) o) => (seq(float[]) t, optional(float[2]) p) {
+        t = SequenceInsert(s, x)  p = Identity(o)
+    }""")
+    np.savez("s.npz", np.ones(1, np.float32), np.zeros(3, np.float32))
+    text = cli("run", "m.onnx", "-i", "s=s.npz", "-i", "x=[5, 6]", "-o", "out.npz").stdout
+    assert {name: x.tolist() for name, x in np.load("out.npz").items()} == {
+        "t[0]": [1],
+        "t[1]": [0] * 3,
+        "t[2]": [5, 6],
+    }
+    assert ["p", "empty"] in [line.split()[:2] for line in text.splitlines()]
+    assert [x["dtype"] for x in report("inspect", "m.onnx")["inputs"]] == ["sequence", "float32", "optional"]
+    assert report("verify", "m.onnx", "-i", "s=s.npz")["agrees"]
+    assert "a .npz file of its elements" in cli("run", "m.onnx", "-i", "s=[1]", status=1).stderr
+
+
+@pytest.mark.parametrize("element", ["bfloat16", "float8e4m3fn", "int4"])
+def test_types_that_numpy_s_files_lack(model, cli, element):
+    model(f"({element}[3] x) => ({element}[3] y) {{ y = Identity(x) }}", opset=21)
+    cli("run", "m.onnx")
+    cli("run", "m.onnx", "-i", "[1, -2, 3]", "-o", "y.npy")
+    assert np.load("y.npy").tolist() == [1, -2, 3]
+
+
 def test_a_failed_write_keeps_the_earlier_file(model, cli, monkeypatch):
     def full(descriptor):
         raise OSError(errno.ENOSPC, "No space left on device")

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from chervil.cli import terminal
-from chervil.cli.engines import describe, fixed_shapes
+from chervil.cli.engines import fixed_shapes
+from chervil.cli.results import describe
 from chervil.cli.shapes import parse_sizes
 from chervil.cli.terminal import Report
 from chervil.cli.worker import open_engine
@@ -26,7 +27,7 @@ def report(model: str, output: Path, shapes: Sequence[str], buckets: Sequence[st
         "file": str(output),
         "bytes": output.stat().st_size,
         "seconds": time.perf_counter() - start,
-        "inputs": describe(engine.inputs),
+        "inputs": list(map(describe, engine.inputs)),
         "buckets": ladders,
     }
 

@@ -1,24 +1,17 @@
 """Steps that the commands share, between flags and an engine."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from chervil import Engine
 from chervil.cli.feeds import Feed, FeedOptions, make_feed
-from chervil.cli.results import type_name
 from chervil.cli.shapes import with_shapes
-from chervil.cli.terminal import Report
 from chervil.errors import InputError
 from chervil.formats.chv import is_chv
-from chervil.formats.model import TensorInfo
 from chervil.formats.source import open_source
 from chervil.ir.dtypes import Array
 from chervil.runtime.inputs import listed, show
 from chervil.runtime.options import Shapes
-
-
-def describe(infos: Iterable[TensorInfo]) -> list[Report]:
-    return [{"name": info.name, "dtype": type_name(info.dtype), "shape": info.shape} for info in infos]
 
 
 def fixed_shapes(model: str, flags: Sequence[str]) -> Shapes | None:
@@ -43,7 +36,7 @@ def first_run(engine: Engine, options: FeedOptions) -> tuple[Feed, dict[str, Arr
     except InputError as error:
         if not feed.filled:
             raise
-        made = listed(f"{name!r} {show(feed.arrays[name].shape)}" for name in feed.filled)
+        made = listed(f"{name!r} {show(feed.infos[name].shape or ())}" for name in feed.filled)
         hint = f"These inputs were made up, and may not suit the model: {made}."
         raise InputError(f"{error}\n{hint} Set them with --input, or their sizes with --shape.") from None
 

@@ -5,7 +5,7 @@ import os
 import re
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from io import BytesIO
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ import numpy as np
 
 from chervil.cli import shapes
 from chervil.cli.pictures import PictureOptions, open_picture, picture_array
-from chervil.cli.results import type_name
+from chervil.cli.results import describe, type_name
 from chervil.errors import InputError
 from chervil.formats.model import TensorInfo
 from chervil.ir import dtypes
@@ -34,15 +34,19 @@ class FeedOptions:
 
 @dataclass
 class Feed:
-    arrays: dict[str, Array] = field(default_factory=dict)
+    arrays: dict[str, Any] = field(default_factory=dict)  # a sequence is a list, and an empty optional is None
+    infos: dict[str, TensorInfo] = field(default_factory=dict)
     sources: dict[str, str] = field(default_factory=dict)  # where each came from, for people
     filled: list[str] = field(default_factory=list)
 
+    def add(self, info: TensorInfo, value: Any, source: str) -> None:
+        self.arrays[info.name], self.sources[info.name] = value, source
+        self.infos[info.name] = replace(info, shape=value.shape) if info.kind == "tensor" else info
+
     def describe(self) -> list[dict[str, Any]]:
         return [
-            {"name": name, "dtype": type_name(x.dtype), "shape": x.shape}
-            | {"source": self.sources[name], "filled": name in self.filled}
-            for name, x in self.arrays.items()
+            describe(self.infos[name]) | {"source": self.sources[name], "filled": name in self.filled}
+            for name in self.arrays
         ]
 
 
@@ -56,14 +60,15 @@ def make_feed(required: Sequence[TensorInfo], optional: Sequence[TensorInfo], op
         for info, array, source in _read(text, default, inputs if name is None else {}, options.picture):
             if info.name in feed.arrays:
                 raise InputError(f"input {info.name!r} is given twice")
-            shapes.expect_shape(info, array.shape, text)
-            feed.arrays[info.name], feed.sources[info.name] = array, source
-            sizes |= shapes.named_sizes(info, array.shape)
+            feed.add(info, array, source)
+            if info.kind == "tensor":
+                shapes.expect_shape(info, array.shape, text)
+                sizes |= shapes.named_sizes(info, array.shape)
     for name in (info.name for info in required if info.name not in feed.arrays):
         shape = shapes.guess_shape(shapes.with_sizes(inputs[name], sizes))
         sizes |= shapes.named_sizes(inputs[name], shape)
         try:
-            feed.arrays[name], feed.sources[name] = _fill(inputs[name], shape)
+            feed.add(inputs[name], *_fill(inputs[name], shape))
         except (MemoryError, ValueError):
             raise InputError(f"input {name!r} of shape {list(shape)} does not fit in memory") from None
         feed.filled.append(name)
@@ -83,9 +88,14 @@ def _split(argument: str, names: Sequence[str]) -> tuple[str | None, str]:
 
 def _read(
     text: str, default: TensorInfo | None, by_name: dict[str, TensorInfo], options: PictureOptions
-) -> Iterator[tuple[TensorInfo, Array, str]]:
+) -> Iterator[tuple[TensorInfo, Any, str]]:
     """What one argument gives. An archive's members are matched with `by_name`; all else is for `default`."""
     content = _load(text)
+    if default and default.kind != "tensor":
+        if not isinstance(content, dict if default.kind == "sequence" else dict | np.ndarray):
+            raise InputError(f"{text}: input {default.name!r} takes a .npz file of its elements")
+        yield default, list(content.values()) if isinstance(content, dict) else content, text
+        return
     if isinstance(content, dict):
         if default and default.name in content and not by_name:
             content = content[default.name]
@@ -140,6 +150,8 @@ def _converted(array: Array, info: TensorInfo, source: str) -> tuple[Array, str]
     """Floats may be rounded to the input's type; any other change of a value is refused."""
     if array.dtype.str[1:] == "V2" and not array.dtype.names and info.dtype.name == "bfloat16":
         return array.view(info.dtype), source  # as NumPy saves bfloat16
+    if info.kind != "tensor":
+        raise InputError(f"{source}: the {info.kind} {info.name!r} needs a file of its own, as --input NAME=FILE")
     if info.dtype == dtypes.OBJECT and array.dtype.kind == "U":
         return array.astype(object), source
     refusal = (
@@ -156,7 +168,9 @@ def _converted(array: Array, info: TensorInfo, source: str) -> tuple[Array, str]
     return result, source if array.dtype.name == info.dtype.name else f"{source} (from {array.dtype.name})"
 
 
-def _fill(info: TensorInfo, shape: tuple[int, ...]) -> tuple[Array, str]:
+def _fill(info: TensorInfo, shape: tuple[int, ...]) -> tuple[Any, str]:
+    if info.kind != "tensor":
+        return [] if info.kind == "sequence" else None, "left empty"
     random = np.random.default_rng(zlib.crc32(info.name.encode(errors="replace")))
     if info.dtype == dtypes.OBJECT:
         return np.array(_WORDS, object)[random.integers(len(_WORDS), size=shape), ...], "seeded words"

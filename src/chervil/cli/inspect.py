@@ -4,8 +4,9 @@ from collections import Counter
 from collections.abc import Iterator
 
 from chervil.cli import terminal
-from chervil.cli.engines import describe, feed_for, fixed_shapes
+from chervil.cli.engines import feed_for, fixed_shapes
 from chervil.cli.feeds import FeedOptions
+from chervil.cli.results import describe
 from chervil.cli.terminal import Report
 from chervil.cli.worker import open_engine
 from chervil.errors import InputError, UnsupportedError
@@ -41,8 +42,8 @@ def report(model: str, options: FeedOptions, view: str | None, only: str | None,
     elif view:
         text = "\n".join(map(engine._device.render if view == "code" else engine._device.assembly, kernels))
     return {
-        "inputs": describe(engine.inputs),
-        "outputs": describe(engine.outputs),
+        "inputs": list(map(describe, engine.inputs)),
+        "outputs": list(map(describe, engine.outputs)),
         "request": feed and feed.describe(),
         "operators": {"before": Counter(_labels(stages.source)), "after": Counter(_labels(stages.optimized))},
         "rules": [{"name": name, "nodes": origin} for name, origin in stages.rules],

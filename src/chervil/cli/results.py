@@ -1,10 +1,11 @@
-"""What a run gives, as plain arrays."""
+"""Inputs and outputs of every kind, in the plain forms that reports and files take."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
+from chervil.formats.model import TensorInfo
 from chervil.ir.dtypes import OBJECT, Array, DType
 
 
@@ -22,3 +23,9 @@ def flattened(outputs: Mapping[str, Any]) -> Iterator[tuple[str, Array | None]]:
 
 def type_name(dtype: DType) -> str:
     return "string" if dtype == OBJECT else dtype.name
+
+
+def describe(info: TensorInfo) -> dict[str, Any]:
+    if info.kind != "tensor":
+        return {"name": info.name, "dtype": info.kind, "shape": None}
+    return {"name": info.name, "dtype": type_name(info.dtype), "shape": info.shape}

@@ -59,8 +59,8 @@ def show_feed(inputs: Sequence[Report]) -> None:
 
 
 def type_text(tensor: Report) -> str:
-    if tensor["dtype"] is None:
-        return "empty"
+    if tensor["dtype"] in (None, "sequence", "optional"):
+        return tensor["dtype"] or "empty"
     return f"{tensor['dtype']}{' of any shape' if tensor['shape'] is None else show(tensor['shape'])}"
 
 
