@@ -6,7 +6,7 @@ A pure computation goes to the outermost block that has its operands, and is wri
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import reduce
@@ -341,6 +341,21 @@ class Builder:
         if condition.register.literal != 0:
             self.emit(kernel.When(condition.register, tuple(block.statements)))
 
+    def interleave(self, strands: Iterable[Callable[[], None]], together: int) -> None:
+        """Write independent pieces of code a few at a time, in turns. A processor overlaps few long chains itself."""
+        statements, waiting = self._blocks[-1].statements, list(strands)
+        for first in range(0, len(waiting), together):
+            start = len(statements)
+            turns: list[int] = []
+            ready: dict[Register | None, int] = {}
+            for strand in waiting[first : first + together]:
+                strand()
+                for turn, statement in enumerate(statements[start + len(turns) :]):
+                    turns.append(max([turn, *(ready.get(register, 0) for register in _reads(statement))]))
+                    ready[getattr(statement, "result", None)] = turns[-1]
+            if all(isinstance(x, kernel.Compute | kernel.Load | kernel.Store) for x in statements[start:]):
+                statements[start:] = [x for _, x in sorted(zip(turns, statements[start:]), key=lambda pair: pair[0])]
+
     @contextmanager
     def _block(self) -> Iterator[_Block]:
         self._blocks.append(_Block())
@@ -353,6 +368,15 @@ class Builder:
     def _next(self) -> int:
         self._count += 1
         return self._count
+
+
+def _reads(statement: Statement) -> list[Register]:
+    if isinstance(statement, kernel.Compute):
+        return list(statement.operands)
+    if isinstance(statement, kernel.Load | kernel.Store):
+        stored = [statement.value] if isinstance(statement, kernel.Store) else []
+        return [x for x in (statement.access.offset, statement.access.mask, *stored) if x is not None]
+    return []
 
 
 def both(*conditions: Reg | None) -> Reg | None:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from chervil.ir import dims, ops
 from chervil.ir.dims import Dim, Symbol
@@ -87,6 +88,9 @@ class Elements:
             elif isinstance(node.op, ops.Reshape):
                 index = views.reshaped_index(index, node.inputs[0].shape, node.op.shape)
         self.write(index, self._at(self.group.root, index, mask, {(self.anchor.output, None): element}), mask)
+
+    def finish_all(self, elements: Iterable[tuple[Index, Reg, Reg | None]]) -> None:
+        self.builder.interleave((partial(self.finish, *element) for element in elements), together=4)
 
     def guarded(self, inside: Reg | None, mask: Reg | None, fill: Reg, read: Callable[[Reg | None], Reg]) -> Reg:
         """What `read` gives where `inside` holds, else `fill`. Nothing is read for the other lanes."""

@@ -84,8 +84,9 @@ def schedule(context: Context) -> Iterator[Scheduled]:
                         loaded[step] = read(image, y, first * across - left + step, channel, mask, inside)
                     if (element := loaded[step]) is not None:
                         sums[n].set(element.fma(weights[tap], sums[n].get()))
-            for n, total in enumerate(sums):
-                e.finish([image, row, b.alias(first + n, columns), channel], total.get(), mask)
+            e.finish_all(
+                ([image, row, b.alias(first + n, columns), channel], total.get(), mask) for n, total in enumerate(sums)
+            )
 
     def read(image: Dim, y: Dim, column: Dim, channel: Dim, mask: Reg | None, inside: bool) -> Reg | None:
         valid = None if inside else b.holds((0, column), (column + 1, width))

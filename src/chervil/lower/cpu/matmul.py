@@ -101,9 +101,11 @@ def schedule(context: Context) -> Iterator[Scheduled]:
             op.step,
         )
         for columns in tiles.columns_of(b, panel * tile.columns, tile.vectors, op.columns):
-            for place, totals in zip(places, sums):
-                for (column, mask), total in zip(columns, totals):
-                    e.finish([*matrix, *place, column], total, mask)
+            e.finish_all(
+                ([*matrix, *place, column], total, mask)
+                for place, totals in zip(places, sums)
+                for (column, mask), total in zip(columns, totals)
+            )
 
     for number, tile_rows in rows.each(b, band * tall, dims.minimum((band + 1) * tall, rows.count)):
         places = [b.unflatten(row, row_shape) for row in tile_rows]
