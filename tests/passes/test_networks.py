@@ -5,7 +5,7 @@ import pytest
 from graph_text import labels, optimized
 from random_graphs import random_array
 
-from chervil.ir import build, composites, ops
+from chervil.ir import build, composites, dtypes, ops
 from chervil.ir.dims import Symbol
 from chervil.ir.graph import Graph
 
@@ -103,6 +103,66 @@ def test_only_the_input_is_transposed(network, batch):
     result, _ = optimized(Graph((x,), (network(Layers(), x),)))
     assert [node.inputs for node in result.nodes if isinstance(node.op, ops.Transpose)] == [(x,)]
     assert all(node.op.channels_last for node in result.nodes if isinstance(node.op, ops.Conv))
+
+
+@pytest.mark.parametrize("batch", [N, 1])
+def test_an_upsampled_signal_needs_no_transpose(batch):
+    net, window = Layers(), ops.Window((1,), (1,), ((1, 1),))
+    x = build.parameter("x", np.float32, (batch, M, 2))
+    phases = build.apply(ops.Conv(window), build.move_axis(x, 2, 1), net.weights(12, 2, 2))
+    y = build.reshape(build.move_axis(build.reshape(phases, (batch, 3, 4, M + 1)), 2, 3), (batch, 3, 4 * M + 4))
+    y = build.add(build.slice_axis(y, 2, 2, 4 * M), net.weights(3, 1))
+    y = build.add(build.apply(ops.Conv(window), build.maximum(y, 0), net.weights(3, 3, 3)), y)
+    assert "transpose" not in labels(optimized(Graph((x,), (build.move_axis(y, 1, 2),)))[0])
+
+
+def dequantized(codes, scale, zero):
+    return build.mul(build.cast(build.sub(build.cast(codes, np.int32), zero), np.float32), scale)
+
+
+def requantized(x):
+    return dequantized(build.cast(build.add(build.elementwise("round", build.div(x, 0.25)), 100), np.uint8), 0.25, 100)
+
+
+class QuantizedLayers(Layers):
+    def weights(self, *shape):
+        scales = 0.5 ** self.generator.integers(6, 9, (shape[0], *[1] * (len(shape) - 1)))
+        codes = build.constant(self.generator.integers(-128, 128, shape, np.int8))
+        return dequantized(codes, build.constant(scales, np.float32), 0)
+
+
+def test_a_quantised_network_multiplies_and_moves_only_integers():
+    net, x = QuantizedLayers(), build.parameter("x", np.float32, (N, 3, 8, 6))
+    y = requantized(pool(requantized(net.conv(requantized(x), 4)), 2))
+    y = requantized(build.add(requantized(net.conv(y, 4, groups=4)), y))
+    y = build.matmul(requantized(build.reshape(y, (N, 48))), build.move_axis(net.weights(5, 48), 0, 1))
+    result, _ = optimized(Graph((x,), (y,)))
+    kinds = ("transpose", "conv", "pool", "reshape", "matmul")
+    assert [f"{node.op.label} {node.output.dtype}" for node in result.nodes if node.op.label in kinds] == [
+        *("transpose uint8", "conv int32", "pool uint8", "conv int32"),
+        *("transpose uint8", "reshape uint8", "matmul int32"),
+    ]
+    assert labels(result).count("round") == 4
+
+
+@pytest.mark.parametrize("name", ["int4", "uint4", "int8", "uint8"])
+@pytest.mark.parametrize("block", [None, 32])
+def test_quantised_weights_beside_float_activations_stay_narrow(name, block):
+    net, dtype, x = Layers(), dtypes.from_name(name), build.parameter("x", np.float32, (N, 256))
+
+    def spread(array):
+        rows = build.constant(array[:, : 256 // (block or 256), None])
+        return build.reshape(build.broadcast(rows, (300, 8, block)) if block else rows, (300, 256 if block else 1))
+
+    def layer():
+        codes = build.constant(net.generator.integers(0, 256, (300, 256)).astype(dtype))
+        zeros = build.cast(spread(net.generator.integers(0, 8, (300, 8)).astype(dtype)), np.int32)
+        w = dequantized(codes, spread(random_array(net.generator, np.float32, (300, 8))), zeros)
+        return build.mul(build.add(build.matmul(x, build.move_axis(w, 0, 1)), net.weights(300)), net.weights(300))
+
+    result, _ = optimized(Graph((x,), (layer(), layer())))
+    constants = [node.op.array for node in result.nodes if isinstance(node.op, ops.Constant)]
+    assert {array.dtype for array in constants if array.size >= 300 * 256} == {dtype}
 
 
 @pytest.mark.parametrize("batch", [N, 1])

@@ -313,6 +313,16 @@ cases(
         "window=window(strides=(1, 1, 1), dilations=(1, 1, 1), pads=((0, 0), (0, 0), (0, 0))))",
     ],
 )
+TAPS = "f[1, 1, 3]{1, 2, 3}"
+cases(
+    "drop_idle_taps",
+    "%x: f[n, 1, 1], %two: f[n, 1, 2]",
+    {
+        conv("%x", TAPS, "(1, 1)"): conv("%x", "f[1, 1, 1]{2}"),
+        conv("%two", TAPS, "(1, 0)"): conv("%two", "f[1, 1, 2]{2, 3}"),
+    },
+    [conv("%two", TAPS, "(1, 1)"), conv("%x", TAPS, "(2, 2)"), conv("%x", "f[1, 1, 3]{inf, 2, 3}", "(1, 1)")],
+)
 cases(
     "channels_last",
     "%x: f[n, 2, 2]",
@@ -569,9 +579,7 @@ cases(
 
 
 def branch(condition):
-    arms = (
-        "then_branch=graph(%a: f[n, 4]) { return (exp(%a)) }, else_branch=graph(%a: f[n, 4]) { return (neg(%a)) }"
-    )
+    arms = "then_branch=graph(%a: f[n, 4]) { return (exp(%a)) }, else_branch=graph(%a: f[n, 4]) { return (neg(%a)) }"
     return f"%y = if({condition}, %x, results=(f[n, 4]), {arms})\nneg(%y)"
 
 

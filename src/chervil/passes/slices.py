@@ -7,8 +7,9 @@ import numpy as np
 from chervil.ir import build, dims, ops
 from chervil.ir.dims import Dim, Shape
 from chervil.ir.graph import Value
+from chervil.passes.constants import array_of
 from chervil.passes.engine import rule
-from chervil.passes.patterns import AnyOf, Conv, Gather, Pad, Slice, Transpose, names
+from chervil.passes.patterns import AnyOf, Const, Conv, Gather, Once, Pad, Slice, Transpose, names
 
 x, w, index, axis, perm, pads, joined = names("x w index axis perm pads joined")
 starts, steps, inner_starts, inner_steps = names("starts steps inner_starts inner_steps")
@@ -91,6 +92,26 @@ def pad_in_convolution(root: Value, x: Value, w: Value, pads: ops.Pads) -> Value
     return build.apply(replace(conv, window=replace(conv.window, pads=total)), x, w)
 
 
+@rule(Conv(x, Once(Const(w))))
+def drop_idle_taps(root: Value, x: Value, w: Value) -> Value | None:
+    """Finite weights that only ever meet a convolution's padding, as on a very small input, are left out."""
+    conv, kept = root.op, w
+    assert isinstance(conv, ops.Conv)
+    window, pads = conv.window, list(conv.window.pads)
+    for axis, (size, count) in enumerate(zip(conv.space(x.shape), conv.space(root.shape))):
+        (before, after), taps, dilation = pads[axis], w.shape[2 + axis], window.dilations[axis]
+        travel = (count - 1) * window.strides[axis]
+        first, last = dims.ceildiv(before - travel, dilation), (before + size - 1) // dilation
+        if isinstance(first, int) and isinstance(last, int) and isinstance(taps, int):
+            first, last = max(first, 0), min(last, taps - 1)
+            padding = before - first * dilation, after - (taps - 1 - last) * dilation
+            if first <= last and all(dims.at_most(0, amount) for amount in padding):
+                kept, pads[axis] = build.slice_axis(kept, 2 + axis, first, last - first + 1), padding
+    if kept is w or not np.isfinite(array_of(w)).all():
+        return None
+    return build.apply(replace(conv, window=replace(window, pads=tuple(pads))), x, kept)
+
+
 def _within(start: Dim, step: int, count: Dim, size: Dim) -> bool:
     """Whether `count` steps from `start` are proven to stay in an axis of this size."""
     low, high = (start, start + step * (count - 1))[:: 1 if step > 0 else -1]
@@ -122,5 +143,5 @@ def _progression(index: Value) -> tuple[Dim, int] | None:
 
 RULES = (
     *(drop_whole_slice, merge_slices, slice_before_transpose, slice_of_one_part),
-    *(drop_empty_parts, gather_as_slice, pad_in_convolution),
+    *(drop_empty_parts, gather_as_slice, pad_in_convolution, drop_idle_taps),
 )
