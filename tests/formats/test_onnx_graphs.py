@@ -1,9 +1,11 @@
 """Sizes, control flow and functions: one graph must serve every request that it claims to."""
 
 import numpy as np
+import onnx
 import pytest
 from formats.onnx_support import assert_same, declared_signature, read, run, run_onnxruntime
 
+import chervil
 from chervil.errors import InputError, UnsupportedError
 from chervil.formats.model import NeedsSizes, NeedsValues, Signature
 from chervil.ir import control, ops
@@ -231,3 +233,14 @@ def test_a_sequence_is_not_a_tensor():
 def test_members_of_unknown_rank_are_refused():
     with pytest.raises(UnsupportedError, match="rank"):
         graph_of("g (seq(float[]) s, int64 i) => (float[] y) { y = SequenceAt(s, i) }")
+
+
+def test_a_seeded_stream_goes_on_in_one_engine_and_starts_again_in_the_next():
+    model = onnx.parser.parse_model(
+        HEAD
+        + """g (int64 trips) => (float[?,2] y) { y = Loop<body = b (int64 i, bool c) => (bool d, float[2] r) {
+            d = Identity(c) r = RandomNormal<shape = [2], seed = 7.0>() }>(trips, "") }"""
+    )
+    engines, feed = [chervil.compile(model) for _ in range(2)], {"trips": np.array(3)}
+    first, second = (np.array([engine.run(feed)["y"] for _ in range(2)]) for engine in engines)
+    assert np.array_equal(first, second) and len(np.unique(first)) == 12

@@ -1,7 +1,8 @@
-"""The standard's node tests, and the page that lists the operators."""
+"""The standard's node tests, the shared cases, and the page that lists the operators."""
 
 import re
 import warnings
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -10,18 +11,20 @@ import pytest
 from formats.onnx_support import assert_same, read, run
 from onnx.backend.test.loader import load_model_tests
 
+import chervil
 from chervil.errors import UnsupportedError
 from chervil.formats.onnx import manual
 
 # Their stored answers are one generator's draws.
 RANDOM = re.compile("bernoulli|training_dropout(?!_zero)")
+PARTS = 4
 
 
 @pytest.fixture(scope="module")
 def cases():
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        return load_model_tests(kind="node")
+        return [case for case in load_model_tests(kind="node") if not RANDOM.search(case.name)]
 
 
 def arrays(x):
@@ -30,26 +33,53 @@ def arrays(x):
     return x if x is None else onnx.numpy_helper.to_array(x) if isinstance(x, onnx.TensorProto) else np.asarray(x)
 
 
-@pytest.mark.parametrize(("symbolic", "floor"), [(False, 2180), (True, 1500)])
-def test_each_node_test_is_right_or_refused(cases, symbolic, floor):
+def compiled(model):
+    engine = chervil.compile(model, threads=1)
+    return lambda feed: list(engine.run(feed).values())
+
+
+def evaluated_with_symbolic_sizes(model):
+    read(model).check()
+    return partial(run, model, symbolic=True)
+
+
+def assert_right_or_refused(cases, prepare):
     right, wrong = 0, []
     for case in cases:
-        if RANDOM.search(case.name) or (symbolic and "expanded" in case.name):
-            continue
         # The zeros of a Fourier transform are sums of large terms.
         atol = 1e-3 if re.search("dft|stft", case.name) else max(case.atol, 1e-6)
         try:
-            read(case.model).check()
+            answer = prepare(case.model)
             for inputs, outputs in case.data_sets:
                 feed = dict(zip((x.name for x in case.model.graph.input), map(arrays, inputs)))
-                assert_same(run(case.model, feed, symbolic), list(map(arrays, outputs)), 1e-3, atol)
+                assert_same(answer(feed), list(map(arrays, outputs)), 1e-3, atol)
             right += 1
         except UnsupportedError:
             pass
         except Exception as error:
             wrong.append(f"{case.name}: {error!r:.300}")
     assert not wrong
-    assert right >= floor
+    assert right >= 0.98 * len(cases) > 400
+
+
+@pytest.mark.parametrize("part", range(PARTS))
+def test_compiled(cases, part):
+    assert_right_or_refused(cases[part::PARTS], compiled)
+
+
+def test_with_symbolic_sizes(cases):
+    assert_right_or_refused([case for case in cases if "expanded" not in case.name], evaluated_with_symbolic_sizes)
+
+
+def test_the_shared_cases(shared):
+    paths = sorted(shared.glob("cases/*/model.onnxtxt"))
+    assert paths
+    for path in paths:
+        model = onnx.parser.parse_model(path.read_text("utf-8"))
+        answer = compiled(model)
+        for data in map(np.load, sorted(path.parent.glob("data_*.npz"))):
+            feed = {key.removeprefix("in:"): data[key] for key in data if key.startswith("in:")}
+            assert_same(answer(feed), [data[f"out:{x.name}"] for x in model.graph.output], 1e-3, 1e-4)
 
 
 def test_the_page_of_operators_is_current():

@@ -77,6 +77,7 @@ class Scope:
         version = registry.find(node.key[1], self.opsets.get("", 0), node.key[0])
         if isinstance(version, str):
             raise UnsupportedError(f"operator {version} is not supported")
+        operands += [None] * (min(len(node.inputs), version.schema.min_input) - len(operands))  # as in Loop(n, "")
         version.check_ports(operands, len(node.outputs))
         version.check_holders([x in self.region.sources.contents for x in operands])
         attributes = version.checked_attributes(attributes)
