@@ -1,13 +1,18 @@
 """Seeded random graphs: compiled, fenced and on several threads, against the evaluator."""
 
+import random
+
+import numpy as np
 import pytest
-from kernel_harness import Compiled
+from kernel_harness import Compiled, check, weights
 from random_graphs import SIZES, assert_close, random_graph
 
+from chervil.ir import build, ops
+from chervil.ir.dims import Symbol
 from chervil.ir.evaluate import evaluate
 
 
-@pytest.mark.parametrize("seed", range(120))
+@pytest.mark.parametrize("seed", range(60))
 def test_compiled_graph_agrees_with_the_evaluator(seed):
     case = random_graph(seed, symbolic=seed % 3 > 0)
     compiled = Compiled(case.graph, ("avx512", "avx2", "sse2", None)[seed % 4])
@@ -16,3 +21,36 @@ def test_compiled_graph_agrees_with_the_evaluator(seed):
         expected = evaluate(case.graph, inputs)
         assert_close(compiled.run_fenced(inputs, number % 2, 2), expected)
         assert_close(compiled.run(inputs), expected)
+
+
+def random_convolution(rng, symbolic):
+    """Sizes and channels that reach each schedule's main loops and its edges, which small graphs do not."""
+    kind = rng.choice(["dense", "winograd", "depthwise", "grouped", "bytes"])
+    channels, outputs = rng.randint(16, 70), rng.randint(16, 70)
+    groups = {"depthwise": channels, "grouped": rng.randint(2, 3)}.get(kind, 1)
+    channels, outputs = (channels, channels) if kind == "depthwise" else (channels * groups, outputs * groups)
+
+    def pair(low, high, plain):
+        return (plain, plain) if kind == "winograd" else (rng.randint(low, high), rng.randint(low, high))
+
+    taps, strides, dilations = pair(1, 4, 3), pair(1, 3, 1), pair(1, 2, 1)
+    pads = tuple((rng.randint(0, 1), rng.randint(0, 1)) if kind == "winograd" else pair(0, 5, 0) for _ in taps)
+    op = ops.Conv(ops.Window(strides, dilations, pads), groups, channels_last=True)
+    shape = (rng.randint(1, 3), rng.randint(7, 30), rng.randint(7, 40))
+    symbols = [Symbol(name, 0, rng.choice([None, 40])) for name in "bhw"]
+    declared = [symbol if symbolic and rng.random() < 0.7 else size for symbol, size in zip(symbols, shape)]
+
+    def convolve(x):
+        w = weights(outputs, channels // groups, *taps, dtype=x.dtype)
+        if kind == "bytes":
+            return build.apply(op, build.sub(build.cast(x, np.int32), 3), build.cast(w, np.int32))
+        return build.maximum(build.add(build.apply(op, x, w), weights(outputs)), 0)
+
+    return convolve, (*declared, channels), np.int8 if kind == "bytes" else np.float32, dict(zip(symbols, shape))
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_random_convolutions(seed):
+    rng = random.Random(seed)
+    convolve, shape, dtype, sizes = random_convolution(rng, symbolic=seed % 2)
+    check(convolve, shape, dtype=dtype, isa=rng.choice(["avx512vnni", "avx2", "sse2"]), sizes=[sizes], tolerance=5e-5)

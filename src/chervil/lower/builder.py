@@ -168,7 +168,13 @@ class Builder:
         self._blocks[-1].statements.append(statement)
 
     def constant(self, number: Any, dtype: DType, lanes: int = 1) -> Reg:
-        literal = float(dtype.type(number)) if dtypes.is_float(dtype) else int(number)
+        literal = (
+            float(dtype.type(number))
+            if dtypes.is_float(dtype)
+            else int(number)
+            if abs(number) < 2**64
+            else number % 2**64
+        )
         key = (repr(literal), dtype, lanes)
         if key not in self._constants:
             self._constants[key] = Reg(self, Register(0, dtype, lanes, literal), 0)

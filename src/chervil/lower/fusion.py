@@ -107,18 +107,18 @@ def _operand_demand(node: Node, operand: Value, demand: _Demand | None) -> _Dema
 def _anchored_groups(graph: Graph) -> dict[Value, Group]:
     order = {node: position for position, node in enumerate(graph.nodes)}
     taken: set[Node] = set()
-    groups = {}
+    groups, outputs = {}, set(graph.outputs)
     for node in reversed(graph.nodes):  # of two anchors that meet, the later one takes the sum
         if node.op.is_effect or isinstance(node.op, (*_INDEXED, Words, ops.Input, ops.Constant)):
             continue
-        epilogue = [] if isinstance(node.op, _WRITE_IN_PIECES) else _epilogue(graph, node, order, taken)
+        epilogue = [] if isinstance(node.op, _WRITE_IN_PIECES) else _epilogue(graph, node, order, taken, outputs)
         taken.update(epilogue)
         root = (epilogue[-1] if epilogue else node).output
         groups[root] = Group(root, node, epilogue)
     return groups
 
 
-def _epilogue(graph: Graph, anchor: Node, order: dict[Node, int], taken: set[Node]) -> list[Node]:
+def _epilogue(graph: Graph, anchor: Node, order: dict[Node, int], taken: set[Node], outputs: set[Value]) -> list[Node]:
     """The longest run of readers after which only the last one's result is still needed."""
     run: list[Node] = []
     waiting: list[int] = []
@@ -126,9 +126,10 @@ def _epilogue(graph: Graph, anchor: Node, order: dict[Node, int], taken: set[Nod
     while True:
         if not waiting:
             length = len(run)
-        if last.output in graph.outputs or isinstance(last.op, Stored) or len(run) == _LONGEST_EPILOGUE:
+        users = graph.users[last.output]
+        if last.output in outputs or isinstance(last.op, Stored) or len(run) + len(users) > _LONGEST_EPILOGUE:
             break
-        for user in graph.users[last.output]:
+        for user in users:
             if order[user] not in waiting:
                 heapq.heappush(waiting, order[user])
         alone = length == len(run) and len(waiting) == 1

@@ -33,9 +33,10 @@ class CpuExecutable:
         self._inputs = [code.addresses[port.buffer] for port in plan.inputs]
         self._takes_objects = any(port.type.dtype == OBJECT for port in plan.inputs)
         # Kernels write outputs in place. If one's size or objects are found by the run, all are copied after it.
-        placed = [port for port in plan.outputs if plan.buffers[port.buffer].kind == "output"]
+        ports = zip(plan.outputs, code.output_shapes)
+        placed = {port: shape for port, shape in ports if plan.buffers[port.buffer].kind == "output"}
         self._placed = [(INT64 if x.type.dtype == OBJECT else x.type.dtype, code.addresses[x.buffer]) for x in placed]
-        self._placed_shapes = [shape for port, shape in zip(plan.outputs, code.output_shapes) if port in placed]
+        self._placed_shapes = list(placed.values())
         self._all_placed = len(placed) == len(plan.outputs) and all(port.type.dtype != OBJECT for port in placed)
         self._brief_for: object = None
         self._idle: list[Frame] = []

@@ -59,7 +59,7 @@ def schedule(context: Context) -> Iterator[Scheduled]:
     dtype = dtypes.compute_type(x.dtype)
     e = context.elements(context.lanes(dtype))
     b = e.builder
-    streams = estimate(dims.product(x.shape[1:])) * x.dtype.itemsize > context.target.cache_bytes
+    streams = estimate(dims.product(x.shape[1:])) * x.dtype.itemsize > context.target.cache_bytes and down * across <= 9
 
     def pixels(image: Dim, row: Dim, first: Dim, count: int, inside: bool) -> None:
         origin = row * down - top
@@ -100,20 +100,18 @@ def schedule(context: Context) -> Iterator[Scheduled]:
         run = 8 if context.target.vector_registers <= 16 else 14
         if isinstance(columns, int):
             run = -(-columns // -(-columns // run))
-        # The last run ends at the edge, and may cover a few pixels again.
-        last = dims.maximum(columns - run, 0)
         runs = dims.ceildiv(columns, run)
         reach = (run - 1) * across + (tap_columns - 1) * spread + 1
-        if isinstance(last, int) and isinstance(left, int) and isinstance(runs, int) and run * across >= left:
+        if isinstance(columns, int) and isinstance(left, int) and isinstance(runs, int) and run * across >= left:
             pixels(image, row, 0, run, False)
             if runs > 2:
                 with b.loop(1, runs - 1) as number:
                     pixels(image, row, number * run, run, dims.at_most((runs - 2) * run * across - left + reach, width))
             if runs > 1:
-                pixels(image, row, (runs - 1) * run, last + run - (runs - 1) * run, False)
+                pixels(image, row, (runs - 1) * run, columns - (runs - 1) * run, False)
             return
         with b.when(b.holds((run, columns))), b.loop(0, runs) as number:
-            first = b.bind(b.index(dims.minimum(number * run, last)))
+            first = b.bind(b.index(dims.minimum(number * run, columns - run)))  # the last may cover some pixels again
             clear = b.holds((left, first * across), (first * across - left + reach, width))
             with b.when(clear):
                 pixels(image, row, first, run, True)
