@@ -51,7 +51,7 @@ def test_the_key_holds_what_changes_a_plan_and_no_more():
 
 
 def test_another_instruction_set_misses(monkeypatch, lacking):
-    if chervil.compile(dense())._device.target.isa not in ("avx2", "avx512"):
+    if not chervil.compile(dense())._device.target.isa.startswith("avx"):
         lacking("needs a CPU that runs two instruction sets")
     monkeypatch.setenv("CHERVIL_CPU_ISA", "sse2")
     assert compiled() == (1, 0)
@@ -63,9 +63,9 @@ def test_a_changed_compiler_misses(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(copy.parent))
     assert [compilations_in(python(RUN, path)) for _ in range(2)] == [1, 0]
     assert compilations_in(python("\n    import llvmlite; llvmlite.__version__ += '.1'" + RUN, path)) == 1
-    with open(copy / "passes" / "__init__.py", "a") as file:
-        file.write("# edited\n")
-    assert compilations_in(python(RUN, path)) == 1
+    for name in ("passes/__init__.py", "devices/cpu/machine.ll"):
+        (copy / name).write_bytes((copy / name).read_bytes() + b"\n")
+        assert compilations_in(python(RUN, path)) == 1
 
 
 def test_a_model_with_the_same_size_and_time_misses(tmp_path):

@@ -132,7 +132,7 @@ def test_another_release_or_cpu_compiles_again_unless_told_not_to(saved, change,
 
 
 def test_code_for_a_lesser_cpu_runs_when_nothing_may_be_compiled(tmp_path, monkeypatch, lacking):
-    if chervil.compile(dense())._device.target.isa not in ("avx2", "avx512"):
+    if not chervil.compile(dense())._device.target.isa.startswith("avx"):
         lacking("needs a CPU that runs two instruction sets")
     with monkeypatch.context() as patch:
         patch.setenv("CHERVIL_CPU_ISA", "sse2")

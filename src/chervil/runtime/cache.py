@@ -47,7 +47,7 @@ def compiler_identity() -> str:
     for folder, subfolders, names in os.walk(root):
         subfolders[:] = sorted(set(subfolders) - {"__pycache__", "cli"})
         for name in sorted(names):
-            if name.endswith(".py") and not name.startswith("."):
+            if not name.startswith("."):  # not all of the source is Python
                 with open(os.path.join(folder, name), "rb") as file:
                     digests.append(digest_of(file.read()))
     return f"chervil {__version__} ({digest_of(''.join(digests).encode())[:16]}), llvmlite {llvmlite.__version__}"
