@@ -10,6 +10,7 @@ from chervil.ir.dims import Symbol
 
 
 def conv(x, w, groups=1, stride=1):
+    x = build.pad(x, [(0, 0), (1, 0), (1, 0), (0, 0)])  # no picture is empty
     return build.apply(ops.Conv(ops.Window((1, stride), (1, 1), ((1, 1), (1, 1))), groups, True), x, w)
 
 
@@ -27,8 +28,8 @@ KINDS = {
         (b, c),
         (a, b),
     ),
-    "depthwise": lambda a, b, c: (lambda x: conv(x, weights(9, 1, 3, 3), 9, 2), (2, a + 1, b + 1, 9)),
-    "winograd": lambda a, b, c: (lambda x: conv(x, weights(16, 16, 3, 3)), (c, a + 1, b + 1, 16)),
+    "depthwise": lambda a, b, c: (lambda x: conv(x, weights(9, 1, 3, 3), 9, 2), (2, a, b, 9)),
+    "winograd": lambda a, b, c: (lambda x: conv(x, weights(16, 16, 3, 3)), (c, a, b, 16)),
     "rows": lambda a, b, c: (
         lambda x: (build.apply(composites.Softmax(1), x), build.apply(composites.Normalize(1, 0.1), x), pool(x)),
         (a, b),
@@ -58,6 +59,6 @@ def test_every_size_up_to_a_bound(kind, seed):
 
 
 def test_a_line_that_is_one_run_at_most_may_be_shorter():
-    width = Symbol("width", 1, 8)
-    sizes = [{width: size} for size in (1, 5, 8)]
+    width = Symbol("width", 0, 7)
+    sizes = [{width: size} for size in (0, 4, 7)]
     check(lambda x: conv(x, weights(9, 1, 3, 3), 9), (1, 2, width, 9), isa="avx2", sizes=sizes)
