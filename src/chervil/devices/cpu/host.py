@@ -10,7 +10,7 @@ from chervil.devices.cpu import llvm
 from chervil.errors import DeviceError
 from chervil.ir.target import Target
 
-_AVX2 = ("avx", "avx2", "fma", "f16c", "bmi", "bmi2")
+_AVX2 = ("sse2", "avx", "avx2", "fma", "f16c", "bmi", "bmi2")
 _AVX512 = (*_AVX2, "avx512f", "avx512vl", "avx512bw", "avx512dq")
 # Best first: the architecture, the features, the bytes of a vector, the vector registers, and `Target.byte_dot`.
 _INSTRUCTION_SETS = {
