@@ -58,6 +58,15 @@ def unrolled(b: Builder, extent: Dim) -> Iterator[Dim]:
         yield b.alias(whole * UNROLLED + rest, extent)
 
 
+def nest(b: Builder, shape: Shape) -> Iterator[tuple[int, list[Dim]]]:
+    """Each index of `shape`, with the last axis unrolled. The number counts the copies of the body."""
+    if len(shape) == 1:
+        yield from enumerate([position] for position in unrolled(b, shape[0]))
+    else:
+        with b.loop(0, shape[0]) as position:
+            yield from ((copy, [position, *rest]) for copy, rest in nest(b, shape[1:]))
+
+
 def vectors(b: Builder, extent: Dim, first: Dim = 0, count: Dim | None = None) -> Iterator[tuple[Dim, Reg | None]]:
     """The index and mask of `count` vectors along an axis, from vector `first`."""
     whole = extent // b.lanes

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from chervil.ir import build, dims, ops
+from chervil.ir import build, dims, dtypes, ops
 from chervil.ir.graph import Value
 from chervil.ir.target import Target
 from chervil.lower import views
@@ -17,7 +17,7 @@ def from_matmul(a: Value, b: Value, target: Target) -> Value:
     if narrowed := integers.operands(a, b, target):
         left = integers.words(narrowed.left, 1, narrowed.zero)
         return _of_integers("matmul", left, 1, integers.filled(b, -2, narrowed.per_word), narrowed, target)
-    return _of_numbers("matmul", views.with_even_steps(a), 1, b, target)
+    return build.cast(_of_numbers("matmul", views.with_even_steps(_widened(a)), 1, b, target), b.dtype)
 
 
 def from_conv(conv: ops.Conv, x: Value, w: Value, target: Target) -> Value:
@@ -40,8 +40,13 @@ def from_conv(conv: ops.Conv, x: Value, w: Value, target: Target) -> Value:
         right = matrices(integers.filled(w, 1, narrowed.per_word))
         result = _of_integers("conv", left, len(taps) + 1, right, narrowed, target)
     else:
-        result = _of_numbers("conv", windows(_padded(x, pads)), len(taps) + 1, matrices(w), target)
-    return build.reshape(build.move_axis(result, 0, -2), (*rows, outputs))
+        result = _of_numbers("conv", windows(_padded(_widened(x), pads)), len(taps) + 1, matrices(w), target)
+    return build.cast(build.reshape(build.move_axis(result, 0, -2), (*rows, outputs)), x.dtype)
+
+
+def _widened(x: Value) -> Value:
+    """The left operand is read one element at a time, which is too slow a way to widen 16-bit floats."""
+    return build.cast(x, dtypes.compute_type(x.dtype))
 
 
 def _padded(x: Value, pads: ops.Pads) -> Value:

@@ -97,7 +97,7 @@ def multiply(
     chains = max(min(8 // (height * vectors), loops.UNROLLED), 1)  # a small tile has too few sums to hide their latency
     sums = [[[b.variable(zero) for _ in range(chains)] for _ in range(vectors)] for _ in range(height)]
 
-    def step(k: Sequence[Dim], part: int) -> None:
+    for part, k in loops.nest(b, depth):
         columns = [right(n, k) for n in range(vectors)]
         if prefetch and (part % 2 == 0 or height == 1 or vectors * b.lanes > 32):
             prefetch(k)
@@ -106,16 +106,6 @@ def multiply(
             for column, total in zip(columns, totals):
                 total[part % chains].set(scalar.apply(function, column, total[part % chains].get()))
 
-    def walk(outer: Sequence[Dim]) -> None:
-        extent = depth[len(outer)]
-        if len(outer) + 1 < len(depth):
-            with b.loop(0, extent) as k:
-                walk([*outer, k])
-            return
-        for part, k in enumerate(loops.unrolled(b, extent)):
-            step([*outer, k], part)
-
-    walk([])
     return [[reduce(Reg.__add__, (chain.get() for chain in total)) for total in totals] for totals in sums]
 
 

@@ -167,13 +167,8 @@ def schedule(context: Context) -> Iterator[Scheduled]:
 
     def multiply(point: Dim, start: Dim, number: Dim, rows: Sequence[Dim]) -> None:
         with b.loop(0, panels) as panel:
-            ahead = b.bind(
-                b.index(
-                    start
-                    + slab
-                    + (number * panels + panel) * (channels * tile.columns // dims.maximum(row_tiles.count, 1))
-                )
-            )
+            portion = channels * tile.columns // dims.maximum(row_tiles.count, 1)
+            ahead = b.bind(b.index(start + slab + (number * panels + panel) * portion))
             origin = start + panel * channels * tile.columns + b.lane
             sums = tiles.multiply(
                 b,
