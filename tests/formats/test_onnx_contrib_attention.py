@@ -243,10 +243,11 @@ def test_decoding(prompts):
     mask = (np.arange(4) < np.array(prompts)[:, None]).astype("i8")
     state = engine.state({f"new_{name}": name for name in names})
     ours = theirs = [np.zeros((batch, 2, 0, DEPTH), "f4")] * len(names)
-    for step, length in enumerate((4, 1, 1)):
+    for step, length in enumerate((4, 1, 1, 1, 1)):
         feed = {"x0": normal(batch, length, 64, seed=step), "mask": mask}
         y, *ours = engine.run(feed | dict(zip(names, ours))).values()
         expected, *theirs = run_onnxruntime(model, feed | dict(zip(names, theirs)))
         assert_agrees([y, *ours], [expected, *theirs])
         assert_agrees(list(engine.run(feed, state=state).values()), [expected])
         mask = np.pad(mask, [(0, 0), (0, 1)], constant_values=1)
+    assert engine.stats.compilations <= 4  # plain and cautious, with and without the state

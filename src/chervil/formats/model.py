@@ -37,6 +37,7 @@ class Signature:
     types: Mapping[str, TensorType]
     values: Mapping[str, Array] = field(default_factory=dict)
     outputs: Sequence[str] | None = None
+    cautious: bool = False  # avoid assumed checks where a slower graph can
 
 
 class NeedsValues(Exception):

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, TypeAlias
 
 from chervil.errors import ChervilError, InputError, ModelError, UnsupportedError
@@ -64,7 +65,7 @@ class Router:
         return self._route(variant, names, arrays)
 
     def recover(self, failure: CheckFailed, entry: Entry, names: tuple[str, ...], arrays: list[Array]) -> Entry:
-        """The plan for the exact sizes if the check was only assumed; otherwise the error for the user."""
+        """If the check was only assumed, a cautious plan, or after that a static one; otherwise the error for the user."""
         assert entry.variant is not None
         sizes = {name: array.shape for name, array in zip(names, arrays)}
         if not failure.check.assumed:
@@ -72,7 +73,10 @@ class Router:
         if entry.variant.is_static:
             origin = describe_origin(failure.check.origin)
             raise UnsupportedError(f"{origin}: this release supports only the case where {failure}") from None
-        return self._route(self._signatures.exact(sizes), names, arrays)
+        if entry.variant.signature.cautious:
+            return self._route(self._signatures.exact(sizes), names, arrays)
+        cautious = replace(entry.variant, signature=replace(entry.variant.signature, cautious=True))
+        return self._route(cautious, names, arrays)
 
     def warm(self, sizes: Sizes | None) -> None:
         """Build and pin the plan for these sizes, or without any, the plan of each listed bucket."""

@@ -40,7 +40,8 @@ class Variant:
     def key(self) -> str:
         types = [[name, *map(dims.to_json, x.shape)] for name, x in self.signature.types.items()]
         values = {name: digest_of(bytes_of(array)) for name, array in self.signature.values.items()}
-        text = json.dumps([types, values, self.signature.outputs, self.state, self.singleton], sort_keys=True)
+        flags = self.singleton, self.signature.cautious
+        text = json.dumps([types, values, self.signature.outputs, self.state, *flags], sort_keys=True)
         return digest_of(text.encode())
 
     @property

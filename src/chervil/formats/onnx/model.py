@@ -62,6 +62,7 @@ class OnnxModel:
         with blaming(self._label):
             schedule = self._survey(names, signature.outputs is not None)
             region = Region()
+            region.sources.cautious = signature.cautious
             inputs = self._parameters(signature)
             region.sources.inputs.update(inputs.values())
             region.sources.symbols.update(dims.symbols_of(*(size for x in inputs.values() for size in x.shape)))

@@ -35,6 +35,7 @@ class Sources:
     outer: dict[Value, Value] = field(default_factory=dict)  # what a region's captured input stands for
     read: dict[Symbol, Value] = field(default_factory=dict)
     contents: dict[Value, Contents] = field(default_factory=dict)  # of each sequence and optional
+    cautious: bool = False  # as in the signature
     count: int = 0  # of fresh symbols
     converted: int = 0  # nodes
 
@@ -134,12 +135,12 @@ class Region:
         self._require(Check(left, relation, right, what))
 
     def assume(self, left: Dim, right: Dim, what: str) -> None:
-        """Build on left <= right. Sizes for which that is false get a compilation of their own."""
+        """Build on left <= right. A request for which that is false gets a cautious plan, or else a static one."""
         self._require(Check(left, "at_most", right, what, assumed=True))
 
     def usually(self, left: Dim, right: Dim) -> bool:
         """Whether left <= right unless an input is empty. If so, it is assumed, which keeps dims simple."""
-        if self.is_from_data(left, right):
+        if self.sources.cautious or self.is_from_data(left, right):
             return dims.at_most(left, right)
         filled = {n: Symbol(n.name, max(n.low or 0, 1), n.high) for n in dims.symbols_of(left, right)}
         if holds := dims.at_most(dims.substitute(left, filled), dims.substitute(right, filled)):

@@ -201,7 +201,7 @@ def rotary_embedding(call: Call, x: Value, position_ids: Value, cos: Value, sin:
     "GroupQueryAttention",
     outputs=4,
     note="Not with a quantised or sliding cache, norm weights, `query_seqlens` or `qk_output`. A cache that does not "
-    "simply grow at its end (a buffer with spare room, rows of unequal length) is compiled for each set of sizes.",
+    "simply grow at its end (a buffer with spare room, rows of unequal length) is copied at each step.",
     num_heads=INT,
     kv_num_heads=INT,
     scale=0.0,
@@ -287,8 +287,8 @@ def _caches(
 
     misfits = build.sub(1, lengths), build.sub(lengths, total)
     what = "the distance by which seqlens_k and total_sequence_length miss the keys"
-    if not pasts or (dims.symbols_of(held) and not region.is_from_data(held)):
-        # Only a plain Concat can grow in place. When it is not right, fixed sizes lead to the general form below.
+    if not pasts or (dims.symbols_of(held) and not region.is_from_data(held) and not region.sources.cautious):
+        # Only a plain Concat can grow in place. When it is not right, the next compilation takes the general form below.
         gap = excess(*misfits, absolute(build.sub(starts, held)), absolute(build.sub(total, held + tokens)))
         if not pasts:
             region.require(gap, "at_most", 0, what)
