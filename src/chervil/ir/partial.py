@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from functools import reduce
+from functools import partial, reduce
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -156,7 +156,9 @@ class Folder:
                 return _mapped(lambda item: self._cast(item, x.node.inputs[0].dtype, dtype), *operands)
             case ops.Reduce(function, axes) if operands[0].size:
                 rows = np.moveaxis(operands[0], axes, range(len(axes))).reshape(-1, *shape)
-                return _mapped(lambda *items: reduce(lambda *two: self._apply(function, x.dtype, two), items), *rows)
+                return np.array(
+                    reduce(partial(_mapped, lambda *two: self._apply(function, x.dtype, two)), rows), object
+                )
             case ops.Gather():
                 if all(isinstance(index, int) for indices in operands[1:] for index in indices.flat):
                     return _moved(x, operands[:1], [indices.astype(INT64) for indices in operands[1:]])
