@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 
 from chervil.errors import InputError, ModelError, UnsupportedError
-from chervil.formats.model import Signature, TensorInfo
+from chervil.formats.model import NeedsSizes, Signature, TensorInfo
 from chervil.formats.onnx import limits, operators, parse
 from chervil.formats.onnx.convert import Scope
 from chervil.formats.onnx.definitions import Foreign, FunctionDef, Schedule, blaming
@@ -16,7 +16,7 @@ from chervil.formats.onnx.region import Region
 from chervil.formats.onnx.survey import Survey
 from chervil.ir import build, dims
 from chervil.ir.dtypes import OBJECT
-from chervil.ir.graph import Graph, Value
+from chervil.ir.graph import Graph, TypeMismatch, Value
 
 __all__ = ["OnnxModel", "operators"]  # importing `operators` fills the registry
 
@@ -74,6 +74,10 @@ class OnnxModel:
             scope = Scope(self._main.body, region, self._functions, self._main.opsets, values)
             try:
                 return region.graph(list(inputs.values()), scope.run(schedule.nodes, names), names)
+            except (TypeMismatch, UnsupportedError) as error:
+                if region.sources.has_guessed:
+                    raise NeedsSizes("a rank") from error
+                raise
             except RecursionError:
                 raise UnsupportedError("its functions or its size expressions are nested too deeply") from None
 

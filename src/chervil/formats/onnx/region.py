@@ -36,6 +36,7 @@ class Sources:
     read: dict[Symbol, Value] = field(default_factory=dict)
     contents: dict[Value, Contents] = field(default_factory=dict)  # of each sequence and optional
     cautious: bool = False  # as in the signature
+    has_guessed: bool = False  # whether a rank rests on an assumption about the inputs' sizes
     count: int = 0  # of fresh symbols
     converted: int = 0  # nodes
 
@@ -137,6 +138,11 @@ class Region:
     def assume(self, left: Dim, right: Dim, what: str) -> None:
         """Build on left <= right. A request for which that is false gets a cautious plan, or else a static one."""
         self._require(Check(left, "at_most", right, what, assumed=True))
+
+    def guess(self, condition: Dim, outcome: bool, what: str) -> None:
+        """Assume an outcome that decides a rank. If later nodes do not fit that rank, the guess takes the blame."""
+        self.sources.has_guessed |= bool(dims.symbols_of(condition) & self.sources.symbols)
+        self.assume(1 - condition if outcome else condition, 0, what)
 
     def usually(self, left: Dim, right: Dim) -> bool:
         """Whether left <= right unless an input is empty. If so, it is assumed, which keeps dims simple."""

@@ -11,7 +11,7 @@ from chervil.formats.onnx.operators.common import axis_of, resized
 from chervil.formats.onnx.parse import supported_type
 from chervil.formats.onnx.region import HOLDER, Region
 from chervil.formats.onnx.registry import Call, operator
-from chervil.ir import build, dims
+from chervil.ir import build, dims, ops
 from chervil.ir.dims import Dim
 from chervil.ir.dtypes import BOOL, INT64, DType
 from chervil.ir.graph import Value
@@ -122,6 +122,12 @@ def concat_from_sequence(call: Call, sequence: Value) -> Value:
     return region.host("sequence_concat", [sequence], [(dtype, shape)], axis=axis, stack=bool(stack))[0]
 
 
+def _common_length(region: Region, lengths: Value) -> Dim | None:
+    """The number that fills a vector of any length, as in PyTorch's `repeat_interleave`."""
+    found = region.folder.static(lengths.node.inputs[0]) if isinstance(lengths.op, ops.Broadcast) else None
+    return int(found.item()) if found is not None and found.size == 1 else None
+
+
 @operator("SplitToSequence", note=_NOTE)
 def split_to_sequence(call: Call, x: Value, split: Value | None = None) -> Value:
     region, axis, squeeze = call.region, axis_of(call["axis"], x.rank), not split and not call["keepdims"]
@@ -139,7 +145,7 @@ def split_to_sequence(call: Call, x: Value, split: Value | None = None) -> Value
     (result,) = region.host("sequence_split", [x, lengths], [HOLDER], axis=axis, squeeze=squeeze)
     contents = region.contents_of(x, is_sequence=True)
     shape = list(contents.shape or ())
-    shape[axis : axis + 1] = [] if squeeze else [None if split else 1]
+    shape[axis : axis + 1] = [] if squeeze else [_common_length(region, lengths) if split else 1]
     return region.holding(result, replace(contents, shape=tuple(shape)))
 
 

@@ -1,10 +1,12 @@
 """If, Loop and Scan."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
 
 from chervil.errors import ModelError, UnsupportedError
 from chervil.formats.onnx import flow
-from chervil.formats.onnx.operators.common import axis_of, both, flipped
+from chervil.formats.onnx.operators.common import axis_of, both, expect_rank, flipped
 from chervil.formats.onnx.region import Region
 from chervil.formats.onnx.registry import Call, operator
 from chervil.ir import build
@@ -27,19 +29,37 @@ def if_(call: Call, condition: Value) -> list[Value]:
     known = region.folder.symbolic(condition)
     if known is not None and isinstance(known.item(), int):
         return call.inline(graphs[not known.item()], region, [])
-    try:
-        arms = [(inner, call.inline(graph, inner, [])) for graph in graphs for inner in [Region(region)]]
-    except TypeMismatch as error:
-        # The branch that does not fit these sizes may be the one that is not taken.
+    arms, misfits = [], {}
+    for outcome, graph in zip((True, False), graphs):
         try:
-            region.demand([condition], "the condition")
-        except UnsupportedError:
-            raise error from None
-    for a, b in zip(arms[0][1], arms[1][1]):
+            arms.append((inner := Region(region), call.inline(graph, inner, [])))
+        except TypeMismatch as error:  # the branch that does not fit these sizes may be the one that is not taken
+            misfits[outcome] = error
+    if misfits:
+        return _fitting_branch(call, condition, misfits)
+    pairs = list(zip(arms[0][1], arms[1][1]))
+    for a, b in pairs:
         expect(a.dtype == b.dtype, f"the branches give {a.type} and {b.type}")
-        if a.rank != b.rank:
-            region.demand([condition], "the condition of branches that differ in rank")
-    return flow.branch(region, condition, arms)
+    if all(a.rank == b.rank for a, b in pairs):
+        return flow.branch(region, condition, arms)
+    if known is None or region.is_from_data(known.item()):
+        region.demand([condition], "the condition of branches that differ in rank")
+    # Exporters write `squeeze(axis)` so, and its size is nearly always 1. The cautious plan serves the other sizes.
+    outcome = (sum(a.rank - b.rank for a, b in pairs) < 0) != region.sources.cautious
+    region.guess(known.item(), outcome, "the condition of branches that differ in rank")
+    return call.inline(graphs[not outcome], region, [])
+
+
+def _fitting_branch(call: Call, condition: Value, misfits: Mapping[bool, TypeMismatch]) -> list[Value]:
+    """If only a run can tell the condition, it fails when it takes the branch that does not fit."""
+    with suppress(UnsupportedError):
+        call.region.demand([condition], "the condition")
+    (outcome, error), *others = misfits.items()
+    if others:
+        raise error
+    taken = call.region.size(build.cast(condition, INT64), "the condition")
+    call.region.require(taken, "equals", int(not outcome), f"the condition, as one branch cannot run ({error})")
+    return call.inline(call["else_branch" if outcome else "then_branch"], call.region, [])
 
 
 @operator("Loop", note="Carried values keep their rank. The body's condition always counts, as in ONNX Runtime.")
@@ -59,10 +79,34 @@ def loop(call: Call, limit: Value | None = None, condition: Value | None = None,
     return flow.loop(call.region, going, [build.constant(0, INT64), *map(call.region.stored, initial)], body)[1:]
 
 
-@operator("Scan", note="From opset 9.")
+@operator("Scan")
 def scan(call: Call, *operands: Value) -> list[Value]:
-    if call.version < 9:
-        raise UnsupportedError("Scan of opset 8 is not supported; convert the model to a later opset")
+    return _batched_scan(call, *operands) if call.version < 9 else _scan(call, operands)
+
+
+def _batched_scan(call: Call, lengths: Value | None, *operands: Value) -> list[Value]:
+    """Opset 8 scans each item of a batch, up to a length of its own. Zeros fill the rest of the stacks."""
+    states = len(operands) - call.positive("num_scan_inputs")
+    expect_rank(operands[-1], 2)
+    batch, longest = operands[-1].shape[:2]
+    for i, x in enumerate(operands):
+        expected = (batch,) if i < states else (batch, longest)
+        call.region.conform(x, expected + x.shape[len(expected) :], "a batched input")
+    lengths = lengths and call.region.conform(lengths, [batch], "sequence_lens")
+    attributes = {name.replace("directions", "scan_input_directions"): a for name, a in call.attributes.items()}
+
+    def item(inner: Region, carried: list[Value]) -> list[Value]:
+        own = [build.gather(inner.capture(x), carried) for x in operands]
+        length = inner.size(build.gather(inner.capture(lengths), carried), "a length") if lengths else longest
+        own[states:] = [build.slice_axis(x, 0, 0, length) for x in own[states:]]
+        results = _scan(replace(call, region=inner, attributes=attributes), own)
+        filled = [build.pad(x, [(0, longest - length), *[(0, 0)] * (x.rank - 1)]) for x in results[states:]]
+        return results[:states] + filled
+
+    return flow.scan(call.region, batch, [], item)
+
+
+def _scan(call: Call, operands: Sequence[Value]) -> list[Value]:
     graph, states = call["body"], len(operands) - call.positive("num_scan_inputs")
     if not 0 <= states <= len(graph.outputs):
         raise ModelError(f"num_scan_inputs does not fit {len(operands)} inputs and {len(graph.outputs)} outputs")

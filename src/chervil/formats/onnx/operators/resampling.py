@@ -1,4 +1,4 @@
-"""Resize, GridSample and RoiAlign. Coordinates are float32, as in ONNX Runtime, so that ties fall the same way."""
+"""Resize, GridSample and pooling of boxes. Coordinates are float32, as in ONNX Runtime, so ties fall the same way."""
 
 import math
 from collections.abc import Sequence
@@ -248,6 +248,36 @@ def roi_align(call: Call, x: Value, boxes: Value, images: Value) -> Value:
     y = build.move_axis(build.reshape(y, (*y.shape[:2], y.shape[4], y.shape[7])), 3, 1)
     samples = resized(mul(build.maximum(rows, 0), build.maximum(columns, 0)), 1, 1, 1)
     return where(build.less(0, samples), div(y, samples) if is_mean else y, 0)
+
+
+@operator("MaxRoiPool", widened=True)
+def max_roi_pool(call: Call, x: Value, boxes: Value) -> Value:
+    expect_rank(x, 4, 4)
+    expect_rank(boxes, 2, 2)
+    count, grid = boxes.shape[0], call["pooled_shape"]
+    expect(len(grid) == 2 and min(grid) > 0, f"pooled_shape is {list(grid)}, but must be two positive numbers")
+    boxes = call.region.conform(boxes, (count, 5), "rois")
+    scaled = mul(boxes, call["spatial_scale"])
+    corners = elementwise("floor", add(absolute(scaled), 0.5))  # ties go away from 0
+    corners = where(build.less(scaled, 0), elementwise("neg", corners), corners)
+
+    # The axes are the boxes, then the bins and the cells of the height and of the width, then the channels.
+    indices, masks = [build.reshape(build.cast(picked(boxes, 1, 0), INT64), (count, 1, 1, 1, 1))], []
+    for i, (bins, size) in enumerate(zip(grid, x.shape[2:])):
+        start, end = (build.reshape(picked(corners, 1, j - i), (count, 1, 1, 1, 1)) for j in (2, 4))
+        step = div(build.maximum(add(sub(end, start), 1), 1), bins)
+        place = build.cast(build.iota(bins, 1 + 2 * i, 5), x.dtype)
+        low, high = (
+            clamp(build.cast(add(elementwise(rounding, mul(add(place, edge), step)), start), INT64), 0, size)
+            for edge, rounding in enumerate(("floor", "ceil"))
+        )
+        most = call.region.size(build.maximum(build.reduce("max", sub(high, low), range(5)), 1), "a bin's size")
+        cells = add(low, build.iota(most, 2 + 2 * i, 5))
+        indices.append(build.maximum(build.minimum(cells, sub(high, 1)), 0))  # a smaller bin repeats its last cell
+        masks.append(build.less(low, high))
+    y, is_filled = build.reduce("max", build.gather(build.move_axis(x, 1, -1), indices), [2, 4]), both(*masks)
+    y = where(build.reshape(is_filled, (*is_filled.shape, 1)), y, 0)
+    return build.move_axis(build.reshape(y, (count, *grid, x.shape[1])), 3, 1)
 
 
 def _folded(source: Value, size: Dim, padding: str, corners: bool) -> Value:

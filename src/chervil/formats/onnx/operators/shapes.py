@@ -138,7 +138,7 @@ def squeeze(call: Call, x: Value, axes: Value | None = None) -> Value:
     if not chosen:
         chosen = {axis for axis, size in enumerate(x.shape) if size == 1}
         for size in (size for size in x.shape if size != 1):
-            call.region.assume(dims.equal(size, 1), 0, f"whether {size} is 1, which decides a rank")
+            call.region.guess(dims.equal(size, 1), False, "no size from data is 1, as that would change the rank")
     return build.reshape(x, [size for axis, size in enumerate(x.shape) if axis not in chosen])
 
 

@@ -35,8 +35,9 @@ def dft(call: Call, x: Value, dft_length: Value | None = None, axis_value: Value
 
 @operator("STFT", widened=True, note=_NOTE)
 def stft(call: Call, x: Value, step: Value, window: Value | None = None, frame_length: Value | None = None) -> Value:
-    expect_rank(x, 3, 3)
+    expect_rank(x, 2, 3)
     region = call.region
+    x = x if x.rank == 3 else build.reshape(x, (*x.shape, 1))  # PyTorch exports a real signal without its last axis
     hop = region.size(step, "frame_step")
     length = region.size(frame_length, "frame_length") if frame_length else window.type.size if window else x.shape[1]
     region.require(1, "at_most", hop, "frame_step")

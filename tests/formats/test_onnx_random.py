@@ -1,0 +1,24 @@
+"""Random models, each at several sizes, against ONNX Runtime."""
+
+import numpy as np
+import pytest
+from formats.onnx_support import assert_same, run_onnxruntime
+from formats.random_models import EXAMPLE, Maker
+
+import chervil
+
+
+@pytest.mark.parametrize("seed", range(1000, 1030))
+def test_a_random_model(seed):
+    maker = Maker(seed)
+    model = maker.model(6)
+    engine = chervil.compile(model, threads=1, buckets=None if seed % 3 else "pow2")
+    for sizes in (EXAMPLE, {"n": 1, "m": 6}, {"n": 9, "m": 17}):
+        feed = maker.feed(sizes)
+        try:
+            expected = run_onnxruntime(model, feed)
+        except Exception:  # a model need only fit the sizes that it was grown on
+            assert sizes != EXAMPLE
+            continue
+        for got, wanted in zip(engine.run(feed).values(), expected, strict=True):
+            assert_same([got], [wanted], 1e-3, 2e-4 * np.abs(wanted).max(initial=1))
