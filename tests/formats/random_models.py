@@ -10,6 +10,7 @@ from onnx import helper, numpy_helper
 EXAMPLE = {"n": 5, "m": 7}
 END = 2**63 - 1
 SHAPES = ["n", "n 4", "n m", "n m 4", "2 n m", "n 1 m", "m 18", "n 4 m", "n 4 m 6", "1 2 n m", "2 4 m n", "n 16 3 m"]
+POINTWISE = "Relu Neg Abs Identity Tanh Sigmoid Erf LeakyRelu HardSigmoid Softplus Dropout Clip Clip Pow"
 # Operands that were attributes before an opset.
 MOVED = {"Squeeze": 13, "Unsqueeze": 13, "ReduceSum": 13}
 
@@ -127,23 +128,7 @@ class Maker:
         return self.op("Concat", *(n if isinstance(n, str) else [n] for n in sizes), axis=0)
 
     def pointwise(self, x):
-        kinds = [
-            "Relu",
-            "Neg",
-            "Abs",
-            "Identity",
-            "Tanh",
-            "Sigmoid",
-            "Erf",
-            "LeakyRelu",
-            "HardSigmoid",
-            "Softplus",
-            "Dropout",
-            "Clip",
-            "Clip",
-            "Pow",
-        ]
-        kind = self.pick(kinds)
+        kind = self.pick(POINTWISE.split())
         extra = {"Clip": [self.pick(["", -1.0, 0.0, 1.0]), self.pick([0.5, 6.0, -0.5])], "Pow": [self.pick([1.0, 2.0])]}
         return self.op(kind, x, *extra.get(kind, ()))
 

@@ -22,7 +22,8 @@ def serves(text, *requests, opset=18, **options):
 
 
 SQUEEZE = """s = Shape<start = 1, end = 2>(x) c = Equal(s, one) z = If<
-    then_branch = t () => (float[] a) { a = Squeeze(x, one) }, else_branch = e () => (float[] b) { b = Identity(x) }>(c)"""
+    then_branch = t () => (float[] a) { a = Squeeze(x, one) },
+    else_branch = e () => (float[] b) { b = Identity(x) }>(c)"""
 
 
 def test_squeezing_a_dynamic_axis_takes_one_plan_for_each_rank():
@@ -80,7 +81,8 @@ def test_a_real_signal_without_its_last_axis():
 def test_scan_of_opset_8(lengths):
     text = f"""g (int64[n] lengths, float[n,2] h, float[n,m,2] a, float[n,m,2] b) => (float[n,2] y, float[n,m,2] z) {{
         y, z = Scan<num_scan_inputs = 2, directions = [0, 1], body = s (float[2] old, float[2] p, float[2] q)
-            => (float[2] new, float[2] out) {{ t = Mul(old, p) new = Add(t, q) out = Neg(new) }}>({lengths}, h, a, b) }}"""
+            => (float[2] new, float[2] out) {{ t = Mul(old, p) new = Add(t, q) out = Neg(new) }}
+        >({lengths}, h, a, b) }}"""
     requests = [(own, noise(len(own), 2), *noise(2, len(own), max(own), 2)) for own in ([4, 1, 3], [2])]
     serves(text, *requests, opset=8)
 

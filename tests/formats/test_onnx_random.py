@@ -20,5 +20,10 @@ def test_a_random_model(seed):
         except Exception:  # a model need only fit the sizes that it was grown on
             assert sizes != EXAMPLE
             continue
-        for got, wanted in zip(engine.run(feed).values(), expected, strict=True):
+        try:
+            outputs = engine.run(feed)
+        except chervil.InputError as error:  # ONNX Runtime also pools an input that is smaller than the window
+            assert sizes != EXAMPLE and "a window and its padded input" in str(error)
+            continue
+        for got, wanted in zip(outputs.values(), expected, strict=True):
             assert_same([got], [wanted], 1e-3, 2e-4 * np.abs(wanted).max(initial=1))

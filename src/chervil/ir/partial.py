@@ -156,9 +156,8 @@ class Folder:
                 return _mapped(lambda item: self._cast(item, x.node.inputs[0].dtype, dtype), *operands)
             case ops.Reduce(function, axes) if operands[0].size:
                 rows = np.moveaxis(operands[0], axes, range(len(axes))).reshape(-1, *shape)
-                return np.array(
-                    reduce(partial(_mapped, lambda *two: self._apply(function, x.dtype, two)), rows), object
-                )
+                combined = partial(_mapped, lambda *two: self._apply(function, x.dtype, two))
+                return np.array(reduce(combined, rows), object)
             case ops.Gather():
                 if all(isinstance(index, int) for indices in operands[1:] for index in indices.flat):
                     return _moved(x, operands[:1], [indices.astype(INT64) for indices in operands[1:]])
