@@ -61,6 +61,15 @@ def test_a_size_that_is_the_largest_of_many_lengths(batch):
     serves(text, [np.arange(batch) % 11 + 2])
 
 
+@pytest.mark.parametrize("shift", [3, -3])
+def test_a_roll_keeps_its_size(shift):
+    text = f"""g (float[n] x) => (float[?] y) <int64[1] cut = {{{shift}}}, int64[1] first = {{0}},
+        int64[1] end = {{{2**63 - 1}}}> {{ a = Slice(x, cut, end) b = Slice(x, first, cut)
+        y = Concat<axis = 0>(a, b) }}"""
+    engine = serves(text, *([noise(n)] for n in (7, 3, 2, 0)))
+    assert engine.outputs[0].shape == ("n",)
+
+
 def test_repeat_interleave():
     text = """g (float[n] x, int64[n] counts) => (float[?] y) <int64[1] first = {0}> {
         n = Shape(counts) ones = ConstantOfShape<value = int64[1] {1}>(n) empty = SequenceEmpty()

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from itertools import permutations
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from chervil.formats.onnx.operators.common import (
     clamp,
     expect_rank,
     pad_or_crop,
+    resized,
     widen,
 )
 from chervil.formats.onnx.parse import supported_type
@@ -175,7 +177,21 @@ def tile(call: Call, x: Value, repeats: Value) -> Value:
 
 @operator("Concat")
 def concat(call: Call, *parts: Value) -> Value:
-    return build.concat(parts, axis_of(call["axis"], parts[0].rank))
+    axis = axis_of(call["axis"], parts[0].rank)
+    whole = build.concat(parts, axis)
+    return resized(whole, axis, _rejoined(whole.shape[axis]))
+
+
+def _rejoined(size: Dim) -> Dim:
+    """The two slices of a roll have the sizes max(n - k, 0) and min(n, k), which add up to n."""
+    calls = [term[0] for term in dims.terms_of(size) if len(term) == 1 and isinstance(term[0], dims.Call)]
+    for larger, lesser in permutations((x for x in calls if len(x.args) == 2), 2):
+        if (larger.function, lesser.function) == ("max", "min"):
+            a, b = larger.args
+            for c, d in permutations(lesser.args):
+                if a - b == c - d:
+                    return size - larger - lesser + a + d
+    return size
 
 
 @operator("Split")
