@@ -401,7 +401,7 @@ def _find_bounds(dim: Expr) -> tuple[float, float]:
     if isinstance(dim, Symbol):
         return -math.inf if dim.low is None else dim.low, math.inf if dim.high is None else bounds(dim.high)[1]
     if not isinstance(dim, Call):
-        ranges = [reduce(_times, map(bounds, (c, *monomial))) for monomial, c in dim.terms.items()]
+        ranges = [reduce(_times, [bounds(c), *map(bounds, monomial)]) for monomial, c in dim.terms.items()]
         return sum(low for low, _ in ranges), sum(high for _, high in ranges)
     lows, highs = zip(*map(bounds, dim.args))
     if dim.function == "min":

@@ -26,13 +26,14 @@ NARROW_NAMES = (
 
 
 def from_name(name: str) -> DType:
+    spelling: Any = name
     if name == "bfloat16" or name in NARROW_NAMES:
         import ml_dtypes
 
-        return np.dtype(getattr(ml_dtypes, name))
-    if name not in (*NAMES, "object"):
+        spelling = getattr(ml_dtypes, name)
+    elif name not in (*NAMES, "object"):
         raise ValueError(f"unknown element type {name!r}")
-    dtype: DType = np.dtype(name)
+    dtype: DType = np.dtype(spelling)
     return dtype
 
 

@@ -196,8 +196,9 @@ def _convolve(conv: ops.Conv, x: Array, w: Array, shape: Sequence[int], sizes: S
     if conv.channels_last:
         x, shape = np.moveaxis(x, -1, 1), [shape[0], shape[-1], *shape[1:-1]]
     w = w.reshape(conv.groups, w.shape[0] // conv.groups, *w.shape[1:])
+    by_tap = np.moveaxis(w, (0, 1, 2), (-3, -2, -1))
     pixels = int(np.prod(shape[2:]))
     result = np.zeros((shape[0], *w.shape[:2], pixels), x.dtype)
     for tap, part in _taps(x, w.shape[3:], conv.window, shape[2:], 0, sizes):
-        result += np.ascontiguousarray(w[:, :, :, *tap]) @ part.reshape(shape[0], conv.groups, w.shape[2], pixels)
+        result += np.ascontiguousarray(by_tap[tap]) @ part.reshape(shape[0], conv.groups, w.shape[2], pixels)
     return np.moveaxis(result.reshape(shape), 1, -1) if conv.channels_last else result.reshape(shape)

@@ -57,7 +57,7 @@ class Router:
             ):
                 entry.last_used = next(self._clock)
                 return entry
-        sizes = dict(zip(names, request[1:]))
+        sizes = {name: array.shape for name, array in zip(names, arrays)}
         self._inputs.expect_shapes(sizes)
         variant = self._warmed.get(request) or self._signatures.choose(sizes, self._share_names)
         if self._store.cache is None and not self._store.has(variant):
@@ -65,7 +65,7 @@ class Router:
         return self._route(variant, names, arrays)
 
     def recover(self, failure: CheckFailed, entry: Entry, names: tuple[str, ...], arrays: list[Array]) -> Entry:
-        """If the check was only assumed, a cautious plan, or after that a static one; otherwise the error for the user."""
+        """For a check that was only assumed, a cautious plan and then a static one. Otherwise the user's error."""
         assert entry.variant is not None
         sizes = {name: array.shape for name, array in zip(names, arrays)}
         if not failure.check.assumed:

@@ -288,7 +288,7 @@ def _caches(
     misfits = build.sub(1, lengths), build.sub(lengths, total)
     what = "the distance by which seqlens_k and total_sequence_length miss the keys"
     if not pasts or (dims.symbols_of(held) and not region.is_from_data(held) and not region.sources.cautious):
-        # Only a plain Concat can grow in place. When it is not right, the next compilation takes the general form below.
+        # Only a plain Concat can grow in place. When it is not right, a cautious plan takes the general form below.
         gap = excess(*misfits, absolute(build.sub(starts, held)), absolute(build.sub(total, held + tokens)))
         if not pasts:
             region.require(gap, "at_most", 0, what)
