@@ -295,7 +295,7 @@ def from_json(data: Any) -> Dim:
         return Symbol(rest[0], rest[1], None if rest[2] is None else from_json(rest[2]))
     if kind == "sum":
         return total(product(map(from_json, term)) for term in rest)
-    return FUNCTIONS[kind](*map(from_json, rest))
+    return Call(kind, tuple(map(from_json, rest)))  # it was simplified before it was written
 
 
 def _key(dim: Dim | None) -> str:
