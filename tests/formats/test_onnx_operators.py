@@ -362,3 +362,8 @@ def test_others():
     agree("CumSum", 14, x, np.array(-1), exclusive=1, reverse=1)
     agree("DFT", 17, normal(2, 7, 1), np.array(10), onesided=1, atol=1e-4)
     agree("STFT", 17, normal(2, 40, 1), np.array(5), normal(16), atol=1e-4)
+
+
+@pytest.mark.parametrize("bounds", [(), (np.float32(-1),), (None, np.float32(2))])
+def test_a_missing_clip_bound_is_the_largest_finite_number(bounds):
+    agree("Clip", 13, EXTREMES, *bounds)

@@ -111,6 +111,9 @@ def power(call: Call, x: Value, exponent: Value) -> Value:
 def clip(call: Call, x: Value, low: Value | None = None, high: Value | None = None) -> Value:
     if call.version < 11:
         return clamp(x, call["min"], call["max"])
+    if dtypes.is_float(x.dtype):  # a missing bound is the largest finite number, so it still clips an infinity
+        largest = np.nextafter(np.array(np.inf, x.dtype), np.array(0, x.dtype))
+        low, high = low or build.constant(-largest), high or build.constant(largest)
     x = x if low is None else maximum(x, build.reshape(low, ()))
     return x if high is None else minimum(x, build.reshape(high, ()))
 
