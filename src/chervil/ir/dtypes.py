@@ -55,6 +55,11 @@ def is_integer(dtype: DType) -> bool:
     return dtype.kind in "iu"
 
 
+def is_code(dtype: DType) -> bool:
+    """Whether this is an integer type of at most 8 bits, as quantised tensors have."""
+    return dtype.itemsize == 1 and is_integer(compute_type(dtype))
+
+
 def compute_type(dtype: DType) -> DType:
     """The type in which arithmetic on stored values of `dtype` is done."""
     if is_narrow(dtype) and "int" in name_of(dtype):

@@ -207,6 +207,10 @@ class Slice(Op):
                     yield Check(low * taken, "at_most", high * taken, "the bounds of a slice")
 
 
+# They only say which element of their operand an index means.
+VIEWS = (Reshape, Transpose, Slice, Broadcast)
+
+
 @dataclass(frozen=True)
 class Pad(Op):
     """Adds (before, after) copies of the second operand, a scalar, around each axis. Amounts are not negative."""

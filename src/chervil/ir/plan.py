@@ -6,6 +6,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
+import numpy as np
+
 from chervil.ir.dims import Dim, Symbol
 from chervil.ir.dtypes import Array
 from chervil.ir.graph import Check, TensorType
@@ -129,6 +131,12 @@ class Plan:
     @property
     def launches(self) -> list[Launch]:
         return [step for step in walk(self.steps) if isinstance(step, Launch)]
+
+
+def allocate(nbytes: int) -> Array:
+    """Bytes that start at a multiple of `ALIGNMENT`."""
+    block = np.empty(nbytes + ALIGNMENT, np.uint8)
+    return block[-block.ctypes.data % ALIGNMENT :][:nbytes]
 
 
 def walk(steps: Sequence[Step]) -> Iterator[Step]:

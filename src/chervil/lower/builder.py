@@ -106,6 +106,9 @@ class Reg:
     def any(self) -> Reg:
         return self if self.lanes == 1 else self.builder.pure("any", (self,), BOOL, 1)
 
+    def first(self) -> Reg:
+        return self if self.lanes == 1 else self.builder.pure("first", (self,), self.dtype, 1)
+
     def splat(self, lanes: int) -> Reg:
         if self.lanes == lanes:
             return self
@@ -168,13 +171,10 @@ class Builder:
         self._blocks[-1].statements.append(statement)
 
     def constant(self, number: Any, dtype: DType, lanes: int = 1) -> Reg:
-        literal = (
-            float(dtype.type(number))
-            if dtypes.is_float(dtype)
-            else int(number)
-            if abs(number) < 2**64
-            else number % 2**64
-        )
+        if dtypes.is_float(dtype):
+            literal = float(dtype.type(number))
+        else:
+            literal = int(number) if abs(number) < 2**64 else number % 2**64
         key = (repr(literal), dtype, lanes)
         if key not in self._constants:
             self._constants[key] = Reg(self, Register(0, dtype, lanes, literal), 0)
@@ -308,7 +308,7 @@ class Builder:
     def store(self, memory: Memory, offset: Dim, value: Reg, mask: Reg | None = None) -> None:
         access, lanes = self._access(memory, offset, mask)
         if lanes < value.lanes:  # an axis that turned out to have one element
-            value = self.pure("first", (value,), value.dtype, 1)
+            value = value.first()
         self.emit(kernel.Store(access, value.splat(lanes).register))
 
     def prefetch(self, memory: Memory, offset: Dim) -> None:

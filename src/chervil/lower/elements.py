@@ -41,11 +41,6 @@ class Elements:
         self._tested: list[Dim] = []  # positions that decide whether there is an access at all
         self._in_memory, self._target = in_memory, target
 
-    @property
-    def anchor(self) -> Node:
-        assert self.group.anchor is not None
-        return self.group.anchor
-
     def is_contiguous(self, symbol: Symbol) -> bool:
         """Whether all accesses so far would be plain vectors along `symbol`. Schedules try loop orders with it."""
         resolve = self.builder.resolve
@@ -82,12 +77,13 @@ class Elements:
 
     def finish(self, index: Index, element: Reg, mask: Reg | None = None) -> None:
         """Take the anchor's element at `index` through the epilogue, and write the result."""
+        assert self.group.anchor is not None
         for node in self.group.epilogue:
             if isinstance(node.op, ops.Transpose):
                 index = [index[axis] for axis in node.op.perm]
             elif isinstance(node.op, ops.Reshape):
                 index = views.reshaped_index(index, node.inputs[0].shape, node.op.shape)
-        self.write(index, self._at(self.group.root, index, mask, {(self.anchor.output, None): element}), mask)
+        self.write(index, self._at(self.group.root, index, mask, {(self.group.anchor.output, None): element}), mask)
 
     def finish_all(self, elements: Iterable[tuple[Index, Reg, Reg | None]]) -> None:
         self.builder.interleave((partial(self.finish, *element) for element in elements), together=4)
@@ -103,7 +99,7 @@ class Elements:
             element = read(mask if narrowed is None else narrowed)
             result.set(element if narrowed is None else inside.select(element, fill))
         merged = result.get()
-        return merged if max(lanes, element.lanes) == b.lanes else b.pure("first", (merged,), merged.dtype, 1)
+        return merged if max(lanes, element.lanes) == b.lanes else merged.first()
 
     def looked_up(
         self, node: Node, sizes: dims.Shape, positions: Sequence[Reg], mask: Reg | None

@@ -75,7 +75,7 @@ def across_lanes(function: str, x: Reg) -> Reg:
     while shift:
         x = elementwise(function, x, builder.pure("rotate", (x, builder.constant(shift, INT32)), x.dtype, x.lanes))
         shift //= 2
-    return x if x.lanes == 1 else builder.pure("first", (x,), x.dtype, 1)
+    return x.first()
 
 
 def exp_nonpositive(x: Reg) -> Reg:

@@ -40,7 +40,7 @@ class Words(Op):
         return TensorType(INT32, (*leading, size * inputs[0].dtype.itemsize // 4))
 
 
-VIEWS = (ops.Reshape, ops.Transpose, ops.Slice, ops.Broadcast, Windows)
+VIEWS = (*ops.VIEWS, Windows)
 
 
 def operand_index(node: Node, index: Sequence[Dim]) -> list[Dim]:

@@ -15,11 +15,6 @@ def is_small(tensor: TensorType) -> bool:
     return isinstance(size, int) and size * tensor.dtype.itemsize <= SMALL_BYTES
 
 
-def is_code(dtype: DType) -> bool:
-    """Whether this is an integer type of at most 8 bits, as quantised tensors have."""
-    return dtype.itemsize == 1 and dtypes.is_integer(dtypes.compute_type(dtype))
-
-
 def every_value(dtype: DType) -> Array:
     """Of a type that takes one byte. Some may repeat."""
     raw = np.arange(2 if dtype == dtypes.BOOL else 256, dtype=np.uint8).view(dtype)

@@ -2,17 +2,17 @@
 
 from chervil.errors import InputError
 from chervil.ir import build, composites, dims, dtypes, ops
+from chervil.ir.dtypes import is_code
 from chervil.ir.evaluate import evaluate_node
 from chervil.ir.graph import CheckFailed, Value
 from chervil.ir.partial import folded_sizes
-from chervil.passes.constants import array_of, is_code, is_small, stored
+from chervil.passes.constants import array_of, is_small, stored
 from chervil.passes.engine import rule
 from chervil.passes.patterns import AnyOf, Cast, Const, names
 
 (x,) = names("x")
 
-_VIEWS = (ops.Reshape, ops.Transpose, ops.Slice, ops.Broadcast)
-_ARITHMETIC = (*_VIEWS, ops.Elementwise, ops.Cast, ops.Concat, ops.Gather, ops.Reduce, ops.Pad)
+_ARITHMETIC = (*ops.VIEWS, ops.Elementwise, ops.Cast, ops.Concat, ops.Gather, ops.Reduce, ops.Pad)
 _OTHERS = (ops.Sizes, ops.Iota, ops.Scatter, ops.Cumulative, ops.MatMul, ops.Conv, ops.Pool)
 
 

@@ -17,7 +17,7 @@ from chervil.passes.engine import Origin, rebuild
 
 _LONGEST_AXIS = 2**32  # no run has the memory for the scores of a longer one
 _SLACK = 4  # more than the rounding errors of a long sum can add
-_MOVES = (ops.Reshape, ops.Transpose, ops.Slice, ops.Broadcast, ops.Pad, ops.Concat, ops.Cast)
+_MOVES = (*ops.VIEWS, ops.Pad, ops.Concat, ops.Cast)
 _SHRINKING = ("neg", "abs", "min", "max", "gelu", "gelu_tanh")
 _WITHIN_ONE = ("tanh", "sigmoid", "erf", "sin", "cos")
 

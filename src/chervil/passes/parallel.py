@@ -13,8 +13,8 @@ import numpy as np
 
 from chervil.ir import build, dims, ops
 from chervil.ir.dims import Dim
+from chervil.ir.dtypes import is_code
 from chervil.ir.graph import Graph, Node, Value, originating
-from chervil.passes.constants import is_code
 from chervil.passes.engine import Origin, joined_origin, rebuild
 
 _DEEPEST_OPERAND = 5

@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from chervil.ir import build, dims, dtypes, ops, scalars
-from chervil.ir.dtypes import FLOAT32, INT32, DType
+from chervil.ir.dtypes import FLOAT32, INT32, DType, is_code
 from chervil.ir.graph import Value
-from chervil.passes.constants import array_of, every_value, is_code, is_small, number_in
+from chervil.passes.constants import array_of, every_value, is_small, number_in
 from chervil.passes.engine import rule
 from chervil.passes.patterns import AnyOf, Cast, Conv, MatMul, names
 

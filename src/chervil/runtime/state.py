@@ -14,7 +14,7 @@ from chervil.errors import DeviceError, InputError
 from chervil.ir import dims, dtypes
 from chervil.ir.dims import Call, Dim, Symbol
 from chervil.ir.dtypes import Array
-from chervil.ir.plan import ALIGNMENT
+from chervil.ir.plan import allocate
 from chervil.runtime.inputs import Inputs, describe, listed
 from chervil.runtime.router import Router
 from chervil.runtime.store import Entry
@@ -171,9 +171,9 @@ def _first_size(before: Dim | None, after: Dim | None, sizes: Mapping[Symbol, in
 def _with_room(array: Array, axis: int, room: int) -> Array:
     shape = (*array.shape[:axis], room, *array.shape[axis + 1 :])
     try:
-        block = np.empty(math.prod(shape) * array.itemsize + ALIGNMENT, np.uint8)
+        block = allocate(math.prod(shape) * array.itemsize)
     except (MemoryError, ValueError) as error:
         raise DeviceError(f"the state needs more memory than there is: {error}") from None
-    store: Array = np.ndarray(shape, array.dtype, block, -block.ctypes.data % ALIGNMENT)
+    store: Array = np.ndarray(shape, array.dtype, block)
     store[(slice(None),) * axis + (slice(array.shape[axis]),)] = array
     return store

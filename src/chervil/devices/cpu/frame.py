@@ -10,7 +10,7 @@ import numpy as np
 from chervil.devices.cpu import program
 from chervil.devices.cpu.program import Program
 from chervil.ir.dtypes import INT64, OBJECT, Array, DType
-from chervil.ir.plan import ALIGNMENT
+from chervil.ir.plan import allocate
 
 _Data = ctypes.c_void_p.from_address
 _DATA_OFFSET = object.__basicsize__  # NumPy's C interface puts an array's data pointer right after the header
@@ -21,11 +21,6 @@ def address(array: Array) -> int:
     if not isinstance(array, np.ndarray):
         raise TypeError(f"{type(array).__name__} is not an array")
     return _Data(id(array) + _DATA_OFFSET).value or 0
-
-
-def allocate(nbytes: int) -> Array:
-    block = np.empty(nbytes + ALIGNMENT, np.uint8)
-    return block[-address(block) % ALIGNMENT :][:nbytes]
 
 
 class Frame:

@@ -237,11 +237,8 @@ add:
 multiply:
   %product = call { i64, i1 } @llvm.smul.with.overflow.i64(i64 %a, i64 %b)
   br label %checked
-negate:
-  %negation = call { i64, i1 } @llvm.smul.with.overflow.i64(i64 %a, i64 %b)
-  br label %checked
 checked:
-  %pair = phi { i64, i1 } [%sum, %add], [%product, %multiply], [%negation, %negate]
+  %pair = phi { i64, i1 } [%sum, %add], [%product, %multiply]
   %exact = extractvalue { i64, i1 } %pair, 0
   %overflow = extractvalue { i64, i1 } %pair, 1
   br i1 %overflow, label %stop, label %write
@@ -249,7 +246,7 @@ divide:
   ; The hardware traps on 0, and may on -1. For both, the quotient is the product.
   %shifted = add i64 %b, 1
   %traps = icmp ult i64 %shifted, 2
-  br i1 %traps, label %negate, label %floor
+  br i1 %traps, label %multiply, label %floor
 floor:
   %truncated = sdiv i64 %a, %b
   %rest = srem i64 %a, %b

@@ -100,10 +100,9 @@ def _byte(value: Value, choices: Sequence[DType] = _BYTES) -> Value | None:
         array = source.op.array
         fitting = [x for x in choices if np.array_equal(array.astype(x), array)]
         return build.cast(value, fitting[0]) if fitting else None
-    if not isinstance(source.op, ops.Cast) or (narrow := source.node.inputs[0]).dtype.itemsize != 1:
+    if not isinstance(source.op, ops.Cast) or not dtypes.is_code((narrow := source.node.inputs[0]).dtype):
         return None
-    wide = dtypes.compute_type(narrow.dtype)
-    return weights.through(chain, build.cast(narrow, wide)) if dtypes.is_integer(wide) else None
+    return weights.through(chain, build.cast(narrow, dtypes.compute_type(narrow.dtype)))
 
 
 def _are_bytes(array: Array | None, small: bool = False) -> bool:

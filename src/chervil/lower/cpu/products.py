@@ -78,6 +78,8 @@ def _of_integers(kind: str, a: Value, depth_rank: int, b: Value, narrowed: integ
     if narrowed.step == "dot_uint8_small":  # its three instructions need more registers between them
         tile = replace(tile, rows=tile.rows - max(tile.vectors // 2, 1))
     op = Product(f"{kind}_int8", depth_rank, b.shape[-1], tile, narrowed.step)
+    if (array := weights.constant_of(b)) is not None:  # worked out once, for the words and the correction
+        b = build.constant(array)
     sums = _product(op, a, integers.right_words(b, narrowed.per_word))
     if (excess := integers.correction(narrowed, b)) is None:
         return sums

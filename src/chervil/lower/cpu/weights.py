@@ -11,8 +11,7 @@ from chervil.ir.graph import Graph, Node, Value
 
 _MOST_NODES = 24
 _LEAST_BYTES = 1 << 17  # smaller weights stay in cache, where widening them costs more than it saves
-_VIEWS = (ops.Reshape, ops.Transpose, ops.Slice, ops.Broadcast)
-_FOLDED = (*_VIEWS, ops.Constant, ops.Pad, ops.Cast, ops.Elementwise, ops.Concat)
+_FOLDED = (*ops.VIEWS, ops.Constant, ops.Pad, ops.Cast, ops.Elementwise, ops.Concat)
 
 
 def constant_of(value: Value) -> Array | None:
@@ -31,7 +30,7 @@ def constant_of(value: Value) -> Array | None:
 def under_views(value: Value) -> tuple[Value, list[Node]]:
     """What a chain of views shows, and the chain from there up."""
     chain: list[Node] = []
-    while isinstance(value.op, _VIEWS):
+    while isinstance(value.op, ops.VIEWS):
         chain.insert(0, value.node)
         value = value.node.inputs[0]
     return value, chain
@@ -80,7 +79,7 @@ def quantized(b: Value) -> Blocks | None:
                 codes = codes.node.inputs[0]
             parts = [constant_of(through(chain, build.broadcast(x, source.shape))) for x in (codes, zero, scale)]
             arrays = [part for part in parts if part is not None]
-            if len(arrays) == 3 and dtypes.is_integer(dtypes.compute_type(codes.dtype)) and codes.dtype.itemsize == 1:
+            if len(arrays) == 3 and dtypes.is_code(codes.dtype):
                 return _blocks(*arrays)
     return None
 
