@@ -10,6 +10,7 @@ import chervil
 from benchmarks import cases
 from benchmarks.measures import MEASURES
 from chervil.cli import peers
+from chervil.devices.cpu import Cpu
 
 
 @dataclass
@@ -72,7 +73,7 @@ def main(arguments=None):
         parser.error(f"{options['folder']} holds no NAME/model.onnx")
     for peer in {"onnxruntime", *options["peers"]}:
         peers.require(peer)
-    print(f"Chervil {chervil.__version__} on {chervil.devices()[0].description}")
+    print(f"Chervil {chervil.__version__} on {Cpu().target.description}")
     with tempfile.TemporaryDirectory() as scratch:
         for measure in MEASURES if chosen == "all" else [measures[chosen]]:
             print(f"\n{measure.__doc__}\n")

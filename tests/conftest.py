@@ -4,6 +4,7 @@ import os
 import shutil
 from pathlib import Path
 
+import gpus
 import pytest
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
@@ -22,14 +23,14 @@ def _temporary_cache(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def lacking():
-    """`lacking(reason)` ends a test that lacks a tool, driver or download. CI has them all, so there it fails."""
+    return gpus.lacking
 
-    def end(reason):
-        if os.environ.get("CI", "").lower() == "true":
-            pytest.fail(f"CI must not skip this test: {reason}", pytrace=False)
-        pytest.skip(reason)
 
-    return end
+@pytest.fixture(params=gpus.KINDS)
+def gpu(request):
+    """The name of each kind of GPU that has a driver, as `chervil.compile` takes it."""
+    gpus.driver_for(request.param)
+    return request.param
 
 
 @pytest.fixture(scope="session")

@@ -5,6 +5,7 @@ import dataclasses
 import mmap
 from unittest import mock
 
+import gpus
 import numpy as np
 
 from chervil.devices.cpu import Cpu, executable, frame, host
@@ -56,6 +57,11 @@ def lower_apart(graph, target):
         return lower(graph, target)
 
 
+def compile_for(graph, machine=None):
+    """A machine is an instruction set of the CPU, None for the host's, or one of `gpus.MACHINES`."""
+    return OnGpu(graph, machine) if machine in gpus.MACHINES else Compiled(graph, machine)
+
+
 class Compiled:
     def __init__(self, graph, isa=None):
         self.graph, self.cpu = graph, cpu_for(isa)
@@ -89,6 +95,26 @@ class Compiled:
             assert len(results) == len(expected)
             for got, wanted in zip(results, expected):
                 assert_close(got, wanted, tolerance)
+
+
+class OnGpu(Compiled):
+    """A GPU has no pages to fence with. Its fresh buffers read as NaN, and oclgrind looks for stray accesses."""
+
+    def __init__(self, graph, machine, **options):
+        self.graph, self.gpu = graph, gpus.gpu_for(machine, **options)
+        self.lowered = lower(graph, self.gpu.target)
+        self.executable = self.gpu.load(self.lowered.plan, self.gpu.compile(self.lowered.kernels))
+
+    def run_fenced(self, inputs, side, threads):
+        self.executable.release()
+        with gpus.poisoned(self.gpu.driver):
+            return self.run(inputs, threads)
+
+    def check(self, inputs, tolerance=2e-5):
+        first, second = self.run_fenced(inputs, 0, 1), self.run(inputs)
+        for got, again, wanted in zip(first, second, evaluate(self.graph, inputs), strict=True):
+            assert_close(got, wanted, tolerance)
+            assert got.tobytes() == again.tobytes()
 
 
 def assert_close(got, wanted, tolerance=2e-5):
@@ -126,8 +152,8 @@ def inputs_for(graph, sizes=None):
     return [noise(shape, x.dtype, seed) for seed, (x, shape) in enumerate(zip(graph.inputs, shapes))]
 
 
-def check(function, *shapes, dtype=np.float32, isa=None, sizes=({},), tolerance=2e-5):
-    compiled = Compiled(graph_of(function, *shapes, dtype=dtype), isa)
+def check(function, *shapes, dtype=np.float32, on=None, sizes=({},), tolerance=2e-5):
+    compiled = compile_for(graph_of(function, *shapes, dtype=dtype), on)
     for each in sizes:
         compiled.check(inputs_for(compiled.graph, each), tolerance)
     return compiled

@@ -49,7 +49,7 @@ def check_kind(kind, rng):
     symbols = [Symbol(name, 0, rng.choice([2, 3, 4, 5, 6, 7, 8, 12, 14, 15, 16, 17, 27, 32, 33])) for name in "abc"]
     function, *shapes = KINDS[kind](*symbols)
     sizes = [{x: rng.choice([0, 1, x.high, x.high - 1, rng.randint(1, x.high)]) for x in symbols} for _ in range(8)]
-    check(function, *shapes, isa=rng.choice(["avx512", "avx2", "sse2"]), sizes=sizes, tolerance=1e-4)
+    check(function, *shapes, on=rng.choice(["avx512", "avx2", "sse2"]), sizes=sizes, tolerance=1e-4)
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -61,4 +61,4 @@ def test_every_size_up_to_a_bound(kind, seed):
 def test_a_line_that_is_one_run_at_most_may_be_shorter():
     width = Symbol("width", 0, 7)
     sizes = [{width: size} for size in (0, 4, 7)]
-    check(lambda x: conv(x, weights(9, 1, 3, 3), 9), (1, 2, width, 9), isa="avx2", sizes=sizes)
+    check(lambda x: conv(x, weights(9, 1, 3, 3), 9), (1, 2, width, 9), on="avx2", sizes=sizes)

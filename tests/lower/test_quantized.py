@@ -83,7 +83,7 @@ def dequantized(shape, dtype):
 )
 def test_quantised_weights_stay_quantised(isa, dtype, block, bytes_each):
     w = build.transpose(build.reshape(dequantized((64, 96 // block, block), dtype), (64, 96)), (1, 0))
-    compiled = check(lambda x: build.matmul(x, w), (M, 96), isa=isa, sizes=[{M: 1}, {M: 7}, {M: 23}, {M: 200}])
+    compiled = check(lambda x: build.matmul(x, w), (M, 96), on=isa, sizes=[{M: 1}, {M: 7}, {M: 23}, {M: 200}])
     assert set(compiled.labels) == {"matmul_dequantizing"}
     assert compiled.lowered.plan.constants[0].nbytes == 64 * 96 * bytes_each
 

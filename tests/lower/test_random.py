@@ -53,4 +53,4 @@ def random_convolution(rng, symbolic):
 def test_random_convolutions(seed):
     rng = random.Random(seed)
     convolve, shape, dtype, sizes = random_convolution(rng, symbolic=seed % 2)
-    check(convolve, shape, dtype=dtype, isa=rng.choice(["avx512vnni", "avx2", "sse2"]), sizes=[sizes], tolerance=5e-5)
+    check(convolve, shape, dtype=dtype, on=rng.choice(["avx512vnni", "avx2", "sse2"]), sizes=[sizes], tolerance=5e-5)

@@ -32,14 +32,14 @@ def biased_relu(y):
     ("m", "k", "n"), [(1, 1, 1), (1, 70, 200), (7, 5, 24), (49, 33, 47), (130, 300, 520), (3, 0, 4)]
 )
 def test_matmul_by_weights(isa, m, k, n):
-    compiled = check(lambda a: biased_relu(build.matmul(a, weights(k, n))), (m, k), isa=isa)
+    compiled = check(lambda a: biased_relu(build.matmul(a, weights(k, n))), (m, k), on=isa)
     assert compiled.labels == ["matmul add max"]
 
 
 @every_isa
 def test_matmul_with_every_size_unknown(isa):
     rows = [(m, 1 + m % 7, 1 + 5 * m % 71) for m in range(1, 30)] + [(0, 3, 4), (3, 0, 4), (3, 4, 0), (200, 130, 150)]
-    check(lambda a, b: build.exp(build.mul(build.matmul(a, b), 0.01)), (L, M), (M, N), isa=isa, sizes=sizes(*rows))
+    check(lambda a, b: build.exp(build.mul(build.matmul(a, b), 0.01)), (L, M), (M, N), on=isa, sizes=sizes(*rows))
 
 
 @pytest.mark.parametrize(
@@ -85,7 +85,7 @@ def test_dense_schedules_take_every_type(dtype):
     ],
 )
 def test_dense_convolution(isa, shape, kernel, options):
-    check(lambda x: build.maximum(conv(x, weights(*kernel), **options), 0), shape, isa=isa)
+    check(lambda x: build.maximum(conv(x, weights(*kernel), **options), 0), shape, on=isa)
 
 
 def test_convolution_with_weights_from_an_input():
@@ -109,7 +109,7 @@ def test_convolution_with_weights_from_an_input():
 def test_depthwise_convolution(isa, shape, taps, options):
     channels = shape[-1]
     compiled = check(
-        lambda x: biased_relu(conv(x, weights(channels, 1, *taps), groups=channels, **options)), shape, isa=isa
+        lambda x: biased_relu(conv(x, weights(channels, 1, *taps), groups=channels, **options)), shape, on=isa
     )
     assert compiled.labels == ["conv_depthwise add max"]
 
@@ -131,7 +131,7 @@ def test_depthwise_convolution_of_any_picture(stride):
     ],
 )
 def test_winograd_convolution(isa, shape, outputs, pad, label):
-    compiled = check(lambda x: biased_relu(conv(x, weights(outputs, shape[-1], 3, 3), pad=pad)), shape, isa=isa)
+    compiled = check(lambda x: biased_relu(conv(x, weights(outputs, shape[-1], 3, 3), pad=pad)), shape, on=isa)
     assert compiled.labels == [f"{label} add max"]
 
 
@@ -154,7 +154,7 @@ def test_attention(isa, bias):
     rows = sizes(
         (1, 1, 1), (2, 16, 16), (1, 37, 50), (1, 5, 0), (1, 0, 5), (0, 2, 2), (1, 70, 7), (2, 1, 83), (1, 1, 0)
     )
-    assert check(attend, *shapes, isa=isa, sizes=rows).labels[-1] == "attention"
+    assert check(attend, *shapes, on=isa, sizes=rows).labels[-1] == "attention"
 
 
 @pytest.mark.parametrize("nan_to_zero", [False, True])
@@ -175,9 +175,9 @@ def test_attention_rows_that_are_masked_or_not_finite(nan_to_zero):
 )
 def test_row_composites(isa, op):
     rows = sizes((1, 1), (3, 7), (2, 16), (2, 131), (2, 9000), (0, 4), (4, 0))
-    check(lambda x: build.mul(build.apply(op, build.add(x, 1.5)), x), (L, M), isa=isa, sizes=rows)
-    check(lambda x: build.apply(op, x), (3, 389), isa=isa)
-    check(lambda x: build.apply(op, x), (3, 5, 9), isa=isa)
+    check(lambda x: build.mul(build.apply(op, build.add(x, 1.5)), x), (L, M), on=isa, sizes=rows)
+    check(lambda x: build.apply(op, x), (3, 389), on=isa)
+    check(lambda x: build.apply(op, x), (3, 5, 9), on=isa)
 
 
 @pytest.mark.parametrize("function", ["add", "mul", "min", "max"])

@@ -1,12 +1,40 @@
 """Devices. Each is a target, a renderer, a compiler, an allocator and a launcher."""
 
+import re
+from contextlib import suppress
+
 from chervil.devices.device import Device
-from chervil.errors import DeviceError
+from chervil.errors import DeviceError, UnsupportedError
+
+# In the order in which "auto" tries them.
+GPU_KINDS = ("webgpu", "opencl", "cuda")
 
 
-def open_device(name: str) -> Device:
-    if name not in ("cpu", "cpu:0", "auto"):
-        raise DeviceError(f"there is no device {name!r}; this release has 'cpu'")
+def resolve(name: str) -> str:
+    """The one name of a device: "cpu", or a kind with its number unless that is 0."""
+    if name == "auto":
+        from chervil.devices.gpu.discovery import adapters
+
+        for kind in GPU_KINDS:
+            with suppress(DeviceError):
+                if not adapters(kind)[0].is_software:  # which the CPU's own kernels always beat
+                    return kind
+        return "cpu"
+    match = re.fullmatch(r"([a-z]+)(?::([0-9]{1,9}))?", name)
+    if not match or not (match[1] in GPU_KINDS or name in ("cpu", "cpu:0")):
+        kinds = ", ".join(map(repr, ("cpu", *GPU_KINDS)))
+        raise DeviceError(f"there is no device {name!r}; this release has {kinds} and 'auto'")
+    return f"{match[1]}:{number}" if (number := int(match[2] or 0)) else match[1]
+
+
+def open_device(name: str, memory_budget: int | None = None) -> Device:
+    if (resolved := resolve(name)) != "cpu":
+        from chervil.devices.gpu import Gpu
+        from chervil.devices.gpu.discovery import open_driver
+
+        return Gpu(open_driver(resolved), memory_budget)
+    if memory_budget is not None and name != "auto":
+        raise UnsupportedError("memory_budget is not supported on the CPU; it bounds the memory of a GPU")
     from chervil.devices.cpu import Cpu
 
     return Cpu()

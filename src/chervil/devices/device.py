@@ -1,12 +1,18 @@
-"""What the runtime needs from a device."""
+"""What the runtime needs from a device, and what the devices' executables have in common."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol
+from time import perf_counter
+from typing import TYPE_CHECKING, Any, Protocol
 
-from chervil.ir.dtypes import Array
-from chervil.ir.plan import Launch, Plan
-from chervil.ir.target import Target
+import numpy as np
+
+from chervil.errors import DeviceError, InputError
+from chervil.ir import dims
+from chervil.ir.dims import Dim, Symbol
+from chervil.ir.dtypes import INT64, OBJECT, Array
+from chervil.ir.plan import Launch, Plan, Port
+from chervil.ir.target import AnyTarget
 
 if TYPE_CHECKING:
     from chervil.ir.kernel import Kernel
@@ -50,11 +56,19 @@ class Executable(Protocol):
 
 class Device(Protocol):
     @property
-    def target(self) -> Target: ...
+    def target(self) -> AnyTarget: ...
+
+    @property
+    def name(self) -> str:
+        """What `open_device` takes."""
+
+    @property
+    def peak_bytes(self) -> int | None:
+        """The most memory that its executables have held together, if the device counts that itself."""
 
     def default_threads(self) -> int: ...
 
-    def can_run(self, target: Target) -> bool:
+    def can_run(self, target: AnyTarget) -> bool:
         """Whether code that was compiled for `target` runs here."""
 
     def render(self, kernel: "Kernel") -> str:
@@ -70,3 +84,41 @@ class Device(Protocol):
 
     def peak_flops(self, threads: int) -> float:
         """The measured float32 multiply-add rate, in operations a second."""
+
+
+class Objects(list[Any]):
+    """The strings, sequences and optionals of one run. Kernels see each as its position here."""
+
+    def handles(self, array: Array) -> Array:
+        self.extend(array.flat)
+        return np.arange(len(self) - array.size, len(self), dtype=INT64).reshape(array.shape)
+
+    def of(self, handles: Array) -> Array:
+        return np.fromiter((self[handle] for handle in handles.flat), OBJECT, handles.size).reshape(handles.shape)
+
+
+def sizes_of(ports: Sequence[Port], shapes: Sequence[tuple[int, ...]]) -> dict[Symbol, int]:
+    """The symbols' values. The kernels' safety rests on this check, so it is not left to the caller alone."""
+    sizes: dict[Dim, int] = {}
+    for port, shape in zip(ports, shapes, strict=True):
+        fits = len(shape) == port.type.rank
+        for size, given in zip(port.type.shape, shape):
+            low, high = dims.bounds(size)
+            fits = fits and sizes.setdefault(size, given) == given and low <= given <= high
+        if not fits:
+            raise InputError(f"input {port.name!r} must be {port.type}, not {list(shape)}")
+    return {symbol: size for symbol, size in sizes.items() if isinstance(symbol, Symbol)}
+
+
+def watcher(timeout: float | None, stop: Callable[[], bool] | None) -> Callable[..., None]:
+    """A function that raises once a run that starts now must end."""
+    began = perf_counter()
+
+    def watch(*_: object) -> None:
+        if timeout is not None and perf_counter() - began > timeout:
+            raise DeviceError(f"the run passed its timeout of {timeout} s")
+        if stop is not None and stop():
+            raise DeviceError("the run was told to stop")
+
+    watch()
+    return watch

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -24,10 +25,11 @@ class Register:
 
 @dataclass(frozen=True)
 class Memory:
-    """A buffer argument."""
+    """A buffer argument or, with a length, an array that the workers of one task share."""
 
     number: int
     dtype: DType
+    length: int = 0
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,7 @@ class Compute:
     - `min` and `max` give the second operand when either is NaN. `fma` may round once or twice.
     - `bitcast` keeps the bits. `splat` repeats a scalar. `lane` counts from 0. `any` is a scalar.
     - `rotate` moves each lane down by the second operand, a constant. `first` is lane 0.
+    - Only on GPUs: `extract` is the lane that the second operand, a constant, names. `pack` makes scalars a vector.
     - `truncate` is a cast from float to a signed integer that is undefined out of range.
     - `dot_uint8`, `dot_int8` and `dot_int16` take int32 (a, b, sum), and add to the sum the products of the parts of a
       and b. The name gives the type of a's parts; b's are signed. `dot_uint8_small` may assume that b's
@@ -65,6 +68,7 @@ class Access:
     memory: Memory
     offset: Register
     mask: Register | None = None
+    is_aligned: bool = False  # a scalar offset that is a multiple of the lanes
 
 
 @dataclass(frozen=True)
@@ -79,6 +83,19 @@ class Load:
 class Store:
     access: Access
     value: Register
+
+
+@dataclass(frozen=True)
+class AtomicMax:
+    """Only on GPUs, for one int32. No other kind of statement in the kernel touches that memory."""
+
+    access: Access
+    value: Register
+
+
+@dataclass(frozen=True)
+class Barrier:
+    """Only on GPUs. All workers of a task meet here, and then see what the others stored in shared memory."""
 
 
 @dataclass(frozen=True)
@@ -123,17 +140,30 @@ class Fault:
     size: Register
 
 
-Statement: TypeAlias = Compute | Load | Store | Prefetch | Get | Set | For | When | Fault
+Statement: TypeAlias = Compute | Load | Store | AtomicMax | Barrier | Prefetch | Get | Set | For | When | Fault
 
 
 @dataclass(frozen=True, eq=False)
 class Kernel:
-    """The body runs once for each task. Kernels that do the same have the same name."""
+    """Kernels that do the same have the same name.
+
+    On a CPU the body runs once for each task, and indices are int64. On a GPU a task is a workgroup: the body runs
+    once for each of its `workers`, and indices are int32.
+    """
 
     name: str
     task: Register
-    worker: Register  # below the number of threads; no two tasks that run at once share one
+    worker: Register  # on a CPU, below the number of threads; no two tasks that run at once share one
     buffers: tuple[Memory, ...]
     sizes: tuple[Register, ...]
     variables: tuple[Variable, ...]
     body: tuple[Statement, ...]
+    workers: int = 0  # 0 on a CPU
+    shared: tuple[Memory, ...] = ()
+
+
+def walk(statements: Sequence[Statement]) -> Iterator[Statement]:
+    for statement in statements:
+        yield statement
+        if isinstance(statement, For | When):
+            yield from walk(statement.body)

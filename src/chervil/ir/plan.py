@@ -14,6 +14,8 @@ from chervil.ir.graph import Check, TensorType
 
 # Bound by the interpreter, so that one plan serves any number of threads.
 THREADS = Symbol("$threads", low=1)
+# Counts the launches of a kernel whose loop is too long for one.
+ROUND = Symbol("$round")
 # Constants and the arena's buffers start at multiples of this.
 ALIGNMENT = 64
 
@@ -22,11 +24,12 @@ ALIGNMENT = 64
 class Buffer:
     """`place` is a position in the plan's inputs, outputs or constants, or an offset into the arena.
 
-    A heap buffer has no memory until an `Allocate` step gives it some.
+    A heap buffer has no memory until an `Allocate` step gives it some. A GPU keeps the arena's buffers apart.
     """
 
     kind: Literal["input", "output", "constant", "arena", "heap"]
     place: Dim = 0
+    nbytes: Dim = 0  # in the arena
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,8 @@ class Launch:
     flops: Dim  # of the operators as the model states them, whatever the algorithm
     traffic: Dim  # bytes of the buffers
     faults: tuple[tuple[str, ...], ...] = ()  # the origin of each place that checks an index
+    reach: Dim = 0  # on a GPU, the most elements that an index counts through
+    trips: Dim = 0  # on a GPU that limits them, the most loop iterations of one worker
 
 
 @dataclass(frozen=True)
@@ -99,6 +104,19 @@ class CallHost:
 
 
 @dataclass(frozen=True)
+class CallCpu:
+    """A piece of a GPU's plan that runs on the CPU, with the outer plan's constants. Its results go to heap buffers.
+
+    The piece takes the symbols as int64 scalars, and then the inputs.
+    """
+
+    plan: Plan
+    symbols: tuple[Symbol, ...]
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+
+
+@dataclass(frozen=True)
 class Branch:
     condition: Symbol
     then_steps: tuple[Step, ...]
@@ -113,7 +131,15 @@ class Repeat:
     steps: tuple[Step, ...]
 
 
-Step: TypeAlias = Launch | Check | Assign | Read | Allocate | Copy | CallHost | Branch | Repeat
+Step: TypeAlias = Launch | Check | Assign | Read | Allocate | Copy | CallHost | CallCpu | Branch | Repeat
+
+
+@dataclass(frozen=True)
+class Detour:
+    """Work that a GPU leaves to the CPU, with no launch of its own in between."""
+
+    reasons: tuple[str, ...]
+    origin: tuple[str, ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -127,6 +153,7 @@ class Plan:
     setup: tuple[Check | Assign, ...]
     arena_bytes: Dim
     steps: tuple[Step, ...]
+    detours: tuple[Detour, ...] = ()
 
     @property
     def launches(self) -> list[Launch]:

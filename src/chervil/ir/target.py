@@ -1,10 +1,14 @@
 """What a device can do, as data. Everything that a schedule may depend on is here, and joins the cache key."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any, ClassVar, TypeAlias
 
 
 @dataclass(frozen=True)
 class Target:
+    """A CPU."""
+
     device: str
     isa: str
     triple: str
@@ -16,3 +20,51 @@ class Target:
     converts_float16: bool = True
     byte_dot: str = ""  # the kernel function that multiplies bytes fastest, if one beats "dot_int16"
     channels_last: bool = True
+
+    @property
+    def description(self) -> str:
+        return f"{self.isa} ({self.cpu}, {self.triple})"
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """The choices of the GPU schedules. They change speed and the order of sums, and nothing else."""
+
+    lanes: int  # of one worker's vectors
+    rows: int  # a product's register tile is rows x vectors
+    vectors: int
+    down: int  # a product's workgroup is down x across workers
+    across: int
+    staged: int  # steps of a product's depth that pass through workgroup memory at a time; 0 for none
+    team: int  # the most workers that reduce one row through workgroup memory
+    workers: int  # of other kernels' workgroups
+    pixels: int  # that one worker of a depthwise convolution computes
+
+
+@dataclass(frozen=True)
+class GpuTarget:
+    device: str
+    description: str  # the hardware and its driver
+    tuning: Tuning
+    host: Target  # runs what the device cannot
+    most_buffers: int  # that one kernel may bind
+    most_workers: int
+    shared_bytes: int
+    largest_buffer: int
+    largest_weight: int  # larger ones are split
+    has_float64: bool
+    is_ieee: bool  # else its compiler may regroup sums, and its own functions such as sin are rough
+    most_trips: int = 0  # if not 0, the driver ends a worker's loops after so many iterations in all
+
+    converts_float16: ClassVar[bool] = False
+    channels_last: ClassVar[bool] = True
+
+
+AnyTarget: TypeAlias = Target | GpuTarget
+
+
+def target_from_json(data: Mapping[str, Any]) -> AnyTarget:
+    if "tuning" not in data:
+        return Target(**data)
+    nested: dict[str, Any] = {"tuning": Tuning(**data["tuning"]), "host": Target(**data["host"])}
+    return GpuTarget(**{**data, **nested})

@@ -1,11 +1,12 @@
 """From a graph to kernels and a plan."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from chervil.ir.graph import Graph
 from chervil.ir.kernel import Kernel
 from chervil.ir.plan import Plan
-from chervil.ir.target import Target
+from chervil.ir.target import AnyTarget, GpuTarget
+from chervil.lower.partition import partition
 from chervil.lower.planner import Planner
 from chervil.lower.prepare import prepare
 
@@ -17,8 +18,9 @@ class Lowered:
     plan: Plan
 
 
-def lower(graph: Graph, target: Target) -> Lowered:
+def lower(graph: Graph, target: AnyTarget) -> Lowered:
+    graph, detours = partition(graph, target) if isinstance(target, GpuTarget) else (graph, ())
     prepared = prepare(graph, target)
     planner = Planner(prepared, target)
-    plan = planner.plan()
+    plan = replace(planner.plan(), detours=detours)
     return Lowered(prepared, tuple(planner.kernels.values()), plan)

@@ -109,6 +109,10 @@ class Reg:
     def first(self) -> Reg:
         return self if self.lanes == 1 else self.builder.pure("first", (self,), self.dtype, 1)
 
+    def extract(self, lane: int) -> Reg:
+        number = self.builder.constant(lane, dtypes.INT32)
+        return self if self.lanes == 1 else self.builder.pure("extract", (self, number), self.dtype, 1)
+
     def splat(self, lanes: int) -> Reg:
         if self.lanes == lanes:
             return self
@@ -119,7 +123,7 @@ class Reg:
 
 class Var:
     def __init__(self, builder: Builder, variable: Variable) -> None:
-        self._builder, self._variable = builder, variable
+        self._builder, self._variable, self.dtype = builder, variable, variable.dtype
 
     def get(self) -> Reg:
         result = self._builder.fresh(self._variable.dtype, self._variable.lanes)
@@ -137,11 +141,14 @@ class _Block:
 
 
 class Builder:
+    index_type: DType = INT64
+    is_ieee = True
+
     def __init__(self, lanes: int) -> None:
         self.lanes = lanes
         self.lane = Symbol("$$lane", 0, lanes - 1)
         self.buffers: dict[Hashable, Memory] = {}
-        self.sizes: dict[Symbol, Reg] = {}
+        self.sizes: dict[Dim, Reg] = {}
         self._count = 0
         self._blocks = [_Block()]
         self._variables: list[Variable] = []
@@ -149,8 +156,8 @@ class Builder:
         self._aliases: dict[Symbol, Dim] = {}
         self._indices: dict[Dim, Reg] = {}
         self._constants: dict[Hashable, Reg] = {}
-        self._task, self._worker = self.fresh(INT64), self.fresh(INT64)
-        self.worker = self.bind(self._worker)
+        self._task, self._worker = self.fresh(self.index_type), self.fresh(self.index_type)
+        self.worker: Dim = self.bind(self._worker)
 
     def finish(self, kind: str) -> Kernel:
         parts = (
@@ -203,7 +210,7 @@ class Builder:
     # Indices
 
     def bind(self, register: Reg, extent: Dim | None = None) -> Symbol:
-        """A symbol for an int64 register whose value is not negative, and below `extent`."""
+        """A symbol for an index register whose value is not negative, and below `extent`."""
         symbol = self._symbol(extent)
         self._bound[symbol] = register
         return symbol
@@ -231,6 +238,10 @@ class Builder:
     def index(self, dim: Dim) -> Reg:
         return self._index(self.resolve(dim))
 
+    def int64(self, dim: Dim) -> Reg:
+        """A dim as data, which need not fit an index."""
+        return self.index(dim)
+
     def holds(self, *pairs: tuple[Dim, Dim]) -> Reg | None:
         """Whether low <= high for all (low, high) pairs. None when that is proven."""
         resolved = [(self.resolve(low), self.resolve(high)) for low, high in pairs if not dims.at_most(low, high)]
@@ -245,7 +256,7 @@ class Builder:
 
     def _compute_index(self, dim: Dim) -> Reg:
         if isinstance(dim, int):
-            return self.constant(dim, INT64)
+            return self.constant(dim, self.index_type)
         if isinstance(dim, Symbol):
             return self._symbol_register(dim)
         if isinstance(dim, Call):
@@ -261,9 +272,9 @@ class Builder:
 
     def _symbol_register(self, symbol: Symbol) -> Reg:
         if symbol == self.lane:
-            return self.pure("lane", (), INT64, self.lanes) if self.lanes > 1 else self.constant(0, INT64)
+            return self.pure("lane", (), self.index_type, self.lanes) if self.lanes > 1 else self._index(0)
         if symbol not in self._bound:  # a size, which the launch passes in
-            self._bound[symbol] = self.sizes[symbol] = self.fresh(INT64, depth=0)
+            self._bound[symbol] = self.sizes[symbol] = self.fresh(self.index_type, depth=0)
         return self._bound[symbol]
 
     def _call(self, call: Call) -> Reg:
@@ -280,7 +291,7 @@ class Builder:
         quotient = a / divisor
         if not (dims.at_most(0, numerator) and dims.at_most(0, denominator)):
             rest = a - quotient * divisor
-            quotient = quotient - ((rest if positive else (b < 0).select(-rest, rest)) < 0).cast(INT64)
+            quotient = quotient - ((rest if positive else (b < 0).select(-rest, rest)) < 0).cast(self.index_type)
         return quotient if positive else b.equals(0).select(0, quotient)
 
     # Memory
@@ -321,7 +332,9 @@ class Builder:
         if stride == 0:
             return Access(memory, self._index(offset).register), 1
         start = self._index(offset - self.lane if stride == 1 else offset)
-        return Access(memory, start.register, None if mask is None else mask.splat(self.lanes).register), self.lanes
+        aligned = stride == 1 and all(c % self.lanes == 0 for c in dims.terms_of(offset - self.lane).values())
+        lanes_on = None if mask is None else mask.splat(self.lanes).register
+        return Access(memory, start.register, lanes_on, aligned), self.lanes
 
     # Control flow
 
@@ -333,7 +346,7 @@ class Builder:
             return
         first, last = self.index(start), self.index(stop)
         with self._block() as block:
-            counter = self.fresh(INT64)
+            counter = self.fresh(self.index_type)
             yield self.bind(counter, stop if extent is None else extent)
         self.emit(kernel.For(counter.register, first.register, last.register, tuple(block.statements)))
 

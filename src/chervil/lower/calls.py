@@ -1,18 +1,20 @@
 """Schedules groups into kernels. Groups of the same form, such as a model's repeated layers, are scheduled once."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 
-from chervil.ir import ops
+from chervil.errors import UnsupportedError
+from chervil.ir import dims, ops
 from chervil.ir.dims import Dim, Shape
-from chervil.ir.graph import Node, Value
+from chervil.ir.graph import Node, Value, describe_origin
 from chervil.ir.kernel import Kernel
-from chervil.ir.target import Target
-from chervil.lower import cpu
-from chervil.lower.cpu.schedule import Context, Scheduled
+from chervil.ir.target import AnyTarget, GpuTarget
+from chervil.lower import cpu, gpu
 from chervil.lower.elements import Scratch
 from chervil.lower.fusion import Group
-from chervil.lower.views import VIEWS, Stored
+from chervil.lower.gpu.builder import GpuBuilder
+from chervil.lower.schedule import Scheduled
+from chervil.lower.views import VIEWS, Stored, Windows
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,9 @@ class KernelCall:
     flops: Dim
     computed: tuple[int, ...]
     faults: tuple[int, ...]
+    rounds: Dim
+    reach: Dim
+    trips: Dim
 
 
 @dataclass(frozen=True)
@@ -40,16 +45,26 @@ class Calls:
 
 
 class Scheduler:
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: AnyTarget) -> None:
         self._target = target
         self._scheduled: dict[Hashable, tuple[KernelCall, ...]] = {}
 
     def calls(self, group: Group, in_memory: set[Value]) -> Calls:
         numbers, form = _form(group, in_memory)
         if form not in self._scheduled:
-            launches = () if 0 in group.root.shape else cpu.schedule(Context(group, in_memory, self._target))
+            launches = () if 0 in group.root.shape else self._schedule(group, in_memory)
             self._scheduled[form] = tuple(_call(launch, numbers) for launch in launches)
         return Calls(list(numbers), self._scheduled[form])
+
+    def _schedule(self, group: Group, in_memory: set[Value]) -> Iterable[Scheduled]:
+        if not isinstance(target := self._target, GpuTarget):
+            return cpu.schedule(cpu.Context(group, in_memory, target))
+        launches = list(gpu.schedule(gpu.Context(group, in_memory, target)))
+        for e in (launch.elements for launch in launches):
+            if (count := len(e.builder.buffers) + bool(e.faults)) > target.most_buffers:
+                problem = f"needs {count} buffers in one kernel, and {target.description} binds {target.most_buffers}"
+                raise UnsupportedError(f"{describe_origin(group.root.node.origin)} {problem}")
+        return launches
 
 
 def _form(group: Group, in_memory: set[Value]) -> tuple[dict[Value, int], Hashable]:
@@ -74,6 +89,9 @@ def _call(launch: Scheduled, numbers: dict[Value, int]) -> KernelCall:
     e, b = launch.elements, launch.elements.builder
     nodes: list[Node] = [node for node in e.nodes if not isinstance(node.op, Stored)]
     labels = [node.op.label for node in [x for x in nodes if not isinstance(x.op, VIEWS)] or nodes] or ["copy"]
+    reach: Dim = 0
+    if isinstance(b, GpuBuilder):  # windows are never counted through, and buffers have their own limit
+        reach = dims.maximum(0, *(x.output.type.size for x in nodes if not _shows_windows(x)))
     return KernelCall(
         b.finish(labels[0]),
         " ".join(labels),
@@ -85,4 +103,13 @@ def _call(launch: Scheduled, numbers: dict[Value, int]) -> KernelCall:
         launch.flops,
         tuple(numbers[node.output] for node in e.nodes),
         tuple(numbers[node.output] for node in e.faults),
+        launch.rounds,
+        reach,
+        b.trips if isinstance(b, GpuBuilder) else 0,
     )
+
+
+def _shows_windows(node: Node) -> bool:
+    while isinstance(node.op, ops.Reshape | ops.Transpose):
+        node = node.inputs[0].node
+    return isinstance(node.op, Windows)

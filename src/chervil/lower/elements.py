@@ -11,7 +11,7 @@ from chervil.ir.dims import Dim, Symbol
 from chervil.ir.dtypes import INT64, DType
 from chervil.ir.graph import Node, Value
 from chervil.ir.kernel import Fault, Memory
-from chervil.ir.target import Target
+from chervil.ir.target import AnyTarget
 from chervil.lower import functions, storage, views
 from chervil.lower.builder import Builder, Reg, both, flatten
 from chervil.lower.fusion import Group
@@ -32,9 +32,8 @@ class Scratch:
 class Elements:
     """Reads and writes the elements of one group. An index may hold the builder's lane, and so mean a vector."""
 
-    def __init__(self, group: Group, in_memory: set[Value], target: Target, lanes: int) -> None:
-        self.group = group
-        self.builder = Builder(lanes)
+    def __init__(self, group: Group, in_memory: set[Value], target: AnyTarget, builder: Builder) -> None:
+        self.group, self.builder = group, builder
         self.nodes: dict[Node, None] = dict.fromkeys([group.anchor] if group.anchor else [])
         self.faults: list[Node] = []
         self._offsets: list[Dim] = []
@@ -111,14 +110,14 @@ class Elements:
         index: list[Dim] = []
         conditions = []
         for size, given in zip(sizes, (position.cast(INT64) for position in positions)):
-            limit = b.index(size)
+            limit = b.index(size).cast(INT64)
             position = (given < 0).select(given + limit, given)
             conditions.append((position >= 0) & (position < limit))
             bad = ~conditions[-1] if mask is None or given.lanes == 1 else ~conditions[-1] & mask
             with b.when(bad.any()):
                 low, high = (functions.across_lanes(f, bad.select(given, 0)) for f in ("min", "max"))
                 b.emit(Fault(self.faults.index(node) + 1, (low < 0).select(low, high).register, limit.register))
-            index.append(b.bind(position, size))
+            index.append(b.bind(position.cast(b.index_type), size))
         return index, both(*conditions)
 
     def _rounded(self, element: Reg, dtype: DType) -> Reg:
@@ -163,11 +162,11 @@ class Elements:
             case views.Stored():
                 return self._at(node.inputs[0], index, mask, known)
             case ops.Iota():
-                return b.index(index[0])
+                return b.index(index[0]).cast(INT64)
             case ops.Sizes(elements):
-                position, result = b.index(flatten(index, value.shape)), b.index(elements[0])
+                position, result = b.index(flatten(index, value.shape)), b.int64(elements[0])
                 for number, element in enumerate(elements[1:], 1):
-                    result = position.equals(number).select(b.index(element), result)
+                    result = position.equals(number).select(b.int64(element), result)
                 return result
             case ops.Pad(pads):
                 x = node.inputs[0]

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from chervil.ir import dtypes
-from chervil.ir.dtypes import FLOAT32, INT32, DType
+from chervil.ir.dtypes import BOOL, FLOAT32, INT32, DType
 from chervil.lower.builder import Reg
 
 # Each lists its coefficients from the highest power down.
@@ -48,6 +48,8 @@ def elementwise(function: str, *operands: Reg) -> Reg:
     x = operands[-1]
     if x.dtype == FLOAT32 and function in _FLOAT32:
         return _FLOAT32[function](x)
+    if x.dtype == BOOL and function in _LOGIC:
+        return _LOGIC[function](*operands)
     if function in _COMPOSED:
         return _COMPOSED[function](*operands)
     if function in ("min", "max"):
@@ -94,11 +96,18 @@ def zero_unless(condition: Reg | None, x: Reg) -> Reg:
     return (x.bitcast(bits) & -condition.cast(bits)).bitcast(x.dtype)
 
 
-def _polynomial(x: Reg, coefficients: Sequence[float]) -> Reg:
+def polynomial(x: Reg, coefficients: Sequence[float]) -> Reg:
     result = x.fma(coefficients[0], coefficients[1])
     for coefficient in coefficients[2:]:
         result = result.fma(x, coefficient)
     return result
+
+
+def _whole(rounded: Reg) -> Reg:
+    """The integer in a sum with _ROUNDER. A compiler that regroups sums would cancel a plain subtraction."""
+    if rounded.builder.is_ieee:
+        return rounded - _ROUNDER
+    return (rounded.bitcast(INT32) - int(np.float32(_ROUNDER).view(np.int32))).cast(FLOAT32)
 
 
 def _exponent_bits(rounded: Reg) -> Reg:
@@ -108,21 +117,21 @@ def _exponent_bits(rounded: Reg) -> Reg:
 def _split_exp(x: Reg) -> tuple[Reg, Reg]:
     """n + _ROUNDER and exp(x) / 2^n, for the n that is nearest to x / ln(2)."""
     rounded = x.fma(1 / math.log(2), _ROUNDER)
-    n = rounded - _ROUNDER
-    return rounded, _polynomial(n.fma(-_LN2_LOW, n.fma(-_LN2_HIGH, x)), (*_EXP, 1.0, 1.0))
+    n = _whole(rounded)
+    return rounded, polynomial(n.fma(-_LN2_LOW, n.fma(-_LN2_HIGH, x)), (*_EXP, 1.0, 1.0))
 
 
 def _exp(x: Reg) -> Reg:
     rounded, fraction = _split_exp(x.at_least(-105.0).at_most(89.0))
     # Two factors reach the subnormal numbers and infinity, which one exponent cannot.
-    half = (rounded - _ROUNDER).fma(0.5, _ROUNDER)
-    return fraction * _exponent_bits(half) * _exponent_bits(rounded - (half - _ROUNDER))
+    half = _whole(rounded).fma(0.5, _ROUNDER)
+    return fraction * _exponent_bits(half) * _exponent_bits(rounded - _whole(half))
 
 
 def _exp2(x: Reg) -> Reg:
     """For -127 <= x <= 0, where -127 gives 0."""
     rounded = x + _ROUNDER
-    return _polynomial(x - (rounded - _ROUNDER), _EXP2) * _exponent_bits(rounded)
+    return polynomial(x - _whole(rounded), _EXP2) * _exponent_bits(rounded)
 
 
 def _log(x: Reg) -> Reg:
@@ -131,25 +140,25 @@ def _log(x: Reg) -> Reg:
     exponent = (bits - int(np.float32(math.sqrt(0.5)).view(np.int32))).apply("shr", 23)
     f = (bits - exponent.apply("shl", 23)).bitcast(FLOAT32) - 1.0
     n = subnormal.select(exponent - 23, exponent).cast(FLOAT32)
-    result = n.fma(_LN2_HIGH, _polynomial(f, _LOG).fma(f * f, n * _LN2_LOW) + f)
+    result = n.fma(_LN2_HIGH, polynomial(f, _LOG).fma(f * f, n * _LN2_LOW) + f)
     special = x.equals(0.0).select(-math.inf, (x < 0.0).select(math.nan, x))
     return ((x > 0.0) & (x < math.inf)).select(result, special)
 
 
-def _with_sign_of(x: Reg, magnitude: Reg) -> Reg:
+def with_sign_of(x: Reg, magnitude: Reg) -> Reg:
     return (magnitude.bitcast(INT32) | (x.bitcast(INT32) & -(2**31))).bitcast(FLOAT32)
 
 
 def _tanh(x: Reg) -> Reg:
     size, square = abs(x), x * x
     decay = exp_nonpositive(size * -2.0)
-    near_zero = (_polynomial(square, _TANH) * square).fma(size, size)
-    return _with_sign_of(x, (size < 0.625).select(near_zero, (1.0 - decay) / (1.0 + decay)))
+    near_zero = (polynomial(square, _TANH) * square).fma(size, size)
+    return with_sign_of(x, (size < 0.625).select(near_zero, (1.0 - decay) / (1.0 + decay)))
 
 
 def _erf(x: Reg) -> Reg:
-    far = _with_sign_of(x, 1.0 - _exp2(_polynomial(abs(x).at_most(4.0), _ERFC)))
-    return (abs(x) < 1.0).select(x * _polynomial(x * x, _ERF), far)
+    far = with_sign_of(x, 1.0 - _exp2(polynomial(abs(x).at_most(4.0), _ERFC)))
+    return (abs(x) < 1.0).select(x * polynomial(x * x, _ERF), far)
 
 
 def _sigmoid(x: Reg) -> Reg:
@@ -159,7 +168,7 @@ def _sigmoid(x: Reg) -> Reg:
 
 def _gelu(x: Reg) -> Reg:
     # The fit keeps falling past 6, so the tail reaches 0 without a clamp on x.
-    tail = _exp2(_polynomial(abs(x), _TAIL).at_least(-127.0))
+    tail = _exp2(polynomial(abs(x), _TAIL).at_least(-127.0))
     return x * (x < 0.0).select(tail, 1.0 - tail)
 
 
@@ -194,6 +203,13 @@ def _shift(function: str, a: Reg, count: Reg) -> Reg:
 
 
 _FLOAT32: dict[str, Callable[[Reg], Reg]] = {"exp": _exp, "log": _log, "tanh": _tanh, "erf": _erf, "gelu": _gelu}
+_LOGIC: dict[str, Callable[[Reg, Reg], Reg]] = {
+    "eq": lambda a, b: ~a.apply("xor", b),
+    "lt": lambda a, b: ~a & b,
+    "le": lambda a, b: ~a | b,
+    "min": Reg.__and__,
+    "max": Reg.__or__,
+}
 _COMPOSED: dict[str, Callable[..., Reg]] = {
     "sigmoid": _sigmoid,
     "gelu": lambda x: 0.5 * x * (1.0 + (x * math.sqrt(0.5)).apply("erf")),

@@ -7,6 +7,7 @@ that take each of the anchor's elements while it is in a register. All other ope
 from __future__ import annotations
 
 import heapq
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -14,19 +15,13 @@ from chervil.ir import ops
 from chervil.ir.composites import AlongAxis
 from chervil.ir.graph import Graph, Node, Value
 from chervil.lower.sizing import estimate
-from chervil.lower.views import VIEWS, Stored, Words
+from chervil.lower.views import VIEWS, ReadsPadding, Stored, Words
 
 _POINTWISE = (ops.Elementwise, ops.Cast)
 _FREE = (*VIEWS, ops.Pad, ops.Iota, ops.Sizes)  # cheaper to repeat than to store
 _INDEXED = (*_POINTWISE, *_FREE, ops.Gather, Stored)
-_READ_EACH_ONCE = (
-    ops.Reduce,
-    ops.Cumulative,
-    ops.Concat,
-    ops.Append,
-    ops.Scatter,
-    AlongAxis,
-)  # so operands may be computed
+# Their operands may be computed on the way.
+_READ_EACH_ONCE = (ops.Reduce, ops.Cumulative, ops.Concat, ops.Append, ops.Scatter, AlongAxis)
 _WRITE_IN_PIECES = (ops.Concat, ops.Append, ops.Scatter)  # so there is no epilogue
 _DEEPEST = 40
 _LONGEST_EPILOGUE = 48
@@ -54,13 +49,50 @@ class _Demand(NamedTuple):
     repeated: bool = False
 
 
-def fuse(graph: Graph) -> Fusion:
-    groups = _anchored_groups(graph)
+def fuse(graph: Graph, most_reads: int | None = None) -> Fusion:
+    """With `most_reads`, groups are cut until no kernel reads more buffers than that, if they can be."""
+    kept: set[Value] = set()
+    while True:
+        fusion = _fuse(graph, kept)
+        cuts = {x for group in fusion.groups.values() for x in _cuts(group, fusion, most_reads)} if most_reads else kept
+        if cuts <= kept:
+            return fusion
+        kept |= cuts
+
+
+def _cuts(group: Group, fusion: Fusion, most_reads: int) -> Iterator[Value]:
+    """Values inside a group that go to memory, so that each part of it reads few enough."""
+    reads: dict[Value, frozenset[Value]] = {}
+
+    def visit(value: Value) -> Iterator[Value]:
+        if value != group.root and value in fusion.in_memory:
+            is_literal = isinstance(value.op, ops.Constant) and value.op.array.size == 1
+            reads[value] = frozenset(() if is_literal else (value,))
+            return
+        operands = value.node.inputs
+        for operand in operands:
+            if operand not in reads:
+                yield from visit(operand)
+        if isinstance(value.op, ops.Concat):  # each part has a kernel of its own
+            return
+        while len(union := frozenset().union(*(reads[x] for x in operands))) > most_reads:
+            widest = max(operands, key=lambda x: len(reads[x]))
+            if len(reads[widest]) == 1:
+                break
+            reads[widest] = frozenset((widest,))
+            yield widest
+        reads[value] = union
+
+    return visit(group.root)
+
+
+def _fuse(graph: Graph, kept: set[Value]) -> Fusion:
+    groups = _anchored_groups(graph, {*graph.outputs, *kept})
     owners = {node: group for group in groups.values() for node in (group.anchor, *group.epilogue)}
     # None asks for memory. Each demand comes with its distance from the kernel's root.
     demands: dict[Value, dict[_Demand | None, int]] = {value: {} for value in graph.users}
     outputs = set(graph.outputs)
-    whole = {*outputs, *(value for node in graph.effects for value in node.inputs)}
+    whole = {*outputs, *kept, *(value for node in graph.effects for value in node.inputs)}
     fusion = Fusion(groups, {}, set())
     for node in reversed(graph.nodes):
         if node.op.is_effect or isinstance(node.op, ops.Input | ops.Constant):
@@ -96,6 +128,8 @@ def _must_store(node: Node, wanted: list[_Demand | None]) -> bool:
 
 
 def _operand_demand(node: Node, operand: Value, demand: _Demand | None) -> _Demand | None:
+    if demand is not None and isinstance(node.op, ReadsPadding):
+        return _Demand(demand.root, node, repeated=True)
     if demand is None or not isinstance(node.op, _INDEXED + _READ_EACH_ONCE):
         return None
     if isinstance(node.op, (*_POINTWISE, Stored)) and operand.shape == node.output.shape:
@@ -104,10 +138,10 @@ def _operand_demand(node: Node, operand: Value, demand: _Demand | None) -> _Dema
     return _Demand(demand.root, node, demand.repeated or (grows and not isinstance(node.op, ops.Concat | ops.Pad)))
 
 
-def _anchored_groups(graph: Graph) -> dict[Value, Group]:
+def _anchored_groups(graph: Graph, outputs: set[Value]) -> dict[Value, Group]:
     order = {node: position for position, node in enumerate(graph.nodes)}
     taken: set[Node] = set()
-    groups, outputs = {}, set(graph.outputs)
+    groups = {}
     for node in reversed(graph.nodes):  # of two anchors that meet, the later one takes the sum
         if node.op.is_effect or isinstance(node.op, (*_INDEXED, Words, ops.Input, ops.Constant)):
             continue

@@ -18,7 +18,8 @@ class _Slot:
 
 
 class Buffers:
-    def __init__(self) -> None:
+    def __init__(self, keeps_sizes: bool) -> None:
+        self._keeps_sizes = keeps_sizes  # a CPU has no use for them, and loads faster without
         self._buffers: list[Buffer] = []
         self._slots: dict[int, _Slot] = {}
         self._free: list[int] = []
@@ -57,8 +58,9 @@ class Buffers:
         end: Dim = 0
         for number, slot in self._slots.items():
             if slot.in_arena:
-                self._buffers[number] = Buffer("arena", end)
-                end += dims.ceildiv(dims.maximum(0, *slot.sizes), ALIGNMENT) * ALIGNMENT
+                nbytes = dims.maximum(0, *slot.sizes)
+                self._buffers[number] = Buffer("arena", end, nbytes if self._keeps_sizes else 0)
+                end += dims.ceildiv(nbytes, ALIGNMENT) * ALIGNMENT
                 if not isinstance(end, int):  # named, so that offsets stay short
                     steps.append(Assign((Symbol(f"$$end{number}"),), (end,)))
                     end = steps[-1].symbols[0]

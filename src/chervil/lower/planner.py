@@ -14,11 +14,13 @@ from chervil.ir.graph import Check, Graph, Node, TensorType, Value
 from chervil.ir.host import Host
 from chervil.ir.kernel import Kernel
 from chervil.ir.plan import (
+    ROUND,
     THREADS,
     Allocate,
     Assign,
     Branch,
     Buffer,
+    CallCpu,
     CallHost,
     Copy,
     Launch,
@@ -28,11 +30,12 @@ from chervil.ir.plan import (
     Repeat,
     Step,
 )
-from chervil.ir.target import Target
+from chervil.ir.target import AnyTarget, GpuTarget
 from chervil.lower.calls import KernelCall, Scheduler
 from chervil.lower.elements import Scratch
 from chervil.lower.fusion import fuse
 from chervil.lower.memory import Buffers
+from chervil.lower.partition import OnCpu
 from chervil.lower.sizing import capacity
 
 
@@ -43,13 +46,13 @@ def nbytes(tensor: TensorType) -> Dim:
 class Planner:
     """What the regions of one graph share."""
 
-    def __init__(self, graph: Graph, target: Target) -> None:
-        self.graph, self.scheduler = graph, Scheduler(target)
-        self.buffers = Buffers()
-        self.kernels: dict[str, Kernel] = {}
+    def __init__(self, graph: Graph, target: AnyTarget, outer: Planner | None = None) -> None:
+        self.graph, self.target, self.scheduler = graph, target, Scheduler(target)
+        self.buffers = Buffers(keeps_sizes=isinstance(target, GpuTarget))
+        self.kernels: dict[str, Kernel] = outer.kernels if outer else {}
         self.setup: dict[Check, None] = {}
         self.given = dims.symbols_of(THREADS, *(size for value in graph.inputs for size in value.shape))
-        self._constants: list[Array] = []
+        self._constants: list[Array] = outer._constants if outer else []
         self._constant_buffers: dict[Node, int] = {}
         self._symbols = 0
 
@@ -99,7 +102,8 @@ class _Region:
         self._planner, self._buffers = planner, planner.buffers
         self._is_top = graph is planner.graph
         self._checked: set[Check] = set()
-        self._fusion = fuse(graph)
+        # A kernel also binds its result, and may need scratch and the fault words.
+        self._fusion = fuse(graph, planner.target.most_buffers - 3 if isinstance(planner.target, GpuTarget) else None)
 
         groups, in_memory = self._fusion.groups, self._fusion.in_memory
         work = {root.node: planner.scheduler.calls(group, in_memory) for root, group in groups.items()}
@@ -157,19 +161,25 @@ class _Region:
     def _launch(self, call: KernelCall, values: Sequence[Value]) -> None:
         self._planner.kernels.setdefault(call.kernel.name, call.kernel)
         scratch = {key: self._take(key.size * key.dtype.itemsize) for key in call.buffers if isinstance(key, Scratch)}
-        self.steps.append(
-            Launch(
-                call.kernel.name,
-                tuple(self._place(values[key]) if isinstance(key, int) else scratch[key] for key in call.buffers),
-                call.sizes,
-                call.tasks,
-                call.label,
-                tuple(dict.fromkeys(name for number in call.computed for name in values[number].node.origin)),
-                call.flops,
-                dims.total(nbytes(values[key].type) for key in call.buffers if isinstance(key, int)),
-                tuple(values[number].node.origin for number in call.faults),
-            )
+        launch = Launch(
+            call.kernel.name,
+            tuple(self._place(values[key]) if isinstance(key, int) else scratch[key] for key in call.buffers),
+            call.sizes,
+            call.tasks,
+            call.label,
+            tuple(dict.fromkeys(name for number in call.computed for name in values[number].node.origin)),
+            call.flops,
+            dims.total(nbytes(values[key].type) for key in call.buffers if isinstance(key, int)),
+            tuple(values[number].node.origin for number in call.faults),
+            call.reach,
+            call.trips,
         )
+        if call.rounds == 1:
+            self.steps.append(launch)
+        else:
+            left = self._planner.symbol()
+            again = Repeat(left, (launch, Assign((ROUND, left), (ROUND + 1, left - 1))))
+            self.steps += [Assign((ROUND, left), (0, call.rounds)), again]
         for place in scratch.values():
             self._buffers.give_back(place)
 
@@ -188,9 +198,16 @@ class _Region:
             case control.Loop() as op:
                 self._loop(node, op, operands)
             case Host(function, attributes, _, free):
-                inputs = tuple(Port("", value.type, place) for value, place in zip(node.inputs, operands))
-                outputs = tuple(Port("", result, place) for result, place in zip(node.types, self._results(node)))
-                self.steps.append(CallHost(function, attributes, inputs, outputs, free, node.origin))
+                self.steps.append(CallHost(function, attributes, *self._ports(node, operands), free, node.origin))
+            case OnCpu(graph, symbols):
+                target = self._planner.target
+                assert isinstance(target, GpuTarget)
+                piece = replace(Planner(graph, target.host, self._planner).plan(), constants=())
+                self.steps.append(CallCpu(piece, symbols, *self._ports(node, operands)))
+
+    def _ports(self, node: Node, operands: Sequence[int]) -> tuple[tuple[Port, ...], tuple[Port, ...]]:
+        inputs = tuple(Port("", value.type, place) for value, place in zip(node.inputs, operands))
+        return inputs, tuple(Port("", result, place) for result, place in zip(node.types, self._results(node)))
 
     def _results(self, node: Node) -> list[int]:
         places = [self._buffers.take(nbytes(result), in_arena=False) for result in node.types]

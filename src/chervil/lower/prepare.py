@@ -7,12 +7,12 @@ import numpy as np
 
 from chervil.ir import build, ops
 from chervil.ir.graph import Graph, Node, Value, originating, sorted_nodes
-from chervil.ir.target import Target
-from chervil.lower import cpu, views
-from chervil.lower.cpu import weights
+from chervil.ir.target import AnyTarget, GpuTarget
+from chervil.lower import cpu, gpu, views, weights
+from chervil.lower.partition import OnCpu
 
 
-def prepare(graph: Graph, target: Target) -> Graph:
+def prepare(graph: Graph, target: AnyTarget) -> Graph:
     values: dict[Value, Value] = {}
     effects: list[Node] = []
     merger = _Merger()
@@ -21,7 +21,8 @@ def prepare(graph: Graph, target: Target) -> Graph:
         with originating(*node.origin):
             selected = None if node.op.is_effect or not inputs else _select(node, inputs, target)
         if selected is None:
-            op = node.op.with_regions([prepare(region, target) for region in node.op.regions])
+            inside = target.host if isinstance(target, GpuTarget) and isinstance(node.op, OnCpu) else target
+            op = node.op.with_regions([prepare(region, inside) for region in node.op.regions])
             kept = merger.keep(Node(op, inputs, node.origin) if inputs else node)
             values.update(zip(node.outputs, kept.outputs))
             effects += [kept] * node.op.is_effect
@@ -41,13 +42,13 @@ def prepare(graph: Graph, target: Target) -> Graph:
     return replace(graph, outputs=tuple(outputs), effects=tuple(effects))
 
 
-def _select(node: Node, inputs: list[Value], target: Target) -> Value | None:
+def _select(node: Node, inputs: list[Value], target: AnyTarget) -> Value | None:
     result = node.output
     if isinstance(node.op, ops.Append):
         ops.expect(isinstance(inputs[0].op, ops.Input), "only an input can be appended to in place")
     elif 0 in result.shape:
         return build.broadcast(build.constant(np.zeros((), result.dtype)), result.shape)
-    selected = cpu.select(node, inputs, target)
+    selected = gpu.select(node, inputs, target) if isinstance(target, GpuTarget) else cpu.select(node, inputs, target)
     return None if selected is None else build.reshape(selected, result.shape)
 
 

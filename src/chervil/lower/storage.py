@@ -10,7 +10,7 @@ import numpy as np
 
 from chervil.ir import dtypes
 from chervil.ir.dtypes import FLOAT32, INT32, INT64, OBJECT, DType
-from chervil.ir.target import Target
+from chervil.ir.target import AnyTarget
 from chervil.lower.builder import Reg
 
 _FLOAT16: DType = np.dtype(np.float16)
@@ -25,7 +25,7 @@ def stored_type(dtype: DType) -> DType:
     return register_type(dtype) if dtypes.compute_type(dtype) == dtype else np.dtype(f"uint{8 * dtype.itemsize}")
 
 
-def widen(x: Reg, dtype: DType, target: Target) -> Reg:
+def widen(x: Reg, dtype: DType, target: AnyTarget) -> Reg:
     wide = dtypes.compute_type(dtype)
     if wide == dtype:
         return x
@@ -42,7 +42,10 @@ def widen(x: Reg, dtype: DType, target: Target) -> Reg:
         return bits.equals(255).select(math.nan, bits.equals(0).select(2.0**-_BIAS, power))
     form = _Format(dtype)
     code = bits & (form.sign - 1)
-    size = code.apply("shl", _FRACTION_BITS - form.fraction_bits).bitcast(FLOAT32) * 2.0 ** (_BIAS - form.bias)
+    # No float32 on the way is subnormal, since GPUs may take those for 0.
+    normal = (code + ((_BIAS - form.bias) << form.fraction_bits)).apply("shl", _FRACTION_BITS - form.fraction_bits)
+    small = code.cast(FLOAT32) * 2.0 ** (1 - form.bias - form.fraction_bits)
+    size = (code < (1 << form.fraction_bits)).select(small, normal.bitcast(FLOAT32))
     size = (code <= form.largest).select(size, math.nan)
     if math.isinf(form.value(form.overflow)):
         size = code.equals(form.overflow).select(math.inf, size)
@@ -50,7 +53,7 @@ def widen(x: Reg, dtype: DType, target: Target) -> Reg:
     return bits.equals(form.sign).select(form.value(form.sign), value)  # -0, or the NaN that takes its place
 
 
-def narrow(x: Reg, dtype: DType, target: Target) -> Reg:
+def narrow(x: Reg, dtype: DType, target: AnyTarget) -> Reg:
     """Floats round to the nearest, and ties to even. Integers wrap."""
     wide, stored = dtypes.compute_type(dtype), stored_type(dtype)
     if wide == dtype:

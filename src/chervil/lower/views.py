@@ -40,6 +40,10 @@ class Words(Op):
         return TensorType(INT32, (*leading, size * inputs[0].dtype.itemsize // 4))
 
 
+class ReadsPadding(Op):
+    """An anchor that tests for padding as it reads, so that its operands need no padded copies."""
+
+
 VIEWS = (*ops.VIEWS, Windows)
 
 

@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 from chervil.errors import InputError
 from chervil.ir.graph import Graph, Node, Value
-from chervil.ir.target import Target
+from chervil.ir.target import AnyTarget
 from chervil.passes import algebra, broadcasts, folding, quantized, recognition, reshapes, slices, weights
 from chervil.passes.branches import inline_branches
 from chervil.passes.checks import keep_checks
@@ -30,7 +30,7 @@ RULE_NAMES = (*dict.fromkeys(each.name for each in _RECOGNISE + _FINISH), *(each
 
 
 def optimize(
-    graph: Graph, target: Target | None = None, *, observer: Observer | None = None, skip: Collection[str] = ()
+    graph: Graph, target: AnyTarget | None = None, *, observer: Observer | None = None, skip: Collection[str] = ()
 ) -> Graph:
     """A graph with the same inputs, outputs and checks that does less work.
 

@@ -6,8 +6,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from chervil.devices import open_device
-from chervil.errors import InputError, ModelError, UnsupportedError
+from chervil.devices import GPU_KINDS, resolve
+from chervil.errors import DeviceError, InputError, ModelError, UnsupportedError
 from chervil.formats.chv import Archive
 from chervil.formats.files import OpenFile
 from chervil.formats.model import NeedsSizes, NeedsValues
@@ -23,7 +23,8 @@ from chervil.runtime.signatures import Signatures, show_sizes
 class DeviceInfo:
     name: str  # what `compile` takes as its device
     description: str
-    threads: int  # the default
+    threads: int  # the default, for work on the CPU
+    is_software: bool = False  # a GPU's driver that runs on the CPU
 
 
 def compile(
@@ -39,14 +40,15 @@ def compile(
     memory_budget: int | None = None,
     cache_dir: str | os.PathLike[str] | None = None,
     specialize_singletons: bool = False,
+    tune: bool = False,
 ) -> Engine:
     """Compile a model: a path, "hf:OWNER/REPO/FILE", bytes, an onnx.ModelProto or a Graph.
 
     `shapes` fixes dynamic inputs, and `outputs` names the tensors to compute, inner ones too. `buckets` gives the
     capacities at which named sizes get plans of their own, or is "pow2". With `specialize_singletons`, a request with
-    a dynamic size of 1 gets a static plan.
+    a dynamic size of 1 gets a static plan. With `tune`, a GPU's tiles are chosen by timing them, once for each GPU.
     """
-    options = Options(device, strict, precision, shapes, outputs, buckets, memory_budget, specialize_singletons)
+    options = Options(device, strict, precision, shapes, outputs, buckets, memory_budget, specialize_singletons, tune)
     settings = _settings(threads, cache_dir, may_compile=True)
     return Engine(open_source(model), options, settings)
 
@@ -69,6 +71,8 @@ def load(
     if unknown := saved.keys() - Options.__dataclass_fields__.keys():
         raise UnsupportedError(f"{archive.label} uses options that this release lacks: {listed(sorted(unknown))}")
     options = Options(**saved if device is None else {**saved, "device": device})
+    if device in ("cpu", "cpu:0"):  # the budget was for a GPU
+        options.memory_budget = None
     return Engine(Source.from_archive(archive), options, settings, archive)._rewarm(archive.index["warmed"])
 
 
@@ -110,8 +114,23 @@ def optimize(graph: Graph) -> Graph:
 
 def devices() -> list[DeviceInfo]:
     """The devices that `compile` can use on this machine."""
-    cpu = open_device("cpu")
-    return [DeviceInfo("cpu", f"{cpu.target.cpu}, {cpu.target.isa}", cpu.default_threads())]
+    return survey()[0]
+
+
+def survey() -> tuple[list[DeviceInfo], dict[str, str]]:
+    """The devices, and for each kind that has none, how to get one."""
+    from chervil.devices.cpu import Cpu
+    from chervil.devices.gpu.discovery import adapters
+
+    cpu, missing = Cpu(), {}
+    found = [DeviceInfo("cpu", f"{cpu.target.cpu}, {cpu.target.isa}", cpu.default_threads())]
+    for kind in GPU_KINDS:
+        try:
+            for number, x in enumerate(adapters(kind)):
+                found.append(DeviceInfo(resolve(f"{kind}:{number}"), x.description, found[0].threads, x.is_software))
+        except DeviceError as error:
+            missing[kind] = str(error)
+    return found, missing
 
 
 def _settings(threads: int | None, cache_dir: str | os.PathLike[str] | None, may_compile: bool) -> Settings:

@@ -11,11 +11,13 @@ from functools import partial
 from typing import TYPE_CHECKING, TypeAlias
 
 from chervil.devices.device import Device
+from chervil.errors import UnsupportedError
 from chervil.formats.model import Model, NeedsValues
 from chervil.formats.source import Source
 from chervil.ir import dims, dtypes
 from chervil.ir.graph import Graph, TensorType, sorted_nodes
 from chervil.ir.plan import Plan
+from chervil.runtime.detours import describe_detours
 from chervil.runtime.memory import trim_memory
 from chervil.runtime.signatures import Variant
 
@@ -43,6 +45,10 @@ def reporting(progress: Progress) -> Iterator[None]:
         _progress.reset(token)
 
 
+def current_progress() -> Progress:
+    return _progress.get()
+
+
 @dataclass(frozen=True)
 class Stages:
     source: Graph
@@ -54,8 +60,8 @@ class Stages:
 class Compiler(threading.local):
     """It holds the parsed model only between `model` and `rest`, and for each thread apart."""
 
-    def __init__(self, source: Source, device: Device, skipped_rules: tuple[str, ...]) -> None:
-        self.source, self.device, self.skipped_rules = source, device, skipped_rules
+    def __init__(self, source: Source, device: Device, skipped_rules: tuple[str, ...], strict: bool) -> None:
+        self.source, self.device, self.skipped_rules, self._strict = source, device, skipped_rules, strict
         self._model: Model | None = None
         self._has_worked = False
 
@@ -89,6 +95,9 @@ class Compiler(threading.local):
         lowered = lower(graph, self.device.target)
         plan, kernels = lowered.plan, lowered.kernels
         del graph, lowered
+        if plan.detours and self._strict:
+            problem = f"cannot run wholly on {self.device.target.device}, as strict=True asks"
+            raise UnsupportedError(f"{self.source.label} {problem}. It needs the CPU for {describe_detours(plan)}")
         self._trim()
         return plan, self.device.compile(kernels, partial(report, "generating code")), groups
 

@@ -54,13 +54,17 @@ class Engine:
 
     def __init__(self, source: Source, options: Options, settings: Settings, archive: Archive | None = None) -> None:
         self._source, self._options, self._settings, self._archive = source, options, settings, archive
-        self._device = open_device(options.device)
+        self._device = open_device(options.device, options.memory_budget)
         self._threads = settings.threads or self._device.default_threads()
-        self._compiler = Compiler(source, self._device, settings.skipped_rules)
+        cache = Cache(settings.cache_dir, self._threads) if settings.may_compile else None
+        if options.tune:
+            from chervil.runtime.tuning import tuned
+
+            self._device = tuned(self._device, cache, archive)
+        self._compiler = Compiler(source, self._device, settings.skipped_rules, options.strict)
         self._warmed: list[Sizes | None] = []
         self._identity = os.urandom(16)
         fits = archive is not None and saving.fits(archive, self._device, must=not settings.may_compile)
-        cache = Cache(settings.cache_dir, self._threads) if settings.may_compile else None
         with self._compiling():
             self._store = Store(self._compiler, options, cache, archive if fits else None)
             required, optional, outputs = self._store.declared
@@ -69,6 +73,11 @@ class Engine:
             self._default = self._router.start()
         self._declared_outputs = {info.name: info for info in outputs}
         self._state_routers: dict[Pairs, Router] = {(): self._router}
+
+    @property
+    def device(self) -> str:
+        """The name of the device that it runs on, which tells what "auto" chose."""
+        return self._device.name
 
     @property
     def inputs(self) -> tuple[TensorInfo, ...]:
@@ -150,7 +159,7 @@ class Engine:
         saving.save(Path(checked_path(path, "the file to save")), self._store, asdict(self._options), self._warmed)
 
     def __repr__(self) -> str:
-        return f"<Engine for {self._source.label} on {self._options.device}>"
+        return f"<Engine for {self._source.label} on {self.device}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
         """For process pools. The other process opens the same files and finds the plans in the cache."""

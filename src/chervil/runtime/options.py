@@ -28,6 +28,7 @@ class Options:
     buckets: Buckets | None = None
     memory_budget: int | None = None
     specialize_singletons: bool = False
+    tune: bool = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.device, str):
@@ -36,9 +37,9 @@ class Options:
             raise UnsupportedError(f"precision={self.precision!r} is not supported; this release has only 'exact'")
         if self.precision != "exact":
             raise InputError(f"unknown precision {self.precision!r}; this release has only 'exact'")
-        if self.memory_budget is not None:
-            raise UnsupportedError("memory_budget is not supported: no device of this release can keep to one")
+        self.memory_budget = None if self.memory_budget is None else _checked_budget(self.memory_budget)
         self.strict, self.specialize_singletons = bool(self.strict), bool(self.specialize_singletons)
+        self.tune = bool(self.tune)
         self.shapes = None if self.shapes is None else checked_shapes(self.shapes)
         self.outputs = None if self.outputs is None else _checked_outputs(self.outputs)
         self.buckets = None if self.buckets is None else _checked_buckets(self.buckets)
@@ -66,6 +67,13 @@ def checked_shapes(shapes: Any) -> dict[str, tuple[int | None, ...]]:
             raise InputError(f"the shape of {name!r} must be a sequence of sizes from 0 up, not {shape!r:.80}")
         checked[name] = tuple(None if size is None else int(size) for size in sizes)
     return checked
+
+
+def _checked_budget(budget: Any) -> int:
+    count = int(budget) if isinstance(budget, float) and budget.is_integer() else budget  # as in 32e6
+    if not _is_count(count, 1):
+        raise InputError(f"memory_budget must be a positive number of bytes or None, not {budget!r:.80}")
+    return int(count)
 
 
 def _checked_outputs(outputs: Any) -> list[str]:

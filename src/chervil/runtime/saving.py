@@ -11,7 +11,7 @@ from chervil.errors import ChervilError, DeviceError, InputError, UnsupportedErr
 from chervil.formats.chv import Archive, is_chv, write_chv
 from chervil.formats.files import Blob
 from chervil.ir.dtypes import Array
-from chervil.ir.target import Target
+from chervil.ir.target import target_from_json
 from chervil.runtime.cache import compiler_identity
 from chervil.runtime.inputs import Sizes
 from chervil.runtime.store import Store
@@ -54,12 +54,8 @@ def fits(archive: Archive, device: Device, must: bool) -> bool:
             problem = f"was compiled by {compiler}, but this is {compiler_identity()}"
             raise UnsupportedError(f"{archive.label} {problem}; load it with compile=True")
         return False
-    target = Target(**archive.index["target"])
+    target = target_from_json(archive.index["target"])
     if must and not device.can_run(target):
-        problem = f"was compiled for {_describe(target)}, and cannot run on {_describe(device.target)}"
+        problem = f"was compiled for {target.description}, and cannot run on {device.target.description}"
         raise DeviceError(f"{archive.label} {problem}; load it with compile=True")
     return must or target == device.target
-
-
-def _describe(target: Target) -> str:
-    return f"{target.isa} ({target.cpu}, {target.triple})"

@@ -2,6 +2,7 @@
 
 import os
 import threading
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -17,6 +18,7 @@ from chervil.ir.dtypes import OBJECT, Array
 from chervil.ir.graph import TensorType, TypeMismatch
 from chervil.runtime.cache import Cache, Damaged
 from chervil.runtime.compiler import Compiler
+from chervil.runtime.detours import describe_detours
 from chervil.runtime.memory import BlobPool
 from chervil.runtime.options import Options
 from chervil.runtime.records import Blobs, Record, decode, encode, plan_from_record, plan_to_record
@@ -62,6 +64,7 @@ class Store:
         self.clock = count(1)
         self.compilations = self.cache_hits = self._peak_bytes = 0
         self._pool = BlobPool()
+        self._reported: set[str] = set()
         self._locks: dict[int, threading.RLock] = {}
         # Which weight files a model has is known only from its main file, so that alone names the first record.
         source = compiler.source
@@ -99,6 +102,8 @@ class Store:
         )
 
     def peak_bytes(self) -> int:
+        if (counted := self.compiler.device.peak_bytes) is not None:
+            return counted
         entries = list(self.entries.values())
         constants = {key: blob.size for x in entries for key, blob in x.blobs.items() if key != x.record["code"]}
         working = sum(entry.executable.peak_bytes for entry in entries if entry.executable)
@@ -152,6 +157,10 @@ class Store:
         if "plan" in entry.record:
             plan, code = plan_from_record(entry.record, entry.blobs)
             entry.executable = self.compiler.device.load(plan, code)
+            if plan.detours and (detours := describe_detours(plan)) not in self._reported:
+                self._reported.add(detours)
+                where = f"{self.compiler.source.label} does not run wholly on {self.compiler.device.target.device}"
+                warnings.warn(f"{where}. The CPU runs {detours}", RuntimeWarning, stacklevel=2)
             entry.outputs = {port.name: port.type for port in plan.outputs}
             entry.names = tuple(port.name for port in plan.outputs)
             entry.gives_objects = any(x.dtype == OBJECT for x in entry.outputs.values())

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from chervil.devices.cpu import host, llvm, pool
 from chervil.devices.cpu.executable import CpuExecutable
 from chervil.ir.plan import Plan
-from chervil.ir.target import Target
+from chervil.ir.target import AnyTarget, Target
 
 if TYPE_CHECKING:
     from chervil.ir.kernel import Kernel
@@ -20,15 +20,19 @@ _KERNELS_PER_OBJECT = 16
 class Cpu:
     """Its code is a sequence of object files, each after its length in 8 bytes. The first is the interpreter."""
 
+    name = "cpu"
+    peak_bytes = None
+
     def __init__(self, target: Target | None = None) -> None:
         self.target = target or host.host_target()
 
     def default_threads(self) -> int:
         return host.usable_cores()
 
-    def can_run(self, target: Target) -> bool:
-        same_system = (target.device, target.triple) == (self.target.device, self.target.triple)
-        return same_system and {*target.features.split(",")} <= {*self.target.features.split(",")}
+    def can_run(self, target: AnyTarget) -> bool:
+        if not isinstance(target, Target) or target.triple != self.target.triple:
+            return False
+        return {*target.features.split(",")} <= {*self.target.features.split(",")}
 
     def render(self, kernel: Kernel) -> str:
         return self._source([kernel])

@@ -9,7 +9,7 @@ from chervil.devices.cpu import llvm, program
 from chervil.devices.cpu.frame import Frame, address
 from chervil.devices.cpu.pool import MOST_THREADS, Pool
 from chervil.devices.cpu.program import Program
-from chervil.devices.device import Timing
+from chervil.devices.device import Timing, sizes_of, watcher
 from chervil.errors import DeviceError, InputError
 from chervil.ir import dims
 from chervil.ir.dims import Symbol
@@ -50,15 +50,7 @@ class CpuExecutable:
     ) -> list[Array]:
         if timeout is None and stop is None:
             return self._run(inputs, threads, None)
-        began = perf_counter()
-
-        def watch(*_: object) -> None:
-            if timeout is not None and perf_counter() - began > timeout:
-                raise DeviceError(f"the run passed its timeout of {timeout} s")
-            if stop is not None and stop():
-                raise DeviceError("the run was told to stop")
-
-        watch()
+        began, watch = perf_counter(), watcher(timeout, stop)
         # Stopping after each launch would double the time of a tiny run, which is over too soon to need it.
         shapes = [x.shape for x in inputs]
         outputs = self._run(inputs, threads, watch, stepping=shapes != self._brief_for)
@@ -103,7 +95,7 @@ class CpuExecutable:
                 self._set_up(frame, inputs, threads)
                 frame.set_up_for = request
             if self._takes_objects:
-                inputs = [frame.handles_of(x) if x.dtype == OBJECT else x for x in inputs]
+                inputs = [frame.objects.handles(x) if x.dtype == OBJECT else x for x in inputs]
             for register, array in zip(self._inputs, inputs):
                 registers[register] = address(array)
             outputs = []
@@ -124,17 +116,8 @@ class CpuExecutable:
 
     def _set_up(self, frame: Frame, inputs: Sequence[Array], threads: int) -> None:
         registers = frame.registers
-        sizes: dict[dims.Dim, int] = {}
-        for port, array in zip(self._plan.inputs, inputs, strict=True):
-            # The kernels' safety rests on this, so it is not left to the caller alone.
-            fits = array.ndim == port.type.rank
-            for size, given in zip(port.type.shape, array.shape):
-                low, high = dims.bounds(size)
-                fits = fits and sizes.setdefault(size, given) == given and low <= given <= high
-                if isinstance(size, Symbol):
-                    registers[self._program.symbols[size]] = given
-            if not fits:
-                raise InputError(f"input {port.name!r} must be {port.type}, not {list(array.shape)}")
+        for symbol, size in sizes_of(self._plan.inputs, [x.shape for x in inputs]).items():
+            registers[self._program.symbols[symbol]] = size
         registers[program.THREADS] = threads
         self._execute(frame, 0, None)
         frame.output_shapes = [[registers[size] for size in shape] for shape in self._placed_shapes]

@@ -1,14 +1,13 @@
 """The registers and working memory of one run at a time."""
 
 import ctypes
-import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from chervil.devices.cpu import program
 from chervil.devices.cpu.program import Program
+from chervil.devices.device import Objects
 from chervil.ir.dtypes import INT64, OBJECT, Array, DType
 from chervil.ir.plan import allocate
 
@@ -32,7 +31,7 @@ class Frame:
         self.registers[program.FAULT_ADDRESS] = self.address + 8 * program.FAULT
         self.set_up_for: object = None
         self.output_shapes: list[list[int]] = []
-        self.objects: list[Any] = []  # kernels see an object as its position here
+        self.objects = Objects()
         self._code = code
         self._arena = allocate(0)
         self._heap: dict[int, Array] = {}
@@ -60,16 +59,8 @@ class Frame:
         """A copy of a buffer's contents."""
         array = np.empty([self.registers[size] for size in shape_registers], INT64 if dtype == OBJECT else dtype)
         ctypes.memmove(address(array), self.registers[self._code.addresses[buffer]], array.nbytes)
-        return self.objects_of(array) if dtype == OBJECT else array
+        return self.objects.of(array) if dtype == OBJECT else array
 
     def write(self, buffer: int, array: Array) -> None:
-        array = self.handles_of(array) if array.dtype == OBJECT else array
+        array = self.objects.handles(array) if array.dtype == OBJECT else array
         self.grow(buffer, array.nbytes)[: array.nbytes].view(array.dtype).reshape(array.shape)[...] = array
-
-    def handles_of(self, array: Array) -> Array:
-        self.objects.extend(array.flat)
-        return np.arange(len(self.objects) - array.size, len(self.objects), dtype=INT64).reshape(array.shape)
-
-    def objects_of(self, handles: Array) -> Array:
-        found = (self.objects[handle] for handle in handles.flat)
-        return np.fromiter(found, OBJECT, math.prod(handles.shape)).reshape(handles.shape)

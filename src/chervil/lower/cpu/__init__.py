@@ -5,13 +5,16 @@ from collections.abc import Callable, Iterator, Sequence
 from chervil.ir import build, composites, dims, dtypes, ops
 from chervil.ir.graph import Node, Op, Value
 from chervil.ir.target import Target
-from chervil.lower import views
+from chervil.lower import forms, views
 from chervil.lower.cpu import attention, depthwise, integers, matmul, products, simple, winograd
-from chervil.lower.cpu.schedule import Context, Scheduled
+from chervil.lower.cpu.schedule import Context
+from chervil.lower.schedule import Scheduled
+
+__all__ = ["Context", "schedule", "select"]
 
 _SCHEDULES: dict[type[Op], Callable[[Context], Iterator[Scheduled]]] = {
     matmul.Product: matmul.schedule,
-    depthwise.Depthwise: depthwise.schedule,
+    forms.Depthwise: depthwise.schedule,
     winograd.Winograd: winograd.schedule,
     composites.Attention: attention.schedule,
     composites.Softmax: simple.softmax,
@@ -39,11 +42,8 @@ def select(node: Node, inputs: Sequence[Value], target: Target) -> Value | None:
         case ops.Conv(window, groups):
             conv = ops.Conv(window, groups, channels_last=True)
             return build.move_axis(_conv(conv, build.move_axis(inputs[0], 1, -1), inputs[1], target), -1, 1)
-        case ops.Pool(function, taps, window):
-            (x,), shape = inputs, node.output.shape
-            padded = build.pad(x, window.pads, dtypes.identity_of(function, x.dtype))
-            windows = build.apply(views.Windows(shape, taps, window.strides, window.dilations), padded)
-            return build.reshape(build.reduce(function, windows, range(x.rank, 2 * x.rank)), shape)
+        case ops.Pool() as pool:
+            return forms.pooled(pool, inputs[0], node.output.shape)
         case composites.AlongAxis(axis) as composite if axis != inputs[0].rank - 1:
             return composite.decompose(*inputs)
         case composites.Attention():
@@ -54,12 +54,12 @@ def select(node: Node, inputs: Sequence[Value], target: Target) -> Value | None:
 
 
 def _conv(conv: ops.Conv, x: Value, w: Value, target: Target) -> Value:
-    if depthwise.suits(conv, w):
+    if forms.is_depthwise(conv, w):
         # float32 is the faster, and holds every integer below 2^24.
         if integers.is_small(x) and integers.is_small(w) and dims.at_most(dims.product(w.shape[2:]) * 383**2, 2**24):
             floats = (build.cast(operand, dtypes.FLOAT32) for operand in (x, w))
-            return build.cast(depthwise.from_conv(conv, *floats), x.dtype)
-        return depthwise.from_conv(conv, x, w)
+            return build.cast(forms.depthwise(conv, *floats), x.dtype)
+        return forms.depthwise(conv, x, w)
     if winograd.suits(conv, x, w):
         return winograd.from_conv(conv, x, w, target)
     return products.from_conv(conv, x, w, target)

@@ -10,11 +10,12 @@ from functools import reduce
 from chervil.ir import composites, dims, dtypes
 from chervil.ir.dims import Dim
 from chervil.ir.plan import THREADS
-from chervil.lower import functions
+from chervil.lower import functions, loops
 from chervil.lower.builder import Reg, Var
-from chervil.lower.cpu import loops, tiles
-from chervil.lower.cpu.schedule import Context, Scheduled
+from chervil.lower.cpu import tasks, tiles
+from chervil.lower.cpu.schedule import Context
 from chervil.lower.elements import Elements
+from chervil.lower.schedule import Scheduled
 
 _VECTORS = 2
 
@@ -110,7 +111,7 @@ def _many_queries(context: Context, e: Elements) -> Dim:
     turned, scores, shares, near_keys, near_values = (b.worker * room + dims.total(parts[:n]) for n in range(5))
 
     blocks = dims.ceildiv(queries, block)
-    pieces = dims.ceildiv(loops.WANTED_TASKS // 2, dims.maximum(dims.product(batch), 1))
+    pieces = dims.ceildiv(tasks.WANTED_TASKS // 2, dims.maximum(dims.product(batch), 1))
     together = dims.maximum(dims.ceildiv(blocks, dims.maximum(pieces, 1)), 1)
     grid = (*batch, dims.ceildiv(blocks, together))
     *head, piece = b.task(*grid)

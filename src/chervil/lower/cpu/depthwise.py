@@ -1,49 +1,18 @@
 """Depthwise convolution, channels last: a run of pixels shares its loads and its weights in registers."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
-from chervil.ir import build, dims, dtypes, ops
+from chervil.ir import dims, dtypes
 from chervil.ir.dims import Dim
-from chervil.ir.graph import Op, TensorType, Value
-from chervil.lower import functions, views
+from chervil.lower import functions, loops
 from chervil.lower.builder import Reg
-from chervil.lower.cpu import loops
-from chervil.lower.cpu.schedule import Context, Scheduled
+from chervil.lower.cpu import tasks
+from chervil.lower.cpu.schedule import Context
+from chervil.lower.forms import Depthwise
+from chervil.lower.schedule import Scheduled
 from chervil.lower.sizing import estimate
 
-_MOST_TAPS_IN_A_ROW = 32  # they are unrolled
 _LINE = 64  # bytes of a cache line
-
-
-@dataclass(frozen=True)
-class Depthwise(Op):
-    """[batch, height, width, channels] with the weights [tap rows, tap columns, channels]."""
-
-    window: ops.Window
-
-    def infer(self, *inputs: TensorType) -> TensorType:
-        x, w = inputs
-        return TensorType(x.dtype, (x.shape[0], *self.window.positions(x.shape[1:3], w.shape[:2]), x.shape[3]))
-
-    @property
-    def label(self) -> str:
-        return "conv_depthwise"
-
-
-def suits(conv: ops.Conv, w: Value) -> bool:
-    unrolls = isinstance(w.shape[-1], int) and w.shape[-1] <= _MOST_TAPS_IN_A_ROW
-    return w.rank <= 4 and w.shape[:2] == (conv.groups, 1) and conv.groups > 1 and unrolls
-
-
-def from_conv(conv: ops.Conv, x: Value, w: Value) -> Value:
-    window, rank = conv.window, x.rank
-    if rank == 3:
-        window = ops.Window((1, *window.strides), (1, *window.dilations), ((0, 0), *window.pads))
-        x = build.reshape(x, (x.shape[0], 1, *x.shape[1:]))
-    taps = build.move_axis(build.reshape(w, (conv.groups, *w.shape[-2:])), 0, -1)
-    result = build.apply(Depthwise(window), views.with_even_steps(x, contiguous=True), views.stored(taps))
-    return build.reshape(result, (result.shape[0], *result.shape[2:])) if rank == 3 else result
 
 
 def schedule(context: Context) -> Iterator[Scheduled]:
@@ -121,5 +90,5 @@ def schedule(context: Context) -> Iterator[Scheduled]:
         with b.when(b.holds((columns + 1, run))), b.loop(0, columns) as column:
             pixels(image, row, column, 1, False)
 
-    tasks = loops.for_rows(b, result.shape[:2], columns * channels, lambda index: line(*index))
-    yield Scheduled(e, tasks, 2 * result.type.size * tap_rows * tap_columns)
+    count = tasks.for_rows(b, result.shape[:2], columns * channels, lambda index: line(*index))
+    yield Scheduled(e, count, 2 * result.type.size * tap_rows * tap_columns)

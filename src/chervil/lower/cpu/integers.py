@@ -9,13 +9,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from chervil.ir import build, dims, dtypes, ops
-from chervil.ir.dims import Dim
+from chervil.ir import build, dtypes, ops
 from chervil.ir.dtypes import INT32, Array, DType
 from chervil.ir.graph import Value
 from chervil.ir.target import Target
-from chervil.lower import views
-from chervil.lower.cpu import weights
+from chervil.lower import forms, views, weights
 
 _BYTES: Sequence[DType] = (np.dtype(np.uint8), np.dtype(np.int8))
 
@@ -64,14 +62,8 @@ def operands(a: Value, b: Value, target: Target) -> Operands | None:
 def words(x: Value, groups: int, fill: Value) -> Value:
     """The last axis, of `groups` equal parts, as int32 words. Each part is filled up to a whole word."""
     *leading, size = x.shape
-    parts = filled(build.reshape(x, (*leading, groups, size // groups)), -1, 4 // x.dtype.itemsize, fill)
+    parts = forms.filled(build.reshape(x, (*leading, groups, size // groups)), -1, 4 // x.dtype.itemsize, fill)
     return build.apply(views.Words(), build.reshape(parts, (*leading, groups * parts.shape[-1])))
-
-
-def filled(x: Value, axis: int, multiple: int, fill: build.Operand = 0) -> Value:
-    pads: list[tuple[Dim, Dim]] = [(0, 0)] * x.rank
-    pads[axis] = (0, dims.maximum(-x.shape[axis] % multiple, 0))
-    return build.pad(x, pads, fill)
 
 
 def right_words(b: Value, per_word: int) -> Value:

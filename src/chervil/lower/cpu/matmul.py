@@ -9,11 +9,13 @@ from chervil.ir.dtypes import INT32
 from chervil.ir.graph import Op, TensorType
 from chervil.ir.kernel import Memory
 from chervil.ir.plan import THREADS
+from chervil.lower import loops
 from chervil.lower.builder import Reg, flatten
-from chervil.lower.cpu import loops, tiles
-from chervil.lower.cpu.schedule import Context, Scheduled
+from chervil.lower.cpu import tasks, tiles
+from chervil.lower.cpu.schedule import Context
 from chervil.lower.cpu.tiles import Tile
 from chervil.lower.elements import Elements
+from chervil.lower.schedule import Scheduled
 from chervil.lower.sizing import estimate
 
 _TASK_PRODUCTS = 1 << 17  # the fewest multiply-adds that are worth a task
@@ -145,7 +147,7 @@ def _block(
     count = max(estimate(panels), 1)
     strips = -(-count // max(cache // 4 // (size * itemsize), 1))
     wide = -(-count // strips)
-    bands = dims.maximum(dims.ceildiv(loops.WANTED_TASKS, dims.maximum(batch * dims.ceildiv(panels, wide), 1)), 1)
+    bands = dims.maximum(dims.ceildiv(tasks.WANTED_TASKS, dims.maximum(batch * dims.ceildiv(panels, wide), 1)), 1)
     least = -(-_TASK_PRODUCTS // (size * wide * rows.height))
     if strips > 1:  # the rows are read once for each strip, so they must stay in the shared cache
         least = max(least, 8)

@@ -5,43 +5,28 @@ from dataclasses import replace
 from chervil.ir import build, dims, dtypes, ops
 from chervil.ir.graph import Value
 from chervil.ir.target import Target
-from chervil.lower import views
-from chervil.lower.cpu import integers, loops, tiles, weights
+from chervil.lower import forms, loops, views, weights
+from chervil.lower.cpu import integers, tiles
 from chervil.lower.cpu.matmul import Product
 
 
 def from_matmul(a: Value, b: Value, target: Target) -> Value:
-    # The axes over which `b` does not change are rows.
-    batch = max((axis + 1 for axis, size in enumerate(b.shape[:-2]) if size != 1), default=0)
-    a, b = build.with_rank(a, max(a.rank, b.rank)), build.reshape(b, b.shape[:batch] + b.shape[-2:])
+    a, b = forms.matrices(a, b)
     if narrowed := integers.operands(a, b, target):
         left = integers.words(narrowed.left, 1, narrowed.zero)
-        return _of_integers("matmul", left, 1, integers.filled(b, -2, narrowed.per_word), narrowed, target)
+        return _of_integers("matmul", left, 1, forms.filled(b, -2, narrowed.per_word), narrowed, target)
     return build.cast(_of_numbers("matmul", views.with_even_steps(_widened(a)), 1, b, target), b.dtype)
 
 
 def from_conv(conv: ops.Conv, x: Value, w: Value, target: Target) -> Value:
     """For channels last. The windows are a view, so nothing is copied but a padded input."""
-    window, groups, (outputs, _, *taps) = conv.window, conv.groups, w.shape
-    rows = (x.shape[0], *window.positions(conv.space(x.shape), tuple(taps)))
-    pads = ((0, 0), *window.pads, (0, 0))
-
-    def windows(x: Value) -> Value:
-        steps = ((1, *steps, 1) for steps in (window.strides, window.dilations))
-        view = build.apply(views.Windows((*rows, 1), (1, *taps, x.shape[-1]), *steps), x)
-        return build.move_axis(build.reshape(view, (*rows, *taps, groups, x.shape[-1] // groups)), -2, 0)
-
-    def matrices(w: Value) -> Value:
-        by_group = build.reshape(build.move_axis(w, 1, -1), (groups, outputs // groups, dims.product(w.shape[1:])))
-        return build.move_axis(by_group, -1, -2)
-
+    form = forms.ConvAsProduct(conv, x.type, w.type)
     if narrowed := integers.operands(x, w, target):
-        left = windows(integers.words(build.pad(narrowed.left, pads, narrowed.zero), groups, narrowed.zero))
-        right = matrices(integers.filled(w, 1, narrowed.per_word))
-        result = _of_integers("conv", left, len(taps) + 1, right, narrowed, target)
-    else:
-        result = _of_numbers("conv", windows(_padded(_widened(x), pads)), len(taps) + 1, matrices(w), target)
-    return build.cast(build.reshape(build.move_axis(result, 0, -2), (*rows, outputs)), x.dtype)
+        left = form.left(integers.words(build.pad(narrowed.left, form.pads, narrowed.zero), conv.groups, narrowed.zero))
+        right = form.right(forms.filled(w, 1, narrowed.per_word))
+        return form.result(_of_integers("conv", left, form.depth_rank, right, narrowed, target))
+    left = form.left(_padded(_widened(x), form.pads))
+    return form.result(_of_numbers("conv", left, form.depth_rank, form.right(w), target))
 
 
 def _widened(x: Value) -> Value:
@@ -87,4 +72,4 @@ def _of_integers(kind: str, a: Value, depth_rank: int, b: Value, narrowed: integ
 
 
 def _product(op: Product, a: Value, *matrices: Value) -> Value:
-    return build.apply(op, a, *(views.stored(tiles.packed(x, op.tile.columns)) for x in matrices))
+    return build.apply(op, a, *(views.stored(forms.packed(x, op.tile.columns)) for x in matrices))

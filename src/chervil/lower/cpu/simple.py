@@ -1,56 +1,36 @@
 """Schedules for what memory bounds: maps, reductions, normalisations, concatenation and scatter."""
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
 
 from chervil.ir import composites, dims, dtypes, ops
-from chervil.ir.dims import Dim, Shape, Symbol
-from chervil.ir.graph import Value
+from chervil.ir.dims import Dim, Shape
 from chervil.ir.plan import THREADS
-from chervil.lower import functions
-from chervil.lower.builder import Reg, flatten, unflatten
-from chervil.lower.cpu import loops
-from chervil.lower.cpu.schedule import Context, Scheduled
+from chervil.lower import functions, loops, maps
+from chervil.lower.builder import Reg, unflatten
+from chervil.lower.cpu import tasks
+from chervil.lower.cpu.schedule import Context
 from chervil.lower.elements import Elements, Index
 from chervil.lower.functions import exp_nonpositive
-
-Body = Callable[[Elements, Index, Reg | None], None]
+from chervil.lower.schedule import Body, Scheduled, replaced
 
 
 def elementwise(context: Context) -> Iterator[Scheduled]:
-    root = context.group.root
-    yield _map(context, root.shape, lambda e, index, mask: e.write(index, e.at(root, index, mask), mask))
+    yield _map(context, *maps.copy(context.group.root))
 
 
 def concat(context: Context) -> Iterator[Scheduled]:
-    op = context.anchor.op
-    assert isinstance(op, ops.Concat | ops.Append)
-
-    def copy(part: Value, start: Dim, e: Elements, index: Index, mask: Reg | None) -> None:
-        e.write(_replaced(index, op.axis, index[op.axis] + start), e.at(part, index, mask), mask)
-
-    start, parts = (op.start, context.anchor.inputs[1:]) if isinstance(op, ops.Append) else (0, context.anchor.inputs)
-    for part in parts:
-        if 0 not in part.shape:
-            yield _map(context, part.shape, partial(copy, part, start))
-        start += part.shape[op.axis]
+    return (_map(context, shape, body) for shape, body in maps.concat(context.anchor))
 
 
 def scatter(context: Context) -> Iterator[Scheduled]:
     node = context.anchor
     assert isinstance(node.op, ops.Scatter)
-    x, updates, *indices = node.inputs
-    yield _map(context, x.shape, lambda e, index, mask: e.write(index, e.at(x, index, mask), mask))
+    x, updates = node.inputs[:2]
+    yield _map(context, *maps.copy(x))
     e = context.elements(1)
-    b, rank = e.builder, max(index.rank for index in indices)
+    b = e.builder
     with b.loop(0, updates.type.size) as flat:  # one task, since updates to one element have an order
-        index = b.unflatten(flat, updates.shape)
-        found, valid = e.looked_up(node, x.shape, [e.lined_up(i, index[:rank]) for i in indices], None)
-        with b.when(valid):
-            place, element = [*found, *index[rank:]], e.at(updates, index)
-            if node.op.function:
-                element = functions.elementwise(node.op.function, e.load(node.output, flatten(place, x.shape)), element)
-            e.write(place, element)
+        maps.update(e, node, b.unflatten(flat, updates.shape))
     yield Scheduled(e, 1)
 
 
@@ -62,12 +42,12 @@ def cumulative(context: Context) -> Iterator[Scheduled]:
     def run(e: Elements, index: Index, mask: Reg | None) -> None:
         total = e.builder.variable(e.builder.constant(dtypes.identity_of(op.function, dtype), dtype, e.builder.lanes))
         with e.builder.loop(0, x.shape[op.axis]) as position:
-            here = _replaced(index, op.axis, position)
+            here = replaced(index, op.axis, position)
             total.set(functions.elementwise(op.function, total.get(), e.at(x, here, mask)))
             e.finish(here, total.get(), mask)
 
     scalar = all(size == 1 for size in x.shape[op.axis + 1 :])
-    yield _map(context, tuple(_replaced(x.shape, op.axis, 1)), run, x.shape[op.axis], scalar)
+    yield _map(context, tuple(replaced(x.shape, op.axis, 1)), run, x.shape[op.axis], scalar)
 
 
 def reduce(context: Context) -> Iterator[Scheduled]:
@@ -82,18 +62,14 @@ def reduce(context: Context) -> Iterator[Scheduled]:
             return read(index)
 
         def deeper(position: Dim) -> Reg:
-            return over(e, rest[1:], _replaced(index, rest[0], position), lanes, read)
+            return over(e, rest[1:], replaced(index, rest[0], position), lanes, read)
 
         return loops.reduce_axis(e.builder, op.function, dtype, x.shape[rest[0]], deeper, lanes)
 
     def across_results(e: Elements, index: Index, mask: Reg | None) -> None:
         e.finish(index, over(e, axes, index, e.builder.lanes, lambda here: e.at(x, here, mask)), mask)
 
-    probe = context.elements(1)
-    symbols = [0 if size == 1 else Symbol(f"$$axis{axis}", 0, size - 1) for axis, size in enumerate(x.shape)]
-    probe.at(x, symbols)
-    last = symbols[axes[-1]] if axes else 0
-    along_memory = isinstance(last, Symbol) and probe.is_contiguous(last)
+    along_memory = axes and context.is_contiguous(x, axes[-1])
     if not along_memory or dims.at_most(x.shape[axes[-1]], 3):
         yield _map(context, result.shape, across_results, depth)
         return
@@ -102,12 +78,12 @@ def reduce(context: Context) -> Iterator[Scheduled]:
 
     def row(index: Index) -> Reg:
         def read(position: Dim, mask: Reg | None) -> Reg:
-            return e.at(x, _replaced(index, axes[-1], position), mask)
+            return e.at(x, replaced(index, axes[-1], position), mask)
 
         return loops.reduce_row(e.builder, op.function, dtype, x.shape[axes[-1]], read)
 
     yield Scheduled(
-        e, loops.for_rows(e.builder, result.shape, depth, lambda i: e.finish(i, over(e, axes[:-1], i, 1, row)))
+        e, tasks.for_rows(e.builder, result.shape, depth, lambda i: e.finish(i, over(e, axes[:-1], i, 1, row)))
     )
 
 
@@ -132,7 +108,7 @@ def softmax(context: Context) -> Iterator[Scheduled]:
         for i, mask in loops.vectors(b, length):
             e.finish([*index, i], recall(i) * (1.0 / total), mask)
 
-    yield Scheduled(e, loops.for_rows(b, x.shape[:-1], length, softmax_row))
+    yield Scheduled(e, tasks.for_rows(b, x.shape[:-1], length, softmax_row))
 
 
 def normalize(context: Context) -> Iterator[Scheduled]:
@@ -156,18 +132,18 @@ def normalize(context: Context) -> Iterator[Scheduled]:
         for i, mask in loops.vectors(b, length):
             e.finish([*index, i], deviation(i, mask) * scale, mask)
 
-    yield Scheduled(e, loops.for_rows(b, x.shape[:-1], length, normalize_row))
+    yield Scheduled(e, tasks.for_rows(b, x.shape[:-1], length, normalize_row))
 
 
 def _map(context: Context, shape: Shape, body: Body, cost: Dim = 1, scalar: bool = False) -> Scheduled:
     """Run `body` over `shape`, in vectors along as many of the last axes as lie evenly in every operand."""
-    split, contiguous = _split(context, shape, body)
+    split, contiguous = context.last_run(shape, body)
     rows, length = dims.product(shape[:split]), dims.product(shape[split:])
     scalar = scalar or (not contiguous and dims.at_most(length, 4)) or length == 1
     e = context.elements(1 if scalar else context.lanes(dtypes.FLOAT32))
     b = e.builder
-    height = loops.rows_per_task(rows, length * cost)
-    count = dims.maximum(loops.TASK_ELEMENTS // b.lanes // dims.maximum(cost, 1), 1)
+    height = tasks.rows_per_task(rows, length * cost)
+    count = dims.maximum(tasks.TASK_ELEMENTS // b.lanes // dims.maximum(cost, 1), 1)
     grid = dims.ceildiv(rows, height), dims.ceildiv(dims.ceildiv(length, b.lanes), count)
     band, piece = b.task(*grid)
     with loops.block(b, band, height, rows) as row:
@@ -177,20 +153,3 @@ def _map(context: Context, shape: Shape, body: Body, cost: Dim = 1, scalar: bool
         for position, mask in ((i, None) for i in loops.each(b, length)) if short else pieces:
             body(e, [*outer, *unflatten(position, shape[split:])], mask)
     return Scheduled(e, dims.product(grid))
-
-
-def _split(context: Context, shape: Shape, body: Body) -> tuple[int, bool]:
-    """The first of the axes that are walked as one, and whether that walk is contiguous."""
-    axes = [axis for axis, size in enumerate(shape) if size != 1]
-    for split in axes:
-        e = context.elements(1)
-        outer = [Symbol(f"$$axis{axis}", 0, size - 1) if size != 1 else 0 for axis, size in enumerate(shape[:split])]
-        position = Symbol("$$position", 0, dims.product(shape[split:]) - 1)
-        body(e, [*outer, *unflatten(position, shape[split:])], None)
-        if e.is_contiguous(position):
-            return split, True
-    return max(axes, default=0), False
-
-
-def _replaced(index: Index, axis: int, position: Dim) -> list[Dim]:
-    return [*index[:axis], position, *index[axis + 1 :]]

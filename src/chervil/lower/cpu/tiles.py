@@ -4,13 +4,12 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import reduce
 
-from chervil.ir import build, dims, dtypes
+from chervil.ir import dims, dtypes
 from chervil.ir.dims import Dim, Shape
 from chervil.ir.dtypes import DType
-from chervil.ir.graph import Value
 from chervil.ir.target import Target
+from chervil.lower import loops
 from chervil.lower.builder import Builder, Reg, both
-from chervil.lower.cpu import loops
 from chervil.lower.cpu.schedule import lanes_of
 from chervil.lower.sizing import estimate
 
@@ -40,14 +39,6 @@ def choose_tile(target: Target, dtype: DType, columns: Dim) -> Tile:
     widths = (2, 3, 1) if registers <= 16 else (4, 3, 2, 1)
     tiles = (Tile(min((registers - 1 - n) // n, _MOST_ROWS if n < 4 else 6), n, lanes) for n in widths)
     return min(tiles, key=cycles_per_row)
-
-
-def packed(b: Value, columns: int) -> Value:
-    """[..., k, n] as [..., panels, k, columns]: the order in which a tile reads it."""
-    *leading, width = b.shape
-    panels = dims.ceildiv(width, columns)
-    padded = build.pad(b, [(0, 0)] * len(leading) + [(0, dims.maximum(panels * columns - width, 0))])
-    return build.move_axis(build.reshape(padded, (*leading, panels, columns)), -2, -3)
 
 
 class RowTiles:

@@ -14,10 +14,11 @@ from chervil.ir.dtypes import FLOAT32, Array
 from chervil.ir.graph import Op, TensorType, Value
 from chervil.ir.plan import THREADS
 from chervil.ir.target import Target
-from chervil.lower import functions, views
+from chervil.lower import functions, loops, views
 from chervil.lower.builder import Reg, both
-from chervil.lower.cpu import loops, tiles
-from chervil.lower.cpu.schedule import Context, Scheduled
+from chervil.lower.cpu import tiles
+from chervil.lower.cpu.schedule import Context
+from chervil.lower.schedule import Scheduled
 from chervil.lower.sizing import estimate
 
 _LEAST_CHANNELS = 16

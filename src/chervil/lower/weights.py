@@ -14,17 +14,21 @@ _LEAST_BYTES = 1 << 17  # smaller weights stay in cache, where widening them cos
 _FOLDED = (*ops.VIEWS, ops.Constant, ops.Pad, ops.Cast, ops.Elementwise, ops.Concat)
 
 
-def constant_of(value: Value) -> Array | None:
-    """The value, if a few simple operators make it of constants."""
+def is_constant(value: Value) -> bool:
+    """Whether a few simple operators make it of constants."""
     nodes = [value.node]
     for node in nodes:
         sizes = node.op.starts if isinstance(node.op, ops.Slice) else ()
         if not isinstance(node.op, _FOLDED) or len(nodes) > _MOST_NODES or dims.symbols_of(*node.output.shape, *sizes):
-            return None
+            return False
         if isinstance(node.op, ops.Pad) and dims.symbols_of(*(before for before, _ in node.op.pads)):
-            return None
+            return False
         nodes += [x.node for x in node.inputs]
-    return evaluate(Graph((), (value,)), [])[0]
+    return True
+
+
+def constant_of(value: Value) -> Array | None:
+    return evaluate(Graph((), (value,)), [])[0] if is_constant(value) else None
 
 
 def under_views(value: Value) -> tuple[Value, list[Node]]:
@@ -54,6 +58,15 @@ def narrowest(b: Value) -> Value:
     bits = source.op.array.view(np.uint32)
     exact = not (bits.flat[:64] & 0xFFFF).any() and not np.bitwise_or.reduce(bits, None) & 0xFFFF
     return build.cast(b, dtypes.from_name("bfloat16")) if exact else b
+
+
+def fewest_bytes(b: Value) -> Value:
+    """Like `narrowest`, and a quantised product's int32 weights in the least type that holds them."""
+    if b.dtype != dtypes.INT32 or (array := constant_of(b)) is None:
+        return narrowest(b)
+    low, high = array.min(initial=0), array.max(initial=0)
+    fitting = (x for x in (np.int8, np.uint8, np.int16) if np.iinfo(x).min <= low and high <= np.iinfo(x).max)
+    return build.constant(array.astype(next(fitting, np.int32)))
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Loop shapes that the CPU schedules share. Generators yield once for each variant of a loop's body."""
+"""Loop shapes that the schedules share. Generators yield once for each variant of a loop's body."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -6,13 +6,10 @@ from contextlib import contextmanager
 from chervil.ir import dims, dtypes
 from chervil.ir.dims import Dim, Shape
 from chervil.ir.dtypes import DType
-from chervil.ir.plan import THREADS
 from chervil.lower import functions
 from chervil.lower.builder import Builder, Reg, both
 from chervil.lower.sizing import estimate
 
-TASK_ELEMENTS = 8192  # about the least work that is worth handing to another thread
-WANTED_TASKS = dims.minimum(THREADS - 1, 1) * THREADS * 8  # enough for threads to even out; 0 for one thread
 _LONGEST_CHAIN = 512  # rounding errors grow with the number of additions into one sum
 UNROLLED = 4
 
@@ -23,21 +20,6 @@ def block(b: Builder, number: Dim, size: Dim, extent: Dim) -> Iterator[Dim]:
     start = number * size
     with b.loop(start, start + 1 if size == 1 else dims.minimum(start + size, extent), extent) as position:
         yield position
-
-
-def rows_per_task(rows: Dim, elements_per_row: Dim) -> Dim:
-    wanted = TASK_ELEMENTS // dims.maximum(elements_per_row, 1)
-    return dims.maximum(dims.minimum(wanted, rows), 1)
-
-
-def for_rows(b: Builder, shape: Shape, cost: Dim, body: Callable[[Sequence[Dim]], None]) -> Dim:
-    """Run `body` at each index of `shape`, and return the number of tasks."""
-    rows = dims.product(shape)
-    height = rows_per_task(rows, cost)
-    tasks = dims.ceildiv(rows, height)
-    with block(b, b.task(tasks)[0], height, rows) as row:
-        body(b.unflatten(row, shape))
-    return tasks
 
 
 def each(b: Builder, extent: Dim) -> Iterator[Dim]:

@@ -1,0 +1,43 @@
+"""Finds the GPUs of each kind, and opens each once for the process."""
+
+import os
+import sys
+import threading
+from importlib import import_module
+
+from chervil.devices.gpu.driver import FORKED, Adapter, Driver
+from chervil.errors import DeviceError
+
+_lock = threading.RLock()
+_adapters: dict[str, list[Adapter]] = {}
+_drivers: dict[str, Driver] = {}
+_loaded_in: dict[str, int] = {}
+
+
+def adapters(kind: str) -> list[Adapter]:
+    """At least one, real GPUs first. Otherwise a DeviceError says what to install."""
+    if _loaded_in.get(kind, os.getpid()) != os.getpid():
+        raise DeviceError(FORKED)
+    with _lock:
+        if kind not in _adapters:
+            try:
+                module = import_module(f"chervil.devices.{kind}.driver")
+            except ImportError as error:
+                advice = f"install Chervil with its extra: {sys.executable} -m pip install 'chervil[{kind}]'"
+                raise DeviceError(f"the device {kind!r} lacks a package ({error}); {advice}") from None
+            _loaded_in[kind] = os.getpid()
+            _adapters[kind] = sorted(module.adapters(), key=lambda adapter: adapter.is_software)
+        return _adapters[kind]
+
+
+def open_driver(name: str) -> Driver:
+    """For a resolved name. A device that was lost is opened anew."""
+    kind, _, number = name.partition(":")
+    found = adapters(kind)
+    if int(number or 0) >= len(found):
+        known = ", ".join(f"'{kind}:{position}' ({adapter.description})" for position, adapter in enumerate(found))
+        raise DeviceError(f"there is no device {name!r}; this machine has {known}")
+    with _lock:
+        if name not in _drivers or _drivers[name].loss:
+            _drivers[name] = found[int(number or 0)].open(name)
+        return _drivers[name]

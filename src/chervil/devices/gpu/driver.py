@@ -1,0 +1,216 @@
+"""What a kind of GPU must supply: capabilities, a renderer, a compiler, an allocator and a launcher."""
+
+from __future__ import annotations
+
+import math
+import os
+import threading
+from abc import ABC, abstractmethod
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from types import TracebackType
+from typing import TYPE_CHECKING, Any, Self
+
+from chervil.errors import ChervilError, DeviceError
+from chervil.ir.dtypes import Array, DType
+from chervil.ir.target import GpuTarget, Tuning
+
+if TYPE_CHECKING:
+    from chervil.ir.kernel import Kernel
+
+FORKED = "a GPU driver that was opened before a fork cannot be used after it; start processes with 'spawn'"
+# Wide loads, and workgroup memory to share them. These are the usual shapes for graphics cards.
+CARD = Tuning(lanes=4, rows=8, vectors=1, down=8, across=16, staged=16, team=128, workers=128, pixels=4)
+_KEPT_PROGRAMS = 1024
+
+
+@dataclass(frozen=True)
+class Adapter:
+    description: str
+    is_software: bool
+    open: Callable[[str], Driver]  # takes the device's name
+
+
+@dataclass(frozen=True)
+class Shader:
+    """A kernel as a driver takes it.
+
+    Its arguments are the buffers, and then int32 words: the number of tasks, the first fault site, and the sizes. A
+    kernel that checks indices has one more buffer, of five words: a flag, the site, the index in two, and the size.
+    """
+
+    name: str
+    code: str  # from `Driver.compile`
+    workers: int
+    writes: Sequence[bool]  # for each buffer
+    words: int
+
+
+class OutOfMemory(DeviceError):
+    """The driver has no room for a buffer."""
+
+
+class Block:
+    """A buffer on a device, of a multiple of 16 bytes. It is freed with its last reference."""
+
+    __slots__ = ("__weakref__", "driver", "handle", "nbytes")
+
+    def __init__(self, driver: Driver, handle: Any, nbytes: int) -> None:
+        self.driver, self.handle, self.nbytes = driver, handle, nbytes
+
+    def __del__(self) -> None:
+        self.driver.discard(self.handle)
+
+
+@dataclass(frozen=True)
+class DeviceArray:
+    """A tensor in row-major order at the start of a block. Nothing writes to it."""
+
+    block: Block
+    dtype: DType
+    shape: tuple[int, ...]
+
+    def __array__(self, dtype: None = None, copy: bool | None = None) -> Array:
+        with self.block.driver as driver:
+            (data,) = driver.read([(self.block, math.prod(self.shape) * self.dtype.itemsize)])
+        return data.view(self.dtype).reshape(self.shape)
+
+
+class Driver(ABC):
+    """One device's queue, which does its work in the order of the calls.
+
+    Whatever touches the device is called inside `with driver:`, which keeps other threads out and words errors.
+    """
+
+    def __init__(self, name: str, target: GpuTarget, capacity: int | None) -> None:
+        self.name, self.target = name, target
+        self.capacity = capacity  # bytes of memory, if the driver tells
+        self.loss: str | None = None
+        self.shaders_built = self.submissions = 0
+        self._lock, self._process = threading.RLock(), os.getpid()
+        self._discarded: list[Any] = []
+        self._programs: OrderedDict[str, Any] = OrderedDict()
+
+    def __enter__(self) -> Self:
+        if os.getpid() != self._process:
+            raise DeviceError(FORKED)
+        if self.loss:
+            raise DeviceError(self.loss)
+        self._lock.acquire()
+        try:
+            self._attach()
+            while self._discarded:
+                self._free(self._discarded.pop())
+        except BaseException as error:
+            self.__exit__(type(error), error, None)
+            raise
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
+        try:
+            if isinstance(error, self._errors) and not isinstance(error, ChervilError):
+                problem, device = " ".join(str(error).split()), f"the device {self.name!r} ({self.target.description})"
+                if self._is_lost():
+                    self.loss = f"{device} was lost: {problem}. Compile or load the model again to reopen it"
+                raise DeviceError(self.loss or f"{device} failed: {problem}") from error
+        finally:
+            self._lock.release()
+
+    def allocate(self, nbytes: int) -> Block:
+        """Its contents are undefined. Raises OutOfMemory."""
+        if (size := rounded(nbytes)) > self.target.largest_buffer:
+            problem = f"the largest buffer of {self.target.description} holds {self.target.largest_buffer:,}"
+            raise DeviceError(f"a tensor needs {nbytes:,} bytes, but {problem}; use smaller inputs")
+        return Block(self, self._allocate(size), size)
+
+    def discard(self, handle: Any) -> None:
+        """The collector may call this in the middle of any other call, or after a fork, so the work waits."""
+        self._discarded.append(handle)
+
+    def programs(self, shaders: Sequence[Shader]) -> dict[str, Any]:
+        """What `launch` takes for each name. Kernels that were built lately, for any model, are not built again."""
+        found = {x.name: self._programs[x.name] for x in shaders if x.name in self._programs}
+        if missing := [x for x in shaders if x.name not in found]:
+            found.update(zip((x.name for x in missing), self._build(missing)))
+            self.shaders_built += len(missing)
+        for name, program in found.items():
+            self._programs[name] = program
+            self._programs.move_to_end(name)
+        while len(self._programs) > _KEPT_PROGRAMS:
+            self._programs.popitem(last=False)
+        return found
+
+    @abstractmethod
+    def render(self, kernel: Kernel) -> str:
+        """The kernel's source."""
+
+    def compile(self, kernel: Kernel) -> str:
+        """What the cache keeps of a kernel: its source, unless the device has a compiler apart from its driver."""
+        return self.render(kernel)
+
+    def assembly(self, kernel: Kernel) -> str:
+        raise DeviceError(f"the device {self.name!r} does not show its machine code; use --show code")
+
+    @abstractmethod
+    def write(self, block: Block, data: Array) -> None:
+        """Copy some contiguous uint8 to the start of a block. The caller may change them as soon as this returns."""
+
+    @abstractmethod
+    def read(self, parts: Sequence[tuple[Block, int]]) -> list[Array]:
+        """So many bytes from the start of each block, as new uint8 arrays. There may be none of either."""
+
+    @abstractmethod
+    def copy(self, source: Block, destination: Block, offset: int, nbytes: int) -> None:
+        """At least a byte from the start of one block to an offset in another. Later bytes of that become undefined."""
+
+    @abstractmethod
+    def launch(self, program: Any, blocks: Sequence[Block], words: Sequence[int]) -> None:
+        """The first word, the number of workgroups, is positive."""
+
+    @abstractmethod
+    def submit(self) -> None:
+        """Start the work that has been asked for."""
+
+    @abstractmethod
+    def finish(self) -> None:
+        """Wait for the work that has been asked for."""
+
+    @property
+    @abstractmethod
+    def _errors(self) -> tuple[type[Exception], ...]:
+        """What the driver's library raises."""
+
+    def _attach(self) -> None:  # noqa: B027
+        """Make the calling thread ready to use the device."""
+
+    @abstractmethod
+    def _is_lost(self) -> bool:
+        """After an error, whether the device is of no more use."""
+
+    @abstractmethod
+    def _allocate(self, nbytes: int) -> Any: ...
+
+    @abstractmethod
+    def _free(self, handle: Any) -> None:
+        """Work that was asked for may still use the buffer."""
+
+    @abstractmethod
+    def _build(self, shaders: Sequence[Shader]) -> list[Any]: ...
+
+
+def rounded(nbytes: int) -> int:
+    """The size of the block that holds so many bytes."""
+    return max(nbytes + -nbytes % 16, 16)
+
+
+def fitted(tuning: Tuning, most_workers: int) -> Tuning:
+    """The tuning with workgroups that a device allows."""
+    most = 1 << (most_workers.bit_length() - 1)
+    across = min(tuning.across, most)
+    sizes = {
+        "down": min(tuning.down, most // across),
+        "team": min(tuning.team, most),
+        "workers": min(tuning.workers, most),
+    }
+    return replace(tuning, across=across, **sizes)

@@ -1,0 +1,155 @@
+"""Finds OpenCL devices, and queues work on one."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pyopencl as cl
+
+from chervil.devices.cpu.host import host_target
+from chervil.devices.gpu.driver import CARD, Adapter, Block, Driver, OutOfMemory, Shader, fitted
+from chervil.errors import DeviceError
+from chervil.ir.dtypes import Array
+from chervil.ir.target import GpuTarget, Tuning
+
+if TYPE_CHECKING:
+    from chervil.ir.kernel import Kernel
+
+_NO_DRIVER = (
+    "no OpenCL 1.2 device was found; install your GPU's OpenCL driver, or for one that runs on the CPU, "
+    "PoCL (on Debian and Ubuntu: apt install pocl-opencl-icd)"
+)
+_NO_ROOM = (
+    cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE,
+    cl.status_code.OUT_OF_RESOURCES,
+    cl.status_code.OUT_OF_HOST_MEMORY,
+)
+_LARGEST_BUFFER = 2**31 - 16  # indices have 32 bits
+
+
+def adapters() -> list[Adapter]:
+    devices: list[Any] = []
+    try:
+        platforms = cl.get_platforms()
+    except cl.Error:
+        platforms = []
+    for platform in platforms:
+        try:
+            devices += platform.get_devices()
+        except cl.Error:  # one that has no device
+            continue
+    devices = [x for x in devices if x.available and x.compiler_available and x.endian_little and _version(x) >= (1, 2)]
+    if not devices:
+        raise DeviceError(_NO_DRIVER)
+    devices.sort(key=lambda device: -device.max_compute_units * device.max_clock_frequency)
+    return [Adapter(_describe(x), bool(x.type & cl.device_type.CPU), partial(OpenCl, x)) for x in devices]
+
+
+def _version(device: Any) -> tuple[int, ...]:
+    """The text is "OpenCL C major.minor", and then the vendor's own."""
+    return tuple(map(int, device.opencl_c_version.split()[2].split(".")[:2]))
+
+
+def _describe(device: Any) -> str:
+    return f"{device.name.strip()}, {device.platform.name.strip()} {device.driver_version.strip()}"
+
+
+def _tuning(device: Any) -> Tuning:
+    if not device.type & cl.device_type.CPU:
+        return CARD
+    # A CPU runs a workgroup's workers one after another, so each is a vector program and shares nothing.
+    lanes = min(max(device.native_vector_width_float, 4), 16)
+    return Tuning(
+        lanes, rows=6, vectors=2 if lanes < 16 else 4, down=1, across=1, staged=0, team=1, workers=32, pixels=7
+    )
+
+
+class OpenCl(Driver):
+    _errors = (cl.Error,)
+
+    def __init__(self, device: Any, name: str) -> None:
+        most_workers = min(device.max_work_group_size, device.max_work_item_sizes[0])
+        largest = min(device.max_mem_alloc_size, _LARGEST_BUFFER)
+        target = GpuTarget(
+            "opencl",
+            _describe(device),
+            fitted(_tuning(device), most_workers),
+            host_target(),
+            most_buffers=min(device.max_parameter_size // 32, 32),  # the rest of the arguments' room is for sizes
+            most_workers=most_workers,
+            shared_bytes=min(device.local_mem_size, 1 << 15),
+            largest_buffer=largest,
+            largest_weight=largest // 2,
+            has_float64="cl_khr_fp64" in device.extensions.split(),
+            is_ieee=True,
+        )
+        super().__init__(name, target, device.global_mem_size * 7 // 8)  # the driver and the screen need some
+        exact = device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
+        self._options = ["-cl-std=CL1.2", "-w", *["-cl-fp32-correctly-rounded-divide-sqrt"] * bool(exact)]
+        with self:
+            self._context = cl.Context([device])
+            self._queue = cl.CommandQueue(self._context)
+
+    def render(self, kernel: Kernel) -> str:
+        from chervil.devices.opencl.render import render
+
+        return render(kernel, self.target.has_float64)
+
+    def write(self, block: Block, data: Array) -> None:
+        if data.size:
+            cl.enqueue_copy(self._queue, block.handle, data, is_blocking=True)
+
+    def read(self, parts: Sequence[tuple[Block, int]]) -> list[Array]:
+        arrays = [np.empty(nbytes, np.uint8) for _, nbytes in parts]
+        self.submissions += 1
+        for (block, _), array in zip(parts, arrays):
+            if array.size:
+                cl.enqueue_copy(self._queue, array, block.handle, is_blocking=True)
+        return arrays
+
+    def copy(self, source: Block, destination: Block, offset: int, nbytes: int) -> None:
+        cl.enqueue_copy(self._queue, destination.handle, source.handle, byte_count=nbytes, dst_offset=offset)
+
+    def launch(self, program: Any, blocks: Sequence[Block], words: Sequence[int]) -> None:
+        function, workers = program
+        function(self._queue, (words[0] * workers,), (workers,), *[block.handle for block in blocks], *words)
+
+    def submit(self) -> None:
+        self._queue.flush()
+
+    def finish(self) -> None:
+        self._queue.finish()
+
+    def _is_lost(self) -> bool:
+        try:
+            self._queue.finish()
+        except (cl.Error, AttributeError):  # there is no queue if opening failed
+            return True
+        return False
+
+    def _allocate(self, nbytes: int) -> Any:
+        try:
+            buffer = cl.Buffer(self._context, cl.mem_flags.READ_WRITE, nbytes)
+            # Drivers put the allocation off, and would report its failure from some later call.
+            cl.enqueue_migrate_mem_objects(self._queue, [buffer], flags=cl.mem_migration_flags.CONTENT_UNDEFINED)
+        except cl.Error as error:
+            if error.code in _NO_ROOM:
+                raise OutOfMemory from None
+            raise
+        return buffer
+
+    def _free(self, handle: Any) -> None:
+        handle.release()
+
+    def _build(self, shaders: Sequence[Shader]) -> list[Any]:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", cl.CompilerWarning)
+            program = cl.Program(self._context, "\n".join(shader.code for shader in shaders)).build(self._options)
+        functions = [cl.Kernel(program, shader.name) for shader in shaders]
+        for function, shader in zip(functions, shaders):
+            function.set_scalar_arg_dtypes([None] * len(shader.writes) + [np.int32] * shader.words)
+        return [(function, shader.workers) for function, shader in zip(functions, shaders)]

@@ -1,0 +1,73 @@
+"""Prints a kernel as OpenCL C 1.2. A vector of bools is one of ints, each 0 or -1, as comparisons give them."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from chervil.devices.gpu.c import UINT64, CPrinter
+from chervil.ir import dtypes
+from chervil.ir.dtypes import BOOL, FLOAT64, DType
+from chervil.ir.kernel import Kernel, Register
+
+_INTEGERS = {1: "char", 2: "short", 4: "int", 8: "long"}
+
+
+def render(kernel: Kernel, has_float64: bool) -> str:
+    printer = _OpenCl(kernel, has_float64)
+    size = f"__attribute__((reqd_work_group_size({kernel.workers}, 1, 1)))"
+    head = f"__kernel {size} void {kernel.name}({printer.parameters('__global ', 'restrict')})"
+    text = printer.function(head, "get_group_id(0)", "get_local_id(0)", "__local __attribute__((aligned(16)))")
+    return "#pragma OPENCL EXTENSION cl_khr_fp64 : enable\n" * ("double" in text) + text
+
+
+class _OpenCl(CPrinter):
+    has_vectors = True
+    barrier = "barrier(CLK_LOCAL_MEM_FENCE)"
+    atomic_or = "atomic_or"
+
+    def __init__(self, source: Kernel, has_float64: bool) -> None:
+        super().__init__(source)
+        self._has_float64 = has_float64  # without it, such numbers are only moved
+
+    def type(self, dtype: DType, lanes: int = 1) -> str:
+        if dtype == BOOL:
+            scalar = "bool" if lanes == 1 else "int"
+        elif dtypes.is_float(dtype):
+            scalar = "float" if dtype != FLOAT64 else "double" if self._has_float64 else "ulong"
+        else:
+            scalar = "u" * (dtype.kind == "u") + _INTEGERS[dtype.itemsize]
+        return scalar if lanes == 1 else f"{scalar}{lanes}"
+
+    def scalar(self, number: float, dtype: DType) -> str:
+        if dtype == FLOAT64 and not self._has_float64:
+            return super().scalar(int(np.array(number, dtype).view(UINT64)), UINT64)
+        return super().scalar(number, dtype)
+
+    def pack(self, result: Register, scalars: Sequence[str]) -> str:
+        lanes = [f"-(int){x}" if result.dtype == BOOL else x for x in scalars]
+        return f"(({self.type(result.dtype, result.lanes)})({', '.join(lanes if len(set(lanes)) > 1 else lanes[:1])}))"
+
+    def extract(self, vector: Register, lane: int) -> str:
+        return f"{self.name(vector)}.s{lane:x}{' != 0' * (vector.dtype == BOOL)}"
+
+    def bitcast(self, expression: str, old: DType, new: DType, lanes: int) -> str:
+        return f"as_{self.type(new, lanes)}({expression})"
+
+    def convert(self, name: str, new: DType, lanes: int) -> str:
+        return f"({self.type(new)}){name}" if lanes == 1 else f"convert_{self.type(new, lanes)}({name})"
+
+    def fma(self, names: Sequence[str], dtype: DType) -> str:
+        """The function `fma` is slow where the hardware lacks it, and `mad` may be rough."""
+        return "{} * {} + {}".format(*names)
+
+    def library(self, function: str, dtype: DType) -> str:
+        return function
+
+    def load_vector(self, result: Register, address: str) -> str:
+        return f"vload{result.lanes}(0, {address})"
+
+    def store_vector(self, address: str, value: Register) -> str:
+        return f"vstore{value.lanes}({self.name(value)}, 0, {address})"
+
+    def atomic_max(self, address: str, value: Register) -> str:
+        return f"atomic_max({address}, {self.name(value)})"

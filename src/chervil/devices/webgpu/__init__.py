@@ -1,0 +1,1 @@
+"""WebGPU, through wgpu, which reaches Vulkan, Metal and DirectX 12."""

@@ -1,0 +1,113 @@
+"""Attention in one kernel, with an online softmax: no score goes to memory.
+
+A worker keeps one query's sums in registers. The workers of a group read the same keys and values at the same time.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from functools import reduce
+
+import numpy as np
+
+from chervil.ir import composites, dims, dtypes
+from chervil.ir.dims import Dim
+from chervil.ir.graph import Value
+from chervil.ir.target import GpuTarget
+from chervil.lower import functions
+from chervil.lower.builder import Reg
+from chervil.lower.gpu import grid
+from chervil.lower.gpu.grid import Context, Team
+from chervil.lower.schedule import Scheduled
+from chervil.lower.sizing import estimate
+
+_WIDEST = 256  # more would not stay in registers
+_DEEPEST_HELD = 64  # a longer query is read again for each step
+_KEYS_IN_A_STEP = 4  # they share one rescaling of the sums
+_MOST_WORKERS = 64
+
+
+def suits(q: Value, k: Value, v: Value, target: GpuTarget) -> bool:
+    too_long = target.most_trips and dims.at_most(target.most_trips, k.shape[-2])
+    return all(isinstance(n, int) and 0 < n <= _WIDEST for n in (q.shape[-1], v.shape[-1])) and not too_long
+
+
+def schedule(context: Context) -> Iterator[Scheduled]:
+    q, k, v = context.anchor.inputs[:3]
+    tuning = context.target.tuning
+    flops = 2 * dims.product(q.shape[:-1]) * k.shape[-2] * (q.shape[-1] + v.shape[-1])
+    # One query, as when decoding, would keep one worker of a group busy. A team then shares its keys out.
+    fitting = context.target.shared_bytes // 2 // (estimate(v.shape[-1]) * dtypes.compute_type(q.dtype).itemsize)
+    team = min(tuning.team, _MOST_WORKERS, 1 << (fitting.bit_length() - 1))
+    single = dims.equal(q.shape[-2], 1) if team > 1 else 0
+    for size, chosen in ((team, single), (1, 1 - single)):
+        if chosen != 0:
+            launch = _attend(context, size)
+            yield Scheduled(launch.elements, chosen * launch.tasks, chosen * flops)
+
+
+def _attend(context: Context, team_size: int) -> Scheduled:
+    op, (q, k, v, *bias), tuning = context.anchor.op, context.anchor.inputs, context.target.tuning
+    assert isinstance(op, composites.Attention)
+    (*batch, queries, _), keys = q.shape, k.shape[-2]
+    depth, width, dtype = estimate(q.shape[-1]), estimate(v.shape[-1]), dtypes.compute_type(q.dtype)
+    workers = team_size if team_size > 1 else min(tuning.down * tuning.across, _MOST_WORKERS)
+    e, b = context.start(grid.dividing_lanes(tuning, depth, width), workers)
+    places = (*batch, 1 if team_size > 1 else dims.ceildiv(queries, workers))
+    *head, block = b.task(*places)
+    query, member = (0, b.worker) if team_size > 1 else (b.alias(block * workers + b.worker, queries), 0)
+
+    def scaled_query() -> list[Reg]:
+        return [e.at(q, [*head, query, d + b.along]) * op.scale for d in range(0, depth, b.lanes)]
+
+    def score(own: Sequence[Reg], key: Dim) -> Reg:
+        total = b.constant(0, dtype, b.lanes)
+        for n, part in enumerate(own):
+            total = part.fma(e.at(k, [*head, key, n * b.lanes + b.along]), total)
+        return sum((e.lined_up(x, [*head, query, key]) for x in bias), functions.across_lanes("add", total))
+
+    def take(step: Sequence[Dim]) -> None:
+        own = held or scaled_query()
+        scores, before = [score(own, key) for key in step], top.get()
+        top.set(after := reduce(lambda high, x: x.apply("max", high), scores, before))
+        fade, *powers = (functions.exp_nonpositive(x - after) for x in (before, *scores))
+        total.set(sum(powers, total.get() * fade))
+        for n, weighed in enumerate(sums):
+            result = weighed.get() * fade
+            for key, power in zip(step, powers):
+                result = power.fma(e.at(v, [*head, key, n * b.lanes + b.along]), result)
+            weighed.set(result)
+
+    def finish(column: Dim, weighed: Reg, weight: Reg) -> None:
+        # The weight is 0 when every key is masked, which makes NaN unless there are no keys.
+        usable = weight > 0.0
+        spoilt = 0.0 if op.nan_to_zero else b.index(keys).equals(0).select(b.constant(0, dtype), math.nan)
+        e.finish([*head, query, column], usable.select(weighed * (1.0 / weight), spoilt))
+
+    with b.when(None if team_size > 1 else b.holds((block * workers + b.worker + 1, queries))):
+        held = scaled_query() if depth <= _DEEPEST_HELD else []
+        top, total = b.variable(b.constant(np.finfo(dtype).min, dtype)), b.variable(b.constant(0, dtype))
+        sums = [b.variable(b.constant(0, dtype, b.lanes)) for _ in range(0, width, b.lanes)]
+        count = _KEYS_IN_A_STEP if team_size == 1 else 1
+        steps = keys // (count * team_size)
+        with b.loop(0, steps) as number:
+            take([b.alias((number * team_size + member) * count + n, keys) for n in range(count)])
+        if (rest := keys - steps * count * team_size) != 0:
+            with b.loop(0, rest if team_size == 1 else 1) as number:
+                key = keys - rest + number + member
+                with b.when(b.holds((key + 1, keys))):
+                    take([b.alias(key, keys)])
+        if team_size == 1:
+            for n, weighed in enumerate(sums):
+                finish(n * b.lanes + b.along, weighed.get(), total.get())
+        else:
+            team, board = Team(b, team_size, places), b.shared(dtype, team_size * width)
+            fade = functions.exp_nonpositive(top.get() - team.combine("max", top.get()))
+            for n, weighed in enumerate(sums):
+                b.store(board, member * width + n * b.lanes + b.along, weighed.get() * fade)
+            weight = team.combine("add", total.get() * fade)  # its barriers serve the board too
+            for column, _ in team.vectors(width):
+                joined = b.variable(b.constant(0, dtype, b.lanes))
+                with b.loop(0, team_size) as other:
+                    joined.set(joined.get() + b.load(board, other * width + column))
+                finish(column, joined.get(), weight)
+    return Scheduled(e, dims.product(places))

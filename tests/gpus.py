@@ -1,0 +1,58 @@
+"""The GPUs that tests run on. Most machines have only software drivers, so those also run a card's schedules."""
+
+import os
+from contextlib import contextmanager
+from functools import cache
+from unittest import mock
+
+import numpy as np
+import pytest
+
+from chervil.devices.gpu import Gpu
+from chervil.devices.gpu.discovery import adapters, open_driver
+from chervil.devices.gpu.driver import CARD, fitted
+from chervil.errors import DeviceError
+
+KINDS = ("webgpu", "opencl", "cuda")
+# Each kind with its own tuning. "browser" is WebGPU with a card's tuning and a browser's limits.
+MACHINES = ("webgpu", "browser", "opencl", "opencl-card", "cuda")
+
+
+def lacking(reason):
+    """Ends a test that lacks a tool, driver or download. CI has them all, so there it fails."""
+    if os.environ.get("CI", "").lower() == "true":
+        pytest.fail(f"CI must not skip this test: {reason}", pytrace=False)
+    pytest.skip(reason)
+
+
+@cache
+def _browser():
+    from chervil.devices.webgpu.driver import BROWSER_LIMITS
+
+    opening = adapters("webgpu")[0].open
+    return opening.func(opening.args[0], BROWSER_LIMITS, "webgpu")
+
+
+def driver_for(machine):
+    try:
+        return _browser() if machine == "browser" else open_driver(machine.removesuffix("-card"))
+    except DeviceError as error:
+        (pytest.skip if machine == "cuda" else lacking)(str(error))  # it takes a real card
+
+
+def gpu_for(machine, budget=None):
+    driver = driver_for(machine)
+    return Gpu(driver, budget, None if machine in KINDS else fitted(CARD, driver.target.most_workers))
+
+
+@contextmanager
+def poisoned(driver):
+    allocate = driver.allocate
+
+    def filled(nbytes):
+        block = allocate(nbytes)
+        driver.write(block, np.full(block.nbytes, 0xFF, np.uint8))
+        return block
+
+    with mock.patch.object(driver, "allocate", filled):
+        yield
