@@ -83,6 +83,9 @@ class Driver(ABC):
     Whatever touches the device is called inside `with driver:`, which keeps other threads out and words errors.
     """
 
+    # DLPack's (device type, number) of this memory. None means that other libraries reach it only through the host.
+    dlpack_device: tuple[int, int] | None = None
+
     def __init__(self, name: str, target: GpuTarget, capacity: int | None) -> None:
         self.name, self.target = name, target
         self.capacity = capacity  # bytes of memory, if the driver tells
@@ -151,6 +154,14 @@ class Driver(ABC):
 
     def assembly(self, kernel: Kernel) -> str:
         raise DeviceError(f"the device {self.name!r} does not show its machine code; use --show code")
+
+    def to_dlpack(self, array: DeviceArray, stream: int | None, versioned: bool) -> object:
+        """A capsule that keeps the array's block alive, ready for the consumer's stream. It needs no `with driver:`."""
+        raise BufferError(f"the device {self.name!r} shares its memory only through the host")
+
+    def from_dlpack(self, producer: Any) -> DeviceArray:
+        """The memory of an object on `dlpack_device`, or a copy if its layout is unfit. It needs no `with driver:`."""
+        raise BufferError(f"the device {self.name!r} shares its memory only through the host")
 
     @abstractmethod
     def write(self, block: Block, data: Array) -> None:
