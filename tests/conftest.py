@@ -13,6 +13,13 @@ SHARED = Path(__file__).resolve().parents[2] / "shared"
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 
+def pytest_collection_modifyitems(items):
+    for item in items:
+        arguments = item.callspec.params.values() if hasattr(item, "callspec") else ()
+        if any(isinstance(x, str) and x in gpus.MACHINES for x in arguments):
+            item.add_marker("gpu")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _temporary_cache(tmp_path_factory):
     """Keeps tests, and the processes that they start, out of the user's compile cache."""

@@ -7,6 +7,7 @@ from unittest import mock
 
 import gpus
 import numpy as np
+import pytest
 
 from chervil.devices.cpu import Cpu, executable, frame, host
 from chervil.ir import build, dims, dtypes
@@ -55,6 +56,19 @@ def lower_apart(graph, target):
         mock.patch.object(memory.Buffers, "give_back"),
     ):
         return lower(graph, target)
+
+
+def on_each(*isas):
+    """Runs a test with each of these instruction sets, and on every GPU, as its argument `on`."""
+    return pytest.mark.parametrize("on", [*isas, *gpus.MACHINES])
+
+
+def on_each_kind(*isas):
+    """For what a GPU's tuning and limits do not change."""
+    return pytest.mark.parametrize("on", [*isas, *gpus.KINDS])
+
+
+every_device, every_isa_and_gpu = on_each(None), on_each("avx512", "avx2", "sse2")
 
 
 def compile_for(graph, machine=None):

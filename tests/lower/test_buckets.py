@@ -3,7 +3,7 @@
 import random
 
 import pytest
-from kernel_harness import check, weights
+from kernel_harness import check, on_each, weights
 
 from chervil.ir import build, composites, ops
 from chervil.ir.dims import Symbol
@@ -45,17 +45,23 @@ KINDS = {
 }
 
 
-def check_kind(kind, rng):
+def check_kind(kind, rng, on=None):
     symbols = [Symbol(name, 0, rng.choice([2, 3, 4, 5, 6, 7, 8, 12, 14, 15, 16, 17, 27, 32, 33])) for name in "abc"]
     function, *shapes = KINDS[kind](*symbols)
     sizes = [{x: rng.choice([0, 1, x.high, x.high - 1, rng.randint(1, x.high)]) for x in symbols} for _ in range(8)]
-    check(function, *shapes, on=rng.choice(["avx512", "avx2", "sse2"]), sizes=sizes, tolerance=1e-4)
+    check(function, *shapes, on=on or rng.choice(["avx512", "avx2", "sse2"]), sizes=sizes, tolerance=1e-4)
 
 
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_size_up_to_a_bound(kind, seed):
     check_kind(kind, random.Random(f"{kind} {seed}"))
+
+
+@on_each()
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_size_up_to_a_bound_on_a_gpu(kind, on):
+    check_kind(kind, random.Random(f"{kind} {on}"), on)
 
 
 def test_a_line_that_is_one_run_at_most_may_be_shorter():

@@ -2,7 +2,15 @@
 
 import numpy as np
 import pytest
-from kernel_harness import Compiled, check, graph_of, noise, weights
+from kernel_harness import (
+    Compiled,
+    check,
+    compile_for,
+    every_device,
+    graph_of,
+    noise,
+    weights,
+)
 
 from chervil.errors import DeviceError, InputError
 from chervil.ir import build, composites, control, dims, hosted, ops
@@ -14,12 +22,13 @@ from chervil.ir.plan import THREADS
 N = Symbol("n")
 
 
-def test_an_epilogue_takes_a_value_that_is_read_twice_inside_it():
+@every_device
+def test_an_epilogue_takes_a_value_that_is_read_twice_inside_it(on):
     def swish(x):
         y = build.matmul(x, weights(8, 8))
         return build.add(build.mul(y, build.elementwise("sigmoid", y)), x)
 
-    assert check(swish, (5, 8)).labels == ["matmul sigmoid mul add"]
+    assert check(swish, (5, 8), on=on).labels == ["matmul sigmoid mul add"]
 
 
 def test_an_epilogue_stops_at_a_value_that_is_needed_elsewhere():
@@ -30,24 +39,27 @@ def test_an_epilogue_stops_at_a_value_that_is_needed_elsewhere():
     assert check(both, (5, 5)).labels == ["matmul exp", "add"]
 
 
-def test_a_costly_value_is_not_computed_again_for_each_broadcast_element():
-    assert check(lambda x, y: build.mul(x, build.exp(y)), (40, 9), (1, 9)).labels == ["exp", "mul"]
+@every_device
+def test_a_costly_value_is_not_computed_again_for_each_broadcast_element(on):
+    assert check(lambda x, y: build.mul(x, build.exp(y)), (40, 9), (1, 9), on=on).labels == ["exp", "mul"]
 
 
-def test_a_row_kernel_takes_what_comes_before_and_after():
+@every_device
+def test_a_row_kernel_takes_what_comes_before_and_after(on):
     def layer_norm(x):
         return build.mul(build.apply(composites.Normalize(1, 1e-5), build.add(x, weights(9))), weights(9))
 
-    assert check(layer_norm, (4, 9)).labels == ["normalize add mul"]
+    assert check(layer_norm, (4, 9), on=on).labels == ["normalize add mul"]
 
 
-def test_a_very_long_chain_is_cut_into_kernels():
+@every_device
+def test_a_very_long_chain_is_cut_into_kernels(on):
     def chain(x):
         for _ in range(2000):
             x = build.add(x, 1)
         return x
 
-    compiled = check(chain, (9,))
+    compiled = check(chain, (9,), on=on)
     assert len(compiled.labels) < 100 and len(compiled.lowered.kernels) <= 2
 
 
@@ -73,7 +85,7 @@ def test_a_bucket_has_a_fixed_arena_and_refuses_a_larger_size():
         compiled.run([noise((33, 64))])
 
 
-def counting_loop():
+def counting_loop(on):
     """Appends the pass's number to a vector, and stacks its square, until the number reaches a limit."""
     length, trips = Symbol("length"), Symbol("trips")
     number, limit = (build.parameter(name, np.int64, ()) for name in ("number", "limit"))
@@ -84,58 +96,64 @@ def counting_loop():
     given = build.parameter("limit", np.int64, ())
     operands = build.less(0, given), build.constant(0), build.constant(np.zeros(0, np.int64)), given
     loop = Node(control.Loop(body, 2, trips, (length,)), operands)
-    return Compiled(Graph((given,), loop.outputs, effects=(loop,)))
+    return compile_for(Graph((given,), loop.outputs, effects=(loop,)), on)
 
 
+@every_device
 @pytest.mark.parametrize("limit", [0, 1, 300])
-def test_a_loop_whose_values_grow(limit):
-    last, seen, squares = counting_loop().run_fenced([np.array(limit)], 1, 2)
+def test_a_loop_whose_values_grow(on, limit):
+    last, seen, squares = counting_loop(on).run_fenced([np.array(limit)], 1, 2)
     assert (last, seen.tolist(), squares.tolist()) == (limit, [*range(limit)], [n * n for n in range(limit)])
 
 
-def test_a_timeout_ends_a_loop_that_would_not():
-    compiled = counting_loop()
+@every_device
+def test_a_timeout_ends_a_loop_that_would_not(on):
+    compiled = counting_loop(on)
     with pytest.raises(DeviceError, match="timeout"):
         compiled.executable.run([np.array(2**62)], 1, timeout=0.05)
     assert compiled.run([np.array(3)])[0] == 3
 
 
-def test_only_the_branch_that_runs_is_checked():
+@every_device
+def test_only_the_branch_that_runs_is_checked(on):
     size = Symbol("size")
     flag, x = build.parameter("flag", bool, ()), build.parameter("x", np.float32, (N,))
     branches = graph_of(lambda y: build.reshape(y, (6,)), (N,)), graph_of(lambda y: build.concat([y, y], 0), (N,))
     node = Node(control.If(*branches, (build.parameter("", np.float32, (size,)).type,), (size,)), (flag, x))
-    compiled = Compiled(Graph((flag, x), (build.exp(node.output),), effects=(node,)))
+    compiled = compile_for(Graph((flag, x), (build.exp(node.output),), effects=(node,)), on)
     compiled.check([np.array(True), noise((6,))])
     compiled.check([np.array(False), noise((5,))])
     with pytest.raises(CheckFailed):
         compiled.run([np.array(True), noise((5,))])
 
 
-def test_a_size_from_data_is_checked_before_memory_is_taken():
+@every_device
+def test_a_size_from_data_is_checked_before_memory_is_taken(on):
     count = build.parameter("count", np.int64, ())
     read = Node(ops.ReadSize(N), [count])
-    compiled = Compiled(Graph((count,), (build.iota(N),), effects=(read,)))
+    compiled = compile_for(Graph((count,), (build.iota(N),), effects=(read,)), on)
     assert compiled.run([np.array(20)])[0].tolist() == [*range(20)]
-    for size, error in [(-1, CheckFailed), (2**58, DeviceError), (2**62, InputError)]:
+    for size, error in [(-1, CheckFailed), (2**58, DeviceError), (2**62, DeviceError if on else InputError)]:
         with pytest.raises(error):
             compiled.run([np.array(size)])
 
 
-def test_a_profile_counts_the_work_at_the_true_sizes():
-    compiled = Compiled(graph_of(lambda x: layers(x, 2), (N, 64)))
+@every_device
+def test_a_profile_counts_the_work_at_the_true_sizes(on):
+    compiled = compile_for(graph_of(lambda x: layers(x, 2), (N, 64)), on)
     timings = compiled.executable.profile([noise((7, 64))], 2)
     assert [timing.flops for timing in timings] == [2 * 7 * 64 * 64] * 2
 
 
-def test_a_host_step_binds_sizes_and_passes_objects_through_kernels(monkeypatch):
+@every_device
+def test_a_host_step_binds_sizes_and_passes_objects_through_kernels(on, monkeypatch):
     def words(text, separator):
         return [np.array(text.item().split(separator), object)]
 
     monkeypatch.setitem(hosted.FUNCTIONS, "words", words)
     text = build.parameter("text", object, ())
     split = Node(Host("words", '{"separator": ","}', (TensorType(np.dtype(object), (N,)),), (N,)), [text])
-    compiled = Compiled(Graph((text,), (build.slice_axis(split.output, 0, N - 1, N, -1),), effects=(split,)))
+    compiled = compile_for(Graph((text,), (build.slice_axis(split.output, 0, N - 1, N, -1),), effects=(split,)), on)
     for given in ("a,b,größe", "", ",".join("x" * 40)):
         assert compiled.run([np.array(given, object)])[0].tolist() == given.split(",")[::-1]
     monkeypatch.setitem(hosted.FUNCTIONS, "words", lambda text, separator: [np.zeros(2)])

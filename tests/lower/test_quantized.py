@@ -1,16 +1,17 @@
 """Products of 8-bit integers, and of weights that are stored narrower than they are used."""
 
+import gpus
 import ml_dtypes
 import numpy as np
 import pytest
-from kernel_harness import Compiled, check, noise
+from kernel_harness import check, compile_for, noise
 
 from chervil.ir import build, ops
 from chervil.ir.dims import Symbol
 from chervil.ir.graph import Graph
 
 M = Symbol("m")
-every_isa = pytest.mark.parametrize("isa", ["avx512vnni", "avx512", "avxvnni", "avx2", "sse2"])
+every_machine = pytest.mark.parametrize("on", ["avx512vnni", "avx512", "avxvnni", "avx2", "sse2", *gpus.KINDS])
 
 
 def codes(shape, dtype, seed=0):
@@ -24,46 +25,48 @@ def centred(x, zero=None):
     return x if zero is None else build.sub(x, build.cast(zero, np.int32))
 
 
-@every_isa
+@every_machine
 @pytest.mark.parametrize(
     ("left", "right", "zero"), [(np.uint8, np.int8, 0), (np.int8, np.int8, 0), (np.uint8, np.uint8, 3)]
 )
-def test_integer_matmul(isa, left, right, zero):
+def test_integer_matmul(on, left, right, zero):
     x, x_zero = build.parameter("x", left, (M, 37)), build.parameter("zero", left, ())
     w = centred(build.constant(codes((37, 70), right)), build.constant(np.full(70, zero, right)))
-    compiled = Compiled(Graph((x, x_zero), (build.matmul(centred(x, x_zero), w),)), isa)
+    compiled = compile_for(Graph((x, x_zero), (build.matmul(centred(x, x_zero), w),)), on)
     for rows in (0, 1, 7, 31):
         compiled.check([codes((rows, 37), left, 1), codes((), left, rows)])
-    assert compiled.labels[-1].startswith("matmul_int8")
+    assert on in gpus.KINDS or compiled.labels[-1].startswith("matmul_int8")
+    assert compiled.lowered.plan.constants[0].itemsize <= 4 // (1 + (on in gpus.KINDS))
 
 
-@every_isa
+@every_machine
 @pytest.mark.parametrize("limit", [64, 65])
-def test_weights_of_reduced_range_do_not_saturate(isa, limit):
+def test_weights_of_reduced_range_do_not_saturate(on, limit):
     x = build.parameter("x", np.uint8, (7, 64))
     w = build.constant(codes((64, 40), np.int8).clip(-limit, limit))
-    Compiled(Graph((x,), (build.matmul(centred(x), centred(w)),)), isa).check([codes((7, 64), np.uint8, 1)])
+    compile_for(Graph((x,), (build.matmul(centred(x), centred(w)),)), on).check([codes((7, 64), np.uint8, 1)])
 
 
-@every_isa
-def test_integer_matmul_of_two_inputs_with_a_zero_point_for_each_row(isa):
+@every_machine
+def test_integer_matmul_of_two_inputs_with_a_zero_point_for_each_row(on):
     shapes = [(2, 5, M), (2, 5, 1), (2, M, 19)]
     a, zero, b = (build.parameter("", np.uint8, shape) for shape in shapes)
-    compiled = Compiled(Graph((a, zero, b), (build.matmul(centred(a, zero), centred(b)),)), isa)
+    compiled = compile_for(Graph((a, zero, b), (build.matmul(centred(a, zero), centred(b)),)), on)
     for depth in (0, 1, 6, 33):
         compiled.check([codes([depth if n == M else n for n in shape], np.uint8) for shape in shapes])
-    assert compiled.labels[-1] == "matmul_int8"
+    assert on in gpus.KINDS or compiled.labels[-1] == "matmul_int8"
 
 
-@every_isa
+@every_machine
 @pytest.mark.parametrize(("channels", "outputs", "groups"), [(3, 20, 1), (16, 24, 1), (10, 6, 2), (12, 12, 12)])
-def test_integer_convolution_pads_with_the_zero_point(isa, channels, outputs, groups):
+def test_integer_convolution_pads_with_the_zero_point(on, channels, outputs, groups):
     x = build.parameter("x", np.int8, (2, channels, 6, M))
     op = ops.Conv(ops.Window((2, 1), (1, 1), ((1, 1), (2, 0))), groups)
     w = centred(build.constant(codes((outputs, channels // groups, 3, 3), np.int8)))
-    compiled = Compiled(Graph((x,), (build.apply(op, centred(x, build.constant(-7, np.int8)), w),)), isa)
+    compiled = compile_for(Graph((x,), (build.apply(op, centred(x, build.constant(-7, np.int8)), w),)), on)
     compiled.check([codes((2, channels, 6, 11), np.int8)])
-    assert any(label.startswith("conv_depthwise" if groups == 12 else "conv_int8") for label in compiled.labels)
+    kind = "conv_depthwise" if groups == 12 else "conv" if on in gpus.KINDS else "conv_int8"
+    assert any(label.startswith(kind) for label in compiled.labels)
 
 
 def test_wider_integers_do_not_take_the_8_bit_kernel():
@@ -77,15 +80,16 @@ def dequantized(shape, dtype):
     return build.mul(build.cast(whole, np.float32), build.constant(noise(grain)))
 
 
-@pytest.mark.parametrize("isa", ["avx512", "avx2"])
+@pytest.mark.parametrize("on", ["avx512", "avx2", *gpus.MACHINES])
 @pytest.mark.parametrize(
     ("dtype", "block", "bytes_each"), [(ml_dtypes.uint4, 32, 0.5), (ml_dtypes.int4, 16, 0.5), (np.int8, 96, 1)]
 )
-def test_quantised_weights_stay_quantised(isa, dtype, block, bytes_each):
+def test_quantised_weights_stay_quantised(on, dtype, block, bytes_each):
     w = build.transpose(build.reshape(dequantized((64, 96 // block, block), dtype), (64, 96)), (1, 0))
-    compiled = check(lambda x: build.matmul(x, w), (M, 96), on=isa, sizes=[{M: 1}, {M: 7}, {M: 23}, {M: 200}])
+    compiled = check(lambda x: build.matmul(x, w), (M, 96), on=on, sizes=[{M: 1}, {M: 7}, {M: 23}, {M: 200}])
     assert set(compiled.labels) == {"matmul_dequantizing"}
-    assert compiled.lowered.plan.constants[0].nbytes == 64 * 96 * bytes_each
+    (stored,) = (x for x in compiled.lowered.plan.constants if x.dtype == np.uint8)
+    assert stored.nbytes == 64 * 96 * (1 if on in gpus.MACHINES else bytes_each)
 
 
 def test_a_convolution_reads_quantised_weights():

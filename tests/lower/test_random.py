@@ -1,10 +1,12 @@
 """Seeded random graphs: compiled, fenced and on several threads, against the evaluator."""
 
+import os
 import random
 
+import gpus
 import numpy as np
 import pytest
-from kernel_harness import Compiled, check, weights
+from kernel_harness import check, compile_for, weights
 from random_graphs import SIZES, assert_close, random_graph
 
 from chervil.ir import build, ops
@@ -12,10 +14,17 @@ from chervil.ir.dims import Symbol
 from chervil.ir.evaluate import evaluate
 
 
-@pytest.mark.parametrize("seed", range(60))
-def test_compiled_graph_agrees_with_the_evaluator(seed):
+def dealt_out(machines, count):
+    """Seeds, each with one of the machines. CHERVIL_TEST_SEEDS multiplies their number."""
+    return [
+        (seed, machines[seed % len(machines)]) for seed in range(count * int(os.environ.get("CHERVIL_TEST_SEEDS", 1)))
+    ]
+
+
+@pytest.mark.parametrize(("seed", "on"), dealt_out(("avx512", "avx2", "sse2", None), 60) + dealt_out(gpus.MACHINES, 30))
+def test_compiled_graph_agrees_with_the_evaluator(seed, on):
     case = random_graph(seed, symbolic=seed % 3 > 0)
-    compiled = Compiled(case.graph, ("avx512", "avx2", "sse2", None)[seed % 4])
+    compiled = compile_for(case.graph, on)
     for number, sizes in enumerate(SIZES):
         inputs = case.inputs(sizes, special=number == 4 and seed % 2 == 0)
         expected = evaluate(case.graph, inputs)
@@ -49,8 +58,8 @@ def random_convolution(rng, symbolic):
     return convolve, (*declared, channels), np.int8 if kind == "bytes" else np.float32, dict(zip(symbols, shape))
 
 
-@pytest.mark.parametrize("seed", range(30))
-def test_random_convolutions(seed):
+@pytest.mark.parametrize(("seed", "on"), dealt_out(("avx512vnni", "avx2", "sse2"), 30) + dealt_out(gpus.MACHINES, 25))
+def test_random_convolutions(seed, on):
     rng = random.Random(seed)
     convolve, shape, dtype, sizes = random_convolution(rng, symbolic=seed % 2)
-    check(convolve, shape, dtype=dtype, on=rng.choice(["avx512vnni", "avx2", "sse2"]), sizes=[sizes], tolerance=5e-5)
+    check(convolve, shape, dtype=dtype, on=on, sizes=[sizes], tolerance=5e-5)

@@ -118,7 +118,10 @@ def _split_exp(x: Reg) -> tuple[Reg, Reg]:
     """n + _ROUNDER and exp(x) / 2^n, for the n that is nearest to x / ln(2)."""
     rounded = x.fma(1 / math.log(2), _ROUNDER)
     n = _whole(rounded)
-    return rounded, polynomial(n.fma(-_LN2_LOW, n.fma(-_LN2_HIGH, x)), (*_EXP, 1.0, 1.0))
+    rest = n.fma(-_LN2_HIGH, x)
+    if not x.builder.is_ieee:  # this changes no value, but keeps the two parts of ln(2) from being summed first
+        rest = rest.at_most(1.0)
+    return rounded, polynomial(n.fma(-_LN2_LOW, rest), (*_EXP, 1.0, 1.0))
 
 
 def _exp(x: Reg) -> Reg:

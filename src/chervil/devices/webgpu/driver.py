@@ -41,7 +41,7 @@ BROWSER_LIMITS = {
     "min-storage-buffer-offset-alignment": 256,
 }
 # A CPU runs the workers in vector lanes. A load is fast when they all share it, so they share their weights.
-_SOFTWARE = Tuning(lanes=4, rows=2, vectors=8, down=16, across=1, staged=0, team=1, workers=64, pixels=7)
+_SOFTWARE = Tuning(lanes=4, rows=4, vectors=4, down=8, across=1, staged=0, team=1, workers=64, pixels=7)
 _WORDS_BYTES = 1 << 20
 _MOST_STAGED = 64 << 20  # uploads wait in the host's memory until a submission
 _KEPT_READBACK = 16 << 20

@@ -56,20 +56,19 @@ fn shr_i64(a: vec2u, count: vec2u) -> vec2u {
   return shr_u64(a ^ sign, count) ^ sign;
 }
 
+fn divide_roughly(state: vec4u, b: vec2u) -> vec4u {
+  // For (quotient, rest): a guess that is never too large, and right to 19 bits.
+  let guess = f32_to_u64(u64_to_f32(state.zw) / u64_to_f32(b) * 0x1.ffffep-1f);
+  return vec4u(add64(state.xy, guess), sub64(state.zw, mul64(guess, b)));
+}
+
 fn div_u64(a: vec2u, b: vec2u) -> vec2u {
+  // It has no loop, which would count toward a driver's limit.
   if ((a.y | b.y) == 0u) {
     return vec2u(a.x / b.x, 0u);
   }
-  var quotient = a;
-  var rest = vec2u();
-  for (var step = 0; step < 64; step++) {
-    let overflows = i32(rest.y) < 0;
-    rest = add64(rest, rest) | vec2u(quotient.y >> 31u, 0u);
-    let fits = overflows | !lt_u64(rest, b);
-    quotient = add64(quotient, quotient) | vec2u(u32(fits), 0u);
-    rest = select(rest, sub64(rest, b), fits);
-  }
-  return quotient;
+  let state = divide_roughly(divide_roughly(divide_roughly(divide_roughly(vec4u(0u, 0u, a), b), b), b), b);
+  return add64(state.xy, vec2u(u32(!lt_u64(state.zw, b)), 0u));
 }
 
 fn div_i64(a: vec2u, b: vec2u) -> vec2u {

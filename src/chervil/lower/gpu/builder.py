@@ -15,7 +15,6 @@ from chervil.lower.builder import Builder, Reg
 from chervil.lower.gpu import elementary
 
 _HALF = 2**31
-_LONG_DIVISION_TRIPS = 66
 
 
 class GpuBuilder(Builder):
@@ -50,8 +49,6 @@ class GpuBuilder(Builder):
     def pure(self, function: str, operands: tuple[Reg, ...], dtype: DType, lanes: int) -> Reg:
         if not self.is_ieee and dtype.kind == "f" and function in elementary.FUNCTIONS:
             return elementary.FUNCTIONS[function](*operands)
-        if function in ("div", "rem") and dtype.itemsize == 8:  # it may be emulated, with a loop
-            self.trips += self._repeats * lanes * _LONG_DIVISION_TRIPS
         return super().pure(function, operands, dtype, lanes)
 
     def int64(self, dim: Dim) -> Reg:
