@@ -1,14 +1,16 @@
 """The GPUs that tests run on. Most machines have only software drivers, so those also run a card's schedules."""
 
 import os
+import shutil
 from contextlib import contextmanager
 from functools import cache
+from importlib.util import find_spec
 from unittest import mock
 
 import numpy as np
 import pytest
 
-from chervil.devices.gpu import Gpu
+from chervil.devices.gpu import Gpu, discovery
 from chervil.devices.gpu.discovery import adapters, open_driver
 from chervil.devices.gpu.driver import CARD, fitted
 from chervil.errors import DeviceError
@@ -33,11 +35,43 @@ def _browser():
     return opening.func(opening.args[0], BROWSER_LIMITS, "webgpu")
 
 
+def _running_test():
+    return os.environ.get("PYTEST_CURRENT_TEST", "").rpartition(" ")[0]  # without its phase
+
+
+@cache
+def has_cuda_card():
+    try:
+        return bool(adapters("cuda"))
+    except DeviceError:
+        return False
+
+
+def need_cuda_stand_in():
+    if not (find_spec("cuda") and find_spec("cuda.bindings") and find_spec("nvidia") and find_spec("nvidia.cu13")):
+        lacking("the extra 'cuda' is not installed")
+    if not shutil.which("g++"):
+        lacking("g++ is not installed")
+
+
+def _show_cuda_stand_in():
+    """Until the running test ends, "cuda" is the stand-in. It counts as software, so "auto" passes it over."""
+    need_cuda_stand_in()
+    import cuda_stand_in
+
+    test = _running_test()
+    discovery.adapters = lambda kind: (
+        [cuda_stand_in.adapter()] if kind == "cuda" and _running_test() == test else adapters(kind)
+    )
+
+
 def driver_for(machine):
+    if machine == "cuda" and not has_cuda_card():
+        _show_cuda_stand_in()
     try:
         return _browser() if machine == "browser" else open_driver(machine.removesuffix("-card"))
     except DeviceError as error:
-        (pytest.skip if machine == "cuda" else lacking)(str(error))  # it takes a real card
+        lacking(str(error))
 
 
 def gpu_for(machine, budget=None):

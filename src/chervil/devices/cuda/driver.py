@@ -1,0 +1,294 @@
+"""Finds CUDA cards, and queues work on one. `api` is `cuda.bindings.driver`, or something with its functions."""
+
+from __future__ import annotations
+
+import base64
+import math
+import threading
+from collections.abc import Callable, Sequence
+from ctypes import c_int, c_void_p
+from dataclasses import dataclass
+from functools import partial
+from types import TracebackType
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from cuda.bindings import driver as bindings
+
+from chervil.devices.cpu.host import host_target
+from chervil.devices.cuda import dlpack
+from chervil.devices.gpu.driver import CARD, Adapter, Block, DeviceArray, Driver, OutOfMemory, Shader
+from chervil.errors import DeviceError
+from chervil.ir.dtypes import Array
+from chervil.ir.target import GpuTarget
+
+if TYPE_CHECKING:
+    from chervil.devices.cuda.compiler import Compiled
+    from chervil.ir.kernel import Kernel
+
+_INSTALL = "install NVIDIA's driver, release 580 or newer"
+_OLDEST_DRIVER, _OLDEST_CAPABILITY = 13000, 75  # that CUDA 13 supports
+_LARGEST_BUFFER = 2**31 - 16  # indices have 32 bits
+_ALIGNMENT = 16  # of the widest load
+_NO_WAIT, _LEGACY_STREAM = -1, 1  # in DLPack, whose other streams are the driver's own handles
+
+
+class _Failed(Exception):
+    """A call of the driver."""
+
+    def __init__(self, message: str, status: Any) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+def _call(api: Any, function: str, *arguments: object) -> Any:
+    status, *results = getattr(api, function)(*arguments)
+    if status:
+        meaning = api.cuGetErrorString(status)[1] or b"no description"
+        raise _Failed(f"{function} gave {status.name} ({meaning.decode(errors='replace')})", status)
+    return results[0] if results else None
+
+
+@dataclass(frozen=True)
+class _Card:
+    ordinal: int
+    device: Any
+    capability: int
+    description: str  # it joins the cache key, so it names all that compiled code depends on
+    memory: int
+
+    def expect_support(self) -> None:
+        if self.capability < _OLDEST_CAPABILITY:
+            need = f"CUDA 13 needs sm_{_OLDEST_CAPABILITY} (Turing) or newer; use the device 'opencl' or 'webgpu'"
+            raise DeviceError(f"the card {self.description} is too old: {need}")
+
+
+def adapters(api: Any = bindings) -> list[Adapter]:
+    """In CUDA's own order, so that "cuda:1" is the same card as in other libraries."""
+    try:
+        version = _call(api, "cuDriverGetVersion")
+        release = f"{version // 1000}.{version % 1000 // 10}"
+        if version < _OLDEST_DRIVER:
+            raise DeviceError(f"NVIDIA's driver is too old: it supports CUDA {release}, not 13; {_INSTALL}")
+        _call(api, "cuInit", 0)
+        cards = [_card(api, ordinal, release) for ordinal in range(_call(api, "cuDeviceGetCount"))]
+    except (RuntimeError, OSError):  # the first call loads the driver's library
+        raise DeviceError(f"no CUDA driver was found; on a machine with an NVIDIA card, {_INSTALL}") from None
+    except _Failed as error:
+        if error.status != bindings.CUresult.CUDA_ERROR_NO_DEVICE:
+            raise DeviceError(f"CUDA could not start: {error}; {_INSTALL}, and restart the machine") from None
+        cards = []
+    if not cards:
+        raise DeviceError("NVIDIA's driver found no card; check nvidia-smi and CUDA_VISIBLE_DEVICES")
+    max(cards, key=lambda card: card.capability).expect_support()
+    return [Adapter(card.description, False, partial(Cuda, api, card)) for card in cards]
+
+
+def _card(api: Any, ordinal: int, release: str) -> _Card:
+    device, attributes = _call(api, "cuDeviceGet", ordinal), bindings.CUdevice_attribute
+    name = _call(api, "cuDeviceGetName", 256, device).partition(b"\0")[0].decode(errors="replace").strip()
+    major = _call(api, "cuDeviceGetAttribute", attributes.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device)
+    minor = _call(api, "cuDeviceGetAttribute", attributes.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device)
+    description = f"{name}, sm_{major}{minor}, CUDA {release}"
+    return _Card(ordinal, device, 10 * major + minor, description, _call(api, "cuDeviceTotalMem", device))
+
+
+@dataclass
+class _Resource:
+    """Memory or a module."""
+
+    release: Callable[[], None]
+    address: int = 0
+    is_lent: bool = False  # so other libraries' streams may use it
+
+
+@dataclass(frozen=True)
+class _Program:
+    function: Any
+    workers: int
+    types: tuple[type, ...]
+    module: Block  # a block, so that it too is freed with its last reference
+
+
+class _Entries(threading.local):
+    def __init__(self) -> None:
+        self.pushed: list[bool] = []  # for each `with driver:` that this thread is in
+
+
+class Cuda(Driver):
+    """One stream in the card's primary context, which PyTorch and CuPy use too.
+
+    The context is current only inside `with driver:`, so a thread keeps the device that another library chose for it.
+    """
+
+    _errors = (_Failed,)
+
+    def __init__(self, api: Any, card: _Card, name: str) -> None:
+        card.expect_support()
+        target = GpuTarget(
+            "cuda",
+            card.description,
+            CARD,
+            host_target(),
+            most_buffers=32,
+            most_workers=1024,
+            shared_bytes=1 << 15,
+            largest_buffer=_LARGEST_BUFFER,
+            largest_weight=_LARGEST_BUFFER // 2,
+            has_float64=True,
+            is_ieee=True,
+        )
+        super().__init__(name, target, card.memory * 7 // 8)  # the driver and the screen need some
+        self.api, self._card, self._call = api, card, partial(_call, api)
+        self.dlpack_device, self._entries = (dlpack.CUDA, card.ordinal), _Entries()
+        try:
+            self._context = self._call("cuDevicePrimaryCtxRetain", card.device)
+        except _Failed as error:
+            raise DeviceError(f"the device {name!r} ({card.description}) cannot be opened: {error}") from None
+        with self:
+            self._stream = self._call("cuStreamCreate", int(bindings.CUstream_flags.CU_STREAM_NON_BLOCKING))
+            self._event = self._call("cuEventCreate", int(bindings.CUevent_flags.CU_EVENT_DISABLE_TIMING))
+
+    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
+        try:
+            super().__exit__(kind, error, _)
+        except DeviceError:
+            if not self.loss:
+                raise
+            advice = "CUDA cannot reopen it in this process, so restart the process"
+            self.loss = f"the device {self.name!r} ({self.target.description}) was lost: {error}. {advice}"
+            raise DeviceError(self.loss) from error
+        finally:
+            if self._entries.pushed.pop():
+                self.api.cuCtxPopCurrent()
+
+    def render(self, kernel: Kernel) -> str:
+        from chervil.devices.cuda.render import render
+
+        return render(kernel)
+
+    def compile(self, kernel: Kernel) -> str:
+        return base64.b64encode(self._compiled(kernel).image).decode()
+
+    def assembly(self, kernel: Kernel) -> str:
+        return self._compiled(kernel).ptx
+
+    def _compiled(self, kernel: Kernel) -> Compiled:
+        from chervil.devices.cuda.compiler import compile_source
+
+        return compile_source(self.render(kernel), self._card.capability)
+
+    # Host memory goes by its address: the bindings would take an array of one element for a number.
+
+    def write(self, block: Block, data: Array) -> None:
+        if data.size:
+            self._call("cuMemcpyHtoDAsync", block.handle.address, data.ctypes.data, data.size, self._stream)
+            self.finish()  # the copy may not have read the data yet
+
+    def read(self, parts: Sequence[tuple[Block, int]]) -> list[Array]:
+        return self._read([(block.handle.address, nbytes) for block, nbytes in parts])
+
+    def _read(self, parts: Sequence[tuple[int, int]]) -> list[Array]:
+        arrays = [np.empty(nbytes, np.uint8) for _, nbytes in parts]
+        self.submissions += 1
+        try:
+            for (address, nbytes), array in zip(parts, arrays):
+                if nbytes:
+                    self._call("cuMemcpyDtoHAsync", array.ctypes.data, address, nbytes, self._stream)
+        finally:
+            self.finish()  # no copy may outlive its array
+        return arrays
+
+    def copy(self, source: Block, destination: Block, offset: int, nbytes: int) -> None:
+        start = destination.handle.address + offset
+        self._call("cuMemcpyDtoDAsync", start, source.handle.address, nbytes, self._stream)
+
+    def launch(self, program: _Program, blocks: Sequence[Block], words: Sequence[int]) -> None:
+        arguments = ((*[block.handle.address for block in blocks], *words), program.types)
+        grid, group = (words[0], 1, 1), (program.workers, 1, 1)
+        self._call("cuLaunchKernel", program.function, *grid, *group, 0, self._stream, arguments, 0)
+
+    def submit(self) -> None:
+        """CUDA starts work as it is asked for."""
+
+    def finish(self) -> None:
+        self._call("cuStreamSynchronize", self._stream)
+
+    def to_dlpack(self, array: DeviceArray, stream: int | None, versioned: bool) -> object:
+        if stream is not None and (not isinstance(stream, int) or stream < _NO_WAIT):
+            raise ValueError(f"stream must be None, -1 or the number of a CUDA stream, not {stream!r}")
+        memory, strides = array.block.handle, dlpack.row_major(array.shape)
+        view = dlpack.View(memory.address, self._card.ordinal, array.dtype, array.shape, strides)
+        capsule = dlpack.export(view, array.block, versioned)
+        with self:
+            memory.is_lent = True
+            if stream != _NO_WAIT:
+                self._call("cuEventRecord", self._event, self._stream)
+                self._call("cuStreamWaitEvent", bindings.CUstream(stream or _LEGACY_STREAM), self._event, 0)
+        return capsule
+
+    def from_dlpack(self, producer: Any) -> DeviceArray:
+        with self:  # after a fork or a loss, the stream must not reach the producer
+            stream = int(self._stream)
+        view, give_back = dlpack.borrow(producer, self._card.ordinal, stream)
+        nbytes = math.prod(view.shape) * view.dtype.itemsize
+        borrowed = Block(self, _Resource(give_back, view.address), nbytes)
+        if view.is_contiguous and view.address % _ALIGNMENT == 0 and 0 < nbytes <= _LARGEST_BUFFER:
+            return DeviceArray(borrowed, view.dtype, view.shape)
+        with self:
+            try:
+                block = self.allocate(nbytes)
+            except OutOfMemory:
+                problem = f"a copy of the tensor needs {nbytes:,} bytes"
+                raise DeviceError(f"{self.target.description} is out of memory: {problem}") from None
+            if nbytes and view.is_contiguous:
+                self.copy(borrowed, block, 0, nbytes)
+            elif nbytes:
+                self.write(block, self._gathered(view))
+            self.finish()  # the producer may change its memory once this returns
+        return DeviceArray(block, view.dtype, view.shape)
+
+    def _gathered(self, view: dlpack.View) -> Array:
+        """The bytes of the elements in row-major order, picked on the host from the span that holds them."""
+        itemsize = view.dtype.itemsize
+        strides = [stride * itemsize for stride in view.strides]
+        reaches = [(size - 1) * stride for size, stride in zip(view.shape, strides)]
+        before = -sum(reach for reach in reaches if reach < 0)
+        (span,) = self._read([(view.address - before, sum(map(abs, reaches)) + itemsize)])
+        return np.ndarray((*view.shape, itemsize), np.uint8, span, before, (*strides, 1)).flatten()
+
+    def _attach(self) -> None:
+        self._entries.pushed.append(False)
+        self._call("cuCtxPushCurrent", self._context)
+        self._entries.pushed[-1] = True
+
+    def _is_lost(self) -> bool:
+        """The errors that ruin a context come back from every later call."""
+        return bool(self.api.cuCtxSynchronize()[0])
+
+    def _allocate(self, nbytes: int) -> _Resource:
+        try:
+            address = int(self._call("cuMemAlloc", nbytes))
+        except _Failed as error:
+            if error.status == bindings.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+                raise OutOfMemory from None
+            raise
+        return _Resource(partial(self._call, "cuMemFree", address), address)
+
+    def _free(self, handle: _Resource) -> None:
+        """The documentation does not promise that cuMemFree waits, and a producer's deleter certainly does not."""
+        if handle.is_lent:
+            self._call("cuCtxSynchronize")
+        else:
+            self.finish()
+        handle.release()
+
+    def _build(self, shaders: Sequence[Shader]) -> list[_Program]:
+        programs = []
+        for shader in shaders:
+            module = self._call("cuModuleLoadData", base64.b64decode(shader.code))
+            holder = Block(self, _Resource(partial(self._call, "cuModuleUnload", module)), 0)
+            function = self._call("cuModuleGetFunction", module, shader.name.encode())
+            types = (*[c_void_p] * len(shader.writes), *[c_int] * shader.words)
+            programs.append(_Program(function, shader.workers, types, holder))
+        return programs

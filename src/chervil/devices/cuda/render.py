@@ -1,0 +1,67 @@
+"""Prints a kernel as CUDA C that needs no header. Vectors are only loaded, stored, packed and taken apart."""
+
+import math
+from collections.abc import Sequence
+
+from chervil.devices.gpu.c import CPrinter
+from chervil.ir import dtypes
+from chervil.ir.dtypes import BOOL, FLOAT64, DType
+from chervil.ir.kernel import Kernel, Register
+
+# A plain char is unsigned on Arm, and a plain long has 32 bits on Windows.
+_INTEGERS = {1: "char", 2: "short", 4: "int", 8: "long long"}
+_WIDEST_ACCESS = 16
+_VECTOR = "template <typename T, int lanes, int alignment> struct alignas(alignment) Vector { T lane[lanes]; };\n"
+
+
+def render(kernel: Kernel) -> str:
+    printer = _Cuda(kernel)
+    bounds = f"__launch_bounds__({kernel.workers})"
+    head = f'extern "C" __global__ void {bounds} {kernel.name}({printer.parameters("", "__restrict__")})'
+    text = printer.function(head, "blockIdx.x", "threadIdx.x", f"__shared__ __align__({_WIDEST_ACCESS})")
+    return _VECTOR * ("Vector<" in text) + text
+
+
+class _Cuda(CPrinter):
+    barrier = "__syncthreads()"
+    atomic_or = "atomicOr"
+
+    def type(self, dtype: DType, lanes: int = 1) -> str:
+        if lanes > 1:
+            return f"Vector<{self.type(dtype)}, {lanes}, {math.gcd(lanes * dtype.itemsize, _WIDEST_ACCESS)}>"
+        if dtype == BOOL:
+            return "bool"
+        if dtypes.is_float(dtype):
+            return "double" if dtype == FLOAT64 else "float"
+        return ("unsigned " if dtype.kind == "u" else "signed " * (dtype.itemsize == 1)) + _INTEGERS[dtype.itemsize]
+
+    def pack(self, result: Register, scalars: Sequence[str]) -> str:
+        return self.type(result.dtype, result.lanes) + "{{" + ", ".join(scalars) + "}}"
+
+    def extract(self, vector: Register, lane: int) -> str:
+        return f"{self.name(vector)}.lane[{lane}]"
+
+    def bitcast(self, expression: str, old: DType, new: DType, lanes: int) -> str:
+        if dtypes.is_float(old):
+            expression = f"{'__double_as_longlong' if old == FLOAT64 else '__float_as_int'}({expression})"
+        if dtypes.is_float(new):
+            return f"{'__longlong_as_double' if new == FLOAT64 else '__int_as_float'}({expression})"
+        return f"(({self.type(new)}){expression})"
+
+    def convert(self, name: str, new: DType, lanes: int) -> str:
+        return f"({self.type(new)}){name}"
+
+    def fma(self, names: Sequence[str], dtype: DType) -> str:
+        return f"{self.library('fma', dtype)}({', '.join(names)})"
+
+    def library(self, function: str, dtype: DType) -> str:
+        return function if dtype == FLOAT64 else f"{function}f"
+
+    def load_vector(self, result: Register, address: str) -> str:
+        return f"*(const {self.type(result.dtype, result.lanes)}*)({address})"
+
+    def store_vector(self, address: str, value: Register) -> str:
+        return f"*({self.type(value.dtype, value.lanes)}*)({address}) = {self.name(value)}"
+
+    def atomic_max(self, address: str, value: Register) -> str:
+        return f"atomicMax({address}, {self.name(value)})"

@@ -1,0 +1,426 @@
+"""Stands in for `cuda.bindings.driver` where there is no card. It is not a GPU, and says nothing about one's speed.
+
+It loads only what the real NVRTC made, and then runs the same source on the host, compiled by g++. Work waits in its
+stream until something waits for it, which is the latest that the documentation allows. Where the documentation names
+an error it gives that error, and where it leaves the outcome undefined it raises Misuse.
+"""
+
+import ctypes
+import functools
+import itertools
+import mmap
+import re
+import signal
+import subprocess
+import tempfile
+import threading
+from collections import deque
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from cuda.bindings import driver as real
+
+from chervil.devices.cuda import compiler, driver
+from chervil.devices.gpu.driver import Adapter
+
+Result = real.CUresult
+SHIM = Path(__file__).with_name("cuda_shim.h")
+LEGACY_STREAM, THREAD_STREAM = int(real.CU_STREAM_LEGACY), int(real.CU_STREAM_PER_THREAD)
+# Undefined behaviour, a misaligned vector included, stops the kernel.
+_CHECKS = ("-fsanitize=undefined", "-fsanitize-undefined-trap-on-error", "-fno-sanitize=null,pointer-overflow,vptr")
+_FAULTS = {
+    -1: "only some workers came to a barrier",
+    signal.SIGILL: "undefined behaviour",
+    signal.SIGTRAP: "undefined behaviour",
+    signal.SIGFPE: "an integer division by zero",
+}
+
+_lock = threading.RLock()
+_libc = ctypes.CDLL(None)
+_libc.mprotect.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+
+
+class Misuse(AssertionError):
+    pass
+
+
+class _Refusal(Exception):
+    pass
+
+
+def _require(condition, error):
+    if not condition:
+        raise _Refusal(getattr(Result, f"CUDA_ERROR_{error}"))
+
+
+class HostKernel:
+    """A kernel's source as a function of the host. All that were loaded and not yet built share one call of g++."""
+
+    unbuilt = []  # noqa: RUF012
+
+    def __init__(self, source, capability):
+        self.source, self.capability, self._library = source, capability, None
+        workers, self.name, parameters = re.search(r"__launch_bounds__\((\d+)\) (\w+)\((.*)\) \{", source).groups()
+        self.most_workers = int(workers)
+        self.types = [x.rpartition(" ")[0].replace("__restrict__", "").strip() for x in parameters.split(", ")]
+
+    def load(self):
+        if self._library is None and self not in self.unbuilt:
+            self.unbuilt.append(self)
+
+    def run(self, values, tasks, workers):
+        if self._library is None:
+            self._build()
+        pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
+        self._library.poison_shared_memory()
+        return _launcher().launch(self._entry, pointers, tasks, workers, "__syncthreads" in self.source)
+
+    def _build(self):
+        # Kernels of one name may differ in their architecture, or in a test's changes.
+        batch = list({x.name: x for x in [*self.unbuilt, self]}.values())
+        _launcher()
+        library = _library("".join(x._with_entry() for x in batch), "-O0", *_CHECKS)
+        for kernel in batch:
+            kernel._library, kernel._entry = library, library[f"enter_{kernel.name}"]
+        self.unbuilt.clear()
+
+    def _with_entry(self):
+        arguments = ", ".join(f"*({kind}*)p[{n}]" for n, kind in enumerate(self.types))
+        entry = f'extern "C" void enter_{self.name}(void** p) {{ {self.name}({arguments}); }}'
+        return f"namespace of_{self.name} {{\n{self.source}{entry}\n}}\n"
+
+
+def _library(source, *options, mode=ctypes.RTLD_LOCAL):
+    with tempfile.TemporaryDirectory() as folder:
+        # A loader takes a path that it has seen for the library that it has.
+        path = Path(folder, f"{next(_numbers)}.so")
+        command = ["g++", "-std=c++17", "-shared", "-fPIC", "-pipe", "-w", "-ffp-contract=off", "-include", SHIM]
+        done = subprocess.run(
+            [*command, *options, "-o", path, "-xc++", "-"], input=source.encode(), capture_output=True
+        )
+        assert done.returncode == 0, done.stderr.decode()[:4000]
+        return ctypes.CDLL(str(path), mode)
+
+
+@functools.cache
+def _launcher():
+    # Fortified jumps refuse to change stacks.
+    return _library("", "-DLAUNCHER", "-O1", "-U_FORTIFY_SOURCE", "-fcf-protection=none", mode=ctypes.RTLD_GLOBAL)
+
+
+_numbers = itertools.count(0x1000, 0x10)
+_kernels = {}  # by the image that NVRTC made
+_compile_source = compiler.compile_source
+
+
+@functools.cache
+def _compile_and_note(source, capability, options=()):
+    compiled = _compile_source(source, capability, options)
+    _kernels[compiled.image] = HostKernel(source, capability)
+    return compiled
+
+
+compiler.compile_source = _compile_and_note
+
+
+@dataclass(eq=False)
+class _Memory:
+    """It reads as NaN, and ends within 16 bytes of a page that faults."""
+
+    nbytes: int
+    users: int = 0  # pieces of work that wait in a stream
+
+    def __post_init__(self):
+        room = -(-self.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+        self._pages = mmap.mmap(-1, room + 2 * mmap.PAGESIZE)
+        start = ctypes.addressof(ctypes.c_char.from_buffer(self._pages)) + mmap.PAGESIZE
+        ctypes.memset(start, 0xFF, room)
+        for fence in (start - mmap.PAGESIZE, start + room):
+            assert _libc.mprotect(fence, mmap.PAGESIZE, 0) == 0
+        self.address = start + (room - self.nbytes) // 16 * 16
+
+
+@dataclass(eq=False)
+class _Module:
+    kernel: HostKernel
+    users: int = 0
+
+
+@dataclass(eq=False)
+class _Context:
+    capability: int
+    handle: int = field(default_factory=_numbers.__next__)
+    error: object = None  # which every later call gives
+    memory: dict = field(default_factory=dict)
+    modules: dict = field(default_factory=dict)
+    functions: dict = field(default_factory=dict)
+    events: dict = field(default_factory=dict)
+    streams: dict = field(default_factory=lambda: {LEGACY_STREAM: deque(), THREAD_STREAM: deque()})
+
+
+def _entry(results=0, needs="context"):
+    """Gives a function the bindings' form: a tuple of a status and the results, which are None after an error."""
+
+    def decorate(function):
+        @functools.wraps(function)
+        def call(self, *arguments):
+            with _lock:
+                try:
+                    _require(needs is None or self._is_initialised, "NOT_INITIALIZED")
+                    if needs == "context":
+                        _require(self.current, "INVALID_CONTEXT")
+                        self._report(self.current)
+                    result = function(self, *arguments)
+                except _Refusal as refusal:
+                    return (refusal.args[0], *[None] * results)
+            return (Result.CUDA_SUCCESS, *[result] * results)
+
+        call.results = results
+        return call
+
+    return decorate
+
+
+class StandIn:
+    """A driver with a card for each capability."""
+
+    def __init__(self, capabilities=(86,), version=13000, memory=1 << 32):
+        self.version, self.total_memory, self.free_memory = version, memory, memory
+        self.contexts = [_Context(capability) for capability in capabilities]
+        self._is_initialised, self._thread, self._fault = False, threading.local(), None
+
+    @property
+    def _stack(self):
+        return vars(self._thread).setdefault("stack", [])
+
+    @property
+    def current(self):
+        return self._stack[-1] if self._stack else None
+
+    def _report(self, context):
+        if context.error:
+            raise _Refusal(context.error)
+
+    def _card(self, device):
+        _require(0 <= int(device) < len(self.contexts), "INVALID_DEVICE")
+        return self.contexts[int(device)]
+
+    def _find(self, table, handle):
+        _require(int(handle) in table, "INVALID_HANDLE")
+        return table[int(handle)]
+
+    def _add(self, table, kind, value):
+        table[handle := next(_numbers)] = value
+        return kind(handle)
+
+    def _memory(self, address, nbytes):
+        address, known = int(address), self.current.memory
+        for memory in [known[address]] if address in known else known.values():
+            if memory.address <= address and address + nbytes <= memory.address + memory.nbytes:
+                return memory
+        raise Misuse(f"{nbytes} bytes at {address:#x} are not in one allocation of the current context")
+
+    def _queue(self, stream, work, *used):
+        self._find(self.current.streams, stream).append((work, used))
+        for each in used:
+            each.users += 1
+
+    def _drain(self, queue, last=None):
+        context = self.current
+        while queue and (last is None or any(item is last for item in queue)):
+            work, used = queue.popleft()
+            for each in used:
+                each.users -= 1
+            if not context.error:
+                work()
+
+    def _copy(self, destination, source, nbytes, stream, *on_device):
+        if not all(type(x) in (int, real.CUdeviceptr) for x in (destination, source)):
+            raise Misuse("an address must be a number: the bindings take an array of one element for one")
+        used = [self._memory(address, nbytes) for address in on_device]
+        self._queue(stream, lambda: ctypes.memmove(int(destination), int(source), nbytes), *used)
+
+    @_entry(1, needs=None)
+    def cuDriverGetVersion(self):
+        return self.version
+
+    @_entry(1, needs=None)
+    def cuGetErrorString(self, error):
+        return (self._fault or error.name.removeprefix("CUDA_ERROR_").replace("_", " ").lower()).encode()
+
+    @_entry(needs=None)
+    def cuInit(self, Flags):
+        _require(Flags == 0, "INVALID_VALUE")
+        _require(self.contexts, "NO_DEVICE")
+        self._is_initialised = True
+
+    @_entry(1, needs="driver")
+    def cuDeviceGetCount(self):
+        return len(self.contexts)
+
+    @_entry(1, needs="driver")
+    def cuDeviceGet(self, ordinal):
+        self._card(ordinal)
+        return real.CUdevice(ordinal)
+
+    @_entry(1, needs="driver")
+    def cuDeviceGetName(self, length, dev):
+        self._card(dev)
+        return b"Stand-in\0".ljust(length)[:length]
+
+    @_entry(1, needs="driver")
+    def cuDeviceGetAttribute(self, attrib, dev):
+        major, minor = divmod(self._card(dev).capability, 10)
+        return {"MAJOR": major, "MINOR": minor}[attrib.name.removeprefix("CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_")]
+
+    @_entry(1, needs="driver")
+    def cuDeviceTotalMem(self, dev):
+        self._card(dev)
+        return self.total_memory
+
+    @_entry(1, needs="driver")
+    def cuDevicePrimaryCtxRetain(self, dev):
+        return real.CUcontext(self._card(dev).handle)
+
+    @_entry(needs="driver")
+    def cuCtxPushCurrent(self, ctx):
+        context = next((x for x in self.contexts if x.handle == int(ctx)), None)
+        _require(context, "INVALID_CONTEXT")
+        self._stack.append(context)
+
+    @_entry(1, needs="driver")
+    def cuCtxPopCurrent(self):
+        _require(self._stack, "INVALID_CONTEXT")
+        return real.CUcontext(self._stack.pop().handle)
+
+    @_entry()
+    def cuCtxSynchronize(self):
+        for queue in self.current.streams.values():
+            self._drain(queue)
+        self._report(self.current)
+
+    @_entry(1)
+    def cuStreamCreate(self, Flags):
+        if Flags != real.CUstream_flags.CU_STREAM_NON_BLOCKING:
+            raise Misuse("the stand-in has no streams that wait for the default one")
+        return self._add(self.current.streams, real.CUstream, deque())
+
+    @_entry()
+    def cuStreamSynchronize(self, hStream):
+        self._drain(self._find(self.current.streams, hStream))
+        self._report(self.current)
+
+    @_entry(1)
+    def cuEventCreate(self, Flags):
+        _require(0 <= Flags < 8, "INVALID_VALUE")
+        return self._add(self.current.events, real.CUevent, [])
+
+    @_entry()
+    def cuEventRecord(self, hEvent, hStream):
+        queue = self._find(self.current.streams, hStream)
+        self._find(self.current.events, hEvent)[:] = [queue, queue[-1]] if queue else []
+
+    @_entry()
+    def cuStreamWaitEvent(self, hStream, hEvent, Flags):
+        _require(Flags == 0, "INVALID_VALUE")
+        captured = tuple(self._find(self.current.events, hEvent))
+        self._queue(hStream, lambda: captured and self._drain(*captured))
+
+    @_entry(1)
+    def cuMemAlloc(self, bytesize):
+        _require(bytesize > 0, "INVALID_VALUE")
+        _require(bytesize <= self.free_memory, "OUT_OF_MEMORY")
+        self.free_memory -= bytesize
+        memory = _Memory(bytesize)
+        self.current.memory[memory.address] = memory
+        return real.CUdeviceptr(memory.address)
+
+    @_entry()
+    def cuMemFree(self, dptr):
+        _require(int(dptr) in self.current.memory, "INVALID_VALUE")
+        if self.current.memory[int(dptr)].users:
+            raise Misuse("memory is freed before the work that uses it is done")
+        self.free_memory += self.current.memory.pop(int(dptr)).nbytes
+
+    @_entry()
+    def cuMemcpyHtoDAsync(self, dstDevice, srcHost, ByteCount, hStream):
+        self._copy(dstDevice, srcHost, ByteCount, hStream, dstDevice)
+
+    @_entry()
+    def cuMemcpyDtoHAsync(self, dstHost, srcDevice, ByteCount, hStream):
+        self._copy(dstHost, srcDevice, ByteCount, hStream, srcDevice)
+
+    @_entry()
+    def cuMemcpyDtoDAsync(self, dstDevice, srcDevice, ByteCount, hStream):
+        if abs(int(dstDevice) - int(srcDevice)) < ByteCount:
+            raise Misuse("a copy's source and destination overlap")
+        self._copy(dstDevice, srcDevice, ByteCount, hStream, dstDevice, srcDevice)
+
+    @_entry(1)
+    def cuModuleLoadData(self, image):
+        _require(image in _kernels, "INVALID_IMAGE")
+        kernel, is_cubin = _kernels[image], image.startswith(b"\x7fELF")
+        _require(is_cubin or image.endswith(b"\0"), "INVALID_PTX")
+        _require(kernel.capability == self.current.capability, "NO_BINARY_FOR_GPU")
+        kernel.load()
+        return self._add(self.current.modules, real.CUmodule, _Module(kernel))
+
+    @_entry()
+    def cuModuleUnload(self, hmod):
+        if self._find(self.current.modules, hmod).users:
+            raise Misuse("a module is unloaded before its kernel is done")
+        del self.current.modules[int(hmod)]
+
+    @_entry(1)
+    def cuModuleGetFunction(self, hmod, name):
+        _require(self._find(self.current.modules, hmod).kernel.name.encode() == name, "NOT_FOUND")
+        return self._add(self.current.functions, real.CUfunction, int(hmod))
+
+    @_entry()
+    def cuLaunchKernel(
+        self,
+        f,
+        gridDimX,
+        gridDimY,
+        gridDimZ,
+        blockDimX,
+        blockDimY,
+        blockDimZ,
+        sharedMemBytes,
+        hStream,
+        kernelParams,
+        extra,
+    ):
+        context = self.current
+        module = self._find(context.modules, self._find(context.functions, f))
+        kernel, (values, types) = module.kernel, kernelParams
+        _require(0 < gridDimX < 2**31 and 0 < blockDimX <= min(kernel.most_workers, 1024), "INVALID_VALUE")
+        if (gridDimY, gridDimZ, blockDimY, blockDimZ, sharedMemBytes, extra) != (1, 1, 1, 1, 0, 0):
+            raise Misuse("generated kernels have one dimension, and no dynamic shared memory")
+        if not (type(kernelParams) is type(values) is type(types) is tuple and len(values) == len(types)):
+            raise Misuse("the arguments must be a tuple of two tuples of one length")
+        if types != tuple(ctypes.c_void_p if "*" in x else ctypes.c_int for x in kernel.types):
+            raise Misuse(f"{kernel.name} takes {kernel.types}, not {types}")
+        packed = [kind(value) for kind, value in zip(types, values)]
+        if any(type(value) is not int or value != x.value for value, x in zip(values, packed)):
+            raise Misuse(f"an argument does not fit its type: {values}")
+        used = [self._memory(value, 1) for kind, value in zip(types, values) if kind is ctypes.c_void_p]
+        if any(used.count(x) > 1 for x, kind in zip(used, kernel.types) if not kind.startswith("const")):
+            raise Misuse(f"{kernel.name} writes to memory that another of its __restrict__ pointers has")
+
+        def run():
+            if outcome := kernel.run(packed, gridDimX, blockDimX):
+                context.error = Result.CUDA_ERROR_LAUNCH_FAILED
+                self._fault = f"{kernel.name}: {_FAULTS.get(outcome, 'an access out of bounds')}"
+
+        self._queue(hStream, run, module, *used)
+
+
+def open_on(api, ordinal=0, name="cuda"):
+    return driver.adapters(api)[ordinal].open(name)
+
+
+@functools.cache
+def adapter():
+    """Each opening has a stand-in of its own, so that one test's fault does not fail the rest."""
+    return Adapter(driver.adapters(StandIn())[0].description, True, lambda name: open_on(StandIn(), name=name))
