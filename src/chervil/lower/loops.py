@@ -86,7 +86,7 @@ def reduce_row(b: Builder, function: str, dtype: DType, extent: Dim, read: Calla
 
     def read_group(number: Dim) -> Reg:
         starts = ((number * width + part) * b.lanes for part in range(width))
-        return _tree(function, [read(b.alias(start + b.lane, extent), None) for start in starts])
+        return tree(function, [read(b.alias(start + b.lane, extent), None) for start in starts])
 
     total = b.variable(identity if groups == 0 else reduce_axis(b, function, dtype, groups, read_group, b.lanes))
     if (done := groups * width) * b.lanes != extent:
@@ -98,8 +98,8 @@ def reduce_row(b: Builder, function: str, dtype: DType, extent: Dim, read: Calla
     return functions.across_lanes(function, total.get())
 
 
-def _tree(function: str, parts: Sequence[Reg]) -> Reg:
+def tree(function: str, parts: Sequence[Reg]) -> Reg:
     half = len(parts) // 2
     if not half:
         return parts[0]
-    return functions.elementwise(function, _tree(function, parts[:half]), _tree(function, parts[half:]))
+    return functions.elementwise(function, tree(function, parts[:half]), tree(function, parts[half:]))

@@ -86,6 +86,8 @@ class Driver(ABC):
     # DLPack's (device type, number) of this memory. None means that other libraries reach it only through the host.
     dlpack_device: tuple[int, int] | None = None
 
+    vector_widths: Sequence[int] = (1, 4)  # that its renderer can print
+
     def __init__(self, name: str, target: GpuTarget, capacity: int | None) -> None:
         self.name, self.target = name, target
         self.capacity = capacity  # bytes of memory, if the driver tells

@@ -10,6 +10,7 @@ from chervil.ir.dtypes import BOOL, INT32, DType
 from chervil.ir.kernel import Access, Compute, Kernel, Register, Statement, Variable
 
 _REARRANGING = ("lane", "splat", "rotate", "first", "extract", "any")
+_TRIGONOMETRIC = ("sin", "cos", "tan")  # in PoCL, one large lane spoils the small ones
 
 
 def split_lanes(source: Kernel, has_vectors: bool) -> Kernel:
@@ -53,7 +54,7 @@ class _Splitter:
                 self._out.append(replace(statement, body=inner))
             case Compute(result, function, operands) if function in _REARRANGING:
                 self._define(result, self._rearranged(result, function, operands))
-            case Compute(result, function, operands) if not all(self._stays(x) for x in (result, *operands)):
+            case Compute(result, function, operands) if not self._stays(function, result, *operands):
                 lanes = zip(*map(self._lanes, operands))
                 self._define(result, [self._compute(result.dtype, function, *lane) for lane in lanes])
             case kernel.Get(result, variable) if variable in self._variables:
@@ -74,8 +75,8 @@ class _Splitter:
     def _keeps(self, dtype: DType) -> bool:
         return self._has_vectors and (dtype.itemsize == 4 or dtype == BOOL)
 
-    def _stays(self, register: Register) -> bool:
-        return register.lanes == 1 or self._keeps(register.dtype)
+    def _stays(self, function: str, *registers: Register) -> bool:
+        return all(x.lanes == 1 or (self._keeps(x.dtype) and function not in _TRIGONOMETRIC) for x in registers)
 
     def _is_plain(self, access: Access, value: Register) -> bool:
         whole = access.offset.lanes == 1 and value.dtype != BOOL and value.dtype.itemsize <= 4

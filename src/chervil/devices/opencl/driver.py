@@ -69,6 +69,7 @@ def _tuning(device: Any) -> Tuning:
 
 
 class OpenCl(Driver):
+    vector_widths = (1, 4, 8, 16)
     _errors = (cl.Error,)
 
     def __init__(self, device: Any, name: str) -> None:

@@ -10,7 +10,7 @@ from functools import reduce
 from chervil.ir import composites, dims, dtypes
 from chervil.ir.dims import Dim
 from chervil.ir.plan import THREADS
-from chervil.lower import functions, loops
+from chervil.lower import functions, loops, weighing
 from chervil.lower.builder import Reg, Var
 from chervil.lower.cpu import tasks, tiles
 from chervil.lower.cpu.schedule import Context
@@ -28,15 +28,6 @@ def schedule(context: Context) -> Iterator[Scheduled]:
         if chosen != 0:
             e = context.elements(context.lanes(q.dtype))
             yield Scheduled(e, chosen * variant(context, e), chosen * flops)
-
-
-def _share(op: composites.Attention, total: Reg) -> Reg:
-    """What turns powers into weights. Without keys it is 0."""
-    return (total > 0.0 if op.nan_to_zero else ~total.equals(0.0)).select(1.0 / total, 0.0)
-
-
-def _kept(op: composites.Attention, power: Reg) -> Reg:
-    return power.apply("max", 0.0) if op.nan_to_zero else power
 
 
 def _one_query(context: Context, e: Elements) -> Dim:
@@ -66,7 +57,7 @@ def _one_query(context: Context, e: Elements) -> Dim:
 
     def power(key: Dim, mask: Reg | None) -> Reg:
         result = functions.exp_nonpositive(b.load(scratch, scores + key) - top)
-        b.store(scratch, scores + key, _kept(op, result))
+        b.store(scratch, scores + key, weighing.kept(op, result))
         return result
 
     def weigh(columns: Sequence[tuple[Dim, Reg | None]]) -> None:
@@ -84,7 +75,7 @@ def _one_query(context: Context, e: Elements) -> Dim:
     with b.loop(0, keys) as key:
         b.store(scratch, scores + key, dot(key))
     top = loops.reduce_row(b, "max", dtype, keys, score)
-    share = _share(op, loops.reduce_row(b, "add", dtype, keys, power))
+    share = weighing.share(op, loops.reduce_row(b, "add", dtype, keys, power))
     vectors = 8 if isinstance(width, int) else 1
     with b.loop(0, dims.ceildiv(width, vectors * b.lanes)) as panel:
         for columns in tiles.columns_of(b, panel * vectors * b.lanes, vectors, width):
@@ -144,9 +135,9 @@ def _many_queries(context: Context, e: Elements) -> Dim:
             for lane, top, total in zip(lanes, tops, totals):
                 power = functions.exp_nonpositive(b.load(scratch, scores + key * block + lane) - top)
                 total.set(total.get() + power)
-                b.store(scratch, scores + key * block + lane, _kept(op, power))
+                b.store(scratch, scores + key * block + lane, weighing.kept(op, power))
         for lane, total in zip(lanes, totals):
-            b.store(scratch, shares + lane, _share(op, total.get()))
+            b.store(scratch, shares + lane, weighing.share(op, total.get()))
 
     def weigh(first: Dim, rows: Sequence[Dim], columns: Sequence[tuple[Dim, Reg | None]]) -> None:
         sums = tiles.multiply(

@@ -13,7 +13,7 @@ from chervil.ir import composites, dims, dtypes
 from chervil.ir.dims import Dim
 from chervil.ir.graph import Value
 from chervil.ir.target import GpuTarget
-from chervil.lower import functions
+from chervil.lower import functions, weighing
 from chervil.lower.builder import Reg
 from chervil.lower.gpu import grid
 from chervil.lower.gpu.grid import Context, Team
@@ -71,6 +71,7 @@ def _attend(context: Context, team_size: int) -> Scheduled:
         top.set(after := reduce(lambda high, x: x.apply("max", high), scores, before))
         fade, *powers = (functions.exp_nonpositive(x - after) for x in (before, *scores))
         total.set(sum(powers, total.get() * fade))
+        fade, *powers = (weighing.kept(op, x) for x in (fade, *powers))
         for n, weighed in enumerate(sums):
             result = weighed.get() * fade
             for key, power in zip(step, powers):
@@ -78,10 +79,9 @@ def _attend(context: Context, team_size: int) -> Scheduled:
             weighed.set(result)
 
     def finish(column: Dim, weighed: Reg, weight: Reg) -> None:
-        # The weight is 0 when every key is masked, which makes NaN unless there are no keys.
-        usable = weight > 0.0
-        spoilt = 0.0 if op.nan_to_zero else b.index(keys).equals(0).select(b.constant(0, dtype), math.nan)
-        e.finish([*head, query, column], usable.select(weighed * (1.0 / weight), spoilt))
+        if not op.nan_to_zero:  # the sum is 0 when every key is masked, where softmax gives NaN
+            weight = (weight.equals(0.0) & (b.index(keys) > 0)).select(math.nan, weight)
+        e.finish([*head, query, column], weighed * weighing.share(op, weight))
 
     with b.when(None if team_size > 1 else b.holds((block * workers + b.worker + 1, queries))):
         held = scaled_query() if depth <= _DEEPEST_HELD else []
@@ -103,7 +103,7 @@ def _attend(context: Context, team_size: int) -> Scheduled:
             team, board = Team(b, team_size, places), b.shared(dtype, team_size * width)
             fade = functions.exp_nonpositive(top.get() - team.combine("max", top.get()))
             for n, weighed in enumerate(sums):
-                b.store(board, member * width + n * b.lanes + b.along, weighed.get() * fade)
+                b.store(board, member * width + n * b.lanes + b.along, weighed.get() * weighing.kept(op, fade))
             weight = team.combine("add", total.get() * fade)  # its barriers serve the board too
             for column, _ in team.vectors(width):
                 joined = b.variable(b.constant(0, dtype, b.lanes))

@@ -15,7 +15,8 @@ from chervil.lower.gpu.builder import GpuBuilder
 from chervil.lower.gpu.grid import Context, Team
 from chervil.lower.schedule import Scheduled
 
-_UNROLLED = 32  # elements, as in a pooling window
+_UNROLLED = 9  # elements, as in a pooling window
+_SHORT = 32  # too few for a team
 _LONGEST_WHOLE = 8192  # a longer reduction is cut into pieces, which keeps more workers busy
 _PIECE = 4096  # a multiple of any team's step
 _LONGEST_ROW = 1 << 16
@@ -67,8 +68,7 @@ def reduce(context: Context) -> Iterator[Scheduled]:
         b, (first, length) = e.builder, part(index)
         total = b.constant(dtypes.identity_of(op.function, dtype), dtype)
         if isinstance(depth, int) and depth <= _UNROLLED:
-            for position in range(depth):
-                total = functions.elementwise(op.function, total, read(e, index, position, mask))
+            total = loops.tree(op.function, [read(e, index, position, mask) for position in range(depth)] or [total])
         else:
 
             def element(step: Dim) -> Reg:
@@ -79,7 +79,7 @@ def reduce(context: Context) -> Iterator[Scheduled]:
             total = loops.reduce_axis(b, op.function, dtype, length, element, b.lanes)
         e.finish(index, total, mask)
 
-    if not axes or dims.at_most(depth, _UNROLLED) or not context.is_contiguous(x, axes[-1]):
+    if not axes or dims.at_most(depth, _SHORT) or not context.is_contiguous(x, axes[-1]):
         yield simple.spread(context, result.shape, alone)
         return
     lanes = grid.lanes_for(tuning, depth) if len(axes) == 1 else grid.dividing_lanes(tuning, reduced[-1])

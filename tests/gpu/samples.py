@@ -1,0 +1,77 @@
+"""Tiny graphs that reach every GPU schedule and every kind of access, for the tools that check generated code."""
+
+import numpy as np
+from kernel_harness import graph_of, inputs_for, weights
+
+from chervil.ir import build, composites, ops
+from chervil.ir.dims import Symbol
+
+M, N = Symbol("m"), Symbol("n")
+
+
+def conv(x, w, stride=1, groups=1):
+    return build.apply(ops.Conv(ops.Window((stride,) * 2, (1, 1), ((1, 1), (2, 0))), groups, True), x, w)
+
+
+def products(x, y):
+    dequantized = build.mul(build.cast(weights(20, 12, dtype=np.int8), np.float32), weights(1, 12))
+    return build.exp(build.matmul(x, weights(20, 36))), build.matmul(x, dequantized), build.matmul(y, x)
+
+
+def convolutions(x):
+    pool = ops.Pool("max", (1, 3, 3, 1), ops.Window((1, 2, 2, 1), (1,) * 4, ((0, 0), (1, 1), (1, 1), (0, 0))))
+    narrow = conv(build.slice_axis(x, 3, 1, 3), weights(5, 3, 2, 3), 2)
+    return conv(x, weights(12, 8, 3, 3)), narrow, conv(x, weights(8, 1, 3, 3), 2, 8), build.apply(pool, x)
+
+
+def rows(x):
+    along = (
+        build.apply(op, x) for op in (composites.Softmax(1), composites.Normalize(1, 0.1), ops.Cumulative("add", 1))
+    )
+    return *along, build.reduce("add", x, [1]), build.reduce("max", x, [0])
+
+
+def attention(q, k, bias):
+    return build.apply(composites.Attention(0.5), q, k, k, bias)
+
+
+def moves(x):
+    places = build.cast(build.mul(build.elementwise("tanh", x), 2.9), np.int64)
+    table, line = weights(3, 4), build.reshape(places, (M * N,))
+    found = build.gather(table, [line])
+    scattered = (build.scatter(table, found, [line], function) for function in (None, "add"))
+    return *scattered, build.pad(
+        build.concat([x, build.transpose(build.reshape(x, (N, M)), (1, 0))], 1), [(1, 0), (2, 3)]
+    )
+
+
+def types(x):
+    small = (build.cast(x, dtype) for dtype in (bool, np.int8, np.uint16, np.float16, np.uint32, np.uint64))
+    whole = build.cast(build.mul(x, 1e12), np.int64)
+    functions = (build.elementwise(name, build.elementwise("tanh", x)) for name in ("sin", "asin", "log1p", "gelu"))
+    quotient = build.cast(build.div(whole, 12345), np.float32)
+    return (
+        *small,
+        *functions,
+        quotient,
+        build.elementwise("pow", build.exp(x), x),
+        build.div(x, 0.0),
+        build.maximum(x, -np.inf),
+    )
+
+
+SAMPLES = {
+    "products": (graph_of(products, (M, 20), (N, M)), [{M: 9, N: 5}]),
+    "convolutions": (graph_of(convolutions, (1, M, N, 8)), [{M: 3, N: 5}]),
+    "rows": (graph_of(rows, (M, N)), [{M: 3, N: 37}]),
+    "whole rows": (graph_of(rows, (3, 72)), [{}]),
+    "attention": (graph_of(attention, (2, M, 8), (2, N, 8), (1, 1, N)), [{M: 1, N: 70}, {M: 5, N: 7}]),
+    "moves": (graph_of(moves, (M, N)), [{M: 3, N: 11}]),
+    "types": (graph_of(types, (M, 4)), [{M: 3}]),
+    "odd types": (graph_of(types, (N,)), [{N: 11}]),
+}
+
+
+def feeds(name):
+    graph, sizes = SAMPLES[name]
+    return [inputs_for(graph, each) for each in sizes]

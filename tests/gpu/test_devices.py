@@ -1,0 +1,163 @@
+"""Finding, choosing, losing and tuning devices, and engines on them."""
+
+import dataclasses
+import multiprocessing
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import gpus
+import numpy as np
+import pytest
+from kernel_harness import assert_close, graph_of, noise, weights
+
+import chervil
+from chervil.devices.gpu import discovery, search
+from chervil.errors import DeviceError
+from chervil.ir import build
+from chervil.ir.dims import Symbol
+from chervil.ir.evaluate import evaluate
+
+pytestmark = pytest.mark.gpu
+GRAPH = graph_of(lambda x: build.exp(build.matmul(x, weights(8, 12))), (Symbol("n"), 8))
+with_drivers = pytest.mark.parametrize("kind", ["webgpu", "opencl"])
+
+
+def answers_right(engine, rows=3):
+    x = noise((rows, 8))
+    assert_close(engine.run({"x0": x})["output_0"], evaluate(GRAPH, [x])[0])
+    return True
+
+
+def refusal(kind, before="", **environment):
+    """What a new process is told. "auto" must still work there."""
+    script = f"""import sys; {before}
+import chervil
+from chervil.devices import open_device
+assert {kind!r} not in [x.name for x in chervil.devices()] and open_device("auto").name != {kind!r}
+try:
+    open_device({kind!r})
+except chervil.DeviceError as error:
+    print(error)"""
+    return subprocess.check_output([sys.executable, "-c", script], env={**os.environ, **environment}, text=True)
+
+
+@pytest.mark.parametrize(("kind", "package"), [("webgpu", "wgpu"), ("opencl", "pyopencl")])
+def test_a_missing_extra_says_what_to_install(kind, package):
+    assert f"[{kind}]" in refusal(kind, f"sys.modules[{package!r}] = None")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it hides the drivers as Linux's loaders allow")
+@pytest.mark.parametrize(("kind", "advice"), [("webgpu", "mesa-vulkan-drivers"), ("opencl", "pocl-opencl-icd")])
+def test_a_missing_driver_says_what_to_install(kind, advice, tmp_path):
+    nowhere = {name: str(tmp_path) for name in ("OCL_ICD_VENDORS", "VK_ICD_FILENAMES", "VK_DRIVER_FILES")}
+    assert advice in refusal(kind, **nowhere)
+
+
+@with_drivers
+def test_devices_have_numbers(kind):
+    gpus.driver_for(kind)
+    assert kind in [x.name for x in chervil.devices()] and chervil.devices()[0].name == "cpu"
+    assert chervil.compile(GRAPH, f"{kind}:0").device == kind
+    with pytest.raises(DeviceError, match=f"there is no device '{kind}:99'; this machine has '{kind}:0'"):
+        chervil.compile(GRAPH, f"{kind}:99")
+
+
+@pytest.mark.parametrize(("cards", "chosen"), [((), "cpu"), (("opencl",), "opencl"), (("webgpu", "opencl"), "webgpu")])
+def test_auto_takes_a_card_but_never_a_software_driver(cards, chosen, monkeypatch):
+    for kind in ("webgpu", "opencl"):
+        gpus.driver_for(kind)
+    found = {
+        x: [dataclasses.replace(discovery.adapters(x)[0], is_software=x not in cards)] for x in ("webgpu", "opencl")
+    }
+    monkeypatch.setattr(
+        discovery, "_adapters", {**found, "cuda": [dataclasses.replace(found["opencl"][0], is_software=True)]}
+    )
+    engine = chervil.compile(GRAPH, "auto", memory_budget=10**6)
+    assert engine.device == chosen and answers_right(engine)
+
+
+def test_a_lost_device_is_an_error_and_can_be_opened_again(monkeypatch):
+    gpus.driver_for("webgpu")
+    monkeypatch.setattr(discovery, "_drivers", {})
+    engine = chervil.compile(GRAPH, "webgpu")
+    assert answers_right(engine)
+    engine._device.driver.device.destroy()
+    for rows in (3, 4):
+        with pytest.raises(DeviceError, match="was lost: .*Compile or load the model again"):
+            answers_right(engine, rows)
+    assert answers_right(chervil.compile(GRAPH, "webgpu"))
+
+
+def test_threads_share_engines_and_a_device(gpu):
+    engines = [chervil.compile(GRAPH, gpu) for _ in range(2)]
+    with ThreadPoolExecutor(8) as pool:
+        assert all(pool.map(lambda n: answers_right(engines[n % 2], 1 + n % 7), range(200)))
+
+
+def test_a_run_changes_no_earlier_output(gpu):
+    engine = chervil.compile(GRAPH, gpu)
+    first = engine.run({"x0": noise((3, 8))})["output_0"]
+    kept = first.copy()
+    engine.run({"x0": noise((3, 8), seed=1)})["output_0"][:] = 0
+    np.testing.assert_array_equal(first, kept)
+
+
+@with_drivers
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_is_told_to_spawn(kind):
+    gpus.driver_for(kind)
+    engine, context = chervil.compile(GRAPH, kind), multiprocessing.get_context("fork")
+
+    def child():
+        for attempt in (lambda: answers_right(engine), lambda: chervil.compile(GRAPH, kind)):
+            with pytest.raises(DeviceError, match="start processes with 'spawn'"):
+                attempt()
+        assert answers_right(chervil.compile(GRAPH, "auto"))
+
+    (process := context.Process(target=child)).start()
+    process.join(60)
+    process.kill()
+    assert process.exitcode == 0
+
+
+def test_a_saved_engine_runs_without_compiling_and_opens_on_the_cpu(gpu, tmp_path):
+    chervil.compile(GRAPH, gpu, memory_budget=10**6).save(path := tmp_path / "model.chv")
+    loaded = chervil.load(path, compile=False)
+    assert answers_right(loaded) and (loaded.device, loaded.stats.compilations) == (gpu, 0)
+    assert answers_right(chervil.load(path, "cpu"))
+    with pytest.raises(DeviceError, match="was compiled for"):
+        chervil.load(path, "cpu", compile=False)
+    chervil.compile(GRAPH).save(path)
+    assert answers_right(chervil.load(path, gpu))
+
+
+@pytest.mark.parametrize("kind", ["opencl"])
+def test_tuning_leaves_a_bad_start_and_is_kept(kind, tmp_path, monkeypatch):
+    """The clock is a model of a device that likes tall tiles and no workgroup memory, and gets 8 rows wrong."""
+    driver = gpus.driver_for(kind)
+
+    def measure(probe, tuning):
+        return 1 / tuning.rows + tuning.staged, [np.array([1.0 + (tuning.rows == 8)])]
+
+    start = dataclasses.replace(driver.target.tuning, rows=2, staged=16)
+    monkeypatch.setattr(driver, "target", dataclasses.replace(driver.target, tuning=start))
+    with monkeypatch.context() as patch:
+        patch.setattr(search._Probe, "_measure", measure)
+        engine = chervil.compile(GRAPH, kind, tune=True, cache_dir=tmp_path / "cache")
+    tuning = engine._device.target.tuning
+    assert (tuning.rows, tuning.staged) == (6, 0) and answers_right(engine)
+
+    monkeypatch.setattr(search, "search", None)
+    engine.save(tmp_path / "model.chv")
+    assert chervil.compile(GRAPH, kind, tune=True, cache_dir=tmp_path / "cache")._device.target.tuning == tuning
+    assert chervil.load(tmp_path / "model.chv", cache_dir=tmp_path / "empty")._device.target.tuning == tuning
+    assert chervil.compile(GRAPH, kind, cache_dir=tmp_path / "cache")._device.target.tuning == start
+
+
+@pytest.mark.parametrize("kind", ["opencl"])
+def test_the_tuning_probes_run(kind):
+    driver = gpus.driver_for(kind)
+    for layers in (search._products, search._others):
+        assert 0 < search._Probe(driver, layers).seconds(dataclasses.replace(driver.target.tuning, lanes=4)) < np.inf
