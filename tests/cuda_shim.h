@@ -5,7 +5,7 @@ extern Position blockIdx, threadIdx;
 void __syncthreads();
 
 #define __global__
-#define __launch_bounds__(workers)
+#define __launch_bounds__(...)
 #define __align__(bytes) __attribute__((aligned(bytes)))
 #define __shared__ static __attribute__((section("shared_memory")))
 

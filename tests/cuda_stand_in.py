@@ -60,7 +60,7 @@ class HostKernel:
 
     def __init__(self, source, capability):
         self.source, self.capability, self._library = source, capability, None
-        workers, self.name, parameters = re.search(r"__launch_bounds__\((\d+)\) (\w+)\((.*)\) \{", source).groups()
+        workers, self.name, parameters = re.search(r"__launch_bounds__\((\d+).*?\) (\w+)\((.*)\) \{", source).groups()
         self.most_workers = int(workers)
         self.types = [x.rpartition(" ")[0].replace("__restrict__", "").strip() for x in parameters.split(", ")]
 
@@ -78,11 +78,11 @@ class HostKernel:
     def _build(self):
         # Kernels of one name may differ in their architecture, or in a test's changes.
         batch = list({x.name: x for x in [*self.unbuilt, self]}.values())
-        _launcher()
+        self.unbuilt.clear()
+        _launcher()  # the kernels link to it
         library = _library("".join(x._with_entry() for x in batch), "-O0", *_CHECKS)
         for kernel in batch:
             kernel._library, kernel._entry = library, library[f"enter_{kernel.name}"]
-        self.unbuilt.clear()
 
     def _with_entry(self):
         arguments = ", ".join(f"*({kind}*)p[{n}]" for n, kind in enumerate(self.types))

@@ -24,7 +24,7 @@ def lacking(reason):
     """Ends a test that lacks a tool, driver or download. CI has them all, so there it fails."""
     if os.environ.get("CI", "").lower() == "true":
         pytest.fail(f"CI must not skip this test: {reason}", pytrace=False)
-    pytest.skip(reason)
+    pytest.skip(reason, allow_module_level=True)
 
 
 @cache

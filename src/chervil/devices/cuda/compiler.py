@@ -11,7 +11,8 @@ from cuda.bindings import nvrtc
 from chervil.errors import DeviceError
 
 # Each operation rounds as IEEE 754 says. The kernel's own `fma` is the only fused one.
-_OPTIONS = ("--std=c++17", "--minimal", "--fmad=false", "--prec-div=true", "--prec-sqrt=true", "--ftz=false")
+_EXACT = ("--fmad=false", "--prec-div=true", "--prec-sqrt=true", "--ftz=false")
+_OPTIONS = ("--std=c++17", "--minimal", "--disable-warnings", *_EXACT)
 
 
 @dataclass(frozen=True)

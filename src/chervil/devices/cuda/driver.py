@@ -136,7 +136,7 @@ class Cuda(Driver):
             largest_buffer=_LARGEST_BUFFER,
             largest_weight=_LARGEST_BUFFER // 2,
             has_float64=True,
-            is_ieee=True,
+            has_math_library=True,
         )
         super().__init__(name, target, card.memory * 7 // 8)  # the driver and the screen need some
         self.api, self._card, self._call = api, card, partial(_call, api)
