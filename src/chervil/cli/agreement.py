@@ -13,6 +13,9 @@ from chervil.ir.dtypes import Array
 from chervil.ir.scalars import widened
 from chervil.runtime.inputs import listed
 
+# A GPU's division, roots and other functions need not be rounded correctly.
+GPU_TOLERANCE = 1e-3
+
 
 @dataclass(frozen=True)
 class Difference:
@@ -28,7 +31,9 @@ class Difference:
         return self.error <= self.tolerance and self.error != math.inf
 
 
-def compare(got: Mapping[str, Any], expected: Mapping[str, Any], tolerance: float | None = None) -> list[Difference]:
+def compare(
+    got: Mapping[str, Any], expected: Mapping[str, Any], tolerance: float | None = None, on_gpu: bool = False
+) -> list[Difference]:
     """One for each expected output. That of a sequence is its worst element's."""
     differences = []
     for name, value in expected.items():
@@ -36,7 +41,7 @@ def compare(got: Mapping[str, Any], expected: Mapping[str, Any], tolerance: floa
         if ours.keys() != theirs.keys():
             found = [Difference(name, math.inf, 0, f"got {listed(ours, 3) or 'nothing'}, expected {listed(theirs, 3)}")]
         else:
-            found = [_difference(name, ours[key], theirs[key], tolerance) for key in theirs]
+            found = [_difference(name, ours[key], theirs[key], tolerance, on_gpu) for key in theirs]
         differences.append(max(found, key=lambda x: (not x.agrees, x.error)))
     return differences
 
@@ -45,9 +50,13 @@ def largest_error(got: Mapping[str, Any], expected: Mapping[str, Any]) -> float:
     return max((difference.error for difference in compare(got, expected)), default=0.0)
 
 
-def _difference(name: str, got: Array | None, expected: Array | None, tolerance: float | None) -> Difference:
+def _difference(
+    name: str, got: Array | None, expected: Array | None, tolerance: float | None, on_gpu: bool
+) -> Difference:
     if tolerance is None and expected is not None and dtypes.is_float(expected.dtype):
         tolerance = 1e-4 if expected.dtype.itemsize >= 4 else 1e-2
+        if on_gpu and expected.dtype == dtypes.FLOAT32:
+            tolerance = GPU_TOLERANCE
     types = ["nothing" if x is None else f"{x.dtype.name}{list(x.shape)}" for x in (got, expected)]
     if types[0] != types[1]:
         return Difference(name, math.inf, tolerance or 0, f"got {types[0]}, expected {types[1]}")

@@ -6,15 +6,15 @@ from collections.abc import Callable
 from enum import StrEnum
 from fractions import Fraction
 from pathlib import Path
-from typing import Annotated, NoReturn
+from typing import Annotated, Any, NoReturn
 
 import typer
 from typer import Option
 
-import chervil
-from chervil.cli import bench, compile, inspect, run, terminal, verify
+from chervil.cli import bench, compile, devices, inspect, run, terminal, verify
 from chervil.cli.feeds import FeedOptions
 from chervil.cli.pictures import PictureOptions
+from chervil.cli.placement import Placement, in_flags, parse_bytes
 from chervil.cli.shapes import parse_sizes
 from chervil.cli.terminal import Report
 from chervil.errors import ChervilError, InputError
@@ -36,9 +36,33 @@ def _input_option(*names: str, metavar: str, help: str) -> object:
     return Option(*names, metavar=metavar, help=help, rich_help_panel="Inputs")
 
 
+def _device_option(*names: str, metavar: str = " ", help: str, **more: Any) -> object:
+    return Option(*names, metavar=metavar, help=help, rich_help_panel="Device", **more)
+
+
+def _bytes(text: str) -> int:
+    if (count := parse_bytes(text)) is None:
+        raise typer.BadParameter(f"expected a positive size such as 500000, 32MB or 1GiB, not {text!r}")
+    return count
+
+
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="An ONNX file, a .chv file, or hf:OWNER/REPO/FILE.")]
-Device = Annotated[str | None, Option("--device", metavar="NAME", help="One of those that `chervil devices` lists.")]
-Threads = Annotated[int | None, Option("--threads", min=1, metavar="N", help="Default: every core that may be used.")]
+Device = Annotated[
+    str | None, _device_option("--device", metavar="NAME", help="auto, or one of those that `chervil devices` lists.")
+]
+Threads = Annotated[
+    int | None, _device_option("--threads", min=1, metavar="N", help="Default: every core that may be used.")
+]
+Strict = Annotated[
+    bool | None, _device_option("--strict", help="Refuse a model of which a GPU would leave a part to the CPU.")
+]
+Budget = Annotated[
+    int | None,
+    _device_option(
+        "--memory-budget", parser=_bytes, metavar="SIZE", help="The most GPU memory to use: bytes, 32MB or 1GiB."
+    ),
+]
+Tune = Annotated[bool | None, _device_option("--tune", help="Choose a GPU's tiles by timing them, once for each GPU.")]
 Json = Annotated[bool, Option("--json", metavar=" ", help="Print the result as JSON.")]
 Inputs = Annotated[
     list[str] | None,
@@ -77,7 +101,7 @@ def _common(
         bool, Option("--version", metavar=" ", callback=_print_version, help="Print the version.")
     ] = False,
 ) -> None:
-    """Compile ONNX models to native code, and run them."""
+    """Compile ONNX models for a CPU or a GPU, and run them."""
 
 
 @app.command("run")
@@ -96,11 +120,15 @@ def _run(
     std: Std = "1",
     device: Device = None,
     threads: Threads = None,
+    strict: Strict = None,
+    budget: Budget = None,
+    tune: Tune = None,
     as_json: Json = False,
 ) -> None:
     """Run a model once and summarise its outputs."""
     feed = _feed_options(inputs, shapes, image_size, mean, std)
-    _perform(lambda: run.report(model, feed, tensors or None, output, device, threads), run.show, as_json)
+    placement = Placement(device, threads, strict, budget, tune)
+    _perform(lambda: run.report(model, feed, tensors or None, output, placement), run.show, as_json)
 
 
 @app.command("inspect")
@@ -113,18 +141,21 @@ def _inspect(
     inputs: Inputs = None,
     shapes: Shapes = None,
     device: Device = None,
+    budget: Budget = None,
+    tune: Tune = None,
     as_json: Json = False,
 ) -> None:
     """Show what the compiler makes of a model."""
+    placement = Placement(device, memory_budget=budget, tune=tune)
     feed = FeedOptions(inputs or (), shapes or ())
-    _perform(lambda: inspect.report(model, feed, view and view.value, kernel, device), inspect.show, as_json)
+    _perform(lambda: inspect.report(model, feed, view and view.value, kernel, placement), inspect.show, as_json)
 
 
 @app.command("bench")
 def _bench(
     model: Model,
     against: Annotated[
-        str, Option("--against", metavar="PEERS", help="Also time onnxruntime, openvino, or both with a comma.")
+        str, Option("--against", metavar="PEERS", help="Also time onnxruntime, openvino or both, on the CPU.")
     ] = "",
     seconds: Annotated[float, Option("--seconds", metavar="S", help="How long to time each runtime.")] = 3,
     inputs: Inputs = None,
@@ -134,12 +165,16 @@ def _bench(
     std: Std = "1",
     device: Device = None,
     threads: Threads = None,
+    strict: Strict = None,
+    budget: Budget = None,
+    tune: Tune = None,
     as_json: Json = False,
 ) -> None:
     """Time a model: its start, its runs and each kernel."""
     feed = _feed_options(inputs, shapes, image_size, mean, std)
+    placement = Placement(device, threads, strict, budget, tune)
     peers = list(dict.fromkeys(against.replace(",", " ").split()))
-    _perform(lambda: bench.report(model, feed, peers, seconds, device, threads), bench.show, as_json)
+    _perform(lambda: bench.report(model, feed, peers, seconds, placement), bench.show, as_json)
 
 
 @app.command("verify")
@@ -150,7 +185,7 @@ def _verify(
     ] = None,
     tolerance: Annotated[
         float | None,
-        Option("--tolerance", metavar="SHARE", help="Of an output's largest value. Default: 1e-4 for float32."),
+        Option("--tolerance", metavar="SHARE", help="Of an output's largest value. For float32: 1e-4, on a GPU 1e-3."),
     ] = None,
     inputs: Inputs = None,
     shapes: Shapes = None,
@@ -159,11 +194,15 @@ def _verify(
     std: Std = "1",
     device: Device = None,
     threads: Threads = None,
+    strict: Strict = None,
+    budget: Budget = None,
+    tune: Tune = None,
     as_json: Json = False,
 ) -> None:
     """Check the outputs against another runtime, and locate any difference."""
     feed = _feed_options(inputs, shapes, image_size, mean, std)
-    report = _perform(lambda: verify.report(model, feed, against, tolerance, device, threads), verify.show, as_json)
+    placement = Placement(device, threads, strict, budget, tune)
+    report = _perform(lambda: verify.report(model, feed, against, tolerance, placement), verify.show, as_json)
     if not report["agrees"]:
         raise typer.Exit(DISAGREED)
 
@@ -180,25 +219,20 @@ def _compile(
     ] = None,
     shapes: Shapes = None,
     device: Device = None,
+    strict: Strict = None,
+    budget: Budget = None,
+    tune: Tune = None,
     as_json: Json = False,
 ) -> None:
     """Compile a model to a .chv file that starts without compiling."""
-    _perform(lambda: compile.report(model, output, shapes or (), buckets or (), device), compile.show, as_json)
+    placement = Placement(device, None, strict, budget, tune)
+    _perform(lambda: compile.report(model, output, shapes or (), buckets or (), placement), compile.show, as_json)
 
 
 @app.command("devices")
 def _devices(as_json: Json = False) -> None:
-    """List the devices that can run a model."""
-
-    def report() -> Report:
-        return {
-            "devices": [{"name": x.name, "description": x.description, "threads": x.threads} for x in chervil.devices()]
-        }
-
-    def show(report: Report) -> None:
-        terminal.table(["Device", "Description", ">Threads"], [list(x.values()) for x in report["devices"]])
-
-    _perform(report, show, as_json)
+    """List the devices that can run a model, and how to get the others."""
+    _perform(devices.report, devices.show, as_json)
 
 
 def _feed_options(
@@ -234,7 +268,7 @@ def _perform(work: Callable[[], Report], show: Callable[[Report], None], as_json
     except BrokenPipeError:
         raise  # the parser ends the process quietly
     except (ChervilError, OSError) as error:
-        _fail(str(error))
+        _fail(in_flags(str(error)))
     except MemoryError:
         _fail("there is not enough memory")
     except Exception as error:

@@ -5,6 +5,8 @@ import statistics
 import tempfile
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import asdict
+from typing import Any
 
 from chervil import Engine
 from chervil.cli import peers, terminal, worker
@@ -12,6 +14,7 @@ from chervil.cli.agreement import largest_error
 from chervil.cli.engines import first_run, model_path
 from chervil.cli.feeds import FeedOptions
 from chervil.cli.peers import Runner
+from chervil.cli.placement import Placement, describe_device
 from chervil.cli.terminal import Report, duration
 from chervil.devices.device import Timing
 from chervil.errors import InputError
@@ -20,38 +23,42 @@ from chervil.ir.dtypes import Array
 _MOST_KERNELS = 20
 
 
-def report(
-    model: str, options: FeedOptions, against: Sequence[str], seconds: float, device: str | None, threads: int | None
-) -> Report:
+def report(model: str, options: FeedOptions, against: Sequence[str], seconds: float, placement: Placement) -> Report:
     if not 0 < seconds < math.inf:
         raise InputError(f"--seconds must be a positive number, not {seconds}")
     for peer in against:
         peers.require(peer)
-    engine = worker.open_engine(model, device=device, threads=threads)
+    engine = placement.open(model)
     path, threads = model_path(engine, for_peer=bool(against)), engine._threads
     feed, outputs = first_run(engine, options)
+    peak_bytes = engine.stats.peak_device_bytes
+    engine.release()  # the timed process needs the device's memory
     terminal.stage("starting each runtime")
     with ExitStack() as stack:
 
-        def start(runtime: str, **more: object) -> Runner:
+        def start(runtime: str, **more: Any) -> Runner:
             return stack.enter_context(Runner(runtime, path, [feed.arrays], threads=threads, **more))
 
-        cache = stack.enter_context(tempfile.TemporaryDirectory())
-        cold = start("chervil", device=device, cache_dir=cache)
+        ours = asdict(placement) | {"quiet": True, "cache_dir": stack.enter_context(tempfile.TemporaryDirectory())}
+        del ours["threads"]  # every runtime gets the same
+        cold = start("chervil", **ours)
         cold.close()
-        runners = [start("chervil", device=device, cache_dir=cache), *map(start, against)]
+        runners = [start("chervil", **ours), *map(start, against)]
         errors = [None, *(largest_error(outputs, runner.outputs()) for runner in runners[1:])]
         terminal.stage("timing")
         latencies = peers.take_turns(runners, seconds)
     terminal.stage("profiling")
     peak = engine._device.peak_flops(threads)
     return {
+        "device": describe_device(engine),
+        "peak_device_bytes": peak_bytes,
         "inputs": feed.describe(),
         "threads": threads,
         "cold_start_seconds": cold.start_seconds,
         "runtimes": [
             {
                 "name": runner.runtime,
+                "device": engine.device if runner.runtime == "chervil" else "cpu",
                 "median_seconds": latency.median,
                 "p99_seconds": latency.p99,
                 "runs": latency.runs,
@@ -68,14 +75,20 @@ def report(
 def show(report: Report) -> None:
     terminal.show_feed(report["inputs"])
     ours, *others = report["runtimes"]
-    headers = ["Runtime", ">Median", ">99th", ">Runs", ">Start", ">Speed-up", ">Difference"]
+    headers = ["Runtime", "Device", ">Median", ">99th", ">Runs", ">Start", ">Speed-up", ">Difference"]
     rows = [
-        [x["name"], duration(x["median_seconds"]), duration(x["p99_seconds"]), x["runs"], duration(x["start_seconds"])]
+        [
+            *(x["name"], x["device"], duration(x["median_seconds"]), duration(x["p99_seconds"])),
+            *(x["runs"], duration(x["start_seconds"])),
+        ]
         for x in report["runtimes"]
     ]
     for row, x in zip(rows[1:], others):
         row += [f"{x['median_seconds'] / ours['median_seconds']:.2f}x", f"{x['error']:.1e}"]
     terminal.table(headers[: len(rows[-1])], rows)
+    on_gpu = ours["device"] != "cpu"
+    if on_gpu and others:
+        terminal.say(f"Only Chervil ran on {ours['device']}. The speed-up is over a peer on the CPU.\n", "yellow")
     kernels = report["kernels"]
     total = sum(x["seconds"] for x in kernels) or 1
     profile: list[Sequence[object]] = [
@@ -88,7 +101,10 @@ def show(report: Report) -> None:
     if rest := sum(x["seconds"] for x in kernels[_MOST_KERNELS:]):
         profile.append((f"{len(kernels) - _MOST_KERNELS} more", "", duration(rest), f"{rest / total:.0%}", *[""] * 4))
     terminal.table(["Kernel", ">Calls", ">Time", ">Share", ">GFLOP/s", ">Of peak", ">GB/s", "Operators"], profile)
-    terminal.say(f"Threads: {report['threads']}. Measured peak: {report['peak_gflops']:.0f} GFLOP/s.")
+    terminal.show_device(report["device"])
+    threads = f"{'Threads on the CPU' if on_gpu else 'Threads'}: {report['threads']}"
+    memory = f"Peak device memory: {terminal.size(report['peak_device_bytes'])}"
+    terminal.say(f"{threads}. Measured peak: {report['peak_gflops']:.0f} GFLOP/s. {memory}.")
     cold, warm = duration(report["cold_start_seconds"]), duration(ours["start_seconds"])
     terminal.say(f"From process start to first answer: {cold} with a cold cache, {warm} with a warm one.")
 
@@ -101,7 +117,8 @@ def _profile(engine: Engine, feed: Mapping[str, Array], seconds: float, peak: fl
     by_kernel: dict[str, list[tuple[Timing, float]]] = {}
     for samples in zip(*runs):
         median = statistics.median(sample.seconds for sample in samples)
-        by_kernel.setdefault(samples[0].launch.kernel, []).append((samples[0], median))
+        launch = samples[0].launch  # a GPU's detour to the CPU has only a label
+        by_kernel.setdefault(launch.kernel or launch.label, []).append((samples[0], median))
     kernels: list[Report] = []
     for name, launches in by_kernel.items():
         if spent := sum(median for _, median in launches):  # a branch that was not taken has no time

@@ -6,24 +6,27 @@ from pathlib import Path
 
 from chervil.cli import terminal
 from chervil.cli.engines import fixed_shapes
+from chervil.cli.placement import Placement, describe_device
 from chervil.cli.results import describe
 from chervil.cli.shapes import parse_sizes
 from chervil.cli.terminal import Report
-from chervil.cli.worker import open_engine
 from chervil.errors import InputError
 from chervil.runtime.options import Ladder
 
 
-def report(model: str, output: Path, shapes: Sequence[str], buckets: Sequence[str], device: str | None) -> Report:
+def report(model: str, output: Path, shapes: Sequence[str], buckets: Sequence[str], placement: Placement) -> Report:
     if output.suffix.lower() != ".chv":
         raise InputError(f"--output {output}: the name must end in .chv")
     start = time.perf_counter()
     ladders = dict(map(_ladder, buckets))
-    engine = open_engine(model, shapes=fixed_shapes(model, shapes), buckets=ladders or None, device=device)
+    engine = placement.open(model, shapes=fixed_shapes(model, shapes), buckets=ladders or None)
+    if isinstance(kept := engine._options.buckets, dict):  # a .chv file brings its own
+        ladders = ladders or kept
     if ladders and "pow2" not in ladders.values():
         engine.warmup()
     engine.save(output)
     return {
+        "device": describe_device(engine),
         "file": str(output),
         "bytes": output.stat().st_size,
         "seconds": time.perf_counter() - start,
@@ -37,6 +40,7 @@ def show(report: Report) -> None:
     for name, ladder in report["buckets"].items():
         sizes = "powers of two, each compiled on first use" if ladder == "pow2" else ", ".join(map(str, ladder))
         terminal.say(f"Buckets of {name}: {sizes}")
+    terminal.show_device(report["device"])
     terminal.say(f"Wrote {report['file']} ({report['bytes'] / 1e6:.1f} MB) in {terminal.duration(report['seconds'])}")
 
 

@@ -6,20 +6,22 @@ from collections.abc import Iterator
 from chervil.cli import terminal
 from chervil.cli.engines import feed_for, fixed_shapes
 from chervil.cli.feeds import FeedOptions
+from chervil.cli.placement import Placement, describe_device
 from chervil.cli.results import describe
 from chervil.cli.terminal import Report
-from chervil.cli.worker import open_engine
 from chervil.errors import InputError, UnsupportedError
 from chervil.ir import ops
 from chervil.ir.graph import Graph
-from chervil.ir.plan import CallHost, Launch, walk
+from chervil.ir.plan import CallCpu, CallHost, Launch, Plan, Step, walk
 from chervil.runtime.inputs import listed
 
+_MOST_NODES = 8
 
-def report(model: str, options: FeedOptions, view: str | None, only: str | None, device: str | None) -> Report:
+
+def report(model: str, options: FeedOptions, view: str | None, only: str | None, placement: Placement) -> Report:
     from chervil.ir.text import format_graph
 
-    engine = open_engine(model, shapes=fixed_shapes(model, options.shapes), device=device)
+    engine = placement.open(model, shapes=fixed_shapes(model, options.shapes))
     feed = feed_for(engine, options) if options.inputs else None
     try:
         stages = engine._explain(feed.arrays if feed else None)
@@ -34,7 +36,7 @@ def report(model: str, options: FeedOptions, view: str | None, only: str | None,
         names = listed(terminal.short_name(kernel.name) for kernel in stages.lowered.kernels)
         raise InputError(f"there is no kernel {only!r}; there are {names}")
     launches: dict[str, list[Launch]] = {}
-    for launch in plan.launches:
+    for launch in (step for step in _steps(plan) if isinstance(step, Launch)):
         launches.setdefault(launch.kernel, []).append(launch)
     text = None
     if view in ("graph", "optimized"):
@@ -42,18 +44,22 @@ def report(model: str, options: FeedOptions, view: str | None, only: str | None,
     elif view:
         text = "\n".join(map(engine._device.render if view == "code" else engine._device.assembly, kernels))
     return {
+        "device": describe_device(engine),
         "inputs": list(map(describe, engine.inputs)),
         "outputs": list(map(describe, engine.outputs)),
         "request": feed and feed.describe(),
         "operators": {"before": Counter(_labels(stages.source)), "after": Counter(_labels(stages.optimized))},
         "rules": [{"name": name, "nodes": origin} for name, origin in stages.rules],
         "kernels": [
-            {"name": x.name, "launches": [{"operators": y.label, "nodes": y.origin} for y in launches.get(x.name, [])]}
+            {
+                "name": x.name,
+                "device": engine.device if x.workers else "cpu",
+                "launches": [{"operators": y.label, "nodes": y.origin} for y in launches.get(x.name, [])],
+            }
             for x in kernels
         ],
-        "host_steps": [
-            {"function": x.function, "nodes": x.origin} for x in walk(plan.steps) if isinstance(x, CallHost)
-        ],
+        "host_steps": [{"function": x.function, "nodes": x.origin} for x in _steps(plan) if isinstance(x, CallHost)],
+        "detours": [{"reasons": x.reasons, "nodes": x.origin} for x in plan.detours],
         "weight_bytes": sum(array.nbytes for array in plan.constants),
         "text": text,
     }
@@ -72,20 +78,37 @@ def show(report: Report) -> None:
     counts = [(name, before[name], after[name]) for name, _ in (before + after).most_common()]
     terminal.table(["Operator", ">As read", ">Optimised"], [*counts, ("all", before.total(), after.total())])
     terminal.table(["Rule", ">Fired"], Counter(rule["name"] for rule in report["rules"]).most_common())
-    kernels = [(x["name"], x["launches"]) for x in report["kernels"] if x["launches"]]
-    nodes = [list(dict.fromkeys(node for launch in own for node in launch["nodes"])) for _, own in kernels]
-    rows = [
-        (terminal.short_name(name), len(own), own[0]["operators"], listed(sources, 1))
-        for (name, own), sources in zip(kernels, nodes)
-    ]
-    terminal.table(["Kernel", ">Launches", "Operators", "Source nodes"], rows)
-    if len(kernels) == 1 and len(nodes[0]) > 1:
-        terminal.table(["Source node"], [[node] for node in nodes[0]])
+    kernels = [x for x in report["kernels"] if x["launches"]]
+    for device in dict.fromkeys([report["device"]["name"], *(x["device"] for x in kernels)]):
+        title = "Kernel" if device == report["device"]["name"] else "Kernel on the CPU"
+        rows = [
+            (terminal.short_name(x["name"]), len(x["launches"]), x["launches"][0]["operators"], listed(_nodes(x), 1))
+            for x in kernels
+            if x["device"] == device
+        ]
+        terminal.table([title, ">Launches", "Operators", "Source nodes"], rows)
+    if len(kernels) == 1 and len(nodes := _nodes(kernels[0])) > 1:
+        terminal.table(["Source node"], [[node] for node in nodes])
     if report["host_steps"]:
         steps = [(x["function"], listed(x["nodes"], 1)) for x in report["host_steps"]]
         terminal.table(["Host step (NumPy)", "Source nodes"], steps)
-    launches, megabytes = sum(row[1] for row in rows), report["weight_bytes"] / 1e6
-    terminal.say(f"Kernels: {len(rows)}. Launches: {launches}. Weights: {megabytes:.1f} MB.")
+    if detours := list(enumerate(report["detours"], 1)):
+        reasons = [(number, "; ".join(x["reasons"]), listed(x["nodes"], _MOST_NODES)) for number, x in detours]
+        terminal.table([">Detour to the CPU", "Reasons", "Source nodes"], reasons)
+    terminal.show_device(report["device"])
+    launches, megabytes = sum(len(x["launches"]) for x in kernels), report["weight_bytes"] / 1e6
+    totals = f"Kernels: {len(kernels)}. Launches: {launches}. Weights: {megabytes:.1f} MB."
+    terminal.say(totals if report["device"]["name"] == "cpu" else f"{totals} Detours to the CPU: {len(detours)}.")
+
+
+def _nodes(kernel: Report) -> list[str]:
+    return list(dict.fromkeys(node for launch in kernel["launches"] for node in launch["nodes"]))
+
+
+def _steps(plan: Plan) -> Iterator[Step]:
+    """With those of the pieces that a GPU leaves to the CPU."""
+    for step in walk(plan.steps):
+        yield from _steps(step.plan) if isinstance(step, CallCpu) else [step]
 
 
 def _labels(graph: Graph) -> Iterator[str]:

@@ -23,6 +23,10 @@ _TURN_SECONDS = 0.25
 class RuntimeFailed(ChervilError):
     """A runtime's process refused the model or died."""
 
+    def __init__(self, runtime: str, problem: str) -> None:
+        super().__init__(f"{runtime} could not run the model: {problem}")
+        self.runtime = runtime
+
 
 def require(runtime: str, choices: Sequence[str] = PEERS) -> None:
     if runtime not in choices:
@@ -32,16 +36,26 @@ def require(runtime: str, choices: Sequence[str] = PEERS) -> None:
 
 
 class Runner:
-    """A model that is open in a new process, which has answered the first feed."""
+    """A model that is open in a new process, which has answered the first feed.
 
-    def __init__(self, runtime: str, path: object, feeds: Sequence[Mapping[str, Array]], **options: Any) -> None:
+    A runtime that the worker lacks comes from `script`, a Python file with a function `open_model(path, **options)`.
+    """
+
+    def __init__(
+        self,
+        runtime: str,
+        path: object,
+        feeds: Sequence[Mapping[str, Array]],
+        script: str | None = None,
+        **options: Any,
+    ) -> None:
         self.runtime = runtime
         start = time.perf_counter()
         # -P keeps this folder's modules from hiding the standard library's.
         command = [sys.executable, "-P", worker.__file__]
         self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         try:
-            self._ask("open", runtime, str(path), options, [dict(feed) for feed in feeds])
+            self._ask("open", runtime, script, str(path), options, [dict(feed) for feed in feeds])
             self.start_seconds = time.perf_counter() - start
             self._ask("rest")
         except BaseException:
@@ -83,7 +97,7 @@ class Runner:
         except (OSError, EOFError, pickle.UnpicklingError):
             error = f"its process ended with status {self._process.wait()}"
         if error is not None:
-            raise RuntimeFailed(f"{self.runtime} could not run the model: {error}")
+            raise RuntimeFailed(self.runtime, error)
         return result
 
 

@@ -11,9 +11,9 @@ import numpy as np
 from chervil.cli import terminal
 from chervil.cli.engines import first_run
 from chervil.cli.feeds import FeedOptions
+from chervil.cli.placement import Placement, describe_device
 from chervil.cli.results import flattened, type_name
 from chervil.cli.terminal import Report
-from chervil.cli.worker import open_engine
 from chervil.errors import InputError
 from chervil.formats.files import write_atomically
 from chervil.ir import dtypes
@@ -29,17 +29,22 @@ def report(
     options: FeedOptions,
     tensors: Sequence[str] | None,
     output: Path | None,
-    device: str | None,
-    threads: int | None,
+    placement: Placement,
 ) -> Report:
     if output and output.suffix.lower() not in (".npz", ".npy"):
         raise InputError(f"--output {output}: the name must end in .npz or .npy")
-    feed, outputs = first_run(open_engine(model, outputs=tensors, device=device, threads=threads), options)
+    engine = placement.open(model, outputs=tensors)
+    feed, outputs = first_run(engine, options)
     arrays = list(flattened(outputs))
     if output:
         _write(output, [(name, array) for name, array in arrays if array is not None])
     summaries = [_summary(name, array) for name, array in arrays]
-    return {"inputs": feed.describe(), "outputs": summaries, "file": output and str(output)}
+    return {
+        "device": describe_device(engine),
+        "inputs": feed.describe(),
+        "outputs": summaries,
+        "file": output and str(output),
+    }
 
 
 def show(report: Report) -> None:
@@ -56,6 +61,7 @@ def show(report: Report) -> None:
                 terminal.say("  largest: " + ", ".join(f"[{y['index']}] {_number(y['value'])}" for y in x["top"]))
         if x["nan"] or x["infinite"]:
             terminal.say(f"{name} has {x['nan']} NaN and {x['infinite']} infinite values", "yellow")
+    terminal.show_device(report["device"])
     if report["file"]:
         terminal.say(f"Wrote {report['file']}")
 

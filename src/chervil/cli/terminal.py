@@ -58,6 +58,10 @@ def show_feed(inputs: Sequence[Report]) -> None:
         table(["Input", "Type", "From"], [(x["name"], type_text(x), x["source"]) for x in inputs])
 
 
+def show_device(device: Report) -> None:
+    say(f"Device: {device['name']} ({device['description']}){', a software driver' * device['software']}")
+
+
 def type_text(tensor: Report) -> str:
     if tensor["dtype"] in (None, "sequence", "optional"):
         return tensor["dtype"] or "empty"
@@ -74,6 +78,10 @@ def duration(seconds: float) -> str:
         (seconds, "s") if seconds >= 1 else (seconds * 1e3, "ms") if seconds >= 1e-3 else (seconds * 1e6, "us")
     )
     return f"{value:.{0 if value >= 100 else 1 if value >= 10 else 2}f} {unit}"
+
+
+def size(nbytes: int) -> str:
+    return f"{nbytes / 1e6:.1f} MB" if nbytes >= 1e5 else f"{nbytes / 1e3:.1f} kB"
 
 
 def print_json(report: Report) -> None:

@@ -4,18 +4,19 @@ import os
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cache
+from dataclasses import replace
+from functools import cache, partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from chervil import Engine
 from chervil.cli import peers, terminal
 from chervil.cli.agreement import Difference, compare
 from chervil.cli.engines import first_run, model_path
 from chervil.cli.feeds import FeedOptions
+from chervil.cli.placement import Placement, describe_device
 from chervil.cli.terminal import Report
-from chervil.cli.worker import open_engine
 from chervil.errors import ChervilError, InputError
 from chervil.ir.dtypes import Array
 
@@ -30,33 +31,34 @@ def report(
     options: FeedOptions,
     oracle: str | None,
     tolerance: float | None,
-    device: str | None,
-    threads: int | None,
+    placement: Placement,
 ) -> Report:
     if tolerance is not None and not tolerance >= 0:
         raise InputError(f"--tolerance must be 0 or more, not {tolerance}")
     oracle = oracle or ("onnxruntime" if find_spec("onnxruntime") else "reference")
     peers.require(oracle, _ORACLES)
-    engine = open_engine(model, device=device, threads=threads)
+    engine = placement.open(model)
     path = model_path(engine, for_peer=True)
     feed, outputs = first_run(engine, options)
+    differ = partial(compare, tolerance=tolerance, on_gpu=engine.device != "cpu")
 
     def ask(tensors: Sequence[str] = ()) -> dict[str, Array]:
         terminal.stage(f"running {oracle}")
         # An oracle's own rewrites could be what is wrong.
-        plain = {"optimize": False} if oracle == "onnxruntime" else {}
+        plain: dict[str, Any] = {"optimize": False} if oracle == "onnxruntime" else {}
         with peers.Runner(oracle, path, [feed.arrays], outputs=tensors, **plain) as runner:
             return runner.outputs()
 
     def differences_in(tensors: Sequence[str]) -> list[Difference]:
-        got = open_engine(str(path), outputs=tensors, device=device, threads=threads).run(feed.arrays)
-        return compare(got, ask(tensors), tolerance)
+        # An inner tensor may need the CPU, though the whole model does not.
+        got = replace(placement, strict=None).open(str(path), outputs=tensors).run(feed.arrays)
+        return differ(got, ask(tensors))
 
     def agrees(variant: Engine) -> bool:
-        return all(x.agrees for x in compare(variant.run(feed.arrays), expected, tolerance))
+        return all(x.agrees for x in differ(variant.run(feed.arrays), expected))
 
     expected = ask()
-    differences = compare(outputs, expected, tolerance)
+    differences = differ(outputs, expected)
     wrong = [x.name for x in differences if not x.agrees]
     found: Report = {"node": None, "rules": None, "notes": []}
     searches: dict[str, Callable[[], object]] = {
@@ -70,7 +72,14 @@ def report(
         except ChervilError as error:
             found["notes"].append(f"The search for the {key} at fault stopped: {error}")
     described = [_describe(x) for x in differences]
-    return {"inputs": feed.describe(), "against": oracle, "agrees": not wrong, "outputs": described, **found}
+    return {
+        "device": describe_device(engine),
+        "inputs": feed.describe(),
+        "against": oracle,
+        "agrees": not wrong,
+        "outputs": described,
+        **found,
+    }
 
 
 def show(report: Report) -> None:
@@ -80,6 +89,7 @@ def show(report: Report) -> None:
         for x in report["outputs"]
     ]
     terminal.table(["Output", "Agrees", ">Difference", ">Allowed", "Largest"], rows)
+    terminal.show_device(report["device"])
     if report["agrees"]:
         terminal.say(f"Chervil agrees with {report['against']}.", "green")
         return

@@ -9,6 +9,7 @@ import pickle
 import signal
 import sys
 import time
+import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -23,15 +24,26 @@ Run: TypeAlias = Callable[[Arrays], Arrays]
 def open_engine(model: str, **options: Any) -> "Engine":
     """A .chv file is loaded with the code in it, unless an option asks for other code."""
     import chervil
-    from chervil.formats.chv import is_chv
+    from chervil.formats.chv import Archive, is_chv
+    from chervil.formats.files import OpenFile
 
     options = {name: value for name, value in options.items() if value is not None}
-    if options.keys() <= {"device", "threads", "cache_dir"} and is_chv(Path(model)):
-        return chervil.load(model, **options)
-    return chervil.compile(model, **options)
+    if not is_chv(Path(model)):
+        return chervil.compile(model, **options)
+    saved = dict(Archive(OpenFile.open(Path(model))).index["options"])
+    changed = {name: value for name, value in options.items() if saved.get(name) != value}
+    if changed.keys() <= {"device", "threads", "cache_dir"}:
+        return chervil.load(model, **changed)
+    if options.keys() & {"shapes", "buckets"}:  # the old ones might contradict the new
+        saved |= {"shapes": None, "buckets": None}
+    if options.get("device") in ("cpu", "cpu:0"):  # the budget was for a GPU
+        saved["memory_budget"] = None
+    return chervil.compile(model, **saved | options)
 
 
-def open_chervil(path: str, **options: Any) -> Run:
+def open_chervil(path: str, quiet: bool = False, **options: Any) -> Run:
+    if quiet:  # the parent has opened the model too, and shows its warnings
+        warnings.simplefilter("ignore", RuntimeWarning)
     return open_engine(path, **options).run
 
 
@@ -87,6 +99,14 @@ RUNTIMES: dict[str, Callable[..., Run]] = {
 }
 
 
+def _runtime_in(script: str) -> Any:
+    from importlib.machinery import SourceFileLoader
+    from types import ModuleType
+
+    SourceFileLoader("runtime", script).exec_module(module := ModuleType("runtime"))
+    return module.open_model
+
+
 def _with_outputs(path: str, outputs: Sequence[str], load_external_data: bool) -> Any:
     import onnx
 
@@ -120,8 +140,9 @@ def wait_until_idle() -> None:
 class Session:
     """The requests that the parent may make."""
 
-    def open(self, runtime: str, path: str, options: dict[str, Any], feeds: list[Arrays]) -> None:
-        self.run, self.feeds = RUNTIMES[runtime](path, **options), feeds
+    def open(self, runtime: str, script: str | None, path: str, options: dict[str, Any], feeds: list[Arrays]) -> None:
+        open_model = _runtime_in(script) if script else RUNTIMES[runtime]
+        self.run, self.feeds = open_model(path, **options), feeds
         self.run(feeds[0])
 
     def outputs(self, index: int) -> Arrays:

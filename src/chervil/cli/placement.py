@@ -1,0 +1,49 @@
+"""The flags that say where and how a model runs, and what they led to."""
+
+import re
+from dataclasses import asdict, dataclass
+from fractions import Fraction
+from typing import Any
+
+from chervil import Engine
+from chervil.cli.terminal import Report
+from chervil.cli.worker import open_engine
+from chervil.ir.target import GpuTarget
+
+_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Arguments of `chervil.compile`. None keeps the default, or what a .chv file was saved with."""
+
+    device: str | None = None
+    threads: int | None = None
+    strict: bool | None = None
+    memory_budget: int | None = None
+    tune: bool | None = None
+
+    def open(self, model: str, **options: Any) -> Engine:
+        return open_engine(model, **asdict(self), **options)
+
+
+def parse_bytes(text: str) -> int | None:
+    """Reads 1000000, 32e6, 32MB and 1.5GiB. None for anything else, or a size that no memory has."""
+    match = re.fullmatch(r"([0-9]{1,19}(?:\.[0-9]{1,19})?(?:e[0-9]{1,2})?) ?([kmgt]i?|)b?", text.strip().lower())
+    count = int(Fraction(match[1]) * _UNITS[match[2]]) if match else 0
+    return count if 0 < count < 2**62 else None
+
+
+def in_flags(message: str) -> str:
+    """The library's errors name its arguments, which the command line spells otherwise."""
+    return re.sub(r"\bmemory_budget(?:=| )", "--memory-budget ", message.replace("strict=True", "--strict"))
+
+
+def describe_device(engine: Engine) -> Report:
+    if not isinstance(target := engine._device.target, GpuTarget):
+        return {"name": "cpu", "description": f"{target.cpu}, {target.isa}", "software": False}
+    from chervil.devices.gpu.discovery import adapters
+
+    kind, _, number = engine.device.partition(":")
+    adapter = adapters(kind)[int(number or 0)]
+    return {"name": engine.device, "description": adapter.description, "software": adapter.is_software}
