@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import chervil
-from benchmarks import cases
+from benchmarks import cases, gpu
 from benchmarks.measures import MEASURES
 from chervil.cli import peers
 from chervil.devices.cpu import Cpu
@@ -23,9 +23,19 @@ class Settings:
     requests: int
     past: int
     nodes: list[int]
+    case_names: list[str] | None
+    devices: list[str] | None
+    tune: bool
     scratch: Path
 
     def cases(self, name):
+        found = self._all_cases(name)
+        chosen = [case for case in found if not self.case_names or case.name in self.case_names]
+        if not chosen:
+            raise SystemExit(f"{name} has no such case; it has {', '.join(case.name for case in found) or 'none'}")
+        return chosen
+
+    def _all_cases(self, name):
         """A model that the user's folder lacks is made in the scratch folder."""
         if self.folder and (self.folder / name).is_dir():
             return cases.read(self.folder, name)
@@ -50,19 +60,27 @@ def numbers(text):
     return list(map(int, text.split(",")))
 
 
+def words(text):
+    return text.split(",")
+
+
 def main(arguments=None):
-    measures = {measure.__name__: measure for measure in MEASURES}
+    measures = {measure.__name__: measure for measure in (*MEASURES, gpu.gpu)}
     parser = argparse.ArgumentParser(
         "python -m benchmarks",
         description=__doc__,
         epilog="\n".join(f"{name:10} {measure.__doc__}" for name, measure in measures.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("measure", choices=[*measures, "all"])
+    parser.add_argument("measure", choices=[*measures, "all"], help="all is every one but gpu")
     parser.add_argument("models", nargs="*", help=f"of {', '.join(cases.RECIPES)}, or in the folder")
     parser.add_argument("--folder", type=Path, help="your own models: NAME/model.onnx beside NAME/CASE.npz")
     parser.add_argument("--threads", type=numbers, default=[1, 2], help="as 1,2")
-    parser.add_argument("--against", dest="peers", type=lambda text: text.split(","), default=list(peers.PEERS))
+    parser.add_argument("--case", dest="case_names", metavar="CASES", type=words, help="only these, as b1,b1s128")
+    choices = f"of {','.join(peers.PEERS)}, or for gpu, of {','.join(gpu.PEERS)}"
+    parser.add_argument("--against", dest="peers", type=words, help=choices)
+    parser.add_argument("--device", dest="devices", type=words, help="for gpu, as webgpu,opencl; by default, all")
+    parser.add_argument("--tune", action="store_true", help="for gpu: compile with tune=True")
     parser.add_argument("--seconds", type=float, default=2, help="of timing, for each runtime and case")
     parser.add_argument("--requests", type=int, default=200, help="for ragged")
     parser.add_argument("--past", type=int, default=2048, help="tokens, for decoding")
@@ -71,20 +89,31 @@ def main(arguments=None):
     chosen = options.pop("measure")
     if options["folder"] and not any(options["folder"].glob("*/model.onnx")):
         parser.error(f"{options['folder']} holds no NAME/model.onnx")
-    for peer in {"onnxruntime", *options["peers"]}:
-        peers.require(peer)
+    if chosen != "gpu" and (options["devices"] or options["tune"]):
+        parser.error("--device and --tune are for the measure gpu")
+    options["peers"] = options["peers"] or list(gpu.PEERS if chosen == "gpu" else peers.PEERS)
+    peers.require("onnxruntime")
+    for peer in options["peers"]:
+        peers.require(peer, gpu.PEERS if chosen == "gpu" else peers.PEERS)
     print(f"Chervil {chervil.__version__} on {Cpu().target.description}")
+    rows = []
     with tempfile.TemporaryDirectory() as scratch:
         for measure in MEASURES if chosen == "all" else [measures[chosen]]:
             print(f"\n{measure.__doc__}\n")
-            print_table(measure(Settings(**options, scratch=Path(scratch))))
+            rows += print_table(measure(Settings(**options, scratch=Path(scratch))))
+    if chosen == "gpu" and any(map(gpu.is_our_failure, rows)):
+        sys.exit("error: Chervil failed, or gave a wrong answer")
 
 
 def print_table(rows):
-    for position, row in enumerate(rows):
-        if position == 0:
+    """Prints each row as it comes, and returns them all."""
+    printed = []
+    for row in rows:
+        if not printed:
             print(f"| {' | '.join(row)} |\n|---|{'---:|' * (len(row) - 1)}")
         print(f"| {' | '.join(map(str, row.values()))} |", flush=True)
+        printed.append(row)
+    return printed
 
 
 if __name__ == "__main__":

@@ -1,12 +1,20 @@
 """Each benchmark still runs. Small stand-ins take the place of the models."""
 
+import runpy
+from dataclasses import replace
+from importlib.util import find_spec
+
 import numpy as np
 import onnx
 import pytest
 
+import chervil
 from benchmarks import cases, networks
+from benchmarks import gpu as measure
 from benchmarks.__main__ import main
 from benchmarks.measures import MEASURES
+from chervil.cli.agreement import largest_error
+from chervil.cli.worker import open_onnxruntime
 
 
 @pytest.fixture(scope="module")
@@ -23,11 +31,92 @@ def folder(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("measure", [measure.__name__ for measure in MEASURES])
-def test_prints_a_table(measure, folder, capsys):
+@pytest.mark.parametrize("name", [x.__name__ for x in MEASURES])
+def test_prints_a_table(name, folder, capsys):
     flags = ["--threads=1", "--seconds=0.01", "--requests=3", "--past=40", "--nodes=20", "--against=onnxruntime"]
-    main([measure, "decoder" if measure == "decoding" else "minilm", "--folder", str(folder), *flags])
+    main([name, "decoder" if name == "decoding" else "minilm", "--folder", str(folder), *flags])
     text = capsys.readouterr().out
     header, rule, *rows = (line for line in text.splitlines() if line.startswith("|"))
     assert {row.count("|") for row in rows} == {header.count("|")} == {rule.count("|")}
     assert "failed" not in text and "DISAGREES" not in text
+
+
+# A peer that computes the "matmul" model's product, and then does what its option says.
+PEER = """
+import time
+import onnx
+
+def open_model(path, way):
+    weights, calls = onnx.numpy_helper.to_array(onnx.load(path).graph.initializer[0]), []
+
+    def run(feed):
+        calls.append(time.sleep(0.02 if way == "slow" else 0))
+        if way == "refuses" or (way == "dies" and len(calls) > 2):
+            raise RuntimeError(f"it {way}")
+        return {"y": feed["x"] @ weights + (way == "wrong")}
+
+    return run
+"""
+
+
+def gpu_rows(folder, capsys, *flags):
+    main(["gpu", "matmul", "--folder", str(folder), "--seconds=0.01", *flags])
+    header, _, *rows = (line[2:-2].split(" | ") for line in capsys.readouterr().out.splitlines() if line[:1] == "|")
+    return [dict(zip(header, row, strict=True)) for row in rows]
+
+
+@pytest.fixture
+def opencl(lacking):
+    return next((x for x in chervil.devices() if x.name == "opencl"), None) or lacking("there is no OpenCL driver")
+
+
+def test_gpu_counts_only_peers_that_are_right(opencl, folder, tmp_path, monkeypatch, capsys):
+    (tmp_path / "peer.py").write_text(PEER)
+    ways = ("slow", "wrong", "refuses", "dies")
+    peers = [(way, {"numpy": "numpy"}, "peer", {"way": way}) for way in ways] + [("absent", {"no_such": "it"}, "", {})]
+    monkeypatch.setattr(measure, "PEERS", (*ways, "absent"))
+    monkeypatch.setattr(measure, "_SCRIPTS", tmp_path)
+    monkeypatch.setattr(measure, "_peers", lambda device, case: peers)
+    ours, slow, wrong, *others = gpu_rows(folder, capsys, "--device=opencl")
+    assert float(ours["Speed-up"]) == pytest.approx(float(slow["Median, ms"]) / float(ours["Median, ms"]), rel=0.3)
+    assert "DISAGREES" in wrong["Difference"] and "DISAGREES" not in slow["Difference"]
+    assert [x["Median, ms"] for x in others] == ["failed", "failed", "needs it"]
+
+
+def test_gpu_fails_when_chervil_is_wrong(opencl, folder, monkeypatch, capsys):
+    monkeypatch.setattr(measure, "largest_error", lambda got, expected: 1.0)
+    with pytest.raises(SystemExit, match="wrong answer"):
+        gpu_rows(folder, capsys, "--device=opencl", "--against=onnxruntime")
+
+
+def test_gpu_takes_no_peer_from_another_device(opencl, folder):
+    def peers(name, is_software):
+        device = replace(opencl, name=name, is_software=is_software)
+        return [peer for peer, *_ in measure._peers(device, cases.read(folder, "matmul")[0])]
+
+    assert peers("opencl", True) == ["tinygrad"]
+    assert peers("webgpu", False) == ["tinygrad", "onnxruntime", "pytorch"]
+    assert peers("webgpu:1", True) == []
+    with pytest.raises(chervil.InputError, match="for GPUs"):
+        main(["gpu", "--device=cpu"])
+    with pytest.raises(chervil.DeviceError, match="no device 'opencl:99'"):
+        main(["gpu", "--device=opencl:99"])
+
+
+@pytest.mark.skipif(not find_spec("tinygrad"), reason="the optional peer tinygrad is not installed")
+def test_tinygrad_reads_each_new_input(opencl, folder):
+    (case,) = cases.read(folder, "matmul")
+    feeds, script = [case.feed, {"x": -case.feed["x"]}], str(measure._SCRIPTS / "tinygrad_jit.py")
+    with measure.Runner("tinygrad", case.model, feeds, script, back_end="CL", description=opencl.description) as runner:
+        for index, feed in enumerate(feeds):
+            assert largest_error(runner.outputs(index), open_onnxruntime(str(case.model))(feed)) < 1e-5
+
+
+@pytest.mark.skipif(not find_spec("torch"), reason="the optional peer PyTorch is not installed")
+@pytest.mark.parametrize("network", [networks.mobilenetv2, networks.resnet50, lambda: networks.vit(layers=1)])
+def test_pytorch_runs_the_same_network(network, tmp_path):
+    onnx.save(network(), path := str(tmp_path / "model.onnx"))
+    run = runpy.run_path(str(measure._SCRIPTS / "pytorch_eager.py"))["open_model"](path, None)
+    for sign in (1, -1):
+        feed = {"pixel_values": sign * cases.images(1)["pixel_values"]}
+        assert largest_error(run(feed), open_onnxruntime(path)(feed)) < 1e-4
