@@ -11,8 +11,6 @@ import numpy as np
 import pytest
 from PIL import Image
 
-import chervil
-
 TWO = "(float[2] x) => (float[2] a, float[2] b) { a = Neg(x) b = Abs(x) }"
 
 
@@ -164,7 +162,7 @@ def test_a_warning_is_one_line_on_stderr(model, cli, monkeypatch):
 
 
 def test_a_fault_of_our_own_has_no_traceback(cli, monkeypatch):
-    monkeypatch.setattr(chervil, "devices", lambda: 1 / 0)
+    monkeypatch.setattr("chervil.cli.devices.survey", lambda: 1 / 0)
     assert cli("devices", status=1).stderr.startswith("error: a fault in Chervil: ZeroDivisionError")
 
 
