@@ -1,5 +1,7 @@
 """Chervil: an inference compiler and runtime. Whatever is not exported here is private."""
 
+from typing import TYPE_CHECKING
+
 from chervil.errors import ChervilError, DeviceError, InputError, ModelError, UnsupportedError
 from chervil.ir.graph import Graph
 
@@ -9,6 +11,22 @@ from chervil.runtime.engine import Engine
 from chervil.runtime.state import State
 from chervil.version import __version__
 
+if TYPE_CHECKING:
+    from chervil.runtime.tensor import Tensor, tensor, where
+else:
+
+    def __getattr__(name: str) -> object:
+        """Eager mode is imported on first use, so that a program that only runs models starts sooner."""
+        if name not in ("Tensor", "tensor", "where"):
+            raise AttributeError(f"module 'chervil' has no attribute {name!r}")
+        import chervil.runtime.tensor
+
+        return globals().setdefault(name, getattr(chervil.runtime.tensor, name))
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
+
+
 __all__ = [
     "ChervilError",
     "DeviceError",
@@ -17,6 +35,7 @@ __all__ = [
     "InputError",
     "ModelError",
     "State",
+    "Tensor",
     "UnsupportedError",
     "__version__",
     "compile",
@@ -24,4 +43,6 @@ __all__ = [
     "load",
     "optimize",
     "read",
+    "tensor",
+    "where",
 ]

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
@@ -19,17 +19,21 @@ from chervil.formats.chv import Archive
 from chervil.formats.files import OpenFile
 from chervil.formats.model import TensorInfo
 from chervil.formats.source import Source
-from chervil.ir.dtypes import OBJECT, Array
+from chervil.ir.dtypes import OBJECT
 from chervil.ir.graph import CheckFailed
 from chervil.runtime import saving
 from chervil.runtime.cache import Cache
 from chervil.runtime.compiler import Compiler, Stages
-from chervil.runtime.inputs import Inputs, Sizes, unboxed
+from chervil.runtime.inputs import Data, Inputs, Sizes, unboxed
 from chervil.runtime.options import Options, Shapes, checked_path, checked_shapes
 from chervil.runtime.router import Router
 from chervil.runtime.signatures import Pairs
 from chervil.runtime.state import State, Step, checked_pairs, may_grow
-from chervil.runtime.store import Store
+from chervil.runtime.store import Entry, Store
+
+if TYPE_CHECKING:
+    from chervil.devices.gpu.driver import Driver
+    from chervil.devices.gpu.executable import GpuExecutable
 
 
 @dataclass(frozen=True)
@@ -61,6 +65,7 @@ class Engine:
             from chervil.runtime.tuning import tuned
 
             self._device = tuned(self._device, cache, archive)
+        self._driver: Driver | None = getattr(self._device, "driver", None)
         self._compiler = Compiler(source, self._device, settings.skipped_rules, options.strict)
         self._warmed: list[Sizes | None] = []
         self._identity = os.urandom(16)
@@ -68,7 +73,7 @@ class Engine:
         with self._compiling():
             self._store = Store(self._compiler, options, cache, archive if fits else None)
             required, optional, outputs = self._store.declared
-            self._inputs = Inputs(required, optional, options.shapes)
+            self._inputs = Inputs(required, optional, options.shapes, self._driver)
             self._router = Router(self._store, self._inputs, options)
             self._default = self._router.start()
         self._declared_outputs = {info.name: info for info in outputs}
@@ -101,30 +106,45 @@ class Engine:
         return Stats(self._store.compilations, self._store.cache_hits, self._store.peak_bytes())
 
     def run(
-        self, feed: Mapping[str, Any], *, state: State | None = None, timeout: float | None = None
+        self,
+        feed: Mapping[str, Any],
+        *,
+        state: State | None = None,
+        timeout: float | None = None,
+        as_tensors: bool = False,
     ) -> dict[str, Any]:
-        """New arrays by output name, in the model's order. `timeout` is in seconds, and does not count compiling."""
+        """New arrays by output name, in the model's order. `timeout` is in seconds, and does not count compiling.
+
+        With `as_tensors`, they are Tensors that stay on the engine's device.
+        """
         if timeout is not None and not (isinstance(timeout, int | float | np.number) and timeout > 0):
             raise InputError(f"timeout must be a positive number of seconds or None, not {timeout!r}")
         if state is None:
-            return self._run(feed, timeout)
+            if not as_tensors:
+                return self._run(feed, timeout)
+            return self._run_leaving(feed, timeout, None, as_tensors=True)
         if not isinstance(state, State) or state._inputs is not self._inputs:
             raise InputError("state must come from this engine's method `state`")
         if not state._busy.acquire(blocking=False):
             raise InputError("this state is in use by another run; each thread needs its own")
         try:
+            if as_tensors or self._driver is not None:
+                return self._run_leaving(feed, timeout, state, as_tensors)
             step = Step(state, feed)
-            return step.finish(self._execute(state._router, step.names, step.arrays, timeout, None, step))
+            return step.finish(self._execute(state._router, step.names, step.arrays, timeout, None, step)[1])
         finally:
             state._busy.release()
 
     def state(self, pairs: Mapping[str, str]) -> State:
         """A new, empty state, through which each of these outputs is the given input of the next run.
 
-        An output that is its input with more concatenated to it grows in place.
+        On the CPU, an output that is its input with more concatenated to it grows in place. On a GPU, the tensors stay
+        on the device.
         """
         pairs = checked_pairs(pairs, self._inputs, {info.name: info for info in self.outputs}, self._default)
         growing = tuple(sorted(pair for pair in pairs.items() if may_grow(*pair, self._inputs, self._default)))
+        if self._driver is not None:  # no GPU kernel appends in place
+            growing = ()
         if growing not in self._state_routers:
             router = Router(self._store, self._inputs, self._options, growing)
             with self._compiling():
@@ -171,25 +191,51 @@ class Engine:
         self, feed: Mapping[str, Any], timeout: float | None = None, stop: Callable[[], bool] | None = None
     ) -> dict[str, Any]:
         names, arrays = self._inputs.arrays(feed)
-        return self._execute(self._router, names, arrays, timeout, stop, None)
+        return self._execute(self._router, names, arrays, timeout, stop, None)[1]
+
+    def _run_leaving(
+        self, feed: Mapping[str, Any], timeout: float | None, state: State | None, as_tensors: bool
+    ) -> dict[str, Any]:
+        """A run that leaves the state's outputs on the device, and with `as_tensors` the others too."""
+        from chervil.runtime import chaining
+
+        step = None if state is None else Step(state, feed)
+        names, arrays = (step.names, step.arrays) if step else self._inputs.arrays(feed)
+        router, fed_back = (self._router, {}) if state is None else (state._router, state._pairs)
+        stays = None if self._driver is None else lambda name: as_tensors or name in fed_back
+        entry, outputs = self._execute(router, names, arrays, timeout, None, step, stays)
+        if self._driver is not None and self._driver.dlpack_device:
+            chaining.give_back(feed, self._driver)
+        if step:
+            outputs = step.finish(outputs)
+        if not as_tensors:
+            return outputs
+        return chaining.as_tensors(outputs, [x for x in outputs if entry.outputs[x].dtype == OBJECT], self._driver)
 
     def _execute(
         self,
         router: Router,
         names: tuple[str, ...],
-        arrays: list[Array],
+        arrays: list[Data],
         timeout: float | None,
         stop: Callable[[], bool] | None,
         step: Step | None,
-    ) -> dict[str, Any]:
+        stays: Callable[[str], bool] | None = None,
+    ) -> tuple[Entry, dict[str, Any]]:
         if self._archive is not None:
             self._archive.expect_unchanged()
         entry = router.find(names, arrays)
         while True:
             assert entry.executable is not None
+            inputs: list[Any] = step.arrange(entry) if step else arrays  # only a GPU's are ever on a device
+            results: list[Any]
             try:
-                results = entry.executable.run(step.arrange(entry) if step else arrays, self._threads, timeout, stop)
-                return dict(zip(entry.names, map(unboxed, results) if entry.gives_objects else results))
+                if stays is None:
+                    results = entry.executable.run(inputs, self._threads, timeout, stop)
+                else:
+                    executable, staying = cast("GpuExecutable", entry.executable), list(map(stays, entry.names))
+                    results = executable.run_on_device(inputs, self._threads, timeout, staying)
+                return entry, dict(zip(entry.names, map(unboxed, results) if entry.gives_objects else results))
             except CheckFailed as failure:
                 entry = router.recover(failure, entry, names, arrays)
 
@@ -205,7 +251,7 @@ class Engine:
         names, arrays = self._inputs.arrays(feed)
         executable = self._router.find(names, arrays).executable
         assert executable is not None
-        return executable.profile(arrays, self._threads)
+        return executable.profile(cast("list[Any]", arrays), self._threads)
 
     def _explain(self, feed: Mapping[str, Any] | None = None) -> Stages:
         """The compiler's stages, built afresh, for the plan that serves `feed` or else for the default one."""

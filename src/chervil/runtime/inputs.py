@@ -1,9 +1,12 @@
 """Checks a request against the inputs that the model declares."""
 
+from __future__ import annotations
+
+import sys
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import replace
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard
 
 import numpy as np
 
@@ -13,6 +16,11 @@ from chervil.ir import dtypes
 from chervil.ir.dtypes import Array
 from chervil.runtime.options import Shapes
 
+if TYPE_CHECKING:
+    from chervil.devices.gpu.driver import DeviceArray, Driver
+
+# An input or an output, on the host or on the engine's GPU.
+Data: TypeAlias = "Array | DeviceArray"
 # The shape of each input of one request, in the order of the plan's inputs.
 Sizes: TypeAlias = Mapping[str, tuple[int, ...]]
 
@@ -20,7 +28,14 @@ Sizes: TypeAlias = Mapping[str, tuple[int, ...]]
 class Inputs:
     """`declared` is what the model says, and `accepted` is that narrowed by the option `shapes`."""
 
-    def __init__(self, required: Sequence[TensorInfo], optional: Sequence[TensorInfo], fixed: Shapes | None) -> None:
+    def __init__(
+        self,
+        required: Sequence[TensorInfo],
+        optional: Sequence[TensorInfo],
+        fixed: Shapes | None,
+        driver: Driver | None = None,
+    ) -> None:
+        self._driver = driver
         self.required = tuple(info.name for info in required)
         self.declared = {info.name: info for info in (*required, *optional)}
         self.accepted = dict(self.declared)
@@ -30,7 +45,7 @@ class Inputs:
         for name, shape in (fixed or {}).items():
             self.accepted[name] = self.narrowed(name, shape)
 
-    def arrays(self, feed: Mapping[str, Any], without: Collection[str] = ()) -> tuple[tuple[str, ...], list[Array]]:
+    def arrays(self, feed: Mapping[str, Any], without: Collection[str] = ()) -> tuple[tuple[str, ...], list[Data]]:
         """The names that a request gives, and its arrays as a device takes them. Shapes are not checked here."""
         names = self.required if type(feed) is dict and feed.keys() == self._required else self._names(feed, without)
         arrays = []
@@ -39,7 +54,7 @@ class Inputs:
             dtype = self._dtypes[name]
             is_typed = type(array) is np.ndarray and array.dtype == dtype and not dtype.hasobject
             if not (is_typed and (flags := array.flags).c_contiguous and flags.aligned):
-                array = _converted(self.accepted[name], array)
+                array = self._taken(self.accepted[name], array)
             arrays.append(array)
         return names, arrays
 
@@ -91,6 +106,16 @@ class Inputs:
                 + (f", and optionally {optional}" if optional else "")
             )
 
+    def _taken(self, info: TensorInfo, value: Any) -> Data:
+        if not isinstance(value, np.ndarray) and not info.dtype.hasobject:
+            if hasattr(value, "__dlpack__"):
+                value = _from_dlpack(info, value, self._driver)
+            if self._driver is not None and is_on_device(value):
+                if value.dtype != info.dtype:
+                    raise _wrong_type(info, value.dtype.name)
+                return value
+        return _converted(info, value)
+
     def _names(self, feed: Mapping[str, Any], without: Collection[str]) -> tuple[str, ...]:
         if not isinstance(feed, Mapping):
             example = ", ".join(f"{name!r}: array" for name in self.required[:4])
@@ -119,16 +144,37 @@ def listed(items: Iterable[str], most: int = 8) -> str:
     return ", ".join(texts[:most]) + (f" and {len(texts) - most} more" if len(texts) > most else "")
 
 
-def unboxed(array: Array) -> Any:
+def is_on_device(value: object) -> TypeGuard[DeviceArray]:
+    module = sys.modules.get("chervil.devices.gpu.driver")  # a CPU's engine never imports it
+    return module is not None and isinstance(value, module.DeviceArray)
+
+
+def unboxed(array: Data) -> Any:
     """An output as the caller gets it: a sequence is a list, and an optional is its content or None."""
-    if array.dtype != dtypes.OBJECT or array.ndim or isinstance(content := array[()], str):
+    is_box = isinstance(array, np.ndarray) and array.dtype == dtypes.OBJECT and not array.ndim
+    if not is_box or isinstance(content := np.asarray(array)[()], str):
         return array
     # Kernels only move objects, so these may be the caller's own arrays, or the same array twice.
     return [np.array(item) for item in content] if isinstance(content, list) else deepcopy(content)
 
 
+def _from_dlpack(info: TensorInfo, value: Any, driver: Driver | None) -> Data:
+    from chervil.runtime.chaining import as_input
+
+    try:
+        return as_input(value, driver)
+    except InputError as error:
+        raise InputError(f"input {describe(info)}: {error}") from None
+
+
+def _wrong_type(info: TensorInfo, given: str) -> InputError:
+    return InputError(f"input {info.name!r} must be an array of {info.dtype.name}, not {given}")
+
+
 def _boxed(info: TensorInfo, value: Any) -> Array:
     def tensor(item: Any) -> Array:
+        if not isinstance(item, np.ndarray) and hasattr(item, "__dlpack__"):
+            item = _from_dlpack(info, item, None)
         if not isinstance(item, np.ndarray | np.generic):
             expected = "a list of arrays" if info.kind == "sequence" else "an array, a list of arrays or None"
             raise InputError(f"input {info.name!r} must be {expected}, but holds {type(item).__name__}")
@@ -173,5 +219,5 @@ def _converted(info: TensorInfo, value: Any) -> Array:
         raise InputError(f"input {describe(info)} cannot be made from this {type(value).__name__}: {error}") from None
     if array.dtype != info.dtype and (array.dtype.isnative or array.dtype.newbyteorder("=") != info.dtype):
         given = array.dtype.name if array.dtype.kind not in "OSU" or array is value else type(value).__name__
-        raise InputError(f"input {info.name!r} must be an array of {info.dtype.name}, not {given}")
+        raise _wrong_type(info, given)
     return np.require(array, info.dtype, ["C_CONTIGUOUS", "ALIGNED"])

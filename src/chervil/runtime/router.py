@@ -5,10 +5,11 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from chervil.errors import ChervilError, InputError, ModelError, UnsupportedError
-from chervil.ir.dtypes import Array
 from chervil.ir.graph import CheckFailed, describe_origin
-from chervil.runtime.inputs import Inputs, Sizes, listed
+from chervil.runtime.inputs import Data, Inputs, Sizes, listed
 from chervil.runtime.options import Options
 from chervil.runtime.signatures import Pairs, Signatures, Variant, explain_failure, show_sizes
 from chervil.runtime.store import Entry, Store
@@ -47,13 +48,13 @@ class Router:
             raise ModelError(f"{self._label}: {entry.record['mismatch']}")
         raise self._blame(entry, f"the shapes {show_sizes(self._options.shapes)}")
 
-    def find(self, names: tuple[str, ...], arrays: list[Array]) -> Entry:
+    def find(self, names: tuple[str, ...], arrays: list[Data]) -> Entry:
         """The plan for a request."""
         request = (names, *[array.shape for array in arrays])
         if route := self._routes.get(request):
             key, contents = route
             if (entry := self._entries.get(key)) and (
-                not contents or all(arrays[position].tobytes() == data for position, data in contents)
+                not contents or all(np.asarray(arrays[position]).tobytes() == data for position, data in contents)
             ):
                 entry.last_used = next(self._clock)
                 return entry
@@ -64,7 +65,7 @@ class Router:
             variant = self._signatures.choose(sizes, self._share_names, generic=True)
         return self._route(variant, names, arrays)
 
-    def recover(self, failure: CheckFailed, entry: Entry, names: tuple[str, ...], arrays: list[Array]) -> Entry:
+    def recover(self, failure: CheckFailed, entry: Entry, names: tuple[str, ...], arrays: list[Data]) -> Entry:
         """For a check that was only assumed, a cautious plan and then a static one. Otherwise the user's error."""
         assert entry.variant is not None
         sizes = {name: array.shape for name, array in zip(names, arrays)}
@@ -95,7 +96,7 @@ class Router:
         self._warmed[tuple(sizes), *sizes.values()] = entry.variant or variant
         self._routes.clear()
 
-    def _route(self, variant: Variant, names: tuple[str, ...], arrays: list[Array]) -> Entry:
+    def _route(self, variant: Variant, names: tuple[str, ...], arrays: list[Data]) -> Entry:
         shapes = [array.shape for array in arrays]
         try:
             entry = self._settle(variant, dict(zip(names, shapes)), dict(zip(names, arrays)))
@@ -108,7 +109,7 @@ class Router:
         self._routes[names, *shapes] = variant.key, contents
         return entry
 
-    def _settle(self, variant: Variant, sizes: Sizes, arrays: Mapping[str, Array]) -> Entry:
+    def _settle(self, variant: Variant, sizes: Sizes, arrays: Mapping[str, Data]) -> Entry:
         while (entry := self._store.plan(variant)).executable is None:
             known, needed = variant.signature.values, entry.record.get("needs_values", ())
             if "mismatch" in entry.record:

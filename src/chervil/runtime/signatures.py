@@ -8,14 +8,15 @@ from functools import cached_property
 from itertools import product
 from typing import TypeAlias
 
+import numpy as np
+
 from chervil.errors import InputError
 from chervil.formats.files import bytes_of, digest_of
 from chervil.formats.model import Signature, TensorInfo
 from chervil.ir import dims
 from chervil.ir.dims import Dim, Symbol
-from chervil.ir.dtypes import Array
 from chervil.ir.graph import CheckFailed, TensorType, describe_origin
-from chervil.runtime.inputs import Inputs, Sizes, listed, show
+from chervil.runtime.inputs import Data, Inputs, Sizes, listed, show
 from chervil.runtime.options import Ladder, Options
 
 # Each axis of each input: its size, the name that the model gives it, or None.
@@ -48,10 +49,10 @@ class Variant:
     def is_static(self) -> bool:
         return not any(dims.symbols_of(*x.shape) for x in self.signature.types.values())
 
-    def with_values(self, values: Mapping[str, Array]) -> "Variant":
+    def with_values(self, values: Mapping[str, Data]) -> "Variant":
         """Inputs whose contents are known have known sizes too."""
         types = {**self.signature.types, **{name: TensorType(x.dtype, x.shape) for name, x in values.items()}}
-        copies = {name: array.copy() for name, array in values.items()}
+        copies = {name: np.asarray(array).copy() for name, array in values.items()}
         signature = replace(self.signature, types=types, values={**self.signature.values, **copies})
         return replace(self, signature=signature)
 

@@ -15,7 +15,7 @@ from chervil.ir import dims, dtypes
 from chervil.ir.dims import Call, Dim, Symbol
 from chervil.ir.dtypes import Array
 from chervil.ir.plan import allocate
-from chervil.runtime.inputs import Inputs, describe, listed
+from chervil.runtime.inputs import Data, Inputs, describe, is_on_device, listed
 from chervil.runtime.router import Router
 from chervil.runtime.store import Entry
 
@@ -36,7 +36,8 @@ class State(Mapping[str, Any]):
         self._held: tuple[dict[str, Any], dict[str, tuple[int, Array]]] = {}, {}
 
     def __getitem__(self, name: str) -> Any:
-        return deepcopy(self._held[0][name])
+        value = self._held[0][name]
+        return np.asarray(value) if is_on_device(value) else deepcopy(value)
 
     def __contains__(self, name: object) -> bool:
         return name in self._held[0]
@@ -92,9 +93,9 @@ class Step:
         if whole:
             self.arrays = [values[name] if name in whole else x for name, x in zip(self.names, self.arrays)]
 
-    def arrange(self, entry: Entry) -> list[Array]:
+    def arrange(self, entry: Entry) -> list[Data]:
         """The plan's inputs: a store with enough room for each tensor that it grows, then the groups' lengths."""
-        arrays = list(self.arrays)
+        arrays: list[Any] = list(self.arrays)  # only a plan for the host grows any
         self._values: dict[str, Any] = {}
         self._grown: dict[str, tuple[int, Array]] = {}
         for growth in entry.growths:
@@ -112,7 +113,7 @@ class Step:
             arrays.append(np.empty((before, 0), bool))
         for name in self._stores.keys() - self._grown.keys():
             at = self.names.index(name)
-            arrays[at] = self.arrays[at].copy()
+            arrays[at] = arrays[at].copy()
         return arrays
 
     def finish(self, outputs: dict[str, Any]) -> dict[str, Any]:
