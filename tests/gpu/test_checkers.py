@@ -46,7 +46,8 @@ try {
   const device = await (await navigator.gpu.requestAdapter()).requestDevice();
   for (const code of await (await fetch("shaders")).json()) {
     const {messages} = await device.createShaderModule({code}).getCompilationInfo();
-    errors.push(messages.filter(x => x.type == "error").map(x => `${x.message}: ${code.split("\\n")[x.lineNum - 1]}`).join());
+    const found = messages.filter(x => x.type == "error");
+    errors.push(found.map(x => `${x.message}: ${code.split("\\n")[x.lineNum - 1]}`).join());
   }
 } catch (error) {
   errors.push(String(error));

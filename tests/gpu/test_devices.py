@@ -85,7 +85,7 @@ def test_a_lost_device_is_an_error_and_can_be_opened_again(monkeypatch):
     assert answers_right(engine)
     engine._device.driver.device.destroy()
     for rows in (3, 4):
-        with pytest.raises(DeviceError, match="was lost: .*Compile or load the model again"):
+        with pytest.raises(DeviceError, match=r"was lost: .*Compile or load the model again"):
             answers_right(engine, rows)
     assert answers_right(chervil.compile(GRAPH, "webgpu"))
 

@@ -154,7 +154,7 @@ def test_a_tensor_past_the_largest_buffer_is_refused(on, monkeypatch):
     driver = gpus.driver_for(on)
     monkeypatch.setattr(driver, "target", dataclasses.replace(driver.target, largest_buffer=4096))
     compiled = OnGpu(graph_of(build.exp, (N,)), on)
-    with pytest.raises(DeviceError, match="a tensor needs 4,100 bytes, but the largest buffer .* holds 4,096"):
+    with pytest.raises(DeviceError, match=r"a tensor needs 4,100 bytes, but the largest buffer .* holds 4,096"):
         compiled.run([noise((1025,))])
     compiled.check([noise((1024,))])
 

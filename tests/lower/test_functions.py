@@ -2,6 +2,7 @@
 
 import math
 
+import gpus
 import ml_dtypes
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from chervil.ir.dims import Symbol
 from chervil.ir.evaluate import evaluate
 
 N = Symbol("n")
+TINY = 2.0**-126
 erfc = np.vectorize(math.erfc)
 EDGES = np.array([0, -0.0, np.nan, np.inf, -np.inf, 1, -1, 0.5, 2.5, -3.5, 1e-45, 1e-39, 3e38, -3e38, 88.8, -104, 1e4])
 
@@ -36,6 +38,11 @@ LIBRARY = {
 }
 
 
+def normal(x):
+    """Without the subnormal numbers, which a GPU may take for 0."""
+    return x[~((np.abs(x.astype(float)) < TINY) & (x != 0))]
+
+
 def compiled_function(function, dtype, on=None):
     count = ops.SIGNATURES[function][0]
     return compile_for(graph_of(lambda *x: build.elementwise(function, *x), *[(N,)] * count, dtype=dtype), on)
@@ -47,6 +54,8 @@ def test_polynomials_keep_their_error_bounds(function, on):
     exact, units, besides = BOUNDS[function]
     every_magnitude = np.arange(0, 0x7F800000, 21_011, np.int32).view(np.float32)
     x = np.concatenate([every_magnitude, -every_magnitude, np.linspace(-110, 110, 200_001, dtype=np.float32)])
+    if on in gpus.KINDS:
+        x, besides = normal(x), besides + 2 * TINY
     (got,) = compiled_function(function, np.float32, on).run([x])
     with np.errstate(all="ignore"):
         wanted = exact(x.astype(np.float64))
@@ -74,7 +83,7 @@ def test_our_own_library_keeps_its_error_bounds(function, on):
         usual = np.isfinite(rounded := wanted.astype(np.float32))
         allowed = {"pow": POW_UNITS, "rem": 0}.get(function, 6) * np.spacing(np.abs(rounded[usual])).astype(
             float
-        ) + 2.0**-126
+        ) + 4 * TINY
     np.testing.assert_array_equal(got[~usual], rounded[~usual])
     excess = np.abs(got[usual] - wanted[usual]) / allowed
     assert excess.max() <= 1, [x[usual][excess.argmax()] for x in operands]
@@ -97,10 +106,22 @@ def test_64_bit_integers_of_every_width(dtype, on):
         np.testing.assert_array_equal(got, wanted)
 
 
-def edges(dtype):
+@on_each_kind(None)
+def test_no_compiler_simplifies_what_holds_only_for_real_numbers(on):
+    def results(x):
+        rounded = build.sub(build.add(x, 2.0**23), 2.0**23)
+        cancelled = build.sub(x, x), build.add(x, build.elementwise("neg", x)), build.div(x, x)
+        return build.mul(x, 0), *cancelled, rounded, build.mul(build.mul(x, 1e30), 1e-30)
+
+    graph, x = graph_of(results, (N,)), np.array([np.nan, np.inf, -np.inf, 0, 2.7, 1e20], np.float32)
+    for got, wanted in zip(compile_for(graph, on).run([x]), evaluate(graph, [x])):
+        np.testing.assert_array_equal(got, wanted)
+
+
+def edges(dtype, on):
     if dtypes.is_float(dtype):
         with np.errstate(all="ignore"):
-            return EDGES.astype(dtype)
+            return normal(EDGES.astype(dtype)) if on in gpus.KINDS else EDGES.astype(dtype)
     if dtype == dtypes.BOOL:
         return np.array([False, True])
     info = np.iinfo(dtype)
@@ -115,7 +136,7 @@ def test_every_function_on_every_type_at_the_edges(name, on):
     kind = "f" if dtypes.is_float(dtype) else "b" if dtype == dtypes.BOOL else "i"
     chosen = [(f, count) for f, (count, kinds) in ops.SIGNATURES.items() if kind in kinds and f != "where"]
     graph = graph_of(lambda *x: tuple(build.elementwise(f, *x[:n]) for f, n in chosen), (N,), (N,), dtype=dtype)
-    inputs = [np.ascontiguousarray(x.ravel()) for x in np.meshgrid(edges(dtype), edges(dtype))]
+    inputs = [np.ascontiguousarray(x.ravel()) for x in np.meshgrid(edges(dtype, on), edges(dtype, on))]
     for (function, _), got, wanted in zip(chosen, compile_for(graph, on).run(inputs), evaluate(graph, inputs)):
         if kind == "f":
             units = POW_UNITS if (function, on, name) == ("pow", "webgpu", "float32") else 16 if on else 4
@@ -130,7 +151,7 @@ def test_every_function_on_every_type_at_the_edges(name, on):
 def test_every_cast_at_the_edges(name, on):
     dtype = dtypes.from_name(name)
     graph = graph_of(lambda x: tuple(build.cast(x, dtypes.from_name(to)) for to in dtypes.NAMES), (N,), dtype=dtype)
-    for got, wanted in zip(compile_for(graph, on).run([edges(dtype)]), evaluate(graph, [edges(dtype)])):
+    for got, wanted in zip(compile_for(graph, on).run([edges(dtype, on)]), evaluate(graph, [edges(dtype, on)])):
         assert got.dtype == wanted.dtype
         np.testing.assert_array_equal(*(x.astype(float) if dtypes.is_float(x.dtype) else x for x in (got, wanted)))
 

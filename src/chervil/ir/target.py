@@ -53,7 +53,7 @@ class GpuTarget:
     largest_buffer: int
     largest_weight: int  # larger ones are split
     has_float64: bool
-    is_ieee: bool  # else its compiler may regroup sums, and its own functions such as sin are rough
+    has_math_library: bool  # else its own functions such as sin are too rough to use
     most_trips: int = 0  # if not 0, the driver ends a worker's loops after so many iterations in all
 
     converts_float16: ClassVar[bool] = False

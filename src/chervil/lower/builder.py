@@ -142,7 +142,6 @@ class _Block:
 
 class Builder:
     index_type: DType = INT64
-    is_ieee = True
 
     def __init__(self, lanes: int) -> None:
         self.lanes = lanes

@@ -103,13 +103,6 @@ def polynomial(x: Reg, coefficients: Sequence[float]) -> Reg:
     return result
 
 
-def _whole(rounded: Reg) -> Reg:
-    """The integer in a sum with _ROUNDER. A compiler that regroups sums would cancel a plain subtraction."""
-    if rounded.builder.is_ieee:
-        return rounded - _ROUNDER
-    return (rounded.bitcast(INT32) - int(np.float32(_ROUNDER).view(np.int32))).cast(FLOAT32)
-
-
 def _exponent_bits(rounded: Reg) -> Reg:
     return rounded.bitcast(INT32).apply("shl", 23).bitcast(FLOAT32)
 
@@ -117,24 +110,21 @@ def _exponent_bits(rounded: Reg) -> Reg:
 def _split_exp(x: Reg) -> tuple[Reg, Reg]:
     """n + _ROUNDER and exp(x) / 2^n, for the n that is nearest to x / ln(2)."""
     rounded = x.fma(1 / math.log(2), _ROUNDER)
-    n = _whole(rounded)
-    rest = n.fma(-_LN2_HIGH, x)
-    if not x.builder.is_ieee:  # this changes no value, but keeps the two parts of ln(2) from being summed first
-        rest = rest.at_most(1.0)
-    return rounded, polynomial(n.fma(-_LN2_LOW, rest), (*_EXP, 1.0, 1.0))
+    n = rounded - _ROUNDER
+    return rounded, polynomial(n.fma(-_LN2_LOW, n.fma(-_LN2_HIGH, x)), (*_EXP, 1.0, 1.0))
 
 
 def _exp(x: Reg) -> Reg:
     rounded, fraction = _split_exp(x.at_least(-105.0).at_most(89.0))
     # Two factors reach the subnormal numbers and infinity, which one exponent cannot.
-    half = _whole(rounded).fma(0.5, _ROUNDER)
-    return fraction * _exponent_bits(half) * _exponent_bits(rounded - _whole(half))
+    half = (rounded - _ROUNDER).fma(0.5, _ROUNDER)
+    return fraction * _exponent_bits(half) * _exponent_bits(rounded - (half - _ROUNDER))
 
 
 def _exp2(x: Reg) -> Reg:
     """For -127 <= x <= 0, where -127 gives 0."""
     rounded = x + _ROUNDER
-    return polynomial(x - _whole(rounded), _EXP2) * _exponent_bits(rounded)
+    return polynomial(x - (rounded - _ROUNDER), _EXP2) * _exponent_bits(rounded)
 
 
 def _log(x: Reg) -> Reg:

@@ -67,7 +67,8 @@ def narrow(x: Reg, dtype: DType, target: AnyTarget) -> Reg:
         return x.equals(x).select(_dropped(bits, 16), bits.apply("shr", 16) | 0x40).cast(stored)
     if dtypes.name_of(dtype) == "float8_e8m0fnu":
         exponent = (bits + (1 << 22)).apply("shr", _FRACTION_BITS)
-        return ((x > 0.0) & (x < math.inf)).select((x < 1.5 * 2.0**-_BIAS).select(0, exponent), 255).cast(stored)
+        least = bits < 3 << 21  # below 1.5 * 2^-127
+        return ((bits > 0) & (bits < 0x7F800000)).select(least.select(0, exponent), 255).cast(stored)
     form = _Format(dtype)
     size = abs(x).at_most(2.0**17)
     # The last place of this sum is the format's smallest step.

@@ -86,7 +86,7 @@ class OpenCl(Driver):
             largest_buffer=largest,
             largest_weight=largest // 2,
             has_float64="cl_khr_fp64" in device.extensions.split(),
-            is_ieee=True,
+            has_math_library=True,
         )
         super().__init__(name, target, device.global_mem_size * 7 // 8)  # the driver and the screen need some
         exact = device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT

@@ -129,7 +129,7 @@ class WebGpu(Driver):
             largest_buffer=largest,
             largest_weight=largest * 3 // 4,
             has_float64=False,
-            is_ieee=False,
+            has_math_library=False,
         )
         super().__init__(name, target, None)
         self._widest_grid = limits["max-compute-workgroups-per-dimension"]

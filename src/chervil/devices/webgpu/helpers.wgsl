@@ -8,6 +8,10 @@ fn from_bits(bits: u32) -> f32 {
   return bitcast<f32>(bits);
 }
 
+fn veiled(x: f32, zero: i32) -> f32 {
+  return bitcast<f32>(bitcast<i32>(x) ^ zero);
+}
+
 fn add64(a: vec2u, b: vec2u) -> vec2u {
   let low = a.x + b.x;
   return vec2u(low, a.y + b.y + u32(low < a.x));

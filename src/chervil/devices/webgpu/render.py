@@ -19,6 +19,7 @@ from chervil.ir.kernel import Access, Kernel, Memory, Register
 
 _OPERATORS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^"}
 _COMPARISONS = {"eq": "==", "lt": "<", "le": "<="}
+_ZEROS = ("tasks >> 31u", "first_site >> 31u")
 _WIDE = {
     **{name: f"{name}64({{0}}, {{1}})" for name in ("add", "sub", "mul", "shl")},
     **{name: f"{name}_{{sign}}64({{0}}, {{1}})" for name in ("div", "shr", "lt")},
@@ -235,8 +236,12 @@ class _Wgsl(Printer):
         if function in ("min", "max"):
             wins = compare("<", first, last) if function == "min" else compare("<", last, first)
             return f"select({self.name(last)}, {self.name(first)}, {wins})"
+        # WGSL lets a compiler regroup sums and take x * 0 or x - x for 0, which it cannot with unknown operands.
+        veiled = [f"veiled({self.name(x)}, {_ZEROS[position % 2]})" for position, x in enumerate(operands)]
         if function in _OPERATORS:
-            return f"{self.name(first)} {_OPERATORS[function]} {self.name(last)}"
+            return f" {_OPERATORS[function]} ".join(veiled)
+        if function == "fma" and any(x.literal is not None for x in operands[:2]):
+            return f"fma({', '.join(veiled)})"
         assert function in ("neg", "abs", "floor", "ceil", "round", "sqrt", "fma"), function
         return f"{'-' if function == 'neg' else function}({', '.join(map(self.name, operands))})"
 

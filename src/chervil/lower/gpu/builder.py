@@ -22,7 +22,7 @@ class GpuBuilder(Builder):
 
     def __init__(self, lanes: int, workers: int, target: GpuTarget) -> None:
         super().__init__(lanes)
-        self.workers, self.is_ieee = workers, target.is_ieee
+        self.workers, self._has_library = workers, target.has_math_library
         self.worker = self.alias(self.worker, workers)
         self.along: Dim = self.lane if lanes > 1 else 0  # added to an index, it makes a vector
         self.group = self.bind(self._task)
@@ -47,7 +47,7 @@ class GpuBuilder(Builder):
         self.emit(kernel.AtomicMax(self._access(memory, offset, None)[0], value.register))
 
     def pure(self, function: str, operands: tuple[Reg, ...], dtype: DType, lanes: int) -> Reg:
-        if not self.is_ieee and dtype.kind == "f" and function in elementary.FUNCTIONS:
+        if not self._has_library and dtype.kind == "f" and function in elementary.FUNCTIONS:
             return elementary.FUNCTIONS[function](*operands)
         return super().pure(function, operands, dtype, lanes)
 

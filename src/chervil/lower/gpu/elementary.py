@@ -1,7 +1,4 @@
-"""The C library's float32 functions, for a device whose own are rough or undefined at the edges.
-
-Nothing here relies on the order of float operations, which such a device's compiler may change.
-"""
+"""The C library's float32 functions, for a device whose own are rough or undefined at the edges."""
 
 import math
 from collections.abc import Callable
@@ -102,12 +99,7 @@ def _log1p(x: Reg) -> Reg:
 
 def _hyperbolic(x: Reg, sign: float) -> Reg:
     root = elementwise("exp", abs(x) * 0.5)  # the whole power would overflow too early
-    return _halved_square(root) + (0.5 * sign) / (root * root)
-
-
-def _halved_square(x: Reg) -> Reg:
-    """Halved by its exponent, so that no compiler squares it first. x is at least 1."""
-    return x * (x < math.inf).select((x.bitcast(INT32) - (1 << 23)).bitcast(FLOAT32), x)
+    return root * 0.5 * root + (0.5 * sign) / (root * root)
 
 
 def _sinh(x: Reg) -> Reg:
@@ -141,7 +133,7 @@ def _pow(x: Reg, y: Reg) -> Reg:
     for bit in range(5):
         product, square = (count & (1 << bit)).equals(0).select(product, product * square), square * square
     general = abs(x).equals(1.0).select(1.0, elementwise("exp", y * elementwise("log", abs(x))))
-    size = (whole & (count < 32)).select((y < 0.0).select(1.0 / product, product), general)
+    size = (whole & (count < 32) & (product >= 2.0**-126)).select((y < 0.0).select(1.0 / product, product), general)
     size = (~whole & (x < 0.0) & (x > -math.inf)).select(math.nan, size)
     return (whole & (count & 1).equals(1)).select(_odd(x, size), size)
 
