@@ -1,5 +1,6 @@
-"""Whole models against ONNX Runtime."""
+"""Whole models against ONNX Runtime, and on GPUs against the CPU."""
 
+import gpus
 import numpy as np
 import onnx
 import pytest
@@ -25,12 +26,18 @@ def minilm(lacking):
         lacking(f"MiniLM cannot be downloaded: {error}")
 
 
+@pytest.fixture
+def path(name, tmp_path, request):
+    build, _ = MODELS[name]
+    if not build:
+        return request.getfixturevalue("minilm")
+    onnx.save(build(), tmp_path / "model.onnx")
+    return tmp_path / "model.onnx"
+
+
 @pytest.mark.parametrize("name", MODELS)
-def test_agrees_with_onnxruntime(name, tmp_path, request):
-    build, feeds = MODELS[name]
-    path = tmp_path / "model.onnx" if build else request.getfixturevalue("minilm")
-    if build:
-        onnx.save(build(), path)
+def test_agrees_with_onnxruntime(name, path):
+    feeds = MODELS[name][1]
     oracle = open_onnxruntime(str(path), threads=1)
     expected = [oracle(feed) for feed in feeds]
     for threads in (1, 2):
@@ -43,9 +50,22 @@ def test_agrees_with_onnxruntime(name, tmp_path, request):
         assert engine.stats.compilations <= 1
 
 
+@pytest.mark.parametrize("device", ["webgpu", "opencl"])
+@pytest.mark.parametrize(
+    ("name", "budget"), [("resnet50", 32e6), ("mobilenetv2", None), ("vit", None), ("minilm", None), ("minilm", 32e6)]
+)
+def test_runs_wholly_on_a_gpu(name, path, budget, device):
+    gpus.driver_for(device)
+    engine, feed = chervil.compile(path, device, strict=True, memory_budget=budget), MODELS[name][1][name == "minilm"]
+    outputs = engine.run(feed)
+    for key, array in chervil.compile(path).run(feed).items():
+        np.testing.assert_allclose(outputs[key], array, 0, 1e-4 * np.abs(array).max(), strict=True)
+    assert engine.stats.peak_device_bytes <= (budget or np.inf)
+    assert not budget or engine._device.allocator.uploaded_bytes > 2 * budget
+
+
 @pytest.mark.parametrize("name", ["resnet50", "mobilenetv2", "vit"])
-def test_seeded_weights_let_the_input_through(name, tmp_path):
-    """Otherwise a wrong early layer would pass the test above."""
-    onnx.save(MODELS[name][0](), tmp_path / "model.onnx")
-    first, second = open_onnxruntime(str(tmp_path / "model.onnx"), threads=1)(cases.images(2))["logits"]
+def test_seeded_weights_let_the_input_through(name, path):
+    """Otherwise a wrong early layer would pass the tests above."""
+    first, second = open_onnxruntime(str(path), threads=1)(cases.images(2))["logits"]
     assert np.abs(first - second).max() > 0.01 * np.abs(first).max()

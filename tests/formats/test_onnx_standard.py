@@ -5,6 +5,7 @@ import warnings
 from functools import partial
 from pathlib import Path
 
+import gpus
 import numpy as np
 import onnx
 import pytest
@@ -18,6 +19,8 @@ from chervil.formats.onnx import manual
 # Their stored answers are one generator's draws.
 RANDOM = re.compile("bernoulli|training_dropout(?!_zero)")
 PARTS = 4
+# Building shaders is slow, so each GPU takes another part of the tests. CHERVIL_TEST_SEEDS multiplies its size.
+GPU_STRIDE = max(24 // gpus.THOROUGHNESS, 1)
 
 
 @pytest.fixture(scope="module")
@@ -33,8 +36,8 @@ def arrays(x):
     return x if x is None else onnx.numpy_helper.to_array(x) if isinstance(x, onnx.TensorProto) else np.asarray(x)
 
 
-def compiled(model):
-    engine = chervil.compile(model, threads=1)
+def compiled(model, device="cpu", strict=True):
+    engine = chervil.compile(model, device, threads=1, strict=strict)
     return lambda feed: list(engine.run(feed).values())
 
 
@@ -43,7 +46,7 @@ def evaluated_with_symbolic_sizes(model):
     return partial(run, model, symbolic=True)
 
 
-def assert_right_or_refused(cases, prepare):
+def assert_right_or_refused(cases, prepare, least=0.98):
     right, wrong = 0, []
     for case in cases:
         # The zeros of a Fourier transform are sums of large terms.
@@ -59,7 +62,7 @@ def assert_right_or_refused(cases, prepare):
         except Exception as error:
             wrong.append(f"{case.name}: {error!r:.300}")
     assert not wrong
-    assert right >= 0.98 * len(cases) > 400
+    assert right >= least * len(cases) > 30
 
 
 @pytest.mark.parametrize("part", range(PARTS))
@@ -67,16 +70,36 @@ def test_compiled(cases, part):
     assert_right_or_refused(cases[part::PARTS], compiled)
 
 
+@pytest.mark.parametrize("part", range(2))
+def test_on_a_gpu(cases, gpu, part):
+    own = cases[gpus.KINDS.index(gpu) * 7 % GPU_STRIDE :: GPU_STRIDE]
+    assert_right_or_refused(own[part::2], partial(compiled, device=gpu), least=0.7)
+
+
+@pytest.mark.filterwarnings("ignore:.*does not run wholly")
+@pytest.mark.parametrize("device", ["webgpu"])
+def test_with_detours_to_the_cpu(cases, device):
+    gpus.driver_for(device)
+    needing = [
+        x for x in cases if re.search("double|float64|seq|_opt|string|unique|top_k|window|nonmax", x.name.lower())
+    ]
+    assert_right_or_refused(needing[:: max(GPU_STRIDE // 6, 1)], partial(compiled, device=device, strict=False), 0.9)
+
+
 def test_with_symbolic_sizes(cases):
     assert_right_or_refused([case for case in cases if "expanded" not in case.name], evaluated_with_symbolic_sizes)
 
 
-def test_the_shared_cases(shared):
+@pytest.mark.filterwarnings("ignore:.*does not run wholly")
+@pytest.mark.parametrize("device", ["cpu", "webgpu"])
+def test_the_shared_cases(shared, device):
+    if device != "cpu":
+        gpus.driver_for(device)
     paths = sorted(shared.glob("cases/*/model.onnxtxt"))
     assert paths
     for path in paths:
         model = onnx.parser.parse_model(path.read_text("utf-8"))
-        answer = compiled(model)
+        answer = compiled(model, device, strict=False)
         for data in map(np.load, sorted(path.parent.glob("data_*.npz"))):
             feed = {key.removeprefix("in:"): data[key] for key in data if key.startswith("in:")}
             assert_same(answer(feed), [data[f"out:{x.name}"] for x in model.graph.output], 1e-3, 1e-4)

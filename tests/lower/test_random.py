@@ -1,6 +1,5 @@
 """Seeded random graphs: compiled, fenced and on several threads, against the evaluator."""
 
-import os
 import random
 
 import gpus
@@ -15,10 +14,8 @@ from chervil.ir.evaluate import evaluate
 
 
 def dealt_out(machines, count):
-    """Seeds, each with one of the machines. CHERVIL_TEST_SEEDS multiplies their number."""
-    return [
-        (seed, machines[seed % len(machines)]) for seed in range(count * int(os.environ.get("CHERVIL_TEST_SEEDS", 1)))
-    ]
+    """Seeds, each with one of the machines."""
+    return [(seed, machines[seed % len(machines)]) for seed in range(count * gpus.THOROUGHNESS)]
 
 
 @pytest.mark.parametrize(("seed", "on"), dealt_out(("avx512", "avx2", "sse2", None), 60) + dealt_out(gpus.MACHINES, 30))

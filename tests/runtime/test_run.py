@@ -12,12 +12,13 @@ from chervil.runtime.compiler import reporting
 def test_the_public_names():
     errors = ["ChervilError", "DeviceError", "InputError", "ModelError", "UnsupportedError"]
     others = ["Engine", "Graph", "State", "__version__", "compile", "devices", "load", "optimize", "read"]
+    others += ["Tensor", "tensor", "where"]
     assert sorted(chervil.__all__) == sorted(errors + others)
     assert all(issubclass(getattr(chervil, name), chervil.ChervilError) for name in errors)
 
 
 def test_each_listed_device_runs_a_model():
-    assert [device.name for device in chervil.devices()] == ["cpu"]
+    assert chervil.devices()[0].name == "cpu"
     for device in chervil.devices():
         agrees(chervil.compile(dense(), device.name, threads=device.threads, strict=True), dense(), x=random(3, 128))
 

@@ -6,7 +6,7 @@ from contextlib import suppress
 from chervil.devices.device import Device
 from chervil.errors import DeviceError, UnsupportedError
 
-# In the order in which "auto" tries them.
+# In the order in which "auto" tries them. CUDA is last, as the only one that has not met a real driver.
 GPU_KINDS = ("webgpu", "opencl", "cuda")
 
 

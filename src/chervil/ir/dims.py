@@ -17,6 +17,7 @@ Monomial: TypeAlias = "tuple[Atom, ...]"
 Terms: TypeAlias = "dict[Monomial, int]"
 
 _LONGEST_KEY = 160
+_MOST_TERMS_SEARCHED = 24  # the search for a proof takes a high power of their number
 
 
 class Expr:
@@ -419,7 +420,7 @@ def _find_bounds(dim: Expr) -> tuple[float, float]:
 @lru_cache(maxsize=4096)
 def _is_nonnegative(dim: Dim, depth: int) -> bool:
     low, high = bounds(dim)
-    if low >= 0 or high < 0 or depth == 0:
+    if low >= 0 or high < 0 or depth == 0 or len(terms_of(dim)) > _MOST_TERMS_SEARCHED:
         return low >= 0
     # Move one atom to a symbolic bound, in the direction that makes the whole smaller.
     for monomial, coefficient in terms_of(dim).items():

@@ -54,7 +54,7 @@ class Launch:
     flops: Dim  # of the operators as the model states them, whatever the algorithm
     traffic: Dim  # bytes of the buffers
     faults: tuple[tuple[str, ...], ...] = ()  # the origin of each place that checks an index
-    reach: Dim = 0  # on a GPU, the most elements that an index counts through
+    reach: tuple[Dim, ...] = ()  # on a GPU, the numbers of elements that indices count through
     trips: Dim = 0  # on a GPU that limits them, the most loop iterations of one worker
 
 

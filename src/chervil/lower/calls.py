@@ -4,7 +4,7 @@ from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 
 from chervil.errors import UnsupportedError
-from chervil.ir import dims, ops
+from chervil.ir import ops
 from chervil.ir.dims import Dim, Shape
 from chervil.ir.graph import Node, Value, describe_origin
 from chervil.ir.kernel import Kernel
@@ -30,7 +30,7 @@ class KernelCall:
     computed: tuple[int, ...]
     faults: tuple[int, ...]
     rounds: Dim
-    reach: Dim
+    reach: Shape
     trips: Dim
 
 
@@ -89,9 +89,9 @@ def _call(launch: Scheduled, numbers: dict[Value, int]) -> KernelCall:
     e, b = launch.elements, launch.elements.builder
     nodes: list[Node] = [node for node in e.nodes if not isinstance(node.op, Stored)]
     labels = [node.op.label for node in [x for x in nodes if not isinstance(x.op, VIEWS)] or nodes] or ["copy"]
-    reach: Dim = 0
+    reach: Shape = ()
     if isinstance(b, GpuBuilder):  # windows are never counted through, and buffers have their own limit
-        reach = dims.maximum(0, *(x.output.type.size for x in nodes if not _shows_windows(x)))
+        reach = tuple(dict.fromkeys(x.output.type.size for x in nodes if not _shows_windows(x)))
     return KernelCall(
         b.finish(labels[0]),
         " ".join(labels),

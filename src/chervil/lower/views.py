@@ -16,7 +16,7 @@ class Windows(Op):
 
     positions: Shape
     taps: Shape
-    strides: tuple[int, ...]
+    strides: Shape
     dilations: tuple[int, ...]
 
     def infer(self, *inputs: TensorType) -> TensorType:

@@ -122,6 +122,7 @@ class Cuda(Driver):
     """
 
     _errors = (_Failed,)
+    _reopening = "CUDA cannot reopen it in this process, so restart the process"
 
     def __init__(self, api: Any, card: _Card, name: str) -> None:
         card.expect_support()
@@ -152,12 +153,6 @@ class Cuda(Driver):
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
         try:
             super().__exit__(kind, error, _)
-        except DeviceError:
-            if not self.loss:
-                raise
-            advice = "CUDA cannot reopen it in this process, so restart the process"
-            self.loss = f"the device {self.name!r} ({self.target.description}) was lost: {error}. {advice}"
-            raise DeviceError(self.loss) from error
         finally:
             if self._entries.pushed.pop():
                 self.api.cuCtxPopCurrent()

@@ -87,6 +87,7 @@ class Driver(ABC):
     dlpack_device: tuple[int, int] | None = None
 
     vector_widths: Sequence[int] = (1, 4)  # that its renderer can print
+    _reopening = "Compile or load the model again to reopen it"
 
     def __init__(self, name: str, target: GpuTarget, capacity: int | None) -> None:
         self.name, self.target = name, target
@@ -117,7 +118,7 @@ class Driver(ABC):
             if isinstance(error, self._errors) and not isinstance(error, ChervilError):
                 problem, device = " ".join(str(error).split()), f"the device {self.name!r} ({self.target.description})"
                 if self._is_lost():
-                    self.loss = f"{device} was lost: {problem}. Compile or load the model again to reopen it"
+                    self.loss = f"{device} was lost: {problem}. {self._reopening}"
                 raise DeviceError(self.loss or f"{device} failed: {problem}") from error
         finally:
             self._lock.release()

@@ -245,12 +245,12 @@ class GpuExecutable:
             words += [self._first_sites[id(launch)], *map(self._value, launch.sizes)]
             target, workers = self._driver.target, words[0] * self._shaders[launch.kernel].workers
             where = f"{describe_origin(launch.origin)} cannot run on {target.description}"
-            if (most := max(workers, self._value(launch.reach), *(max(x, ~x) for x in words))) >= _INT32_END:
+            if (most := max(workers, *map(self._value, launch.reach), *(max(x, ~x) for x in words))) >= _INT32_END:
                 raise DeviceError(f"{where}: it has a size of {most:,}, and a GPU's indices have 32 bits")
             if (trips := self._value(launch.trips)) > target.most_trips:
                 problem = f"it needs {trips:,} loop iterations, and this driver stops after {target.most_trips:,}"
                 raise DeviceError(f"{where}: {problem}; use a newer driver")
-        if dims.symbols_of(launch.tasks, launch.reach, launch.trips, *launch.sizes) <= self._given:
+        if dims.symbols_of(launch.tasks, launch.trips, *launch.reach, *launch.sizes) <= self._given:
             self._words[id(launch)] = words
         return words
 

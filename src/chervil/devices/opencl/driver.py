@@ -55,7 +55,8 @@ def _version(device: Any) -> tuple[int, ...]:
 
 
 def _describe(device: Any) -> str:
-    return f"{device.name.strip()}, {device.platform.name.strip()} {device.driver_version.strip()}"
+    platform, version = device.platform.name.strip(), device.driver_version.strip()
+    return f"{device.name.strip()}, {platform} {version.removeprefix(f'{platform} ')}"
 
 
 def _tuning(device: Any) -> Tuning:

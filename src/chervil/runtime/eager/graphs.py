@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial, reduce
-from typing import cast
 
 from chervil.ir import build, composites, dtypes, ops
 from chervil.ir.build import add, div, elementwise, equal, less, mul, sub, where
@@ -38,7 +37,7 @@ def _strided(x: Value, layout: Layout, shape: Shape, offset: Symbol, strides: li
             # Windows as long as the storage, one at each stride: the only view whose steps may be symbols.
             *outer, length = x.shape
             ones = (1,) * len(outer)
-            stride = cast(int, strides[-1] if step == "+" else -strides[-1])
+            stride = strides[-1] if step == "+" else -strides[-1]
             windows = build.apply(Windows((*outer, size), (*ones, length), (*ones, stride), (*ones, 1)), x)
             x = build.reshape(windows, (*outer, size, length))
     x = build.slice_axis(x, x.rank - 1, offset, shape[-1] if layout.steps[-1] == "1" else 1)
