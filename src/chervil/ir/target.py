@@ -20,6 +20,11 @@ class Target:
     converts_float16: bool = True
     byte_dot: str = ""  # the kernel function that multiplies bytes fastest, if one beats "dot_int16"
     channels_last: bool = True
+    is_tuned: bool = False
+    # What tuning chose for the layer in hand: see lower/cpu/choices.py.
+    tile_vectors: int = 0
+    block_eighths: int = 0
+    patch: int = 0
 
     @property
     def description(self) -> str:

@@ -92,7 +92,7 @@ class Compiler(threading.local):
         growing = {y: x for y, x in variant.state if x in variant.signature.types and x not in variant.signature.values}
         graph, groups = grow_in_place(graph, growing)
         report("lowering", 0, 0)
-        lowered = lower(graph, self.device.target)
+        lowered = lower(self._tuned(graph), self.device.target)
         plan, kernels = lowered.plan, lowered.kernels
         del graph, lowered
         if plan.detours and self._strict:
@@ -110,7 +110,7 @@ class Compiler(threading.local):
         optimized = optimize(
             graph, self.device.target, observer=lambda *firing: rules.append(firing), skip=self.skipped_rules
         )
-        return Stages(graph, optimized, rules, lower(optimized, self.device.target))
+        return Stages(graph, optimized, rules, lower(self._tuned(optimized), self.device.target))
 
     def rest(self) -> None:
         self._model = None
@@ -118,6 +118,11 @@ class Compiler(threading.local):
             self._has_worked = False
             self._trim()
             _progress.get()("done", 0, 0)
+
+    def _tuned(self, graph: Graph) -> Graph:
+        from chervil.runtime.tuning import TuningCpu
+
+        return self.device.with_choices(graph) if isinstance(self.device, TuningCpu) else graph
 
     def _trim(self) -> None:
         if sum(blob.size for blob in self.source.blobs) >= _SMALLEST_TRIMMED:

@@ -64,7 +64,7 @@ class Engine:
         if options.tune:
             from chervil.runtime.tuning import tuned
 
-            self._device = tuned(self._device, cache, archive)
+            self._device = tuned(self._device, cache, archive, self._threads)
         self._driver: Driver | None = getattr(self._device, "driver", None)
         self._compiler = Compiler(source, self._device, settings.skipped_rules, options.strict)
         self._warmed: list[Sizes | None] = []

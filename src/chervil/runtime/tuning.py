@@ -1,29 +1,86 @@
-"""Finds a GPU's tuning: in a saved engine, then in the cache, else by a search."""
+"""Keeps what tuning finds. A search may end elsewhere each time and sum in another order, so it is done once."""
 
-from dataclasses import asdict
+from __future__ import annotations
 
+from collections.abc import Callable
+from dataclasses import asdict, replace
+from functools import partial
+from typing import TYPE_CHECKING
+
+from chervil.devices.cpu import Cpu
 from chervil.devices.device import Device
-from chervil.devices.gpu import Gpu
 from chervil.formats.chv import Archive
+from chervil.ir.graph import Graph, Node, Value
 from chervil.ir.target import GpuTarget, Tuning, target_from_json
 from chervil.runtime.cache import Cache, compiler_identity
 from chervil.runtime.compiler import current_progress
 
+if TYPE_CHECKING:
+    from chervil.devices.gpu import Gpu
+    from chervil.runtime.records import Record
 
-def tuned(device: Device, cache: Cache | None, archive: Archive | None) -> Device:
-    """A search may end elsewhere each time, and sum in another order. Its result is kept so that the bits stay."""
-    if not isinstance(device, Gpu):
-        return device
+
+class TuningCpu(Cpu):
+    """Its plans are tuned layer by layer, as they are built."""
+
+    def __init__(self, plain: Cpu, cache: Cache | None, threads: int) -> None:
+        super().__init__(replace(plain.target, is_tuned=True))
+        self._cache, self._threads = cache, threads
+
+    def with_choices(self, graph: Graph) -> Graph:
+        from chervil.devices.cpu.search import search, sizes_to_time
+        from chervil.ir import ops
+        from chervil.lower.cpu.choices import Choice, Chosen
+        from chervil.passes.engine import rebuild
+
+        shapes = {node: shape for node in graph.nodes if (shape := sizes_to_time(node))}
+        numbers, found = {node: number for number, node in enumerate(shapes)}, dict[str, Choice]()
+
+        def visit(node: Node, inputs: tuple[Value, ...]) -> Value | Node | None:
+            if node.op.regions:
+                return Node(node.op.with_regions([self.with_choices(region) for region in node.op.regions]), inputs)
+            if node not in shapes or not isinstance(node.op, ops.MatMul | ops.Conv):
+                return None
+            current_progress()("tuning", numbers[node], len(shapes))
+            operands = [(x.type, x.op.label) for x in node.inputs[1:]]
+            key = f"tuning {self.target} {self._threads} {node.op} {shapes[node]} {operands}"
+            if key not in found:
+                found[key] = Choice(
+                    **_kept(self._cache, key, lambda: asdict(search(self, node, shapes[node], self._threads)))
+                )
+            return Node(Chosen(node.op, found[key]), inputs).output
+
+        return rebuild(graph, visit)
+
+
+def tuned(device: Device, cache: Cache | None, archive: Archive | None, threads: int) -> Device:
+    if isinstance(device, Cpu):
+        return TuningCpu(device, cache, threads)
+    from chervil.devices.gpu import Gpu
+
+    assert isinstance(device, Gpu)
+    return Gpu(device.driver, device.allocator.budget, _gpu_tuning(device, cache, archive))
+
+
+def _gpu_tuning(gpu: Gpu, cache: Cache | None, archive: Archive | None) -> Tuning | None:
     if archive and archive.index["compiler"] == compiler_identity():
         saved = target_from_json(archive.index["target"])
-        if isinstance(saved, GpuTarget) and device.can_run(saved):
-            return Gpu(device.driver, device.allocator.budget, saved.tuning)
+        if isinstance(saved, GpuTarget) and gpu.can_run(saved):
+            return saved.tuning
     if cache is None:
-        return device
-    key = f"tuning {device.driver.target}"
-    if (record := cache.get(key)) is None:
+        return None
+
+    def searched() -> Record:
         from chervil.devices.gpu.search import search
 
-        record = asdict(search(device.driver, lambda done, total: current_progress()("tuning", done, total)))
-        cache.put(key, record, {})
-    return Gpu(device.driver, device.allocator.budget, Tuning(**record))
+        return asdict(search(gpu.driver, partial(current_progress(), "tuning")))
+
+    return Tuning(**_kept(cache, f"tuning {gpu.driver.target}", searched))
+
+
+def _kept(cache: Cache | None, key: str, find: Callable[[], Record]) -> Record:
+    if cache is None or (record := cache.get(key)) is None:
+        record = find()
+        if cache:
+            cache.put(key, record, {})
+    return record

@@ -7,6 +7,7 @@ from chervil.ir.graph import Node, Op, Value
 from chervil.ir.target import Target
 from chervil.lower import forms, views
 from chervil.lower.cpu import attention, depthwise, integers, matmul, products, simple, winograd
+from chervil.lower.cpu.choices import Chosen
 from chervil.lower.cpu.schedule import Context
 from chervil.lower.schedule import Scheduled
 
@@ -35,6 +36,8 @@ def schedule(context: Context) -> Iterator[Scheduled]:
 def select(node: Node, inputs: Sequence[Value], target: Target) -> Value | None:
     """The node's result on `inputs` in terms of operators that have a schedule, or None to keep its operator."""
     match node.op:
+        case Chosen(layer) as chosen:
+            return select(Node(layer, inputs), inputs, chosen.applied_to(target))
         case ops.MatMul():
             return products.from_matmul(inputs[0], inputs[1], target)
         case ops.Conv() as conv if conv.channels_last:
@@ -60,7 +63,7 @@ def _conv(conv: ops.Conv, x: Value, w: Value, target: Target) -> Value:
             floats = (build.cast(operand, dtypes.FLOAT32) for operand in (x, w))
             return build.cast(forms.depthwise(conv, *floats), x.dtype)
         return forms.depthwise(conv, x, w)
-    if winograd.suits(conv, x, w):
+    if target.patch != 1 and winograd.suits(conv, x, w):
         return winograd.from_conv(conv, x, w, target)
     return products.from_conv(conv, x, w, target)
 

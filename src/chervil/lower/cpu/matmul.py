@@ -69,7 +69,7 @@ def _multiply(context: Context, e: Elements, decodes_ahead: bool) -> Dim:
     decoded_size = dims.product(depth) * tile.columns
     codes_per_byte = 2 if decoding and decoded_size != panel_size else 1
     in_use = (decoded_size, left.dtype.itemsize) if decodes_ahead else (panel_size, right.dtype.itemsize)
-    tall, wide = _block(cache, rows, panels, dims.product(batch), *in_use)
+    tall, wide = _block(tile.block_bytes, rows, panels, dims.product(batch), *in_use)
 
     grid = (*batch, dims.ceildiv(rows.count, tall), dims.ceildiv(panels, wide))
     *matrix, band, strip = b.task(*grid)
@@ -139,13 +139,11 @@ def _multiply(context: Context, e: Elements, decodes_ahead: bool) -> Dim:
     return dims.product(grid)
 
 
-def _block(
-    cache: int, rows: tiles.RowTiles, panels: Dim, batch: Dim, panel_size: Dim, itemsize: int
-) -> tuple[Dim, Dim]:
+def _block(room: int, rows: tiles.RowTiles, panels: Dim, batch: Dim, panel_size: Dim, itemsize: int) -> tuple[Dim, Dim]:
     """The row tiles and the panels of one task. Its panels stay in the core's cache while its rows go by."""
     size = max(estimate(panel_size), 1)
     count = max(estimate(panels), 1)
-    strips = -(-count // max(cache // 4 // (size * itemsize), 1))
+    strips = -(-count // max(room // (size * itemsize), 1))
     wide = -(-count // strips)
     bands = dims.maximum(dims.ceildiv(tasks.WANTED_TASKS, dims.maximum(batch * dims.ceildiv(panels, wide), 1)), 1)
     least = -(-_TASK_PRODUCTS // (size * wide * rows.height))

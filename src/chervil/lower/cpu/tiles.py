@@ -21,6 +21,7 @@ class Tile:
     rows: int
     vectors: int
     lanes: int
+    block_bytes: int  # of the panels that stay in the core's cache while rows go by
 
     @property
     def columns(self) -> int:
@@ -36,8 +37,10 @@ def choose_tile(target: Target, dtype: DType, columns: Dim) -> Tile:
         step = max(tile.rows * tile.vectors / 2, 4, (tile.rows + tile.vectors) / 2)
         return -(-estimate(columns) // tile.columns) * step / tile.rows
 
-    widths = (2, 3, 1) if registers <= 16 else (4, 3, 2, 1)
-    tiles = (Tile(min((registers - 1 - n) // n, _MOST_ROWS if n < 4 else 6), n, lanes) for n in widths)
+    widths: tuple[int, ...] = (2, 3, 1) if registers <= 16 else (4, 3, 2, 1)
+    widths = (target.tile_vectors,) if target.tile_vectors else widths
+    block = target.cache_bytes * (target.block_eighths or 2) // 8
+    tiles = (Tile(min((registers - 1 - n) // n, _MOST_ROWS if n < 4 else 6), n, lanes, block) for n in widths)
     return min(tiles, key=cycles_per_row)
 
 

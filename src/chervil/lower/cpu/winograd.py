@@ -95,7 +95,7 @@ def from_conv(conv: ops.Conv, x: Value, w: Value, target: Target) -> Value:
     # The larger patch has 2.25 times the weights to fetch, which pays only when many patches share them.
     patches = dims.product(dims.ceildiv(size, 4) for size in x.shape[1:3])
     size = 4 if (estimate(patches) if isinstance(patches, int) else 49) * 2048 >= outputs * channels else 2
-    tile = tiles.choose_tile(target, FLOAT32, outputs)
+    size, tile = target.patch or size, tiles.choose_tile(target, FLOAT32, outputs)
     weights = build.constant(_transformed(w.op.array, size, tile.columns))
     op = Winograd(size, conv.window.pads, outputs, tile)
     return build.apply(op, views.with_even_steps(x, contiguous=True), weights)

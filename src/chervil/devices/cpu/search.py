@@ -1,0 +1,97 @@
+"""Chooses one layer's tile, block and algorithm by timing it on this processor, changing one choice at a time."""
+
+import math
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from chervil.devices.cpu import Cpu
+from chervil.ir import build, dims, dtypes, ops
+from chervil.ir.dims import Symbol
+from chervil.ir.graph import Graph, Node, TypeMismatch
+from chervil.lower import forms, lower, weights
+from chervil.lower.cpu import winograd
+from chervil.lower.cpu.choices import Choice, Chosen
+
+_TYPICAL = 64  # a size that is not known; a batch is taken as 1
+_LARGEST_INPUT = 1 << 24
+_LEAST_PRODUCTS = 1 << 20  # a smaller layer is over before it can be timed
+_ROUNDS = 7
+_MARGIN = 0.96  # a smaller gain may be noise
+_EVICTING_BYTES = 64 << 20
+
+
+def sizes_to_time(node: Node) -> tuple[int, ...] | None:
+    """The shape of the input at which a layer is timed, or None if it has nothing to choose."""
+    if not isinstance(node.op, ops.MatMul | ops.Conv) or not dtypes.is_float(node.output.dtype):
+        return None
+    x, w = node.inputs
+    if not weights.is_constant(w):
+        return None
+    if isinstance(node.op, ops.Conv):
+        pads = (size for pair in node.op.window.pads for size in pair)
+        if not node.op.channels_last or forms.is_depthwise(node.op, w) or dims.symbols_of(*pads):
+            return None
+    guesses = (1 if axis == 0 and x.rank > 2 else _TYPICAL for axis in range(x.rank))
+    shape = tuple(
+        int(high) if (high := dims.bounds(n)[1]) < _LARGEST_INPUT else guess for n, guess in zip(x.shape, guesses)
+    )
+    try:
+        Node(node.op, (build.parameter("", x.dtype, shape), w))
+    except TypeMismatch:
+        return None
+    products = math.prod(shape[:-1]) * dims.evaluate(w.type.size, {})
+    return shape if math.prod(shape) <= _LARGEST_INPUT and products >= _LEAST_PRODUCTS else None
+
+
+def search(cpu: Cpu, node: Node, shape: Sequence[int], threads: int) -> Choice:
+    moves: list[tuple[str, Sequence[int]]] = [
+        ("vectors", (2, 3) if cpu.target.vector_registers <= 16 else (2, 3, 4)),
+        ("block_eighths", (1, 4)),
+    ]
+    if isinstance(node.op, ops.Conv) and winograd.suits(node.op, *node.inputs):
+        moves.insert(0, ("patch", (1, 2, 4)))
+    timer, best = _Timer(cpu, node, shape, threads), Choice()
+    for name, values in moves:
+        for candidate in [replace(best, **{name: value}) for value in values]:
+            if timer.ratio(candidate, best) < _MARGIN:
+                best = candidate
+    return best
+
+
+class _Timer:
+    def __init__(self, cpu: Cpu, node: Node, shape: Sequence[int], threads: int) -> None:
+        self._cpu, self._node, self._threads = cpu, node, threads
+        self._input = np.random.default_rng(0).standard_normal(shape).astype(node.inputs[0].dtype)
+        self._other_data = np.ones(_EVICTING_BYTES, np.uint8)
+        self._kernels: dict[Choice, tuple[str, ...]] = {}
+        self._runs: dict[tuple[str, ...], Callable[[], float]] = {}
+
+    def ratio(self, candidate: Choice, best: Choice) -> float:
+        """Of their times, taken in turns."""
+        new, old = self._run(candidate), self._run(best)
+        return 1 if new is old else statistics.median([new() / old() for _ in range(_ROUNDS)])
+
+    def _run(self, choice: Choice) -> Callable[[], float]:
+        if choice in self._kernels:
+            return self._runs[self._kernels[choice]]
+        layer, (x, w) = self._node.op, self._node.inputs
+        assert isinstance(layer, ops.MatMul | ops.Conv)
+        given = build.parameter(
+            "x", x.dtype, [n if isinstance(n, int) else Symbol(str(i)) for i, n in enumerate(x.shape)]
+        )
+        lowered = lower(Graph((given,), (build.apply(Chosen(layer, choice), given, w),)), self._cpu.target)
+        self._kernels[choice] = names = tuple(kernel.name for kernel in lowered.kernels)
+        if names not in self._runs:
+            executable = self._cpu.load(lowered.plan, self._cpu.compile(lowered.kernels))
+            executable.run([self._input], self._threads)
+
+            def seconds() -> float:
+                # In a model, a layer finds its input in the cache and its weights out of it.
+                self._other_data[::64].max()
+                return sum(timing.seconds for timing in executable.profile([self._input.copy()], self._threads))
+
+            self._runs[names] = seconds
+        return self._runs[names]
