@@ -66,6 +66,18 @@ def test_polynomials_keep_their_error_bounds(function, on):
     assert excess.max() <= 1, x[finite][excess.argmax()]
 
 
+@pytest.mark.parametrize("on", [None, "sse2"])
+@pytest.mark.parametrize("function", ["sin", "cos"])
+def test_sines_of_small_and_huge_angles_in_one_vector(function, on):
+    sizes = np.arange(0, 0x7F800000, 21_011, np.int32).view(np.float32)
+    zeros = (np.arange(17_000) * (np.pi / 2)).astype(np.float32)
+    x = np.random.default_rng(0).permutation(
+        np.concatenate([sizes, -sizes, zeros, np.linspace(-26e3, 26e3, 200_001, dtype=np.float32)])
+    )
+    (got,), wanted = compiled_function(function, np.float32, on).run([x]), LIBRARY[function](x.astype(np.float64))
+    assert (np.abs(got - wanted) <= 3 * np.spacing(np.abs(wanted).astype(np.float32)) + 1e-11).all()
+
+
 @pytest.mark.parametrize("on", ["webgpu"])
 @pytest.mark.parametrize("function", LIBRARY)
 def test_our_own_library_keeps_its_error_bounds(function, on):

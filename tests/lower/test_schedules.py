@@ -213,6 +213,15 @@ def test_reductions(on, function, dtype):
     check(results, (2, 3, 11), dtype=dtype, on=on)
 
 
+@every_isa
+@pytest.mark.parametrize("channels", [32, 48, 160])
+def test_reductions_down_long_columns(isa, channels):
+    def results(x):
+        return build.exp(build.mean(build.mul(x, x), [1, 2])), build.reduce("max", x, [1])
+
+    check(results, (L, M, N, channels), on=isa, sizes=sizes((2, 3, 5), (1, 70, 9), (0, 1, 1)))
+
+
 @every_device
 def test_reductions_pass_nan_on(on):
     compiled = compile_for(

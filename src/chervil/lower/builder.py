@@ -142,6 +142,7 @@ class _Block:
 
 class Builder:
     index_type: DType = INT64
+    calls_lane_by_lane = True  # to the C library, which is slow
 
     def __init__(self, lanes: int) -> None:
         self.lanes = lanes

@@ -1,7 +1,8 @@
 """The graph's elementwise functions, in the kernel's instructions.
 
 float32 exp, log, erf, tanh, sigmoid and GELU are vector polynomials: least-squares fits, reweighted toward the
-smallest largest error. The tests hold each to its bound. Other functions and float64 use the C library.
+smallest largest error. So are sin and cos on a CPU. The tests hold each to its bound.
+Other functions and float64 use the C library.
 """
 
 import math
@@ -38,9 +39,18 @@ _TAIL = (
 )
 # 2^r for |r| <= 1/2
 _EXP2 = (0.0013276471, 0.009675541, 0.05550713, 0.2402212, 0.69314694, 1.0000001)
+# (sin(x) / x - 1) / x^2 in x^2, for |x| <= pi / 2: Taylor's series
+_SINE = tuple((-1) ** n / math.factorial(2 * n + 1) for n in range(6, 0, -1))
 
 _LN2_HIGH = 0.693359375  # few bits, so that its multiples are exact
 _LN2_LOW = math.log(2) - _LN2_HIGH
+_PI_PARTS = (
+    3.140625,
+    0.0009679794311523438,
+    -3.259629011154175e-07,
+    1.215420125655342e-10,
+)  # of ten bits, but for the last
+_WIDEST_ANGLE = 25_000.0  # its half turns times a part of pi are exact
 _ROUNDER = 1.5 * 2**23 + 127  # adding it leaves the nearest integer, biased as an exponent, in the low bits
 
 
@@ -48,6 +58,8 @@ def elementwise(function: str, *operands: Reg) -> Reg:
     x = operands[-1]
     if x.dtype == FLOAT32 and function in _FLOAT32:
         return _FLOAT32[function](x)
+    if x.dtype == FLOAT32 and function in ("sin", "cos") and x.lanes > 1 and x.builder.calls_lane_by_lane:
+        return _sine(function, x)
     if x.dtype == BOOL and function in _LOGIC:
         return _LOGIC[function](*operands)
     if function in _COMPOSED:
@@ -168,6 +180,22 @@ def _gelu(x: Reg) -> Reg:
 def _gelu_tanh(x: Reg) -> Reg:
     scale = 2 * math.sqrt(2 / math.pi)
     return x * _sigmoid(x * (x * x).fma(scale * 0.044715, scale))
+
+
+def _sine(function: str, x: Reg) -> Reg:
+    b, phase = x.builder, 0.5 * (function == "cos")
+    rounded = (x.fma(1 / math.pi, phase) if phase else x * (1 / math.pi)) + _ROUNDER
+    half_turns, rest = rounded - _ROUNDER - phase, x
+    for part in _PI_PARTS:
+        rest = half_turns.fma(-part, rest)
+    odd = (rounded.bitcast(INT32) + 1).apply("shl", 31)  # _ROUNDER is odd
+    near = (
+        (polynomial(rest * rest, _SINE).fma(rest * rest, 1.0) * rest).bitcast(INT32).apply("xor", odd).bitcast(FLOAT32)
+    )
+    far, result, angle = abs(x) > _WIDEST_ANGLE, b.variable(near), b.variable(x)
+    with b.when(far.any()):  # the angle comes from a variable, or the call would move out of this branch
+        result.set(far.select(angle.get().apply(function), near))
+    return result.get()
 
 
 def _extreme(function: str, a: Reg, b: Reg) -> Reg:

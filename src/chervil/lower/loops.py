@@ -64,18 +64,28 @@ def vectors(b: Builder, extent: Dim, first: Dim = 0, count: Dim | None = None) -
 
 def reduce_axis(b: Builder, function: str, dtype: DType, extent: Dim, read: Callable[[Dim], Reg], lanes: int) -> Reg:
     """Reduce what `read` gives for each position, lane by lane."""
+    return reduce_together(b, function, dtype, extent, [read], lanes)[0]
+
+
+def reduce_together(
+    b: Builder, function: str, dtype: DType, extent: Dim, reads: Sequence[Callable[[Dim], Reg]], lanes: int
+) -> list[Reg]:
+    """Several reductions in one pass over the positions."""
     start = b.constant(dtypes.identity_of(function, dtype), dtype, lanes)
-    total = b.variable(start)
+    totals = [b.variable(start) for _ in reads]
     if function == "add" and dtypes.is_float(dtype) and not dims.at_most(extent, _LONGEST_CHAIN):
         with b.loop(0, dims.ceildiv(extent, _LONGEST_CHAIN)) as number:
-            part = b.variable(start)
+            parts = [b.variable(start) for _ in reads]
             with block(b, number, _LONGEST_CHAIN, extent) as position:
-                part.set(part.get() + read(position))
-            total.set(total.get() + part.get())
+                for part, read in zip(parts, reads):
+                    part.set(part.get() + read(position))
+            for total, part in zip(totals, parts):
+                total.set(total.get() + part.get())
     else:
         with b.loop(0, extent) as position:
-            total.set(functions.elementwise(function, total.get(), read(position)))
-    return total.get()
+            for total, read in zip(totals, reads):
+                total.set(functions.elementwise(function, total.get(), read(position)))
+    return [total.get() for total in totals]
 
 
 def reduce_row(b: Builder, function: str, dtype: DType, extent: Dim, read: Callable[[Dim, Reg | None], Reg]) -> Reg:

@@ -93,10 +93,10 @@ def _many_queries(context: Context, e: Elements) -> Dim:
     value_tile = tiles.choose_tile(context.target, dtype, width)
     block = score_tile.columns
     lanes = [n * b.lanes + b.lane for n in range(score_tile.vectors)]
-    key_line, value_line = (dims.ceildiv(size, b.lanes) * b.lanes for size in (depth, width))
+    key_line, panels = dims.ceildiv(depth, b.lanes) * b.lanes, dims.ceildiv(width, value_tile.columns)
 
     # A worker's scratch. The first three parts have lines of one number for each query of a block.
-    parts = [depth * block, keys * block, block, keys * key_line, keys * value_line]
+    parts = [depth * block, keys * block, block, keys * key_line, keys * panels * value_tile.columns]
     room = dims.total(parts)
     scratch = e.scratch("block", dtype, room * THREADS)
     turned, scores, shares, near_keys, near_values = (b.worker * room + dims.total(parts[:n]) for n in range(5))
@@ -107,11 +107,17 @@ def _many_queries(context: Context, e: Elements) -> Dim:
     grid = (*batch, dims.ceildiv(blocks, together))
     *head, piece = b.task(*grid)
 
+    def near_value(panel: Dim, key: Dim, vector: int) -> Dim:
+        return near_values + (panel * keys + key) * value_tile.columns + vector * b.lanes + b.lane
+
     # A head's rows lie far apart, where they would crowd into a few sets of the cache.
     with b.loop(0, keys) as key:
-        for x, start in ((k, near_keys + key * key_line), (v, near_values + key * value_line)):
-            for column, mask in loops.vectors(b, x.shape[-1]):
-                b.store(scratch, start + column, e.at(x, [*head, key, column], mask))
+        for column, mask in loops.vectors(b, depth):
+            b.store(scratch, near_keys + key * key_line + column, e.at(k, [*head, key, column], mask))
+        with b.loop(0, panels) as panel:
+            for columns in tiles.columns_of(b, panel * value_tile.columns, value_tile.vectors, width):
+                for n, (column, mask) in enumerate(columns):
+                    b.store(scratch, near_value(panel, key, n), e.at(v, [*head, key, column], mask))
 
     def score(first: Dim, present: Dim, tile_keys: Sequence[Dim], tops: Sequence[Var]) -> None:
         sums = tiles.multiply(
@@ -139,14 +145,14 @@ def _many_queries(context: Context, e: Elements) -> Dim:
         for lane, total in zip(lanes, totals):
             b.store(scratch, shares + lane, weighing.share(op, total.get()))
 
-    def weigh(first: Dim, rows: Sequence[Dim], columns: Sequence[tuple[Dim, Reg | None]]) -> None:
+    def weigh(first: Dim, panel: Dim, rows: Sequence[Dim], columns: Sequence[tuple[Dim, Reg | None]]) -> None:
         sums = tiles.multiply(
             b,
             dtype,
             (len(rows), len(columns)),
             (keys,),
             lambda row, key: b.load(scratch, scores + key[0] * block + rows[row]),
-            lambda n, key: b.load(scratch, near_values + key[0] * value_line + columns[n][0]),
+            lambda n, key: b.load(scratch, near_value(panel, key[0], n)),
         )
         for row, totals in zip(rows, sums):
             share = b.load(scratch, shares + row)
@@ -164,8 +170,8 @@ def _many_queries(context: Context, e: Elements) -> Dim:
         for _, tile_keys in tiles.RowTiles(keys, score_tile.rows).each(b):
             score(first, present, tile_keys, tops)
         exponentiate([top.get() for top in tops])
-        with b.loop(0, dims.ceildiv(width, value_tile.columns)) as panel:
+        with b.loop(0, panels) as panel:
             for columns in tiles.columns_of(b, panel * value_tile.columns, value_tile.vectors, width):
                 for _, rows in tiles.RowTiles(present, value_tile.rows).each(b):
-                    weigh(first, rows, columns)
+                    weigh(first, panel, rows, columns)
     return dims.product(grid)

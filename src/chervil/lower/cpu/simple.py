@@ -1,6 +1,7 @@
 """Schedules for what memory bounds: maps, reductions, normalisations, concatenation and scatter."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 from chervil.ir import composites, dims, dtypes, ops
 from chervil.ir.dims import Dim, Shape
@@ -12,6 +13,9 @@ from chervil.lower.cpu.schedule import Context
 from chervil.lower.elements import Elements, Index
 from chervil.lower.functions import exp_nonpositive
 from chervil.lower.schedule import Body, Scheduled, replaced
+
+_STRIP = 8  # vectors
+_SHORT_COLUMN = 32
 
 
 def elementwise(context: Context) -> Iterator[Scheduled]:
@@ -68,6 +72,27 @@ def reduce(context: Context) -> Iterator[Scheduled]:
 
     def across_results(e: Elements, index: Index, mask: Reg | None) -> None:
         e.finish(index, over(e, axes, index, e.builder.lanes, lambda here: e.at(x, here, mask)), mask)
+
+    def across_strip(count: int, e: Elements, index: Index, mask: Reg | None) -> None:
+        def read(place: Index, position: Dim) -> Reg:
+            inner = dict(zip(axes, unflatten(position, [x.shape[axis] for axis in axes])))
+            return e.at(x, [inner.get(axis, i) for axis, i in enumerate(place)], mask)
+
+        *outer, strip, lane = index
+        places = [[*outer, (strip * count + n) * width + lane] for n in range(count)]
+        reads = [partial(read, place) for place in places]
+        totals = loops.reduce_together(e.builder, op.function, dtype, depth, reads, e.builder.lanes)
+        for place, total in zip(places, totals):
+            e.finish(place, total, mask)
+
+    # Down long columns, one vector at a time would use half of each cache line and defeat prefetching.
+    width = context.lanes(dtypes.FLOAT32)
+    if axes and not dims.at_most(depth, _SHORT_COLUMN):
+        count = next((n for n in range(_STRIP, 1, -1) if result.shape[-1] % (n * width) == 0), 0)
+        if count and context.is_contiguous(x, x.rank - 1):
+            strips = (*result.shape[:-1], result.shape[-1] // (count * width), width)
+            yield _map(context, strips, partial(across_strip, count), depth * count)
+            return
 
     along_memory = axes and context.is_contiguous(x, axes[-1])
     if not along_memory or dims.at_most(x.shape[axes[-1]], 3):

@@ -19,6 +19,7 @@ _HALF = 2**31
 
 class GpuBuilder(Builder):
     index_type = INT32
+    calls_lane_by_lane = False
 
     def __init__(self, lanes: int, workers: int, target: GpuTarget) -> None:
         super().__init__(lanes)
