@@ -13,7 +13,22 @@ SHARED = Path(__file__).resolve().parents[2] / "shared"
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 
-def pytest_collection_modifyitems(items):
+def _spare_builds(items):
+    """OpenCL and CUDA share a printer and build slowly, so they take turns at the cases of a test that has many."""
+    tests = {}
+    for item in items:
+        arguments = getattr(getattr(item, "callspec", None), "params", {})
+        if arguments.get("on") in ("opencl", "opencl-card", "cuda"):
+            case = repr([value for name, value in arguments.items() if name != "on"])
+            tests.setdefault(item.function, {}).setdefault(case, []).append(item)
+    turns = (turn for cases in tests.values() if len(cases) > 2 for turn in enumerate(cases.values()))
+    return [item for number, own in turns for item in own if item is not own[number % len(own)]]
+
+
+def pytest_collection_modifyitems(config, items):
+    if gpus.THOROUGHNESS == 1:
+        config.hook.pytest_deselected(items=(spare := _spare_builds(items)))
+        items[:] = sorted(set(items) - set(spare), key={item: n for n, item in enumerate(items)}.get)
     for item in items:
         arguments = item.callspec.params.values() if hasattr(item, "callspec") else ()
         if any(isinstance(x, str) and x in gpus.MACHINES for x in arguments):

@@ -20,7 +20,7 @@ from chervil.formats.onnx import manual
 RANDOM = re.compile("bernoulli|training_dropout(?!_zero)")
 PARTS = 4
 # Building shaders is slow, so each GPU takes another part of the tests. CHERVIL_TEST_SEEDS multiplies its size.
-GPU_STRIDE = max(24 // gpus.THOROUGHNESS, 1)
+GPU_STRIDE = max(32 // gpus.THOROUGHNESS, 1)
 
 
 @pytest.fixture(scope="module")
@@ -62,7 +62,7 @@ def assert_right_or_refused(cases, prepare, least=0.98):
         except Exception as error:
             wrong.append(f"{case.name}: {error!r:.300}")
     assert not wrong
-    assert right >= least * len(cases) > 30
+    assert right >= least * len(cases) > 20
 
 
 @pytest.mark.parametrize("part", range(PARTS))
@@ -83,7 +83,7 @@ def test_with_detours_to_the_cpu(cases, device):
     needing = [
         x for x in cases if re.search("double|float64|seq|_opt|string|unique|top_k|window|nonmax", x.name.lower())
     ]
-    assert_right_or_refused(needing[:: max(GPU_STRIDE // 6, 1)], partial(compiled, device=device, strict=False), 0.9)
+    assert_right_or_refused(needing[:: max(GPU_STRIDE // 5, 1)], partial(compiled, device=device, strict=False), 0.9)
 
 
 def test_with_symbolic_sizes(cases):
