@@ -75,6 +75,13 @@ def test_a_device_without_float64_still_moves_it(on, monkeypatch):
     assert turns(compiled) == "g"
 
 
+def test_a_lookup_with_more_indices_than_a_browser_binds():
+    def lookup(*indices):
+        return build.gather(weights(*[2] * len(indices)), [build.elementwise("and", x, 1) for x in indices])
+
+    assert [turns(check(lookup, *[(9,)] * count, dtype=np.int32, on="browser"))[-2:] for count in (5, 7)] == ["g", "cg"]
+
+
 def test_a_warning_names_the_node_also_from_the_cache(gpu):
     x = noise((3, 6))
     for _ in range(2):

@@ -14,6 +14,7 @@ from chervil.ir.graph import Graph, Node, Op, TensorType, Value
 from chervil.ir.host import Host
 from chervil.ir.plan import Detour
 from chervil.ir.target import GpuTarget
+from chervil.lower.weights import under_views
 
 _SOURCES = (ops.Constant, ops.Sizes, ops.Iota)  # either side makes its own
 _MOVES = (*ops.VIEWS, ops.Pad, ops.Concat, ops.Gather)
@@ -72,10 +73,20 @@ def partition(graph: Graph, target: GpuTarget) -> tuple[Graph, tuple[Detour, ...
 def _obstacle(node: Node, target: GpuTarget) -> str | None:
     if isinstance(node.op, Host):
         return f"no kernel does {node.op.function!r}"
+    # Fusion can cut any other kernel down. This one also binds its result and the fault words.
+    if isinstance(node.op, ops.Gather | ops.Scatter) and _stored_operands(node) + 2 > target.most_buffers:
+        return f"the device binds only {target.most_buffers} buffers"
     moves = isinstance(node.op, (*_MOVES, *_SOURCES, ops.Input)) or node.op == ops.Elementwise("where")
     if target.has_float64 or moves or node.op.is_effect:
         return None
     return "the device has no float64" if any(x.dtype == FLOAT64 for x in (*node.inputs, node.output)) else None
+
+
+def _stored_operands(node: Node) -> int:
+    sources = {under_views(x)[0] for x in node.inputs}
+    return sum(
+        not isinstance(x.op, ops.Iota) and not (isinstance(x.op, ops.Constant) and x.type.size == 1) for x in sources
+    )
 
 
 def _between(graph: Graph, on_cpu: set[Node]) -> set[Node]:

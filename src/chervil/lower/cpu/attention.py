@@ -11,13 +11,16 @@ from chervil.ir import composites, dims, dtypes
 from chervil.ir.dims import Dim
 from chervil.ir.plan import THREADS
 from chervil.lower import functions, loops, weighing
-from chervil.lower.builder import Reg, Var
+from chervil.lower.builder import Reg, Var, both
 from chervil.lower.cpu import tasks, tiles
 from chervil.lower.cpu.schedule import Context
 from chervil.lower.elements import Elements
 from chervil.lower.schedule import Scheduled
+from chervil.lower.sizing import estimate
 
 _VECTORS = 2
+_LINE = 64  # bytes of a cache line
+_MOST_FETCHED, _WIDEST_FETCHED = 256, 128  # keys and columns of a head that is fetched ahead
 
 
 def schedule(context: Context) -> Iterator[Scheduled]:
@@ -135,9 +138,18 @@ def _many_queries(context: Context, e: Elements) -> Dim:
                 b.store(scratch, scores + key * block + lane, total)
                 top.set(total.apply("max", top.get()))
 
-    def exponentiate(tops: Sequence[Reg]) -> None:
+    def fetch_ahead(key: Dim) -> None:
+        """A short head takes as long to fetch as to compute, so the next comes while the arithmetic units are busy."""
+        for x in (q, k, v):
+            for column in range(0, estimate(x.shape[-1]), _LINE // x.dtype.itemsize):
+                e.prefetch(x, [*head[:-1], head[-1] + 1, key, 0], column)
+
+    def exponentiate(tops: Sequence[Reg], is_last: Reg | None) -> None:
         totals = [b.variable(b.constant(0, dtype, b.lanes)) for _ in lanes]
         with b.loop(0, keys) as key:
+            if head and all(dims.at_most(size, _WIDEST_FETCHED) for size in (depth, width)):
+                with b.when(both(is_last, b.holds((keys, _MOST_FETCHED)))):
+                    fetch_ahead(key)
             for lane, top, total in zip(lanes, tops, totals):
                 power = functions.exp_nonpositive(b.load(scratch, scores + key * block + lane) - top)
                 total.set(total.get() + power)
@@ -169,7 +181,7 @@ def _many_queries(context: Context, e: Elements) -> Dim:
         tops = [b.variable(b.constant(-math.inf, dtype, b.lanes)) for _ in lanes]
         for _, tile_keys in tiles.RowTiles(keys, score_tile.rows).each(b):
             score(first, present, tile_keys, tops)
-        exponentiate([top.get() for top in tops])
+        exponentiate([top.get() for top in tops], b.holds((blocks, number + 1)))
         with b.loop(0, panels) as panel:
             for columns in tiles.columns_of(b, panel * value_tile.columns, value_tile.vectors, width):
                 for _, rows in tiles.RowTiles(present, value_tile.rows).each(b):
