@@ -50,6 +50,7 @@ def report(model: str, options: FeedOptions, against: Sequence[str], seconds: fl
     terminal.stage("profiling")
     peak = engine._device.peak_flops(threads)
     return {
+        "model": model,
         "device": describe_device(engine),
         "peak_device_bytes": peak_bytes,
         "inputs": feed.describe(),
@@ -68,6 +69,7 @@ def report(model: str, options: FeedOptions, against: Sequence[str], seconds: fl
             for runner, latency, error in zip(runners, latencies, errors)
         ],
         "peak_gflops": peak / 1e9,
+        "peak_gbytes_per_second": engine._device.peak_bandwidth(threads) / 1e9,
         "kernels": _profile(engine, feed.arrays, seconds / 4, peak),
     }
 
@@ -104,7 +106,8 @@ def show(report: Report) -> None:
     terminal.show_device(report["device"])
     threads = f"{'Threads on the CPU' if on_gpu else 'Threads'}: {report['threads']}"
     memory = f"Peak device memory: {terminal.size(report['peak_device_bytes'])}"
-    terminal.say(f"{threads}. Measured peak: {report['peak_gflops']:.0f} GFLOP/s. {memory}.")
+    limits = f"{report['peak_gflops']:.0f} GFLOP/s and {report['peak_gbytes_per_second']:.0f} GB/s"
+    terminal.say(f"{threads}. Measured peak: {limits}. {memory}.")
     cold, warm = duration(report["cold_start_seconds"]), duration(ours["start_seconds"])
     terminal.say(f"From process start to first answer: {cold} with a cold cache, {warm} with a warm one.")
 
@@ -122,7 +125,7 @@ def _profile(engine: Engine, feed: Mapping[str, Array], seconds: float, peak: fl
     kernels: list[Report] = []
     for name, launches in by_kernel.items():
         if spent := sum(median for _, median in launches):  # a branch that was not taken has no time
-            rate = sum(x.flops for x, _ in launches) / spent
+            flops, traffic = sum(x.flops for x, _ in launches), sum(x.traffic for x, _ in launches)
             kernels.append(
                 {
                     "name": name,
@@ -130,9 +133,11 @@ def _profile(engine: Engine, feed: Mapping[str, Array], seconds: float, peak: fl
                     "nodes": list(dict.fromkeys(node for x, _ in launches for node in x.launch.origin)),
                     "launches": len(launches),
                     "seconds": spent,
-                    "gflops": rate / 1e9,
-                    "share_of_peak": rate / peak,
-                    "gbytes_per_second": sum(x.traffic for x, _ in launches) / spent / 1e9,
+                    "flops": flops,
+                    "bytes": traffic,
+                    "gflops": flops / spent / 1e9,
+                    "share_of_peak": flops / spent / peak,
+                    "gbytes_per_second": traffic / spent / 1e9,
                 }
             )
     return sorted(kernels, key=lambda kernel: -kernel["seconds"])

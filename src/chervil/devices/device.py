@@ -85,6 +85,9 @@ class Device(Protocol):
     def peak_flops(self, threads: int) -> float:
         """The measured float32 multiply-add rate, in operations a second."""
 
+    def peak_bandwidth(self, threads: int) -> float:
+        """The measured rate of reading its memory, in bytes a second."""
+
 
 class Objects(list[Any]):
     """The strings, sequences and optionals of one run. Kernels see each as its position here."""

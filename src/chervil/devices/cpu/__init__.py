@@ -58,6 +58,11 @@ class Cpu:
 
         return peak_flops(self.target, threads)
 
+    def peak_bandwidth(self, threads: int) -> float:
+        from chervil.devices.cpu.peak import peak_bandwidth
+
+        return peak_bandwidth(self.target, threads)
+
     def _source(self, kernels: Sequence[Kernel]) -> str:
         from chervil.devices.cpu.render import render
 

@@ -76,3 +76,8 @@ class Gpu:
         from chervil.devices.gpu.peak import peak_flops
 
         return peak_flops(self)
+
+    def peak_bandwidth(self, threads: int) -> float:
+        from chervil.devices.gpu.peak import peak_bandwidth
+
+        return peak_bandwidth(self)
