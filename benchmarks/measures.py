@@ -1,13 +1,16 @@
 """The measurements. Each yields the rows of one table, as dicts from a column's title to its text."""
 
+import os
 import statistics
+import subprocess
 import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from itertools import product
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -148,6 +151,29 @@ def callers(settings):
         yield row
 
 
+def crowded(settings):
+    """Mean time of a run on two cores with too many threads or too little CPU, and the CPU used after the last run."""
+    cores = sorted(os.sched_getaffinity(0))[:2]
+    for name, threads in product(settings.names("mobilenetv2", "minilm"), (1, 2, 4, 8, 32)):
+        case = settings.cases(name)[0]
+        with _group_with_quota() as group, ExitStack() as stack:
+            runners = [
+                stack.enter_context(Runner(runtime, case.model, [case.feed], threads=threads))
+                for runtime in ("chervil", "onnxruntime")
+            ]
+            row = partial(_crowded_row, _row(case, threads), runners, settings.seconds)
+            _confine(runners, cores)
+            yield row(f"{len(cores)} cores", idles=True)
+            if threads > 2:
+                continue
+            with _kept_busy(cores[0]):
+                yield row("One kept busy")
+            _confine(runners, cores[:1])
+            yield row("Held to one")
+            _confine(runners, cores)
+            yield row("Quota of half a core", is_possible=_join(runners, group))
+
+
 def scaling(settings):
     """From process start to first answer with an empty cache, and the most memory, as a graph grows."""
     feed = {"x": np.ones((2, 32), np.float32)}
@@ -159,7 +185,7 @@ def scaling(settings):
         yield {"Graph": network.__name__, "Nodes": nodes} | cost
 
 
-MEASURES = (speed, matmul, generic, singleton, ragged, decoding, callers, startup, memory, scaling)
+MEASURES = (speed, matmul, generic, singleton, ragged, decoding, callers, crowded, startup, memory, scaling)
 
 
 def _feeding_back(run, pasts):
@@ -178,6 +204,80 @@ def _throughput(run, count, seconds):
         start = time.perf_counter()
         turns = [pool.submit(time_runs, run, seconds) for _ in range(count)]
         return sum(len(turn.result()) for turn in turns) / (time.perf_counter() - start)
+
+
+def _crowded_row(row, runners, seconds, condition, idles=False, is_possible=True):
+    """Means, since a median would hide the few runs that wait for a core."""
+    times = [[] for _ in runners]
+    for _, (runner, own) in product(range(2 * is_possible), zip(runners, times)):
+        own += runner.times(seconds / 2)
+        runner.rest()
+    row = row | {"Cores": condition}
+    for runner, own in zip(runners, times):
+        row[f"{runner.runtime}, ms"] = _ms(statistics.mean(own)) if own else "not allowed"
+        row[f"{runner.runtime}, 99th"] = _ms(np.percentile(own, 99)) if own else "-"
+    row["Speed-up"] = _ratio(*(own and statistics.mean(own) for own in reversed(times)))
+    rest = min(seconds, 1)
+    return row | {
+        f"{x.runtime}, CPU ms in {rest:g} s idle": _ms(_idle_cost(x, rest)) if idles else "-" for x in runners
+    }
+
+
+def _idle_cost(runner, seconds):
+    def used():
+        return sum(int((thread / "schedstat").read_text().split()[0]) for thread in _threads_of(runner)) / 1e9
+
+    runner.times(0)
+    before = used()
+    time.sleep(seconds)
+    return used() - before
+
+
+def _threads_of(runner):
+    return Path(f"/proc/{runner._process.pid}/task").iterdir()
+
+
+def _confine(runners, cores):
+    for runner in runners:
+        for thread in _threads_of(runner):
+            os.sched_setaffinity(int(thread.name), cores)
+
+
+@contextmanager
+def _kept_busy(core):
+    spin = f"import os\nwhile os.getppid() == {os.getpid()}: sum(range(100_000))"  # it never outlives this process
+    with subprocess.Popen([sys.executable, "-c", spin]) as process:
+        try:
+            os.sched_setaffinity(process.pid, [core])
+            yield
+        finally:
+            process.kill()
+
+
+@contextmanager
+def _group_with_quota():
+    """A new control group with half a core, inside this process's own, or None where the system does not allow one."""
+    groups = dict(line.split(":", 2)[1:] for line in Path("/proc/self/cgroup").read_text().splitlines())
+    controllers = next((x for x in groups if "cpu" in x.split(",")), "")  # version 2 names none
+    folder = Path("/sys/fs/cgroup", controllers, groups.get(controllers, "").lstrip("/"), f"chervil-{os.getpid()}")
+    with ExitStack() as stack:
+        try:
+            folder.mkdir()
+            stack.callback(folder.rmdir)
+            with open(folder / ("cpu.cfs_quota_us" if controllers else "cpu.max"), "r+") as file:
+                file.write("50000")  # microseconds in each tenth of a second
+        except OSError:
+            folder = None
+        yield folder
+
+
+def _join(runners, group):
+    if group:
+        with suppress(OSError):
+            for runner in runners:
+                (group / "cgroup.procs").write_text(str(runner._process.pid))
+            return True
+    return False
 
 
 def _starts(case, threads, cache, rounds):

@@ -1,14 +1,17 @@
 """The thread pool, the host's limits, and the code for each instruction set."""
 
+import ctypes
 import re
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
 from kernel_harness import Compiled, cpu_for, graph_of, noise, weights
 
-from chervil.devices.cpu import Cpu, frame, host
+from chervil.devices.cpu import Cpu, frame, host, llvm, peak
 from chervil.errors import DeviceError
 from chervil.ir import build
 from chervil.ir.dims import Symbol
@@ -31,15 +34,36 @@ def test_callers_with_any_number_of_threads_get_the_same_bits():
         assert all(callers.map(call, range(120)))
 
 
+@pytest.mark.skipif(not Path("/proc/self/task").exists(), reason="needs /proc")
 def test_workers_sleep_when_there_is_no_run():
-    Compiled(graph_of(product, (900, 96))).run([noise((900, 96))], 4)
+    compiled = Compiled(graph_of(product, (900, 96)))
 
-    def busy():
-        before = time.process_time()
-        time.sleep(0.1)
-        return time.process_time() - before > 0.02
+    def look():
+        """Each worker's state, and how often it has left a core. One that polls would raise the counts."""
+        workers = [thread.native_id for thread in threading.enumerate() if thread.name.startswith("chervil-")]
+        statuses = [Path(f"/proc/self/task/{worker}/status").read_text() for worker in workers]
+        return [re.findall(r"(?:State|ctxt_switches):\s+(\w+)", status) for status in statuses]
 
-    assert not all(busy() for _ in range(30))
+    def asleep():
+        for _ in range(300):  # however slow the machine, they get there
+            before = look()
+            time.sleep(0.1)
+            if before == look() and {state for state, *_ in before} == {"S"}:
+                return before
+        pytest.fail("the workers are still awake")
+
+    compiled.run([noise((900, 96))], 4)
+    first = asleep()
+    compiled.run([noise((900, 96))], 4)
+    assert sum(old != new for old, new in zip(first, asleep())) >= 3  # the run woke them
+
+
+def test_the_measured_bandwidth_reads_every_word():
+    target = Cpu().target
+    library = llvm.Library([llvm.compile_object(peak._reading_source(), target)], ["read_lines"], target)
+    read = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64)(library.address("read_lines"))
+    words = np.random.default_rng(0).integers(1 << 40, size=peak._STREAMS * 5 * 8)
+    assert read(words.ctypes.data, 5) == words.sum()
 
 
 @pytest.mark.parametrize(
