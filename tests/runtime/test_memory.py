@@ -36,6 +36,23 @@ def test_one_copy_of_the_weights_stays(tmp_path, given):
 
 
 @needs_proc
+def test_a_warm_start_does_not_hold_llvm_beside_the_weights(tmp_path):
+    proto = model([node("MatMul", ["x", "w"], ["y"])], {"x": ["n", 2048]}, {"y": None}, w=random(2048, 6144))
+    chervil.compile(path := written(proto, tmp_path / "model.onnx"))
+    code = """
+        engine = chervil.compile(sys.argv[1])
+        engine.run({"x": np.ones((1, 2048), "f")})
+        most = int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) / 1024
+        llvm = [x.split("Rss:")[1].split()[0] for x in open("/proc/self/smaps").read().split("libllvmlite.so\\n")[1:]]
+        print(engine.stats.compilations, sum(map(int, llvm)) / 1024, most - megabytes())
+    """
+    compilations, llvm, passing = map(float, python(RESIDENT + code, path).split())
+    assert compilations == 0
+    assert 0 < llvm < 15  # of about 45
+    assert passing < 30
+
+
+@needs_proc
 @pytest.mark.parametrize("buckets", [None, {"length": [16, 64]}])
 def test_a_thousand_shapes_leave_memory_bounded(tmp_path, buckets):
     code = f"""

@@ -3,7 +3,6 @@
 import ctypes
 import gc
 import mmap
-import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from weakref import WeakValueDictionary
@@ -15,7 +14,6 @@ from chervil.ir.dtypes import Array
 from chervil.ir.plan import ALIGNMENT
 
 _HUGE_PAGE = 2 << 20
-_LLVM_MAPPING = rb"(?m)^(\w+)-(\w+) r-xp .*/libllvmlite\.so\n(?:.*\n)*?Anonymous: +(\d+) kB"
 
 
 class BlobPool:
@@ -40,8 +38,12 @@ class BlobPool:
 
 def _allocate(sizes: Mapping[str, int]) -> dict[str, Array]:
     """Aligned parts of one block. Weights stream from memory on every run, and huge pages save TLB misses."""
+    from chervil.devices.cpu import llvm
+
     padded = [size + -size % ALIGNMENT for size in sizes.values()]
     total = sum(padded) + ALIGNMENT
+    if total >= llvm.LARGE_WEIGHTS:
+        llvm.drop_pages()  # first, so that they do not add to the process's peak
     is_huge = total >= _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE")
     try:
         block = mmap.mmap(-1, total + is_huge * _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
@@ -51,7 +53,7 @@ def _allocate(sizes: Mapping[str, int]) -> dict[str, Array]:
     if is_huge:
         offset = -np.frombuffer(block, np.uint8).ctypes.data % _HUGE_PAGE
         with suppress(OSError):  # a kernel without transparent huge pages
-            block.madvise(mmap.MADV_HUGEPAGE)
+            block.madvise(mmap.MADV_HUGEPAGE, offset, total - total % _HUGE_PAGE)  # the rest would not fill one
     parts = {}
     for (digest, size), step in zip(sizes.items(), padded):
         parts[digest] = np.frombuffer(block, np.uint8, size, offset)
@@ -61,11 +63,9 @@ def _allocate(sizes: Mapping[str, int]) -> dict[str, Array]:
 
 def trim_memory() -> None:
     """Give Linux back what only compiling needs: the freed part of the C heap, and the resident pages of LLVM."""
+    from chervil.devices.cpu import llvm
+
     gc.collect()
-    with suppress(AttributeError, OSError), open("/proc/self/smaps", "rb") as file:
-        libc = ctypes.CDLL(None)
-        for start, end, modified in re.findall(_LLVM_MAPPING, file.read()):
-            if modified == b"0":  # these pages come back from the file when they are next touched
-                address, size = int(start, 16), int(end, 16) - int(start, 16)
-                libc.madvise(ctypes.c_void_p(address), ctypes.c_size_t(size), mmap.MADV_DONTNEED)
-        libc.malloc_trim(0)
+    llvm.drop_pages()
+    with suppress(AttributeError, OSError):  # only glibc has it
+        ctypes.CDLL(None).malloc_trim(0)

@@ -51,7 +51,10 @@ class Cpu:
     def load(self, plan: Plan, code: bytes) -> CpuExecutable:
         machine, *objects = split_objects(code)
         library = llvm.Library(objects, {launch.kernel for launch in plan.launches}, self.target)
-        return CpuExecutable(plan, library, pool.shared_pool(machine, self.target))
+        executable = CpuExecutable(plan, library, pool.shared_pool(machine, self.target))
+        if sum(constant.nbytes for constant in plan.constants) >= llvm.LARGE_WEIGHTS:
+            llvm.drop_pages()  # those of the linker, before the arena comes
+        return executable
 
     def peak_flops(self, threads: int) -> float:
         from chervil.devices.cpu.peak import peak_flops

@@ -2,6 +2,8 @@
 
 import ctypes
 import functools
+import mmap
+import re
 import sys
 import weakref
 from collections.abc import Iterable, Sequence
@@ -11,6 +13,10 @@ import llvmlite.binding as binding
 
 from chervil.errors import DeviceError
 from chervil.ir.target import Target
+
+# From this size of weights on, LLVM's pages are worth the milliseconds that it takes to drop them and fetch them again.
+LARGE_WEIGHTS = 16 << 20
+_READ_ONLY_MAPPING = rb"(?m)^(\w+)-(\w+) r-.p .*/libllvmlite\.so\n(?:.*\n)*?Anonymous: +(\d+) kB"
 
 
 def host() -> tuple[str, str, set[str]]:
@@ -52,6 +58,23 @@ class Library:
 
     def address(self, name: str) -> int:
         return int(self._linked[name])
+
+
+def drop_pages() -> None:
+    """Give Linux back LLVM's code and tables, about 40 MB. They return from the file when they are next touched."""
+    for address, size in _unmodified_mappings():
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(address), ctypes.c_size_t(size), mmap.MADV_DONTNEED)
+
+
+@functools.cache
+def _unmodified_mappings() -> list[tuple[int, int]]:
+    """Not those that the loader relocated: their changes would be lost."""
+    try:
+        with open("/proc/self/smaps", "rb") as file:
+            mappings = re.findall(_READ_ONLY_MAPPING, file.read())
+    except OSError:
+        return []
+    return [(int(start, 16), int(end, 16) - int(start, 16)) for start, end, modified in mappings if modified == b"0"]
 
 
 def _unlink(linked: Any, linker: Any) -> None:
