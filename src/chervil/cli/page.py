@@ -30,7 +30,7 @@ td:last-child { white-space: normal; overflow-wrap: anywhere }
 .scroll { overflow-x: auto }
 .track { width: 130px }
 .bar { height: 11px; min-width: 1px }
-.key { white-space: nowrap; margin-right: 1em }
+.key { display: inline-block; margin-right: 1em }
 svg { width: 100%; font-size: 13px }
 text { fill: #1f2429; text-anchor: middle; pointer-events: none }
 .grid { stroke: #e3e6ea }
@@ -138,7 +138,8 @@ def _roofline(report: Report, colours: dict[str, str]) -> Iterator[_Markup]:
     yield _plot(placed, total, report["peak_gflops"], report["peak_gbytes_per_second"], colours)
     kinds = dict.fromkeys(map(_kind, placed.values()))
     keys = [_tag("span", _tag("span", "● ", style=f"color: {colours.get(x, _GREY)}"), x, class_="key") for x in kinds]
-    yield _tag("p", *keys, "A point's area shows its time, and its number is its row in the profile. Hover for more.")
+    yield _tag("p", *keys)
+    yield _tag("p", "A point's area shows its time, and its number is its row in the profile. Hover for more.")
     notes = list(_NOTES)
     if absent := [x["seconds"] for number, x in enumerate(kernels, 1) if number not in placed]:
         count = f"{len(absent)} of {len(kernels)} kernels, with {sum(absent) / total:.1%} of the time"
@@ -173,7 +174,7 @@ class _Axis:
 def _plot(kernels: dict[int, Report], total: float, peak: float, bandwidth: float, colours: dict[str, str]) -> _Markup:
     ridge = peak / bandwidth
     intensities = [x["flops"] / x["bytes"] for x in kernels.values()]
-    across = _Axis.around([*intensities, ridge / 5, ridge * 5], _LEFT, _RIGHT)
+    across = _Axis.around([*intensities, ridge / 8, ridge * 4], _LEFT, _RIGHT)
     up = _Axis.around([*(x["gflops"] for x in kernels.values()), peak, bandwidth * 10**across.low], _BOTTOM, _TOP)
     parts = [*_grid(across, up), *_roof(across, up, peak, bandwidth)]
     numbers: dict[tuple[float, float], int] = {}
@@ -213,7 +214,8 @@ def _roof(across: _Axis, up: _Axis, peak: float, bandwidth: float) -> Iterator[_
     along = f"translate({(_LEFT + corner) / 2:.1f} {(foot + top) / 2:.1f}) rotate({angle:.1f})"
     yield _tag("text", f"Memory: {bandwidth:,.1f} GB/s", y=-8, transform=along, class_="label")
     text = f"Multiply-add peak: {peak:,.1f} GFLOP/s"
-    yield _tag("text", text, x=corner, y=top - 8, style="text-anchor: start", class_="label")
+    # Left of the corner, where points are rare.
+    yield _tag("text", text, x=corner - 8, y=top - 4, style="text-anchor: end", class_="label")
 
 
 def _kind(kernel: Report) -> str:
