@@ -1,6 +1,7 @@
 """Each benchmark still runs. Small stand-ins take the place of the models."""
 
 import runpy
+from contextlib import nullcontext
 from dataclasses import replace
 from importlib.util import find_spec
 
@@ -32,7 +33,8 @@ def folder(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", [x.__name__ for x in MEASURES])
-def test_prints_a_table(name, folder, capsys):
+def test_prints_a_table(name, folder, capsys, monkeypatch):
+    monkeypatch.setattr("benchmarks.measures._group_with_quota", nullcontext)  # a test leaves the system alone
     flags = ["--threads=1", "--seconds=0.01", "--requests=3", "--past=40", "--nodes=20", "--against=onnxruntime"]
     main([name, "decoder" if name == "decoding" else "minilm", "--folder", str(folder), *flags])
     text = capsys.readouterr().out
