@@ -10,6 +10,7 @@ void __syncthreads();
 #define __shared__ static __attribute__((section("shared_memory")))
 
 inline int __float_as_int(float x) { return __builtin_bit_cast(int, x); }
+inline float widen_float16(unsigned short x) { return __builtin_bit_cast(_Float16, x); }
 inline float __int_as_float(int x) { return __builtin_bit_cast(float, x); }
 inline long long __double_as_longlong(double x) { return __builtin_bit_cast(long long, x); }
 inline double __longlong_as_double(long long x) { return __builtin_bit_cast(double, x); }

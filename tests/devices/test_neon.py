@@ -1,8 +1,10 @@
 """NEON kernels and the native interpreter, linked into a small C program and run under qemu-user."""
 
 import subprocess
+from dataclasses import replace
 from types import SimpleNamespace
 
+import ml_dtypes
 import numpy as np
 import pytest
 from kernel_harness import assert_close, graph_of, inputs_for, weights
@@ -41,9 +43,9 @@ int main(void) {
 """
 
 
-def run_on_arm(graph, inputs, shapes, folder, tool, isa="neon"):
+def run_on_arm(graph, inputs, shapes, folder, tool, isa="neon", **choices):
     cpu = Cpu(host.target_for(isa, "aarch64-unknown-linux-gnu"))
-    lowered = lower(graph, cpu.target)
+    lowered = lower(graph, replace(cpu.target, **choices))
     plan, names = lowered.plan, [kernel.name for kernel in lowered.kernels]
     stand_ins = {name: 0x7E57 << 40 | number for number, name in enumerate(names)}
     code, image = program.Program(plan, stand_ins.__getitem__), bytearray(BOARD_BYTES)
@@ -115,6 +117,15 @@ def test_products_of_bytes(isa, tmp_path, tool):
     x = codes.T.view(np.uint8).copy()
     (got,) = run_on_arm(graph_of(product, (N, 37), dtype=np.uint8), [x], [(70, 70)], tmp_path, tool, isa)
     np.testing.assert_array_equal(got, (x.astype(int) - 9) @ codes)
+
+
+def test_products_of_bfloat16(tmp_path, tool):
+    w = weights(37, 70)
+    graph = graph_of(lambda x: build.matmul(x, w), (N, 37))
+    (x,) = inputs_for(graph, {N: 13})
+    (got,) = run_on_arm(graph, [x], [(13, 70)], tmp_path, tool, "neonbf16", multiplies_bfloat16=True)
+    a, b = (y.astype(ml_dtypes.bfloat16).astype(np.float32) for y in (x, w.op.array))
+    assert_close(got, a @ b, 2e-6)
 
 
 @pytest.mark.parametrize("seed", range(10))

@@ -163,7 +163,7 @@ def test_a_model_without_inputs_runs():
     [
         ({"device": "abacus"}, chervil.DeviceError, "abacus"),
         ({"device": None}, InputError, "device"),
-        ({"precision": "bf16"}, chervil.UnsupportedError, "bf16"),
+        ({"precision": "q7.8"}, chervil.UnsupportedError, "q7.8"),
         ({"precision": "rough"}, InputError, "rough"),
         ({"memory_budget": 1 << 30}, chervil.UnsupportedError, "memory_budget"),
         ({"threads": 0}, InputError, "threads"),

@@ -1,8 +1,10 @@
 """The commands and their flags. Every name here is public."""
 
 import io
+import re
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from enum import StrEnum
 from fractions import Fraction
 from pathlib import Path
@@ -10,8 +12,10 @@ from typing import Annotated, Any, NoReturn
 
 import typer
 from typer import Option
+from typer.core import TyperCommand
 
 from chervil.cli import bench, compile, devices, inspect, run, terminal, verify
+from chervil.cli.calibration import calibration_feeds
 from chervil.cli.feeds import FeedOptions
 from chervil.cli.pictures import PictureOptions
 from chervil.cli.placement import Placement, in_flags, parse_bytes
@@ -21,6 +25,7 @@ from chervil.errors import ChervilError, InputError
 from chervil.version import __version__
 
 FAILED, DISAGREED = 1, 3  # 2 is the parser's, for wrong usage
+_MODEL = re.compile(r"hf:.*|.*\.(onnx|chv)", re.IGNORECASE)
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
@@ -30,6 +35,18 @@ class View(StrEnum):
     OPTIMIZED = "optimized"
     CODE = "code"
     ASSEMBLY = "assembly"
+
+
+class _ModelCommand(TyperCommand):
+    """Lets --calibration take several files, as a shell's wildcard gives them."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        spelled: list[str] = []
+        for word in args:
+            if spelled[-2:-1] == ["--calibration"] and not word.startswith("-") and not _MODEL.fullmatch(word):
+                spelled.append("--calibration")
+            spelled.append(word)
+        return super().parse_args(ctx, spelled)
 
 
 def _input_option(*names: str, metavar: str, help: str) -> object:
@@ -63,6 +80,16 @@ Budget = Annotated[
     ),
 ]
 Tune = Annotated[bool | None, _device_option("--tune", help="Choose a GPU's tiles by timing them, once for each GPU.")]
+Precision = Annotated[
+    str | None,
+    _device_option("--precision", metavar="NAME", help="exact (the default), int8, fp16 on a GPU, or bf16 on a CPU."),
+]
+Calibration = Annotated[
+    list[str] | None,
+    _device_option(
+        "--calibration", metavar="FILE...", help="Typical inputs for int8: .npz or .npy files, pictures, or folders."
+    ),
+]
 Json = Annotated[bool, Option("--json", metavar=" ", help="Print the result as JSON.")]
 Inputs = Annotated[
     list[str] | None,
@@ -104,7 +131,7 @@ def _common(
     """Compile ONNX models for a CPU or a GPU, and run them."""
 
 
-@app.command("run")
+@app.command("run", cls=_ModelCommand)
 def _run(
     model: Model,
     output: Annotated[
@@ -123,15 +150,17 @@ def _run(
     strict: Strict = None,
     budget: Budget = None,
     tune: Tune = None,
+    precision: Precision = None,
+    calibration: Calibration = None,
     as_json: Json = False,
 ) -> None:
     """Run a model once and summarise its outputs."""
     feed = _feed_options(inputs, shapes, image_size, mean, std)
-    placement = Placement(device, threads, strict, budget, tune)
-    _perform(lambda: run.report(model, feed, tensors or None, output, placement), run.show, as_json)
+    placement = _placing(Placement(device, threads, strict, budget, tune, precision), model, calibration, feed)
+    _perform(lambda: run.report(model, feed, tensors or None, output, placement()), run.show, as_json)
 
 
-@app.command("inspect")
+@app.command("inspect", cls=_ModelCommand)
 def _inspect(
     model: Model,
     view: Annotated[
@@ -140,24 +169,32 @@ def _inspect(
     kernel: Annotated[str | None, Option("--kernel", metavar="NAME", help="Only kernels whose names start so.")] = None,
     inputs: Inputs = None,
     shapes: Shapes = None,
+    image_size: ImageSize = None,
+    mean: Mean = "0",
+    std: Std = "1",
     device: Device = None,
     budget: Budget = None,
     tune: Tune = None,
+    precision: Precision = None,
+    calibration: Calibration = None,
     as_json: Json = False,
 ) -> None:
     """Show what the compiler makes of a model."""
-    placement = Placement(device, memory_budget=budget, tune=tune)
-    feed = FeedOptions(inputs or (), shapes or ())
-    _perform(lambda: inspect.report(model, feed, view and view.value, kernel, placement), inspect.show, as_json)
+    feed = _feed_options(inputs, shapes, image_size, mean, std)
+    placement = _placing(Placement(device, None, None, budget, tune, precision), model, calibration, feed)
+    _perform(lambda: inspect.report(model, feed, view and view.value, kernel, placement()), inspect.show, as_json)
 
 
-@app.command("bench")
+@app.command("bench", cls=_ModelCommand)
 def _bench(
     model: Model,
     against: Annotated[
         str, Option("--against", metavar="PEERS", help="Also time onnxruntime, openvino or both, on the CPU.")
     ] = "",
     seconds: Annotated[float, Option("--seconds", metavar="S", help="How long to time each runtime.")] = 3,
+    page: Annotated[
+        Path | None, Option("--report", metavar="FILE", help="Also write the result as a web page.")
+    ] = None,
     inputs: Inputs = None,
     shapes: Shapes = None,
     image_size: ImageSize = None,
@@ -168,16 +205,27 @@ def _bench(
     strict: Strict = None,
     budget: Budget = None,
     tune: Tune = None,
+    precision: Precision = None,
+    calibration: Calibration = None,
     as_json: Json = False,
 ) -> None:
     """Time a model: its start, its runs and each kernel."""
     feed = _feed_options(inputs, shapes, image_size, mean, std)
-    placement = Placement(device, threads, strict, budget, tune)
+    placement = _placing(Placement(device, threads, strict, budget, tune, precision), model, calibration, feed)
     peers = list(dict.fromkeys(against.replace(",", " ").split()))
-    _perform(lambda: bench.report(model, feed, peers, seconds, placement), bench.show, as_json)
+
+    def measure() -> Report:
+        report = bench.report(model, feed, peers, seconds, placement())
+        if page:
+            from chervil.cli.page import write
+
+            write(report, page)
+        return report
+
+    _perform(measure, bench.show, as_json)
 
 
-@app.command("verify")
+@app.command("verify", cls=_ModelCommand)
 def _verify(
     model: Model,
     against: Annotated[
@@ -197,17 +245,19 @@ def _verify(
     strict: Strict = None,
     budget: Budget = None,
     tune: Tune = None,
+    precision: Precision = None,
+    calibration: Calibration = None,
     as_json: Json = False,
 ) -> None:
     """Check the outputs against another runtime, and locate any difference."""
     feed = _feed_options(inputs, shapes, image_size, mean, std)
-    placement = Placement(device, threads, strict, budget, tune)
-    report = _perform(lambda: verify.report(model, feed, against, tolerance, placement), verify.show, as_json)
+    placement = _placing(Placement(device, threads, strict, budget, tune, precision), model, calibration, feed)
+    report = _perform(lambda: verify.report(model, feed, against, tolerance, placement()), verify.show, as_json)
     if not report["agrees"]:
         raise typer.Exit(DISAGREED)
 
 
-@app.command("compile")
+@app.command("compile", cls=_ModelCommand)
 def _compile(
     model: Model,
     output: Annotated[Path, Option("--output", "-o", metavar="FILE", help="The .chv file to write.")],
@@ -218,21 +268,32 @@ def _compile(
         ),
     ] = None,
     shapes: Shapes = None,
+    image_size: ImageSize = None,
+    mean: Mean = "0",
+    std: Std = "1",
     device: Device = None,
     strict: Strict = None,
     budget: Budget = None,
     tune: Tune = None,
+    precision: Precision = None,
+    calibration: Calibration = None,
     as_json: Json = False,
 ) -> None:
     """Compile a model to a .chv file that starts without compiling."""
-    placement = Placement(device, None, strict, budget, tune)
-    _perform(lambda: compile.report(model, output, shapes or (), buckets or (), placement), compile.show, as_json)
+    feed = _feed_options(None, None, image_size, mean, std)
+    placement = _placing(Placement(device, None, strict, budget, tune, precision), model, calibration, feed)
+    _perform(lambda: compile.report(model, output, shapes or (), buckets or (), placement()), compile.show, as_json)
 
 
 @app.command("devices")
 def _devices(as_json: Json = False) -> None:
     """List the devices that can run a model, and how to get the others."""
     _perform(devices.report, devices.show, as_json)
+
+
+def _placing(placement: Placement, model: str, files: list[str] | None, feed: FeedOptions) -> Callable[[], Placement]:
+    """The files are read later, when errors are being caught."""
+    return lambda: replace(placement, calibration=calibration_feeds(model, files, feed.picture) if files else None)
 
 
 def _feed_options(

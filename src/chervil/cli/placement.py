@@ -22,6 +22,8 @@ class Placement:
     strict: bool | None = None
     memory_budget: int | None = None
     tune: bool | None = None
+    precision: str | None = None
+    calibration: list[dict[str, Any]] | None = None
 
     def open(self, model: str, **options: Any) -> Engine:
         return open_engine(model, **asdict(self), **options)
@@ -36,6 +38,8 @@ def parse_bytes(text: str) -> int | None:
 
 def in_flags(message: str) -> str:
     """The library's errors name its arguments, which the command line spells otherwise."""
+    message = re.sub(r"\bprecision='([\w.]+)'", r"--precision \1", message)
+    message = re.sub(r"(needs calibration data): an iterable.*", r"\1: give typical inputs with --calibration", message)
     return re.sub(r"\bmemory_budget(?:=| )", "--memory-budget ", message.replace("strict=True", "--strict"))
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from chervil import Engine
-from chervil.cli import peers, terminal
+from chervil.cli import cost, peers, terminal
 from chervil.cli.agreement import Difference, compare
 from chervil.cli.engines import first_run, model_path
 from chervil.cli.feeds import FeedOptions
@@ -35,9 +35,12 @@ def report(
 ) -> Report:
     if tolerance is not None and not tolerance >= 0:
         raise InputError(f"--tolerance must be 0 or more, not {tolerance}")
-    oracle = oracle or ("onnxruntime" if find_spec("onnxruntime") else "reference")
-    peers.require(oracle, _ORACLES)
+    if oracle:
+        peers.require(oracle, _ORACLES)
     engine = placement.open(model)
+    if engine._options.precision != "exact":
+        return _cost_report(engine, options, oracle, tolerance, placement)
+    oracle = oracle or ("onnxruntime" if find_spec("onnxruntime") else "reference")
     path = model_path(engine, for_peer=True)
     feed, outputs = first_run(engine, options)
     differ = partial(compare, tolerance=tolerance, on_gpu=engine.device != "cpu")
@@ -75,6 +78,7 @@ def report(
     return {
         "device": describe_device(engine),
         "inputs": feed.describe(),
+        "precision": "exact",
         "against": oracle,
         "agrees": not wrong,
         "outputs": described,
@@ -82,8 +86,37 @@ def report(
     }
 
 
+def _cost_report(
+    engine: Engine, options: FeedOptions, oracle: str | None, tolerance: float | None, placement: Placement
+) -> Report:
+    """A difference is expected here, so nothing is searched for."""
+    precision, path = engine._options.precision, model_path(engine, for_peer=oracle is not None)
+    feed, outputs = first_run(engine, options)
+    if oracle:
+        terminal.stage(f"running {oracle}")
+        with peers.Runner(oracle, path, [feed.arrays]) as runner:
+            exact = runner.outputs()
+    else:
+        exact = Placement("cpu", placement.threads, precision="exact").open(str(path)).run(feed.arrays)
+    costs = cost.costs(outputs, exact, precision, tolerance)
+    return {
+        "device": describe_device(engine),
+        "inputs": feed.describe(),
+        "precision": precision,
+        "against": oracle or "exact",
+        "agrees": all(x["agrees"] for x in costs),
+        "outputs": costs,
+        "node": None,
+        "rules": None,
+        "notes": [],
+    }
+
+
 def show(report: Report) -> None:
     terminal.show_feed(report["inputs"])
+    if report["precision"] != "exact":
+        cost.show(report)
+        return
     rows = [
         (x["name"], "yes" if x["agrees"] else "NO", f"{x['error']:.1e}", f"{x['tolerance']:g}", x["detail"])
         for x in report["outputs"]

@@ -26,6 +26,7 @@ def open_engine(model: str, **options: Any) -> "Engine":
     import chervil
     from chervil.formats.chv import Archive, is_chv
     from chervil.formats.files import OpenFile
+    from chervil.runtime.precision import Ranges
 
     options = {name: value for name, value in options.items() if value is not None}
     if not is_chv(Path(model)):
@@ -38,6 +39,8 @@ def open_engine(model: str, **options: Any) -> "Engine":
         saved |= {"shapes": None, "buckets": None}
     if options.get("device") in ("cpu", "cpu:0"):  # the budget was for a GPU
         saved["memory_budget"] = None
+    if (ranges := saved.pop("ranges", None)) is not None and (saved | options)["precision"] == "int8":
+        saved["calibration"] = Ranges(ranges)
     return chervil.compile(model, **saved | options)
 
 

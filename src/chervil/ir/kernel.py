@@ -54,6 +54,9 @@ class Compute:
     - `dot_uint8`, `dot_int8` and `dot_int16` take int32 (a, b, sum), and add to the sum the products of the parts of a
       and b. The name gives the type of a's parts; b's are signed. `dot_uint8_small` may assume that b's
       parts are from -64 to 64. `widen_bytes` makes two int8 parts two int16.
+    - `dot_bfloat16` is the same on float32 (a, b, sum), where the bits of a and b are two bfloat16 each. It may take
+      subnormal numbers for 0, and round its sums to odd.
+    - Only where `GpuTarget.widens_float16`: `widen_float16` makes float32 of a uint16 that holds a float16's bits.
     """
 
     result: Register

@@ -20,6 +20,7 @@ class Target:
     converts_float16: bool = True
     byte_dot: str = ""  # the kernel function that multiplies bytes fastest, if one beats "dot_int16"
     channels_last: bool = True
+    multiplies_bfloat16: bool = False  # precision="bf16": products with weights round their operands
     is_tuned: bool = False
     # What tuning chose for the layer in hand: see lower/cpu/choices.py.
     tile_vectors: int = 0
@@ -63,6 +64,11 @@ class GpuTarget:
 
     converts_float16: ClassVar[bool] = False
     channels_last: ClassVar[bool] = True
+
+    @property
+    def widens_float16(self) -> bool:
+        """WGSL's own widening need not keep infinities, NaN or subnormal numbers."""
+        return self.device.startswith(("opencl", "cuda"))
 
 
 AnyTarget: TypeAlias = Target | GpuTarget

@@ -10,7 +10,7 @@ import numpy as np
 
 from chervil.ir import dtypes
 from chervil.ir.dtypes import FLOAT32, INT32, INT64, OBJECT, DType
-from chervil.ir.target import AnyTarget
+from chervil.ir.target import AnyTarget, GpuTarget
 from chervil.lower.builder import Reg
 
 _FLOAT16: DType = np.dtype(np.float16)
@@ -34,6 +34,8 @@ def widen(x: Reg, dtype: DType, target: AnyTarget) -> Reg:
         return x.cast(wide).apply("shl", spare).apply("shr", spare)
     if dtype == _FLOAT16 and target.converts_float16:
         return x.bitcast(_FLOAT16).cast(FLOAT32)
+    if dtype == _FLOAT16 and isinstance(target, GpuTarget) and target.widens_float16 and x.register.literal is None:
+        return x.builder.compute("widen_float16", x, dtype=FLOAT32)
     bits = x.cast(INT32)
     if dtypes.name_of(dtype) == "bfloat16":
         return bits.apply("shl", 16).bitcast(FLOAT32)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from chervil.ir import build, dims, ops
 from chervil.ir.dims import Dim, Shape, Symbol
-from chervil.ir.dtypes import INT32
+from chervil.ir.dtypes import INT32, DType
 from chervil.ir.graph import Node, Op, TensorType, Value
 from chervil.lower.builder import flatten, unflatten
 
@@ -33,11 +33,13 @@ class Stored(Op):
 
 @dataclass(frozen=True)
 class Words(Op):
-    """The memory of its operand, whose last axis is a whole number of words, read as int32."""
+    """The memory of its operand, whose last axis is a whole number of words, read as 32-bit numbers."""
+
+    dtype: DType = INT32
 
     def infer(self, *inputs: TensorType) -> TensorType:
         *leading, size = inputs[0].shape
-        return TensorType(INT32, (*leading, size * inputs[0].dtype.itemsize // 4))
+        return TensorType(self.dtype, (*leading, size * inputs[0].dtype.itemsize // 4))
 
 
 class ReadsPadding(Op):

@@ -61,7 +61,10 @@ def narrowest(b: Value) -> Value:
 
 
 def fewest_bytes(b: Value) -> Value:
-    """Like `narrowest`, and a quantised product's int32 weights in the least type that holds them."""
+    """Like `narrowest`, and widened float16 or a quantised product's int32 weights in the least type that fits."""
+    source, chain = under_views(b)
+    if source.op == ops.Cast(FLOAT32) and source.node.inputs[0].dtype == np.float16 and is_constant(source):
+        return through(chain, source.node.inputs[0])
     if b.dtype != dtypes.INT32 or (array := constant_of(b)) is None:
         return narrowest(b)
     low, high = array.min(initial=0), array.max(initial=0)

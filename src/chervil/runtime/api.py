@@ -1,10 +1,11 @@
 """The functions that the package exports."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from chervil.devices import GPU_KINDS, resolve
 from chervil.errors import DeviceError, InputError, ModelError, UnsupportedError
@@ -13,6 +14,7 @@ from chervil.formats.files import OpenFile
 from chervil.formats.model import NeedsSizes, NeedsValues
 from chervil.formats.source import ModelLike, Source, open_source
 from chervil.ir.graph import Graph, TypeMismatch
+from chervil.runtime.calibration import calibrate
 from chervil.runtime.engine import Engine, Settings
 from chervil.runtime.inputs import Inputs, describe, listed
 from chervil.runtime.options import Buckets, Options, Shapes, checked_path, checked_threads
@@ -34,6 +36,7 @@ def compile(
     strict: bool = False,
     threads: int | None = None,
     precision: str = "exact",
+    calibration: Iterable[Mapping[str, Any]] | None = None,
     shapes: Shapes | None = None,
     outputs: Sequence[str] | None = None,
     buckets: Buckets | None = None,
@@ -47,10 +50,16 @@ def compile(
     `shapes` fixes dynamic inputs, and `outputs` names the tensors to compute, inner ones too. `buckets` gives the
     capacities at which named sizes get plans of their own, or is "pow2". With `specialize_singletons`, a request with
     a dynamic size of 1 gets a static plan. With `tune`, a GPU's tiles are chosen by timing them, once for each GPU.
+    `precision` is "exact", "bf16", "fp16", or "int8", which needs typical feeds as `calibration`.
     """
     options = Options(device, strict, precision, shapes, outputs, buckets, memory_budget, specialize_singletons, tune)
     settings = _settings(threads, cache_dir, may_compile=True)
-    return Engine(open_source(model), options, settings)
+    source = open_source(model)
+    if precision == "int8":
+        options.ranges = calibrate(source, calibration, options, settings)
+    elif calibration is not None:
+        raise InputError(f"calibration data is only for precision='int8', not for precision={precision!r}")
+    return Engine(source, options, settings)
 
 
 def load(

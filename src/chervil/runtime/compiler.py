@@ -19,6 +19,7 @@ from chervil.ir.graph import Graph, TensorType, sorted_nodes
 from chervil.ir.plan import Plan
 from chervil.runtime.detours import describe_detours
 from chervil.runtime.memory import trim_memory
+from chervil.runtime.precision import EXACT, Precision
 from chervil.runtime.signatures import Variant
 
 if TYPE_CHECKING:
@@ -60,8 +61,11 @@ class Stages:
 class Compiler(threading.local):
     """It holds the parsed model only between `model` and `rest`, and for each thread apart."""
 
-    def __init__(self, source: Source, device: Device, skipped_rules: tuple[str, ...], strict: bool) -> None:
+    def __init__(
+        self, source: Source, device: Device, skipped_rules: tuple[str, ...], strict: bool, precision: Precision = EXACT
+    ) -> None:
         self.source, self.device, self.skipped_rules, self._strict = source, device, skipped_rules, strict
+        self.precision = precision
         self._model: Model | None = None
         self._has_worked = False
 
@@ -80,7 +84,6 @@ class Compiler(threading.local):
         return graph
 
     def build(self, variant: Variant) -> tuple[Plan, bytes, list[Group]]:
-        from chervil.lower import lower
         from chervil.passes import optimize
         from chervil.passes.in_place import grow_in_place
 
@@ -88,11 +91,12 @@ class Compiler(threading.local):
         graph = self.graph(variant)
         self._model = None  # each stage's weights go before the next stage copies them
         report("optimising", 0, 0)
-        graph = optimize(graph, self.device.target, skip=self.skipped_rules)
+        graph = self.precision.before_rules(graph, self.device.target)
+        graph = self.precision.after_rules(optimize(graph, self.device.target, skip=self.skipped_rules))
         growing = {y: x for y, x in variant.state if x in variant.signature.types and x not in variant.signature.values}
         graph, groups = grow_in_place(graph, growing)
         report("lowering", 0, 0)
-        lowered = lower(self._tuned(graph), self.device.target)
+        lowered = self._lower(graph)
         plan, kernels = lowered.plan, lowered.kernels
         del graph, lowered
         if plan.detours and self._strict:
@@ -102,15 +106,15 @@ class Compiler(threading.local):
         return plan, self.device.compile(kernels, partial(report, "generating code")), groups
 
     def stages(self, variant: Variant) -> Stages:
-        from chervil.lower import lower
         from chervil.passes import optimize
 
         rules: list[tuple[str, tuple[str, ...]]] = []
         graph = self.graph(variant)
-        optimized = optimize(
-            graph, self.device.target, observer=lambda *firing: rules.append(firing), skip=self.skipped_rules
-        )
-        return Stages(graph, optimized, rules, lower(self._tuned(optimized), self.device.target))
+        target = self.device.target
+        optimized = self.precision.before_rules(graph, target)
+        optimized = optimize(optimized, target, observer=lambda *firing: rules.append(firing), skip=self.skipped_rules)
+        optimized = self.precision.after_rules(optimized)
+        return Stages(graph, optimized, rules, self._lower(optimized))
 
     def rest(self) -> None:
         self._model = None
@@ -119,10 +123,14 @@ class Compiler(threading.local):
             self._trim()
             _progress.get()("done", 0, 0)
 
-    def _tuned(self, graph: Graph) -> Graph:
+    def _lower(self, graph: Graph) -> Lowered:
+        from chervil.lower import lower
         from chervil.runtime.tuning import TuningCpu
 
-        return self.device.with_choices(graph) if isinstance(self.device, TuningCpu) else graph
+        target = self.precision.target(self.device.target)
+        if isinstance(self.device, TuningCpu) and target == self.device.target:  # the search times no bfloat16 kernel
+            graph = self.device.with_choices(graph)
+        return lower(graph, target)
 
     def _trim(self) -> None:
         if sum(blob.size for blob in self.source.blobs) >= _SMALLEST_TRIMMED:

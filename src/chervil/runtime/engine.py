@@ -26,6 +26,7 @@ from chervil.runtime.cache import Cache
 from chervil.runtime.compiler import Compiler, Stages
 from chervil.runtime.inputs import Data, Inputs, Sizes, unboxed
 from chervil.runtime.options import Options, Shapes, checked_path, checked_shapes
+from chervil.runtime.precision import Precision, Ranges, expect_precision
 from chervil.runtime.router import Router
 from chervil.runtime.signatures import Pairs
 from chervil.runtime.state import State, Step, checked_pairs, may_grow
@@ -51,6 +52,7 @@ class Settings:
     cache_dir: str | None = None
     may_compile: bool = True
     skipped_rules: tuple[str, ...] = ()
+    finds_ranges: bool = False  # the engine serves a calibration
 
 
 class Engine:
@@ -59,6 +61,7 @@ class Engine:
     def __init__(self, source: Source, options: Options, settings: Settings, archive: Archive | None = None) -> None:
         self._source, self._options, self._settings, self._archive = source, options, settings, archive
         self._device = open_device(options.device, options.memory_budget)
+        expect_precision(options.precision, self._device.target)
         self._threads = settings.threads or self._device.default_threads()
         cache = Cache(settings.cache_dir, self._threads) if settings.may_compile else None
         if options.tune:
@@ -66,7 +69,8 @@ class Engine:
 
             self._device = tuned(self._device, cache, archive, self._threads)
         self._driver: Driver | None = getattr(self._device, "driver", None)
-        self._compiler = Compiler(source, self._device, settings.skipped_rules, options.strict)
+        precision = Precision(options.precision, Ranges(options.ranges or {}), settings.finds_ranges)
+        self._compiler = Compiler(source, self._device, settings.skipped_rules, options.strict, precision)
         self._warmed: list[Sizes | None] = []
         self._identity = os.urandom(16)
         fits = archive is not None and saving.fits(archive, self._device, must=not settings.may_compile)
@@ -176,7 +180,10 @@ class Engine:
         """Write the model and the plans in hand to one file, which `chervil.load` opens."""
         if self._archive:
             self._archive.expect_unchanged()
-        saving.save(Path(checked_path(path, "the file to save")), self._store, asdict(self._options), self._warmed)
+        options = asdict(self._options)
+        if options["ranges"] is None:  # so that releases without int8 open the file
+            del options["ranges"]
+        saving.save(Path(checked_path(path, "the file to save")), self._store, options, self._warmed)
 
     def __repr__(self) -> str:
         return f"<Engine for {self._source.label} on {self.device}>"

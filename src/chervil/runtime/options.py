@@ -12,7 +12,8 @@ Shapes: TypeAlias = Mapping[str, Sequence[int | None]]
 Ladder: TypeAlias = Sequence[int] | Literal["pow2"]
 Buckets: TypeAlias = Mapping[str, Ladder] | Literal["pow2"]
 
-_LATER_PRECISIONS = ("bf16", "fp16", "int8", "q7.8")
+_PRECISIONS = ("exact", "bf16", "fp16", "int8")
+_LATER_PRECISIONS = ("q7.8",)
 _LARGEST_SIZE = 2**62
 
 
@@ -29,14 +30,16 @@ class Options:
     memory_budget: int | None = None
     specialize_singletons: bool = False
     tune: bool = False
+    ranges: Mapping[str, str] | None = None  # what calibration found
 
     def __post_init__(self) -> None:
         if not isinstance(self.device, str):
             raise InputError(f"device must be a name such as 'cpu', not {self.device!r}")
+        known = f"this release has {', '.join(map(repr, _PRECISIONS))}"
         if self.precision in _LATER_PRECISIONS:
-            raise UnsupportedError(f"precision={self.precision!r} is not supported; this release has only 'exact'")
-        if self.precision != "exact":
-            raise InputError(f"unknown precision {self.precision!r}; this release has only 'exact'")
+            raise UnsupportedError(f"precision={self.precision!r} is not supported; {known}")
+        if self.precision not in _PRECISIONS:
+            raise InputError(f"unknown precision {self.precision!r}; {known}")
         self.memory_budget = None if self.memory_budget is None else _checked_budget(self.memory_budget)
         self.strict, self.specialize_singletons = bool(self.strict), bool(self.specialize_singletons)
         self.tune = bool(self.tune)

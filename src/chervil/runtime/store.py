@@ -74,9 +74,8 @@ class Store:
         source.attach(declared.record["external"])
         source.seal()
         # The other options act through the signature.
-        self._scope = (
-            f"{source.digest} {compiler.device.target} {options.precision} {options.strict} {compiler.skipped_rules}"
-        )
+        target, precision = compiler.device.target, compiler.precision.key
+        self._scope = f"{source.digest} {target} {precision} {options.strict} {compiler.skipped_rules}"
         self.declared: tuple[tuple[TensorInfo, ...], ...] = decode(declared.record["ports"])
 
     def plan(self, variant: Variant) -> Entry:

@@ -14,11 +14,13 @@ _AVX2 = ("sse2", "avx", "avx2", "fma", "f16c", "bmi", "bmi2")
 _AVX512 = (*_AVX2, "avx512f", "avx512vl", "avx512bw", "avx512dq")
 # Best first: the architecture, the features, the bytes of a vector, the vector registers, and `Target.byte_dot`.
 _INSTRUCTION_SETS = {
+    "avx512bf16": ("x86_64", (*_AVX512, "avx512vnni", "avx512bf16"), 64, 32, "dot_uint8"),
     "avx512vnni": ("x86_64", (*_AVX512, "avx512vnni"), 64, 32, "dot_uint8"),
     "avx512": ("x86_64", _AVX512, 64, 32, "dot_uint8_small"),
     "avxvnni": ("x86_64", (*_AVX2, "avxvnni"), 32, 16, "dot_uint8"),
     "avx2": ("x86_64", _AVX2, 32, 16, "dot_uint8_small"),
     "sse2": ("x86_64", ("sse2",), 16, 16, ""),
+    "neonbf16": ("aarch64", ("neon", "dotprod", "bf16"), 16, 32, "dot_int8"),
     "neondot": ("aarch64", ("neon", "dotprod"), 16, 32, "dot_int8"),
     "neon": ("aarch64", ("neon",), 16, 32, ""),
 }
@@ -40,6 +42,9 @@ def instruction_sets() -> tuple[str, ...]:
     triple, _, features = llvm.host()
     present = features | {"sse2", "neon"}  # each is a part of its architecture
     architecture = triple.split("-")[0].replace("arm64", "aarch64")
+    if architecture == "aarch64":  # LLVM does not report all that Linux does
+        flags = _read(Path("/proc/cpuinfo")).split()
+        present |= {feature for flag, feature in (("asimddp", "dotprod"), ("bf16", "bf16")) if flag in flags}
     return tuple(
         isa for isa, (own, needs, *_) in _INSTRUCTION_SETS.items() if own == architecture and {*needs} <= present
     )

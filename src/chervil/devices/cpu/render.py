@@ -35,6 +35,8 @@ _DOTS: dict[tuple[str, int], tuple[str, ...]] = {
     ("dot_uint8", 8): ("avxvnni", "x86.avx512.vpdpbusd.256"),
     ("dot_uint8", 16): ("avx512vnni", "x86.avx512.vpdpbusd.512"),
     ("dot_int8", 4): ("dotprod", "aarch64.neon.sdot.v4i32.v16i8"),
+    ("dot_bfloat16", 16): ("avx512bf16", "x86.avx512bf16.dpbf16ps.512"),
+    ("dot_bfloat16", 4): ("bf16", "aarch64.neon.bfdot.v4f32.v8bf16"),
 }
 
 
@@ -252,6 +254,8 @@ class _Function:
                 return f"fptosi {_typed(first)} to {kind}"
             case "dot_uint8" | "dot_int8" | "dot_int16" | "dot_uint8_small":
                 return self._dot(function, operands)
+            case "dot_bfloat16":
+                return self._dot_bfloat16(operands)
             case "widen_bytes":
                 parts = self._value(f"bitcast {_typed(first)} to <{2 * lanes} x i8>")
                 wide = self._value(f"sext <{2 * lanes} x i8> {parts} to <{2 * lanes} x i16>")
@@ -295,6 +299,20 @@ class _Function:
             order = _list(INT32, range(first, lanes * count, count))
             picked = self._value(f"shufflevector {wide} {products}, {wide} poison, {kind} {order}")
             total = self._value(f"add {kind} {total}, {picked}")
+        return f"bitcast {kind} {total} to {kind}"
+
+    def _dot_bfloat16(self, operands: Sequence[Register]) -> str:
+        lanes, total = operands[0].lanes, _name(operands[2])
+        kind, words, split = _type(FLOAT32, lanes), _type(INT32, lanes), _vector("bfloat", 2 * lanes)
+        feature, *names = _DOTS.get(("dot_bfloat16", lanes), ("none",))
+        if feature in self._features:
+            a, b = ((split, self._value(f"bitcast {_typed(x)} to {split}")) for x in operands[:2])
+            return self._call(kind, f"llvm.{names[0]}", (kind, total), a, b)
+        bits = [self._value(f"bitcast {_typed(x)} to {words}") for x in operands[:2]]
+        for instruction, number in (("and", -1 << 16), ("shl", 16)):
+            halves = [self._value(f"{instruction} {words} {x}, {_literal('i32', number, lanes)}") for x in bits]
+            factors = [(kind, self._value(f"bitcast {words} {x} to {kind}")) for x in halves]
+            total = self._value(self._intrinsic(kind, "fmuladd", [kind], *factors, (kind, total)))
         return f"bitcast {kind} {total} to {kind}"
 
     def _library(self, function: str, operands: Sequence[Register]) -> str:

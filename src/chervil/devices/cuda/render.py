@@ -12,6 +12,15 @@ from chervil.ir.kernel import Kernel, Register
 _INTEGERS = {1: "char", 2: "short", 4: "int", 8: "long long"}
 _WIDEST_ACCESS = 16
 _VECTOR = "template <typename T, int lanes, int alignment> struct alignas(alignment) Vector { T lane[lanes]; };\n"
+_WIDEN = """#if defined(__CUDA_ARCH__) && !defined(WIDENS_FLOAT16)
+#define WIDENS_FLOAT16
+__device__ inline float widen_float16(unsigned short x) {
+    float y;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x));
+    return y;
+}
+#endif
+"""
 
 
 def render(kernel: Kernel) -> str:
@@ -19,7 +28,7 @@ def render(kernel: Kernel) -> str:
     bounds = f"__launch_bounds__({kernel.workers})"
     head = f'extern "C" __global__ void {bounds} {kernel.name}({printer.parameters("", "__restrict__")})'
     text = printer.function(head, "blockIdx.x", "threadIdx.x", f"__shared__ __align__({_WIDEST_ACCESS})")
-    return _VECTOR * ("Vector<" in text) + text
+    return _VECTOR * ("Vector<" in text) + _WIDEN * ("widen_float16" in text) + text
 
 
 class _Cuda(CPrinter):
@@ -50,6 +59,9 @@ class _Cuda(CPrinter):
 
     def convert(self, name: str, new: DType, lanes: int) -> str:
         return f"({self.type(new)}){name}"
+
+    def widen_float16(self, name: str, lanes: int) -> str:
+        return f"widen_float16({name})"
 
     def fma(self, names: Sequence[str], dtype: DType) -> str:
         return f"{self.library('fma', dtype)}({', '.join(names)})"

@@ -119,6 +119,8 @@ class CPrinter(Printer):
                 return f"{'!' if dtype == BOOL else '~'}{a}"
             case "bitcast":
                 return self.bitcast(a, dtype, result.dtype, lanes)
+            case "widen_float16":
+                return self.widen_float16(a, lanes)
             case "truncate":
                 return self.convert(a, result.dtype, lanes)
             case "cast":
@@ -179,6 +181,9 @@ class CPrinter(Printer):
     @abstractmethod
     def convert(self, name: str, new: DType, lanes: int) -> str:
         """C's own conversion of each lane."""
+
+    @abstractmethod
+    def widen_float16(self, name: str, lanes: int) -> str: ...
 
     @abstractmethod
     def fma(self, names: Sequence[str], dtype: DType) -> str: ...

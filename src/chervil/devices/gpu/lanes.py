@@ -76,6 +76,8 @@ class _Splitter:
         return self._has_vectors and (dtype.itemsize == 4 or dtype == BOOL)
 
     def _stays(self, function: str, *registers: Register) -> bool:
+        if function == "widen_float16" and self._has_vectors:
+            return True
         return all(x.lanes == 1 or (self._keeps(x.dtype) and function not in _TRIGONOMETRIC) for x in registers)
 
     def _is_plain(self, access: Access, value: Register) -> bool:

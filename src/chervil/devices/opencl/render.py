@@ -10,6 +10,15 @@ from chervil.ir.dtypes import BOOL, FLOAT64, DType
 from chervil.ir.kernel import Kernel, Register
 
 _INTEGERS = {1: "char", 2: "short", 4: "int", 8: "long"}
+# PoCL has an instruction only for whole vectors.
+_WIDEN = """#ifndef WIDENS_FLOAT16
+#define WIDENS_FLOAT16
+float widen_float16(ushort x) {
+    const ushort4 bits = (ushort4)(x);
+    return vload_half4(0, (const __private half*)&bits).s0;
+}
+#endif
+"""
 
 
 def render(kernel: Kernel, has_float64: bool) -> str:
@@ -17,6 +26,7 @@ def render(kernel: Kernel, has_float64: bool) -> str:
     size = f"__attribute__((reqd_work_group_size({kernel.workers}, 1, 1)))"
     head = f"__kernel {size} void {kernel.name}({printer.parameters('__global ', 'restrict')})"
     text = printer.function(head, "get_group_id(0)", "get_local_id(0)", "__local __attribute__((aligned(16)))")
+    text = _WIDEN * ("widen_float16" in text) + text
     return "#pragma OPENCL EXTENSION cl_khr_fp64 : enable\n" * ("double" in text) + text
 
 
@@ -55,6 +65,9 @@ class _OpenCl(CPrinter):
 
     def convert(self, name: str, new: DType, lanes: int) -> str:
         return f"({self.type(new)}){name}" if lanes == 1 else f"convert_{self.type(new, lanes)}({name})"
+
+    def widen_float16(self, name: str, lanes: int) -> str:
+        return f"vload_half{lanes}(0, (const __private half*)&{name})" if lanes > 1 else f"widen_float16({name})"
 
     def fma(self, names: Sequence[str], dtype: DType) -> str:
         """The function `fma` is slow where the hardware lacks it, and `mad` may be rough."""

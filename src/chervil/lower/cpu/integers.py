@@ -82,7 +82,10 @@ def correction(narrowed: Operands, b: Value) -> Value | None:
     """What the left operand's shift adds to each column of a product with `b`, [..., k, n]."""
     if narrowed.per_word == 2 or (constant := weights.constant_of(b)) is None:
         return None
-    return build.mul(build.cast(narrowed.zero, INT32), build.constant(constant.sum(-2, INT32)))
+    excess = build.mul(build.cast(narrowed.zero, INT32), build.constant(constant.sum(-2, INT32)))
+    if (known := weights.constant_of(excess)) is None:
+        return excess
+    return build.constant(known) if known.any() else None
 
 
 def _byte(value: Value, choices: Sequence[DType] = _BYTES) -> Value | None:

@@ -48,7 +48,7 @@ class Product(Op):
 def schedule(context: Context) -> Iterator[Scheduled]:
     op, (left, right, *decoding), result = context.anchor.op, context.anchor.inputs, context.anchor.output
     assert isinstance(op, Product)
-    per_word = {"fma": 1, "dot_int16": 2}.get(op.step, 4)
+    per_word = {"fma": 1, "dot_int16": 2, "dot_bfloat16": 2}.get(op.step, 4)
     flops = 2 * result.type.size * dims.product(left.shape[-op.depth_rank :]) * per_word
     # For many rows, quantised weights are better decoded once for each task than for each tile.
     many = dims.less(3 * op.tile.rows, dims.product(result.shape[right.rank - 3 : -1])) if decoding else 0

@@ -6,7 +6,7 @@ from chervil.ir import build, dims, dtypes, ops
 from chervil.ir.graph import Value
 from chervil.ir.target import Target
 from chervil.lower import forms, loops, views, weights
-from chervil.lower.cpu import integers, tiles
+from chervil.lower.cpu import bfloat16, integers, tiles
 from chervil.lower.cpu.matmul import Product
 
 
@@ -15,6 +15,9 @@ def from_matmul(a: Value, b: Value, target: Target) -> Value:
     if narrowed := integers.operands(a, b, target):
         left = integers.words(narrowed.left, 1, narrowed.zero)
         return _of_integers("matmul", left, 1, forms.filled(b, -2, narrowed.per_word), narrowed, target)
+    if bfloat16.takes(a, b, target) and b.shape[-2] != 1:  # an outer product, as of positions, needs every bit
+        left = bfloat16.words(bfloat16.rounded(a), 1)
+        return build.cast(_of_bfloat16("matmul", left, 1, forms.filled(_folded(b), -2, 2), target), b.dtype)
     return build.cast(_of_numbers("matmul", views.with_even_steps(_widened(a)), 1, b, target), b.dtype)
 
 
@@ -25,6 +28,10 @@ def from_conv(conv: ops.Conv, x: Value, w: Value, target: Target) -> Value:
         left = form.left(integers.words(build.pad(narrowed.left, form.pads, narrowed.zero), conv.groups, narrowed.zero))
         right = form.right(forms.filled(w, 1, narrowed.per_word))
         return form.result(_of_integers("conv", left, form.depth_rank, right, narrowed, target))
+    if bfloat16.takes(x, w, target):
+        left = form.left(bfloat16.words(build.pad(bfloat16.rounded(x), form.pads), conv.groups))
+        right = form.right(forms.filled(_folded(w), 1, 2))
+        return form.result(_of_bfloat16("conv", left, form.depth_rank, right, target))
     left = form.left(_padded(_widened(x), form.pads))
     return form.result(_of_numbers("conv", left, form.depth_rank, form.right(w), target))
 
@@ -69,6 +76,16 @@ def _of_integers(kind: str, a: Value, depth_rank: int, b: Value, narrowed: integ
     if (excess := integers.correction(narrowed, b)) is None:
         return sums
     return build.sub(sums, build.reshape(excess, (*b.shape[:-2], *[1] * (sums.rank - b.rank + 1), b.shape[-1])))
+
+
+def _of_bfloat16(kind: str, a: Value, depth_rank: int, b: Value, target: Target) -> Value:
+    tile = tiles.choose_tile(target, a.dtype, b.shape[-1])
+    return _product(Product(f"{kind}_bf16", depth_rank, b.shape[-1], tile, "dot_bfloat16"), a, bfloat16.right_words(b))
+
+
+def _folded(b: Value) -> Value:
+    """So that it is still known for a constant under more views."""
+    return build.constant(weights.constant_of(b))
 
 
 def _product(op: Product, a: Value, *matrices: Value) -> Value:

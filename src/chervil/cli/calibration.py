@@ -1,0 +1,34 @@
+"""The feeds that --calibration names."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from chervil.cli.feeds import FeedOptions, make_feed
+from chervil.cli.pictures import PictureOptions
+from chervil.errors import InputError
+from chervil.formats.source import open_source
+from chervil.runtime.inputs import listed
+
+
+def calibration_feeds(model: str, paths: Sequence[str], picture: PictureOptions) -> list[dict[str, Any]]:
+    """One for each file, and for each file that lies directly in a folder."""
+    parsed = open_source(model).model()
+    feeds = []
+    for file in (file for path in paths for file in _files(Path(os.path.expanduser(path)))):
+        if not file.exists():
+            raise InputError(f"--calibration: there is no file or folder {str(file)!r}")
+        feed = make_feed(parsed.inputs, parsed.optional_inputs, FeedOptions([os.path.join(".", file)], (), picture))
+        if missing := [name for name in feed.filled if feed.infos[name].kind != "optional"]:
+            raise InputError(f"--calibration: {file} lacks the input {listed(map(repr, missing))}")
+        feeds.append(feed.arrays)
+    return feeds
+
+
+def _files(path: Path) -> list[Path]:
+    if not path.is_dir():
+        return [path]
+    if files := sorted(x for x in path.iterdir() if x.is_file() and not x.name.startswith(".")):
+        return files
+    raise InputError(f"--calibration: the folder {str(path)!r} holds no files")

@@ -1,0 +1,116 @@
+"""precision="fp16": weights, and the activations that are multiplied by them, are stored in float16.
+
+Everything is still computed in float32. What no weights multiply stays float32 in memory too: masks, attention's
+scores, the inputs of norms, and the residual stream of a model that normalises before each layer.
+"""
+
+import numpy as np
+
+from chervil.ir import build, composites, ops
+from chervil.ir.dtypes import FLOAT32, Array, DType
+from chervil.ir.graph import Graph, Node, Op, Value
+from chervil.passes.constants import is_small, stored
+from chervil.passes.engine import rebuild
+
+_FLOAT16: DType = np.dtype(np.float16)
+_LARGEST = 65504.0
+_LEAST_PEAK = 2.0**-12  # weights that are all smaller would be mostly subnormal
+_WHOLE_UP_TO = 2048
+_BOUNDED = tuple(map(ops.Elementwise, ("tanh", "sigmoid", "erf", "sin", "cos")))
+_NORMALIZING = (composites.Softmax, composites.Normalize)
+
+
+def store_in_halves(graph: Graph) -> Graph:
+    weights = _weights(graph)
+    activations = _activations(graph, weights)
+    halves: dict[Value, Value] = {}  # the old values that have a float16 form
+
+    def visit(node: Node, inputs: tuple[Value, ...]) -> Value | Node | None:
+        if node.op.is_effect:
+            return Node(node.op.with_regions([store_in_halves(x) for x in node.op.regions]), inputs)
+        first = halves.get(node.inputs[0]) if inputs else None
+        if node.output in weights:
+            halves[node.output] = build.constant(weights[node.output])
+            return None  # its other readers keep every bit
+        if first and isinstance(node.op, ops.VIEWS):
+            halves[node.output] = build.apply(node.op, first)
+            if _under_views(node.output) in weights:
+                return None
+            return build.cast(halves[node.output], FLOAT32)
+        # Each reader widens for itself, so that no float32 copy goes to memory.
+        operands = [
+            build.cast(halves[old], FLOAT32) if _under_views(old) in activations else new
+            for old, new in zip(node.inputs, inputs)
+        ]
+        if _is_product(node.op) and _under_views(node.inputs[1]) in weights:
+            second = halves[node.inputs[1]]
+            # A kernel's sums are float32, and reach this cast in registers.
+            pair = (first, second) if first else (operands[0], build.cast(second, FLOAT32))
+            result = build.cast(build.apply(node.op, *pair), FLOAT32)
+        elif first and isinstance(node.op, ops.Gather):
+            result = build.cast(build.apply(node.op, first, *inputs[1:]), FLOAT32)
+        elif inputs:
+            result = build.apply(node.op, *operands)
+        else:
+            return None
+        if node.output in activations:
+            halves[node.output] = build.cast(result, _FLOAT16)
+        return result
+
+    return rebuild(graph, visit)
+
+
+def _is_product(op: Op) -> bool:
+    return isinstance(op, ops.MatMul | ops.Conv)
+
+
+def _under_views(value: Value) -> Value:
+    while isinstance(value.op, ops.VIEWS):
+        value = value.node.inputs[0]
+    return value
+
+
+def _weights(graph: Graph) -> dict[Value, Array]:
+    """The constants of products and of large lookups that float16 can hold, rounded."""
+    candidates = {_under_views(node.inputs[1]) for node in graph.nodes if _is_product(node.op)}
+    tables = (_under_views(node.inputs[0]) for node in graph.nodes if isinstance(node.op, ops.Gather))
+    candidates.update(x for x in tables if not is_small(x.type))
+    rounded = {}
+    for value in candidates:
+        if isinstance(value.op, ops.Constant) and value.dtype == FLOAT32:
+            array, peak = value.op.array, _peak(value.op)
+            are_indices = peak > _WHOLE_UP_TO and np.array_equal(array, np.rint(array))
+            if _LEAST_PEAK <= peak <= _LARGEST and not are_indices:
+                rounded[value] = array.astype(_FLOAT16)
+    return rounded
+
+
+def _peak(constant: ops.Constant) -> float:
+    array = stored(constant.array)
+    return float(np.maximum(array.max(initial=0), -array.min(initial=0)))
+
+
+def _activations(graph: Graph, weights: dict[Value, Array]) -> set[Value]:
+    """The left operands that come from an earlier layer, and from no mask, size or index."""
+    layered: set[Node] = set()
+    wide: set[Node] = set()
+    for node in graph.nodes:
+        op, sources = node.op, [x.node for x in node.inputs]
+        if op.is_effect:
+            continue
+        if _is_product(op) or isinstance(op, _NORMALIZING) or layered.intersection(sources):
+            layered.add(node)
+        if isinstance(op, ops.Constant):
+            is_wide = node.output.dtype == FLOAT32 and not _peak(op) <= _LARGEST
+        elif isinstance(op, ops.Cast):
+            is_wide = node.inputs[0].dtype.itemsize > 1
+        elif isinstance(op, composites.Attention):
+            is_wide = sources[2] in wide
+        else:
+            is_wide = not (isinstance(op, _NORMALIZING) or op in _BOUNDED) and bool(wide.intersection(sources))
+        if is_wide and node.output.dtype == FLOAT32:
+            wide.add(node)
+    products = (node for node in graph.nodes if _is_product(node.op) and _under_views(node.inputs[1]) in weights)
+    leaving = {_under_views(x) for x in (*graph.outputs, *(x for node in graph.effects for x in node.inputs))}
+    operands = {_under_views(node.inputs[0]) for node in products} - leaving
+    return {x for x in operands if x.node in layered and x.node not in wide}

@@ -1,0 +1,219 @@
+"""precision="int8": products with constant weights take the quantised form, by ranges that calibration found.
+
+Both steps work on the graph as it was read, so a layer has the same name in every plan and on every device.
+"""
+
+import hashlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from chervil.errors import InputError
+from chervil.ir import build, dims, dtypes, ops
+from chervil.ir.control import If, Loop
+from chervil.ir.dtypes import FLOAT32, INT32, Array
+from chervil.ir.evaluate import evaluate
+from chervil.ir.graph import CheckFailed, Graph, Node, Value
+from chervil.ir.target import AnyTarget, Target
+from chervil.passes.engine import rebuild
+
+_DEEPEST = 2**31 // (255 * 127)  # no int32 sum wraps
+_LEAST_CHANNELS = 5  # with fewer, as in a picture's layer or a depthwise one, integers gain little
+_NAMING_WEIGHTS = 256
+_REDUCTIONS: Sequence[ops.Reduction] = ("min", "max", "add")
+
+
+@dataclass(frozen=True)
+class _Layer:
+    node: Node
+    weights: Array
+
+    @property
+    def name(self) -> str:
+        """Saved engines hold these. Layers that share one share a range, which is then only wider."""
+        sample = self.weights.flat[:_NAMING_WEIGHTS].astype("<f4").tobytes()
+        identity = ascii((self.node.origin, self.weights.shape, self.channels)).encode()
+        return hashlib.blake2s(identity + sample, digest_size=12).hexdigest()
+
+    @property
+    def channels(self) -> int:
+        op = self.node.op
+        return int(self.weights.shape[1] * op.groups if isinstance(op, ops.Conv) else self.weights.shape[-2])
+
+    @property
+    def matrices(self) -> Array:
+        """The weights as [..., depth, columns]; a convolution has a matrix for each group."""
+        op, w = self.node.op, self.weights.astype(FLOAT32, copy=False)
+        return w.reshape(op.groups, len(w) // op.groups, -1).swapaxes(1, 2) if isinstance(op, ops.Conv) else w
+
+    def from_matrices(self, matrices: Array) -> Array:
+        return matrices.swapaxes(1, 2).reshape(self.weights.shape) if isinstance(self.node.op, ops.Conv) else matrices
+
+    def by_depth(self, numbers: Array) -> Array:
+        """A number for each channel, lined up with `matrices`."""
+        op, numbers = self.node.op, numbers.astype(FLOAT32)
+        if isinstance(op, ops.Conv):
+            return numbers.repeat(self.weights[0, 0].size).reshape(op.groups, -1, 1)
+        return numbers[:, None]
+
+    def by_column(self, numbers: Array, result: Value) -> Value:
+        """[..., 1, columns], lined up with the layer's result."""
+        is_conv = isinstance(self.node.op, ops.Conv)
+        return self.by_channel(numbers, result) if is_conv else build.constant(numbers, FLOAT32)
+
+    def channel_axis(self, x: Value) -> int:
+        return 1 if isinstance(self.node.op, ops.Conv) and not self.node.op.channels_last else x.rank - 1
+
+    def operand(self, x: Value) -> Value:
+        shape = list(x.shape)
+        shape[self.channel_axis(x)] = self.channels  # it may be a symbol
+        return build.cast(build.reshape(x, shape), FLOAT32)
+
+    def by_channel(self, numbers: Array, like: Value) -> Value:
+        shape = [-1 if axis == self.channel_axis(like) else 1 for axis in range(like.rank)]
+        return build.constant(numbers.reshape(shape), FLOAT32)
+
+
+@dataclass(frozen=True)
+class _Statistic:
+    """Two rows with a column for each channel, and the function that joins those of several runs of the layer."""
+
+    function: ops.Reduction
+    layer: str
+    rows: Value
+
+
+def with_statistics(graph: Graph) -> Graph:
+    """More outputs, about each layer's input.
+
+    "max LAYER ..." has its least values, negated, and its largest. "add LAYER ..." has its sums and their lengths.
+    """
+    graph, found = _observed(graph)
+    names = [f"output {n}" for n in range(len(graph.outputs))]
+    names += [f"{x.function} {x.layer} {n}" for n, x in enumerate(found)]
+    return replace(graph, outputs=(*graph.outputs, *(x.rows for x in found)), output_names=tuple(names))
+
+
+def _observed(graph: Graph) -> tuple[Graph, list[_Statistic]]:
+    layers = {layer.node: layer for layer in _layers(graph)}
+    found: list[_Statistic] = []
+
+    def visit(node: Node, inputs: tuple[Value, ...]) -> Node | None:
+        if layer := layers.get(node):
+            found.extend(_statistics(layer, layer.operand(inputs[0])))
+        if not isinstance(node.op, If | Loop):
+            return None
+        regions = [_observed(region) for region in node.op.regions]
+        inner = [x for _, own in regions for x in own]
+        op = node.op.with_regions([_giving(region, own, inner) for region, own in regions])
+        if isinstance(op, If):
+            op = replace(op, results=(*op.results, *(x.rows.type for x in inner)))
+        new = Node(op, inputs)
+        for x, result in zip(inner, new.outputs[len(node.types) :]):
+            over_trips = build.reduce(x.function, result, range(result.rank - 2))
+            found.append(replace(x, rows=build.reshape(over_trips, x.rows.shape)))
+        return new
+
+    return rebuild(graph, visit), found
+
+
+def _statistics(layer: _Layer, x: Value) -> list[_Statistic]:
+    others = [axis for axis in range(x.rank) if axis != layer.channel_axis(x)]
+    row = (1, layer.channels)
+    least, most, total = (build.reshape(build.reduce(function, x, others), row) for function in _REDUCTIONS)
+    length = build.broadcast(build.scalar(dims.product(x.shape[axis] for axis in others), FLOAT32), row)
+    return [
+        _Statistic("max", layer.name, build.concat([build.elementwise("neg", least), most], 0)),
+        _Statistic("add", layer.name, build.concat([total, length], 0)),
+    ]
+
+
+def _giving(region: Graph, own: Sequence[_Statistic], wanted: Sequence[_Statistic]) -> Graph:
+    """A branch gives the statistics of nothing for the other's layers."""
+    nothing = {x: build.constant(dtypes.identity_of(x.function, FLOAT32), FLOAT32) for x in wanted if x not in own}
+    more = (build.broadcast(nothing[x], x.rows.shape) if x in nothing else x.rows for x in wanted)
+    return replace(region, outputs=(*region.outputs, *more), output_names=())
+
+
+def quantize(graph: Graph, ranges: Mapping[str, Array], target: AnyTarget) -> Graph:
+    """`ranges` has the least, largest and mean input of each channel. A layer that it lacks stays as it is."""
+    layers = {layer.node: layer for layer in _layers(graph) if layer.name in ranges}
+    # Without VNNI, x86 multiplies bytes twice as fast if no pair of products passes 16 bits.
+    largest_code = 64 if isinstance(target, Target) and target.byte_dot.endswith("small") else 127
+
+    def visit(node: Node, inputs: tuple[Value, ...]) -> Value | Node | None:
+        if node.op.regions:
+            return Node(node.op.with_regions([quantize(x, ranges, target) for x in node.op.regions]), inputs)
+        if (layer := layers.get(node)) is None:
+            return None
+        return _in_integers(layer, layer.operand(inputs[0]), ranges[layer.name], largest_code)
+
+    return rebuild(graph, visit)
+
+
+def _in_integers(layer: _Layer, x: Value, seen: Array, largest_code: int) -> Value | None:
+    least, most, mean = seen.astype(np.float64)
+    if (grid := _grid(np.minimum(least, 0), np.maximum(most, 0))) is None:
+        return None
+    steps, zero = grid
+    with np.errstate(all="ignore"):
+        exact = layer.matrices * layer.by_depth(steps)
+        scales = np.abs(exact).max(-2, keepdims=True) / largest_code
+        factors = (1 / steps).astype(FLOAT32)
+    if not (np.isfinite(scales).all() and np.isfinite(factors).all()):
+        return None
+    exact /= np.where(scales > 0, scales, 1)
+    rounded = np.rint(exact).clip(-largest_code, largest_code)
+    # Inputs do not average 0, so the weights' rounding would shift each output by this.
+    shifts = ((rounded - exact) * layer.by_depth(mean / steps)).sum(-2, keepdims=True) * scales
+
+    scaled = build.elementwise("round", build.mul(x, layer.by_channel(factors, x)))
+    codes = build.cast(build.add(scaled, zero), np.uint8)
+    weights = build.constant(layer.from_matrices(rounded.astype(np.int8)))
+    sums = build.apply(layer.node.op, build.sub(build.cast(codes, INT32), zero), build.cast(weights, INT32))
+    scale, bias = (layer.by_column(y, sums) for y in (scales, -shifts))
+    return build.cast(build.add(build.mul(build.cast(sums, FLOAT32), scale), bias), layer.node.output.dtype)
+
+
+def _grid(least: Array, most: Array) -> tuple[Array, int] | None:
+    """The step between codes in each channel, and the code of 0.
+
+    With one step, a few wide channels would leave the rest no codes. With a step that fits each, the weights, which
+    take on the steps, would have that trouble. So the steps go by the root of the width.
+    """
+    widths = np.maximum(-least, most)
+    if not widths.any():
+        return None
+    balance = np.sqrt(np.maximum(widths, np.median(widths[widths > 0])))
+    low, high = (least / balance).min(), (most / balance).max()
+    return balance * (high - low) / 255, round(-255 * low / (high - low))
+
+
+def _layers(graph: Graph) -> Iterator[_Layer]:
+    """The products and dense convolutions of an activation with float weights."""
+    fixed: set[Node] = set()
+    quantized: set[Node] = set()
+    for node in graph.nodes:
+        if node.op.is_effect or isinstance(node.op, ops.Input | ops.Sizes):
+            continue
+        if all(x.node in fixed for x in node.inputs) and not dims.symbols_of(*node.output.shape):
+            fixed.add(node)
+            if node.output.dtype.itemsize == 1 or any(x.node in quantized for x in node.inputs):
+                quantized.add(node)
+        elif isinstance(node.op, ops.MatMul | ops.Conv):
+            w = node.inputs[1]
+            if w.node in fixed and w.node not in quantized and _suits(node, w):
+                try:
+                    (weights,) = evaluate(Graph((), (w,)), [])
+                except (KeyError, InputError, CheckFailed):
+                    continue  # An attribute holds a symbol, or the fault is for the run to report.
+                yield _Layer(node, weights)
+
+
+def _suits(node: Node, w: Value) -> bool:
+    if dtypes.compute_type(w.dtype) != FLOAT32 or 0 in w.shape:
+        return False
+    if isinstance(node.op, ops.Conv):
+        return dims.at_most(_LEAST_CHANNELS, w.shape[1]) and dims.at_most(dims.product(w.shape[1:]), _DEEPEST)
+    return dims.at_most(2, w.shape[-2]) and dims.at_most(w.shape[-2], _DEEPEST)

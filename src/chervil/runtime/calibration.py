@@ -1,0 +1,59 @@
+"""Runs the float model on the user's feeds, to find the range of each layer that int8 will take."""
+
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from chervil.errors import InputError
+from chervil.formats.source import Source
+from chervil.ir import dtypes
+from chervil.ir.dtypes import Array
+from chervil.runtime.engine import Engine, Settings
+from chervil.runtime.options import Options
+from chervil.runtime.precision import Ranges
+
+
+def calibrate(source: Source, feeds: Any, options: Options, settings: Settings) -> Ranges:
+    """It runs on the CPU, and takes any sizes that the model does, so the ranges serve every device and plan."""
+    if isinstance(feeds, Ranges):
+        return feeds
+    example = "an iterable of feeds, as in calibration=[{'x': array}]"
+    if feeds is None:
+        raise InputError(f"precision='int8' needs calibration data: {example}")
+    if isinstance(feeds, Mapping | str | bytes | np.ndarray) or not isinstance(feeds, Iterable):
+        raise InputError(f"calibration must be {example}, not {type(feeds).__name__}")
+    engine = None
+    ends: dict[str, Array] = {}
+    sums: dict[str, Array] = {}
+    for number, feed in enumerate(feeds):
+        engine = engine or Engine(source, Options(outputs=options.outputs), replace(settings, finds_ranges=True))
+        try:
+            for function, layer, rows in _statistics(engine, feed):
+                found, join = (ends, np.maximum) if function == "max" else (sums, np.add)
+                found[layer] = join(found[layer], rows) if layer in found else rows.astype(np.float64)
+        except InputError as error:
+            raise InputError(f"calibration feed {number}: {error}") from None
+    if engine is None:
+        raise InputError("the calibration data is empty; it needs at least one feed")
+    reached = [layer for layer, (_, lengths) in sums.items() if lengths.all()]  # some branch may never have been taken
+    if not sums:
+        problem = "has no product or dense convolution with constant float weights"
+        warnings.warn(f"precision='int8' changes nothing: {source.label} {problem}", RuntimeWarning, stacklevel=3)
+    elif not any(ends[layer].any() for layer in reached):
+        raise InputError("the calibration data gives the model's layers no values, or only zeros")
+    return Ranges.of({x: np.stack([-ends[x][0], ends[x][1], sums[x][0] / sums[x][1]]) for x in reached})
+
+
+def _statistics(engine: Engine, feed: Any) -> Iterator[tuple[str, str, Array]]:
+    for name, array in zip(*engine._inputs.arrays(feed)):
+        if dtypes.is_float(array.dtype) and not np.isfinite(np.asarray(array)).all():
+            raise InputError(f"input {name!r} holds NaN or an infinity")
+    for name, rows in engine.run(feed).items():
+        function, layer, *_ = name.split()
+        if function == "add" and not np.isfinite(rows).all():
+            raise InputError("it leads to NaN or an infinity inside the model")
+        if function != "output":
+            yield function, layer, rows
