@@ -79,7 +79,9 @@ Budget = Annotated[
         "--memory-budget", parser=_bytes, metavar="SIZE", help="The most GPU memory to use: bytes, 32MB or 1GiB."
     ),
 ]
-Tune = Annotated[bool | None, _device_option("--tune", help="Choose a GPU's tiles by timing them, once for each GPU.")]
+Tune = Annotated[
+    bool | None, _device_option("--tune", help="Choose tiles and algorithms by timing them. It is cached.")
+]
 Precision = Annotated[
     str | None,
     _device_option("--precision", metavar="NAME", help="exact (the default), int8, fp16 on a GPU, or bf16 on a CPU."),

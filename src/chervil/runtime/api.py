@@ -49,7 +49,7 @@ def compile(
 
     `shapes` fixes dynamic inputs, and `outputs` names the tensors to compute, inner ones too. `buckets` gives the
     capacities at which named sizes get plans of their own, or is "pow2". With `specialize_singletons`, a request with
-    a dynamic size of 1 gets a static plan. With `tune`, a GPU's tiles are chosen by timing them, once for each GPU.
+    a dynamic size of 1 gets a static plan. With `tune`, tiles and algorithms are chosen by timing them, once.
     `precision` is "exact", "bf16", "fp16", or "int8", which needs typical feeds as `calibration`.
     """
     options = Options(device, strict, precision, shapes, outputs, buckets, memory_budget, specialize_singletons, tune)
