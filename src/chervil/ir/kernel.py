@@ -56,7 +56,7 @@ class Compute:
       parts are from -64 to 64. `widen_bytes` makes two int8 parts two int16.
     - `dot_bfloat16` is the same on float32 (a, b, sum), where the bits of a and b are two bfloat16 each. It may take
       subnormal numbers for 0, and round its sums to odd.
-    - Only where `GpuTarget.widens_float16`: `widen_float16` makes float32 of a uint16 that holds a float16's bits.
+    - Only on GPUs: `widen_float16` makes float32 of a uint16 that holds a float16's bits.
     """
 
     result: Register

@@ -65,11 +65,6 @@ class GpuTarget:
     converts_float16: ClassVar[bool] = False
     channels_last: ClassVar[bool] = True
 
-    @property
-    def widens_float16(self) -> bool:
-        """WGSL's own widening need not keep infinities, NaN or subnormal numbers."""
-        return self.device.startswith(("opencl", "cuda"))
-
 
 AnyTarget: TypeAlias = Target | GpuTarget
 

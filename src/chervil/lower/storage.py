@@ -34,7 +34,7 @@ def widen(x: Reg, dtype: DType, target: AnyTarget) -> Reg:
         return x.cast(wide).apply("shl", spare).apply("shr", spare)
     if dtype == _FLOAT16 and target.converts_float16:
         return x.bitcast(_FLOAT16).cast(FLOAT32)
-    if dtype == _FLOAT16 and isinstance(target, GpuTarget) and target.widens_float16 and x.register.literal is None:
+    if dtype == _FLOAT16 and isinstance(target, GpuTarget) and x.register.literal is None:
         return x.builder.compute("widen_float16", x, dtype=FLOAT32)
     bits = x.cast(INT32)
     if dtypes.name_of(dtype) == "bfloat16":

@@ -12,6 +12,14 @@ fn veiled(x: f32, zero: i32) -> f32 {
   return bitcast<f32>(bitcast<i32>(x) ^ zero);
 }
 
+fn widen_float16(x: u32) -> f32 {
+  // unpack2x16float need not keep infinities, NaN or subnormal numbers.
+  let code = x & 0x7fffu;
+  let normal = (code << 13u) + select(0x38000000u, 0x70000000u, code >= 0x7c00u);
+  let small = bitcast<u32>(f32(code) * 0x1p-24f);
+  return bitcast<f32>(select(normal, small, code < 0x400u) | ((x & 0x8000u) << 16u));
+}
+
 fn add64(a: vec2u, b: vec2u) -> vec2u {
   let low = a.x + b.x;
   return vec2u(low, a.y + b.y + u32(low < a.x));

@@ -210,6 +210,8 @@ class _Wgsl(Printer):
                 return f"select({names[2]}, {names[1]}, {names[0]})"
             case "bitcast":
                 return f"bitcast<{_type(result.dtype)}>({names[0]})"
+            case "widen_float16":
+                return f"widen_float16({names[0]})"
             case "truncate":
                 return f"i32({names[0]})"
             case "cast":
