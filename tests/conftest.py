@@ -13,16 +13,23 @@ SHARED = Path(__file__).resolve().parents[2] / "shared"
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 
+# Building shaders is most of the suite's time, so machines that share a printer take turns at a test's cases.
+TURNS = (("webgpu", "browser"), ("opencl", "cuda", "opencl-card", "cuda", None))
+
+
 def _spare_builds(items):
-    """OpenCL and CUDA share a printer and build slowly, so they take turns at the cases of a test that has many."""
     tests = {}
     for item in items:
         arguments = getattr(getattr(item, "callspec", None), "params", {})
-        if arguments.get("on") in ("opencl", "opencl-card", "cuda"):
+        for family in (x for x in TURNS if arguments.get("on") and arguments["on"] in x):
             case = repr([value for name, value in arguments.items() if name != "on"])
-            tests.setdefault(item.function, {}).setdefault(case, []).append(item)
-    turns = (turn for cases in tests.values() if len(cases) > 2 for turn in enumerate(cases.values()))
-    return [item for number, own in turns for item in own if item is not own[number % len(own)]]
+            tests.setdefault((item.function, family), {}).setdefault(case, {})[arguments["on"]] = item
+    spare = []
+    for (_, family), cases in tests.items():
+        for number, own in enumerate(cases.values() if len(cases) > 2 else ()):
+            turns = [x for x in family if x is None or x in own]
+            spare += [item for on, item in own.items() if len(own) > 1 and on != turns[number % len(turns)]]
+    return spare
 
 
 def pytest_collection_modifyitems(config, items):

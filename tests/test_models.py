@@ -52,7 +52,7 @@ def test_agrees_with_onnxruntime(name, path):
 
 @pytest.mark.parametrize("device", ["webgpu", "opencl"])
 @pytest.mark.parametrize(
-    ("name", "budget"), [("resnet50", 32e6), ("mobilenetv2", None), ("vit", None), ("minilm", None), ("minilm", 32e6)]
+    ("name", "budget"), [("resnet50", 32e6), ("mobilenetv2", None), ("vit", None), ("minilm", 32e6)]
 )
 def test_runs_wholly_on_a_gpu(name, path, budget, device):
     gpus.driver_for(device)

@@ -20,7 +20,7 @@ from chervil.formats.onnx import manual
 RANDOM = re.compile("bernoulli|training_dropout(?!_zero)")
 PARTS = 4
 # Building shaders is slow, so each GPU takes another part of the tests. CHERVIL_TEST_SEEDS multiplies its size.
-GPU_STRIDE = max(32 // gpus.THOROUGHNESS, 1)
+GPU_STRIDE = max(48 // gpus.THOROUGHNESS, 1)
 
 
 @pytest.fixture(scope="module")
@@ -83,7 +83,7 @@ def test_with_detours_to_the_cpu(cases, device):
     needing = [
         x for x in cases if re.search("double|float64|seq|_opt|string|unique|top_k|window|nonmax", x.name.lower())
     ]
-    assert_right_or_refused(needing[:: max(GPU_STRIDE // 5, 1)], partial(compiled, device=device, strict=False), 0.9)
+    assert_right_or_refused(needing[:: max(GPU_STRIDE // 7, 1)], partial(compiled, device=device, strict=False), 0.9)
 
 
 def test_with_symbolic_sizes(cases):

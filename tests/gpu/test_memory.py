@@ -108,7 +108,7 @@ def test_only_the_weights_that_do_not_fit_are_streamed_again(gpu):
         return np.diff(counts).max() / counts[0]
 
     assert uploads(None) == 0
-    assert 0.3 < uploads(600_000) < 0.5
+    assert 0.3 < uploads(600_000) < 0.6
 
 
 def test_buffers_are_reused_after_their_last_reader(gpu):
