@@ -1,6 +1,7 @@
 """Fixtures for the whole suite."""
 
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -24,7 +25,8 @@ def _spare_builds(items):
         for family in (x for x in TURNS if arguments.get("on") and arguments["on"] in x):
             case = repr([value for name, value in arguments.items() if name != "on"])
             tests.setdefault((item.function, family), {}).setdefault(case, {})[arguments["on"]] = item
-    spare = []
+    # Older lavapipe takes most of a minute over these two.
+    spare = [x for x in items if x.name.startswith("test_runs_wholly") and re.search("(resnet50|vit).*webgpu", x.name)]
     for (_, family), cases in tests.items():
         for number, own in enumerate(cases.values() if len(cases) > 2 else ()):
             turns = [x for x in family if x is None or x in own]

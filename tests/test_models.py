@@ -50,13 +50,13 @@ def test_agrees_with_onnxruntime(name, path):
         assert engine.stats.compilations <= 1
 
 
-@pytest.mark.parametrize("device", ["webgpu", "opencl"])
+@pytest.mark.parametrize("on", ["webgpu", "opencl"])
 @pytest.mark.parametrize(
     ("name", "budget"), [("resnet50", 32e6), ("mobilenetv2", None), ("vit", None), ("minilm", 32e6)]
 )
-def test_runs_wholly_on_a_gpu(name, path, budget, device):
-    gpus.driver_for(device)
-    engine, feed = chervil.compile(path, device, strict=True, memory_budget=budget), MODELS[name][1][name == "minilm"]
+def test_runs_wholly_on_a_gpu(name, path, budget, on):
+    gpus.driver_for(on)
+    engine, feed = chervil.compile(path, on, strict=True, memory_budget=budget), MODELS[name][1][name == "minilm"]
     outputs = engine.run(feed)
     for key, array in chervil.compile(path).run(feed).items():
         np.testing.assert_allclose(outputs[key], array, 0, 1e-4 * np.abs(array).max(), strict=True)

@@ -70,10 +70,9 @@ def test_compiled(cases, part):
     assert_right_or_refused(cases[part::PARTS], compiled)
 
 
-@pytest.mark.parametrize("part", range(2))
-def test_on_a_gpu(cases, gpu, part):
+def test_on_a_gpu(cases, gpu):
     own = cases[gpus.KINDS.index(gpu) * 7 % GPU_STRIDE :: GPU_STRIDE]
-    assert_right_or_refused(own[part::2], partial(compiled, device=gpu), least=0.7)
+    assert_right_or_refused(own, partial(compiled, device=gpu), least=0.7)
 
 
 @pytest.mark.filterwarnings("ignore:.*does not run wholly")

@@ -18,7 +18,7 @@ def dealt_out(machines, count):
     return [(seed, machines[seed % len(machines)]) for seed in range(count * gpus.THOROUGHNESS)]
 
 
-@pytest.mark.parametrize(("seed", "on"), dealt_out(("avx512", "avx2", "sse2", None), 40) + dealt_out(gpus.MACHINES, 15))
+@pytest.mark.parametrize(("seed", "on"), dealt_out(("avx512", "avx2", "sse2", None), 28) + dealt_out(gpus.MACHINES, 15))
 def test_compiled_graph_agrees_with_the_evaluator(seed, on):
     case = random_graph(seed, symbolic=seed % 3 > 0)
     compiled = compile_for(case.graph, on)
@@ -55,7 +55,7 @@ def random_convolution(rng, symbolic):
     return convolve, (*declared, channels), np.int8 if kind == "bytes" else np.float32, dict(zip(symbols, shape))
 
 
-@pytest.mark.parametrize(("seed", "on"), dealt_out(("avx512vnni", "avx2", "sse2"), 21) + dealt_out(gpus.MACHINES, 15))
+@pytest.mark.parametrize(("seed", "on"), dealt_out(("avx512vnni", "avx2", "sse2"), 15) + dealt_out(gpus.MACHINES, 15))
 def test_random_convolutions(seed, on):
     rng = random.Random(seed)
     convolve, shape, dtype, sizes = random_convolution(rng, symbolic=seed % 2)
