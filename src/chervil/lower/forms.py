@@ -80,6 +80,12 @@ def matrices(a: Value, b: Value) -> tuple[Value, Value]:
     return build.with_rank(a, max(a.rank, b.rank)), build.reshape(b, b.shape[:batch] + b.shape[-2:])
 
 
+def product_type(a: TensorType, b: TensorType, depth_rank: int, columns: Dim) -> TensorType:
+    """Of [*batch, *rows, *depth] times the packed [*batch, panels, depth, panel width]."""
+    batch = ops.lined_up(a.shape[: b.rank - 3], b.shape[:-3])
+    return TensorType(a.dtype, (*batch, *a.shape[b.rank - 3 : -depth_rank], columns))
+
+
 def pooled(pool: ops.Pool, x: Value, shape: Shape) -> Value:
     padded = build.pad(x, pool.window.pads, dtypes.identity_of(pool.function, x.dtype))
     windows = build.apply(views.Windows(shape, pool.taps, pool.window.strides, pool.window.dilations), padded)

@@ -1,5 +1,6 @@
 """Measures a GPU's multiply-add rate, and the rate at which it reads its memory."""
 
+from collections.abc import Callable
 from time import perf_counter
 
 import numpy as np
@@ -37,11 +38,7 @@ def peak_flops(gpu: Gpu) -> float:
             driver.finish()
             return perf_counter() - began
 
-        tasks = 64
-        seconds(tasks)
-        while seconds(tasks) < _LEAST_SECONDS and tasks < _MOST_TASKS:
-            tasks *= 2
-        return 2 * tasks * b.workers * b.lanes * _CHAINS * _TRIPS / min(seconds(tasks) for _ in range(3))
+        return 2 * b.workers * b.lanes * _CHAINS * _TRIPS * _rate(seconds, 64, _MOST_TASKS)
 
 
 def peak_bandwidth(gpu: Gpu) -> float:
@@ -68,8 +65,12 @@ def peak_bandwidth(gpu: Gpu) -> float:
             driver.finish()
             return perf_counter() - began
 
-        launches = 1
-        seconds(launches)
-        while seconds(launches) < _LEAST_SECONDS and launches < _MOST_LAUNCHES:
-            launches *= 2
-        return launches * tasks * task_bytes / min(seconds(launches) for _ in range(3))
+        return tasks * task_bytes * _rate(seconds, 1, _MOST_LAUNCHES)
+
+
+def _rate(seconds: Callable[[int], float], count: int, most: int) -> float:
+    """Units of work a second, with `count` of them doubled until they take long enough to time."""
+    seconds(count)
+    while seconds(count) < _LEAST_SECONDS and count < most:
+        count *= 2
+    return count / min(seconds(count) for _ in range(3))

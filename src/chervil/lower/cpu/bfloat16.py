@@ -9,7 +9,8 @@ from chervil.ir import build, dtypes
 from chervil.ir.dtypes import FLOAT32
 from chervil.ir.graph import Value
 from chervil.ir.target import Target
-from chervil.lower import forms, views, weights
+from chervil.lower import weights
+from chervil.lower.cpu import integers
 
 
 def takes(a: Value, b: Value, target: Target) -> bool:
@@ -23,10 +24,7 @@ def rounded(x: Value) -> Value:
 
 
 def words(x: Value, groups: int) -> Value:
-    """The last axis, of `groups` equal parts, as words. Each part is filled up to a whole word."""
-    *leading, size = x.shape
-    parts = forms.filled(build.reshape(x, (*leading, groups, size // groups)), -1, 2)
-    return build.apply(views.Words(FLOAT32), build.reshape(parts, (*leading, groups * parts.shape[-1])))
+    return integers.words(x, groups, 0, FLOAT32)
 
 
 def right_words(b: Value) -> Value:

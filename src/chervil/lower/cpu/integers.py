@@ -59,11 +59,11 @@ def operands(a: Value, b: Value, target: Target) -> Operands | None:
     return Operands(build.cast(a, np.int16), build.constant(0, np.int16), "dot_int16")
 
 
-def words(x: Value, groups: int, fill: Value) -> Value:
-    """The last axis, of `groups` equal parts, as int32 words. Each part is filled up to a whole word."""
+def words(x: Value, groups: int, fill: build.Operand, word: DType = INT32) -> Value:
+    """The last axis, of `groups` equal parts, as words. Each part is filled up to a whole word."""
     *leading, size = x.shape
     parts = forms.filled(build.reshape(x, (*leading, groups, size // groups)), -1, 4 // x.dtype.itemsize, fill)
-    return build.apply(views.Words(), build.reshape(parts, (*leading, groups * parts.shape[-1])))
+    return build.apply(views.Words(word), build.reshape(parts, (*leading, groups * parts.shape[-1])))
 
 
 def right_words(b: Value, per_word: int) -> Value:

@@ -3,13 +3,13 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from chervil.ir import dims, ops
+from chervil.ir import dims
 from chervil.ir.dims import Dim
 from chervil.ir.dtypes import INT32
 from chervil.ir.graph import Op, TensorType
 from chervil.ir.kernel import Memory
 from chervil.ir.plan import THREADS
-from chervil.lower import loops
+from chervil.lower import forms, loops
 from chervil.lower.builder import Reg, flatten
 from chervil.lower.cpu import tasks, tiles
 from chervil.lower.cpu.schedule import Context
@@ -36,9 +36,7 @@ class Product(Op):
     step: str = "fma"
 
     def infer(self, *inputs: TensorType) -> TensorType:
-        a, b = inputs[:2]
-        batch = ops.lined_up(a.shape[: b.rank - 3], b.shape[:-3])
-        return TensorType(a.dtype, (*batch, *a.shape[b.rank - 3 : -self.depth_rank], self.columns))
+        return forms.product_type(inputs[0], inputs[1], self.depth_rank, self.columns)
 
     @property
     def label(self) -> str:

@@ -35,9 +35,7 @@ class TiledProduct(views.ReadsPadding):
     block: int = 0
 
     def infer(self, *inputs: TensorType) -> TensorType:
-        a, b = inputs[:2]
-        batch = ops.lined_up(a.shape[: b.rank - 3], b.shape[:-3])
-        return TensorType(a.dtype, (*batch, *a.shape[b.rank - 3 : -self.depth_rank], self.columns))
+        return forms.product_type(inputs[0], inputs[1], self.depth_rank, self.columns)
 
     @property
     def label(self) -> str:
