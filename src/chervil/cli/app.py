@@ -88,6 +88,10 @@ Budget = Annotated[
 Tune = Annotated[
     bool | None, _device_option("--tune", help="Choose tiles and algorithms by timing them. It is cached.")
 ]
+Winograd = Annotated[
+    bool | None,
+    _device_option("--winograd/--no-winograd", help="Whether a CPU may use Winograd's 3x3 convolution. Default: yes."),
+]
 Precision = Annotated[
     str | None,
     _device_option(
@@ -166,6 +170,7 @@ def _run(
     strict: Strict = None,
     budget: Budget = None,
     tune: Tune = None,
+    winograd: Winograd = None,
     precision: Precision = None,
     calibration: Calibration = None,
     table: Annotated[
@@ -185,7 +190,8 @@ def _run(
 ) -> None:
     """Run a model once and summarise its outputs, or run it over a table."""
     feed = _feed_options(inputs, shapes, image_size, mean, std)
-    placement = _placing(Placement(device, threads, strict, budget, tune, precision), model, calibration, feed)
+    flags = Placement(device, threads, strict, budget, tune, precision, winograd=winograd)
+    placement = _placing(flags, model, calibration, feed)
     if table is None:
         if columns or batch_size or address is not None:
             raise typer.BadParameter("--column, --batch-size and --ray need --batch")
@@ -212,13 +218,15 @@ def _inspect(
     device: Device = None,
     budget: Budget = None,
     tune: Tune = None,
+    winograd: Winograd = None,
     precision: Precision = None,
     calibration: Calibration = None,
     as_json: Json = False,
 ) -> None:
     """Show what the compiler makes of a model."""
     feed = _feed_options(inputs, shapes, image_size, mean, std)
-    placement = _placing(Placement(device, None, None, budget, tune, precision), model, calibration, feed)
+    flags = Placement(device, None, None, budget, tune, precision, winograd=winograd)
+    placement = _placing(flags, model, calibration, feed)
     _perform(lambda: inspect.report(model, feed, view and view.value, kernel, placement()), inspect.show, as_json)
 
 
@@ -242,13 +250,15 @@ def _bench(
     strict: Strict = None,
     budget: Budget = None,
     tune: Tune = None,
+    winograd: Winograd = None,
     precision: Precision = None,
     calibration: Calibration = None,
     as_json: Json = False,
 ) -> None:
     """Time a model: its start, its runs and each kernel."""
     feed = _feed_options(inputs, shapes, image_size, mean, std)
-    placement = _placing(Placement(device, threads, strict, budget, tune, precision), model, calibration, feed)
+    flags = Placement(device, threads, strict, budget, tune, precision, winograd=winograd)
+    placement = _placing(flags, model, calibration, feed)
     peers = list(dict.fromkeys(against.replace(",", " ").split()))
 
     def measure() -> Report:
@@ -283,13 +293,15 @@ def _verify(
     strict: Strict = None,
     budget: Budget = None,
     tune: Tune = None,
+    winograd: Winograd = None,
     precision: Precision = None,
     calibration: Calibration = None,
     as_json: Json = False,
 ) -> None:
     """Check the outputs against another runtime, and locate any difference."""
     feed = _feed_options(inputs, shapes, image_size, mean, std)
-    placement = _placing(Placement(device, threads, strict, budget, tune, precision), model, calibration, feed)
+    flags = Placement(device, threads, strict, budget, tune, precision, winograd=winograd)
+    placement = _placing(flags, model, calibration, feed)
     report = _perform(lambda: verify.report(model, feed, against, tolerance, placement()), verify.show, as_json)
     if not report["agrees"]:
         raise typer.Exit(DISAGREED)
@@ -313,13 +325,15 @@ def _compile(
     strict: Strict = None,
     budget: Budget = None,
     tune: Tune = None,
+    winograd: Winograd = None,
     precision: Precision = None,
     calibration: Calibration = None,
     as_json: Json = False,
 ) -> None:
     """Compile a model to a .chv file that starts without compiling."""
     feed = _feed_options(None, None, image_size, mean, std)
-    placement = _placing(Placement(device, None, strict, budget, tune, precision), model, calibration, feed)
+    flags = Placement(device, None, strict, budget, tune, precision, winograd=winograd)
+    placement = _placing(flags, model, calibration, feed)
     _perform(lambda: compile.report(model, output, shapes or (), buckets or (), placement()), compile.show, as_json)
 
 
@@ -341,13 +355,14 @@ def _export(
     image_size: ImageSize = None,
     mean: Mean = "0",
     std: Std = "1",
+    winograd: Winograd = None,
     precision: Precision = None,
     calibration: Calibration = None,
     as_json: Json = False,
 ) -> None:
     """Write a model as files that run without Python: in a browser, on OpenVX, or in a native program."""
     feed = _feed_options(None, None, image_size, mean, std)
-    placement = _placing(Placement(precision=precision), model, calibration, feed)
+    placement = _placing(Placement(precision=precision, winograd=winograd), model, calibration, feed)
     request = model, target, output, name, isa, tensors or (), shapes or ()
     _perform(lambda: export.report(*request, placement()), export.show, as_json)
 

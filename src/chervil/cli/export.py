@@ -39,8 +39,8 @@ def report(
         package, arguments = target, []
     else:
         raise InputError(f"--isa is for native targets, not for {target}")
-    given = {"shapes": fixed_shapes(model, shapes), "outputs": tensors, "precision": placement.precision}
-    options = _with_saved(model, {**given, "calibration": placement.calibration})
+    given = {"shapes": fixed_shapes(model, shapes), "outputs": tensors or None, "precision": placement.precision}
+    options = _with_saved(model, {**given, "calibration": placement.calibration, "winograd": placement.winograd})
     subject = Subject(model, name=name, **options)
     files = import_module(f"chervil.deploy.{package}").export(subject, *arguments)
     write_folder(folder, files)
@@ -63,7 +63,8 @@ def show(report: Report) -> None:
 def _with_saved(model: str, given: dict[str, Any]) -> dict[str, Any]:
     """The options that flags set, and for the rest those that a .chv file was saved with."""
     saved = Archive(OpenFile.open(Path(model))).index["options"] if is_chv(Path(model)) else {}
-    options = {name: chosen for name, value in given.items() if (chosen := value or saved.get(name))}
+    chosen = {name: saved.get(name) if value is None else value for name, value in given.items()}
+    options = {name: value for name, value in chosen.items() if value is not None}
     if saved.get("ranges") is not None and options["precision"] == saved["precision"]:
         options.setdefault("calibration", Ranges(saved["ranges"]))
     return options

@@ -24,6 +24,7 @@ class Placement:
     tune: bool | None = None
     precision: str | None = None
     calibration: list[dict[str, Any]] | None = None
+    winograd: bool | None = None
 
     def open(self, model: str, **options: Any) -> Engine:
         return open_engine(model, **asdict(self), **options)

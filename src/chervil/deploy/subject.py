@@ -38,6 +38,7 @@ class Subject:
         outputs: Sequence[str] | None = None,
         precision: str = "exact",
         calibration: Iterable[Mapping[str, Any]] | None = None,
+        winograd: bool = True,
     ) -> None:
         if name is not None and name != file_stem(name):
             raise InputError(f"the name {name!r} does not suit both files and functions; try {file_stem(name)!r}")
@@ -47,7 +48,7 @@ class Subject:
         self.name = name or file_stem(Path(source.label).stem if source.path else "")
         self._model = source.model()
         ranges = ranges_for(source, calibration, options, Settings()) or Ranges()
-        self.precision = Precision(precision, ranges)
+        self.precision = Precision(precision, ranges, winograd=winograd)
 
     def optimized(self, target: AnyTarget | None = None, cautious: bool = False) -> Graph:
         """Only with a target does the graph take that target's layout, and the precision.

@@ -21,6 +21,7 @@ class Target:
     byte_dot: str = ""  # the kernel function that multiplies bytes fastest, if one beats "dot_int16"
     channels_last: bool = True
     multiplies_bfloat16: bool = False  # precision="bf16": products with weights round their operands
+    allows_winograd: bool = True
     is_tuned: bool = False
     # What tuning chose for the layer in hand: see lower/cpu/choices.py.
     tile_vectors: int = 0

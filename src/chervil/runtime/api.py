@@ -45,6 +45,7 @@ def compile(
     cache_dir: str | os.PathLike[str] | None = None,
     specialize_singletons: bool = False,
     tune: bool = False,
+    winograd: bool = True,
     operators: Sequence["CudaOperator"] = (),
 ) -> Engine:
     """Compile a model: a path, "hf:OWNER/REPO/FILE", bytes, an onnx.ModelProto or a Graph.
@@ -54,9 +55,12 @@ def compile(
     a dynamic size of 1 gets a static plan. With `tune`, tiles and algorithms are chosen by timing them, once.
     `precision` is "exact", "bf16", "fp16", or "int8", which needs typical feeds as `calibration`. On OpenVX
     it may be "q7.8", which scales each layer to fit such feeds if there are any.
+    With `winograd=False`, a CPU computes every convolution directly, which is slower and rounds less.
     `operators` are CUDA kernels for an ONNX model's custom nodes.
     """
-    options = Options(device, strict, precision, shapes, outputs, buckets, memory_budget, specialize_singletons, tune)
+    options = Options(
+        device, strict, precision, shapes, outputs, buckets, memory_budget, specialize_singletons, tune, None, winograd
+    )
     settings = _settings(threads, cache_dir, may_compile=True)
     source = _opened(model, operators)
     options.ranges = ranges_for(source, calibration, options, settings)

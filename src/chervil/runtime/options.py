@@ -31,6 +31,7 @@ class Options:
     specialize_singletons: bool = False
     tune: bool = False
     ranges: Mapping[str, str] | None = None  # what calibration found
+    winograd: bool = True
 
     def __post_init__(self) -> None:
         if not isinstance(self.device, str):
@@ -40,7 +41,7 @@ class Options:
             raise InputError(f"unknown precision {self.precision!r}; {known}")
         self.memory_budget = None if self.memory_budget is None else _checked_budget(self.memory_budget)
         self.strict, self.specialize_singletons = bool(self.strict), bool(self.specialize_singletons)
-        self.tune = bool(self.tune)
+        self.tune, self.winograd = bool(self.tune), bool(self.winograd)
         self.shapes = None if self.shapes is None else checked_shapes(self.shapes)
         self.outputs = None if self.outputs is None else _checked_outputs(self.outputs)
         self.buckets = None if self.buckets is None else _checked_buckets(self.buckets)

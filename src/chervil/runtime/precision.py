@@ -49,10 +49,12 @@ class Precision:
     name: str
     ranges: Ranges
     finds_ranges: str = ""  # the precision whose calibration the plans serve
+    winograd: bool = True
 
     @property
     def key(self) -> str:
-        return f"{self.name} {self.finds_ranges} {digest_of(json.dumps(self.ranges, sort_keys=True).encode())}"
+        ranges = digest_of(json.dumps(self.ranges, sort_keys=True).encode())
+        return f"{self.name} {self.finds_ranges} {self.winograd} {ranges}"
 
     def before_rules(self, graph: Graph, target: AnyTarget) -> Graph:
         from chervil.passes import int8, magnitudes, optimize
@@ -70,11 +72,11 @@ class Precision:
         return store_in_halves(graph) if self.name == "fp16" else graph
 
     def target(self, target: AnyTarget) -> AnyTarget:
+        if isinstance(target, GpuTarget):
+            return replace(target, host=replace(target.host, allows_winograd=self.winograd))
         if isinstance(target, OpenVxTarget):
-            return replace(target, magnitudes=tuple(self.ranges.magnitudes().items()))
-        return (
-            replace(target, multiplies_bfloat16=True) if isinstance(target, Target) and self.name == "bf16" else target
-        )
+            target = replace(target, magnitudes=tuple(self.ranges.magnitudes().items()))
+        return replace(target, multiplies_bfloat16=self.name == "bf16", allows_winograd=self.winograd)
 
 
 EXACT = Precision("exact", Ranges())

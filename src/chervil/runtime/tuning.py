@@ -11,7 +11,7 @@ from chervil.devices.device import Device
 from chervil.errors import UnsupportedError
 from chervil.formats.chv import Archive
 from chervil.ir.graph import Graph, Node, Value
-from chervil.ir.target import AnyTarget, GpuTarget, Tuning, target_from_json
+from chervil.ir.target import AnyTarget, GpuTarget, Target, Tuning, target_from_json
 from chervil.runtime.cache import Cache, compiler_identity, kept
 from chervil.runtime.compiler import current_progress
 
@@ -29,10 +29,11 @@ class TuningCpu(Cpu):
         self._cache, self._threads = cache, threads
 
     def lower(self, graph: Graph, target: AnyTarget) -> Lowered:
-        is_timed = target == self.target  # the search times no bfloat16 kernel
-        return super().lower(self._with_choices(graph) if is_timed else graph, target)
+        if isinstance(target, Target) and not target.multiplies_bfloat16:  # the search times no bfloat16 kernel
+            graph = self._with_choices(graph, target)
+        return super().lower(graph, target)
 
-    def _with_choices(self, graph: Graph) -> Graph:
+    def _with_choices(self, graph: Graph, target: Target) -> Graph:
         from chervil.devices.cpu.search import search, sizes_to_time
         from chervil.ir import ops
         from chervil.lower.cpu.choices import Choice, Chosen
@@ -43,15 +44,15 @@ class TuningCpu(Cpu):
 
         def visit(node: Node, inputs: tuple[Value, ...]) -> Value | Node | None:
             if node.op.regions:
-                return Node(node.op.with_regions([self._with_choices(region) for region in node.op.regions]), inputs)
+                return Node(node.op.with_regions([self._with_choices(x, target) for x in node.op.regions]), inputs)
             if node not in shapes or not isinstance(node.op, ops.MatMul | ops.Conv):
                 return None
             current_progress()("tuning", numbers[node], len(shapes))
             operands = [(x.type, x.op.label) for x in node.inputs[1:]]
-            key = f"tuning {self.target} {self._threads} {node.op} {shapes[node]} {operands}"
+            key = f"tuning {target} {self._threads} {node.op} {shapes[node]} {operands}"
             if key not in found:
                 found[key] = Choice(
-                    **kept(self._cache, key, lambda: asdict(search(self, node, shapes[node], self._threads)))
+                    **kept(self._cache, key, lambda: asdict(search(Cpu(target), node, shapes[node], self._threads)))
                 )
             return Node(Chosen(node.op, found[key]), inputs).output
 

@@ -51,7 +51,7 @@ def search(cpu: Cpu, node: Node, shape: Sequence[int], threads: int) -> Choice:
         ("vectors", (2, 3) if cpu.target.vector_registers <= 16 else (2, 3, 4)),
         ("block_eighths", (1, 4)),
     ]
-    if isinstance(node.op, ops.Conv) and winograd.suits(node.op, *node.inputs):
+    if isinstance(node.op, ops.Conv) and winograd.suits(node.op, node.inputs[0], node.inputs[1], cpu.target):
         moves.insert(0, ("patch", (1, 2, 4)))
     timer, best = _Timer(cpu, node, shape, threads), Choice()
     for name, values in moves:

@@ -65,7 +65,7 @@ class OpenVx:
         assert isinstance(target, OpenVxTarget)
         split = Partition(graph, self.route(dict(target.magnitudes)))
         # What is left takes the CPU's own layout.
-        lowered = self._cpu.lower(optimize(split.graph, self._cpu.target), self._cpu.target)
+        lowered = self._cpu.lower(optimize(split.graph, target.host), target.host)
         return replace(lowered, plan=with_weights(replace(lowered.plan, detours=tuple(split.detours)), split.pieces))
 
     def render(self, kernel: Kernel) -> str:

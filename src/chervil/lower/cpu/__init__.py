@@ -64,7 +64,7 @@ def _conv(conv: ops.Conv, x: Value, w: Value, target: Target) -> Value:
             floats = (build.cast(operand, dtypes.FLOAT32) for operand in (x, w))
             return build.cast(forms.depthwise(conv, *floats), x.dtype)
         return forms.depthwise(conv, x, w)
-    if winograd.suits(conv, x, w) and target.patch != 1 and not target.multiplies_bfloat16:
+    if winograd.suits(conv, x, w, target):
         return winograd.from_conv(conv, x, w, target)
     return products.from_conv(conv, x, w, target)
 

@@ -80,7 +80,9 @@ class Winograd(Op):
         return f"conv_winograd{self.size}"
 
 
-def suits(conv: ops.Conv, x: Value, w: Value) -> bool:
+def suits(conv: ops.Conv, x: Value, w: Value, target: Target) -> bool:
+    if not target.allows_winograd or target.patch == 1 or target.multiplies_bfloat16:
+        return False
     plain = conv.groups == 1 and conv.window.strides == conv.window.dilations == (1, 1) and w.shape[2:] == (3, 3)
     if not (plain and isinstance(w.op, ops.Constant) and w.dtype == FLOAT32):
         return False
