@@ -47,6 +47,10 @@ def is_float(dtype: DType) -> bool:
     return name_of(dtype) in _FLOATS
 
 
+def is_16_bit_float(dtype: DType) -> bool:
+    return name_of(dtype) in _FLOATS[:2]
+
+
 def is_narrow(dtype: DType) -> bool:
     return name_of(dtype) in NARROW_NAMES
 

@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import reduce
 
 from chervil.ir import build, dims, ops
 from chervil.ir.dims import Dim, Shape, Symbol
-from chervil.ir.dtypes import INT32, DType
+from chervil.ir.dtypes import FLOAT32, INT32, DType, is_16_bit_float
 from chervil.ir.graph import Node, Op, TensorType, Value
 from chervil.lower.builder import flatten, unflatten
 
@@ -91,6 +92,20 @@ def strides_of(value: Value) -> list[Dim | None]:
         index, value = operand_index(value.node, index), value.node.inputs[0]
     offset = flatten(index, value.shape)
     return [dims.stride_of(offset, axis) for axis in axes]
+
+
+def is_upcast(value: Value) -> bool:
+    """Whether this is a 16-bit float cast to float32, which a kernel does anyway as it loads one."""
+    is_cast = isinstance(value.op, ops.Cast) and value.dtype == FLOAT32
+    return is_cast and is_16_bit_float(value.node.inputs[0].dtype)
+
+
+def before_upcast(value: Value) -> Value:
+    """The same elements in 16 bits if `value` is a view of an upcast, so that no float32 copy is stored."""
+    source, chain = ops.under_views(value)
+    if not is_upcast(source):
+        return value
+    return reduce(lambda x, node: build.apply(node.op, x), chain, source.node.inputs[0])
 
 
 def stored(value: Value) -> Value:
