@@ -1,10 +1,12 @@
 """3x3 convolution by Winograd's minimal filtering: 16 products for 2x2 outputs, or 36 for 4x4, not 36 or 144.
 
 A task takes a block of patches through all three steps (transform, multiply, transform back) within its scratch.
+A patch that `winograd_guard` finds unsafe keeps its pixels there instead, and is convolved directly.
 """
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import numpy as np
 
@@ -16,24 +18,29 @@ from chervil.ir.plan import THREADS
 from chervil.ir.target import Target
 from chervil.lower import functions, loops, views
 from chervil.lower.builder import Reg, both
-from chervil.lower.cpu import tiles
+from chervil.lower.cpu import tiles, winograd_guard
 from chervil.lower.cpu.schedule import Context
 from chervil.lower.schedule import Scheduled
 from chervil.lower.sizing import estimate
+
+_Tap: TypeAlias = tuple[Dim, Reg | None]  # a row or column to read, and whether it is real and not padding
 
 _LEAST_CHANNELS = 16
 _CHUNK_COLUMNS = 64  # output channels that are transformed back together
 _SKEW = 16  # elements between planes, which keeps them out of each other's cache sets
 
-# Each row evaluates the filter at one point: 0, 1, -1, infinity; and 0, 1, -1, 2, -2, infinity.
+# F(2x2) interpolates at 0, 1, -1 and infinity, and F(4x4) at 0, +-_NEAR, +-_FAR and infinity. These have less than
+# half the error of +-1 and +-2, and their powers are exact in float32.
+_NEAR, _FAR = 5 / 8, 3 / 2
+_GAP = _FAR**2 - _NEAR**2
+
+# Each row evaluates the filter at one point. Its divisor is Lagrange's, with the factor that `_back` leaves out.
 _FILTER: dict[int, list[list[float]]] = {
     2: [[1, 0, 0], [1 / 2, 1 / 2, 1 / 2], [1 / 2, -1 / 2, 1 / 2], [0, 0, 1]],
     4: [
-        [1 / 4, 0, 0],
-        [-1 / 6, -1 / 6, -1 / 6],
-        [-1 / 6, 1 / 6, -1 / 6],
-        [1 / 24, 1 / 12, 1 / 6],
-        [1 / 24, -1 / 12, 1 / 6],
+        [1 / (_NEAR * _FAR) ** 2, 0, 0],
+        *([point**n / (-2 * _NEAR * _GAP) for n in range(3)] for point in (_NEAR, -_NEAR)),
+        *([point**n / (2 * _GAP) for n in range(3)] for point in (_FAR, -_FAR)),
         [0, 0, 1],
     ],
 }
@@ -42,33 +49,41 @@ _FILTER: dict[int, list[list[float]]] = {
 def _forward(d: Sequence[Reg]) -> list[Reg]:
     if len(d) == 4:
         return [d[0] - d[2], d[1] + d[2], d[2] - d[1], d[1] - d[3]]
-    even, odd = d[2].fma(-4.0, d[4]), d[1].fma(-4.0, d[3])
-    wide_even, wide_odd = d[4] - d[2], d[3] - d[1]
-    outer = [d[n].fma(4.0, d[n + 2].fma(-5.0, d[n + 4])) for n in (0, 1)]
-    return [outer[0], even + odd, even - odd, wide_odd.fma(2.0, wide_even), wide_odd.fma(-2.0, wide_even), outer[1]]
+    outer = [d[n].fma((_NEAR * _FAR) ** 2, d[n + 2].fma(-(_NEAR**2) - _FAR**2, d[n + 4])) for n in (0, 1)]
+    inner = []
+    for point, other in ((_NEAR, _FAR), (_FAR, _NEAR)):
+        even, odd = d[2].fma(-(other**2), d[4]), d[1].fma(-(other**2), d[3])
+        inner += [odd.fma(point, even), odd.fma(-point, even)]
+    return [outer[0], *inner, outer[1]]
 
 
 def _back(m: Sequence[Reg]) -> list[Reg]:
     plus, minus = m[1] + m[2], m[1] - m[2]
     if len(m) == 4:
         return [m[0] + plus, minus - m[3]]
-    wide_plus, wide_minus = m[3] + m[4], m[3] - m[4]
+    # The near pair comes multiplied by _NEAR and the far pair by _FAR**2, which saves two multiplications.
+    far_plus, far_minus = m[3] + m[4], m[3] - m[4]
     return [
-        m[0] + plus + wide_plus,
-        wide_minus.fma(2.0, minus),
-        wide_plus.fma(4.0, plus),
-        wide_minus.fma(8.0, minus) + m[5],
+        far_plus.fma(_FAR**-2, plus.fma(1 / _NEAR, m[0])),
+        far_minus.fma(1 / _FAR, minus),
+        plus.fma(_NEAR, far_plus),
+        far_minus.fma(_FAR, minus.fma(_NEAR**2, m[5])),
     ]
 
 
 @dataclass(frozen=True)
 class Winograd(Op):
-    """[batch, height, width, channels] with the weights [chunks, points, panels, channels, tile columns]."""
+    """Convolves [batch, height, width, channels].
+
+    Its other inputs are the transformed weights [chunks, points, panels, channels, tile columns], the plain ones with
+    their nine taps in place of the points, and the guard's scale for each channel.
+    """
 
     size: int
     pads: ops.Pads
     outputs: int
     tile: tiles.Tile
+    magnitude_limit: float
 
     def infer(self, *inputs: TensorType) -> TensorType:
         x = inputs[0]
@@ -88,7 +103,7 @@ def suits(conv: ops.Conv, x: Value, w: Value, target: Target) -> bool:
         return False
     # The first pixel is read in place of padding. With so little padding, the window's own check says there is one.
     roomy = all(estimate(n) >= 6 and dims.at_most(sum(pair), 2) for n, pair in zip(x.shape[1:3], conv.window.pads))
-    return roomy and min(w.op.array.shape[:2]) >= _LEAST_CHANNELS and bool(np.isfinite(w.op.array).all())
+    return roomy and min(w.op.array.shape[:2]) >= _LEAST_CHANNELS and winograd_guard.accepts(w.op.array)
 
 
 def from_conv(conv: ops.Conv, x: Value, w: Value, target: Target) -> Value:
@@ -98,16 +113,19 @@ def from_conv(conv: ops.Conv, x: Value, w: Value, target: Target) -> Value:
     patches = dims.product(dims.ceildiv(size, 4) for size in x.shape[1:3])
     size = 4 if (estimate(patches) if isinstance(patches, int) else 49) * 2048 >= outputs * channels else 2
     size, tile = target.patch or size, tiles.choose_tile(target, FLOAT32, outputs)
-    weights = build.constant(_transformed(w.op.array, size, tile.columns))
-    op = Winograd(size, conv.window.pads, outputs, tile)
-    return build.apply(op, views.with_even_steps(x, contiguous=True), weights)
+    op = Winograd(size, conv.window.pads, outputs, tile, winograd_guard.magnitude_limit(w.op.array))
+    transforms = np.kron(_FILTER[size], _FILTER[size]), np.eye(9, dtype=FLOAT32)
+    arrays = (
+        *(_packed(w.op.array, each, tile.columns) for each in transforms),
+        winograd_guard.channel_scales(w.op.array),
+    )
+    return build.apply(op, views.with_even_steps(x, contiguous=True), *map(build.constant, arrays))
 
 
-def _transformed(w: Array, size: int, columns: int) -> Array:
+def _packed(w: Array, transform: Array, columns: int) -> Array:
     outputs, channels = w.shape[:2]
     panels = -(-outputs // columns)
     together = max(n for n in range(1, max(_CHUNK_COLUMNS // columns, 1) + 1) if panels % n == 0)
-    transform = np.kron(_FILTER[size], _FILTER[size])
     result = np.zeros((panels // together, len(transform), together, channels, columns), FLOAT32)
     for panel in range(panels):
         part = w[panel * columns : (panel + 1) * columns].reshape(-1, channels, 9)
@@ -116,7 +134,7 @@ def _transformed(w: Array, size: int, columns: int) -> Array:
 
 
 def schedule(context: Context) -> Iterator[Scheduled]:
-    op, (x, w), result = context.anchor.op, context.anchor.inputs, context.anchor.output
+    op, (x, w, plain, scales), result = context.anchor.op, context.anchor.inputs, context.anchor.output
     assert isinstance(op, Winograd) and isinstance(w.op, ops.Constant)
     tile, e = op.tile, context.elements(op.tile.lanes)
     b, weights = e.builder, e.memory(w)
@@ -138,35 +156,57 @@ def schedule(context: Context) -> Iterator[Scheduled]:
 
     line = -(-channels // b.lanes) * b.lanes
     in_plane, out_plane = most * line + _SKEW, most * chunk_columns + _SKEW
-    room = points * (in_plane + out_plane)
+    room = points * (in_plane + out_plane) + -(-most // _SKEW) * _SKEW
     scratch = e.scratch("patches", FLOAT32, room * THREADS)
     spectra, products = b.worker * room, b.worker * room + points * in_plane
+    verdicts = products + points * out_plane  # 1 for each patch that is safe
 
     def corner(patch: Dim) -> tuple[Dim, Dim, Dim]:
         image, row, column = b.unflatten(b.alias(first + patch, patches), patch_grid)
         return image, row * op.size, column * op.size
 
-    def taps(start: Dim, extent: Dim) -> list[tuple[Dim, Reg | None]]:
-        valid = [b.holds((0, start + n), (start + n + 1, extent)) for n in range(span)]
-        safe = [start + n if ok is None else b.bind(ok.select(b.index(start + n), 0)) for n, ok in enumerate(valid)]
-        return [(b.alias(position, extent), ok) for position, ok in zip(safe, valid)]
+    def tap(axis: int, position: Dim) -> _Tap:
+        position, extent = position - op.pads[axis][0], x.shape[axis + 1]
+        ok = b.holds((0, position), (position + 1, extent))
+        return b.alias(position if ok is None else b.bind(ok.select(b.index(position), 0)), extent), ok
+
+    def pixel(image: Dim, row: _Tap, column: _Tap, channel: Dim, mask: Reg | None) -> Reg:
+        return functions.zero_unless(both(row[1], column[1]), e.at(x, [image, row[0], column[0], channel], mask))
 
     with b.loop(0, count) as patch:
         image, top, left = corner(patch)
-        ys, xs = taps(top - op.pads[0][0], x.shape[1]), taps(left - op.pads[1][0], x.shape[2])
+        ys, xs = [tap(0, top + n) for n in range(span)], [tap(1, left + n) for n in range(span)]
+        magnitudes = winograd_guard.Magnitudes(b, op.size)
         for channel, mask in loops.vectors(b, channels):
-            turned = [
-                _forward(
-                    [functions.zero_unless(both(y_ok, x_ok), e.at(x, [image, y, at, channel], mask)) for y, y_ok in ys]
-                )
-                for at, x_ok in xs
-            ]
+            scale, turned = e.at(scales, [channel], mask), []
+            for j, column in enumerate(xs):
+                pixels = [pixel(image, y, column, channel, mask) for y in ys]
+                magnitudes.add(j, pixels, scale)
+                turned.append(_forward(pixels))
             for i, row in enumerate(zip(*turned)):
                 for j, element in enumerate(_forward(row)):
                     b.store(scratch, spectra + (i * span + j) * in_plane + patch * line + channel, element)
+        halves = (b.holds((start + op.size // 2 + 1, extent)) for start, extent in zip((top, left), result.shape[1:3]))
+        is_safe = magnitudes.are_safe(op.magnitude_limit, *halves)
+        b.store(scratch, verdicts + patch, is_safe.cast(FLOAT32))
+        with b.when(~is_safe), b.loop(0, span) as down, b.loop(0, span) as across:
+            for channel, mask in loops.vectors(b, channels):
+                element = pixel(image, tap(0, top + down), tap(1, left + across), channel, mask)
+                b.store(scratch, spectra + (down * span + across) * in_plane + patch * line + channel, element)
 
     row_tiles = tiles.RowTiles(count, tile.rows)
     share = b.bind(b.index(dims.ceildiv(tile.columns, dims.maximum(row_tiles.count, 1))))
+
+    def keep(plane: Dim, patch: Dim, panel: Dim, totals: Sequence[Reg]) -> None:
+        place = products + plane * out_plane + patch * chunk_columns + panel * tile.columns + b.lane
+        for n, total in enumerate(totals):
+            b.store(scratch, place + n * b.lanes, total)
+
+    def columns_of(chunk: Dim) -> Iterator[tuple[Dim, Dim, Reg | None]]:
+        """Each vector of a chunk: its column there, its output channel and its mask."""
+        remaining = dims.minimum(op.outputs - chunk * chunk_columns, chunk_columns)
+        for column, mask in loops.vectors(b, chunk_columns if op.outputs % chunk_columns == 0 else remaining):
+            yield column, b.alias(chunk * chunk_columns + column, op.outputs), mask
 
     def multiply(point: Dim, start: Dim, number: Dim, rows: Sequence[Dim]) -> None:
         with b.loop(0, panels) as panel:
@@ -183,29 +223,54 @@ def schedule(context: Context) -> Iterator[Scheduled]:
                 lambda k: b.prefetch(weights, ahead + k[0] * share),
             )
             for row, totals in zip(rows, sums):
-                place = products + point * out_plane + row * chunk_columns + panel * tile.columns + b.lane
-                for n, total in enumerate(totals):
-                    b.store(scratch, place + n * b.lanes, total)
+                keep(point, row, panel, totals)
 
     def transform_back(chunk: Dim, patch: Dim) -> None:
         image, top, left = corner(patch)
-        remaining = dims.minimum(op.outputs - chunk * chunk_columns, chunk_columns)
-        for column, mask in loops.vectors(b, chunk_columns if op.outputs % chunk_columns == 0 else remaining):
+        for column, channel, mask in columns_of(chunk):
             place = products + patch * chunk_columns + column
             planes = [[place + (i * span + j) * out_plane for i in range(span)] for j in range(span)]
             turned = [_back([b.load(scratch, offset) for offset in offsets]) for offsets in planes]
-            channel = b.alias(chunk * chunk_columns + column, op.outputs)
             for i, row in enumerate(zip(*turned)):
                 with b.when(b.holds((top + i + 1, result.shape[1]))):
                     for j, element in enumerate(_back(row)):
                         with b.when(b.holds((left + j + 1, result.shape[2]))):
-                            pixel = b.alias(top + i, result.shape[1]), b.alias(left + j, result.shape[2])
-                            e.finish([image, *pixel, channel], element, mask)
+                            at = b.alias(top + i, result.shape[1]), b.alias(left + j, result.shape[2])
+                            e.finish([image, *at, channel], element, mask)
+
+    def convolve_directly(chunk: Dim, patch: Dim) -> None:
+        """Two by two outputs make the rows of a tile."""
+        with b.loop(0, panels) as panel, b.loop(0, op.size // 2) as down, b.loop(0, op.size // 2) as across:
+            planes = [(2 * down + i) * span + 2 * across + j for i in range(2) for j in range(2)]
+            origin = chunk * 9 * slab + panel * channels * tile.columns + b.lane
+            sums = tiles.multiply(
+                b,
+                FLOAT32,
+                (len(planes), tile.vectors),
+                (3, 3, channels),
+                lambda n, k: b.load(
+                    scratch, spectra + (planes[n] + k[0] * span + k[1]) * in_plane + patch * line + k[2]
+                ),
+                lambda n, k: e.load(plain, origin + (k[0] * 3 + k[1]) * slab + k[2] * tile.columns + n * b.lanes),
+            )
+            for plane, totals in zip(planes, sums):
+                keep(plane, patch, panel, totals)
+        image, top, left = corner(patch)
+        height, width = (dims.minimum(n - start, op.size) for start, n in zip((top, left), result.shape[1:3]))
+        with b.loop(0, height) as i, b.loop(0, width) as j:
+            at = b.alias(top + i, result.shape[1]), b.alias(left + j, result.shape[2])
+            for column, channel, mask in columns_of(chunk):
+                element = b.load(scratch, products + (i * span + j) * out_plane + patch * chunk_columns + column)
+                e.finish([image, *at, channel], element, mask)
 
     with loops.block(b, strip, wide, chunks) as chunk:
         with b.loop(0, points) as point:
             for number, rows in row_tiles.each(b):
                 multiply(point, (chunk * points + point) * slab, number, rows)
         with b.loop(0, count) as patch:
-            transform_back(chunk, patch)
+            is_safe = b.load(scratch, verdicts + patch) > 0
+            with b.when(is_safe):
+                transform_back(chunk, patch)
+            with b.when(~is_safe):
+                convolve_directly(chunk, patch)
     yield Scheduled(e, dims.product(grid), 18 * result.type.size * channels)
