@@ -25,7 +25,7 @@ def idiom(scope: Scope, y: Value) -> Value | None:
         for x, other in _with_constant(y):
             if found := _BY_FUNCTION[y.op.function](scope, x, other):
                 return found
-    return quantized.dequantization(y)
+    return quantized.dequantization(scope, y)
 
 
 def _with_constant(y: Value) -> Iterator[tuple[Value, Value]]:

@@ -121,6 +121,6 @@ def _reduce(result: TensorType, function: ops.Reduction, x: Value, axes: Sequenc
 
 
 def _matmul(result: TensorType, a: Value, b: Value) -> Value:
-    if operands := integer_operands(a, b, -1 if b.rank == 2 else None):
+    if operands := integer_operands(a, b, -1 if b.rank == 2 else None, is_matmul=True):
         return native("MatMulInteger", result, *operands)
     return native("MatMul", result, a, b)

@@ -5,14 +5,19 @@ from dataclasses import dataclass
 import numpy as np
 
 from chervil.formats.writing.functions import array_of
-from chervil.formats.writing.translation import native
-from chervil.ir import build, dtypes, ops, scalars
+from chervil.formats.writing.translation import Scope, native
+from chervil.ir import build, dims, dtypes, ops, scalars
 from chervil.ir.dtypes import FLOAT32, INT32, Array, DType
 from chervil.ir.graph import Value
 from chervil.ir.permuting import transposed
 
 _BYTES = ("int8", "uint8")
-_UINT8 = dtypes.from_name("uint8")
+_INT8, _UINT8 = map(dtypes.from_name, _BYTES)
+# On x86 without VNNI, ONNX Runtime adds pairs of uint8 x int8 products in a saturating int16. These weights fit it.
+_LARGEST_REDUCED_WEIGHT = 64
+_MOST_INTEGER_DEPTH = 2**31 // 255**2
+# ONNX Runtime propagates DequantizeLinear through these.
+_PROPAGATING = (ops.Reshape, ops.Transpose, ops.Slice, ops.Pool)
 
 
 @dataclass(frozen=True)
@@ -36,11 +41,25 @@ def _centred(x: Value, kinds: tuple[str, ...] = _BYTES) -> _Centred | None:
         dtype = dtypes.from_name(name)
         if (codes := _narrowed(whole, dtype)) and (point := _narrowed(zero, dtype)):
             return _Centred(codes, point)
-    array = array_of(x)  # weights that have their zero point taken off already
-    if array is not None and x.dtype == INT32 and (zero_code := -int(array.min(initial=0))) <= 255:
-        codes = _narrowed(build.constant(array + zero_code), _UINT8)
-        return _Centred(codes, build.constant(zero_code, _UINT8)) if codes else None
     return None
+
+
+def _uncentred(x: Value, axis: int | None = None) -> _Centred | None:
+    """Of int32 weights whose zero point was folded into them. It may have varied along the axis."""
+    if (array := array_of(x)) is None:
+        return None
+    zero = -array.min(initial=0, keepdims=True).astype(np.int64)
+    if axis is not None and array.max(initial=0) + zero > 255:
+        zero = -array.min(tuple(i for i in range(x.rank) if i != axis % x.rank), initial=0, keepdims=True)
+    codes, point = (_narrowed(build.constant(y), _UINT8) for y in (array + zero, zero))
+    return _Centred(codes, point) if codes and point else None
+
+
+def _constant(x: Value) -> Array | None:
+    """A graph that is not optimised reshapes a per-channel parameter to line it up."""
+    if isinstance(x.op, ops.Reshape) and (array := _constant(x.node.inputs[0])) is not None:
+        return None if dims.symbols_of(*x.shape) else array.reshape([n for n in x.shape if isinstance(n, int)])
+    return array_of(x)
 
 
 def _narrowed(x: Value, dtype: DType) -> Value | None:
@@ -55,11 +74,40 @@ def _narrowed(x: Value, dtype: DType) -> Value | None:
     return build.constant(codes) if np.array_equal(scalars.widened(codes), array) else None
 
 
-def dequantization(y: Value) -> Value | None:
+def dequantization(scope: Scope, y: Value) -> Value | None:
+    """None also where ONNX Runtime would take it as permission to change a product's result."""
+    if (found := _dequantization(y)) is None or array_of(found.node.inputs[0]) is not None:
+        return found
+    readers = [y]
+    for x in readers:
+        for node in scope.graph.users.get(x, ()):
+            if isinstance(node.op, _PROPAGATING):
+                readers.append(node.output)
+            elif isinstance(node.op, ops.MatMul | ops.Conv) and node.inputs[0] == x and not _may_be_fused(node.output):
+                return None
+    return found
+
+
+def _may_be_fused(product: Value) -> bool:
+    """Whether a float product of a dequantised tensor may become an integer one.
+
+    ONNX Runtime would quantise float weights for that. A product that is too deep for int32, or may be, is the one
+    that our optimiser leaves in floats, and it would saturate there if its second operand is signed.
+    """
+    b = source = product.node.inputs[1]
+    while isinstance(source.op, _PROPAGATING):
+        source = source.node.inputs[0]
+    if (found := _dequantization(source)) is None:
+        return False
+    depth = dims.product(b.shape[1:]) if isinstance(product.op, ops.Conv) else b.shape[-2]
+    return found.node.inputs[0].dtype == _UINT8 or dims.at_most(depth, _MOST_INTEGER_DEPTH)
+
+
+def _dequantization(y: Value) -> Value | None:
     for x, scale in (y.node.inputs, y.node.inputs[::-1]) if y.op == ops.Elementwise("mul") else ():
         is_data = x.dtype == FLOAT32 and x.shape == y.shape and array_of(x) is None
         if is_data and (found := _centred(x, (*_BYTES, "int4", "uint4"))):
-            return _linear("DequantizeLinear", y, found.codes, array_of(scale), array_of(found.zero))
+            return _linear("DequantizeLinear", y, found.codes, _constant(scale), _constant(found.zero))
     return None
 
 
@@ -73,9 +121,9 @@ def quantization(y: Value) -> Value | None:
     if whole.op != ops.Elementwise("round") or (point := _narrowed(zero, y.dtype)) is None:
         return None
     x, scale = whole.node.inputs[0], build.constant(1, FLOAT32)
-    if x.op == ops.Elementwise("div") and array_of(x.node.inputs[1]) is not None:
+    if x.op == ops.Elementwise("div") and _constant(x.node.inputs[1]) is not None:
         x, scale = x.node.inputs
-    return _linear("QuantizeLinear", y, x, array_of(scale), array_of(point)) if x.shape == y.shape else None
+    return _linear("QuantizeLinear", y, x, _constant(scale), _constant(point)) if x.shape == y.shape else None
 
 
 def _linear(name: str, y: Value, x: Value, scale: Array | None, zero: Array | None) -> Value | None:
@@ -89,17 +137,43 @@ def _linear(name: str, y: Value, x: Value, scale: Array | None, zero: Array | No
     return native(name, y.type, x, *parameters, **({"axis": axes[0]} if axes else {}))
 
 
-def integer_operands(a: Value, b: Value, axis: int | None = None) -> list[Value] | None:
-    """For a product of bytes: their codes, then their zero points. That of `b` may vary along the axis."""
-    if a.dtype != INT32 or not (left := _centred(a)) or not (right := _centred(b)):
+def integer_operands(a: Value, b: Value, axis: int | None = None, *, is_matmul: bool = False) -> list[Value] | None:
+    """For a product of bytes: their codes, then their zero points. That of `b` may vary along the axis.
+
+    Both get one signedness, since ONNX Runtime's mixed products saturate. Only reduced-range weights keep theirs.
+    """
+    if a.dtype != INT32:
         return None
+    left, right = _centred(a) or _uncentred(a), _centred(b) or _uncentred(b, axis)
+    if not left or not right:
+        return None
+    if left.codes.dtype != right.codes.dtype and not (is_matmul and _is_reduced_range(right.codes)):
+        left, right = (_flipped(left), right) if array_of(left.codes) is not None else (left, _flipped(right))
     first, second = _zero_point(left, None), _zero_point(right, axis)
     return [left.codes, right.codes, first, second] if first and second else None
 
 
+def _is_reduced_range(codes: Value) -> bool:
+    if codes.dtype != _INT8 or (array := array_of(codes)) is None:
+        return False
+    return max(-int(array.min(initial=0)), int(array.max(initial=0))) <= _LARGEST_REDUCED_WEIGHT
+
+
+def _flipped(x: _Centred) -> _Centred:
+    """The same differences, between bytes of the other signedness."""
+    dtype, offset = (_UINT8, 128) if x.codes.dtype == _INT8 else (_INT8, -128)
+
+    def shifted(codes: Value) -> Value:
+        if (array := _constant(codes)) is not None:
+            return build.constant((array.view(_UINT8) ^ 128).view(dtype))
+        return build.cast(build.add(build.cast(codes, INT32), offset), dtype)
+
+    return _Centred(shifted(x.codes), shifted(x.zero))
+
+
 def _zero_point(x: _Centred, axis: int | None) -> Value | None:
     """As a scalar, or as a vector if it varies along the axis that may have one."""
-    zero, array = x.zero, array_of(x.zero)
+    zero, array = x.zero, _constant(x.zero)
     if array is not None and array.size and np.all(array == array.flat[0]):
         return build.constant(array.flat[0])
     if zero.type.size == 1:
