@@ -75,7 +75,7 @@ class Engine:
 
             self._device = tuned(self._device, cache, archive, self._threads)
         self._driver: Driver | None = getattr(self._device, "driver", None)
-        precision = Precision(options.precision, Ranges(options.ranges or {}), settings.finds_ranges)
+        precision = Precision(options.precision, Ranges(options.ranges or {}), settings.finds_ranges, options.winograd)
         self._compiler = Compiler(source, self._device, settings.skipped_rules, options.strict, precision)
         self._warmed: list[Sizes | None] = []
         self._identity = os.urandom(16)
@@ -191,6 +191,8 @@ class Engine:
         options = asdict(self._options)
         if options["ranges"] is None:  # so that releases without int8 open the file
             del options["ranges"]
+        if options["winograd"]:  # likewise
+            del options["winograd"]
         saving.save(Path(checked_path(path, "the file to save")), self._store, options, self._warmed)
 
     def __repr__(self) -> str:
