@@ -129,7 +129,7 @@ def test_only_the_operators_that_the_signature_needs_are_listed_and_all_at_once(
     with pytest.raises(chervil.UnsupportedError) as refusal:
         chervil.compile(files / "several#foreign")
     listed = {line.split(":")[0].strip() for line in str(refusal.value).splitlines()[1:]}
-    assert listed == {f"operator {name}" for name in ("Cholesky", "Digamma", "Complex", "Real")}
+    assert listed == {f"operator {name}" for name in ("Cholesky", "Digamma")}
 
 
 @pytest.mark.parametrize(

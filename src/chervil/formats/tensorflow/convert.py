@@ -8,8 +8,9 @@ from chervil.errors import ModelError
 from chervil.formats.building import limits
 from chervil.formats.building.messages import blaming
 from chervil.formats.building.region import Region
+from chervil.formats.tensorflow.operators import signals
 from chervil.formats.tensorflow.program import Function, Node, Port
-from chervil.formats.tensorflow.registry import OPERATORS, Call, Handle, Item
+from chervil.formats.tensorflow.registry import OPERATORS, Call, Converter, Handle, Item
 from chervil.ir.graph import TypeMismatch, Value, originating
 
 
@@ -42,12 +43,17 @@ class Conversion:
         return list(map(item_at, function.results))
 
     def _convert(self, node: Node, region: Region, operands: Sequence[Item | None]) -> Sequence[Item]:
-        operator = OPERATORS[node.op]
-        if not operator.takes_handles and any(isinstance(x, Handle) for x in operands):
+        operator = OPERATORS.get(node.op)
+        is_complex = node.is_complex or any(isinstance(x, signals.Complex) for x in operands)
+        if not operator or (is_complex and not operator.takes_handles):
+            convert: Converter = signals.convert
+        elif not operator.takes_handles and any(isinstance(x, Handle) for x in operands):
             raise TypeMismatch("it takes tensors, but is given a list or a table")
+        else:
+            convert = operator.convert
         try:
             with np.errstate(all="ignore"):
-                found = operator.convert(Call(node.op, node.attributes, region, self.inline), *operands)
+                found = convert(Call(node.op, node.attributes, region, self.inline), *operands)
         except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
             # No schema checks a node beforehand, and converters do not spell out all that they rely on.
             types = ", ".join(str(x.type) for x in operands if isinstance(x, Value))

@@ -10,7 +10,7 @@ import numpy as np
 
 from chervil.errors import ModelError
 from chervil.formats.building import limits
-from chervil.formats.tensorflow.program import CALLS, Foreign, Function, Node, Port
+from chervil.formats.tensorflow.program import CALLS, Foreign, Function, Node, Port, Variable
 from chervil.ir.dtypes import OBJECT, Array
 
 VARIABLES = ("VarHandleOp", "Variable", "VariableV2")
@@ -56,30 +56,40 @@ class Initializer:
     restore: Callable[[str], Array | Foreign] | None = None
     asset: Callable[[Node], memoryview | None] = lambda node: None
     _contents: dict[object, dict[str, Any]] = field(default_factory=dict)
+    _variables: dict[object, Variable] = field(default_factory=dict)
 
     def run(self, function: Function) -> None:
         for frame, node in _Frame(function).executed():
             if node.op in _ASSIGNMENTS + _IMPORTS + _TEXT_IMPORTS:
                 try:
                     target = frame.source(node.inputs[0])[1]
-                    self._contents[_identity(target)] = self._written(frame, node, target)
+                    self._contents[identity_of(target)] = self._written(frame, node, target)
                 except (LookupError, ValueError, TypeError) as error:
                     raise ModelError(f"{node}: it cannot initialise its variable or table ({error})") from None
 
     def bind(self, nodes: Iterable[Node]) -> None:
         """A variable becomes a constant, and a table gets the attributes "keys" and "values"."""
         for node in nodes:
-            if node.op in VARIABLES + TABLES:
-                contents = self._contents.get(_identity(node))
-                if node.op in VARIABLES:
-                    node.op = "Const"
-                    node.attributes = contents or {"value": Foreign("a variable that nothing gives a value")}
-                else:
-                    node.attributes = contents or {"keys": Foreign("a table that nothing fills")}
+            if node.op in TABLES:
+                node.attributes = self._contents.get(identity_of(node), {"keys": Foreign("a table that nothing fills")})
+            elif node.op in VARIABLES:
+                variable = self._variable(node)
+                handle = {"variable": variable} if node.op == "VarHandleOp" else {}
+                node.op, node.attributes = variable.initial.op, variable.initial.attributes | handle
+
+    def _variable(self, node: Node) -> Variable:
+        if (identity := identity_of(node)) not in self._variables:
+            contents = self._contents.get(identity, {"value": Foreign("a variable that nothing gives a value")})
+            initial = Node(node.name, "Const" if "value" in contents else CALLS[0], attributes=contents)
+            name, shape = node.attributes.get("shared_name") or node.name, node.attributes.get("shape")
+            self._variables[identity] = Variable(name, node.attributes.get("dtype", OBJECT), shape, initial)
+        return self._variables[identity]
 
     def _written(self, frame: _Frame, node: Node, target: Node) -> dict[str, Any]:
         if node.op in _ASSIGNMENTS:
-            return {"value": self._array(frame, node.inputs[1])}
+            value = self._array(frame, node.inputs[1])
+            formula = _formula(*frame.source(node.inputs[1])) if isinstance(value, Foreign) else None
+            return {"f": formula} if formula else {"value": value}
         if node.op in _IMPORTS:
             return {"keys": self._array(frame, node.inputs[1]), "values": self._array(frame, node.inputs[2])}
         if (data := self.asset(frame.source(node.inputs[1])[1])) is None:
@@ -97,10 +107,20 @@ class Initializer:
         return Foreign(f"a variable or a table that {node.op} initialises")
 
 
-def _identity(node: Node) -> object:
+def _formula(frame: _Frame, node: Node, number: int) -> Function | None:
+    """A function for an initial value that is computed from constants alone, as when it is dequantised."""
+    function = Function(frame.function.nodes, frame.function.parameters, [Port(node.name, number)])
+    for inner in function.schedule:
+        is_open = inner.functions or any(x in function.parameters for x in inner.inputs)
+        if is_open or inner.op.startswith(("Random", "Restore", "Placeholder", *VARIABLES, *TABLES)):
+            return None
+    return Function(function.nodes, [], function.results) if node.op != "Const" else None
+
+
+def identity_of(node: Node) -> object:
     """Nodes with the same shared name stand for one resource."""
     shared = node.attributes.get("shared_name")
-    return (node.op, node.attributes.get("container", ""), shared) if shared else node
+    return (node.op, node.attributes.get("container") or "", shared) if shared else node
 
 
 def _table_in(text: str, options: Mapping[str, Any], table: Mapping[str, Any]) -> dict[str, Array]:

@@ -61,7 +61,7 @@ class ProgramModel:
             for name, (port, inner) in places.items():
                 found = conversion.seen[inner][port.number :] if inner else [results[port]]
                 if not found or not isinstance(found[0], Value):
-                    raise UnsupportedError(f"the output {name!r} is not a tensor")
+                    raise UnsupportedError(f"the output {name!r} is not a tensor of real numbers or strings")
                 outputs.append(found[0])
             return region.graph(list(inputs.values()), outputs, list(places))
 

@@ -7,8 +7,11 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from chervil.errors import ModelError
 from chervil.formats.building.messages import printable
+from chervil.ir.dtypes import Array, DType
 
 CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 LOOPS = ("While", "StatelessWhile")
@@ -28,6 +31,29 @@ class Foreign:
     what: str
 
 
+@dataclass(frozen=True)
+class ComplexType(Foreign):
+    """A complex element type, or a constant of one. Only some operators take it."""
+
+    part: DType
+    array: Array | None = field(default=None, compare=False)
+
+    @classmethod
+    def named(cls, name: str) -> ComplexType:
+        return cls(f"the element type {name}", np.finfo(name).dtype)
+
+
+@dataclass(eq=False)
+class Variable:
+    """The nodes that give a handle of it hold it as their attribute "variable"."""
+
+    name: str
+    dtype: DType | Foreign
+    shape: Sequence[int] | None  # -1 for a size that may change
+    initial: Node  # it has no inputs
+    is_streaming: bool = True
+
+
 @dataclass(eq=False)
 class Node:
     name: str
@@ -40,6 +66,10 @@ class Node:
     def functions(self) -> list[Function]:
         listed = (x for value in self.attributes.values() for x in (value if isinstance(value, list) else [value]))
         return [x for x in listed if isinstance(x, Function)]
+
+    @property
+    def is_complex(self) -> bool:
+        return any(isinstance(value, ComplexType) for value in self.attributes.values())
 
     def __str__(self) -> str:
         return f"node {self.name!r} ({printable(self.op)})"

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from chervil.formats.recognition import text_of
 from chervil.formats.tensorflow import modules
 from chervil.formats.tensorflow.idioms import respell_gelus
 from chervil.formats.tensorflow.model import port_named
-from chervil.formats.tensorflow.program import Foreign, Function, Node, Port
+from chervil.formats.tensorflow.program import ComplexType, Foreign, Function, Node, Port
 from chervil.formats.tensorflow.registry import OPERATORS
 from chervil.ir import dtypes
 from chervil.ir.dtypes import OBJECT, Array, DType
@@ -36,6 +37,8 @@ _FIELDS = {
     "float16": "half_val",
     "bfloat16": "half_val",
     **{name: f"{name}_val" for name in ("bool", "int64", "uint32", "uint64")},
+    "complex64": "scomplex_val",
+    "complex128": "dcomplex_val",
     "object": "string_val",
 }
 
@@ -79,6 +82,8 @@ def element_type(number: int) -> DType | Foreign:
     is_known = number in types_pb2.DataType.values()
     name = types_pb2.DataType.Name(number)[3:].lower().removesuffix("_ref") if is_known else str(number)
     name = "object" if name in ("resource", "variant") else _RENAMED.get(name, name)
+    if name.startswith("complex"):
+        return ComplexType.named(name)
     return dtypes.from_name(name) if name in (*dtypes.NAMES, "object") else Foreign(f"the element type {name}")
 
 
@@ -88,8 +93,14 @@ def shape_of(proto: Any) -> tuple[int, ...] | None:
 
 def array_of(proto: Any) -> Array | Foreign:
     dtype, shape = element_type(proto.dtype), shape_of(proto.tensor_shape) or ()
+    if isinstance(dtype, ComplexType):
+        return replace(dtype, array=_elements(proto, np.result_type(dtype.part, np.complex64), shape))
     if isinstance(dtype, Foreign) or (dtype == OBJECT and proto.dtype != types_pb2.DT_STRING):
         return dtype if isinstance(dtype, Foreign) else Foreign("a constant that is a list or a resource")
+    return _elements(proto, dtype, shape)
+
+
+def _elements(proto: Any, dtype: DType, shape: tuple[int, ...]) -> Array:
     limits.check_shape(shape)
     if content := proto.tensor_content:
         return np.frombuffer(content, dtype).reshape(shape)
@@ -98,6 +109,8 @@ def array_of(proto: Any) -> Array | Foreign:
         items = np.array([text_in(item) for item in listed] or [""], object)
     elif _FIELDS.get(dtype.name) == "half_val":
         items = np.array(listed or [0]).astype(np.uint16).view(dtype)
+    elif dtype.kind == "c":
+        items = np.array(listed or [0, 0], np.finfo(dtype).dtype).view(dtype)
     else:
         items = np.array(listed or [0], dtype)
     if len(items) == 1:

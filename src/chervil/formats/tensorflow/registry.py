@@ -15,7 +15,7 @@ from chervil.ir.graph import Value
 
 
 class Handle:
-    """What a node may give in place of a tensor: a list or a table. It exists only while the graph is built."""
+    """What a node may give in place of a tensor: a list, a table or a complex pair. The graph has none."""
 
     def captured(self, inner: Region) -> Handle:
         return self

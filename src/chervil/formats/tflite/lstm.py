@@ -1,19 +1,31 @@
-"""UNIDIRECTIONAL_SEQUENCE_LSTM: one product over all the inputs, then a loop over time."""
+"""The LSTM operators: one product over all the inputs, then a loop over time."""
 
 import math
 from collections.abc import Sequence
 
 import numpy as np
 
-from chervil.errors import ModelError, UnsupportedError
-from chervil.formats.building import flow
+from chervil.errors import UnsupportedError
 from chervil.formats.building.common import clamp, expect_rank
 from chervil.formats.building.region import Region
 from chervil.formats.tensorflow.registry import Call, operator
+from chervil.formats.tflite import integer_norm
 from chervil.formats.tflite.fixed_point import ONE, rescaled, shifted, sigmoid_table, tanh_table
-from chervil.formats.tflite.operators import activate, decoded
+from chervil.formats.tflite.operators import activate
+from chervil.formats.tflite.recurrence import (
+    dense,
+    directions,
+    like_input,
+    padded,
+    real_operands,
+    required,
+    scanned,
+    seen_from,
+    state_of,
+    time_first,
+)
 from chervil.formats.tflite.schema import Quantization
-from chervil.ir import build, dtypes
+from chervil.ir import build
 from chervil.ir.build import add, elementwise, mul, sub
 from chervil.ir.composites import Normalize
 from chervil.ir.dtypes import INT32
@@ -23,39 +35,102 @@ from chervil.ir.ops import expect
 NAME = "UNIDIRECTIONAL_SEQUENCE_LSTM"
 
 # The gates. Without weights for the first, it is 1 less the second.
-_ENTER, _KEEP, _CELL, _LEAVE = range(4)
+_INPUT_GATE, _FORGET_GATE, _CELL_GATE, _OUTPUT_GATE = range(4)
 # Where the operands start. Those of the gates come in the order above.
 _WEIGHTS, _RECURRENT, _BIASES, _NORMS, _END = 1, 5, 12, 20, 24
 _PROJECTION, _PROJECTION_BIAS, _OUTPUT, _STATE = range(16, 20)
-_PEEPHOLES = {_ENTER: 9, _KEEP: 10, _LEAVE: 11}
-_HIDDEN = -2  # among the quantisations: that of the last intermediate tensor, before the result's
+_PEEPHOLES = {_INPUT_GATE: 9, _FORGET_GATE: 10, _OUTPUT_GATE: 11}
+# Among the quantisations, five intermediate tensors come before the result: one for each gate, and the hidden state.
+_INTERMEDIATES, _HIDDEN = -6, -2
 _GATE_BITS = 12  # of fraction, before a gate's activation
+# The operands of a bidirectional LSTM. Each range holds those of the forward layer, and then those of the backward one.
+_BOTH_PARAMETERS, _BOTH_STATES, _SECOND_INPUT, _SECOND_WEIGHTS = range(1, 35), range(35, 39), 39, range(40, 48)
 
 
-@operator(NAME)
-def lstm(call: Call, x: Value, *others: Value | None) -> Value:
-    expect_rank(x, 3, 3)
-    call.choice("diagonal_recurrent_tensors", [False], False)
-    time = 0 if call.get("time_major") else 1
-    operands = [build.move_axis(x, time, 0), *others, *[None] * (_END - 1 - len(others))]
-    kind = _RealCell if dtypes.is_float(x.dtype) else _IntegerCell
-    cell = kind(call, operands)
-    projected = cell.projected()
-    steps, batch = projected.shape[:2]
+@operator(NAME, "LSTM")
+def lstm(call: Call, x: Value, *others: Value | None) -> list[Value]:
+    if call.get("kernel_type"):
+        return _basic(call, *required([x, *others], range(5)))
+    if x.dtype == np.int8:
+        if len(call["quantizations"]) != len(others) + 1 - _INTERMEDIATES:
+            raise UnsupportedError("an integer LSTM must have 5 intermediate tensors, for gates of 16 bits")
+        history, *states = _layer(call, _IntegerCell, padded([x, *others], _END))
+    else:
+        history, *states = _layer(call, _RealCell, real_operands(call, [x, *others], _END))
+    return [like_input(call, build.cast(history, x.dtype)), *states]
 
-    def initial(position: int) -> Value:
-        """A state is stored for the batch size of the conversion, and holds one number."""
-        state = cell[position]
-        first = build.slice_axis(build.with_rank(state, 2), 0, 0, 1)
-        return build.broadcast(build.cast(first, projected.dtype), (batch, state.shape[-1]))
 
-    def body(inner: Region, carried: list[Value]) -> list[Value]:
-        own = [y and inner.capture(y) if i >= _RECURRENT else None for i, y in enumerate(operands)]
-        output, state = kind(call, own).step(build.gather(inner.capture(projected), carried[:1]), *carried[1:])
-        return [output, state, output]
+@operator("BIDIRECTIONAL_SEQUENCE_LSTM")
+def bidirectional_lstm(call: Call, *given: Value | None) -> list[Value]:
+    """A second input without weights of its own is the input of the backward layer."""
+    operands = real_operands(call, given, _SECOND_WEIGHTS.stop)
 
-    history = flow.scan(call.region, steps, [initial(_OUTPUT), initial(_STATE)], body)[-1]
-    return build.move_axis(build.cast(history, x.dtype), 0, time)
+    def layer(is_backward: bool) -> list[Value]:
+        def own(both: range) -> list[Value | None]:
+            return [operands[i] for i in both][is_backward * len(both) // 2 :][: len(both) // 2]
+
+        second, weights = operands[_SECOND_INPUT], [w for w in own(_SECOND_WEIGHTS) if w]
+        extra = dense(time_first(call, second), build.concat(weights, 0)) if second and weights else None
+        x = second if second and is_backward and not weights else operands[0]
+        inputs = padded([x, *own(_BOTH_PARAMETERS), *own(_BOTH_STATES)], _END)
+        return _layer(call, _RealCell, inputs, extra, is_backward)
+
+    forward, backward = layer(False), layer(True)
+    return [*directions(call, forward[0], backward[0]), *forward[1:], *backward[1:]]
+
+
+def _layer(
+    call: Call,
+    kind: "type[_RealCell | _IntegerCell]",
+    operands: Sequence[Value | None],
+    extra: Value | None = None,
+    is_backward: bool = False,
+) -> list[Value]:
+    """`extra` is added to the products of the input."""
+    x, weights, recurrent, output, state = required(
+        operands, (0, _WEIGHTS + _OUTPUT_GATE, _RECURRENT + _OUTPUT_GATE, _OUTPUT, _STATE)
+    )
+    projected = kind(call, [time_first(call, x), *operands[1:]]).projected()
+
+    def step(region: Region, share: Value, states: Sequence[Value]) -> Sequence[Value]:
+        is_used = [i >= _RECURRENT and i not in (_OUTPUT, _STATE) for i in range(_END)]
+        own = [seen_from(call, region, y) if y and used else None for y, used in zip(operands, is_used)]
+        return kind(call, own).step(share, *states)
+
+    stored = [(output, recurrent.shape[-1]), (state, weights.shape[0])]
+    return scanned(call, add(projected, extra) if extra else projected, stored, step, is_backward)
+
+
+def _basic(call: Call, x: Value, output: Value, weights: Value, bias: Value, state: Value) -> list[Value]:
+    """One step with one matrix. It gives the output, the state, and the two sides of the product."""
+    expect_rank(x, 2, 2)
+    width = weights.shape[0] // 4
+    output, state = (state_of(y, x.shape[0], width, y.dtype) for y in (output, state))
+    joined = build.concat([x, output], 1)
+
+    def gates(sums: Value) -> list[Value]:
+        """Input, cell, forget and output."""
+        return [build.slice_axis(sums, 1, i * width, width) for i in range(4)]
+
+    if x.dtype != np.uint8:
+        sums = add(dense(joined, weights), bias)
+        i, g, f, o = (elementwise("tanh" if n == 1 else "sigmoid", y) for n, y in enumerate(gates(sums)))
+        state = add(mul(i, g), mul(f, state))
+        return [mul(o, elementwise("tanh", state)), state, joined, sums]
+
+    def times(a: Value, b: Value) -> Value:
+        return elementwise("shr", add(mul(a, b), 2**14), 15)
+
+    # The input and the output stand for [-1, 1), and the state has 4 integer bits.
+    quantizations: Sequence[Quantization] = call["quantizations"]
+    expect(quantizations[-3].scale.item() == 2**-11, f"the state cannot have the scale {quantizations[-3].scale[0]}")
+    centred = sub(build.cast(weights, INT32), int(quantizations[2].zero.item()))
+    sums = add(dense(sub(build.cast(joined, INT32), 128), centred), bias)
+    sums = _short(rescaled(sums, quantizations[3].scale.item() * 2**_GATE_BITS))
+    i, g, f, o = (_activated(y, is_tanh=n == 1) for n, y in enumerate(gates(sums)))
+    new = _short(add(shifted(times(i, g), 4), times(f, build.cast(state, INT32))))
+    output = add(_byte(shifted(times(o, _activated(_short(mul(new, 2)), is_tanh=True)), 8)), 128)
+    return [build.cast(output, x.dtype), build.cast(new, state.dtype), joined, build.cast(sums, np.int16)]
 
 
 class _Cell:
@@ -63,13 +138,10 @@ class _Cell:
 
     def __init__(self, call: Call, operands: Sequence[Value | None]) -> None:
         self.call, self.operands = call, operands
-        self.gates = range(_ENTER if operands[_RECURRENT + _ENTER] else _KEEP, _LEAVE + 1)
+        self.gates = range(_INPUT_GATE if operands[_RECURRENT + _INPUT_GATE] else _FORGET_GATE, _OUTPUT_GATE + 1)
 
     def __getitem__(self, position: int) -> Value:
-        operand = self.operands[position]
-        if operand is None:
-            raise ModelError(f"its input {position} is missing")
-        return operand
+        return required(self.operands, [position])[0]
 
     def matrix(self, start: int) -> Value:
         """The gates' weights side by side."""
@@ -84,17 +156,15 @@ class _Cell:
 
 
 class _RealCell(_Cell):
-    """Its weights may be quantised."""
-
-    def __init__(self, call: Call, operands: Sequence[Value | None]) -> None:
-        quantizations = [*call["quantizations"], *[None] * _END]
-        super().__init__(call, [x and decoded(x, quantization) for x, quantization in zip(operands, quantizations)])
-
     def projected(self) -> Value:
         return build.matmul(self[0], self.matrix(_WEIGHTS))
 
     def step(self, projected: Value, output: Value, state: Value) -> tuple[Value, Value]:
-        sums = add(projected, build.matmul(output, self.matrix(_RECURRENT)))
+        weights = [self[_RECURRENT + gate] for gate in self.gates]
+        if all(w.rank == 2 for w in weights):
+            sums = add(projected, build.matmul(output, self.matrix(_RECURRENT)))
+        else:  # a vector is the diagonal of a matrix
+            sums = add(projected, build.concat([(mul if w.rank == 1 else dense)(output, w) for w in weights], 1))
 
         def gate(number: int, seen: Value) -> Value:
             y = self.part(sums, number)
@@ -103,12 +173,12 @@ class _RealCell(_Cell):
             if norm := self.operands[_NORMS + number]:
                 y = mul(build.apply(Normalize(1, 1e-8), y), norm)
             y = add(y, self[_BIASES + number])
-            return activate(self.call, y) if number == _CELL else elementwise("sigmoid", y)
+            return activate(self.call, y) if number == _CELL_GATE else elementwise("sigmoid", y)
 
-        kept = gate(_KEEP, state)
-        entering = gate(_ENTER, state) if _ENTER in self.gates else sub(1, kept)
-        state = _clipped(add(mul(kept, state), mul(entering, gate(_CELL, state))), self.call.get("cell_clip", 0))
-        output = mul(gate(_LEAVE, state), activate(self.call, state))
+        kept = gate(_FORGET_GATE, state)
+        entering = gate(_INPUT_GATE, state) if _INPUT_GATE in self.gates else sub(1, kept)
+        state = _clipped(add(mul(kept, state), mul(entering, gate(_CELL_GATE, state))), self.call.get("cell_clip", 0))
+        output = mul(gate(_OUTPUT_GATE, state), activate(self.call, state))
         if not (projection := self.operands[_PROJECTION]):
             return output, state
         output, bias = build.matmul(output, build.move_axis(projection, 0, 1)), self.operands[_PROJECTION_BIAS]
@@ -121,8 +191,7 @@ class _IntegerCell(_Cell):
     def __init__(self, call: Call, operands: Sequence[Value | None]) -> None:
         super().__init__(call, [x and build.cast(x, INT32) for x in operands])
         self._quantizations: Sequence[Quantization] = call["quantizations"]
-        if any(operands[_NORMS:]):
-            raise UnsupportedError("layer normalisation is not supported in an integer LSTM")
+        self._is_normalized = operands[_NORMS + _FORGET_GATE] is not None
 
     def _scale(self, position: int) -> np.float32:
         return np.float32(self._quantizations[position].scale.item())
@@ -130,12 +199,15 @@ class _IntegerCell(_Cell):
     def _zero(self, position: int) -> int:
         return int(self._quantizations[position].zero.item())
 
+    def _gate_scale(self, gate: int) -> np.float32:
+        return self._scale(_INTERMEDIATES + gate) if self._is_normalized else np.float32(2**-_GATE_BITS)
+
     def _gate_sums(self, x: Value, position: int, start: int) -> list[Value]:
         sums = build.matmul(sub(x, self._zero(position)), self.matrix(start))
         parts = [self.part(sums, gate) for gate in self.gates]
-        if start == _WEIGHTS:
+        if start == _WEIGHTS and not self._is_normalized:
             parts = [add(part, self[_BIASES + gate]) for part, gate in zip(parts, self.gates)]
-        factors = [self._scale(start + gate) * self._scale(position) * 2**_GATE_BITS for gate in self.gates]
+        factors = [self._scale(start + gate) * self._scale(position) / self._gate_scale(gate) for gate in self.gates]
         return [rescaled(part, float(factor)) for part, factor in zip(parts, factors)]
 
     def projected(self) -> Value:
@@ -152,17 +224,20 @@ class _IntegerCell(_Cell):
         def gate(number: int, seen: Value) -> Value:
             y = _short(add(self.part(projected, number), recurrent[number]))
             if peephole := self.peephole(number):
-                factor = state_scale * self._scale(_PEEPHOLES[number]) * 2**_GATE_BITS
+                factor = state_scale * self._scale(_PEEPHOLES[number]) / self._gate_scale(number)
                 y = _short(add(y, rescaled(mul(seen, peephole), float(factor))))
-            return build.gather(
-                build.constant(tanh_table(15 - _GATE_BITS) if number == _CELL else sigmoid_table()), [y]
-            )
+            if self._is_normalized:
+                norm = _NORMS + number
+                y = integer_norm.normalized(y, self[norm], self[_BIASES + number], self._scale(norm))
+            return _activated(y, is_tanh=number == _CELL_GATE)
 
-        kept = gate(_KEEP, state)
-        entering = gate(_ENTER, state) if _ENTER in self.gates else sub(ONE, kept)
-        state = _short(add(shifted(mul(kept, state), 15), shifted(mul(entering, gate(_CELL, state)), 30 - state_bits)))
+        kept = gate(_FORGET_GATE, state)
+        entering = gate(_INPUT_GATE, state) if _INPUT_GATE in self.gates else sub(ONE, kept)
+        state = _short(
+            add(shifted(mul(kept, state), 15), shifted(mul(entering, gate(_CELL_GATE, state)), 30 - state_bits))
+        )
         state = _clipped(state, min(int(self.call.get("cell_clip", 0) / state_scale), ONE))
-        opened = mul(gate(_LEAVE, state), build.gather(build.constant(tanh_table(15 - state_bits)), [state]))
+        opened = mul(gate(_OUTPUT_GATE, state), build.gather(build.constant(tanh_table(15 - state_bits)), [state]))
         hidden = _byte(add(rescaled(opened, float(np.float32(2**-30) / self._scale(_HIDDEN))), self._zero(_HIDDEN)))
         if not (projection := self.operands[_PROJECTION]):
             return hidden, state
@@ -171,6 +246,10 @@ class _IntegerCell(_Cell):
         factor = self._scale(_PROJECTION) * self._scale(_HIDDEN) / self._scale(_OUTPUT)
         output = _byte(add(rescaled(add(sums, bias) if bias else sums, float(factor)), self._zero(_OUTPUT)))
         return _clipped(output, min(int(self.call.get("proj_clip", 0) / self._scale(_OUTPUT)), 127)), state
+
+
+def _activated(gate: Value, is_tanh: bool) -> Value:
+    return build.gather(build.constant(tanh_table(15 - _GATE_BITS) if is_tanh else sigmoid_table()), [gate])
 
 
 def _clipped(x: Value, limit: float) -> Value:

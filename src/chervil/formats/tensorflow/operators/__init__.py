@@ -1,6 +1,7 @@
 """The converters, one family a file. Importing this package registers them."""
 
 from chervil.formats.tensorflow.operators import (
+    assignments,
     control,
     elementwise,
     images,
@@ -8,8 +9,21 @@ from chervil.formats.tensorflow.operators import (
     lists,
     reductions,
     shapes,
+    signals,
     strings,
     windows,
 )
 
-__all__ = ["control", "elementwise", "images", "indexing", "lists", "reductions", "shapes", "strings", "windows"]
+__all__ = [
+    "assignments",
+    "control",
+    "elementwise",
+    "images",
+    "indexing",
+    "lists",
+    "reductions",
+    "shapes",
+    "signals",
+    "strings",
+    "windows",
+]

@@ -42,7 +42,7 @@ def _captured(inner: Region, item: Item) -> Item:
 
 def _tensor(region: Region, item: Item, hint: Hint = None) -> Value:
     if not isinstance(item, Value | TensorList):
-        raise UnsupportedError("a table cannot be chosen or changed in a run")
+        raise UnsupportedError("a table or a complex tensor cannot be chosen or changed in a run")
     return item if isinstance(item, Value) else item.tensor(region, hint)
 
 

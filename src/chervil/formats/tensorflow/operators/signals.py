@@ -1,0 +1,162 @@
+"""Fourier transforms, which run on the host, and the complex numbers between them and a model's real outputs."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from chervil.errors import UnsupportedError
+from chervil.formats.building.common import absolute, expect_rank, full, pad_or_crop, picked
+from chervil.formats.building.region import Region
+from chervil.formats.tensorflow.program import ComplexType
+from chervil.formats.tensorflow.registry import OPERATORS, Call, Converter, Handle, Item
+from chervil.ir import build, dtypes
+from chervil.ir.build import add, div, elementwise, mul, sub
+from chervil.ir.dims import Dim
+from chervil.ir.dtypes import OBJECT
+from chervil.ir.graph import Value
+from chervil.ir.ops import expect
+
+
+@dataclass(frozen=True)
+class Complex(Handle):
+    real: Value
+    imag: Value
+
+    def captured(self, inner: Region) -> "Complex":
+        return Complex(inner.capture(self.real), inner.capture(self.imag))
+
+
+# The converters for nodes that take or give complex numbers.
+ON_COMPLEX: dict[str, Converter] = {}
+# Of those, the ones whose result is real.
+GIVING_REALS = ("Angle", "ComplexAbs", "Imag", "Real", "IRFFT", "IRFFT2D", "IRFFT3D", "Rank", "Shape", "Size")
+
+
+def convert(call: Call, *operands: Item | None) -> Item | Sequence[Item]:
+    if any(isinstance(x, Value) and x.dtype == OBJECT for x in operands):  # how an unknown type is declared
+        raise UnsupportedError("an input of the model cannot be complex; give its real and imaginary parts")
+    if call.op not in ON_COMPLEX:
+        raise UnsupportedError("it is not supported for complex numbers")
+    return ON_COMPLEX[call.op](call, *operands)
+
+
+def _on_complex(*names: str) -> Callable[[Converter], Converter]:
+    def register(converter: Converter) -> Converter:
+        ON_COMPLEX.update(dict.fromkeys(names, converter))
+        return converter
+
+    return register
+
+
+def _complex(x: Complex | Value) -> Complex:
+    return x if isinstance(x, Complex) else Complex(x, full(x.shape, 0, x.dtype))
+
+
+@_on_complex("Const")
+def constant(call: Call) -> Complex:
+    array = call["value"].array
+    return Complex(build.constant(array.real.copy()), build.constant(array.imag.copy()))
+
+
+@_on_complex("Cast")
+def cast(call: Call, x: Complex | Value) -> Item:
+    z, wanted = _complex(x), call["DstT"]
+    if not isinstance(wanted, ComplexType):
+        return OPERATORS["Cast"].convert(call, z.real)  # type: ignore[return-value]
+    return Complex(build.cast(z.real, wanted.part), build.cast(z.imag, wanted.part))
+
+
+@_on_complex(
+    *("Add", "AddN", "AddV2", "Neg", "Sub", "Sum", "Mean", "ZerosLike", "Select", "SelectV2", "Fill", "BroadcastTo"),
+    *("Concat", "ConcatV2", "ExpandDims", "Gather", "GatherV2", "MirrorPad", "Pack", "Pad", "PadV2", "Reshape"),
+    *("ReverseV2", "Roll", "Slice", "Split", "SplitV", "Squeeze", "StridedSlice", "Tile", "Transpose", "Unpack"),
+    *("CONCATENATION", "RESHAPE"),
+)
+def linear(call: Call, *operands: Item | None) -> list[Complex]:
+    """These treat the real and the imaginary part alike."""
+
+    def part(name: str) -> Sequence[Value]:
+        found = OPERATORS[call.op].convert(call, *(getattr(x, name) if isinstance(x, Complex) else x for x in operands))
+        return found if isinstance(found, Sequence) else [found]  # type: ignore[return-value, list-item]
+
+    return list(map(Complex, part("real"), part("imag")))
+
+
+@_on_complex("Rank", "Shape", "Size")
+def measure(call: Call, z: Complex) -> Item | Sequence[Item]:
+    return OPERATORS[call.op].convert(call, z.real)
+
+
+def _magnitude(z: Complex) -> Value:
+    """Scaled by the larger part, so that no square overflows or underflows."""
+    a, b = absolute(z.real), absolute(z.imag)
+    large, small = build.maximum(a, b), build.minimum(a, b)
+    ratio = build.where(build.equal(a, b), 1, div(small, large))
+    return mul(large, build.sqrt(add(mul(ratio, ratio), 1)))
+
+
+def _conjugate(z: Complex) -> Complex:
+    return Complex(z.real, elementwise("neg", z.imag))
+
+
+def _product(a: Complex, b: Complex) -> Complex:
+    return Complex(sub(mul(a.real, b.real), mul(a.imag, b.imag)), add(mul(a.real, b.imag), mul(a.imag, b.real)))
+
+
+def _quotient(a: Complex, b: Complex) -> Complex:
+    size = _magnitude(b)
+    turned = _product(a, _conjugate(Complex(div(b.real, size), div(b.imag, size))))
+    return Complex(div(turned.real, size), div(turned.imag, size))
+
+
+_FORMULAS: Mapping[str, Callable[..., Item]] = {
+    "Complex": lambda real, imag: Complex(*(build.broadcast(x, add(real, imag).shape) for x in (real, imag))),
+    "ComplexAbs": _magnitude,
+    "Conj": _conjugate,
+    "Exp": lambda z: Complex(*(mul(build.exp(z.real), elementwise(f, z.imag)) for f in ("cos", "sin"))),
+    "Imag": lambda z: z.imag,
+    "Mul": _product,
+    "Real": lambda z: z.real,
+    "RealDiv": _quotient,
+    "Div": _quotient,
+}
+
+
+@_on_complex(*_FORMULAS)
+def formula(call: Call, *operands: Item) -> Item:
+    return _FORMULAS[call.op](*operands)
+
+
+@_on_complex("Angle")
+def angle(call: Call, z: Complex) -> Item | Sequence[Item]:
+    return OPERATORS["Atan2"].convert(replace(call, op="Atan2"), z.imag, z.real)
+
+
+def _transformed(region: Region, x: Value, axis: int, length: Dim, inverse: bool, halved: bool) -> Value:
+    """The last axis of x holds the real part and then any imaginary one. `axis` is cropped or padded to `length`."""
+    region.require(1, "at_most", length, "the length of a Fourier transform")
+    tail = (length, 1) if halved and inverse else (length // 2 + 1 if halved else length, 2)
+    x = build.move_axis(x, axis, -2)
+    operands, result = [x, build.sizes([length], ())], (x.dtype, (*x.shape[:-2], *tail))
+    (y,) = region.host("fourier", operands, [result], inverse=inverse, halved=halved)
+    return build.move_axis(y, x.rank - 2, axis)
+
+
+@_on_complex(*(f"{kind}FFT{axes}" for kind in ("", "I", "R", "IR") for axes in ("", "2D", "3D")))
+def fourier(call: Call, signal: Complex | Value, fft_length: Value | None = None) -> Item:
+    kind, _, suffix = call.op.partition("FFT")
+    count, inverse, is_real = int(suffix[:1] or 1), "I" in kind, "R" in kind
+    parts = [signal.real, signal.imag] if isinstance(signal, Complex) else [signal]
+    expect_rank(parts[0], count)
+    expect(dtypes.is_float(parts[0].dtype), f"a signal must be floats, not {parts[0].type}")
+    lengths = call.region.sizes(fft_length, "fft_length") if fft_length else parts[0].shape[-count:]
+    expect(len(lengths) == count, f"fft_length must have {count} elements, not {len(lengths)}")
+    last = parts[0].rank - 1
+    x = build.concat([build.reshape(part, (*part.shape, 1)) for part in parts], last + 1)
+    # A real transform halves the last axis. That step comes first, and in the inverse last.
+    steps = list(enumerate(lengths, last + 1 - count))
+    for axis, length in steps if inverse else reversed(steps):
+        if length == 1 and axis < last:  # TFLite writes a transform along one axis so
+            x = pad_or_crop(x, [(0, 1 - size if i == axis else 0) for i, size in enumerate(x.shape)])
+        else:
+            x = _transformed(call.region, x, axis, length, inverse, is_real and axis == last)
+    return picked(x, last + 1, 0) if inverse and is_real else Complex(picked(x, last + 1, 0), picked(x, last + 1, 1))
