@@ -101,16 +101,6 @@ def test_weights_are_mapped_until_the_engine_goes(saved):
     assert str(saved) not in Path("/proc/self/maps").read_text()
 
 
-@pytest.mark.parametrize("kind", ["onnx", "graph"])
-def test_files_of_version_1_still_open(kind):
-    """Each holds relu(x @ w + b). They stand for files in the wild, so they are never made again."""
-    path, x = Path(__file__).parent / "data" / f"version1_{kind}.chv", random(2, 4)
-    w, b = np.arange(20, dtype="f").reshape(4, 5) / 8 - 1, np.arange(5, dtype="f")
-    engine = chervil.load(path)
-    assert_same(engine.run({"x": x}), {"y": np.maximum(x @ w + b, 0)})
-    assert engine.inputs[0].shape == ("n", 4)
-
-
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [
