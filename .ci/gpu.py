@@ -112,9 +112,8 @@ def main():
             report.add(f"The peer `{peer}` could not be installed.\n\n")
     report.run("Devices", "chervil", "devices")
     report.run("Packages", "pip", "list")
-    if cards:
-        os.environ.setdefault("CHERVIL_TEST_SEEDS", "2")  # a card is rare, so it gets every case
-    report.run("Tests", "pytest", "-m", "gpu", "-q", "--tb=short", *shlex.split(options.tests))
+    selection = ["-m", "gpu", *["--exhaustive"] * bool(cards)]  # a card is rare, so it gets every case
+    report.run("Tests", "pytest", *selection, "-q", "--tb=short", *shlex.split(options.tests))
     devices = ",".join(cards or [x["name"] for x in found])
     report.run("Benchmark", "benchmarks", "gpu", *options.models, "--device", devices, *shlex.split(options.benchmark))
     report.add(f"\n## Result\n\n{'Failed: ' + ', '.join(report.failures) if report.failures else 'Passed'}.\n")

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import gpus
 import pytest
-import sampling
+
+pytest_plugins = ["selection", "pytester"]
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 
@@ -15,11 +16,8 @@ SHARED = Path(__file__).resolve().parents[2] / "shared"
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 
-def pytest_collection_modifyitems(config, items):
-    if gpus.THOROUGHNESS == 1:
-        spare = sampling.left_out(items)
-        config.hook.pytest_deselected(items=list(spare))
-        items[:] = [item for item in items if item not in spare]
+@pytest.hookimpl(tryfirst=True)  # before -m
+def pytest_collection_modifyitems(items):
     for item in items:
         arguments = item.callspec.params.values() if hasattr(item, "callspec") else ()
         if any(isinstance(x, str) and x in gpus.MACHINES for x in arguments):
@@ -64,3 +62,12 @@ def shared():
     if not SHARED.is_dir():
         pytest.skip("there is no ../shared folder")
     return SHARED
+
+
+@pytest.fixture(scope="session")
+def page(tool):
+    """A page in Chromium. Its GPUs are SwiftShader, which is software."""
+    from benchmarks.browser import open_page
+
+    with open_page(tool("chromium")) as opened:
+        yield opened

@@ -20,8 +20,8 @@ from chervil.errors import DeviceError
 KINDS = ("webgpu", "opencl", "cuda")
 # Each kind with its own tuning. "browser" is WebGPU with a card's tuning and a browser's limits.
 MACHINES = ("webgpu", "browser", "opencl", "opencl-card", "cuda")
-# Multiplies the number of random and sampled cases. Above 1, every case runs on every GPU.
-THOROUGHNESS = int(os.environ.get("CHERVIL_TEST_SEEDS", 1))
+# For tests of code that the drivers share. Building shaders is slow, so each case runs on one GPU by default.
+rotate = pytest.mark.rotate(*MACHINES)
 
 
 def lacking(reason):

@@ -56,13 +56,13 @@ def lower_apart(graph, target):
 
 
 def on_each(*isas):
-    """Runs a test with each of these instruction sets, and on every GPU, as its argument `on`."""
-    return pytest.mark.parametrize("on", [*isas, *gpus.MACHINES])
+    """Runs a test with each of these instruction sets, and on the GPUs in rotation, as its argument `on`."""
+    return lambda test: gpus.rotate(pytest.mark.parametrize("on", [*isas, *gpus.MACHINES])(test))
 
 
 def on_each_kind(*isas):
     """For what a GPU's tuning and limits do not change."""
-    return pytest.mark.parametrize("on", [*isas, *gpus.KINDS])
+    return lambda test: gpus.rotate(pytest.mark.parametrize("on", [*isas, *gpus.KINDS])(test))
 
 
 every_device, every_isa_and_gpu = on_each(None), on_each("avx512", "avx2", "sse2")

@@ -18,7 +18,7 @@ MODELS = {
 }
 
 
-@pytest.fixture
+@pytest.fixture(scope="session")
 def minilm(lacking):
     try:
         return cases.download_minilm()
@@ -52,19 +52,18 @@ def test_agrees_with_onnxruntime(name, path):
 
 @pytest.mark.parametrize("name", ["resnet50", "minilm"])
 def test_leaves_as_onnx_and_runs_on_xla(name, path, tmp_path):
-    """The trip through StableHLO's text takes long, so it is made only in a thorough run."""
     feed, graph = MODELS[name][1][name == "minilm"], chervil.optimize(chervil.read(path))
     chervil.write(graph, tmp_path / "out.onnx")
     onnx.checker.check_model(tmp_path / "out.onnx", full_check=True)
     expected, converted = (open_onnxruntime(str(x), threads=1)(feed) for x in (path, tmp_path / "out.onnx"))
-    if gpus.THOROUGHNESS > 1:
-        chervil.write(graph, path := tmp_path / "out.mlir")
-    for outputs in (converted, chervil.compile(path, "xla", strict=True).run(feed)):
+    chervil.write(graph, tmp_path / "out.mlir")
+    for outputs in (converted, chervil.compile(tmp_path / "out.mlir", "xla", strict=True).run(feed)):
         assert list(outputs) == list(expected)
         for key, array in expected.items():
             np.testing.assert_allclose(outputs[key], array, 0, 1e-5 * np.abs(array).max(), strict=True)
 
 
+@gpus.rotate
 @pytest.mark.parametrize("on", ["webgpu", "opencl"])
 @pytest.mark.parametrize(
     ("name", "budget"), [("resnet50", 32e6), ("mobilenetv2", None), ("vit", None), ("minilm", 32e6)]

@@ -77,9 +77,9 @@ def test_fastembed(lacking):
     np.testing.assert_allclose(ours, theirs, rtol=0, atol=1e-5)
 
 
-def test_silero_vad(tmp_path):
+def test_silero_vad(tmp_path, lacking):
     if not (find_spec("silero_vad") and find_spec("torch")):
-        pytest.skip("silero-vad is not installed, or lacks PyTorch, which is too large for CI")
+        lacking("silero-vad or PyTorch is not installed")
     np.save(tmp_path / "audio.npy", vowels())
     (their_spans, their_chances), (spans, chances) = with_each_runtime(SILERO, tmp_path / "audio.npy")
     assert all(their_spans)

@@ -1,7 +1,6 @@
 """Kernels give NumPy's or a C++ compiler's answers, on every device."""
 
 import ctypes
-from itertools import cycle, product
 
 import gpus
 import numpy as np
@@ -36,18 +35,8 @@ def test_blocks_keep_to_their_scratch_memory(case_named, name):
         assert_close(got, np.asarray(wanted).astype(got.dtype))
 
 
-def turns():
-    """Software drivers build slowly, so they share the kernels out."""
-    if gpus.THOROUGHNESS > 1 or gpus.has_cuda_card():
-        return list(product(gpus.KINDS, NAMES))
-    return [
-        *product(("webgpu", "opencl"), TWELVE),
-        ("cuda", "atomics"),
-        *zip(cycle(gpus.KINDS[:2]), [*TOGETHER, "numbers"]),
-    ]
-
-
-@pytest.mark.parametrize(("gpu", "name"), turns(), indirect=["gpu"])
+@gpus.rotate
+@pytest.mark.parametrize("name", NAMES)
 def test_on_a_gpu(case_named, gpu, name):
     case_named(name).check(kernel_named(name), gpu)
 
@@ -134,7 +123,7 @@ def run_plan_from_source(graph, inputs):
     return [np.ndarray(shape, port.type.dtype, memory[port.buffer]) for port, shape in zip(table.outputs, shapes)]
 
 
-@pytest.mark.parametrize("name", list(SAMPLES) if gpus.THOROUGHNESS > 1 else ["whole rows"])
+@pytest.mark.parametrize("name", SAMPLES)
 def test_our_own_cuda_reads_back(name):
     graph = SAMPLES[name][0]
     for inputs in feeds(name):

@@ -4,12 +4,12 @@ import pickle
 import sys
 from importlib.util import find_spec
 
-import gpus
 import numpy as np
 import onnx.parser
 import pytest
 from cuda_kernels.cases import TWELVE, gelu, kernel_named
 from kernel_harness import assert_close, noise
+from selection import seeds
 
 import chervil
 from chervil import InputError, UnsupportedError
@@ -110,7 +110,7 @@ def random_statement(rng):
     return target, f"{{ float s = 2; {loop} if ({test}) s {pick('+=', '-=')} x[k + j] * ({read}); TARGET = s; }}"
 
 
-@pytest.mark.parametrize("seed", range(3 * gpus.THOROUGHNESS))
+@pytest.mark.parametrize("seed", seeds(3))
 def test_random_kernels_lift_to_the_same(seed):
     rng = np.random.default_rng(seed)
     target = random_statement(rng)[0]  # one for all, or threads would race

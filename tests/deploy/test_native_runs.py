@@ -2,7 +2,6 @@
 
 import shutil
 
-import gpus
 import numpy as np
 import onnx
 import pytest
@@ -45,8 +44,8 @@ def large_frame(x):
 def graphs_with_feeds(on):
     """Each machine gets seeds of its own."""
     kinds = [FLOW, *({**focus, "steps": 5} for focus in FOCUS.values())]
-    for number in range((len(kinds) if on != "host" else 2) * gpus.THOROUGHNESS):
-        case = random_graph(1000 * list(MACHINES).index(on) + number, **kinds[number % len(kinds)])
+    for number in range(len(kinds) if on != "host" else 2):
+        case = random_graph(1000 * list(MACHINES).index(on) + number, **kinds[number])
         yield case.graph, [case.inputs(sizes) for sizes in SIZES]
     if on == "wine":
         graph = graph_of(large_frame, (N,))

@@ -102,7 +102,8 @@ def test_no_driver_says_what_to_install(no_card):
 
 
 def test_a_missing_extra_says_what_to_install():
-    script = "import sys, chervil.runtime.api as api; sys.modules['cuda'] = None; print(api.survey()[1]['cuda'])"
+    hidden = "cuda=None, wgpu=None"  # Mesa's Vulkan driver may write to stderr
+    script = f"import sys, chervil.runtime.api as api; sys.modules.update({hidden}); print(api.survey()[1]['cuda'])"
     assert "pip install 'chervil[cuda]'" in python(script)
 
 

@@ -5,14 +5,14 @@ import os
 import subprocess
 import sys
 
-import gpus
 import numpy as np
 import onnx
 import pytest
-from formats.writing_support import has_type
+from formats.writing_support import graph_without
 from graph_text import graph_of
-from random_graphs import FOCUS, SIZES, assert_close, random_graph
+from random_graphs import FOCUS, SIZES, assert_close
 from runtime.models import dense, model, node, pair, random
+from selection import seeds
 from typer.testing import CliRunner
 
 import chervil
@@ -56,13 +56,11 @@ def calls(monkeypatch):
 
 @pytest.mark.filterwarnings("ignore:.*the type float6")
 @pytest.mark.parametrize("focus", FOCUS)
-def test_random_graphs(focus):
-    for seed in range((4 if focus == "all" else 2) * gpus.THOROUGHNESS):
-        case = random_graph(seed, **FOCUS[focus])
-        if has_type(case.graph, "e8m0"):
-            continue
-        inputs = case.inputs(SIZES[seed // 2 % len(SIZES)], special=seed % 2)
-        assert_close(answers(chervil.compile(case.graph, "xla"), *inputs), evaluate(case.graph, inputs))
+@pytest.mark.parametrize("seed", seeds(3))
+def test_random_graphs(focus, seed):
+    case = graph_without(["e8m0"], seed, focus)
+    inputs = case.inputs(SIZES[seed // 2 % len(SIZES)], special=seed % 2)
+    assert_close(answers(chervil.compile(case.graph, "xla"), *inputs), evaluate(case.graph, inputs))
 
 
 def test_each_shape_is_compiled_once_and_the_weights_go_up_once(calls, tmp_path):

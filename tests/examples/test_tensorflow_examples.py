@@ -50,12 +50,10 @@ def test_the_trained_mobilenet_names_a_picture(files, shared, picture):
     assert printed("tensorflow_mobilenet_v2", data / picture, *flags).splitlines()[1].endswith(PICTURES[picture])
 
 
-if gpus.THOROUGHNESS > 1:
-
-    def test_mobilenet_exports_the_weights_that_keras_has_fetched(files, shared, tmp_path):
-        folders = {"KERAS_HOME": str(files / "keras"), "XDG_CACHE_HOME": str(tmp_path)}
-        output = printed("tensorflow_mobilenet_v2", shared / "data/tflite/parrot.jpg", **folders)
-        assert re.findall(r"ms\n +\S+  (.*)", output) == ["macaw"] * 3
+def test_mobilenet_exports_the_weights_that_keras_has_fetched(files, shared, tmp_path):
+    folders = {"KERAS_HOME": str(files / "keras"), "XDG_CACHE_HOME": str(tmp_path)}
+    output = printed("tensorflow_mobilenet_v2", shared / "data/tflite/parrot.jpg", **folders)
+    assert re.findall(r"ms\n +\S+  (.*)", output) == ["macaw"] * 3
 
 
 def test_the_tflite_classifier_gives_literts_scores(files, tmp_path):

@@ -17,11 +17,6 @@ QUICKLY = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": F
 TOLERANCES = {"bfloat16": 2**-6, "float16": 2**-9, "float32": 1e-5, "float64": 1e-12}
 
 
-def sampled(*cases, usually=1):
-    """The first few cases, or all of them when CHERVIL_TEST_SEEDS is above 1."""
-    return cases if gpus.THOROUGHNESS > 1 else cases[:usually]
-
-
 def noise(*shape, dtype="float32", seed=0):
     rng, dtype = np.random.default_rng([seed, *shape]), dtypes.from_name(dtype)
     if dtypes.is_float(dtypes.compute_type(dtype)):

@@ -1,6 +1,5 @@
 """Whole networks go from ONNX to NNEF and back."""
 
-import gpus
 import numpy as np
 import onnx
 import pytest
@@ -19,8 +18,5 @@ def test_a_round_trip_keeps_the_answer(tmp_path, network):
     chervil.write(chervil.optimize(chervil.read(source, {name: x.shape for name, x in feed.items()})), middle)
     chervil.write(chervil.optimize(chervil.read(middle)), back)
     expected, returned = (open_onnxruntime(str(path), threads=1)(feed)["logits"] for path in (source, back))
-    answers = [returned]
-    if network is networks.mobilenetv2 or gpus.THOROUGHNESS > 1:
-        answers += [in_tract(middle, feed.values())[0], chervil.compile(middle).run(feed)["logits"]]
-    for logits in answers:
+    for logits in (returned, in_tract(middle, feed.values())[0], chervil.compile(middle).run(feed)["logits"]):
         np.testing.assert_allclose(logits, expected, 0, 1e-4 * np.abs(expected).max(), strict=True)

@@ -1,12 +1,12 @@
 """What Chervil writes as NNEF gives the same answers in Khronos's interpreter and in tract."""
 
-import gpus
 import nnef
 import numpy as np
 import pytest
 from formats.nnef_support import in_khronos, in_tract, operations, written
 from graph_text import graph_of
 from random_graphs import FOCUS, assert_close, random_graph, random_inputs
+from selection import seeds
 
 from chervil import UnsupportedError
 from chervil.formats.nnef.writing import obstacle, write
@@ -30,11 +30,12 @@ def is_written(graph):
 
 
 @pytest.mark.parametrize("focus", ["all", "views", "images", "quantized"])
-def test_random_graphs(tmp_path, focus):
+@pytest.mark.parametrize("seed", seeds(1))
+def test_random_graphs(tmp_path, focus, seed):
     checked = 0
-    for seed in range(15 * gpus.THOROUGHNESS):
+    for number in range(15 * seed, 15 * seed + 15):
         types = ("float32", "float32", "float32", "int32", "int8", "uint8", "bool")
-        case = random_graph(seed, **FOCUS[focus], symbolic=False, regions=False, element_types=types)
+        case = random_graph(number, **FOCUS[focus], symbolic=False, regions=False, element_types=types)
         inputs = case.inputs({})
         nodes = tuple(node.output for node in case.graph.nodes if node.types)
         # NNEF's min and max do not pass a NaN on.
@@ -42,7 +43,7 @@ def test_random_graphs(tmp_path, focus):
         if any(np.isnan(x).any() for x in arrays if x.dtype == np.float32):
             continue
         if outputs := tuple(x for x in case.graph.outputs if is_written(Graph(case.graph.inputs, (x,)))):
-            agrees(tmp_path / str(seed), Graph(case.graph.inputs, outputs), inputs, tolerance=2e-4)
+            agrees(tmp_path / str(number), Graph(case.graph.inputs, outputs), inputs, tolerance=2e-4)
             checked += len(outputs)
     assert checked > 15
 

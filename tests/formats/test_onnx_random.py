@@ -1,15 +1,15 @@
 """Random models, each at several sizes, against ONNX Runtime."""
 
-import gpus
 import numpy as np
 import pytest
 from formats.onnx_support import assert_same, run_onnxruntime
 from formats.random_models import EXAMPLE, Maker
+from selection import seeds
 
 import chervil
 
 
-@pytest.mark.parametrize("seed", range(1000, 1000 + 15 * gpus.THOROUGHNESS))
+@pytest.mark.parametrize("seed", seeds(15, first=1000))
 def test_a_random_model(seed):
     maker = Maker(seed)
     model = maker.model(6)

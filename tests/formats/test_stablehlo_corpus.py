@@ -1,13 +1,14 @@
-"""The test programs of openxla/stablehlo: a sample, or all of them when CHERVIL_TEST_SEEDS is above 1."""
+"""The test programs of openxla/stablehlo."""
 
 from importlib.util import find_spec
 
-import gpus
 import numpy as np
 import pytest
 from formats.stablehlo_corpus import LEFT_OUT, fault_of, programs, verdict
 
 import chervil
+
+PARTS = 16
 
 
 @pytest.fixture(scope="module")
@@ -17,12 +18,13 @@ def corpus(shared, lacking):
     return programs(shared / "data" / "stablehlo" / "testdata.tar.xz")
 
 
-def test_programs_are_right_unless_they_are_left_out(corpus):
-    names = list(corpus)[:: 1 if gpus.THOROUGHNESS > 1 else 41]
+@pytest.mark.parametrize("part", range(PARTS))
+def test_programs_are_right_unless_they_are_left_out(corpus, part):
+    names = list(corpus)[part::PARTS]
     verdicts = {name: verdict(corpus[name]) for name in names}
-    allowed = {name: ("right", "refused") if LEFT_OUT.search(corpus[name]) else ("right",) for name in names}
-    assert len(names) > 50
-    assert {name: found for name, found in verdicts.items() if found[0] not in allowed[name]} == {}
+    expected = {name: "refused" if LEFT_OUT.search(corpus[name]) else "right" for name in names}
+    assert names
+    assert {name: found for name, found in verdicts.items() if found[0] != expected[name]} == {}
 
 
 def test_a_wrong_answer_would_be_seen(corpus):

@@ -9,7 +9,6 @@ from collections import Counter
 from functools import partial
 from importlib.util import find_spec
 
-import gpus
 import numpy as np
 import pytest
 from formats.stablehlo_support import assert_agree, check, exported, jax, module, noise, results_of, type_of
@@ -230,7 +229,6 @@ def test_the_command_line(export, tmp_path):
     assert np.load(tmp_path / "out.npz")["result['scores']"].shape == (2, 4)
 
 
-@pytest.mark.skipif(gpus.THOROUGHNESS == 1, reason="TensorFlow is slow to start; set CHERVIL_TEST_SEEDS")
 def test_a_program_of_tensorflow(tmp_path, lacking):
     if not find_spec("tensorflow"):
         lacking("tensorflow is not installed")

@@ -4,7 +4,7 @@ from functools import partial
 
 import numpy as np
 import pytest
-from formats.stablehlo_support import check, check_text, jax, module, noise, results_of, sampled
+from formats.stablehlo_support import check, check_text, jax, module, noise, results_of
 
 import chervil
 from chervil.ir import dtypes
@@ -17,7 +17,7 @@ def every_pair(values):
     return np.repeat(values, len(values)), np.tile(values, len(values))
 
 
-@pytest.mark.parametrize("dtype", sampled("float32", "float64", "bfloat16"))
+@pytest.mark.parametrize("dtype", ["float32", "float64", "bfloat16"])
 def test_functions_of_floats(dtype):
     names = "abs neg sign ceil floor round sqrt rsqrt cbrt exp expm1 log log1p tanh logistic is_finite erf atan asinh"
     x = np.concatenate([EDGES, noise(16)]).astype(dtypes.from_name(dtype))
@@ -50,7 +50,7 @@ def test_chlo_before_and_after_jax_expands_it():
     np.testing.assert_allclose(*(results_of(chervil.compile(m), x) for m in (text.encode(), expanded)), rtol=1e-6)
 
 
-@pytest.mark.parametrize("dtype", sampled("int8", "uint64", "uint16", "int32", "int4", usually=2))
+@pytest.mark.parametrize("dtype", ["int8", "uint64", "uint16", "int32", "int4"])
 def test_integers(dtype):
     edges = np.array([0, 1, -1, 2, 3, -7, 8, 31, 33, 64, -128, -(2**31), 2**31 - 1]).astype(dtypes.from_name(dtype))
     names = "add sub mul div rem max bitwise_xor shift_left shift_right_logical shift_right_arithmetic lt"

@@ -3,10 +3,10 @@
 import random
 from functools import partial
 
-import gpus
 import numpy as np
 import pytest
 from formats.stablehlo_support import assert_agree, check, exported, jax, noise, results_of
+from selection import seeds
 
 import chervil
 
@@ -68,14 +68,14 @@ def convolution(rng):
     return function, tuple(noise(*shape).transpose(np.argsort(order)) for shape, order in zip(shapes, numbers))
 
 
-@pytest.mark.parametrize("seed", range(gpus.THOROUGHNESS))
+@pytest.mark.parametrize("seed", seeds(1))
 @pytest.mark.parametrize("make", [gather, scatter, convolution])
 def test_agrees_with_xla(make, seed):
     functions, arguments = zip(*(make(random.Random(5 * seed + case)) for case in range(5)))
     check(lambda *groups: [function(*group) for function, group in zip(functions, groups)], *arguments)
 
 
-@pytest.mark.parametrize("seed", range(6 * gpus.THOROUGHNESS))
+@pytest.mark.parametrize("seed", seeds(6))
 def test_windows_agree_with_numpy(seed):
     """XLA aborts on some of these."""
     rng = random.Random(seed)

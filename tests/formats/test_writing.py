@@ -3,13 +3,13 @@
 from contextlib import suppress
 from functools import partial
 
-import gpus
 import numpy as np
 import pytest
-from formats.writing_support import has_type, on_onnx_runtime, refined_on_xla, verified_stablehlo
+from formats.writing_support import graph_without, on_onnx_runtime, refined_on_xla, verified_stablehlo
 from graph_text import graph_of
 from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 from random_graphs import FOCUS, SIZES, assert_close, random_graph
+from selection import seeds
 
 import chervil
 from chervil.formats.building import flow
@@ -24,10 +24,6 @@ N = Symbol("n")
 PEERS = pytest.mark.parametrize("peer", [on_onnx_runtime, refined_on_xla])
 
 
-def seeds(count):
-    return range(count * gpus.THOROUGHNESS)
-
-
 def graph_from(inputs, outputs, effects=()):
     return Graph(tuple(inputs), tuple(outputs), (), tuple(effects))
 
@@ -38,33 +34,28 @@ def has_nan_left_open(graph):
 
 
 @pytest.mark.parametrize("focus", FOCUS)
-def test_random_graphs_on_onnx_runtime(focus):
-    ran = 0
-    for seed in seeds(16):
-        case = random_graph(seed, **FOCUS[focus])
-        if has_type(case.graph, "float6_", "float4", "e8m0"):
-            continue  # ONNX Runtime lacks these
-        run, ran = on_onnx_runtime(chervil.optimize(case.graph) if seed % 2 else case.graph), ran + 1
-        for number, sizes in enumerate(SIZES):
-            inputs = case.inputs(sizes, special=number % 2 and not has_nan_left_open(case.graph))
-            with suppress(*[InvalidArgument] * (0 in sizes.values())):  # it refuses to convolve an empty picture
-                assert_close(run(inputs), evaluate(case.graph, inputs))
-    assert ran >= 5
+@pytest.mark.parametrize("seed", seeds(10))
+def test_random_graphs_on_onnx_runtime(focus, seed):
+    case = graph_without(("float6_", "float4", "e8m0"), seed, focus)  # ONNX Runtime lacks these
+    run = on_onnx_runtime(chervil.optimize(case.graph) if seed % 2 else case.graph)
+    for number, sizes in enumerate(SIZES):
+        inputs = case.inputs(sizes, special=number % 2 and not has_nan_left_open(case.graph))
+        with suppress(*[InvalidArgument] * (0 in sizes.values())):  # it refuses to convolve an empty picture
+            assert_close(run(inputs), evaluate(case.graph, inputs))
 
 
 @pytest.mark.parametrize("focus", FOCUS)
-def test_random_graphs_pass_the_verifier(focus):
-    for seed in seeds(8):
-        if not has_type(graph := random_graph(seed, **FOCUS[focus]).graph, "e8m0"):
-            assert "func.func public @main" in verified_stablehlo(graph)
+@pytest.mark.parametrize("seed", seeds(8))
+def test_random_graphs_pass_the_verifier(focus, seed):
+    assert "func.func public @main" in verified_stablehlo(graph_without(["e8m0"], seed, focus).graph)
 
 
 @pytest.mark.parametrize("focus", ["all", "views", "images"])
-def test_random_graphs_with_dynamic_sizes_on_xla(focus):
-    for seed in seeds(3):
-        case = random_graph(seed, regions=False, **FOCUS[focus])
-        inputs = case.inputs(SIZES[0], special=seed % 2)
-        assert_close(refined_on_xla(case.graph)(inputs), evaluate(case.graph, inputs))
+@pytest.mark.parametrize("seed", seeds(3))
+def test_random_graphs_with_dynamic_sizes_on_xla(focus, seed):
+    case = random_graph(seed, regions=False, **FOCUS[focus])
+    inputs = case.inputs(SIZES[0], special=seed % 2)
+    assert_close(refined_on_xla(case.graph)(inputs), evaluate(case.graph, inputs))
 
 
 @PEERS
@@ -78,14 +69,14 @@ def test_quotients_of_negative_sizes_round_down(peer):
 
 
 @pytest.mark.parametrize("focus", ["all", "views", "images", "casts"])
-def test_stablehlo_is_read_back(focus):
-    for seed in seeds(5):
-        case = random_graph(seed, regions=seed % 2, symbolic=not seed % 2, **FOCUS[focus])
-        back = chervil.read(verified_stablehlo(case.graph).encode())
-        assert back.output_names == case.graph.output_names
-        assert [x.op.name for x in back.inputs] == [x.op.name for x in case.graph.inputs]
-        inputs = case.inputs(SIZES[0], special=seed % 3 == 0)
-        assert_close(evaluate(back, inputs), evaluate(case.graph, inputs))
+@pytest.mark.parametrize("seed", seeds(5))
+def test_stablehlo_is_read_back(focus, seed):
+    case = random_graph(seed, regions=seed % 2, symbolic=not seed % 2, **FOCUS[focus])
+    back = chervil.read(verified_stablehlo(case.graph).encode())
+    assert back.output_names == case.graph.output_names
+    assert [x.op.name for x in back.inputs] == [x.op.name for x in case.graph.inputs]
+    inputs = case.inputs(SIZES[0], special=seed % 3 == 0)
+    assert_close(evaluate(back, inputs), evaluate(case.graph, inputs))
 
 
 @PEERS

@@ -1,11 +1,13 @@
 """Runs what the writers give on the tools that it is written for."""
 
+import itertools
 import re
 
 import numpy as np
 import onnx
 import onnxruntime as ort
 from onnx import helper
+from random_graphs import FOCUS, random_graph
 
 from chervil.formats.onnx import writing as onnx_writing
 from chervil.formats.stablehlo import writing as stablehlo_writing
@@ -16,6 +18,12 @@ from chervil.ir.graph import TensorType
 
 def has_type(graph, *parts):
     return any(part in x.dtype.name for node in graph.nodes for x in node.types for part in parts)
+
+
+def graph_without(types, seed, focus):
+    """A seed's first random graph that has none of these element types."""
+    cases = (random_graph(number, **FOCUS[focus]) for number in itertools.count(seed, 1000))
+    return next(x for x in cases if not has_type(x.graph, *types))
 
 
 def checked_onnx(graph):

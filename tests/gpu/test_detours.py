@@ -82,6 +82,7 @@ def test_a_lookup_with_more_indices_than_a_browser_binds():
     assert [turns(check(lookup, *[(9,)] * count, dtype=np.int32, on="browser"))[-2:] for count in (5, 7)] == ["g", "cg"]
 
 
+@gpus.rotate
 def test_a_warning_names_the_node_also_from_the_cache(gpu):
     x = noise((3, 6))
     for _ in range(2):
@@ -93,6 +94,7 @@ def test_a_warning_names_the_node_also_from_the_cache(gpu):
     assert engine.stats.compilations == 0
 
 
+@gpus.rotate
 def test_strict_refuses_instead(gpu):
     with pytest.raises(UnsupportedError, match=f"cannot run wholly on {gpu}, as strict=True asks.*node 'best'"):
         chervil.compile(TOP, gpu, strict=True)

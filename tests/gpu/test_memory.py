@@ -66,6 +66,7 @@ def test_a_weight_larger_than_the_budget_is_split(kind, on):
 
 
 @pytest.mark.parametrize("shape", [(3000, 40), (120_000,)])
+@gpus.rotate
 def test_a_split_table_still_checks_its_indices(shape, gpu):
     index = build.parameter("index", np.int64, (N,))
     with originating("lookup"):
@@ -98,6 +99,7 @@ def test_the_allocators_count_is_what_the_driver_holds(on):
     assert BUDGET / 2 < max(most) == compiled.gpu.peak_bytes <= BUDGET
 
 
+@gpus.rotate
 def test_only_the_weights_that_do_not_fit_are_streamed_again(gpu):
     def uploads(budget):
         compiled, x = OnGpu(graph_of(tower, (4, 96)), gpu, budget=budget), noise((4, 96))
@@ -111,12 +113,14 @@ def test_only_the_weights_that_do_not_fit_are_streamed_again(gpu):
     assert 0.3 < uploads(600_000) < 0.6
 
 
+@gpus.rotate
 def test_buffers_are_reused_after_their_last_reader(gpu):
     compiled = OnGpu(graph_of(tower, (500, 96)), gpu)
     compiled.run([noise((500, 96))])
     assert compiled.gpu.peak_bytes - sum(x.nbytes for x in compiled.lowered.plan.constants) == 4 * 500 * 96 * 4
 
 
+@gpus.rotate
 def test_a_device_that_runs_out_streams_without_a_budget(gpu):
     compiled, x = OnGpu(graph_of(tower, (N, 96)), gpu), noise((4, 96))
     allocator, allocate = compiled.gpu.allocator, compiled.gpu.driver._allocate
@@ -134,6 +138,7 @@ def test_a_device_that_runs_out_streams_without_a_budget(gpu):
 
 
 @pytest.mark.parametrize("rows", [N, 700])
+@gpus.rotate
 def test_a_budget_that_is_too_small_says_what_would_do(gpu, rows):
     graph, feed = graph_of(lambda x: build.matmul(tower(x, 2), big(96, 900)), (rows, 96)), {"x0": noise((700, 96))}
     with pytest.raises(DeviceError, match="a memory_budget of 100,000 bytes is too small") as failure:
@@ -146,6 +151,7 @@ def test_a_budget_that_is_too_small_says_what_would_do(gpu, rows):
     assert enough / 3 < engine.stats.peak_device_bytes <= enough
 
 
+@gpus.rotate
 def test_the_plans_of_one_engine_share_its_weights_and_its_budget(gpu):
     graph = graph_of(lambda x: tower(x, 4), (N, 96))
     free, bounded = (chervil.compile(graph, gpu, buckets={"n": [100, 120]}, memory_budget=x) for x in (None, 300_000))

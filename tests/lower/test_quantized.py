@@ -4,14 +4,14 @@ import gpus
 import ml_dtypes
 import numpy as np
 import pytest
-from kernel_harness import check, compile_for, noise
+from kernel_harness import check, compile_for, noise, on_each, on_each_kind
 
 from chervil.ir import build, ops
 from chervil.ir.dims import Symbol
 from chervil.ir.graph import Graph
 
 M = Symbol("m")
-every_machine = pytest.mark.parametrize("on", ["avx512vnni", "avx512", "avxvnni", "avx2", "sse2", *gpus.KINDS])
+every_machine = on_each_kind("avx512vnni", "avx512", "avxvnni", "avx2", "sse2")
 
 
 def codes(shape, dtype, seed=0):
@@ -80,7 +80,7 @@ def dequantized(shape, dtype):
     return build.mul(build.cast(whole, np.float32), build.constant(noise(grain)))
 
 
-@pytest.mark.parametrize("on", ["avx512", "avx2", *gpus.MACHINES])
+@on_each("avx512", "avx2")
 @pytest.mark.parametrize(
     ("dtype", "block", "bytes_each"), [(ml_dtypes.uint4, 32, 0.5), (ml_dtypes.int4, 16, 0.5), (np.int8, 96, 1)]
 )

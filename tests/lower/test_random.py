@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from kernel_harness import check, compile_for, weights
 from random_graphs import SIZES, assert_close, random_graph
+from selection import exhaustive
 
 from chervil.ir import build, ops
 from chervil.ir.dims import Symbol
@@ -15,7 +16,8 @@ from chervil.ir.evaluate import evaluate
 
 def dealt_out(machines, count):
     """Seeds, each with one of the machines."""
-    return [(seed, machines[seed % len(machines)]) for seed in range(count * gpus.THOROUGHNESS)]
+    pairs = [(seed, machines[seed % len(machines)]) for seed in range(2 * count)]
+    return pairs[:count] + [exhaustive(*pair) for pair in pairs[count:]]
 
 
 @pytest.mark.parametrize(("seed", "on"), dealt_out(("avx512", "avx2", "sse2", None), 20) + dealt_out(gpus.MACHINES, 10))

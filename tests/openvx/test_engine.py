@@ -8,9 +8,9 @@ from contextlib import nullcontext
 import numpy as np
 import onnx
 import pytest
-from gpus import THOROUGHNESS
 from openvx.support import conv, error_of, feed_for, given, graph_of, named, noise, small_cnn, weights
 from random_graphs import FOCUS, assert_close, random_graph
+from selection import seeds
 from typer.testing import CliRunner
 
 import chervil
@@ -76,7 +76,7 @@ def test_dynamic_sizes_get_a_plan_each_and_a_loops_body_goes_to_the_driver(drive
     np.testing.assert_allclose(engine.run({"x": noise(2), "n": np.int64(2)})["y"], np.tanh(np.tanh(noise(2))), 1e-5)
 
 
-@pytest.mark.parametrize("seed", range(2 * THOROUGHNESS))
+@pytest.mark.parametrize("seed", seeds(2))
 def test_random_windows_in_q78(driver, seed):
     """With numbers whose products Q7.8 holds, any error is a fault of the padding or the stride."""
     generator, opened = np.random.default_rng(seed), Session(find_library())
@@ -91,7 +91,7 @@ def test_random_windows_in_q78(driver, seed):
 
 
 @pytest.mark.filterwarnings("ignore:.*does not run wholly")
-@pytest.mark.parametrize("seed", range(2 * THOROUGHNESS))
+@pytest.mark.parametrize("seed", seeds(2))
 @pytest.mark.parametrize("focus", FOCUS)
 def test_random_graphs_on_a_real_driver(real, focus, seed):
     case = random_graph(seed, symbolic=False, **FOCUS[focus])
@@ -128,7 +128,7 @@ def test_a_partial_sum_that_saturates_is_found_though_the_result_is_in_range(fau
         assert opened.run(piece, [np.float32([[100, 100, -100]])], lambda: None) == [100]
 
 
-@pytest.mark.parametrize("size", [2000, 0.01][:THOROUGHNESS])
+@pytest.mark.parametrize("size", [2000, 0.01])
 def test_calibration_scales_small_and_large_values_and_is_saved(driver, size, tmp_path):
     x = named("relu", "max", conv(named("scale", "mul", given(1, 3, 6, 6), 1 / size), 4), 0)
     graph = graph_of(named("sum", "add", x, conv(x, 4, name="second")))

@@ -3,9 +3,9 @@
 import nnef
 import numpy as np
 import pytest
-from gpus import THOROUGHNESS
 from openvx.support import conv, given, graph_of, named, noise, small_cnn, split, weights
 from random_graphs import assert_close, random_graph
+from selection import seeds
 
 from chervil.devices.openvx import examples, probe
 from chervil.devices.openvx.network import Network
@@ -99,7 +99,7 @@ def test_quantised_weights_are_written_out():
     assert [functions(piece) for piece in partition.pieces] == [["vxFullyConnectedLayer"]] and not partition.detours
 
 
-@pytest.mark.parametrize("seed", range(4 * THOROUGHNESS))
+@pytest.mark.parametrize("seed", seeds(4))
 def test_imported_pieces_of_random_graphs_are_right_in_khronos_interpreter(seed, monkeypatch, tmp_path):
     case = random_graph(seed, symbolic=False, element_types=("float32", "float32", "float32", "bool", "int32"))
     partition = split(case.graph, "nnef")

@@ -1,15 +1,15 @@
 """Seeded random graphs through the whole compiler: optimised and unoptimised kernels both agree with the evaluator."""
 
-import gpus
 import pytest
 from kernel_harness import Compiled
 from random_graphs import FOCUS, SIZES, assert_close, random_graph
+from selection import seeds
 
 from chervil.ir.evaluate import evaluate
 from chervil.passes import optimize
 
 
-@pytest.mark.parametrize("seed", range(1000, 1000 + 5 * gpus.THOROUGHNESS))
+@pytest.mark.parametrize("seed", seeds(5, first=1000))
 @pytest.mark.parametrize("focus", FOCUS)
 def test_optimised_and_plain_kernels_agree_with_the_evaluator(focus, seed):
     case = random_graph(seed, symbolic=seed % 3 > 0, **FOCUS[focus])

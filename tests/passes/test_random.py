@@ -2,10 +2,10 @@
 
 from dataclasses import is_dataclass
 
-import gpus
 import pytest
 from graph_text import TARGET
 from random_graphs import FOCUS, SIZES, assert_close, random_graph
+from selection import seeds
 
 from chervil.ir import composites, control, ops
 from chervil.ir.evaluate import evaluate
@@ -14,7 +14,7 @@ from chervil.ir.text import format_graph
 from chervil.passes import optimize
 
 
-@pytest.mark.parametrize("seed", range(25 * gpus.THOROUGHNESS))
+@pytest.mark.parametrize("seed", seeds(25))
 @pytest.mark.parametrize("focus", FOCUS)
 def test_results_are_kept(focus, seed):
     case = random_graph(seed, symbolic=seed % 4 > 0, **FOCUS[focus])

@@ -252,6 +252,7 @@ def test_masks_are_refused():
             x[key]
 
 
+@gpus.rotate
 def test_devices_do_not_mix(gpu):
     here, there = chervil.tensor([0]), chervil.tensor([0], gpu)
     for function in (op.add, op.matmul, op.getitem, lambda a, b: chervil.where(a, a, b)):
@@ -325,6 +326,7 @@ def test_new_shapes_numbers_and_offsets_compile_nothing(device, fresh):
     assert (x._view.handler.compilations, x._view.handler.cache_hits) == (3, 0)
 
 
+@gpus.rotate
 def test_views_are_read_in_place(gpu):
     x, driver = chervil.tensor(array := random(9, 8), gpu), open_driver(gpu)
     with mock.patch.object(driver, "launch", wraps=driver.launch) as launch:
@@ -359,6 +361,7 @@ def test_only_the_last_large_operator_keeps_working_memory(device, fresh):
     assert held() == 0
 
 
+@gpus.rotate
 def test_the_host_does_not_run_far_ahead(gpu, fresh, monkeypatch):
     monkeypatch.setattr(handlers, "_MOST_QUEUED_BYTES", 1 << 20)
     x, driver = chervil.tensor(random(1 << 16), gpu), open_driver(gpu)

@@ -1,12 +1,12 @@
-import gpus
 import pytest
 from random_graphs import SIZES, assert_close, random_graph
+from selection import seeds
 
 import chervil
 from chervil.ir.evaluate import evaluate
 
 
-@pytest.mark.parametrize("seed", range(12 * gpus.THOROUGHNESS))
+@pytest.mark.parametrize("seed", seeds(12))
 def test_static_generic_and_bucketed_plans_agree_with_the_evaluator(seed):
     case = random_graph(seed, steps=8)
     generic = chervil.compile(case.graph)

@@ -175,6 +175,7 @@ def test_dlpack_goes_there_and_back(device):
         chervil.tensor(np.ones(2, ml_dtypes.int4), device).__dlpack__()
 
 
+@gpus.rotate
 def test_a_gpu_says_when_it_must_copy(gpu):
     x = chervil.tensor(array := random(3, 4), gpu)
     with pytest.raises(BufferError, match="only as a copy"):
@@ -195,6 +196,7 @@ def test_a_gpu_says_when_it_must_copy(gpu):
             x.__dlpack__(stream=1)
 
 
+@gpus.rotate
 def test_a_full_gpu_says_so(gpu):
     with mock.patch.object(open_driver(gpu), "_allocate", side_effect=OutOfMemory):
         with pytest.raises(chervil.DeviceError, match="out of memory: a tensor needs 8 bytes"):
@@ -220,6 +222,7 @@ def test_a_tensor_moves_and_acts_as_a_python_value(device):
             misuse(x)
 
 
+@gpus.rotate
 def test_engines_chain_on_the_device(gpu):
     first, second = (chervil.compile(pair(name, (None, 4), (None, 4)), gpu) for name in ("Add", "Mul"))
     a, b = random(4, 4), random(5, 4, seed=1)
@@ -312,6 +315,7 @@ def test_a_state_keeps_its_promises(device):
     assert counts(engine) == (2 if device == "cpu" else 1, 0)
 
 
+@gpus.rotate
 def test_a_state_never_visits_the_host(gpu):
     engine = chervil.compile(growing(), gpu)
     state = engine.state({"present": "past"})

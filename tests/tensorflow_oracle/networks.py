@@ -4,7 +4,6 @@ import shutil
 import sys
 from pathlib import Path
 
-import gpus
 import keras
 import numpy as np
 import tensorflow as tf
@@ -39,9 +38,8 @@ def write_lite(folder, name, feeds, types=(), operators=(), ends=None):
 
 
 def applications(root):
-    """In their real sizes only when the tests are thorough. The example's test has a whole MobileNetV2."""
     feeds = [keras_models.pictures(1, seed=2), keras_models.pictures(2, seed=3)]
-    for name in keras_models.APPLICATIONS if gpus.THOROUGHNESS > 1 else ():
+    for name in keras_models.APPLICATIONS:
         write(keras_models.application(name), root / name, feeds)
     write(keras_models.lstm_classifier(), root / "lstm", [whole(1, 20, low=0, high=100) for _ in range(2)])
 
@@ -54,7 +52,7 @@ def mobilenet(root):
         model = keras_models.application("MobileNetV2", size=96, alpha=0.35)
     pixels = np.rint((keras_models.pictures(1, model.input_shape[1]) + 1) * 127.5) / 127.5 - 1  # as a file holds them
     write(model, root / "mobilenet", [pixels], [SAVED])
-    if TRAINED.exists() and gpus.THOROUGHNESS > 1:
+    if TRAINED.exists():
         # Keras's cache, as it would be after a download. Keras has no class for the background.
         own, (*others, matrix, bias) = keras.applications.MobileNetV2(weights=None), model.get_weights()
         own.set_weights([*others, matrix[:, 1:], bias[1:]])

@@ -1,10 +1,13 @@
 """Runs an export in the page."""
 
 import numpy as np
+import onnx
 import pytest
 
 from benchmarks.browser import PageError
+from chervil.deploy.subject import Subject
 from chervil.deploy.web import BACKENDS, bundle
+from chervil.errors import UnsupportedError
 from chervil.ir import dtypes
 from chervil.passes import optimize
 
@@ -49,3 +52,18 @@ def results(page, graph, backend, inputs):
     return [
         x if isinstance(x, str) else [y.astype(z.dtype) for y, z in zip(x.values(), graph.outputs)] for x in answers
     ]
+
+
+def run_onnx(page, backend, model, feed):
+    """An ONNX model's outputs. An export cannot wait for the inputs that decide axes, so those become constants."""
+    try:
+        graph = Subject(model).optimized(BACKENDS[backend].target, cautious=True)
+    except UnsupportedError as error:
+        if not (names := [name for name in feed if repr(name) in str(error).partition("the contents of")[2]]):
+            raise
+        model = onnx.ModelProto.FromString(model.SerializeToString())
+        model.graph.initializer.extend(onnx.numpy_helper.from_array(feed[name], name) for name in names)
+        return run_onnx(page, backend, model, {name: x for name, x in feed.items() if name not in names})
+    (answer,) = run(page, bundle(graph, "model", "the model", [backend]), backend, [tensors(feed)])
+    assert not isinstance(answer, str), answer
+    return [x.astype(value.dtype) for x, value in zip(answer.values(), graph.outputs, strict=True)]

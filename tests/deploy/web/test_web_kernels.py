@@ -3,16 +3,16 @@
 import random
 import re
 
-import gpus
 import numpy as np
 import onnx
 import pytest
-from deploy.web.exported import OPTIONS, every_backend, files_of, results, run, tensors
+from deploy.web.exported import every_backend, files_of, results, run, tensors
 from gpu import samples
 from kernel_harness import assert_close, graph_of, inputs_for, noise, weights
 from lower.test_random import dealt_out, random_convolution
 from random_graphs import DTYPES, SIZES, random_graph
 from random_graphs import assert_close as assert_all_close
+from selection import exhaustive
 
 import chervil
 from chervil.ir import build, control, ops
@@ -48,7 +48,7 @@ def test_random_convolutions(page, seed, backend):
 
 
 # WebGPU's kernels are those that the device "webgpu" is tested with, and SwiftShader is slow to compile them.
-@pytest.mark.parametrize("backend", OPTIONS if gpus.THOROUGHNESS > 1 else ["wasm", "webgl"])
+@pytest.mark.parametrize("backend", ["wasm", "webgl", exhaustive("plain"), exhaustive("webgpu")])
 @pytest.mark.parametrize("name", samples.SAMPLES)
 def test_every_schedule(page, name, backend):
     check(page, samples.SAMPLES[name][0], backend, samples.feeds(name))

@@ -2,10 +2,11 @@
 
 import os
 
-import gpus
 import numpy as np
 import onnx
-from deploy.web.exported import OPTIONS, files_of, run, tensors
+import pytest
+from deploy.web.exported import files_of, run, tensors
+from selection import exhaustive
 from test_models import minilm  # noqa: F401
 
 import chervil
@@ -22,21 +23,29 @@ def exported(path):
     return files
 
 
-def assert_agrees(page, files, backends, model, feeds):
+@pytest.fixture(scope="module")
+def mobilenet(tmp_path_factory):
+    onnx.save(networks.mobilenetv2(), path := tmp_path_factory.mktemp("web") / "model.onnx")
+    return path, exported(path)
+
+
+@pytest.fixture(scope="module")
+def minilm_files(minilm):  # noqa: F811
+    return exported(minilm)
+
+
+def assert_agrees(page, files, backend, model, feeds):
     expected = list(map(chervil.compile(model).run, feeds))
-    for backend in backends:
-        for outputs, wanted in zip(run(page, files, backend, list(map(tensors, feeds))), expected, strict=True):
-            assert list(outputs) == list(wanted), outputs
-            for key, array in wanted.items():
-                np.testing.assert_allclose(
-                    outputs[key], array, 0, 1e-4 * np.abs(array).max(), True, backend, strict=True
-                )
+    for outputs, wanted in zip(run(page, files, backend, list(map(tensors, feeds))), expected, strict=True):
+        assert list(outputs) == list(wanted), outputs
+        for key, array in wanted.items():
+            np.testing.assert_allclose(outputs[key], array, 0, 1e-4 * np.abs(array).max(), strict=True)
 
 
-def test_mobilenet(page, tmp_path):
-    onnx.save(networks.mobilenetv2(), path := tmp_path / "model.onnx")
-    backends = [x for x in OPTIONS if x != "webgpu" or gpus.THOROUGHNESS > 1]
-    assert_agrees(page, exported(path), backends, path, [cases.images(1)])
+@pytest.mark.parametrize("backend", ["wasm", "plain", "webgl", exhaustive("webgpu")])
+def test_mobilenet(page, mobilenet, backend):
+    path, files = mobilenet
+    assert_agrees(page, files, backend, path, [cases.images(1)])
 
 
 def test_mobilenet_on_webgpu(page):
@@ -45,9 +54,9 @@ def test_mobilenet_on_webgpu(page):
     for size, fixed in zip(model.graph.input[0].type.tensor_type.shape.dim, shape):
         size.dim_value = fixed
     feed = {"pixel_values": np.random.default_rng(0).standard_normal(shape, np.float32)}
-    assert_agrees(page, files_of(chervil.read(model), "webgpu"), ["webgpu"], model, [feed])
+    assert_agrees(page, files_of(chervil.read(model), "webgpu"), "webgpu", model, [feed])
 
 
-def test_minilm(page, minilm):  # noqa: F811
-    backends = [x for x in OPTIONS if x != "webgl" or gpus.THOROUGHNESS > 1]
-    assert_agrees(page, exported(minilm), backends, minilm, [cases.sentences(2, 5), cases.sentences(1, 1)])
+@pytest.mark.parametrize("backend", ["wasm", "plain", "webgpu", exhaustive("webgl")])
+def test_minilm(page, minilm, minilm_files, backend):  # noqa: F811
+    assert_agrees(page, minilm_files, backend, minilm, [cases.sentences(2, 5), cases.sentences(1, 1)])
