@@ -152,8 +152,10 @@ def _compute(node: Node, inputs: Sequence[Array], sizes: Sizes) -> Array:
             return np.asarray(np.matmul(*map(scalars.widened, inputs)))
         case ops.Conv() as conv:
             return _convolve(conv, scalars.widened(inputs[0]), scalars.widened(inputs[1]), shape, sizes)
-        case ops.Pool(function, taps, window):
+        case ops.Pool(function) as pool:
             x = scalars.widened(inputs[0])
+            kept, window = pool.clipped(x.shape)
+            taps = [dims.evaluate(count, {}) for count in kept]
             result = np.full(shape, dtypes.identity_of(function, x.dtype), x.dtype)
             for _, part in _taps(x, taps, window, shape, dtypes.identity_of(function, x.dtype), sizes):
                 result = _UFUNCS[function](result, part)

@@ -432,6 +432,23 @@ class Pool(Op):
     def checks(self, *inputs: TensorType) -> Iterable[Check]:
         return self.window.checks(inputs[0].shape, self.taps)
 
+    def clipped(self, sizes: Shape, fewest: int = 0) -> tuple[Shape, Window]:
+        """The taps and the window without the outer taps that only ever read padding; the result is the same.
+
+        An axis whose number of taps would depend on symbols is clipped only if it has `fewest` or more; with 0, never.
+        """
+        window, taps, pads = self.window, list[Dim](self.taps), list(self.window.pads)
+        for axis, (size, count) in enumerate(zip(sizes, window.positions(sizes, self.taps))):
+            (before, after), step, end = pads[axis], window.dilations[axis], self.taps[axis] - 1
+            if (before, after) == (0, 0):
+                continue
+            travel = dims.maximum(count - 1, 0) * window.strides[axis]
+            first = dims.minimum(dims.maximum(before - travel, 0) // step, end)
+            last = dims.maximum(dims.minimum(dims.ceildiv(before + size - 1, step), end), first)
+            if not dims.symbols_of(first, last) or 0 < fewest <= self.taps[axis]:
+                taps[axis], pads[axis] = last - first + 1, (before - first * step, after - (end - last) * step)
+        return tuple(taps), Window(window.strides, window.dilations, tuple(pads))
+
 
 @dataclass(frozen=True)
 class Require(Op):

@@ -8,6 +8,7 @@ from chervil.ir.graph import Op, TensorType, Value
 from chervil.lower import views
 
 _MOST_TAPS_IN_A_ROW = 32  # they are unrolled
+_FEWEST_DYNAMIC_TAPS = 16  # a smaller pool window keeps its static loop, even if it may exceed a dynamic input
 
 
 @dataclass(frozen=True)
@@ -87,8 +88,9 @@ def product_type(a: TensorType, b: TensorType, depth_rank: int, columns: Dim) ->
 
 
 def pooled(pool: ops.Pool, x: Value, shape: Shape) -> Value:
-    padded = build.pad(x, pool.window.pads, dtypes.identity_of(pool.function, x.dtype))
-    windows = build.apply(views.Windows(shape, pool.taps, pool.window.strides, pool.window.dilations), padded)
+    taps, window = pool.clipped(x.shape, _FEWEST_DYNAMIC_TAPS)
+    padded = build.pad(x, window.pads, dtypes.identity_of(pool.function, x.dtype))
+    windows = build.apply(views.Windows(shape, taps, window.strides, window.dilations), padded)
     return build.reshape(build.reduce(pool.function, windows, range(x.rank, 2 * x.rank)), shape)
 
 

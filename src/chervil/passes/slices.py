@@ -112,6 +112,18 @@ def drop_idle_taps(root: Value, x: Value, w: Value) -> Value | None:
     return build.apply(replace(conv, window=replace(window, pads=tuple(pads))), x, kept)
 
 
+@rule(AnyOf(ops.Pool))
+def clip_pool_window(root: Value) -> Value | None:
+    """A pool window that is larger than its input loses the taps that only ever read padding."""
+    pool, (x,) = root.op, root.node.inputs
+    assert isinstance(pool, ops.Pool)
+    taps, window = pool.clipped(x.shape)
+    if taps == pool.taps:
+        return None
+    clipped = ops.Pool(pool.function, tuple(dims.evaluate(count, {}) for count in taps), window)
+    return build.reshape(build.apply(clipped, x), root.shape)
+
+
 def _within(start: Dim, step: int, count: Dim, size: Dim) -> bool:
     """Whether `count` steps from `start` are proven to stay in an axis of this size."""
     low, high = (start, start + step * (count - 1))[:: 1 if step > 0 else -1]
@@ -143,5 +155,5 @@ def _progression(index: Value) -> tuple[Dim, int] | None:
 
 RULES = (
     *(drop_whole_slice, merge_slices, slice_before_transpose, slice_of_one_part),
-    *(drop_empty_parts, gather_as_slice, pad_in_convolution, drop_idle_taps),
+    *(drop_empty_parts, gather_as_slice, pad_in_convolution, drop_idle_taps, clip_pool_window),
 )

@@ -9,6 +9,7 @@ from chervil.formats.building.common import (
     pad_or_crop,
     resized,
 )
+from chervil.formats.building.region import Region
 from chervil.ir import build, dims, ops
 from chervil.ir.dims import Dim, Shape
 from chervil.ir.graph import Value
@@ -30,6 +31,34 @@ def same_padded(window: Window, space: Shape, taps: Sequence[int], is_upper: boo
         total = (dims.ceildiv(size, stride) - 1) * stride + span - size
         pads.append(halves(total if span >= stride else dims.maximum(total, 0), is_upper))
     return replace(window, pads=tuple(pads))
+
+
+def assumed_at_most(region: Region, left: Dim, right: Dim, what: str) -> bool:
+    """Whether a plan may build on left <= right, which holds for all but unusual inputs."""
+    if region.sources.cautious or not dims.symbols_of(right - left) or dims.at_most(right + 1, left):
+        return dims.at_most(left, right)
+    region.assume(left, right, what)
+    return True
+
+
+def with_room(region: Region, window: Window, sizes: Shape, taps: Sequence[int]) -> tuple[Window, Shape]:
+    """A window that is padded to have a position on each axis, and the true numbers of positions, which may be 0."""
+    counts, pads = window.positions(sizes, tuple(taps)), []
+    for size, span, stride, (before, after) in zip(sizes, spans_of(taps, window), window.strides, window.pads):
+        room = size + before + after
+        if span == 1 or assumed_at_most(region, span, room, "a window and its padded input"):
+            pads.append((before, after))
+        else:
+            region.require(span - stride, "at_most", room, "a window less its stride, and its padded input")
+            pads.append((before, after + dims.maximum(span - room, 0)))
+    return replace(window, pads=tuple(pads)), counts
+
+
+def cropped(y: Value, counts: Shape) -> Value:
+    """The first `counts` elements of the last axes."""
+    for axis, count in enumerate(counts, y.rank - len(counts)):
+        y = build.slice_axis(y, axis, 0, count)
+    return y
 
 
 def overlapped(x: Value, w: Value, window: Window, groups: int, channels_last: bool = False) -> Value:

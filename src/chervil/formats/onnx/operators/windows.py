@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import product
+
+import ml_dtypes
 
 from chervil.errors import ModelError, UnsupportedError
 from chervil.formats.building.common import (
@@ -16,9 +18,18 @@ from chervil.formats.building.common import (
     picked,
     resized,
 )
-from chervil.formats.building.sliding import halves, locally_normalized, overlapped, same_padded, spans_of
+from chervil.formats.building.sliding import (
+    assumed_at_most,
+    cropped,
+    halves,
+    locally_normalized,
+    overlapped,
+    same_padded,
+    spans_of,
+    with_room,
+)
 from chervil.formats.onnx.registry import Call, operator
-from chervil.ir import build, dims, ops
+from chervil.ir import build, dims, dtypes, ops
 from chervil.ir.dims import Dim, Shape
 from chervil.ir.dtypes import INT64
 from chervil.ir.graph import Value
@@ -133,66 +144,91 @@ def deform_conv(
     return _biased(call, build.reshape(y, (batch, outputs, *space)), bias)
 
 
-def _pool_windows(call: Call, x: Value) -> tuple[tuple[int, ...], Window, Window]:
-    """The taps, the window as stated, and the window with the padding that `ceil_mode` adds."""
+@dataclass(frozen=True)
+class _Pooling:
+    taps: tuple[int, ...]
+    stated: Window
+    window: Window  # also padded where the last position overhangs
+    counts: Shape  # of positions; unlike the window's, they may be 0
+    has_gaps: bool  # whether a dilated window may step over the whole input
+
+    def op(self, function: ops.Reduction) -> ops.Pool:
+        strides, dilations, pads = self.window.strides, self.window.dilations, self.window.pads
+        whole = Window((1, 1, *strides), (1, 1, *dilations), ((0, 0), (0, 0), *pads))
+        return ops.Pool(function, (1, 1, *self.taps), whole)
+
+    def reduce(self, function: ops.Reduction, x: Value) -> Value:
+        return cropped(build.apply(self.op(function), x), self.counts)
+
+
+def _pooling(call: Call, x: Value) -> _Pooling:
     expect_rank(x, 3)
     expect(call["kernel_shape"], "kernel_shape is empty")
-    taps = _per_axis(call, "kernel_shape", x.rank - 2, 1)
-    window = _window(call, x.shape[2:], taps)
-    if not call.get("ceil_mode") or _auto_pad(call).startswith("SAME"):
-        return taps, window, window
-    # The last window must start before the padding at the end.
-    reaches = zip(window.pads, window.strides, spans_of(taps, window))
-    pads = tuple((before, dims.minimum(after + stride - 1, span - 1)) for (before, after), stride, span in reaches)
-    return taps, window, replace(window, pads=pads)
+    region, space, taps = call.region, x.shape[2:], _per_axis(call, "kernel_shape", x.rank - 2, 1)
+    stated = _window(call, space, taps)
+    pads, has_gaps = [], False
+    for size, (before, after), stride, dilation, span in zip(
+        space, stated.pads, stated.strides, stated.dilations, spans_of(taps, stated)
+    ):
+        room = size + before + after
+        if _auto_pad(call).startswith("SAME"):
+            pass
+        elif call.get("ceil_mode"):  # the last window must start before the padding at the end
+            after = dims.minimum(after + stride - 1, span - 1)
+        elif span > 1 and not assumed_at_most(region, span, room, "a window and its padded input"):
+            after += (stride - 1) * dims.less(room, span)  # ONNX Runtime rounds the number of positions towards 0
+        pads.append((before, after))
+        if dilation > 1 and before != 0:
+            has_gaps |= not assumed_at_most(region, dilation, size, "a window's dilation and its input")
+    return _Pooling(taps, stated, *with_room(region, replace(stated, pads=tuple(pads)), space, taps), has_gaps)
 
 
-def _pool(function: ops.Reduction, x: Value, taps: Sequence[int], window: Window) -> Value:
-    whole = Window((1, 1, *window.strides), (1, 1, *window.dilations), ((0, 0), (0, 0), *window.pads))
-    return build.apply(ops.Pool(function, (1, 1, *taps), whole), x)
-
-
-@operator("MaxPool", note=f"Indices for windows of up to {_MOST_INDEXED_TAPS:,} elements.")
+@operator("MaxPool", note=f"Indices for windows that cover up to {_MOST_INDEXED_TAPS:,} elements.")
 def max_pool(call: Call, x: Value) -> list[Value]:
-    taps, _, window = _pool_windows(call, x)
-    y = _pool("max", x, taps, window)
+    pooling = _pooling(call, x)
+    y = pooling.reduce("max", x)
+    if pooling.has_gaps and dtypes.is_float(x.dtype):  # a window of only padding gives the lowest finite number
+        y = build.maximum(y, float(ml_dtypes.finfo(x.dtype).min))
     if not call.wants(1):
         return [y]
+    if math.prod(pooling.taps) > _MOST_INDEXED_TAPS:
+        call.region.fixed(x.shape[2:], "the sizes under a large window")
+    kept, window = pooling.op("max").clipped(x.shape)
+    taps = call.region.fixed(kept, "a window")
     if math.prod(taps) > _MOST_INDEXED_TAPS:
-        raise UnsupportedError(f"indices are not supported for a window of {list(taps)}")
+        raise UnsupportedError(f"indices are not supported for a window of {list(pooling.taps)}")
     order = [0, 1, *range(2, x.rank)[:: -1 if call.choice("storage_order", (0, 1)) else 1]]
     numbers = build.transpose(build.reshape(build.iota(x.type.size), [x.shape[axis] for axis in order]), order)
-    pads = [(0, 0), (0, 0), *window.pads]
-    values, numbers, found = build.pad(x, pads), build.pad(numbers, pads, -1), full(y.shape, -1, INT64)
+    values, numbers, found = build.pad(x, window.pads), build.pad(numbers, window.pads, -1), full(y.shape, -1, INT64)
     for tap in reversed(list(product(*map(range, taps)))):
-        starts = (0, 0, *(t * dilation for t, dilation in zip(tap, window.dilations)))
-        value, number = (build.apply(ops.Slice(starts, (1, 1, *window.strides), y.shape), a) for a in (values, numbers))
+        starts = tuple(t * dilation for t, dilation in zip(tap, window.dilations))
+        value, number = (build.apply(ops.Slice(starts, window.strides, y.shape), a) for a in (values, numbers))
         hit = build.elementwise("or", build.equal(value, y), build.is_nan(value))
         found = build.where(both(hit, build.less(-1, number)), number, found)
     return [y, found]
 
 
-@operator("AveragePool", widened=True, note="Not with `ceil_mode`, `count_include_pad` and `dilations` together.")
+@operator("AveragePool", widened=True)
 def average_pool(call: Call, x: Value) -> Value:
-    taps, stated, window = _pool_windows(call, x)
-    sums = _pool("add", x, taps, window)
+    pooling = _pooling(call, x)
+    sums, stated = pooling.reduce("add", x), pooling.stated
     ones = full((1, 1, *x.shape[2:]), 1, x.dtype)
     if call.get("count_include_pad"):
         ones = build.pad(ones, [(0, 0), (0, 0), *stated.pads], 1)
-        overhang = tuple((0, after - own) for (_, after), (_, own) in zip(window.pads, stated.pads))
-        if max(window.dilations) > 1 and window != stated:
-            # The standard's test counts the cells that overhang, and ONNX Runtime does not.
-            raise UnsupportedError("ceil_mode, count_include_pad and dilations together have no agreed meaning")
-        window = replace(window, pads=overhang)
-    if all(pair == (0, 0) for pair in window.pads):
-        return build.div(sums, math.prod(taps))
-    return build.div(sums, _pool("add", ones, taps, window))
+        overhang = tuple((0, after - own) for (_, after), (_, own) in zip(pooling.window.pads, stated.pads))
+        if call.version < 19 and not call.get("ceil_mode"):  # until then, ONNX Runtime counts the cells that overhang
+            overhang = ()
+        pooling = replace(pooling, window=replace(stated, pads=overhang))
+    if all(pair == (0, 0) for pair in pooling.window.pads):
+        return build.div(sums, math.prod(pooling.taps))
+    cells = pooling.reduce("add", ones)
+    return build.div(sums, build.maximum(cells, 1) if pooling.has_gaps else cells)
 
 
 @operator("LpPool", widened=True)
 def lp_pool(call: Call, x: Value) -> Value:
-    (taps, _, window), p = _pool_windows(call, x), call.positive("p")
-    return build.elementwise("pow", _pool("add", build.elementwise("pow", absolute(x), p), taps, window), 1 / p)
+    expect((p := call["p"]) > 0, f"attribute 'p' is {p}, but must be positive")
+    return build.elementwise("pow", _pooling(call, x).reduce("add", build.elementwise("pow", absolute(x), p)), 1 / p)
 
 
 @operator("LRN", widened=True)
@@ -220,5 +256,5 @@ def col2im(call: Call, x: Value, image: Value, block: Value) -> Value:
     ]
     padded = [size + before + after for size, (before, after) in zip(space, window.pads)]
     sums = build.scatter(full([*padded, columns.shape[0]], 0, x.dtype), build.move_axis(columns, 0, -1), indices, "add")
-    cropped = pad_or_crop(build.move_axis(sums, -1, 0), [(0, 0), *((-before, -after) for before, after in window.pads)])
-    return resized(cropped, 0, x.shape[0], channels)
+    image = pad_or_crop(build.move_axis(sums, -1, 0), [(0, 0), *((-before, -after) for before, after in window.pads)])
+    return resized(image, 0, x.shape[0], channels)

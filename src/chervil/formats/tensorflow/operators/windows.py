@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from chervil.formats.building.common import along, expect_rank, full, merged, pad_or_crop, resized, widen
-from chervil.formats.building.sliding import locally_normalized, overlapped, same_padded
+from chervil.formats.building.sliding import cropped, locally_normalized, overlapped, same_padded, with_room
 from chervil.formats.tensorflow.registry import Call, operator
 from chervil.ir import build, ops
 from chervil.ir.dims import Dim
@@ -97,14 +97,14 @@ def pool(call: Call, x: Value, *options: Value) -> Value:
     given = {name: call.region.ints(option, name) for name, option in zip(("ksize", "strides"), options)}
     call = replace(call, attributes={**call.attributes, **given})
     taps = tuple(call["ksize"])
-    window = _window(call, x.shape, taps)
+    window, counts = with_room(call.region, _window(call, x.shape, taps), x.shape, taps)
     if call.op.startswith("Max"):
-        return build.apply(ops.Pool("max", taps, window), x)
+        return cropped(build.apply(ops.Pool("max", taps, window), x), counts)
     op, wide = ops.Pool("add", taps, window), widen(x)
     if all(pair == (0, 0) for pair in window.pads):
         return build.cast(build.div(build.apply(op, wide), math.prod(taps)), x.dtype)
     ones = full([1 if count == 1 else size for count, size in zip(taps, x.shape)], 1, wide.dtype)
-    return build.cast(build.div(build.apply(op, wide), build.apply(op, ones)), x.dtype)
+    return cropped(build.cast(build.div(build.apply(op, wide), build.apply(op, ones)), x.dtype), counts)
 
 
 @operator("BiasAdd", "BiasAddV1")
