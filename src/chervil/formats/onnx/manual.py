@@ -15,7 +15,7 @@ _PAGE = """\
 
 `python -m chervil.formats.onnx.manual > docs/operators.md` writes this page from the code.
 
-Chervil reads the default domain from opset {registry.OLDEST_OPSET} to {registry.NEWEST_OPSET}, each version of an \
+Chervil reads the default domain from opset 1 to {registry.NEWEST_OPSET}, each version of an \
 operator with its own meaning, and functions that are
 local to a model. Only the nodes that the requested outputs depend on must be supported. One `UnsupportedError`
 lists every operator and element type that is not, with the names of its nodes.

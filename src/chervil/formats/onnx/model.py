@@ -35,6 +35,8 @@ class OnnxModel:
         with blaming(label):
             proto = parse.parse_model(data)
             parser, opsets = parse.Parser(data, cache(open_external)), parse.opsets(proto.opset_import)
+            if 0 < proto.ir_version < 3:  # before opsets were listed
+                opsets.setdefault("", 1)
             self._main = FunctionDef(parser.graph(proto.graph), opsets)
             self._functions = {
                 (parse.domain(f.domain), parse.text(f.name), parse.text(f.overload)): parser.function(f, opsets)

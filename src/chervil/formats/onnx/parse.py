@@ -116,7 +116,7 @@ class Parser:
         return NodeDef(name, key, tuple(map(text, node.input)), outputs, attributes)
 
     def attribute(self, attribute: onnx.AttributeProto) -> Attribute:
-        kind = _ATTRIBUTE_KINDS[attribute.type]
+        kind = _ATTRIBUTE_KINDS[attribute.type] if attribute.type else _inferred_kind(attribute)
         if attribute.ref_attr_name:
             return Attribute(kind, None, text(attribute.ref_attr_name))
         value: Any
@@ -188,6 +188,13 @@ class Parser:
         if stop > len(content):
             raise ModelError(f"its data ends at byte {stop:,} of {location!r}, which has only {len(content):,}")
         return content[int(offset) : stop]
+
+
+def _inferred_kind(attribute: onnx.AttributeProto) -> str:
+    """IR version 1 has no field for the kind."""
+    kinds = {"f": "FLOAT", "i": "INT", "s": "STRING", "t": "TENSOR", "g": "GRAPH"}
+    kinds |= {name: name.upper() for name in ("floats", "ints", "strings")}
+    return next((kinds[field.name] for field, _ in attribute.ListFields() if field.name in kinds), "UNDEFINED")
 
 
 def _unpacked(stored: Array, bits: int) -> Array:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Any, TypeAlias, TypeVar
 
@@ -15,7 +15,6 @@ from chervil.formats.onnx.definitions import Attribute, Foreign, GraphDef
 from chervil.formats.onnx.parse import Parser
 from chervil.ir.graph import TypeMismatch, Value
 
-OLDEST_OPSET = 7
 NEWEST_OPSET = 29
 
 # Takes a Call, then the operands, with None for one that is left out.
@@ -36,6 +35,8 @@ class Operator:
 
 
 OPERATORS: dict[str, Operator] = {}
+# For the early versions of an operator: the first version that is not early, and a converter that upgrades the node.
+UPGRADES: dict[str, tuple[int, Converter]] = {}
 
 
 def operator(*names: str, widened: bool = False, note: str = "") -> Callable[[_C], _C]:
@@ -100,6 +101,7 @@ class Version:
                 raise ModelError(f"attribute {name!r} must be {self.kinds[name]}, not {attribute.kind}")
             if isinstance(attribute.value, Foreign):
                 raise UnsupportedError(f"{attribute.value.what} is not supported")
+        given.pop("consumed_inputs", None)  # until opset 6, a hint for running in place
         return {**self.defaults, **given}
 
 
@@ -122,9 +124,10 @@ def find(op: str, opset: int, domain: str = "") -> Version | str:
     if not onnx.defs.has(op, opset, ""):
         return f"{op}, which opset {opset} does not have"
     schema = onnx.defs.get_schema(op, opset, "")
-    oldest = onnx.defs.get_schema(op, max(opset, OLDEST_OPSET), "")
-    if not oldest.since_version <= schema.since_version <= NEWEST_OPSET:
-        return f"{op} of version {schema.since_version} (opsets {OLDEST_OPSET} to {NEWEST_OPSET} work)"
+    if schema.since_version > NEWEST_OPSET:
+        return f"{op} of version {schema.since_version} (opsets 1 to {NEWEST_OPSET} work)"
+    if op in UPGRADES and schema.since_version < UPGRADES[op][0]:
+        return Version(replace(OPERATORS[op], convert=UPGRADES[op][1]), schema)
     return Version(OPERATORS[op], schema)
 
 

@@ -61,7 +61,7 @@ class _Cell:
         return [self.activate(0, add(x, self.recurrence(h, 0, 1)))]
 
     def gru(self, x: Value, h: Value) -> list[Value]:
-        is_linear = self.call["linear_before_reset"]
+        is_linear = self.call.get("linear_before_reset")
         recurrent = self.recurrence(h, 0, 3 if is_linear else 2)
         update, reset = (self.activate(0, add(self.gate(x, i), self.gate(recurrent, i))) for i in range(2))
         memory = mul(reset, self.gate(recurrent, 2)) if is_linear else self.recurrence(mul(reset, h), 2, 1)

@@ -18,6 +18,7 @@ from chervil.formats.onnx.registry import Call, operator
 from chervil.ir import build, dtypes, ops
 from chervil.ir.composites import Softmax
 from chervil.ir.graph import Value
+from chervil.ir.ops import expect
 
 
 def _sum(x: Value, axes: Sequence[int]) -> Value:
@@ -99,6 +100,6 @@ def global_pool(call: Call, x: Value) -> Value:
     expect_rank(x, 2)
     axes = range(2, x.rank)
     if call.op == "GlobalLpPool":
-        p = call.positive("p")
+        expect((p := call["p"]) > 0, f"attribute 'p' is {p}, but must be positive")
         return build.elementwise("pow", _sum(build.elementwise("pow", absolute(x), p), axes), 1 / p)
     return build.mean(x, axes) if call.op == "GlobalAveragePool" else build.reduce("max", x, axes)
