@@ -138,9 +138,12 @@ class Cast(Op):
     """Integers wrap. A float goes to an integer by truncation and saturates, with 0 for NaN.
 
     A cast to a narrow or 16-bit type goes through its compute type. Too large a float does not saturate.
+
+    An `implicit` cast, to or from a 16-bit float, is not in the model. `passes/widening.py` may skip its rounding.
     """
 
     dtype: DType
+    implicit: bool = False
 
     def infer(self, *inputs: TensorType) -> TensorType:
         expect(dtypes.OBJECT not in (self.dtype, inputs[0].dtype), "only numbers can be cast")

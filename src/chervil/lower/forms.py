@@ -36,7 +36,7 @@ def depthwise(conv: ops.Conv, x: Value, w: Value) -> Value:
     if rank == 3:
         window = ops.Window((1, *window.strides), (1, *window.dilations), ((0, 0), *window.pads))
         x = build.reshape(x, (x.shape[0], 1, *x.shape[1:]))
-    taps = build.move_axis(build.reshape(w, (conv.groups, *w.shape[-2:])), 0, -1)
+    taps = build.move_axis(build.reshape(views.before_upcast(w), (conv.groups, *w.shape[-2:])), 0, -1)
     result = build.apply(Depthwise(window), views.with_even_steps(x, contiguous=True), views.stored(taps))
     return build.reshape(result, (result.shape[0], *result.shape[2:])) if rank == 3 else result
 
