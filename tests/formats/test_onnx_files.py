@@ -166,7 +166,7 @@ def test_all_that_is_unsupported_is_listed_before_any_signature():
 def test_versions():
     text = '<ir_version: {}, opset_import: ["": {}]> g (float[2] x) => (float[2] y) {{ y = Add(x, x) }}'
     assert convert(text.format(999, 18)).outputs[0].shape == (2,)
-    for opset in (6, 999):
+    for opset in (0, 999):
         with pytest.raises(UnsupportedError, match=f"Add of .* {opset}"):
             convert(text.format(10, opset))
 
