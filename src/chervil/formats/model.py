@@ -44,6 +44,8 @@ class Signature:
     values: Mapping[str, Array] = field(default_factory=dict)
     outputs: Sequence[str] | None = None
     cautious: bool = False  # avoid assumed checks where a slower graph can
+    # The values that runs gave at each site where the graph speculates on data. None if the caller cannot build again.
+    observed: Mapping[str, tuple[int, ...]] | None = None
 
 
 class NeedsValues(Exception):

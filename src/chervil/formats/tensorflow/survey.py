@@ -54,7 +54,7 @@ def _takes_complex(node: Node, is_output: bool) -> bool:
     if node.functions:
         return True
     if is_output:
-        is_real_cast = node.op == "Cast" and not isinstance(node.attributes.get("DstT"), Foreign)
+        is_real_cast = node.op in ("Cast", "CAST") and not isinstance(node.attributes.get("DstT"), Foreign)
         return is_real_cast or node.op in signals.GIVING_REALS
     return node.op in signals.ON_COMPLEX or node.op in ("Identity", "IdentityN")
 

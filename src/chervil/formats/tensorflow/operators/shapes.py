@@ -180,10 +180,14 @@ def strided_slice(call: Call, x: Value, begin: Value, end: Value, strides: Value
         elif marks("shrink_axis", i):
             x = picked(x, axis, first if region.usually(0, first) else first + x.shape[axis] * dims.less(first, 0))
         else:
-            last = first + last if call.get("offset") else last  # only in TFLite
+            is_length = call.get("offset")  # only in TFLite: `last` is counted from `first`
             if step < 0:  # counted from the other end, the bounds are clamped as in Python
-                x, first, last = flipped(x, axis), -1 - first, -1 - last
-            first, last = 0 if marks("begin", i) else first, FAR if marks("end", i) else last
+                x, first, last = flipped(x, axis), -1 - first, -last if is_length else -1 - last
+            first = 0 if marks("begin", i) else first
+            if is_length:
+                first += x.shape[axis] * dims.less(first, 0)
+                last = dims.maximum(first + last, 0)
+            last = FAR if marks("end", i) else last
             x, axis = sliced(region, x, axis, first, last, abs(step)), axis + 1
     return x
 

@@ -57,11 +57,11 @@ def constant(call: Call) -> Complex:
     return Complex(build.constant(array.real.copy()), build.constant(array.imag.copy()))
 
 
-@_on_complex("Cast")
-def cast(call: Call, x: Complex | Value) -> Item:
+@_on_complex("Cast", "CAST")
+def cast(call: Call, x: Complex | Value) -> Item | Sequence[Item]:
     z, wanted = _complex(x), call["DstT"]
     if not isinstance(wanted, ComplexType):
-        return OPERATORS["Cast"].convert(call, z.real)  # type: ignore[return-value]
+        return OPERATORS[call.op].convert(call, z.real)
     return Complex(build.cast(z.real, wanted.part), build.cast(z.imag, wanted.part))
 
 
