@@ -1,6 +1,7 @@
 """Small programs that use each operator with its attributes. A case takes `tf`, then its inputs, and lists results."""
 
 from dataclasses import dataclass
+from itertools import product
 
 import numpy as np
 
@@ -398,6 +399,52 @@ def strings(tf, x, digits):
     replaced += [text.regex_replace(x, " ", "_", replace_global=False), text.regex_full_match(x, "[a-z,]*")]
     words = [text.split(x).to_tensor(), text.split(x, ",", 1).to_tensor("?"), tf.pad(x, [[1, 0]])]
     return [*cases, *replaced, *words, text.to_number(digits)]
+
+
+TEXTS = np.array(
+    ["CAF\xc9 caf\xe9", "a.\n", "a\vb\xa0c\x1c", "aab a{,2}", "", " a ", "\u03a3\u0391\u03a3 \xdf"], object
+)
+
+
+@case(TEXTS, np.array(["(?i)(\xe9)|\\s", "<\\1>"], object), static=True, **ONLY_TF)
+def regular_expressions(tf, x, given):
+    text = tf.strings
+    patterns = [
+        "(?i)\xe9",
+        r"\.$",
+        r"\s",
+        "a{,2}",
+        r"\p{Lu}",
+        "[[:^alpha:]]",
+        r"\Qa.\E",
+        r"\b",
+        "",
+        "a*?",
+        "(?m)$",
+        "^a",
+    ]
+    rewrites = [r"\0\0", r"\10", r"\2", r"\3", "\\\\", r"x\ny", "x\\", r"\g<1>"]
+    pairs = [*((pattern, "_") for pattern in patterns), *(("(a)(\\.)?", rewrite) for rewrite in rewrites)]
+    replaced = [text.regex_replace(x, *pair, is_global) for pair in pairs for is_global in (True, False)]
+    matched = [text.regex_full_match(x, f"(?s).*(?:{pattern}).*") for pattern in patterns]
+    return [*replaced, *matched, text.regex_replace(x, given[0], given[1]), text.regex_full_match(x, given[0] + "|.*")]
+
+
+@case(TEXTS, np.array([" +7\t", "-0x1.8p1", "1E2", ".5", "-INF", "nan(1)", "1e40", "0x1p9999"], object), **ONLY_TF)
+def bytes_and_characters(tf, x, reals):
+    text = tf.strings
+    words = [text.split(x, separator, most).to_tensor("?") for separator in ("", " ") for most in (-1, 0, 1, 2)]
+    cases = [change(x, encoding) for change in (text.lower, text.upper) for encoding in ("", "utf-8")]
+    return [*words, *cases, text.strip(x), text.to_number(reals), text.to_number(reals[:1], tf.int32)]
+
+
+@case(
+    np.float32(list(product([np.nan, -np.inf, -3.4028235e38, -0.0, 0, 2, 3.4028235e38, np.inf], repeat=3))), **ONLY_TF
+)
+def searches_among_nan_and_ties(tf, x):
+    forms = [(x, 1), (tf.transpose(x), 0), (tf.cast(x, tf.float16), 1), (tf.cast(x, tf.float64), 1)]
+    best = tf.math.top_k(tf.where(tf.math.is_nan(x), 2.0, x), 2).indices  # its order of NaN is arbitrary
+    return [*(search(*form) for search in (tf.argmax, tf.argmin) for form in forms), best]
 
 
 @case(reals(3, 4), **ONLY_TF)

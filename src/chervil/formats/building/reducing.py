@@ -8,11 +8,23 @@ from chervil.ir.graph import Value
 
 
 def position_of(function: ops.Reduction, x: Value, axis: int, last: bool) -> Value:
+    """Of the first or the last extreme. NaN counts as that."""
     hit = build.equal(x, build.reduce(function, x, [axis]))
     if dtypes.is_float(x.dtype):
         hit = build.elementwise("or", hit, build.is_nan(x))
     positions = build.where(hit, build.iota(x.shape[axis], axis, x.rank), -1 if last else x.shape[axis])
     return build.reduce("max" if last else "min", positions, [axis])
+
+
+def position_skipping_nan(function: ops.Reduction, x: Value, axis: int, last: bool) -> Value:
+    """Of the first or the last extreme among the numbers, or 0 if there is only NaN."""
+    if not dtypes.is_float(x.dtype):
+        return position_of(function, x, axis, last)
+    numbers = build.where(build.is_nan(x), float(dtypes.identity_of(function, x.dtype)), x)
+    hit, length = build.equal(x, build.reduce(function, numbers, [axis])), x.shape[axis]
+    positions = build.where(hit, build.iota(length, axis, x.rank), 0 if last else length)
+    found = build.reduce("max" if last else "min", positions, [axis])
+    return found if last else build.where(build.less(found, length), found, 0)
 
 
 def running(function: ops.Reduction, x: Value, axis: int, exclusive: bool, reverse: bool) -> Value:

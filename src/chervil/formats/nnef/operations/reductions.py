@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 
 from chervil.formats.building.common import absolute, axes_of, merged
-from chervil.formats.building.reducing import position_of
+from chervil.formats.building.reducing import position_skipping_nan
 from chervil.formats.nnef.operations.pointwise import aligned, combined, of_one_type
 from chervil.formats.nnef.registry import Ints, operation, register
 from chervil.ir import build, ops
@@ -33,7 +33,7 @@ def register_reduction(name: str, function: ops.Reduction) -> None:
 
 def register_search(name: str, function: ops.Reduction, last: bool = False) -> None:
     def apply(input: Value, axes: Ints) -> Value:
-        return as_one_axis(partial(position_of, function, last=last), input, axes)
+        return as_one_axis(partial(position_skipping_nan, function, last=last), input, axes)
 
     register(name, apply)
 

@@ -1,12 +1,11 @@
 """Operators on strings. All run on the host."""
 
-import re
-
 import numpy as np
 
-from chervil.errors import ModelError, UnsupportedError
+from chervil.errors import ModelError
 from chervil.formats.building import limits
 from chervil.formats.building.common import expect_rank, merged
+from chervil.formats.building.patterns import checked_pattern
 from chervil.formats.onnx.registry import Call, operator
 from chervil.ir import build
 from chervil.ir.dtypes import BOOL, FLOAT32, INT64, OBJECT, DType
@@ -32,20 +31,13 @@ def string_concat(call: Call, a: Value, b: Value) -> Value:
     return paired(call, "string_concat", OBJECT, a, b)
 
 
-@operator("RegexFullMatch", note=f"{_NOTE} Patterns that Python's `re` reads as RE2 does: no `\\p` or `[:name:]`.")
+@operator("RegexFullMatch", note=f"{_NOTE} RE2 matches.")
 def regex_full_match(call: Call, x: Value) -> Value:
     _expect_strings(x)
-    pattern = call["pattern"]
-    try:
-        if re.search(r"\[:\^?[a-z]+:\]", pattern):
-            raise re.error("it has a POSIX class")
-        re.compile(pattern, re.ASCII)
-    except re.error as error:
-        raise UnsupportedError(f"the pattern {pattern!r} is not supported: {error}") from None
-    return call.region.host("string_match", [x], [(BOOL, x.shape)], pattern=pattern)[0]
+    return call.region.host("regex_match", [x, checked_pattern(call.region, call["pattern"])], [(BOOL, x.shape)])[0]
 
 
-@operator("StringNormalizer", note=f"{_NOTE} Case follows Unicode, whatever the locale.")
+@operator("StringNormalizer", note=f"{_NOTE} Case follows Unicode's simple mapping, whatever the locale.")
 def string_normalizer(call: Call, x: Value) -> Value:
     _expect_strings(x)
     expect_rank(x, 1, 2)

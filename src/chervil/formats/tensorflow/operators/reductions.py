@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping
 
+import ml_dtypes
+
 from chervil.formats.building.common import axis_of, expect_rank, resized, widen
 from chervil.formats.building.products import einsum
 from chervil.formats.building.reducing import log_softmax, position_of, running
@@ -37,6 +39,10 @@ def reduction(call: Call, x: Value, axes: Value) -> Value:
 @operator("ArgMax", "ArgMin")
 def arg_extreme(call: Call, x: Value, axis_value: Value) -> Value:
     axis = call.axis(axis_value, x.rank)
+    if dtypes.is_float(x.dtype):
+        # TensorFlow starts at index 0 with the type's last finite value, and moves on only for a strictly better one.
+        start = float(ml_dtypes.finfo(x.dtype).max) * (-1 if call.op == "ArgMax" else 1)
+        x = build.where(build.less(start, x) if call.op == "ArgMax" else build.less(x, start), x, start)
     found = position_of("max" if call.op == "ArgMax" else "min", x, axis, last=False)
     call.region.require(found.type.size, "at_most", x.type.size, "the number of results of a search")
     return build.cast(resized(found, axis), call.get("output_type", INT64))

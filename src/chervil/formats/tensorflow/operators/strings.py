@@ -1,29 +1,18 @@
 """Strings and lookup tables, as the text layers of Keras use them. They run on the host."""
 
-import re
 from dataclasses import dataclass
 from typing import Any
 
-from chervil.errors import UnsupportedError
+import numpy as np
+
 from chervil.formats.building.common import expect_rank
+from chervil.formats.building.patterns import checked_pattern
 from chervil.formats.tensorflow.initial import TABLES
 from chervil.formats.tensorflow.registry import Call, Handle, operator
 from chervil.ir import build
 from chervil.ir.dtypes import BOOL, FLOAT32, INT64, OBJECT, Array, DType
 from chervil.ir.graph import Value
 from chervil.ir.ops import expect
-
-# RE2 has these classes, and Python would silently read them as other characters.
-_CLASSES = {
-    "alpha": "A-Za-z",
-    "digit": "0-9",
-    "alnum": "0-9A-Za-z",
-    "upper": "A-Z",
-    "lower": "a-z",
-    "space": r"\t\n\v\f\r ",
-    "punct": r"!-/:-@\[-`{-~",
-    "word": "0-9A-Za-z_",
-}
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,21 +40,10 @@ def size(call: Call, table: Table) -> Value:
     return build.constant(len(set(table.keys.tolist())), INT64)
 
 
-def _each(call: Call, function: str, x: Value, dtype: DType = OBJECT, **options: Any) -> Value:
-    expect(x.dtype == OBJECT, f"expected strings, not {x.type}")
-    return call.region.host(function, [x], [(dtype, x.shape)], **options)[0]
-
-
-def _pattern(call: Call) -> str:
-    """RE2's syntax as Python's, where the two agree."""
-    pattern = re.sub(r"\[:(\w+):\]", lambda found: _CLASSES.get(found[1], found[0]), call["pattern"])
-    try:
-        if re.search(r"\[:\^?\w+:\]", pattern):
-            raise re.error("unknown class")
-        re.compile(pattern, re.ASCII)
-    except re.error as error:
-        raise UnsupportedError(f"the pattern {call['pattern']!r} is not supported ({error})") from None
-    return pattern
+def _each(call: Call, function: str, x: Value, *scalars: Value, dtype: DType = OBJECT, **options: Any) -> Value:
+    for operand in (x, *scalars):
+        expect(operand.dtype == OBJECT, f"expected strings, not {operand.type}")
+    return call.region.host(function, [x, *(build.reshape(y, ()) for y in scalars)], [(dtype, x.shape)], **options)[0]
 
 
 @operator("StringLower", "StringUpper")
@@ -74,28 +52,28 @@ def change_case(call: Call, x: Value) -> Value:
     return _each(call, "string_case", x, upper=call.op == "StringUpper", unicode=is_unicode)
 
 
-@operator("StaticRegexReplace")
-def regex_replace(call: Call, x: Value) -> Value:
-    rewrite = re.sub(r"\\(.)", lambda found: rf"\g<{found[1]}>" if found[1].isdigit() else found[0], call["rewrite"])
-    most = 0 if call.get("replace_global", True) else 1
-    return _each(call, "string_replace", x, pattern=_pattern(call), rewrite=rewrite, most=most)
+@operator("RegexReplace", "StaticRegexReplace")
+def regex_replace(call: Call, x: Value, pattern: Value | None = None, rewrite: Value | None = None) -> Value:
+    pattern = pattern or checked_pattern(call.region, call["pattern"])
+    rewrite = rewrite or call.region.tensor(np.array(call["rewrite"], object))
+    return _each(call, "regex_replace", x, pattern, rewrite, is_global=call.get("replace_global", True))
 
 
-@operator("StaticRegexFullMatch")
-def regex_match(call: Call, x: Value) -> Value:
-    return _each(call, "string_match", x, BOOL, pattern=_pattern(call))
+@operator("RegexFullMatch", "StaticRegexFullMatch")
+def regex_match(call: Call, x: Value, pattern: Value | None = None) -> Value:
+    return _each(call, "regex_match", x, pattern or checked_pattern(call.region, call["pattern"]), dtype=BOOL)
 
 
 @operator("StringStrip")
 def strip(call: Call, x: Value) -> Value:
-    return _each(call, "string_replace", x, pattern=r"\A\s+|\s+\Z", rewrite="", most=0)
+    return _each(call, "string_strip", x)
 
 
 @operator("StringToNumber")
 def to_number(call: Call, x: Value) -> Value:
     expect(x.dtype == OBJECT, f"expected strings, not {x.type}")
     dtype = call.get("out_type", FLOAT32)
-    return call.region.host("string_parse", [x], [(dtype, x.shape)], dtype=dtype.name)[0]
+    return call.region.host("string_parse", [x], [(dtype, x.shape)], dtype=dtype.name, strict=True)[0]
 
 
 @operator("StringSplitV2", results="indices values shape")
