@@ -6,7 +6,6 @@ import subprocess
 import sys
 from collections import Counter
 
-import gpus
 import numpy as np
 import pytest
 import tensorflow_oracle as oracle
@@ -33,7 +32,7 @@ def operators_in(engine, model):
 
 
 @pytest.mark.parametrize("form", FORMS)
-@pytest.mark.parametrize("name", ["blocks", *(APPLICATIONS if gpus.THOROUGHNESS > 1 else ())])
+@pytest.mark.parametrize("name", ["blocks", *APPLICATIONS])
 def test_a_convolutional_network_agrees_and_needs_no_transpose(files, name, form):
     model = files / name / form
     _, (logits,) = oracle.answers(model)[1]
@@ -220,8 +219,6 @@ def test_the_commands_take_these_formats_and_pictures_with_channels_last(files, 
     assert [(x["name"], x["error"]) for x in runtimes] == [("chervil", None), ("litert", 0)]
 
 
-@pytest.mark.parametrize(
-    "name", ["several#rows", *(["lstm/frozen.pb", "version1/frozen.pbtxt"] * (gpus.THOROUGHNESS > 1))]
-)
+@pytest.mark.parametrize("name", ["several#rows", "lstm/frozen.pb", "version1/frozen.pbtxt"])
 def test_verify_asks_tensorflow(files, name):
     assert report("verify", files / name)["against"] == "tensorflow"
