@@ -14,6 +14,7 @@ from chervil.cli.engines import first_run, model_path, start_peer
 from chervil.cli.feeds import FeedOptions
 from chervil.cli.peers import Runner
 from chervil.cli.placement import Placement, describe_device
+from chervil.cli.resizing import open_resized
 from chervil.cli.terminal import Report, duration
 from chervil.devices.device import Timing
 from chervil.errors import InputError
@@ -25,7 +26,7 @@ _MOST_KERNELS = 20
 def report(model: str, options: FeedOptions, against: Sequence[str], seconds: float, placement: Placement) -> Report:
     if not 0 < seconds < math.inf:
         raise InputError(f"--seconds must be a positive number, not {seconds}")
-    engine = placement.open(model)
+    engine = open_resized(placement, model, options.shapes)
     for peer in against:
         peers.require(peer, peers.READERS.get(engine._source.format, ()))
     threads = engine._threads
@@ -37,6 +38,7 @@ def report(model: str, options: FeedOptions, against: Sequence[str], seconds: fl
         others = [stack.enter_context(start_peer(peer, engine, feed, threads=threads)) for peer in against]
         ours = asdict(placement)  # with the same threads as every other runtime
         ours |= {"threads": threads, "quiet": True, "cache_dir": stack.enter_context(tempfile.TemporaryDirectory())}
+        ours["shapes"] = engine._options.shapes and {name: list(x) for name, x in engine._options.shapes.items()}
         cold = Runner("chervil", model_path(engine), [feed.arrays], **ours)
         cold.close()
         runners = [stack.enter_context(Runner("chervil", model_path(engine), [feed.arrays], **ours)), *others]

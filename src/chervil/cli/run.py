@@ -12,6 +12,7 @@ from chervil.cli import terminal
 from chervil.cli.engines import first_run
 from chervil.cli.feeds import FeedOptions
 from chervil.cli.placement import Placement, describe_device
+from chervil.cli.resizing import open_resized
 from chervil.cli.results import flattened, type_name
 from chervil.cli.terminal import Report
 from chervil.errors import InputError
@@ -33,7 +34,7 @@ def report(
 ) -> Report:
     if output and output.suffix.lower() not in (".npz", ".npy"):
         raise InputError(f"--output {output}: the name must end in .npz or .npy")
-    engine = placement.open(model, outputs=tensors)
+    engine = open_resized(placement, model, options.shapes, outputs=tensors)
     feed, outputs = first_run(engine, options)
     arrays = list(flattened(outputs))
     if output:

@@ -29,7 +29,8 @@ def with_shapes(inputs: Sequence[TensorInfo], flags: Sequence[str]) -> list[Tens
             raise InputError(f"--shape {flag}: expected NAME=SIZES, where NAME is one of {choices}")
         shape = parse_sizes(text, f"--shape {name}")
         if name in by_name:
-            expect_shape(by_name[name], shape, f"--shape {name}")
+            if not by_name[name].is_resizable:
+                expect_shape(by_name[name], shape, f"--shape {name}")
             sizes = named_sizes(by_name[name], shape) | sizes
             by_name[name] = replace(by_name[name], shape=shape)
         elif len(shape) == 1:
@@ -51,11 +52,17 @@ def with_sizes(info: TensorInfo, sizes: Mapping[str, int]) -> TensorInfo:
     return replace(info, shape=info.shape and tuple(sizes.get(n, n) if isinstance(n, str) else n for n in info.shape))
 
 
-def expect_shape(info: TensorInfo, shape: Sequence[int], source: str) -> None:
+def fits(info: TensorInfo, shape: Sequence[int | str | None]) -> bool:
     if info.shape is None:
-        return
-    if len(shape) != len(info.shape) or any(isinstance(a, int) and a != b for a, b in zip(info.shape, shape)):
-        raise InputError(f"{source}: input {info.name!r} takes shape {show(info.shape)}, not {list(shape)}")
+        return True
+    return len(shape) == len(info.shape) and not any(isinstance(a, int) and a != b for a, b in zip(info.shape, shape))
+
+
+def expect_shape(info: TensorInfo, shape: Sequence[int], source: str) -> None:
+    if not fits(info, shape):
+        problem = f"{source}: input {info.name!r} takes shape {show(info.shape or ())}, not {list(shape)}"
+        hint = f"; to override the model's sizes, give --shape {info.name}={'x'.join(map(str, shape))}"
+        raise InputError(problem + hint * info.is_resizable)
 
 
 def guess_shape(info: TensorInfo) -> tuple[int, ...]:

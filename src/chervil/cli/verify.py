@@ -15,6 +15,7 @@ from chervil.cli.agreement import Difference, compare
 from chervil.cli.engines import first_run, model_path, start_peer
 from chervil.cli.feeds import Feed, FeedOptions
 from chervil.cli.placement import Placement, describe_device
+from chervil.cli.resizing import open_resized
 from chervil.cli.terminal import Report
 from chervil.errors import ChervilError, InputError
 from chervil.ir import ops
@@ -37,7 +38,7 @@ def report(
 ) -> Report:
     if tolerance is not None and not tolerance >= 0:
         raise InputError(f"--tolerance must be 0 or more, not {tolerance}")
-    engine = placement.open(model)
+    engine = open_resized(placement, model, options.shapes)
     is_onnx = engine._source.format == "onnx"
     oracles = [*(_ONNX_ORACLES if is_onnx else peers.READERS.get(engine._source.format, ())), _EVALUATOR]
     if oracle:
@@ -108,7 +109,8 @@ def _cost_report(
     if oracle:
         exact = _answer(oracle, engine, feed)
     else:
-        exact = Placement("cpu", placement.threads, precision="exact").open(str(path)).run(feed.arrays)
+        on_cpu = Placement("cpu", placement.threads, precision="exact")
+        exact = on_cpu.open(str(path), shapes=engine._options.shapes).run(feed.arrays)
     costs = cost.costs(outputs, exact, precision, tolerance)
     return {
         "device": describe_device(engine),

@@ -65,7 +65,7 @@ def _statistics(engine: Engine, feed: Any) -> Iterator[tuple[str, str, Array]]:
     for name, array in zip(*engine._inputs.arrays(feed)):
         if dtypes.is_float(array.dtype) and not np.isfinite(np.asarray(array)).all():
             raise InputError(f"input {name!r} holds NaN or an infinity")
-    for name, rows in engine.run(feed).items():
+    for name, rows in engine._run(feed).items():
         function, layer, *_ = name.split()
         if function == "add" and not np.isfinite(rows).all():
             raise InputError("it leads to NaN or an infinity inside the model")

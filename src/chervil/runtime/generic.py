@@ -1,5 +1,6 @@
 """One graph for all the sizes that a model takes, for callers that cannot wait for a request."""
 
+import warnings
 from contextlib import suppress
 from dataclasses import replace
 
@@ -12,9 +13,18 @@ from chervil.runtime.signatures import Signatures, show_sizes
 
 
 def generic_graph(model: Model, label: str, options: Options, use: str, cautious: bool = False) -> Graph:
-    """`use` is for messages: "read" or "exported"."""
+    """`use` is for messages: "read" or "exported".
+
+    A variable that `shapes` names becomes an input, and its new value an output. The others keep their initial values.
+    """
     inputs = Inputs(model.inputs, model.optional_inputs, options.shapes)
-    signatures = Signatures(inputs, options)
+    exposed = {info.name: info.update for info in inputs.variables if info.name in (options.shapes or {})}
+    if frozen := [describe(info) for info in inputs.variables if info.is_streaming and info.name not in exposed]:
+        problem = f"{label} keeps state in {listed(frozen)}, so as it is {use}, each run is its first step"
+        warnings.warn(f"{problem}. Give their shapes to make them inputs and outputs", RuntimeWarning, stacklevel=3)
+    outputs = [*(options.outputs or (info.name for info in model.outputs)), *exposed.values()] if exposed else None
+    inputs = inputs.requiring(exposed)
+    signatures = Signatures(inputs, replace(options, outputs=outputs or options.outputs))
     for share_names in (True, False):  # names are hints, and may not suit any size at all
         try:
             if (variant := signatures.default(share_names)) is None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from copy import deepcopy
+from copy import copy, deepcopy
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard
 
@@ -26,7 +26,7 @@ Sizes: TypeAlias = Mapping[str, tuple[int, ...]]
 
 
 class Inputs:
-    """`declared` is what the model says, and `accepted` is that narrowed by the option `shapes`."""
+    """`declared` is what the model says, and `accepted` is that narrowed or overridden by the option `shapes`."""
 
     def __init__(
         self,
@@ -43,7 +43,9 @@ class Inputs:
         self._required = frozenset(self.required)
         self.expect_known(fixed or {})
         for name, shape in (fixed or {}).items():
-            self.accepted[name] = self.narrowed(name, shape)
+            self.accepted[name] = self.overridden(name, shape)
+        self.variables = [info for info in optional if info.update]
+        self._warmed: set[tuple[str, tuple[int, ...]]] = set()
 
     def arrays(self, feed: Mapping[str, Any], without: Collection[str] = ()) -> tuple[tuple[str, ...], list[Data]]:
         """The names that a request gives, and its arrays as a device takes them. Shapes are not checked here."""
@@ -58,31 +60,53 @@ class Inputs:
             arrays.append(array)
         return names, arrays
 
+    def requiring(self, names: Collection[str]) -> Inputs:
+        """The same inputs, but these optional ones must be given."""
+        other = copy(self)
+        other.required = tuple(name for name in self.declared if name in self._required or name in names)
+        other._required = frozenset(other.required)
+        return other
+
     def narrowed(self, name: str, shape: Sequence[int | None]) -> TensorInfo:
         """The input with these sizes, where None leaves an axis as it is. Raises InputError if they do not fit."""
         info = self.accepted[name]
+        if problem := _misfit(info, shape):
+            hint = f"; to override the model's sizes, compile it with shapes={{{name!r}: {tuple(shape)}}}"
+            problem += hint if info.is_resizable and None not in shape else ""
+            raise InputError(
+                f"input {name!r} must have the shape {show(info.shape or ())}, not {show(shape)}: {problem}"
+            )
+        return _with_sizes(info, shape)
+
+    def overridden(self, name: str, shape: Sequence[int | None]) -> TensorInfo:
+        """As `narrowed`, but a resizable input takes any sizes, and any rank if all its sizes are given."""
+        info = self.accepted[name]
+        if info.is_resizable and (None not in shape or len(shape) == len(info.shape or ())):
+            return _with_sizes(info, shape)
+        return self.narrowed(name, shape)
+
+    def layout(self, name: str, shape: tuple[int, ...]) -> tuple[int | str | None, ...]:
+        """What the plan for a request with this shape may assume of each axis."""
+        info = self.accepted[name]
         if info.shape is None:
-            return replace(info, shape=tuple(shape))
-        if len(shape) != len(info.shape):
-            problem = f"rank {len(shape)} instead of {len(info.shape)}"
-            raise InputError(f"input {name!r} must have the shape {show(info.shape)}, not {show(shape)}: {problem}")
-        for axis, (expected, size) in enumerate(zip(info.shape, shape)):
-            if isinstance(expected, int) and size not in (None, expected):
-                problem = f"axis {axis} is {size} instead of {expected}"
-                raise InputError(f"input {name!r} must have the shape {show(info.shape)}, not {show(shape)}: {problem}")
-        return replace(info, shape=tuple(old if new is None else new for old, new in zip(info.shape, shape)))
+            return (None,) * len(shape)
+        return shape if (name, shape) in self._warmed else info.shape
 
     def expect_shapes(self, sizes: Sizes) -> None:
         # A decoder has dozens of inputs that are declared alike, and new shapes at every step.
-        distinct = {(self.accepted[name].shape, shape): name for name, shape in reversed(list(sizes.items()))}
+        pairs = [pair for pair in sizes.items() if pair not in self._warmed] if self._warmed else list(sizes.items())
+        distinct = {(self.accepted[name].shape, shape): name for name, shape in reversed(pairs)}
         for (_, shape), name in distinct.items():
             self.narrowed(name, shape)
 
     def completed(self, shapes: Shapes) -> Sizes:
-        """A whole request from some of its shapes. An axis that is left out takes the size of its namesake."""
+        """A whole request from some of its shapes. An axis that is left out takes the size of its namesake.
+
+        From now on, runs may give a resizable input the shape that it has here.
+        """
         self.expect_known(shapes)
         names = [name for name in self.accepted if name in self._required or name in shapes]
-        infos = {name: self.narrowed(name, shapes[name]) if name in shapes else self.accepted[name] for name in names}
+        infos = {x: self.overridden(x, shapes[x]) if x in shapes else self.accepted[x] for x in names}
         known = self.named_sizes(infos.values())
         sizes = {}
         for name, info in infos.items():
@@ -90,6 +114,7 @@ class Inputs:
             if info.shape is None or None in filled:
                 raise InputError(f"the shapes do not say how large input {describe(info)} is")
             sizes[name] = tuple(size for size in filled if size is not None)
+        self._warmed |= {(name, shape) for name, shape in sizes.items() if _misfit(self.accepted[name], shape)}
         return sizes
 
     def named_sizes(self, narrowed: Iterable[TensorInfo]) -> dict[str, int]:
@@ -156,6 +181,20 @@ def unboxed(array: Data) -> Any:
         return array
     # Kernels only move objects, so these may be the caller's own arrays, or the same array twice.
     return [np.array(item) for item in content] if isinstance(content, list) else deepcopy(content)
+
+
+def _misfit(info: TensorInfo, shape: Sequence[int | None]) -> str:
+    if info.shape is not None and len(shape) != len(info.shape):
+        return f"rank {len(shape)} instead of {len(info.shape)}"
+    for axis, (expected, size) in enumerate(zip(info.shape or (), shape)):
+        if isinstance(expected, int) and size not in (None, expected):
+            return f"axis {axis} is {size} instead of {expected}"
+    return ""
+
+
+def _with_sizes(info: TensorInfo, shape: Sequence[int | None]) -> TensorInfo:
+    before = info.shape if info.shape is not None and len(info.shape) == len(shape) else shape
+    return replace(info, shape=tuple(old if new is None else new for old, new in zip(before, shape)))
 
 
 def _from_dlpack(info: TensorInfo, value: Any, driver: Driver | None) -> Data:

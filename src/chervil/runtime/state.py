@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import math
 import threading
+import warnings
 from collections.abc import Iterator, Mapping
 from copy import deepcopy
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -64,12 +66,12 @@ class State(Mapping[str, Any]):
         values: dict[str, Any] = {}
         for output, name in lacking.items():
             info, before = self._inputs.accepted[name], _symbolic_shape(name, self._inputs, self._default)
+            if info.kind == "tensor" and name not in self._inputs.required:
+                continue  # the model's default serves
             after = self._default.outputs[output].shape if self._default else before
             shape = [_first_size(old, new, sizes) for old, new in zip(before or (), after or ())]
             if info.kind != "tensor":
                 values[name] = [] if info.kind == "sequence" else None
-            elif name not in self._inputs.required:
-                continue  # the model's default serves
             elif before is None or None in shape:
                 raise InputError(f"the size of the state {describe(info)} is unknown, so the first feed must give it")
             else:
@@ -122,6 +124,30 @@ class Step:
                 self._values[name] = outputs.pop(output)
         self._state._held = self._values, self._grown
         return outputs
+
+
+class RestartWarning:
+    """Warns once, at the second run of a streaming model that starts from its variables' initial values."""
+
+    def __init__(self, label: str, inputs: Inputs) -> None:
+        self._label, self._runs = label, count(1)
+        self._names = [info.name for info in inputs.variables if info.is_streaming]
+
+    def note(self, feed: object) -> None:
+        is_restart = self._names and isinstance(feed, Mapping) and not any(name in feed for name in self._names)
+        if is_restart and next(self._runs) == 2:
+            problem = f"{self._label} keeps state in {listed(map(repr, self._names), 3)}, which each run starts anew"
+            advice = "To carry it over, make `state = engine.state()` and call `engine.run(feed, state=state)`"
+            warnings.warn(f"{problem}. {advice}", RuntimeWarning, stacklevel=3)
+
+
+def variable_pairs(pairs: Any, inputs: Inputs) -> dict[str, str]:
+    """The model's own variables that a state carries: all of them, or beside the caller's pairs those that stream."""
+    fed = list(pairs.values()) if isinstance(pairs, Mapping) else []
+    found = {x.update: x.name for x in inputs.variables if pairs is None or (x.is_streaming and x.name not in fed)}
+    if pairs is None and not found:
+        raise InputError("the model has no variables, so its state needs pairs, as in {'present': 'past'}")
+    return found
 
 
 def checked_pairs(pairs: Any, inputs: Inputs, outputs: Mapping[str, Any], default: Entry | None) -> dict[str, str]:
