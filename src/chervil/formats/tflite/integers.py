@@ -1,70 +1,91 @@
-"""The operators that stay in integers when their tensors have 8 bits.
+"""The operators that work on the stored integers of quantised tensors, with the help of their scales or zero points.
 
 Deep quantised networks amplify any difference in rounding, so these round as LiteRT's default kernels do.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
-from chervil.formats.building.common import along, clamp
-from chervil.formats.tensorflow.operators import windows
-from chervil.formats.tensorflow.registry import OPERATORS, Call, operator
-from chervil.formats.tflite.operators import BOUNDS, centred
+from chervil.formats.building.common import along, clamp, expect_rank, full
+from chervil.formats.building.interpolation import blended, tap_weights, taps_around
+from chervil.formats.tensorflow.operators import images, shapes, windows
+from chervil.formats.tensorflow.registry import OPERATORS, Call, Item, operator
+from chervil.formats.tflite.fixed_point import rescaled
+from chervil.formats.tflite.namesakes import NAMESAKES
+from chervil.formats.tflite.operators import BOUNDS, centred, concatenation, decoded, encode
+from chervil.formats.tflite.quantization import LAYERS
 from chervil.formats.tflite.schema import Quantization, Tensor
-from chervil.ir import build, dtypes
+from chervil.ir import build, dims, dtypes
 from chervil.ir.build import add, elementwise, mul
 from chervil.ir.dtypes import FLOAT32, INT32
 from chervil.ir.graph import Value
+from chervil.ir.ops import expect
 
 PREFIX = "integer "
 
-# Where each product has its input. The weights come second, and the bias comes after both.
-_PRODUCTS = {"CONV_2D": 0, "DEPTHWISE_CONV_2D": 0, "FULLY_CONNECTED": 0, "TRANSPOSE_CONV": 2}
 _SUMS = ("ADD", "SUB")
-_POOL = "AVERAGE_POOL_2D"
+_POOLS = ("AVERAGE_POOL_2D", "MAX_POOL_2D")
+_PADS = ("PAD", "PADV2")
+_COMPARISONS = ("EQUAL", "GREATER", "GREATER_EQUAL", "LESS", "LESS_EQUAL", "NOT_EQUAL")
+_ZERO_FILLED = (*_PADS, "SPACE_TO_BATCH_ND", "ZEROS_LIKE")
+_STORED = (np.int8, np.uint8, np.int16)
+_RESIZE_STEPS = 1024  # to a pixel, in the coordinates of LiteRT's integer interpolation
 _FACTOR_BITS = 20  # so that a sum of two products with bytes fits an int32
 _MOST_DEPTH = 2**31 // 255**2
 
 
-def applies(
-    builtin: str, options: Mapping[str, int], inputs: Sequence[Tensor | None], outputs: Sequence[Tensor]
-) -> bool:
-    if builtin not in (*_PRODUCTS, *_SUMS, _POOL) or options.get("fused_activation_function", 0) >= len(BOUNDS):
+def applies(builtin: str, inputs: Sequence[Tensor | None], outputs: Sequence[Tensor]) -> bool:
+    if builtin in (*_POOLS, "RESIZE_BILINEAR"):
+        return outputs[0].dtype in _STORED
+    if builtin in (*_ZERO_FILLED, "CONCATENATION"):
+        return outputs[0].quantization is not None
+    if builtin in _COMPARISONS:
+        return all(x and x.quantization and x.quantization.scale.size == 1 for x in inputs)
+    if builtin not in (*LAYERS, *_SUMS):
         return False
-    coded = [inputs[_PRODUCTS[builtin]], inputs[1], *outputs] if builtin in _PRODUCTS else [*inputs, *outputs]
+    coded = [inputs[LAYERS[builtin]], inputs[1], *outputs] if builtin in LAYERS else [*inputs, *outputs]
     scales = [x.quantization.scale for x in coded if x and x.quantization and x.dtype in (np.int8, np.uint8)]
-    if len(scales) < len(coded) or not all(np.all(scale > 0) for scale in scales):
+    if len(scales) < len(coded) or not np.all(scales[-1] > 0):
         return False
-    if builtin in _PRODUCTS:
+    if builtin in LAYERS:
         (x, w, y), weights = scales, inputs[1]
         assert weights
         depth = math.prod(weights.shape[1:3] if builtin == "DEPTHWISE_CONV_2D" else weights.shape[1:])
-        biases = [bias for bias in inputs[max(_PRODUCTS[builtin], 1) + 1 :] if bias]
-        return len(x) == len(y) == 1 and depth < _MOST_DEPTH and all(_is_in_units(bias, x * w) for bias in biases)
+        biases = [bias for bias in inputs[max(LAYERS[builtin], 1) + 1 :] if bias]
+        return len(x) == len(y) == w.ndim == 1 and depth < _MOST_DEPTH and all(b.dtype == INT32 for b in biases)
     ratios = np.concatenate(scales) / scales[-1][0]
-    return len(ratios) == len(coded) and bool(np.all(ratios == 1 if builtin == _POOL else abs(np.log2(ratios)) < 8))
+    return len(ratios) == len(coded) and bool(np.all((ratios > 2**-8) & (ratios < 2**8)))
 
 
-def _is_in_units(bias: Tensor, unit: dtypes.Array) -> bool:
-    return bias.dtype == INT32 and (not bias.quantization or np.allclose(bias.quantization.scale, unit, 1e-3, 0))
+def _zero(call: Call) -> int:
+    """The zero point of the result."""
+    return int(quantization.zero.item()) if (quantization := call["quantizations"][-1]) else 0
+
+
+def _bounds(call: Call) -> list[int]:
+    """Those of the fused activation, as stored values. LiteRT rounds their ties away from zero."""
+    quantization, limits = call["quantizations"][-1], np.iinfo(call["dtype"])
+    bounds = np.array(BOUNDS[call.get("fused_activation_function", 0)], FLOAT32)
+    bounds /= (quantization and quantization.scale[0]) or 1
+    rounded = np.trunc(bounds.astype(float) + np.copysign(0.5, bounds))
+    return [int(bound) for bound in np.clip(rounded + _zero(call), limits.min, limits.max)]
 
 
 def _result(call: Call, steps: Value) -> Value:
-    """From a whole number of the result's steps to its code, within the bounds of the fused activation."""
-    quantization, limits = call["quantizations"][-1], np.iinfo(call["dtype"])
-    zero, bounds = int(quantization.zero[0]), np.array(BOUNDS[call.get("fused_activation_function", 0)], FLOAT32)
-    low, high = np.clip(np.rint(bounds / quantization.scale[0]) + zero, limits.min, limits.max).astype(int).tolist()
+    """From a whole number of the result's steps to its stored value, within the bounds of the fused activation."""
+    (low, high), zero, limits = _bounds(call), _zero(call), np.iinfo(call["dtype"])
     codes = add(steps, zero)
     is_saturated = dtypes.is_float(codes.dtype) and (low, high) == (limits.min, limits.max)  # by the cast
     return build.cast(codes if is_saturated else clamp(codes, low, high), call["dtype"])
 
 
-@operator(*(PREFIX + name for name in _PRODUCTS))
+@operator(*(PREFIX + name for name in LAYERS))
 def product(call: Call, *given: Value | None) -> Value:
     builtin, quantizations, operands = call.op.removeprefix(PREFIX), call["quantizations"], list(given)
-    for position in (first := _PRODUCTS[builtin], 1):
+    for position in (first := LAYERS[builtin], 1):
         operands[position] = (x := operands[position]) and centred(x, quantizations[position])
     sums = OPERATORS[builtin].convert(call, *operands)
     assert isinstance(sums, Value)
@@ -83,9 +104,81 @@ def total(call: Call, a: Value, b: Value) -> Value:
     return _result(call, elementwise("shr", add(whole, 1 << shift - 1), shift))
 
 
-@operator(PREFIX + _POOL)
-def average_pool(call: Call, x: Value) -> Value:
-    """Small windows often give ties, which go away from the code 0."""
-    mean = windows.pool(call, build.cast(x, FLOAT32))
-    codes = build.cast(add(mean, build.where(build.less(mean, 0), build.constant(-0.5, FLOAT32), 0.5)), INT32)
-    return _result(call, build.sub(codes, int(call["quantizations"][-1].zero[0])))
+def _namesake(call: Call) -> Call:
+    return replace(call, op=NAMESAKES[call.op.removeprefix(PREFIX)])
+
+
+def _rounded_away(x: Value) -> Value:
+    return build.cast(add(x, build.where(build.less(x, 0), build.constant(-0.5, FLOAT32), 0.5)), INT32)
+
+
+@operator(*(PREFIX + name for name in _POOLS))
+def pool(call: Call, x: Value) -> Value:
+    """It does not rescale. The averages of small windows often are ties, which go away from the stored value 0."""
+    if call.op.endswith("MAX_POOL_2D"):
+        y = windows.pool(_namesake(call), x)
+    else:
+        y = _rounded_away(windows.pool(_namesake(call), build.cast(x, FLOAT32)))
+    return build.cast(clamp(y, *_bounds(call)) if call.get("fused_activation_function") else y, x.dtype)
+
+
+@operator(PREFIX + "RESIZE_BILINEAR")
+def resize_bilinear(call: Call, x: Value, size: Value) -> Value:
+    """It does not rescale. Signed types have fixed-point coordinates, except where XNNPACK takes the operator over."""
+    before, after = call["quantizations"][0], call["quantizations"][-1]
+    if x.dtype == np.uint8 or (x.dtype == np.int8 and _are_equal(before, after) and after.scale.all()):
+        return build.cast(elementwise("floor", add(images.resize(_namesake(call), x, size), 0.5)), x.dtype)
+    expect_rank(x, 4, 4)
+    y = build.cast(x, FLOAT32)
+    for axis, new in enumerate(call.region.sizes(call.region.conform(size, [2], "the size"), "the size"), 1):
+        ends = dims.less(1, new) if call.get("align_corners") else 0
+        step = (_RESIZE_STEPS * (x.shape[axis] - ends) + (new - ends) // 2) // dims.maximum(new - ends, 1)
+        source = add(mul(build.iota(new), step), (step - _RESIZE_STEPS) // 2 if call.get("half_pixel_centers") else 0)
+        places, distances = taps_around(mul(build.cast(source, FLOAT32), 1 / _RESIZE_STEPS), 1)
+        y = blended(y, axis, places, tap_weights(distances, None))
+    return build.cast(_rounded_away(y), x.dtype)
+
+
+def _are_equal(a: Quantization | None, b: Quantization | None) -> bool:
+    return bool(a and b and np.array_equal(a.scale, b.scale) and np.array_equal(a.zero, b.zero))
+
+
+@operator(*(PREFIX + name for name in _ZERO_FILLED))
+def zero_filled(call: Call, x: Value, *operands: Value | None) -> Value:
+    """The stored values are copied, and new elements get the result's zero point."""
+    builtin, zero = call.op.removeprefix(PREFIX), _zero(call)
+    if builtin == "ZEROS_LIKE":
+        return full(x.shape, zero, x.dtype)
+    if builtin in _PADS:
+        amounts, fill, *_ = *operands, None
+        assert amounts
+        return shapes.pad(call, x, amounts, fill or build.constant(zero, x.dtype))
+    block, amounts = operands
+    assert block and amounts
+    everywhere = build.pad(amounts, [(1, x.rank - 1 - amounts.shape[0]), (0, 0)])
+    x = shapes.pad(call, x, everywhere, build.constant(zero, x.dtype))
+    return shapes.space_to_batch(call, x, block, full(amounts.shape, 0, amounts.dtype))
+
+
+@operator(PREFIX + "CONCATENATION")
+def concatenate(call: Call, *parts: Value) -> Value:
+    """Bytes are rescaled where their quantisation differs from the result's. LiteRT copies int16 in any case."""
+    after = call["quantizations"][-1]
+
+    def converted(x: Value, before: Quantization | None) -> Value:
+        if x.dtype == np.int16 or _are_equal(before, after):
+            return x
+        expect(before and after.scale.all(), "an input or the result has no scale")
+        return encode(replace(call, attributes={"quantization": after, "dtype": x.dtype}), decoded(x, before))
+
+    y = concatenation(call, *map(converted, parts, call["quantizations"]))
+    return clamp(y, *_bounds(call)) if call.get("fused_activation_function") else y
+
+
+@operator(*(PREFIX + name for name in _COMPARISONS))
+def comparison(call: Call, *operands: Value) -> Item | Sequence[Item]:
+    """LiteRT compares the real values in fixed point, with 8 fraction bits. It orders int16 by the stored values."""
+    pairs, call = zip(operands, call["quantizations"]), _namesake(call)
+    if operands[0].dtype != np.int16 or call.op in ("Equal", "NotEqual"):
+        operands = tuple(rescaled(mul(centred(x, own), 256), float(own.scale.item())) for x, own in pairs)
+    return OPERATORS[call.op].convert(call, *operands)

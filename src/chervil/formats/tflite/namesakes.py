@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from typing import Any
 
 _ALIKE = """
-    ABS ADD ADD_N ARG_MAX ARG_MIN ATAN2 BITCAST BITWISE_XOR BROADCAST_ARGS BROADCAST_TO BUCKETIZE CAST CEIL COS CUMSUM
+    ABS ADD ADD_N ATAN2 BITCAST BITWISE_XOR BROADCAST_ARGS BROADCAST_TO BUCKETIZE CEIL COS CUMSUM
     DEPTH_TO_SPACE DIV ELU EQUAL EXP EXPAND_DIMS FILL FLOOR FLOOR_DIV FLOOR_MOD GATHER GATHER_ND GREATER GREATER_EQUAL
     IF LEAKY_RELU LESS LESS_EQUAL LOG LOG_SOFTMAX LOGICAL_AND LOGICAL_NOT LOGICAL_OR MATRIX_DIAG MATRIX_SET_DIAG
-    MAXIMUM MEAN MINIMUM MIRROR_PAD MUL NEG NON_MAX_SUPPRESSION_V4 NON_MAX_SUPPRESSION_V5 NOT_EQUAL ONE_HOT PACK PAD POW
+    MAXIMUM MEAN MINIMUM MIRROR_PAD MUL NEG NOT_EQUAL ONE_HOT PACK PAD POW
     RANDOM_STANDARD_NORMAL RANDOM_UNIFORM RANGE RANK RELU RELU6 RESIZE_BILINEAR RESIZE_NEAREST_NEIGHBOR REVERSE_SEQUENCE
     REVERSE_V2 RIGHT_SHIFT ROUND RSQRT SCATTER_ND SEGMENT_SUM SELECT SELECT_V2 SHAPE SIGN SIN SLICE SOFTMAX
     SPACE_TO_DEPTH SPARSE_TO_DENSE SPLIT SPLIT_V SQRT SQUARE SQUARED_DIFFERENCE SQUEEZE STRIDED_SLICE SUB SUM TANH TILE
@@ -46,10 +46,12 @@ SUBGRAPHS = {
     "else_subgraph_index": "else_branch",
     "then_subgraph_index": "then_branch",
 }
+# Without a table of options, LiteRT takes these as 0.
+_ZEROED = {"LEAKY_RELU": "alpha", "SOFTMAX": "beta"}
 _RENAMED = {"num_splits": "num_split", "radius": "depth_radius", "table_id": "shared_name"}
 # The attribute that takes the type of an operator's last output.
 _TYPED = {
-    **dict.fromkeys(("CAST", "DEQUANTIZE"), "DstT"),
+    **dict.fromkeys(("CAST", "DEQUANTIZE", "EMBEDDING_LOOKUP"), "DstT"),
     **dict.fromkeys(("ARG_MAX", "ARG_MIN"), "output_type"),
     **dict.fromkeys(("RANK", "SHAPE"), "out_type"),
     "BATCH_MATMUL": "Tout",
@@ -62,6 +64,8 @@ _TYPED = {
 def attributes_of(builtin: str, options: Mapping[str, Any], last_type: object) -> dict[str, Any]:
     """The options as TensorFlow's attributes."""
     found = {_RENAMED.get(name, name): value for name, value in options.items()}
+    if builtin in _ZEROED:
+        found.setdefault(_ZEROED[builtin], 0.0)
     if builtin in _TYPED:
         found[_TYPED[builtin]] = last_type
     if "stride_h" in options:
@@ -75,6 +79,4 @@ def attributes_of(builtin: str, options: Mapping[str, Any], last_type: object) -
         found["shared_name"] = str(found["shared_name"])
     if builtin == "MIRROR_PAD":
         found["mode"] = "SYMMETRIC" if options.get("mode") else "REFLECT"
-    if builtin.startswith("NON_MAX_SUPPRESSION"):
-        found["pad_to_max_output_size"] = True
     return found

@@ -1,20 +1,23 @@
-"""The operators that TensorFlow lacks, or whose operands it lays out otherwise."""
+"""The operators that TensorFlow lacks, or defines otherwise."""
+
+from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from chervil.formats.building.arithmetic import ACTIVATIONS
-from chervil.formats.building.common import along, axis_of, clamp, expect_rank, merged, picked, resized
+from chervil.formats.building.common import along, at_most, axis_of, clamp, expect_rank, merged, picked, resized
 from chervil.formats.building.reducing import position_of
 from chervil.formats.building.shaping import reshaped
-from chervil.formats.tensorflow.operators import images, strings, windows
+from chervil.formats.tensorflow.operators import images, reductions, strings, windows
 from chervil.formats.tensorflow.registry import Call, operator
-from chervil.formats.tflite.schema import Quantization
-from chervil.ir import build
+from chervil.formats.tflite.schema import Quantization, Tensor
+from chervil.ir import build, dtypes, ops
 from chervil.ir.build import add, div, elementwise, mul, sub
 from chervil.ir.dtypes import FLOAT32, INT32, INT64, Array, DType
 from chervil.ir.graph import Value
 
-ACTIVATE, DECODE, ENCODE = "activation", "dequantize", "quantize"
+ACTIVATE, DECODE, ENCODE, NARROW = "activation", "dequantize", "quantize", "saturate"
 DETECTION = "TFLite_Detection_PostProcess"
 
 # The fused activations that only clamp, by their numbers in the schema. The next number is tanh.
@@ -26,6 +29,7 @@ def _spread(parameter: Array, dtype: DType, quantization: Quantization, x: Value
 
 
 def centred(x: Value, quantization: Quantization) -> Value:
+    x = build.cast(x, np.int8) if quantization.as_signed else x
     codes = build.cast(x, INT64 if x.dtype == INT64 else INT32)
     return sub(codes, _spread(quantization.zero, codes.dtype, quantization, x)) if quantization.zero.any() else codes
 
@@ -33,6 +37,11 @@ def centred(x: Value, quantization: Quantization) -> Value:
 def decoded(x: Value, quantization: Quantization | None) -> Value:
     if quantization is None:
         return x
+    if quantization.block:
+        blocks = resized(x, x.rank - 1, x.shape[-1] // quantization.block, quantization.block)
+        return build.reshape(
+            mul(build.cast(centred(blocks, quantization), FLOAT32), build.constant(quantization.scale)), x.shape
+        )
     return mul(build.cast(centred(x, quantization), FLOAT32), _spread(quantization.scale, FLOAT32, quantization, x))
 
 
@@ -46,6 +55,28 @@ def encode(call: Call, x: Value) -> Value:
     quantization = call["quantization"]
     scale, zero = (_spread(y, FLOAT32, quantization, x) for y in (quantization.scale, quantization.zero))
     return build.cast(add(elementwise("round", div(build.cast(x, FLOAT32), scale)), zero), call["dtype"])
+
+
+@operator(NARROW)
+def narrow(call: Call, x: Value) -> Value:
+    """A type of 2 or 4 bits is held in a byte."""
+    low = 0 if x.dtype.kind == "u" else -(1 << call["bits"] - 1)
+    return clamp(x, low, low + (1 << call["bits"]) - 1)
+
+
+@operator("CAST")
+def cast(call: Call, x: Value) -> Value:
+    """Unlike in TensorFlow, a float saturates, and NaN becomes the largest integer."""
+    y = build.cast(x, call["DstT"])
+    if dtypes.is_float(x.dtype) and dtypes.is_integer(y.dtype):
+        return build.where(build.is_nan(x), int(np.iinfo(y.dtype).max), y)
+    return y
+
+
+def can_fuse(builtin: str, activation: int, inputs: Sequence[Tensor | None]) -> bool:
+    """Only LiteRT's hybrid dense layer applies an activation that is no clamp. Its other kernels skip it."""
+    is_hybrid = builtin == "FULLY_CONNECTED" and [bool(x and x.quantization) for x in inputs[:2]] == [False, True]
+    return 0 <= activation < len(BOUNDS) + is_hybrid
 
 
 @operator(ACTIVATE)
@@ -122,7 +153,19 @@ def fully_connected(call: Call, x: Value, w: Value, bias: Value | None = None) -
 
 @operator("CONCATENATION")
 def concatenation(call: Call, *parts: Value) -> Value:
+    parts = tuple(x if x.rank else build.with_rank(x, 1) for x in parts)
     return build.concat(parts, axis_of(call.get("axis", 0), parts[0].rank))
+
+
+@operator("ARG_MAX", "ARG_MIN")
+def arg_extreme(call: Call, x: Value, axis_value: Value) -> Value:
+    """NaN is skipped. Where there is nothing else, the result is 0."""
+    if not dtypes.is_float(x.dtype):
+        return reductions.arg_extreme(replace(call, op=call.op.title().replace("_", "")), x, axis_value)
+    function: ops.Reduction = "max" if call.op == "ARG_MAX" else "min"
+    numbers = build.where(build.is_nan(x), dtypes.identity_of(function, x.dtype), x)
+    is_best = build.equal(x, build.reduce(function, numbers, [call.axis(axis_value, x.rank)]))
+    return reductions.arg_extreme(replace(call, op="ArgMax"), build.cast(is_best, INT32), axis_value)
 
 
 @operator("RESHAPE")
@@ -139,7 +182,7 @@ def table_size(call: Call, table: strings.Table) -> Value:
 
 @operator("EMBEDDING_LOOKUP")
 def embedding_lookup(call: Call, ids: Value, table: Value) -> Value:
-    return build.gather(table, [ids])
+    return build.cast(build.gather(table, [ids]), call["DstT"])
 
 
 @operator("DYNAMIC_UPDATE_SLICE")
@@ -151,6 +194,18 @@ def update_slice(call: Call, x: Value, update: Value, starts: Value) -> Value:
         for axis, (size, own) in enumerate(zip(x.shape, update.shape, strict=True))
     ]
     return build.scatter(x, update, places)
+
+
+@operator("NON_MAX_SUPPRESSION_V4", "NON_MAX_SUPPRESSION_V5")
+def non_max_suppression(
+    call: Call, boxes: Value, scores: Value, most: Value, iou: Value, *others: Value
+) -> list[Value]:
+    """Unlike in TensorFlow, an IoU that equals the threshold suppresses too. At 0, only the best box is left."""
+    limit = build.where(at_most(build.reshape(iou, ()), 0), build.minimum(most, 1), most)
+    just_below = clamp(mul(iou, 1 - 2.0**-24), 0, 1)  # the next float32 towards 0
+    *kept, count = images.non_max_suppression(call, boxes, scores, limit, just_below, *others)
+    size = call.region.size(most, "the number of boxes")
+    return [*(build.pad(x, [(0, size - x.shape[0])]) for x in kept), count]
 
 
 @operator(DETECTION)
@@ -179,4 +234,7 @@ def detection(call: Call, encodings: Value, scores: Value, anchors: Value) -> li
     if not is_regular:
         call.choice("max_classes_per_detection", [1])
         labels = found.of(position_of("max", scores, 2, last=False))
-    return [found.of(boxes), build.cast(labels, FLOAT32), found.of(candidates), build.cast(found.counts, FLOAT32)]
+    results = found.of(boxes), build.cast(labels, FLOAT32), found.of(candidates)
+    spare = total * (call.get("max_classes_per_detection", 1) - 1)  # regular NMS has these places too, but fills none
+    padded = (build.pad(x, [(0, spare * (axis == 1)) for axis in range(x.rank)]) for x in results)
+    return [*padded, build.cast(found.counts, FLOAT32)]

@@ -1,7 +1,7 @@
 """From a TFLite file to a TensorFlow program.
 
-An operator on quantised tensors that has no integer form here becomes the operator on real numbers, between nodes that
-decode and encode.
+An operator that computes with quantised tensors, and has no integer form here, becomes the operator on real numbers,
+between nodes that dequantise and quantise.
 """
 
 import struct
@@ -14,18 +14,29 @@ from chervil.formats.model import TensorInfo
 from chervil.formats.tensorflow.initial import Initializer
 from chervil.formats.tensorflow.model import ProgramModel, chosen_signature, declared
 from chervil.formats.tensorflow.program import Foreign, Function, Node, Port
-from chervil.formats.tflite import integers, lstm, operators
+from chervil.formats.tflite import integers, lstm, operators, quantization
 from chervil.formats.tflite.namesakes import NAMESAKES, SUBGRAPHS, attributes_of
-from chervil.formats.tflite.schema import each, flexbuffers, name_in, numbers, options_of, tensor_of, tflite
+from chervil.formats.tflite.schema import (
+    Tensor,
+    builtin_of,
+    custom_options_of,
+    each,
+    flexbuffers,
+    name_in,
+    numbers,
+    options_of,
+    tensor_of,
+    tflite,
+    unread,
+)
 from chervil.ir.dtypes import FLOAT32
 
 T = TypeVar("T")
 
-# They only move codes, or decode them themselves.
-_ON_CODES = (
-    *("CAST", "DENSIFY", "EXPAND_DIMS", "IF", "RANK", "RESHAPE", "SHAPE", "SQUEEZE", "STABLEHLO_COMPOSITE"),
-    *("TRANSPOSE", "WHILE", "ASSIGN_VARIABLE", "READ_VARIABLE", lstm.NAME),
-)
+# Their converters get the stored integers, with the attribute "quantizations".
+_ON_CODES = (*quantization.UNSCALED, lstm.NAME)
+_VERSION = 3
+_MODEL_EXTRA_SLOTS = 2  # the external buffers and their groups: a tensor that refers to one is refused
 _OPTIONAL = -1
 
 
@@ -44,6 +55,13 @@ class _File:
         self.initializer = Initializer()
         self._tables = each(self.table, "Subgraphs")
         self._subgraphs: dict[int, _Subgraph | None] = {}
+        if self.table.Version() != _VERSION:
+            raise UnsupportedError(f"the schema's version is {self.table.Version()}, and only {_VERSION} is supported")
+        signatures = each(self.table, "SignatureDefs")
+        ends = [end for x in signatures for side in ("Inputs", "Outputs") for end in each(x, side)]
+        parts = map(unread, [*self.codes, *self._tables, *signatures, *ends])
+        if what := unread(self.table, _MODEL_EXTRA_SLOTS) or next(filter(None, parts), None):
+            raise UnsupportedError(f"{what} is not supported")
 
     def subgraph(self, index: int) -> "_Subgraph":
         if index not in self._subgraphs:
@@ -83,7 +101,7 @@ class _Subgraph:
 
     def __init__(self, file: _File, table: Any) -> None:
         self._file, self.table = file, table
-        self.tensors = [tensor_of(x, file.table, file.data) for x in each(table, "Tensors")]
+        self.tensors = [tensor_of(x, file.table, file.data, table) for x in each(table, "Tensors")]
         self._taken: set[str] = set()
         self.names = [self._unused(x.name or f"tensor_{i}") for i, x in enumerate(self.tensors)]
         self.nodes: dict[str, Node] = {}
@@ -104,44 +122,63 @@ class _Subgraph:
             self.ports[index] = self._add(self.names[index], "Const", [], value=tensor.content)
         return self.ports[index]
 
-    def _real(self, index: int) -> Port:
-        port, quantization = self.port(index), self.tensors[index].quantization
-        if quantization and index not in self._reals:
-            self._reals[index] = self._after(port, self.names[index], operators.DECODE, quantization=quantization)
-        return self._reals.get(index, port)
+    def _real(self, index: int, tensor: Tensor | None) -> Port:
+        """`tensor` has the quantisation that the reader applies. Readers of the declared one share a node."""
+        port, name = self.port(index), self.names[index]
+        if not tensor or not tensor.quantization:
+            return port
+        if tensor is not self.tensors[index]:
+            return self._after(port, name, operators.DECODE, quantization=tensor.quantization)
+        if index not in self._reals:
+            self._reals[index] = self._after(port, name, operators.DECODE, quantization=tensor.quantization)
+        return self._reals[index]
 
     def _operator(self, operator: Any) -> None:
         code = _at(self._file.codes, operator.OpcodeIndex())
-        builtin, options = name_in("BuiltinOperator", code.BuiltinCode()), options_of(operator)
+        builtin, options = builtin_of(code), options_of(operator)
         if builtin == "CALL_ONCE":
             self._file.initializer.run(self._file.subgraph(options["init_subgraph_index"]).function)
             return
         inputs, outputs = numbers(operator, "Inputs").tolist(), numbers(operator, "Outputs").tolist()
-        results = [_at(self.tensors, i) for i in outputs]
-        described = [*inputs, *numbers(operator, "Intermediates").tolist(), *outputs]
-        tensors = [None if i == _OPTIONAL else _at(self.tensors, i) for i in described]
-        in_integers = integers.applies(builtin, options, tensors[: len(inputs)], results)
-        on_codes = in_integers or builtin in _ON_CODES
+        given, inner = (
+            [None if i == _OPTIONAL else _at(self.tensors, i) for i in x]
+            for x in (inputs, numbers(operator, "Intermediates").tolist())
+        )
+        given, results = quantization.as_applied(builtin, given, [_at(self.tensors, i) for i in outputs])
+        tensors = [*given, *inner, *results]
+        in_integers = integers.applies(builtin, given, results)
+        is_flex = builtin == "CUSTOM" and code.CustomCode().startswith(b"Flex")
+        on_codes = in_integers or is_flex or builtin in _ON_CODES
         last_type = results and (FLOAT32 if results[-1].quantization and not on_codes else results[-1].dtype)
         if builtin == "CUSTOM":
-            op, attributes = _custom(code.CustomCode().decode(), bytes(numbers(operator, "CustomOptions")))
+            op, attributes = _custom(code.CustomCode().decode(), custom_options_of(operator, self._file.data))
+            attributes |= options
         else:
             op = integers.PREFIX + builtin if in_integers else NAMESAKES.get(builtin, builtin)
             attributes = attributes_of(builtin, options, last_type)
         attributes |= {SUBGRAPHS[x]: self._file.subgraph(options[x]).function for x in options if x in SUBGRAPHS}
         attributes |= {f"type {i}": x.dtype for i, x in enumerate(tensors) if x and isinstance(x.dtype, Foreign)}
-        if on_codes:
+        activation = options.get("fused_activation_function", 0)
+        if on_codes and not is_flex:
             attributes |= {"quantizations": [x and x.quantization for x in tensors], "dtype": last_type}
-        operands = [None if i == _OPTIONAL else self.port(i) if on_codes else self._real(i) for i in inputs]
+        if not on_codes and (what := quantization.defect(builtin, given, results)):
+            attributes["defect"] = Foreign(what)
+        if (in_integers or not on_codes) and not operators.can_fuse(builtin, activation, given):
+            attributes["defect"] = Foreign(
+                f"{builtin} with the fused activation {name_in('ActivationFunctionType', activation)}"
+            )
+        operands = [None if i == _OPTIONAL else self._real(i, None if on_codes else x) for i, x in zip(inputs, given)]
         name = self.names[outputs[0]] if outputs else self._unused(builtin)
         self._add(name, op, operands, **attributes)
         self._effects += [name] * (not outputs or op in ("If", "While", "PartitionedCall"))
         for number, (index, tensor) in enumerate(zip(outputs, results)):
             port = Port(name, number)
-            if not on_codes and (activation := options.get("fused_activation_function")):
+            if activation and not on_codes:
                 port = self._after(port, name, operators.ACTIVATE, fused_activation_function=activation)
             if tensor.quantization and not on_codes:
                 port = self._after(port, name, operators.ENCODE, quantization=tensor.quantization, dtype=tensor.dtype)
+            if tensor.bits and builtin in ("CAST", "QUANTIZE"):
+                port = self._after(port, name, operators.NARROW, bits=tensor.bits)
             self.ports[index] = port
 
     def _add(self, name: str, op: str, inputs: Sequence[Port | None], /, **attributes: Any) -> Port:

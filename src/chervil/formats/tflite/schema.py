@@ -19,12 +19,26 @@ from chervil.ir.dtypes import OBJECT, Array, DType
 try:
     import tflite
     from flatbuffers import flexbuffers
+
+    from chervil.formats.tflite.fields import integer_at, unread, unread_in
 except ImportError as error:
     raise UnsupportedError(f"TFLite models need an extra ({error}): pip install 'chervil[tflite]'") from None
 
-__all__ = ["Quantization", "Tensor", "each", "flexbuffers", "name_in", "numbers", "options_of", "tensor_of", "tflite"]
+__all__ = [
+    "Quantization", "Tensor", "builtin_of", "custom_options_of", "each", "flexbuffers", "name_in", "numbers",
+    "options_of", "tensor_of", "tflite", "unread",
+]  # fmt: skip
 
-_STORED_AS = {"int4": "int8", "string": "object", "resource": "object", "variant": "object"}
+_NEWER_VALUES = {
+    "BuiltinOperator": {209: "STABLEHLO_CASE"},
+    "TensorType": {19: "INT2", 20: "UINT4", 21: "FLOAT8_E4M3FN", 22: "FLOAT8_E5M2"},
+    "QuantizationDetails": {2: "BlockwiseQuantization", 3: "MultiAxisQuantization"},
+}
+_PACKED_BITS = {"int2": 2, "int4": 4, "uint4": 4}
+_STORED_AS = {"int2": "int8", "int4": "int8", "uint4": "uint8"} | dict.fromkeys(
+    ("string", "resource", "variant"), "object"
+)
+_BUILTIN_CODE_SLOT, _EXTERNAL_BUFFER_SLOT = 3, 10
 _INDEX_VECTORS = {1: tflite.Int32Vector, 2: tflite.Uint16Vector, 3: tflite.Uint8Vector}
 
 
@@ -35,6 +49,8 @@ class Quantization:
     scale: Array
     zero: Array
     axis: int
+    block: int = 0  # if not 0, there is a scale for each run of this many elements along the last axis
+    as_signed: bool = False  # the tensor is declared as uint8, but holds int8
 
 
 @dataclass(frozen=True)
@@ -44,6 +60,7 @@ class Tensor:
     shape: tuple[int, ...]  # -1 for a size that may change
     quantization: Quantization | None
     content: Array | Foreign | None
+    bits: int = 0  # of a type narrower than a byte
 
 
 def each(table: Any, field: str) -> list[Any]:
@@ -57,21 +74,39 @@ def numbers(table: Any, field: str) -> Array:
 
 @cache
 def name_in(enumeration: str, number: int) -> str:
-    names = (name for name, value in vars(getattr(tflite, enumeration)).items() if value == number)
-    return next(names, f"number {number}")
+    # Python adds attributes of its own to a class, and since 3.13 one of them is a line number.
+    members = {value: name for name, value in vars(getattr(tflite, enumeration)).items() if not name.startswith("_")}
+    return (_NEWER_VALUES.get(enumeration, {}) | members).get(number, f"number {number}")
+
+
+def builtin_of(code: Any) -> str:
+    """A writer may fill in either of two fields. The package's `BuiltinCode` disregards the newer one below 127."""
+    return name_in("BuiltinOperator", max(code.DeprecatedBuiltinCode(), integer_at(code._tab, _BUILTIN_CODE_SLOT)))
 
 
 def options_of(operator: Any) -> dict[str, Any]:
-    """The builtin options, with their names in snake case."""
-    options = {}
+    """The builtin options, with their names in snake case. What cannot be read is there as a `Foreign`."""
+    options, lacking = {}, unread(operator)
     for union in ("BuiltinOptions", "BuiltinOptions2"):
-        kind = getattr(tflite, name_in(union, getattr(operator, f"{union}Type")()), None)
-        if kind and (table := getattr(operator, union)()):
-            (own := kind()).Init(table.Bytes, table.Pos)
-            for field, name in _fields(kind):
-                is_vector = hasattr(own, f"{field}AsNumpy")
-                options[name] = numbers(own, field).tolist() if is_vector else getattr(own, field)()
-    return options
+        number = getattr(operator, f"{union}Type")()
+        if not number or not (table := getattr(operator, union)()):
+            continue
+        if not (kind := getattr(tflite, name_in(union, number), None)):
+            lacking = f"the table number {number} of {union}"
+            continue
+        (own := kind()).Init(table.Bytes, table.Pos)
+        lacking = lacking or unread(own)
+        for field, name in _fields(kind):
+            is_vector = hasattr(own, f"{field}AsNumpy")
+            options[name] = numbers(own, field).tolist() if is_vector else getattr(own, field)()
+    return options | {"unread": Foreign(lacking)} if lacking else options
+
+
+def custom_options_of(operator: Any, data: memoryview) -> bytes:
+    """Files over 2 GB keep them after the flatbuffer."""
+    if (offset := operator.LargeCustomOptionsOffset()) > 1:
+        return bytes(np.frombuffer(data, np.uint8, operator.LargeCustomOptionsSize(), offset))
+    return bytes(numbers(operator, "CustomOptions"))
 
 
 @cache
@@ -80,15 +115,17 @@ def _fields(kind: type) -> list[tuple[str, str]]:
     return [(field, re.sub("(?<=.)(?=[A-Z])", "_", field).lower()) for field in fields]
 
 
-def tensor_of(table: Any, model: Any, data: memoryview) -> Tensor:
+def tensor_of(table: Any, model: Any, data: memoryview, subgraph: Any = None) -> Tensor:
+    """The scales of a blockwise quantisation are another tensor of the `subgraph`."""
     kind, name = name_in("TensorType", table.Type()).lower(), (table.Name() or b"").decode(errors="replace")
     stored, shape = _STORED_AS.get(kind, kind), tuple(numbers(table, "Shape").tolist())
     signature, parameters = tuple(numbers(table, "ShapeSignature").tolist()) or shape, table.Quantization()
-    if stored not in (*dtypes.NAMES, "object") or (parameters and parameters.DetailsType()):
-        what = "quantisation by blocks" if stored in dtypes.NAMES else f"the element type {kind}"
+    if what := _lacking(table, model) if stored in (*dtypes.NAMES, "object") else f"the element type {kind}":
         return Tensor(name, Foreign(what), signature, None, Foreign(what))
     dtype, quantization = dtypes.from_name(stored), None
-    if parameters and parameters.ScaleLength() and dtypes.is_integer(dtype):
+    if parameters and parameters.DetailsType():
+        quantization = _blockwise(parameters.Details(), shape, model, data, subgraph)
+    elif parameters and parameters.ScaleLength() and dtypes.is_integer(dtype):
         scale, zero = numbers(parameters, "Scale"), numbers(parameters, "ZeroPoint")
         zero = zero[:1] if len(set(zero.tolist())) == 1 else zero if len(zero) else np.zeros(1, np.int64)
         # Some converters give a bias the axis of its weights.
@@ -104,7 +141,35 @@ def tensor_of(table: Any, model: Any, data: memoryview) -> Tensor:
             content = _dense(elements, shape, sparsity)
         else:
             content = elements[: math.prod(shape)].reshape(shape)
-    return Tensor(name, dtype, signature, quantization, content)
+    return Tensor(name, dtype, signature, quantization, content, _PACKED_BITS.get(kind, 0))
+
+
+def _lacking(table: Any, model: Any) -> str | None:
+    """What a tensor has that is not read here."""
+    if integer_at(table._tab, _EXTERNAL_BUFFER_SLOT):
+        return "a tensor in an external buffer"
+    parameters, sparsity = table.Quantization(), table.Sparsity()
+    if parameters and parameters.DetailsType():
+        kind, details = name_in("QuantizationDetails", parameters.DetailsType()), parameters.Details()
+        if kind != "BlockwiseQuantization":
+            return f"the quantisation details {kind}"
+        if integer_at(details, 1) != -1:
+            return "blockwise quantisation with zero points"
+        if what := unread_in(details, kind, 3):
+            return what
+    buffer = model.Buffers(table.Buffer()) if table.Buffer() < model.BuffersLength() else None
+    parts = [parameters, buffer, sparsity, *(each(sparsity, "DimMetadata") if sparsity else ())]
+    return unread(table, 1) or next(filter(None, map(unread, parts)), None)
+
+
+def _blockwise(details: Any, shape: tuple[int, ...], model: Any, data: memoryview, subgraph: Any) -> Quantization:
+    index, block = integer_at(details, 0), integer_at(details, 2)
+    if subgraph is None or not 0 <= index < subgraph.TensorsLength():
+        raise ValueError(f"tensor {index} cannot hold the scales of a blockwise quantisation")
+    if block <= 0 or shape[-1] % block:
+        raise ValueError(f"blocks of {block} do not fit the shape {list(shape)}")
+    scales = np.asarray(tensor_of(subgraph.Tensors(index), model, data).content, np.float32)
+    return Quantization(scales.reshape(*shape[:-1], shape[-1] // block, 1), np.zeros(1, np.int64), -1, block)
 
 
 def _buffer(model: Any, index: int, data: memoryview) -> Array:
@@ -118,8 +183,8 @@ def _buffer(model: Any, index: int, data: memoryview) -> Array:
 
 
 def _elements(raw: Array, kind: str, dtype: DType) -> Array:
-    if kind == "int4":
-        return np.stack([raw << 4, raw], -1).view(np.int8).ravel() >> 4
+    if bits := _PACKED_BITS.get(kind):  # the first element is in the lowest bits
+        return np.stack([raw << shift for shift in range(8 - bits, -1, -bits)], -1).view(dtype).ravel() >> 8 - bits
     if dtype != OBJECT or not len(raw):
         return np.require(raw.view(dtype), requirements="A") if len(raw) else np.zeros(0, dtype)
     ends = np.frombuffer(raw, np.int32, int(raw[:4].view(np.int32)[0]) + 1, 4)
