@@ -231,11 +231,7 @@ def test_lstm(variant, integers):
     options = {"fusedActivationFunction": 4, "timeMajor": is_major, "cellClip": 1.5, "projClip": 0.8}
     name = "UNIDIRECTIONAL_SEQUENCE_LSTM"
     file.apply(name, operands, y, "UnidirectionalSequenceLSTM", intermediates=inner if integers else None, **options)
-    if integers and variant == "normalized":
-        with pytest.raises(chervil.UnsupportedError, match="layer normalisation is not supported in an integer LSTM"):
-            chervil.compile(bytes(file))
-    else:
-        file.check(tolerance=0 if integers else 1e-5)
+    file.check(tolerance=0 if integers else 1e-5)
 
 
 @pytest.mark.parametrize("regular", [False, True])

@@ -12,7 +12,7 @@ _ALIKE = """
     REVERSE_V2 RIGHT_SHIFT ROUND RSQRT SCATTER_ND SEGMENT_SUM SELECT SELECT_V2 SHAPE SIGN SIN SLICE SOFTMAX
     SPACE_TO_DEPTH SPARSE_TO_DENSE SPLIT SPLIT_V SQRT SQUARE SQUARED_DIFFERENCE SQUEEZE STRIDED_SLICE SUB SUM TANH TILE
     TRANSPOSE UNIQUE UNPACK UNSORTED_SEGMENT_MAX UNSORTED_SEGMENT_MIN UNSORTED_SEGMENT_PROD UNSORTED_SEGMENT_SUM WHERE
-    WHILE ZEROS_LIKE
+    WHILE ZEROS_LIKE COMPLEX_ABS IMAG REAL
 """
 NAMESAKES: Mapping[str, str] = {
     **{name: name.title().replace("_", "") for name in _ALIKE.split()},
@@ -76,7 +76,8 @@ def attributes_of(builtin: str, options: Mapping[str, Any], last_type: object) -
     if "filter_height" in options:
         found["ksize"] = [1, options["filter_height"], options["filter_width"], 1]
     if "shared_name" in found:
-        found["shared_name"] = str(found["shared_name"])
+        name = found["shared_name"]  # a table has a number, and a variable's name may be empty
+        found["shared_name"] = str(name) if isinstance(name, int) else (name or b"variable").decode(errors="replace")
     if builtin == "MIRROR_PAD":
         found["mode"] = "SYMMETRIC" if options.get("mode") else "REFLECT"
     return found

@@ -6,6 +6,7 @@ between nodes that dequantise and quantise.
 
 import struct
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from chervil.errors import ModelError, UnsupportedError
@@ -14,7 +15,8 @@ from chervil.formats.model import TensorInfo
 from chervil.formats.tensorflow.initial import Initializer
 from chervil.formats.tensorflow.model import ProgramModel, chosen_signature, declared
 from chervil.formats.tensorflow.program import Foreign, Function, Node, Port
-from chervil.formats.tflite import integers, lstm, operators, quantization
+from chervil.formats.tensorflow.variables import with_state
+from chervil.formats.tflite import integers, lstm, mediapipe, operators, quantization, recurrence, rnn, variables
 from chervil.formats.tflite.namesakes import NAMESAKES, SUBGRAPHS, attributes_of
 from chervil.formats.tflite.schema import (
     Tensor,
@@ -31,10 +33,12 @@ from chervil.formats.tflite.schema import (
 )
 from chervil.ir.dtypes import FLOAT32
 
+__all__ = ["lstm", "read", "rnn"]  # the two modules register their operators
+
 T = TypeVar("T")
 
 # Their converters get the stored integers, with the attribute "quantizations".
-_ON_CODES = (*quantization.UNSCALED, lstm.NAME)
+_ON_CODES = (*quantization.UNSCALED, *recurrence.NAMES)
 _VERSION = 3
 _MODEL_EXTRA_SLOTS = 2  # the external buffers and their groups: a tensor that refers to one is refused
 _OPTIONAL = -1
@@ -78,8 +82,9 @@ class _File:
         signatures = {x.SignatureKey().decode(): x for x in each(self.table, "SignatureDefs")}
         signature = signatures[chosen_signature(signatures, wanted, label)] if signatures or wanted else None
         main = self.subgraph(signature.SubgraphIndex() if signature else 0)
-        for subgraph in self._subgraphs.values():
-            self.initializer.bind(subgraph.nodes.values() if subgraph else ())
+        subgraphs = [subgraph.nodes for subgraph in self._subgraphs.values() if subgraph]
+        variables.prepare(subgraphs)
+        self.initializer.bind(node for nodes in subgraphs for node in nodes.values())
 
         def ends(side: str) -> tuple[list[TensorInfo], dict[str, Port]]:
             order = numbers(main.table, side).tolist()
@@ -93,7 +98,8 @@ class _File:
             raise ModelError("the model has no outputs")
         named_ports = {main.names[i]: port for i, port in main.ports.items()} | output_ports
         controls = main.function.controls
-        return ProgramModel(label, main.nodes, inputs, outputs, input_ports, named_ports, controls=controls)
+        inputs = [replace(info, is_resizable=True) for info in inputs]
+        return with_state(ProgramModel(label, main.nodes, inputs, outputs, input_ports, named_ports, controls=controls))
 
 
 class _Subgraph:
@@ -108,10 +114,14 @@ class _Subgraph:
         self.ports = {i: Port(_at(self.names, i)) for i in numbers(table, "Inputs").tolist()}
         self._reals: dict[int, Port] = {}
         self._effects: list[str] = []
+        self._states: dict[int, Port] = {}  # the handle of each tensor that keeps its value between runs
         parameters = list(self.ports.values())
         for operator in each(table, "Operators"):
             self._operator(operator)
         results = list(map(self.port, numbers(table, "Outputs").tolist()))
+        for index, handle in self._states.items():
+            self._effects.append(self._unused(f"{self.names[index]}/assign"))
+            self._add(self._effects[-1], "AssignVariableOp", [handle, self.ports[index]])
         self.function = Function(self.nodes, parameters, results, self._effects)
 
     def port(self, index: int) -> Port:
@@ -119,7 +129,12 @@ class _Subgraph:
             tensor = _at(self.tensors, index)
             if tensor.content is None:
                 raise ModelError(f"the tensor {tensor.name!r} is read, but nothing gives it a value")
-            self.ports[index] = self._add(self.names[index], "Const", [], value=tensor.content)
+            if tensor.is_variable:
+                name, variable = self.names[index], variables.state_variable(self.names[index], tensor)
+                handle = self._add(self._unused(f"{name}/handle"), "Const", [], value=tensor.content, variable=variable)
+                self._states[index], self.ports[index] = handle, self._after(handle, name, "ReadVariableOp")
+            else:
+                self.ports[index] = self._add(self.names[index], "Const", [], value=tensor.content)
         return self.ports[index]
 
     def _real(self, index: int, tensor: Tensor | None) -> Port:
@@ -169,7 +184,11 @@ class _Subgraph:
             )
         operands = [None if i == _OPTIONAL else self._real(i, None if on_codes else x) for i, x in zip(inputs, given)]
         name = self.names[outputs[0]] if outputs else self._unused(builtin)
-        self._add(name, op, operands, **attributes)
+        self._add(name, op, operands, **attributes, tensors=tensors)
+        for position, number in recurrence.updates(builtin, options).items():
+            if position < len(inputs) and (handle := self._states.get(inputs[position])):
+                self.nodes[handle.node].attributes["variable"].is_streaming = not recurrence.is_sequence(builtin)
+                self._write(inputs[position], Port(name, number))
         self._effects += [name] * (not outputs or op in ("If", "While", "PartitionedCall"))
         for number, (index, tensor) in enumerate(zip(outputs, results)):
             port = Port(name, number)
@@ -179,7 +198,11 @@ class _Subgraph:
                 port = self._after(port, name, operators.ENCODE, quantization=tensor.quantization, dtype=tensor.dtype)
             if tensor.bits and builtin in ("CAST", "QUANTIZE"):
                 port = self._after(port, name, operators.NARROW, bits=tensor.bits)
-            self.ports[index] = port
+            self._write(index, port)
+
+    def _write(self, index: int, port: Port) -> None:
+        self.ports[index] = port
+        self._reals.pop(index, None)
 
     def _add(self, name: str, op: str, inputs: Sequence[Port | None], /, **attributes: Any) -> Port:
         if name in self.nodes:
@@ -202,6 +225,8 @@ def _custom(name: str, options: bytes) -> tuple[str, dict[str, Any]]:
     """A Flex operator is one of TensorFlow's, and holds its NodeDef."""
     if name == operators.DETECTION:
         return name, dict(flexbuffers.Loads(options))
+    if name in mediapipe.NAMES:
+        return name, mediapipe.attributes_of(name, options)
     if not name.startswith("Flex"):
         return f"{name} (custom)", {}
     from chervil.formats.tensorflow import protos

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from itertools import pairwise
 from typing import Any
@@ -12,7 +12,7 @@ import numpy as np
 
 from chervil.errors import UnsupportedError
 from chervil.formats.building import limits
-from chervil.formats.tensorflow.program import Foreign
+from chervil.formats.tensorflow.program import ComplexType, Foreign
 from chervil.ir import dtypes
 from chervil.ir.dtypes import OBJECT, Array, DType
 
@@ -61,6 +61,7 @@ class Tensor:
     quantization: Quantization | None
     content: Array | Foreign | None
     bits: int = 0  # of a type narrower than a byte
+    is_variable: bool = False  # it keeps its value between runs, and `content` is the first
 
 
 def each(table: Any, field: str) -> list[Any]:
@@ -120,7 +121,11 @@ def tensor_of(table: Any, model: Any, data: memoryview, subgraph: Any = None) ->
     kind, name = name_in("TensorType", table.Type()).lower(), (table.Name() or b"").decode(errors="replace")
     stored, shape = _STORED_AS.get(kind, kind), tuple(numbers(table, "Shape").tolist())
     signature, parameters = tuple(numbers(table, "ShapeSignature").tolist()) or shape, table.Quantization()
-    if what := _lacking(table, model) if stored in (*dtypes.NAMES, "object") else f"the element type {kind}":
+    if kind.startswith("complex") and not _lacking(table, model):
+        own, raw = ComplexType.named(kind), _buffer(model, table.Buffer(), data)
+        constant = replace(own, array=np.frombuffer(raw, kind).reshape(shape)) if len(raw) else None
+        return Tensor(name, own, signature, None, constant)
+    if what := _lacking(table, model) or (stored not in (*dtypes.NAMES, "object") and f"the element type {kind}"):
         return Tensor(name, Foreign(what), signature, None, Foreign(what))
     dtype, quantization = dtypes.from_name(stored), None
     if parameters and parameters.DetailsType():
@@ -131,7 +136,7 @@ def tensor_of(table: Any, model: Any, data: memoryview, subgraph: Any = None) ->
         # Some converters give a bias the axis of its weights.
         quantization = Quantization(scale, zero, parameters.QuantizedDimension() if len(shape) > 1 else 0)
     raw, content = _buffer(model, table.Buffer(), data), None
-    if table.IsVariable():  # a recurrent layer's state, which starts anew on each run
+    if table.IsVariable():
         limits.check_shape(shape)
         content = np.broadcast_to(np.array(quantization.zero[0] if quantization else 0).astype(dtype), shape)
     elif len(raw) or 0 in shape:
@@ -141,7 +146,7 @@ def tensor_of(table: Any, model: Any, data: memoryview, subgraph: Any = None) ->
             content = _dense(elements, shape, sparsity)
         else:
             content = elements[: math.prod(shape)].reshape(shape)
-    return Tensor(name, dtype, signature, quantization, content, _PACKED_BITS.get(kind, 0))
+    return Tensor(name, dtype, signature, quantization, content, _PACKED_BITS.get(kind, 0), table.IsVariable())
 
 
 def _lacking(table: Any, model: Any) -> str | None:
