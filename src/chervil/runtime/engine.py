@@ -30,7 +30,7 @@ from chervil.runtime.precision import Precision, Ranges, expect_precision
 from chervil.runtime.records import Record
 from chervil.runtime.router import Router
 from chervil.runtime.signatures import Pairs
-from chervil.runtime.state import State, Step, checked_pairs, may_grow
+from chervil.runtime.state import RestartWarning, State, Step, checked_pairs, may_grow, variable_pairs
 from chervil.runtime.store import Entry, Store
 
 if TYPE_CHECKING:
@@ -87,7 +87,8 @@ class Engine:
             self._router = Router(self._store, self._inputs, options)
             self._default = self._router.start()
         self._declared_outputs = {info.name: info for info in outputs}
-        self._state_routers: dict[Pairs, Router] = {(): self._router}
+        self._state_routers: dict[tuple[Pairs, Pairs], Router] = {((), ()): self._router}
+        self._restarts = RestartWarning(source.label, self._inputs)
 
     @property
     def device(self) -> str:
@@ -132,6 +133,7 @@ class Engine:
         if as_tensors and is_xla(self.device):
             raise UnsupportedError("as_tensors is not supported on XLA, which holds no Tensors; its outputs are arrays")
         if state is None:
+            self._restarts.note(feed)
             if not as_tensors:
                 return self._run(feed, timeout)
             return self._run_leaving(feed, timeout, None, as_tensors=True)
@@ -147,22 +149,27 @@ class Engine:
         finally:
             state._busy.release()
 
-    def state(self, pairs: Mapping[str, str]) -> State:
+    def state(self, pairs: Mapping[str, str] | None = None) -> State:
         """A new, empty state, through which each of these outputs is the given input of the next run.
 
+        Without pairs, it carries the model's own variables.
         On the CPU, an output that is its input with more concatenated to it grows in place. On a GPU, the tensors stay
         on the device.
         """
-        pairs = checked_pairs(pairs, self._inputs, {info.name: info for info in self.outputs}, self._default)
+        outputs, variables = {info.name: info for info in self.outputs}, variable_pairs(pairs, self._inputs)
+        pairs = {} if pairs is None else checked_pairs(pairs, self._inputs, outputs, self._default)
         growing = tuple(sorted(pair for pair in pairs.items() if may_grow(*pair, self._inputs, self._default)))
         if self.device != "cpu":  # only the CPU appends in place
             growing = ()
-        if growing not in self._state_routers:
-            router = Router(self._store, self._inputs, self._options, growing)
+        if (key := (growing, tuple(variables.items()))) not in self._state_routers:
+            options = replace(self._options, outputs=[*outputs, *variables]) if variables else self._options
+            router = Router(self._store, self._inputs, options, growing)
             with self._compiling():
                 router.start()
-            self._state_routers[growing] = router
-        return State(pairs, self._inputs, self._default, self._state_routers[growing])
+                if variables:  # the first run takes them as constants, and later ones as inputs
+                    Router(self._store, self._inputs.requiring(variables.values()), options, growing).start()
+            self._state_routers[key] = router
+        return State(pairs | variables, self._inputs, self._default, self._state_routers[key])
 
     def warmup(self, shapes: Shapes | Iterable[Shapes] | None = None) -> None:
         """Compile ahead for these input shapes: their bucket's plan if there are buckets, else a static plan.

@@ -115,8 +115,7 @@ class Signatures:
             yield self._variant(layout, () if share_names else self._names, self._suggested, capacities)
 
     def _layout(self, sizes: Sizes) -> Layout:
-        shapes = {name: self._inputs.accepted[name].shape for name in sizes}
-        return {name: (None,) * len(sizes[name]) if shape is None else shape for name, shape in shapes.items()}
+        return {name: self._inputs.layout(name, shape) for name, shape in sizes.items()}
 
     def _ladder(self, label: int | str | None) -> Ladder | None:
         buckets = self._options.buckets
