@@ -12,12 +12,12 @@ import numpy as np
 
 from chervil.ir import build, dims, ops
 from chervil.ir.dims import Dim
-from chervil.ir.dtypes import FLOAT32, Array
+from chervil.ir.dtypes import BOOL, FLOAT32, Array
 from chervil.ir.graph import Op, TensorType, Value
 from chervil.ir.plan import THREADS
 from chervil.ir.target import Target
 from chervil.lower import functions, loops, views
-from chervil.lower.builder import Reg, both
+from chervil.lower.builder import Reg, both, flatten
 from chervil.lower.cpu import tiles, winograd_guard
 from chervil.lower.cpu.schedule import Context
 from chervil.lower.schedule import Scheduled
@@ -75,8 +75,8 @@ def _back(m: Sequence[Reg]) -> list[Reg]:
 class Winograd(Op):
     """Convolves [batch, height, width, channels].
 
-    Its other inputs are the transformed weights [chunks, points, panels, channels, tile columns], the plain ones with
-    their nine taps in place of the points, and the guard's scale for each channel.
+    Its other inputs are the transformed weights [chunks, points, panels, channels, tile columns], the plain ones
+    [all panels, taps, channels, tile columns], and the guard's scale for each channel.
     """
 
     size: int
@@ -114,22 +114,23 @@ def from_conv(conv: ops.Conv, x: Value, w: Value, target: Target) -> Value:
     size = 4 if (estimate(patches) if isinstance(patches, int) else 49) * 2048 >= outputs * channels else 2
     size, tile = target.patch or size, tiles.choose_tile(target, FLOAT32, outputs)
     op = Winograd(size, conv.window.pads, outputs, tile, winograd_guard.magnitude_limit(w.op.array))
-    transforms = np.kron(_FILTER[size], _FILTER[size]), np.eye(9, dtype=FLOAT32)
-    arrays = (
-        *(_packed(w.op.array, each, tile.columns) for each in transforms),
-        winograd_guard.channel_scales(w.op.array),
-    )
+    plain = _panels(w.op.array, tile.columns)
+    arrays = _transformed(plain, size), plain, winograd_guard.channel_scales(w.op.array)
     return build.apply(op, views.with_even_steps(x, contiguous=True), *map(build.constant, arrays))
 
 
-def _packed(w: Array, transform: Array, columns: int) -> Array:
-    outputs, channels = w.shape[:2]
-    panels = -(-outputs // columns)
+def _panels(w: Array, columns: int) -> Array:
+    filled = np.pad(w.reshape(*w.shape[:2], 9), ((0, -len(w) % columns), (0, 0), (0, 0)))
+    return np.ascontiguousarray(filled.reshape(-1, columns, w.shape[1], 9).transpose(0, 3, 2, 1))
+
+
+def _transformed(plain: Array, size: int) -> Array:
+    panels, _, channels, columns = plain.shape
     together = max(n for n in range(1, max(_CHUNK_COLUMNS // columns, 1) + 1) if panels % n == 0)
-    result = np.zeros((panels // together, len(transform), together, channels, columns), FLOAT32)
-    for panel in range(panels):
-        part = w[panel * columns : (panel + 1) * columns].reshape(-1, channels, 9)
-        result[panel // together, :, panel % together, :, : len(part)] = np.tensordot(transform, part.T, 1)
+    transform = np.kron(_FILTER[size], _FILTER[size])
+    result = np.empty((panels // together, len(transform), together, channels, columns), FLOAT32)
+    for panel, taps in enumerate(plain):
+        result[panel // together, :, panel % together] = np.tensordot(transform, taps, 1)
     return result
 
 
@@ -173,6 +174,7 @@ def schedule(context: Context) -> Iterator[Scheduled]:
     def pixel(image: Dim, row: _Tap, column: _Tap, channel: Dim, mask: Reg | None) -> Reg:
         return functions.zero_unless(both(row[1], column[1]), e.at(x, [image, row[0], column[0], channel], mask))
 
+    any_safe = b.variable(b.constant(False, BOOL))
     with b.loop(0, count) as patch:
         image, top, left = corner(patch)
         ys, xs = [tap(0, top + n) for n in range(span)], [tap(1, left + n) for n in range(span)]
@@ -189,6 +191,7 @@ def schedule(context: Context) -> Iterator[Scheduled]:
         halves = (b.holds((start + op.size // 2 + 1, extent)) for start, extent in zip((top, left), result.shape[1:3]))
         is_safe = magnitudes.are_safe(op.magnitude_limit, *halves)
         b.store(scratch, verdicts + patch, is_safe.cast(FLOAT32))
+        any_safe.set(any_safe.get() | is_safe)
         with b.when(~is_safe), b.loop(0, span) as down, b.loop(0, span) as across:
             for channel, mask in loops.vectors(b, channels):
                 element = pixel(image, tap(0, top + down), tap(1, left + across), channel, mask)
@@ -240,18 +243,19 @@ def schedule(context: Context) -> Iterator[Scheduled]:
 
     def convolve_directly(chunk: Dim, patch: Dim) -> None:
         """Two by two outputs make the rows of a tile."""
+        depth = 3, 3, channels
         with b.loop(0, panels) as panel, b.loop(0, op.size // 2) as down, b.loop(0, op.size // 2) as across:
             planes = [(2 * down + i) * span + 2 * across + j for i in range(2) for j in range(2)]
-            origin = chunk * 9 * slab + panel * channels * tile.columns + b.lane
+            origin = (chunk * panels + panel) * 9 * channels * tile.columns + b.lane
             sums = tiles.multiply(
                 b,
                 FLOAT32,
                 (len(planes), tile.vectors),
-                (3, 3, channels),
+                depth,
                 lambda n, k: b.load(
                     scratch, spectra + (planes[n] + k[0] * span + k[1]) * in_plane + patch * line + k[2]
                 ),
-                lambda n, k: e.load(plain, origin + (k[0] * 3 + k[1]) * slab + k[2] * tile.columns + n * b.lanes),
+                lambda n, k: e.load(plain, origin + flatten(k, depth) * tile.columns + n * b.lanes),
             )
             for plane, totals in zip(planes, sums):
                 keep(plane, patch, panel, totals)
@@ -264,7 +268,7 @@ def schedule(context: Context) -> Iterator[Scheduled]:
                 e.finish([image, *at, channel], element, mask)
 
     with loops.block(b, strip, wide, chunks) as chunk:
-        with b.loop(0, points) as point:
+        with b.when(any_safe.get()), b.loop(0, points) as point:
             for number, rows in row_tiles.each(b):
                 multiply(point, (chunk * points + point) * slab, number, rows)
         with b.loop(0, count) as patch:

@@ -15,7 +15,7 @@ from chervil.lower import functions, loops
 from chervil.lower.builder import Builder, Reg, both
 
 _WIDEST_RANGE = 32  # of magnitudes in a patch. ResNet-50's activations reach about 16.
-_WIDEST_SCALE = 2.0**20  # between input channels
+_WIDEST_SCALE = 2.0**40  # between input channels
 _LARGEST_TERM = 2.0**100  # leaves room for the transforms' gain, so that nothing overflows only in them
 
 
@@ -51,7 +51,8 @@ def magnitude_limit(w: Array) -> float:
 class Magnitudes:
     """The largest scaled magnitudes in a patch's border and in the four quadrants inside it, over all channels.
 
-    Each window holds one whole quadrant. They are kept as bits, whose order puts NaN above infinity.
+    A patch is safe if all five are alike. Each window holds one whole quadrant, so none is then far below the patch;
+    nor is any pixel a lone outlier. They are kept as bits, whose order puts NaN above infinity.
     """
 
     def __init__(self, b: Builder, size: int) -> None:
@@ -75,7 +76,7 @@ class Magnitudes:
         peaks = [peak.get() for peak in (*self._quadrants, self._border)]
         largest = functions.across_lanes("max", loops.tree("max", peaks)).bitcast(FLOAT32)
         safe = largest < limit
-        for peak, halves in zip(peaks, product((None, has_bottom), (None, has_right))):
+        for peak, halves in zip(peaks, (*product((None, has_bottom), (None, has_right)), ())):
             is_near = (peak.bitcast(FLOAT32) * _WIDEST_RANGE >= largest).any()
             safe = safe & (is_near if (needed := both(*halves)) is None else is_near | ~needed)
         return safe
