@@ -352,7 +352,7 @@ cases(
         "mul(matmul(%x, %w), #2)",
         "mul(matmul(%x, f[2, 1]{1, 2}), f[1, 2]{2, 3})",
         "%w2 = constant(array=f[2, 20000]@2)\nmul(matmul(%x, %w2), #2), %w2",
-        "mul(matmul(cast(%x, dtype=float16), float16[2, 1]{1, 2}), float16[]{3})",
+        "mul(matmul(cast(%x, dtype=float16), float16[2, 2]{1, 2, 3, 4}), float16[]{3})",
     ],
 )
 cases(
@@ -755,7 +755,13 @@ cases(
     ],
 )
 HALF = "%q: float16[n, 4], %k: float16[4, m], %v: float16[m, 3], %b: f[n, m]"
-HALF_OPERANDS = ("%q", "transpose(%k, perm=(1, 0))", "%v")
+
+
+def wide(x):
+    return f"cast({x}, dtype=float32, implicit=true)"
+
+
+HALF_OPERANDS = f"{wide('%q')}, transpose({wide('%k')}, perm=(1, 0)), {wide('%v')}"
 
 
 def upcast(scores="{}", wide="float32"):
@@ -767,12 +773,72 @@ cases(
     "recognise_attention",
     HALF,
     {
-        upcast(): f"attention({', '.join(HALF_OPERANDS)}, scale=1.0)",
-        upcast("add(mul({}, #0.5), %b)"): "cast(attention({}, %b, scale=0.5), dtype=float16)".format(
-            ", ".join(f"cast({x}, dtype=float32)" for x in HALF_OPERANDS)
-        ),
+        upcast(): f"cast(attention({HALF_OPERANDS}, scale=1.0), dtype=float16)",
+        upcast("add(mul({}, #0.5), %b)"): f"cast(attention({HALF_OPERANDS}, %b, scale=0.5), dtype=float16)",
     },
-    [upcast(wide="float64"), upcast(wide="bfloat16"), upcast("cast({}, dtype=float32)", "int8")],
+    [
+        upcast(wide="float64"),
+        upcast(wide="bfloat16"),
+        upcast("cast({}, dtype=float32)", "int8"),
+        upcast("cast(cast({}, dtype=float16), dtype=float32)"),  # the model's own cast of the scores may overflow
+    ],
+)
+HALVES, ADD = "%x: float16[n, 4]", '"add"'
+UPCAST = "cast(%x, dtype=float32)"
+HALF_RMS = "cast(normalize({}, axis=1, epsilon=0.25, centred=false), dtype=float16)"
+
+
+def rms(x, dtype="float16", epsilon=0.25, count=4):
+    mean = f"div(reduce(mul({x}, {x}), function={ADD}, axes=(1)), {dtype}[]{{{count}}})"
+    return f"sqrt(add({mean}, {dtype}[]{{{epsilon}}}))"
+
+
+def rounded_reciprocal(epsilon=0.25):
+    return f"mul(%x, cast(div(#1, {rms(UPCAST, 'float32', epsilon)}), dtype=float16))"
+
+
+def half_layer_norm(count=4):
+    return f"%d = sub(%x, div(reduce(%x, function={ADD}, axes=(1)), float16[]{{{count}}}))\ndiv(%d, {rms('%d')})"
+
+
+def half_gelu(root=1.414, dtype="float16"):
+    return f"mul(mul(%x, add(erf(div(%x, {dtype}[]{{{root}}})), {dtype}[]{{1}})), {dtype}[]{{0.5}})"
+
+
+def half_softmax(total="{}"):
+    powers = '%e = exp(sub(%x, reduce(%x, function="max", axes=(1))))'
+    return f"{powers}\ndiv(%e, cast(reduce({total.format('%e')}, function={ADD}, axes=(1)), dtype=float16))"
+
+
+cases(
+    "recognise_rms_norm",
+    HALVES,
+    {
+        f"div(%x, {rms('%x')})": HALF_RMS.format(wide("%x")),
+        f"cast(div({UPCAST}, {rms(UPCAST, 'float32')}), dtype=float16)": HALF_RMS.format(UPCAST),
+        rounded_reciprocal(): HALF_RMS.format(wide("%x")),
+    },
+    [rounded_reciprocal(1e-12), f"div(%x, cast({rms(UPCAST, 'float32')}, dtype=float16))"],
+)
+cases(
+    "recognise_layer_norm",
+    HALVES,
+    {half_layer_norm(): f"cast(normalize({wide('%x')}, axis=1, epsilon=0.25), dtype=float16)"},
+    [half_layer_norm(count=3)],
+)
+cases("recognise_gelu", HALVES, {half_gelu(): f"cast(gelu({wide('%x')}), dtype=float16)"}, [half_gelu(1.416)])
+cases("recognise_gelu", X, {}, [half_gelu(1.4140625, "float32")])
+cases(
+    "recognise_softmax",
+    HALVES,
+    {half_softmax("cast({}, dtype=float32)"): f"cast(softmax({wide('%x')}, axis=1), dtype=float16)"},
+    [half_softmax("cast({}, dtype=int32)")],
+)
+cases(
+    "widen_small_vectors",
+    "%x: float16[2, 2]",
+    {"add(%x, float16[1, 2]{1, 2})": f"cast(add({wide('%x')}, f[1, 2]{{1, 2}}), dtype=float16)"},
+    ["matmul(%x, float16[2, 2]{1, 2, 3, 4})"],
 )
 
 TOKENS = "%t: bool[n], %keep: bool[n, n], %x: f[n, 2]"
@@ -834,6 +900,19 @@ cases(
         "attention(%q, div(%k, #4), %v, %b, scale=2.0)": "attention(%q, %k, %v, %b, scale=0.5)",
     },
     ["attention(%q, %k, mul(%v, #2), scale=1.0)", "attention(mul(%q, f[1, 1, 4]{1, 2, 3, 4}), %k, %v, scale=1.0)"],
+)
+
+
+def wide_pool(x, taps, pads):
+    window = f"window(strides=(1, 9), dilations=(1, 1), pads=((0, 0), {pads}))"
+    return f'pool({x}, function="add", taps=(1, {taps}), window={window})'
+
+
+cases(
+    "clip_pool_window",
+    "%x: f[n, 3], %free: f[2, n]",
+    {wide_pool("%x", 9, (2, 4)): wide_pool("%x", 3, (0, 0))},
+    [wide_pool("%x", 2, (0, 0)), wide_pool("%free", 9, (0, 9))],
 )
 
 

@@ -1,6 +1,8 @@
 """Functions that make graph nodes. They broadcast as NumPy does, and skip a view that would change nothing."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -8,11 +10,13 @@ import numpy as np
 
 from chervil.ir import dims, ops
 from chervil.ir.dims import Dim, Expr, Shape
-from chervil.ir.dtypes import INT64, DType
+from chervil.ir.dtypes import FLOAT32, INT64, DType, is_16_bit_float
 from chervil.ir.graph import Node, Op, TensorType, Value
 
 # A number or a dim takes the element type of the value beside it.
 Operand: TypeAlias = Value | float | Expr
+
+_implicit: ContextVar[bool] = ContextVar("implicit", default=False)
 
 
 def apply(op: Op, *inputs: Value) -> Value:
@@ -36,7 +40,11 @@ def sizes(elements: Sequence[Dim], shape: Sequence[int] | None = None) -> Value:
 
 
 def scalar(number: float | Expr, dtype: DType) -> Value:
-    return cast(sizes([number], ()), dtype) if isinstance(number, Expr) else constant(number, dtype)
+    if isinstance(number, Expr):
+        return cast(sizes([number], ()), dtype)
+    if _implicit.get() and is_16_bit_float(dtype) and abs(float(np.asarray(number, dtype)) - number) > 0:
+        return cast(constant(number, FLOAT32), dtype)  # an attribute keeps its digits and its range
+    return constant(number, dtype)
 
 
 def iota(length: Dim, axis: int = 0, rank: int = 1) -> Value:
@@ -44,8 +52,24 @@ def iota(length: Dim, axis: int = 0, rank: int = 1) -> Value:
     return reshape(apply(ops.Iota(length)), [length if i == axis else 1 for i in range(rank)])
 
 
+@contextmanager
+def implicit_casts(enabled: bool = True) -> Iterator[None]:
+    """Mark the casts to 16-bit floats that are made inside as a converter's own, which the model did not ask for."""
+    token = _implicit.set(enabled)
+    try:
+        yield
+    finally:
+        _implicit.reset(token)
+
+
 def cast(x: Value, dtype: Any) -> Value:
-    return x if x.dtype == dtype else apply(ops.Cast(np.dtype(dtype)), x)
+    dtype = np.dtype(dtype)
+    return x if x.dtype == dtype else apply(ops.Cast(dtype, _implicit.get() and is_16_bit_float(dtype)), x)
+
+
+def rounded(x: Value) -> Value:
+    """A 16-bit float as its type holds it, for a test of whether it overflowed."""
+    return apply(ops.Cast(x.dtype), x) if is_16_bit_float(x.dtype) else x
 
 
 def reshape(x: Value, shape: Sequence[Dim]) -> Value:

@@ -54,7 +54,8 @@ class Attention(Composite):
 
     q is [..., queries, depth], k is [..., keys, depth] and v is [..., keys, width], with the same leading axes. The
     bias lines up with the scores. With `nan_to_zero`, weights that are NaN, as in a row masked by -inf, become 0.
-    With `masks`, a bias that is not 0 takes the place of its score, whatever that is.
+    With `masks`, a bias that is not 0 takes the place of its score, whatever that is. With float32 queries, the other
+    operands may be 16-bit floats.
     """
 
     scale: float
@@ -66,7 +67,8 @@ class Attention(Composite):
         expect(q.rank == k.rank == v.rank >= 2 and dtypes.is_float(q.dtype), f"cannot attend with {q}, {k} and {v}")
         scores = (*q.shape[:-1], k.shape[-2])
         expect(lined_up(scores, *(x.shape for x in bias)) == scores, "the bias is larger than the attention scores")
-        return TensorType(common_dtype(*inputs), (*q.shape[:-1], v.shape[-1]))
+        common_dtype(q, *(x for x in inputs if dtypes.compute_type(x.dtype) != q.dtype))
+        return TensorType(q.dtype, (*q.shape[:-1], v.shape[-1]))
 
     def checks(self, *inputs: TensorType) -> Iterator[Check]:
         q, k, v = (x.shape for x in inputs[:3])

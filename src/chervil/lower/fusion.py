@@ -15,7 +15,7 @@ from chervil.ir import ops
 from chervil.ir.composites import AlongAxis
 from chervil.ir.graph import Graph, Node, Value
 from chervil.lower.sizing import estimate
-from chervil.lower.views import VIEWS, ReadsPadding, Stored, Words
+from chervil.lower.views import VIEWS, ReadsPadding, Stored, Words, is_upcast
 
 _POINTWISE = (ops.Elementwise, ops.Cast, ops.Bitcast)
 _FREE = (*VIEWS, ops.Pad, ops.Iota, ops.Sizes)  # cheaper to repeat than to store
@@ -122,7 +122,7 @@ def _fuse(graph: Graph, kept: set[Value]) -> Fusion:
 
 def _must_store(node: Node, wanted: list[_Demand | None]) -> bool:
     is_scalar = isinstance(node.op, _POINTWISE) and all(size == 1 for size in node.output.shape)  # leaves every loop
-    if is_scalar or isinstance(node.op, _FREE):
+    if is_scalar or isinstance(node.op, _FREE) or is_upcast(node.output):
         return None in wanted and not isinstance(node.op, VIEWS)
     return isinstance(node.op, Stored) or len(wanted) > 1 or wanted[0] is None or wanted[0].repeated
 

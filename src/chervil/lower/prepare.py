@@ -7,6 +7,7 @@ from typing import TypeAlias
 import numpy as np
 
 from chervil.ir import build, ops
+from chervil.ir.composites import Attention
 from chervil.ir.dtypes import Array
 from chervil.ir.graph import Graph, Node, Value, originating, sorted_nodes
 from chervil.ir.launch import RunKernel
@@ -56,6 +57,8 @@ def _select(node: Node, inputs: list[Value], target: AnyTarget) -> Value | None:
         ops.expect(isinstance(inputs[0].op, ops.Input), "only an input can be appended to in place")
     elif 0 in result.shape:
         return build.broadcast(build.constant(np.zeros((), result.dtype)), result.shape)
+    if isinstance(node.op, Attention):
+        inputs = [inputs[0], *map(views.before_upcast, inputs[1:])]  # a KV cache is read as it is stored
     selected = gpu.select(node, inputs, target) if isinstance(target, GpuTarget) else cpu.select(node, inputs, target)
     return None if selected is None else build.reshape(selected, result.shape)
 

@@ -8,6 +8,7 @@ from chervil.ir import build, dims, dtypes, ops
 from chervil.ir.dtypes import FLOAT32, Array
 from chervil.ir.evaluate import evaluate
 from chervil.ir.graph import Graph, Node, Value
+from chervil.lower.views import before_upcast
 
 _MOST_NODES = 24
 _LEAST_BYTES = 1 << 17  # smaller weights stay in cache, where widening them costs more than it saves
@@ -42,7 +43,8 @@ def operands_of(value: Value, function: str) -> tuple[Value, ...] | None:
 
 
 def narrowest(b: Value) -> Value:
-    """`b` as bfloat16 if that loses nothing, as with a model that was trained so."""
+    """`b` in 16 bits if it was cast from them, or if bfloat16 loses nothing, as with a model that was trained so."""
+    b = before_upcast(b)
     source, _ = ops.under_views(b)
     if b.dtype != FLOAT32 or not isinstance(source.op, ops.Constant) or source.op.array.nbytes < _LEAST_BYTES:
         return b
@@ -52,10 +54,7 @@ def narrowest(b: Value) -> Value:
 
 
 def fewest_bytes(b: Value) -> Value:
-    """Like `narrowest`, and widened float16 or a quantised product's int32 weights in the least type that fits."""
-    source, chain = ops.under_views(b)
-    if source.op == ops.Cast(FLOAT32) and source.node.inputs[0].dtype == np.float16 and is_constant(source):
-        return through(chain, source.node.inputs[0])
+    """Like `narrowest`, and a quantised product's int32 weights in the least type that fits."""
     if b.dtype != dtypes.INT32 or (array := constant_of(b)) is None:
         return narrowest(b)
     low, high = array.min(initial=0), array.max(initial=0)

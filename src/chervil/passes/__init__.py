@@ -6,20 +6,23 @@ from typing import TypeAlias
 
 from chervil.errors import InputError
 from chervil.ir.graph import Graph, Node, Value
-from chervil.ir.target import AnyTarget
+from chervil.ir.target import AnyTarget, GpuTarget, XlaTarget
 from chervil.passes import algebra, broadcasts, folding, quantized, recognition, reshapes, rows, slices, weights
 from chervil.passes.branches import inline_branches
 from chervil.passes.checks import keep_checks
 from chervil.passes.engine import Observer, Origin, Rule, rebuild, rewrite
 from chervil.passes.layout import channels_last
 from chervil.passes.masks import mask_as_bias
+from chervil.passes.narrowing import narrow_activations
 from chervil.passes.parallel import merge_parallel_matmuls
+from chervil.passes.widening import widen_arithmetic
 
 __all__ = ["RULE_NAMES", "optimize"]
 
 _SIMPLIFY = (*folding.RULES, *reshapes.RULES, *slices.RULES, *algebra.RULES, *broadcasts.RULES, *quantized.RULES)
 _RECOGNISE = (*_SIMPLIFY, *folding.LATE_RULES, *recognition.RULES, *rows.RULES)
-_FINISH = (*_SIMPLIFY, *folding.LATE_RULES, *recognition.LATE_RULES, *weights.RULES, *algebra.LATE_RULES)
+_FINISH = (*_SIMPLIFY, *folding.LATE_RULES, *folding.LAST_RULES, *recognition.LATE_RULES)
+_FINISH += (*weights.RULES, *algebra.LATE_RULES)
 
 # Rewrites that must see the whole graph. They are named, observed and skipped as rules are.
 _Step: TypeAlias = Callable[[Graph, Callable[[Origin], None]], Graph]
@@ -41,7 +44,9 @@ def optimize(
         raise InputError(f"there is no rule named {', '.join(map(repr, unknown))}")
     if target is None or not target.channels_last:
         skip = {*skip, channels_last.__name__}
-    return _optimize(graph, observer or (lambda name, origin: None), skip)
+    graph = _optimize(widen_arithmetic(graph), observer or (lambda name, origin: None), skip)
+    # The CPU's products take their left operand in float32.
+    return narrow_activations(graph) if isinstance(target, GpuTarget | XlaTarget) else graph
 
 
 def _optimize(original: Graph, observer: Observer, skip: Collection[str]) -> Graph:

@@ -3,7 +3,7 @@
 from chervil.ir import build, ops
 from chervil.ir.dims import Shape
 from chervil.ir.graph import Value
-from chervil.passes.constants import array_of, number_in
+from chervil.passes.constants import array_of, is_upcast, number_in
 from chervil.passes.engine import rule
 from chervil.passes.patterns import AnyOf, Broadcast, Reshape, Slice, Transpose, names
 
@@ -26,10 +26,7 @@ def sink_broadcast(root: Value) -> Value | None:
 @rule(AnyOf(ops.Elementwise))
 def shrink_uniform_operand(root: Value) -> Value | None:
     """A constant operand that is filled with one number is a scalar."""
-    operands = tuple(
-        build.constant(array_of(x).flat[0], x.dtype) if x.rank and number_in(x) is not None else x
-        for x in root.node.inputs
-    )
+    operands = tuple(_first_element(x) if x.rank and number_in(x) is not None else x for x in root.node.inputs)
     return None if operands == root.node.inputs else build.broadcast(build.apply(root.op, *operands), root.shape)
 
 
@@ -58,6 +55,12 @@ def slice_before_broadcast(root: Value, wide: Value, x: Value, starts: Shape, st
     starts = tuple(0 if own == 1 else start for own, start in zip(x.shape, starts))
     shape = tuple(1 if own == 1 else count for own, count in zip(x.shape, root.shape))
     return build.broadcast(build.apply(ops.Slice(starts, steps, shape), x), root.shape)
+
+
+def _first_element(x: Value) -> Value:
+    if is_upcast(x):
+        return build.apply(x.op, _first_element(x.node.inputs[0]))
+    return build.constant(array_of(x).flat[0], x.dtype)
 
 
 def _narrowed(value: Value) -> Value:

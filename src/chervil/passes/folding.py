@@ -6,9 +6,9 @@ from chervil.ir.dtypes import is_code
 from chervil.ir.evaluate import evaluate_node
 from chervil.ir.graph import CheckFailed, Value
 from chervil.ir.partial import folded_sizes
-from chervil.passes.constants import array_of, is_small, stored
+from chervil.passes.constants import array_of, as_given, is_small, is_upcast, stored
 from chervil.passes.engine import rule
-from chervil.passes.patterns import AnyOf, Cast, Const, names
+from chervil.passes.patterns import AnyOf, Cast, Const, Upcast, names
 
 (x,) = names("x")
 
@@ -19,7 +19,7 @@ _OTHERS = (ops.Sizes, ops.Iota, ops.Bitcast, ops.Scatter, ops.Cumulative, ops.Ma
 @rule(AnyOf(*_ARITHMETIC, *_OTHERS, composites.Softmax, composites.Normalize, composites.Attention))
 def fold_constants(root: Value) -> Value | None:
     """An operator on constants is a constant, unless that is large and takes more memory than they do."""
-    return None if root.dtype == dtypes.OBJECT or _widens_weights(root) else _folded(root)
+    return None if root.dtype == dtypes.OBJECT or _widens_weights(root) or is_upcast(root) else _folded(root)
 
 
 @rule(Cast(Const(x)))
@@ -28,20 +28,33 @@ def widen_small_weights(root: Value) -> Value | None:
     return _folded(root) if _widens_weights(root) and is_small(root.type) else None
 
 
+@rule(Upcast(Const(x)))
+def widen_small_vectors(root: Value) -> Value | None:
+    """A 16-bit scalar or bias becomes a float32 constant. It waits for recognition, which must know its precision."""
+    return None if _is_matrix(root) else _folded(root)
+
+
 def _widens_weights(root: Value) -> bool:
-    """A scale or a zero point for each channel has only one axis."""
-    is_cast = isinstance(root.op, ops.Cast) and is_code(root.node.inputs[0].dtype)
-    return is_cast and sum(size != 1 for size in root.shape) > 1
+    return isinstance(root.op, ops.Cast) and is_code(root.node.inputs[0].dtype) and _is_matrix(root)
+
+
+def _is_matrix(root: Value) -> bool:
+    """A scale, a zero point or a bias for each channel has only one axis."""
+    return sum(size != 1 for size in root.shape) > 1
 
 
 def _folded(root: Value) -> Value | None:
-    if not all(isinstance(x.op, ops.Constant) for x in root.node.inputs) or dims.symbols_of(*root.shape):
+    # A view of 16-bit weights would be a float32 copy of them.
+    moves_weights = isinstance(root.op, ops.VIEWS) and _is_matrix(root)
+    operands = [x if moves_weights else as_given(x) for x in root.node.inputs]
+    if not all(isinstance(x.op, ops.Constant) for x in operands) or dims.symbols_of(*root.shape):
         return None
-    held = sum(stored(array_of(x)).nbytes for x in set(root.node.inputs))
+    held = sum(stored(array_of(as_given(x))).size * x.dtype.itemsize for x in set(root.node.inputs))
     if not is_small(root.type) and not dims.at_most(root.type.size * root.dtype.itemsize, held):
         return None
     try:
-        return build.constant(evaluate_node(root.node, [array_of(x) for x in root.node.inputs], {})[0])
+        arrays = [array_of(x).astype(y.dtype, copy=False) for x, y in zip(operands, root.node.inputs)]
+        return build.constant(evaluate_node(root.node, arrays, {})[0])
     except (KeyError, InputError, CheckFailed):
         return None  # An attribute holds a symbol, or the fault is for the run to report.
 
@@ -66,3 +79,4 @@ def fold_sizes(root: Value) -> Value | None:
 
 RULES = (fold_constants, fold_sizes, expose_broadcast)
 LATE_RULES = (widen_small_weights,)
+LAST_RULES = (widen_small_vectors,)

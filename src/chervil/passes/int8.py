@@ -121,7 +121,8 @@ def _in_integers(layer: _Layer, x: Value, seen: Array, largest_code: int) -> Val
     weights = build.constant(layer.from_matrices(rounded.astype(np.int8)))
     sums = build.apply(layer.node.op, build.sub(build.cast(codes, INT32), zero), build.cast(weights, INT32))
     scale, bias = (layer.by_column(y, sums) for y in (scales, -shifts))
-    return build.cast(build.add(build.mul(build.cast(sums, FLOAT32), scale), bias), layer.node.output.dtype)
+    with build.implicit_casts():
+        return build.cast(build.add(build.mul(build.cast(sums, FLOAT32), scale), bias), layer.node.output.dtype)
 
 
 def _grid(least: Array, most: Array) -> tuple[Array, int] | None:

@@ -17,9 +17,9 @@ from chervil.passes.engine import Origin, rebuild
 
 _LONGEST_AXIS = 2**32  # no run has the memory for the scores of a longer one
 _SLACK = 4  # more than the rounding errors of a long sum can add
-_MOVES = (*ops.VIEWS, ops.Pad, ops.Concat, ops.Cast)
-_SHRINKING = ("neg", "abs", "min", "max", "gelu", "gelu_tanh")
-_WITHIN_ONE = ("tanh", "sigmoid", "erf", "sin", "cos")
+MOVES = (*ops.VIEWS, ops.Pad, ops.Concat, ops.Cast)
+SHRINKING = ("neg", "abs", "min", "max", "gelu", "gelu_tanh")
+WITHIN_ONE = ("tanh", "sigmoid", "erf", "sin", "cos")
 
 
 def mask_as_bias(graph: Graph, fired: Callable[[Origin], None]) -> Graph:
@@ -85,8 +85,8 @@ def _bound(node: Node, operands: list[float]) -> float:
             return math.prod(operands)
         case ops.Elementwise("div"):
             return operands[0] / abs(divisor) if (divisor := number_in(node.inputs[1])) else math.inf
-        case ops.Elementwise(function) if function in _SHRINKING + _WITHIN_ONE:
-            return max(operands) if function in _SHRINKING else 1
+        case ops.Elementwise(function) if function in SHRINKING + WITHIN_ONE:
+            return max(operands) if function in SHRINKING else 1
         case ops.MatMul():
             return _SLACK * _most(node.inputs[0].shape[-1]) * math.prod(operands)
         case composites.Softmax():
@@ -99,7 +99,7 @@ def _bound(node: Node, operands: list[float]) -> float:
             dots = _SLACK * _most(node.inputs[0].shape[-1]) * operands[0] * operands[1] * max(abs(scale), 1)
             finite = _rounded(dots + sum(operands[3:]), node.output.dtype) < math.inf
             return _SLACK * operands[2] if finite else math.inf
-    return max(operands) if isinstance(node.op, _MOVES) else math.inf
+    return max(operands) if isinstance(node.op, MOVES) else math.inf
 
 
 def _most(size: Dim) -> float:

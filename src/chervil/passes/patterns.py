@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from chervil.ir import composites, dtypes, ops
 from chervil.ir.graph import Node, Op, Value
-from chervil.passes.constants import is_small, number_in
+from chervil.passes.constants import as_given, is_small, is_upcast, number_in
 
 _COMMUTATIVE = frozenset(("add", "mul", "min", "max", "and", "or", "xor", "eq"))
 
@@ -150,6 +150,21 @@ class Const(Pattern):
 
 
 @dataclass(frozen=True)
+class Upcast(Pattern):
+    """A 16-bit value with which the model goes on computing, as float32."""
+
+    pattern: Pattern
+
+    def match(self, subject: Value, found: Match) -> Iterator[Match]:
+        if is_upcast(subject):
+            for match in self.pattern.match(as_given(subject), found):
+                yield Match(match.readers, match.names, (*match.nodes, subject.node))
+
+    def kinds(self) -> set[Kind]:
+        return {ops.Cast}
+
+
+@dataclass(frozen=True)
 class Number(Pattern):
     """A constant that is filled with one number, as that number."""
 
@@ -175,7 +190,7 @@ class Literal(Pattern):
         elif self.rounded and dtypes.is_float(subject.dtype):
             # Six digits are what people type for float32.
             slack = 1e-6 if subject.dtype == dtypes.FLOAT32 else 1e-15
-            if number == float(subject.dtype.type(self.number)) or abs(number / self.number - 1) <= slack:
+            if number == float(as_given(subject).dtype.type(self.number)) or abs(number / self.number - 1) <= slack:
                 yield found
 
 

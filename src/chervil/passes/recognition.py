@@ -1,14 +1,13 @@
 """Finds GELU, normalisation, softmax and attention in the pieces that exporters write."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import reduce
 from typing import Any
 
 from chervil.ir import build, composites, dtypes, ops
-from chervil.ir.dtypes import DType
-from chervil.ir.graph import Node, Value
+from chervil.ir.graph import Value
 from chervil.passes.constants import number_in
 from chervil.passes.engine import rule
 from chervil.passes.patterns import (
@@ -25,13 +24,14 @@ from chervil.passes.patterns import (
     Pattern,
     Reduce,
     Softmax,
+    Upcast,
     names,
 )
 
 x, q, keys, v, dots, weights, guard, scaled = names("x q keys v dots weights guard scaled")
 bias, second_bias, softmax = names("bias second_bias softmax")
 axis, axes, count, share, epsilon, centred = names("axis axes count share epsilon centred")
-z, tail, inverse, scale, masked, mask, fill, wide = names("z tail inverse scale masked mask fill wide")
+z, tail, inverse, scale, masked, mask, fill, rounded = names("z tail inverse scale masked mask fill rounded")
 factor, divisor, key_factor, key_divisor = names("factor divisor key_factor key_divisor")
 
 
@@ -46,8 +46,9 @@ def Mean(of: Pattern) -> Pattern:
     return total / count | total * Number(share)
 
 
-def OrCast(of: Pattern) -> Pattern:
-    return of | Once(Cast(of))
+def Rounded(of: Pattern) -> Pattern:
+    """The model casts the value to 16 bits. The rule must be sure that it does not overflow there."""
+    return Upcast(Cast(of))
 
 
 _erf = Function("erf", x / Near(math.sqrt(2)) | x * Near(math.sqrt(0.5)))
@@ -95,13 +96,13 @@ _decay = Function("exp", _exponent) * (1 / _size) * _series
 _tail = tail @ Function("where", Function("lt", _exponent, Near(-88.72284)), 0, _decay)
 _erfc = Function(
     "where",
-    Function("lt", Function("abs", z @ (_argument | Cast(_argument))), 1),
+    Function("lt", Function("abs", z @ _argument), 1),
     Function("sub", 1, z * Polynomial(_square, *_near_zero)),
     Function("where", Function("lt", z, 0), Function("sub", 2, _tail), tail),
 )
 
 
-@rule(Product(x, OrCast(_erfc), 0.5))
+@rule(Product(x, _erfc | Rounded(_erfc), 0.5))
 def recognise_gelu_erfc(root: Value, x: Value, z: Value) -> Value | None:
     """0.5 * x * erfc(-x / sqrt(2)) is `gelu`, where erfc is the polynomials that XLA puts in its place."""
     return build.elementwise("gelu", x) if x.type == root.type and z.dtype == dtypes.FLOAT32 else None
@@ -109,9 +110,10 @@ def recognise_gelu_erfc(root: Value, x: Value, z: Value) -> Value | None:
 
 _variance = Mean(x * x) + Number(epsilon)
 _spread = Function("sqrt", _variance) | _variance**0.5
+_inverse = 1 / _spread | _variance**-0.5
 
 
-@rule(x / _spread | x * (1 / _spread | _variance**-0.5))
+@rule(x / _spread | x * (_inverse | rounded @ Rounded(_inverse)))
 def recognise_rms_norm(
     root: Value,
     x: Value,
@@ -119,9 +121,11 @@ def recognise_rms_norm(
     epsilon: float,
     count: Value | None = None,
     share: float | None = None,
+    rounded: Value | None = None,
 ) -> Value | None:
     """x / sqrt(mean(x * x) + epsilon) along one axis is `Normalize`."""
-    if x.type != root.type or not _is_mean(x, axes, count, share) or not 0 <= epsilon < math.inf:
+    least = 2**-30 if rounded else 0  # with less, the reciprocal may overflow float16
+    if x.type != root.type or not _is_mean(x, axes, count, share) or not least <= epsilon < math.inf:
         return None
     return build.apply(composites.Normalize(axes[0], epsilon, centred=False), x)
 
@@ -170,29 +174,27 @@ def normalize_before_scale(root: Value, centred: Value, scaled: Value, inverse: 
 
 
 _powers = Function("exp", x - Reduce(x, Is("max"), axes))
+_total = Reduce(_powers, Is("add"), axes)
 
 
-@rule(_powers / (Reduce(_powers, Is("add"), axes) | Cast(Reduce(wide @ Cast(_powers), Is("add"), axes))))
-def recognise_softmax(x: Value, axes: tuple[int, ...], wide: Value | None = None) -> Value | None:
+@rule(_powers / (_total | Rounded(_total)))
+def recognise_softmax(x: Value, axes: tuple[int, ...]) -> Value | None:
     """exp(x - max(x)) over its sum is `Softmax`. Without the maximum it is not, since exp may overflow."""
-    if wide and wide.dtype != dtypes.compute_type(x.dtype):
-        return None
     return build.apply(composites.Softmax(axes[0]), x) if len(axes) == 1 else None
 
 
 _keys = keys * Number(key_factor) | keys / Number(key_divisor) | keys
-_dots = OrCast(Once(dots @ MatMul(q, _keys)))
-_scores = OrCast(Once(_dots * Number(factor) | _dots / Number(divisor))) | _dots
+_dots = Once(dots @ MatMul(q, _keys))
+_scores = Once(_dots * Number(factor) | _dots / Number(divisor)) | _dots
 _biased = Once(_scores + bias)
-_softmax = softmax @ Softmax(OrCast(_biased | Once(_biased + second_bias)) | _scores, axis)
+_softmax = softmax @ Softmax(_biased | Once(_biased + second_bias) | _scores, axis)
 _weights = weights @ (_softmax | Cast(Once(_softmax)))
 _guarded = guard @ Function("where", Function("not", Function("eq", weights, weights)), 0, Once(_weights, readers=2))
 
 
-@rule(MatMul(Once(_weights) | OrCast(Once(_guarded)), v))
+@rule(MatMul(Once(_softmax | _guarded | Upcast(Once(_weights | _guarded | Cast(Once(_guarded))))), v))
 def recognise_attention(
     root: Value,
-    matched: Sequence[Node],
     q: Value,
     keys: Value,
     v: Value,
@@ -205,12 +207,15 @@ def recognise_attention(
     key_divisor: float = 1,
     bias: Value | None = None,
     second_bias: Value | None = None,
+    weights: Value | None = None,
     guard: Value | None = None,
     masks: bool = False,
 ) -> Value | None:
     """softmax(q @ keys * scale + bias) @ v is `Attention`, with or without a guard that turns NaN weights to 0."""
     widened = root.node.inputs[0].shape != dots.shape or keys.shape != dots.node.inputs[1].shape
-    if widened or axis != softmax.rank - 1 or not _keeps_precision(dots.dtype, matched):
+    if widened or axis != softmax.rank - 1:
+        return None
+    if dots.dtype != root.dtype or (weights and not dtypes.is_float(weights.dtype)):
         return None
     if not all(map(_is_scale, (factor, divisor, key_factor, key_divisor))):
         return None
@@ -219,27 +224,20 @@ def recognise_attention(
     operands = [build.broadcast(y, root.shape[:-2] + y.shape[-2:]) for y in (q, build.move_axis(keys, -1, -2), v)]
     attention = composites.Attention(factor * key_factor / (divisor * key_divisor), guard is not None, masks)
     biases = [y for y in (bias, second_bias) if y]
-    dtype = max((y.dtype for y in (*operands, *biases)), key=lambda each: each.itemsize)
-    operands, biases = ([build.cast(y, dtype) for y in group] for group in (operands, biases))
-    return build.cast(build.apply(attention, *operands, *([build.add(*biases)] if second_bias else biases)), root.dtype)
+    return build.apply(attention, *operands, *([build.add(*biases)] if second_bias else biases))
 
 
 _masked = masked @ (Function("where", mask, _scores, Number(fill)) | Function("where", mask, Number(fill), _scores))
+_masked_softmax = Once(softmax @ Softmax(Once(_masked), axis))
 
 
-@rule(MatMul(OrCast(Once(softmax @ Softmax(OrCast(Once(_masked)), axis))), v))
+@rule(MatMul(_masked_softmax | Once(Rounded(_masked_softmax)), v))
 def recognise_masked_attention(masked: Value, mask: Value, fill: float, parts: Mapping[str, Any]) -> Value | None:
     """So is one whose scores a `where` replaces by a negative number, where `mask_as_bias` cannot add it instead."""
     if not fill < 0:
         return None
     choices = (x if number_in(x) is not None else build.scalar(0, x.dtype) for x in masked.node.inputs[1:])
     return recognise_attention.replaced({**parts, "bias": build.where(mask, *choices), "masks": True})
-
-
-def _keeps_precision(dtype: DType, matched: Sequence[Node]) -> bool:
-    """Whether all steps are in one float type, or in the one that it is computed in."""
-    used = {node.output.dtype for node in matched if isinstance(node.op, ops.Cast | ops.MatMul)}
-    return dtypes.is_float(dtype) and used <= {dtype, dtypes.compute_type(dtype)}
 
 
 _scaled = scaled @ (x * Number(factor) | x / Number(divisor))

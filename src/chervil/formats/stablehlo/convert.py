@@ -164,13 +164,14 @@ def _unrepeated(x: Value) -> Value:
 
 def _applied(chosen: Operator, call: Call, operands: Sequence[Value]) -> Sequence[Value]:
     try:
-        with np.errstate(all="ignore"):
+        with np.errstate(all="ignore"), build.implicit_casts(call.operation.op != "convert"):
             found = chosen.convert(call, *(map(widen, operands) if chosen.widened else operands))
     except (ArithmeticError, IndexError, ValueError, TypeError) as error:
         # MLIR verifies neither custom calls nor what dynamic shapes hide.
         types = ", ".join(str(x.type) for x in operands)
         raise TypeMismatch(f"it does not fit its operands {types} ({error})") from error
     results = [found] if isinstance(found, Value) else found
-    return (
-        [build.cast(x, name.dtype) for x, name in zip(results, call.operation.results)] if chosen.widened else results
-    )
+    if not chosen.widened:
+        return results
+    with build.implicit_casts():
+        return [build.cast(x, name.dtype) for x, name in zip(results, call.operation.results)]

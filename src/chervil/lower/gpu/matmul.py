@@ -34,10 +34,11 @@ class TiledProduct(views.ReadsPadding):
     depth_rank: int
     columns: Dim
     tile: Tuning
+    dtype: DType  # of the result, which may be wider than the operands
     block: int = 0
 
     def infer(self, *inputs: TensorType) -> TensorType:
-        return forms.product_type(inputs[0], inputs[1], self.depth_rank, self.columns)
+        return replace(forms.product_type(inputs[0], inputs[1], self.depth_rank, self.columns), dtype=self.dtype)
 
     @property
     def label(self) -> str:
@@ -45,7 +46,7 @@ class TiledProduct(views.ReadsPadding):
 
 
 def from_matmul(a: Value, b: Value, target: GpuTarget) -> Value:
-    a, b = forms.matrices(a, b)
+    a, b = forms.matrices(views.before_upcast(a), b)
     # A piece of a split weight needs memory of its own, or the whole would go to the device.
     is_weight = isinstance(ops.under_views(a)[0].op, ops.Constant) and weights.is_constant(a)
     return _product("matmul", views.stored(a) if is_weight else views.with_even_steps(a), 1, b, target)
@@ -53,6 +54,7 @@ def from_matmul(a: Value, b: Value, target: GpuTarget) -> Value:
 
 def from_conv(conv: ops.Conv, x: Value, w: Value, target: GpuTarget) -> Value:
     form = forms.ConvAsProduct(conv, x.type, w.type)
+    x = views.before_upcast(x)
     padded = build.pad(x, form.pads)
     # Staging tests each element for padding once. Without it the test would be in the innermost loop.
     if padded is not x and not target.tuning.staged:
@@ -62,7 +64,7 @@ def from_conv(conv: ops.Conv, x: Value, w: Value, target: GpuTarget) -> Value:
 
 def _product(kind: str, a: Value, depth_rank: int, b: Value, target: GpuTarget) -> Value:
     tile = _tile(target, a.dtype, dims.product(a.shape[b.rank - 2 : -depth_rank]), b.shape[-1])
-    op, matrices = TiledProduct(kind, depth_rank, b.shape[-1], tile), [weights.fewest_bytes(b)]
+    op, matrices = TiledProduct(kind, depth_rank, b.shape[-1], tile, b.dtype), [weights.fewest_bytes(b)]
     if blocks := weights.quantized(b):
         op = replace(op, kind=f"{kind}_dequantizing", block=blocks.length)
         matrices = [build.constant(x) for x in (blocks.codes, blocks.scales, blocks.offsets)]

@@ -83,7 +83,6 @@ _COMPOSED: dict[str, Callable[..., Value]] = {
     "rsqrt": lambda x: div(1, build.sqrt(x)),
     "exponential_minus_one": expm1,
     "sign": sign_of,
-    "is_finite": lambda x: less(absolute(x), math.inf),
     "round_nearest_afz": _round_away,
     "cbrt": _cube_root,
     "atan2": _atan2,
@@ -99,6 +98,11 @@ def composed(call: Call, *operands: Value) -> Value:
     return _COMPOSED[call.operation.op](*operands)
 
 
+@operator("is_finite", pointwise=True)
+def is_finite(call: Call, x: Value) -> Value:
+    return less(absolute(widen(build.rounded(x))), math.inf)
+
+
 @operator(
     *(f"chlo.{name}" for name in ("erfc", "erf_inv", "lgamma", "digamma", "polygamma", "zeta", "bessel_i1e")),
     *(f"chlo.{name}" for name in ("next_after", "mulhi", "is_inf", "is_pos_inf", "is_neg_inf")),
@@ -107,6 +111,8 @@ def composed(call: Call, *operands: Value) -> Value:
 def special(call: Call, *operands: Value) -> list[Value]:
     block = expansion(call.operation.op, tuple(x.dtype for x in operands), call.dtype)
     shape = build.broadcast_shape(*(x.shape for x in operands))
+    if call.operation.op.endswith("_inf"):
+        operands = tuple(map(build.rounded, operands))
     return call.lifted(block, [build.broadcast(x, shape) if x.rank else x for x in operands])
 
 

@@ -175,7 +175,13 @@ def _window(window: ops.Window) -> dict[str, str]:
     return {"window_strides": integers(window.strides), "padding": syntax.dense(pads)}
 
 
+def _before_upcast(x: Value) -> Value:
+    return x.node.inputs[0] if x.op == ops.Cast(dtypes.FLOAT32, implicit=True) else x
+
+
 def _matmul(result: TensorType, a: Value, b: Value) -> Value:
+    if (left := _before_upcast(a)).dtype == (right := _before_upcast(b)).dtype:
+        a, b = left, right  # a GPU's tensor cores take 16-bit operands, and sum in float32
     batch = range(result.rank - 2 if b.rank > 2 else 0)
     if batch:
         a, b = (spread(build.with_rank(x, result.rank), result.shape[:-2] + x.shape[-2:]) for x in (a, b))
@@ -193,8 +199,9 @@ def _conv(result: TensorType, conv: ops.Conv, x: Value, w: Value) -> Value:
         conv, x = expansions.padded_first(conv, x)
     space = range(x.rank - 2)
     image, kernel = listed(["b", *space, "f"] if conv.channels_last else ["b", "f", *space]), listed(["o", "i", *space])
-    if conv.channels_last and (array := array_of(w)) is not None:  # the order that goes with such images
-        w, kernel = build.constant(array.transpose(*range(2, x.rank), 1, 0)), listed([*space, "i", "o"])
+    if conv.channels_last and (array := array_of(_before_upcast(w))) is not None:  # the order for such images
+        w = build.cast(build.constant(array.transpose(*range(2, x.rank), 1, 0)), w.dtype)
+        kernel = listed([*space, "i", "o"])
     attributes = {
         **_window(conv.window),
         "rhs_dilation": integers(conv.window.dilations),
