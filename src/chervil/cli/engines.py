@@ -22,7 +22,9 @@ def fixed_shapes(model: str, flags: Sequence[str]) -> Shapes | None:
         return None
     parsed = open_source(model).model()
     declared = [*parsed.inputs, *parsed.optional_inputs]
-    changed = [new for old, new in zip(declared, with_shapes(declared, flags)) if new != old]
+    named = {flag.rpartition("=")[0] for flag in flags}  # naming a variable makes it an input of an export
+    pairs = zip(declared, with_shapes(declared, flags))
+    changed = [new for old, new in pairs if new != old or (old.update and old.name in named)]
     return {info.name: [size if isinstance(size, int) else None for size in info.shape or ()] for info in changed}
 
 
