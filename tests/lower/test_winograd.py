@@ -119,6 +119,11 @@ def test_activations_take_the_fast_path(patch):
     assert not compiled.run([x * np.float32(1e30)])[0].any()
 
 
+def test_layers_of_one_shape_share_a_kernel():
+    graph = graph_of(lambda x: tuple(conv(x, build.constant(WEIGHTS * n)) for n in (1, 7)), (1, 8, 8, CHANNELS))
+    assert len(lower(graph, host.host_target()).kernels) == 1
+
+
 def with_filter(taps):
     return np.concatenate([WEIGHTS[1:], np.broadcast_to(taps, (1, CHANNELS, 3, 3))], dtype=np.float32)
 

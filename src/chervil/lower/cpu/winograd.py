@@ -83,7 +83,6 @@ class Winograd(Op):
     pads: ops.Pads
     outputs: int
     tile: tiles.Tile
-    magnitude_limit: float
 
     def infer(self, *inputs: TensorType) -> TensorType:
         x = inputs[0]
@@ -113,7 +112,7 @@ def from_conv(conv: ops.Conv, x: Value, w: Value, target: Target) -> Value:
     patches = dims.product(dims.ceildiv(size, 4) for size in x.shape[1:3])
     size = 4 if (estimate(patches) if isinstance(patches, int) else 49) * 2048 >= outputs * channels else 2
     size, tile = target.patch or size, tiles.choose_tile(target, FLOAT32, outputs)
-    op = Winograd(size, conv.window.pads, outputs, tile, winograd_guard.magnitude_limit(w.op.array))
+    op = Winograd(size, conv.window.pads, outputs, tile)
     plain = _panels(w.op.array, tile.columns)
     arrays = _transformed(plain, size), plain, winograd_guard.channel_scales(w.op.array)
     return build.apply(op, views.with_even_steps(x, contiguous=True), *map(build.constant, arrays))
@@ -189,7 +188,7 @@ def schedule(context: Context) -> Iterator[Scheduled]:
                 for j, element in enumerate(_forward(row)):
                     b.store(scratch, spectra + (i * span + j) * in_plane + patch * line + channel, element)
         halves = (b.holds((start + op.size // 2 + 1, extent)) for start, extent in zip((top, left), result.shape[1:3]))
-        is_safe = magnitudes.are_safe(op.magnitude_limit, *halves)
+        is_safe = magnitudes.are_safe(*halves)
         b.store(scratch, verdicts + patch, is_safe.cast(FLOAT32))
         any_safe.set(any_safe.get() | is_safe)
         with b.when(~is_safe), b.loop(0, span) as down, b.loop(0, span) as across:

@@ -16,7 +16,7 @@ from chervil.lower.builder import Builder, Reg, both
 
 _WIDEST_RANGE = 32  # of magnitudes in a patch. ResNet-50's activations reach about 16.
 _WIDEST_SCALE = 2.0**40  # between input channels
-_LARGEST_TERM = 2.0**100  # leaves room for the transforms' gain, so that nothing overflows only in them
+_LARGEST_MAGNITUDE = 2.0**100  # leaves room for the transforms' gain, so that nothing overflows only in them
 
 
 def accepts(w: Array) -> bool:
@@ -39,13 +39,13 @@ def _is_structured(taps: Array) -> bool:
 
 
 def channel_scales(w: Array) -> Array:
-    """How much each input channel counts, by its largest weight. At least 1, so that no pixel underflows to 0."""
+    """How much each input channel counts: in proportion to its largest weight.
+
+    Each is at least 1, so that no pixel underflows to 0, and so large that a scaled pixel bounds a sum over channels.
+    """
     largest = np.abs(w).max(axis=(0, 2, 3))
-    return np.maximum(largest / largest.max() * _WIDEST_SCALE, 1).astype(FLOAT32)
-
-
-def magnitude_limit(w: Array) -> float:
-    return _LARGEST_TERM / max(float(np.abs(w).max()) * w.shape[1], 1)
+    relative = np.maximum(largest / largest.max() * _WIDEST_SCALE, 1)
+    return np.asarray(relative * max(largest.max() * len(largest), 1), FLOAT32)
 
 
 class Magnitudes:
@@ -71,11 +71,11 @@ class Magnitudes:
             largest = loops.tree("max", [x.bitcast(INT32) & 0x7FFFFFFF for x in part])
             peak.set(peak.get().apply("max", (largest.bitcast(FLOAT32) * scale).bitcast(INT32)))
 
-    def are_safe(self, limit: float, has_bottom: Reg | None, has_right: Reg | None) -> Reg:
+    def are_safe(self, has_bottom: Reg | None, has_right: Reg | None) -> Reg:
         """A patch at the edge may have no outputs in its bottom or right half. None stands for true."""
         peaks = [peak.get() for peak in (*self._quadrants, self._border)]
         largest = functions.across_lanes("max", loops.tree("max", peaks)).bitcast(FLOAT32)
-        safe = largest < limit
+        safe = largest < _LARGEST_MAGNITUDE
         for peak, halves in zip(peaks, (*product((None, has_bottom), (None, has_right)), ())):
             is_near = (peak.bitcast(FLOAT32) * _WIDEST_RANGE >= largest).any()
             safe = safe & (is_near if (needed := both(*halves)) is None else is_near | ~needed)
