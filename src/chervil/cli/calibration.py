@@ -29,6 +29,6 @@ def calibration_feeds(model: str, paths: Sequence[str], picture: PictureOptions)
 def _files(path: Path) -> list[Path]:
     if not path.is_dir():
         return [path]
-    if files := sorted(x for x in path.iterdir() if x.is_file() and not x.name.startswith(".")):
+    if files := sorted(x for x in path.iterdir() if not x.is_dir() and not x.name.startswith(".")):
         return files
     raise InputError(f"--calibration: the folder {str(path)!r} holds no files")

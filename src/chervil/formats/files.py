@@ -45,6 +45,17 @@ def read_into(descriptor: int, offset: int, destination: memoryview) -> str:
     return hasher.hexdigest()
 
 
+def exists(path: Path) -> bool:
+    """False only if there is no such name. A broken link exists, and a failure to look is an error."""
+    try:
+        os.lstat(path)
+    except FileNotFoundError:
+        return False
+    except OSError as error:
+        raise ModelError(f"cannot read {str(path)!r}: {error.strerror}") from None
+    return True
+
+
 def write_atomically(path: Path, chunks: Iterable[Bytes], durable: bool = False) -> None:
     """Whoever has the earlier file open keeps it. A `durable` file also survives a power cut."""
     temporary = path.with_name(f".chervil-{os.urandom(8).hex()}.tmp")

@@ -5,6 +5,7 @@ import zlib
 from pathlib import Path
 
 from chervil.errors import ModelError
+from chervil.formats.files import exists
 from chervil.formats.stablehlo.exported import MLIR_MAGIC, is_exported
 
 # Enough to pass the licence at the top of a text file.
@@ -34,6 +35,7 @@ _TEXT_OPENINGS = {
     "saved_model": r"saved_model_schema_version\s*:|meta_graphs\s*:?\s*[{<]",
 }
 _MAIN_FILES = ("saved_model.pb", "saved_model.pbtxt", "graph.nnef")
+_MODEL_SUFFIXES = (".onnx", ".tflite", ".pb", ".mlir")
 
 
 def format_of(head: bytes, label: str) -> str:
@@ -54,13 +56,13 @@ def unknown_format(cause: str) -> ModelError:
 def main_file(folder: Path) -> Path:
     """The file that holds the graph of a model that is a folder."""
     for name in _MAIN_FILES:
-        if (folder / name).is_file():
+        if exists(folder / name):
             return folder / name
     if inner := sorted(x.parent.name for x in folder.glob("*/saved_model.pb")):
         hint = f"; give one of its folders, such as {inner[-1]!r}"
     elif (folder / "checkpoint").is_file() or any(folder.glob("*.index")):
         hint = f"; it looks like {_CHECKPOINT}"
-    elif models := sorted(x.name for x in folder.glob("*") if x.suffix in (".onnx", ".tflite", ".pb", ".mlir")):
+    elif models := sorted(x.name for x in folder.glob("*") if x.suffix.lower() in _MODEL_SUFFIXES):
         hint = f"; give one of its files, such as {models[0]!r}"
     elif (folder / "config.json").is_file():
         hint = "; it looks like a checkpoint, which holds no graph, so export the model to ONNX or as a SavedModel"

@@ -15,7 +15,8 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from chervil.errors import ModelError, UnsupportedError
 from chervil.formats.chv import Archive, has_magic
-from chervil.formats.files import Blob, OpenFile, digest_of
+from chervil.formats.files import Blob, OpenFile, digest_of, exists
+from chervil.formats.hub import HubFile
 from chervil.formats.model import Model
 from chervil.formats.recognition import HEAD_BYTES, format_of, main_file
 from chervil.ir.graph import Graph
@@ -135,7 +136,7 @@ def _open(model: ModelLike) -> Source:
     if isinstance(model, str | os.PathLike):
         path = Path(os.fsdecode(model))
         main = main_file(path) if os.path.isdir(path) else path
-        return _from_file(main, str(path), partial(_beside, main.absolute()))
+        return _from_file(main, str(path), partial(_beside, main.absolute()), lambda name: exists(main.parent / name))
     if isinstance(model, bytes | bytearray | memoryview):
         data = bytes(model)
         return Source(format_of(data[:HEAD_BYTES], "the model"), "the model", Blob.of_bytes(data))
@@ -153,25 +154,16 @@ def _open(model: ModelLike) -> Source:
     raise ModelError(f"expected a path, bytes, an onnx.ModelProto or a Graph, but got {type(model).__name__}")
 
 
-def _from_file(path: Path, label: str, locate: Callable[[str], Path]) -> Source:
+def _from_file(path: Path, label: str, locate: Callable[[str], Path], has: Callable[[str], bool]) -> Source:
     file = OpenFile.open(path)
     if has_magic(file):
         return Source.from_archive(Archive(file))
     blob, head = Blob.of_file(file), b"".join(file.chunks(0, HEAD_BYTES))
     kind = format_of(head, label)
     # graph.nnef does not name this file, and the cache trusts a main file and its format to decide the others.
-    if kind == "nnef" and _has_quantization(locate, label):
+    if kind == "nnef" and has("graph.quant"):
         kind = "nnef_quantized"
     return Source(kind, label, blob, path=file.path, locate=locate)
-
-
-def _has_quantization(locate: Callable[[str], Path], label: str) -> bool:
-    try:
-        return os.path.lexists(locate("graph.quant"))
-    except ModelError:
-        if label.startswith("hf:"):  # the hub lacks it
-            return False
-        raise
 
 
 def _beside(model: Path, location: str) -> Path:
@@ -184,7 +176,7 @@ def _beside(model: Path, location: str) -> Path:
     path = Path(os.path.realpath(folder / location))
     if not any(path.is_relative_to(root) for root in allowed):
         raise _outside(str(model), location)
-    return path if path.exists() else folder / location
+    return path if os.path.exists(path) else folder / location
 
 
 def _outside(label: str, location: str) -> ModelError:
@@ -192,24 +184,7 @@ def _outside(label: str, location: str) -> ModelError:
 
 
 def _from_hub(address: str) -> Source:
-    parts = address.removeprefix("hf:").split("/")
-    if len(parts) < 3 or any(part in ("", ".", "..") for part in parts):
-        raise ModelError(f"expected hf:OWNER/REPO/FILE, but got {address!r}")
-    repository, name = "/".join(parts[:2]), "/".join(parts[2:])
-    path = _download(repository, name, None)
-    # The snapshot's folder is named after its commit, from which the weights must come too.
-    commit = path.parents[len(parts) - 3].name
-
-    def locate(location: str) -> Path:
-        return _download(repository, posixpath.normpath(posixpath.join(posixpath.dirname(name), location)), commit)
-
-    return _from_file(path, address, locate)
-
-
-def _download(repository: str, name: str, revision: str | None) -> Path:
-    from huggingface_hub import hf_hub_download
-
-    try:
-        return Path(hf_hub_download(repository, name, revision=revision))
-    except Exception as error:  # the hub, its HTTP client and the disk share no narrower base
-        raise ModelError(f"cannot fetch hf:{repository}/{name}: {' '.join(str(error).split())}") from None
+    named = HubFile.at(address)
+    path = named.fetch()
+    main = named.pinned(path)  # a branch may move before the other files are fetched
+    return _from_file(path, address, lambda name: main.beside(name).fetch(), lambda name: main.beside(name).exists())

@@ -29,21 +29,22 @@ class Archive:
     def read(self, name: str) -> memoryview:
         if name not in self:
             raise ModelError(f"the archive lacks the file {name!r}")
-        return self._files[self._path(name)]
+        if (data := self._files[self._path(name)]) is None:
+            raise ModelError(f"{name!r} is not a regular file in the archive; pack it with `tar --dereference`")
+        return data
 
     def _path(self, name: str) -> str:
         return posixpath.normpath(posixpath.join(self._folder, name))
 
 
-def _files_of(data: memoryview) -> dict[str, memoryview]:
+def _files_of(data: memoryview) -> dict[str, memoryview | None]:
+    """A symbolic link has no contents, but it is listed, so that it is not taken for an absent file."""
     try:
         whole = (
             gzip.decompress(data) if bytes(data[:2]) == b"\x1f\x8b" else bytes(data)
         )  # all of it, so its sum is checked
         with tarfile.open(fileobj=io.BytesIO(whole), mode="r:") as archive:
-            files = {
-                member.name: archive.extractfile(member) for member in archive if member.isfile() or member.islnk()
-            }
-            return {posixpath.normpath(name): memoryview(file.read()) for name, file in files.items() if file}
+            files = {x.name: archive.extractfile(x) if x.isfile() or x.islnk() else None for x in archive}
+            return {posixpath.normpath(name): memoryview(x.read()) if x else None for name, x in files.items()}
     except (tarfile.TarError, zlib.error, OSError, EOFError, KeyError) as error:
         raise ModelError(f"the archive is damaged or cut short ({error})") from None
