@@ -141,7 +141,7 @@ def test_branches_that_cannot_be_joined_ask_for_the_condition():
     for otherwise in ("b = Flatten(x)", "b = MatMul(x, three)"):
         text = f"g (bool c, float[2] x, float[3] three) => (float[] y) {{ y = {branches('a = Neg(x)', otherwise)} }}"
         with pytest.raises(NeedsValues, match="c"):
-            graph_of(text)
+            graph_of(text, observed={})
         assert graph_of(text, values={"c": np.array(True)}).outputs[0].shape == (2,)
     with pytest.raises(TypeMismatch, match="MatMul:b"):
         graph_of(text, values={"c": np.array(False)})

@@ -14,6 +14,11 @@ from chervil.ir import dims
 from chervil.ir.dims import Dim, Shape, Symbol
 from chervil.ir.dtypes import DType, name_of
 
+# An output whose rank depends on data has trailing axes of size 1. Its rank is the first size of the output so named.
+RANK_SUFFIX = "\0rank"
+# For how many ranks or values from data one node is built.
+MOST_CASES = 32
+
 
 class TypeMismatch(ModelError):
     """Operands do not fit an operator. Front ends add the name of the source node."""
@@ -41,7 +46,9 @@ class Check:
     """A relation between two sizes that a run needs. "broadcasts_to" holds when left is 1 or right.
 
     An `assumed` relation is one that the graph was built on but the model does not need: when it fails, the model
-    is compiled again for the exact sizes.
+    is compiled again for the exact sizes. One with a `site` speculates on data: the model is compiled again for the
+    value of `left`, and nothing that follows it may run or be checked before it. One with an `error` guards a case
+    that could not be built: it raises the error of that class, for which `what` is the whole message.
     """
 
     left: Dim
@@ -50,6 +57,8 @@ class Check:
     what: str = field(default="sizes", compare=False)
     origin: tuple[str, ...] = field(default=(), compare=False)
     assumed: bool = False
+    site: str = ""
+    error: Literal["", "input", "unsupported"] = ""
 
     def decided(self) -> bool | None:
         """True or False when the answer is the same for all sizes, else None."""
@@ -119,6 +128,10 @@ def originating(*names: str) -> Iterator[None]:
         _origin.reset(token)
 
 
+def current_origin() -> tuple[str, ...]:
+    return _origin.get()
+
+
 def describe_origin(origin: Sequence[str]) -> str:
     if not origin:
         return "the model"
@@ -159,6 +172,12 @@ class Node:
     @property
     def output(self) -> Value:
         return Value(self, 0)
+
+    @property
+    def speculates(self) -> bool:
+        """Whether it, or a node in its regions, checks a speculation."""
+        inner = (node for region in self.op.regions for node in region.effects)
+        return any(check.site for check in self.checks) or any(node.speculates for node in inner)
 
     def __repr__(self) -> str:
         return f"<{self.op.label} -> {', '.join(map(str, self.types))}>"

@@ -60,10 +60,11 @@ class Planner:
     def plan(self) -> Plan:
         graph = self.graph
         inputs = [self.buffers.fixed(Buffer("input", position)) for position in range(len(graph.inputs))]
+        speculates = any(node.speculates for node in graph.effects)
         outputs = {
             value: self.buffers.fixed(Buffer("output", position))
             for position, value in enumerate(graph.outputs)
-            if self.is_given(*value.shape)
+            if self.is_given(*value.shape) and not speculates
         }
         region = _Region(self, graph, inputs, outputs)
         buffers, offsets, arena_bytes = self.buffers.finish()
@@ -118,6 +119,8 @@ class _Region:
             dying.setdefault(last_reader[value], []).append(value)
 
         for node in graph.nodes:
+            if node.op.is_effect and node.speculates:  # what follows may never run, like a region
+                self._is_top = False
             self._check(node.checks)
             if node.op.is_effect:
                 self._effect(node)
@@ -153,7 +156,7 @@ class _Region:
 
     def _check(self, checks: Sequence[Check]) -> None:
         for check in checks:
-            if self._is_top and self._planner.is_given(check.left, check.right):
+            if self._is_top and not check.error and self._planner.is_given(check.left, check.right):
                 self._planner.setup.setdefault(check)
             elif check not in self._checked:
                 self._checked.add(check)

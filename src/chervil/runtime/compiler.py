@@ -89,8 +89,10 @@ class Compiler(threading.local):
         """Whether the device compiles only for fixed sizes, and these are not."""
         return isinstance(self.device.target, XlaTarget | OpenVxTarget) and not variant.is_static
 
-    def build(self, variant: Variant) -> tuple[Plan, bytes, list[Group]]:
-        lowered, groups = self._lower(variant)
+    def build(
+        self, variant: Variant, see: Callable[[Graph], None] = lambda graph: None
+    ) -> tuple[Plan, bytes, list[Group]]:
+        lowered, groups = self._lower(variant, see)
         plan, kernels = lowered.plan, lowered.kernels
         del lowered
         if plan.detours and self._strict:

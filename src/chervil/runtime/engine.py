@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
@@ -20,7 +21,7 @@ from chervil.formats.files import OpenFile
 from chervil.formats.model import TensorInfo
 from chervil.formats.source import Source
 from chervil.ir.dtypes import OBJECT
-from chervil.ir.graph import CheckFailed
+from chervil.ir.graph import RANK_SUFFIX, CheckFailed
 from chervil.runtime import saving
 from chervil.runtime.cache import Cache, kept
 from chervil.runtime.compiler import Compiler, Stages
@@ -85,7 +86,9 @@ class Engine:
             required, optional, outputs = self._store.declared
             self._inputs = Inputs(required, optional, options.shapes, self._driver)
             self._router = Router(self._store, self._inputs, options)
-            self._default = self._router.start()
+            self._first = first = self._router.start()
+        # The default plan, if the types of its outputs hold for every run.
+        self._default = None if first is None or first.unranked or "observed" in first.record else first
         self._declared_outputs = {info.name: info for info in outputs}
         self._state_routers: dict[tuple[Pairs, Pairs], Router] = {((), ()): self._router}
         self._restarts = RestartWarning(source.label, self._inputs)
@@ -102,13 +105,15 @@ class Engine:
 
     @property
     def outputs(self) -> tuple[TensorInfo, ...]:
-        """The outputs. A dynamic size is an expression over the inputs' sizes, as text."""
+        """The outputs. A dynamic size is an expression over the inputs' sizes, as text, or None if data decides it."""
         plans = [entry.outputs for entry in list(self._store.entries.values())]
         infos = []
         for name in self._options.outputs or self._declared_outputs:
             info = self._declared_outputs.get(name, TensorInfo(name, OBJECT, None))
-            if self._default:
-                info = replace(TensorInfo.of(name, self._default.outputs[name]), kind=info.kind)
+            if self._first and name in self._first.unranked:
+                info = replace(info, shape=None)
+            elif self._first and "observed" not in self._first.record:
+                info = replace(TensorInfo.of(name, self._first.outputs[name]), kind=info.kind)
             infos.append(next((replace(info, dtype=types[name].dtype) for types in plans if name in types), info))
         return tuple(infos)
 
@@ -249,7 +254,7 @@ class Engine:
     ) -> tuple[Entry, dict[str, Any]]:
         if self._archive is not None:
             self._archive.expect_unchanged()
-        entry = router.find(names, arrays)
+        entry, misses = router.find(names, arrays), None
         while True:
             assert entry.executable is not None
             inputs: list[Any] = step.arrange(entry) if step else arrays  # only a GPU's are ever on a device
@@ -260,9 +265,13 @@ class Engine:
                 else:
                     executable, staying = cast("GpuExecutable", entry.executable), list(map(stays, entry.names))
                     results = executable.run_on_device(inputs, self._threads, timeout, staying)
-                return entry, dict(zip(entry.names, map(unboxed, results) if entry.gives_objects else results))
             except CheckFailed as failure:
-                entry = router.recover(failure, entry, names, arrays)
+                entry = router.recover(failure, entry, names, arrays, misses := misses or Counter())
+                continue
+            entry.has_run, outputs = True, dict(zip(entry.names, results))
+            for name in entry.unranked:
+                outputs[name] = _trimmed(outputs[name], outputs.pop(name + RANK_SUFFIX).shape[0])
+            return entry, {name: unboxed(x) for name, x in outputs.items()} if entry.gives_objects else outputs
 
     @contextmanager
     def _compiling(self) -> Iterator[None]:
@@ -280,7 +289,7 @@ class Engine:
 
     def _explain(self, feed: Mapping[str, Any] | None = None) -> Stages:
         """The compiler's stages, built afresh, for the plan that serves `feed` or else for the default one."""
-        entry = self._default if feed is None else self._router.find(*self._inputs.arrays(feed))
+        entry = self._first if feed is None else self._router.find(*self._inputs.arrays(feed))
         if entry is None or entry.variant is None or self._compiler.needs_sizes(entry.variant):
             raise InputError(f"{self._source.label} cannot be compiled until its inputs are given")
         with self._compiling():
@@ -295,6 +304,11 @@ class Engine:
         for shapes in warmed:
             self.warmup(shapes)
         return self
+
+
+def _trimmed(x: Data, rank: int) -> Data:
+    """Without the axes of size 1 that follow the real ones."""
+    return x.reshape(x.shape[:rank]) if isinstance(x, np.ndarray) else replace(x, shape=x.shape[:rank])
 
 
 _revived: dict[bytes, Engine] = {}

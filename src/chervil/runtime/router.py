@@ -1,5 +1,6 @@
 """Leads a request to its plan, narrowing the signature until the model can be built for it."""
 
+from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -12,6 +13,7 @@ from chervil.ir.graph import CheckFailed, describe_origin
 from chervil.runtime.inputs import Data, Inputs, Sizes, listed
 from chervil.runtime.options import Options
 from chervil.runtime.signatures import Pairs, Signatures, Variant, explain_failure, show_sizes
+from chervil.runtime.speculation import learned, merged
 from chervil.runtime.store import Entry, Store
 
 # The names of the inputs, then the shape of each.
@@ -32,6 +34,8 @@ class Router:
         self._warmed: dict[Request, Variant] = {}
         self._label = store.compiler.source.label
         self._share_names = True
+        saved = store.archive.index["records"].values() if store.archive else ()
+        self._observed = merged(record["observed"] for record in saved if "observed" in record)
 
     def start(self) -> Entry | None:
         """The default signature's plan, only its outline if plans wait for sizes, or None if it needs a request."""
@@ -64,21 +68,38 @@ class Router:
         variant = self._warmed.get(request) or self._signatures.choose(sizes, self._share_names)
         if self._store.cache is None and not self._store.has(variant):
             variant = self._signatures.choose(sizes, self._share_names, generic=True)
+        if self._observed:
+            informed = variant.with_observed(self._observed)
+            variant = informed if self._store.cache or self._store.has(informed) else variant
         return self._route(variant, names, arrays)
 
-    def recover(self, failure: CheckFailed, entry: Entry, names: tuple[str, ...], arrays: list[Data]) -> Entry:
-        """For a check that was only assumed, a cautious plan and then a static one. Otherwise the user's error."""
-        assert entry.variant is not None
-        sizes = {name: array.shape for name, array in zip(names, arrays)}
-        if not failure.check.assumed:
-            raise InputError(explain_failure(failure, entry.variant.signature, sizes)) from None
-        if entry.variant.is_static:
-            origin = describe_origin(failure.check.origin)
-            raise UnsupportedError(f"{origin}: this release supports only the case where {failure}") from None
-        if entry.variant.signature.cautious:
-            return self._route(self._signatures.exact(sizes), names, arrays)
-        cautious = replace(entry.variant, signature=replace(entry.variant.signature, cautious=True))
-        return self._route(cautious, names, arrays)
+    def recover(
+        self, failure: CheckFailed, entry: Entry, names: tuple[str, ...], arrays: list[Data], misses: Counter[str]
+    ) -> Entry:
+        """The plan to try after a check failed, or else the user's error. `misses` lasts for one run.
+
+        A speculation gets a plan that also has the value that arrived. Another assumed check gets a cautious plan,
+        and then a static one.
+        """
+        variant, check = entry.variant, failure.check
+        assert variant is not None
+        sizes, observed = {name: array.shape for name, array in zip(names, arrays)}, variant.signature.observed or {}
+        if check.site:
+            news = learned(failure, observed, entry.has_run, misses)
+            self._observed = observed = merged([self._observed, observed, news])
+            return self._route(variant.with_observed(observed), names, arrays)
+        if check.error == "unsupported":
+            raise UnsupportedError(check.what) from None
+        if check.error:
+            raise InputError(f"{check.what} (the inputs are {show_sizes(sizes)})") from None
+        if not check.assumed:
+            raise InputError(explain_failure(failure, variant.signature, sizes)) from None
+        if not variant.signature.cautious:
+            return self._route(replace(variant, signature=replace(variant.signature, cautious=True)), names, arrays)
+        if not variant.is_static:
+            return self._route(self._signatures.exact(sizes).with_observed(observed), names, arrays)
+        origin = describe_origin(check.origin)
+        raise UnsupportedError(f"{origin}: this release supports only the case where {failure}") from None
 
     def warm(self, sizes: Sizes | None) -> None:
         """Build and pin the plan for these sizes, or without any, the plan of each listed bucket."""
@@ -123,7 +144,7 @@ class Router:
             if fresh := {name: arrays[name] for name in needed if name in arrays and name not in known}:
                 variant = variant.with_values(fresh)
             elif not variant.is_static:
-                variant = self._signatures.exact(sizes).with_values(known)
+                variant = self._signatures.exact(sizes).with_values(known).with_observed(self._observed)
             else:
                 raise UnsupportedError(f"{self._label} has a rank or an axis that depends on data")
         return entry

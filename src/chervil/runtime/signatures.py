@@ -18,6 +18,7 @@ from chervil.ir.dims import Dim, Symbol
 from chervil.ir.graph import CheckFailed, TensorType, describe_origin
 from chervil.runtime.inputs import Data, Inputs, Sizes, listed, show
 from chervil.runtime.options import Ladder, Options
+from chervil.runtime.speculation import Observed
 
 # Each axis of each input: its size, the name that the model gives it, or None.
 Layout: TypeAlias = Mapping[str, tuple[int | str | None, ...]]
@@ -42,12 +43,18 @@ class Variant:
         types = [[name, *map(dims.to_json, x.shape)] for name, x in self.signature.types.items()]
         values = {name: digest_of(bytes_of(array)) for name, array in self.signature.values.items()}
         flags = self.singleton, self.signature.cautious
-        text = json.dumps([types, values, self.signature.outputs, self.state, *flags], sort_keys=True)
+        observed = {site: [sorted(seen), seen[-1]] for site, seen in (self.signature.observed or {}).items()}
+        text = json.dumps([types, values, observed, self.signature.outputs, self.state, *flags], sort_keys=True)
         return digest_of(text.encode())
 
     @property
     def is_static(self) -> bool:
         return not any(dims.symbols_of(*x.shape) for x in self.signature.types.values())
+
+    def with_observed(self, observed: Observed) -> "Variant":
+        if observed == self.signature.observed:
+            return self
+        return replace(self, signature=replace(self.signature, observed=observed))
 
     def with_values(self, values: Mapping[str, Data]) -> "Variant":
         """Inputs whose contents are known have known sizes too."""
@@ -149,7 +156,7 @@ class Signatures:
             name: TensorType(self._inputs.declared[name].dtype, tuple(dim(name, *axis) for axis in enumerate(shape)))
             for name, shape in layout.items()
         }
-        return Variant(Signature(types, outputs=self._options.outputs), self._state)
+        return Variant(Signature(types, outputs=self._options.outputs, observed={}), self._state)
 
 
 def explain_failure(failure: CheckFailed, signature: Signature, sizes: Sizes) -> str:

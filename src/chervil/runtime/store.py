@@ -15,7 +15,7 @@ from chervil.formats.chv import Archive
 from chervil.formats.model import NeedsSizes, NeedsValues, TensorInfo
 from chervil.ir.dims import Dim, Symbol, symbols_of
 from chervil.ir.dtypes import OBJECT, Array
-from chervil.ir.graph import TensorType, TypeMismatch
+from chervil.ir.graph import RANK_SUFFIX, Graph, TensorType, TypeMismatch
 from chervil.runtime.cache import Cache, Damaged
 from chervil.runtime.compiler import Compiler
 from chervil.runtime.detours import describe_detours
@@ -48,6 +48,8 @@ class Entry:
     names: tuple[str, ...] = ()  # of the results; a model may list an output twice
     growths: Sequence[Growth] = ()
     gives_objects: bool = False
+    unranked: tuple[str, ...] = ()  # the outputs whose rank depends on data
+    has_run: bool = False
     last_used: int = 0
     is_pinned: bool = False
 
@@ -170,6 +172,7 @@ class Store:
             entry.growths = [_growth(entry.variant, *group) for group in decode(entry.record["groups"])]
         elif "outputs" in entry.record:
             entry.outputs = dict(decode(entry.record["outputs"]))
+        entry.unranked = tuple(name for name in entry.outputs if name + RANK_SUFFIX in entry.outputs)
         loose = {key: entry.last_used for key, entry in self.entries.items() if not entry.is_pinned}
         if len(loose) >= MOST_ENTRIES:
             self.peak_bytes()
@@ -187,12 +190,13 @@ class Store:
     def _outline(self, variant: Variant) -> tuple[Record, Blobs]:
         graph = self.compiler.graph(variant)
         outputs = [(name, x.type) for name, x in zip(graph.output_names, graph.outputs)]
-        return {"outputs": encode(outputs)}, {}
+        return {"outputs": encode(outputs), **_speculation(graph, variant)}, {}
 
     def _compile(self, variant: Variant) -> tuple[Record, Blobs]:
-        plan, code, groups = self.compiler.build(variant)
+        notes: Record = {}
+        plan, code, groups = self.compiler.build(variant, lambda graph: notes.update(_speculation(graph, variant)))
         record, blobs = plan_to_record(plan, code)
-        record["groups"] = encode(groups)
+        record |= {"groups": encode(groups), **notes}
 
         def fill(missing: dict[str, Array]) -> None:
             for digest, destination in missing.items():
@@ -200,6 +204,11 @@ class Store:
 
         self.compilations += 1
         return record, self._pool.gather(record["blobs"], fill)
+
+
+def _speculation(graph: Graph, variant: Variant) -> Record:
+    """Only the record of a graph that speculates has the field "observed"."""
+    return {"observed": variant.signature.observed} if any(node.speculates for node in graph.effects) else {}
 
 
 def _growth(variant: Variant, length: Dim, stores: Sequence[tuple[int, int]]) -> Growth:

@@ -3,18 +3,36 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+import math
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, Literal, NoReturn
+from itertools import product
+from typing import Any, Literal, NoReturn, TypeAlias
 
-from chervil.errors import UnsupportedError
+import numpy as np
+
+from chervil.errors import ChervilError, UnsupportedError
 from chervil.formats.building import limits
 from chervil.formats.building.contents import Contents
+from chervil.formats.building.unranked import Unranked
 from chervil.formats.model import NeedsSizes, NeedsValues
 from chervil.ir import build, dims, dtypes, ops
 from chervil.ir.dims import Dim, Symbol
-from chervil.ir.dtypes import INT64, OBJECT, Array, DType
-from chervil.ir.graph import Check, Graph, Node, Op, TensorType, Value, describe_origin, sorted_nodes
+from chervil.ir.dtypes import BOOL, INT64, OBJECT, Array, DType
+from chervil.ir.graph import (
+    MOST_CASES,
+    Check,
+    Graph,
+    Node,
+    Op,
+    TensorType,
+    Value,
+    current_origin,
+    describe_origin,
+    sorted_nodes,
+)
 from chervil.ir.host import Host
 from chervil.ir.partial import SMALL, Folder, Unknown
 
@@ -24,6 +42,29 @@ FAR = 1 << 48
 
 # The type of a sequence or an optional.
 HOLDER: tuple[DType, tuple[Dim, ...]] = OBJECT, ()
+
+# Integers from data that a converter needs are packed into one of this many bits, so that one run tells them all.
+_PACKED_BITS, _MOST_PACKED = 48, 9
+
+# What a converter asks for, and how often it has asked for that.
+Question: TypeAlias = tuple[str, int]
+
+
+@dataclass
+class Cases:
+    """The case for which one node is being converted."""
+
+    answers: Mapping[Question, int]
+    asked: Counter[str] = field(default_factory=Counter)
+
+
+class Fork(Exception):
+    """A converter needs the value of a size that may have several. `dispatch` then calls it again for each."""
+
+    def __init__(self, question: Question, size: Dim, cases: Mapping[int, Mapping[Dim, int]]) -> None:
+        """`cases` has each value, with the sizes that it makes numbers."""
+        super().__init__()
+        self.question, self.size, self.cases = question, size, cases
 
 
 @dataclass
@@ -35,7 +76,11 @@ class Sources:
     outer: dict[Value, Value] = field(default_factory=dict)  # what a region's captured input stands for
     read: dict[Symbol, Value] = field(default_factory=dict)
     contents: dict[Value, Contents] = field(default_factory=dict)  # of each sequence and optional
+    values: dict[Symbol, frozenset[int]] = field(default_factory=dict)  # of the symbols that have only a few
     cautious: bool = False  # as in the signature
+    observed: Mapping[str, tuple[int, ...]] | None = None  # likewise
+    squeezes: dict[str, None] = field(default_factory=dict)  # the nodes that drop an axis if its size from data is 1
+    assumes_ranks: bool = False  # whether those are built only for the case that they do not
     has_guessed: bool = False  # whether a rank rests on an assumption about the inputs' sizes
     count: int = 0  # of fresh symbols
     converted: int = 0  # nodes
@@ -49,8 +94,9 @@ class Region:
         self.captured: dict[Value, Value] = {}  # from the parent's value to the input that stands for it
         self.counts: dict[Value, Dim] = {}  # how many elements of a mask are true
         self.folder = Folder(self._require)
-        self.unrounded: dict[Value, Value] = {}  # the float32 results behind 16-bit ones
         self.members: dict[Value, Sequence[Value]] = {}  # of sequences that are placeholders, until `stored`
+        self.cases: Cases | None = None  # while `dispatch` converts a node here
+        self.has_speculated = False  # here or in a region inside
         self._stored: dict[Value, Value] = {}
         self._copies: dict[Node, Node] = {}
         self._required: set[Check] = set()
@@ -118,6 +164,8 @@ class Region:
     def capture(self, outer: Value) -> Value:
         """The parent's value as this region sees it. Constants and sizes are made again, so that they still fold."""
         assert self.parent is not None
+        if isinstance(outer, Unranked):
+            return Unranked(self.capture(outer.padded), outer.actual_rank, outer.shapes)
         outer = self.parent.stored(outer)
         if self.parent.folder.is_static(outer):
             for node in sorted_nodes([outer.node], skip=self._copies):
@@ -129,6 +177,16 @@ class Region:
             self.captured[outer] = build.parameter(f"captured{len(self.captured)}", outer.dtype, outer.shape)
             self.sources.outer[self.captured[outer]] = outer
         return self.holding(self.captured[outer], self.sources.contents.get(outer))
+
+    def reach(self, value: Value, home: Region) -> Value:
+        """A value of this region, or of one around it, as this region sees it."""
+        return value if self is home or self.parent is None else self.capture(self.parent.reach(value, home))
+
+    def forbid(self, condition: Dim, error: ChervilError, names_node: bool = True) -> None:
+        """Raise the error in a run where the condition is not 0."""
+        message = f"{describe_origin(current_origin())}: {error}" if names_node else str(error)
+        kind: Literal["input", "unsupported"] = "unsupported" if isinstance(error, UnsupportedError) else "input"
+        self._require(Check(condition, "at_most", 0, message, assumed=True, error=kind))
 
     def require(
         self, left: Dim, relation: Literal["equals", "at_most", "broadcasts_to"], right: Dim, what: str
@@ -179,11 +237,20 @@ class Region:
         return self.sizes(build.reshape(value, ()), what, signed)[0]
 
     def constant(self, value: Value, what: str) -> Array:
+        """The content. Integers from data are chosen, as by `choose`."""
+        question = self._question(what)
         if (array := self.folder.static(value)) is not None:
             return array
-        if (known := self.folder.symbolic(value)) is None or dims.symbols_of(*known.flat):
+        if (known := self.folder.symbolic(value)) is not None and not dims.symbols_of(*known.flat):
+            return known.astype(value.dtype)
+        if value.dtype != BOOL and not dtypes.is_integer(value.dtype):
             self.demand([value], what)
-        return known.astype(value.dtype)
+        self.prefer_signature([value], what)
+        shape = self.fixed(value.shape, f"the length of {what}")
+        if math.prod(shape) > _MOST_PACKED:
+            self.demand([value], what)
+        sizes = self.sizes(build.cast(build.reshape(value, shape), INT64), what, signed=True)
+        return np.array(self._chosen(question, sizes, range(len(sizes)), value), value.dtype).reshape(shape)
 
     def ints(self, value: Value, what: str) -> list[int]:
         ops.expect(dtypes.is_integer(value.dtype), f"{what} must be integers, not {value.dtype.name}")
@@ -191,12 +258,127 @@ class Region:
         return [int(number) for number in self.constant(value, what).flat]
 
     def fixed(self, shape: Sequence[Dim], what: str) -> list[int]:
-        if dims.symbols_of(*shape):
-            self.demand([build.sizes(shape)], what)
-        return [dims.evaluate(size, {}) for size in shape]
+        """The sizes as numbers. Those from data are chosen, as by `choose`."""
+        question = self._question(what)
+        if not dims.symbols_of(*shape):
+            return [dims.evaluate(size, {}) for size in shape]
+        self.prefer_signature([value := build.sizes(shape)], what)
+        if len(shape) > _MOST_PACKED:
+            self.demand([value], what)
+        guesses = [size if isinstance(size, int) else 1 for size in shape]
+        return self._chosen(question, shape, guesses, value)
+
+    def choose(self, size: Dim, values: Sequence[int], what: str) -> int:
+        """The value of a size from data, in the case that is being built. The node is built for each of `values`.
+
+        Where those are too many, it is built for the values that runs have given so far, at first for the first.
+        """
+        return self._choose(self._question(what), size, values, values[0], lambda value: {})
+
+    def speculate(self, size: Dim, what: str, guess: int, allowed: Collection[int] | None) -> int:
+        """Build on the value that the last run gave. A run that gives another has the model built again."""
+        value = next((x for x in reversed(self.observations(what)) if allowed is None or x in allowed), guess)
+        self.verify(size, "equals", value, what)
+        return value
+
+    def observations(self, what: str) -> tuple[int, ...]:
+        """The values with which `verify` has failed at this node, the latest last."""
+        if self.sources.observed is None:
+            raise _unknown(what)
+        return self.sources.observed.get(_site(what), ())
+
+    def verify(self, size: Dim, relation: Literal["equals", "at_most"], bound: Dim, what: str) -> None:
+        """Check a speculation."""
+        self._require(Check(size, relation, bound, what, assumed=True, site=_site(what)))
+        region: Region | None = self
+        while region:
+            region.has_speculated, region = True, region.parent
+
+    def possible(self, size: Dim) -> frozenset[int] | None:
+        """All the values that a size can have, if they are few."""
+        options = {symbol: self.sources.values.get(symbol, ()) for symbol in dims.symbols_of(size)}
+        if not 0 < math.prod(map(len, options.values())) <= MOST_CASES:
+            return None
+        return frozenset(dims.evaluate(size, dict(zip(options, values))) for values in product(*options.values()))
+
+    def prefer_signature(self, values: Sequence[Value], what: str, only_flags: bool = False) -> None:
+        """Ask for a signature under which these values are constants, unless nearly every request would need its own.
+
+        That leaves the values that come from sizes, and from inputs that are a few integers, or `only_flags`.
+        """
+        nodes, symbols = self._upstream(values)
+        parameters = [node.output for node in nodes if isinstance(node.op, ops.Input)]
+        inputs = [x for x in parameters if x not in self.sources.outer]
+        is_setting = all(
+            x in self.sources.inputs
+            and (x.dtype == BOOL or (dtypes.is_integer(x.dtype) and not only_flags))
+            and (x.rank <= 1 or x.type.size == 1)
+            and not dims.at_most(SMALL + 1, x.type.size)
+            for x in inputs
+        )
+        is_summary = bool(inputs) and any(isinstance(node.op, ops.Reduce | Host) for node in nodes)
+        if is_setting and not is_summary and symbols <= self.sources.symbols | self.sources.read.keys():
+            with suppress(UnsupportedError):
+                self.demand(values, what)
 
     def demand(self, values: Sequence[Value], what: str) -> NoReturn:
         """Ask for a signature under which these values are constants."""
+        sources, (seen, symbols) = self.sources, self._upstream(values)
+        if symbols & sources.symbols:
+            raise NeedsSizes(what)
+        inputs = [x for x in sources.inputs if x.node in seen]
+        if inputs and all(x.dtype != OBJECT and dims.at_most(x.type.size, SMALL) for x in inputs):
+            raise NeedsValues(sorted(x.op.name for x in inputs if isinstance(x.op, ops.Input)))
+        raise _unknown(what)
+
+    def _question(self, what: str) -> Question:
+        if self.cases is None:
+            return what, 0
+        self.cases.asked[what] += 1
+        return what, self.cases.asked[what]
+
+    def _chosen(self, question: Question, sizes: Sequence[Dim], guesses: Sequence[int], value: Value) -> list[int]:
+        if not sizes:
+            return []
+        radix = 1 << _PACKED_BITS // len(sizes)
+        half = radix // 2
+        packed = dims.total((size + half) * radix**i for i, size in enumerate(sizes))
+        values = self.possible(packed)
+        if self.sources.observed is None and (values is None or self.cases is None):
+            self.demand([value], question[0])
+        outside = dims.total(dims.less(size, -half) + dims.less(half - 1, size) for size in sizes)
+        self.forbid(outside, UnsupportedError(f"{question[0]} must be less than {half:,}, as it depends on data"))
+        guess = sum((number + half) * radix**i for i, number in enumerate(guesses))
+
+        def unpacked(number: int) -> list[int]:
+            return [number // radix**i % radix - half for i in range(len(sizes))]
+
+        return unpacked(self._choose(question, packed, values, guess, lambda n: dict(zip(sizes, unpacked(n)))))
+
+    def _choose(
+        self,
+        question: Question,
+        size: Dim,
+        values: Collection[int] | None,
+        guess: int,
+        implied: Callable[[int], Mapping[Dim, int]],
+    ) -> int:
+        what = question[0]
+        if isinstance(size, int):
+            return size
+        if self.cases is None:
+            return self.speculate(size, what, guess, values)
+        if question in self.cases.answers:
+            self.require(size, "equals", self.cases.answers[question], what)
+            return self.cases.answers[question]
+        if values is None or len(values) > MOST_CASES:
+            values = self.observations(what) or [guess]
+            misses = 1 - dims.total(dims.equal(size, value) for value in values)
+            self.verify(size, "equals", min(values) if len(values) == 1 else size + misses, what)
+        raise Fork(question, size, {value: implied(value) for value in values})
+
+    def _upstream(self, values: Sequence[Value]) -> tuple[set[Node], set[Symbol]]:
+        """The nodes and the symbols that these values are computed from."""
         sources, stack = self.sources, [value.node for value in values]
         seen: set[Node] = set()
         symbols: set[Symbol] = set()
@@ -207,12 +389,7 @@ class Region:
                 symbols |= (found := dims.symbols_of(*sizes))
                 stack += [x.node for x in (*node.inputs, *map(sources.read.get, found)) if x]
                 stack += [sources.outer[x].node for x in node.outputs if x in sources.outer]
-        if symbols & sources.symbols:
-            raise NeedsSizes(what)
-        inputs = [x for x in sources.inputs if x.node in seen]
-        if inputs and all(x.dtype != OBJECT and dims.at_most(x.type.size, SMALL) for x in inputs):
-            raise NeedsValues(sorted(x.op.name for x in inputs if isinstance(x.op, ops.Input)))
-        raise UnsupportedError(f"{what} must be known before a run, but the model computes it from data")
+        return seen, symbols
 
     def _require(self, check: Check) -> None:
         if check not in self._required and not check.decided():
@@ -227,3 +404,12 @@ class Region:
             self.effect(ops.ReadSize(symbol), build.minimum(build.maximum(number, -FAR), FAR) if signed else number)
             self.sources.read[symbol] = number
         return self._symbols[element]
+
+
+def _site(what: str) -> str:
+    """Nodes with one name share their sites, which only adds cases to each."""
+    return f"{'/'.join(current_origin())}: {what}"
+
+
+def _unknown(what: str) -> UnsupportedError:
+    return UnsupportedError(f"{what} must be known before a run, but the model computes it from data")

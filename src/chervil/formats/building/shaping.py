@@ -14,7 +14,7 @@ from chervil.formats.building.region import FAR, Region
 from chervil.ir import build, dims, dtypes, ops
 from chervil.ir.dims import Dim
 from chervil.ir.dtypes import FLOAT64, INT64
-from chervil.ir.graph import Value
+from chervil.ir.graph import Value, current_origin, describe_origin
 from chervil.ir.ops import expect
 
 # Exporters write "to the end" as this or more.
@@ -27,7 +27,8 @@ def counted(region: Region, *operands: Value) -> Value:
     step = region.folder.static(delta)
     expect(step is None or step != 0, "the step of a range cannot be 0")
     if dtypes.is_float(start.dtype):
-        steps = build.div(build.cast(build.sub(limit, start), FLOAT64), build.cast(delta, FLOAT64))
+        first, last, stride = (build.cast(x, FLOAT64) for x in (start, limit, delta))
+        steps = build.div(build.sub(last, first), stride)
         count = build.maximum(build.cast(build.elementwise("ceil", steps), INT64), 0)
     else:
         first, last, stride = (build.cast(x, INT64) for x in (start, limit, delta))
@@ -82,8 +83,15 @@ def squeezed(region: Region, x: Value, axes: Sequence[int]) -> Value:
         region.require(x.shape[axis], "equals", 1, "a squeezed size")
     if not chosen:
         chosen = {axis for axis, size in enumerate(x.shape) if size == 1}
-        for size in (size for size in x.shape if size != 1):
-            region.guess(dims.equal(size, 1), False, "no size from data is 1, as that would change the rank")
+        is_one = {size: dims.equal(size, 1) for size in x.shape if size != 1}
+        varying = [n for n in is_one if region.is_from_data(is_one[n]) and not region.sources.assumes_ranks]
+        for size in (size for size in is_one if size not in varying):
+            region.guess(is_one[size], False, "no size from data is 1, as that would change the rank")
+        if varying:
+            region.sources.squeezes[describe_origin(current_origin())] = None
+            bits = dims.total(is_one[size] * 2**i for i, size in enumerate(varying))
+            ones = region.choose(bits, range(2 ** len(varying)), "which sizes are 1")
+            chosen |= {axis for axis, n in enumerate(x.shape) if n in varying and ones >> varying.index(n) & 1}
     return build.reshape(x, [size for axis, size in enumerate(x.shape) if axis not in chosen])
 
 

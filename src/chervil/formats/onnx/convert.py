@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import takewhile
 from typing import Any
 
@@ -14,13 +15,18 @@ import onnx
 from chervil.errors import ModelError, UnsupportedError
 from chervil.formats.building import limits
 from chervil.formats.building.common import widen
+from chervil.formats.building.dispatch import Operands, dispatch
 from chervil.formats.building.messages import blaming
 from chervil.formats.building.region import Region
+from chervil.formats.building.unranked import elements_of
 from chervil.formats.onnx import registry
 from chervil.formats.onnx.definitions import Attribute, Foreign, FunctionDef, FunctionKey, GraphDef, NodeDef
 from chervil.formats.onnx.parse import Parser
 from chervil.ir import build, dtypes
 from chervil.ir.graph import TypeMismatch, Value, originating
+
+# These only hand their operands on, so they take unranked ones.
+_HANDING_ON = {("", "If"), ("", "Loop"), ("", "Identity")}
 
 
 @dataclass
@@ -46,7 +52,7 @@ class Scope:
             with nullcontext() if self.is_standard else blaming(node), originating(origin):
                 results = self._convert(node, origin)
                 for result in results:
-                    limits.check_shape(result.shape)
+                    limits.check_shape(elements_of(result).shape)
                 if any(node.outputs[len(results) :]):
                     raise ModelError(f"it lists {len(node.outputs)} outputs, but gives {len(results)}")
             self.values.update(zip(node.outputs, results))
@@ -64,8 +70,8 @@ class Scope:
             value: Value | None = self.region.tensor(tensor)
         elif self.parent is None:
             raise ModelError(f"nothing defines {name!r}")
-        elif (value := self.parent._lookup(name)) and self.parent.region is not self.region:
-            value = self.region.capture(value)
+        elif value := self.parent._lookup(name):
+            value = self.region.reach(value, self.parent.region)
         self.values[name] = value
         return value
 
@@ -76,9 +82,10 @@ class Scope:
         resolved = {name: self.arguments.get(a.reference) if a.reference else a for name, a in node.attributes.items()}
         attributes = {name: attribute for name, attribute in resolved.items() if attribute}
         if custom := self.customs.get(node.key[:2]):
-            return custom(self.region, operands, {name: x.value for name, x in attributes.items()})
+            values = {name: x.value for name, x in attributes.items()}
+            return dispatch(self.region, operands, lambda region, own: custom(region, own, values))
         if node.key in self.functions:
-            return self._call(self.functions[node.key], operands, attributes, origin, is_standard=False)
+            return self._call(self.functions[node.key], self.region, operands, attributes, origin, is_standard=False)
         version = registry.find(node.key[1], self.opsets.get("", 0), node.key[0])
         if isinstance(version, str):
             raise UnsupportedError(f"operator {version} is not supported")
@@ -86,32 +93,43 @@ class Scope:
         version.check_ports(operands, len(node.outputs))
         version.check_holders([x in self.region.sources.contents for x in operands])
         attributes = version.checked_attributes(attributes)
+        convert = partial(self._standard, node, origin, version, attributes)
+        return (
+            convert(self.region, operands) if node.key[:2] in _HANDING_ON else dispatch(self.region, operands, convert)
+        )
+
+    def _standard(
+        self,
+        node: NodeDef,
+        origin: str,
+        version: registry.Version,
+        attributes: Mapping[str, Attribute],
+        region: Region,
+        operands: Operands,
+    ) -> Sequence[Value]:
         if version.operator.convert is None:
             body = _standard_body(version, self.opsets[""], node, operands, attributes)
             if not body.body.nodes:
-                self.region.fixed([size for x in operands if x for size in x.shape], "the sizes of its inputs")
+                region.fixed([size for x in operands if x for size in x.shape], "the sizes of its inputs")
                 raise TypeMismatch("the standard does not define it for these inputs and attributes")
-            return self._call(body, operands, attributes, origin, is_standard=True)
-        call = registry.Call(
-            node.key[1], version.schema.since_version, attributes, node.outputs, self.region, self._inline
-        )
-        return self._apply(version.operator.convert, call, operands, version.operator.widened)
+            return self._call(body, region, operands, attributes, origin, is_standard=True)
+        call = registry.Call(node.key[1], version.schema.since_version, attributes, node.outputs, region, self._inline)
+        with build.implicit_casts(node.key[1] not in ("Cast", "CastLike")):
+            return self._apply(version.operator.convert, call, operands, version.operator.widened)
 
     def _apply(
         self, convert: registry.Converter, call: registry.Call, operands: Sequence[Value | None], widened: bool
     ) -> list[Value]:
-        first, unrounded = operands[0] if widened else None, self.region.unrounded
+        first = operands[0] if widened else None
         try:
             with np.errstate(all="ignore"):
-                found = convert(call, *(unrounded.get(x) or widen(x) if x and first else x for x in operands))
+                found = convert(call, *(widen(x) if x and first else x for x in operands))
         except (ArithmeticError, IndexError, ValueError) as error:
             # Converters do not spell out every rank and length that they rely on.
-            types = ", ".join(str(x.type) for x in operands if x)
+            types = ", ".join(str(elements_of(x).type) for x in operands if x)
             raise TypeMismatch(f"its attributes do not fit its inputs {types} ({error})") from error
         results = [found] if isinstance(found, Value) else found
-        stored = [build.cast(x, first.dtype) if first and dtypes.is_float(x.dtype) else x for x in results]
-        unrounded.update((narrow, wide) for narrow, wide in zip(stored, results) if narrow != wide)
-        return stored
+        return [build.cast(x, first.dtype) if first and dtypes.is_float(x.dtype) else x for x in results]
 
     def _inline(self, graph: GraphDef, region: Region, inputs: Sequence[Value]) -> list[Value]:
         names = [name for i, name in enumerate(graph.inputs) if i < len(inputs) or name not in graph.initializers]
@@ -123,6 +141,7 @@ class Scope:
     def _call(
         self,
         function: FunctionDef,
+        region: Region,
         operands: Sequence[Value | None],
         attributes: Mapping[str, Attribute],
         origin: str,
@@ -133,7 +152,7 @@ class Scope:
             raise ModelError(f"the function has {len(body.inputs)} inputs, but is given {len(operands)}")
         values = dict.fromkeys(body.inputs) | dict(zip(body.inputs, operands))
         functions = {} if is_standard else self.functions
-        scope = Scope(body, self.region, functions, function.opsets, values, None, arguments, origin, is_standard)
+        scope = Scope(body, region, functions, function.opsets, values, None, arguments, origin, is_standard)
         scope.customs = {} if is_standard else self.customs
         defined = list(takewhile(body.producers.__contains__, body.outputs))  # the standard leaves out unwanted ones
         return scope.run(body.schedule.nodes, defined)

@@ -7,6 +7,7 @@ import numpy as np
 from chervil.ir.dtypes import Array
 
 __all__ = [
+    "member_rank",
     "optional",
     "optional_get",
     "optional_has",
@@ -75,6 +76,12 @@ def sequence_split(x: Array, lengths: Array, *, axis: int, squeeze: bool) -> lis
     ends = np.cumsum(lengths) if lengths.ndim else np.arange(0, size, int(lengths)) + lengths
     parts = np.split(x, ends, axis)[:-1]
     return sequence(*(part.squeeze(axis) if squeeze else part for part in parts))
+
+
+def member_rank(holder: Array, position: Array) -> list[Array]:
+    """Of a tensor in a sequence, or of the one in an optional."""
+    (member,) = sequence_at(holder, position) if isinstance(holder.item(), list) else optional_get(holder)
+    return [np.array(member.ndim, np.int64)]
 
 
 def optional(x: Array | None = None) -> list[Array]:

@@ -8,6 +8,7 @@ from chervil.errors import ModelError, UnsupportedError
 from chervil.formats.building import flow
 from chervil.formats.building.common import axis_of, resized
 from chervil.formats.building.contents import Contents
+from chervil.formats.building.dispatch import dispatch
 from chervil.formats.building.region import HOLDER, Region
 from chervil.formats.onnx.parse import supported_type
 from chervil.formats.onnx.registry import Call, operator
@@ -19,7 +20,7 @@ from chervil.ir.ops import expect
 from chervil.ir.partial import SMALL
 
 _NOTE = "On the host, unless the members are known before a run."
-_RANK_NOTE = f"{_NOTE} They must have one rank, which for an input is the declared one."
+_RANK_NOTE = f"{_NOTE} The members of an input must have the rank that it declares, if any."
 
 
 def _contents(region: Region, sequence: Value) -> Contents:
@@ -28,10 +29,15 @@ def _contents(region: Region, sequence: Value) -> Contents:
     return region.sources.contents[sequence]
 
 
-def _member_type(contents: Contents) -> tuple[DType, list[Dim | None]]:
-    if contents.shape is None:
+def _member_type(region: Region, holder: Value, position: Value | None = None) -> tuple[DType, list[Dim | None]]:
+    """Of the first member, unless a position is given."""
+    contents = region.sources.contents[holder]
+    if contents.shape is not None:
+        return contents.dtype, list(contents.shape)
+    if region.sources.observed is None:
         raise UnsupportedError("the rank of the tensors inside must be declared, or be the same for all")
-    return contents.dtype, list(contents.shape)
+    (rank,) = region.host("member_rank", [holder, position or build.constant(0)], [(INT64, ())])
+    return contents.dtype, [None] * region.fixed([region.size(rank, "a rank")], "the rank of a member")[0]
 
 
 def _with_members(region: Region, contents: Contents, members: Sequence[Value]) -> Contents:
@@ -82,7 +88,8 @@ def sequence_at(call: Call, sequence: Value, position: Value) -> Value:
     region, position = call.region, _position(position)
     if known := _known(region, sequence, position):
         return known[0][known[1]]
-    return region.host("sequence_at", [sequence, position], [_member_type(_contents(region, sequence))])[0]
+    _contents(region, sequence)
+    return region.host("sequence_at", [sequence, position], [_member_type(region, sequence, position)])[0]
 
 
 def _inserted(region: Region, sequence: Value, member: Value, *position: Value) -> Value:
@@ -114,7 +121,8 @@ def sequence_erase(call: Call, sequence: Value, position: Value | None = None) -
 @operator("ConcatFromSequence", note=_RANK_NOTE)
 def concat_from_sequence(call: Call, sequence: Value) -> Value:
     region, stack = call.region, call.choice("new_axis", (0, 1))
-    dtype, shape = _member_type(_contents(region, sequence))
+    _contents(region, sequence)
+    dtype, shape = _member_type(region, sequence)
     axis = axis_of(call["axis"], len(shape) + stack)
     if members := region.members.get(sequence):
         return build.concat([resized(x, axis, 1, *x.shape[axis : axis + 1]) if stack else x for x in members], axis)
@@ -157,13 +165,19 @@ def sequence_map(call: Call, *operands: Value) -> list[Value]:
     for other in (x for x, mapped in zip(operands[1:], is_mapped[1:]) if mapped):
         region.require(region.size(sequence_length(call, other), "a length"), "equals", length, "sequences' lengths")
 
+    def member(inner: Region, *given: Value) -> Value:
+        return dispatch(inner, given, lambda at, own: [sequence_at(replace(call, region=at), *filter(None, own))])[0]
+
+    def inserted(inner: Region, *given: Value) -> Value:
+        return dispatch(inner, given, lambda at, own: [_inserted(at, *filter(None, own))])[0]
+
     def results(inner: Region, position: Value) -> list[Value]:
-        local, captured = replace(call, region=inner), map(inner.capture, operands)
-        members = [sequence_at(local, x, position) if mapped else x for x, mapped in zip(captured, is_mapped)]
+        captured = map(inner.capture, operands)
+        members = [member(inner, x, position) if mapped else x for x, mapped in zip(captured, is_mapped)]
         return call.inline(graph, inner, members)
 
     def body(inner: Region, carried: list[Value]) -> list[Value]:
-        return [_inserted(inner, *pair) for pair in zip(carried[1:], results(inner, carried[0]))]
+        return [inserted(inner, *pair) for pair in zip(carried[1:], results(inner, carried[0]))]
 
     trial = results(Region(region), build.parameter("position", INT64, ()))  # only for the element types
     return flow.scan(region, length, [region.stored(_listed(region, x.dtype, [])) for x in trial], body)
@@ -187,9 +201,11 @@ def optional_has_element(call: Call, x: Value | None = None) -> Value:
     return call.region.host("optional_has", [x], [(BOOL, ())])[0]
 
 
-@operator("OptionalGetElement", note="On the host. The rank of an input must be declared.")
+@operator("OptionalGetElement", note="On the host.")
 def optional_get_element(call: Call, x: Value) -> Value:
     if (contents := call.region.sources.contents.get(x)) is None:
         return x
-    (result,) = call.region.host("optional_get", [x], [HOLDER if contents.is_sequence else _member_type(contents)])
+    (result,) = call.region.host(
+        "optional_get", [x], [HOLDER if contents.is_sequence else _member_type(call.region, x)]
+    )
     return call.region.holding(result, contents) if contents.is_sequence else result

@@ -7,7 +7,9 @@ from chervil.errors import ModelError
 from chervil.formats.building import flow
 from chervil.formats.building.branches import either
 from chervil.formats.building.common import axis_of, both, expect_rank, flipped
+from chervil.formats.building.dispatch import ranked
 from chervil.formats.building.region import Region
+from chervil.formats.building.unranked import elements_of
 from chervil.formats.onnx.registry import Call, operator
 from chervil.ir import build
 from chervil.ir.dtypes import BOOL, INT64, DType
@@ -16,11 +18,12 @@ from chervil.ir.ops import expect
 
 
 def _scalar(x: Value, dtype: DType) -> Value:
+    x = elements_of(x)
     expect(x.dtype == dtype, f"expected one {dtype.name}, not {x.type}")
     return build.reshape(x, ())
 
 
-@operator("If", note="Where the branches differ in rank, the condition must follow from sizes or small inputs.")
+@operator("If")
 def if_(call: Call, condition: Value) -> list[Value]:
     region, condition = call.region, _scalar(condition, BOOL)
     graphs = call["then_branch"], call["else_branch"]
@@ -29,7 +32,7 @@ def if_(call: Call, condition: Value) -> list[Value]:
     return either(region, condition, lambda outcome, inner: call.inline(graphs[not outcome], inner, []))
 
 
-@operator("Loop", note="Carried values keep their rank. The body's condition always counts, as in ONNX Runtime.")
+@operator("Loop", note="The body's condition always counts, as in ONNX Runtime.")
 def loop(call: Call, limit: Value | None = None, condition: Value | None = None, *initial: Value) -> list[Value]:
     graph = call["body"]
     if len(graph.outputs) < 1 + len(initial):
@@ -93,5 +96,8 @@ def _scan(call: Call, operands: Sequence[Value]) -> list[Value]:
         return call.inline(graph, inner, carried[1:] + [build.gather(inner.capture(x), carried[:1]) for x in sequences])
 
     results = flow.scan(call.region, length, operands[:states], body)
-    stacks = [build.move_axis(flipped(x, 0) if back else x, 0, i) for x, i, back in layout("output", results[states:])]
+    stacks = results[states:]
+    if any(any(call.get(f"scan_output_{name}", ())) for name in ("axes", "directions")):
+        stacks = [ranked(call.region, x) for x in stacks]
+        stacks = [build.move_axis(flipped(x, 0) if back else x, 0, i) for x, i, back in layout("output", stacks)]
     return results[:states] + stacks

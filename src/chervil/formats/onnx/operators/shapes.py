@@ -14,11 +14,12 @@ from chervil.formats.building.common import (
     pad_or_crop,
     resized,
 )
+from chervil.formats.building.region import Region
 from chervil.formats.building.shaping import bordered, counted, reshaped, sliced, squeezed, tiled
 from chervil.formats.onnx.parse import supported_type
 from chervil.formats.onnx.registry import Call, operator
 from chervil.ir import build, dims, dtypes
-from chervil.ir.dims import Dim
+from chervil.ir.dims import Dim, Shape
 from chervil.ir.dtypes import FLOAT32, INT64
 from chervil.ir.graph import Value
 from chervil.ir.ops import expect
@@ -80,7 +81,7 @@ def flatten(call: Call, x: Value) -> Value:
     return build.reshape(x, (dims.product(x.shape[:axis]), dims.product(x.shape[axis:])))
 
 
-@operator("Squeeze", note="Without axes, a size that comes from data must not be 1.")
+@operator("Squeeze")
 def squeeze(call: Call, x: Value, axes: Value | None = None) -> Value:
     return squeezed(call.region, x, call.ints("axes", axes) or ())
 
@@ -115,9 +116,47 @@ def tile(call: Call, x: Value, repeats: Value) -> Value:
 
 @operator("Concat")
 def concat(call: Call, *parts: Value) -> Value:
-    axis = axis_of(call["axis"], parts[0].rank)
-    whole = build.concat(parts, axis)
+    """An empty operand need not have the sizes of the others, as in ONNX Runtime, nor their rank, as in PyTorch."""
+    region = call.region
+    model = max(parts, key=lambda x: (x.type.size != 0, x.rank))
+    axis = axis_of(call["axis"], model.rank)
+    kept = []
+    for x in parts:
+        if x.rank != model.rank:
+            expect(dims.bounds(x.type.size)[0] <= 0, f"ranks differ: {x.type}, {model.type}")
+            region.require(x.type.size, "equals", 0, f"the size of an operand of rank {x.rank} beside {model.type}")
+        elif x.type.size != 0 or model.type.size == 0 or _others(x, axis) == _others(model, axis):
+            kept.append(x)
+    whole = build.concat(_fitted(region, kept, axis), axis)
     return resized(whole, axis, _rejoined(whole.shape[axis]))
+
+
+def _others(x: Value, axis: int) -> Shape:
+    return x.shape[:axis] + x.shape[axis + 1 :]
+
+
+def _fitted(region: Region, parts: Sequence[Value], axis: int) -> Sequence[Value]:
+    """Parts whose length along the axis is 0 in a run take the other sizes of the first part whose length is not."""
+    shapes = [_others(x, axis) for x in parts]
+    is_filled = [dims.less(0, x.shape[axis]) for x in parts]
+    if len(set(shapes)) == 1 or set(is_filled) == {1}:
+        return parts
+    gaps = [a - b for shape in shapes for a, b in zip(shape, shapes[0]) if a != b]
+    solid = next((shape for shape, filled in zip(shapes, is_filled) if filled == 1), None)
+    if not any(isinstance(gap, int) for gap in gaps):
+        if region.sources.observed is None and (solid is None or not region.sources.cautious):
+            return parts  # one graph must serve, and the general form would lose sizes that later nodes need
+        if not region.sources.cautious:
+            differs = dims.maximum(*(1 - dims.equal(gap, 0) for gap in gaps))
+            region.assume(differs, dims.minimum(*is_filled), "an empty operand has the sizes of the others")
+            return parts
+    common = solid or shapes[0]
+    for shape, filled in reversed(list(zip(shapes, is_filled))) if solid is None else ():
+        common = tuple(dims.select(filled, own, size) for own, size in zip(shape, common))
+    for shape, filled in zip(shapes, is_filled):
+        for own, size in zip(shape, common):
+            region.require(dims.select(filled, own, size), "equals", size, "a size of concatenated tensors")
+    return [build.reshape(x, (*common[:axis], x.shape[axis], *common[axis:])) for x in parts]
 
 
 def _rejoined(size: Dim) -> Dim:

@@ -1,0 +1,66 @@
+"""Builds the graph of a whole model for a signature."""
+
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeAlias
+
+import numpy as np
+
+from chervil.errors import ModelError, UnsupportedError
+from chervil.formats.building.region import Region
+from chervil.formats.building.unranked import Unranked, packed
+from chervil.formats.model import NeedsSizes, Signature
+from chervil.ir import dims
+from chervil.ir.graph import RANK_SUFFIX, Graph, TypeMismatch, Value
+
+# Gives the outputs, from the inputs by name. An input that the signature has the content of is a constant.
+Convert: TypeAlias = Callable[[Region, dict[str, Value]], Sequence[Value]]
+
+
+def whole_graph(signature: Signature, inputs: Mapping[str, Value], names: Sequence[str], convert: Convert) -> Graph:
+    region = _top_region(signature, inputs)
+    try:
+        return _graph(region, signature, inputs, names, convert)
+    except UnsupportedError as error:
+        if signature.observed is not None or not region.sources.squeezes:
+            raise
+        # One graph with fixed ranks is wanted. It can still serve every run in which no size from data is 1.
+        squeezes, region = region.sources.squeezes, _top_region(signature, inputs)
+        region.sources.assumes_ranks = True
+        graph = _graph(region, signature, inputs, names, convert)
+        problem = f"a run will fail if a size from data is 1 at {', '.join(squeezes)}, since {error}"
+        warnings.warn(problem, RuntimeWarning, stacklevel=2)
+        return graph
+
+
+def _top_region(signature: Signature, inputs: Mapping[str, Value]) -> Region:
+    region = Region()
+    region.sources.cautious, region.sources.observed = signature.cautious, signature.observed
+    region.sources.inputs.update(inputs.values())
+    region.sources.symbols.update(dims.symbols_of(*(size for x in inputs.values() for size in x.shape)))
+    return region
+
+
+def _graph(
+    region: Region, signature: Signature, inputs: Mapping[str, Value], names: Sequence[str], convert: Convert
+) -> Graph:
+    given = {**inputs, **{name: region.tensor(np.array(array)) for name, array in signature.values.items()}}
+    try:
+        outputs = list(convert(region, given))
+    except (ModelError, UnsupportedError) as error:
+        if region.sources.has_guessed and isinstance(error, TypeMismatch | UnsupportedError):
+            raise NeedsSizes("a rank") from error
+        if not region.has_speculated:
+            raise
+        # The error is real only if a run confirms what was speculated, so the graph so far runs to find out.
+        region.forbid(1, error, names_node=False)
+        return region.graph(list(inputs.values()), [])
+    ranks = {}
+    for position, (name, x) in enumerate(zip(names, outputs)):
+        if isinstance(x, Unranked):
+            if signature.observed is None:
+                raise UnsupportedError(
+                    f"the rank of output {name!r} ({x.ranks}) depends on data, which needs an engine"
+                )
+            outputs[position], ranks[name + RANK_SUFFIX] = packed(x, max(x.shapes))
+    return region.graph(list(inputs.values()), [*outputs, *ranks.values()], [*names, *ranks])
