@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
@@ -20,6 +21,7 @@ except ImportError as error:
     raise UnsupportedError(f"tables need an extra ({error}): pip install 'chervil[batch]'") from None
 
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType)
+_TENSORS = ("arrow.fixed_shape_tensor", "arrow.variable_shape_tensor")
 
 
 def rows_of(table: Any, name: str) -> Rows:
@@ -27,10 +29,29 @@ def rows_of(table: Any, name: str) -> Rows:
     column = table.column(name)
     column = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
     rows = _nested(getattr(column, "storage", column), name)
-    shape, order = _tensor_shape(table.schema.field(name)), getattr(column.type, "permutation", None)
+    shape = _tensor_shape(field := table.schema.field(name))
     if isinstance(rows, np.ndarray) and shape is not None and math.prod(shape) == math.prod(rows.shape[1:]):
-        return rows.reshape(len(rows), *shape).transpose(0, *(axis + 1 for axis in order or range(len(shape))))
-    return [row.transpose(order) for row in rows] if order and len(rows) else rows
+        rows = rows.reshape(len(rows), *shape)
+    if not len(rows) or not (order := _permutation(field)):
+        return rows
+    if sorted(order) != list(range(rows[0].ndim)):
+        raise InputError(f"column {name!r} has the permutation {order}, but its tensors have {rows[0].ndim} axes")
+    if isinstance(rows, list):
+        return [row.transpose(order) for row in rows]
+    return rows.transpose(0, *(axis + 1 for axis in order))
+
+
+def _permutation(field: Any) -> list[int]:
+    """For each logical axis of Arrow's tensors, the stored one.
+
+    pyarrow has no class for those of variable shape. It tells their permutation only in the type's text or, before
+    it knew the type, in the field's metadata.
+    """
+    notes, kind, text = field.metadata or {}, getattr(field.type, "extension_name", ""), str(field.type)
+    if not kind:
+        kind, text = (notes.get(b"ARROW:extension:" + key, b"").decode("latin-1") for key in (b"name", b"metadata"))
+    found = re.search(r'permutation(?:=|"\s*:\s*)\[([^]]*)', text) if kind in _TENSORS else None
+    return [int(axis) for axis in re.findall(r"-?[0-9]{1,9}", found[1])] if found else []
 
 
 def _tensor_shape(field: Any) -> list[int] | None:

@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 
 from chervil.compat.batches.arrow import rows_of, with_results
 from chervil.compat.batches.rows import Result, RowError, Rows
+from chervil.compat.batches.shards import Shard, common_schema, conformed, head_of, shards_in
 from chervil.errors import InputError
 from chervil.formats.building.messages import blaming
 from chervil.formats.files import write_atomically
@@ -27,42 +28,42 @@ _ROW_GROUP_BYTES = 32 << 20
 
 
 class Table:
-    """A Parquet file, or the *.parquet files of a folder in the order of their names."""
+    """A Parquet file, or those of a folder."""
 
     def __init__(self, path: Path) -> None:
         self.path, self.rows = path, 0
-        self._files = sorted(x for x in path.glob("*.parquet") if x.name[0] not in "._") if path.is_dir() else [path]
-        if not self._files:
-            raise InputError(f"cannot read {str(path)!r}: the folder holds no .parquet file")
-        for number, name in enumerate(self._files):
-            with _opened(name) as file:
-                if not number:
-                    self.schema = file.schema_arrow
-                elif not file.schema_arrow.equals(self.schema):
-                    raise InputError(f"{name}: its columns or their types differ from those of {self._files[0].name}")
+        self._shards = shards_in(path) if os.path.isdir(path) else [Shard(path, {})]
+        schemas = {}
+        for shard in self._shards:
+            with _opened(shard.path) as file:
+                schemas[shard.path] = shard.completed(pa.Table.from_batches([], file.schema_arrow)).schema
                 self.rows += file.metadata.num_rows
+        self.schema = common_schema(schemas, _is_all_null)
 
     def chunks(self, batch_size: int) -> Iterator[tuple[Path, int, Any]]:
-        """Each with its file and the number of its first row there. An empty table has one, for its types."""
-        for name in self._files:
-            with _opened(name) as file:
+        """Each in its file's schema, with that file and the number of its first row there.
+
+        An empty table has one, for its types.
+        """
+        for shard in self._shards:
+            with _opened(shard.path) as file:
                 first = 0
                 for chunk in file.iter_batches(batch_size * _batches_in_a_chunk(file.metadata, batch_size)):
-                    yield name, first, pa.Table.from_batches([chunk])
+                    yield shard.path, first, shard.completed(pa.Table.from_batches([chunk]))
                     first += len(chunk)
         if not self.rows:
-            yield self._files[0], 0, self.schema.empty_table()
+            yield self._shards[0].path, 0, self.schema.empty_table()
 
     def expect_apart(self, output: Path) -> None:
         """Only an earlier result may be replaced."""
-        problem = None
-        if output.exists() and any(output.samefile(name) for name in self._files):
+        problem, folders = None, {self.path.resolve(), *(x.path.parent.resolve() for x in self._shards)}
+        if output.exists() and any(output.samefile(x.path) for x in self._shards):
             problem = "it is the input"
-        elif self.path.is_dir() and output.resolve().parent == self.path.resolve():
+        elif self.path.is_dir() and output.resolve().parent in folders:
             problem = "it would lie among the input's files"
         elif output.suffix.lower() in (".npy", ".npz", ".csv", ".json", ".jsonl"):
             problem = "the results are written as Parquet"
-        elif output.exists() and not (output.is_file() and _head(output) in (b"PAR1", b"")):
+        elif output.exists() and not (output.is_file() and head_of(output) in (b"PAR1", b"")):
             problem = "it exists, and is not a Parquet file"
         if problem:
             raise InputError(f"cannot write {str(output)!r}: {problem}")
@@ -84,7 +85,7 @@ def transform(
         for name, first, chunk in table.chunks(batch_size):
             with _blaming_rows(name, first):
                 rows = {input: rows_of(chunk, column) for input, column in columns.items()}
-            waiting.append((name, first, chunk))
+                waiting.append((name, first, conformed(chunk, table.schema)))
             yield rows
 
     def finished() -> Iterator[Any]:
@@ -114,9 +115,11 @@ def _blaming_rows(name: Path, first: int) -> Iterator[None]:
             raise InputError(error.after(first)) from None
 
 
-def _head(path: Path) -> bytes:
-    with open(path, "rb") as file:
-        return file.read(4)
+def _is_all_null(path: Path, column: str) -> bool:
+    with _opened(path) as file:
+        if column not in file.schema_arrow.names:  # it comes from a folder's name
+            return False
+        return all(x.column(column).null_count == len(x) for x in file.iter_batches(1024, columns=[column]))
 
 
 @contextmanager
@@ -124,7 +127,7 @@ def _opened(path: Path) -> Iterator[Any]:
     try:
         if path.exists() and not path.is_file():
             raise InputError(f"cannot read {str(path)!r}: it is not a regular file")
-        if (head := _head(path)) not in (b"PAR1", b"PARE"):
+        if (head := head_of(path)) not in (b"PAR1", b"PARE"):
             kind = (
                 "a Git LFS pointer; `git lfs pull` fetches the real file" if head == b"vers" else "not a Parquet file"
             )
