@@ -4,21 +4,21 @@ import difflib
 from collections.abc import Callable, Sequence
 from functools import cache
 
-import numpy as np
 import onnx
 
 from chervil.errors import InputError, ModelError, UnsupportedError
 from chervil.formats.building import limits
 from chervil.formats.building.messages import blaming
 from chervil.formats.building.region import Region
-from chervil.formats.model import NeedsSizes, Signature, TensorInfo
+from chervil.formats.building.whole import whole_graph
+from chervil.formats.model import Signature, TensorInfo
 from chervil.formats.onnx import operators, parse, registry
 from chervil.formats.onnx.convert import Scope
 from chervil.formats.onnx.definitions import Foreign, FunctionDef, Schedule
 from chervil.formats.onnx.survey import Survey
-from chervil.ir import build, dims
+from chervil.ir import build
 from chervil.ir.dtypes import OBJECT
-from chervil.ir.graph import Graph, TypeMismatch, Value
+from chervil.ir.graph import Graph, Value
 
 __all__ = ["OnnxModel", "operators"]  # importing `operators` fills the registry
 
@@ -71,23 +71,18 @@ class OnnxModel:
         names = self._main.body.outputs if signature.outputs is None else signature.outputs
         with blaming(self._label):
             schedule = self._survey(names, signature.outputs is not None)
-            region = Region()
-            region.sources.cautious = signature.cautious
             inputs = self._parameters(signature)
-            region.sources.inputs.update(inputs.values())
-            region.sources.symbols.update(dims.symbols_of(*(size for x in inputs.values() for size in x.shape)))
-            for name, (kind, inside) in self._types.items():
-                if kind != "tensor" and name in inputs and not isinstance(inside, Foreign):
-                    region.holding(inputs[name], inside)
-            values: dict[str, Value | None] = {**inputs}
-            values |= {name: region.tensor(np.array(array)) for name, array in signature.values.items()}
-            scope = Scope(self._main.body, region, self._functions, self._main.opsets, values, customs=self._customs)
+
+            def convert(region: Region, given: dict[str, Value]) -> list[Value]:
+                for name, (kind, inside) in self._types.items():
+                    if kind != "tensor" and name in inputs and not isinstance(inside, Foreign):
+                        region.holding(inputs[name], inside)
+                main = self._main
+                scope = Scope(main.body, region, self._functions, main.opsets, {**given}, customs=self._customs)
+                return scope.run(schedule.nodes, names)
+
             try:
-                return region.graph(list(inputs.values()), scope.run(schedule.nodes, names), names)
-            except (TypeMismatch, UnsupportedError) as error:
-                if region.sources.has_guessed:
-                    raise NeedsSizes("a rank") from error
-                raise
+                return whole_graph(signature, inputs, names, convert)
             except RecursionError:
                 raise UnsupportedError("its functions or its size expressions are nested too deeply") from None
 
