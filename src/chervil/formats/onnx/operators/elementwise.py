@@ -94,7 +94,11 @@ def clip(call: Call, x: Value, low: Value | None = None, high: Value | None = No
         return clamp(x, call["min"], call["max"])
     if dtypes.is_float(x.dtype):  # a missing bound is the largest finite number, so it still clips an infinity
         largest = np.nextafter(np.array(np.inf, x.dtype), np.array(0, x.dtype))
-        low, high = low or build.constant(-largest), high or build.constant(largest)
+        if x.dtype == np.float16:  # computed in float32, where a finite number may be larger
+            x = x if low else where(equal(x, -np.inf), -float(largest), x)
+            x = x if high else where(equal(x, np.inf), float(largest), x)
+        else:
+            low, high = low or build.constant(-largest), high or build.constant(largest)
     x = x if low is None else maximum(x, build.reshape(low, ()))
     return x if high is None else minimum(x, build.reshape(high, ()))
 
@@ -106,6 +110,7 @@ def is_nan(call: Call, x: Value) -> Value:
 
 @operator("IsInf")
 def is_inf(call: Call, x: Value) -> Value:
+    x = build.rounded(x)
     negative = both(equal(x, -np.inf), build.constant(bool(call["detect_negative"])))
     return elementwise("or", negative, both(equal(x, np.inf), build.constant(bool(call["detect_positive"]))))
 
