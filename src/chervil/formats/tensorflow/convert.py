@@ -1,17 +1,24 @@
 """Walks the nodes of functions, and calls their converters."""
 
 from collections.abc import Sequence
+from functools import partial
+from typing import Any
 
 import numpy as np
 
 from chervil.errors import ModelError
 from chervil.formats.building import limits
+from chervil.formats.building.dispatch import dispatch, ranked
 from chervil.formats.building.messages import blaming
 from chervil.formats.building.region import Region
+from chervil.formats.building.unranked import elements_of
 from chervil.formats.tensorflow.operators import signals
-from chervil.formats.tensorflow.program import Function, Node, Port
+from chervil.formats.tensorflow.program import CALLS, LOOPS, Function, Node, Port
 from chervil.formats.tensorflow.registry import OPERATORS, Call, Converter, Handle, Item
 from chervil.ir.graph import TypeMismatch, Value, originating
+
+# These only hand their operands on, so they take unranked ones.
+_HANDING_ON = {*CALLS, *LOOPS, "If", "StatelessIf", "Case", "StatelessCase", "Identity", "IdentityN"}
 
 
 class Conversion:
@@ -35,12 +42,26 @@ class Conversion:
 
         for node in function.schedule:
             with blaming(node), originating(node.name):
-                results = self._convert(node, region, [x and item_at(x) for x in node.inputs])
+                results = self._dispatch(node, region, [x and item_at(x) for x in node.inputs])
             for number, result in enumerate(results):
                 items.setdefault(Port(node.name, number), result)
             if region is self._root:
                 self.seen[node] = results
         return list(map(item_at, function.results))
+
+    def _dispatch(self, node: Node, region: Region, operands: Sequence[Item | None]) -> Sequence[Item]:
+        convert: Any = partial(self._convert, node)
+        if node.op in _HANDING_ON:
+            return self._convert(node, region, operands)
+        tensors = [x for x in operands if not isinstance(x, Handle)]
+        if (
+            len(tensors) == len(operands)
+            and not node.is_complex
+            and not node.op.startswith(("TensorList", "TensorArray"))
+        ):
+            return dispatch(region, tensors, convert)
+        # A handle cannot leave a branch.
+        return self._convert(node, region, [ranked(region, x) if isinstance(x, Value) else x for x in operands])
 
     def _convert(self, node: Node, region: Region, operands: Sequence[Item | None]) -> Sequence[Item]:
         operator = OPERATORS.get(node.op)
@@ -56,10 +77,10 @@ class Conversion:
                 found = convert(Call(node.op, node.attributes, region, self.inline), *operands)
         except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
             # No schema checks a node beforehand, and converters do not spell out all that they rely on.
-            types = ", ".join(str(x.type) for x in operands if isinstance(x, Value))
+            types = ", ".join(str(elements_of(x).type) for x in operands if isinstance(x, Value))
             raise TypeMismatch(f"its attributes do not fit its inputs {types} ({error})") from error
         results = [found] if isinstance(found, Value | Handle) else found
         for result in results:
             if isinstance(result, Value):
-                limits.check_shape(result.shape)
+                limits.check_shape(elements_of(result).shape)
         return results

@@ -5,20 +5,19 @@ import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-import numpy as np
-
 from chervil.errors import InputError, ModelError, UnsupportedError
 from chervil.formats.building import limits
 from chervil.formats.building.messages import blaming
 from chervil.formats.building.region import Region
-from chervil.formats.model import NeedsSizes, Signature, TensorInfo
+from chervil.formats.building.whole import whole_graph
+from chervil.formats.model import Signature, TensorInfo
 from chervil.formats.tensorflow import operators
 from chervil.formats.tensorflow.convert import Conversion
 from chervil.formats.tensorflow.program import CALLS, Foreign, Function, Node, Port
 from chervil.formats.tensorflow.survey import survey
-from chervil.ir import build, dims
+from chervil.ir import build
 from chervil.ir.dtypes import OBJECT, DType
-from chervil.ir.graph import Graph, TypeMismatch, Value
+from chervil.ir.graph import Graph, Value
 
 __all__ = ["ProgramModel", "chosen_signature", "declared", "operators", "port_named"]  # `operators` fills the registry
 
@@ -41,29 +40,23 @@ class ProgramModel:
     def graph(self, signature: Signature) -> Graph:
         with blaming(self.label):
             main, places = self._main(signature.types, signature.outputs)
-            region = Region()
             inputs = {name: build.parameter(name, x.dtype, x.shape) for name, x in signature.types.items()}
             for name, x in inputs.items():
                 with blaming(f"input {name!r}"):
                     limits.check_shape(x.shape)
-            region.sources.cautious = signature.cautious
-            region.sources.inputs.update(inputs.values())
-            region.sources.symbols.update(dims.symbols_of(*(size for x in inputs.values() for size in x.shape)))
-            given = inputs | {name: region.tensor(np.array(array)) for name, array in signature.values.items()}
-            conversion = Conversion(region)
-            try:
+
+            def convert(region: Region, given: dict[str, Value]) -> list[Value]:
+                conversion = Conversion(region)
                 results = dict(zip(main.results, conversion.inline(main, region, list(given.values()))))
-            except (TypeMismatch, UnsupportedError) as error:
-                if region.sources.has_guessed:
-                    raise NeedsSizes("a rank") from error
-                raise
-            outputs = []
-            for name, (port, inner) in places.items():
-                found = conversion.seen[inner][port.number :] if inner else [results[port]]
-                if not found or not isinstance(found[0], Value):
-                    raise UnsupportedError(f"the output {name!r} is not a tensor of real numbers or strings")
-                outputs.append(found[0])
-            return region.graph(list(inputs.values()), outputs, list(places))
+                outputs = []
+                for name, (port, inner) in places.items():
+                    found = conversion.seen[inner][port.number :] if inner else [results[port]]
+                    if not found or not isinstance(found[0], Value):
+                        raise UnsupportedError(f"the output {name!r} is not a tensor of real numbers or strings")
+                    outputs.append(found[0])
+                return outputs
+
+            return whole_graph(signature, inputs, list(places), convert)
 
     def _main(
         self, inputs: Collection[str], outputs: Sequence[str] | None

@@ -7,7 +7,9 @@ from chervil.errors import ModelError, UnsupportedError
 from chervil.formats.building import flow
 from chervil.formats.building.branches import either
 from chervil.formats.building.common import merged
+from chervil.formats.building.dispatch import dispatch
 from chervil.formats.building.region import Region
+from chervil.formats.building.unranked import Unranked, elements_of
 from chervil.formats.tensorflow import modules
 from chervil.formats.tensorflow.operators.lists import Hint, TensorList, WasRead
 from chervil.formats.tensorflow.program import CALLS, LOOPS, Function
@@ -28,9 +30,11 @@ def call_module(call: Call, *operands: Value) -> Sequence[Value]:
     return module.parsed().call(call.region, operands)
 
 
-def _truth(x: Item) -> Value:
+def _truth(region: Region, x: Item | None) -> Value:
     """One number is true unless it is 0, and any other tensor unless it is empty."""
     assert isinstance(x, Value)
+    if isinstance(x, Unranked):
+        return dispatch(region, [x], lambda inner, own: [_truth(inner, own[0])])[0]
     if not x.rank or (x.dtype == BOOL and x.type.size == 1):
         return build.cast(build.reshape(x, ()), BOOL)
     return build.less(0, build.sizes([x.type.size], ()))
@@ -52,13 +56,15 @@ def _like(item: Item, x: Value) -> Item:
 
 @operator("If", "StatelessIf", takes_handles=True)
 def if_(call: Call, condition: Value, *operands: Item) -> list[Item]:
-    index = build.cast(_truth(condition), INT32)
+    index = build.cast(_truth(call.region, condition), INT32)
     return _choose(call, call.region, index, [call["else_branch"], call["then_branch"]], operands)
 
 
 @operator("Case", "StatelessCase", takes_handles=True)
 def case(call: Call, index: Value, *operands: Item) -> list[Item]:
-    return _choose(call, call.region, build.cast(build.reshape(index, ()), INT32), call["branches"], operands)
+    return _choose(
+        call, call.region, build.cast(build.reshape(elements_of(index), ()), INT32), call["branches"], operands
+    )
 
 
 def _choose(
@@ -126,7 +132,7 @@ class _Loop:
         return results
 
     def _test(self, region: Region, items: Sequence[Item]) -> Value:
-        return _truth(self._call.inline(self._call["cond"], region, items)[0])
+        return _truth(region, self._call.inline(self._call["cond"], region, items)[0])
 
     def _body(self, inner: Region, carried: list[Value]) -> list[Value]:
         tensors = dict(zip(self._carried, carried))
