@@ -15,6 +15,7 @@ from chervil.formats.building.unranked import elements_of
 from chervil.formats.tensorflow.operators import signals
 from chervil.formats.tensorflow.program import CALLS, LOOPS, Function, Node, Port
 from chervil.formats.tensorflow.registry import OPERATORS, Call, Converter, Handle, Item
+from chervil.ir import build
 from chervil.ir.graph import TypeMismatch, Value, originating
 
 # These only hand their operands on, so they take unranked ones.
@@ -73,7 +74,7 @@ class Conversion:
         else:
             convert = operator.convert
         try:
-            with np.errstate(all="ignore"):
+            with np.errstate(all="ignore"), build.implicit_casts(node.op not in ("Cast", "CAST")):
                 found = convert(Call(node.op, node.attributes, region, self.inline), *operands)
         except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
             # No schema checks a node beforehand, and converters do not spell out all that they rely on.
