@@ -16,13 +16,14 @@ from chervil.formats.building.common import (
     merged,
     picked,
     resized,
+    widen,
 )
 from chervil.formats.building.region import FAR
 from chervil.formats.building.shaping import bordered, counted, reshaped, sliced, squeezed, tiled
 from chervil.formats.tensorflow.registry import Call, Item, operator
-from chervil.ir import build, dims
+from chervil.ir import build, dims, dtypes
 from chervil.ir.dims import Dim
-from chervil.ir.dtypes import INT32, OBJECT
+from chervil.ir.dtypes import INT32, INT64, OBJECT
 from chervil.ir.graph import Value
 from chervil.ir.ops import expect
 
@@ -64,7 +65,14 @@ def fill(call: Call, shape: Value, value: Value) -> Value:
 
 @operator("Range")
 def range_(call: Call, start: Value, limit: Value, step: Value) -> Value:
-    return counted(call.region, start, limit, step)
+    if not dtypes.is_float(start.dtype):
+        return counted(call.region, start, limit, step)
+    # The length is rounded in the operands' own type: from 0 to 1 by 0.01 it is 100, but 101 in float64.
+    first, last, stride = (build.reshape(widen(x), ()) for x in (start, limit, step))
+    expect(call.region.folder.static(stride) != 0, "the step of a range cannot be 0")
+    steps = build.elementwise("ceil", build.div(build.sub(last, first), stride))
+    length = call.region.size(build.maximum(build.cast(steps, INT64), 0), "the length of a range")
+    return build.cast(build.add(build.mul(build.cast(build.iota(length), first.dtype), stride), first), start.dtype)
 
 
 @operator("Reshape")
