@@ -816,6 +816,7 @@ cases(
     {
         f"div(%x, {rms('%x')})": HALF_RMS.format(wide("%x")),
         f"cast(div({UPCAST}, {rms(UPCAST, 'float32')}), dtype=float16)": HALF_RMS.format(UPCAST),
+        f"div(%x, {rms('%x', epsilon=1e-12)})": HALF_RMS.format(wide("%x")).replace("0.25", "0.0"),
         rounded_reciprocal(): HALF_RMS.format(wide("%x")),
     },
     [rounded_reciprocal(1e-12), f"div(%x, cast({rms(UPCAST, 'float32')}, dtype=float16))"],
@@ -825,6 +826,19 @@ cases(
     HALVES,
     {half_layer_norm(): f"cast(normalize({wide('%x')}, axis=1, epsilon=0.25), dtype=float16)"},
     [half_layer_norm(count=3)],
+)
+
+
+def in_float64(result="float16", epsilon=0.25):
+    centred = f"cast(sub(%x, div(reduce(%x, function={ADD}, axes=(1)), float16[]{{4}})), dtype=float64)"
+    return f"%d = {centred}\ncast(div(%d, {rms('%d', 'float64', epsilon)}), dtype={result})"
+
+
+cases(
+    "normalize_in_float32",
+    HALVES,
+    {in_float64(): f"cast(normalize({wide('%x')}, axis=1, epsilon=0.25), dtype=float16)"},
+    [in_float64("float32"), in_float64(epsilon=1e-60)],
 )
 cases("recognise_gelu", HALVES, {half_gelu(): f"cast(gelu({wide('%x')}), dtype=float16)"}, [half_gelu(1.416)])
 cases("recognise_gelu", X, {}, [half_gelu(1.4140625, "float32")])

@@ -31,7 +31,8 @@ from chervil.passes.patterns import (
 x, q, keys, v, dots, weights, guard, scaled = names("x q keys v dots weights guard scaled")
 bias, second_bias, softmax = names("bias second_bias softmax")
 axis, axes, count, share, epsilon, centred = names("axis axes count share epsilon centred")
-z, tail, inverse, scale, masked, mask, fill, rounded = names("z tail inverse scale masked mask fill rounded")
+z, tail, inverse, scale, masked, mask, fill = names("z tail inverse scale masked mask fill")
+rounded, wide = names("rounded wide")
 factor, divisor, key_factor, key_divisor = names("factor divisor key_factor key_divisor")
 
 
@@ -108,7 +109,7 @@ def recognise_gelu_erfc(root: Value, x: Value, z: Value) -> Value | None:
     return build.elementwise("gelu", x) if x.type == root.type and z.dtype == dtypes.FLOAT32 else None
 
 
-_variance = Mean(x * x) + Number(epsilon)
+_variance = Mean(x * x) + Number(epsilon) | Mean(x * x)  # in float16, an epsilon of 1e-12 is 0
 _spread = Function("sqrt", _variance) | _variance**0.5
 _inverse = 1 / _spread | _variance**-0.5
 
@@ -118,7 +119,7 @@ def recognise_rms_norm(
     root: Value,
     x: Value,
     axes: tuple[int, ...],
-    epsilon: float,
+    epsilon: float = 0.0,
     count: Value | None = None,
     share: float | None = None,
     rounded: Value | None = None,
@@ -145,6 +146,15 @@ def recognise_layer_norm(
     if x.type != root.type or centred or axes != (axis,) or not _is_mean(x, axes, count, share):
         return None
     return build.apply(composites.Normalize(axis, epsilon), x)
+
+
+@rule(Cast(Once(wide @ Normalize(Cast(x), axis, epsilon))))
+def normalize_in_float32(root: Value, wide: Value, x: Value, epsilon: float) -> Value | None:
+    """A normalisation that is cast up to float64 and down to 16 bits, as PyTorch exports one, is done in float32."""
+    fits = dtypes.compute_type(x.dtype) == dtypes.FLOAT32 and epsilon >= 2**-100
+    if wide.dtype != dtypes.FLOAT64 or not dtypes.is_16_bit_float(root.dtype) or not fits:
+        return None
+    return build.cast(build.apply(wide.op, build.cast(x, dtypes.FLOAT32)), root.dtype)
 
 
 _moments = Mean(x * x) - Mean(x) * Mean(x)
@@ -273,7 +283,7 @@ def _is_mean(x: Value, axes: tuple[int, ...], count: Value | None, share: float 
 
 RULES = (
     *(recognise_gelu, recognise_gelu_tanh, recognise_gelu_erfc),
-    *(recognise_rms_norm, recognise_layer_norm, recognise_moments_norm, normalize_before_scale),
+    *(recognise_rms_norm, recognise_layer_norm, normalize_in_float32, recognise_moments_norm, normalize_before_scale),
     *(recognise_softmax, recognise_attention, scale_in_attention),
 )
 # It waits until `mask_as_bias` has had its turn.

@@ -5,7 +5,7 @@ A value is rounded only where the model casts it, and where it leaves the graph.
 therefore fold constants in float32, and find the same patterns as in a float32 model.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
 from chervil.ir import build, ops
@@ -23,7 +23,7 @@ _SORTING = ("top_k", "unique")
 
 def widen_arithmetic(graph: Graph) -> Graph:
     """Inputs and outputs keep their types."""
-    if not _has_16_bit_floats(graph):
+    if not any(is_16_bit_float(x.dtype) for node in _all_nodes(graph) for x in node.types):
         return graph
     positions = range(len(graph.outputs))
     return _Widener(graph, [x.dtype for x in graph.inputs], positions, positions).result(
@@ -31,9 +31,17 @@ def widen_arithmetic(graph: Graph) -> Graph:
     )
 
 
-def _has_16_bit_floats(graph: Graph) -> bool:
-    in_regions = any(_has_16_bit_floats(region) for node in graph.effects for region in node.op.regions)
-    return in_regions or any(is_16_bit_float(x.dtype) for node in graph.nodes for x in node.types)
+def without_implicit_rounding(graph: Graph) -> Graph:
+    """For a writer: in a file, a converter's cast to 16 bits would become one that the model asks for."""
+    casts = (node.op for node in _all_nodes(graph) if isinstance(node.op, ops.Cast))
+    return widen_arithmetic(graph) if any(x.implicit and x.dtype != FLOAT32 for x in casts) else graph
+
+
+def _all_nodes(graph: Graph) -> Iterator[Node]:
+    for node in graph.nodes:
+        yield node
+        for region in node.op.regions:
+            yield from _all_nodes(region)
 
 
 def _copies(node: Node) -> bool:
