@@ -109,8 +109,9 @@ def write(graph: Graph, path: str | os.PathLike[str]) -> None:
     What the format cannot express is listed in one UnsupportedError, and then nothing is written.
     """
     from chervil.formats.writing.destination import write_model
+    from chervil.passes.widening import without_implicit_rounding
 
-    write_model(_checked_graph(graph), Path(checked_path(path, "the file to write")))
+    write_model(without_implicit_rounding(_checked_graph(graph)), Path(checked_path(path, "the file to write")))
 
 
 def devices() -> list[DeviceInfo]:
