@@ -20,7 +20,7 @@ _LARGEST_MAGNITUDE = 2.0**100  # leaves room for the transforms' gain, so that n
 
 
 def accepts(w: Array) -> bool:
-    """Whether every filter of [outputs, channels, 3, 3] is one whose direct sums would be rounded and of any sign."""
+    """Whether no filter of [outputs, channels, 3, 3] has a structure that the transforms' rounding would break."""
     kernels = w.reshape(*w.shape[:2], 9)
     if not 2.0**-64 < np.abs(kernels).max() < 2.0**64:  # nor NaN
         return False
