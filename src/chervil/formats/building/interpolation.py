@@ -8,11 +8,12 @@ from chervil.formats.building.common import (
 )
 from chervil.ir import build
 from chervil.ir.build import add, elementwise, mul, sub, where
+from chervil.ir.dims import Dim
 from chervil.ir.dtypes import INT64
 from chervil.ir.graph import Value
 
 
-def taps_around(source: Value, radius: int) -> tuple[Value, Value]:
+def taps_around(source: Value, radius: Dim) -> tuple[Value, Value]:
     """On a new last axis, the integer places around each coordinate, and their distances from it."""
     source = build.reshape(source, (*source.shape, 1))
     places = add(elementwise("floor", source), build.cast(sub(build.iota(2 * radius), radius - 1), source.dtype))

@@ -268,12 +268,12 @@ class Region:
         guesses = [size if isinstance(size, int) else 1 for size in shape]
         return self._chosen(question, shape, guesses, value)
 
-    def choose(self, size: Dim, values: Sequence[int], what: str) -> int:
+    def choose(self, size: Dim, values: Sequence[int] | None, what: str, guess: int = 0) -> int:
         """The value of a size from data, in the case that is being built. The node is built for each of `values`.
 
-        Where those are too many, it is built for the values that runs have given so far, at first for the first.
+        Where those are unknown or too many, it is built for those that runs have given so far, at first for `guess`.
         """
-        return self._choose(self._question(what), size, values, values[0], lambda value: {})
+        return self._choose(self._question(what), size, values, guess, lambda value: {})
 
     def speculate(self, size: Dim, what: str, guess: int, allowed: Collection[int] | None) -> int:
         """Build on the value that the last run gave. A run that gives another has the model built again."""

@@ -22,11 +22,12 @@ from chervil.formats.building.common import (
     widen,
 )
 from chervil.formats.building.interpolation import blended, tap_weights, taps_around
+from chervil.formats.building.region import Region
 from chervil.formats.onnx.registry import Call, operator
 from chervil.ir import build, dims, dtypes
 from chervil.ir.build import add, div, elementwise, mul, sub, where
 from chervil.ir.dims import Dim
-from chervil.ir.dtypes import FLOAT32, INT64
+from chervil.ir.dtypes import FLOAT32, FLOAT64, INT64
 from chervil.ir.graph import Value
 from chervil.ir.ops import expect
 
@@ -35,6 +36,8 @@ _TRANSFORMS = (
     *("tf_half_pixel_for_nn", "tf_crop_and_resize"),
 )
 _ROUNDINGS = ("round_prefer_floor", "round_prefer_ceil", "floor", "ceil")
+# A coordinate this near to the middle of two elements is a tie. Dividing by a rounded scale moves exact ones.
+_TIE = 1e-6
 
 
 @dataclass(frozen=True)
@@ -68,7 +71,9 @@ def resize(call: Call, x: Value, *optional: Value | None) -> Value:
     for axis in axes:
         if axis.old == axis.new and not axis.crop and call.region.folder.static(axis.scale) == 1:
             continue
-        source = _source(axis, transform)
+        source = _source(axis, transform, is_exact=mode == "nearest")
+        if transform == "tf_half_pixel_for_nn" and call.region.folder.static(axis.scale) is None:
+            source = where(build.equal(axis.scale, 1), build.cast(build.iota(axis.new), FLOAT32), source)
         if axis.crop:
             inside = both(at_most(0, source), at_most(source, axis.old - 1))
             insides.append(resized(inside, 0, axis.new, *[1] * (x.rank - 1 - axis.axis)))
@@ -85,15 +90,8 @@ def _resized_axes(call: Call, x: Value, roi: Value | None, scales: Value | None,
     olds = [x.shape[axis] for axis in axes]
     scales, sizes, roi = (a if a and region.fixed(a.shape, "a length") != [0] else None for a in (scales, sizes, roi))
     if scales and not sizes:
-        numbers = region.constant(region.conform(scales, [len(axes)], "scales"), "scales").astype(FLOAT32)
-        expect(np.all((numbers > 0) & np.isfinite(numbers)), f"scales must be positive, not {numbers.tolist()}")
-        factors = [build.constant(number) for number in numbers]
-        news = [
-            old * int(number)
-            if number.is_integer()
-            else region.size(build.cast(mul(_real(old), factor), INT64), "a size")
-            for old, number, factor in zip(olds, numbers, factors)
-        ]
+        factors = _factors(region, build.cast(region.conform(scales, [len(axes)], "scales"), FLOAT32), axes, x.rank)
+        news = [_scaled(region, old, factor) for old, factor in zip(olds, factors)]
     elif sizes and not scales:
         news = region.sizes(region.conform(sizes, [len(axes)], "sizes"), "sizes")
         factors = [_ratio(new, old) for old, new in zip(olds, news)]
@@ -108,13 +106,42 @@ def _resized_axes(call: Call, x: Value, roi: Value | None, scales: Value | None,
     return list(map(_Axis, axes, olds, news, factors, crops))
 
 
+def _factors(region: Region, scales: Value, axes: Sequence[int], rank: int) -> list[Value]:
+    """A scalar for each axis. One that is 1 is a constant where it can be, since that axis then needs no work."""
+    if (numbers := region.folder.static(scales)) is not None:
+        expect(np.all((numbers > 0) & np.isfinite(numbers)), f"scales must be positive, not {numbers.tolist()}")
+        return [build.constant(number) for number in numbers]
+    if region.sources.observed is not None:
+        region.prefer_signature([scales], "scales")
+    factors = [picked(scales, 0, i) for i in range(len(axes))]
+    known = [region.folder.symbolic(build.equal(factor, 1)) for factor in factors]
+    ones = {i for i, is_one in enumerate(known) if is_one is not None and is_one.item() == 1}
+    # The batch and the channels are hardly ever resized.
+    outer = [i for i, axis in enumerate(axes) if axis < 2 < rank and known[i] is None]
+    if outer and region.sources.observed is not None:
+        bits = reduce(add, (where(build.equal(factors[i], 1), 0, build.constant(1 << k)) for k, i in enumerate(outer)))
+        changed = region.choose(region.size(bits, "scales"), None, "which axes are scaled")
+        ones |= {i for k, i in enumerate(outer) if not changed >> k & 1}
+    return [_real(1) if i in ones else factor for i, factor in enumerate(factors)]
+
+
+def _scaled(region: Region, old: Dim, factor: Value) -> Dim:
+    number, new = region.folder.static(factor), build.cast(mul(_real(old), factor), INT64)
+    if number is not None:
+        return old * int(number) if float(number).is_integer() else region.size(new, "a size")
+    is_valid = both(build.less(0, factor), build.less(factor, np.inf))
+    new_size = region.size(where(is_valid, new, -1), "a size", signed=True)
+    region.forbid(dims.less(new_size, 0), ModelError("scales must be positive"))
+    return region.size(build.maximum(new, 0), "a size")
+
+
 def _ratio(new: Dim, old: Dim) -> Value:
     whole = 1 if new == old else new // old
     return _real(whole) if isinstance(whole, int) and whole * old == new else div(_real(new), _real(old))
 
 
-def _source(axis: _Axis, transform: str) -> Value:
-    """The coordinate in the input of each place in the output."""
+def _source(axis: _Axis, transform: str, is_exact: bool) -> Value:
+    """The coordinate in the input of each place in the output. With `is_exact`, its last bit matters."""
     place, is_single = build.cast(build.iota(axis.new), FLOAT32), at_most(_real(axis.new), 1)
     last = _real(axis.old - 1)
     if axis.crop:
@@ -125,37 +152,61 @@ def _source(axis: _Axis, transform: str) -> Value:
         return where(is_single, 0, div(mul(place, last), axis.new - 1))
     if transform == "asymmetric":
         return div(place, axis.scale)
-    centre = div(add(place, 0.5), axis.scale)
     if transform == "half_pixel_symmetric":
-        adjustment = div(axis.new, mul(axis.scale, axis.old))
-        centre = add(mul(mul(_real(axis.old), 0.5), sub(1, adjustment)), centre)
+        offset = mul(mul(_real(axis.old), 0.5), sub(1, div(axis.new, mul(axis.scale, axis.old))))
+        # ONNX Runtime rounds this sum only once.
+        offset, place, scale = (build.cast(x, FLOAT64 if is_exact else FLOAT32) for x in (offset, place, axis.scale))
+        return build.cast(sub(add(offset, div(add(place, 0.5), scale)), 0.5), FLOAT32)
+    centre = div(add(place, 0.5), axis.scale)
     source = centre if transform == "tf_half_pixel_for_nn" else sub(centre, 0.5)
     return where(is_single, 0, source) if transform == "pytorch_half_pixel" else source
 
 
 def _nearest(call: Call, x: Value, axis: _Axis, source: Value, transform: str) -> Value:
     scale = call.region.folder.static(axis.scale)
-    # Before opset 11, shrinking rounds up.
-    rounding = call.choice("nearest_mode", _ROUNDINGS, "ceil" if scale is not None and scale < 1 else "floor")
+    rounding = call.choice("nearest_mode", _ROUNDINGS, "floor")
     repeats = rounding == "floor" if transform == "asymmetric" else "round" in rounding and transform.endswith("pixel")
     if repeats and scale is not None and scale >= 1 and float(scale).is_integer() and axis.new == axis.old * int(scale):
         return repeated(x, axis.axis, int(scale))
+    place = elementwise("ceil" if rounding == "ceil" else "floor", source)
     if rounding.startswith("round"):
-        rounding, source = ("ceil", sub(source, 0.5)) if rounding.endswith("floor") else ("floor", add(source, 0.5))
-    return build.gather(x, [clamp(build.cast(elementwise(rounding, source), INT64), 0, axis.old - 1)], axis.axis)
+        past_middle = sub(sub(source, place), 0.5)
+        is_up = build.less(_TIE, past_middle) if rounding.endswith("floor") else at_most(-_TIE, past_middle)
+        place = where(is_up, add(place, 1), place)
+    elif call.version < 11:  # shrinking rounded up
+        place = where(build.less(axis.scale, 1), elementwise("ceil", source), place)
+    return build.gather(x, [clamp(build.cast(place, INT64), 0, axis.old - 1)], axis.axis)
 
 
 def _interpolated(call: Call, x: Value, axis: _Axis, source: Value) -> Value:
     cubic = call.get("cubic_coeff_a", -0.75) if call["mode"] == "cubic" else None
-    squeeze = min(float(call.region.constant(axis.scale, "the scale")), 1) if call.get("antialias") else 1
-    places, distances = taps_around(source, math.ceil((1 if cubic is None else 2) / squeeze))
-    weights = tap_weights(distances if squeeze == 1 else mul(distances, squeeze), cubic)
+    support = 1 if cubic is None else 2
+    radius, squeeze = _antialiasing(call.region, axis, support) if call.get("antialias") else (support, None)
+    places, distances = taps_around(source, radius)
+    weights = tap_weights(mul(distances, squeeze) if squeeze else distances, cubic)
     if call.get("exclude_outside"):
         weights = where(both(at_most(0, places), build.less(places, axis.old)), weights, 0)
-    if call.get("exclude_outside") or squeeze != 1:
+    if call.get("exclude_outside") or squeeze:
         total = build.reduce("add", weights, [1])
         weights = div(weights, where(build.equal(total, 0), 1, total))
+    if not axis.crop and call.region.is_from_data(axis.new):
+        # If the axis stays as it is, a tap of weight 0 must not bring in a NaN from another row or channel.
+        stays = build.equal(axis.scale, 1)
+        places = where(stays, build.cast(build.iota(axis.new, 0, 2), FLOAT32), places)
+        weights = where(stays, 0.5 / support, weights)
     return blended(x, axis.axis, places, weights)
+
+
+def _antialiasing(region: Region, axis: _Axis, support: int) -> tuple[Dim, Value | None]:
+    """The radius of the filter in the input, and the factor on its distances, which is None for 1."""
+    if (scale := region.folder.static(axis.scale)) is not None:
+        return (math.ceil(support / float(scale)), axis.scale) if 0 < scale < 1 else (support, None)
+    if region.sources.observed is not None:
+        region.prefer_signature([axis.scale], "the scale")
+    squeeze = build.minimum(axis.scale, 1)
+    radius = build.cast(elementwise("ceil", div(support, squeeze)), INT64)
+    # Only an empty result has a radius above that bound.
+    return region.size(clamp(radius, support, support * (axis.old + 1)), "the radius of the filter"), squeeze
 
 
 @operator("GridSample")
