@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 # Not every format of Pillow's: some start other programs, and some claim files that are no pictures.
 _FORMATS = ("PNG", "JPEG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF", "JPEG2000")
+_PNG_DEPTH_OFFSET = 24  # in IHDR, which is the first chunk
 
 
 @dataclass(frozen=True)
@@ -32,9 +33,27 @@ def open_picture(file: BinaryIO) -> "Image | None":
 
     Image.init()
     try:
-        return ImageOps.exif_transpose(Image.open(file, formats=[name for name in _FORMATS if name in Image.OPEN]))
+        picture = Image.open(file, formats=[name for name in _FORMATS if name in Image.OPEN])
     except UnidentifiedImageError:
         return None
+    if picture.format == "PNG" and "transparency" in picture.info:
+        _apply_color_key(picture, file)
+    return ImageOps.exif_transpose(picture)
+
+
+def _apply_color_key(picture: "Image", file: BinaryIO) -> None:
+    """Pillow scales a PNG's samples to 8 bits, but not the one colour that is transparent."""
+    from PIL import Image
+
+    file.seek(_PNG_DEPTH_OFFSET)
+    depth, key = file.read(1)[0], picture.info["transparency"]
+    if picture.mode == "L" and key < 2**depth:
+        picture.info["transparency"] = key * 255 // (2**depth - 1)
+    elif picture.mode == "RGB" and depth == 16:
+        high, low = np.asarray(picture, np.uint16), Image.open(file, formats=["PNG"])
+        low.tile = [tile._replace(args="RGB;16L") for tile in low.tile]  # read as little-endian, it keeps the low bytes
+        del picture.info["transparency"]
+        picture.putalpha(Image.fromarray(((high << 8 | np.asarray(low)) != key).any(-1)))
 
 
 def picture_array(picture: "Image", info: TensorInfo, options: PictureOptions) -> tuple[Array, str]:
@@ -77,17 +96,31 @@ def _pixels(picture: "Image", channels: int, height: int, width: int) -> Array:
     from PIL import Image
 
     if picture.mode == "F" or picture.mode.startswith("I"):
-        # Pillow's own conversions would clip these at 255.
-        white = 1 if picture.mode == "F" else 65535
-        grey = np.asarray(picture).astype(np.float32) / white
-        if not 0 <= grey.min() <= grey.max() <= 1:
-            raise InputError(f"its values are not all from 0 to {white}; save them as a .npy file instead")
-        grey = np.asarray(Image.fromarray(grey).resize((width, height), Image.Resampling.BILINEAR))
-        return np.stack([grey, grey, grey, np.ones_like(grey)][:channels], -1)
+        return _deep_grey_pixels(picture, channels, height, width)
     if picture.has_transparency_data and channels < 4:
         picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
     picture = picture.convert(_MODES[channels]).resize((width, height), Image.Resampling.BILINEAR)
     return np.asarray(picture, np.float32).reshape(height, width, channels) / 255
+
+
+def _deep_grey_pixels(picture: "Image", channels: int, height: int, width: int) -> Array:
+    """Of more than 8 bits, which Pillow's own conversions would clip at 255."""
+    from PIL import Image
+
+    def resized(plane: Array) -> Array:
+        return np.asarray(Image.fromarray(plane).resize((width, height), Image.Resampling.BILINEAR))
+
+    white, levels = 1 if picture.mode == "F" else 65535, np.asarray(picture)
+    grey = levels.astype(np.float32) / white
+    if not 0 <= grey.min() <= grey.max() <= 1:
+        raise InputError(f"its values are not all from 0 to {white}; save them as a .npy file instead")
+    is_opaque = levels != picture.info.get("transparency", -1)
+    if channels < 4:
+        return np.stack([resized(np.where(is_opaque, grey, 1))] * channels, -1)
+    # As Pillow resizes RGBA, a transparent pixel lends its neighbours no colour.
+    alpha = resized(is_opaque.astype(np.float32))
+    grey = np.divide(resized(grey * is_opaque), alpha, out=resized(grey).copy(), where=alpha > 0)
+    return np.stack([grey, grey, grey, alpha], -1)
 
 
 def _scaled(pixels: Array, info: TensorInfo, options: PictureOptions) -> tuple[Array, str]:

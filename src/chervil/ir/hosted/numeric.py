@@ -48,7 +48,10 @@ def decode_image(data: Array, *, pixel_format: str) -> list[Array]:
         with Image.open(
             io.BytesIO(data.tobytes()), formats=["BMP", "JPEG", "JPEG2000", "TIFF", "PNG", "WEBP", "PPM"]
         ) as image:
-            pixels = np.atleast_3d(np.array(image.convert("L" if channels == 1 else "RGB")))
+            # Pillow would clip 16-bit grey at 255.
+            is_deep = image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM")
+            narrow = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8)) if is_deep else image
+            pixels = np.atleast_3d(np.array(narrow.convert("L" if channels == 1 else "RGB")))
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError):
         return [np.zeros((0, 0, channels), np.uint8)]
     return [pixels[..., ::-1] if pixel_format == "BGR" else pixels]

@@ -1,6 +1,7 @@
 """Reductions, products and the softmax family."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import ml_dtypes
 
@@ -41,7 +42,8 @@ def arg_extreme(call: Call, x: Value, axis_value: Value) -> Value:
     axis = call.axis(axis_value, x.rank)
     if dtypes.is_float(x.dtype):
         # TensorFlow starts at index 0 with the type's last finite value, and moves on only for a strictly better one.
-        start = float(ml_dtypes.finfo(x.dtype).max) * (-1 if call.op == "ArgMax" else 1)
+        finfo: Any = ml_dtypes.finfo
+        start = float(finfo(x.dtype).max) * (-1 if call.op == "ArgMax" else 1)
         x = build.where(build.less(start, x) if call.op == "ArgMax" else build.less(x, start), x, start)
     found = position_of("max" if call.op == "ArgMax" else "min", x, axis, last=False)
     call.region.require(found.type.size, "at_most", x.type.size, "the number of results of a search")
