@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 import struct
 import sys
 from collections.abc import Iterator
@@ -12,6 +13,9 @@ ARM_FEATURES = {"dotprod": ("asimddp", "hw.optional.arm.FEAT_DotProd"), "bf16": 
 # Windows's SYSTEM_LOGICAL_PROCESSOR_INFORMATION: the relation, and for a cache its level and size.
 _RELATION = struct.Struct("<8xI4xB3xI8x")
 _CACHE_RELATION = 2
+# A line of mountinfo, as proc(5) gives it: the root, the mount point and, after a dash, the type and its options.
+_CGROUP_MOUNT = re.compile(r"^(?:[^ \n]+ ){3}([^ ]+) ([^ ]+) .* - cgroup(2?) [^ ]* (.*)$", re.MULTILINE)
+_QUOTA_FILES = ("cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
 
 
 def arm_features() -> set[str]:
@@ -37,16 +41,31 @@ def private_cache_bytes() -> int:
 
 
 def cpu_quotas(membership: Path, root: Path) -> Iterator[float]:
-    """The limit, in cores, of each control group that this process is under."""
-    for line in _read(membership).splitlines():
-        _, controllers, group = line.split(":", 2)
-        if controllers and "cpu" not in controllers.split(","):
-            continue
-        relative = Path(group.lstrip("/"))
-        for folder in (root / controllers / part for part in (relative, *relative.parents)):
-            words = " ".join(_read(folder / x) for x in ("cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")).split()
-            if len(words) == 2 and all(word.isdigit() and int(word) for word in words):
-                yield int(words[0]) / int(words[1])
+    """The limit, in cores, of each control group that this process is under. `membership` is /proc/self/cgroup."""
+    mounts = list(_cgroup_mounts(membership.with_name("mountinfo"))) or _usual_cgroup_mounts(root)
+    for controllers, group in re.findall(r"^\d+:([^:\n]*):(.*)$", _read(membership), re.MULTILINE):
+        wanted = {"cpu", ""} & {*controllers.split(",")}  # version 2 lists no controller
+        for mounted, top, place in mounts:
+            if not wanted & mounted or not Path(group).is_relative_to(top):
+                continue
+            relative = Path(group).relative_to(top)
+            for part in () if ".." in relative.parts else (relative, *relative.parents):
+                words = " ".join(_read(place / part / name) for name in _QUOTA_FILES).split()
+                if len(words) == 2 and all(word.isdigit() and int(word) for word in words):
+                    yield int(words[0]) / int(words[1])
+
+
+def _cgroup_mounts(mountinfo: Path) -> Iterator[tuple[set[str], str, Path]]:
+    """Each one's controllers, the group at its top (in a container, often the container's own), and its folder."""
+    for top, place, is_unified, options in _CGROUP_MOUNT.findall(_read(mountinfo)):
+        top, place = (re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), path) for path in (top, place))
+        yield {""} if is_unified else {*options.split(",")}, top, Path(place)
+
+
+def _usual_cgroup_mounts(root: Path) -> list[tuple[set[str], str, Path]]:
+    """For a sandbox whose mount table does not show them."""
+    names = ("", "cpu,cpuacct", "cpuacct,cpu", "cpu")
+    return [({*name.split(",")}, "/", root / name) for name in names if not os.path.islink(root / name)]
 
 
 def cores_in_mask() -> int:
