@@ -50,7 +50,7 @@ def test_slices_have_simple_sizes(start, end, expected):
         ("a = Cast<to=6>(s) b = Add(a, a) m = Cast<to=7>(b)", "2*n"),
         ("a = Cast<to=1>(s) b = Mul(a, half) c = Floor(b) m = Cast<to=7>(c)", "n//2"),
         ("m = Mod(s, two)", "n-2*(n//2)"),
-        ("a = Cast<to=1>(s) b = Sqrt(a) m = Cast<to=7>(b)", "$size1"),
+        ("a = Cast<to=1>(s) b = Sqrt(a) m = Cast<to=7>(b)", "?"),
     ],
 )
 def test_shape_arithmetic(size, expected):

@@ -1,5 +1,6 @@
 """`chervil inspect`."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
 
@@ -12,6 +13,7 @@ from chervil.cli.terminal import Report
 from chervil.devices.openvx.steps import pieces_of
 from chervil.errors import InputError, UnsupportedError
 from chervil.ir import ops
+from chervil.ir.dims import INTERNAL_NAME
 from chervil.ir.graph import Graph
 from chervil.ir.plan import CallCpu, CallHost, Launch, Plan, Step, walk
 from chervil.runtime.inputs import listed
@@ -44,6 +46,7 @@ def report(model: str, options: FeedOptions, view: str | None, only: str | None,
     text = None
     if view in ("graph", "optimized"):
         text = format_graph(stages.source if view == "graph" else stages.optimized)
+        text = re.sub(f' name="{INTERNAL_NAME.pattern}"', "", text)
     elif view:
         text = "\n".join(map(engine._device.render if view == "code" else engine._device.assembly, kernels))
     return {

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import hashlib
 import math
+import re
 from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache, reduce
 from typing import Any, TypeAlias
@@ -18,6 +19,8 @@ Terms: TypeAlias = "dict[Monomial, int]"
 
 _LONGEST_KEY = 160
 _MOST_TERMS_SEARCHED = 24  # the search for a proof takes a high power of their number
+# The symbols that the compiler makes. Their names mean nothing to a user, so a size that holds one prints as "?".
+INTERNAL_NAME = re.compile(r"\$(?:\$[\w.]+|(?:size|trips|pass|room)\d+'*|passes|rows|round|threads)")
 
 
 class Expr:
@@ -67,7 +70,15 @@ class Expr:
     def __rmod__(self, other: Dim) -> Dim:
         return mod(other, self)
 
+    @property
+    def is_internal(self) -> bool:
+        return any(INTERNAL_NAME.fullmatch(symbol.name) for symbol in self.symbols)
+
     def __repr__(self) -> str:
+        """For people. Only `key` tells all sizes apart."""
+        return "?" if self.is_internal else self._text()
+
+    def _text(self) -> str:
         text = ""
         for monomial, coefficient in self.terms.items():
             alone = len(monomial) == 1 and coefficient == 1
@@ -102,7 +113,7 @@ class Symbol(Atom):
         self.name, self.low, self.high = name, low, high
         self.symbols = frozenset((self,))
 
-    def __repr__(self) -> str:
+    def _text(self) -> str:
         return self.name
 
 
@@ -115,7 +126,7 @@ class Call(Atom):
         super().__init__(f"{function}({','.join(map(_key, args))})", symbols_of(*args))
         self.function, self.args = function, args
 
-    def __repr__(self) -> str:
+    def _text(self) -> str:
         if self.function == "floordiv":
             return "//".join(str(a) if isinstance(a, int | Symbol) else f"({a})" for a in self.args)
         return f"{self.function}({', '.join(map(str, self.args))})"

@@ -72,15 +72,22 @@ class Check:
         return False if all(isinstance(self.left - size, int) for size in allowed) else None
 
     def __str__(self) -> str:
+        if self.error:
+            return self.what
+        left, right = (isinstance(size, dims.Expr) and size.is_internal for size in (self.left, self.right))
+        sides = (
+            "a size from data" if left else self.left,
+            ("another" if left else "a size from data") if right else self.right,
+        )
         verb = {"equals": "equal", "at_most": "be at most", "broadcasts_to": "be 1 or"}[self.relation]
-        return f"{self.what}: {self.left} must {verb} {self.right}"
+        return f"{self.what}: {sides[0]} must {verb} {sides[1]}"
 
 
 class CheckFailed(Exception):
     """A run's sizes broke a check. The runtime words it for the user, or recompiles if it was only assumed."""
 
     def __init__(self, check: Check, left: int, right: int) -> None:
-        super().__init__(f"{check}, but they are {left} and {right}")
+        super().__init__(str(check) if check.error else f"{check}, but they are {left} and {right}")
         self.check, self.left, self.right = check, left, right
 
 

@@ -205,6 +205,8 @@ def _with_owned_outputs(plan: Plan) -> Plan:
 
 
 def _explained(check: Check) -> tuple[Status, str]:
+    if check.error:
+        return Status.ERROR_SHAPE if check.error == "input" else Status.ERROR_UNSUPPORTED, _plain(check)
     text = f"{_plain(f'{describe_origin(check.origin)}: {check}')}, but they are {_A} and {_B}"
     if check.assumed:
         return Status.ERROR_UNSUPPORTED, f"{text}. The model allows that, but needs an export with these sizes fixed"

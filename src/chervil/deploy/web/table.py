@@ -87,7 +87,8 @@ class _Table:
                 return {
                     "do": "check",
                     **sides,
-                    "text": f"{describe_origin(step.origin)}: {step}",
+                    "text": step.what if step.error else f"{describe_origin(step.origin)}: {step}",
+                    "whole": bool(step.error),
                     "assumed": step.assumed,
                 }
             case plan.Assign(symbols, values):

@@ -169,7 +169,8 @@ class Scope:
                 self.assign(symbol, node.inputs[0])
                 return ()
             case ops.Require(check) if check.assumed and not _usually_holds(check):
-                self.insist(self._holds(check), f"the model was converted only for the case where {check}")
+                message = check.what if check.error else f"the model was converted only for the case where {check}"
+                self.insist(self._holds(check), message)
                 return ()
             case ops.Require() | ops.Keep():
                 return ()
@@ -187,7 +188,7 @@ class Scope:
             return build.constant([size], dtypes.INT64)
         if isinstance(size, Symbol):
             if size not in self._sizes:
-                raise UnsupportedError(f"the size {size.name!r}, which is not by itself a size of any input")
+                raise UnsupportedError(f"the size {str(size)!r}, which is not by itself a size of any input")
             return self._sizes[size]
         if not isinstance(size, Call):
             terms: list[list[Dim]] = [[*atoms, *[k] * (k != 1 or not atoms)] for atoms, k in size.terms.items()]

@@ -152,6 +152,7 @@ export class Plan {
     await this.#device.read([]); // an index that was out of range may be the cause
     const values = `but they are ${this.#sizes.of(check.left)} and ${this.#sizes.of(check.right)}`;
     const inputs = this.#inputs.map(({ name, shape }) => `${quoted(name)} ${shown(shape)}`).join(", ");
+    if (check.whole) throw new InputError(`${check.text} (the inputs are ${inputs})`);
     const advice = check.assumed
       ? ". The export assumed this; export the model again with --shape for these sizes"
       : "";
