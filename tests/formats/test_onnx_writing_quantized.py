@@ -125,6 +125,19 @@ def test_weights_of_more_than_8_bits_are_not_quantized_by_the_consumer(weights):
     converted(model_of(shape, body, "uint8", f=whole / np.float32(1024), i=whole, ws=np.float32(1 / 1024)), shape)
 
 
+@pytest.mark.parametrize("optimize", [chervil.optimize, lambda graph: graph], ids=["optimised", "as read"])
+@pytest.mark.parametrize("product", ["MatMul(d, v)", "Gemm<transB = 1>(d, v)", "MatMul(v, d)"])
+@pytest.mark.parametrize("axis", [0, 1])
+def test_scales_along_either_axis_of_square_weights(optimize, product, axis):
+    body = f"{DEQUANTIZE} v = DequantizeLinear<axis = {axis}>(w, ws, wz) y = {product}"
+    given = {
+        "w": codes("uint8", (160, 160)),
+        "ws": 2 ** -(np.arange(160, dtype="f") % 3 + 6),
+        "wz": codes("uint8", 160),
+    }
+    converted(model_of((160, 160), body, "uint8", **given), (160, 160), optimize)
+
+
 @pytest.mark.parametrize("dtype", ["uint8", "int8"])
 def test_a_graph_as_it_was_read_keeps_its_pairs_per_channel(dtype):
     _, shape, weight_shape, _ = LAYERS["conv"]

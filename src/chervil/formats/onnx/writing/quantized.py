@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from chervil.formats.writing.functions import array_of
-from chervil.formats.writing.translation import Scope, native
+from chervil.formats.writing.translation import Native, Scope, native
 from chervil.ir import build, dims, dtypes, ops, scalars
 from chervil.ir.dtypes import FLOAT32, INT32, Array, DType
 from chervil.ir.graph import Value
@@ -83,24 +83,39 @@ def dequantization(scope: Scope, y: Value) -> Value | None:
         for node in scope.graph.users.get(x, ()):
             if isinstance(node.op, _PROPAGATING):
                 readers.append(node.output)
-            elif isinstance(node.op, ops.MatMul | ops.Conv) and node.inputs[0] == x and not _may_be_fused(node.output):
+            elif isinstance(node.op, ops.MatMul | ops.Conv) and not _may_be_fused(node.output):
                 return None
     return found
 
 
 def _may_be_fused(product: Value) -> bool:
-    """Whether a float product of a dequantised tensor may become an integer one.
+    """Whether ONNX Runtime can be left to make an integer product of a float one.
 
-    ONNX Runtime would quantise float weights for that. A product that is too deep for int32, or may be, is the one
-    that our optimiser leaves in floats, and it would saturate there if its second operand is signed.
+    It would quantise float weights for that, and take any vector of scales for those of the output channels. It would
+    also saturate with a signed second operand in the products that our optimiser leaves: those too deep for int32.
     """
-    b = source = product.node.inputs[1]
-    while isinstance(source.op, _PROPAGATING):
-        source = source.node.inputs[0]
-    if (found := _dequantization(source)) is None:
+    a, b = product.node.inputs
+    if not (left := _behind_views(a)) or not (right := _behind_views(b)):
         return False
-    depth = dims.product(b.shape[1:]) if isinstance(product.op, ops.Conv) else b.shape[-2]
-    return found.node.inputs[0].dtype == _UINT8 or dims.at_most(depth, _MOST_INTEGER_DEPTH)
+    (_, a_axis), (dtype, b_axis), is_conv = left, right, isinstance(product.op, ops.Conv)
+    if a_axis is not None or b_axis not in (None, 0 if is_conv else b.rank - 1):
+        return False
+    return dtype == _UINT8 or dims.at_most(dims.product(b.shape[1:]) if is_conv else b.shape[-2], _MOST_INTEGER_DEPTH)
+
+
+def _behind_views(x: Value) -> tuple[DType, int | None] | None:
+    """For a dequantised tensor: the type of its codes, and the axis that its scale varies along (-1 if unknown)."""
+    views = []
+    while isinstance(x.op, _PROPAGATING):
+        views.append(x.op)
+        x = x.node.inputs[0]
+    if (found := _dequantization(x)) is None:
+        return None
+    assert isinstance(found.op, Native)
+    axis = found.op.attributes.get("axis")
+    for view in views[::-1] if axis is not None else ():
+        axis = view.perm.index(axis) if isinstance(view, ops.Transpose) and axis in view.perm else -1
+    return found.node.inputs[0].dtype, axis
 
 
 def _dequantization(y: Value) -> Value | None:
