@@ -5,6 +5,7 @@ import random
 import pytest
 from formats.contrib_support import normal
 from formats.onnx_support import assert_same, run, run_onnxruntime, single_node
+from onnx.reference import ReferenceEvaluator
 
 import chervil
 from chervil.errors import InputError, ModelError
@@ -25,6 +26,8 @@ def random_pool(rng):
         attributes["dilations"] = [rng.choice([1, 2, 5]) for _ in taps]
     if opset == 19 or op != "LpPool":
         attributes["ceil_mode"] = rng.randrange(2)
+    if attributes.get("count_include_pad") and "dilations" in attributes:
+        attributes["ceil_mode"] = 0  # there the standard and ONNX Runtime differ; see the test below
     return single_node(op, opset, [normal(2, 2, *(rng.randint(1, 7) for _ in taps))], attributes=attributes)
 
 
@@ -41,6 +44,15 @@ def test_random_windows():
         assert_same(run(model, feed, symbolic=turn % 2), expected)
         empty, filled = empty + (not expected[0].size), filled + bool(expected[0].size)
     assert empty > 10 and filled > 100
+
+
+@pytest.mark.parametrize("symbolic", [False, True])
+def test_a_dilated_window_counts_its_overhang_only_if_it_fits(symbolic):
+    attributes = {"kernel_shape": [3], "strides": [2], "dilations": [2], "ceil_mode": 1, "count_include_pad": 1}
+    model, feed = single_node("AveragePool", 19, [normal(1, 2, 8)], 1, attributes)
+    assert_same(run(model, feed, symbolic), ReferenceEvaluator(model).run(None, feed))
+    model, feed = single_node("AveragePool", 19, [normal(1, 2, 4)], 1, attributes)
+    assert_same(run(model, feed, symbolic), run_onnxruntime(model, feed))
 
 
 def assert_serves_all_sizes(device, op, attributes, is_dynamic=True):

@@ -237,12 +237,10 @@ def test_what_is_not_implemented_is_refused():
     weights, _, attributes = blocks(4, 32)
     x = tokens(32)
     for cause, op, operands, options in [
-        ("g_idx", "MatMulNBits", [x, *weights, None, np.zeros(32, "i4")], attributes),
         ("weight_prepacked", "MatMulNBits", [x, *weights], {**attributes, "weight_prepacked": 1}),
-        ("mean", "SkipLayerNormalization", [x, x, normal(32)], {"outputs": [0, 1]}),
         ("'novel'", "Gelu", [x], {"novel": 1}),
         ("input number 1", "QuickGelu", [x, x], {}),
-        ("ScaledTanh", "FusedGemm", [Free(normal(2, 2)), normal(2, 2)], {"activation": "ScaledTanh"}),
+        ("Mish", "FusedGemm", [Free(normal(2, 2)), normal(2, 2)], {"activation": "Mish"}),
         ("com.microsoft.QMoE", "QMoE", [x], {}),
     ]:
         with pytest.raises(chervil.UnsupportedError, match=cause):

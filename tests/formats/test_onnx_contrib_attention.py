@@ -192,18 +192,18 @@ def test_lengths_that_miss_the_keys_are_an_error(step):
 
 def test_what_is_not_implemented_is_refused():
     projected, step = [tokens(12), normal(12, 96)], grouped(1, 6, [7])
+    shared = {"num_heads": HEADS, "past_present_share_buffer": 1}
+    sliding = {"sliding_window_cache": 1, "local_window_size": 3}
     for cause, op, operands, options in [
         ("do_rotary", "Attention", projected, {"num_heads": HEADS, "do_rotary": 1}),
-        ("share_buffer", "Attention", projected, {"num_heads": HEADS, "past_present_share_buffer": 1}),
-        ("input number 8", "MultiHeadAttention", [*[tokens(32)] * 3, *[None] * 5, np.int32(1)], {"num_heads": HEADS}),
-        ("is_packed_batching", "RotaryEmbedding", [tokens(32), np.array([0]), *tables(8)], {"is_packed_batching": 1}),
-        ("wider", "RotaryEmbedding", [tokens(32), np.array([0]), *tables(8)], {"num_heads": HEADS}),
-        ("qk_output", "GroupQueryAttention", step, {**GROUPED, "qk_output": 1}),
-        ("k_quant_type", "GroupQueryAttention", step, {**GROUPED, "k_quant_type": "PER_TENSOR"}),
-        ("input number 14", "GroupQueryAttention", [*step, *[None] * 7, normal(DEPTH), normal(DEPTH)], GROUPED),
+        ("share_buffer", "Attention", [*projected, None, None, normal(2, 2, HEADS, 9, 8)], shared),
+        ("rank_4", "Attention", [*projected, None, np.ones((2, 1, 9, 9), "i4")], {"num_heads": HEADS}),
+        ("sliding_cache", "GroupQueryAttention", step, {**GROUPED, **sliding, "outputs": [0, 1, 2, 3], "qk_output": 1}),
     ]:
         with pytest.raises(chervil.UnsupportedError, match=cause):
             run(*model_of(op, operands, **options))
+        with pytest.raises(Exception, match="ONNXRuntimeError"):
+            run_onnxruntime(*model_of(op, operands, **options))
 
 
 def decoder(layers=2, width=64):

@@ -16,7 +16,7 @@ from onnx.backend.test.loader import load_model_tests
 
 import chervil
 from chervil.errors import ModelError
-from chervil.formats.onnx import registry
+from chervil.formats.onnx import operators, registry  # noqa: F401 (fills the registry)
 
 X = normal(2, 3, 4, 4)
 

@@ -17,7 +17,8 @@ from chervil.ir.graph import Value
 _MOST_OPTIONAL = 16  # a schema cannot say that the members of a list of inputs may be left out
 _C = TypeVar("_C", bound=Converter)
 _Schema: Any = onnx.defs.OpSchema  # its constructors have no type stubs
-INT, INTS, FLOAT, FLOATS, STRING = (getattr(_Schema.AttrType, x) for x in ("INT", "INTS", "FLOAT", "FLOATS", "STRING"))
+INT, FLOAT, STRING = _Schema.AttrType.INT, _Schema.AttrType.FLOAT, _Schema.AttrType.STRING
+INTS, FLOATS, STRINGS = _Schema.AttrType.INTS, _Schema.AttrType.FLOATS, _Schema.AttrType.STRINGS
 
 
 class _Extension(Version):

@@ -6,24 +6,21 @@ from functools import reduce
 from itertools import accumulate
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
-from chervil.errors import ModelError
 from chervil.formats.building.common import (
-    absolute,
     at_most,
     both,
-    clamp,
     expect_rank,
     flipped,
     merged,
     onto,
-    pad_or_crop,
     picked,
     resized,
     widen,
 )
-from chervil.formats.onnx.operators.contrib import FLOAT, INT, INTS, contrib, refuse, standard_results
+from chervil.formats.onnx.operators.contrib import INT, INTS, contrib, refuse, standard_results
 from chervil.formats.onnx.operators.contrib_fused import plus
 from chervil.formats.onnx.operators.contrib_quantized import matmul_to_float
 from chervil.formats.onnx.registry import Call
@@ -35,10 +32,10 @@ from chervil.ir.ops import expect
 
 _MASKED: dict[str, Any] = {"num_heads": INT, "scale": 0.0, "unidirectional": 0, "mask_filter_value": -10000.0}
 _PROJECTED: dict[str, Any] = {**_MASKED, "do_rotary": 0, "past_present_share_buffer": 0}
-_NO_SHARING = "Not with `do_rotary` or `past_present_share_buffer`."
+_NO_SHARING = "Not with `do_rotary`, a mask of rank 4, or a past under `past_present_share_buffer`."
 
 
-def _split_heads(x: Value, heads: Dim) -> Value:
+def split_heads(x: Value, heads: Dim) -> Value:
     expect_rank(x, 3, 3)
     return build.move_axis(resized(x, 2, heads, x.shape[2] // heads), 2, 1)
 
@@ -47,16 +44,20 @@ def _join_heads(x: Value) -> Value:
     return merged(build.move_axis(x, 1, 2), 2)
 
 
-def _parts(x: Value, sizes: Sequence[Dim]) -> list[Value]:
+def parts_of(x: Value, sizes: Sequence[Dim]) -> list[Value]:
     """Cut along the last axis."""
     x = resized(x, x.rank - 1, dims.total(sizes))
     return [build.slice_axis(x, x.rank - 1, stop - size, size) for size, stop in zip(sizes, accumulate(sizes))]
 
 
-def _attend(call: Call, q: Value, k: Value, v: Value, bias: Value | None) -> list[Value]:
-    """The result, and the scores before the softmax if the fourth output is wanted."""
+def attend(call: Call, q: Value, k: Value, v: Value, bias: Value | None, after_softmax: bool = False) -> list[Value]:
+    """The result, and the scores if the fourth output is wanted."""
     scale = call["scale"] or 1 / math.sqrt(*call.region.fixed(q.shape[3:], "the size of a head"))
-    options = {"scale": scale, "softcap": max(call.get("softcap", 0.0), 0.0), "qk_matmul_output_mode": 2}
+    options = {
+        "scale": scale,
+        "softcap": max(call.get("softcap", 0.0), 0.0),
+        "qk_matmul_output_mode": 2 + after_softmax,
+    }
     y, _, _, *scores = standard_results(call, "Attention", q, k, v, bias, **options)
     return [_join_heads(y), *scores]
 
@@ -86,16 +87,16 @@ def _masked_bias(call: Call, q: Value, keys: Dim, past: Dim, mask: Value | None,
 
 
 def _self_attention(call: Call, qkv: Value, mask: Value | None, past: Value | None, bias: Value | None) -> list[Value]:
-    refuse(do_rotary=call["do_rotary"], past_present_share_buffer=call["past_present_share_buffer"])
+    refuse(do_rotary=call["do_rotary"], past_present_share_buffer=past and call["past_present_share_buffer"])
     sizes = call.get("qkv_hidden_sizes") or [qkv.shape[-1] // 3] * 3
-    q, k, v = (_split_heads(x, call.positive("num_heads")) for x in _parts(qkv, sizes))
+    q, k, v = (split_heads(x, call.positive("num_heads")) for x in parts_of(qkv, sizes))
     presents = []
     if past or call.wants(1):
         new = build.concat([build.with_rank(x, 5) for x in (k, v)], 0)
         presents = [build.concat([past, new], 3) if past else new]
         k, v = (picked(presents[0], 0, i) for i in (0, 1))
     bias = _masked_bias(call, q, k.shape[2], past.shape[3] if past else 0, mask, bias)
-    return [_attend(call, q, k, v, bias)[0], *presents]
+    return [attend(call, q, k, v, bias)[0], *presents]
 
 
 @contrib("Attention", outputs=2, note=_NO_SHARING, **_PROJECTED, qkv_hidden_sizes=INTS, rotary_embedding_dim=0)
@@ -107,6 +108,7 @@ def attention(
     mask: Value | None = None,
     past: Value | None = None,
     attention_bias: Value | None = None,
+    past_sequence_length: Value | None = None,  # has a meaning only with a shared buffer
 ) -> list[Value]:
     return _self_attention(call, plus(build.matmul(x, weights), bias), mask, past, attention_bias)
 
@@ -128,7 +130,7 @@ def quantized_attention(
     return _self_attention(call, qkv, mask, past, None)
 
 
-@contrib("MultiHeadAttention", outputs=4, note="Not with `past_sequence_length` or `cache_indirection`.", **_MASKED)
+@contrib("MultiHeadAttention", outputs=4, **_MASKED)
 def multi_head_attention(
     call: Call,
     q: Value,
@@ -139,6 +141,8 @@ def multi_head_attention(
     attention_bias: Value | None = None,
     past_k: Value | None = None,
     past_v: Value | None = None,
+    past_sequence_length: Value | None = None,
+    cache_indirection: Value | None = None,
 ) -> list[Value]:
     expect((past_k is None) == (past_v is None), "past_key and past_value must come together")
     operands = [x for x in (q, k, v) if x]
@@ -148,17 +152,43 @@ def multi_head_attention(
         operands += [merged(picked(resized(packed, 3, count), 3, i), 2) for i in range(count)]
     heads = call.positive("num_heads")
     widths = [x.shape[-1] * (heads if x.rank == 4 else 1) for x in operands]
-    biases = _parts(bias, widths) if bias else [None] * 3
+    biases = parts_of(bias, widths) if bias else [None] * 3
     # Keys and values that are already split into heads have had their bias.
-    q, k, v = (x if x.rank == 4 else _split_heads(plus(x, own), heads) for x, own in zip(operands, biases))
-    if past_k and past_v:
+    q, k, v = (x if x.rank == 4 else split_heads(plus(x, own), heads) for x, own in zip(operands, biases))
+    presents, held = [k, v], past_k.shape[2] if past_k else 0
+    if past_k and past_v and past_sequence_length:  # the pasts are buffers of a fixed size, which the presents keep
+        held = call.region.size(past_sequence_length, "past_sequence_length")
+        presents = [_overwritten(call, past, new, held) for past, new in ((past_k, k), (past_v, v))]
+        past_k, past_v = (_history(call, past, held, cache_indirection) for past in (past_k, past_v))
         k, v = build.concat([past_k, k], 2), build.concat([past_v, v], 2)
-    bias = _masked_bias(call, q, k.shape[2], past_k.shape[2] if past_k else 0, mask, attention_bias)
-    y, *scores = _attend(call, q, k, v, bias)
-    return [y, k, v, *scores]
+    elif past_k and past_v:
+        presents = [k, v] = [build.concat([past_k, k], 2), build.concat([past_v, v], 2)]
+    y, *scores = attend(call, q, k, v, _masked_bias(call, q, k.shape[2], held, mask, attention_bias))
+    if call["unidirectional"]:  # ONNX Runtime's causal mask is finite
+        scores = [build.maximum(x, float(ml_dtypes.finfo(x.dtype).min)) for x in scores]
+    return [y, *presents, *scores]
 
 
-def _rotated(x: Value, positions: Value, cos: Value, sin: Value, is_interleaved: bool) -> Value:
+def _overwritten(call: Call, buffer: Value, new: Value, start: Dim) -> Value:
+    end, room = start + new.shape[2], buffer.shape[2]
+    call.region.require(end, "at_most", room, "past_sequence_length with the new keys, and the past's buffer")
+    return build.concat([build.slice_axis(buffer, 2, 0, start), new, build.slice_axis(buffer, 2, end, room - end)], 2)
+
+
+def _history(call: Call, buffer: Value, length: Dim, beams: Value | None) -> Value:
+    """The first tokens. In a beam search, `beams` [batch, beams, room] says which beam of its batch holds each."""
+    if beams is None:
+        return build.slice_axis(buffer, 2, 0, length)
+    expect_rank(beams, 3, 3)
+    rows, heads, room, depth = buffer.shape
+    batch, width, _ = beams.shape
+    beams = call.region.conform(beams, (batch, width, room), "cache_indirection")
+    chosen = resized(build.slice_axis(beams, 2, 0, length), 2, 1, length)
+    indices = [build.iota(batch, 0, 4), build.cast(chosen, INT64), build.iota(heads, 2, 4), build.iota(length, 3, 4)]
+    return build.reshape(build.gather(resized(buffer, 0, batch, width), indices), (rows, heads, length, depth))
+
+
+def rotated(x: Value, positions: Value, cos: Value, sin: Value, is_interleaved: bool) -> Value:
     """Turns as many pairs as the tables have columns. The positions line up with [batch, heads, tokens]."""
     expect(cos.rank == sin.rank == 2, f"the tables {cos.type} and {sin.type} must be matrices")
     count = cos.shape[1]
@@ -174,7 +204,7 @@ def _rotated(x: Value, positions: Value, cos: Value, sin: Value, is_interleaved:
 
 @contrib(
     "RotaryEmbedding",
-    note="Not with `is_packed_batching` or a `scale`.",
+    note="`scale` and `is_packed_batching` do not change the result, as in ONNX Runtime.",
     interleaved=0,
     num_heads=0,
     rotary_embedding_dim=0,
@@ -182,129 +212,17 @@ def _rotated(x: Value, positions: Value, cos: Value, sin: Value, is_interleaved:
     scale=1.0,
 )
 def rotary_embedding(call: Call, x: Value, position_ids: Value, cos: Value, sin: Value) -> Value:
-    refuse(is_packed_batching=call["is_packed_batching"], scale=call["scale"] != 1)
     expect_rank(x, 3, 4)
-    heads = x if x.rank == 4 else _split_heads(x, call["num_heads"] or x.shape[2] // (2 * cos.shape[1]))
+    heads = x if x.rank == 4 else split_heads(x, call["num_heads"] or x.shape[2] // (2 * cos.shape[1]))
     if position_ids.rank == 2:
         positions = resized(position_ids, 1, 1, position_ids.shape[1])
     else:
         positions = build.add(build.iota(heads.shape[2]), build.reshape(position_ids, ()))
     pairs = (call["rotary_embedding_dim"] or heads.shape[3]) // 2
-    # ONNX Runtime takes such a table, but reads it as if its rows were shorter.
-    refuse(table_wider_than_the_rotated_part=dims.at_most(pairs + 1, cos.shape[1]))
+    if call["rotary_embedding_dim"] and cos.shape[1:] == (heads.shape[3] // 2,):
+        # ONNX Runtime takes tables as wide as a whole head, and reads them as if their rows were shorter.
+        rows = cos.shape[0]
+        cos, sin = (resized(build.slice_axis(merged(t, 0), 0, 0, rows * pairs), 0, rows, pairs) for t in (cos, sin))
     cos, sin = (call.region.conform(table, (table.shape[0], pairs), "a table of angles") for table in (cos, sin))
-    y = _rotated(heads, positions, cos, sin, call["interleaved"])
+    y = rotated(heads, positions, cos, sin, call["interleaved"])
     return y if x.rank == 4 else _join_heads(y)
-
-
-@contrib(
-    "GroupQueryAttention",
-    outputs=4,
-    note="Not with a quantised or sliding cache, norm weights, `query_seqlens` or `qk_output`. A cache that does not "
-    "simply grow at its end (a buffer with spare room, rows of unequal length) is copied at each step.",
-    num_heads=INT,
-    kv_num_heads=INT,
-    scale=0.0,
-    softcap=0.0,
-    causal=1,
-    local_window_size=-1,
-    do_rotary=0,
-    rotary_interleaved=0,
-    smooth_softmax=-1,
-    qk_output=0,
-    sliding_window_cache=0,
-    k_quant_type="NONE",
-    v_quant_type="NONE",
-    kv_cache_bit_width=INT,
-    qk_norm_epsilon=FLOAT,
-)
-def group_query_attention(
-    call: Call,
-    q: Value,
-    k: Value | None,
-    v: Value | None,
-    past_k: Value | None,
-    past_v: Value | None,
-    seqlens_k: Value,
-    total_sequence_length: Value,
-    cos: Value | None = None,
-    sin: Value | None = None,
-    position_ids: Value | None = None,
-    attention_bias: Value | None = None,
-    head_sink: Value | None = None,
-) -> list[Value]:
-    refuse(qk_output=call["qk_output"] or call.wants(3), sliding_window_cache=call["sliding_window_cache"])
-    refuse(k_quant_type=call["k_quant_type"] != "NONE", v_quant_type=call["v_quant_type"] != "NONE")
-    expect((k is None) == (v is None) and (past_k is None) == (past_v is None), "keys and values must come together")
-    counts = [call.positive(name) for name in ("num_heads", "kv_num_heads", "kv_num_heads")]
-    operands = [q, k, v] if k and v else _parts(q, [count * (q.shape[-1] // sum(counts)) for count in counts])
-    q, k, v = map(_split_heads, operands, counts)
-    batch, _, tokens, _ = q.shape
-    k, v = (call.region.conform(x, (batch, x.shape[1], tokens, x.shape[3]), "the keys and values") for x in (k, v))
-
-    # Each row has `lengths` keys. The new ones start at `starts`; a first prompt starts at 0, and may end in padding.
-    total = build.reshape(build.cast(total_sequence_length, INT64), ())
-    lengths = build.add(build.reshape(build.cast(seqlens_k, INT64), (batch, 1, 1, 1)), 1)
-    is_first = build.equal(total, tokens)
-    starts = build.where(is_first, 0, build.sub(lengths, tokens))
-    places = build.add(starts, build.iota(tokens, 2, 4))
-    if call["do_rotary"]:
-        if not (cos and sin):
-            raise ModelError("do_rotary needs cos_cache and sin_cache")
-        positions = resized(places, 3)
-        if position_ids:  # a first prompt counts on from the first of them
-            first = picked(merged(position_ids, 0), 0, 0)
-            positions = build.where(is_first, build.add(positions, first), build.reshape(position_ids, positions.shape))
-        q, k = (_rotated(x, positions, cos, sin, call["rotary_interleaved"]) for x in (q, k))
-    presents = k, v = _caches(call, [past_k, past_v] if past_k and past_v else [], [k, v], total, lengths, starts)
-
-    key = build.iota(k.shape[2], 3, 4)
-    conditions = [build.less(key, lengths)]
-    if call.choice("causal", (0, 1)):
-        conditions.append(at_most(key, places))
-    if call["local_window_size"] >= 0:
-        conditions.append(build.less(build.sub(places, key), call["local_window_size"]))
-    bias = build.constant(0, q.dtype)
-    if attention_bias:
-        bias = pad_or_crop(attention_bias, [(0, 0)] * 3 + [(0, k.shape[2] - attention_bias.shape[3])])
-    bias = build.where(reduce(both, conditions), onto(bias, (*q.shape[:3], k.shape[2])), -np.inf)
-    if head_sink or call["smooth_softmax"] == 1:  # one more key, which takes its share and gives nothing
-        sink = build.reshape(head_sink, (counts[0], 1, 1)) if head_sink else build.constant(0, q.dtype)
-        bias = build.concat([build.broadcast(x, (*q.shape[:3], n)) for x, n in ((bias, k.shape[2]), (sink, 1))], 3)
-        k, v = (build.pad(x, [(0, 0), (0, 0), (0, 1), (0, 0)]) for x in (k, v))
-    return [_attend(call, q, k, v, bias)[0], *presents]
-
-
-def _caches(
-    call: Call, pasts: Sequence[Value], news: Sequence[Value], total: Value, lengths: Value, starts: Value
-) -> list[Value]:
-    """The past keys and values, with the new ones written at `starts`."""
-    region, tokens, held = call.region, news[0].shape[2], pasts[0].shape[2] if pasts else 0
-
-    def excess(*amounts: Value) -> Dim:
-        largest = reduce(build.maximum, (build.reshape(build.reduce("max", x, range(x.rank)), ()) for x in amounts))
-        return region.size(build.maximum(largest, 0), "a length")
-
-    misfits = build.sub(1, lengths), build.sub(lengths, total)
-    what = "the distance by which seqlens_k and total_sequence_length miss the keys"
-    if not pasts or (dims.symbols_of(held) and not region.is_from_data(held) and not region.sources.cautious):
-        # Only a plain Concat can grow in place. When it is not right, a cautious plan takes the general form below.
-        gap = excess(*misfits, absolute(build.sub(starts, held)), absolute(build.sub(total, held + tokens)))
-        if not pasts:
-            region.require(gap, "at_most", 0, what)
-            return list(news)
-        region.assume(gap, 0, what)
-        return [build.concat([past, new], 2) for past, new in zip(pasts, news)]
-    region.require(excess(*misfits, build.sub(0, starts), build.sub(starts, held)), "at_most", 0, what)
-    room = dims.maximum(held, region.size(total, "total_sequence_length"))
-    offsets = build.sub(build.iota(room, 2, 4), starts)
-    indices = [build.iota(news[0].shape[axis], axis, 3) for axis in (0, 1)]
-    indices.append(resized(clamp(offsets, 0, tokens - 1), 3))
-    return [
-        build.where(
-            build.less(offsets, 0),
-            build.pad(past, [(0, 0), (0, 0), (0, room - held), (0, 0)]),
-            build.where(build.less(offsets, tokens), build.gather(new, indices), 0),
-        )
-        for past, new in zip(pasts, news)
-    ]

@@ -5,7 +5,7 @@ from functools import reduce
 from typing import Any
 
 from chervil.errors import UnsupportedError
-from chervil.formats.building.common import axis_of, expect_rank, onto, widen
+from chervil.formats.building.common import axis_of, expect_rank, full, onto, widen
 from chervil.formats.onnx.operators.contrib import (
     FLOAT,
     FLOATS,
@@ -13,13 +13,12 @@ from chervil.formats.onnx.operators.contrib import (
     INTS,
     STRING,
     contrib,
-    refuse,
     standard,
     standard_results,
 )
 from chervil.formats.onnx.registry import Call
 from chervil.ir import build
-from chervil.ir.dtypes import INT32
+from chervil.ir.dtypes import FLOAT32, INT32
 from chervil.ir.graph import Value
 from chervil.ir.ops import expect
 
@@ -27,8 +26,8 @@ WINDOW: dict[str, Any] = {"auto_pad": "NOTSET", "kernel_shape": INTS, "pads": IN
 # The attributes of each activation that may be fused, in the order in which FusedConv lists their values.
 _FUSED = {
     **dict.fromkeys(("Relu", "Sigmoid", "Tanh", "Softplus", "Softsign", "HardSwish"), ()),
-    **dict.fromkeys(("LeakyRelu", "Elu", "ThresholdedRelu"), ("alpha",)),
-    "HardSigmoid": ("alpha", "beta"),
+    **dict.fromkeys(("LeakyRelu", "Elu", "Celu", "ThresholdedRelu"), ("alpha",)),
+    **dict.fromkeys(("HardSigmoid", "ScaledTanh", "ParametricSoftplus"), ("alpha", "beta")),
     "Selu": ("alpha", "gamma"),
     "Clip": ("min", "max"),
 }
@@ -59,21 +58,24 @@ def simplified_layer_normalization(call: Call, x: Value, scale: Value) -> list[V
     return [standard(call, "RMSNormalization", x, scale), build.div(1, build.sqrt(build.add(squares, call["epsilon"])))]
 
 
-_NO_STATISTICS = "Not the outputs `mean` and `inv_std_var`, which are for training."
-
-
-@contrib("SkipLayerNormalization", outputs=4, widened=True, note=_NO_STATISTICS, epsilon=1e-12)
+@contrib("SkipLayerNormalization", outputs=4, epsilon=1e-12)
 def skip_layer_normalization(
     call: Call, x: Value, skip: Value, gamma: Value, beta: Value | None = None, bias: Value | None = None
 ) -> list[Value]:
-    refuse(mean=call.wants(1), inv_std_var=call.wants(2))
-    total = plus(plus(x, bias), skip)
-    if call.op == "SkipLayerNormalization":
-        return [standard(call, "LayerNormalization", total, gamma, beta), *[total] * 3]
-    return [standard(call, "RMSNormalization", total, gamma), *[total] * 3]
+    """The result, the mean, the inverse standard deviation, and the sum that is normalised."""
+    total, is_centred = plus(plus(widen(x), bias and widen(bias)), widen(skip)), call.op == "SkipLayerNormalization"
+    if is_centred:
+        y = standard(call, "LayerNormalization", total, widen(gamma), beta and widen(beta))
+    else:
+        y = standard(call, "RMSNormalization", total, widen(gamma))
+    last = [total.rank - 1]
+    mean = build.mean(total, last) if is_centred else full((*total.shape[:-1], 1), 0, total.dtype)
+    centred = build.sub(total, mean)
+    inverse = build.div(1, build.sqrt(build.add(build.mean(build.mul(centred, centred), last), call["epsilon"])))
+    return [build.cast(y, x.dtype), build.cast(mean, FLOAT32), build.cast(inverse, FLOAT32), build.cast(total, x.dtype)]
 
 
-@contrib("SkipSimplifiedLayerNormalization", outputs=4, widened=True, note=_NO_STATISTICS, epsilon=1e-12)
+@contrib("SkipSimplifiedLayerNormalization", outputs=4, epsilon=1e-12)
 def skip_rms_normalization(call: Call, x: Value, skip: Value, gamma: Value, bias: Value | None = None) -> list[Value]:
     return skip_layer_normalization(call, x, skip, gamma, None, bias)
 
@@ -138,7 +140,7 @@ def _activated(call: Call, x: Value, parameters: dict[str, Any]) -> Value:
 @contrib("FusedConv", widened=True, **WINDOW, dilations=INTS, group=1, activation=STRING, activation_params=FLOATS)
 def fused_conv(call: Call, x: Value, w: Value, bias: Value | None = None, addend: Value | None = None) -> Value:
     names, values = _parameters(call), call.get("activation_params", ())
-    expect(len(names) == len(values), f"activation_params has {len(values)} numbers, but needs {len(names)}")
+    expect(len(names) in (0, len(values)), f"activation_params has {len(values)} numbers, but needs {len(names)}")
     return _activated(call, plus(standard(call, "Conv", x, w, bias), addend), dict(zip(names, values)))
 
 

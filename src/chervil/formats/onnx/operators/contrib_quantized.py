@@ -1,15 +1,13 @@
-"""ONNX Runtime's operators on quantised activations, and on weights that are quantised in blocks."""
+"""ONNX Runtime's operators on quantised activations."""
 
 from typing import Any
 
-import numpy as np
-
-from chervil.formats.building.common import at_most, axis_of, both, expect_rank, merged, onto, repeated, widen
-from chervil.formats.onnx.operators.contrib import INT, INTS, contrib, refuse, standard, standard_results
+from chervil.formats.building.common import onto, widen
+from chervil.formats.onnx.operators.contrib import INT, INTS, contrib, standard, standard_results
 from chervil.formats.onnx.operators.contrib_fused import WINDOW, embedded, looked_up, plus
 from chervil.formats.onnx.registry import Call
-from chervil.ir import build, dtypes
-from chervil.ir.dtypes import FLOAT32, INT32, INT64
+from chervil.ir import build
+from chervil.ir.dtypes import FLOAT32
 from chervil.ir.graph import Value
 from chervil.ir.ops import expect
 
@@ -47,7 +45,8 @@ def unary(call: Call, x: Value, x_scale: Value, x_zero: Value | None, scale: Val
     real, op = _real(call, x, x_scale, x_zero), call.op.removeprefix("QLinear")
     channels = -1 if call.get("channels_last") else 1
     if op.endswith("Pool"):
-        real = build.move_axis(standard(call, op, build.move_axis(real, channels, 1), **_overhang(call)), 1, channels)
+        real = standard(call, op, build.move_axis(real, channels, 1), opset=11, **_overhang(call))
+        real = build.move_axis(real, 1, channels)
     else:
         real = standard(call, op, real, opset=12 if op == "Softmax" and call["opset"] < 13 else 23)
     return _quantized(call, real, scale, zero, x)
@@ -167,90 +166,3 @@ def dynamic_matmul(
 ) -> Value:
     a, a_scale, a_zero = standard_results(call, "DynamicQuantizeLinear", a)
     return matmul_to_float(call, a, b, a_scale, b_scale, a_zero, b_zero, bias)
-
-
-def _unpacked(call: Call, packed: Value, what: str) -> Value:
-    """Bytes as the codes that they hold along the last axis, lowest bits first."""
-    bits = call.choice("bits", (2, 4, 8))
-    expect(packed.dtype == np.uint8 and packed.rank, f"{what} must be a tensor of uint8, not {packed.type}")
-    if bits == 8:
-        return packed
-    array = call.region.constant(packed, what)
-    codes = np.empty((*array.shape[:-1], array.shape[-1] * 8 // bits), np.uint8)
-    for position in range(8 // bits):
-        codes[..., position :: 8 // bits] = (array >> position * bits) & (2**bits - 1)
-    return build.constant(codes.view(dtypes.from_name(f"uint{bits}")))
-
-
-def _dequantized(codes: Value, zero: Value, scale: Value) -> Value:
-    wide = scale.dtype if dtypes.is_float(zero.dtype) else INT32
-    return build.mul(build.cast(build.sub(build.cast(codes, wide), build.cast(zero, wide)), scale.dtype), scale)
-
-
-@contrib(
-    "MatMulNBits",
-    widened=True,
-    note="The activations stay floats, whatever `accuracy_level` allows. Not with `g_idx` or `weight_prepacked`.",
-    K=INT,
-    N=INT,
-    bits=4,
-    block_size=INT,
-    accuracy_level=0,
-    weight_prepacked=0,
-)
-def matmul_n_bits(
-    call: Call,
-    a: Value,
-    b: Value,
-    scales: Value,
-    zero_points: Value | None = None,
-    g_idx: Value | None = None,
-    bias: Value | None = None,
-) -> Value:
-    refuse(g_idx=g_idx, weight_prepacked=call["weight_prepacked"])
-    depth, columns, block = map(call.positive, ("K", "N", "block_size"))
-    blocks = -(-depth // block)
-    codes = build.reshape(_unpacked(call, b, "the weights"), (columns, blocks, block))
-    if zero_points is None:
-        zero = build.constant(np.broadcast_to(np.array(2 ** (call["bits"] - 1), codes.dtype), (columns, blocks, 1)))
-    elif dtypes.is_float(zero_points.dtype):
-        zero = zero_points
-    else:  # each row fills whole bytes
-        rows = build.reshape(zero_points, (columns, -(-blocks * call["bits"] // 8)))
-        zero = build.slice_axis(_unpacked(call, rows, "the zero points"), 1, 0, blocks)
-    weights = _dequantized(codes, *(build.reshape(x, (columns, blocks, 1)) for x in (zero, scales)))
-    # The last block is filled up in the activations, so that the weights keep their form.
-    expect_rank(a, 1)
-    a = call.region.conform(a, (*a.shape[:-1], depth), "the activations")
-    a = build.pad(a, [(0, 0)] * (a.rank - 1) + [(0, blocks * block - depth)])
-    return plus(standard(call, "MatMul", a, build.transpose(merged(weights, 1), (1, 0))), bias)
-
-
-@contrib("GatherBlockQuantized", note="Integer data only.", bits=4, block_size=128, gather_axis=0, quantize_axis=1)
-def gather_blocks(call: Call, data: Value, indices: Value, scales: Value, zero_points: Value | None = None) -> Value:
-    refuse(float_data="int" not in data.dtype.name)
-    axis, blocked = axis_of(call["gather_axis"], data.rank), axis_of(call["quantize_axis"], data.rank)
-    zero = zero_points or build.constant(0, INT32)
-    if data.dtype == np.uint8:
-        data, zero = _unpacked(call, data, "the data"), build.constant(2 ** (call["bits"] - 1), INT32)
-        if zero_points:
-            zero = build.slice_axis(_unpacked(call, zero_points, "the zero points"), data.rank - 1, 0, scales.shape[-1])
-    block = call.positive("block_size")
-    shape = [-(-size // block) if i == blocked else size for i, size in enumerate(data.shape)]
-    # An index out of range gives zeros.
-    indices, length = build.cast(indices, INT64), data.shape[axis]
-    is_inside = both(at_most(-length, indices), build.less(indices, length))
-    indices = build.where(is_inside, build.where(build.less(indices, 0), build.add(indices, length), indices), 0)
-    codes = build.gather(data, [indices], axis)
-
-    def spread(x: Value, what: str) -> Value:
-        x = call.region.conform(x, shape, what)
-        if axis == blocked:
-            return build.gather(x, [build.div(indices, block)], axis)
-        place = blocked if blocked < axis else blocked + indices.rank - 1
-        x = repeated(build.gather(x, [indices], axis), place, block)
-        return build.slice_axis(x, place, 0, codes.shape[place])
-
-    zero = spread(zero, "the zero points") if zero.rank else zero
-    y = build.cast(_dequantized(codes, zero, widen(spread(scales, "the scales"))), scales.dtype)
-    return build.where(build.reshape(is_inside, indices.shape + (1,) * (data.rank - 1 - axis)), y, 0)

@@ -1,4 +1,4 @@
-"""RNN, GRU and LSTM: one product over all the inputs, then a loop over time."""
+"""RNN, GRU, LSTM and DynamicQuantizeLSTM: one product over all the inputs, then a loop over time."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -11,6 +11,8 @@ from chervil.formats.building.arithmetic import ACTIVATIONS
 from chervil.formats.building.common import clamp, expect_rank, flipped, full, picked, resized
 from chervil.formats.building.region import Region
 from chervil.formats.building.selecting import reversed_sequences
+from chervil.formats.onnx.operators.contrib import FLOAT, FLOATS, INT, STRINGS, contrib
+from chervil.formats.onnx.operators.contrib_quantized import dynamic_matmul
 from chervil.formats.onnx.registry import Call, operator
 from chervil.ir import build
 from chervil.ir.build import add, mul, sub
@@ -36,6 +38,10 @@ _ACTIVATIONS: Mapping[str, tuple[Callable[..., Value], Sequence[float]]] = {
 }
 
 
+def _product(call: Call, x: Value, weights: Value, quantization: Sequence[Value]) -> Value:
+    return dynamic_matmul(call, x, weights, *quantization) if quantization else build.matmul(x, weights)
+
+
 @dataclass(frozen=True)
 class _Cell:
     """One direction. Each step maps the projected input and the states to the next states."""
@@ -46,6 +52,7 @@ class _Cell:
     weights: Value  # [hidden, gates * hidden]
     bias: Value  # of the recurrence, [gates * hidden]
     peepholes: Value | None
+    quantization: Sequence[Value]  # the weights' scale and zero point, if they are integers
 
     def gate(self, x: Value, position: int, count: int = 1) -> Value:
         return build.slice_axis(x, x.rank - 1, position * self.hidden, count * self.hidden)
@@ -55,7 +62,8 @@ class _Cell:
         return self.activations[position](x if limit is None else clamp(x, -limit, limit))
 
     def recurrence(self, h: Value, position: int, count: int) -> Value:
-        return add(build.matmul(h, self.gate(self.weights, position, count)), self.gate(self.bias, position, count))
+        product = _product(self.call, h, self.gate(self.weights, position, count), self.quantization)
+        return add(product, self.gate(self.bias, position, count))
 
     def rnn(self, x: Value, h: Value) -> list[Value]:
         return [self.activate(0, add(x, self.recurrence(h, 0, 1)))]
@@ -92,6 +100,45 @@ _KINDS: Mapping[str, tuple[Callable[..., list[Value]], int, int, tuple[str, ...]
 
 @operator(*_KINDS, widened=True)
 def recurrent(call: Call, x: Value, w: Value, r: Value, *optional: Value | None) -> list[Value]:
+    return _layer(call, x, w, r, optional, ())
+
+
+@contrib(
+    "DynamicQuantizeLSTM",
+    outputs=3,
+    note="The whole batch's state shares one scale, as in ONNX Runtime on one thread.",
+    direction="forward",
+    hidden_size=INT,
+    input_forget=0,
+    clip=FLOAT,
+    activations=STRINGS,
+    activation_alpha=FLOATS,
+    activation_beta=FLOATS,
+)
+def dynamic_quantize_lstm(
+    call: Call,
+    x: Value,
+    w: Value,
+    r: Value,
+    bias: Value | None,
+    sequence_lens: Value | None,
+    initial_h: Value | None,
+    initial_c: Value | None,
+    peepholes: Value | None,
+    w_scale: Value,
+    w_zero: Value,
+    r_scale: Value,
+    r_zero: Value,
+) -> list[Value]:
+    """The weights are transposed. The inputs are quantised once, and the state at every step."""
+    w, r = (build.transpose(matrix, (0, 2, 1)) for matrix in (w, r))
+    optional = bias, sequence_lens, initial_h, initial_c, peepholes
+    return _layer(replace(call, op="LSTM"), x, w, r, optional, (w_scale, w_zero, r_scale, r_zero))
+
+
+def _layer(
+    call: Call, x: Value, w: Value, r: Value, optional: Sequence[Value | None], quantization: Sequence[Value]
+) -> list[Value]:
     bias, lengths, *starts, peepholes = (*optional, None, None, None, None, None)[:5]
     _, gates, count, names = _KINDS[call.op]
     region, layout = call.region, call.choice("layout", (0, 1), 0)
@@ -112,6 +159,11 @@ def recurrent(call: Call, x: Value, w: Value, r: Value, *optional: Value | None)
     lengths = lengths and build.cast(region.conform(lengths, [batch], "sequence_lens"), INT64)
     activations = _activations(call, names * sides)
 
+    quantization = [given(p, "a scale or zero point", *[gates * hidden] * (p.rank - 1)) for p in quantization]
+    if quantization and lengths:  # steps that no sequence reaches have no part in the inputs' scale
+        longest = build.reshape(build.reduce("max", lengths, [0]), ())
+        x = build.where(build.less(build.iota(x.shape[0], 0, 3), longest), x, 0)
+
     def turned(sequence: Value, is_backward: bool) -> Value:
         if not is_backward:
             return sequence
@@ -122,8 +174,9 @@ def recurrent(call: Call, x: Value, w: Value, r: Value, *optional: Value | None)
         input_weights, weights = (build.move_axis(picked(matrix, 0, side), 0, 1) for matrix in (w, r))
         input_bias, own_bias = (picked(picked(bias, 0, side), 0, half) for half in range(2))
         own_peepholes = peepholes and picked(given(peepholes, "P", 3 * hidden), 0, side)
-        cell = _Cell(call, hidden, activations[side * len(names) :], weights, own_bias, own_peepholes)
-        projected = add(build.matmul(turned(x, is_backward), input_weights), input_bias)
+        own = [picked(parameter, 0, side) for parameter in quantization]
+        cell = _Cell(call, hidden, activations[side * len(names) :], weights, own_bias, own_peepholes, own[2:])
+        projected = add(_product(call, turned(x, is_backward), input_weights, own[:2]), input_bias)
         *last, history = _run(cell, projected, [picked(state, 0, side) for state in states], lengths)
         results.append([resized(turned(history, is_backward), 1, 1, batch), *(build.with_rank(s, 3) for s in last)])
     y, *finals = (build.concat(parts, 0 if position else 1) for position, parts in enumerate(zip(*results)))
@@ -142,7 +195,11 @@ def _run(cell: _Cell, projected: Value, initial: list[Value], lengths: Value | N
         time, *old = carried
         peepholes = cell.peepholes and inner.capture(cell.peepholes)
         local = replace(cell, weights=inner.capture(cell.weights), bias=inner.capture(cell.bias), peepholes=peepholes)
-        new = step(local, build.gather(inner.capture(projected), [time]), *old)
+        local, seen = replace(local, quantization=[inner.capture(x) for x in cell.quantization]), old
+        if cell.quantization and ends and cell.call.wants(0):
+            # ONNX Runtime reads the state back from the output, so an ended sequence has no part in the scale.
+            seen = [build.where(build.less(inner.capture(ends), time), 0, old[0]), *old[1:]]
+        new = step(local, build.gather(inner.capture(projected), [time]), *seen)
         if not ends:
             return [*new, new[0]]
         running = build.less(time, inner.capture(ends))

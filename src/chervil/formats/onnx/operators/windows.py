@@ -208,7 +208,12 @@ def max_pool(call: Call, x: Value) -> list[Value]:
     return [y, found]
 
 
-@operator("AveragePool", widened=True)
+@operator(
+    "AveragePool",
+    widened=True,
+    note="`count_include_pad` leaves out the cells that `ceil_mode` adds, as in ONNX Runtime. A dilated window that "
+    "fits its input counts them, as in the standard's test.",
+)
 def average_pool(call: Call, x: Value) -> Value:
     pooling = _pooling(call, x)
     sums, stated = pooling.reduce("add", x), pooling.stated
@@ -222,6 +227,10 @@ def average_pool(call: Call, x: Value) -> Value:
     if all(pair == (0, 0) for pair in pooling.window.pads):
         return build.div(sums, math.prod(pooling.taps))
     cells = pooling.reduce("add", ones)
+    if call.get("count_include_pad") and max(stated.dilations) > 1:
+        rooms = zip(ones.shape[2:], spans_of(pooling.taps, stated))
+        misfits = build.sizes([dims.total(dims.less(room, span) for room, span in rooms)], ())
+        cells = build.where(build.equal(misfits, 0), math.prod(pooling.taps), cells)
     return build.div(sums, build.maximum(cells, 1) if pooling.has_gaps else cells)
 
 
