@@ -31,9 +31,10 @@ def unread_in(table: Any, kind: str, known: int) -> str | None:
     (size,) = struct.unpack_from("<H", table.Bytes, vtable)
     if size <= 4 + 2 * known:
         return None
-    for slot in np.flatnonzero(np.frombuffer(table.Bytes, "<u2", size // 2, vtable)[2 + known :]) + known:
+    offsets = np.frombuffer(table.Bytes, "<u2", size // 2, vtable)[2 + known :]
+    for slot in (np.flatnonzero(offsets) + known).tolist():
         name = _NAMES.get((kind, slot))
-        if not name or table.VectorLen(table.Offset(4 + 2 * int(slot))):  # the named fields are vectors
+        if not name or table.VectorLen(table.Offset(4 + 2 * slot)):  # the named fields are vectors
             return f"the field {name or f'number {slot}'} of {kind}"
     return None
 

@@ -178,7 +178,8 @@ def concatenate(call: Call, *parts: Value) -> Value:
 @operator(*(PREFIX + name for name in _COMPARISONS))
 def comparison(call: Call, *operands: Value) -> Item | Sequence[Item]:
     """LiteRT compares the real values in fixed point, with 8 fraction bits. It orders int16 by the stored values."""
-    pairs, call = zip(operands, call["quantizations"]), _namesake(call)
-    if operands[0].dtype != np.int16 or call.op in ("Equal", "NotEqual"):
+    pairs, call = list(zip(operands, call["quantizations"])), _namesake(call)
+    has_scales = any(own.scale.item() for _, own in pairs)
+    if has_scales and (operands[0].dtype != np.int16 or call.op in ("Equal", "NotEqual")):
         operands = tuple(rescaled(mul(centred(x, own), 256), float(own.scale.item())) for x, own in pairs)
     return OPERATORS[call.op].convert(call, *operands)

@@ -5,11 +5,23 @@ from dataclasses import replace
 
 import numpy as np
 
-from chervil.formats.building.arithmetic import ACTIVATIONS
-from chervil.formats.building.common import along, at_most, axis_of, clamp, expect_rank, merged, picked, resized
+from chervil.formats.building.arithmetic import ACTIVATIONS, floor_mod
+from chervil.formats.building.common import (
+    absolute,
+    along,
+    at_most,
+    axis_of,
+    both,
+    clamp,
+    expect_rank,
+    merged,
+    picked,
+    resized,
+)
 from chervil.formats.building.reducing import position_of
 from chervil.formats.building.shaping import reshaped
 from chervil.formats.tensorflow.operators import images, reductions, strings, windows
+from chervil.formats.tensorflow.operators.elementwise import floor_division
 from chervil.formats.tensorflow.registry import Call, operator
 from chervil.formats.tflite.schema import Quantization, Tensor
 from chervil.ir import build, dtypes, ops
@@ -108,6 +120,16 @@ def prelu(call: Call, x: Value, slope: Value) -> Value:
     return build.where(build.less(x, 0), mul(x, slope), x)
 
 
+@operator("FLOOR_DIV")
+def floor_div(call: Call, a: Value, b: Value) -> Value:
+    """LiteRT divides floats in float64, where a quotient does not round up to an integer: 1 // 0.1 is 9."""
+    y = floor_division(call, a, b)
+    if a.dtype != FLOAT32:
+        return y
+    exact = elementwise("round", div(sub(a, floor_mod(call.region, a, b)), b))
+    return build.where(both(build.equal(exact, sub(y, 1)), build.less(absolute(y), 2.0**22)), exact, y)
+
+
 @operator("L2_NORMALIZATION")
 def l2_normalization(call: Call, x: Value) -> Value:
     return div(x, build.maximum(build.sqrt(build.reduce("add", mul(x, x), [x.rank - 1])), 1e-6))
@@ -170,8 +192,9 @@ def arg_extreme(call: Call, x: Value, axis_value: Value) -> Value:
 
 @operator("RESHAPE")
 def reshape(call: Call, x: Value, shape: Value | None = None) -> Value:
-    if shape is None or shape.rank != 1:  # early files have only the option, and write a scalar's shape as [0]
-        shape = build.constant([] if call["new_shape"] == [0] else call["new_shape"], INT64)
+    option = call.get("new_shape", [])
+    if shape is None or shape.rank != 1 or (option and shape.dtype != INT32):
+        shape = build.constant([] if option == [0] else option, INT64)  # early files write a scalar's shape as [0]
     return reshaped(call.region, x, shape)
 
 

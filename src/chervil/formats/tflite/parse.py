@@ -19,6 +19,7 @@ from chervil.formats.tensorflow.variables import with_state
 from chervil.formats.tflite import integers, lstm, mediapipe, operators, quantization, recurrence, rnn, variables
 from chervil.formats.tflite.namesakes import NAMESAKES, SUBGRAPHS, attributes_of
 from chervil.formats.tflite.schema import (
+    UNREAD,
     Tensor,
     builtin_of,
     custom_options_of,
@@ -37,7 +38,7 @@ __all__ = ["lstm", "read", "rnn"]  # the two modules register their operators
 
 T = TypeVar("T")
 
-# Their converters get the stored integers, with the attribute "quantizations".
+# Their converters get the stored integers.
 _ON_CODES = (*quantization.UNSCALED, *recurrence.NAMES)
 _VERSION = 3
 _MODEL_EXTRA_SLOTS = 2  # the external buffers and their groups: a tensor that refers to one is refused
@@ -149,9 +150,10 @@ class _Subgraph:
         return self._reals[index]
 
     def _operator(self, operator: Any) -> None:
-        code = _at(self._file.codes, operator.OpcodeIndex())
-        builtin, options = builtin_of(code), options_of(operator)
+        builtin, options = builtin_of(_at(self._file.codes, operator.OpcodeIndex())), options_of(operator)
         if builtin == "CALL_ONCE":
+            if UNREAD in options:
+                raise UnsupportedError(f"{options[UNREAD].what} is not supported")
             self._file.initializer.run(self._file.subgraph(options["init_subgraph_index"]).function)
             return
         inputs, outputs = numbers(operator, "Inputs").tolist(), numbers(operator, "Outputs").tolist()
@@ -161,27 +163,10 @@ class _Subgraph:
         )
         given, results = quantization.as_applied(builtin, given, [_at(self.tensors, i) for i in outputs])
         tensors = [*given, *inner, *results]
-        in_integers = integers.applies(builtin, given, results)
-        is_flex = builtin == "CUSTOM" and code.CustomCode().startswith(b"Flex")
-        on_codes = in_integers or is_flex or builtin in _ON_CODES
-        last_type = results and (FLOAT32 if results[-1].quantization and not on_codes else results[-1].dtype)
-        if builtin == "CUSTOM":
-            op, attributes = _custom(code.CustomCode().decode(), custom_options_of(operator, self._file.data))
-            attributes |= options
-        else:
-            op = integers.PREFIX + builtin if in_integers else NAMESAKES.get(builtin, builtin)
-            attributes = attributes_of(builtin, options, last_type)
+        op, attributes, on_codes = self._converter(operator, builtin, options, given, results)
         attributes |= {SUBGRAPHS[x]: self._file.subgraph(options[x]).function for x in options if x in SUBGRAPHS}
         attributes |= {f"type {i}": x.dtype for i, x in enumerate(tensors) if x and isinstance(x.dtype, Foreign)}
-        activation = options.get("fused_activation_function", 0)
-        if on_codes and not is_flex:
-            attributes |= {"quantizations": [x and x.quantization for x in tensors], "dtype": last_type}
-        if not on_codes and (what := quantization.defect(builtin, given, results)):
-            attributes["defect"] = Foreign(what)
-        if (in_integers or not on_codes) and not operators.can_fuse(builtin, activation, given):
-            attributes["defect"] = Foreign(
-                f"{builtin} with the fused activation {name_in('ActivationFunctionType', activation)}"
-            )
+        attributes["quantizations"] = [x and x.quantization for x in tensors]
         operands = [None if i == _OPTIONAL else self._real(i, None if on_codes else x) for i, x in zip(inputs, given)]
         name = self.names[outputs[0]] if outputs else self._unused(builtin)
         self._add(name, op, operands, **attributes, tensors=tensors)
@@ -192,13 +177,40 @@ class _Subgraph:
         self._effects += [name] * (not outputs or op in ("If", "While", "PartitionedCall"))
         for number, (index, tensor) in enumerate(zip(outputs, results)):
             port = Port(name, number)
-            if activation and not on_codes:
+            if not on_codes and (activation := options.get("fused_activation_function")):
                 port = self._after(port, name, operators.ACTIVATE, fused_activation_function=activation)
             if tensor.quantization and not on_codes:
                 port = self._after(port, name, operators.ENCODE, quantization=tensor.quantization, dtype=tensor.dtype)
             if tensor.bits and builtin in ("CAST", "QUANTIZE"):
                 port = self._after(port, name, operators.NARROW, bits=tensor.bits)
             self._write(index, port)
+
+    def _converter(
+        self,
+        operator: Any,
+        builtin: str,
+        options: dict[str, Any],
+        given: Sequence[Tensor | None],
+        results: Sequence[Tensor],
+    ) -> tuple[str, dict[str, Any], bool]:
+        """Its name, its attributes, and whether it takes quantised tensors as they are stored."""
+        in_integers = integers.applies(builtin, given, results)
+        on_codes = in_integers or builtin in _ON_CODES
+        if builtin == "CUSTOM":
+            name = self._file.codes[operator.OpcodeIndex()].CustomCode().decode()
+            op, attributes = _custom(name, custom_options_of(operator, self._file.data))
+            attributes, on_codes = attributes | options, name.startswith("Flex")
+        else:
+            last_type = results and (FLOAT32 if results[-1].quantization and not on_codes else results[-1].dtype)
+            op = integers.PREFIX + builtin if in_integers else NAMESAKES.get(builtin, builtin)
+            attributes = attributes_of(builtin, options, last_type) | ({"dtype": last_type} if on_codes else {})
+        if not on_codes and (what := quantization.defect(builtin, given, results)):
+            attributes["defect"] = Foreign(what)
+        activation = options.get("fused_activation_function", 0)
+        if builtin not in _ON_CODES and not operators.can_fuse(builtin, activation, given):
+            what = f"{builtin} with the fused activation {name_in('ActivationFunctionType', activation)}"
+            attributes["defect"] = Foreign(what)
+        return op, attributes, on_codes
 
     def _write(self, index: int, port: Port) -> None:
         self.ports[index] = port

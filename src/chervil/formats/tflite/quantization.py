@@ -22,6 +22,8 @@ _UNSCALED = """
 UNSCALED = frozenset(_UNSCALED.split())
 
 _RECURRENT = ("LSTM", "RNN", "SVDF")  # how their names end
+# With float activations, these refuse a zero point. The others disregard it.
+_SYMMETRIC = ("BATCH_MATMUL", "EMBEDDING_LOOKUP", "FULLY_CONNECTED")
 _CONVERSIONS = ("DEQUANTIZE", "QUANTIZE")
 _NEED_SCALES = (*_CONVERSIONS, "HARD_SWISH", "LEAKY_RELU")
 _NO_ZERO = np.zeros(1, np.int64)
@@ -32,9 +34,8 @@ Operands = Sequence[Tensor | None]
 def as_applied(builtin: str, inputs: Operands, outputs: Sequence[Tensor]) -> tuple[list[Tensor | None], list[Tensor]]:
     """The operator's tensors, each with the quantisation that its kernel takes it to have."""
     is_recurrent = builtin.endswith(_RECURRENT)
-    is_float = all(x.dtype in (FLOAT32, np.float16) for x in outputs)
-    if is_float and (is_recurrent or builtin in (*LAYERS, "BATCH_MATMUL", "EMBEDDING_LOOKUP")):
-        return [x and _hybrid(x) for x in inputs], list(outputs)
+    if _is_hybrid(builtin, inputs, outputs):
+        return [x and _hybrid(x, builtin) for x in inputs], list(outputs)
     if is_recurrent or builtin in _CONVERSIONS:
         return list(inputs), list(outputs)
     if builtin == "EMBEDDING_LOOKUP" or (builtin == "BATCH_MATMUL" and outputs[0].dtype == np.int32):
@@ -47,7 +48,9 @@ def as_applied(builtin: str, inputs: Operands, outputs: Sequence[Tensor]) -> tup
                 operands[1] = replace(w, quantization=replace(w.quantization, zero=_NO_ZERO))
             # A bias is added to the accumulator as it is stored.
             unit = Quantization(x.quantization.scale * w.quantization.scale, _NO_ZERO, 0)
-            operands[position:] = [bias and replace(bias, quantization=unit) for bias in inputs[position:]]
+            operands[position:] = [
+                replace(b, quantization=unit) if b and _is_integer(b) else b for b in inputs[position:]
+            ]
     return operands, list(map(_unless_wide, outputs))
 
 
@@ -64,16 +67,26 @@ def _unless_wide(x: Tensor) -> Tensor:
     return _plain(x) if isinstance(x.dtype, np.dtype) and x.dtype.itemsize > 2 else x
 
 
-def _hybrid(x: Tensor) -> Tensor:
-    """Beside float activations, weights are signed and symmetric. Early converters declared them as uint8."""
-    if not _unless_wide(x).quantization or not x.quantization:
+def _is_hybrid(builtin: str, inputs: Operands, outputs: Sequence[Tensor]) -> bool:
+    """Whether the operator has weights and float activations."""
+    if builtin not in (*LAYERS, *_SYMMETRIC) and not builtin.endswith(_RECURRENT):
+        return False
+    x = outputs[0] if builtin == "EMBEDDING_LOOKUP" else inputs[LAYERS.get(builtin, 0)]
+    return bool(x and x.dtype in (FLOAT32, np.float16))
+
+
+def _hybrid(x: Tensor, builtin: str) -> Tensor:
+    """Hybrid weights are signed and symmetric. Early converters declared them as uint8."""
+    if not x.quantization or not _unless_wide(x).quantization:
         return _plain(x)
-    is_unsigned = x.dtype == np.uint8 and not x.bits
-    return replace(x, quantization=replace(x.quantization, zero=_NO_ZERO, as_signed=is_unsigned))
+    zero = x.quantization.zero if builtin in _SYMMETRIC else _NO_ZERO
+    return replace(x, quantization=replace(x.quantization, zero=zero, as_signed=x.dtype == np.uint8 and not x.bits))
 
 
 def defect(builtin: str, inputs: Operands, outputs: Sequence[Tensor]) -> str | None:
     """Why an operator cannot be computed on real numbers, between a dequantisation and a quantisation."""
+    if _is_hybrid(builtin, inputs, outputs) and any(x and x.quantization and x.quantization.zero.any() for x in inputs):
+        return f"{builtin} with float activations and weights that have a zero point"
     needs_scales = builtin in _NEED_SCALES or any(x and x.quantization for x in inputs)
     for x in (*inputs, *outputs) if builtin in _NEED_SCALES else outputs:
         if x and needs_scales and _is_integer(x) and not x.quantization:

@@ -25,9 +25,11 @@ except ImportError as error:
     raise UnsupportedError(f"TFLite models need an extra ({error}): pip install 'chervil[tflite]'") from None
 
 __all__ = [
-    "Quantization", "Tensor", "builtin_of", "custom_options_of", "each", "flexbuffers", "name_in", "numbers",
+    "UNREAD", "Quantization", "Tensor", "builtin_of", "custom_options_of", "each", "flexbuffers", "name_in", "numbers",
     "options_of", "tensor_of", "tflite", "unread",
 ]  # fmt: skip
+
+UNREAD = "unread field"
 
 _NEWER_VALUES = {
     "BuiltinOperator": {209: "STABLEHLO_CASE"},
@@ -86,7 +88,7 @@ def builtin_of(code: Any) -> str:
 
 
 def options_of(operator: Any) -> dict[str, Any]:
-    """The builtin options, with their names in snake case. What cannot be read is there as a `Foreign`."""
+    """The builtin options, with their names in snake case. What cannot be read is a `Foreign`, under `UNREAD`."""
     options, lacking = {}, unread(operator)
     for union in ("BuiltinOptions", "BuiltinOptions2"):
         number = getattr(operator, f"{union}Type")()
@@ -100,7 +102,7 @@ def options_of(operator: Any) -> dict[str, Any]:
         for field, name in _fields(kind):
             is_vector = hasattr(own, f"{field}AsNumpy")
             options[name] = numbers(own, field).tolist() if is_vector else getattr(own, field)()
-    return options | {"unread": Foreign(lacking)} if lacking else options
+    return options | {UNREAD: Foreign(lacking)} if lacking else options
 
 
 def custom_options_of(operator: Any, data: memoryview) -> bytes:
@@ -116,7 +118,7 @@ def _fields(kind: type) -> list[tuple[str, str]]:
     return [(field, re.sub("(?<=.)(?=[A-Z])", "_", field).lower()) for field in fields]
 
 
-def tensor_of(table: Any, model: Any, data: memoryview, subgraph: Any = None) -> Tensor:
+def tensor_of(table: Any, model: Any, data: memoryview, subgraph: Any) -> Tensor:
     """The scales of a blockwise quantisation are another tensor of the `subgraph`."""
     kind, name = name_in("TensorType", table.Type()).lower(), (table.Name() or b"").decode(errors="replace")
     stored, shape = _STORED_AS.get(kind, kind), tuple(numbers(table, "Shape").tolist())
@@ -138,7 +140,8 @@ def tensor_of(table: Any, model: Any, data: memoryview, subgraph: Any = None) ->
     raw, content = _buffer(model, table.Buffer(), data), None
     if table.IsVariable():
         limits.check_shape(shape)
-        content = np.broadcast_to(np.array(quantization.zero[0] if quantization else 0).astype(dtype), shape)
+        first = quantization.zero[0] if quantization and kind == "int8" else 0  # LiteRT resets other types to 0
+        content = np.broadcast_to(np.array(first).astype(dtype), shape)
     elif len(raw) or 0 in shape:
         limits.check_shape(shape)
         elements = _elements(raw, kind, dtype)
@@ -169,11 +172,14 @@ def _lacking(table: Any, model: Any) -> str | None:
 
 def _blockwise(details: Any, shape: tuple[int, ...], model: Any, data: memoryview, subgraph: Any) -> Quantization:
     index, block = integer_at(details, 0), integer_at(details, 2)
-    if subgraph is None or not 0 <= index < subgraph.TensorsLength():
+    holder = subgraph.Tensors(index) if 0 <= index < subgraph.TensorsLength() else None
+    is_plain = holder and not (holder.Quantization() and holder.Quantization().DetailsType())
+    scales = tensor_of(holder, model, data, subgraph).content if is_plain else None
+    if not isinstance(scales, np.ndarray) or not dtypes.is_float(scales.dtype):
         raise ValueError(f"tensor {index} cannot hold the scales of a blockwise quantisation")
     if block <= 0 or shape[-1] % block:
         raise ValueError(f"blocks of {block} do not fit the shape {list(shape)}")
-    scales = np.asarray(tensor_of(subgraph.Tensors(index), model, data).content, np.float32)
+    scales = scales.astype(np.float32)
     return Quantization(scales.reshape(*shape[:-1], shape[-1] // block, 1), np.zeros(1, np.int64), -1, block)
 
 
