@@ -29,7 +29,7 @@ class Router:
     def __init__(self, store: Store, inputs: Inputs, options: Options, state: Pairs = ()) -> None:
         self._store, self._inputs, self._options = store, inputs, options
         self._entries, self._clock = store.entries, store.clock
-        self._signatures = Signatures(inputs, options, state)
+        self._signatures = Signatures(inputs, options, state, may_speculate=True)
         self._routes: dict[Request, Route] = {}
         self._warmed: dict[Request, Variant] = {}
         self._label = store.compiler.source.label

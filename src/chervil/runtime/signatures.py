@@ -65,7 +65,8 @@ class Variant:
 
 
 class Signatures:
-    def __init__(self, inputs: Inputs, options: Options, state: Pairs = ()) -> None:
+    def __init__(self, inputs: Inputs, options: Options, state: Pairs = (), may_speculate: bool = False) -> None:
+        self._observed: Observed | None = {} if may_speculate else None
         self._inputs, self._options, self._state = inputs, options, state
         self._chosen: dict[object, Variant] = {}
         self._names = {size for x in inputs.accepted.values() for size in x.shape or () if isinstance(size, str)}
@@ -156,7 +157,7 @@ class Signatures:
             name: TensorType(self._inputs.declared[name].dtype, tuple(dim(name, *axis) for axis in enumerate(shape)))
             for name, shape in layout.items()
         }
-        return Variant(Signature(types, outputs=self._options.outputs, observed={}), self._state)
+        return Variant(Signature(types, outputs=self._options.outputs, observed=self._observed), self._state)
 
 
 def explain_failure(failure: CheckFailed, signature: Signature, sizes: Sizes) -> str:
