@@ -12,6 +12,7 @@ from chervil.formats.tensorflow.frames import make_functional
 from chervil.formats.tensorflow.initial import Initializer
 from chervil.formats.tensorflow.model import ProgramModel, chosen_signature, declared, port_named
 from chervil.formats.tensorflow.program import Function, Node, Port
+from chervil.formats.tensorflow.variables import with_state
 
 _INIT_SIGNATURE = "__saved_model_init_op"
 _INIT_COLLECTIONS = ("saved_model_main_op", "legacy_init_op")
@@ -27,7 +28,7 @@ def read(data: memoryview, open_external: Callable[[str], memoryview], label: st
     (inputs, input_ports), (outputs, output_ports) = _ports(signature.inputs), _ports(signature.outputs)
     if not outputs:
         raise ModelError("the signature has no outputs")
-    return ProgramModel(label, nodes, inputs, outputs, input_ports, output_ports)
+    return with_state(ProgramModel(label, nodes, inputs, outputs, input_ports, output_ports))
 
 
 def _serving_graph(data: memoryview) -> Any:

@@ -28,11 +28,9 @@ from chervil.formats.tflite.schema import Quantization
 from chervil.ir import build
 from chervil.ir.build import add, elementwise, mul, sub
 from chervil.ir.composites import Normalize
-from chervil.ir.dtypes import INT32
+from chervil.ir.dtypes import INT32, INT64
 from chervil.ir.graph import Value
 from chervil.ir.ops import expect
-
-NAME = "UNIDIRECTIONAL_SEQUENCE_LSTM"
 
 # The gates. Without weights for the first, it is 1 less the second.
 _INPUT_GATE, _FORGET_GATE, _CELL_GATE, _OUTPUT_GATE = range(4)
@@ -47,7 +45,7 @@ _GATE_BITS = 12  # of fraction, before a gate's activation
 _BOTH_PARAMETERS, _BOTH_STATES, _SECOND_INPUT, _SECOND_WEIGHTS = range(1, 35), range(35, 39), 39, range(40, 48)
 
 
-@operator(NAME, "LSTM")
+@operator("UNIDIRECTIONAL_SEQUENCE_LSTM", "LSTM")
 def lstm(call: Call, x: Value, *others: Value | None) -> list[Value]:
     if call.get("kernel_type"):
         return _basic(call, *required([x, *others], range(5)))
@@ -126,7 +124,11 @@ def _basic(call: Call, x: Value, output: Value, weights: Value, bias: Value, sta
     expect(quantizations[-3].scale.item() == 2**-11, f"the state cannot have the scale {quantizations[-3].scale[0]}")
     centred = sub(build.cast(weights, INT32), int(quantizations[2].zero.item()))
     sums = add(dense(sub(build.cast(joined, INT32), 128), centred), bias)
-    sums = _short(rescaled(sums, quantizations[3].scale.item() * 2**_GATE_BITS))
+    fraction, exponent = math.frexp(quantizations[3].scale.item() * 2**_GATE_BITS)
+    shift = min(max(31 - exponent, 1), 62)
+    half = (1 << shift - 1) + 2**30 * (shift > 31)  # as in `rescaled`, but ties go up in both roundings
+    sums = elementwise("shr", add(mul(build.cast(sums, INT64), round(fraction * 2**31)), half), shift)
+    sums = build.cast(_short(sums), INT32)
     i, g, f, o = (_activated(y, is_tanh=n == 1) for n, y in enumerate(gates(sums)))
     new = _short(add(shifted(times(i, g), 4), times(f, build.cast(state, INT32))))
     output = add(_byte(shifted(times(o, _activated(_short(mul(new, 2)), is_tanh=True)), 8)), 128)
@@ -238,10 +240,10 @@ class _IntegerCell(_Cell):
         )
         state = _clipped(state, min(int(self.call.get("cell_clip", 0) / state_scale), ONE))
         opened = mul(gate(_OUTPUT_GATE, state), build.gather(build.constant(tanh_table(15 - state_bits)), [state]))
-        hidden = _byte(add(rescaled(opened, float(np.float32(2**-30) / self._scale(_HIDDEN))), self._zero(_HIDDEN)))
+        hidden, zero = rescaled(opened, float(np.float32(2**-30) / self._scale(_HIDDEN))), self._zero(_HIDDEN)
         if not (projection := self.operands[_PROJECTION]):
-            return hidden, state
-        sums = build.matmul(sub(hidden, self._zero(_HIDDEN)), build.move_axis(projection, 0, 1))
+            return _byte(add(hidden, zero)), state
+        sums = dense(add(_byte(sub(hidden, zero)), zero), projection)  # here LiteRT negates the zero point
         bias = self.operands[_PROJECTION_BIAS]
         factor = self._scale(_PROJECTION) * self._scale(_HIDDEN) / self._scale(_OUTPUT)
         output = _byte(add(rescaled(add(sums, bias) if bias else sums, float(factor)), self._zero(_OUTPUT)))

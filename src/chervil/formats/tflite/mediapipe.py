@@ -1,6 +1,7 @@
 """MediaPipe's custom operators, as LiteRT's default delegate runs them."""
 
 import struct
+from collections.abc import Sequence
 from typing import Any
 
 from chervil.errors import ModelError, UnsupportedError
@@ -10,6 +11,7 @@ from chervil.formats.building.reducing import position_of
 from chervil.formats.building.sliding import halves
 from chervil.formats.tensorflow.operators import windows
 from chervil.formats.tensorflow.registry import Call, operator
+from chervil.formats.tflite.schema import Tensor
 from chervil.ir import build, dims
 from chervil.ir.dims import Dim
 from chervil.ir.dtypes import INT32
@@ -34,10 +36,11 @@ def conv_transpose(call: Call, x: Value, w: Value, bias: Value) -> Value:
     """Several sizes of the result fit one size of the input. The sizes that the file declares tell which is meant."""
     expect_rank(x, 4, 4)
     expect_rank(w, 4, 4)
-    before, after = call["tensors"][0].shape, call["tensors"][-1].shape
+    tensors: Sequence[Tensor] = call["tensors"]
+    before, after = tensors[0].shape, tensors[-1].shape
 
     def size(axis: int) -> Dim:
-        stride, taps = call["strides"][axis], w.shape[axis]
+        stride, taps = int(call["strides"][axis]), w.shape[axis]
         least = 1 if call["padding"] == "SAME" else dims.evaluate(taps, {})
         extra = stride - 1 if call["padding"] == "SAME" else 0
         if len(before) == len(after) == 4 and before[axis] > 0:

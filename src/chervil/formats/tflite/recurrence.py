@@ -6,15 +6,12 @@ After its own outputs, each of them gives the new values of its states.
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from chervil.errors import ModelError, UnsupportedError
 from chervil.formats.building import flow
 from chervil.formats.building.common import expect_rank, flipped, merged, picked
 from chervil.formats.building.region import Region
 from chervil.formats.tensorflow.registry import Call
 from chervil.formats.tflite.operators import decoded
-from chervil.formats.tflite.schema import Quantization
 from chervil.ir import build, dtypes, ops
 from chervil.ir.dims import Dim
 from chervil.ir.dtypes import DType
@@ -50,15 +47,9 @@ def is_sequence(op: str) -> bool:
 
 def real_operands(call: Call, operands: Sequence[Value | None], count: int) -> list[Value | None]:
     """The first `count` operands of a layer on floats, whose weights may be quantised."""
-
-    def real(x: Value, quantization: Quantization | None) -> Value:
-        if quantization and x.dtype == np.uint8:  # the first converter stored signed weights under this type
-            x = build.apply(ops.Bitcast(np.dtype(np.int8)), x)
-        return decoded(x, quantization and Quantization(quantization.scale, np.zeros(1, int), quantization.axis))
-
     if not operands[0] or not dtypes.is_float(operands[0].dtype):
         raise UnsupportedError(f"it is not supported for an input of {operands[0] and operands[0].type}")
-    return padded([x and real(x, own) for x, own in zip(operands, call["quantizations"])], count)
+    return padded([x and decoded(x, own) for x, own in zip(operands, call["quantizations"])], count)
 
 
 def padded(operands: Sequence[Value | None], count: int) -> list[Value | None]:

@@ -116,6 +116,7 @@ _FORMULAS: Mapping[str, Callable[..., Item]] = {
     "Imag": lambda z: z.imag,
     "Mul": _product,
     "Real": lambda z: z.real,
+    "Square": lambda z: _product(z, z),
     "RealDiv": _quotient,
     "Div": _quotient,
 }
