@@ -74,8 +74,14 @@ def test_strings_and_tables_agree(files, name):
 
 def test_a_function_of_jax_in_a_saved_model_agrees(files):
     assert oracle.assert_agrees(files / "jax").stats.compilations <= 1
-    with pytest.raises(chervil.UnsupportedError, match="AssignVariableOp, which keeps state"):
-        chervil.compile(files / "jax#stateful")
+    with pytest.raises(chervil.InputError, match="has no variables"):  # though it assigns one its own value
+        chervil.compile(files / "jax").state()
+    engine = chervil.compile(files / "jax#stateful")
+    state, held = engine.state(), []
+    for _ in range(2):
+        engine.run(X, state=state)
+        held += state.values()
+    np.testing.assert_allclose(held[1], held[0] + 1, atol=1e-6)
 
 
 def test_a_placeholder_with_a_default_may_be_given(files):
@@ -105,8 +111,16 @@ def test_a_signature_is_chosen_by_its_name(files, tmp_path, name):
         chervil.compile(tmp_path / "rows.chv", tune=True),
     ):
         assert engine.run(X)["y"].tolist() == [[0, 0, 2]]
-    with pytest.raises(chervil.UnsupportedError, match="VariableOp, which keeps state from one run to the next"):
-        chervil.compile(files / f"{name}#stateful")
+    engine = chervil.compile(files / f"{name}#stateful")
+    state = engine.state()
+    assert [engine.run(X, state=state)["output_0"].tolist() for _ in range(2)] == [[[1, 2, 3]], [[2, 4, 6]]]
+
+
+def test_a_signature_that_changes_a_table_is_refused(files):
+    with pytest.raises(
+        chervil.UnsupportedError, match="LookupTableInsertV2, which keeps state from one run to the next"
+    ):
+        chervil.compile(files / "several#inserting")
 
 
 def test_inner_tensors_can_be_outputs(files):

@@ -30,7 +30,7 @@ def test_every_operator_of_tensorflow_has_a_case(files, tmp_path_factory):
     unused = {name for name, x in OPERATORS.items() if x.convert.__module__.startswith(operators.__name__)}
     unused.remove("Placeholder")  # an input, and no node of a schedule
     assert len(unused) > 200
-    others = chain(*map(networks.glob, ("version1/*.npz", "several*.npz", "jax.npz")))
+    others = chain(*map(networks.glob, ("version1/*.npz", "several*.npz", "jax.npz", "streams/*/saved_model.npz")))
     for answers in (*files.rglob("*.npz"), *others):
         model = open_source(str(answers).removesuffix(".npz")).model()
         results = [model.named_ports[x.name] for x in model.outputs]

@@ -12,6 +12,7 @@ from keras import layers
 from benchmarks import keras_models
 from tensorflow_oracle import TRAINED, litert, save_answers
 from tensorflow_oracle.cases import FROZEN, LITE, SAVED, reals, whole
+from tensorflow_oracle.streams import streams
 
 v1 = tf.compat.v1
 
@@ -146,6 +147,7 @@ def modules(root):
         "double": lambda x: {"y": tf.add(tf.matmul(x, module.w, name="product"), 0.0)},
         "rows": lambda x: {"y": tf.gather(module.w, tf.argmax(x, 1))},
         "stateful": stateful,
+        "inserting": lambda x: (module.mutable.insert(tf.constant([3], tf.int64), ["III"]), x + 1)[1],
         "foreign": lambda x: {"y": tf.math.digamma(tf.linalg.cholesky(x)) + tf.math.real(tf.complex(x, x))},
     }
     signatures = {name: tf.function(f, autograph=False).get_concrete_function(vector) for name, f in functions.items()}
@@ -222,7 +224,7 @@ def tensorflow_1(root):
         save_answers(folder / name, runs)
 
 
-WRITERS = applications, mobilenet, blocks, sequences, text, modules, from_jax, tensorflow_1
+WRITERS = applications, mobilenet, blocks, sequences, text, modules, from_jax, tensorflow_1, streams
 
 if __name__ == "__main__":
     keras.utils.set_random_seed(0)

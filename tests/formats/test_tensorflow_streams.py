@@ -1,0 +1,33 @@
+"""Models from TensorFlow's own tools that assign variables or take Fourier transforms."""
+
+import numpy as np
+import pytest
+import tensorflow_oracle as oracle
+from tensorflow_oracle.cases import FROZEN, LITE, SAVED
+
+import chervil
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    return oracle.made(tmp_path_factory, "networks") / "streams"
+
+
+@pytest.mark.parametrize(
+    ("name", "form"),
+    [("assignments", SAVED), ("control_flow", SAVED), ("control_flow", LITE), ("stateful_layer", SAVED)],
+)
+def test_a_state_follows_tensorflow_over_several_runs(files, name, form):
+    engine = chervil.compile(files / name / form)
+    state = engine.state()
+    for (x,), expected in oracle.answers(files / name / form):
+        outputs = engine.run({engine.inputs[0].name: x}, state=state)
+        for key, wanted in zip(sorted(outputs), expected, strict=True):
+            np.testing.assert_allclose(outputs[key], wanted, 1e-5, 1e-6, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "form"), [*(("spectrogram", x) for x in (SAVED, FROZEN, LITE)), ("transforms", SAVED)]
+)
+def test_fourier_transforms_agree(files, name, form):
+    oracle.assert_agrees(files / name / form)
