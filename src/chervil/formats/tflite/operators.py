@@ -1,7 +1,6 @@
 """The operators that TensorFlow lacks, or defines otherwise."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 
@@ -18,13 +17,13 @@ from chervil.formats.building.common import (
     picked,
     resized,
 )
-from chervil.formats.building.reducing import position_of
+from chervil.formats.building.reducing import position_skipping_nan
 from chervil.formats.building.shaping import reshaped
-from chervil.formats.tensorflow.operators import images, reductions, strings, windows
+from chervil.formats.tensorflow.operators import images, strings, windows
 from chervil.formats.tensorflow.operators.elementwise import floor_division
 from chervil.formats.tensorflow.registry import Call, operator
 from chervil.formats.tflite.schema import Quantization, Tensor
-from chervil.ir import build, dtypes, ops
+from chervil.ir import build, dtypes
 from chervil.ir.build import add, div, elementwise, mul, sub
 from chervil.ir.dtypes import FLOAT32, INT32, INT64, Array, DType
 from chervil.ir.graph import Value
@@ -181,13 +180,10 @@ def concatenation(call: Call, *parts: Value) -> Value:
 
 @operator("ARG_MAX", "ARG_MIN")
 def arg_extreme(call: Call, x: Value, axis_value: Value) -> Value:
-    """NaN is skipped. Where there is nothing else, the result is 0."""
-    if not dtypes.is_float(x.dtype):
-        return reductions.arg_extreme(replace(call, op=call.op.title().replace("_", "")), x, axis_value)
-    function: ops.Reduction = "max" if call.op == "ARG_MAX" else "min"
-    numbers = build.where(build.is_nan(x), dtypes.identity_of(function, x.dtype), x)
-    is_best = build.equal(x, build.reduce(function, numbers, [call.axis(axis_value, x.rank)]))
-    return reductions.arg_extreme(replace(call, op="ArgMax"), build.cast(is_best, INT32), axis_value)
+    axis = call.axis(axis_value, x.rank)
+    found = position_skipping_nan("max" if call.op == "ARG_MAX" else "min", x, axis, last=False)
+    call.region.require(found.type.size, "at_most", x.type.size, "the number of results of a search")
+    return build.cast(resized(found, axis), call["output_type"])
 
 
 @operator("RESHAPE")
@@ -256,7 +252,7 @@ def detection(call: Call, encodings: Value, scores: Value, anchors: Value) -> li
     labels = found.classes
     if not is_regular:
         call.choice("max_classes_per_detection", [1])
-        labels = found.of(position_of("max", scores, 2, last=False))
+        labels = found.of(position_skipping_nan("max", scores, 2, last=False))
     results = found.of(boxes), build.cast(labels, FLOAT32), found.of(candidates)
     spare = total * (call.get("max_classes_per_detection", 1) - 1)  # regular NMS has these places too, but fills none
     padded = (build.pad(x, [(0, spare * (axis == 1)) for axis in range(x.rank)]) for x in results)

@@ -47,7 +47,8 @@ def as_applied(builtin: str, inputs: Operands, outputs: Sequence[Tensor]) -> tup
             if w.dtype == np.int8 and (builtin != "FULLY_CONNECTED" or w.quantization.scale.size > 1):
                 operands[1] = replace(w, quantization=replace(w.quantization, zero=_NO_ZERO))
             # A bias is added to the accumulator as it is stored.
-            unit = Quantization(x.quantization.scale * w.quantization.scale, _NO_ZERO, 0)
+            with np.errstate(all="ignore"):  # a file may hold any scale
+                unit = Quantization(x.quantization.scale * w.quantization.scale, _NO_ZERO, 0)
             operands[position:] = [
                 replace(b, quantization=unit) if b and _is_integer(b) else b for b in inputs[position:]
             ]
