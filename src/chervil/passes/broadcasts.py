@@ -3,7 +3,7 @@
 from chervil.ir import build, ops
 from chervil.ir.dims import Shape
 from chervil.ir.graph import Value
-from chervil.passes.constants import array_of, is_upcast, number_in
+from chervil.passes.constants import array_of, is_implicit_upcast, number_in
 from chervil.passes.engine import rule
 from chervil.passes.patterns import AnyOf, Broadcast, Reshape, Slice, Transpose, names
 
@@ -58,7 +58,7 @@ def slice_before_broadcast(root: Value, wide: Value, x: Value, starts: Shape, st
 
 
 def _first_element(x: Value) -> Value:
-    if is_upcast(x):
+    if is_implicit_upcast(x):
         return build.apply(x.op, _first_element(x.node.inputs[0]))
     return build.constant(array_of(x).flat[0], x.dtype)
 

@@ -32,14 +32,14 @@ def stored(array: Array) -> Array:
     return array[(*(slice(None if stride else 1) for stride in array.strides), ...)]
 
 
-def is_upcast(value: Value) -> bool:
+def is_implicit_upcast(value: Value) -> bool:
     """Whether this is a 16-bit operand of arithmetic that was moved to float32."""
     return value.op == ops.Cast(dtypes.FLOAT32, implicit=True)
 
 
 def as_given(value: Value) -> Value:
     """An operand in the type that the model gave it."""
-    return value.node.inputs[0] if is_upcast(value) else value
+    return value.node.inputs[0] if is_implicit_upcast(value) else value
 
 
 def number_in(value: Value) -> float | None:

@@ -6,7 +6,7 @@ from chervil.ir.dtypes import is_code
 from chervil.ir.evaluate import evaluate_node
 from chervil.ir.graph import CheckFailed, Value
 from chervil.ir.partial import folded_sizes
-from chervil.passes.constants import array_of, as_given, is_small, is_upcast, stored
+from chervil.passes.constants import array_of, as_given, is_implicit_upcast, is_small, stored
 from chervil.passes.engine import rule
 from chervil.passes.patterns import AnyOf, Cast, Const, Upcast, names
 
@@ -19,7 +19,7 @@ _OTHERS = (ops.Sizes, ops.Iota, ops.Bitcast, ops.Scatter, ops.Cumulative, ops.Ma
 @rule(AnyOf(*_ARITHMETIC, *_OTHERS, composites.Softmax, composites.Normalize, composites.Attention))
 def fold_constants(root: Value) -> Value | None:
     """An operator on constants is a constant, unless that is large and takes more memory than they do."""
-    return None if root.dtype == dtypes.OBJECT or _widens_weights(root) or is_upcast(root) else _folded(root)
+    return None if root.dtype == dtypes.OBJECT or _widens_weights(root) or is_implicit_upcast(root) else _folded(root)
 
 
 @rule(Cast(Const(x)))

@@ -10,7 +10,7 @@ import numpy as np
 from chervil.ir import build, composites, dims, ops
 from chervil.ir.dtypes import FLOAT32, Array, DType
 from chervil.ir.graph import Graph, Node, Value, sorted_nodes
-from chervil.passes.constants import array_of, as_given, is_small, is_upcast, number_in
+from chervil.passes.constants import array_of, as_given, is_implicit_upcast, is_small, number_in
 from chervil.passes.engine import rebuild
 from chervil.passes.masks import MOVES, SHRINKING, WITHIN_ONE
 
@@ -49,7 +49,7 @@ def narrow_activations(graph: Graph) -> Graph:
 
 def _weights_of(node: Node) -> Value | None:
     """Those of a product or a convolution, if they are a large 16-bit constant."""
-    if not isinstance(node.op, ops.MatMul | ops.Conv) or not is_upcast(node.inputs[1]):
+    if not isinstance(node.op, ops.MatMul | ops.Conv) or not is_implicit_upcast(node.inputs[1]):
         return None
     weights = as_given(node.inputs[1])
     return weights if isinstance(weights.op, ops.Constant) and not is_small(weights.type) else None
@@ -64,7 +64,7 @@ def _layer_inputs(graph: Graph) -> dict[Value, DType]:
         if (weights := _weights_of(node)) and found.setdefault(sources[0], weights.dtype) == weights.dtype:
             del sources[0]
         read_otherwise.update(sources)
-    computed = (x for x in found if x.node.inputs and not x.op.is_effect and not is_upcast(x))
+    computed = (x for x in found if x.node.inputs and not x.op.is_effect and not is_implicit_upcast(x))
     return {x: found[x] for x in computed if x not in read_otherwise}
 
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from chervil.ir import composites, dtypes, ops
 from chervil.ir.graph import Node, Op, Value
-from chervil.passes.constants import as_given, is_small, is_upcast, number_in
+from chervil.passes.constants import as_given, is_implicit_upcast, is_small, number_in
 
 _COMMUTATIVE = frozenset(("add", "mul", "min", "max", "and", "or", "xor", "eq"))
 
@@ -156,7 +156,7 @@ class Upcast(Pattern):
     pattern: Pattern
 
     def match(self, subject: Value, found: Match) -> Iterator[Match]:
-        if is_upcast(subject):
+        if is_implicit_upcast(subject):
             for match in self.pattern.match(as_given(subject), found):
                 yield Match(match.readers, match.names, (*match.nodes, subject.node))
 
