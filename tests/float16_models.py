@@ -102,6 +102,3 @@ def pieces(cases):
     outputs = ", ".join(f"T[] {name}" for name in cases)
     nodes = " ".join(body.replace("%y", name).replace("%", f"{name}_") for name, body in cases.items())
     return f"(T[n, 32] big, T[n, 32] tiny, T[n, 32] logits, T[n, n] lowest, bool flag) => ({outputs}) {{ {nodes} }}"
-
-
-PIECES = pieces(CASES)

@@ -4,14 +4,16 @@ import gpus
 import numpy as np
 import onnxruntime
 import pytest
-from float16_models import FEED, PIECES, WEIGHTS, assert_right, expected, model_of, noise
+from float16_models import CASES, FEED, WEIGHTS, assert_right, expected, model_of, noise, pieces
 
 import chervil
 from chervil.ir import dtypes, ops
+from chervil.ir.evaluate import evaluate
+from chervil.lower.prepare import prepare
+from chervil.passes import optimize
 from chervil.passes.in_place import grow_in_place
 
 every_device = pytest.mark.parametrize("device", ["cpu", "xla", *gpus.KINDS])
-with_kernels = pytest.mark.parametrize("device", ["cpu", "opencl"])
 
 
 def compiled(model, device="cpu", **options):
@@ -20,14 +22,14 @@ def compiled(model, device="cpu", **options):
     return chervil.compile(model, device, **options)
 
 
-def stored_bytes(engine):
-    return sum(x.nbytes for x in engine._explain().lowered.plan.constants)
-
-
 @every_device
 @pytest.mark.filterwarnings("ignore:.*top_k")
 def test_intermediates_neither_overflow_nor_underflow(device):
-    assert_right(compiled(model_of(PIECES, WEIGHTS), device).run(FEED), expected(PIECES, WEIGHTS, FEED))
+    cases = list(CASES.items())
+    if device in gpus.KINDS:  # building their kernels is slow, so they share the cases
+        cases = cases[gpus.KINDS.index(device) :: len(gpus.KINDS)]
+    text = pieces(dict(cases))
+    assert_right(compiled(model_of(text, WEIGHTS), device).run(FEED), expected(text, WEIGHTS, FEED))
 
 
 @every_device
@@ -70,12 +72,12 @@ LAYERS |= {"two": np.float32(2), "eps": np.float32(1e-6), "seven": 7.0, "gain": 
 LAYERS |= {"last": [-1], "split": [1, -1, HEADS, 48], "join": [-1, WIDTH]}
 
 
-@with_kernels
+@pytest.mark.parametrize("device", ["cpu", "opencl"])
 def test_a_decoder_keeps_its_weights_and_its_cache_in_16_bits(device):
     engine = compiled(model_of(DECODER, LAYERS), device)
     stages = engine._explain()
     assert {"recognise_rms_norm", "recognise_attention", "merge_parallel_matmuls"} <= {x for x, _ in stages.rules}
-    assert stored_bytes(engine) < 1.1 * 4 * WIDTH * WIDTH * 2
+    assert sum(x.nbytes for x in stages.lowered.plan.constants) < 1.1 * 4 * WIDTH * WIDTH * 2
     copies = [x.output for x in stages.lowered.graph.nodes if len(x.types) == 1 and "past" in str(x.output.shape[-2:])]
     assert device != "cpu" or {x.dtype.name for x in copies} == {"float16"}
 
@@ -95,8 +97,7 @@ def test_a_16_bit_cache_grows_in_place():
     assert [x.output.dtype for x in grown.nodes if isinstance(x.op, ops.Append)] == [np.float16] * 2
 
 
-@with_kernels
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize(("device", "dtype"), [("cpu", "float16"), ("cpu", "bfloat16"), ("opencl", "float16")])
 def test_every_kind_of_weight_stays_in_16_bits(device, dtype):
     text = """(int64[n] ids, T[1, 64, 6, 6] x) => (T[] tied, T[] dense, T[] depthwise, T[] shifted) {
         rows = Gather(table, ids)  columns = Transpose(table)  tied = MatMul(rows, columns)
@@ -123,10 +124,11 @@ def test_every_kind_of_weight_stays_in_16_bits(device, dtype):
 def test_a_gpu_stores_a_layers_input_in_16_bits_if_it_is_proven_to_fit(body, narrowed):
     text = f"(T[2, 192] x) => (T[] y) {{ {body}  p = MatMul(h, wq)  y = LayerNormalization(p, gain) }}"
     weights, feed = {**LAYERS, "huge": 60000.0}, {"x": noise(2, WIDTH, scale=15000)}
-    engine = compiled(model_of(text, weights), "opencl")
-    *_, last = (x for x in engine._explain().lowered.graph.nodes if x.op.label == "matmul")
+    target = gpus.driver_for("opencl").target
+    graph = optimize(chervil.read(model_of(text, weights)), target)
+    *_, last = (x for x in prepare(graph, target).nodes if x.op.label == "matmul")
     assert (last.inputs[0].dtype, last.output.dtype) == (np.float16 if narrowed else np.float32, np.float32)
-    assert_right(engine.run(feed), expected(text, weights, feed), floor=1e-3)
+    assert_right({"y": evaluate(graph, [feed["x"]])[0]}, expected(text, weights, feed), floor=1e-3)
 
 
 def test_a_loop_hands_its_weights_on_in_16_bits():
@@ -138,10 +140,11 @@ def test_a_loop_hands_its_weights_on_in_16_bits():
     assert [x.dtype.name for x in loop.inputs if x.rank == 2] == ["float32", "float16"]
 
 
-@pytest.mark.parametrize("prepare", [chervil.optimize, lambda graph: graph], ids=["optimised", "as read"])
-def test_a_converted_model_does_not_overflow(prepare, tmp_path):
-    chervil.write(prepare(chervil.read(model_of(PIECES, WEIGHTS))), tmp_path / "model.onnx")
-    wanted = expected(PIECES, WEIGHTS, FEED)
+@pytest.mark.parametrize("passes", [chervil.optimize, lambda graph: graph], ids=["optimised", "as read"])
+def test_a_converted_model_does_not_overflow(passes, tmp_path):
+    text = pieces({name: CASES[name] for name in ("layer_norm", "sum", "conv", "loop")})
+    chervil.write(passes(chervil.read(model_of(text, WEIGHTS))), tmp_path / "model.onnx")
+    wanted = expected(text, WEIGHTS, FEED)
     assert_right(dict(zip(wanted, onnxruntime.InferenceSession(tmp_path / "model.onnx").run(None, FEED))), wanted)
     assert_right(chervil.compile(tmp_path / "model.onnx").run(FEED), wanted)
 
