@@ -31,3 +31,8 @@ def test_a_state_follows_tensorflow_over_several_runs(files, name, form):
 )
 def test_fourier_transforms_agree(files, name, form):
     oracle.assert_agrees(files / name / form)
+
+
+def test_an_assignment_among_the_frames_of_tensorflow_1_is_refused(files):
+    with pytest.raises(chervil.UnsupportedError, match="AssignAddVariableOp, which keeps state"):
+        chervil.compile(files / "frames")

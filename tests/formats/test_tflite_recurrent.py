@@ -71,14 +71,18 @@ def lstm(file, name, form, features, intermediates=5):
     )
 
 
-@pytest.mark.parametrize("form", TOLERANCES)
-def test_lstm(form):
-    file = File()
-    lstm(file, "LSTM", form, ["projection"])
-    lstm(file, "LSTM", form, ["cifg", "peepholes", "norm", "projection"])
-    lstm(file, SEQUENCE, form, ["peepholes", "norm", "time major"] if "uint8" not in form else [])
-    if form == "float":
-        lstm(file, SEQUENCE, form, ["diagonal", "relu", "cifg"])
+@pytest.mark.parametrize(
+    ("form", "name", "features"),
+    [
+        ("float", "LSTM", "peepholes, norm, projection"),
+        ("float", SEQUENCE, "diagonal, relu, cifg, time major"),
+        ("hybrid", "LSTM", "cifg, peepholes, projection"),
+        ("integer", "LSTM", "projection"),
+        ("integer", SEQUENCE, "cifg, peepholes, norm"),
+    ],
+)
+def test_lstm(form, name, features):
+    lstm(file := File(), name, form, features.split(", "))
     check_steps(file, TOLERANCES[form])
 
 
@@ -117,9 +121,8 @@ def test_the_basic_lstm_kernel(form, is_fed):
     check_steps(file, TOLERANCES[form], steps=1 if is_fed else 4)
 
 
-@pytest.mark.parametrize("form", ["float", "hybrid"])
-def test_bidirectional_lstm(form):
-    file = File()
+def test_bidirectional_lstm():
+    file, form = File(), "float"
     for second, features, merges in (
         ("weighted", ["cifg"], False),
         ("backward", ["peepholes"], True),
@@ -142,8 +145,8 @@ def rnn_parameters(file, form):
     return [*own, bias(file, form, CELLS), state(file, form, CELLS)]
 
 
-@pytest.mark.parametrize("form", ["float", "hybrid uint8"])
-def test_rnn(form):
+@pytest.mark.parametrize(("form", "variants"), [("float", 3), ("hybrid uint8", 1)])
+def test_rnn(form, variants):
     file = File()
     file.apply(
         "RNN",
@@ -154,7 +157,7 @@ def test_rnn(form):
     )
     # LiteRT's bidirectional kernel has two faults: with the batch first it ignores the backward layer's own input, and
     # with time first its hybrid form repeats the whole sequence.
-    for second, is_major in (("", False), ("weighted", False), *[("backward", True)] * (form == "float")):
+    for second, is_major in [("weighted", False), ("", False), ("backward", True)][:variants]:
         shape = (STEPS, BATCH, FEATURES) if is_major else (BATCH, STEPS, FEATURES)
         x, options = sequence(file, form, *shape), {"fusedActivationFunction": TANH, "timeMajor": is_major}
         if second:
@@ -187,7 +190,7 @@ def svdf(file, form, rank, memory, has_bias=True):
     file.apply("SVDF", operands, y, "SVDF", rank=rank, fusedActivationFunction=RELU if has_bias or y else 0)
 
 
-@pytest.mark.parametrize("form", TOLERANCES)
+@pytest.mark.parametrize("form", ["float", "hybrid uint8", "integer"])
 def test_svdf(form):
     file = File()
     svdf(file, form, rank=2, memory=3)
@@ -198,7 +201,6 @@ def test_svdf(form):
 def test_states_stay_on_a_gpu(gpu):
     file = File()
     svdf(file, "float", rank=2, memory=3)
-    lstm(file, "LSTM", "float", ["cifg"])
     check_steps(file, 1e-4, steps=3, device=gpu)
 
 

@@ -224,7 +224,7 @@ def tensorflow_1(root):
         save_answers(folder / name, runs)
 
 
-WRITERS = applications, mobilenet, blocks, sequences, text, modules, from_jax, tensorflow_1, streams
+WRITERS = applications, mobilenet, blocks, sequences, text, modules, from_jax, streams, tensorflow_1
 
 if __name__ == "__main__":
     keras.utils.set_random_seed(0)

@@ -63,6 +63,18 @@ def stateful_layer(root):
     save_answers(folder / SAVED, [([x], [model(x)]) for x in reals(3, 1, 3, 5)])
 
 
+def frames(root):
+    """TensorFlow 1's loop, whose body assigns a variable."""
+    v1 = tf.compat.v1
+    with tf.Graph().as_default(), v1.Session() as session:
+        x, total = v1.placeholder(tf.float32, [3]), tf.Variable(tf.zeros(3))
+        v1.disable_control_flow_v2()
+        _, y = v1.while_loop(lambda i, _: i < 2, lambda i, y: (i + 1, total.assign_add(y) + 0), [0, x])
+        v1.enable_control_flow_v2()
+        session.run(total.initializer)
+        v1.saved_model.simple_save(session, str(root / "frames"), {"x": x}, {"y": y})
+
+
 def spectrogram(root):
     def features(x):
         z = tf.signal.stft(x, 40, 16, 64)
@@ -86,5 +98,5 @@ def transforms(root):
 
 
 def streams(root):
-    for writer in (assignments, control_flow, stateful_layer, spectrogram, transforms):
+    for writer in (assignments, control_flow, stateful_layer, frames, spectrogram, transforms):
         writer(root / "streams")

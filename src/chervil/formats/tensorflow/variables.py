@@ -25,7 +25,8 @@ def with_state(model: ProgramModel) -> ProgramModel:
     main = Function(model.nodes, parameters, [model.named_ports[x.name] for x in model.outputs], model.controls)
     finder = _Rewriter([])
     finder.body(main, {}, 0)
-    if not finder.assigned:
+    # TensorFlow 1's frames lose control edges as they become functions, so there the survey refuses an assignment.
+    if not finder.assigned or finder.has_frames:
         return model
 
     nodes, variables = dict(model.nodes), list(finder.assigned)
@@ -71,6 +72,7 @@ class _Rewriter:
         self._variables = variables
         self._bodies: dict[object, _Body] = {}
         self.assigned: dict[Variable, None] = {}
+        self.has_frames = False
 
     def body(self, function: Function, handles: Handles, depth: int, starts: Sequence[Port] = ()) -> _Body:
         if depth > limits.DEEPEST_NESTING:
@@ -91,6 +93,8 @@ class _Rewriter:
             body.handles[Port(node.name)] = variable
         elif node.op in ("Identity", "IdentityN"):
             body.handles |= {Port(node.name, i): x for i, x in enumerate(handles) if x}
+        elif any(f.nodes is body.function.nodes for f in node.functions):
+            self.has_frames = True
         elif node.op in CALLS + LOOPS + _BRANCHES and node.functions:
             return self._call(body, node, handles[node.op in _BRANCHES :], depth)
         elif any(handles):
@@ -116,7 +120,9 @@ class _Rewriter:
         }
         changed = {x for own in inner.values() for x in self._variables if own.values[x] != own.starts[x]}
         returned = [x for x in self._variables if x in changed or node.op in LOOPS]  # a loop returns all that it takes
-        condition = inner.pop(node.attributes["cond"]) if node.op in LOOPS and len(inner) == 2 else None
+        condition = next(
+            (inner.pop(f) for f in list(inner) if f is node.attributes.get("cond") and len(inner) > 1), None
+        )
         if condition and condition.values != condition.starts:
             raise UnsupportedError(f"{node}: its condition assigns a variable")
 
