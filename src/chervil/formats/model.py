@@ -29,7 +29,8 @@ class TensorInfo:
 
     @classmethod
     def of(cls, name: str, x: TensorType) -> "TensorInfo":
-        return cls(name, x.dtype, tuple(size if isinstance(size, int) else str(size) for size in x.shape))
+        sizes = (size if isinstance(size, int) else None if size.is_internal else str(size) for size in x.shape)
+        return cls(name, x.dtype, tuple(sizes))
 
 
 @dataclass(frozen=True)
