@@ -206,3 +206,13 @@ def test_a_converted_model_takes_the_variables_that_shapes_name(tmp_path):
     state = engine.state({"memory/updated": "memory"})
     feeds[0]["memory"] = np.ones(SHAPE, np.float32)
     np.testing.assert_allclose([y for x in feeds for y in engine.run(x, state=state).values()], sums, atol=1e-6)
+
+
+def test_calibration_takes_its_feeds_as_consecutive_steps():
+    file, weights = running_sum(), reals(8, 4)
+    file.apply("FULLY_CONNECTED", [file.graph.outputs.pop(), file.constant(weights), -1])
+    feeds = [{"t0": np.ones(SHAPE, np.float32)}] * 10  # the sum grows far beyond that of a first step
+    engine = chervil.compile(bytes(file), precision="int8", calibration=feeds)
+    state = engine.state()
+    *_, last = (y for feed in feeds for y in engine.run(feed, state=state).values())
+    np.testing.assert_allclose(last[0], 11 * weights.sum(1), atol=0.3)

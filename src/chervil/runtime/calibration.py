@@ -1,7 +1,7 @@
 """Runs the float model on the user's feeds, to find the range of each layer that int8 or Q7.8 will take."""
 
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -35,15 +35,16 @@ def calibrate(source: Source, feeds: Any, options: Options, settings: Settings) 
         raise InputError(f"precision='int8' needs calibration data: {example}")
     if isinstance(feeds, Mapping | str | bytes | np.ndarray) or not isinstance(feeds, Iterable):
         raise InputError(f"calibration must be {example}, not {type(feeds).__name__}")
-    engine = None
+    engine = with_state = None
     ends: dict[str, Array] = {}
     sums: dict[str, Array] = {}
     for number, feed in enumerate(feeds):
-        engine = engine or Engine(
-            source, Options(outputs=options.outputs), replace(settings, finds_ranges=options.precision)
-        )
+        if engine is None:
+            engine = Engine(source, Options(outputs=options.outputs), replace(settings, finds_ranges=options.precision))
+            if any(info.is_streaming for info in engine._inputs.variables):
+                with_state = _streaming(Engine(source, Options(outputs=options.outputs), settings))
         try:
-            for function, layer, rows in _statistics(engine, feed):
+            for function, layer, rows in _statistics(engine, with_state(feed) if with_state else feed):
                 found, join = (ends, np.maximum) if function == "max" else (sums, np.add)
                 found[layer] = join(found[layer], rows) if layer in found else rows.astype(np.float64)
         except InputError as error:
@@ -59,6 +60,18 @@ def calibrate(source: Source, feeds: Any, options: Options, settings: Settings) 
     elif not any(ends[layer].any() for layer in reached):
         raise InputError("the calibration data gives the model's layers no values, or only zeros")
     return Ranges.of({x: np.stack([-ends[x][0], ends[x][1], sums[x][0] / sums[x][1]]) for x in reached})
+
+
+def _streaming(engine: Engine) -> Callable[[Any], dict[str, Any]]:
+    """Takes feeds as consecutive steps, and adds to each the variables that the earlier ones left."""
+    state = engine.state()
+
+    def with_state(feed: Any) -> dict[str, Any]:
+        before = dict(state)
+        engine.run(feed, state=state)
+        return {**before, **feed}
+
+    return with_state
 
 
 def _statistics(engine: Engine, feed: Any) -> Iterator[tuple[str, str, Array]]:
