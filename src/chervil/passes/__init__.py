@@ -21,8 +21,10 @@ __all__ = ["RULE_NAMES", "optimize"]
 
 _SIMPLIFY = (*folding.RULES, *reshapes.RULES, *slices.RULES, *algebra.RULES, *broadcasts.RULES, *quantized.RULES)
 _RECOGNISE = (*_SIMPLIFY, *folding.LATE_RULES, *recognition.RULES, *rows.RULES)
-_FINISH = (*_SIMPLIFY, *folding.LATE_RULES, *folding.LAST_RULES, *recognition.LATE_RULES)
-_FINISH += (*weights.RULES, *algebra.LATE_RULES)
+_FINISH = (
+    *(*_SIMPLIFY, *folding.LATE_RULES, *folding.LAST_RULES),
+    *(*recognition.LATE_RULES, *weights.RULES, *algebra.LATE_RULES),
+)
 
 # Rewrites that must see the whole graph. They are named, observed and skipped as rules are.
 _Step: TypeAlias = Callable[[Graph, Callable[[Origin], None]], Graph]
