@@ -344,7 +344,7 @@ class Region:
         half = radix // 2
         packed = dims.total((size + half) * radix**i for i, size in enumerate(sizes))
         values = self.possible(packed)
-        if self.sources.observed is None and (values is None or self.cases is None):
+        if self.sources.observed is None and self.cases is None:
             self.demand([value], question[0])
         outside = dims.total(dims.less(size, -half) + dims.less(half - 1, size) for size in sizes)
         self.forbid(outside, UnsupportedError(f"{question[0]} must be less than {half:,}, as it depends on data"))
