@@ -114,6 +114,8 @@ class Engine:
                 info = replace(info, shape=None)
             elif self._first and "observed" not in self._first.record:
                 info = replace(TensorInfo.of(name, self._first.outputs[name]), kind=info.kind)
+            elif self._first and info.shape:  # a declared name may claim a relation that data breaks
+                info = replace(info, shape=tuple(size if isinstance(size, int) else None for size in info.shape))
             infos.append(next((replace(info, dtype=types[name].dtype) for types in plans if name in types), info))
         return tuple(infos)
 

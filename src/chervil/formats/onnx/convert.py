@@ -114,7 +114,7 @@ class Scope:
                 raise TypeMismatch("the standard does not define it for these inputs and attributes")
             return self._call(body, region, operands, attributes, origin, is_standard=True)
         call = registry.Call(node.key[1], version.schema.since_version, attributes, node.outputs, region, self._inline)
-        with build.implicit_casts(node.key[1] not in ("Cast", "CastLike")):
+        with build.implicit_casts(self.is_standard or node.key[1] not in ("Cast", "CastLike")):
             return self._apply(version.operator.convert, call, operands, version.operator.widened)
 
     def _apply(
