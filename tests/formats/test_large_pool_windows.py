@@ -2,8 +2,10 @@
 
 import random
 
+import numpy as np
+import onnx
 import pytest
-from formats.contrib_support import normal
+from formats.contrib_support import Free, model_of, normal
 from formats.onnx_support import assert_same, run, run_onnxruntime, single_node
 from onnx.reference import ReferenceEvaluator
 
@@ -69,6 +71,33 @@ def assert_serves_all_sizes(device, op, attributes, is_dynamic=True):
 @pytest.mark.parametrize(("op", "attributes"), KINDS)
 def test_compiled(op, attributes, is_dynamic):
     assert_serves_all_sizes("cpu", op, {**attributes, "kernel_shape": [18, 20], "strides": [16, 20]}, is_dynamic)
+
+
+def test_a_small_window_on_a_tiny_input():
+    assert_serves_all_sizes("cpu", "MaxPool", {"kernel_shape": [2, 2], "strides": [2, 1]})
+    assert_serves_all_sizes("cpu", "MaxPool", {"kernel_shape": [2, 2], "strides": [1, 2]})
+
+
+def test_a_size_from_data():
+    model = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["": 19]>
+        g (float[1, 2, 9] x, bool[9] kept) => (float[1, 2, ?] y) {
+            rest = Compress<axis = 2>(x, kept)
+            y = AveragePool<kernel_shape = [5], strides = [3]>(rest)
+        }""")
+    engine = chervil.compile(model, threads=1)
+    for count in (9, 3, 1):
+        feed = {"x": normal(1, 2, 9), "kept": np.arange(9) < count}
+        assert_same(list(engine.run(feed).values()), run_onnxruntime(model, feed))
+
+
+@pytest.mark.parametrize("sizes", [[1, 3, 7, 7], ["n", 3, "h", "w"]])
+@pytest.mark.parametrize(("op", "attributes"), KINDS[:3])
+def test_converted(tmp_path, op, attributes, sizes):
+    attributes = {**attributes, "kernel_shape": [40, 40], "strides": [40, 40], "ceil_mode": 1}
+    model, feed = model_of(op, [Free(normal(1, 3, 7, 7))], domain="", attributes=attributes)
+    model.graph.input[0].CopyFrom(onnx.helper.make_tensor_value_info("x0", onnx.TensorProto.FLOAT, sizes))
+    chervil.write(chervil.optimize(chervil.read(model)), tmp_path / "m.onnx")
+    assert_same(run_onnxruntime(onnx.load(tmp_path / "m.onnx"), feed), run_onnxruntime(model, feed))
 
 
 def test_on_a_gpu(gpu):

@@ -15,6 +15,8 @@ from chervil.ir.dims import Dim, Shape
 from chervil.ir.graph import Value
 from chervil.ir.ops import Window
 
+_SMALL_WINDOW = 16
+
 
 def halves(total: Dim, is_upper: bool) -> tuple[Dim, Dim]:
     return (total // 2, total - total // 2) if is_upper else (total - total // 2, total // 2)
@@ -34,8 +36,12 @@ def same_padded(window: Window, space: Shape, taps: Sequence[int], is_upper: boo
 
 
 def assumed_at_most(region: Region, left: Dim, right: Dim, what: str) -> bool:
-    """Whether a plan may build on left <= right, which holds for all but unusual inputs."""
-    if region.sources.cautious or not dims.symbols_of(right - left) or dims.at_most(right + 1, left):
+    """Whether a plan may build on left <= right, which holds for all but unusual inputs.
+
+    Even a cautious plan assumes that an input fills a small window: a tiny input is better served by a static plan.
+    """
+    is_avoided = region.sources.cautious and (region.is_from_data(right) or not dims.at_most(left, _SMALL_WINDOW))
+    if is_avoided or not dims.symbols_of(right - left) or dims.at_most(right + 1, left):
         return dims.at_most(left, right)
     region.assume(left, right, what)
     return True
