@@ -56,6 +56,10 @@ def test_fused_gemm(activation):
     )
 
 
+def test_a_quantized_product_without_a_zero_point_gives_floats():
+    agree("QGemm", *triple("u1", 3, 20), codes("i1", 20, 7) // 2, np.float32(0.02), np.int8(0), None, np.float32(0.2))
+
+
 def test_quantized_pools():
     x, result = triple("u1", 2, 3, 6, 5), (np.float32(0.0213), np.uint8(100))
     for ceil_mode in (0, 1):
@@ -109,6 +113,7 @@ def test_gather_of_float_blocks(dtype):
 def test_attributes_that_change_nothing():
     projected = tokens(12), normal(12, 96) / 3, normal(96)
     agree("Attention", *projected, num_heads=HEADS, past_present_share_buffer=1)
+    agree("Attention", *projected, Free(np.int32([[0], [1]])), num_heads=HEADS)
     past = Free(normal(2, 2, HEADS, 3, 8))
     agree("Attention", *projected, None, past, None, np.int32([2]), outputs=[0, 1], num_heads=HEADS)
     agree("RotaryEmbedding", tokens(64), np.array([3]), *tables(8), scale=2.0, is_packed_batching=1)

@@ -57,10 +57,11 @@ def test_the_model_tests_of_the_onnx_package():
     assert not wrong
 
 
-def test_every_early_version_is_read():
-    early = [x for x in onnx.defs.get_all_schemas_with_history() if not x.domain and x.since_version < 7]
-    assert len(early) > 100
-    assert [x.name for x in early if isinstance(registry.find(x.name, x.since_version), str)] == []
+def test_every_version_of_every_operator_is_read():
+    schemas = onnx.defs.get_all_schemas_with_history()
+    schemas = [x for x in schemas if not x.domain and x.since_version <= registry.NEWEST_OPSET]
+    assert sum(x.since_version < 7 for x in schemas) > 100
+    assert [x.name for x in schemas if isinstance(registry.find(x.name, x.since_version), str)] == []
 
 
 def old(op, opset, *operands, outputs=1, **attributes):
@@ -138,6 +139,7 @@ def test_layers():
     expected = current("BatchNormalization", 15, x, *vectors)
     assert_same(old("BatchNormalization", 1, x, *vectors, is_test=1, consumed_inputs=[0, 0, 0, 1, 1]), expected)
     assert_same(old("BatchNormalization", 6, x, *vectors, is_test=1, spatial=0), expected)
+    assert_same(old("BatchNormalization", 6, x, *vectors, outputs=3, is_test=1), [*expected, *vectors[2:]])
     maps = [abs(normal(4, 4, 4, seed=seed)) for seed in range(4)]
     expected = current("BatchNormalization", 7, x, *maps, spatial=0)
     assert_same(old("BatchNormalization", 6, x, *maps, is_test=1, spatial=0), expected)

@@ -2,13 +2,10 @@
 
 import textwrap
 
-import onnx
-
 from chervil.formats.building import limits
 from chervil.formats.onnx import registry
 from chervil.formats.onnx.operators import OPERATORS
 from chervil.ir import dtypes
-from chervil.ir.partial import SMALL
 
 _PAGE = """\
 # ONNX operators
@@ -19,6 +16,23 @@ Chervil reads the default domain from opset 1 to {registry.NEWEST_OPSET}, each v
 operator with its own meaning, and functions that are
 local to a model. Only the nodes that the requested outputs depend on must be supported. One `UnsupportedError`
 lists every operator and element type that is not, with the names of its nodes.
+
+## Opsets 1 to 6
+
+| Old form | Meaning |
+|---|---|
+| `broadcast` with `axis` | The second operand's axes start at that axis of the first. Otherwise operands \
+broadcast as in NumPy. |
+| `PRelu` with a vector | A slope for each channel |
+| `is_test` of 0 | `Dropout` still copies its input, and `BatchNormalization` trains only if it lists more than one \
+output. |
+| `consumed_inputs`, `output_sequence` | No effect on the result |
+
+## Pool windows
+
+A window may be larger than its padded input. As in ONNX Runtime, the axis then has one position if the excess is less
+than the stride, none if it is less than twice the stride, and is otherwise an error. Only the taps that reach the input
+are computed.
 
 ## Element types
 
@@ -32,12 +46,9 @@ operands.
 
 ## Sizes and attributes from tensors
 
-| An operand that gives | When it is computed from sizes | When it is computed from data |
-|---|---|---|
-| sizes: a shape, a slice's bounds, pads, repeats | It folds to an expression. | The run reads it; one compilation \
-serves all values. |
-| axes, steps, scales or a rank | Each set of input sizes is compiled. | Each content of those inputs is compiled. \
-They may have up to {small} elements. |
+A shape, a slice's bounds, pads or repeats that are computed from sizes fold to expressions. If they are computed from
+data, the run reads them, and one compilation serves all values. Ranks and axes may
+[depend on data](shapes.md#ranks-and-axes-from-data).
 
 ## Limits
 
@@ -56,8 +67,10 @@ They may have up to {small} elements. |
 
 ## ONNX Runtime's operators
 
-An input or attribute that is not implemented raises `UnsupportedError`. Operators on quantised activations round once,
-so a result may differ from ONNX Runtime's by one step.
+Every input, output and attribute of these operators works, except where a note says otherwise; ONNX Runtime's CPU
+provider lacks those too. They, and any that a later release adds, raise `UnsupportedError`. Operators on quantised
+activations round once, so a result may differ from ONNX Runtime's by one step. The default domain's entries include the
+standard's former experimental operators.
 
 | Operator | Domain | Note |
 |---|---|---|
@@ -65,21 +78,14 @@ so a result may differ from ONNX Runtime's by one step.
 
 ## Not supported
 
-Complex numbers, maps, sparse tensors, other operators of other domains, and these operators:
-
-{unsupported}
+Complex numbers, maps, sparse tensors, and other operators of other domains.
 """
 
 
 def page() -> str:
-    schemas = onnx.defs.get_all_schemas_with_history()
-    standard = {
-        schema.name for schema in schemas if not schema.domain and schema.since_version <= registry.NEWEST_OPSET
-    }
     return _PAGE.format(
         limits=limits,
         registry=registry,
-        small=SMALL,
         types=", ".join(dtypes.NAMES),
         narrow=textwrap.fill(", ".join(dtypes.NARROW_NAMES), 119),
         supported="\n".join(f"| {name} | {OPERATORS[name].note} |" for name in sorted(OPERATORS)),
@@ -87,7 +93,6 @@ def page() -> str:
             f"| {name} | {domain or 'default'} | {version.operator.note} |"
             for (domain, name), version in sorted(registry.EXTENSIONS.items())
         ),
-        unsupported=textwrap.fill(", ".join(sorted(standard - set(OPERATORS))) + ".", 120),
     )
 
 

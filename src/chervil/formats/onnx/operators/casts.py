@@ -34,7 +34,7 @@ def cast(call: Call, x: Value, like: Value | None = None) -> Value:
 
 
 def range_of(dtype: DType) -> tuple[float, float]:
-    """Of a narrow type."""
+    """The least and the greatest finite number."""
     describe: Any = ml_dtypes.iinfo if "int" in dtype.name else ml_dtypes.finfo
     return float(describe(dtype).min), float(describe(dtype).max)
 

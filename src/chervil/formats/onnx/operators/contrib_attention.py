@@ -6,7 +6,6 @@ from functools import reduce
 from itertools import accumulate
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from chervil.formats.building.common import (
@@ -20,6 +19,7 @@ from chervil.formats.building.common import (
     resized,
     widen,
 )
+from chervil.formats.onnx.operators.casts import range_of
 from chervil.formats.onnx.operators.contrib import INT, INTS, contrib, refuse, standard_results
 from chervil.formats.onnx.operators.contrib_fused import plus
 from chervil.formats.onnx.operators.contrib_quantized import matmul_to_float
@@ -90,6 +90,8 @@ def _self_attention(call: Call, qkv: Value, mask: Value | None, past: Value | No
     refuse(do_rotary=call["do_rotary"], past_present_share_buffer=past and call["past_present_share_buffer"])
     sizes = call.get("qkv_hidden_sizes") or [qkv.shape[-1] // 3] * 3
     q, k, v = (split_heads(x, call.positive("num_heads")) for x in parts_of(qkv, sizes))
+    if mask and mask.shape[1:] == (1,):  # exporters' placeholder, which masks every key alike
+        mask = None
     presents = []
     if past or call.wants(1):
         new = build.concat([build.with_rank(x, 5) for x in (k, v)], 0)
@@ -165,7 +167,7 @@ def multi_head_attention(
         presents = [k, v] = [build.concat([past_k, k], 2), build.concat([past_v, v], 2)]
     y, *scores = attend(call, q, k, v, _masked_bias(call, q, k.shape[2], held, mask, attention_bias))
     if call["unidirectional"]:  # ONNX Runtime's causal mask is finite
-        scores = [build.maximum(x, float(ml_dtypes.finfo(x.dtype).min)) for x in scores]
+        scores = [build.maximum(x, range_of(x.dtype)[0]) for x in scores]
     return [y, *presents, *scores]
 
 

@@ -43,7 +43,8 @@ def _dequantized(codes: Value, zero: Value, scale: Value) -> Value:
 @contrib(
     "MatMulNBits",
     widened=True,
-    note="The activations stay floats, whatever `accuracy_level` allows. Not with `weight_prepacked`.",
+    note="The activations stay floats, whatever `accuracy_level` allows. Not with `weight_prepacked`. `g_idx` "
+    "works with any `bits` and zero points; ONNX Runtime's CPU kernel is right only for 4 bits and no packed ones.",
     K=INT,
     N=INT,
     bits=4,
@@ -93,7 +94,8 @@ def matmul_n_bits(
 @contrib(
     "MatMulBnb4",
     widened=True,
-    note="Large weights stay one byte each, and are expanded at every run.",
+    note="Large weights stay one byte each, and are expanded at every run. `transB=0` follows the schema, which ONNX "
+    "Runtime's CPU kernel does not.",
     K=INT,
     N=INT,
     block_size=INT,

@@ -47,8 +47,9 @@ class _Step:
 @contrib(
     "GroupQueryAttention",
     outputs=4,
-    note="Not with a float8 cache. A cache that does not simply grow at its end (a buffer with spare room, rows of "
-    "unequal length, a sliding window) is copied at each step, and a quantised one is dequantised.",
+    note="Not with a float8 cache, or `output_qk` beside `sliding_window_cache`. A cache that does not simply grow at "
+    "its end (a buffer with spare room, rows of unequal length, a sliding window) is copied at each step, and a "
+    "quantised one is dequantised.",
     num_heads=INT,
     kv_num_heads=INT,
     scale=0.0,

@@ -140,7 +140,10 @@ def gemm(
     a, b = (build.move_axis(x, 1, 0) if call[name] else x for x, name in ((a, "transA"), (b, "transB")))
     sums = plus(standard(call, "MatMulInteger", a, b, build.reshape(a_zero, ()), b_zero), c)
     y = _scaled(sums, build.mul(build.mul(a_scale, call["alpha"]), b_scale))
-    return _quantized(call, y, scale, zero, a) if scale else y
+    if scale is None:
+        expect(zero is None, "y_zero_point needs y_scale")
+        return y
+    return _quantized(call, y, scale, zero, a) if zero else build.div(y, build.reshape(scale, ()))
 
 
 @contrib("MatMulIntegerToFloat")

@@ -49,6 +49,14 @@ def prelu(call: Call, x: Value, slope: Value) -> Value:
     return standard(call, "PRelu", x, slope, opset=_TARGET)
 
 
+@_before(7, "BatchNormalization")
+def batch_normalization(call: Call, x: Value, *parameters: Value) -> list[Value]:
+    """In test mode the statistics stay as they are, even if the node lists them as outputs."""
+    if call["is_test"]:
+        return [standard(call, call.op, x, *parameters, opset=_TARGET), *parameters[2:] * 2]
+    return standard_results(call, call.op, x, *parameters, opset=_TARGET)
+
+
 @_before(7, "Upsample")
 def upsample(call: Call, x: Value) -> Value:
     expect_rank(x, 4, 4)

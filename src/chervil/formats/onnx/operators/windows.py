@@ -5,8 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 
-import ml_dtypes
-
 from chervil.errors import ModelError, UnsupportedError
 from chervil.formats.building.common import (
     absolute,
@@ -28,6 +26,7 @@ from chervil.formats.building.sliding import (
     spans_of,
     with_room,
 )
+from chervil.formats.onnx.operators.casts import range_of
 from chervil.formats.onnx.registry import Call, operator
 from chervil.ir import build, dims, dtypes, ops
 from chervil.ir.dims import Dim, Shape
@@ -188,7 +187,7 @@ def max_pool(call: Call, x: Value) -> list[Value]:
     pooling = _pooling(call, x)
     y = pooling.reduce("max", x)
     if pooling.has_gaps and dtypes.is_float(x.dtype):  # a window of only padding gives the lowest finite number
-        y = build.maximum(y, float(ml_dtypes.finfo(x.dtype).min))
+        y = build.maximum(y, range_of(x.dtype)[0])
     if not call.wants(1):
         return [y]
     if math.prod(pooling.taps) > _MOST_INDEXED_TAPS:
