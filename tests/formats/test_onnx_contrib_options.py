@@ -148,14 +148,14 @@ def test_multi_head_attention_in_a_shared_buffer(has_beams):
 def test_the_scores_of_grouped_attention(step, stage):
     more = None, None, None, scores(1, HEADS, step[0], max(step[2])), normal(HEADS)
     options = {**GROUPED, "outputs": [0, 1, 2, 3], "local_window_size": 3, "softcap": 2.0}
-    agree(GQA, *grouped(*step), *more, **options, qk_output=stage, answer=run if step[0] == stage == 2 else evaluate)
+    agree(GQA, *grouped(*step), *more, **options, qk_output=stage)
 
 
 @pytest.mark.parametrize("step", [(2, 6, [6]), (2, 8, [5]), (2, 2, [2])])
 def test_a_cache_that_another_layer_filled(step):
     operands = grouped(*step)
     operands[1] = operands[2] = tokens(2 * DEPTH, 0, "new", batch=1)
-    agree(GQA, *operands, *tables(8), **GROUPED, do_rotary=1, answer=run if step[1] == 8 else evaluate)
+    agree(GQA, *operands, *tables(8), **GROUPED, do_rotary=1)
 
 
 @pytest.mark.parametrize("kind", ["PER_TENSOR", "PER_CHANNEL"])

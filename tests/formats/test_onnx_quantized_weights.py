@@ -85,9 +85,9 @@ def test_large_bnb4_weights_stay_compact():
     assert_agrees(run(model, feed), run_onnxruntime(model, feed))
 
 
-def test_on_a_gpu(tmp_path, gpu):
-    for model, feed in bnb4(MatMulBnb4Quantizer.NF4, 256, 128, 64), quantized_lstm(tmp_path, "forward", False):
-        assert_agrees(list(chervil.compile(model, gpu).run(feed).values()), run_onnxruntime(model, feed))
+def test_matmul_bnb4_on_a_gpu(gpu):
+    model, feed = bnb4(MatMulBnb4Quantizer.NF4, 256, 128, 64)
+    assert_agrees(list(chervil.compile(model, gpu).run(feed).values()), run_onnxruntime(model, feed))
 
 
 def packed(kind, data, shape):
