@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import onnx
 import pytest
 from float16_models import FEED, assert_right, noise
 from formats.stablehlo_support import assert_agree, exported, results_of
@@ -71,3 +72,17 @@ def test_tensorflow_rounds_only_at_cast():
     got = chervil.compile(model.SerializeToString()).run({"x": BIG})
     assert_right({"rms": got["rms"]}, {"rms": np.sqrt((EXACT**2).mean(1))})
     assert np.isinf(got["cast"]).tolist() == got["overflowed"].tolist() == (np.abs(BIG) >= 256).tolist()
+
+
+def test_a_cast_rounds_in_the_models_function_but_not_in_the_standards():
+    model = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["" : 29, "own" : 1]>
+    g (float16[1, 2, 2] x, float16[2, 1, 1] w) => (float16[] standard, float16[] plain, float16[] cast) {
+        p, state = CausalConvWithState(x, w)  standard = Sqrt(p)
+        a, b = own.Squares(x)  plain = Sqrt(a)  cast = Sqrt(b)
+    }
+    <domain: "own", opset_import: ["" : 29]>
+    Squares (x) => (a, b) { a = Mul(x, x)  w = Cast<to=1>(a)  b = Cast<to=10>(w) }""")
+    got = chervil.compile(model).run(
+        {"x": np.full((1, 2, 2), 300, np.float16), "w": np.full((2, 1, 1), 300, np.float16)}
+    )
+    assert {name: set(y.flat) for name, y in got.items()} == {"standard": {300}, "plain": {300}, "cast": {np.inf}}
