@@ -48,7 +48,7 @@ def compile(
     winograd: bool = True,
     operators: Sequence["CudaOperator"] = (),
 ) -> Engine:
-    """Compile a model: a path, "hf:OWNER/REPO/FILE", bytes, an onnx.ModelProto or a Graph.
+    """Compile a model: a path, "hf:OWNER/REPO[@REVISION]/FILE", bytes, an onnx.ModelProto or a Graph.
 
     `shapes` fixes dynamic inputs, and `outputs` names the tensors to compute, inner ones too. `buckets` gives the
     capacities at which named sizes get plans of their own, or is "pow2". With `specialize_singletons`, a request with
