@@ -69,7 +69,10 @@ def _bytes(text: str) -> int:
 
 Model = Annotated[
     str,
-    typer.Argument(metavar="MODEL", help="A model's file or folder, a .chv file, or hf:OWNER/REPO[@REVISION]/FILE."),
+    typer.Argument(
+        metavar="MODEL",
+        help="A model's file or folder, a .chv file, hf:OWNER/REPO/FILE or hf:OWNER/REPO@REVISION/FILE.",
+    ),
 ]
 Device = Annotated[
     str | None, _device_option("--device", metavar="NAME", help="auto, or one of those that `chervil devices` lists.")
