@@ -464,3 +464,50 @@ def random_numbers(tf, x):
     """The streams differ, so only their moments can agree."""
     draws = tf.random.uniform([30000], seed=1) + x * 0, tf.random.normal([30000], seed=2) + x * 0
     return [tf.stack([tf.reduce_mean(y), tf.reduce_mean(y * y)]) for y in draws]
+
+
+def positive_rows(count):
+    return reals(5, 3, low=0.1) * np.where(np.arange(5) < count, 1, -1).astype(np.float32)[:, None]
+
+
+BY_COUNT = {"more": [(positive_rows(count),) for count in (1, 0, 2, 1, 5)]}
+
+
+@case(positive_rows(3), **BY_COUNT, **CONTROL)
+def ranks_from_a_squeeze(tf, x):
+    some = tf.gather(x, tf.squeeze(tf.where(x[:, 0] > 0)))
+    return [some, tf.reshape(tf.nn.relu(some - 1), [-1, 3]), tf.shape(some), tf.reduce_sum(some), tf.rank(some)]
+
+
+@case(positive_rows(3), **BY_COUNT, **ONLY_TF)
+def ranks_from_control_flow(tf, x):
+    found = tf.where(x[:, 0] > 0)
+    count, free = tf.size(found), [tf.TensorShape([]), tf.TensorShape(None)]
+    chosen = tf.cond(count > 1, lambda: x, lambda: x[0])
+    switched = tf.switch_case(count, [lambda: x[0, 0], lambda: x[0], lambda: x])
+    _, total = tf.while_loop(lambda i, _: i < count, lambda i, s: (i + 1, s + x[i]), (0, 0.0), tuple(free))
+    _, taller = tf.while_loop(lambda i, _: i < count, lambda i, s: (i + 1, s[None]), (0, x), tuple(free))
+    flag = tf.raw_ops.StatelessIf(
+        cond=tf.squeeze(found),
+        input=[x],
+        Tout=[tf.float32],
+        then_branch=tf.function(lambda y: y).get_concrete_function(tf.TensorSpec(None)),
+        else_branch=tf.function(lambda y: -y).get_concrete_function(tf.TensorSpec(None)),
+    )
+    mapped = tf.map_fn(lambda row: row * tf.squeeze(tf.cast(found, tf.float32)), x[:, 0], infer_shape=False)
+    return [chosen * 2, tf.exp(switched), total, taller, flag[0], mapped]
+
+
+@case(positive_rows(3), **BY_COUNT)
+def axes_from_data(tf, x):
+    count = tf.size(tf.where(x[:, 0] > 0))
+    axis, ones = count % 2, tf.ones([count % 3], tf.int32)
+    moved = [tf.transpose(x, [axis, 1 - axis]), tf.expand_dims(x, axis), tf.reshape(x, tf.concat([ones, [-1]], 0))]
+    return [tf.reduce_sum(x, axis), tf.argmax(x, axis), *moved]
+
+
+@case(reals(1, 14, 20, 2), ints(19, 6), more=[(reals(1, 14, 20, 2), ints(*x)) for x in ((39, 20), (1, 47), (4, 41))])
+def resizes_by_data(tf, x, size):
+    options = [{}, {"align_corners": True}, {"half_pixel_centers": True}]
+    resizes = tf.raw_ops.ResizeNearestNeighbor, tf.raw_ops.ResizeBilinear
+    return [resize(images=x, size=size, **option) for resize in resizes for option in options]
