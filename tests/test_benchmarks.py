@@ -105,8 +105,9 @@ def test_gpu_takes_no_peer_from_another_device(opencl, folder):
         main(["gpu", "--device=opencl:99"])
 
 
-@pytest.mark.skipif(not find_spec("tinygrad"), reason="the optional peer tinygrad is not installed")
-def test_tinygrad_reads_each_new_input(opencl, folder):
+def test_tinygrad_reads_each_new_input(opencl, folder, lacking):
+    if not find_spec("tinygrad"):
+        lacking("the peer tinygrad is not installed")
     (case,) = cases.read(folder, "matmul")
     feeds, script = [case.feed, {"x": -case.feed["x"]}], str(measure._SCRIPTS / "tinygrad_jit.py")
     with measure.Runner("tinygrad", case.model, feeds, script, back_end="CL", description=opencl.description) as runner:
@@ -114,9 +115,10 @@ def test_tinygrad_reads_each_new_input(opencl, folder):
             assert largest_error(runner.outputs(index), open_onnxruntime(str(case.model))(feed)) < 1e-5
 
 
-@pytest.mark.skipif(not find_spec("torch"), reason="the optional peer PyTorch is not installed")
 @pytest.mark.parametrize("network", [networks.mobilenetv2, networks.resnet50, lambda: networks.vit(layers=1)])
-def test_pytorch_runs_the_same_network(network, tmp_path):
+def test_pytorch_runs_the_same_network(network, tmp_path, lacking):
+    if not find_spec("torch"):
+        lacking("the peer PyTorch is not installed")
     onnx.save(network(), path := str(tmp_path / "model.onnx"))
     run = runpy.run_path(str(measure._SCRIPTS / "pytorch_eager.py"))["open_model"](path, None)
     for sign in (1, -1):

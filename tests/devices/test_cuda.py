@@ -213,25 +213,26 @@ def test_a_warm_start_leaves_nvrtc_alone(tmp_path):
     assert [python(script, tmp_path) for _ in range(2)] == ["1 1 True\n", "0 1 False\n"]
 
 
+@pytest.mark.rotate("sm75", "sm90")
+@pytest.mark.parametrize("on", ["sm75", "sm90"])
 @pytest.mark.parametrize("name", ["resnet50", "mobilenetv2", "vit", "decoder"])
-def test_the_benchmark_networks_compile_and_their_products_fit_in_registers(name, driver):
+def test_the_benchmark_networks_compile_and_their_products_fit_in_registers(name, on, driver):
     from chervil.passes import optimize
 
     model = networks.vit(layers=2) if name == "vit" else getattr(networks, name)()  # its layers share their kernels
     kernels = lower(optimize(chervil.read(model), driver.target), driver.target).kernels
 
-    def local_bytes(source, capability):
+    def local_bytes(source):
         # From NVRTC's own cache there would be no report.
-        log = compiler.compile_source(source, capability, ("--ptxas-options=-v", "--no-cache")).log
+        log = compiler.compile_source(source, int(on.removeprefix("sm")), ("--ptxas-options=-v", "--no-cache")).log
         return int(re.search(r"(\d+) bytes stack frame", log)[1])
 
     def check(kernel):
         source = driver.render(kernel)
-        for capability in (75, 90):
-            if (nbytes := local_bytes(source, capability)) and kernel in products:
-                # ptxas may spill a word or two to fit one more workgroup on a core. It must not need to.
-                assert nbytes <= 16, kernel.name
-                assert local_bytes(re.sub(r"(__launch_bounds__\(\d+)", r"\1, 1", source), capability) == 0, kernel.name
+        if (nbytes := local_bytes(source)) and kernel in products:
+            # ptxas may spill a word or two to fit one more workgroup on a core. It must not need to.
+            assert nbytes <= 16, kernel.name
+            assert local_bytes(re.sub(r"(__launch_bounds__\(\d+)", r"\1, 1", source)) == 0, kernel.name
 
     products = [kernel for kernel in kernels if kernel.name.startswith(("matmul", "conv"))]
     assert products

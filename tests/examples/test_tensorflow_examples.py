@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import tensorflow_oracle as oracle
 from PIL import Image
+from selection import exhaustive
 
 PICTURES = {"cat.bmp": "Egyptian cat", "parrot.jpg": "macaw"}
 
@@ -31,16 +32,29 @@ def picture_of(pixels, folder):
     return folder / "picture.png"
 
 
-def test_mobilenet_gives_tensorflows_classes_on_each_device(files, tmp_path):
+def best_classes(model, x, folder, *flags):
+    """Each device that the example ran on, with its best score and class."""
+    picture = picture_of(np.rint((x[0].clip(-1, 1) + 1) * 127.5), folder)
+    output = printed("tensorflow_mobilenet_v2", picture, "--model", model, *flags)
+    return re.findall(r"(\w+): [\d.]+ ms\n +(\S+)  class (\d+)\n", output)
+
+
+@pytest.mark.parametrize("device", ["cpu", exhaustive("webgpu"), exhaustive("opencl")])
+def test_mobilenet_gives_tensorflows_classes(files, tmp_path, device):
+    if device != "cpu":
+        gpus.driver_for(device)
+    (([x], [y]),) = oracle.answers(model := files / "mobilenet/saved_model")
+    ((_, score, number),) = best_classes(model, x, tmp_path, "--device", device)
+    assert (float(score), int(number)) == (pytest.approx(y.max(), abs=2e-3), y.argmax())
+
+
+def test_the_example_runs_on_each_device_by_default(files, tmp_path):
     for kind in ("webgpu", "opencl"):
         gpus.driver_for(kind)
-    (([x], [y]),) = oracle.answers(model := files / "mobilenet/saved_model")
-    output = printed("tensorflow_mobilenet_v2", picture_of(np.rint((x[0] + 1) * 127.5), tmp_path), "--model", model)
-    best = re.findall(r"(\w+): [\d.]+ ms\n +(\S+)  class (\d+)\n", output)
-    assert [(device, int(number)) for device, _, number in best] == [
-        (x, y.argmax()) for x in ("cpu", "webgpu", "opencl")
-    ]
-    np.testing.assert_allclose([float(score) for _, score, _ in best], y.max(), atol=2e-3)
+    ([x], _), *_ = oracle.answers(model := files / "blocks/saved_model")
+    devices, scores, numbers = zip(*best_classes(model, x, tmp_path))
+    assert devices == ("cpu", "webgpu", "opencl") and len(set(numbers)) == 1
+    assert np.ptp(np.array(scores, float)) < 2e-3
 
 
 @pytest.mark.parametrize("picture", PICTURES)
@@ -52,8 +66,8 @@ def test_the_trained_mobilenet_names_a_picture(files, shared, picture):
 
 def test_mobilenet_exports_the_weights_that_keras_has_fetched(files, shared, tmp_path):
     folders = {"KERAS_HOME": str(files / "keras"), "XDG_CACHE_HOME": str(tmp_path)}
-    output = printed("tensorflow_mobilenet_v2", shared / "data/tflite/parrot.jpg", **folders)
-    assert re.findall(r"ms\n +\S+  (.*)", output) == ["macaw"] * 3
+    output = printed("tensorflow_mobilenet_v2", shared / "data/tflite/parrot.jpg", "--device", "cpu", **folders)
+    assert re.findall(r"ms\n +\S+  (.*)", output) == ["macaw"]
 
 
 def test_the_tflite_classifier_gives_literts_scores(files, tmp_path):

@@ -57,6 +57,6 @@ def test_mobilenet_on_webgpu(page):
     assert_agrees(page, files_of(chervil.read(model), "webgpu"), "webgpu", model, [feed])
 
 
-@pytest.mark.parametrize("backend", ["wasm", "plain", "webgpu", exhaustive("webgl")])
+@pytest.mark.parametrize("backend", ["wasm", "plain", exhaustive("webgpu"), exhaustive("webgl")])
 def test_minilm(page, minilm, minilm_files, backend):  # noqa: F811
     assert_agrees(page, minilm_files, backend, minilm, [cases.sentences(2, 5), cases.sentences(1, 1)])
