@@ -1,18 +1,14 @@
-"""Opsets 1 to 6, the former experimental operators, and the onnx package's tests of whole models.
+"""Opsets 1 to 6, the former experimental operators, and the onnx package's tests of whole models."""
 
-data/onnx_pytorch_tests.tar.xz holds the `pytorch-converted` and `pytorch-operator` folders of onnx 1.20.1 (Apache 2.0),
-which later releases lack. The 5 MB of tensors for two dilated MaxPools are left out; ONNX Runtime answers for those.
-"""
-
-import tarfile
-from pathlib import Path
+import subprocess
+import sys
+import zipfile
 
 import numpy as np
 import onnx
 import pytest
 from formats.contrib_support import normal
-from formats.onnx_support import assert_same, read, run, run_onnxruntime, single_node
-from onnx.backend.test.loader import load_model_tests
+from formats.onnx_support import assert_same, run, run_onnxruntime, single_node
 
 import chervil
 from chervil.errors import ModelError
@@ -21,40 +17,35 @@ from chervil.formats.onnx import operators, registry  # noqa: F401 (fills the re
 X = normal(2, 3, 4, 4)
 
 
-def stored_tests():
-    """For each test, its files by name."""
-    tests = {}
-    with tarfile.open(Path(__file__).parent / "data" / "onnx_pytorch_tests.tar.xz") as archive:
-        for member in archive:
-            if member.isfile() and len(parts := member.name.split("/")) > 2:
-                tests.setdefault(parts[1], {})[parts[-1]] = archive.extractfile(member).read()
-    for case in load_model_tests(kind="simple"):
-        tests[case.name] = {path.name: path.read_bytes() for path in Path(case.model_dir).rglob("*.*")}
-    return {name: files for name, files in tests.items() if "gradient" not in name}
+@pytest.fixture
+def model_tests(tmp_path, lacking):
+    """Each test's folder. They come from an older wheel, since later ones lack the tests from PyTorch."""
+    command = [sys.executable, "-m", "pip", "download", "--no-deps", "--only-binary=onnx", "onnx==1.20.1"]
+    if (done := subprocess.run([*command, "--dest", tmp_path], capture_output=True, text=True)).returncode:
+        lacking(f"onnx 1.20.1 cannot be downloaded: {done.stderr[-300:]}")
+    kinds = tuple(f"onnx/backend/test/data/{kind}/" for kind in ("pytorch-converted", "pytorch-operator", "simple"))
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        wheel.extractall(tmp_path, [name for name in wheel.namelist() if name.startswith(kinds)])
+    return sorted(path.parent for path in tmp_path.glob("**/model.onnx"))
 
 
-def test_the_model_tests_of_the_onnx_package():
-    tests, wrong = stored_tests(), []
-    assert len(tests) == 138
-    for name, files in tests.items():
-        model = onnx.load_from_string(files.pop("model.onnx"))
-        inputs, expected = (
-            [
-                onnx.numpy_helper.to_array(onnx.load_tensor_from_string(files[key]))
-                for key in sorted(files)
-                if kind in key
-            ]
-            for kind in ("input", "output")
-        )
-        feed = dict(zip((x.name for x in read(model).inputs), inputs))
-        if not files:
-            feed = {x.name: normal(*x.shape) for x in read(model).inputs}
-            expected = run_onnxruntime(model, feed)
+def tensors(folder, kind):
+    paths = sorted(folder.glob(f"test_data_set_0/{kind}_*.pb"))
+    return [onnx.numpy_helper.to_array(onnx.load_tensor(path)) for path in paths]
+
+
+def test_the_model_tests_of_the_onnx_package(model_tests):
+    refused, wrong = [], []
+    for folder in model_tests:
         try:
-            assert_same(list(chervil.compile(model, threads=1).run(feed).values()), expected, 1e-3, 1e-6)
+            engine = chervil.compile(folder / "model.onnx", threads=1)
+            outputs = engine.run(dict(zip((x.name for x in engine.inputs), tensors(folder, "input"))))
+            assert_same(list(outputs.values()), tensors(folder, "output"), 1e-3, 1e-6)
+        except chervil.UnsupportedError:
+            refused.append(folder.name)
         except Exception as error:
-            wrong.append(f"{name}: {error!r:.300}")
-    assert not wrong
+            wrong.append(f"{folder.name}: {error!r:.300}")
+    assert (len(model_tests), wrong, refused) == (140, [], ["test_gradient_of_add", "test_gradient_of_add_and_mul"])
 
 
 def test_every_version_of_every_operator_is_read():
