@@ -17,7 +17,7 @@ from chervil.errors import InputError, UnsupportedError
 
 CONSTANTS = """<int64[1] a0 = {0}, int64[1] a1 = {1}, int64[1] flat = {-1}, int64[2] rows = {-1, 3},
     int64 i0 = {0}, int64 i1 = {1}, float f0 = {0}, float f1 = {1}, bool yes = {1}, float[0] nothing = {},
-    float[3, 2] w = {1, 2, 3, 4, 5, 6}>"""
+    int64[1] three = {3}, float[3, 2] w = {1, 2, 3, 4, 5, 6}>"""
 # `found` is [k, 1] for the k rows of x that start with a positive number. `count` is k.
 FIND = """first = Gather<axis=1>(x, i0) positive = Greater(first, f0) places = NonZero(positive)
     found = Transpose(places) count = Size(found) """
@@ -51,6 +51,8 @@ BRANCHING = {
     "two operands": f"{SOME} score = Gather(first, keep) u = Unsqueeze(score, flat) y = Concat<axis=-1>(some, u)",
     "the shape of a squeezed tensor": f"{SOME} s = Shape(some) f = Reshape(some, flat) y = Reshape(f, s)",
     "two sizes from data": "t = Transpose(found) a = Mul(found, t) b = Squeeze(a) y = Cast<to=1>(b)",
+    "three sizes from data": "e = Min(count, i1) u = Unsqueeze(e, a0) c = Unsqueeze(count, a0) d = Div(c, three) "
+    "s = Concat<axis=0>(u, c, three, d) a = ConstantOfShape(s) y = Squeeze(a)",
     "squeeze twice": f"{SOME} a = ReduceSum(some, flat) y = Squeeze(a)",
     "squeeze in a branch": MANY + "y = " + when("many", "t = Neg(x)", f"{SOME} e = Neg(some)"),
     "branches and their readers": MANY + "z = " + when("many", "t = Neg(x)", "e = Gather(x, i0)") + " y = MatMul(z, w)",
@@ -273,8 +275,8 @@ def test_nothing_shows_the_name_of_a_size_from_data(tmp_path):
     commands = (
         ["inspect"],
         ["inspect", "--json"],
-        ["inspect", "--graph"],
-        ["convert", "--output", str(tmp_path / "c.onnx")],
+        ["inspect", "--show", "graph"],
+        ["convert", str(tmp_path / "c.onnx")],
     )
     done = [CliRunner().invoke(app, [command, str(path), *flags]) for command, *flags in commands]
     assert [x.exit_code for x in done] == [0] * len(done)
@@ -289,7 +291,7 @@ def filled(*shape):
     "inputs", ["float[a, b] p, float[c, d] q", "float[a, 3] p, float[c, 4] q", "float[a, b] p, float[2, 4] q"]
 )
 def test_an_empty_operand_of_a_concat_need_not_fit(inputs):
-    head = '<ir_version: 10, opset_import: ["": 18]> g ({}) => (float[] y) {{ z = Concat<axis=0>(p, q, p) y = Neg(z) }}'
+    head = '<ir_version: 10, opset_import: ["": 18]> g ({}) => (float[] y) {{ z = Concat<axis=0>(p, p, q) y = Neg(z) }}'
     engine = chervil.compile(onnx.parser.parse_model(head.format(inputs)))
     oracle = head.format("float[a, b] p, float[c, d] q")
     for p, q in [((0, 3), (2, 4)), ((1, 3), (0, 4)), ((0, 3), (0, 4)), ((0, 0), (2, 4)), ((1, 4), (2, 4))]:

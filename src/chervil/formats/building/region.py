@@ -236,6 +236,12 @@ class Region:
     def size(self, value: Value, what: str, signed: bool = False) -> Dim:
         return self.sizes(build.reshape(value, ()), what, signed)[0]
 
+    def named(self, size: Dim) -> Symbol:
+        """A fresh symbol with this value, which keeps the products of long expressions short."""
+        self.effect(ops.ReadSize(symbol := self.fresh("size")), value := build.sizes([size], ()))
+        self.sources.read[symbol] = value
+        return symbol
+
     def constant(self, value: Value, what: str) -> Array:
         """The content. Integers from data are chosen, as by `choose`."""
         question = self._question(what)

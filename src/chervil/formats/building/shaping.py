@@ -19,6 +19,8 @@ from chervil.ir.ops import expect
 
 # Exporters write "to the end" as this or more.
 _LARGE_BOUND = 10**9
+# Up to this many sizes from data, a squeeze has a case for each subset, in which the other sizes stay known.
+_MOST_SQUEEZED = 2
 
 
 def counted(region: Region, *operands: Value) -> Value:
@@ -89,10 +91,27 @@ def squeezed(region: Region, x: Value, axes: Sequence[int]) -> Value:
             region.guess(is_one[size], False, "no size from data is 1, as that would change the rank")
         if varying:
             region.sources.squeezes[describe_origin(current_origin())] = None
+        if len(varying) > _MOST_SQUEEZED:
+            return _without_ones(region, x)
+        if varying:
             bits = dims.total(is_one[size] * 2**i for i, size in enumerate(varying))
             ones = region.choose(bits, range(2 ** len(varying)), "which sizes are 1")
             chosen |= {axis for axis, n in enumerate(x.shape) if n in varying and ones >> varying.index(n) & 1}
     return build.reshape(x, [size for axis, size in enumerate(x.shape) if axis not in chosen])
+
+
+def _without_ones(region: Region, x: Value) -> Value:
+    """Built once for each rank, and not for each set of axes."""
+    kept = [1 - dims.equal(size, 1) for size in x.shape]
+    least, most = kept.count(1), x.rank - kept.count(0)
+    rank = region.choose(dims.total(kept), range(least, most + 1), "the number of sizes that are not 1")
+    places = [dims.total(kept[:axis]) for axis in range(x.rank)]
+
+    def size_at(place: int) -> Dim:
+        # An axis of size 1 adds nothing, whatever its place.
+        return 1 + dims.total((size - 1) * dims.equal(own, place) for size, own in zip(x.shape, places))
+
+    return build.reshape(x, [n if isinstance(n := size_at(i), int) else region.named(n) for i in range(rank)])
 
 
 def tiled(region: Region, x: Value, repeats: Value) -> Value:

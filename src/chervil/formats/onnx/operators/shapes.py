@@ -124,7 +124,11 @@ def concat(call: Call, *parts: Value) -> Value:
     for x in parts:
         if x.rank != model.rank:
             expect(dims.bounds(x.type.size)[0] <= 0, f"ranks differ: {x.type}, {model.type}")
-            region.require(x.type.size, "equals", 0, f"the size of an operand of rank {x.rank} beside {model.type}")
+            what = f"the size of an operand of rank {x.rank} beside {model.type}"
+            if region.is_from_data(x.type.size, model.type.size):
+                region.require(x.type.size, "equals", 0, what)
+            else:  # it may be the other that is empty
+                region.assume(x.type.size, 0, what)
         elif x.type.size != 0 or model.type.size == 0 or _others(x, axis) == _others(model, axis):
             kept.append(x)
     whole = build.concat(_fitted(region, kept, axis), axis)
@@ -150,7 +154,7 @@ def _fitted(region: Region, parts: Sequence[Value], axis: int) -> Sequence[Value
             differs = dims.maximum(*(1 - dims.equal(gap, 0) for gap in gaps))
             region.assume(differs, dims.minimum(*is_filled), "an empty operand has the sizes of the others")
             return parts
-    common = solid or shapes[0]
+    common = solid or shapes[-1]
     for shape, filled in reversed(list(zip(shapes, is_filled))) if solid is None else ():
         common = tuple(dims.select(filled, own, size) for own, size in zip(shape, common))
     for shape, filled in zip(shapes, is_filled):
