@@ -294,7 +294,15 @@ def test_an_empty_operand_of_a_concat_need_not_fit(inputs):
     head = '<ir_version: 10, opset_import: ["": 18]> g ({}) => (float[] y) {{ z = Concat<axis=0>(p, p, q) y = Neg(z) }}'
     engine = chervil.compile(onnx.parser.parse_model(head.format(inputs)))
     oracle = head.format("float[a, b] p, float[c, d] q")
-    for p, q in [((0, 3), (2, 4)), ((1, 3), (0, 4)), ((0, 3), (0, 4)), ((0, 0), (2, 4)), ((1, 4), (2, 4))]:
+    for p, q in [
+        ((0, 3), (2, 4)),
+        ((1, 3), (0, 4)),
+        ((0, 3), (0, 4)),
+        ((0, 0), (2, 4)),
+        ((0, 0), (0, 4)),
+        ((0, 4), (0, 0)),
+        ((1, 4), (2, 4)),
+    ]:
         if all(isinstance(a, str) or a == b for x, shape in zip(engine.inputs, (p, q)) for a, b in zip(x.shape, shape)):
             agrees(engine, oracle, [{"p": filled(*p), "q": filled(*q)}])
     with pytest.raises(InputError, match="concatenated"):

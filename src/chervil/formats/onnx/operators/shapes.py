@@ -154,9 +154,10 @@ def _fitted(region: Region, parts: Sequence[Value], axis: int) -> Sequence[Value
             differs = dims.maximum(*(1 - dims.equal(gap, 0) for gap in gaps))
             region.assume(differs, dims.minimum(*is_filled), "an empty operand has the sizes of the others")
             return parts
-    common = solid or shapes[-1]
+    common = solid or shapes[0]
     for shape, filled in reversed(list(zip(shapes, is_filled))) if solid is None else ():
-        common = tuple(dims.select(filled, own, size) for own, size in zip(shape, common))
+        pairs = zip(shape, common)
+        common = tuple(a if a == b else region.named(dims.select(filled, a, b)) for a, b in pairs)
     for shape, filled in zip(shapes, is_filled):
         for own, size in zip(shape, common):
             region.require(dims.select(filled, own, size), "equals", size, "a size of concatenated tensors")
