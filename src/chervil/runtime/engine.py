@@ -256,7 +256,8 @@ class Engine:
     ) -> tuple[Entry, dict[str, Any]]:
         if self._archive is not None:
             self._archive.expect_unchanged()
-        entry, misses = router.find(names, arrays), None
+        entry = router.find(names, arrays)
+        misses: Counter[str] | None = None
         while True:
             assert entry.executable is not None
             inputs: list[Any] = step.arrange(entry) if step else arrays  # only a GPU's are ever on a device

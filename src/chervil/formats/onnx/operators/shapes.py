@@ -151,8 +151,9 @@ def _fitted(region: Region, parts: Sequence[Value], axis: int) -> Sequence[Value
         if region.sources.observed is None and (solid is None or not region.sources.cautious):
             return parts  # one graph must serve, and the general form would lose sizes that later nodes need
         if not region.sources.cautious:
-            differs = dims.maximum(*(1 - dims.equal(gap, 0) for gap in gaps))
-            region.assume(differs, dims.minimum(*is_filled), "an empty operand has the sizes of the others")
+            differs = dims.less(0, dims.total(1 - dims.equal(gap, 0) for gap in set(gaps)))
+            has_empty = dims.less(dims.total(is_filled), len(parts))
+            region.assume(differs + has_empty, 1, "an empty operand has the sizes of the others")
             return parts
     common = solid or shapes[0]
     for shape, filled in reversed(list(zip(shapes, is_filled))) if solid is None else ():
