@@ -140,6 +140,8 @@ def open_tensorflow(path: str, threads: int = 0, signature: str = "", outputs: S
     with tf.Graph().as_default():
         tf.import_graph_def(graph, name="")
         session = tf.compat.v1.Session()
+    # A frozen graph keeps the nodes that fill its lookup tables, but nothing depends on them.
+    session.run([x.name for x in graph.node if x.op.startswith(("InitializeTable", "LookupTableImport"))])
     wanted = {name: name if ":" in name else f"{name}:0" for name in outputs}
     return lambda feed: _with_text(session.run(wanted, {f"{name}:0": x for name, x in feed.items()}))
 
