@@ -100,6 +100,13 @@ def test_a_card_gives_the_same_for_the_original(case_named, names):
             assert_close(own[position], given[position].numpy())
 
 
+# In place of the renderer's one line of inline PTX, which the reader refuses.
+WITHOUT_PTX = """#include <cuda_fp16.h>
+#define WIDENS_FLOAT16
+__device__ float widen_float16(unsigned short x) { return __half2float(__ushort_as_half(x)); }
+"""
+
+
 def run_plan_from_source(graph, inputs):
     """Lowers a graph for a CUDA card, and launches the CUDA that it prints on the CPU."""
     gpu = gpus.gpu_for("cuda")
@@ -118,7 +125,8 @@ def run_plan_from_source(graph, inputs):
         given = [memory[n].view(x.dtype) for n, x in zip(step.buffers, kernel.buffers)]
         given += [np.zeros(8, np.int32)] * has_faults(kernel)
         words = [tasks, 0, *(dims.evaluate(size, sizes) for size in step.sizes)]
-        chervil.cuda_kernel(gpu.render(kernel), kernel.name).launch(tasks, kernel.workers, *given, *words)
+        source = WITHOUT_PTX + gpu.render(kernel)
+        chervil.cuda_kernel(source, kernel.name).launch(tasks, kernel.workers, *given, *words)
     shapes = ([dims.evaluate(size, sizes) for size in port.type.shape] for port in table.outputs)
     return [np.ndarray(shape, port.type.dtype, memory[port.buffer]) for port, shape in zip(table.outputs, shapes)]
 

@@ -15,6 +15,7 @@ from typer.testing import CliRunner
 import chervil
 from benchmarks.keras_models import APPLICATIONS
 from chervil.cli.app import app
+from chervil.passes import optimize
 
 FORMS = SAVED, FROZEN, LITE
 X = {"x": np.array([[1, 2, 3]], np.float32)}
@@ -27,8 +28,8 @@ def files(tmp_path_factory):
 
 def operators_in(engine, model):
     """After optimisation, with the type of each one's result."""
-    feed = {engine.inputs[0].name: oracle.answers(model)[0][0][0]}
-    return Counter((node.op.label, x.dtype.name) for node in engine._explain(feed).optimized.nodes for x in node.types)
+    graph = optimize(chervil.read(model), engine._device.target)
+    return Counter((node.op.label, x.dtype.name) for node in graph.nodes for x in node.types)
 
 
 @pytest.mark.parametrize("form", FORMS)

@@ -21,14 +21,16 @@ TRAINED = ROOT.parent / "shared/data/tflite/tf2_mobilenet_v2_1.0_224_ptq.tflite"
 
 def made(tmp_path_factory, group):
     """The folder that the module `group` of this package fills. The workers of one session share it."""
-    if not all(map(find_spec, ("tensorflow", "ai_edge_litert", "tensorboard", "tflite"))):
-        gpus.lacking("TensorFlow, LiteRT or their extras are not installed")
+    if not all(map(find_spec, ("ai_edge_litert", "tensorboard", "tflite"))):
+        gpus.lacking("LiteRT or the extras 'tensorflow' and 'tflite' are not installed")
     base = tmp_path_factory.getbasetemp()
     base = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
     folder = Path(os.environ.get("CHERVIL_TEST_TENSORFLOW_FILES", base)) / f"tensorflow_{group}"
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(folder / "lock"):
         if not (folder / "done").exists():
+            if not find_spec("tensorflow"):
+                gpus.lacking("TensorFlow is not installed")
             paths = os.pathsep.join([str(ROOT), str(ROOT / "tests"), os.environ.get("PYTHONPATH", "")])
             command = [sys.executable, "-m", f"{__name__}.{group}", str(folder)]
             done = subprocess.run(command, env=os.environ | {"PYTHONPATH": paths}, capture_output=True, text=True)
