@@ -116,7 +116,7 @@ def _write(path: Path, outputs: Sequence[tuple[str, Array]]) -> None:
     try:
         if path.exists() and not path.is_file():
             raise InputError(f"cannot write {str(path)!r}: it is not a regular file")
-        write_atomically(Path(os.path.realpath(path)), [buffer.getbuffer()], durable=True)
+        write_atomically(Path(os.path.realpath(path)), [buffer.getvalue()], durable=True)
     except OSError as error:
         raise InputError(f"cannot write {str(path)!r}: {error.strerror}") from None
 
