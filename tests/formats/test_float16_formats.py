@@ -39,7 +39,8 @@ def test_jax_layers_are_recognised(dtype):
     x = noise(3, 8).astype(jnp.dtype(dtype))
     engine = chervil.compile(exported(function, x).serialize())
     rules = {name.removeprefix("recognise_") for name, _ in engine._explain().rules}
-    assert rules >= {"rms_norm", "gelu_tanh", "gelu_erfc", "softmax", "attention"}
+    assert rules >= {"rms_norm", "gelu_tanh", "softmax", "attention"}
+    assert "gelu_erfc" in rules or jax.__version_info__ >= (0, 11)  # later ones write a short polynomial for 16 bits
     assert_agree(results_of(engine, x), [y.astype(dtype) for y in function(x.astype(np.float32))])
 
 

@@ -4,7 +4,7 @@ from functools import partial
 
 import numpy as np
 import pytest
-from formats.stablehlo_support import check, check_text, jax, module, noise, results_of
+from formats.stablehlo_support import assert_agree, check, check_text, jax, module, noise, results_of
 
 import chervil
 from chervil.ir import dtypes
@@ -46,8 +46,19 @@ def test_chlo_before_and_after_jax_expands_it():
 
     x = np.linspace(0.05, 0.95, 10, dtype=np.float32)
     expanded, text = check(function, x), jax.jit(function).lower(x).as_text()
-    assert "chlo.lgamma" in text
-    np.testing.assert_allclose(*(results_of(chervil.compile(m), x) for m in (text.encode(), expanded)), rtol=1e-6)
+    assert "chlo.sinh" in text
+    np.testing.assert_allclose(*(results_of(chervil.compile(m), x) for m in (text.encode(), expanded)), 1e-6, 5e-7)
+
+
+def test_base_2_and_fma_as_jax_lowers_them():
+    """JAX 0.12 has an operator for each. Earlier releases spell out the first two, and lack the third."""
+
+    def function(x):
+        results = [lax.exp2(x / 8), jnp.log2(x), jax.nn.gelu(x - 3, approximate=False)]
+        return results + ([lax.fma(x, x, x), lax.fma(x, x, -(x * x)) * 2**24] if hasattr(lax, "fma") else [])
+
+    x = np.float32([0.1, 0.25, 1, 1.7, 3.3, 8, 32])
+    assert_agree(results_of(chervil.compile(jax.jit(function).lower(x).as_text().encode()), x), function(x))
 
 
 @pytest.mark.parametrize("dtype", ["int8", "uint64", "uint16", "int32", "int4"])

@@ -692,10 +692,11 @@ cases(
 )
 
 
-def erfc_form(last=0.5641895, sign="neg(%x)"):
-    def horner(x, first, *rest):
-        return reduce(lambda total, term: f"add(mul({total}, {x}), #{term})", rest, f"#{first}")
+def horner(x, first, *rest):
+    return reduce(lambda total, term: f"add(mul({total}, {x}), #{term})", rest, f"#{first}")
 
+
+def erfc_form(last=0.5641895, sign="neg(%x)"):
     near = horner("%s", 7.853861e-5, -8.010194e-4, 5.188328e-3, -0.02685381, 0.1128358, -0.3761263, 1.128379)
     low = horner(
         "%r", 0.0232682, -0.1387039, 0.3687424, -0.5824733, 0.6210004, -0.4944515, 0.340488, -0.2741127, 0.5638259
@@ -708,7 +709,23 @@ def erfc_form(last=0.5641895, sign="neg(%x)"):
         mul(mul(#0.5, %x), where(lt(abs(%z), #1), sub(#1, mul(%z, {near})), where(lt(%z, #0), sub(#2, %t), %t)))"""
 
 
-cases("recognise_gelu_erfc", XY, {erfc_form(): "gelu(%x)"}, [erfc_form(0.57), erfc_form(sign="%x")])
+def split_erfc_form(last=0.5641759, limit=10.5):
+    series = horner(
+        "%r", -29.737734, 71.75746, -61.370052, 17.306908, -0.70904815, 3.217843, 1.9474115, 1.1293609, last
+    )
+    return f"""
+        %z = mul(neg(%x), #0.70710677) %a = min(abs(%z), #{limit}) %c = sub(add(%a, #49152), #49152)
+        %r = div(#1, add(%a, #2)) %s = mul(%r, {series}) %e = neg(mul(sub(%a, %c), add(%a, %c)))
+        %t = mul(exp(neg(mul(%c, %c))), add(%s, mul(%s, mul(%e, {horner("%e", 0.16667373, 0.5000528, 1)}))))
+        mul(mul(#0.5, %x), where(lt(%z, #0), sub(#2, %t), %t))"""
+
+
+cases(
+    "recognise_gelu_erfc",
+    XY,
+    {erfc_form(): "gelu(%x)", split_erfc_form(): "gelu(%x)"},
+    [erfc_form(0.57), erfc_form(sign="%x"), split_erfc_form(0.57), split_erfc_form(limit=2)],
+)
 
 
 def softmax(shifted, axis=1):

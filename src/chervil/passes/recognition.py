@@ -32,7 +32,7 @@ x, q, keys, v, dots, weights, guard, scaled = names("x q keys v dots weights gua
 bias, second_bias, softmax = names("bias second_bias softmax")
 axis, axes, count, share, epsilon, centred = names("axis axes count share epsilon centred")
 z, tail, inverse, scale, masked, mask, fill = names("z tail inverse scale masked mask fill")
-rounded, wide = names("rounded wide")
+rounded, wide, clamped, coarse = names("rounded wide clamped coarse")
 factor, divisor, key_factor, key_divisor = names("factor divisor key_factor key_divisor")
 
 
@@ -95,17 +95,34 @@ _series = Function("where", Function("lt", _size, 2), *(Polynomial(1 / _square, 
 _exponent = Function("neg", _square)
 _decay = Function("exp", _exponent) * (1 / _size) * _series
 _tail = tail @ Function("where", Function("lt", _exponent, Near(-88.72284)), 0, _decay)
-_erfc = Function(
+_cephes_erfc = Function(
     "where",
     Function("lt", Function("abs", z @ _argument), 1),
     Function("sub", 1, z * Polynomial(_square, *_near_zero)),
     Function("where", Function("lt", z, 0), Function("sub", 2, _tail), tail),
 )
 
+# erfc(z) as JAX 0.12 spells it. It splits |z| into a coarse part, whose square is exact, and a rest.
+_clamped = Function("min", _size, Near(10.5))
+_coarse = coarse @ Function("sub", (clamped @ _clamped) + Near(49152), Near(49152))
+_reciprocal = 1 / (clamped + 2)
+_scaled_tail = scaled @ (
+    _reciprocal
+    * Polynomial(
+        _reciprocal, -29.737734, 71.75746, -61.370052, 17.306908, -0.70904815, 3.217843, 1.9474115, 1.1293609, 0.5641759
+    )
+)
+_rest = Function("neg", Function("sub", clamped, coarse) * (clamped + coarse))
+_split_tail = tail @ (
+    Function("exp", Function("neg", _coarse * coarse))
+    * (_scaled_tail + scaled * (_rest * Polynomial(_rest, 0.16667373, 0.5000528, 1)))
+)
+_erfc = _cephes_erfc | Function("where", Function("lt", z @ _argument, 0), Function("sub", 2, _split_tail), tail)
+
 
 @rule(Product(x, _erfc | Rounded(_erfc), 0.5))
 def recognise_gelu_erfc(root: Value, x: Value, z: Value) -> Value | None:
-    """0.5 * x * erfc(-x / sqrt(2)) is `gelu`, where erfc is the polynomials that XLA puts in its place."""
+    """0.5 * x * erfc(-x / sqrt(2)) is `gelu`, where erfc is the polynomials that XLA or JAX puts in its place."""
     return build.elementwise("gelu", x) if x.type == root.type and z.dtype == dtypes.FLOAT32 else None
 
 

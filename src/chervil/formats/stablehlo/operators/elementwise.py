@@ -7,6 +7,7 @@ from functools import partial
 
 import numpy as np
 
+from chervil.errors import UnsupportedError
 from chervil.formats.building.arithmetic import expm1, sign_of
 from chervil.formats.building.common import absolute, at_most, both, clamp, widen
 from chervil.formats.stablehlo.convert import Call, operator
@@ -14,9 +15,9 @@ from chervil.formats.stablehlo.flooring import floored, larger, unequal
 from chervil.formats.stablehlo.operators.bits import is_real, ordinal, signed_bits, width_of
 from chervil.formats.stablehlo.operators.shapes import placed
 from chervil.formats.stablehlo.parse import expansion
-from chervil.ir import build, dtypes
+from chervil.ir import build, dtypes, ops
 from chervil.ir.build import add, cast, div, elementwise, equal, less, mul, sub, where
-from chervil.ir.dtypes import BOOL
+from chervil.ir.dtypes import BOOL, FLOAT64
 from chervil.ir.graph import Value
 
 _PRIMITIVES = {
@@ -38,6 +39,7 @@ _PRIMITIVES = {
     "@mhlo.erf": "erf",
     "@mhlo.tan": "tan",
 }
+_CPU_CALLS = {"@cpu_lgamma_ffi": "chlo.lgamma", "@cpu_digamma_ffi": "chlo.digamma"}  # as JAX 0.12 lowers them
 _ON_BOOLS = {"add": "or", "mul": "and"}
 
 
@@ -72,6 +74,13 @@ def _cube_root(x: Value) -> Value:
     return where(build.is_nan(better), root, better)
 
 
+def _log2(x: Value) -> Value:
+    """Exact for powers of two."""
+    near = mul(elementwise("log", x), 1 / math.log(2))
+    whole = elementwise("round", near)
+    return where(equal(elementwise("pow", build.scalar(2, x.dtype), whole), x), whole, near)
+
+
 def _atan2(y: Value, x: Value) -> Value:
     rise, run = absolute(y), absolute(x)
     ratio = where(equal(rise, run), cast(less(0, rise), x.dtype), div(rise, run))  # 0/0 and inf/inf
@@ -79,9 +88,21 @@ def _atan2(y: Value, x: Value) -> Value:
     return _with_sign_of(y, where(_is_negative(x), sub(math.pi, angle), angle))
 
 
+def _fma(a: Value, b: Value, c: Value) -> Value:
+    """Rounding twice is harmless, except where `c` is negated to cancel the product and leave its rounding error."""
+    if c.op != ops.Elementwise("neg"):
+        return add(mul(a, b), c)
+    if a.dtype == FLOAT64:
+        raise UnsupportedError("a float64 fma with a negated addend is not supported, as it would be rounded twice")
+    return cast(add(mul(cast(a, FLOAT64), cast(b, FLOAT64)), cast(c, FLOAT64)), a.dtype)
+
+
 _COMPOSED: dict[str, Callable[..., Value]] = {
     "rsqrt": lambda x: div(1, build.sqrt(x)),
     "exponential_minus_one": expm1,
+    "exp2": lambda x: elementwise("pow", build.scalar(2, x.dtype), x),
+    "log2": _log2,
+    "fma": _fma,
     "sign": sign_of,
     "round_nearest_afz": _round_away,
     "cbrt": _cube_root,
@@ -106,10 +127,13 @@ def is_finite(call: Call, x: Value) -> Value:
 @operator(
     *(f"chlo.{name}" for name in ("erfc", "erf_inv", "lgamma", "digamma", "polygamma", "zeta", "bessel_i1e")),
     *(f"chlo.{name}" for name in ("next_after", "mulhi", "is_inf", "is_pos_inf", "is_neg_inf")),
+    *_CPU_CALLS,
     pointwise=True,
 )
 def special(call: Call, *operands: Value) -> list[Value]:
-    block = expansion(call.operation.op, tuple(x.dtype for x in operands), call.dtype)
+    block = expansion(
+        _CPU_CALLS.get(call.operation.op, call.operation.op), tuple(x.dtype for x in operands), call.dtype
+    )
     shape = build.broadcast_shape(*(x.shape for x in operands))
     if call.operation.op.endswith("_inf"):
         operands = tuple(map(build.rounded, operands))
