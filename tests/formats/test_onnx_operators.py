@@ -319,6 +319,17 @@ def test_casts_to_powers_of_two():
         assert np.log2(y.astype(float)).tolist() == [-127, *exponents, 127]
 
 
+@pytest.mark.parametrize("saturate", [0, 1])
+def test_casts_to_powers_of_two_at_the_ends_of_their_range(saturate):
+    least = np.float32(2.0**-127)
+    steps = least * np.float32([1, 1.5, 2])
+    x = np.float32([*np.stack([np.nextafter(steps, 0), steps, np.nextafter(steps, 1)], 1).flat, 0, np.inf, np.nan])
+    low, high = (0, 254) if saturate else (255, 255)  # 255 is NaN
+    for mode, codes in [("up", "01111112"), ("down", "00000011"), ("nearest", "00011111")]:
+        (y,) = run(*single_node("Cast", 24, [x], 1, {"to": 24, "round_mode": mode, "saturate": saturate}))
+        assert y.view("u1").tolist() == [low, *map(int, codes), low, high, 255]
+
+
 def test_random_operators_have_the_right_statistics():
     def drawn(op, *operands, **attributes):
         model, feed = single_node(op, 22, operands, 1, attributes)

@@ -6,7 +6,8 @@ import re
 import numpy as np
 import onnx
 import pytest
-from deploy.web.exported import every_backend, files_of, results, run, tensors
+from deploy.web.exported import every_backend, files_of, results, run, run_onnx, tensors
+from formats.onnx_support import single_node
 from gpu import samples
 from kernel_harness import assert_close, graph_of, inputs_for, noise, weights
 from lower.test_random import dealt_out, random_convolution
@@ -52,6 +53,15 @@ def test_random_convolutions(page, seed, backend):
 @pytest.mark.parametrize("name", samples.SAMPLES)
 def test_every_schedule(page, name, backend):
     check(page, samples.SAMPLES[name][0], backend, samples.feeds(name))
+
+
+@every_backend
+@pytest.mark.parametrize(("mode", "saturate", "codes"), [("up", 1, [0, 1, 128]), ("nearest", 0, [255, 1, 127])])
+def test_a_cast_of_zero_to_a_power_of_two(page, backend, mode, saturate, codes):
+    """The type's least value is subnormal in float32, and SwiftShader's arithmetic takes such numbers for 0."""
+    attributes = {"to": onnx.TensorProto.FLOAT8E8M0, "round_mode": mode, "saturate": saturate}
+    (y,) = run_onnx(page, backend, *single_node("Cast", 24, [np.float32([0, 2.0**-126, 1.25])], 1, attributes))
+    assert y.view("u1").tolist() == codes
 
 
 @pytest.mark.parametrize("backend", ["wasm", "plain"])

@@ -43,7 +43,7 @@ def to_narrow_float(call: Call, x: Value, dtype: DType) -> Value:
     _, largest = range_of(dtype)
     saturates = call.get("saturate", 1) or not dtype.name.startswith("float8")
     if dtype.name == "float8_e8m0fnu":
-        return build.cast(_power_of_two(call, clamp(x, 1 / largest, largest) if saturates else x, dtype), dtype)
+        return build.cast(_power_of_two(call, x, dtype, saturates), dtype)
     if not saturates:
         return build.cast(x, dtype)
     inside = clamp(x, -largest, largest)
@@ -52,13 +52,19 @@ def to_narrow_float(call: Call, x: Value, dtype: DType) -> Value:
     return build.cast(inside, dtype)
 
 
-def _power_of_two(call: Call, x: Value, dtype: DType) -> Value:
-    """NaN where x is out of the type's range."""
-    _, largest = range_of(dtype)
-    near = build.cast(build.cast(x, dtype), x.dtype)
-    below = build.where(build.less(x, near), build.mul(near, 0.5), near)
+def _power_of_two(call: Call, x: Value, dtype: DType, saturates: bool) -> Value:
+    """Without saturation, NaN where x is out of the type's range."""
+    least, largest = range_of(dtype)
+    # The least value is subnormal in float32, and a GPU may take it for 0. So it is only selected, never computed, and
+    # the comparisons with subnormal limits are those that give the right answer for 0 either way.
+    step = float(np.finfo(np.float32).smallest_subnormal)
+    normal = clamp(x, 2 * least, largest)
+    near = build.cast(build.cast(normal, dtype), x.dtype)
+    power = build.where(build.less(normal, near), build.mul(near, 0.5), near)
     mode = call.choice("round_mode", ("up", "down", "nearest"), "up")
     if mode != "down":
-        rises = build.less(below, x) if mode == "up" else at_most(build.mul(below, 1.5), x)
-        below = build.where(rises, build.mul(below, 2), below)
-    return build.where(both(at_most(1 / largest, x), at_most(x, largest)), below, np.nan)
+        rises = build.less(power, normal) if mode == "up" else at_most(build.mul(power, 1.5), normal)
+        power = build.where(rises, build.mul(power, 2), power)
+    last_to_least = {"up": least, "nearest": 1.5 * least - step, "down": 2 * least - step}[mode]
+    power = build.where(at_most(x, last_to_least), least, power)
+    return power if saturates else build.where(both(build.less(least - step, x), at_most(x, largest)), power, np.nan)
