@@ -11,7 +11,7 @@ import onnx
 import chervil
 from benchmarks import cases
 from chervil.cli.agreement import GPU_TOLERANCE, largest_error
-from chervil.cli.peers import Runner, RuntimeFailed, take_turns
+from chervil.cli.baselines import Runner, RuntimeFailed, take_turns
 from chervil.devices import resolve
 from chervil.devices.gpu.discovery import open_driver
 

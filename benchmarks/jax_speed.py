@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 
 import chervil
-from chervil.cli.worker import wait_until_idle
+from chervil.cli.subprocess_runner import wait_until_idle
 
 CASES = {
     "resnet50": ("resnet", {}),

@@ -13,7 +13,7 @@ from ai_edge_litert.interpreter import Interpreter
 
 import chervil
 from benchmarks import keras_models
-from chervil.cli.worker import time_runs, wait_until_idle
+from chervil.cli.subprocess_runner import time_runs, wait_until_idle
 
 TURN_SECONDS = 0.1
 

@@ -18,8 +18,8 @@ import onnx
 import chervil
 from benchmarks import cases, networks
 from chervil.cli.agreement import largest_error
-from chervil.cli.peers import Runner, RuntimeFailed, take_turns
-from chervil.cli.worker import RUNTIMES, open_onnxruntime, time_runs, wait_until_idle
+from chervil.cli.baselines import Runner, RuntimeFailed, take_turns
+from chervil.cli.subprocess_runner import RUNTIMES, open_onnxruntime, time_runs, wait_until_idle
 from chervil.devices import open_device
 
 _PAST = "past_key_values"

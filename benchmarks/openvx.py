@@ -11,7 +11,7 @@ from PIL import Image
 import chervil
 from benchmarks.__main__ import print_table
 from chervil.devices.openvx.steps import pieces_of
-from chervil.runtime.records import plan_from_record
+from chervil.runtime.cache.serialize import plan_from_record
 
 SETTINGS = ("float32", "q7.8", "calibrated")  # the last is Q7.8, calibrated on the other pictures
 

@@ -15,7 +15,7 @@ import numpy as np
 from benchmarks import cases
 from benchmarks.browser import open_page
 from chervil.deploy import web
-from chervil.deploy.subject import Subject
+from chervil.deploy.export_model import Subject
 
 PEER_FILES = ("ort.wasm.min.mjs", "ort-wasm-simd-threaded.mjs", "ort-wasm-simd-threaded.wasm")
 CASES = {"mobilenetv2": ("b1",), "minilm": ("b1s16", "b1s128")}

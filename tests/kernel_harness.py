@@ -13,7 +13,8 @@ from chervil.devices.cpu import Cpu, executable, frame, host
 from chervil.ir import build, dims, dtypes
 from chervil.ir.evaluate import evaluate
 from chervil.ir.graph import Graph
-from chervil.lower import lower, memory, planner
+from chervil.lower import lower
+from chervil.lower.plan import memory, planner
 
 
 def fenced(nbytes, side):

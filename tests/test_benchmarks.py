@@ -15,7 +15,7 @@ from benchmarks import gpu as measure
 from benchmarks.__main__ import main
 from benchmarks.measures import MEASURES
 from chervil.cli.agreement import largest_error
-from chervil.cli.worker import open_onnxruntime
+from chervil.cli.subprocess_runner import open_onnxruntime
 
 
 @pytest.fixture(scope="module")

@@ -48,7 +48,7 @@ def test_imports_go_one_way():
 @pytest.mark.parametrize(
     "text",
     [
-        "import chervil.lower.cpu",
+        "import chervil.lower.schedules.cpu",
         "from chervil import runtime",
         "from chervil import compile",
         "def late():\n    from ..devices import open_device",

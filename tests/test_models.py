@@ -7,7 +7,7 @@ import pytest
 
 import chervil
 from benchmarks import cases, networks
-from chervil.cli.worker import open_onnxruntime
+from chervil.cli.subprocess_runner import open_onnxruntime
 
 MODELS = {
     "resnet50": (networks.resnet50, [cases.images(1), cases.images(3)]),

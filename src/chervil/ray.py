@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from chervil.api.engine import Engine
 from chervil.compat.batches.arrow import rows_of, with_results
 from chervil.compat.batches.rows import Result, RowError, RowRunner, Rows, Wiring
 from chervil.compat.batches.workers import Job
 from chervil.errors import InputError
 from chervil.formats.source import ModelLike
 from chervil.ir.dtypes import OBJECT, Array
-from chervil.runtime.engine import Engine
 
 __all__ = ["predictor"]
 

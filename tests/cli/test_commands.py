@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import chervil
-from chervil.cli.peers import Runner, RuntimeFailed
+from chervil.cli.baselines import Runner, RuntimeFailed
 
 TURNED = """(float[n, 4] x) => (float[n, 4] y) {
     [turn] a = Transpose(x)

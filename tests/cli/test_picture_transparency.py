@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from chervil.cli.pictures import PictureOptions, open_picture, picture_array
+from chervil.cli.images import PictureOptions, open_picture, picture_array
 from chervil.formats.model import TensorInfo
 from chervil.ir.hosted.numeric import decode_image
 

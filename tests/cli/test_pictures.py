@@ -3,7 +3,7 @@ import pytest
 from PIL import Image
 
 from chervil.cli.feeds import FeedOptions, make_feed
-from chervil.cli.pictures import PictureOptions
+from chervil.cli.images import PictureOptions
 from chervil.errors import InputError
 from chervil.formats.model import TensorInfo
 

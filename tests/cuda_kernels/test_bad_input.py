@@ -15,7 +15,7 @@ import chervil
 from chervil import InputError, ModelError, UnsupportedError
 from chervil.ir import build
 from chervil.ir.graph import Graph, Node
-from chervil.lower.threads import thread
+from chervil.lower.schedules.simt import thread
 
 STRAY = """__global__ void stray(const float* x, float* y, int how, long long i) {
   __shared__ float tile[4];

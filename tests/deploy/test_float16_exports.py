@@ -6,8 +6,8 @@ from deploy.web.exported import BACKENDS, every_backend, run_onnx
 from float16_models import CASES, FEED, WEIGHTS, assert_right, expected, model_of, pieces
 from native_programs import Export, Machine
 
+from chervil.deploy.export_model import Subject
 from chervil.deploy.native import export
-from chervil.deploy.subject import Subject
 
 TEXT = pieces({name: CASES[name] for name in ("layer_norm", "scores", "loop")})
 

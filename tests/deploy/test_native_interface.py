@@ -13,10 +13,10 @@ from kernel_harness import graph_of
 from native_programs import Machine, exported
 
 from chervil import InputError
+from chervil.deploy.export_model import Subject
 from chervil.deploy.native import export
 from chervil.deploy.native.platforms import platform_for
 from chervil.deploy.native.tables import Status
-from chervil.deploy.subject import Subject
 from chervil.ir import build, ops
 from chervil.ir.dims import Symbol
 

@@ -10,10 +10,10 @@ from native_programs import MACHINES, Export, Machine, exported
 from random_graphs import FOCUS, SIZES, assert_close, random_graph
 
 from benchmarks import cases, networks
-from chervil.cli.worker import open_onnxruntime
+from chervil.cli.subprocess_runner import open_onnxruntime
+from chervil.deploy.export_model import Subject
 from chervil.deploy.native import export
 from chervil.deploy.native.tables import Status
-from chervil.deploy.subject import Subject
 from chervil.ir import build
 from chervil.ir.dims import Symbol
 from chervil.ir.evaluate import evaluate

@@ -103,7 +103,7 @@ def test_no_driver_says_what_to_install(no_card):
 
 def test_a_missing_extra_says_what_to_install():
     hidden = "cuda=None, wgpu=None"  # Mesa's Vulkan driver may write to stderr
-    script = f"import sys, chervil.runtime.api as api; sys.modules.update({hidden}); print(api.survey()[1]['cuda'])"
+    script = f"import sys, chervil.api.functions as api; sys.modules.update({hidden}); print(api.survey()[1]['cuda'])"
     assert "pip install 'chervil[cuda]'" in python(script)
 
 

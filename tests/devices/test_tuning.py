@@ -9,7 +9,7 @@ from chervil.devices.cpu import search
 from chervil.ir import build, ops
 from chervil.ir.dims import Symbol
 from chervil.ir.evaluate import evaluate
-from chervil.lower.cpu.choices import Choice, Chosen
+from chervil.lower.schedules.cpu.choices import Choice, Chosen
 
 N = Symbol("n")
 CONV = ops.Conv(ops.Window((1, 1), (1, 1), ((1, 1), (1, 1))), 1, True)

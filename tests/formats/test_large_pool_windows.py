@@ -13,7 +13,7 @@ import chervil
 from chervil.errors import InputError, ModelError
 from chervil.ir import build, dims, ops
 from chervil.ir.dims import Symbol
-from chervil.lower import forms
+from chervil.lower.select import im2col
 
 KINDS = [("MaxPool", {}), ("AveragePool", {}), ("AveragePool", {"count_include_pad": 1}), ("LpPool", {})]
 
@@ -115,5 +115,5 @@ def test_indices():
 def test_a_kernel_reads_no_more_taps_than_the_input_has(size):
     pool = ops.Pool("add", (1280,), ops.Window((1280,), (1,), ((0, 1279),)))
     x = build.parameter("x", "f4", [size])
-    (reduced,) = forms.pooled(pool, x, build.apply(pool, x).shape).node.inputs
+    (reduced,) = im2col.pooled(pool, x, build.apply(pool, x).shape).node.inputs
     assert [dims.evaluate(n, {size: 7}) for n in reduced.node.inputs[0].shape] == [1, 7]

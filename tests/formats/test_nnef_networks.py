@@ -7,7 +7,7 @@ from formats.nnef_support import in_tract
 
 import chervil
 from benchmarks import cases, networks
-from chervil.cli.worker import open_onnxruntime
+from chervil.cli.subprocess_runner import open_onnxruntime
 
 
 @pytest.mark.parametrize("network", [networks.resnet50, networks.mobilenetv2])

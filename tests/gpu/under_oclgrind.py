@@ -9,7 +9,7 @@ from gpu.samples import SAMPLES, feeds
 from kernel_harness import OnGpu
 
 from chervil.devices.gpu import driver
-from chervil.lower import memory
+from chervil.lower.plan import memory
 
 machine, fault = sys.argv[1:]
 simulator = gpus.driver_for(machine)

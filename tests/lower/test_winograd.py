@@ -13,8 +13,8 @@ from chervil.formats.files import OpenFile
 from chervil.ir import build, ops
 from chervil.ir.dims import Symbol
 from chervil.lower import lower
-from chervil.lower.cpu.choices import Choice, Chosen
-from chervil.runtime.precision import Precision, Ranges
+from chervil.lower.schedules.cpu.choices import Choice, Chosen
+from chervil.runtime.compile.precision import Precision, Ranges
 
 N, H, W = Symbol("n"), Symbol("h"), Symbol("w")
 CHANNELS = 19

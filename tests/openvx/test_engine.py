@@ -14,6 +14,7 @@ from selection import seeds
 from typer.testing import CliRunner
 
 import chervil
+from chervil.api import functions
 from chervil.cli.app import app
 from chervil.devices.openvx.partition import whole
 from chervil.devices.openvx.process import find_library
@@ -24,7 +25,6 @@ from chervil.ir import build, composites, ops
 from chervil.ir.dims import Symbol
 from chervil.ir.evaluate import evaluate
 from chervil.ir.graph import originating
-from chervil.runtime import api
 
 LOOP = """<ir_version: 10, opset_import: ["" : 18]> g (float[2] x, int64 n) => (float[2] y) {
     [loop] y = Loop(n, , x) <body = b (int64 i, bool c, float[2] s) => (bool d, float[2] t) {
@@ -201,7 +201,7 @@ def test_eager_operators_by_import(real, function, recwarn):
 
 
 def test_commands_show_the_device_and_the_split(stand_in, tmp_path, monkeypatch):
-    monkeypatch.setattr(api, "GPU_KINDS", ())  # these take seconds to start
+    monkeypatch.setattr(functions, "GPU_KINDS", ())  # these take seconds to start
     monkeypatch.setattr(backend, "backends", list)
 
     def invoke(*arguments):

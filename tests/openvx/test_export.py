@@ -8,9 +8,9 @@ import pytest
 from openvx.support import conv, error_of, feed_for, given, graph_of, named, small_cnn, weights
 
 import chervil
+from chervil.deploy.export_model import Subject
 from chervil.deploy.folder import write_folder
 from chervil.deploy.openvx import export
-from chervil.deploy.subject import Subject
 from chervil.ir import build
 from chervil.ir.dims import Symbol
 from chervil.ir.graph import originating

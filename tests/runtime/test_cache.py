@@ -15,8 +15,8 @@ import chervil
 from chervil.ir import plan
 from chervil.ir.dims import Symbol
 from chervil.ir.graph import Check
-from chervil.runtime import cache as cache_module
-from chervil.runtime import records
+from chervil.runtime.cache import disk as cache_module
+from chervil.runtime.cache import serialize
 
 X = random(3, 128)
 RUN = """
@@ -238,6 +238,6 @@ def test_every_kind_of_step_survives_as_json():
     check = Check(2 * n, "at_most", (n + 1) // 2, "a size", ("a node",), assumed=True)
     inner = (plan.Read(flag, 0, 1), plan.Allocate(1, n * n), plan.Copy(0, 1, 0, 4 * n), check)
     steps = (plan.Assign((flag,), (n - 1,)), plan.Repeat(flag, (plan.Branch(flag, inner, ()),)))
-    restored = records.decode(json.loads(json.dumps(records.encode(steps))))
+    restored = serialize.decode(json.loads(json.dumps(serialize.encode(steps))))
     assert restored == steps
     assert repr(restored) == repr(steps)

@@ -10,7 +10,7 @@ from systems import not_on_windows
 
 import chervil
 from chervil.formats.files import write_atomically
-from chervil.runtime.compiler import reporting
+from chervil.runtime.compile.compiler import reporting
 
 FEEDS = [{"x": random(rows, 128, seed=rows)} for rows in (1, 2, 3, 5, 8, 13, 21, 30)]
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")

@@ -17,7 +17,7 @@ from runtime.test_tensors import device, traffic
 import chervil
 from chervil import InputError, UnsupportedError
 from chervil.devices.gpu.discovery import open_driver
-from chervil.runtime.eager import compiled, handlers
+from chervil.eager import compiled, handlers
 
 __all__ = ["device"]
 

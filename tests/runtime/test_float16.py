@@ -9,7 +9,7 @@ from float16_models import CASES, FEED, WEIGHTS, assert_right, expected, model_o
 import chervil
 from chervil.ir import dtypes, ops
 from chervil.ir.evaluate import evaluate
-from chervil.lower.prepare import prepare
+from chervil.lower.select.prepare import prepare
 from chervil.passes import optimize
 from chervil.passes.in_place import grow_in_place
 

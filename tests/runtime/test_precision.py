@@ -136,7 +136,7 @@ def test_a_saved_engine_compiles_again_without_the_data(form, tmp_path, monkeypa
     engine = int8(form(LAYERS))
     engine.save(tmp_path / "m.chv")
     assert np.array_equal(chervil.load(tmp_path / "m.chv", compile=False).run(FEED)["y"], engine.run(FEED)["y"])
-    monkeypatch.setattr("chervil.runtime.saving.compiler_identity", lambda: "another release")
+    monkeypatch.setattr("chervil.runtime.cache.saving.compiler_identity", lambda: "another release")
     monkeypatch.setenv("CHERVIL_CPU_ISA", host.instruction_sets()[-1])
     loaded = chervil.load(tmp_path / "m.chv", cache_dir=tmp_path)
     assert loaded.stats.compilations == 1

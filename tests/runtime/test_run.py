@@ -6,7 +6,7 @@ from runtime.models import agrees, assert_same, counts, dense, expected, model, 
 
 import chervil
 from chervil import InputError
-from chervil.runtime.compiler import reporting
+from chervil.runtime.compile.compiler import reporting
 
 
 def test_the_public_names():

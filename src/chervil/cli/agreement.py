@@ -11,7 +11,7 @@ from chervil.cli.results import flattened
 from chervil.ir import dtypes
 from chervil.ir.dtypes import Array
 from chervil.ir.scalars import widened
-from chervil.runtime.inputs import listed
+from chervil.runtime.request.inputs import listed
 
 # A GPU's division, roots and other functions need not be rounded correctly.
 GPU_TOLERANCE = 1e-3

@@ -17,7 +17,7 @@ from typer.core import TyperCommand
 from chervil.cli import batch, bench, compile, convert, devices, export, inspect, run, terminal, verify
 from chervil.cli.calibration import calibration_feeds
 from chervil.cli.feeds import FeedOptions
-from chervil.cli.pictures import PictureOptions
+from chervil.cli.images import PictureOptions
 from chervil.cli.placement import Placement, in_flags, parse_bytes
 from chervil.cli.shapes import parse_sizes
 from chervil.cli.terminal import Report

@@ -8,11 +8,11 @@ from contextlib import ExitStack
 from dataclasses import asdict
 
 from chervil import Engine
-from chervil.cli import peers, terminal, worker
+from chervil.cli import baselines, subprocess_runner, terminal
 from chervil.cli.agreement import largest_error
+from chervil.cli.baselines import Runner
 from chervil.cli.engines import first_run, model_path, start_peer
 from chervil.cli.feeds import FeedOptions
-from chervil.cli.peers import Runner
 from chervil.cli.placement import Placement, describe_device
 from chervil.cli.resizing import open_resized
 from chervil.cli.terminal import Report, duration
@@ -28,7 +28,7 @@ def report(model: str, options: FeedOptions, against: Sequence[str], seconds: fl
         raise InputError(f"--seconds must be a positive number, not {seconds}")
     engine = open_resized(placement, model, options.shapes)
     for peer in against:
-        peers.require(peer, peers.READERS.get(engine._source.format, ()))
+        baselines.require(peer, baselines.READERS.get(engine._source.format, ()))
     threads = engine._threads
     feed, outputs = first_run(engine, options)
     peak_bytes = engine.stats.peak_device_bytes
@@ -42,9 +42,9 @@ def report(model: str, options: FeedOptions, against: Sequence[str], seconds: fl
         cold = Runner("chervil", model_path(engine), [feed.arrays], **ours)
         cold.close()
         runners = [stack.enter_context(Runner("chervil", model_path(engine), [feed.arrays], **ours)), *others]
-        errors = [None, *(largest_error(outputs, runner.outputs()) for runner in runners[1:])]
+        errors = [None, *(largest_error(outputs, subprocess_runner.outputs()) for runner in runners[1:])]
         terminal.stage("timing")
-        latencies = peers.take_turns(runners, seconds)
+        latencies = baselines.take_turns(runners, seconds)
     terminal.stage("profiling")
     peak = engine._device.peak_flops(threads)
     return {
@@ -56,12 +56,12 @@ def report(model: str, options: FeedOptions, against: Sequence[str], seconds: fl
         "cold_start_seconds": cold.start_seconds,
         "runtimes": [
             {
-                "name": runner.runtime,
-                "device": engine.device if runner.runtime == "chervil" else "cpu",
+                "name": subprocess_runner.runtime,
+                "device": engine.device if subprocess_runner.runtime == "chervil" else "cpu",
                 "median_seconds": latency.median,
                 "p99_seconds": latency.p99,
                 "runs": latency.runs,
-                "start_seconds": runner.start_seconds,
+                "start_seconds": subprocess_runner.start_seconds,
                 "error": error,
             }
             for runner, latency, error in zip(runners, latencies, errors)
@@ -114,7 +114,7 @@ def _profile(engine: Engine, feed: Mapping[str, Array], seconds: float, peak: fl
     """Each kernel's median over several runs, slowest first."""
     runs: list[list[Timing]] = []
     engine.run(feed)
-    worker.time_runs(lambda: runs.append(engine._profile(feed)), min(seconds, 0.5))
+    subprocess_runner.time_runs(lambda: runs.append(engine._profile(feed)), min(seconds, 0.5))
     by_kernel: dict[str, list[tuple[Timing, float]]] = {}
     for samples in zip(*runs):
         median = statistics.median(sample.seconds for sample in samples)

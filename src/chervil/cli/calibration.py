@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from chervil.cli.feeds import FeedOptions, make_feed
-from chervil.cli.pictures import PictureOptions
+from chervil.cli.images import PictureOptions
 from chervil.errors import InputError
 from chervil.formats.source import open_source
-from chervil.runtime.inputs import listed
+from chervil.runtime.request.inputs import listed
 
 
 def calibration_feeds(model: str, paths: Sequence[str], picture: PictureOptions) -> list[dict[str, Any]]:

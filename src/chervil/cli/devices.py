@@ -1,9 +1,9 @@
 """`chervil devices`."""
 
+from chervil.api.functions import survey
 from chervil.cli import terminal
 from chervil.cli.terminal import Report
 from chervil.devices import is_xla, resolve
-from chervil.runtime.api import survey
 
 
 def report() -> Report:

@@ -13,7 +13,7 @@ from chervil.cli.terminal import Report
 from chervil.errors import InputError
 from chervil.formats.chv import Archive, is_chv
 from chervil.formats.files import OpenFile
-from chervil.runtime.precision import Ranges
+from chervil.runtime.compile.precision import Ranges
 
 # Each is a package in deploy/. Any other target is a triple.
 _NAMED_TARGETS = ("web", "openvx")
@@ -29,8 +29,8 @@ def report(
     shapes: Sequence[str],
     placement: Placement,
 ) -> Report:
+    from chervil.deploy.export_model import Subject
     from chervil.deploy.folder import write_folder
-    from chervil.deploy.subject import Subject
 
     start = time.perf_counter()
     if target not in _NAMED_TARGETS:

@@ -16,7 +16,7 @@ from chervil.ir import ops
 from chervil.ir.dims import INTERNAL_NAME
 from chervil.ir.graph import Graph
 from chervil.ir.plan import CallCpu, CallHost, Launch, Plan, Step, walk
-from chervil.runtime.inputs import listed
+from chervil.runtime.request.inputs import listed
 
 _MOST_NODES = 8
 

@@ -6,8 +6,8 @@ from fractions import Fraction
 from typing import Any
 
 from chervil import Engine
+from chervil.cli.subprocess_runner import open_engine
 from chervil.cli.terminal import Report
-from chervil.cli.worker import open_engine
 from chervil.ir.target import GpuTarget, OpenVxTarget, XlaTarget
 
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from chervil.errors import InputError
 from chervil.formats.model import TensorInfo
-from chervil.runtime.inputs import listed, show
+from chervil.runtime.request.inputs import listed, show
 
 
 def parse_sizes(text: str, flag: str) -> tuple[int, ...]:

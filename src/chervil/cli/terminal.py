@@ -16,8 +16,8 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 from rich.table import Table
 from rich.text import Text
 
-from chervil.runtime.compiler import reporting
-from chervil.runtime.inputs import show
+from chervil.runtime.compile.compiler import reporting
+from chervil.runtime.request.inputs import show
 
 # What a command found. --json prints it as it is, so its keys are public.
 Report: TypeAlias = dict[str, Any]

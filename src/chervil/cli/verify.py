@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from chervil import Engine
-from chervil.cli import cost, peers, terminal
+from chervil.cli import baselines, cost, terminal
 from chervil.cli.agreement import Difference, compare
 from chervil.cli.engines import first_run, model_path, start_peer
 from chervil.cli.feeds import Feed, FeedOptions
@@ -40,12 +40,12 @@ def report(
         raise InputError(f"--tolerance must be 0 or more, not {tolerance}")
     engine = open_resized(placement, model, options.shapes)
     is_onnx = engine._source.format == "onnx"
-    oracles = [*(_ONNX_ORACLES if is_onnx else peers.READERS.get(engine._source.format, ())), _EVALUATOR]
+    oracles = [*(_ONNX_ORACLES if is_onnx else baselines.READERS.get(engine._source.format, ())), _EVALUATOR]
     if oracle:
-        peers.require(oracle, oracles)
+        baselines.require(oracle, oracles)
     if engine._options.precision != "exact":
         return _cost_report(engine, options, oracle, tolerance, placement)
-    oracle, path = oracle or next(filter(peers.is_installed, oracles)), model_path(engine)
+    oracle, path = oracle or next(filter(baselines.is_installed, oracles)), model_path(engine)
     feed, outputs = first_run(engine, options)
     differ = partial(compare, tolerance=tolerance, on_gpu=engine.device != "cpu")
     ask = partial(_answer, oracle, engine, feed)

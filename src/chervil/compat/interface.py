@@ -12,8 +12,8 @@ from chervil.compat.options import SessionOptions
 from chervil.errors import ModelError
 from chervil.formats.model import TensorInfo
 from chervil.formats.source import Source
-from chervil.runtime.cache import Cache
-from chervil.runtime.records import Record
+from chervil.runtime.cache.disk import Cache
+from chervil.runtime.cache.serialize import Record
 
 if TYPE_CHECKING:
     import onnx

@@ -14,7 +14,7 @@ from typing import TypeAlias
 
 from chervil.errors import InputError, ModelError
 from chervil.formats.files import Blob, Bytes, OpenFile, digest_of, write_atomically
-from chervil.runtime.inputs import listed
+from chervil.runtime.request.inputs import listed
 
 RECORD = ".chervil-export.json"
 _VERSION = 1

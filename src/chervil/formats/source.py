@@ -15,10 +15,10 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from chervil.errors import ModelError, UnsupportedError
 from chervil.formats.chv import Archive, has_magic
+from chervil.formats.detect import HEAD_BYTES, format_of, main_file
 from chervil.formats.files import Blob, OpenFile, digest_of, exists
 from chervil.formats.hub import HubFile
 from chervil.formats.model import Model
-from chervil.formats.recognition import HEAD_BYTES, format_of, main_file
 from chervil.ir.graph import Graph
 
 if TYPE_CHECKING:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import ClassVar
 
-from chervil.ir import dims, ops, threads
+from chervil.ir import dims, ops, simt
 from chervil.ir.dims import Shape
 from chervil.ir.graph import Check, Op, TensorType
 
@@ -27,8 +27,8 @@ class RunKernel(Op):
     is_effect: ClassVar[bool] = True
 
     @cached_property
-    def program(self) -> threads.Program:
-        return threads.decode(self.encoded)
+    def program(self) -> simt.Program:
+        return simt.decode(self.encoded)
 
     @cached_property
     def operand_of(self) -> dict[int, int]:

@@ -6,9 +6,9 @@ from chervil.ir.graph import Graph
 from chervil.ir.kernel import Kernel
 from chervil.ir.plan import Plan
 from chervil.ir.target import AnyTarget, GpuTarget
-from chervil.lower.partition import partition
-from chervil.lower.planner import Planner
-from chervil.lower.prepare import prepare
+from chervil.lower.plan.planner import Planner
+from chervil.lower.select.partition import partition
+from chervil.lower.select.prepare import prepare
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import TypeAlias
 from chervil.errors import InputError
 from chervil.ir.graph import Graph, Node, Value
 from chervil.ir.target import AnyTarget, GpuTarget, XlaTarget
-from chervil.passes import algebra, broadcasts, folding, quantized, recognition, reshapes, rows, slices, weights
+from chervil.passes import algebra, broadcasts, folding, fuse_patterns, quantized, reshapes, rows, slices, weights
 from chervil.passes.branches import inline_branches
 from chervil.passes.checks import keep_checks
 from chervil.passes.engine import Observer, Origin, Rule, rebuild, rewrite
@@ -20,10 +20,10 @@ from chervil.passes.widening import widen_arithmetic
 __all__ = ["RULE_NAMES", "optimize"]
 
 _SIMPLIFY = (*folding.RULES, *reshapes.RULES, *slices.RULES, *algebra.RULES, *broadcasts.RULES, *quantized.RULES)
-_RECOGNISE = (*_SIMPLIFY, *folding.LATE_RULES, *recognition.RULES, *rows.RULES)
+_RECOGNISE = (*_SIMPLIFY, *folding.LATE_RULES, *fuse_patterns.RULES, *rows.RULES)
 _FINISH = (
     *(*_SIMPLIFY, *folding.LATE_RULES, *folding.LAST_RULES),
-    *(*recognition.LATE_RULES, *weights.RULES, *algebra.LATE_RULES),
+    *(*fuse_patterns.LATE_RULES, *weights.RULES, *algebra.LATE_RULES),
 )
 
 # Rewrites that must see the whole graph. They are named, observed and skipped as rules are.

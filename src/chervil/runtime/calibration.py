@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from chervil.api.engine import Engine, Settings
 from chervil.errors import InputError
 from chervil.formats.source import Source
 from chervil.ir import dtypes
 from chervil.ir.dtypes import Array
-from chervil.runtime.engine import Engine, Settings
+from chervil.runtime.compile.precision import Ranges
 from chervil.runtime.options import Options
-from chervil.runtime.precision import Ranges
 
 
 def ranges_for(source: Source, feeds: Any, options: Options, settings: Settings) -> Ranges | None:

@@ -2,7 +2,7 @@
 
 from chervil.ir.graph import describe_origin
 from chervil.ir.plan import Plan
-from chervil.runtime.inputs import listed
+from chervil.runtime.request.inputs import listed
 
 
 def describe_detours(plan: Plan) -> str:

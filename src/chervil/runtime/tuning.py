@@ -12,13 +12,13 @@ from chervil.errors import UnsupportedError
 from chervil.formats.chv import Archive
 from chervil.ir.graph import Graph, Node, Value
 from chervil.ir.target import AnyTarget, GpuTarget, Target, Tuning, target_from_json
-from chervil.runtime.cache import Cache, compiler_identity, kept
-from chervil.runtime.compiler import current_progress
+from chervil.runtime.cache.disk import Cache, compiler_identity, kept
+from chervil.runtime.compile.compiler import current_progress
 
 if TYPE_CHECKING:
     from chervil.devices.gpu import Gpu
     from chervil.lower import Lowered
-    from chervil.runtime.records import Record
+    from chervil.runtime.cache.serialize import Record
 
 
 class TuningCpu(Cpu):
@@ -36,7 +36,7 @@ class TuningCpu(Cpu):
     def _with_choices(self, graph: Graph, target: Target) -> Graph:
         from chervil.devices.cpu.search import search, sizes_to_time
         from chervil.ir import ops
-        from chervil.lower.cpu.choices import Choice, Chosen
+        from chervil.lower.schedules.cpu.choices import Choice, Chosen
         from chervil.passes.engine import rebuild
 
         shapes = {node: shape for node in graph.nodes if (shape := sizes_to_time(node))}

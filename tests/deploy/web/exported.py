@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 from benchmarks.browser import PageError
-from chervil.deploy.subject import Subject
+from chervil.deploy.export_model import Subject
 from chervil.deploy.web import BACKENDS, bundle
 from chervil.errors import UnsupportedError
 from chervil.ir import dtypes

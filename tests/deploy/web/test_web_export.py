@@ -15,7 +15,7 @@ from onnx import helper, parser
 
 import chervil
 from chervil.deploy import web
-from chervil.deploy.subject import Subject
+from chervil.deploy.export_model import Subject
 from chervil.devices.cpu import llvm, wasm
 from chervil.errors import UnsupportedError
 from chervil.ir import build, dtypes

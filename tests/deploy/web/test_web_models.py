@@ -13,7 +13,7 @@ import chervil
 from benchmarks import cases, networks
 from benchmarks.web import gzipped_code
 from chervil.deploy import web
-from chervil.deploy.subject import Subject
+from chervil.deploy.export_model import Subject
 
 
 def exported(path):

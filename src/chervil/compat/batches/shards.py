@@ -11,7 +11,7 @@ from urllib.parse import unquote
 import pyarrow as pa
 
 from chervil.errors import InputError
-from chervil.runtime.inputs import listed
+from chervil.runtime.request.inputs import listed
 
 _SUFFIX = re.compile(r"\.(parquet|parq|pq)(\.(brotli|gz|gzip|lz4|snappy|zst|zstd))?\Z", re.IGNORECASE)
 _PARTITION = re.compile(r"([^=]+)=(.*)")

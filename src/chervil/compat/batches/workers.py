@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from chervil.api.engine import Engine, Settings
 from chervil.compat.batches.rows import Ports
 from chervil.devices import open_device
 from chervil.errors import DeviceError, InputError, UnsupportedError
@@ -20,7 +21,6 @@ from chervil.formats.files import Blob, OpenFile
 from chervil.formats.source import ModelLike, Source, open_source
 from chervil.ir.dtypes import Array
 from chervil.runtime.calibration import ranges_for
-from chervil.runtime.engine import Engine, Settings
 from chervil.runtime.options import Options
 from chervil.version import __version__
 

@@ -5,18 +5,18 @@ from dataclasses import replace
 from pathlib import Path
 from string import Template
 
+from chervil.deploy.export_model import Subject
 from chervil.deploy.native import processor
 from chervil.deploy.native.header import header
 from chervil.deploy.native.platforms import Platform, platform_for
 from chervil.deploy.native.tables import Status, Tables, text_constant
 from chervil.deploy.native.weights import Weights
-from chervil.deploy.subject import Subject
 from chervil.devices.cpu import llvm, pool, program
 from chervil.devices.cpu.render import render
 from chervil.errors import UnsupportedError
 from chervil.lower import Lowered
-from chervil.runtime.compiler import current_progress
-from chervil.runtime.precision import expect_precision
+from chervil.runtime.compile.compiler import current_progress
+from chervil.runtime.compile.precision import expect_precision
 
 _FIXED_REGISTERS = ("BOARD", "THREADS", "STEPPING", "FAULT", "FAULT_ADDRESS")
 _PRIVATE = re.compile(r"^define (?:internal )?([^{\n]*?)(?: #0)? \{$", re.MULTILINE)

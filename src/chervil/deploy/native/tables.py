@@ -10,7 +10,7 @@ from chervil.ir import dims
 from chervil.ir.dims import Symbol
 from chervil.ir.graph import Check, describe_origin
 from chervil.ir.plan import Allocate, Assign, Buffer, Plan, Port
-from chervil.lower.planner import nbytes
+from chervil.lower.plan.planner import nbytes
 
 # In a message, these stand for the values of the event's two registers.
 _A, _B = "\x01", "\x02"

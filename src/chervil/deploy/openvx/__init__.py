@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from chervil.deploy.export_model import Subject
 from chervil.deploy.names import comment_text, identifiers
 from chervil.deploy.openvx.networks import nodes_source, weights_source
 from chervil.deploy.openvx.text import c_float, filled, joined, wrapped
-from chervil.deploy.subject import Subject
 from chervil.devices.openvx.builder import shape_of
 from chervil.devices.openvx.network import Piece
 from chervil.devices.openvx.partition import Partition
@@ -20,7 +20,7 @@ from chervil.ir.dtypes import FLOAT32, Array
 from chervil.ir.evaluate import evaluate
 from chervil.ir.graph import Graph, Value, describe_origin
 from chervil.passes import magnitudes
-from chervil.runtime.inputs import listed
+from chervil.runtime.request.inputs import listed
 
 # The board's driver cannot be probed from here. These are optional in the specification, or fail on Khronos's sample.
 UNPORTABLE = {"q7.8": ("average pooling", "bounded relu", "padded max pooling"), "nnef": ("strided slice",)}

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 from itertools import chain
 from typing import Any
 
-from chervil.deploy.subject import Subject
+from chervil.deploy.export_model import Subject
 from chervil.deploy.web.backends import BACKENDS, Backend, Code
 from chervil.deploy.web.boundary import widened
 from chervil.deploy.web.entry import entry_files, ports_of, static_file
@@ -17,10 +17,10 @@ from chervil.formats.files import digest_of
 from chervil.ir import dtypes
 from chervil.ir.graph import Graph
 from chervil.ir.plan import Plan
-from chervil.lower.planner import Planner
-from chervil.lower.prepare import prepare
-from chervil.runtime.compiler import current_progress
-from chervil.runtime.inputs import listed
+from chervil.lower.plan.planner import Planner
+from chervil.lower.select.prepare import prepare
+from chervil.runtime.compile.compiler import current_progress
+from chervil.runtime.request.inputs import listed
 from chervil.version import __version__
 
 _RUNTIME = ("load", "adapters", "errors", "files", "plan", "tensors", "host", "demo", "pictures")

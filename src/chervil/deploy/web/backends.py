@@ -13,7 +13,7 @@ from chervil.ir.graph import Graph, Node, describe_origin
 from chervil.ir.host import Host
 from chervil.ir.kernel import Kernel
 from chervil.ir.target import AnyTarget, DrawingTarget, GpuTarget, Tuning
-from chervil.lower.partition import obstacle
+from chervil.lower.select.partition import obstacle
 
 # Those in chervil-host.js.
 _HOST_FUNCTIONS = ("top_k", "non_max_suppression", "random")

@@ -10,7 +10,7 @@ from chervil.devices.gpu.words import WordPrinter, literal_bits, scalar_type, wi
 from chervil.ir import kernel
 from chervil.ir.dtypes import BOOL, FLOAT32, DType
 from chervil.ir.kernel import Access, Kernel, Register
-from chervil.lower.gpu.texels import TEXEL_BYTES
+from chervil.lower.schedules.gpu.texels import TEXEL_BYTES
 
 # What is used most is a macro, as compilers are slow to inline thousands of calls. A ternary would be a branch,
 # and SwiftShader's time to compile a loop doubles with each of those.

@@ -11,8 +11,8 @@ from chervil.formats.files import bytes_of, digest_of
 from chervil.ir import ops
 from chervil.ir.dtypes import Array
 from chervil.ir.graph import Node, Value
-from chervil.lower import weights
-from chervil.lower.sizing import estimate
+from chervil.lower.schedules.size_estimates import estimate
+from chervil.lower.select import weights
 
 _ALIGNMENT = 16
 _FILE_BYTES = 64 << 20  # a file takes no further weight beyond this; hosts and browsers limit their sizes

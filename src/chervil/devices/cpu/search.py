@@ -11,9 +11,10 @@ from chervil.devices.cpu import Cpu
 from chervil.ir import build, dims, dtypes, ops
 from chervil.ir.dims import Symbol
 from chervil.ir.graph import Graph, Node, TypeMismatch
-from chervil.lower import forms, lower, weights
-from chervil.lower.cpu import winograd
-from chervil.lower.cpu.choices import Choice, Chosen
+from chervil.lower import lower
+from chervil.lower.schedules.cpu import winograd
+from chervil.lower.schedules.cpu.choices import Choice, Chosen
+from chervil.lower.select import im2col, weights
 
 _TYPICAL = 64  # a size that is not known; a batch is taken as 1
 _LARGEST_INPUT = 1 << 24
@@ -32,7 +33,7 @@ def sizes_to_time(node: Node) -> tuple[int, ...] | None:
         return None
     if isinstance(node.op, ops.Conv):
         pads = (size for pair in node.op.window.pads for size in pair)
-        if not node.op.channels_last or forms.is_depthwise(node.op, w) or dims.symbols_of(*pads):
+        if not node.op.channels_last or im2col.is_depthwise(node.op, w) or dims.symbols_of(*pads):
             return None
     guesses = (1 if axis == 0 and x.rank > 2 else _TYPICAL for axis in range(x.rank))
     shape = tuple(

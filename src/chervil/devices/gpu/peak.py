@@ -7,7 +7,7 @@ import numpy as np
 
 from chervil.devices.gpu import Gpu
 from chervil.ir.dtypes import FLOAT32
-from chervil.lower.gpu.builder import GpuBuilder
+from chervil.lower.schedules.gpu.builder import GpuBuilder
 
 _CHAINS, _TRIPS = 12, 4096
 _LEAST_SECONDS = 0.1

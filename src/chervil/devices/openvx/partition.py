@@ -16,7 +16,7 @@ from chervil.ir.dtypes import BOOL, FLOAT32
 from chervil.ir.evaluate import evaluate
 from chervil.ir.graph import Graph, Node, Value
 from chervil.ir.plan import Detour
-from chervil.lower.partition import turns
+from chervil.lower.select.partition import turns
 from chervil.passes.engine import count_readers, rebuild, with_inputs
 
 # They compute nothing, so they are no detour.

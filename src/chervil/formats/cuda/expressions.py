@@ -13,9 +13,9 @@ from chervil.formats.cuda import clang, layout
 from chervil.formats.cuda.clang import Cursor, Type
 from chervil.formats.cuda.layout import type_of
 from chervil.formats.cuda.writer import FALSE, NULL, TRUE, ZERO, Place, Pointer, Tag, Value, Writer
-from chervil.ir import dtypes, threads
+from chervil.ir import dtypes, simt
 from chervil.ir.dtypes import BOOL, INT32, INT64
-from chervil.ir.threads import Local, Number, Operand, Parameter
+from chervil.ir.simt import Local, Number, Operand, Parameter
 
 # In the order of CXUnaryOperatorKind and CXBinaryOperatorKind, from 1.
 _UNARY = ("x++", "x--", "++x", "--x", "&", "*", "+", "-", "~", "!", "__real", "__imag", "__extension__", "co_await")
@@ -158,7 +158,7 @@ class Expressions(Writer, ABC):
         dtype, value = layout.dtype_of(type_of(cursor)), clang.constant(cursor)
         if value is None:
             raise unknown(cursor)
-        number = threads.fold("cast", [Number(value, np.asarray(value).dtype)], dtype)
+        number = simt.fold("cast", [Number(value, np.asarray(value).dtype)], dtype)
         assert number is not None
         return number
 
@@ -309,7 +309,7 @@ class Expressions(Writer, ABC):
                 layout.Decayed(type_) if layout.is_array(type_) and isinstance(values[0], Pointer) else type_
             )
             endings = [self.collected(partial(self.store, result, x)) for x in values]
-        self.emit(threads.Choose(test, branches[0] + endings[0], branches[1] + endings[1]))
+        self.emit(simt.Choose(test, branches[0] + endings[0], branches[1] + endings[1]))
         return self.loaded(result)
 
     def _is_newer(self, place: Place, known: int) -> bool:

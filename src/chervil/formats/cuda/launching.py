@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from chervil.errors import InputError
-from chervil.ir import dims, dtypes, threads
+from chervil.ir import dims, dtypes, simt
 from chervil.ir.dims import Dim, Expr
 from chervil.ir.dtypes import BOOL, DType, name_of
-from chervil.ir.threads import Parameter, Program
+from chervil.ir.simt import Parameter, Program
 
 # CUDA's own limits.
 _MOST_THREADS = 1024
@@ -74,7 +74,7 @@ def range_of(dtype: DType) -> tuple[int, int]:
 
 
 def signature(program: Program) -> str:
-    def shown(x: threads.Parameter) -> str:
+    def shown(x: simt.Parameter) -> str:
         if x.space is None:
             return f"{name_of(x.variable.dtype)} {x.name}"
         return f"{'void' if x.element is None else name_of(x.element)}* {x.name}"

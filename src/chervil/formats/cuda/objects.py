@@ -15,16 +15,16 @@ from chervil.formats.cuda.clang import Cursor, Type
 from chervil.formats.cuda.expressions import Expressions
 from chervil.formats.cuda.layout import type_of
 from chervil.formats.cuda.writer import FALSE, TRUE, Place, Pointer, Value
-from chervil.ir import threads
+from chervil.ir import simt
 from chervil.ir.dtypes import BOOL, INT64
-from chervil.ir.threads import UINT32, Fail, Local, Meet, Number, Parameter, Space
+from chervil.ir.simt import UINT32, Fail, Local, Meet, Number, Parameter, Space
 
 _PRIMITIVE = "__chervil_"
 _BUILT_IN = {
-    "threadIdx": threads.THREAD,
-    "blockIdx": threads.BLOCK,
-    "blockDim": threads.BLOCK_SHAPE,
-    "gridDim": threads.GRID_SHAPE,
+    "threadIdx": simt.THREAD,
+    "blockIdx": simt.BLOCK,
+    "blockDim": simt.BLOCK_SHAPE,
+    "gridDim": simt.GRID_SHAPE,
 }
 _DEEPEST_CALL = 40
 
@@ -44,7 +44,7 @@ class Objects(Expressions):
     def __init__(self) -> None:
         super().__init__()
         self.frames: list[Frame] = []
-        self.prologue: list[threads.Statement] = []
+        self.prologue: list[simt.Statement] = []
         self._statics: dict[int, Place] = {}
         self._closures: dict[int, tuple[dict[int, Place], Place | None]] = {}  # by type: captures and `this`
         self._dynamic: Pointer | None = None
@@ -232,7 +232,7 @@ class Objects(Expressions):
         choices = [(tag, x) for tag, x in self.functions.values() if type_of(x).spelling == form.spelling]
         if not choices or not isinstance(pointer, Pointer) or layout.is_reference(form.get_result()):
             raise UnsupportedError("this call through a pointer")
-        is_lost: threads.Operand = TRUE
+        is_lost: simt.Operand = TRUE
         for tag, function in choices:
             with self.when(is_it := self.compute("eq", pointer.tag, Number(tag.value, INT64))):
                 value = self._inline(function, None, arguments)

@@ -16,7 +16,7 @@ from chervil.formats.cuda.formulas import formula_of, value_of
 from chervil.formats.files import Blob
 from chervil.formats.model import Model
 from chervil.formats.source import Source
-from chervil.ir import build, dims, dtypes, threads
+from chervil.ir import build, dims, dtypes, simt
 from chervil.ir.dims import Dim, Expr
 from chervil.ir.graph import Value
 from chervil.ir.launch import RunKernel
@@ -63,7 +63,7 @@ class CudaOperator:
         self, region: Region, tensors: dict[str, Value], names: dict[str, Any]
     ) -> tuple[RunKernel, list[Value]]:
         """The outputs join `tensors`."""
-        program = threads.decode(self.program)
+        program = simt.decode(self.program)
         for name, formula in self.arguments.items():
             names[name] = value_of(formula, names)
         for x in (x for x in program.parameters if x.name in self.outputs):
@@ -92,7 +92,7 @@ class CudaOperator:
         return (
             grid,
             launching.checked_block(block),
-            launching.checked_shared_bytes(shared, threads.decode(self.program)),
+            launching.checked_shared_bytes(shared, simt.decode(self.program)),
         )
 
 
@@ -103,7 +103,7 @@ def _shape(sizes: Any, name: str) -> dims.Shape:
     return shape
 
 
-def _number(region: Region, parameter: threads.Parameter, value: Any) -> Dim:
+def _number(region: Region, parameter: simt.Parameter, value: Any) -> Dim:
     if not isinstance(value, Expr):
         return launching.bits_of(parameter, value)
     if not dtypes.is_integer(dtype := parameter.variable.dtype):
@@ -116,7 +116,7 @@ def _number(region: Region, parameter: threads.Parameter, value: Any) -> Dim:
 
 def checked_operator(operator: CudaOperator) -> CudaOperator:
     """With each formula as text."""
-    program, inputs, outputs = threads.decode(operator.program), operator.inputs, operator.outputs
+    program, inputs, outputs = simt.decode(operator.program), operator.inputs, operator.outputs
     if not (isinstance(operator.domain, str) and isinstance(operator.op_type, str) and operator.op_type):
         raise InputError("an operator has a domain and a type, as in 'com.example' and 'BiasGelu'")
     if not isinstance(inputs, list | tuple) or not isinstance(outputs, Mapping) or not outputs:

@@ -9,9 +9,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from chervil.formats.cuda.writer import TAGGED, Tag
-from chervil.ir import dtypes, ops, threads
+from chervil.ir import dtypes, ops, simt
 from chervil.ir.dtypes import FLOAT32, FLOAT64
-from chervil.ir.threads import Body, Choose, Compute, Fail, Local, Meet, Number, Operand, Statement, Touch, While
+from chervil.ir.simt import Body, Choose, Compute, Fail, Local, Meet, Number, Operand, Statement, Touch, While
 
 # On float32 operands, float64 has digits enough that rounding its result again changes nothing.
 _ROUND_ALIKE = ("add", "sub", "mul", "div", "sqrt", "neg", "abs", "floor", "ceil", "round", "where", "cast")
@@ -51,7 +51,7 @@ class _Propagator:
             else:
                 yield Choose(condition, self._scoped(x.then), self._scoped(x.otherwise))
         elif isinstance(x, While):
-            self._versions.update(threads.assigned([x]))
+            self._versions.update(simt.assigned([x]))
             head, condition = self.body(x.head), self._known(x.condition)
             is_skipped = isinstance(condition, Number) and not condition.value
             yield from head if is_skipped else [While(head, condition, self._scoped(x.body), x.place)]
@@ -60,10 +60,10 @@ class _Propagator:
 
     def _scoped(self, body: Body) -> Body:
         result = self.body(body)
-        self._versions.update(threads.assigned(result))
+        self._versions.update(simt.assigned(result))
         return result
 
-    def _simple(self, x: threads.Simple, operands: tuple[Operand, ...]) -> Statement:
+    def _simple(self, x: simt.Simple, operands: tuple[Operand, ...]) -> Statement:
         if isinstance(x, Compute):
             x = self._folded(Compute(x.result, x.function, operands))
             read = [(y, self._versions[y]) for y in x.operands if isinstance(y, Local)]
@@ -104,7 +104,7 @@ class _Propagator:
         if function in ("cast", "bitcast") and first.dtype == dtype:
             return first
         if len(numbers := [x for x in operands if isinstance(x, Number)]) == len(operands):
-            return threads.fold(function, numbers, dtype)
+            return simt.fold(function, numbers, dtype)
         if function == "where" and isinstance(first, Number):
             return operands[1] if first.value else last
         if len(numbers) == 1 and len(operands) == 2 and not dtypes.is_float(first.dtype):
@@ -124,7 +124,7 @@ class _Propagator:
                 return None
             elif origin and origin.function == "cast" and origin.operands[0].dtype == FLOAT32:
                 narrow.append(origin.operands[0])
-            elif isinstance(x, Number) and (rounded := threads.fold("cast", [x], FLOAT32)):
+            elif isinstance(x, Number) and (rounded := simt.fold("cast", [x], FLOAT32)):
                 if rounded.value != x.value and not math.isnan(x.value):
                     return None
                 narrow.append(rounded)

@@ -10,29 +10,16 @@ from itertools import count, pairwise
 from chervil.errors import UnsupportedError
 from chervil.formats.cuda.propagate import propagated
 from chervil.formats.cuda.writer import TAGGED, Tag
-from chervil.ir import dtypes, threads
+from chervil.ir import dtypes, simt
 from chervil.ir.dtypes import BOOL, INT64
-from chervil.ir.threads import (
-    Body,
-    Choose,
-    Compute,
-    Fail,
-    Local,
-    Meet,
-    Number,
-    Operand,
-    Program,
-    Statement,
-    Touch,
-    While,
-)
+from chervil.ir.simt import Body, Choose, Compute, Fail, Local, Meet, Number, Operand, Program, Statement, Touch, While
 
 _LARGEST_PRIVATE = 1 << 16
 
 
 def simplified(program: Program) -> Program:
-    known = [*threads.assigned(program.body), *(x.variable for x in program.parameters)]
-    numbers = count(max((x.number for x in known), default=threads.FIRST_FREE) + 1_000_000)
+    known = [*simt.assigned(program.body), *(x.variable for x in program.parameters)]
+    numbers = count(max((x.number for x in known), default=simt.FIRST_FREE) + 1_000_000)
     body = pruned(propagated(program.body))
     while (promoted := _promoted(replace(program, body=body), numbers)) is not None:
         body = pruned(propagated(promoted))
@@ -54,7 +41,7 @@ def mapped(body: Body, change: Callable[[Statement], Iterable[Statement]]) -> Bo
 
 def pruned(body: Body) -> Body:
     """Without what nothing reads. As in CUDA, that includes loads."""
-    readers = Counter(x for statement in threads.walk(body) for x in threads.reads(statement) if type(x) is Local)
+    readers = Counter(x for statement in simt.walk(body) for x in simt.reads(statement) if type(x) is Local)
 
     def kept(statements: Body) -> Body:
         result = []
@@ -67,7 +54,7 @@ def pruned(body: Body) -> Body:
             is_unread = isinstance(x, Compute | Touch) and x.result and not readers[x.result]
             is_atomic = isinstance(x, Touch) and not x.function.startswith("load")
             if (is_unread and not is_atomic) or (isinstance(x, Choose) and not (x.then or x.otherwise)):
-                readers.subtract(operand for operand in threads.reads(x) if type(operand) is Local)
+                readers.subtract(operand for operand in simt.reads(x) if type(operand) is Local)
             else:
                 result.append(x)
         return tuple(reversed(result))
@@ -79,8 +66,8 @@ def _promoted(program: Program, numbers: Iterator[int]) -> Body | None:
     """Makes variables of the private spaces that are only used at fixed offsets, if there are any."""
     slots: dict[int, dict[tuple[int, bool], Local]] = defaultdict(dict)
     staying = {n for n, space in enumerate(program.spaces) if space.kind != "private"} | {TAGGED}
-    for x in threads.walk(program.body):
-        staying.update(int(operand.value) for operand in threads.reads(x) if isinstance(operand, Tag))
+    for x in simt.walk(program.body):
+        staying.update(int(operand.value) for operand in simt.reads(x) if isinstance(operand, Tag))
         if not isinstance(x, Touch) or x.space in staying:
             continue
         offset, dtype = x.operands[0], x.dtype
@@ -126,7 +113,7 @@ class _Resolver:
         self._spaces, self._numbers = list(program.spaces), numbers
         self._shadows: dict[int, int] = {}
         self._targets: dict[Local | int, set[int]] = defaultdict(set)  # of a variable, or of the tags in a space
-        statements, size = list(threads.walk(program.body)), -1
+        statements, size = list(simt.walk(program.body)), -1
         while size != (size := sum(map(len, self._targets.values()))):
             for statement in statements:
                 self._flow(statement)
@@ -180,13 +167,11 @@ class _Resolver:
 
 def _renumbered(program: Program) -> Program:
     """With only the spaces that are left, and with tags as plain numbers."""
-    used = {
-        x.space for x in (*threads.walk(program.body), *program.parameters) if isinstance(x, Touch | threads.Parameter)
-    }
+    used = {x.space for x in (*simt.walk(program.body), *program.parameters) if isinstance(x, Touch | simt.Parameter)}
     numbers = {old: new for new, old in enumerate(sorted(x for x in used if x is not None))}
 
     def change(x: Statement) -> Iterator[Statement]:
-        if isinstance(x, threads.Simple):
+        if isinstance(x, simt.Simple):
             x = replace(x, operands=tuple(Number(y.value, y.dtype) if isinstance(y, Tag) else y for y in x.operands))
         yield replace(x, space=numbers[x.space]) if isinstance(x, Touch) else x
 

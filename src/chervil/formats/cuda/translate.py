@@ -15,7 +15,7 @@ from chervil.formats.cuda.objects import Objects
 from chervil.formats.cuda.simplify import simplified
 from chervil.formats.cuda.writer import FALSE, TRUE, Place
 from chervil.ir.dtypes import BOOL
-from chervil.ir.threads import Local, Operand, Parameter, Program, While
+from chervil.ir.simt import Local, Operand, Parameter, Program, While
 
 Flags = set[Local]  # those that a statement may set
 

@@ -11,9 +11,9 @@ from typing import NamedTuple, TypeAlias
 from chervil.errors import UnsupportedError
 from chervil.formats.cuda import layout
 from chervil.formats.cuda.clang import Type
-from chervil.ir import threads
+from chervil.ir import simt
 from chervil.ir.dtypes import BOOL, INT64, DType
-from chervil.ir.threads import Choose, Compute, Local, Number, Operand, Space, Statement, Touch, While
+from chervil.ir.simt import Choose, Compute, Local, Number, Operand, Space, Statement, Touch, While
 
 TRUE, FALSE, ZERO = Number(1, BOOL), Number(0, BOOL), Number(0, INT64)
 # The space of a `Touch` whose last operand is a tag. Its function may also be load_tag, store_tag or store_volatile.
@@ -48,7 +48,7 @@ class Writer:
         self.spaces = [Space("a null pointer", "null")]
         self.statements: list[Statement] = []
         self.place = ""
-        self._numbers, self._emitted = count(threads.FIRST_FREE), 0
+        self._numbers, self._emitted = count(simt.FIRST_FREE), 0
 
     def local(self, dtype: DType, initial: Operand | None = None) -> Local:
         variable = Local(next(self._numbers), dtype)
@@ -68,14 +68,14 @@ class Writer:
         self.emit(Compute(variable, "cast", (value,)))
 
     def compute(self, function: str, *operands: Operand, dtype: DType | None = None) -> Operand:
-        result = self.local(threads.result_type(function, operands) if dtype is None else dtype)
+        result = self.local(simt.result_type(function, operands) if dtype is None else dtype)
         self.emit(Compute(result, function, operands))
         return result
 
     def cast(self, x: Operand, dtype: DType) -> Operand:
         return x if x.dtype == dtype else self.compute("cast", x, dtype=dtype)
 
-    def collected(self, write: Callable[[], object]) -> threads.Body:
+    def collected(self, write: Callable[[], object]) -> simt.Body:
         outer, self.statements = self.statements, []
         write()
         inner, self.statements = self.statements, outer

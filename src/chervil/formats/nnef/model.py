@@ -9,12 +9,12 @@ from chervil.errors import InputError, ModelError, UnsupportedError
 from chervil.formats.building import limits
 from chervil.formats.building.messages import blaming, printable, unsupported
 from chervil.formats.building.region import Region
+from chervil.formats.detect import text_of
 from chervil.formats.model import NeedsSizes, NeedsValues, Signature, TensorInfo
 from chervil.formats.nnef import operations, tensors
 from chervil.formats.nnef.evaluation import BUILT_IN, Evaluator, Scope, assigned
 from chervil.formats.nnef.registry import DTYPES, OPERATIONS, bound, describe, dtype_of, tensor
 from chervil.formats.nnef.syntax import Assignment, Expression, parse_document, parse_quantization
-from chervil.formats.recognition import text_of
 from chervil.ir import build, dims, dtypes, ops
 from chervil.ir.dims import Expr, Symbol
 from chervil.ir.dtypes import Array

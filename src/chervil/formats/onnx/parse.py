@@ -14,9 +14,9 @@ from chervil.errors import ModelError, UnsupportedError
 from chervil.formats.building import limits
 from chervil.formats.building.contents import Contents
 from chervil.formats.building.messages import blaming
+from chervil.formats.detect import unknown_format
 from chervil.formats.onnx import wire
 from chervil.formats.onnx.definitions import Attribute, Foreign, FunctionDef, GraphDef, NodeDef
-from chervil.formats.recognition import unknown_format
 from chervil.ir import dtypes
 from chervil.ir.dtypes import Array, DType
 

@@ -10,7 +10,7 @@ from typing import Any
 from chervil.errors import ChervilError, ModelError, UnsupportedError
 from chervil.formats.building import limits
 from chervil.formats.building.messages import blaming, printable
-from chervil.formats.recognition import text_of
+from chervil.formats.detect import text_of
 from chervil.formats.stablehlo.attributes import names_for, spelling_of, value_of
 from chervil.formats.stablehlo.exported import MLIR_MAGIC
 from chervil.formats.stablehlo.mlir import ir, new_context, passmanager, stablehlo

@@ -9,7 +9,7 @@ import numpy as np
 
 from chervil.errors import ModelError, UnsupportedError
 from chervil.formats.building import limits
-from chervil.formats.recognition import text_of
+from chervil.formats.detect import text_of
 from chervil.formats.tensorflow import modules
 from chervil.formats.tensorflow.idioms import respell_gelus
 from chervil.formats.tensorflow.model import port_named

@@ -12,7 +12,7 @@ from chervil.formats.cuda.lifting.ranges import NotLifted, Ranges
 from chervil.formats.cuda.lifting.tensors import Tensors
 from chervil.formats.cuda.lifting.terms import Term, Terms, conjuncts
 from chervil.formats.cuda.lifting.tracing import Access, Tracer
-from chervil.ir import threads
+from chervil.ir import simt
 from chervil.ir.dims import Dim, Symbol
 from chervil.ir.graph import Value
 from chervil.ir.launch import RunKernel
@@ -25,7 +25,7 @@ def lift(
 ) -> tuple[list[Value], list[tuple[Dim, Dim]]]:
     """The operator's results, and the pairs (a, b) of sizes for which they are right only if a <= b."""
     ranges, tensors = Ranges(assumable), list(operands)
-    if any(isinstance(x, threads.Meet) for x in threads.walk(op.program.body)):
+    if any(isinstance(x, simt.Meet) for x in simt.walk(op.program.body)):
         raise NotLifted("it has a barrier, a shuffle or a vote")
     if 0 in op.grid:
         return [tensors[position] for position in op.written], []

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from chervil.formats.cuda.lifting.ranges import NotLifted, Ranges, axes_of, quotients
-from chervil.ir import dims, dtypes, threads
+from chervil.ir import dims, dtypes, simt
 from chervil.ir.dims import Dim
 from chervil.ir.dtypes import BOOL, DType
-from chervil.ir.threads import Number
+from chervil.ir.simt import Number
 
 
 @dataclass(frozen=True, eq=False)
@@ -110,7 +110,7 @@ class Terms:
             return first
         if all(x.function in ("number", "index") and isinstance(x.detail, int | float) for x in operands):
             numbers = [Number(x.detail if x.function == "number" else self.exact(x), x.dtype) for x in operands]  # type: ignore[arg-type]
-            if folded := threads.fold(function, numbers, dtype):
+            if folded := simt.fold(function, numbers, dtype):
                 return self.number(folded.value, dtype)
         if function == "bitcast":
             raise NotLifted("it reads the bits of a float")

@@ -13,12 +13,12 @@ import numpy as np
 
 from chervil.formats.cuda.lifting.ranges import NotLifted, axes_of
 from chervil.formats.cuda.lifting.terms import Term, Terms
-from chervil.ir import dims, dtypes, threads
+from chervil.ir import dims, dtypes, simt
 from chervil.ir.dims import Dim, Symbol
 from chervil.ir.dtypes import BOOL, DType
 from chervil.ir.graph import TensorType
 from chervil.ir.launch import RunKernel
-from chervil.ir.threads import Body, Choose, Compute, Fail, Local, Number, Operand, Touch, While
+from chervil.ir.simt import Body, Choose, Compute, Fail, Local, Number, Operand, Touch, While
 
 _MOST_UNROLLED = 64
 _MOST_STATEMENTS = 20_000
@@ -41,7 +41,7 @@ class Tracer:
         self.accesses: list[Access] = []
         thread, block = ([terms.ranges.axis(size) for size in shape] for shape in (op.block, op.grid))
         self.positions = [*thread, *block]
-        names = (*threads.THREAD, *threads.BLOCK, *threads.BLOCK_SHAPE, *threads.GRID_SHAPE)
+        names = (*simt.THREAD, *simt.BLOCK, *simt.BLOCK_SHAPE, *simt.GRID_SHAPE)
         self._state: State = {
             x: terms.number(n, x.dtype) for x, n in zip(names, (*self.positions, *op.block, *op.grid))
         }
@@ -113,7 +113,7 @@ class Tracer:
         space = self._op.program.spaces[x.space]
         if space.kind == "shared":
             raise NotLifted("it uses shared memory")
-        types = {y.dtype for y in threads.walk(self._op.program.body) if isinstance(y, Touch) and y.space == x.space}
+        types = {y.dtype for y in simt.walk(self._op.program.body) if isinstance(y, Touch) and y.space == x.space}
         is_plain = len(types) == 1 and isinstance(offset, int) and offset in range(0, space.nbytes, x.dtype.itemsize)
         if not isinstance(offset, int) or not is_plain or (values and self._loops):
             raise NotLifted(f"its array '{space.name}' is indexed by a variable")
@@ -152,9 +152,9 @@ class Tracer:
 
     def _along_axis(self, x: While) -> None:
         terms, ranges, before = self._terms, self._terms.ranges, self._state
-        if any(isinstance(y, Touch) and y.result is None for y in threads.walk(x.head)):
+        if any(isinstance(y, Touch) and y.result is None for y in simt.walk(x.head)):
             raise NotLifted("a loop stores before its test")
-        changed = {y: before.get(y) for y in threads.assigned([x])}
+        changed = {y: before.get(y) for y in simt.assigned([x])}
         was_guessing, terms.is_guessing = terms.is_guessing, True
         steps, sums = self._changes(x, changed)
 
@@ -267,5 +267,5 @@ class Tracer:
 
 
 def _is_read_first(variable: Local, loop: While) -> bool:
-    uses = (y for y in threads.walk([loop]) if variable in threads.reads(y) or getattr(y, "result", None) == variable)
-    return variable in threads.reads(next(uses))
+    uses = (y for y in simt.walk([loop]) if variable in simt.reads(y) or getattr(y, "result", None) == variable)
+    return variable in simt.reads(next(uses))

@@ -1,0 +1,82 @@
+"""The model that is being exported, on its way to a graph or a plan for a machine that is not this one."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from chervil.api.engine import Settings
+from chervil.deploy.names import file_stem
+from chervil.errors import InputError, UnsupportedError
+from chervil.formats.source import ModelLike, open_source
+from chervil.ir import dtypes
+from chervil.ir.graph import Graph, describe_origin
+from chervil.ir.plan import CallHost, Plan, walk
+from chervil.ir.target import AnyTarget
+from chervil.lower import Lowered, lower
+from chervil.passes import optimize
+from chervil.runtime.calibration import ranges_for
+from chervil.runtime.compile.compiler import current_progress
+from chervil.runtime.compile.precision import Precision, Ranges
+from chervil.runtime.detours import describe_detours
+from chervil.runtime.options import Options, Shapes
+from chervil.runtime.request.dynamic_graph import generic_graph
+from chervil.runtime.request.inputs import listed
+
+
+class Subject:
+    """`label` names the model in messages, and `name` is an identifier for its files and functions.
+
+    An export cannot compile again, so one graph serves all sizes that `shapes` leaves free.
+    """
+
+    def __init__(
+        self,
+        model: ModelLike,
+        *,
+        name: str | None = None,
+        shapes: Shapes | None = None,
+        outputs: Sequence[str] | None = None,
+        precision: str = "exact",
+        calibration: Iterable[Mapping[str, Any]] | None = None,
+        winograd: bool = True,
+    ) -> None:
+        if name is not None and name != file_stem(name):
+            raise InputError(f"the name {name!r} does not suit both files and functions; try {file_stem(name)!r}")
+        self._options = options = Options(precision=precision, shapes=shapes, outputs=outputs)
+        source = open_source(model)
+        self.label = source.label
+        self.name = name or file_stem(Path(source.label).stem if source.path else "")
+        self._model = source.model()
+        ranges = ranges_for(source, calibration, options, Settings()) or Ranges()
+        self.precision = Precision(precision, ranges, winograd=winograd)
+
+    def optimized(self, target: AnyTarget | None = None, cautious: bool = False) -> Graph:
+        """Only with a target does the graph take that target's layout, and the precision.
+
+        A `cautious` graph has fewer checks that are only assumed, and may be slower.
+        """
+        graph = generic_graph(self._model, self.label, self._options, "exported", cautious)
+        current_progress()("optimising", 0, 0)
+        if target is None:
+            return optimize(graph)
+        return self.precision.after_rules(optimize(self.precision.before_rules(graph, target), target))
+
+    def lowered(self, target: AnyTarget) -> Lowered:
+        """The kernels and the plan. The caller checks the precision, and the plan with `expect_standalone`."""
+        graph = self.optimized(target)
+        current_progress()("lowering", 0, 0)
+        return lower(graph, self.precision.target(target))
+
+    def expect_precision(self, target: str, *allowed: str) -> None:
+        if (name := self.precision.name) not in allowed:
+            raise UnsupportedError(f"precision={name!r} is not for {target}, which takes {', '.join(allowed)}")
+
+    def expect_standalone(self, plan: Plan, target: str) -> None:
+        """Refuses, all at once, whatever would need Python at run time."""
+        ports = (x for x in (*plan.inputs, *plan.outputs) if x.type.dtype == dtypes.OBJECT)
+        lacking = [f"{port.name!r} (a string, a sequence or an optional)" for port in ports]
+        calls = (step for step in walk(plan.steps) if isinstance(step, CallHost))
+        lacking += [f"{describe_origin(call.origin)} ({call.function}, which runs in Python)" for call in calls]
+        lacking += [describe_detours(plan)] if plan.detours else []
+        if lacking:
+            raise UnsupportedError(f"{self.label} needs what {target} lacks: {listed(dict.fromkeys(lacking), 32)}")

@@ -1,0 +1,156 @@
+"""The handlers of the CPU and of GPUs, one for each device and process."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from chervil.devices import GPU_KINDS, resolve
+from chervil.devices.cpu import Cpu
+from chervil.devices.device import Executable
+from chervil.devices.gpu import Gpu
+from chervil.devices.gpu.discovery import open_driver
+from chervil.devices.gpu.driver import DeviceArray, Driver, OutOfMemory
+from chervil.eager.compiled import MOST_IDLE_BYTES, CompiledHandler
+from chervil.eager.protocol import Handler
+from chervil.eager.views import View, row_major
+from chervil.errors import DeviceError, InputError, UnsupportedError
+from chervil.ir.dtypes import Array
+
+if TYPE_CHECKING:
+    from chervil.devices.gpu.executable import GpuExecutable
+
+_LEAST_SHARED_WORK = 1 << 15  # less does not repay waking the pool
+# A freed block stays until the work that uses it is done, so the host may not run too far ahead of a GPU.
+_MOST_QUEUED_BYTES = 1 << 28
+_LEAST_COUNTED_BYTES = 1 << 16
+
+_handlers: dict[Driver | None, Handler] = {}
+
+
+def open_handler(device: object) -> Handler:
+    if not isinstance(device, str):
+        raise InputError(f"device must be a name such as 'cpu', not {device!r:.80}")
+    name = device if device == "cpu" else resolve(device)
+    if name == "openvx":
+        from chervil.eager.openvx import open_openvx
+
+        return open_openvx()
+    if name.partition(":")[0] not in ("cpu", *GPU_KINDS):
+        raise UnsupportedError(f"{name!r} runs whole models and holds no Tensors; use the CPU or a GPU's own device")
+    return handler_of(None if name == "cpu" else open_driver(name))
+
+
+def handler_of(driver: Driver | None) -> Handler:
+    """Without a driver, the CPU's."""
+    if (handler := _handlers.get(driver)) is None:
+        for lost in [x for x in list(_handlers) if x and x.loss]:
+            _handlers.pop(lost, None)
+        handler = _handlers.setdefault(driver, GpuHandler(driver) if driver else CpuHandler())
+    return handler
+
+
+class CpuHandler(CompiledHandler):
+    """Its storage is a flat array, of whatever type."""
+
+    def __init__(self) -> None:
+        self._device = Cpu()
+        self._holder: Executable | None = None
+        super().__init__(self._device)
+
+    def upload(self, array: Array) -> View:
+        return self.adopt(_copied(array))
+
+    def download(self, x: View) -> Array:
+        return _copied(self.host_view(x))
+
+    def host_view(self, x: View) -> Array:
+        if 0 in x.shape:
+            return np.frombuffer(b"", x.dtype).reshape(x.shape)
+        # Through a memoryview, so that no change of the array's flags makes it writable.
+        memory, size = np.frombuffer(x.storage.view(np.uint8).data.toreadonly(), np.uint8), x.dtype.itemsize
+        return np.ndarray(x.shape, x.dtype, memory, x.offset * size, [stride * size for stride in x.strides])
+
+    def adopt(self, result: Array) -> View:
+        return View(self, result.reshape(-1), result.dtype, result.shape, row_major(result.shape))
+
+    def dense(self, x: View) -> Array:
+        return self.host_view(x) if x.is_row_major else self.download(x)
+
+    def _open(self) -> Cpu:
+        return self._device
+
+    def _execute(self, device: Cpu, executable: Executable, inputs: list[Any], work: int) -> Array:
+        try:
+            return executable.run(inputs, self._threads if work >= _LEAST_SHARED_WORK else 1)[0].reshape(-1)
+        finally:
+            if executable.peak_bytes > MOST_IDLE_BYTES:
+                last, self._holder = self._holder, executable
+                if last is not None and last is not executable:
+                    last.release()
+
+
+class GpuHandler(CompiledHandler):
+    """Its storage is a flat DeviceArray, of whatever type."""
+
+    driver: Driver
+
+    def __init__(self, driver: Driver) -> None:
+        self.driver = driver
+        self._holder: tuple[Gpu, GpuExecutable] | None = None
+        self._queued_bytes = 0
+        super().__init__(self._open())
+
+    def upload(self, array: Array) -> View:
+        with self.driver as driver:
+            try:
+                block = driver.allocate(array.nbytes)
+            except OutOfMemory:
+                problem = f"a tensor needs {array.nbytes:,} bytes"
+                raise DeviceError(f"{driver.target.description} is out of memory: {problem}") from None
+            if array.size:
+                driver.write(block, (array if array.flags.c_contiguous else _copied(array)).reshape(-1).view(np.uint8))
+        return self.adopt(DeviceArray(block, array.dtype, array.shape))
+
+    def download(self, x: View) -> Array:
+        return self.dense(x).__array__() if x.size else np.empty(x.shape, x.dtype)
+
+    def adopt(self, result: DeviceArray) -> View:
+        return View(self, self._queued(result), result.dtype, result.shape, row_major(result.shape))
+
+    def dense(self, x: View) -> DeviceArray:
+        is_ready = (x.offset == 0 and x.is_row_major) or not x.size
+        return DeviceArray((x if is_ready else self.copy(x)).storage.block, x.dtype, x.shape)
+
+    def _open(self) -> Gpu:
+        return Gpu(self.driver)
+
+    def _execute(self, device: Gpu, executable: GpuExecutable, inputs: list[Any], work: int) -> DeviceArray:
+        try:
+            (result,) = executable.run_on_device(inputs, self._threads, None, (True,))
+        finally:
+            if device.allocator.taken_bytes > MOST_IDLE_BYTES:
+                last, self._holder = self._holder, (device, executable)
+                if last is not None and last[1] is not executable:
+                    self._queued_bytes += last[0].allocator.taken_bytes
+                    with last[0].allocator.lock:  # `release` would wait for the device
+                        last[1].drop_working_memory()
+        assert isinstance(result, DeviceArray)
+        return self._queued(result)
+
+    def _queued(self, result: DeviceArray) -> DeviceArray:
+        self._queued_bytes += max(result.block.nbytes, _LEAST_COUNTED_BYTES)
+        if self._queued_bytes > _MOST_QUEUED_BYTES:
+            self._queued_bytes = 0
+            with self.driver:
+                self.driver.finish()
+        return DeviceArray(result.block, result.dtype, (math.prod(result.shape),))
+
+
+def _copied(array: Array) -> Array:
+    try:
+        return array.copy()
+    except MemoryError as error:
+        raise DeviceError(f"a tensor needs more memory than there is: {error}") from None

@@ -1,0 +1,58 @@
+"""Makes a caller's data into a tensor's storage, which shares no memory with it."""
+
+from typing import Any
+
+import numpy as np
+
+from chervil.eager import dlpack, operators
+from chervil.eager.promotion import checked_dtype
+from chervil.eager.protocol import Handler
+from chervil.eager.views import View
+from chervil.errors import InputError
+from chervil.ir import dtypes, scalars
+from chervil.ir.dtypes import FLOAT32, FLOAT64, Array, DType
+
+
+def moved(x: View, handler: Handler) -> View:
+    if x.handler is handler:
+        return x
+    host = x.handler.host_view(x)
+    return handler.upload(x.handler.download(x) if host is None else host)
+
+
+def taken(data: Any, handler: Handler, dtype: DType | None = None) -> View:
+    is_foreign = not isinstance(data, np.ndarray) and hasattr(data, "__dlpack__")
+    found = dlpack.borrow(data, handler) if is_foreign else data
+    if not isinstance(found, View):
+        return handler.upload(_array(found, dtype))
+    if not found.size:
+        return operators.empty(handler, dtype or found.dtype, found.shape)
+    own = handler.copy(found) if dtype is None or dtype == found.dtype else operators.cast(found, dtype)
+    wait_for(handler)
+    return own
+
+
+def wait_for(handler: Handler) -> None:
+    """Until the device has read the memory that it borrowed, which its owner may then change."""
+    if handler.driver is not None:
+        with handler.driver as driver:
+            driver.finish()
+
+
+def _array(data: Any, dtype: DType | None) -> Array:
+    is_untyped = isinstance(data, int | float | list | tuple | range) and not isinstance(data, np.generic)
+    try:
+        array = np.asarray(data)
+        if is_untyped and dtype is not None and dtypes.is_integer(dtype) and array.dtype.kind in "iufO":
+            array = np.array(np.asarray(data, object).tolist(), dtype).reshape(array.shape)  # exact, or an error
+    except (TypeError, ValueError, OverflowError, RuntimeError) as error:
+        raise InputError(f"a tensor cannot be made from this {type(data).__name__}: {error}") from None
+    if array.dtype.kind in "OSU" and not isinstance(data, np.ndarray):
+        raise InputError(f"a tensor is made from an array, or from numbers of at most 64 bits, not {data!r:.80}")
+    array = np.asarray(array, checked_dtype(array.dtype))
+    if dtype is None and is_untyped and array.dtype == FLOAT64:
+        dtype = FLOAT32
+    if dtype is None or dtype == array.dtype:
+        return array
+    with np.errstate(all="ignore"):
+        return np.asarray(scalars.cast(array, dtype))

@@ -1,0 +1,197 @@
+"""One element of a value as a function of its index: the lowering that every schedule and device shares."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from chervil.ir import dims, ops
+from chervil.ir.dims import Dim, Symbol
+from chervil.ir.dtypes import INT64, DType
+from chervil.ir.graph import Node, Value
+from chervil.ir.kernel import Fault, Memory
+from chervil.ir.target import AnyTarget
+from chervil.lower.codegen import functions, narrow_types
+from chervil.lower.codegen.builder import Builder, Reg, both, flatten
+from chervil.lower.fusion import Group
+from chervil.lower.select import views
+
+Index = Sequence[Dim]
+Known = dict[tuple[Value, tuple[Dim, ...] | None], Reg]  # an index of None stands for any
+
+
+@dataclass(frozen=True)
+class Scratch:
+    """The key of a buffer that lives for one launch."""
+
+    name: str
+    dtype: DType
+    size: Dim
+
+
+class Elements:
+    """Reads and writes the elements of one group. An index may hold the builder's lane, and so mean a vector."""
+
+    def __init__(self, group: Group, in_memory: set[Value], target: AnyTarget, builder: Builder) -> None:
+        self.group, self.builder = group, builder
+        self.nodes: dict[Node, None] = dict.fromkeys([group.anchor] if group.anchor else [])
+        self.faults: list[Node] = []
+        self._offsets: list[Dim] = []
+        self._tested: list[Dim] = []  # positions that decide whether there is an access at all
+        self._in_memory, self._target = in_memory, target
+
+    def is_contiguous(self, symbol: Symbol) -> bool:
+        """Whether all accesses so far would be plain vectors along `symbol`. Schedules try loop orders with it."""
+        resolve = self.builder.resolve
+        even = all(dims.stride_of(resolve(offset), symbol) in (0, 1) for offset in self._offsets)
+        return even and symbol not in dims.symbols_of(*map(resolve, self._tested))
+
+    def memory(self, value: Value) -> Memory:
+        return self.builder.buffer(value, narrow_types.stored_type(value.dtype))
+
+    def load(self, value: Value, offset: Dim, mask: Reg | None = None) -> Reg:
+        return narrow_types.widen(self.builder.load(self.memory(value), offset, mask), value.dtype, self._target)
+
+    def scratch(self, name: str, dtype: DType, size: Dim) -> Memory:
+        return self.builder.buffer(Scratch(name, dtype, size), dtype)
+
+    def at(self, value: Value, index: Index, mask: Reg | None = None) -> Reg:
+        return self._at(value, index, mask, {})
+
+    def prefetch(self, value: Value, index: Index, ahead: Dim) -> None:
+        """Hint at the memory that lies `ahead` elements after an element of a view."""
+        while value not in self._in_memory:
+            index, value = views.operand_index(value.node, index), value.node.inputs[0]
+        self.builder.prefetch(self.memory(value), flatten(index, value.shape) + ahead)
+
+    def lined_up(self, value: Value, index: Index, mask: Reg | None = None) -> Reg:
+        return self.at(value, _line_up(value, index), mask)
+
+    def write(self, index: Index, element: Reg, mask: Reg | None = None) -> None:
+        root = self.group.root
+        self._offsets.append(flatten(index, root.shape))
+        self.builder.store(
+            self.memory(root), self._offsets[-1], narrow_types.narrow(element, root.dtype, self._target), mask
+        )
+
+    def finish(self, index: Index, element: Reg, mask: Reg | None = None) -> None:
+        """Take the anchor's element at `index` through the epilogue, and write the result."""
+        assert self.group.anchor is not None
+        for node in self.group.epilogue:
+            if isinstance(node.op, ops.Transpose):
+                index = [index[axis] for axis in node.op.perm]
+            elif isinstance(node.op, ops.Reshape):
+                index = views.reshaped_index(index, node.inputs[0].shape, node.op.shape)
+        self.write(index, self._at(self.group.root, index, mask, {(self.group.anchor.output, None): element}), mask)
+
+    def finish_all(self, elements: Iterable[tuple[Index, Reg, Reg | None]]) -> None:
+        self.builder.interleave((partial(self.finish, *element) for element in elements), together=4)
+
+    def guarded(self, inside: Reg | None, mask: Reg | None, fill: Reg, read: Callable[[Reg | None], Reg]) -> Reg:
+        """What `read` gives where `inside` holds, else `fill`. Nothing is read for the other lanes."""
+        b = self.builder
+        if inside is None:
+            return read(mask)
+        narrowed = both(inside, mask) if inside.lanes > 1 else None
+        result, lanes = b.variable(fill, b.lanes), inside.lanes
+        with b.when(inside if narrowed is None else narrowed.any()):
+            element = read(mask if narrowed is None else narrowed)
+            result.set(element if narrowed is None else inside.select(element, fill))
+        merged = result.get()
+        return merged if max(lanes, element.lanes) == b.lanes else merged.first()
+
+    def looked_up(
+        self, node: Node, sizes: dims.Shape, positions: Sequence[Reg], mask: Reg | None
+    ) -> tuple[list[Dim], Reg | None]:
+        """Indices that come from data, and whether they are all in range. If not, the run will fail."""
+        b = self.builder
+        if node not in self.faults:
+            self.faults.append(node)
+        index: list[Dim] = []
+        conditions = []
+        for size, given in zip(sizes, (position.cast(INT64) for position in positions)):
+            limit = b.index(size).cast(INT64)
+            position = (given < 0).select(given + limit, given)
+            conditions.append((position >= 0) & (position < limit))
+            bad = ~conditions[-1] if mask is None or given.lanes == 1 else ~conditions[-1] & mask
+            with b.when(bad.any()):
+                low, high = (functions.across_lanes(f, bad.select(given, 0)) for f in ("min", "max"))
+                b.emit(Fault(self.faults.index(node) + 1, (low < 0).select(low, high).register, limit.register))
+            index.append(b.bind(position.cast(b.index_type), size))
+        return index, both(*conditions)
+
+    def _rounded(self, element: Reg, dtype: DType) -> Reg:
+        return narrow_types.widen(narrow_types.narrow(element, dtype, self._target), dtype, self._target)
+
+    def _at(self, value: Value, index: Index, mask: Reg | None, known: Known) -> Reg:
+        if (value, None) in known:
+            return known[value, None]
+        key = (value, tuple(index))
+        if key not in known:
+            known[key] = self._compute(value, index, mask, known)
+        return known[key]
+
+    def _compute(self, value: Value, index: Index, mask: Reg | None, known: Known) -> Reg:
+        b, node = self.builder, value.node
+        dtype = narrow_types.register_type(value.dtype)
+        if 0 in value.shape:  # only in code that never runs
+            return b.constant(0, dtype)
+        if isinstance(node.op, ops.Constant) and node.op.array.size == 1:
+            return b.constant(node.op.array.astype(dtype).item(), dtype)
+        if value in self._in_memory and value != self.group.root:
+            if all(size == 1 for size in value.shape):
+                return narrow_types.widen(b.load_once(self.memory(value)), value.dtype, self._target)
+            self._offsets.append(flatten(index, value.shape))
+            return self.load(value, self._offsets[-1], mask)
+        result = self._derive(value, index, mask, known)
+        self.nodes[node] = None
+        return result
+
+    def _derive(self, value: Value, index: Index, mask: Reg | None, known: Known) -> Reg:
+        b, node = self.builder, value.node
+        dtype = narrow_types.register_type(value.dtype)
+
+        def lined_up(operands: Sequence[Value], position: Index) -> list[Reg]:
+            return [self._at(x, _line_up(x, position), mask, known) for x in operands]
+
+        match node.op:
+            case ops.Elementwise(function):
+                return functions.elementwise(function, *lined_up(node.inputs, index))
+            case ops.Cast():
+                return self._rounded(functions.cast(self._at(node.inputs[0], index, mask, known), dtype), value.dtype)
+            case ops.Bitcast():
+                x = node.inputs[0]
+                bits = narrow_types.narrow(self._at(x, index, mask, known), x.dtype, self._target)
+                stored = narrow_types.stored_type(value.dtype)
+                bits = bits.bitcast(stored) if stored.itemsize >= 4 else bits.cast(stored)
+                return narrow_types.widen(bits, value.dtype, self._target)
+            case views.Stored():
+                return self._at(node.inputs[0], index, mask, known)
+            case ops.Iota():
+                return b.index(index[0]).cast(INT64)
+            case ops.Sizes(elements):
+                position, result = b.index(flatten(index, value.shape)), b.int64(elements[0])
+                for number, element in enumerate(elements[1:], 1):
+                    result = position.equals(number).select(b.int64(element), result)
+                return result
+            case ops.Pad(pads):
+                x = node.inputs[0]
+                axes = [(i - pair[0], size, pair != (0, 0)) for i, size, pair in zip(index, x.shape, pads)]
+                self._tested += [i for i, _, padded in axes if padded]
+                inside = b.holds(*(pair for i, size, padded in axes if padded for pair in ((0, i), (i + 1, size))))
+                inner = [b.alias(i, size) if padded else i for i, size, padded in axes]
+                fill = self._at(node.inputs[1], (), mask, known)
+                return self.guarded(inside, mask, fill, lambda narrowed: self.at(x, inner, narrowed))
+            case ops.Gather(axis):
+                x, *indices = node.inputs
+                end = axis + max(i.rank for i in indices)
+                found, valid = self.looked_up(node, x.shape[axis:], lined_up(indices, index[axis:end]), mask)
+                self._tested += index[axis:end]
+                inner = [*index[:axis], *found, *index[end:]]
+                return self.guarded(valid, mask, b.constant(0, dtype), lambda narrowed: self.at(x, inner, narrowed))
+        return self._at(node.inputs[0], views.operand_index(node, index), mask, known)
+
+
+def _line_up(value: Value, index: Index) -> list[Dim]:
+    return [0 if size == 1 else position for size, position in zip(value.shape, index)]

@@ -1,0 +1,1 @@
+"""From fusion groups to a plan: the order of the launches, control flow, and memory planning."""

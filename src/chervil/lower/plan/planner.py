@@ -1,0 +1,271 @@
+"""Turns a prepared graph into kernels and the plan that launches them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from chervil.ir import control, dims, ops
+from chervil.ir.dims import Dim, Symbol
+from chervil.ir.dtypes import Array
+from chervil.ir.graph import Check, Graph, Node, TensorType, Value
+from chervil.ir.host import Host
+from chervil.ir.kernel import Kernel
+from chervil.ir.launch import RunKernel
+from chervil.ir.plan import (
+    ROUND,
+    THREADS,
+    Allocate,
+    Assign,
+    Branch,
+    Buffer,
+    CallCpu,
+    CallHost,
+    Copy,
+    Launch,
+    Plan,
+    Port,
+    Read,
+    Repeat,
+    Step,
+)
+from chervil.ir.target import AnyTarget, GpuTarget
+from chervil.lower.codegen.elements import Scratch
+from chervil.lower.fusion import fuse
+from chervil.lower.plan.kernel_calls import KernelCall, Scheduler
+from chervil.lower.plan.memory import Buffers
+from chervil.lower.schedules.size_estimates import capacity
+from chervil.lower.select.partition import OnCpu
+
+
+def nbytes(tensor: TensorType) -> Dim:
+    return tensor.size * tensor.dtype.itemsize
+
+
+class Planner:
+    """What the regions of one graph share."""
+
+    def __init__(self, graph: Graph, target: AnyTarget, outer: Planner | None = None) -> None:
+        self.graph, self.target, self.scheduler = graph, target, Scheduler(target)
+        self.buffers = Buffers(keeps_sizes=isinstance(target, GpuTarget))
+        self.kernels: dict[str, Kernel] = outer.kernels if outer else {}
+        self.setup: dict[Check, None] = {}
+        self.given = dims.symbols_of(THREADS, *(size for value in graph.inputs for size in value.shape))
+        self._constants: list[Array] = outer._constants if outer else []
+        self._constant_buffers: dict[Node, int] = {}
+        self._symbols = 0
+
+    def plan(self) -> Plan:
+        graph = self.graph
+        inputs = [self.buffers.fixed(Buffer("input", position)) for position in range(len(graph.inputs))]
+        speculates = any(node.speculates for node in graph.effects)
+        outputs = {
+            value: self.buffers.fixed(Buffer("output", position))
+            for position, value in enumerate(graph.outputs)
+            if self.is_given(*value.shape) and not speculates
+        }
+        region = _Region(self, graph, inputs, outputs)
+        buffers, offsets, arena_bytes = self.buffers.finish()
+        names = graph.output_names or [f"output{position}" for position in range(len(graph.outputs))]
+        return Plan(
+            tuple(Port(x.op.name, x.type, n) for x, n in zip(graph.inputs, inputs) if isinstance(x.op, ops.Input)),
+            tuple(Port(name, x.type, region.places[x]) for name, x in zip(names, graph.outputs)),
+            buffers,
+            tuple(self._constants),
+            (*self.setup, *offsets),
+            arena_bytes,
+            tuple(region.steps),
+        )
+
+    def is_given(self, *sizes: Dim) -> bool:
+        """Whether the inputs' sizes decide these."""
+        return dims.symbols_of(*sizes) <= self.given
+
+    def constant(self, node: Node) -> int:
+        assert isinstance(node.op, ops.Constant)
+        if node not in self._constant_buffers:
+            self._constant_buffers[node] = self.buffers.fixed(Buffer("constant", len(self._constants)))
+            self._constants.append(np.require(node.op.array, requirements=["C", "A"]))
+        return self._constant_buffers[node]
+
+    def symbol(self) -> Symbol:
+        self._symbols += 1
+        return Symbol(f"$$step{self._symbols}", low=None)
+
+
+class _Region:
+    """The steps of one graph. Its outputs' buffers stay taken; all its other buffers are given back."""
+
+    def __init__(self, planner: Planner, graph: Graph, inputs: Sequence[int], outputs: dict[Value, int]) -> None:
+        self.steps: list[Step] = []
+        self.places = dict(zip(graph.inputs, inputs)) | outputs
+        self._planner, self._buffers = planner, planner.buffers
+        self._is_top = graph is planner.graph
+        self._checked: set[Check] = set()
+        # A kernel also binds its result, and may need scratch and the fault words.
+        self._fusion = fuse(graph, planner.target.most_buffers - 3 if isinstance(planner.target, GpuTarget) else None)
+
+        groups, in_memory = self._fusion.groups, self._fusion.in_memory
+        work = {root.node: planner.scheduler.calls(group, in_memory) for root, group in groups.items()}
+        last_reader: dict[Value, Node] = {}
+        for node in graph.nodes:
+            if node in work or node.op.is_effect:
+                touched = work[node].touched if node in work else node.inputs
+                last_reader.update((self._owner(value), node) for value in (*touched, *node.outputs))
+        dying: dict[Node, list[Value]] = {}
+        for value in last_reader.keys() - {*graph.inputs, *graph.outputs}:
+            dying.setdefault(last_reader[value], []).append(value)
+
+        for node in graph.nodes:
+            if node.op.is_effect and node.speculates:  # what follows may never run, like a region
+                self._is_top = False
+            self._check(node.checks)
+            if node.op.is_effect:
+                self._effect(node)
+            elif node in work:
+                if isinstance(node.op, ops.Append):
+                    self.places[node.output] = self.places[node.inputs[0]]
+                elif node.output not in self.places:
+                    self.places[node.output] = self._take(nbytes(node.output.type))
+                for call in work[node].calls:
+                    self._launch(call, work[node].values)
+            for place in sorted(self.places[value] for value in dying.get(node, ()) if value in self.places):
+                self._buffers.give_back(place)
+
+    def _owner(self, value: Value) -> Value:
+        while value in self._fusion.aliases:
+            value = self._fusion.aliases[value]
+        return value
+
+    def _place(self, value: Value) -> int:
+        value = self._owner(value)
+        return self._planner.constant(value.node) if isinstance(value.op, ops.Constant) else self.places[value]
+
+    def _fits_arena(self, size: Dim) -> bool:
+        # A region may never run, and then its sizes need not make sense.
+        return self._planner.is_given(size) if self._is_top else dims.symbols_of(size) <= {THREADS}
+
+    def _take(self, size: Dim) -> int:
+        if self._fits_arena(size):
+            return self._buffers.take(capacity(size), in_arena=True)
+        place = self._buffers.take(size, in_arena=False)
+        self.steps.append(Allocate(place, size))
+        return place
+
+    def _check(self, checks: Sequence[Check]) -> None:
+        for check in checks:
+            if self._is_top and not check.error and self._planner.is_given(check.left, check.right):
+                self._planner.setup.setdefault(check)
+            elif check not in self._checked:
+                self._checked.add(check)
+                self.steps.append(check)
+
+    def _launch(self, call: KernelCall, values: Sequence[Value]) -> None:
+        self._planner.kernels.setdefault(call.kernel.name, call.kernel)
+        scratch = {key: self._take(key.size * key.dtype.itemsize) for key in call.buffers if isinstance(key, Scratch)}
+        launch = Launch(
+            call.kernel.name,
+            tuple(self._place(values[key]) if isinstance(key, int) else scratch[key] for key in call.buffers),
+            call.sizes,
+            call.tasks,
+            call.label,
+            tuple(dict.fromkeys(name for number in call.computed for name in values[number].node.origin)),
+            call.flops,
+            dims.total(nbytes(values[key].type) for key in call.buffers if isinstance(key, int)),
+            tuple(values[number].node.origin for number in call.faults),
+            call.reach,
+            call.trips,
+            call.complaints,
+        )
+        if call.rounds == 1:
+            self.steps.append(launch)
+        else:
+            left = self._planner.symbol()
+            again = Repeat(left, (launch, Assign((ROUND, left), (ROUND + 1, left - 1))))
+            self.steps += [Assign((ROUND, left), (0, call.rounds)), again]
+        for place in scratch.values():
+            self._buffers.give_back(place)
+
+    # Control flow
+
+    def _effect(self, node: Node) -> None:
+        operands = [self._place(value) for value in node.inputs]
+        match node.op:
+            case ops.ReadSize(symbol):
+                unchecked = self._planner.symbol()
+                self.steps.append(Read(unchecked, operands[0], 8))
+                self._check([replace(check, origin=node.origin) for check in ops.bounds_checks(unchecked, symbol)])
+                self.steps.append(Assign((symbol,), (unchecked,)))
+            case control.If() as op:
+                self._branch(node, op, operands)
+            case control.Loop() as op:
+                self._loop(node, op, operands)
+            case RunKernel() as op:
+                from chervil.lower.schedules import simt
+
+                call = simt.schedule(op, control.types_of(node.inputs), self._planner.target)
+                self._launch(call, [*node.inputs, node.output])
+                for result, position in zip(node.outputs, op.written):  # `prepare` made each a copy for this node alone
+                    self.places[result] = self.places.pop(node.inputs[position])
+            case Host(function, attributes, _, free):
+                self.steps.append(CallHost(function, attributes, *self._ports(node, operands), free, node.origin))
+            case OnCpu(graph, symbols):
+                target = self._planner.target
+                assert isinstance(target, GpuTarget)
+                piece = replace(Planner(graph, target.host, self._planner).plan(), constants=())
+                self.steps.append(CallCpu(piece, symbols, *self._ports(node, operands)))
+
+    def _ports(self, node: Node, operands: Sequence[int]) -> tuple[tuple[Port, ...], tuple[Port, ...]]:
+        inputs = tuple(Port("", value.type, place) for value, place in zip(node.inputs, operands))
+        return inputs, tuple(Port("", result, place) for result, place in zip(node.types, self._results(node)))
+
+    def _results(self, node: Node) -> list[int]:
+        places = [self._buffers.take(nbytes(result), in_arena=False) for result in node.types]
+        self.places.update(zip(node.outputs, places))
+        return places
+
+    def _branch(self, node: Node, op: control.If, operands: Sequence[int]) -> None:
+        condition, results = self._planner.symbol(), self._results(node)
+        branches = []
+        for graph in op.regions:
+            region = _Region(self._planner, graph, operands[1:], {})
+            sources = [(region.places[value], value.type) for value in graph.outputs]
+            branches.append((*region.steps, *_handed_over(sources, results, op.results, op.free)))
+            region.close(graph)
+        self.steps += [Read(condition, operands[0], 1), Branch(condition, *branches)]
+
+    def _loop(self, node: Node, op: control.Loop, operands: Sequence[int]) -> None:
+        condition, results, count = self._planner.symbol(), self._results(node), op.carried
+        carried, declared = results[:count], node.types[:count]
+        region = _Region(self._planner, op.body, [*carried, *operands[1 + count :]], {})
+        going, *sources = [(region.places[value], value.type) for value in op.body.outputs]
+        body = [*region.steps, Read(condition, going[0], 1)]
+        for (source, tensor), stack in zip(sources[count:], results[count:]):
+            size = nbytes(tensor)
+            body += [Allocate(stack, (op.trips + 1) * size), Copy(source, stack, op.trips * size, size)]
+        body += [*_handed_over(sources[:count], carried, declared, op.free), Assign((op.trips,), (op.trips + 1,))]
+        region.close(op.body)
+        initial = list(zip(operands[1:], control.types_of(node.inputs[1:])))[:count]
+        self.steps += [*_handed_over(initial, carried, declared, op.free), Assign((op.trips,), (0,))]
+        self.steps += [Read(condition, operands[0], 1), Repeat(condition, tuple(body))]
+
+    def close(self, graph: Graph) -> None:
+        for value in graph.outputs:
+            self._buffers.give_back(self.places[value])
+
+
+def _handed_over(
+    sources: Sequence[tuple[int, TensorType]],
+    places: Sequence[int],
+    types: Sequence[TensorType],
+    free: Sequence[Symbol],
+) -> list[Step]:
+    """Copy values into a region's results, and give the free symbols of their types the sizes that they have."""
+    steps: list[Step] = []
+    for (source, tensor), place in zip(sources, places):
+        steps += [Allocate(place, nbytes(tensor)), Copy(source, place, 0, nbytes(tensor))]
+    pairs = control.bindings(types, [tensor for _, tensor in sources])
+    bound = {symbol: size for symbol, size in pairs if isinstance(symbol, Symbol) and symbol in free}
+    return [*steps, Assign(tuple(bound), tuple(bound.values()))]

@@ -1,0 +1,65 @@
+"""What a schedule is given, and what it gives back."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from chervil.ir import dims
+from chervil.ir.dims import Dim, Shape, Symbol
+from chervil.ir.graph import Node, Value
+from chervil.ir.target import AnyTarget
+from chervil.lower.codegen.builder import Builder, Reg, unflatten
+from chervil.lower.codegen.elements import Elements, Index
+from chervil.lower.fusion import Group
+
+Body: TypeAlias = Callable[[Elements, Index, Reg | None], object]
+
+
+@dataclass(frozen=True)
+class Work:
+    group: Group
+    in_memory: set[Value]
+    target: AnyTarget
+
+    @property
+    def anchor(self) -> Node:
+        assert self.group.anchor is not None
+        return self.group.anchor
+
+    def elements(self, lanes: int) -> Elements:
+        return Elements(self.group, self.in_memory, self.target, Builder(lanes))
+
+    def last_run(self, shape: Shape, body: Body) -> tuple[int, bool]:
+        """The first of the last axes that `body` can walk as one, and whether that walk is contiguous."""
+        axes = [axis for axis, size in enumerate(shape) if size != 1]
+        for split in axes:
+            e, position = self.elements(1), Symbol("$$position", 0, dims.product(shape[split:]) - 1)
+            body(e, [*_any_index(shape[:split]), *unflatten(position, shape[split:])], None)
+            if e.is_contiguous(position):
+                return split, True
+        return max(axes, default=0), False
+
+    def is_contiguous(self, x: Value, axis: int) -> bool:
+        """Whether all that `x` is computed from lies evenly along this axis."""
+        e, index = self.elements(1), _any_index(x.shape)
+        e.at(x, index)
+        position = index[axis]
+        return isinstance(position, Symbol) and e.is_contiguous(position)
+
+
+@dataclass(frozen=True)
+class Scheduled:
+    """A kernel whose body is written. It is launched `rounds` times, with `plan.ROUND` counting them."""
+
+    elements: Elements
+    tasks: Dim
+    flops: Dim = 0
+    rounds: Dim = 1
+
+
+def replaced(index: Sequence[Dim], axis: int, position: Dim) -> list[Dim]:
+    return [*index[:axis], position, *index[axis + 1 :]]
+
+
+def _any_index(shape: Shape) -> list[Dim]:
+    return [0 if size == 1 else Symbol(f"$$axis{axis}", 0, size - 1) for axis, size in enumerate(shape)]

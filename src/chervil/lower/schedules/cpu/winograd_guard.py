@@ -1,0 +1,82 @@
+"""When Winograd's convolution is safe.
+
+Its transforms add pixels to outputs whose windows do not hold them, and cancel them again only up to rounding. So an
+output's error goes with the largest pixel of its whole patch. Weights that promise more than that are convolved
+directly, and so is a patch whose largest pixel is far above some window's.
+"""
+
+from collections.abc import Sequence
+from itertools import product
+
+import numpy as np
+
+from chervil.ir.dtypes import FLOAT32, INT32, Array
+from chervil.lower.codegen import functions, loops
+from chervil.lower.codegen.builder import Builder, Reg, both
+
+_WIDEST_RANGE = 32  # of magnitudes in a patch. ResNet-50's activations reach about 16.
+_WIDEST_SCALE = 2.0**40  # between input channels
+_LARGEST_MAGNITUDE = 2.0**100  # leaves room for the transforms' gain, so that nothing overflows only in them
+
+
+def accepts(w: Array) -> bool:
+    """Whether no filter of [outputs, channels, 3, 3] has a structure that the transforms' rounding would break."""
+    kernels = w.reshape(*w.shape[:2], 9)
+    if not 2.0**-64 < np.abs(kernels).max() < 2.0**64:  # nor NaN
+        return False
+    used = kernels.any(axis=(0, 2))  # zeros stay exact where they fill an input channel, or a filter
+    return not any(_is_structured(taps[used].T.copy()) for taps in kernels if taps.any())
+
+
+def _is_structured(taps: Array) -> bool:
+    """For one filter, as [9, channels]."""
+    keeps_sign = ((taps.min(axis=0) >= 0) | (taps.max(axis=0) <= 0)).all()
+    is_sparse = 16 * np.count_nonzero(taps == 0) >= taps.size
+    largest = np.abs(taps).max(axis=1)
+    is_masked = largest.min() * 2**12 < largest.max()  # its real window is smaller than 3x3
+    is_integral = (np.rint(taps * 256) == taps * 256).all()  # its sums of integers are exact
+    return bool(keeps_sign or is_sparse or is_masked or is_integral)
+
+
+def channel_scales(w: Array) -> Array:
+    """How much each input channel counts: in proportion to its largest weight.
+
+    Each is at least 1, so that no pixel underflows to 0, and so large that a scaled pixel bounds a sum over channels.
+    """
+    largest = np.abs(w).max(axis=(0, 2, 3))
+    relative = np.maximum(largest / largest.max() * _WIDEST_SCALE, 1)
+    return np.asarray(relative * max(largest.max() * len(largest), 1), FLOAT32)
+
+
+class Magnitudes:
+    """The largest scaled magnitudes in a patch's border and in the four quadrants inside it, over all channels.
+
+    A patch is safe if all five are alike. Each window holds one whole quadrant, so none is then far below the patch;
+    nor is any pixel a lone outlier. They are kept as bits, whose order puts NaN above infinity.
+    """
+
+    def __init__(self, b: Builder, size: int) -> None:
+        self._half = size // 2
+        self._border, *self._quadrants = (b.variable(b.constant(0, INT32, b.lanes)) for _ in range(5))
+
+    def add(self, column: int, pixels: Sequence[Reg], scale: Reg) -> None:
+        """Takes a vector of channels for each pixel of a column."""
+        half, side = self._half, (column - 1) // self._half
+        if side in (0, 1):
+            parts = [pixels[:: 2 * half + 1], pixels[1 : 1 + half], pixels[1 + half : -1]]
+            regions = list(zip((self._border, *self._quadrants[side::2]), parts))
+        else:
+            regions = [(self._border, pixels)]
+        for peak, part in regions:
+            largest = loops.tree("max", [x.bitcast(INT32) & 0x7FFFFFFF for x in part])
+            peak.set(peak.get().apply("max", (largest.bitcast(FLOAT32) * scale).bitcast(INT32)))
+
+    def are_safe(self, has_bottom: Reg | None, has_right: Reg | None) -> Reg:
+        """A patch at the edge may have no outputs in its bottom or right half. None stands for true."""
+        peaks = [peak.get() for peak in (*self._quadrants, self._border)]
+        largest = functions.across_lanes("max", loops.tree("max", peaks)).bitcast(FLOAT32)
+        safe = largest < _LARGEST_MAGNITUDE
+        for peak, halves in zip(peaks, (*product((None, has_bottom), (None, has_right)), ())):
+            is_near = (peak.bitcast(FLOAT32) * _WIDEST_RANGE >= largest).any()
+            safe = safe & (is_near if (needed := both(*halves)) is None else is_near | ~needed)
+        return safe

@@ -1,0 +1,106 @@
+"""Writes a GPU's kernel: one with workgroups, int32 indices, and sizes that the host works out."""
+
+import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import reduce
+
+from chervil.ir import dims, kernel
+from chervil.ir.dims import Atom, Call, Dim, Monomial
+from chervil.ir.dtypes import INT32, INT64, DType
+from chervil.ir.kernel import Kernel, Memory
+from chervil.ir.target import GpuTarget
+from chervil.lower.codegen.builder import Builder, Reg
+from chervil.lower.schedules.gpu import elementary
+
+_HALF = 2**31
+
+
+class GpuBuilder(Builder):
+    index_type = INT32
+    calls_lane_by_lane = False
+
+    def __init__(self, lanes: int, workers: int, target: GpuTarget) -> None:
+        super().__init__(lanes)
+        self.workers, self._has_library = workers, target.has_math_library
+        self.worker = self.alias(self.worker, workers)
+        self.along: Dim = self.lane if lanes > 1 else 0  # added to an index, it makes a vector
+        self.group = self.bind(self._task)
+        self.thread = self.group * workers + self.worker
+        self.trips: Dim = 0  # of all one worker's loops, if the target limits them
+        self._repeats: Dim = int(target.most_trips > 0)
+        self._shared: list[Memory] = []
+        self._private: list[Memory] = []
+
+    def finish(self, kind: str) -> Kernel:
+        written = super().finish(kind)
+        digest = hashlib.blake2s(f"{written.name} {self.workers}".encode(), digest_size=12).hexdigest()
+        shared, private = tuple(self._shared), tuple(self._private)
+        return replace(written, name=f"{kind}_{digest}", workers=self.workers, shared=shared, private=private)
+
+    def shared(self, dtype: DType, length: int) -> Memory:
+        self._shared.append(Memory(self._next(), dtype, length))
+        return self._shared[-1]
+
+    def private(self, dtype: DType, length: int) -> Memory:
+        self._private.append(Memory(self._next(), dtype, length))
+        return self._private[-1]
+
+    def barrier(self) -> None:
+        self.emit(kernel.Barrier())
+
+    def atomic_max(self, memory: Memory, offset: Dim, value: Reg) -> None:
+        old, (access, _) = self.fresh(value.dtype), self._access(memory, offset, None)
+        self.emit(kernel.Atomic(old.register, "max", access, (value.register,)))
+
+    def pure(self, function: str, operands: tuple[Reg, ...], dtype: DType, lanes: int) -> Reg:
+        if not self._has_library and dtype.kind == "f" and function in elementary.FUNCTIONS:
+            return elementary.FUNCTIONS[function](*operands)
+        return super().pure(function, operands, dtype, lanes)
+
+    def int64(self, dim: Dim) -> Reg:
+        if isinstance(dim, int):
+            return self.constant(dim, INT64)
+        high, low = (self.index(half).cast(INT64) for half in (dim // 2**32, dim % 2**32 - _HALF))
+        return high.apply("shl", 32) + (low + _HALF)
+
+    @contextmanager
+    def loop(self, start: Dim, stop: Dim, extent: Dim | None = None) -> Iterator[Dim]:
+        ends = stop.args if isinstance(stop, Call) and stop.function == "min" else (stop,)
+        counts = [self.resolve(end - start) for end in ends] + [stop if extent is None else extent]
+        outer = self._repeats
+        count = 0 if outer == 0 else dims.maximum(dims.minimum(*filter(self._is_uniform, counts)), 0)
+        self.trips += outer * (count + 1)
+        self._repeats = outer * (count + 1)  # the pass that ends a loop may enter those inside it, with no worker on
+        with super().loop(start, stop, extent) as position:
+            yield position
+        self._repeats = outer
+
+    def _is_uniform(self, dim: Dim) -> bool:
+        return not any(x == self.lane or x in self._bound for x in dims.symbols_of(self.resolve(dim)))
+
+    def _compute_index(self, dim: Dim) -> Reg:
+        if isinstance(dim, int) and -_HALF <= dim < _HALF:
+            return self.constant(dim, INT32)
+        if isinstance(dim, int) or self._is_uniform(dim):  # the launch refuses one that does not fit
+            self.sizes[dim] = self.fresh(INT32, depth=0)
+            return self.sizes[dim]
+        if isinstance(dim, Atom):
+            return super()._compute_index(dim)
+        factors: dict[Monomial, Dim] = {}
+        for monomial, coefficient in dim.terms.items():
+            varying = tuple(atom for atom in monomial if not self._is_uniform(atom))
+            uniform = tuple(atom for atom in monomial if atom not in varying)
+            factors[varying] = factors.get(varying, 0) + dims.from_terms({uniform: coefficient})
+        rest = factors.pop((), 0)
+        constant = dims.terms_of(rest).get((), 0)
+        terms = [self._fold("mul", [_wrapped(x)] * (x != 1) + [*varying]) for varying, x in factors.items()]
+        terms += [self._index(rest - constant)] if rest != constant else []
+        total = reduce(Reg.__add__, sorted(terms, key=lambda term: (term.lanes, term.depth)))
+        return total + self._index(_wrapped(constant)) if constant else total
+
+
+def _wrapped(factor: Dim) -> Dim:
+    """Sums and products wrap, so a huge step between the elements of a slice of one does no harm."""
+    return (factor + _HALF) % 2**32 - _HALF if isinstance(factor, int) else factor

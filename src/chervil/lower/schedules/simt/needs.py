@@ -1,0 +1,93 @@
+"""What a hand-written kernel needs of a device: the form of its memory, and what rules a GPU out."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from chervil.ir import dtypes, simt
+from chervil.ir.dtypes import BOOL, FLOAT64, DType
+from chervil.ir.launch import RunKernel
+from chervil.ir.simt import Touch
+from chervil.ir.target import DrawingTarget, GpuTarget
+from chervil.lower.codegen import narrow_types
+from chervil.lower.schedules.simt.phases import Phases, loops, stretches
+
+
+@dataclass(frozen=True)
+class Area:
+    """A space as a kernel holds it. Parameters that are given one tensor share an area."""
+
+    name: str
+    kind: str
+    unit: DType  # as large as the smallest access; a larger one takes several
+    nbytes: int
+    operand: int | None
+
+    @property
+    def length(self) -> int:
+        return max(self.nbytes // self.unit.itemsize, 1)
+
+
+class Needs:
+    def __init__(self, op: RunKernel) -> None:
+        self.op, self.workers = op, math.prod(op.block)
+        cut = Phases(op.program, self.workers)
+        self.phases, self.loops = cut.phases, loops(cut.phases)
+        self.stretches = stretches(cut.phases)
+        self.statements = [x for stretch in self.stretches for x in simt.walk(stretch.statements)]
+        groups: dict[tuple[bool, int], list[Touch]] = {}
+        for x in (x for x in self.statements if isinstance(x, Touch)):
+            groups.setdefault((x.space in op.operand_of, op.operand_of.get(x.space, x.space)), []).append(x)
+        self.areas: dict[int, Area] = {}
+        for touches in groups.values():
+            space, operand = cut.spaces[first := touches[0].space], op.operand_of.get(first)
+            nbytes = space.nbytes or (op.shared_bytes if space.kind == "shared" else 0)
+            area = Area(f"{space.name} {first}", space.kind, _unit(touches), nbytes, operand)
+            self.areas.update(dict.fromkeys((x.space for x in touches), area))
+
+    def of_kind(self, kind: str) -> list[Area]:
+        return list(dict.fromkeys(x for x in self.areas.values() if x.kind == kind))
+
+    def obstacle(self, target: GpuTarget) -> str | None:
+        shared = sum(-(-x.length * max(x.unit.itemsize, 4) // 16) * 16 for x in self.of_kind("shared"))
+        atomics = [x for x in self.statements if isinstance(x, Touch) and x.function not in ("load", "store")]
+        computes = (x for x in self.statements if isinstance(x, simt.Compute) and not is_move(x))
+        if isinstance(target, DrawingTarget):
+            return "the device cannot run a CUDA kernel"
+        if self.workers > target.most_workers:
+            return f"the device has at most {target.most_workers} threads in a block"
+        if shared + 16 * bool(self.loops) + 4 * len(self.loops) > target.shared_bytes:
+            return f"the device has only {target.shared_bytes:,} bytes of shared memory"
+        if len(self.of_kind("buffer")) + 1 > target.most_buffers:
+            return f"the device binds only {target.most_buffers} buffers"
+        if not target.has_float64 and any(y.dtype == FLOAT64 for x in computes for y in (x.result, *x.operands)):
+            return "the device has no float64"
+        if not target.has_float64 and any(x.dtype.itemsize == 8 for x in atomics):
+            return "the device has no 64-bit atomics"
+        return None
+
+
+def is_move(x: simt.Compute) -> bool:
+    return x.function == "cast" and x.operands[0].dtype == x.result.dtype
+
+
+def held_as(dtype: DType) -> DType:
+    """In memory."""
+    return np.dtype(np.uint8) if dtype == BOOL else narrow_types.stored_type(dtype)
+
+
+def unsigned(nbytes: int) -> DType:
+    return np.dtype(f"u{nbytes}")
+
+
+def _unit(touches: Sequence[Touch]) -> DType:
+    types = {held_as(x.dtype) for x in touches}
+    atomic = {x.dtype for x in touches if x.function not in ("load", "store")}
+    size = min(x.itemsize for x in types)
+    if len(types) == 1 and not atomic:
+        return types.pop()
+    return dtypes.INT32 if size == 4 and atomic == {dtypes.INT32} else unsigned(size)

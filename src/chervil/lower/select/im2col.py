@@ -1,0 +1,108 @@
+"""Restates convolutions, products and pooling as views of their operands, in the forms that schedules take."""
+
+from dataclasses import dataclass
+
+from chervil.ir import build, dims, dtypes, ops
+from chervil.ir.dims import Dim, Shape
+from chervil.ir.graph import Op, TensorType, Value
+from chervil.lower.select import views
+
+_MOST_TAPS_IN_A_ROW = 32  # they are unrolled
+_FEWEST_DYNAMIC_TAPS = 16  # a smaller pool window keeps its static loop, even if it may exceed a dynamic input
+
+
+@dataclass(frozen=True)
+class Depthwise(Op):
+    """[batch, height, width, channels] with the weights [tap rows, tap columns, channels]."""
+
+    window: ops.Window
+
+    def infer(self, *inputs: TensorType) -> TensorType:
+        x, w = inputs
+        return TensorType(x.dtype, (x.shape[0], *self.window.positions(x.shape[1:3], w.shape[:2]), x.shape[3]))
+
+    @property
+    def label(self) -> str:
+        return "conv_depthwise"
+
+
+def is_depthwise(conv: ops.Conv, w: Value) -> bool:
+    unrolls = isinstance(w.shape[-1], int) and w.shape[-1] <= _MOST_TAPS_IN_A_ROW
+    return w.rank <= 4 and w.shape[:2] == (conv.groups, 1) and conv.groups > 1 and unrolls
+
+
+def depthwise(conv: ops.Conv, x: Value, w: Value) -> Value:
+    window, rank = conv.window, x.rank
+    if rank == 3:
+        window = ops.Window((1, *window.strides), (1, *window.dilations), ((0, 0), *window.pads))
+        x = build.reshape(x, (x.shape[0], 1, *x.shape[1:]))
+    taps = build.move_axis(build.reshape(views.before_upcast(w), (conv.groups, *w.shape[-2:])), 0, -1)
+    result = build.apply(Depthwise(window), views.with_even_steps(x, contiguous=True), views.stored(taps))
+    return build.reshape(result, (result.shape[0], *result.shape[2:])) if rank == 3 else result
+
+
+@dataclass(frozen=True)
+class ConvAsProduct:
+    """A channels-last convolution as [groups, *rows, *taps, channels] times [groups, depth, columns]."""
+
+    conv: ops.Conv
+    x: TensorType
+    w: TensorType
+
+    @property
+    def rows(self) -> Shape:
+        return self.x.shape[0], *self.conv.window.positions(self.conv.space(self.x.shape), self.w.shape[2:])
+
+    @property
+    def pads(self) -> ops.Pads:
+        return (0, 0), *self.conv.window.pads, (0, 0)
+
+    @property
+    def depth_rank(self) -> int:
+        return self.w.rank - 1
+
+    def left(self, padded: Value) -> Value:
+        window, groups, taps, channels = self.conv.window, self.conv.groups, self.w.shape[2:], padded.shape[-1]
+        steps = ((1, *steps, 1) for steps in (window.strides, window.dilations))
+        view = build.apply(views.Windows((*self.rows, 1), (1, *taps, channels), *steps), padded)
+        return build.move_axis(build.reshape(view, (*self.rows, *taps, groups, channels // groups)), -2, 0)
+
+    def right(self, w: Value) -> Value:
+        shape = self.conv.groups, w.shape[0] // self.conv.groups, dims.product(w.shape[1:])
+        return build.move_axis(build.reshape(build.move_axis(w, 1, -1), shape), -1, -2)
+
+    def result(self, product: Value) -> Value:
+        return build.cast(build.reshape(build.move_axis(product, 0, -2), (*self.rows, self.w.shape[0])), self.x.dtype)
+
+
+def matrices(a: Value, b: Value) -> tuple[Value, Value]:
+    """A product's operands, with `b` short of the last batch axes over which it does not change: those are rows."""
+    batch = max((axis + 1 for axis, size in enumerate(b.shape[:-2]) if size != 1), default=0)
+    return build.with_rank(a, max(a.rank, b.rank)), build.reshape(b, b.shape[:batch] + b.shape[-2:])
+
+
+def product_type(a: TensorType, b: TensorType, depth_rank: int, columns: Dim) -> TensorType:
+    """Of [*batch, *rows, *depth] times the packed [*batch, panels, depth, panel width]."""
+    batch = ops.lined_up(a.shape[: b.rank - 3], b.shape[:-3])
+    return TensorType(a.dtype, (*batch, *a.shape[b.rank - 3 : -depth_rank], columns))
+
+
+def pooled(pool: ops.Pool, x: Value, shape: Shape) -> Value:
+    taps, window = pool.clipped(x.shape, _FEWEST_DYNAMIC_TAPS)
+    padded = build.pad(x, window.pads, dtypes.identity_of(pool.function, x.dtype))
+    windows = build.apply(views.Windows(shape, taps, window.strides, window.dilations), padded)
+    return build.reshape(build.reduce(pool.function, windows, range(x.rank, 2 * x.rank)), shape)
+
+
+def packed(b: Value, columns: int) -> Value:
+    """[..., k, n] as [..., panels, k, columns]: the order in which a tile reads it."""
+    *leading, width = b.shape
+    panels = dims.ceildiv(width, columns)
+    padded = build.pad(b, [(0, 0)] * len(leading) + [(0, dims.maximum(panels * columns - width, 0))])
+    return build.move_axis(build.reshape(padded, (*leading, panels, columns)), -2, -3)
+
+
+def filled(x: Value, axis: int, multiple: int, fill: build.Operand = 0) -> Value:
+    pads: list[tuple[Dim, Dim]] = [(0, 0)] * x.rank
+    pads[axis] = (0, dims.maximum(-x.shape[axis] % multiple, 0))
+    return build.pad(x, pads, fill)

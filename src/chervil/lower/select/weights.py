@@ -1,0 +1,104 @@
+"""Finds out what a product's right operand holds, so that it can be stored in the fewest bytes."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from chervil.ir import build, dims, dtypes, ops
+from chervil.ir.dtypes import FLOAT32, Array
+from chervil.ir.evaluate import evaluate
+from chervil.ir.graph import Graph, Node, Value
+from chervil.lower.select.views import before_upcast
+
+_MOST_NODES = 24
+_LEAST_BYTES = 1 << 17  # smaller weights stay in cache, where widening them costs more than it saves
+_FOLDED = (*ops.VIEWS, ops.Constant, ops.Pad, ops.Cast, ops.Elementwise, ops.Concat)
+
+
+def is_constant(value: Value) -> bool:
+    """Whether a few simple operators make it of constants."""
+    nodes = [value.node]
+    for node in nodes:
+        sizes = node.op.starts if isinstance(node.op, ops.Slice) else ()
+        if not isinstance(node.op, _FOLDED) or len(nodes) > _MOST_NODES or dims.symbols_of(*node.output.shape, *sizes):
+            return False
+        if isinstance(node.op, ops.Pad) and dims.symbols_of(*(before for before, _ in node.op.pads)):
+            return False
+        nodes += [x.node for x in node.inputs]
+    return True
+
+
+def constant_of(value: Value) -> Array | None:
+    return evaluate(Graph((), (value,)), [])[0] if is_constant(value) else None
+
+
+def through(chain: list[Node], value: Value) -> Value:
+    for node in chain:
+        value = build.apply(node.op, value)
+    return value
+
+
+def operands_of(value: Value, function: str) -> tuple[Value, ...] | None:
+    return value.node.inputs if value.op == ops.Elementwise(function) else None
+
+
+def narrowest(b: Value) -> Value:
+    """`b` in 16 bits if it was cast from them, or if bfloat16 loses nothing, as with a model that was trained so."""
+    b = before_upcast(b)
+    source, _ = ops.under_views(b)
+    if b.dtype != FLOAT32 or not isinstance(source.op, ops.Constant) or source.op.array.nbytes < _LEAST_BYTES:
+        return b
+    bits = source.op.array.view(np.uint32)
+    exact = not (bits.flat[:64] & 0xFFFF).any() and not np.bitwise_or.reduce(bits, None) & 0xFFFF
+    return build.cast(b, dtypes.from_name("bfloat16")) if exact else b
+
+
+def fewest_bytes(b: Value) -> Value:
+    """Like `narrowest`, and a quantised product's int32 weights in the least type that fits."""
+    if b.dtype != dtypes.INT32 or (array := constant_of(b)) is None:
+        return narrowest(b)
+    low, high = array.min(initial=0), array.max(initial=0)
+    fitting = (x for x in (np.int8, np.uint8, np.int16) if np.iinfo(x).min <= low and high <= np.iinfo(x).max)
+    return build.constant(array.astype(next(fitting, np.int32)))
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """[..., k, n] weights as codes * scales + offsets, the last two being the same for `length` steps of k."""
+
+    codes: Array  # uint8
+    scales: Array
+    offsets: Array
+    length: int
+
+
+def quantized(b: Value) -> Blocks | None:
+    """The blocks of a constant that is `float(codes - zero) * scale`."""
+    source, chain = ops.under_views(b)
+    factors = operands_of(source, "mul")
+    if not factors or b.dtype != FLOAT32 or 0 in b.shape:
+        return None
+    for whole, scale in (factors, factors[::-1]):
+        if isinstance(whole.op, ops.Cast) and not dtypes.is_float(whole.node.inputs[0].dtype):
+            codes, zero = operands_of(whole.node.inputs[0], "sub") or (whole.node.inputs[0], build.constant(0))
+            while isinstance(codes.op, ops.Cast) and codes.dtype == dtypes.INT32:
+                codes = codes.node.inputs[0]
+            parts = [constant_of(through(chain, build.broadcast(x, source.shape))) for x in (codes, zero, scale)]
+            arrays = [part for part in parts if part is not None]
+            if len(arrays) == 3 and dtypes.is_code(codes.dtype):
+                return _blocks(*arrays)
+    return None
+
+
+def _blocks(codes: Array, zeros: Array, scales: Array) -> Blocks | None:
+    depth = codes.shape[-2]
+    changes = (scales[..., 1:, :] != scales[..., :-1, :]) | (zeros[..., 1:, :] != zeros[..., :-1, :])
+    length = int(
+        np.gcd.reduce([depth, *np.flatnonzero(np.moveaxis(changes, -2, 0).any(tuple(range(1, codes.ndim)))) + 1])
+    )
+    if length < min(8, depth) or not np.isfinite(scales).all():
+        return None
+    codes = codes.astype(np.int16)
+    least, scales = int(codes.min()), scales[..., ::length, :]
+    offsets = ((least - zeros[..., ::length, :].astype(np.float64)) * scales).astype(FLOAT32)
+    return Blocks((codes - least).astype(np.uint8), np.ascontiguousarray(scales), offsets, length)

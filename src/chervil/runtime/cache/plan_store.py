@@ -1,0 +1,217 @@
+"""Finds what the compiler would produce: in memory, then in a saved engine, then in the cache, else by compiling."""
+
+import os
+import threading
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import count
+from typing import NamedTuple
+
+from chervil.devices.device import Executable
+from chervil.errors import ModelError, UnsupportedError
+from chervil.formats.chv import Archive
+from chervil.formats.model import NeedsSizes, NeedsValues, TensorInfo
+from chervil.ir.dims import Dim, Symbol, symbols_of
+from chervil.ir.dtypes import OBJECT, Array
+from chervil.ir.graph import RANK_SUFFIX, Graph, TensorType, TypeMismatch
+from chervil.runtime.cache.blobs import BlobPool
+from chervil.runtime.cache.disk import Cache, Damaged
+from chervil.runtime.cache.serialize import Blobs, Record, decode, encode, plan_from_record, plan_to_record
+from chervil.runtime.compile.compiler import Compiler
+from chervil.runtime.detours import describe_detours
+from chervil.runtime.options import Options
+from chervil.runtime.request.signatures import Variant, show_sizes
+
+# Beside those that are pinned.
+MOST_ENTRIES = 32
+
+
+class Growth(NamedTuple):
+    """Inputs that a plan appends to in place, and that have the same length. Inputs are given by position."""
+
+    length: Dim  # after the run
+    stores: Sequence[tuple[int, int]]  # each input and its axis
+    symbols: Sequence[tuple[Symbol, int, int]]  # the input and axis that give each symbol of `length`
+
+
+@dataclass(eq=False)
+class Entry:
+    """A record with its blobs, and with its executable if it is a plan."""
+
+    record: Record
+    blobs: Blobs = field(default_factory=dict)
+    variant: Variant | None = None
+    executable: Executable | None = None
+    outputs: Mapping[str, TensorType] = field(default_factory=dict)
+    names: tuple[str, ...] = ()  # of the results; a model may list an output twice
+    growths: Sequence[Growth] = ()
+    gives_objects: bool = False
+    unranked: tuple[str, ...] = ()  # the outputs whose rank depends on data
+    has_run: bool = False
+    last_used: int = 0
+    is_pinned: bool = False
+
+
+class Store:
+    """Reading `entries` takes no lock, so a thread that compiles holds up only those that must compile too.
+
+    `archive` is a saved engine whose records fit this compiler. Without a `cache`, nothing may be compiled.
+    """
+
+    def __init__(self, compiler: Compiler, options: Options, cache: Cache | None, archive: Archive | None) -> None:
+        self.compiler, self.cache, self.archive = compiler, cache, archive
+        self.entries: dict[str, Entry] = {}
+        self.clock = count(1)
+        self.compilations = self.cache_hits = self._peak_bytes = 0
+        self._pool = BlobPool()
+        self._reported: set[str] = set()
+        self._locks: dict[int, threading.RLock] = {}
+        # Which weight files a model has is known only from its main file, so that alone names the first record.
+        source = compiler.source
+        self._scope = f"{source.kind} {source.main.digest}"
+        declared = self._find("declared", self._declare)
+        declared.is_pinned = True
+        try:
+            source.attach(declared.record["external"])
+        except ModelError:
+            compiler.model()  # the reader says what is missing, or finds that the weights now lie in other files
+        source.seal()
+        # The other options act through the signature.
+        target, precision = compiler.device.target, compiler.precision.key
+        self._scope = f"{source.digest} {target} {precision} {options.strict} {compiler.skipped_rules}"
+        self.declared: tuple[tuple[TensorInfo, ...], ...] = decode(declared.record["ports"])
+
+    def plan(self, variant: Variant) -> Entry:
+        """The plan, or a record without one that says what the signature lacks or why it does not fit."""
+        return self._find(variant.key, lambda: self._compile(variant), variant)
+
+    def outline(self, variant: Variant) -> Entry:
+        """Like `plan`, but it stops when the types of the outputs are known."""
+        return self._find(f"outline {variant.key}", lambda: self._outline(variant), variant)
+
+    def check(self, outputs: Sequence[str] | None) -> None:
+        """Raise the errors that no signature would cure."""
+
+        def make() -> tuple[Record, Blobs]:
+            self.compiler.model().check(outputs)
+            return {"checked": True}, {}
+
+        self._find(f"check {outputs!a}", make).is_pinned = True
+
+    def has(self, variant: Variant) -> bool:
+        return variant.key in self.entries or (
+            self.archive is not None and variant.key in self.archive.index["records"]
+        )
+
+    def peak_bytes(self) -> int:
+        if (counted := self.compiler.device.peak_bytes) is not None:
+            return counted
+        entries = list(self.entries.values())
+        constants = {key: blob.size for x in entries for key, blob in x.blobs.items() if key != x.record["code"]}
+        working = sum(entry.executable.peak_bytes for entry in entries if entry.executable)
+        self._peak_bytes = max(self._peak_bytes, sum(constants.values()) + working)
+        return self._peak_bytes
+
+    def _find(self, key: str, make: Callable[[], tuple[Record, Blobs]], variant: Variant | None = None) -> Entry:
+        entry = self.entries.get(key)
+        if entry is None:
+            # A lock for each process: a fork may copy one that another thread holds.
+            with self._locks.setdefault(os.getpid(), threading.RLock()):
+                entry = self.entries.get(key)
+                if entry is None:
+                    entry = self._read(key) or self._make(key, make, variant)
+                    entry.variant = variant
+                    self._admit(key, entry)
+        entry.last_used = next(self.clock)
+        return entry
+
+    def _read(self, key: str) -> Entry | None:
+        entry = None
+        if self.archive and (record := self.archive.index["records"].get(key)):
+            self.archive.expect_unchanged()
+            entry = Entry(record, {digest: self.archive.mapped(digest) for digest in record.get("blobs", ())})
+            self._pool.share(entry.blobs)
+        elif self.cache and (record := self.cache.get(f"{self._scope} {key}")):
+            with suppress(Damaged):
+                entry = Entry(record, self._pool.gather(record["blobs"], self.cache.fill) if "blobs" in record else {})
+        self.cache_hits += entry is not None and "plan" in entry.record
+        return entry
+
+    def _make(self, key: str, make: Callable[[], tuple[Record, Blobs]], variant: Variant | None) -> Entry:
+        if self.cache is None:
+            shapes = {name: x.shape for name, x in variant.signature.types.items()} if variant else {}
+            problem = f"holds no plan for {show_sizes(shapes)}"
+            raise UnsupportedError(f"{self.compiler.source.label} {problem}, and was loaded with compile=False")
+        blobs: Blobs = {}
+        try:
+            record, blobs = make()
+        except NeedsValues as need:
+            record = {"needs_values": need.names}
+        except NeedsSizes:
+            record = {"needs_sizes": True}
+        except TypeMismatch as error:
+            # The same model may come under another name next time.
+            record = {"mismatch": str(error).removeprefix(f"{self.compiler.source.label}: ")}
+        self.cache.put(f"{self._scope} {key}", record, blobs)
+        return Entry(record, blobs)
+
+    def _admit(self, key: str, entry: Entry) -> None:
+        if "plan" in entry.record:
+            plan, code = plan_from_record(entry.record, entry.blobs)
+            entry.executable = self.compiler.device.load(plan, code)
+            if plan.detours and (detours := describe_detours(plan)) not in self._reported:
+                self._reported.add(detours)
+                where = f"{self.compiler.source.label} does not run wholly on {self.compiler.device.target.device}"
+                warnings.warn(f"{where}. The CPU runs {detours}", RuntimeWarning, stacklevel=2)
+            entry.outputs = {port.name: port.type for port in plan.outputs}
+            entry.names = tuple(port.name for port in plan.outputs)
+            entry.gives_objects = any(x.dtype == OBJECT for x in entry.outputs.values())
+            assert entry.variant is not None
+            entry.growths = [_growth(entry.variant, *group) for group in decode(entry.record["groups"])]
+        elif "outputs" in entry.record:
+            entry.outputs = dict(decode(entry.record["outputs"]))
+        entry.unranked = tuple(name for name in entry.outputs if name + RANK_SUFFIX in entry.outputs)
+        loose = {key: entry.last_used for key, entry in self.entries.items() if not entry.is_pinned}
+        if len(loose) >= MOST_ENTRIES:
+            self.peak_bytes()
+            del self.entries[min(loose, key=loose.__getitem__)]
+        self.entries[key] = entry
+
+    def _declare(self) -> tuple[Record, Blobs]:
+        try:
+            model = self.compiler.model()
+        except TypeMismatch as error:  # no signature is at fault, so it is not recorded as one's
+            raise ModelError(str(error)) from None
+        ports = encode((model.inputs, model.optional_inputs, model.outputs))
+        return {"ports": ports, "external": list(self.compiler.source.external)}, {}
+
+    def _outline(self, variant: Variant) -> tuple[Record, Blobs]:
+        graph = self.compiler.graph(variant)
+        outputs = [(name, x.type) for name, x in zip(graph.output_names, graph.outputs)]
+        return {"outputs": encode(outputs), **_speculation(graph, variant)}, {}
+
+    def _compile(self, variant: Variant) -> tuple[Record, Blobs]:
+        notes: Record = {}
+        plan, code, groups = self.compiler.build(variant, lambda graph: notes.update(_speculation(graph, variant)))
+        record, blobs = plan_to_record(plan, code)
+        record |= {"groups": encode(groups), **notes}
+
+        def fill(missing: dict[str, Array]) -> None:
+            for digest, destination in missing.items():
+                destination[:] = blobs[digest]
+
+        self.compilations += 1
+        return record, self._pool.gather(record["blobs"], fill)
+
+
+def _speculation(graph: Graph, variant: Variant) -> Record:
+    """Only the record of a graph that speculates has the field "observed"."""
+    return {"observed": variant.signature.observed} if any(node.speculates for node in graph.effects) else {}
+
+
+def _growth(variant: Variant, length: Dim, stores: Sequence[tuple[int, int]]) -> Growth:
+    types = variant.signature.types.values()
+    places = {size: (position, axis) for position, x in enumerate(types) for axis, size in enumerate(x.shape)}
+    return Growth(length, stores, [(symbol, *places[symbol]) for symbol in symbols_of(length)])

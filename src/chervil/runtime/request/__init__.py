@@ -1,0 +1,1 @@
+"""From a request to a signature: inputs are validated, and sizes are made static, bucketed or symbolic."""

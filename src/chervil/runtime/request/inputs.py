@@ -1,0 +1,262 @@
+"""Checks a request against the inputs that the model declares."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from copy import copy, deepcopy
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard
+
+import numpy as np
+
+from chervil.errors import InputError
+from chervil.formats.model import TensorInfo
+from chervil.ir import dtypes
+from chervil.ir.dtypes import Array
+from chervil.runtime.options import Shapes
+
+if TYPE_CHECKING:
+    from chervil.devices.gpu.driver import DeviceArray, Driver
+
+# An input or an output, on the host or on the engine's GPU.
+Data: TypeAlias = "Array | DeviceArray"
+# The shape of each input of one request, in the order of the plan's inputs.
+Sizes: TypeAlias = Mapping[str, tuple[int, ...]]
+
+
+class Inputs:
+    """`declared` is what the model says, and `accepted` is that narrowed or overridden by the option `shapes`."""
+
+    def __init__(
+        self,
+        required: Sequence[TensorInfo],
+        optional: Sequence[TensorInfo],
+        fixed: Shapes | None,
+        driver: Driver | None = None,
+    ) -> None:
+        self._driver = driver
+        self.required = tuple(info.name for info in required)
+        self.declared = {info.name: info for info in (*required, *optional)}
+        self.accepted = dict(self.declared)
+        self._dtypes = {name: info.dtype for name, info in self.declared.items()}
+        self._required = frozenset(self.required)
+        self.expect_known(fixed or {})
+        for name, shape in (fixed or {}).items():
+            self.accepted[name] = self.overridden(name, shape)
+        self.variables = [info for info in optional if info.update]
+        self._warmed: set[tuple[str, tuple[int, ...]]] = set()
+
+    def arrays(self, feed: Mapping[str, Any], without: Collection[str] = ()) -> tuple[tuple[str, ...], list[Data]]:
+        """The names that a request gives, and its arrays as a device takes them. Shapes are not checked here."""
+        names = self.required if type(feed) is dict and feed.keys() == self._required else self._names(feed, without)
+        arrays = []
+        for name in names:
+            array: Any = feed.get(name)
+            dtype = self._dtypes[name]
+            is_typed = type(array) is np.ndarray and array.dtype == dtype and not dtype.hasobject
+            if not (is_typed and (flags := array.flags).c_contiguous and flags.aligned):
+                array = self._taken(self.accepted[name], array)
+            arrays.append(array)
+        return names, arrays
+
+    def requiring(self, names: Collection[str]) -> Inputs:
+        """The same inputs, but these optional ones must be given."""
+        other = copy(self)
+        other.required = tuple(name for name in self.declared if name in self._required or name in names)
+        other._required = frozenset(other.required)
+        return other
+
+    def narrowed(self, name: str, shape: Sequence[int | None]) -> TensorInfo:
+        """The input with these sizes, where None leaves an axis as it is. Raises InputError if they do not fit."""
+        info = self.accepted[name]
+        if problem := _misfit(info, shape):
+            hint = f"; to override the model's sizes, compile it with shapes={{{name!r}: {tuple(shape)}}}"
+            problem += hint if info.is_resizable and None not in shape else ""
+            raise InputError(
+                f"input {name!r} must have the shape {show(info.shape or ())}, not {show(shape)}: {problem}"
+            )
+        return _with_sizes(info, shape)
+
+    def overridden(self, name: str, shape: Sequence[int | None]) -> TensorInfo:
+        """As `narrowed`, but a resizable input takes any sizes, and any rank if all its sizes are given."""
+        info = self.accepted[name]
+        if info.is_resizable and (None not in shape or len(shape) == len(info.shape or ())):
+            return _with_sizes(info, shape)
+        return self.narrowed(name, shape)
+
+    def layout(self, name: str, shape: tuple[int, ...]) -> tuple[int | str | None, ...]:
+        """What the plan for a request with this shape may assume of each axis."""
+        info = self.accepted[name]
+        if info.shape is None:
+            return (None,) * len(shape)
+        return shape if (name, shape) in self._warmed else info.shape
+
+    def expect_shapes(self, sizes: Sizes) -> None:
+        # A decoder has dozens of inputs that are declared alike, and new shapes at every step.
+        pairs = [pair for pair in sizes.items() if pair not in self._warmed] if self._warmed else list(sizes.items())
+        distinct = {(self.accepted[name].shape, shape): name for name, shape in reversed(pairs)}
+        for (_, shape), name in distinct.items():
+            self.narrowed(name, shape)
+
+    def completed(self, shapes: Shapes) -> Sizes:
+        """A whole request from some of its shapes. An axis that is left out takes the size of its namesake.
+
+        From now on, runs may give a resizable input the shape that it has here.
+        """
+        self.expect_known(shapes)
+        names = [name for name in self.accepted if name in self._required or name in shapes]
+        infos = {x: self.overridden(x, shapes[x]) if x in shapes else self.accepted[x] for x in names}
+        known = self.named_sizes(infos.values())
+        sizes = {}
+        for name, info in infos.items():
+            filled = [known.get(size) if isinstance(size, str) else size for size in info.shape or ()]
+            if info.shape is None or None in filled:
+                raise InputError(f"the shapes do not say how large input {describe(info)} is")
+            sizes[name] = tuple(size for size in filled if size is not None)
+        self._warmed |= {(name, shape) for name, shape in sizes.items() if _misfit(self.accepted[name], shape)}
+        return sizes
+
+    def named_sizes(self, narrowed: Iterable[TensorInfo]) -> dict[str, int]:
+        """The numbers that stand in these inputs where the model has names."""
+        pairs = (pair for info in narrowed for pair in zip(self.declared[info.name].shape or (), info.shape or ()))
+        return {name: size for name, size in pairs if isinstance(name, str) and isinstance(size, int)}
+
+    def expect_known(self, names: Iterable[str]) -> None:
+        if unknown := [name for name in names if name not in self.declared]:
+            expected = listed(describe(self.accepted[name]) for name in self.required) or "no input"
+            optional = listed(repr(name) for name in self.declared if name not in self._required)
+            raise InputError(
+                f"the model has no input {listed(map(repr, unknown))}; it takes {expected}"
+                + (f", and optionally {optional}" if optional else "")
+            )
+
+    def _taken(self, info: TensorInfo, value: Any) -> Data:
+        if not isinstance(value, np.ndarray) and not info.dtype.hasobject:
+            if hasattr(value, "__dlpack__"):
+                value = _from_dlpack(info, value, self._driver)
+            if self._driver is not None and is_on_device(value):
+                if value.dtype != info.dtype:
+                    raise _wrong_type(info, value.dtype.name)
+                return value
+        return _converted(info, value)
+
+    def _names(self, feed: Mapping[str, Any], without: Collection[str]) -> tuple[str, ...]:
+        if not isinstance(feed, Mapping):
+            example = ", ".join(f"{name!r}: array" for name in self.required[:4])
+            raise InputError(f"expected a mapping such as {{{example}}}, but got {type(feed).__name__}")
+        given = dict.fromkeys(feed)
+        self.expect_known(given)
+        absent = [self.accepted[name] for name in self.required if name not in given and name not in without]
+        if missing := [describe(info) for info in absent if info.kind != "optional"]:
+            raise InputError(f"missing input {listed(missing)}")
+        given |= {info.name: None for info in absent}
+        return tuple(name for name in self.declared if name in given)
+
+
+def show(shape: Sequence[object]) -> str:
+    return f"[{', '.join('?' if size is None else str(size) for size in shape)}]"
+
+
+def describe(info: TensorInfo) -> str:
+    if info.kind != "tensor":
+        return f"{info.name!r} ({info.kind})"
+    return f"{info.name!r} ({info.dtype.name}{' of any shape' if info.shape is None else show(info.shape)})"
+
+
+def listed(items: Iterable[str], most: int = 8) -> str:
+    texts = list(items)
+    return ", ".join(texts[:most]) + (f" and {len(texts) - most} more" if len(texts) > most else "")
+
+
+def is_on_device(value: object) -> TypeGuard[DeviceArray]:
+    module = sys.modules.get("chervil.devices.gpu.driver")  # a CPU's engine never imports it
+    return module is not None and isinstance(value, module.DeviceArray)
+
+
+def unboxed(array: Data) -> Any:
+    """An output as the caller gets it: a sequence is a list, and an optional is its content or None."""
+    is_box = isinstance(array, np.ndarray) and array.dtype == dtypes.OBJECT and not array.ndim
+    if not is_box or isinstance(content := np.asarray(array)[()], str):
+        return array
+    # Kernels only move objects, so these may be the caller's own arrays, or the same array twice.
+    return [np.array(item) for item in content] if isinstance(content, list) else deepcopy(content)
+
+
+def _misfit(info: TensorInfo, shape: Sequence[int | None]) -> str:
+    if info.shape is not None and len(shape) != len(info.shape):
+        return f"rank {len(shape)} instead of {len(info.shape)}"
+    for axis, (expected, size) in enumerate(zip(info.shape or (), shape)):
+        if isinstance(expected, int) and size not in (None, expected):
+            return f"axis {axis} is {size} instead of {expected}"
+    return ""
+
+
+def _with_sizes(info: TensorInfo, shape: Sequence[int | None]) -> TensorInfo:
+    before = info.shape if info.shape is not None and len(info.shape) == len(shape) else shape
+    return replace(info, shape=tuple(old if new is None else new for old, new in zip(before, shape)))
+
+
+def _from_dlpack(info: TensorInfo, value: Any, driver: Driver | None) -> Data:
+    from chervil.eager.tensor_io import as_input
+
+    try:
+        return as_input(value, driver)
+    except InputError as error:
+        raise InputError(f"input {describe(info)}: {error}") from None
+
+
+def _wrong_type(info: TensorInfo, given: str) -> InputError:
+    return InputError(f"input {info.name!r} must be an array of {info.dtype.name}, not {given}")
+
+
+def _boxed(info: TensorInfo, value: Any) -> Array:
+    def tensor(item: Any) -> Array:
+        if not isinstance(item, np.ndarray) and hasattr(item, "__dlpack__"):
+            item = _from_dlpack(info, item, None)
+        if not isinstance(item, np.ndarray | np.generic):
+            expected = "a list of arrays" if info.kind == "sequence" else "an array, a list of arrays or None"
+            raise InputError(f"input {info.name!r} must be {expected}, but holds {type(item).__name__}")
+        if item.dtype.kind in "OSUT":
+            return _strings(info, item)
+        return np.asarray(item, item.dtype if item.dtype.isnative else item.dtype.newbyteorder("="))
+
+    box = np.empty((), object)
+    if isinstance(value, list | tuple):
+        box[()] = items = [tensor(item) for item in value]
+        if len(types := sorted({item.dtype.name for item in items})) > 1:
+            raise InputError(f"the arrays of input {info.name!r} must have one type, not {listed(types)}")
+    elif info.kind == "sequence":
+        raise InputError(f"input {info.name!r} must be a list of arrays, not {type(value).__name__}")
+    elif value is not None:
+        box[()] = tensor(value)
+    return box
+
+
+def _strings(info: TensorInfo, value: Any) -> Array:
+    try:
+        given = np.asarray(value, object)
+        items = [item.decode() if isinstance(item, bytes) else item for item in given.flat]
+    except ValueError as error:
+        raise InputError(f"input {info.name!r} must hold str or UTF-8 bytes: {error}") from None
+    if others := [item for item in items if not isinstance(item, str)]:
+        raise InputError(f"input {info.name!r} must hold strings, not {type(others[0]).__name__}")
+    return np.array([str(item) for item in items], object).reshape(given.shape)
+
+
+def _converted(info: TensorInfo, value: Any) -> Array:
+    if info.dtype == dtypes.OBJECT:
+        return _strings(info, value) if info.kind == "tensor" else _boxed(info, value)
+    # Python's numbers have no element type of their own, so they take the input's if it can hold them.
+    is_untyped = isinstance(value, int | float | list | tuple) and not isinstance(value, np.generic)
+    try:
+        array = np.asarray(value)
+        kinds = "iuf" if dtypes.is_float(info.dtype) else "iu" if dtypes.is_integer(info.dtype) else "b"
+        if is_untyped and (array.dtype.kind in kinds or not array.size):
+            array = np.array(array.tolist(), info.dtype).reshape(array.shape)
+    except (TypeError, ValueError, OverflowError, RuntimeError) as error:
+        raise InputError(f"input {describe(info)} cannot be made from this {type(value).__name__}: {error}") from None
+    if array.dtype != info.dtype and (array.dtype.isnative or array.dtype.newbyteorder("=") != info.dtype):
+        given = array.dtype.name if array.dtype.kind not in "OSU" or array is value else type(value).__name__
+        raise _wrong_type(info, given)
+    return np.require(array, info.dtype, ["C_CONTIGUOUS", "ALIGNED"])

@@ -1,0 +1,158 @@
+"""Leads a request to its plan, narrowing the signature until the model can be built for it."""
+
+from collections import Counter
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from chervil.errors import ChervilError, InputError, ModelError, UnsupportedError
+from chervil.ir.graph import CheckFailed, describe_origin
+from chervil.runtime.cache.plan_store import Entry, Store
+from chervil.runtime.options import Options
+from chervil.runtime.request.inputs import Data, Inputs, Sizes, listed
+from chervil.runtime.request.signatures import Pairs, Signatures, Variant, explain_failure, show_sizes
+from chervil.runtime.request.speculation import learned, merged
+
+# The names of the inputs, then the shape of each.
+Request: TypeAlias = tuple[Any, ...]
+# A plan's key, which unlike the plan keeps nothing alive, and the position and bytes of each input that it is built on.
+Route: TypeAlias = tuple[str, tuple[tuple[int, bytes], ...]]
+
+# Counted in shapes, since a decoder's request has dozens.
+_MOST_REMEMBERED = 4096
+
+
+class Router:
+    def __init__(self, store: Store, inputs: Inputs, options: Options, state: Pairs = ()) -> None:
+        self._store, self._inputs, self._options = store, inputs, options
+        self._entries, self._clock = store.entries, store.clock
+        self._signatures = Signatures(inputs, options, state, may_speculate=True)
+        self._routes: dict[Request, Route] = {}
+        self._warmed: dict[Request, Variant] = {}
+        self._label = store.compiler.source.label
+        self._share_names = True
+        saved = store.archive.index["records"].values() if store.archive else ()
+        self._observed = merged(record["observed"] for record in saved if "observed" in record)
+
+    def start(self) -> Entry | None:
+        """The default signature's plan, only its outline if plans wait for sizes, or None if it needs a request."""
+        for self._share_names in (True, False):  # names are hints, and may not suit any size at all
+            variant = self._signatures.default(self._share_names)
+            if variant is None:
+                self._store.check(self._options.outputs)
+                return None
+            waits = self._options.buckets or self._store.compiler.needs_sizes(variant)
+            entry = self._store.outline(variant) if waits else self._store.plan(variant)
+            if "mismatch" not in entry.record:
+                entry.is_pinned = True
+                return entry if entry.outputs or entry.executable else None
+        if not self._options.shapes:
+            raise ModelError(f"{self._label}: {entry.record['mismatch']}")
+        raise self._blame(entry, f"the shapes {show_sizes(self._options.shapes)}")
+
+    def find(self, names: tuple[str, ...], arrays: list[Data]) -> Entry:
+        """The plan for a request."""
+        request = (names, *[array.shape for array in arrays])
+        if route := self._routes.get(request):
+            key, contents = route
+            if (entry := self._entries.get(key)) and (
+                not contents or all(np.asarray(arrays[position]).tobytes() == data for position, data in contents)
+            ):
+                entry.last_used = next(self._clock)
+                return entry
+        sizes = {name: array.shape for name, array in zip(names, arrays)}
+        self._inputs.expect_shapes(sizes)
+        variant = self._warmed.get(request) or self._signatures.choose(sizes, self._share_names)
+        if self._store.cache is None and not self._store.has(variant):
+            variant = self._signatures.choose(sizes, self._share_names, generic=True)
+        if self._observed:
+            informed = variant.with_observed(self._observed)
+            variant = informed if self._store.cache or self._store.has(informed) else variant
+        return self._route(variant, names, arrays)
+
+    def recover(
+        self, failure: CheckFailed, entry: Entry, names: tuple[str, ...], arrays: list[Data], misses: Counter[str]
+    ) -> Entry:
+        """The plan to try after a check failed, or else the user's error. `misses` lasts for one run.
+
+        A speculation gets a plan that also has the value that arrived. Another assumed check gets a cautious plan,
+        and then a static one.
+        """
+        variant, check = entry.variant, failure.check
+        assert variant is not None
+        sizes, observed = {name: array.shape for name, array in zip(names, arrays)}, variant.signature.observed or {}
+        if check.site:
+            news = learned(failure, observed, entry.has_run, misses)
+            self._observed = observed = merged([self._observed, observed, news])
+            return self._route(variant.with_observed(observed), names, arrays)
+        if check.error == "unsupported":
+            raise UnsupportedError(check.what) from None
+        if check.error:
+            raise InputError(f"{check.what} (the inputs are {show_sizes(sizes)})") from None
+        if not check.assumed:
+            raise InputError(explain_failure(failure, variant.signature, sizes)) from None
+        if not variant.signature.cautious:
+            return self._route(replace(variant, signature=replace(variant.signature, cautious=True)), names, arrays)
+        if not variant.is_static:
+            return self._route(self._signatures.exact(sizes).with_observed(observed), names, arrays)
+        origin = describe_origin(check.origin)
+        raise UnsupportedError(f"{origin}: this release supports only the case where {failure}") from None
+
+    def warm(self, sizes: Sizes | None) -> None:
+        """Build and pin the plan for these sizes, or without any, the plan of each listed bucket."""
+        if sizes is None:
+            for variant in self._signatures.listed_buckets(self._share_names):
+                entry = self._store.plan(variant)
+                if entry.executable is None and "mismatch" not in entry.record:  # a bucket may be too small to use
+                    raise InputError(f"{self._label} cannot be compiled until its inputs are given")
+                entry.is_pinned = True
+            return
+        variant = self._signatures.choose(sizes, self._share_names)
+        if not (self._options.buckets or variant.singleton):
+            variant = self._signatures.exact(sizes)
+        entry = self._settle(variant, sizes, {})
+        entry.is_pinned = True
+        self._warmed[tuple(sizes), *sizes.values()] = entry.variant or variant
+        self._routes.clear()
+
+    def _route(self, variant: Variant, names: tuple[str, ...], arrays: list[Data]) -> Entry:
+        shapes = [array.shape for array in arrays]
+        try:
+            entry = self._settle(variant, dict(zip(names, shapes)), dict(zip(names, arrays)))
+        finally:
+            self._store.compiler.rest()
+        variant = entry.variant or variant
+        if len(self._routes) * len(names) >= _MOST_REMEMBERED:
+            self._routes.clear()
+        contents = tuple((names.index(name), array.tobytes()) for name, array in variant.signature.values.items())
+        self._routes[names, *shapes] = variant.key, contents
+        return entry
+
+    def _settle(self, variant: Variant, sizes: Sizes, arrays: Mapping[str, Data]) -> Entry:
+        while (entry := self._store.plan(variant)).executable is None:
+            known, needed = variant.signature.values, entry.record.get("needs_values", ())
+            if "mismatch" in entry.record:
+                values = "".join(f", where {name!r} is {array.tolist()!r:.60}" for name, array in known.items())
+                raise self._blame(entry, f"the inputs {show_sizes(sizes)}{values}")
+            if needed and not arrays:
+                if variant.singleton:
+                    return self._settle(self._signatures.exact(sizes), sizes, arrays)
+                raise InputError(f"the plan depends on the contents of {listed(map(repr, needed))}, so run it instead")
+            if fresh := {name: arrays[name] for name in needed if name in arrays and name not in known}:
+                variant = variant.with_values(fresh)
+            elif not variant.is_static:
+                variant = self._signatures.exact(sizes).with_values(known).with_observed(self._observed)
+            else:
+                raise UnsupportedError(f"{self._label} has a rank or an axis that depends on data")
+        return entry
+
+    def _blame(self, entry: Entry, request: str) -> ChervilError:
+        """Operands do not fit some node: that is the model's fault if they would fit for no input at all."""
+        widest = self._signatures.widest()
+        with suppress(UnsupportedError):
+            if widest and "mismatch" in (record := self._store.outline(widest).record):
+                return ModelError(f"{self._label}: {record['mismatch']}")
+        return InputError(f"{request} do not fit the model: {entry.record['mismatch']}")
