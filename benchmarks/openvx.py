@@ -41,7 +41,7 @@ def rows(model, paths, logits, settings):
                 "OpenVX graphs": len(networks),
                 "Run twice": engine._default.executable.session.verifications - len(networks),
                 "Convolutions in them": sum(rule.endswith("convolution") for x in networks for rule in x.rules),
-                "Detours": len(plan.detours),
+                "Detours": len(plan.fallbacks),
                 "Top label, and the CPU's": f"{got.argmax()}, {right.argmax()}",
                 "Cosine": f"{(got * right).sum() / np.linalg.norm(got) / np.linalg.norm(right):.4f}",
                 "Largest error": f"{np.abs(got - right).max():.2g} of {np.abs(right).max():.2g}",

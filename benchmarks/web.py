@@ -15,7 +15,7 @@ import numpy as np
 from benchmarks import cases
 from benchmarks.browser import open_page
 from chervil.deploy import web
-from chervil.deploy.export_model import Subject
+from chervil.deploy.export_model import ExportModel
 
 PEER_FILES = ("ort.wasm.min.mjs", "ort-wasm-simd-threaded.mjs", "ort-wasm-simd-threaded.wasm")
 CASES = {"mobilenetv2": ("b1",), "minilm": ("b1s16", "b1s128")}
@@ -73,7 +73,7 @@ def main():
         for name in options.models:
             if not (folder / name).exists():
                 cases.make(folder, name)
-            files = web.export(Subject(folder / name / "model.onnx"))
+            files = web.export(ExportModel(folder / name / "model.onnx"))
             print(f"{name}: {gzipped_code(files):,} bytes of code for all back ends, gzipped")
             for case in cases.read(folder, name):
                 if case.name in CASES[name]:

@@ -48,12 +48,12 @@ extern "C" void poison_shared_memory() {
 #include <stdlib.h>
 #include <ucontext.h>
 
-enum { MOST_WORKERS = 1024, STACK_BYTES = 1 << 20, DIVERGED = -1 };
+enum { MAX_WORKERS = 1024, STACK_BYTES = 1 << 20, DIVERGED = -1 };
 Position blockIdx, threadIdx;
 
 static void (*entry)(void**);
 static void** arguments;
-static jmp_buf scheduler, fibres[MOST_WORKERS];  // swapcontext would make a system call at each switch
+static jmp_buf scheduler, fibres[MAX_WORKERS];  // swapcontext would make a system call at each switch
 static unsigned started, waiting;
 static sigjmp_buf failed;
 
@@ -74,7 +74,7 @@ static void fibre() {
 }
 
 static void start(unsigned worker) {
-  static char* stacks = (char*)malloc((size_t)MOST_WORKERS * STACK_BYTES);
+  static char* stacks = (char*)malloc((size_t)MAX_WORKERS * STACK_BYTES);
   ucontext_t context;
   getcontext(&context);
   context.uc_stack = {stacks + (size_t)worker * STACK_BYTES, 0, STACK_BYTES};

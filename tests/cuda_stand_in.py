@@ -61,7 +61,7 @@ class HostKernel:
     def __init__(self, source, capability):
         self.source, self.capability, self._library = source, capability, None
         workers, self.name, parameters = re.search(r"__launch_bounds__\((\d+).*?\) (\w+)\((.*)\) \{", source).groups()
-        self.most_workers = int(workers)
+        self.max_workgroup_size = int(workers)
         self.types = [x.rpartition(" ")[0].replace("__restrict__", "").strip() for x in parameters.split(", ")]
 
     def load(self):
@@ -395,7 +395,7 @@ class StandIn:
         context = self.current
         module = self._find(context.modules, self._find(context.functions, f))
         kernel, (values, types) = module.kernel, kernelParams
-        _require(0 < gridDimX < 2**31 and 0 < blockDimX <= min(kernel.most_workers, 1024), "INVALID_VALUE")
+        _require(0 < gridDimX < 2**31 and 0 < blockDimX <= min(kernel.max_workgroup_size, 1024), "INVALID_VALUE")
         if (gridDimY, gridDimZ, blockDimY, blockDimZ, sharedMemBytes, extra) != (1, 1, 1, 1, 0, 0):
             raise Misuse("generated kernels have one dimension, and no dynamic shared memory")
         if not (type(kernelParams) is type(values) is type(types) is tuple and len(values) == len(types)):

@@ -83,7 +83,7 @@ def driver_for(machine):
 def gpu_for(machine, budget=None):
     driver = driver_for(machine)
     small = replace(CARD, groups=2)  # so that the tests' products reach both kernels
-    return Gpu(driver, budget, None if machine in KINDS else fitted(small, driver.target.most_workers))
+    return Gpu(driver, budget, None if machine in KINDS else fitted(small, driver.target.max_workgroup_size))
 
 
 @contextmanager

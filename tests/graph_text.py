@@ -5,12 +5,14 @@ import re
 from random_graphs import assert_close, random_inputs
 
 from chervil.ir.evaluate import evaluate
-from chervil.ir.target import Target
+from chervil.ir.target import CpuTarget
 from chervil.ir.text import format_graph, parse_graph
 from chervil.passes import optimize
 from chervil.passes.engine import rewrite
 
-TARGET = Target("cpu", "avx2", "", "", "", 32, 16, 1 << 20)
+TARGET = CpuTarget(
+    isa="avx2", triple="", cpu="", features="", vector_bytes=32, vector_registers=16, cache_bytes=1 << 20
+)
 
 
 def graph_of(parameters, body, arrays=()):

@@ -26,7 +26,7 @@ SIZES = ({"n": 3, "m": 5}, {"n": 1, "m": 1}, {"n": 0, "m": 2}, {"n": 2, "m": 0},
 _SMOOTH = ("neg", "abs", "erf", "tanh", "sigmoid", "gelu", "gelu_tanh", "atan", "asinh")
 _JUMPING = ("floor", "ceil", "round")
 _STEEP = tuple(name for name in ops.FLOAT_FUNCTIONS if name not in _SMOOTH + _JUMPING)
-_MOST_ELEMENTS = 4000
+_MAX_ELEMENTS = 4000
 
 
 @dataclass(frozen=True)
@@ -138,7 +138,7 @@ class _Maker:
                 break
 
     def is_modest(self, x):
-        return dims.evaluate(x.type.size, dict.fromkeys(dims.symbols_of(*x.shape), 4)) <= _MOST_ELEMENTS
+        return dims.evaluate(x.type.size, dict.fromkeys(dims.symbols_of(*x.shape), 4)) <= _MAX_ELEMENTS
 
     def is_exact(self, x):
         """Whether every right way to compute it gives the same bits."""

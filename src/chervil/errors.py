@@ -1,4 +1,6 @@
-"""The errors that Chervil raises."""
+"""The errors that Chervil raises, and a helper for their messages."""
+
+from collections.abc import Iterable
 
 
 class ChervilError(Exception):
@@ -19,3 +21,8 @@ class InputError(ChervilError):
 
 class DeviceError(ChervilError):
     """The device is missing, or lacks what the run needs."""
+
+
+def listed(items: Iterable[str], limit: int = 8) -> str:
+    texts = list(items)
+    return ", ".join(texts[:limit]) + (f" and {len(texts) - limit} more" if len(texts) > limit else "")

@@ -74,14 +74,14 @@ def test_strict_refuses_a_detour(gpu, model, cli, name):
 def test_inspect_shows_detours_and_both_kinds_of_kernel(gpu, model, cli, report):
     model(DETOUR)
     result = report("inspect", "m.onnx", "--device", gpu)
-    (detour,) = result["detours"]
-    assert "distinct" in detour["nodes"] and "power" not in detour["nodes"]
-    assert any("unique" in reason for reason in detour["reasons"])
+    (fallback,) = result["detours"]
+    assert "distinct" in fallback["nodes"] and "power" not in fallback["nodes"]
+    assert any("unique" in reason for reason in fallback["reasons"])
     assert all(x["launches"] for x in result["kernels"])
     places = {node: x["device"] for x in result["kernels"] for launch in x["launches"] for node in launch["nodes"]}
     assert places["power"] == gpu
     text = cli("inspect", "m.onnx", "--device", gpu).stdout
-    assert detour["reasons"][0] in text and "Detours to the CPU: 1." in text
+    assert fallback["reasons"][0] in text and "Detours to the CPU: 1." in text
     code = cli("inspect", "m.onnx", "--device", gpu, "--show", "code").stdout
     assert {"webgpu": "@compute", "opencl": "__kernel", "cuda": "__global__"}[gpu] in code
     if gpu == "webgpu":

@@ -44,7 +44,7 @@ def test_on_a_gpu(case_named, gpu, name):
 def test_chromium_accepts_the_shaders(tool):
     gpu = gpus.gpu_for("browser")
     lowered = [lower(graph_of(name)[0], gpu.target) for name in NAMES]
-    assert not any(x.plan.detours for x in lowered)
+    assert not any(x.plan.fallbacks for x in lowered)
     shaders = [gpu.render(kernel) for x in lowered for kernel in x.kernels if has_faults(kernel)]
     planted = next(x for x in shaders if "UniformLoad" in x).replace("workgroupUniformLoad(&", "(")
     with open_page(tool("chromium")) as page:
@@ -126,7 +126,7 @@ def run_plan_from_source(graph, inputs):
         given += [np.zeros(8, np.int32)] * has_faults(kernel)
         words = [tasks, 0, *(dims.evaluate(size, sizes) for size in step.sizes)]
         source = WITHOUT_PTX + gpu.render(kernel)
-        chervil.cuda_kernel(source, kernel.name).launch(tasks, kernel.workers, *given, *words)
+        chervil.cuda_kernel(source, kernel.name).launch(tasks, kernel.workgroup_size, *given, *words)
     shapes = ([dims.evaluate(size, sizes) for size in port.type.shape] for port in table.outputs)
     return [np.ndarray(shape, port.type.dtype, memory[port.buffer]) for port, shape in zip(table.outputs, shapes)]
 

@@ -57,7 +57,7 @@ def stray():
 
 
 def check_faults(device, monkeypatch):
-    monkeypatch.setattr(thread, "MOST_STEPS", 1 << 18)
+    monkeypatch.setattr(thread, "MAX_STEPS", 1 << 18)
     x, y = (chervil.tensor(np.zeros(n, np.float32), device) for n in (5, 6))
     for how, i, message in FAULTS:
         with pytest.raises(InputError, match=f"^stray: .*({message})"):
@@ -69,7 +69,7 @@ def check_faults(device, monkeypatch):
             stray().launch(1, 4, x, y, 10, steps)
             assert y.numpy().tolist() == [steps] * 4 + [0, 0]
         except InputError as error:
-            assert gpus.driver_for(device).target.most_trips and steps > 65_000 and "more loop steps" in str(error)
+            assert gpus.driver_for(device).target.max_trip_count and steps > 65_000 and "more loop steps" in str(error)
 
 
 def test_faults_on_the_cpu(monkeypatch):

@@ -13,7 +13,7 @@ from kernel_harness import graph_of
 from native_programs import Machine, exported
 
 from chervil import InputError
-from chervil.deploy.export_model import Subject
+from chervil.deploy.export_model import ExportModel
 from chervil.deploy.native import export
 from chervil.deploy.native.platforms import platform_for
 from chervil.deploy.native.tables import Status
@@ -118,13 +118,15 @@ def test_runs_and_their_errors(host):
         return 0;
     }
     """
-    passes(host, export(Subject(model_of(RECURRENT), name="net"), host.triple), CHECKING + source, "-std=c99")
+    passes(host, export(ExportModel(model_of(RECURRENT), name="net"), host.triple), CHECKING + source, "-std=c99")
 
 
 def test_only_its_own_weights_load(host):
-    files = export(Subject(model_of(RECURRENT), name="net"), host.triple)
+    files = export(ExportModel(model_of(RECURRENT), name="net"), host.triple)
     good = files["net.weights"]
-    retrained = export(Subject(model_of(RECURRENT.replace("0, 1, 2, 0", "0, 1, 3, 0"))), host.triple)["model.weights"]
+    retrained = export(ExportModel(model_of(RECURRENT.replace("0, 1, 2, 0", "0, 1, 3, 0"))), host.triple)[
+        "model.weights"
+    ]
     assert len(retrained) == len(good)
     swapped = good[:64] + good[-64:] + good[64:-64]
     bad = [retrained, good[:-1], good + b"\0", b"", good[:-1] + b"\1", swapped]
@@ -163,7 +165,7 @@ def test_names_from_the_model_stay_text(host, language, standard):
     text = "(float[n] a, bool[n] b, float16 c) => (float[n] y, float16 z) { y = Where(b, a, a) z = Neg(c) }"
     model = model_of(text, {"a": evil, "b": "class", "c": "Class", "y": "net_outputs", "z": "1"})
     model.graph.input[0].type.tensor_type.shape.dim[0].dim_param = evil
-    files = export(Subject(model, name="net"), host.triple)
+    files = export(ExportModel(model, name="net"), host.triple)
     numbers = " && ".join(f"CHERVIL_{status.name} == {status.value}" for status in Status)
     source = f"""
     int main(void) {{
@@ -188,7 +190,7 @@ def test_the_manuals_program(host):
     text = """(float[batch, 3, 224, 224] pixel_values) => (float[batch, 3] logits) <int64[2] axes = {2, 3}> {
         logits = ReduceMean<keepdims = 0>(pixel_values, axes)
     }"""
-    files = export(Subject(model_of(text), name="mobilenet"), host.triple)
+    files = export(ExportModel(model_of(text), name="mobilenet"), host.triple)
     files["image.raw"] = np.repeat(np.array([1, 3, 2], np.float32), 224 * 224).tobytes()
     source, threading = re.findall(r"```c\n(.*?)```", (DOCS / "native.md").read_text("utf-8"), re.DOTALL)
     if sys.platform == "linux":
@@ -201,7 +203,7 @@ def test_a_size_that_the_plan_assumed(host):
     text = """(float[n] x) => (float[k] y) <int64[1] start = {1}, int64[1] end = {9223372036854775807}> {
         [cut] y = Slice(x, start, end)
     }"""
-    subject = Subject(model_of(text))
+    subject = ExportModel(model_of(text))
     graph = subject.optimized()
     ((rest,), (status, message)), *_ = host.run(
         [(exported(graph, host.triple, "cut"), [[np.arange(size, dtype=np.float32)] for size in (3, 0)])]

@@ -11,7 +11,7 @@ from random_graphs import FOCUS, SIZES, assert_close, random_graph
 
 from benchmarks import cases, networks
 from chervil.cli.subprocess_runner import open_onnxruntime
-from chervil.deploy.export_model import Subject
+from chervil.deploy.export_model import ExportModel
 from chervil.deploy.native import export
 from chervil.deploy.native.tables import Status
 from chervil.ir import build
@@ -61,7 +61,7 @@ def lookup(table, indices):
 def test_one_program_with_many_models(on, mobilenet, tool, tmp_path):
     """One test for each machine, since Wine takes seconds to start."""
     machine, (path, images, logits) = Machine(on, tool, tmp_path), mobilenet
-    subject = Subject(path)
+    subject = ExportModel(path)
     graph = subject.optimized()
     ports = [(x.op.name, x.type) for x in graph.inputs], [("logits", graph.outputs[0].type)]
     requests = [(Export("mobilenet", export(subject, machine.triple), *ports, threads=1), [images])]

@@ -92,12 +92,12 @@ def test_an_instruction_set_that_the_host_lacks_is_refused(monkeypatch):
     with pytest.raises(DeviceError, match="CHERVIL_CPU_ISA"):
         Cpu()
     monkeypatch.delenv("CHERVIL_CPU_ISA")
-    assert Cpu().can_run(cpu_for().target)
-    assert not Cpu().can_run(host.target_for("avx2", "x86_64-some-other-system"))
+    assert Cpu().target.can_run(cpu_for().target.to_json())
+    assert not Cpu().target.can_run(host.target_for("avx2", "x86_64-some-other-system").to_json())
 
 
 @pytest.mark.parametrize(
-    ("isa", "largest_weight", "multiply_add", "tile"),
+    ("isa", "max_weight_bytes", "multiply_add", "tile"),
     [
         ("avx512", None, r"vfmadd\w+ps.*zmm", 6 * 4),
         ("avx2", None, r"vfmadd\w+ps.*ymm", 6 * 2),
@@ -110,10 +110,10 @@ def test_an_instruction_set_that_the_host_lacks_is_refused(monkeypatch):
         ("neondot", 127, r"sdot\s+v\d+\.4s", 6 * 4),
     ],
 )
-def test_the_register_tile_uses_whole_vectors_and_stays_in_registers(isa, largest_weight, multiply_add, tile):
+def test_the_register_tile_uses_whole_vectors_and_stays_in_registers(isa, max_weight_bytes, multiply_add, tile):
     cpu = Cpu(host.target_for(isa, f"{'aarch64' if 'neon' in isa else 'x86_64'}-unknown-linux-gnu"))
-    if largest_weight:
-        w = build.constant(np.full((512, 256), largest_weight, np.int32))
+    if max_weight_bytes:
+        w = build.constant(np.full((512, 256), max_weight_bytes, np.int32))
         graph = graph_of(lambda x: build.matmul(build.cast(x, np.int32), w), (120, 512), dtype=np.uint8)
     else:
         graph = graph_of(lambda x: build.matmul(x, weights(512, 256)), (120, 512))

@@ -171,7 +171,7 @@ def test_a_known_card_gets_a_cubin_and_a_newer_one_ptx(capability):
 def test_code_is_not_shared_between_architectures_or_drivers():
     machines = [StandIn([86]), StandIn([86]), StandIn([89]), StandIn([86], version=13010)]
     first, *others = (Gpu(open_on(api)) for api in machines)
-    assert [first.can_run(other.target) for other in others] == [True, False, False]
+    assert [first.target.can_run(other.target.to_json()) for other in others] == [True, False, False]
 
 
 def test_arithmetic_is_exact_and_vectors_are_whole(driver):

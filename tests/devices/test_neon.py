@@ -13,6 +13,7 @@ from chervil.devices.cpu import Cpu
 from chervil.ir import build, composites, ops
 from chervil.ir.dims import Symbol
 from chervil.ir.evaluate import evaluate
+from chervil.ir.target import Numerics
 from chervil.lower import lower
 
 N = Symbol("n")
@@ -61,7 +62,7 @@ def test_products_of_bfloat16(tmp_path, tool):
     w = weights(37, 70)
     graph = graph_of(lambda x: build.matmul(x, w), (N, 37))
     (x,) = inputs_for(graph, {N: 13})
-    (got,) = run_on(Machine("aarch64", tool, tmp_path), graph, [x], "neonbf16", multiplies_bfloat16=True)
+    (got,) = run_on(Machine("aarch64", tool, tmp_path), graph, [x], "neonbf16", numerics=Numerics("bf16"))
     a, b = (y.astype(ml_dtypes.bfloat16).astype(np.float32) for y in (x, w.op.array))
     assert_close(got, a @ b, 2e-6)
 

@@ -109,7 +109,7 @@ def test_outputs_may_be_inputs_constants_or_each_other():
 
 
 def test_weights_that_protobuf_cannot_hold_go_beside_the_model(tmp_path, monkeypatch):
-    monkeypatch.setattr(writer, "_LARGEST_FILE", 50_000)
+    monkeypatch.setattr(writer, "_MAX_FILE", 50_000)
     feed = {"x": random(2, 128)}
     for seed in (0, 1):
         chervil.write(chervil.read(dense(seed)), tmp_path / f"{seed}.onnx")

@@ -47,14 +47,14 @@ def test_branches_that_need_the_cpu_share_one_detour():
         return build.concat([dense(precisely(dense(build.add(x, n)))) for n in range(4)], 0)
 
     compiled = check(branches, (N, 6), on="webgpu", sizes=[{N: 3}, {N: 0}, {N: 50}])
-    assert turns(compiled) == "gcg" and len(compiled.lowered.plan.detours) == 1
+    assert turns(compiled) == "gcg" and len(compiled.lowered.plan.fallbacks) == 1
 
 
 def test_light_work_between_two_pieces_joins_them_but_a_product_does_not():
     light = check(lambda x: dense(precisely(build.exp(precisely(dense(build.mul(x, 0.1)))))), (3, 6), on="webgpu")
     heavy = check(lambda x: dense(precisely(dense(precisely(dense(x))))), (3, 6), on="webgpu")
     assert (turns(light), turns(heavy)) == ("gcg", "gcgcg")
-    assert [x.reasons for x in heavy.lowered.plan.detours] == [("the device has no float64",)] * 2
+    assert [x.reasons for x in heavy.lowered.plan.fallbacks] == [("the device has no float64",)] * 2
 
 
 def test_a_piece_sees_sizes_that_are_expressions():

@@ -55,7 +55,7 @@ def test_long_rows_running_sums_and_scatters(on):
 def test_a_loop_that_cannot_be_split_is_right_or_refused(on):
     compiled = compile_for(graph_of(lambda *x: build.apply(composites.Attention(1.0), *x), (2, 4), (N, 4), (N, 4)), on)
     inputs = [noise((2, 4)), noise((LONG, 4)), noise((LONG, 4), seed=1)]
-    if compiled.gpu.target.most_trips:
+    if compiled.gpu.target.max_trip_count:
         with pytest.raises(DeviceError, match="loop iterations, and this driver stops after 65,535"):
             compiled.run(inputs)
     else:
@@ -84,7 +84,7 @@ def test_a_kernel_binds_no_more_buffers_than_a_browser_allows(on):
 @on_webgpu
 def test_more_workgroups_than_one_dimension_holds(on):
     compiled = compile_for(graph_of(lambda x: build.add(x, 1), (N,), dtype=np.int32), on)
-    x = np.arange(65_535 * compiled.gpu.target.tuning.workers + 999, dtype=np.int32)
+    x = np.arange(65_535 * compiled.gpu.target.tuning.workgroup_size + 999, dtype=np.int32)
     np.testing.assert_array_equal(compiled.run_fenced([x], 0, 1)[0], x + 1)
 
 
@@ -152,7 +152,7 @@ def test_sizes_past_32_bits_are_data_but_never_indices(on):
 @on_each_kind()
 def test_a_tensor_past_the_largest_buffer_is_refused(on, monkeypatch):
     driver = gpus.driver_for(on)
-    monkeypatch.setattr(driver, "target", dataclasses.replace(driver.target, largest_buffer=4096))
+    monkeypatch.setattr(driver, "target", dataclasses.replace(driver.target, max_buffer_bytes=4096))
     compiled = OnGpu(graph_of(build.exp, (N,)), on)
     with pytest.raises(DeviceError, match=r"a tensor needs 4,100 bytes, but the largest buffer .* holds 4,096"):
         compiled.run([noise((1025,))])

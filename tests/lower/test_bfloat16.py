@@ -15,6 +15,7 @@ from chervil.devices.cpu import Cpu, host
 from chervil.ir import build, ops
 from chervil.ir.dims import Symbol
 from chervil.ir.evaluate import evaluate
+from chervil.ir.target import Numerics
 from chervil.lower import lower
 
 M = Symbol("m")
@@ -25,7 +26,7 @@ def rounded(x):
 
 
 def check_rounds_operands(op, x_shape, w_shape, label):
-    w, cpu = noise(w_shape, seed=3), Cpu(replace(cpu_for("avx512bf16").target, multiplies_bfloat16=True))
+    w, cpu = noise(w_shape, seed=3), Cpu(replace(cpu_for("avx512bf16").target, numerics=Numerics("bf16")))
     graph, oracle = (graph_of(lambda x, w=y: build.apply(op, x, build.constant(w)), x_shape) for y in (w, rounded(w)))
     with mock.patch.object(kernel_harness, "cpu_for", return_value=cpu):
         compiled = Compiled(graph)
@@ -52,7 +53,7 @@ def test_the_register_tile_uses_the_instruction_and_stays_in_registers(isa, inst
     cpu = Cpu(host.target_for(isa, f"{'aarch64' if 'neon' in isa else 'x86_64'}-unknown-linux-gnu"))
     graph = graph_of(lambda x: build.matmul(x, weights(512, 256)), (120, 512))
     assert not re.search(instruction, cpu.assembly(lower(graph, cpu.target).kernels[-1]))
-    kernel = lower(graph, replace(cpu.target, multiplies_bfloat16=True)).kernels[-1]
+    kernel = lower(graph, replace(cpu.target, numerics=Numerics("bf16"))).kernels[-1]
     blocks = re.split(r"\n\.LBB\w+:|\n\s*(?:j|b\.|cb)\w+\s", cpu.assembly(kernel))
     (loop,) = (block for block in blocks if re.search(instruction, block))
     assert len(re.findall(instruction, loop)) == 4 * 6 * 4

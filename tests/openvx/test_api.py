@@ -103,7 +103,7 @@ def test_a_crash_is_an_error_and_the_next_run_works(faulty, capfd):
 
 def test_a_process_that_leaks_is_replaced(faulty, monkeypatch):
     faulty("leaks")
-    monkeypatch.setattr(session, "MOST_GROWTH", 10 << 20)
+    monkeypatch.setattr(session, "MAX_GROWTH", 10 << 20)
     opened, double = doubling()
     assert [double(n) for n in range(6)] == [0, 2, 4, 6, 8, 10] and opened.verifications == 2
 

@@ -8,7 +8,7 @@ import pytest
 from openvx.support import conv, error_of, feed_for, given, graph_of, named, small_cnn, weights
 
 import chervil
-from chervil.deploy.export_model import Subject
+from chervil.deploy.export_model import ExportModel
 from chervil.deploy.folder import write_folder
 from chervil.deploy.openvx import export
 from chervil.ir import build
@@ -23,7 +23,7 @@ def program(tool, tmp_path, request):
     """Exports a graph and builds it against a driver. That gives a function that runs the program."""
 
     def build_program(graph, library, **options):
-        write_folder(tmp_path, export(Subject(graph, name="net", **options)))
+        write_folder(tmp_path, export(ExportModel(graph, name="net", **options)))
         is_real = "real" in request.node.name
         headers = request.getfixturevalue("khronos_headers") if is_real else Path(__file__).parent
         command = [tool("gcc"), *STRICT, "-isystem", headers, *tmp_path.glob("*.c")]
@@ -88,8 +88,8 @@ def test_several_graphs_odd_names_and_hidden_faults(stand_in, program, tmp_path,
 def test_what_a_board_cannot_run_is_refused_at_once():
     x = named("b", "exp", conv(named("a", "erf", given(1, 2, 4, 4)), 2))
     with pytest.raises(chervil.UnsupportedError, match=r"'a' \(vx_khr_nn has no erf\).*'b'.*'y1' \(int32"):
-        export(Subject(graph_of(x, build.cast(x, np.int32)), precision="q7.8"))
+        export(ExportModel(graph_of(x, build.cast(x, np.int32)), precision="q7.8"))
     with pytest.raises(chervil.InputError, match=r"needs known sizes.*'x'"):
-        export(Subject(graph_of(build.exp(given(Symbol("n"))))))
+        export(ExportModel(graph_of(build.exp(given(Symbol("n"))))))
     with pytest.raises(chervil.UnsupportedError, match="fp16"):
-        export(Subject(small_cnn(), precision="fp16"))
+        export(ExportModel(small_cnn(), precision="fp16"))

@@ -10,7 +10,7 @@ from selection import seeds
 from chervil.devices.openvx import examples, probe
 from chervil.devices.openvx.network import Network
 from chervil.devices.openvx.partition import whole
-from chervil.devices.openvx.routes import MOST_NODES, MOST_PARAMETERS, route_of
+from chervil.devices.openvx.routes import MAX_NODES, MAX_PARAMETERS, route_of
 from chervil.ir import build, hosted, ops
 from chervil.ir.evaluate import evaluate
 
@@ -20,7 +20,7 @@ def functions(piece):
 
 
 def reasons(partition):
-    return [(list(x.origin), list(x.reasons)) for x in partition.detours]
+    return [(list(x.origin), list(x.reasons)) for x in partition.fallbacks]
 
 
 @pytest.mark.parametrize(("route", "table"), [("q7.8", examples.NODES), ("nnef", examples.IMPORTS)])
@@ -34,7 +34,7 @@ def test_every_rule_has_examples_that_use_it(route, table):
 @pytest.mark.parametrize("route", ["nnef", "q7.8", "float32"])
 def test_a_small_cnn_is_one_graph(route):
     partition = split(small_cnn(), route)
-    assert (len(partition.pieces), partition.detours) == (1, [])
+    assert (len(partition.pieces), partition.fallbacks) == (1, [])
     if route != "nnef":
         assert [name.removeprefix("vx") for name in functions(partition.pieces[0])] == [
             *("ConvolutionLayer", "ActivationLayer", "ConvolutionLayer", "TensorAddNode", "PoolingLayer"),
@@ -70,21 +70,21 @@ def test_a_depthwise_layer_keeps_its_epilogue_and_the_dense_ones_need_no_transpo
 def test_what_a_driver_would_get_wrong_stays_on_the_cpu():
     window = ops.Window((1, 1, 4, 4), (1,) * 4, ((0, 0),) * 4)  # from 7 to 2, a driver infers a stride of 3 or 5
     pooled = build.apply(ops.Pool("max", (1, 1, 2, 2), window), given(1, 2, 7, 7))
-    assert "stride" in split(graph_of(pooled), "q7.8").detours[0].reasons[0]
-    assert "infinity" in split(graph_of(build.add(given(4), -np.inf)), "q7.8").detours[0].reasons[0]
+    assert "stride" in split(graph_of(pooled), "q7.8").fallbacks[0].reasons[0]
+    assert "infinity" in split(graph_of(build.add(given(4), -np.inf)), "q7.8").fallbacks[0].reasons[0]
     indexed = build.gather(weights(5, 3), [build.parameter("i", np.int64, (2,))])
-    assert "int64" in split(graph_of(indexed), "nnef").detours[0].reasons[0]
+    assert "int64" in split(graph_of(indexed), "nnef").fallbacks[0].reasons[0]
 
 
 def test_a_subgraph_is_cut_to_a_drivers_limits():
     x = given(3)
-    for n in range(MOST_NODES + 4):
+    for n in range(MAX_NODES + 4):
         x = build.elementwise(("tanh", "sigmoid")[n % 2], x)
     assert [len(functions(piece)) for piece in split(graph_of(x), "q7.8").pieces] == [130, 130]
     wide = split(graph_of(*(build.exp(given(2, name=f"x{n}")) for n in range(10))), "nnef")
-    assert [len(x.network.tensors) for x in wide.pieces] == [10, 10] and not wide.detours
-    joined = split(graph_of(build.concat([given(2, name=f"x{n}") for n in range(MOST_PARAMETERS)], 0)), "nnef")
-    assert not joined.pieces and joined.detours
+    assert [len(x.network.tensors) for x in wide.pieces] == [10, 10] and not wide.fallbacks
+    joined = split(graph_of(build.concat([given(2, name=f"x{n}") for n in range(MAX_PARAMETERS)], 0)), "nnef")
+    assert not joined.pieces and joined.fallbacks
 
 
 def test_a_layer_after_a_sum_of_many_keeps_its_digits():
@@ -96,7 +96,7 @@ def test_a_layer_after_a_sum_of_many_keeps_its_digits():
 def test_quantised_weights_are_written_out():
     codes = build.constant((noise(300, 300) * 100).astype(np.int8))
     partition = split(graph_of(build.matmul(given(1, 300), build.mul(build.cast(codes, np.float32), 0.01))), "q7.8")
-    assert [functions(piece) for piece in partition.pieces] == [["vxFullyConnectedLayer"]] and not partition.detours
+    assert [functions(piece) for piece in partition.pieces] == [["vxFullyConnectedLayer"]] and not partition.fallbacks
 
 
 @pytest.mark.parametrize("seed", seeds(4))

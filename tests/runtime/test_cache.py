@@ -237,7 +237,7 @@ def test_every_kind_of_step_survives_as_json():
     n, flag = Symbol("n \ud800'", high=32), Symbol("flag", low=None)
     check = Check(2 * n, "at_most", (n + 1) // 2, "a size", ("a node",), assumed=True)
     inner = (plan.Read(flag, 0, 1), plan.Allocate(1, n * n), plan.Copy(0, 1, 0, 4 * n), check)
-    steps = (plan.Assign((flag,), (n - 1,)), plan.Repeat(flag, (plan.Branch(flag, inner, ()),)))
+    steps = (plan.Assign((flag,), (n - 1,)), plan.While(flag, (plan.Branch(flag, inner, ()),)))
     restored = serialize.decode(json.loads(json.dumps(serialize.encode(steps))))
     assert restored == steps
     assert repr(restored) == repr(steps)

@@ -338,7 +338,7 @@ def test_views_are_read_in_place(gpu):
 
 
 def test_memory_stays_bounded_and_the_disk_cache_serves(fresh, monkeypatch):
-    monkeypatch.setattr(compiled, "MOST_FORMS", 2)
+    monkeypatch.setattr(compiled, "MAX_FORMS", 2)
     handler, loaded = handlers.open_handler("cpu"), weakref.WeakSet()
     execute = handler._execute
     monkeypatch.setattr(handler, "_execute", lambda *args: loaded.add(args[1]) or execute(*args))
@@ -363,7 +363,7 @@ def test_only_the_last_large_operator_keeps_working_memory(device, fresh):
 
 @gpus.rotate
 def test_the_host_does_not_run_far_ahead(gpu, fresh, monkeypatch):
-    monkeypatch.setattr(handlers, "_MOST_QUEUED_BYTES", 1 << 20)
+    monkeypatch.setattr(handlers, "_MAX_QUEUED_BYTES", 1 << 20)
     x, driver = chervil.tensor(random(1 << 16), gpu), open_driver(gpu)
     with mock.patch.object(driver, "finish", wraps=driver.finish) as finish:
         results = [-x for _ in range(10)]

@@ -72,7 +72,7 @@ def test_a_thousand_shapes_leave_memory_bounded(tmp_path, buckets):
 
 
 def test_plans_in_memory_are_bounded_but_warmed_and_busy_ones_stay(monkeypatch):
-    monkeypatch.setattr(plan_store, "MOST_ENTRIES", 3)
+    monkeypatch.setattr(plan_store, "MAX_ENTRIES", 3)
     proto = size_sensitive()
     engine = chervil.compile(proto, specialize_singletons=True)
     engine.warmup({"x": (2, 2)})

@@ -106,7 +106,7 @@ def test_weights_are_mapped_until_the_engine_goes(saved):
     [
         (lambda index: index.update(compiler="chervil 0.0"), chervil.UnsupportedError, r"by chervil 0\.0, but this is"),
         (
-            lambda index: index["target"].update(isa="rvv", triple="riscv64-linux-gnu", features="+v"),
+            lambda index: index["target"].update(description="rvv", triple="riscv64-linux-gnu", features="+v"),
             chervil.DeviceError,
             "compiled for rvv",
         ),

@@ -24,7 +24,7 @@ from chervil.ir.dtypes import OBJECT
 from chervil.ir.graph import RANK_SUFFIX, CheckFailed
 from chervil.runtime.cache import saving
 from chervil.runtime.cache.disk import Cache, kept
-from chervil.runtime.cache.plan_store import Entry, Store
+from chervil.runtime.cache.plan_store import Entry, PlanStore
 from chervil.runtime.cache.serialize import Record
 from chervil.runtime.compile.compiler import Compiler, Stages
 from chervil.runtime.compile.precision import Precision, Ranges, expect_precision
@@ -82,7 +82,7 @@ class Engine:
         self._identity = os.urandom(16)
         fits = archive is not None and saving.fits(archive, self._device, must=not settings.may_compile)
         with self._compiling():
-            self._store = Store(self._compiler, options, cache, archive if fits else None)
+            self._store = PlanStore(self._compiler, options, cache, archive if fits else None)
             required, optional, outputs = self._store.declared
             self._inputs = Inputs(required, optional, options.shapes, self._driver)
             self._router = Router(self._store, self._inputs, options)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from chervil.api.engine import Engine, Settings
 from chervil.devices import GPU_KINDS, resolve
-from chervil.errors import DeviceError, ModelError, UnsupportedError
+from chervil.errors import DeviceError, ModelError, UnsupportedError, listed
 from chervil.formats.chv import Archive
 from chervil.formats.files import OpenFile
 from chervil.formats.source import ModelLike, Source, open_source
@@ -16,7 +16,6 @@ from chervil.ir.graph import Graph
 from chervil.runtime.calibration import ranges_for
 from chervil.runtime.options import Buckets, Options, Shapes, checked_path, checked_threads
 from chervil.runtime.request.dynamic_graph import generic_graph
-from chervil.runtime.request.inputs import listed
 
 if TYPE_CHECKING:
     from chervil.formats.cuda.operators import CudaOperator

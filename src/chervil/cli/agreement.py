@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from chervil.cli.results import flattened
+from chervil.errors import listed
 from chervil.ir import dtypes
 from chervil.ir.dtypes import Array
 from chervil.ir.scalars import widened
-from chervil.runtime.request.inputs import listed
 
 # A GPU's division, roots and other functions need not be rounded correctly.
 GPU_TOLERANCE = 1e-3

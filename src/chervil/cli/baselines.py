@@ -127,9 +127,9 @@ def take_turns(runners: Sequence[Runner], seconds: float) -> list[Latency]:
     """Times each runner for about this long, in short turns, so that the machine's noise falls on all alike."""
     times: list[list[float]] = [[] for _ in runners]
     for runner in runners:
-        subprocess_runner.rest()
+        runner.rest()
     while min(map(len, times)) < 3 or min(map(sum, times)) < seconds:
         for runner, own in zip(runners, times):
-            own += subprocess_runner.times(min(seconds / 2, _TURN_SECONDS))
-            subprocess_runner.rest()
+            own += runner.times(min(seconds / 2, _TURN_SECONDS))
+            runner.rest()
     return [Latency(float(np.median(own)), float(np.percentile(own, 99)), len(own)) for own in times]

@@ -20,7 +20,7 @@ from chervil.devices.device import Timing
 from chervil.errors import InputError
 from chervil.ir.dtypes import Array
 
-_MOST_KERNELS = 20
+_MAX_KERNELS = 20
 
 
 def report(model: str, options: FeedOptions, against: Sequence[str], seconds: float, placement: Placement) -> Report:
@@ -42,7 +42,7 @@ def report(model: str, options: FeedOptions, against: Sequence[str], seconds: fl
         cold = Runner("chervil", model_path(engine), [feed.arrays], **ours)
         cold.close()
         runners = [stack.enter_context(Runner("chervil", model_path(engine), [feed.arrays], **ours)), *others]
-        errors = [None, *(largest_error(outputs, subprocess_runner.outputs()) for runner in runners[1:])]
+        errors = [None, *(largest_error(outputs, runner.outputs()) for runner in runners[1:])]
         terminal.stage("timing")
         latencies = baselines.take_turns(runners, seconds)
     terminal.stage("profiling")
@@ -56,12 +56,12 @@ def report(model: str, options: FeedOptions, against: Sequence[str], seconds: fl
         "cold_start_seconds": cold.start_seconds,
         "runtimes": [
             {
-                "name": subprocess_runner.runtime,
-                "device": engine.device if subprocess_runner.runtime == "chervil" else "cpu",
+                "name": runner.runtime,
+                "device": engine.device if runner.runtime == "chervil" else "cpu",
                 "median_seconds": latency.median,
                 "p99_seconds": latency.p99,
                 "runs": latency.runs,
-                "start_seconds": subprocess_runner.start_seconds,
+                "start_seconds": runner.start_seconds,
                 "error": error,
             }
             for runner, latency, error in zip(runners, latencies, errors)
@@ -96,10 +96,10 @@ def show(report: Report) -> None:
             *(terminal.short_name(x["name"]), x["launches"], duration(x["seconds"]), f"{x['seconds'] / total:.0%}"),
             *(f"{x['gflops']:.1f}", f"{x['share_of_peak']:.0%}", f"{x['gbytes_per_second']:.1f}", x["operators"]),
         )
-        for x in kernels[:_MOST_KERNELS]
+        for x in kernels[:_MAX_KERNELS]
     ]
-    if rest := sum(x["seconds"] for x in kernels[_MOST_KERNELS:]):
-        profile.append((f"{len(kernels) - _MOST_KERNELS} more", "", duration(rest), f"{rest / total:.0%}", *[""] * 4))
+    if rest := sum(x["seconds"] for x in kernels[_MAX_KERNELS:]):
+        profile.append((f"{len(kernels) - _MAX_KERNELS} more", "", duration(rest), f"{rest / total:.0%}", *[""] * 4))
     terminal.table(["Kernel", ">Calls", ">Time", ">Share", ">GFLOP/s", ">Of peak", ">GB/s", "Operators"], profile)
     terminal.show_device(report["device"])
     threads = f"{'Threads on the CPU' if on_gpu else 'Threads'}: {report['threads']}"

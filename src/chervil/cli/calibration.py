@@ -7,9 +7,8 @@ from typing import Any
 
 from chervil.cli.feeds import FeedOptions, make_feed
 from chervil.cli.images import PictureOptions
-from chervil.errors import InputError
+from chervil.errors import InputError, listed
 from chervil.formats.source import open_source
-from chervil.runtime.request.inputs import listed
 
 
 def calibration_feeds(model: str, paths: Sequence[str], picture: PictureOptions) -> list[dict[str, Any]]:

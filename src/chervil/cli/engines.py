@@ -8,12 +8,12 @@ from chervil import Engine
 from chervil.cli.baselines import Runner
 from chervil.cli.feeds import Feed, FeedOptions, make_feed
 from chervil.cli.shapes import with_shapes
-from chervil.errors import InputError
+from chervil.errors import InputError, listed
 from chervil.formats.chv import is_chv
 from chervil.formats.source import open_source
 from chervil.ir.dtypes import Array
 from chervil.runtime.options import Shapes
-from chervil.runtime.request.inputs import listed, show
+from chervil.runtime.request.inputs import show
 
 
 def fixed_shapes(model: str, flags: Sequence[str]) -> Shapes | None:

@@ -29,7 +29,7 @@ def report(
     shapes: Sequence[str],
     placement: Placement,
 ) -> Report:
-    from chervil.deploy.export_model import Subject
+    from chervil.deploy.export_model import ExportModel
     from chervil.deploy.folder import write_folder
 
     start = time.perf_counter()
@@ -41,7 +41,7 @@ def report(
         raise InputError(f"--isa is for native targets, not for {target}")
     given = {"shapes": fixed_shapes(model, shapes), "outputs": tensors or None, "precision": placement.precision}
     options = _with_saved(model, {**given, "calibration": placement.calibration, "winograd": placement.winograd})
-    subject = Subject(model, name=name, **options)
+    subject = ExportModel(model, name=name, **options)
     files = import_module(f"chervil.deploy.{package}").export(subject, *arguments)
     write_folder(folder, files)
     return {

@@ -15,12 +15,11 @@ import numpy as np
 from chervil.cli import shapes
 from chervil.cli.images import PictureOptions, open_picture, picture_array
 from chervil.cli.results import describe, type_name
-from chervil.errors import InputError
+from chervil.errors import InputError, listed
 from chervil.formats.model import TensorInfo
 from chervil.ir import dtypes
 from chervil.ir.dtypes import Array
 from chervil.ir.scalars import widened
-from chervil.runtime.request.inputs import listed
 
 _WORDS = ("a", "cat", "sat", "on", "the", "mat")
 

@@ -11,14 +11,13 @@ from chervil.cli.placement import Placement, describe_device
 from chervil.cli.results import describe
 from chervil.cli.terminal import Report
 from chervil.devices.openvx.steps import pieces_of
-from chervil.errors import InputError, UnsupportedError
+from chervil.errors import InputError, UnsupportedError, listed
 from chervil.ir import ops
 from chervil.ir.dims import INTERNAL_NAME
 from chervil.ir.graph import Graph
 from chervil.ir.plan import CallCpu, CallHost, Launch, Plan, Step, walk
-from chervil.runtime.request.inputs import listed
 
-_MOST_NODES = 8
+_MAX_NODES = 8
 
 
 def report(model: str, options: FeedOptions, view: str | None, only: str | None, placement: Placement) -> Report:
@@ -59,7 +58,7 @@ def report(model: str, options: FeedOptions, view: str | None, only: str | None,
         "kernels": [
             {
                 "name": x.name,
-                "device": engine.device if x.workers else "cpu",
+                "device": engine.device if x.kind == engine._device.target.kind else "cpu",
                 "launches": [{"operators": y.label, "nodes": y.origin} for y in launches.get(x.name, [])],
             }
             for x in kernels
@@ -69,7 +68,7 @@ def report(model: str, options: FeedOptions, view: str | None, only: str | None,
             for x, _ in on_driver.values()
         ],
         "host_steps": [{"function": x.function, "nodes": x.origin} for x in hosted],
-        "detours": [{"reasons": x.reasons, "nodes": x.origin} for x in plan.detours],
+        "detours": [{"reasons": x.reasons, "nodes": x.origin} for x in plan.fallbacks],
         "weight_bytes": sum(array.nbytes for array in plan.constants),
         "text": text,
     }
@@ -101,18 +100,18 @@ def show(report: Report) -> None:
     if len(kernels) == 1 and len(nodes := _nodes(kernels[0])) > 1:
         terminal.table(["Source node"], [[node] for node in nodes])
     if graphs := list(enumerate(report["openvx_graphs"], 1)):
-        parts = [(n, x["route"], _counted(x["rules"]), listed(x["nodes"], _MOST_NODES)) for n, x in graphs]
+        parts = [(n, x["route"], _counted(x["rules"]), listed(x["nodes"], _MAX_NODES)) for n, x in graphs]
         terminal.table([">OpenVX graph", "Route", "Operators", "Source nodes"], parts)
     if report["host_steps"]:
         steps = [(x["function"], listed(x["nodes"], 1)) for x in report["host_steps"]]
         terminal.table(["Host step (NumPy)", "Source nodes"], steps)
-    if detours := list(enumerate(report["detours"], 1)):
-        reasons = [(number, "; ".join(x["reasons"]), listed(x["nodes"], _MOST_NODES)) for number, x in detours]
+    if fallbacks := list(enumerate(report["detours"], 1)):
+        reasons = [(number, "; ".join(x["reasons"]), listed(x["nodes"], _MAX_NODES)) for number, x in fallbacks]
         terminal.table([">Detour to the CPU", "Reasons", "Source nodes"], reasons)
     terminal.show_device(report["device"])
     launches, megabytes = sum(len(x["launches"]) for x in kernels), report["weight_bytes"] / 1e6
     totals = f"Kernels: {len(kernels)}. Launches: {launches}. Weights: {megabytes:.1f} MB."
-    terminal.say(totals if report["device"]["name"] == "cpu" else f"{totals} Detours to the CPU: {len(detours)}.")
+    terminal.say(totals if report["device"]["name"] == "cpu" else f"{totals} Detours to the CPU: {len(fallbacks)}.")
 
 
 def _counted(counts: Mapping[str, int]) -> str:

@@ -14,7 +14,7 @@ from chervil.formats.files import write_atomically
 
 _WIDTH, _HEIGHT = 1000, 480
 _LEFT, _RIGHT, _TOP, _BOTTOM = 64, 984, 12, 428
-_MOST_NUMBERED, _MOST_NODES = 12, 6
+_MAX_NUMBERED, _MAX_NODES = 12, 6
 _COLOURS = ("#2f6fb5", "#d9822b", "#3d9a6c", "#b5508f", "#7a62c9", "#a08a1e")
 _GREY = "#8a929b"
 _STYLE = """
@@ -190,7 +190,7 @@ def _plot(kernels: dict[int, Report], total: float, peak: float, bandwidth: floa
         )
         radius, colour = max(20 * math.sqrt(kernel["seconds"] / slowest), 3), colours.get(_kind(kernel), _GREY)
         parts.append(_tag("circle", _tag("title", title), cx=x, cy=y, r=radius, fill=colour))
-        if number <= _MOST_NUMBERED and all(math.dist((x, y), other) > 16 for other in numbers):
+        if number <= _MAX_NUMBERED and all(math.dist((x, y), other) > 16 for other in numbers):
             numbers[x, y] = number
     parts += [_tag("text", number, x=x, y=y + 4, class_="label") for (x, y), number in numbers.items()]
     return _tag("svg", *parts, viewBox=f"0 0 {_WIDTH} {_HEIGHT}", role="img", aria_label="Roofline plot")
@@ -223,8 +223,8 @@ def _kind(kernel: Report) -> str:
 
 
 def _some(names: Sequence[str]) -> str:
-    more = len(names) - _MOST_NODES
-    return ", ".join(names[:_MOST_NODES]) + f" and {more} more" * (more > 0)
+    more = len(names) - _MAX_NODES
+    return ", ".join(names[:_MAX_NODES]) + f" and {more} more" * (more > 0)
 
 
 def _bar(share: float, colour: str) -> _Markup:

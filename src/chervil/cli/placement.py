@@ -8,7 +8,7 @@ from typing import Any
 from chervil import Engine
 from chervil.cli.subprocess_runner import open_engine
 from chervil.cli.terminal import Report
-from chervil.ir.target import GpuTarget, OpenVxTarget, XlaTarget
+from chervil.ir.target import CpuTarget
 
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 
@@ -46,13 +46,17 @@ def in_flags(message: str) -> str:
 
 
 def describe_device(engine: Engine) -> Report:
-    if isinstance(target := engine._device.target, XlaTarget):
+    if (target := engine._device.target).kind == "xla":
         return {"name": engine.device, "description": target.description, "software": False}
-    if isinstance(target, OpenVxTarget):
+    if target.kind == "openvx":
         from chervil.devices.openvx.process import find_library
 
-        return {"name": engine.device, "description": target.driver, "software": find_library().is_software}
-    if not isinstance(target, GpuTarget):
+        return {
+            "name": engine.device,
+            "description": find_library().description,
+            "software": find_library().is_software,
+        }
+    if isinstance(target, CpuTarget):
         return {"name": "cpu", "description": f"{target.cpu}, {target.isa}", "software": False}
     from chervil.devices.gpu.discovery import adapters
 

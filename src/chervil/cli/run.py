@@ -22,7 +22,7 @@ from chervil.ir.dtypes import Array
 from chervil.ir.scalars import widened
 
 _FIRST, _TOP = 8, 5
-_MOST_IN_FULL = 8
+_MAX_IN_FULL = 8
 
 
 def report(
@@ -55,7 +55,7 @@ def show(report: Report) -> None:
     terminal.table(["Output", "Type", ">Min", ">Max", ">Mean"], rows)
     for position, x in enumerate(outputs):
         name = terminal.printable(x["name"])
-        if x["first"] and position < _MOST_IN_FULL:
+        if x["first"] and position < _MAX_IN_FULL:
             more = " ..." if np.prod(x["shape"]) > _FIRST else ""
             terminal.say(f"{name}: {' '.join(map(_number, x['first']))}{more}")
             if x["top"]:

@@ -4,9 +4,9 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from chervil.errors import InputError
+from chervil.errors import InputError, listed
 from chervil.formats.model import TensorInfo
-from chervil.runtime.request.inputs import listed, show
+from chervil.runtime.request.inputs import show
 
 
 def parse_sizes(text: str, flag: str) -> tuple[int, ...]:

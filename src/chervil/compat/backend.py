@@ -10,7 +10,7 @@ from onnx.backend import base
 
 import chervil
 from chervil.compat import elements
-from chervil.runtime.request.inputs import listed
+from chervil.errors import listed
 
 _OPTIONS = {p.name for p in inspect.signature(chervil.compile).parameters.values() if p.kind is p.KEYWORD_ONLY}
 

@@ -14,10 +14,9 @@ from chervil.compat import errors
 from chervil.compat.interface import Interface, ModelMetadata, NodeArg
 from chervil.compat.options import CPU_PROVIDER, Providers, RunOptions, SessionOptions, check_providers
 from chervil.compat.values import IOBinding, OrtValue
-from chervil.errors import ChervilError, InputError, ModelError
+from chervil.errors import ChervilError, InputError, ModelError, listed
 from chervil.formats.source import Source, open_source
 from chervil.runtime.options import Options, checked_threads
-from chervil.runtime.request.inputs import listed
 
 _SHRINK_ARENA = "memory.enable_memory_arena_shrinkage"
 

@@ -6,24 +6,22 @@ from typing import Any
 
 from chervil.api.engine import Settings
 from chervil.deploy.names import file_stem
-from chervil.errors import InputError, UnsupportedError
+from chervil.errors import InputError, UnsupportedError, listed
 from chervil.formats.source import ModelLike, open_source
 from chervil.ir import dtypes
 from chervil.ir.graph import Graph, describe_origin
-from chervil.ir.plan import CallHost, Plan, walk
-from chervil.ir.target import AnyTarget
+from chervil.ir.plan import CallHost, Plan, describe_cpu_fallbacks, walk
+from chervil.ir.target import Target
 from chervil.lower import Lowered, lower
 from chervil.passes import optimize
 from chervil.runtime.calibration import ranges_for
 from chervil.runtime.compile.compiler import current_progress
 from chervil.runtime.compile.precision import Precision, Ranges
-from chervil.runtime.detours import describe_detours
 from chervil.runtime.options import Options, Shapes
 from chervil.runtime.request.dynamic_graph import generic_graph
-from chervil.runtime.request.inputs import listed
 
 
-class Subject:
+class ExportModel:
     """`label` names the model in messages, and `name` is an identifier for its files and functions.
 
     An export cannot compile again, so one graph serves all sizes that `shapes` leaves free.
@@ -50,7 +48,7 @@ class Subject:
         ranges = ranges_for(source, calibration, options, Settings()) or Ranges()
         self.precision = Precision(precision, ranges, winograd=winograd)
 
-    def optimized(self, target: AnyTarget | None = None, cautious: bool = False) -> Graph:
+    def optimized(self, target: Target | None = None, cautious: bool = False) -> Graph:
         """Only with a target does the graph take that target's layout, and the precision.
 
         A `cautious` graph has fewer checks that are only assumed, and may be slower.
@@ -61,7 +59,7 @@ class Subject:
             return optimize(graph)
         return self.precision.after_rules(optimize(self.precision.before_rules(graph, target), target))
 
-    def lowered(self, target: AnyTarget) -> Lowered:
+    def lowered(self, target: Target) -> Lowered:
         """The kernels and the plan. The caller checks the precision, and the plan with `expect_standalone`."""
         graph = self.optimized(target)
         current_progress()("lowering", 0, 0)
@@ -77,6 +75,6 @@ class Subject:
         lacking = [f"{port.name!r} (a string, a sequence or an optional)" for port in ports]
         calls = (step for step in walk(plan.steps) if isinstance(step, CallHost))
         lacking += [f"{describe_origin(call.origin)} ({call.function}, which runs in Python)" for call in calls]
-        lacking += [describe_detours(plan)] if plan.detours else []
+        lacking += [describe_cpu_fallbacks(plan)] if plan.fallbacks else []
         if lacking:
             raise UnsupportedError(f"{self.label} needs what {target} lacks: {listed(dict.fromkeys(lacking), 32)}")

@@ -12,9 +12,8 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import TypeAlias
 
-from chervil.errors import InputError, ModelError
+from chervil.errors import InputError, ModelError, listed
 from chervil.formats.files import Blob, Bytes, OpenFile, digest_of, write_atomically
-from chervil.runtime.request.inputs import listed
 
 RECORD = ".chervil-export.json"
 _VERSION = 1

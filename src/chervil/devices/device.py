@@ -12,7 +12,7 @@ from chervil.ir import dims
 from chervil.ir.dims import Dim, Symbol
 from chervil.ir.dtypes import INT64, OBJECT, Array
 from chervil.ir.plan import Launch, Plan, Port
-from chervil.ir.target import AnyTarget
+from chervil.ir.target import Target
 
 if TYPE_CHECKING:
     from chervil.ir.graph import Graph
@@ -58,7 +58,7 @@ class Executable(Protocol):
 
 class Device(Protocol):
     @property
-    def target(self) -> AnyTarget: ...
+    def target(self) -> Target: ...
 
     @property
     def name(self) -> str:
@@ -70,10 +70,7 @@ class Device(Protocol):
 
     def default_threads(self) -> int: ...
 
-    def can_run(self, target: AnyTarget) -> bool:
-        """Whether code that was compiled for `target` runs here."""
-
-    def lower(self, graph: "Graph", target: AnyTarget) -> "Lowered":
+    def lower(self, graph: "Graph", target: Target) -> "Lowered":
         """The plan and its kernels. A device that takes a graph whole, or tunes it, does that here.
 
         `target` is the device's own, as the precision has changed it.

@@ -20,14 +20,14 @@ from chervil.formats.source import Source
 from chervil.ir.dtypes import BOOL, Array, DType
 from chervil.ir.graph import Graph
 from chervil.runtime.cache.disk import Cache
-from chervil.runtime.cache.plan_store import Store
+from chervil.runtime.cache.plan_store import PlanStore
 from chervil.runtime.compile.compiler import Compiler
 from chervil.runtime.options import Options
 from chervil.runtime.request.signatures import Variant
 
-MOST_FORMS = 256
+MAX_FORMS = 256
 # Only the last operator that needed more working memory than this keeps it.
-MOST_IDLE_BYTES = 1 << 18
+MAX_IDLE_BYTES = 1 << 18
 
 _COMPARISONS = ("eq", "ne", "lt", "le")
 # Operators that only move elements take them as these, so that types of one size share their kernels.
@@ -38,7 +38,7 @@ class CompiledHandler(Handler):
     def __init__(self, device: Device) -> None:
         self.name, self._threads = device.name, device.default_threads()
         self.compilations = self.cache_hits = 0
-        self._loaded = lru_cache(MOST_FORMS)(self._load)
+        self._loaded = lru_cache(MAX_FORMS)(self._load)
 
     @abstractmethod
     def _open(self) -> Device:
@@ -118,7 +118,7 @@ class CompiledHandler(Handler):
     def _load(self, form: Form) -> tuple[Device, Executable]:
         device = self._open()
         compiler = Compiler(_Operator(form), device, skipped_rules=(), strict=False)
-        store = Store(compiler, Options(self.name), Cache(None, self._threads), None)
+        store = PlanStore(compiler, Options(self.name), Cache(None, self._threads), None)
         entry = store.plan(Variant(Signature({})))
         assert entry.executable is not None, entry.record
         self.compilations += store.compilations

@@ -28,7 +28,7 @@ from chervil.ir.graph import Graph, Node, TensorType
 from chervil.ir.launch import RunKernel
 from chervil.runtime.options import Options, checked_path
 
-_MOST_ENGINES = 16
+_MAX_ENGINES = 16
 _NAME = re.compile(r"[A-Za-z_][\w:]*(\s*<[^;{}\n]*>)?")
 
 
@@ -75,7 +75,7 @@ class CudaKernel:
     def __init__(self, program: simt.Program) -> None:
         self._program, self._encoded = program, simt.encode(program)
         self._written = program.written
-        self._engine = lru_cache(_MOST_ENGINES)(_compile)
+        self._engine = lru_cache(_MAX_ENGINES)(_compile)
 
     def __repr__(self) -> str:
         return f"<CudaKernel {launching.signature(self._program)}>"

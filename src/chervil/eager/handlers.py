@@ -13,7 +13,7 @@ from chervil.devices.device import Executable
 from chervil.devices.gpu import Gpu
 from chervil.devices.gpu.discovery import open_driver
 from chervil.devices.gpu.driver import DeviceArray, Driver, OutOfMemory
-from chervil.eager.compiled import MOST_IDLE_BYTES, CompiledHandler
+from chervil.eager.compiled import MAX_IDLE_BYTES, CompiledHandler
 from chervil.eager.protocol import Handler
 from chervil.eager.views import View, row_major
 from chervil.errors import DeviceError, InputError, UnsupportedError
@@ -22,10 +22,10 @@ from chervil.ir.dtypes import Array
 if TYPE_CHECKING:
     from chervil.devices.gpu.executable import GpuExecutable
 
-_LEAST_SHARED_WORK = 1 << 15  # less does not repay waking the pool
+_MIN_SHARED_WORK = 1 << 15  # less does not repay waking the pool
 # A freed block stays until the work that uses it is done, so the host may not run too far ahead of a GPU.
-_MOST_QUEUED_BYTES = 1 << 28
-_LEAST_COUNTED_BYTES = 1 << 16
+_MAX_QUEUED_BYTES = 1 << 28
+_MIN_COUNTED_BYTES = 1 << 16
 
 _handlers: dict[Driver | None, Handler] = {}
 
@@ -84,9 +84,9 @@ class CpuHandler(CompiledHandler):
 
     def _execute(self, device: Cpu, executable: Executable, inputs: list[Any], work: int) -> Array:
         try:
-            return executable.run(inputs, self._threads if work >= _LEAST_SHARED_WORK else 1)[0].reshape(-1)
+            return executable.run(inputs, self._threads if work >= _MIN_SHARED_WORK else 1)[0].reshape(-1)
         finally:
-            if executable.peak_bytes > MOST_IDLE_BYTES:
+            if executable.peak_bytes > MAX_IDLE_BYTES:
                 last, self._holder = self._holder, executable
                 if last is not None and last is not executable:
                     last.release()
@@ -131,7 +131,7 @@ class GpuHandler(CompiledHandler):
         try:
             (result,) = executable.run_on_device(inputs, self._threads, None, (True,))
         finally:
-            if device.allocator.taken_bytes > MOST_IDLE_BYTES:
+            if device.allocator.taken_bytes > MAX_IDLE_BYTES:
                 last, self._holder = self._holder, (device, executable)
                 if last is not None and last[1] is not executable:
                     self._queued_bytes += last[0].allocator.taken_bytes
@@ -141,8 +141,8 @@ class GpuHandler(CompiledHandler):
         return self._queued(result)
 
     def _queued(self, result: DeviceArray) -> DeviceArray:
-        self._queued_bytes += max(result.block.nbytes, _LEAST_COUNTED_BYTES)
-        if self._queued_bytes > _MOST_QUEUED_BYTES:
+        self._queued_bytes += max(result.block.nbytes, _MIN_COUNTED_BYTES)
+        if self._queued_bytes > _MAX_QUEUED_BYTES:
             self._queued_bytes = 0
             with self.driver:
                 self.driver.finish()

@@ -21,7 +21,7 @@ from chervil.ir import build
 from chervil.ir.dtypes import DType
 from chervil.ir.graph import Graph, TensorType, originating
 
-MOST_GRAPHS = 128
+MAX_GRAPHS = 128
 
 _handlers: dict[Library, "OpenVxHandler"] = {}
 
@@ -71,7 +71,7 @@ class OpenVxHandler(CpuHandler):
         types, shapes = tuple(TensorType(x.dtype, x.shape) for x in arrays), tuple(x.shape for x in operands)
         with self._lock:
             if (key := (form, types, shapes)) not in self._graphs:
-                if len(self._graphs) >= MOST_GRAPHS:  # a context holds only so many objects
+                if len(self._graphs) >= MAX_GRAPHS:  # a context holds only so many objects
                     self._graphs.clear()
                     self.session.close()
                 self._graphs[key] = self._lowered(form, types, shapes)

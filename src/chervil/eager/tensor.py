@@ -20,7 +20,7 @@ from chervil.runtime.request.inputs import show
 
 Axes: TypeAlias = int | Sequence[int] | None
 
-_MOST_SHOWN = 1000
+_MAX_SHOWN = 1000
 
 
 def _unary(function: str) -> Callable[[Tensor], Tensor]:
@@ -142,7 +142,7 @@ class Tensor:
 
     def __repr__(self) -> str:
         values = "..."
-        if 0 < self.size <= _MOST_SHOWN:
+        if 0 < self.size <= _MAX_SHOWN:
             values = np.array2string(self.numpy(), separator=", ", prefix="Tensor(")
         return f"Tensor({values}, shape={self.shape}, dtype={name_of(self.dtype)}, device={self.device!r})"
 

@@ -16,8 +16,8 @@ if TYPE_CHECKING:
 
 Ints: TypeAlias = tuple[int, ...]
 
-_MOST_AXES = 64  # as in NumPy, which must be able to hold any tensor
-_MOST_ELEMENTS = 2**59
+_MAX_AXES = 64  # as in NumPy, which must be able to hold any tensor
+_MAX_ELEMENTS = 2**59
 
 
 class View(NamedTuple):
@@ -51,7 +51,7 @@ def row_major(shape: Ints) -> Ints:
 def checked_shape(shape: Ints) -> Ints:
     if min(shape, default=0) < 0:
         raise InputError(f"a shape has no negative sizes, but got {show(shape)}")
-    if len(shape) > _MOST_AXES or math.prod(filter(None, shape)) > _MOST_ELEMENTS:
+    if len(shape) > _MAX_AXES or math.prod(filter(None, shape)) > _MAX_ELEMENTS:
         raise InputError(f"the shape {show(shape)} is too large for a tensor")
     return shape
 

@@ -22,7 +22,7 @@ Bytes: TypeAlias = bytes | memoryview
 
 # Small enough to be hashed while it is still in the core's cache.
 _CHUNK = 1 << 18
-_LARGEST_IN_MEMORY = 4 << 20
+_MAX_IN_MEMORY = 4 << 20
 
 
 def digest_of(data: Bytes) -> str:
@@ -137,7 +137,7 @@ class Blob:
     @classmethod
     def of_bytes(cls, data: Bytes) -> Blob:
         """Large data goes to an unnamed file, where there is room for one."""
-        if len(data) > _LARGEST_IN_MEMORY:
+        if len(data) > _MAX_IN_MEMORY:
             import tempfile
 
             with suppress(OSError), tempfile.TemporaryFile() as file:

@@ -42,7 +42,7 @@ _READERS = {
     "nnef_archive": ("nnef", "read_archive"),
 }
 # Some exporters write a file for each tensor. Those beyond this count are opened again by name.
-_MOST_OPEN_FILES = 16
+_MAX_OPEN_FILES = 16
 
 
 @dataclass
@@ -115,7 +115,7 @@ class Source:
                 raise _outside(self.label, location)
             path = self.locate(location)
             blob = Blob.of_file(OpenFile.open(path))
-            self.external[location] = blob if len(self.external) < _MOST_OPEN_FILES else replace(blob, place=path)
+            self.external[location] = blob if len(self.external) < _MAX_OPEN_FILES else replace(blob, place=path)
         return self.external[location]
 
 

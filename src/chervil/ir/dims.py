@@ -17,8 +17,8 @@ from typing import Any, TypeAlias
 Monomial: TypeAlias = "tuple[Atom, ...]"
 Terms: TypeAlias = "dict[Monomial, int]"
 
-_LONGEST_KEY = 160
-_MOST_TERMS_SEARCHED = 24  # the search for a proof takes a high power of their number
+_MAX_KEY_LENGTH = 160
+_MAX_TERMS_SEARCHED = 24  # the search for a proof takes a high power of their number
 # The symbols that the compiler makes. Their names mean nothing to a user, so a size that holds one prints as "?".
 INTERNAL_NAME = re.compile(r"\$(?:\$[\w.]+|(?:size|trips|pass|room)\d+'*|passes|rows|round|threads)")
 
@@ -30,7 +30,7 @@ class Expr:
 
     def __init__(self, terms: Terms, key: str, symbols: frozenset[Symbol]) -> None:
         self.terms = terms
-        self.key = key if len(key) <= _LONGEST_KEY else "#" + hashlib.blake2s(key.encode()).hexdigest()
+        self.key = key if len(key) <= _MAX_KEY_LENGTH else "#" + hashlib.blake2s(key.encode()).hexdigest()
         self.symbols = symbols
         self._bounds: tuple[float, float] | None = None
 
@@ -431,7 +431,7 @@ def _find_bounds(dim: Expr) -> tuple[float, float]:
 @lru_cache(maxsize=4096)
 def _is_nonnegative(dim: Dim, depth: int) -> bool:
     low, high = bounds(dim)
-    if low >= 0 or high < 0 or depth == 0 or len(terms_of(dim)) > _MOST_TERMS_SEARCHED:
+    if low >= 0 or high < 0 or depth == 0 or len(terms_of(dim)) > _MAX_TERMS_SEARCHED:
         return low >= 0
     # Move one atom to a symbolic bound, in the direction that makes the whole smaller.
     for monomial, coefficient in terms_of(dim).items():

@@ -17,7 +17,7 @@ from chervil.ir.dtypes import DType, name_of
 # An output whose rank depends on data has trailing axes of size 1. Its rank is the first size of the output so named.
 RANK_SUFFIX = "\0rank"
 # For how many ranks or values from data one node is built.
-MOST_CASES = 32
+MAX_CASES = 32
 
 
 class TypeMismatch(ModelError):

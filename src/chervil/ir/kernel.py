@@ -110,7 +110,7 @@ class Barrier:
 
 
 @dataclass(frozen=True)
-class Agree:
+class UniformLoad:
     """Only on GPUs. A barrier and a load from shared memory, whose result may decide whether another is reached."""
 
     result: Register
@@ -145,7 +145,7 @@ class For:
 
 
 @dataclass(frozen=True)
-class Repeat:
+class DoWhile:
     """Runs its body, and again while the condition holds, which the body computes."""
 
     condition: Register
@@ -174,8 +174,8 @@ class HasFault:
     result: Register
 
 
-Nest: TypeAlias = For | Repeat | When
-Cooperation: TypeAlias = Atomic | Agree | HasFault
+Nest: TypeAlias = For | DoWhile | When
+Cooperation: TypeAlias = Atomic | UniformLoad | HasFault
 Statement: TypeAlias = Compute | Load | Store | Barrier | Prefetch | Get | Set | Nest | Fault | Cooperation
 
 
@@ -189,12 +189,13 @@ class Kernel:
 
     name: str
     task: Register
-    worker: Register  # on a CPU, below the number of threads; no two tasks that run at once share one
+    thread: Register  # on a CPU, below the number of threads; no two tasks that run at once share one
     buffers: tuple[Memory, ...]
     sizes: tuple[Register, ...]
     variables: tuple[Variable, ...]
     body: tuple[Statement, ...]
-    workers: int = 0  # 0 on a CPU
+    kind: str = "cpu"  # of the target that it was scheduled for
+    workgroup_size: int = 1
     shared: tuple[Memory, ...] = ()
     private: tuple[Memory, ...] = ()  # on a GPU, arrays of each worker
 

@@ -8,6 +8,7 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
+from chervil.errors import listed
 from chervil.ir.dims import Dim, Symbol
 from chervil.ir.dtypes import Array
 from chervil.ir.graph import Check, TensorType, describe_origin
@@ -54,18 +55,18 @@ class Launch:
     flops: Dim  # of the operators as the model states them, whatever the algorithm
     traffic: Dim  # bytes of the buffers
     faults: tuple[tuple[str, ...], ...] = ()  # the origin of each place that checks an index
-    reach: tuple[Dim, ...] = ()  # on a GPU, the numbers of elements that indices count through
-    trips: Dim = 0  # on a GPU that limits them, the most loop iterations of one worker
-    complaints: tuple[str, ...] = ()  # for each of `faults`, if not the usual words; they may hold {index} and {size}
+    index_ranges: tuple[Dim, ...] = ()  # on a GPU, the numbers of elements that indices count through
+    trip_count: Dim = 0  # on a GPU that limits them, the most loop iterations of one worker
+    fault_messages: tuple[str, ...] = ()  # one for each of `faults`, if not the usual; with {index} and {size}
 
     def describe_fault(self, site: int, index: object, size: object) -> str:
         """Sites count from 1."""
         from chervil.ir.ops import index_fault
 
         origin = self.faults[site - 1]
-        if not self.complaints:
+        if not self.fault_messages:
             return index_fault(origin, index, size)
-        words = self.complaints[site - 1].replace("{index}", str(index)).replace("{size}", str(size))
+        words = self.fault_messages[site - 1].replace("{index}", str(index)).replace("{size}", str(size))
         return f"{describe_origin(origin)}: {words}" if origin else words
 
 
@@ -135,18 +136,18 @@ class Branch:
 
 
 @dataclass(frozen=True)
-class Repeat:
+class While:
     """Runs its steps while the condition is not 0."""
 
     condition: Symbol
     steps: tuple[Step, ...]
 
 
-Step: TypeAlias = Launch | Check | Assign | Read | Allocate | Copy | CallHost | CallCpu | Branch | Repeat
+Step: TypeAlias = Launch | Check | Assign | Read | Allocate | Copy | CallHost | CallCpu | Branch | While
 
 
 @dataclass(frozen=True)
-class Detour:
+class CpuFallback:
     """Work that a GPU leaves to the CPU, with no launch of its own in between."""
 
     reasons: tuple[str, ...]
@@ -164,11 +165,15 @@ class Plan:
     setup: tuple[Check | Assign, ...]
     arena_bytes: Dim
     steps: tuple[Step, ...]
-    detours: tuple[Detour, ...] = ()
+    fallbacks: tuple[CpuFallback, ...] = ()
 
     @property
     def launches(self) -> list[Launch]:
         return [step for step in walk(self.steps) if isinstance(step, Launch)]
+
+
+def describe_cpu_fallbacks(plan: Plan) -> str:
+    return listed((f"{describe_origin(x.origin)} ({listed(x.reasons, 3)})" for x in plan.fallbacks), 4)
 
 
 def allocate(nbytes: int) -> Array:
@@ -182,5 +187,5 @@ def walk(steps: Sequence[Step]) -> Iterator[Step]:
         yield step
         if isinstance(step, Branch):
             yield from walk(step.then_steps + step.else_steps)
-        elif isinstance(step, Repeat):
+        elif isinstance(step, While):
             yield from walk(step.steps)

@@ -32,8 +32,8 @@ from chervil.ir.graph import Graph, Node, Op, TensorType, Value
 
 T = TypeVar("T")
 
-_MOST_INLINE = 16
-_LONGEST_SIZE = 80
+_MAX_INLINE = 16
+_MAX_SIZE_LENGTH = 80
 _WORDS = {"true": True, "false": False, "none": None}
 _DTYPES = frozenset((*dtypes.NAMES, *dtypes.NARROW_NAMES, "object"))
 _RESERVED = {*_WORDS, *_DTYPES, *dims.FUNCTIONS, "inf", "nan", "graph", "symbol", "size", "low", "high", "name"}
@@ -139,7 +139,7 @@ class _Printer:
     def _content(self, array: Array) -> str:
         if array.dtype == dtypes.OBJECT:  # it has no bytes that could travel beside the text
             return f"{{{', '.join(map(self.item, array.flat))}}}"
-        if array.size <= _MOST_INLINE:
+        if array.size <= _MAX_INLINE:
             words = [str(element).lower() for element in array.flat]
             if _array_from(words, array.dtype).tobytes() == array.tobytes():  # not so for an unusual NaN
                 return f"{{{', '.join(words)}}}"
@@ -166,7 +166,7 @@ class _Printer:
         else:
             assert isinstance(atom, Call)
             text = f"{atom.function}{self.item(atom.args)}"
-            if len(text) > _LONGEST_SIZE:  # Sizes share parts, so written out in full they can grow exponentially.
+            if len(text) > _MAX_SIZE_LENGTH:  # Sizes share parts, so written out in full they can grow exponentially.
                 definition, text = text, _unique("", f"d{len(self.atoms)}", self.taken)
                 self.declarations.append(f"size {text} = {definition}")
         self.atoms[atom] = text

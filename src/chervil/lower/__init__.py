@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from chervil.ir.graph import Graph
 from chervil.ir.kernel import Kernel
 from chervil.ir.plan import Plan
-from chervil.ir.target import AnyTarget, GpuTarget
+from chervil.ir.target import GpuTarget, Target
 from chervil.lower.plan.planner import Planner
 from chervil.lower.select.partition import partition
 from chervil.lower.select.prepare import prepare
@@ -18,9 +18,9 @@ class Lowered:
     plan: Plan
 
 
-def lower(graph: Graph, target: AnyTarget) -> Lowered:
-    graph, detours = partition(graph, target) if isinstance(target, GpuTarget) else (graph, ())
+def lower(graph: Graph, target: Target) -> Lowered:
+    graph, fallbacks = partition(graph, target) if isinstance(target, GpuTarget) else (graph, ())
     prepared = prepare(graph, target)
     planner = Planner(prepared, target)
-    plan = replace(planner.plan(), detours=detours)
+    plan = replace(planner.plan(), fallbacks=fallbacks)
     return Lowered(prepared, tuple(planner.kernels.values()), plan)

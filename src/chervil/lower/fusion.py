@@ -24,7 +24,7 @@ _INDEXED = (*_POINTWISE, *_FREE, ops.Gather, Stored)
 _READ_EACH_ONCE = (ops.Reduce, ops.Cumulative, ops.Concat, ops.Append, ops.Scatter, AlongAxis)
 _WRITE_IN_PIECES = (ops.Concat, ops.Append, ops.Scatter)  # so there is no epilogue
 _DEEPEST = 40
-_LONGEST_EPILOGUE = 48
+_MAX_EPILOGUE_LENGTH = 48
 
 
 @dataclass
@@ -49,18 +49,18 @@ class _Demand(NamedTuple):
     repeated: bool = False
 
 
-def fuse(graph: Graph, most_reads: int | None = None) -> Fusion:
-    """With `most_reads`, groups are cut until no kernel reads more buffers than that, if they can be."""
+def fuse(graph: Graph, max_reads: int | None = None) -> Fusion:
+    """With `max_reads`, groups are cut until no kernel reads more buffers than that, if they can be."""
     kept: set[Value] = set()
     while True:
         fusion = _fuse(graph, kept)
-        cuts = {x for group in fusion.groups.values() for x in _cuts(group, fusion, most_reads)} if most_reads else kept
+        cuts = {x for group in fusion.groups.values() for x in _cuts(group, fusion, max_reads)} if max_reads else kept
         if cuts <= kept:
             return fusion
         kept |= cuts
 
 
-def _cuts(group: Group, fusion: Fusion, most_reads: int) -> Iterator[Value]:
+def _cuts(group: Group, fusion: Fusion, max_reads: int) -> Iterator[Value]:
     """Values inside a group that go to memory, so that each part of it reads few enough."""
     reads: dict[Value, frozenset[Value]] = {}
 
@@ -75,7 +75,7 @@ def _cuts(group: Group, fusion: Fusion, most_reads: int) -> Iterator[Value]:
                 yield from visit(operand)
         if isinstance(value.op, ops.Concat):  # each part has a kernel of its own
             return
-        while len(union := frozenset().union(*(reads[x] for x in operands))) > most_reads:
+        while len(union := frozenset().union(*(reads[x] for x in operands))) > max_reads:
             widest = max(operands, key=lambda x: len(reads[x]))
             if len(reads[widest]) == 1:
                 break
@@ -161,7 +161,7 @@ def _epilogue(graph: Graph, anchor: Node, order: dict[Node, int], taken: set[Nod
         if not waiting:
             length = len(run)
         users = graph.users[last.output]
-        if last.output in outputs or isinstance(last.op, Stored) or len(run) + len(users) > _LONGEST_EPILOGUE:
+        if last.output in outputs or isinstance(last.op, Stored) or len(run) + len(users) > _MAX_EPILOGUE_LENGTH:
             break
         for user in users:
             if order[user] not in waiting:

@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 from chervil.errors import InputError
 from chervil.ir.graph import Graph, Node, Value
-from chervil.ir.target import AnyTarget, GpuTarget, XlaTarget
+from chervil.ir.target import Target
 from chervil.passes import algebra, broadcasts, folding, fuse_patterns, quantized, reshapes, rows, slices, weights
 from chervil.passes.branches import inline_branches
 from chervil.passes.checks import keep_checks
@@ -29,13 +29,13 @@ _FINISH = (
 # Rewrites that must see the whole graph. They are named, observed and skipped as rules are.
 _Step: TypeAlias = Callable[[Graph, Callable[[Origin], None]], Graph]
 _WHOLE_GRAPH: Sequence[_Step] = (inline_branches, mask_as_bias, merge_parallel_matmuls, channels_last)
-_MOST_INLININGS = 8  # one branch's result may decide the next
+_MAX_INLININGS = 8  # one branch's result may decide the next
 
 RULE_NAMES = (*dict.fromkeys(each.name for each in _RECOGNISE + _FINISH), *(each.__name__ for each in _WHOLE_GRAPH))
 
 
 def optimize(
-    graph: Graph, target: AnyTarget | None = None, *, observer: Observer | None = None, skip: Collection[str] = ()
+    graph: Graph, target: Target | None = None, *, observer: Observer | None = None, skip: Collection[str] = ()
 ) -> Graph:
     """A graph with the same inputs, outputs and checks that does less work.
 
@@ -48,7 +48,7 @@ def optimize(
         skip = {*skip, channels_last.__name__}
     graph = _optimize(widen_arithmetic(graph), observer or (lambda name, origin: None), skip)
     # The CPU's products take their left operand in float32.
-    return narrow_activations(graph) if isinstance(target, GpuTarget | XlaTarget) else graph
+    return narrow_activations(graph) if target and target.narrows_activations else graph
 
 
 def _optimize(original: Graph, observer: Observer, skip: Collection[str]) -> Graph:
@@ -63,7 +63,7 @@ def _optimize(original: Graph, observer: Observer, skip: Collection[str]) -> Gra
         return graph if step.__name__ in skip else step(graph, partial(observer, step.__name__))
 
     graph = run(original, _SIMPLIFY)
-    for _ in range(_MOST_INLININGS if any(node.op.regions for node in graph.effects) else 0):
+    for _ in range(_MAX_INLININGS if any(node.op.regions for node in graph.effects) else 0):
         checked = keep_checks(original, graph)
         if (inlined := take(inline_branches, checked)) is checked:
             break

@@ -17,10 +17,10 @@ Origin: TypeAlias = tuple[str, ...]
 Observer: TypeAlias = Callable[[str, Origin], None]
 
 # These limits end the rewriting even if two rules undo each other. The graph is right wherever it stops.
-_MOST_SWEEPS = 8
-_MOST_FIRINGS_PER_NODE = 32
+_MAX_SWEEPS = 8
+_MAX_FIRINGS_PER_NODE = 32
 # Without a limit, merging a long chain node by node would copy its names a quadratic number of times.
-_MOST_ORIGINS = 32
+_MAX_ORIGINS = 32
 
 
 @dataclass(frozen=True)
@@ -65,8 +65,8 @@ def same_type(name: str, old: Value, new: Value) -> Value:
 
 def joined_origin(nodes: Iterable[Node]) -> Origin:
     origin = tuple(dict.fromkeys(name for node in nodes for name in node.origin))
-    half = _MOST_ORIGINS // 2
-    return origin if len(origin) <= _MOST_ORIGINS else origin[:half] + origin[-half:]
+    half = _MAX_ORIGINS // 2
+    return origin if len(origin) <= _MAX_ORIGINS else origin[:half] + origin[-half:]
 
 
 def rebuild(graph: Graph, visit: Callable[[Node, tuple[Value, ...]], Value | Node | None]) -> Graph:
@@ -91,8 +91,8 @@ def rewrite(graph: Graph, rules: Sequence[Rule], observer: Observer) -> Graph:
     for each in rules:
         for kind in each.pattern.kinds() or ():
             index.setdefault(kind, []).append(each)
-    fuel = _MOST_FIRINGS_PER_NODE * len(graph.nodes)
-    for _ in range(_MOST_SWEEPS):
+    fuel = _MAX_FIRINGS_PER_NODE * len(graph.nodes)
+    for _ in range(_MAX_SWEEPS):
         sweep = _Sweep(graph, index, observer, fuel)
         result = sweep.run(graph)
         if (result.outputs, result.effects) == (graph.outputs, graph.effects):

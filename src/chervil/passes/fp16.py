@@ -14,7 +14,7 @@ from chervil.passes.engine import rebuild
 
 _FLOAT16: DType = np.dtype(np.float16)
 _LARGEST = 65504.0
-_LEAST_PEAK = 2.0**-12  # weights that are all smaller would be mostly subnormal
+_MIN_PEAK = 2.0**-12  # weights that are all smaller would be mostly subnormal
 _WHOLE_UP_TO = 2048
 _BOUNDED = tuple(map(ops.Elementwise, ("tanh", "sigmoid", "erf", "sin", "cos")))
 _NORMALIZING = (composites.Softmax, composites.Normalize)
@@ -74,7 +74,7 @@ def _weights(graph: Graph) -> dict[Value, Array]:
         if isinstance(value.op, ops.Constant) and value.dtype == FLOAT32:
             array, peak = value.op.array, _peak(value.op)
             are_indices = peak > _WHOLE_UP_TO and np.array_equal(array, np.rint(array))
-            if _LEAST_PEAK <= peak <= _LARGEST and not are_indices:
+            if _MIN_PEAK <= peak <= _LARGEST and not are_indices:
                 rounded[value] = array.astype(_FLOAT16)
     return rounded
 

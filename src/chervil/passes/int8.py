@@ -14,11 +14,11 @@ from chervil.ir import build, dims, dtypes, ops
 from chervil.ir.dtypes import FLOAT32, INT32, Array
 from chervil.ir.evaluate import evaluate
 from chervil.ir.graph import CheckFailed, Graph, Node, Value
-from chervil.ir.target import AnyTarget, Target
+from chervil.ir.target import Target
 from chervil.passes.engine import rebuild
 
 _DEEPEST = 2**31 // (255 * 127)  # no int32 sum wraps
-_LEAST_CHANNELS = 5  # with fewer, as in a picture's layer or a depthwise one, integers gain little
+_MIN_CHANNELS = 5  # with fewer, as in a picture's layer or a depthwise one, integers gain little
 _NAMING_WEIGHTS = 256
 
 
@@ -84,11 +84,11 @@ def watcher(graph: Graph) -> Callable[[Node, tuple[Value, ...]], Iterator[tuple[
     return watched
 
 
-def quantize(graph: Graph, ranges: Mapping[str, Array], target: AnyTarget) -> Graph:
+def quantize(graph: Graph, ranges: Mapping[str, Array], target: Target) -> Graph:
     """`ranges` has the least, largest and mean input of each channel. A layer that it lacks stays as it is."""
     layers = {layer.node: layer for layer in _layers(graph) if layer.name in ranges}
     # Without VNNI, x86 multiplies bytes twice as fast if no pair of products passes 16 bits.
-    largest_code = 64 if isinstance(target, Target) and target.byte_dot.endswith("small") else 127
+    largest_code = target.max_int8_weight
 
     def visit(node: Node, inputs: tuple[Value, ...]) -> Value | Node | None:
         if node.op.regions:
@@ -164,5 +164,5 @@ def _suits(node: Node, w: Value) -> bool:
     if dtypes.compute_type(w.dtype) != FLOAT32 or 0 in w.shape:
         return False
     if isinstance(node.op, ops.Conv):
-        return dims.at_most(_LEAST_CHANNELS, w.shape[1]) and dims.at_most(dims.product(w.shape[1:]), _DEEPEST)
+        return dims.at_most(_MIN_CHANNELS, w.shape[1]) and dims.at_most(dims.product(w.shape[1:]), _DEEPEST)
     return dims.at_most(2, w.shape[-2]) and dims.at_most(w.shape[-2], _DEEPEST)

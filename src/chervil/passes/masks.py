@@ -15,7 +15,7 @@ from chervil.ir.graph import Graph, Node, Value, sorted_nodes
 from chervil.passes.constants import number_in, stored
 from chervil.passes.engine import Origin, rebuild
 
-_LONGEST_AXIS = 2**32  # no run has the memory for the scores of a longer one
+_MAX_AXIS_LENGTH = 2**32  # no run has the memory for the scores of a longer one
 _SLACK = 4  # more than the rounding errors of a long sum can add
 MOVES = (*ops.VIEWS, ops.Pad, ops.Concat, ops.Cast)
 SHRINKING = ("neg", "abs", "min", "max", "gelu", "gelu_tanh")
@@ -103,4 +103,4 @@ def _bound(node: Node, operands: list[float]) -> float:
 
 
 def _most(size: Dim) -> float:
-    return min(dims.bounds(size)[1], _LONGEST_AXIS)
+    return min(dims.bounds(size)[1], _MAX_AXIS_LENGTH)

@@ -18,7 +18,7 @@ from chervil.ir.graph import Graph, Node, Value, originating
 from chervil.passes.engine import Origin, joined_origin, rebuild
 
 _DEEPEST_OPERAND = 5
-_LONGEST_EPILOGUE = 12
+_MAX_EPILOGUE_LENGTH = 12
 
 
 class _Branch(NamedTuple):
@@ -62,7 +62,7 @@ def _branch(graph: Graph, outputs: set[Value], product: Node) -> _Branch | None:
         return None
     steps = [product]
     forms: list[Hashable] = [(x, weights.shape[0], form)]
-    while (value := steps[-1].output) not in outputs and not is_code(value.dtype) and len(steps) < _LONGEST_EPILOGUE:
+    while (value := steps[-1].output) not in outputs and not is_code(value.dtype) and len(steps) < _MAX_EPILOGUE_LENGTH:
         step, *others = graph.users[value]
         if others or not isinstance(step.op, ops.Elementwise | ops.Cast) or step.output.shape != shape:
             break

@@ -16,9 +16,9 @@ from chervil.passes.patterns import AnyOf, Cast, Conv, MatMul, names
 
 a, b, x = names("a b x")
 
-_LONGEST_ROUND_TRIP = 12
+_MAX_ROUND_TRIP_LENGTH = 12
 # The product of two such scales is a normal float32, even when it is multiplied by any int32.
-_LEAST_SCALE, _LARGEST_SCALE = 2.0**-60, 2.0**40
+_MIN_SCALE, _MAX_SCALE = 2.0**-60, 2.0**40
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,7 @@ def multiply_as_integers(root: Value, a: Value, b: Value) -> Value | None:
         left_depth, right_depth = (a.rank - 1,), (b.rank - 2,)
     if left.varies_along(*left_depth) or right.varies_along(*right_depth):
         return None
-    if not all(side.scales_within(_LEAST_SCALE, _LARGEST_SCALE) for side in (left, right)):
+    if not all(side.scales_within(_MIN_SCALE, _MAX_SCALE) for side in (left, right)):
         return None
     depth = dims.product(b.shape[axis] for axis in right_depth)
     if not dims.bounds(depth)[1] * left.reach() * right.reach() < 2**31:
@@ -148,7 +148,7 @@ def pad_codes(root: Value) -> Value | None:
     if number_in(fill) != 0 or (decoded := _Decoded.of(source)) is None or (decoded.zero and decoded.zero.rank):
         return None
     padded = [axis for axis, pair in enumerate(root.op.pads) if pair != (0, 0)]
-    if decoded.varies_along(*padded) or decoded.reach() == math.inf or not decoded.scales_within(0, _LARGEST_SCALE):
+    if decoded.varies_along(*padded) or decoded.reach() == math.inf or not decoded.scales_within(0, _MAX_SCALE):
         return None
     zero = build.cast(decoded.zero or build.scalar(0, INT32), decoded.codes.dtype)
     return replace(decoded, codes=build.apply(root.op, decoded.codes, zero)).value
@@ -179,7 +179,7 @@ def pool_codes(root: Value) -> Value | None:
         most = dims.maximum(before, after) if dims.at_most(1, size) else before + after
         if most != 0 and (dilation != 1 or not dims.at_most(most + 1, taps)):
             return None
-    positive = decoded.scales_within(_LEAST_SCALE, _LARGEST_SCALE)
+    positive = decoded.scales_within(_MIN_SCALE, _MAX_SCALE)
     return replace(decoded, codes=build.apply(pool, decoded.codes)).value if positive else None
 
 
@@ -192,7 +192,7 @@ def drop_round_trip(root: Value) -> Value | None:
     while len(steps) == 1 or steps[-1].dtype != root.dtype:
         node = steps[-1].node
         free = [y for y in node.inputs if not (isinstance(y.op, ops.Constant) and is_small(y.type))]
-        if not isinstance(node.op, ops.Elementwise | ops.Cast) or len(free) != 1 or len(steps) > _LONGEST_ROUND_TRIP:
+        if not isinstance(node.op, ops.Elementwise | ops.Cast) or len(free) != 1 or len(steps) > _MAX_ROUND_TRIP_LENGTH:
             return None
         steps += free
     source = steps.pop()

@@ -15,7 +15,7 @@ x, w, index, axis, perm, pads, joined = names("x w index axis perm pads joined")
 starts, steps, inner_starts, inner_steps = names("starts steps inner_starts inner_steps")
 
 # Many slices of a concatenation of many parts would otherwise take quadratic time.
-_MOST_PARTS = 64
+_MAX_PARTS = 64
 
 
 @rule(Slice(x, starts, steps))
@@ -51,7 +51,7 @@ def slice_of_one_part(root: Value, joined: Value, starts: Shape, steps: tuple[in
     assert isinstance(joined.op, ops.Concat)
     axis = joined.op.axis
     start = starts[axis]
-    for part in joined.node.inputs[:_MOST_PARTS]:
+    for part in joined.node.inputs[:_MAX_PARTS]:
         if _within(start, steps[axis], root.shape[axis], part.shape[axis]):
             return build.apply(ops.Slice((*starts[:axis], start, *starts[axis + 1 :]), steps, root.shape), part)
         start -= part.shape[axis]

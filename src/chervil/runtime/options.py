@@ -14,7 +14,7 @@ Ladder: TypeAlias = Sequence[int] | Literal["pow2"]
 Buckets: TypeAlias = Mapping[str, Ladder] | Literal["pow2"]
 
 _PRECISIONS = ("exact", "bf16", "fp16", "int8", "q7.8")
-_LARGEST_SIZE = 2**62
+_MAX_SIZE = 2**62
 
 
 @dataclass
@@ -116,4 +116,4 @@ def _items(value: Any) -> list[Any] | None:
 
 
 def _is_count(value: Any, least: int) -> bool:
-    return isinstance(value, Integral) and not isinstance(value, bool) and least <= int(value) <= _LARGEST_SIZE
+    return isinstance(value, Integral) and not isinstance(value, bool) and least <= int(value) <= _MAX_SIZE

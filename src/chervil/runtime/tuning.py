@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -11,7 +11,7 @@ from chervil.devices.device import Device
 from chervil.errors import UnsupportedError
 from chervil.formats.chv import Archive
 from chervil.ir.graph import Graph, Node, Value
-from chervil.ir.target import AnyTarget, GpuTarget, Target, Tuning, target_from_json
+from chervil.ir.target import CpuTarget, Target, Tuning
 from chervil.runtime.cache.disk import Cache, compiler_identity, kept
 from chervil.runtime.compile.compiler import current_progress
 
@@ -25,15 +25,15 @@ class TuningCpu(Cpu):
     """Its plans are tuned layer by layer, as they are built."""
 
     def __init__(self, plain: Cpu, cache: Cache | None, threads: int) -> None:
-        super().__init__(replace(plain.target, is_tuned=True))
+        super().__init__(plain.target)
         self._cache, self._threads = cache, threads
 
-    def lower(self, graph: Graph, target: AnyTarget) -> Lowered:
-        if isinstance(target, Target) and not target.multiplies_bfloat16:  # the search times no bfloat16 kernel
+    def lower(self, graph: Graph, target: Target) -> Lowered:
+        if isinstance(target, CpuTarget) and target.numerics.precision != "bf16":  # the search times no bfloat16 kernel
             graph = self._with_choices(graph, target)
         return super().lower(graph, target)
 
-    def _with_choices(self, graph: Graph, target: Target) -> Graph:
+    def _with_choices(self, graph: Graph, target: CpuTarget) -> Graph:
         from chervil.devices.cpu.search import search, sizes_to_time
         from chervil.ir import ops
         from chervil.lower.schedules.cpu.choices import Choice, Chosen
@@ -70,10 +70,8 @@ def tuned(device: Device, cache: Cache | None, archive: Archive | None, threads:
 
 
 def _gpu_tuning(gpu: Gpu, cache: Cache | None, archive: Archive | None) -> Tuning | None:
-    if archive and archive.index["compiler"] == compiler_identity():
-        saved = target_from_json(archive.index["target"])
-        if isinstance(saved, GpuTarget) and gpu.can_run(saved):
-            return saved.tuning
+    if archive and archive.index["compiler"] == compiler_identity() and gpu.target.can_run(archive.index["target"]):
+        return Tuning(**archive.index["target"]["tuning"])
     if cache is None:
         return None
 

@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 from benchmarks.browser import PageError
-from chervil.deploy.export_model import Subject
+from chervil.deploy.export_model import ExportModel
 from chervil.deploy.web import BACKENDS, bundle
 from chervil.errors import UnsupportedError
 from chervil.ir import dtypes
@@ -57,7 +57,7 @@ def results(page, graph, backend, inputs):
 def run_onnx(page, backend, model, feed):
     """An ONNX model's outputs. An export cannot wait for the inputs that decide axes, so those become constants."""
     try:
-        graph = Subject(model).optimized(BACKENDS[backend].target, cautious=True)
+        graph = ExportModel(model).optimized(BACKENDS[backend].target, cautious=True)
     except UnsupportedError as error:
         if not (names := [name for name in feed if repr(name) in str(error).partition("the contents of")[2]]):
             raise

@@ -15,7 +15,7 @@ from onnx import helper, parser
 
 import chervil
 from chervil.deploy import web
-from chervil.deploy.export_model import Subject
+from chervil.deploy.export_model import ExportModel
 from chervil.devices.cpu import llvm, wasm
 from chervil.errors import UnsupportedError
 from chervil.ir import build, dtypes
@@ -48,7 +48,7 @@ def test_all_that_needs_python_is_refused_by_name():
     model = model_of("""g (float[2, 2] x, string[1] s) => (float y, float[n] z, string[1] t) {
         y = Det(x)  z = Unique(x)  t = Identity(s) }""")
     with pytest.raises(UnsupportedError) as caught:
-        web.export(Subject(model))
+        web.export(ExportModel(model))
     assert all(name in str(caught.value) for name in ("'Det'", "'Unique'", "'s' (a string", "'t' (a string"))
 
 
@@ -134,7 +134,7 @@ def test_names_stay_text(page):
     tensor = [helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [names[0]]) for name in names]
     nodes = [helper.make_node(op, names[:1], [name], names[0]) for op, name in zip(("Neg", "Abs"), names[1:])]
     model = helper.make_model(helper.make_graph(nodes, names[0], tensor[:1], tensor[1:]))
-    files = web.export(Subject(model))
+    files = web.export(ExportModel(model))
     (outputs,) = run(page, files, "wasm", [tensors({names[0]: np.float32([-2, 3])})])
     assert {name: x.tolist() for name, x in outputs.items()} == {"__proto__": [2, -3], "constructor": [2, 3]}
     assert not [name for name in ("model.js", "model.d.ts", "index.html") if b"<img src=x" in files[name]]

@@ -13,11 +13,11 @@ import chervil
 from benchmarks import cases, networks
 from benchmarks.web import gzipped_code
 from chervil.deploy import web
-from chervil.deploy.export_model import Subject
+from chervil.deploy.export_model import ExportModel
 
 
 def exported(path):
-    files = web.export(Subject(path, name="model"))
+    files = web.export(ExportModel(path, name="model"))
     assert gzipped_code(files) < 380_000
     assert sum(len(data) for name, data in files.items() if name.endswith(".bin")) < 1.01 * os.path.getsize(path)
     return files

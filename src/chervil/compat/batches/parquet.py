@@ -23,7 +23,7 @@ import pyarrow.parquet as pq
 Mapper: TypeAlias = Callable[[Iterator[Mapping[str, Rows]]], Iterator[Mapping[str, Result]]]
 
 # A chunk holds several batches, so that ragged rows find others of their shape, unless its rows are large.
-_MOST_BATCHES, _MOST_VALUES = 8, 1 << 22
+_MAX_BATCHES, _MAX_VALUES = 8, 1 << 22
 _ROW_GROUP_BYTES = 32 << 20
 
 
@@ -142,7 +142,7 @@ def _opened(path: Path) -> Iterator[Any]:
 def _batches_in_a_chunk(metadata: Any, batch_size: int) -> int:
     groups = (metadata.row_group(number) for number in range(metadata.num_row_groups))
     values = sum(group.column(number).num_values for group in groups for number in range(group.num_columns))
-    return int(max(1, min(_MOST_BATCHES, _MOST_VALUES * metadata.num_rows // max(values * batch_size, 1))))
+    return int(max(1, min(_MAX_BATCHES, _MAX_VALUES * metadata.num_rows // max(values * batch_size, 1))))
 
 
 class _Sink(io.RawIOBase):

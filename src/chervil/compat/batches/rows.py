@@ -8,11 +8,11 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from chervil.api.engine import Engine
-from chervil.errors import InputError, UnsupportedError
+from chervil.errors import InputError, UnsupportedError, listed
 from chervil.formats.model import TensorInfo
 from chervil.ir import dims, dtypes
 from chervil.ir.dtypes import OBJECT, Array, DType
-from chervil.runtime.request.inputs import describe, listed, show
+from chervil.runtime.request.inputs import describe, show
 
 # One array whose first axis counts the rows, or an array for each row. All rows have one rank.
 Rows: TypeAlias = Array | list[Array]

@@ -10,8 +10,7 @@ from urllib.parse import unquote
 
 import pyarrow as pa
 
-from chervil.errors import InputError
-from chervil.runtime.request.inputs import listed
+from chervil.errors import InputError, listed
 
 _SUFFIX = re.compile(r"\.(parquet|parq|pq)(\.(brotli|gz|gzip|lz4|snappy|zst|zstd))?\Z", re.IGNORECASE)
 _PARTITION = re.compile(r"([^=]+)=(.*)")

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from string import Template
 
-from chervil.deploy.export_model import Subject
+from chervil.deploy.export_model import ExportModel
 from chervil.deploy.native import processor
 from chervil.deploy.native.header import header
 from chervil.deploy.native.platforms import Platform, platform_for
@@ -22,7 +22,7 @@ _FIXED_REGISTERS = ("BOARD", "THREADS", "STEPPING", "FAULT", "FAULT_ADDRESS")
 _PRIVATE = re.compile(r"^define (?:internal )?([^{\n]*?)(?: #0)? \{$", re.MULTILINE)
 
 
-def export(subject: Subject, triple: str, isa: str | None = None) -> dict[str, bytes]:
+def export(subject: ExportModel, triple: str, isa: str | None = None) -> dict[str, bytes]:
     platform = platform_for(triple, isa)
     subject.expect_precision(triple, "exact", "int8", "bf16")
     expect_precision(subject.precision.name, platform.target)
@@ -33,7 +33,7 @@ def export(subject: Subject, triple: str, isa: str | None = None) -> dict[str, b
 
 def files_of(lowered: Lowered, platform: Platform, name: str) -> dict[str, bytes]:
     weights = Weights.of(lowered.plan.constants)
-    if len(weights.data) > platform.most_bytes:
+    if len(weights.data) > platform.max_bytes:
         raise UnsupportedError(f"the weights take {len(weights.data)} bytes, more than a 32-bit process can hold")
     current_progress()("generating code", 0, 0)
     # Only kernels use the instruction set, so that the rest can refuse a processor that lacks it.
@@ -47,15 +47,15 @@ def files_of(lowered: Lowered, platform: Platform, name: str) -> dict[str, bytes
 
 def _module(lowered: Lowered, weights: Weights, platform: Platform, name: str) -> str:
     target = platform.target
-    tables = Tables(lowered.plan, weights.offsets, platform.most_bytes)
+    tables = Tables(lowered.plan, weights.offsets, platform.max_bytes)
     runtime = Template(Path(__file__).with_name("runtime.ll").read_text("ascii")).substitute(
         {member.name: member.value for member in (*Status, *program.Operation)},
         **{register: getattr(program, register) for register in _FIXED_REGISTERS},
         name=name,
         registers=tables.register_count,
         message_bytes=tables.message_bytes,
-        most_bytes=platform.most_bytes,
-        most_threads=pool.MOST_THREADS,
+        max_bytes=platform.max_bytes,
+        max_threads=pool.MAX_THREADS,
         board_words=pool.BOARD_WORDS,
         weights_bytes=len(weights.data),
         checksum=", ".join(f"i64 {total}" for total in weights.checksum),

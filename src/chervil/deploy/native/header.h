@@ -81,7 +81,7 @@ const char *${name}_error(const ${name}_engine *engine);
 /* What a status means. */
 const char *${name}_status_text(chervil_status status);
 
-/* Later runs use 1 to $most_threads threads, through one call of `parallel` each. The default is 1, which needs no
+/* Later runs use 1 to $max_threads threads, through one call of `parallel` each. The default is 1, which needs no
  * function. Threads spin while they wait for each other, so give no more than there are free cores. */
 chervil_status ${name}_set_threads(${name}_engine *engine, int threads, chervil_parallel *parallel, void *pool);
 

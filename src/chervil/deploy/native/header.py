@@ -6,7 +6,7 @@ from string import Template
 
 from chervil.deploy.names import comment_text, identifiers
 from chervil.deploy.native.platforms import Platform
-from chervil.devices.cpu.pool import MOST_THREADS
+from chervil.devices.cpu.pool import MAX_THREADS
 from chervil.ir import dtypes
 from chervil.ir.dtypes import DType
 from chervil.ir.plan import Plan, Port
@@ -21,7 +21,7 @@ def header(name: str, plan: Plan, platform: Platform) -> str:
         triple=platform.target.triple,
         isa=platform.target.isa,
         object=platform.object_file(name),
-        most_threads=MOST_THREADS,
+        max_threads=MAX_THREADS,
         inputs="\n".join(_members(plan.inputs, "input", name)),
         outputs="\n".join(_members(plan.outputs, "output", name)),
     )

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from chervil.devices.cpu import host, llvm
 from chervil.errors import InputError
-from chervil.ir.target import Target
+from chervil.ir.target import CpuTarget
 
 # By architecture and system: the triple that LLVM is given, with the oldest release unless the user names one.
 _TRIPLES = {
@@ -49,14 +49,14 @@ _BASELINES = {"x86_64": "+sse2", "aarch64": "+neon", "armv7": "+vfp3d16,-neon"}
 class Platform:
     architecture: str
     system: str  # linux, android, apple or windows
-    target: Target
+    target: CpuTarget
 
     @property
     def baseline(self) -> str:
         return _BASELINES[self.architecture]
 
     @property
-    def most_bytes(self) -> int:
+    def max_bytes(self) -> int:
         """Of one block of memory, with room for its alignment."""
         return 2**31 - 256 if self.architecture == "armv7" else 2**62
 
@@ -71,7 +71,16 @@ def platform_for(spelled: str, isa: str | None = None) -> Platform:
         raise InputError(f"{spelled} has no instruction set {isa!r}; it has {', '.join(choices)}")
     if architecture == "armv7":
         features = "+neon,+use-misched"  # LLVM's older scheduler spills the register tile
-        target = Target("cpu", "neon", triple, "cortex-a7", features, 16, 16, 256 << 10, converts_float16=False)
+        target = CpuTarget(
+            isa="neon",
+            triple=triple,
+            cpu="cortex-a7",
+            features=features,
+            vector_bytes=16,
+            vector_registers=16,
+            cache_bytes=256 << 10,
+            converts_float16=False,
+        )
     else:
         target = host.target_for(isa or _usual_set(architecture, system), triple)
     families = {"macos": "apple", "ios": "apple", "simulator": "apple", "mingw": "windows"}

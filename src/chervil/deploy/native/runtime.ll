@@ -105,7 +105,7 @@ define internal void @swap(ptr %registers, i32 %one, i32 %other) #1 {
 ; A block at a multiple of 64, or null. What malloc gave is kept just before it.
 define internal ptr @new_block(i64 %bytes) #1 {
 entry:
-  %fits = icmp ule i64 %bytes, $most_bytes
+  %fits = icmp ule i64 %bytes, $max_bytes
   br i1 %fits, label %ask, label %fail
 ask:
   %padded = add i64 %bytes, 64
@@ -432,7 +432,7 @@ done:
 define i32 @${name}_set_threads(ptr %engine, i32 %threads, ptr %parallel, ptr %pool) #1 {
   %exists = icmp ne ptr %engine, null
   %has.function = icmp ne ptr %parallel, null
-  %most = select i1 %has.function, i32 $most_threads, i32 1
+  %most = select i1 %has.function, i32 $max_threads, i32 1
   %others = sub i32 %threads, 1
   %in.range = icmp ult i32 %others, %most
   %fine = and i1 %exists, %in.range
@@ -539,7 +539,7 @@ lead:
 look:
   %over = load atomic i32, ptr %over.at acquire, align 4
   %is.on = icmp eq i32 %over, 0
-  %has.place = icmp ult i32 %ticket, $most_threads
+  %has.place = icmp ult i32 %ticket, $max_threads
   %helps = and i1 %is.on, %has.place
   br i1 %helps, label %help, label %done
 help:

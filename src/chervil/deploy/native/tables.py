@@ -15,7 +15,7 @@ from chervil.lower.plan.planner import nbytes
 # In a message, these stand for the values of the event's two registers.
 _A, _B = "\x01", "\x02"
 _DIGITS = len(str(-(2**63)))
-_LONGEST_TEXT = 600
+_MAX_TEXT_LENGTH = 600
 # An event's kind is a status, which ends the run, or one of these.
 _GO_ON, _GROW, _GROW_EMPTY = -1, -2, -3
 
@@ -57,9 +57,9 @@ def text_constant(name: str, text: str | bytes) -> str:
 
 
 class Tables:
-    def __init__(self, plan: Plan, offsets: Sequence[int], most_bytes: int) -> None:
+    def __init__(self, plan: Plan, offsets: Sequence[int], max_bytes: int) -> None:
         self._own_checks: dict[Check, tuple[Status, str]] = {}
-        self._plan = plan = _with_owned_outputs(self._with_checked_inputs(plan, most_bytes))
+        self._plan = plan = _with_owned_outputs(self._with_checked_inputs(plan, max_bytes))
         self._program = code = Program(plan, lambda kernel: 0)
         self._registers = code.registers.tolist()
         self._texts: dict[str, str] = {}
@@ -92,7 +92,7 @@ class Tables:
         self._registers.append(0)
         return len(self._registers) - 1
 
-    def _with_checked_inputs(self, plan: Plan, most_bytes: int) -> Plan:
+    def _with_checked_inputs(self, plan: Plan, max_bytes: int) -> Plan:
         """The plan takes any sizes at all, and checks them itself, as the kernels' safety rests on that."""
         steps: list[Check | Assign] = []
         ports, first_uses = [], dict[Symbol, str]()
@@ -111,13 +111,13 @@ class Tables:
                     first_uses[size] = f" where axis {axis} of {name} is {_B}"
                     low, high = dims.bounds(size)
                     expect(Check(int(low), "at_most", found), Status.ERROR_SHAPE, f"{wrong} {_B}")
-                    expect(Check(found, "at_most", int(min(high, most_bytes))), Status.ERROR_SHAPE, f"{wrong} {_A}")
+                    expect(Check(found, "at_most", int(min(high, max_bytes))), Status.ERROR_SHAPE, f"{wrong} {_A}")
                     steps.append(Assign((size,), (found,)))
                 else:
                     other = first_uses[size] if isinstance(size, Symbol) else ""
                     expect(Check(found, "equals", size), Status.ERROR_SHAPE, f"{wrong} {_A}{other}")
             size = nbytes(port.type)
-            expect(Check(size, "at_most", most_bytes), Status.ERROR_SHAPE, f"{name} cannot have {_A} bytes")
+            expect(Check(size, "at_most", max_bytes), Status.ERROR_SHAPE, f"{name} cannot have {_A} bytes")
             has_data = Check(dims.minimum(size, 1), "at_most", _has_data(number))
             expect(has_data, Status.ERROR_ARGUMENT, f"the data of {name} is null")
         return replace(plan, inputs=tuple(ports), setup=(*steps, *plan.setup))
@@ -215,7 +215,7 @@ def _explained(check: Check) -> tuple[Status, str]:
 
 def _plain(item: object) -> str:
     text = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(item))
-    return text if len(text) <= _LONGEST_TEXT else f"{text[:_LONGEST_TEXT]}..."
+    return text if len(text) <= _MAX_TEXT_LENGTH else f"{text[:_MAX_TEXT_LENGTH]}..."
 
 
 def _structure(ranks: Sequence[int]) -> str:

@@ -5,30 +5,29 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from chervil.deploy.export_model import Subject
+from chervil.deploy.export_model import ExportModel
 from chervil.deploy.names import comment_text, identifiers
 from chervil.deploy.openvx.networks import nodes_source, weights_source
 from chervil.deploy.openvx.text import c_float, filled, joined, wrapped
 from chervil.devices.openvx.builder import shape_of
 from chervil.devices.openvx.network import Piece
 from chervil.devices.openvx.partition import Partition
-from chervil.devices.openvx.routes import MOST_PARAMETERS, route_of
-from chervil.errors import InputError, UnsupportedError
+from chervil.devices.openvx.routes import MAX_PARAMETERS, route_of
+from chervil.errors import InputError, UnsupportedError, listed
 from chervil.formats.writing.names import input_names, output_names
 from chervil.ir import dims, ops
 from chervil.ir.dtypes import FLOAT32, Array
 from chervil.ir.evaluate import evaluate
 from chervil.ir.graph import Graph, Value, describe_origin
 from chervil.passes import magnitudes
-from chervil.runtime.request.inputs import listed
 
 # The board's driver cannot be probed from here. These are optional in the specification, or fail on Khronos's sample.
 UNPORTABLE = {"q7.8": ("average pooling", "bounded relu", "padded max pooling"), "nnef": ("strided slice",)}
 _TOLERANCES = {"q7.8": 0.25, "nnef": 1e-3}
-_MOST_KNOWN = 1024  # elements of each output
+_MAX_KNOWN = 1024  # elements of each output
 
 
-def export(subject: Subject) -> dict[str, bytes]:
+def export(subject: ExportModel) -> dict[str, bytes]:
     """In float32, the driver imports NNEF files. In Q7.8, the source makes vx_khr_nn nodes and holds the weights."""
     subject.expect_precision("OpenVX", "exact", "q7.8")
     route, found = "q7.8" if subject.precision.name == "q7.8" else "nnef", subject.precision.ranges.magnitudes()
@@ -93,7 +92,7 @@ def _under_reshapes(x: Value) -> Value:
 
 def _expect_whole(label: str, graph: Graph, split: Partition, route: str) -> None:
     """There is no CPU path beside the driver."""
-    lacking = [f"{describe_origin(x.origin)} ({listed(x.reasons, 8)})" for x in split.detours]
+    lacking = [f"{describe_origin(x.origin)} ({listed(x.reasons, 8)})" for x in split.fallbacks]
     for name, x in zip((*input_names(graph), *output_names(graph)), _ports(split.graph)):
         if x.dtype != FLOAT32 or x.type.size == 0:
             lacking.append(f"{name!r} ({x.type}; the program takes and gives only float32, and nothing empty)")
@@ -102,9 +101,9 @@ def _expect_whole(label: str, graph: Graph, split: Partition, route: str) -> Non
     if not lacking and (not split.pieces or len(split.pieces) < len(split.graph.effects)):
         lacking.append("a model that computes nothing" if not split.pieces else "checks at run time")
     if not lacking and route == "nnef" and len(split.pieces) > 1:
-        lacking.append(f"more than {MOST_PARAMETERS} inputs and outputs")
+        lacking.append(f"more than {MAX_PARAMETERS} inputs and outputs")
     if lacking:
-        advice = ". In float32 more operators are at hand" * (route == "q7.8" and bool(split.detours))
+        advice = ". In float32 more operators are at hand" * (route == "q7.8" and bool(split.fallbacks))
         raise UnsupportedError(f"{label} needs what OpenVX lacks: {listed(dict.fromkeys(lacking), 32)}{advice}")
 
 
@@ -132,7 +131,7 @@ def _main(graph: Graph, found: Mapping[str, float], **fields: object) -> str:
     amplitudes = [found.get(magnitudes.name_of(x), 2) / 2 for x in graph.inputs]
     noise = [_noise(n, shape_of(x)) * np.float32(size) for n, (x, size) in enumerate(zip(graph.inputs, amplitudes))]
     answers = [x.reshape(-1) for x in evaluate(graph, noise)]
-    steps = [-(-x.size // _MOST_KNOWN) for x in answers]
+    steps = [-(-x.size // _MAX_KNOWN) for x in answers]
     return filled(
         "main.c",
         **fields,

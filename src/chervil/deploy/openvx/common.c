@@ -7,11 +7,11 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define MOST_DIMS 8
+#define MAX_DIMS 8
 
 typedef struct {
     vx_tensor handle;
-    vx_size rank, dims[MOST_DIMS], count;
+    vx_size rank, dims[MAX_DIMS], count;
 } tensor;
 
 typedef struct {
@@ -77,7 +77,7 @@ static int create_tensor(state *s, tensor *t, vx_graph scope, vx_enum type, vx_i
 }
 
 static int copy(state *s, const tensor *t, const void *memory, vx_size itemsize, vx_enum usage) {
-    vx_size start[MOST_DIMS] = {0}, strides[MOST_DIMS];
+    vx_size start[MAX_DIMS] = {0}, strides[MAX_DIMS];
     if (s->status != VX_SUCCESS) return 0;
     for (vx_size axis = 0; axis < t->rank; axis++) strides[axis] = axis ? strides[axis - 1] * t->dims[axis - 1] : itemsize;
     return ok(s, vxCopyTensorPatch(t->handle, t->rank, start, t->dims, strides, (void *)memory, usage, VX_MEMORY_TYPE_HOST),

@@ -14,7 +14,7 @@ static int add_parameter(state *s, vx_node node, vx_uint32 index, vx_size count)
     if (!made(s, parameter, unknown)) return 0;
     if (ok(s, vxQueryParameter(parameter, VX_PARAMETER_META_FORMAT, &meta, sizeof meta), unknown) &&
         ok(s, vxQueryMetaFormatAttribute(meta, VX_TENSOR_NUMBER_OF_DIMS, &t->rank, sizeof t->rank), unknown) &&
-        ok(s, t->rank <= MOST_DIMS ? VX_SUCCESS : VX_ERROR_INVALID_DIMENSION, unknown))
+        ok(s, t->rank <= MAX_DIMS ? VX_SUCCESS : VX_ERROR_INVALID_DIMENSION, unknown))
         ok(s, vxQueryMetaFormatAttribute(meta, VX_TENSOR_DIMS, t->dims, t->rank * sizeof(vx_size)), unknown);
     vxReleaseParameter(&parameter);
     return s->status == VX_SUCCESS && create_tensor(s, t, NULL, VX_TYPE_FLOAT32, 0) &&

@@ -1,4 +1,4 @@
-#define LARGEST_CODE 32767
+#define MAX_CODE 32767
 
 /* Each table of ports, limits or sums ends with an entry that has no message. */
 typedef struct { vx_size rank, dims[4]; const vx_int16 *weights; int is_virtual; } tensor_form;
@@ -66,7 +66,7 @@ static int execute(state *s, const graph *g, const network *net, const float *co
         vx_int16 *codes = (vx_int16 *)allocate(s, t->count, sizeof(vx_int16));
         for (size_t i = 0; i < t->count; i++) {
             float code = rintf((*inputs)[i] * p->factor);
-            if (!in_range(s, fabsf(code) <= LARGEST_CODE, p->overflow)) break;
+            if (!in_range(s, fabsf(code) <= MAX_CODE, p->overflow)) break;
             codes[i] = (vx_int16)code;
         }
         copy(s, t, codes, sizeof(vx_int16), VX_WRITE_ONLY);
@@ -86,7 +86,7 @@ static int may_have_saturated(state *s, const graph *g, const sum *layer) {
         most = fmax(most, squares);
     }
     free(codes);
-    return layer->gain * sqrt(most) + layer->bias >= LARGEST_CODE;
+    return layer->gain * sqrt(most) + layer->bias >= MAX_CODE;
 }
 
 /* With a twin, the two must also be equal. */
@@ -108,7 +108,7 @@ static int process(state *s, size_t number, const float *const *inputs, float **
         if (!may_have_saturated(s, g, x)) continue;
         if (!twin->handle && !build(s, twin, net, VX_CONVERT_POLICY_WRAP)) return 0;
         if (!twin_has_run++ && !execute(s, twin, net, inputs)) return 0;
-        expect_below(s, &g->tensors[x->output], LARGEST_CODE, &twin->tensors[x->output], x->overflow);
+        expect_below(s, &g->tensors[x->output], MAX_CODE, &twin->tensors[x->output], x->overflow);
     }
     for (const limit *x = net->limits; x->overflow; x++) expect_below(s, &g->tensors[x->tensor], x->code, NULL, x->overflow);
     for (const port *p = net->outputs; p->overflow; p++, outputs++) {

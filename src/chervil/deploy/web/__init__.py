@@ -6,13 +6,13 @@ from collections.abc import Collection, Iterator
 from itertools import chain
 from typing import Any
 
-from chervil.deploy.export_model import Subject
+from chervil.deploy.export_model import ExportModel
 from chervil.deploy.web.backends import BACKENDS, Backend, Code
 from chervil.deploy.web.boundary import widened
 from chervil.deploy.web.entry import entry_files, ports_of, static_file
 from chervil.deploy.web.table import plan_table
 from chervil.deploy.web.weights import Packer, ship
-from chervil.errors import UnsupportedError
+from chervil.errors import UnsupportedError, listed
 from chervil.formats.files import digest_of
 from chervil.ir import dtypes
 from chervil.ir.graph import Graph
@@ -20,13 +20,12 @@ from chervil.ir.plan import Plan
 from chervil.lower.plan.planner import Planner
 from chervil.lower.select.prepare import prepare
 from chervil.runtime.compile.compiler import current_progress
-from chervil.runtime.request.inputs import listed
 from chervil.version import __version__
 
 _RUNTIME = ("load", "adapters", "errors", "files", "plan", "tensors", "host", "demo", "pictures")
 
 
-def export(subject: Subject) -> dict[str, bytes]:
+def export(subject: ExportModel) -> dict[str, bytes]:
     subject.expect_precision("the web", "exact", "fp16", "int8")
     return bundle(subject.optimized(BACKENDS["wasm"].target, cautious=True), subject.name, subject.label)
 

@@ -12,7 +12,7 @@ from chervil.devices.webgpu import render as wgsl
 from chervil.ir.graph import Graph, Node, describe_origin
 from chervil.ir.host import Host
 from chervil.ir.kernel import Kernel
-from chervil.ir.target import AnyTarget, DrawingTarget, GpuTarget, Tuning
+from chervil.ir.target import FragmentShaderTarget, GpuTarget, Target, Tuning
 from chervil.lower.select.partition import obstacle
 
 # Those in chervil-host.js.
@@ -21,28 +21,28 @@ _HOST_FUNCTIONS = ("top_k", "non_max_suppression", "random")
 _WASM = wasm.wasm_target(relaxed=True)
 # The limits are the least that each specification allows.
 _WEBGPU = GpuTarget(
-    "webgpu",
-    "WebGPU",
-    replace(CARD, rows=4),  # a page compiles its shaders on each visit, and often for a small GPU
-    _WASM,
-    most_buffers=8,
-    most_workers=256,
+    device="webgpu",
+    description="WebGPU",
+    tuning=replace(CARD, rows=4),  # a page compiles its shaders on each visit, and often for a small GPU
+    host=_WASM,
+    max_buffers=8,
+    max_workgroup_size=256,
     shared_bytes=16384,
-    largest_buffer=128 << 20,
-    largest_weight=96 << 20,
+    max_buffer_bytes=128 << 20,
+    max_weight_bytes=96 << 20,
     has_float64=False,
     has_math_library=False,
 )
-_WEBGL = DrawingTarget(
-    "webgl",
-    "WebGL 2",
-    Tuning(lanes=4, rows=1, vectors=1, down=1, across=1, staged=0, team=1, workers=1, pixels=1),
-    _WASM,
-    most_buffers=16,
-    most_workers=1,
+_WEBGL = FragmentShaderTarget(
+    device="webgl",
+    description="WebGL 2",
+    tuning=Tuning(lanes=4, rows=1, vectors=1, down=1, across=1, staged=0, team=1, workgroup_size=1, pixels=1),
+    host=_WASM,
+    max_buffers=16,
+    max_workgroup_size=1,
     shared_bytes=0,
-    largest_buffer=64 << 20,
-    largest_weight=48 << 20,
+    max_buffer_bytes=64 << 20,
+    max_weight_bytes=48 << 20,
     has_float64=False,
     has_math_library=False,
 )
@@ -56,7 +56,7 @@ class Code:
 
 @dataclass(frozen=True)
 class Backend:
-    target: AnyTarget
+    target: Target
     compile: Callable[[Sequence[Kernel]], Code]
 
     def obstacles(self, graph: Graph) -> Iterator[str]:
@@ -88,7 +88,12 @@ def _modules(kernels: Sequence[Kernel]) -> Code:
 def _shaders(render: Callable[[Kernel], str]) -> Callable[[Sequence[Kernel]], Code]:
     def shader(x: Kernel) -> dict[str, Any]:
         writes = [memory in written(x) for memory in x.buffers]
-        layout = {"workers": x.workers, "writes": writes, "checksIndices": has_faults(x), "words": 2 + len(x.sizes)}
+        layout = {
+            "workers": x.workgroup_size,
+            "writes": writes,
+            "checksIndices": has_faults(x),
+            "words": 2 + len(x.sizes),
+        }
         return {"name": x.name, **layout, "code": render(x)}
 
     return lambda kernels: Code(list(map(shader, kernels)))

@@ -79,7 +79,7 @@ class _Table:
                     "buffers": step.buffers,
                     "tasks": size(step.tasks),
                     "sizes": self._all(step.sizes),
-                    "reach": self._all(step.reach),
+                    "reach": self._all(step.index_ranges),
                     "firstSite": first_site,
                 }
             case Check(left, relation, right):
@@ -110,6 +110,6 @@ class _Table:
                     "yes": self.steps(then_steps),
                     "no": self.steps(else_steps),
                 }
-            case plan.Repeat(condition, steps):
+            case plan.While(condition, steps):
                 return {"do": "repeat", "while": size(condition), "steps": self.steps(steps)}
         raise NotImplementedError(step)  # a piece for the CPU; nothing is partitioned

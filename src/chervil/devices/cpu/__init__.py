@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from chervil.devices.cpu import host, llvm, pool
 from chervil.devices.cpu.executable import Calls, CpuExecutable
 from chervil.ir.plan import Plan
-from chervil.ir.target import AnyTarget, Target
+from chervil.ir.target import CpuTarget, Target
 
 if TYPE_CHECKING:
     from chervil.ir.graph import Graph
@@ -25,18 +25,13 @@ class Cpu:
     name = "cpu"
     peak_bytes = None
 
-    def __init__(self, target: Target | None = None) -> None:
+    def __init__(self, target: CpuTarget | None = None) -> None:
         self.target = target or host.host_target()
 
     def default_threads(self) -> int:
         return host.usable_cores()
 
-    def can_run(self, target: AnyTarget) -> bool:
-        if not isinstance(target, Target) or target.device != self.target.device or target.triple != self.target.triple:
-            return False
-        return {*target.features.split(",")} <= {*self.target.features.split(",")}
-
-    def lower(self, graph: Graph, target: AnyTarget) -> Lowered:
+    def lower(self, graph: Graph, target: Target) -> Lowered:
         from chervil.lower import lower
 
         return lower(graph, target)
@@ -88,5 +83,5 @@ def split_objects(code: bytes) -> Iterator[bytes]:
 
 
 @functools.cache
-def _machine_object(target: Target) -> bytes:
+def _machine_object(target: CpuTarget) -> bytes:
     return llvm.compile_object(pool.machine_source(target), target)

@@ -7,7 +7,7 @@ import numpy as np
 
 from chervil.devices.cpu import llvm, program
 from chervil.devices.cpu.frame import Frame, address
-from chervil.devices.cpu.pool import MOST_THREADS, Pool
+from chervil.devices.cpu.pool import MAX_THREADS, Pool
 from chervil.devices.cpu.program import Program
 from chervil.devices.device import Timing, sizes_of, watcher
 from chervil.errors import DeviceError, InputError
@@ -90,7 +90,7 @@ class CpuExecutable:
             frame = Frame(self._program, self._pool.board)
         try:
             if threads > 1:
-                self._pool.wake(threads := min(threads, MOST_THREADS))
+                self._pool.wake(threads := min(threads, MAX_THREADS))
             registers, request = frame.registers, (threads, [x.shape for x in inputs])
             if request != frame.set_up_for:
                 frame.set_up_for = None

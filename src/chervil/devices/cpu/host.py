@@ -8,7 +8,7 @@ from pathlib import Path
 
 from chervil.devices.cpu import llvm, system
 from chervil.errors import DeviceError
-from chervil.ir.target import Target
+from chervil.ir.target import CpuTarget
 
 _AVX2 = ("sse2", "avx", "avx2", "fma", "f16c", "bmi", "bmi2")
 _AVX512 = (*_AVX2, "avx512f", "avx512vl", "avx512bw", "avx512dq")
@@ -27,13 +27,23 @@ _INSTRUCTION_SETS = {
 _USUAL_CACHE = 512 * 1024
 
 
-def target_for(isa: str, triple: str, cpu: str = "generic", cache_bytes: int = _USUAL_CACHE) -> Target:
+def target_for(isa: str, triple: str, cpu: str = "generic", cache_bytes: int = _USUAL_CACHE) -> CpuTarget:
     """Only the set's own features are on, so the code runs on every processor that has the set."""
     _, features, vector_bytes, registers, byte_dot = _INSTRUCTION_SETS[isa]
     if cpu == "generic":  # for a processor that it does not know, LLVM orders the register tile so that it spills
         cpu = "neoverse-n1" if "neon" in features else "skylake"
     flags = ",".join(f"+{feature}" for feature in features)
-    return Target("cpu", isa, triple, cpu, flags, vector_bytes, registers, cache_bytes, isa != "sse2", byte_dot)
+    return CpuTarget(
+        isa=isa,
+        triple=triple,
+        cpu=cpu,
+        features=flags,
+        vector_bytes=vector_bytes,
+        vector_registers=registers,
+        cache_bytes=cache_bytes,
+        converts_float16=isa != "sse2",
+        byte_dot=byte_dot,
+    )
 
 
 @functools.cache
@@ -51,7 +61,7 @@ def instruction_sets_of(architecture: str) -> tuple[str, ...]:
     return tuple(isa for isa, (own, *_) in _INSTRUCTION_SETS.items() if own == architecture)
 
 
-def host_target() -> Target:
+def host_target() -> CpuTarget:
     triple, cpu, _ = llvm.host()
     if not (available := instruction_sets()):
         raise DeviceError(f"the CPU device needs x86-64 or 64-bit Arm, and this is {triple}")

@@ -12,7 +12,7 @@ from typing import Any
 import llvmlite.binding as binding
 
 from chervil.errors import DeviceError
-from chervil.ir.target import Target
+from chervil.ir.target import CpuTarget
 
 # From this size of weights on, LLVM's pages are worth the milliseconds that it takes to drop them and fetch them again.
 LARGE_WEIGHTS = 16 << 20
@@ -29,12 +29,12 @@ def host() -> tuple[str, str, set[str]]:
     return _process_triple(), binding.get_host_cpu_name(), features
 
 
-def compile_object(source: str, target: Target) -> bytes:
+def compile_object(source: str, target: CpuTarget) -> bytes:
     machine = _machine(target)
     return bytes(machine.emit_object(_module(source, machine)))
 
 
-def assembly(source: str, target: Target) -> str:
+def assembly(source: str, target: CpuTarget) -> str:
     machine = _machine(target)
     return str(machine.emit_assembly(_module(source, machine)))
 
@@ -42,7 +42,7 @@ def assembly(source: str, target: Target) -> str:
 class Library:
     """Object files, linked into this process for as long as this lives."""
 
-    def __init__(self, objects: Sequence[bytes], names: Iterable[str], target: Target) -> None:
+    def __init__(self, objects: Sequence[bytes], names: Iterable[str], target: CpuTarget) -> None:
         _load_c_math()
         # JITLink keeps code within reach of its constants. llvmlite has none for Windows.
         linker = binding.create_lljit_compiler(_machine(target), use_jit_link=sys.platform != "win32")
@@ -119,7 +119,7 @@ def _windows_c_math() -> dict[str, int]:
     return {name: ctypes.cast(library[name], ctypes.c_void_p).value or 0 for name in names}
 
 
-def _machine(target: Target) -> Any:
+def _machine(target: CpuTarget) -> Any:
     _initialize(target.triple != _process_triple())
     architecture = binding.Target.from_triple(target.triple)
     # The older linker may put constants gigabytes from their code. WebAssembly's object is run without being linked.

@@ -9,7 +9,7 @@ import numpy as np
 
 from chervil.devices.cpu import llvm
 from chervil.ir.plan import allocate
-from chervil.ir.target import Target
+from chervil.ir.target import CpuTarget
 
 _PASSES = 2_000_000
 _TRIALS = 20
@@ -18,7 +18,7 @@ _STREAMS = 4  # a core prefetches several at once
 _READ_TRIALS = 8
 
 
-def peak_flops(target: Target, threads: int) -> float:
+def peak_flops(target: CpuTarget, threads: int) -> float:
     lanes, chains = target.vector_bytes // 4, target.vector_registers * 3 // 4
     library = llvm.Library([llvm.compile_object(_spinning_source(lanes, chains), target)], ["spin"], target)
     spin = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(library.address("spin"))
@@ -35,7 +35,7 @@ def peak_flops(target: Target, threads: int) -> float:
         return sum(workers.map(best_rate, range(threads)))
 
 
-def peak_bandwidth(target: Target, threads: int) -> float:
+def peak_bandwidth(target: CpuTarget, threads: int) -> float:
     library = llvm.Library([llvm.compile_object(_reading_source(), target)], ["read_lines"], target)
     read = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64)(library.address("read_lines"))
     lines = _READ_BYTES // (threads * _STREAMS * 64) | 1  # odd, so that the streams use different sets of a cache

@@ -10,15 +10,15 @@ from pathlib import Path
 import numpy as np
 
 from chervil.devices.cpu import llvm
-from chervil.ir.target import Target
+from chervil.ir.target import CpuTarget
 
-MOST_THREADS = 256
-BOARD_WORDS = 96 + 32 * MOST_THREADS
+MAX_THREADS = 256
+BOARD_WORDS = 96 + 32 * MAX_THREADS
 _PATIENCE = 8192  # turns of the spin loop after a run, a fraction of a millisecond, before a worker sleeps
 _YIELD_WORD = 48
 
 
-def machine_source(target: Target) -> str:
+def machine_source(target: CpuTarget) -> str:
     """The interpreter and the workers' loop, which every compiled plan carries so that loading compiles nothing."""
     arm = "arm" if target.triple.startswith("armv7") else "aarch64"
     hint = f"@llvm.{arm}.hint(i32 1)" if "+neon" in target.features else "@llvm.x86.sse2.pause()"
@@ -27,7 +27,7 @@ def machine_source(target: Target) -> str:
 
 
 class Pool:
-    def __init__(self, machine: bytes, target: Target) -> None:
+    def __init__(self, machine: bytes, target: CpuTarget) -> None:
         self._library = llvm.Library([machine], ["execute", "serve"], target)
         word = ctypes.c_int64
         self.execute = ctypes.CFUNCTYPE(word, word, word)(self._library.address("execute"))
@@ -73,5 +73,5 @@ class Pool:
 _pools: dict[None, Pool] = {}
 
 
-def shared_pool(machine: bytes, target: Target) -> Pool:
+def shared_pool(machine: bytes, target: CpuTarget) -> Pool:
     return _pools.get(None) or _pools.setdefault(None, Pool(machine, target))

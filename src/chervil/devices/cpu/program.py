@@ -215,7 +215,7 @@ class Program:
                 self._land(otherwise)
                 self._steps(else_steps)
                 self._land(end)
-            case plan.Repeat(condition, steps):
+            case plan.While(condition, steps):
                 top, end = len(self._code), self._jump(self._size(condition), zero)
                 self._steps(steps)
                 self._emit(Operation.ADD, PASSES, PASSES, self._size(-1))

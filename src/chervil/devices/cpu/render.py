@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from chervil.ir import dtypes, kernel
 from chervil.ir.dtypes import BOOL, FLOAT32, INT32, INT64, DType
 from chervil.ir.kernel import Access, Kernel, Register, Statement
-from chervil.ir.target import Target
+from chervil.ir.target import CpuTarget
 
 _FLOATS = {"float16": "half", "float32": "float", "float64": "double"}
 # The instruction for floats, for signed integers, and for unsigned ones and bools.
@@ -40,7 +40,7 @@ _DOTS: dict[tuple[str, int], tuple[str, ...]] = {
 }
 
 
-def render(kernels: Sequence[Kernel], target: Target) -> str:
+def render(kernels: Sequence[Kernel], target: CpuTarget) -> str:
     declarations: dict[str, None] = {}
     functions = [Function(each, target, declarations).text for each in kernels]
     # The processor's name only tunes the code. Its width is asked for, as LLVM would halve it on some models.
@@ -85,10 +85,10 @@ def _column(dtype: DType) -> int:
 
 
 class Function:
-    def __init__(self, source: Kernel, target: Target, declarations: dict[str, None]) -> None:
+    def __init__(self, source: Kernel, target: CpuTarget, declarations: dict[str, None]) -> None:
         self._features = target.features.replace("+", "").split(",")
         self._declarations = declarations
-        self._lines = [f"define void @{source.name}(ptr %arguments, {_typed(source.task)}, {_typed(source.worker)})"]
+        self._lines = [f"define void @{source.name}(ptr %arguments, {_typed(source.task)}, {_typed(source.thread)})"]
         self._lines[0] += " #0 {"
         self._count = 0
         self._label("entry")
@@ -147,7 +147,7 @@ class Function:
                     self._emit(self._intrinsic("void", "prefetch", ["ptr"], ("ptr", self._address(access)), *hints))
                 case kernel.For():
                     self._loop(statement)
-                case kernel.Repeat(condition, body):
+                case kernel.DoWhile(condition, body):
                     self._emit(f"br label %{(name := self._fresh())}.body")
                     self._label(f"{name}.body")
                     self._statements(body)

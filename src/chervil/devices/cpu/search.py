@@ -17,8 +17,8 @@ from chervil.lower.schedules.cpu.choices import Choice, Chosen
 from chervil.lower.select import im2col, weights
 
 _TYPICAL = 64  # a size that is not known; a batch is taken as 1
-_LARGEST_INPUT = 1 << 24
-_LEAST_PRODUCTS = 1 << 20  # a smaller layer is over before it can be timed
+_MAX_INPUT = 1 << 24
+_MIN_PRODUCTS = 1 << 20  # a smaller layer is over before it can be timed
 _ROUNDS = 7
 _MARGIN = 0.96  # a smaller gain may be noise
 _EVICTING_BYTES = 64 << 20
@@ -37,14 +37,14 @@ def sizes_to_time(node: Node) -> tuple[int, ...] | None:
             return None
     guesses = (1 if axis == 0 and x.rank > 2 else _TYPICAL for axis in range(x.rank))
     shape = tuple(
-        int(high) if (high := dims.bounds(n)[1]) < _LARGEST_INPUT else guess for n, guess in zip(x.shape, guesses)
+        int(high) if (high := dims.bounds(n)[1]) < _MAX_INPUT else guess for n, guess in zip(x.shape, guesses)
     )
     try:
         Node(node.op, (build.parameter("", x.dtype, shape), w))
     except TypeMismatch:
         return None
     products = math.prod(shape[:-1]) * dims.evaluate(w.type.size, {})
-    return shape if math.prod(shape) <= _LARGEST_INPUT and products >= _LEAST_PRODUCTS else None
+    return shape if math.prod(shape) <= _MAX_INPUT and products >= _MIN_PRODUCTS else None
 
 
 def search(cpu: Cpu, node: Node, shape: Sequence[int], threads: int) -> Choice:

@@ -10,7 +10,7 @@ from chervil.devices.cpu import llvm
 from chervil.devices.cpu.render import Function, name_of, type_of
 from chervil.ir import kernel
 from chervil.ir.kernel import Access, Kernel, Register
-from chervil.ir.target import Target
+from chervil.ir.target import CpuTarget
 
 # The object's constants and its stack lie below this address, and all buffers above.
 FIRST_BUFFER = 1 << 22
@@ -33,14 +33,13 @@ end:
 """
 
 
-def wasm_target(relaxed: bool) -> Target:
+def wasm_target(relaxed: bool) -> CpuTarget:
     """Relaxed SIMD only adds the fused multiply-add, so both targets have the same kernels and plan."""
-    return Target(
-        "cpu",
-        "relaxed-simd" if relaxed else "simd128",
-        "wasm32-unknown-unknown",
-        "generic",
-        "+simd128,+sign-ext,+nontrapping-fptoint" + ",+relaxed-simd" * relaxed,
+    return CpuTarget(
+        isa="relaxed-simd" if relaxed else "simd128",
+        triple="wasm32-unknown-unknown",
+        cpu="generic",
+        features="+simd128,+sign-ext,+nontrapping-fptoint" + ",+relaxed-simd" * relaxed,
         vector_bytes=_VECTOR_BYTES,
         vector_registers=11,  # of x86-64's 16, a browser keeps some and needs others for its own order of loads
         cache_bytes=512 * 1024,
@@ -49,20 +48,20 @@ def wasm_target(relaxed: bool) -> Target:
     )
 
 
-def render(kernels: Sequence[Kernel], target: Target) -> str:
+def render(kernels: Sequence[Kernel], target: CpuTarget) -> str:
     declarations: dict[str, None] = {}
     functions = [_WasmFunction(x, target, declarations).text + _ENTRY.format(name=x.name) for x in kernels]
     return "\n".join([*functions, *declarations, "attributes #0 = { nounwind noinline }", ""])
 
 
-def compile_module(kernels: Sequence[Kernel], target: Target) -> bytes:
+def compile_module(kernels: Sequence[Kernel], target: CpuTarget) -> bytes:
     return llvm.compile_object(render(kernels, target), target)
 
 
 class _WasmFunction(Function):
     """A browser's compiler keeps the order of instructions and the form of addresses, so they must be right here."""
 
-    def __init__(self, source: Kernel, target: Target, declarations: dict[str, None]) -> None:
+    def __init__(self, source: Kernel, target: CpuTarget, declarations: dict[str, None]) -> None:
         statements = list(kernel.walk(source.body))
         self._sums = {x.result: x.operands for x in statements if isinstance(x, kernel.Compute) and x.function == "add"}
         self._kept = {x.value for x in statements if isinstance(x, kernel.Set)}

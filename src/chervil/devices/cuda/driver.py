@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 _INSTALL = "install NVIDIA's driver, release 580 or newer"
 _OLDEST_DRIVER, _OLDEST_CAPABILITY = 13000, 75  # that CUDA 13 supports
-_LARGEST_BUFFER = 2**31 - 16  # indices have 32 bits
+_MAX_BUFFER = 2**31 - 16  # indices have 32 bits
 _ALIGNMENT = 16  # of the widest load
 _NO_WAIT, _LEGACY_STREAM = -1, 1  # in DLPack, whose other streams are the driver's own handles
 
@@ -105,7 +105,7 @@ class _Resource:
 @dataclass(frozen=True)
 class _Program:
     function: Any
-    workers: int
+    workgroup_size: int
     types: tuple[type, ...]
     module: Block  # a block, so that it too is freed with its last reference
 
@@ -136,17 +136,18 @@ class Cuda(Driver):
     def __init__(self, api: Any, card: _Card, name: str) -> None:
         card.expect_support()
         target = GpuTarget(
-            "cuda",
-            card.description,
-            CARD,
-            host_target(),
-            most_buffers=32,
-            most_workers=1024,
+            device="cuda",
+            description=card.description,
+            tuning=CARD,
+            host=host_target(),
+            max_buffers=32,
+            max_workgroup_size=1024,
             shared_bytes=1 << 15,
-            largest_buffer=_LARGEST_BUFFER,
-            largest_weight=_LARGEST_BUFFER // 2,
+            max_buffer_bytes=_MAX_BUFFER,
+            max_weight_bytes=_MAX_BUFFER // 2,
             has_float64=True,
             has_math_library=True,
+            has_float_atomics=True,
         )
         super().__init__(name, target, card.memory * 7 // 8)  # the driver and the screen need some
         self.api, self._card, self._call = api, card, partial(_call, api)
@@ -209,7 +210,7 @@ class Cuda(Driver):
 
     def launch(self, program: _Program, blocks: Sequence[Block], words: Sequence[int]) -> None:
         arguments = ((*[block.handle.address for block in blocks], *words), program.types)
-        grid, group = (words[0], 1, 1), (program.workers, 1, 1)
+        grid, group = (words[0], 1, 1), (program.workgroup_size, 1, 1)
         self._call("cuLaunchKernel", program.function, *grid, *group, 0, self._stream, arguments, 0)
 
     def launch_batch(self, batch: Batch, blocks: Sequence[Block]) -> None:
@@ -230,7 +231,7 @@ class Cuda(Driver):
         try:
             for program, positions, words in batch.launches:
                 node = bindings.CUDA_KERNEL_NODE_PARAMS()
-                node.func, node.gridDimX, node.blockDimX = program.function, words[0], program.workers
+                node.func, node.gridDimX, node.blockDimX = program.function, words[0], program.workgroup_size
                 node.gridDimY = node.gridDimZ = node.blockDimY = node.blockDimZ = 1
                 node.kernelParams = (*[addresses[position] for position in positions], *words), program.types
                 last = [self._call("cuGraphAddKernelNode", graph, last, len(last), node)]
@@ -263,7 +264,7 @@ class Cuda(Driver):
         view, give_back = dlpack.borrow(producer, self._card.ordinal, stream)
         nbytes = math.prod(view.shape) * view.dtype.itemsize
         borrowed = Block(self, _Resource(give_back, view.address), nbytes)
-        if view.is_contiguous and view.address % _ALIGNMENT == 0 and 0 < nbytes <= _LARGEST_BUFFER:
+        if view.is_contiguous and view.address % _ALIGNMENT == 0 and 0 < nbytes <= _MAX_BUFFER:
             return DeviceArray(borrowed, view.dtype, view.shape)
         with self:
             try:
@@ -320,5 +321,5 @@ class Cuda(Driver):
             holder = Block(self, _Resource(partial(self._call, "cuModuleUnload", module)), 0)
             function = self._call("cuModuleGetFunction", module, shader.name.encode())
             types = (*[c_void_p] * len(shader.writes), *[c_int] * shader.words)
-            programs.append(_Program(function, shader.workers, types, holder))
+            programs.append(_Program(function, shader.workgroup_size, types, holder))
         return programs

@@ -26,7 +26,7 @@ __device__ inline float widen_float16(unsigned short x) {
 
 def render(kernel: Kernel) -> str:
     printer = _Cuda(kernel)
-    bounds = f"__launch_bounds__({kernel.workers})"
+    bounds = f"__launch_bounds__({kernel.workgroup_size})"
     head = f'extern "C" __global__ void {bounds} {kernel.name}({printer.parameters("", "__restrict__")})'
     text = printer.function(head, "blockIdx.x", "threadIdx.x", f"__shared__ __align__({_WIDEST_ACCESS})")
     return _VECTOR * ("Vector<" in text) + _WIDEN * ("widen_float16" in text) + text

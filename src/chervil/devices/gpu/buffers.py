@@ -132,7 +132,7 @@ class Buffers:
         if slot.block is None or slot.block.nbytes < slot.nbytes:
             old, nbytes = slot.block if keep and slot.is_on_device else None, slot.nbytes
             if slot.block and self._allocator.budget is None:  # what has grown once may grow at every step
-                nbytes = max(nbytes, min(rounded(slot.block.nbytes * 5 // 4), self._driver.target.largest_buffer))
+                nbytes = max(nbytes, min(rounded(slot.block.nbytes * 5 // 4), self._driver.target.max_buffer_bytes))
             slot.block = None
             slot.block = self._allocator.take(nbytes, weights)
             if old:

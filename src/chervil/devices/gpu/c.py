@@ -26,7 +26,7 @@ _OPERATORS = {
     "le": "<=",
 }
 _LIBRARY = {"abs": "fabs", "round": "rint", "rem": "fmod"}
-_LARGEST_DISPLACEMENT = 1 << 20
+_MAX_DISPLACEMENT = 1 << 20
 
 
 class CPrinter(Printer):
@@ -48,14 +48,14 @@ class CPrinter(Printer):
         words = ["tasks", "first_site", *map(self.name, self.kernel.sizes)]
         return ", ".join([*pointers, *[f"{space}int* fault"] * self.has_faults, *(f"int {word}" for word in words)])
 
-    def function(self, head: str, task: str, worker: str, shared: str) -> str:
+    def function(self, head: str, task: str, thread: str, shared: str) -> str:
         source = self.kernel
         for memory in source.shared:
             self.line(f"{shared} {self.stored_type(memory)} m{memory.number}[{memory.length}];")
         for memory in source.private:
             self.line(f"{self.stored_type(memory)} m{memory.number}[{memory.length}];")
         self.define(source.task, task)
-        self.define(source.worker, worker)
+        self.define(source.thread, thread)
         for variable in source.variables:
             self.line(f"{self.type(variable.dtype, variable.lanes)} v{variable.number};")
         return "\n".join([head + " {", *self.body(), "}", ""])
@@ -66,7 +66,7 @@ class CPrinter(Printer):
     def address(self, access: Access) -> str:
         """A constant that is added to the pointer, and not to the wrapping index, becomes part of the instruction."""
         base, last = self._sums.get(access.offset, (access.offset, access.offset))
-        if base is not last and last.literal is not None and 0 < last.literal < _LARGEST_DISPLACEMENT:
+        if base is not last and last.literal is not None and 0 < last.literal < _MAX_DISPLACEMENT:
             return f"m{access.memory.number} + {self.name(base)} + {last.literal}"
         return f"m{access.memory.number} + {self.name(access.offset)}"
 
@@ -109,7 +109,7 @@ class CPrinter(Printer):
     def cooperate(self, statement: kernel.Cooperation) -> str:
         if isinstance(statement, kernel.HasFault):
             return f"*(volatile {self.global_space}int*)fault != 0"
-        if isinstance(statement, kernel.Agree):
+        if isinstance(statement, kernel.UniformLoad):
             self.line(self.barrier + ";")
             return self.load(statement.result, statement.access)
         operands = ", ".join(map(self.name, statement.operands))

@@ -21,7 +21,9 @@ if TYPE_CHECKING:
 
 FORKED = "a GPU driver that was opened before a fork cannot be used after it; start processes with 'spawn'"
 # Wide loads, and workgroup memory to share them. These are the usual shapes for graphics cards.
-CARD = Tuning(lanes=4, rows=8, vectors=1, down=8, across=16, staged=16, team=128, workers=128, pixels=4, groups=128)
+CARD = Tuning(
+    lanes=4, rows=8, vectors=1, down=8, across=16, staged=16, team=128, workgroup_size=128, pixels=4, groups=128
+)
 _KEPT_PROGRAMS = 1024
 
 
@@ -42,7 +44,7 @@ class Shader:
 
     name: str
     code: str  # from `Driver.compile`
-    workers: int
+    workgroup_size: int
     writes: Sequence[bool]  # for each buffer
     words: int
 
@@ -133,8 +135,8 @@ class Driver(ABC):
 
     def allocate(self, nbytes: int) -> Block:
         """Its contents are undefined. Raises OutOfMemory."""
-        if (size := rounded(nbytes)) > self.target.largest_buffer:
-            problem = f"the largest buffer of {self.target.description} holds {self.target.largest_buffer:,}"
+        if (size := rounded(nbytes)) > self.target.max_buffer_bytes:
+            problem = f"the largest buffer of {self.target.description} holds {self.target.max_buffer_bytes:,}"
             raise DeviceError(f"a tensor needs {nbytes:,} bytes, but {problem}; use smaller inputs")
         return Block(self, self._allocate(size), size)
 
@@ -230,13 +232,13 @@ def rounded(nbytes: int) -> int:
     return max(nbytes + -nbytes % 16, 16)
 
 
-def fitted(tuning: Tuning, most_workers: int) -> Tuning:
+def fitted(tuning: Tuning, max_workgroup_size: int) -> Tuning:
     """The tuning with workgroups that a device allows."""
-    most = 1 << (most_workers.bit_length() - 1)
+    most = 1 << (max_workgroup_size.bit_length() - 1)
     across = min(tuning.across, most)
     sizes = {
         "down": min(tuning.down, most // across),
         "team": min(tuning.team, most),
-        "workers": min(tuning.workers, most),
+        "workgroup_size": min(tuning.workgroup_size, most),
     }
     return replace(tuning, across=across, **sizes)

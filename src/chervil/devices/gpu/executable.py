@@ -231,10 +231,10 @@ class GpuExecutable:
                 with self._driver:
                     self._buffers.copy(source, destination, self._value(offset), self._value(nbytes))
             case plan.CallHost() | plan.CallCpu():
-                self._detour(step)
+                self._run_on_host(step)
             case plan.Branch(condition, then_steps, else_steps):
                 self._steps(then_steps if self._sizes[condition] > 0 else else_steps)
-            case plan.Repeat(condition, body):
+            case plan.While(condition, body):
                 while self._sizes[condition] > 0:
                     self._steps(body)
                     if self._watch:
@@ -296,14 +296,16 @@ class GpuExecutable:
         words = [self._value(launch.tasks)]
         if words[0] > 0:
             words += [self._first_sites[id(launch)], *map(self._value, launch.sizes)]
-            target, workers = self._driver.target, words[0] * self._shaders[launch.kernel].workers
+            target, threads = self._driver.target, words[0] * self._shaders[launch.kernel].workgroup_size
             where = f"{describe_origin(launch.origin)} cannot run on {target.description}"
-            if (most := max(workers, *map(self._value, launch.reach), *(max(x, ~x) for x in words))) >= _INT32_END:
+            if (
+                most := max(threads, *map(self._value, launch.index_ranges), *(max(x, ~x) for x in words))
+            ) >= _INT32_END:
                 raise DeviceError(f"{where}: it has a size of {most:,}, and a GPU's indices have 32 bits")
-            if (trips := self._value(launch.trips)) > target.most_trips:
-                problem = f"it needs {trips:,} loop iterations, and this driver stops after {target.most_trips:,}"
+            if (trips := self._value(launch.trip_count)) > target.max_trip_count:
+                problem = f"it needs {trips:,} loop iterations, and this driver stops after {target.max_trip_count:,}"
                 raise DeviceError(f"{where}: {problem}; use a newer driver")
-        if dims.symbols_of(launch.tasks, launch.trips, *launch.reach, *launch.sizes) <= self._given:
+        if dims.symbols_of(launch.tasks, launch.trip_count, *launch.index_ranges, *launch.sizes) <= self._given:
             self._words[id(launch)] = words
         return words
 
@@ -314,7 +316,7 @@ class GpuExecutable:
         self._faults = block
         return block
 
-    def _detour(self, step: plan.CallHost | plan.CallCpu) -> None:
+    def _run_on_host(self, step: plan.CallHost | plan.CallCpu) -> None:
         operands, began = self._fetch(step.inputs), perf_counter()
         if isinstance(step, plan.CallHost):
             results = self._hosted[id(step)].call(operands, self._sizes, step.origin)

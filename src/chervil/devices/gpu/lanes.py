@@ -49,7 +49,7 @@ class _Splitter:
 
     def _statement(self, statement: Statement) -> None:
         match statement:
-            case kernel.For() | kernel.Repeat() | kernel.When():
+            case kernel.For() | kernel.DoWhile() | kernel.When():
                 inner = self.statements(statement.body)
                 self._out.append(replace(statement, body=inner))
             case Compute(result, function, operands) if function in _REARRANGING:
@@ -136,7 +136,7 @@ def _live(statements: Sequence[Statement], read: set[Register | None]) -> tuple[
     for statement in reversed(statements):
         if isinstance(statement, Compute | kernel.Load | kernel.Get) and statement.result not in read:
             continue
-        if isinstance(statement, kernel.Repeat):
+        if isinstance(statement, kernel.DoWhile):
             read.add(statement.condition)
         if isinstance(statement, kernel.Nest):
             statement = replace(statement, body=_live(statement.body, read))

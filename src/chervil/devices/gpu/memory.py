@@ -67,7 +67,11 @@ class Allocator:
     def take(self, nbytes: int, keep: Collection[Weight]) -> Block:
         size = rounded(nbytes)
         while True:
-            if self.limit is not None and self._taken + size > self.limit and size <= self.driver.target.largest_buffer:
+            if (
+                self.limit is not None
+                and self._taken + size > self.limit
+                and size <= self.driver.target.max_buffer_bytes
+            ):
                 self._make_room(self.limit - size, keep)
                 self.expect_room(self._taken + size)
             try:

@@ -69,9 +69,9 @@ class Printer(ABC):
                     self.store(access, value)
                 case kernel.Barrier(covers_buffers):
                     self.line(f"{self.buffer_barrier if covers_buffers else self.barrier};")
-                case kernel.Atomic() | kernel.Agree() | kernel.HasFault():
+                case kernel.Atomic() | kernel.UniformLoad() | kernel.HasFault():
                     self.define(statement.result, self.cooperate(statement))
-                case kernel.Repeat(condition, body):
+                case kernel.DoWhile(condition, body):
                     with self.block(self.forever):
                         self._statements(body)
                         self.line(f"if (!{self.name(condition)}) {{ break; }}")

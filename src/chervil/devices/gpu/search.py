@@ -17,8 +17,8 @@ from chervil.ir.target import Tuning
 from chervil.lower import lower
 
 _PICTURE = (14, 14, 192)
-_LEAST_SECONDS = 0.02  # of a probe, so that launching is a small part of it
-_LARGEST_BATCH = 128
+_MIN_SECONDS = 0.02  # of a probe, so that launching is a small part of it
+_MAX_BATCH = 128
 _REPEATS = 3
 _MARGIN = 0.95  # a smaller gain may be noise
 
@@ -56,7 +56,7 @@ def search(driver: Driver, progress: Callable[[int, int], None]) -> Tuning:
         (products, _each("vectors", (1, 2, 3, 4))),
         (products, _each("staged", (0, 16, 32))),
         (others, _each("team", (1, 32, 128))),
-        (others, _each("workers", (32, 64, 128, 256))),
+        (others, _each("workgroup_size", (32, 64, 128, 256))),
         (others, _each("pixels", (2, 4, 7))),
     ]
     for done, (probe, changes) in enumerate(moves):
@@ -72,7 +72,7 @@ def _each(name: str, values: Sequence[int]) -> list[dict[str, int]]:
 
 
 def _changed(tuning: Tuning, changes: Sequence[dict[str, int]], driver: Driver) -> Iterator[Tuning]:
-    return (fitted(replace(tuning, **change), driver.target.most_workers) for change in changes)
+    return (fitted(replace(tuning, **change), driver.target.max_workgroup_size) for change in changes)
 
 
 class _Probe:
@@ -84,9 +84,9 @@ class _Probe:
         while True:
             self._inputs = [np.random.default_rng(1).standard_normal((batch, *_PICTURE), FLOAT32)]
             seconds, self._expected = self._measure(driver.target.tuning)
-            if seconds >= _LEAST_SECONDS or batch >= _LARGEST_BATCH:
+            if seconds >= _MIN_SECONDS or batch >= _MAX_BATCH:
                 break
-            batch = min(batch * 4, _LARGEST_BATCH)
+            batch = min(batch * 4, _MAX_BATCH)
 
     def seconds(self, tuning: Tuning) -> float:
         """Infinite for a tuning that the driver refuses or gets wrong."""

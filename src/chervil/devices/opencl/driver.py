@@ -28,7 +28,7 @@ _NO_ROOM = (
     cl.status_code.OUT_OF_RESOURCES,
     cl.status_code.OUT_OF_HOST_MEMORY,
 )
-_LARGEST_BUFFER = 2**31 - 16  # indices have 32 bits
+_MAX_BUFFER = 2**31 - 16  # indices have 32 bits
 
 
 def adapters() -> list[Adapter]:
@@ -65,7 +65,7 @@ def _tuning(device: Any) -> Tuning:
     # A CPU runs a workgroup's workers one after another, so each is a vector program and shares nothing.
     lanes = min(max(device.native_vector_width_float, 4), 16)
     return Tuning(
-        lanes, rows=6, vectors=2 if lanes < 16 else 4, down=1, across=1, staged=0, team=1, workers=32, pixels=7
+        lanes, rows=6, vectors=2 if lanes < 16 else 4, down=1, across=1, staged=0, team=1, workgroup_size=32, pixels=7
     )
 
 
@@ -74,18 +74,18 @@ class OpenCl(Driver):
     _errors = (cl.Error,)
 
     def __init__(self, device: Any, name: str) -> None:
-        most_workers = min(device.max_work_group_size, device.max_work_item_sizes[0])
-        largest = min(device.max_mem_alloc_size, _LARGEST_BUFFER)
+        max_workgroup_size = min(device.max_work_group_size, device.max_work_item_sizes[0])
+        largest = min(device.max_mem_alloc_size, _MAX_BUFFER)
         target = GpuTarget(
-            "opencl",
-            _describe(device),
-            fitted(_tuning(device), most_workers),
-            host_target(),
-            most_buffers=min(device.max_parameter_size // 32, 32),  # the rest of the arguments' room is for sizes
-            most_workers=most_workers,
+            device="opencl",
+            description=_describe(device),
+            tuning=fitted(_tuning(device), max_workgroup_size),
+            host=host_target(),
+            max_buffers=min(device.max_parameter_size // 32, 32),  # the rest of the arguments' room is for sizes
+            max_workgroup_size=max_workgroup_size,
             shared_bytes=min(device.local_mem_size, 1 << 15),
-            largest_buffer=largest,
-            largest_weight=largest // 2,
+            max_buffer_bytes=largest,
+            max_weight_bytes=largest // 2,
             has_float64="cl_khr_fp64" in device.extensions.split(),
             has_math_library=True,
         )
@@ -117,8 +117,10 @@ class OpenCl(Driver):
         cl.enqueue_copy(self._queue, destination.handle, source.handle, byte_count=nbytes, dst_offset=offset)
 
     def launch(self, program: Any, blocks: Sequence[Block], words: Sequence[int]) -> None:
-        function, workers = program
-        function(self._queue, (words[0] * workers,), (workers,), *[block.handle for block in blocks], *words)
+        function, workgroup_size = program
+        function(
+            self._queue, (words[0] * workgroup_size,), (workgroup_size,), *[block.handle for block in blocks], *words
+        )
 
     def submit(self) -> None:
         self._queue.flush()
@@ -154,4 +156,4 @@ class OpenCl(Driver):
         functions = [cl.Kernel(program, shader.name) for shader in shaders]
         for function, shader in zip(functions, shaders):
             function.set_scalar_arg_dtypes([None] * len(shader.writes) + [np.int32] * shader.words)
-        return [(function, shader.workers) for function, shader in zip(functions, shaders)]
+        return [(function, shader.workgroup_size) for function, shader in zip(functions, shaders)]

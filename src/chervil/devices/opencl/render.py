@@ -24,7 +24,7 @@ float widen_float16(ushort x) {
 
 def render(kernel: Kernel, has_float64: bool) -> str:
     printer = _OpenCl(kernel, has_float64)
-    size = f"__attribute__((reqd_work_group_size({kernel.workers}, 1, 1)))"
+    size = f"__attribute__((reqd_work_group_size({kernel.workgroup_size}, 1, 1)))"
     head = f"__kernel {size} void {kernel.name}({printer.parameters('__global ', 'restrict')})"
     text = printer.function(head, "get_group_id(0)", "get_local_id(0)", "__local __attribute__((aligned(16)))")
     text = _WIDEN * ("widen_float16" in text) + text

@@ -11,18 +11,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from chervil.devices.openvx.network import LARGEST_CODE, ONE, Call, Limit, Network, Origin, Piece, Port, Sum, Tensor
+from chervil.devices.openvx.network import MAX_CODE, ONE, Call, Limit, Network, Origin, Piece, Port, Sum, Tensor
 from chervil.ir import dims, ops
 from chervil.ir.dtypes import FLOAT32, Array
 from chervil.ir.graph import Value
 from chervil.passes import magnitudes
 from chervil.passes.constants import array_of
 
-_RANGE = (LARGEST_CODE - 1) / ONE
+_RANGE = (MAX_CODE - 1) / ONE
 # For inputs that are larger than those of the calibration. In a layer's long sums, room costs more digits.
 _HEADROOM, _LAYER_HEADROOM = 8, 3
-_LARGEST_SCALE = 2.0**20
-MOST_AXES = 4
+_MAX_SCALE = 2.0**20
+MAX_AXES = 4
 
 
 class Declined(Exception):
@@ -114,7 +114,7 @@ class Builder:
         arguments = [a, b, {"scalar": scale / a.scale / b.scale}, "policy", "VX_ROUND_POLICY_TO_NEAREST_EVEN"]
         return self.limited(self.node("vxTensorMultiplyNode", arguments, a.shape, scale))
 
-    def limited(self, x: Held, code: int = LARGEST_CODE) -> Held:
+    def limited(self, x: Held, code: int = MAX_CODE) -> Held:
         self._limits += [Limit(x.position, code, self.origin)] * self.is_fixed
         return x
 
@@ -134,7 +134,7 @@ class Builder:
         if scale is None and (norm := self._magnitudes.get(magnitudes.name_of_norm(layer))):
             # The product of the two scales is the result's, and decides what a driver loses of each term. Their ratio
             # makes rounding the input cost as much as rounding the weights.
-            gain = max(_gain(weights), 1 / _LARGEST_SCALE)
+            gain = max(_gain(weights), 1 / _MAX_SCALE)
             size = self._magnitudes.get(magnitudes.name_of(layer), gain * norm)
             product = self._fitting((size + float(np.abs(biases).max())) * _LAYER_HEADROOM)
             scale = math.sqrt(product * gain / norm)
@@ -164,7 +164,7 @@ class Builder:
         return Piece(network, np.frombuffer(self._weights, np.uint8))
 
     def _new(self, shape: Sequence[int], scale: float, offset: int | None = None) -> Held:
-        expect(len(shape) <= MOST_AXES, f"vx_khr_nn takes at most {MOST_AXES} axes")
+        expect(len(shape) <= MAX_AXES, f"vx_khr_nn takes at most {MAX_AXES} axes")
         sizes = (*shape[:2], 1, shape[2]) if len(shape) == 3 else tuple(shape)
         self._tensors.append(Tensor(sizes[::-1] or (1,), offset))
         return Held(len(self._tensors) - 1, tuple(shape), scale)
@@ -184,7 +184,7 @@ class Builder:
         return 2.0 ** math.floor(math.log2(self._fitting(size)))
 
     def _fitting(self, size: float) -> float:
-        return _RANGE / max(size, _RANGE / _LARGEST_SCALE) if self.is_fixed else 1.0
+        return _RANGE / max(size, _RANGE / _MAX_SCALE) if self.is_fixed else 1.0
 
 
 def is_constant(x: Value) -> bool:

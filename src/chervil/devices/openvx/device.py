@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
-from dataclasses import asdict, replace
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from chervil.devices import Keep
 from chervil.devices.cpu import Cpu
@@ -18,7 +18,7 @@ from chervil.devices.openvx.steps import pieces_of, with_weights
 from chervil.errors import DeviceError
 from chervil.ir.dtypes import Array
 from chervil.ir.plan import Plan
-from chervil.ir.target import AnyTarget, OpenVxTarget
+from chervil.ir.target import CpuTarget, Target
 
 if TYPE_CHECKING:
     from chervil.devices.openvx.routes import Route
@@ -33,6 +33,21 @@ _probed: dict[str, dict[str, str]] = {}
 _watch: ContextVar[Watch] = ContextVar("watch", default=lambda: None)
 
 
+@dataclass(frozen=True, kw_only=True)
+class OpenVxTarget(Target):
+    kind = "openvx"
+    device: str = "openvx"
+    channels_last: bool = False
+    host: CpuTarget  # runs the CPU fallbacks
+    route: str  # "nnef", or nodes in "float32" or "q7.8"
+    distrusted: tuple[str, ...]  # the route's rules that the driver failed
+
+    def can_run(self, saved: dict[str, Any]) -> bool:
+        if saved["kind"] != self.kind or saved["route"] != self.route:
+            return False
+        return {*self.distrusted} <= {*saved["distrusted"]} and self.host.can_run({"kind": "cpu", **saved["host"]})
+
+
 class OpenVx:
     """Its kernels and its code are the CPU's."""
 
@@ -42,8 +57,10 @@ class OpenVx:
     def __init__(self, is_fixed: bool, keep: Keep) -> None:
         self.library, self._cpu = find_library(), Cpu()
         route, self._faults = _choose_route(self.library, is_fixed, keep)
-        cpu = asdict(replace(self._cpu.target, device=self.name, channels_last=False))
-        self.target = OpenVxTarget(**cpu, driver=self.library.description, route=route, distrusted=tuple(self._faults))
+        description = f"{self.library.description} on {self._cpu.target.description}"
+        self.target = OpenVxTarget(
+            description=description, host=self._cpu.target, route=route, distrusted=tuple(self._faults)
+        )
 
     def route(self, magnitudes: Mapping[str, float] | None = None) -> Route:
         from chervil.devices.openvx.routes import route_of
@@ -53,20 +70,17 @@ class OpenVx:
     def default_threads(self) -> int:
         return self._cpu.default_threads()
 
-    def can_run(self, target: AnyTarget) -> bool:
-        if not isinstance(target, OpenVxTarget) or target.route != self.target.route:
-            return False
-        return self._faults.keys() <= {*target.distrusted} and self._cpu.can_run(target.host)
-
-    def lower(self, graph: Graph, target: AnyTarget) -> Lowered:
+    def lower(self, graph: Graph, target: Target) -> Lowered:
         from chervil.devices.openvx.partition import Partition
         from chervil.passes import optimize
 
-        assert isinstance(target, OpenVxTarget)
-        split = Partition(graph, self.route(dict(target.magnitudes)))
+        host = self._cpu.target.with_numerics(target.numerics)
+        split = Partition(graph, self.route(dict(target.numerics.magnitudes)))
         # What is left takes the CPU's own layout.
-        lowered = self._cpu.lower(optimize(split.graph, target.host), target.host)
-        return replace(lowered, plan=with_weights(replace(lowered.plan, detours=tuple(split.detours)), split.pieces))
+        lowered = self._cpu.lower(optimize(split.graph, host), host)
+        return replace(
+            lowered, plan=with_weights(replace(lowered.plan, fallbacks=tuple(split.fallbacks)), split.pieces)
+        )
 
     def render(self, kernel: Kernel) -> str:
         return self._cpu.render(kernel)

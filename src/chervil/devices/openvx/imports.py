@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from chervil.devices.openvx.builder import MOST_AXES, is_constant, shape_of
+from chervil.devices.openvx.builder import MAX_AXES, is_constant, shape_of
 from chervil.devices.openvx.network import Network, Origin, Piece, Port, Tensor
 from chervil.formats.nnef.writing import write
 from chervil.ir import build, composites, ops
@@ -80,4 +80,4 @@ def takes(x: Value) -> bool:
 
 
 def _port_shape(x: Value) -> tuple[int, ...]:
-    return shape_of(x) if 0 < x.rank <= MOST_AXES else (int(np.prod(shape_of(x))),)
+    return shape_of(x) if 0 < x.rank <= MAX_AXES else (int(np.prod(shape_of(x))),)

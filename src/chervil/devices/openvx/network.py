@@ -11,7 +11,7 @@ from chervil.ir.dtypes import Array
 Origin = Sequence[str]
 
 ONE = 256  # the Q7.8 code of 1
-LARGEST_CODE = 2**15 - 1
+MAX_CODE = 2**15 - 1
 
 
 class Tensor(NamedTuple):

@@ -41,8 +41,8 @@ x, y, w, bias, layer, flat, bound, axis, perm = names("x y w bias layer flat bou
 
 # To nearest, Khronos's sample rounds each product upward, and a sum of hundreds is then far off.
 _ROUNDING = "VX_ROUND_POLICY_TO_ZERO"
-_LARGEST_LOGIT = 80  # a driver need not subtract the largest before it takes exp in float32
-_MOST_POOLING_WEIGHTS = 1 << 18
+_MAX_LOGIT = 80  # a driver need not subtract the largest before it takes exp in float32
+_MAX_POOLING_WEIGHTS = 1 << 18
 
 
 @dataclass(frozen=True)
@@ -120,7 +120,7 @@ def average_pooling(b: Builder, root: Value, x: Value) -> Held:
 def average_pooling_by_convolution(b: Builder, root: Value, x: Value) -> Held:
     """For drivers that get it wrong. The weights are 1, so that no product is cut short, and the operand is scaled."""
     (taps, window), channels = spatial_window(root), shape_of(x)[1]
-    expect(channels**2 * math.prod(taps) <= _MOST_POOLING_WEIGHTS, "the driver has no working average pooling")
+    expect(channels**2 * math.prod(taps) <= _MAX_POOLING_WEIGHTS, "the driver has no working average pooling")
     ones = np.multiply.outer(np.eye(channels, dtype=x.dtype), np.ones(taps, x.dtype))
     sums = build.apply(ops.Conv(window), x, build.constant(ones))
     return _convolved(b, sums, x, ones, None, b.scale_for(x) / (math.prod(taps) if b.is_fixed else 1))
@@ -150,7 +150,7 @@ def tanh(b: Builder, x: Value) -> Held:
 @rule(Softmax(x, axis))
 def softmax(b: Builder, x: Value, axis: int) -> Held:
     expect(axis == min(x.rank - 1, 1), "vx_khr_nn takes a softmax only over the channels")
-    return b.node("vxSoftmaxLayer", [held := b.limited(b.tensor(x, 1), _LARGEST_LOGIT * ONE)], held.shape, 1)
+    return b.node("vxSoftmaxLayer", [held := b.limited(b.tensor(x, 1), _MAX_LOGIT * ONE)], held.shape, 1)
 
 
 @rule(x + y)

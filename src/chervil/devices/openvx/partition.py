@@ -15,7 +15,7 @@ from chervil.ir import build, control, dims, ops
 from chervil.ir.dtypes import BOOL, FLOAT32
 from chervil.ir.evaluate import evaluate
 from chervil.ir.graph import Graph, Node, Value
-from chervil.ir.plan import Detour
+from chervil.ir.plan import CpuFallback
 from chervil.lower.select.partition import turns
 from chervil.passes.engine import count_readers, rebuild, with_inputs
 
@@ -28,7 +28,7 @@ class Partition:
 
     def __init__(self, graph: Graph, route: Route) -> None:
         self.pieces: list[Piece] = []
-        self.detours: list[Detour] = []
+        self.fallbacks: list[CpuFallback] = []
         self._route = route
         self.graph = self._split(graph)
 
@@ -50,7 +50,7 @@ class Partition:
             if working := [node for node in left if node.inputs and not isinstance(node.op, _FREE)]:
                 origin = dict.fromkeys(name for node in working for name in node.origin)
                 why = dict.fromkeys(reasons[node] for node in working if node in reasons)
-                self.detours.append(Detour(tuple(why), tuple(origin)))
+                self.fallbacks.append(CpuFallback(tuple(why), tuple(origin)))
             for node in left:
                 operands = [values.get(x, x) for x in node.inputs]
                 regions = [self._split(region) for region in node.op.regions]
@@ -78,7 +78,7 @@ class Partition:
 def whole(graph: Graph, route: Route) -> tuple[Piece, list[int]]:
     """A graph with one output as one piece, and which input each of the piece's is. Raises Declined."""
     split = Partition(graph, route)
-    expect(not split.detours, "; ".join(reason for detour in split.detours for reason in detour.reasons))
+    expect(not split.fallbacks, "; ".join(reason for fallback in split.fallbacks for reason in fallback.reasons))
     expect(len(split.pieces) == 1, "it is not one OpenVX graph")
     (call,) = split.graph.effects
     expect(split.graph.outputs == call.outputs and set(call.inputs) <= set(graph.inputs), "vx_khr_nn has no reshape")

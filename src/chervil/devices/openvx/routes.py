@@ -15,7 +15,7 @@ from chervil.ir.graph import Node, Value
 from chervil.passes.patterns import Match
 
 # The least that a known driver takes: Khronos's sample.
-MOST_NODES, MOST_PARAMETERS = 256, 15
+MAX_NODES, MAX_PARAMETERS = 256, 15
 
 
 class Tile(NamedTuple):
@@ -61,13 +61,13 @@ class Import(Route):
         for rule in rules:
             self._expect_trusted(rule)
         variables = {x for x in node.inputs if not is_constant(x)}
-        expect(len(variables) < MOST_PARAMETERS, f"an imported kernel has at most {MOST_PARAMETERS} parameters")
+        expect(len(variables) < MAX_PARAMETERS, f"an imported kernel has at most {MAX_PARAMETERS} parameters")
         if lacking := obstacle(node):
             raise Declined(f"NNEF cannot express {lacking}")
         return Tile(rules[-1], (node,))
 
     def fits(self, piece: Piece) -> bool:
-        return len(piece.network.tensors) <= MOST_PARAMETERS
+        return len(piece.network.tensors) <= MAX_PARAMETERS
 
     def piece(self, tiles: Sequence[Tile], outputs: Sequence[Value]) -> tuple[Piece, list[Value]]:
         return imports.imported([tile.nodes[0] for tile in tiles], outputs, *_summary(tiles))
@@ -95,7 +95,7 @@ class Nodes(Route):
         raise Declined(reason)
 
     def fits(self, piece: Piece) -> bool:
-        return len(piece.network.calls) <= MOST_NODES
+        return len(piece.network.calls) <= MAX_NODES
 
     def piece(self, tiles: Sequence[Tile], outputs: Sequence[Value]) -> tuple[Piece, list[Value]]:
         b, rules = Builder(self.is_fixed, self._magnitudes), {rule.name: rule for rule in nodes.RULES}

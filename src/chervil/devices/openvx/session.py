@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from chervil.devices.openvx.network import LARGEST_CODE, ONE, Network, Origin, Piece, Port, Sum
+from chervil.devices.openvx.network import MAX_CODE, ONE, Network, Origin, Piece, Port, Sum
 from chervil.devices.openvx.process import Library, Process, Refusal, Watch
 from chervil.errors import DeviceError, InputError
 from chervil.ir.dtypes import FLOAT32, Array
@@ -19,7 +19,7 @@ from chervil.ir.graph import describe_origin
 
 _SATURATE, _WRAP = "VX_CONVERT_POLICY_SATURATE", "VX_CONVERT_POLICY_WRAP"
 # Khronos's sample leaks the outputs of each run of an imported kernel. A process that has grown by this is replaced.
-MOST_GROWTH = 256 << 20
+MAX_GROWTH = 256 << 20
 
 
 def nnef_container() -> str:
@@ -57,15 +57,15 @@ class Session:
             given = {port.tensor: array.reshape(-1) for port, array in zip(network.inputs, inputs)}
             held = given | self._tensors(piece, _SATURATE, inputs, [x for x in wanted if x not in given], watch)
             overflowed = {x.tensor: x.origin for x in network.limits if _largest(held[x.tensor]) >= x.code}
-            if doubts := [x for x in network.sums if _bound(x, held[x.input]) >= LARGEST_CODE]:
+            if doubts := [x for x in network.sums if _bound(x, held[x.input]) >= MAX_CODE]:
                 # A sum that wraps is right whatever its partial sums do, so it differs if one of them saturated.
                 results = [x.output for x in doubts]
                 held |= self._tensors(piece, _SATURATE, None, results, watch)
                 wrapped = self._tensors(piece, _WRAP, inputs, results, watch)
                 for x in doubts:
-                    if _largest(held[x.output]) >= LARGEST_CODE or (held[x.output] != wrapped[x.output]).any():
+                    if _largest(held[x.output]) >= MAX_CODE or (held[x.output] != wrapped[x.output]).any():
                         overflowed[x.output] = x.origin
-            for process in {x.process for x in self._graphs.values() if x.process.growth > MOST_GROWTH}:
+            for process in {x.process for x in self._graphs.values() if x.process.growth > MAX_GROWTH}:
                 process.close()
         if overflowed:
             raise _overflow(overflowed[min(overflowed)], "a value")
@@ -140,7 +140,7 @@ def _encoded(network: Network, port: Port, array: Array) -> Array:
         codes = np.rint(array * np.float32(port.scale * ONE))
     if np.isnan(codes).any():
         raise InputError(f"{describe_origin(port.origin)}: an operand holds NaN, which Q7.8 cannot")
-    if _largest(codes) > LARGEST_CODE:
+    if _largest(codes) > MAX_CODE:
         raise _overflow(port.origin, f"an operand of {_largest(array):.4g}")
     return np.ascontiguousarray(codes, np.int16)
 

@@ -12,7 +12,7 @@ from chervil.ir.graph import Value
 
 FLOOR, CEILING = "VX_NN_DS_SIZE_ROUNDING_FLOOR", "VX_NN_DS_SIZE_ROUNDING_CEILING"
 
-_MOST_GROUPS = 8  # as a dense convolution, a grouped one does this many times its work
+_MAX_GROUPS = 8  # as a dense convolution, a grouped one does this many times its work
 
 
 def convolution_form(conv: Value, weights: Array) -> tuple[Array, list[int]]:
@@ -20,7 +20,7 @@ def convolution_form(conv: Value, weights: Array) -> tuple[Array, list[int]]:
     op = conv.op
     assert isinstance(op, ops.Conv)
     expect(conv.rank <= 4 and not op.channels_last, "vx_khr_nn convolves only along one or two axes")
-    expect(op.groups <= _MOST_GROUPS, "vx_khr_nn has no depthwise or grouped convolution")
+    expect(op.groups <= _MAX_GROUPS, "vx_khr_nn has no depthwise or grouped convolution")
     sizes, places, extents, paddings = shape_of(conv.node.inputs[0])[2:], [], [], []
     axes = zip(sizes, shape_of(conv)[2:], weights.shape[2:], op.window.strides, op.window.dilations, _pads(op.window))
     for size, count, taps, stride, dilation, (before, after) in axes:

@@ -41,9 +41,9 @@ BROWSER_LIMITS = {
     "min-storage-buffer-offset-alignment": 256,
 }
 # A CPU runs the workers in vector lanes. A load is fast when they all share it, so they share their weights.
-_SOFTWARE = Tuning(lanes=4, rows=4, vectors=4, down=8, across=1, staged=0, team=1, workers=64, pixels=7)
+_SOFTWARE = Tuning(lanes=4, rows=4, vectors=4, down=8, across=1, staged=0, team=1, workgroup_size=64, pixels=7)
 _WORDS_BYTES = 1 << 20
-_MOST_STAGED = 64 << 20  # uploads wait in the host's memory until a submission
+_MAX_STAGED = 64 << 20  # uploads wait in the host's memory until a submission
 _KEPT_READBACK = 16 << 20
 
 # For offsets that are no multiple of 4, which a copy command refuses. A worker writes one word.
@@ -116,18 +116,20 @@ class WebGpu(Driver):
         except (wgpu.GPUError, RuntimeError) as error:
             raise DeviceError(f"the device {name!r} ({_describe(adapter)}) cannot be opened: {error}") from None
         limits = {**self.device.limits, **wanted_limits}
-        most_workers = min(limits["max-compute-invocations-per-workgroup"], limits["max-compute-workgroup-size-x"])
+        max_workgroup_size = min(
+            limits["max-compute-invocations-per-workgroup"], limits["max-compute-workgroup-size-x"]
+        )
         largest = min(limits["max-storage-buffer-binding-size"], limits["max-buffer-size"], 2**31 - 1) // 16 * 16
         target = GpuTarget(
-            "webgpu",
-            _describe(adapter),
-            fitted(_SOFTWARE if _is_software(adapter) else CARD, most_workers),
-            host_target(),
-            most_buffers=min(limits["max-storage-buffers-per-shader-stage"], 24),  # Metal has 31 slots for all kinds
-            most_workers=most_workers,
+            device="webgpu",
+            description=_describe(adapter),
+            tuning=fitted(_SOFTWARE if _is_software(adapter) else CARD, max_workgroup_size),
+            host=host_target(),
+            max_buffers=min(limits["max-storage-buffers-per-shader-stage"], 24),  # Metal has 31 slots for all kinds
+            max_workgroup_size=max_workgroup_size,
             shared_bytes=limits["max-compute-workgroup-storage-size"],
-            largest_buffer=largest,
-            largest_weight=largest * 3 // 4,
+            max_buffer_bytes=largest,
+            max_weight_bytes=largest * 3 // 4,
             has_float64=False,
             has_math_library=False,
         )
@@ -144,7 +146,7 @@ class WebGpu(Driver):
             self._uniforms = self.device.create_buffer(size=_WORDS_BYTES, usage="UNIFORM|COPY_DST")
             self._marker = self.allocate(4)
             if _is_software(adapter):
-                self.target = replace(target, most_trips=self._most_trips())
+                self.target = replace(target, max_trip_count=self._max_trip_count())
 
     def render(self, kernel: Kernel) -> str:
         from chervil.devices.webgpu.render import render
@@ -153,7 +155,7 @@ class WebGpu(Driver):
 
     def write(self, block: Block, data: Array) -> None:
         # A write goes before the whole of the next submission.
-        if block.handle.last_batch == self.submissions or self._staged > _MOST_STAGED:
+        if block.handle.last_batch == self.submissions or self._staged > _MAX_STAGED:
             self.submit()
         whole = data.size // 4 * 4
         if whole:
@@ -164,7 +166,7 @@ class WebGpu(Driver):
 
     def read(self, parts: Sequence[tuple[Block, int]]) -> list[Array]:
         sizes = [rounded(nbytes) for _, nbytes in parts]
-        if sum(sizes) > self.target.largest_buffer:
+        if sum(sizes) > self.target.max_buffer_bytes:
             return [array for part in parts for array in self.read([part])]
         total, readback, self._readback = max(sum(sizes), 16), self._readback, None
         if readback is None or readback.size < total:
@@ -236,7 +238,7 @@ class WebGpu(Driver):
             handle.groups.add(key)
         return self._groups[key]
 
-    def _most_trips(self) -> int:
+    def _max_trip_count(self) -> int:
         """Mesa's older software drivers end a shader's loops early, without a word."""
         (program,) = self._build([Shader("count", _COUNT, 1, (True,), 2)])
         self.launch(program, [self._marker], [1, _PROBED_TRIPS])

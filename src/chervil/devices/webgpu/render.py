@@ -58,11 +58,11 @@ class _Wgsl(WordPrinter):
             "local_invocation_index": "worker: u32",
         }
         lines += [
-            f"@compute @workgroup_size({source.workers})",
+            f"@compute @workgroup_size({source.workgroup_size})",
             f"fn main({', '.join(f'@builtin({name}) {parameter}' for name, parameter in builtins.items())}) {{",
             *(f"  let {word} = words[{n // 4}][{n % 4}];" for n, word in enumerate(words)),
             f"  let {self.name(source.task)} = i32(group.y * grid.x + group.x);",
-            f"  let {self.name(source.worker)} = i32(worker);",
+            f"  let {self.name(source.thread)} = i32(worker);",
             f"  if ({self.name(source.task)} >= tasks) {{ return; }}",
             *(f"  let {name} = {value};" for value, name in self._literals.items()),
             *(f"  var v{x.number}: {_type(x.dtype, x.lanes)};" for x in source.variables),
@@ -98,7 +98,7 @@ class _Wgsl(WordPrinter):
         if isinstance(statement, kernel.HasFault):
             return "atomicLoad(&fault[0]) != 0"
         address = f"&m{statement.access.memory.number}[{self.name(statement.access.offset)}]"
-        if isinstance(statement, kernel.Agree):
+        if isinstance(statement, kernel.UniformLoad):
             return f"workgroupUniformLoad({address})"
         operands = list(map(self.name, statement.operands))
         if statement.function != "compare_exchange":

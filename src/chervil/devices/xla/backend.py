@@ -15,7 +15,7 @@ import numpy as np
 from chervil.errors import ChervilError, DeviceError, UnsupportedError
 from chervil.ir.dtypes import Array
 
-_LONGEST_MESSAGE = 400
+_MAX_MESSAGE_LENGTH = 400
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,7 +96,7 @@ class Backend:
         try:
             yield
         except self._jax.errors.JaxRuntimeError as error:
-            message = " ".join(str(error).split())[:_LONGEST_MESSAGE]
+            message = " ".join(str(error).split())[:_MAX_MESSAGE_LENGTH]
             kind = DeviceError if "RESOURCE_EXHAUSTED" in message else kind
             raise kind(f"{self.description} cannot {action}: {message}") from None
 

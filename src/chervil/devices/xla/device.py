@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass
 from io import BytesIO
 from time import perf_counter
 from typing import TYPE_CHECKING
@@ -14,19 +14,27 @@ import numpy as np
 from chervil.devices.cpu import host
 from chervil.devices.xla.backend import open_backend
 from chervil.devices.xla.executable import Schedule, XlaExecutable, launch_of, name_of
-from chervil.devices.xla.pieces import detour_of
+from chervil.devices.xla.pieces import fallback_reason
 from chervil.formats.stablehlo.writing.module import module_text
 from chervil.formats.writing.names import input_names, output_names
 from chervil.ir import build
 from chervil.ir.dtypes import FLOAT32, INT64, Array
 from chervil.ir.graph import Graph, Node, Value
 from chervil.ir.kernel import Kernel, Register
-from chervil.ir.plan import Detour, Plan, Port
-from chervil.ir.target import AnyTarget, XlaTarget
+from chervil.ir.plan import CpuFallback, Plan, Port
+from chervil.ir.target import CpuTarget, Target
 from chervil.ir.text import format_graph, parse_graph
 
 if TYPE_CHECKING:
     from chervil.lower import Lowered
+
+
+@dataclass(frozen=True, kw_only=True)
+class XlaTarget(Target):
+    kind = "xla"
+    narrows_activations: bool = True
+    host: CpuTarget
+    client: str  # its version, its flags and the device's number
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,23 +53,21 @@ class Xla:
 
     def __init__(self, name: str) -> None:
         self.name, self.backend = name, open_backend(name)
-        cpu = asdict(replace(host.host_target(), device=name))
-        self.target = XlaTarget(**cpu, backend=self.backend.description, client=self.backend.identity)
+        self.target = XlaTarget(
+            device=name, description=self.backend.description, host=host.host_target(), client=self.backend.identity
+        )
 
     def default_threads(self) -> int:
         return host.usable_cores()
 
-    def can_run(self, target: AnyTarget) -> bool:
-        return target == self.target
-
-    def lower(self, graph: Graph, target: AnyTarget) -> Lowered:
+    def lower(self, graph: Graph, target: Target) -> Lowered:
         from chervil.lower import Lowered
 
         arrays: list[Array] = []
         text = format_graph(graph, arrays)
         schedule, unused = Schedule(parse_graph(text, arrays)), Register(0, INT64, 1)
         texts = {piece: piece.source({}).text for piece in schedule.fixed_pieces()}
-        modules = {x: _Module(name_of(x), unused, unused, (), (), (), (), workers=1, text=x) for x in texts.values()}
+        modules = {x: _Module(name_of(x), unused, unused, (), (), (), (), kind="xla", text=x) for x in texts.values()}
         plan = Plan(
             inputs=tuple(Port(name, x.type, 0) for name, x in zip(input_names(graph), graph.inputs)),
             outputs=tuple(Port(name, x.type, 0) for name, x in zip(output_names(graph), graph.outputs)),
@@ -70,7 +76,9 @@ class Xla:
             setup=(),
             arena_bytes=0,
             steps=tuple(launch_of(modules[x].name, piece) for piece, x in texts.items()),
-            detours=tuple(Detour((why,), x.origin) for x in schedule if isinstance(x, Node) and (why := detour_of(x))),
+            fallbacks=tuple(
+                CpuFallback((why,), x.origin) for x in schedule if isinstance(x, Node) and (why := fallback_reason(x))
+            ),
         )
         return Lowered(graph, tuple(modules.values()), plan)
 

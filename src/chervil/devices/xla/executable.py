@@ -22,7 +22,7 @@ from chervil.ir.evaluate import Sizes, evaluate_node
 from chervil.ir.graph import Graph, Node, Value
 from chervil.ir.plan import Launch, Port
 
-_MOST_PROGRAMS = 256  # of those that are compiled for sizes from data
+_MAX_PROGRAMS = 256  # of those that are compiled for sizes from data
 
 
 def name_of(text: str) -> str:
@@ -114,7 +114,7 @@ class _Programs:
         with self._lock:
             program = self._recent.pop(key) if key in self._recent else self._make(*key, {})
             self._recent[key] = program
-            if len(self._recent) > _MOST_PROGRAMS:
+            if len(self._recent) > _MAX_PROGRAMS:
                 del self._recent[next(iter(self._recent))]
         return program
 

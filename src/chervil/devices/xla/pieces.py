@@ -26,7 +26,7 @@ from chervil.ir.host import Host
 from chervil.passes.engine import rebuild
 
 # A program cannot be interrupted, so Python takes a longer loop.
-_MOST_TRIPS = 1 << 16
+_MAX_TRIPS = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,7 @@ def cut(graph: Graph) -> Iterator[Piece | Node]:
         yield Piece(list(nodes), tuple(dict.fromkeys(read)), tuple(made))
 
 
-def detour_of(node: Node) -> str | None:
+def fallback_reason(node: Node) -> str | None:
     """Why NumPy computes this node, if it does."""
     if node.op.regions or isinstance(node.op, ops.Input | ops.Constant):
         return None
@@ -103,9 +103,9 @@ def has_type(dtype: dtypes.DType) -> bool:
 
 def _suits_xla(node: Node) -> bool:
     if not node.op.regions:
-        return not node.op.binds and detour_of(node) is None
+        return not node.op.binds and fallback_reason(node) is None
     if isinstance(node.op, control.Loop):
-        if node.op.free or not is_counted(node) or not dims.at_most(node.op.trips, _MOST_TRIPS):
+        if node.op.free or not is_counted(node) or not dims.at_most(node.op.trips, _MAX_TRIPS):
             return False
     elif node.op.binds:
         return False

@@ -16,7 +16,7 @@ from chervil.formats.building.unranked import Unranked, elements_of
 from chervil.ir import build, dims, dtypes
 from chervil.ir.dims import Dim
 from chervil.ir.dtypes import FLOAT32, DType
-from chervil.ir.graph import MOST_CASES, Value
+from chervil.ir.graph import MAX_CASES, Value
 
 Operands: TypeAlias = Sequence[Value | None]
 Convert: TypeAlias = Callable[[Region, Operands], Sequence[Value]]
@@ -56,7 +56,7 @@ def ranked(region: Region, x: Value) -> Value:
 def _by_rank(region: Region, operands: Operands, convert: Convert) -> Sequence[Value]:
     ranks = {x.actual_rank: sorted(x.shapes) for x in operands if isinstance(x, Unranked)}
     first, *others = ranks
-    if math.prod(map(len, ranks.values())) <= MOST_CASES:
+    if math.prod(map(len, ranks.values())) <= MAX_CASES:
         combinations = list(product(*ranks.values()))
         number: Dim = 0
         for size, values in ranks.items():
@@ -64,7 +64,7 @@ def _by_rank(region: Region, operands: Operands, convert: Convert) -> Sequence[V
     else:
         common = sorted(set(ranks[first]).intersection(*ranks.values()))
         if not common:
-            raise UnsupportedError(f"its operands' ranks combine in more than {MOST_CASES} ways")
+            raise UnsupportedError(f"its operands' ranks combine in more than {MAX_CASES} ways")
         combinations = [(rank,) * len(ranks) for rank in common]
         number = dims.total(dims.less(rank, first) for rank in common[:-1])
         apart = dims.total(1 - dims.equal(first, size) for size in others)

@@ -137,7 +137,7 @@ def loop(region: Region, condition: Value, initial: Sequence[Value], body: Body)
 def _bounded(region: Region, rank: Dim, shapes: Shapes, highest: int) -> Shapes:
     """The shapes up to a rank that runs have come near to, for a carried value that gains axes without end."""
     what = "the rank of a carried value"
-    bound = max(highest, min(shapes), *(min(x + _SPARE_AXES, limits.MOST_AXES) for x in region.observations(what)))
+    bound = max(highest, min(shapes), *(min(x + _SPARE_AXES, limits.MAX_AXES) for x in region.observations(what)))
     if max(shapes) > bound:
         region.verify(rank, "at_most", bound, what)
     return {own: shape for own, shape in shapes.items() if own <= bound}

@@ -22,7 +22,7 @@ from chervil.ir import build, dims, dtypes, ops
 from chervil.ir.dims import Dim, Symbol
 from chervil.ir.dtypes import BOOL, INT64, OBJECT, Array, DType
 from chervil.ir.graph import (
-    MOST_CASES,
+    MAX_CASES,
     Check,
     Graph,
     Node,
@@ -44,7 +44,7 @@ FAR = 1 << 48
 HOLDER: tuple[DType, tuple[Dim, ...]] = OBJECT, ()
 
 # Integers from data that a converter needs are packed into one of this many bits, so that one run tells them all.
-_PACKED_BITS, _MOST_PACKED = 48, 9
+_PACKED_BITS, _MAX_PACKED = 48, 9
 
 # What a converter asks for, and how often it has asked for that.
 Question: TypeAlias = tuple[str, int]
@@ -227,7 +227,7 @@ class Region:
         ops.expect(dtypes.is_integer(value.dtype), f"{what} must be integers, not {value.dtype.name}")
         value = build.reshape(value, self.fixed(value.shape, f"the length of {what}"))
         if (elements := self.folder.elements(value)) is None:
-            raise UnsupportedError(f"{what} is {value.type}, too long for tensors of at most {limits.MOST_AXES} axes")
+            raise UnsupportedError(f"{what} is {value.type}, too long for tensors of at most {limits.MAX_AXES} axes")
         sizes = [self._read(x, value, i, signed) if isinstance(x, Unknown) else x for i, x in enumerate(elements.flat)]
         for size in () if signed else sizes:
             self.require(0, "at_most", size, what)
@@ -253,7 +253,7 @@ class Region:
             self.demand([value], what)
         self.prefer_signature([value], what)
         shape = self.fixed(value.shape, f"the length of {what}")
-        if math.prod(shape) > _MOST_PACKED:
+        if math.prod(shape) > _MAX_PACKED:
             self.demand([value], what)
         sizes = self.sizes(build.cast(build.reshape(value, shape), INT64), what, signed=True)
         return np.array(self._chosen(question, sizes, range(len(sizes)), value), value.dtype).reshape(shape)
@@ -269,7 +269,7 @@ class Region:
         if not dims.symbols_of(*shape):
             return [dims.evaluate(size, {}) for size in shape]
         self.prefer_signature([value := build.sizes(shape)], what)
-        if len(shape) > _MOST_PACKED:
+        if len(shape) > _MAX_PACKED:
             self.demand([value], what)
         guesses = [size if isinstance(size, int) else 1 for size in shape]
         return self._chosen(question, shape, guesses, value)
@@ -303,7 +303,7 @@ class Region:
     def possible(self, size: Dim) -> frozenset[int] | None:
         """All the values that a size can have, if they are few."""
         options = {symbol: self.sources.values.get(symbol, ()) for symbol in dims.symbols_of(size)}
-        if not 0 < math.prod(map(len, options.values())) <= MOST_CASES:
+        if not 0 < math.prod(map(len, options.values())) <= MAX_CASES:
             return None
         return frozenset(dims.evaluate(size, dict(zip(options, values))) for values in product(*options.values()))
 
@@ -377,7 +377,7 @@ class Region:
         if question in self.cases.answers:
             self.require(size, "equals", self.cases.answers[question], what)
             return self.cases.answers[question]
-        if values is None or len(values) > MOST_CASES:
+        if values is None or len(values) > MAX_CASES:
             values = self.observations(what) or [guess]
             misses = 1 - dims.total(dims.equal(size, value) for value in values)
             self.verify(size, "equals", min(values) if len(values) == 1 else size + misses, what)

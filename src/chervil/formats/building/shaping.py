@@ -20,7 +20,7 @@ from chervil.ir.ops import expect
 # Exporters write "to the end" as this or more.
 _LARGE_BOUND = 10**9
 # Up to this many sizes from data, a squeeze has a case for each subset, in which the other sizes stay known.
-_MOST_SQUEEZED = 2
+_MAX_SQUEEZED = 2
 
 
 def counted(region: Region, *operands: Value) -> Value:
@@ -91,7 +91,7 @@ def squeezed(region: Region, x: Value, axes: Sequence[int]) -> Value:
             region.guess(is_one[size], False, "no size from data is 1, as that would change the rank")
         if varying:
             region.sources.squeezes[describe_origin(current_origin())] = None
-        if len(varying) > _MOST_SQUEEZED:
+        if len(varying) > _MAX_SQUEEZED:
             return _without_ones(region, x)
         if varying:
             bits = dims.total(is_one[size] * 2**i for i, size in enumerate(varying))

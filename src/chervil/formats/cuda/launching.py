@@ -16,8 +16,8 @@ from chervil.ir.dtypes import BOOL, DType, name_of
 from chervil.ir.simt import Parameter, Program
 
 # CUDA's own limits.
-_MOST_THREADS = 1024
-_MOST_SHARED_BYTES = 227 << 10
+_MAX_THREADS = 1024
+_MAX_SHARED_BYTES = 227 << 10
 _WIDEST_GRID = 2**31 - 1
 
 
@@ -32,8 +32,8 @@ def checked_sizes(given: Any, what: str) -> tuple[Dim, ...]:
 
 def checked_block(given: Any) -> tuple[int, ...]:
     block = tuple(dims.evaluate(x, {}) for x in checked_sizes(given, "block"))
-    if not 1 <= math.prod(block) <= _MOST_THREADS:
-        raise InputError(f"a block has 1 to {_MOST_THREADS} threads, but {given!r} makes {math.prod(block)}")
+    if not 1 <= math.prod(block) <= _MAX_THREADS:
+        raise InputError(f"a block has 1 to {_MAX_THREADS} threads, but {given!r} makes {math.prod(block)}")
     return block
 
 
@@ -41,8 +41,8 @@ def checked_shared_bytes(given: Any, program: Program) -> int:
     if not isinstance(given, numbers.Integral) or given < 0:
         raise InputError(f"shared_bytes is a number of bytes, not {given!r:.80}")
     arrays = [x for x in program.spaces if x.kind == "shared"]
-    if (total := int(given) + sum(x.nbytes for x in arrays)) > _MOST_SHARED_BYTES:
-        raise InputError(f"a block has at most {_MOST_SHARED_BYTES:,} bytes of shared memory, and this needs {total:,}")
+    if (total := int(given) + sum(x.nbytes for x in arrays)) > _MAX_SHARED_BYTES:
+        raise InputError(f"a block has at most {_MAX_SHARED_BYTES:,} bytes of shared memory, and this needs {total:,}")
     return int(given)
 
 

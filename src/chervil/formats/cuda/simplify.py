@@ -14,7 +14,7 @@ from chervil.ir import dtypes, simt
 from chervil.ir.dtypes import BOOL, INT64
 from chervil.ir.simt import Body, Choose, Compute, Fail, Local, Meet, Number, Operand, Program, Statement, Touch, While
 
-_LARGEST_PRIVATE = 1 << 16
+_MAX_PRIVATE = 1 << 16
 
 
 def simplified(program: Program) -> Program:
@@ -149,8 +149,8 @@ class _Resolver:
         space = self._spaces[x.space]
         if space.kind == "null":
             return (Fail(f"{x.place}: a null or unset pointer is used"),)
-        if space.kind == "private" and space.nbytes > _LARGEST_PRIVATE:
-            raise UnsupportedError(f"{x.place}: the local array '{space.name}', of over {_LARGEST_PRIVATE:,} bytes,")
+        if space.kind == "private" and space.nbytes > _MAX_PRIVATE:
+            raise UnsupportedError(f"{x.place}: the local array '{space.name}', of over {_MAX_PRIVATE:,} bytes,")
         if x.function == "store_volatile":
             # Code from before __syncwarp counts on a warp's threads taking such steps together.
             barriers = (Meet(None, "lockstep", (), x.place),) * (space.kind == "shared")

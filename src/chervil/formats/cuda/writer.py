@@ -18,8 +18,8 @@ from chervil.ir.simt import Choose, Compute, Local, Number, Operand, Space, Stat
 TRUE, FALSE, ZERO = Number(1, BOOL), Number(0, BOOL), Number(0, INT64)
 # The space of a `Touch` whose last operand is a tag. Its function may also be load_tag, store_tag or store_volatile.
 TAGGED = -1
-_MOST_UNROLLED = 64
-_MOST_STATEMENTS = 400_000
+_MAX_UNROLLED = 64
+_MAX_STATEMENTS = 400_000
 
 
 @dataclass(frozen=True)
@@ -58,10 +58,8 @@ class Writer:
 
     def emit(self, statement: Statement) -> None:
         self._emitted += 1
-        if self._emitted > _MOST_STATEMENTS:
-            raise UnsupportedError(
-                f"a kernel of more than {_MOST_STATEMENTS:,} operations, with its calls written out,"
-            )
+        if self._emitted > _MAX_STATEMENTS:
+            raise UnsupportedError(f"a kernel of more than {_MAX_STATEMENTS:,} operations, with its calls written out,")
         self.statements.append(statement)
 
     def assign(self, variable: Local, value: Operand) -> None:
@@ -156,7 +154,7 @@ class Writer:
     def each(self, array: Place, visit: Callable[[Place], object], first: int = 0) -> None:
         element, length = layout.inner(array.type), array.type.element_count
         size = layout.size_of(element)
-        if length - first <= _MOST_UNROLLED:
+        if length - first <= _MAX_UNROLLED:
             for position in range(first, length):
                 visit(self.part(array, element, position * size))
             return

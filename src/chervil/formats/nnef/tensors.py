@@ -8,19 +8,19 @@ import numpy as np
 from chervil.errors import ModelError, UnsupportedError
 from chervil.ir.dtypes import Array
 
-MOST_AXES = 8
+MAX_AXES = 8
 # The magic number, the version, the data's length, the rank, the sizes, an element's bits and its kind.
-_HEADER = struct.Struct(f"<2s2B2I{MOST_AXES}I2I76x")
+_HEADER = struct.Struct(f"<2s2B2I{MAX_AXES}I2I76x")
 _MAGIC = b"\x4e\xef"
 _FLOAT, _UNSIGNED, _UNSIGNED_CODES, _SIGNED_CODES, _SIGNED, _BOOL = range(6)
 
 
 def encode(array: Array) -> bytes:
     kind = {"f": _FLOAT, "i": _SIGNED, "b": _BOOL}[array.dtype.kind]
-    if array.ndim > MOST_AXES or array.nbytes >= 1 << 32:
-        raise UnsupportedError(f"a constant of 4 GiB or more, or with over {MOST_AXES} axes")
+    if array.ndim > MAX_AXES or array.nbytes >= 1 << 32:
+        raise UnsupportedError(f"a constant of 4 GiB or more, or with over {MAX_AXES} axes")
     data = (np.packbits(array) if kind == _BOOL else array.astype(array.dtype.newbyteorder("<"), copy=False)).tobytes()
-    sizes = array.shape + (0,) * (MOST_AXES - array.ndim)
+    sizes = array.shape + (0,) * (MAX_AXES - array.ndim)
     return (
         _HEADER.pack(_MAGIC, 1, 0, len(data), array.ndim, *sizes, 1 if kind == _BOOL else 8 * array.itemsize, kind)
         + data
@@ -38,7 +38,7 @@ def decode(data: memoryview) -> tuple[Array, bool]:
         raise UnsupportedError(f"a tensor file of version {major}.{minor} with item type {kind:#x} is not supported")
     shape, body = sizes[:rank], data[_HEADER.size :]
     count = math.prod(shape)
-    if rank > MOST_AXES or bits not in {_FLOAT: (16, 32, 64), _BOOL: (1, 8)}.get(kind, range(1, 65)):
+    if rank > MAX_AXES or bits not in {_FLOAT: (16, 32, 64), _BOOL: (1, 8)}.get(kind, range(1, 65)):
         raise ModelError(f"the header is damaged: it gives {rank} axes and {bits} bits an item")
     if not len(body) == length == -(-count * bits // 8):
         raise ModelError(f"{shape} items of {bits} bits do not fit the file's {len(body):,} bytes of data")

@@ -54,10 +54,10 @@ data, the run reads them, and one compilation serves all values. Ranks and axes 
 
 | What | At most |
 |---|---|
-| Axes of a tensor | {limits.MOST_AXES} |
-| Elements of a tensor | {limits.MOST_ELEMENTS:,} |
+| Axes of a tensor | {limits.MAX_AXES} |
+| Elements of a tensor | {limits.MAX_ELEMENTS:,} |
 | Subgraphs and functions inside one another | {limits.DEEPEST_NESTING} |
-| Nodes, with functions expanded and a loop's body counted twice | {limits.MOST_NODES:,} |
+| Nodes, with functions expanded and a loop's body counted twice | {limits.MAX_NODES:,} |
 
 ## Supported
 

@@ -18,7 +18,7 @@ from chervil.formats.stablehlo.program import Block, Function, Name, Operation, 
 from chervil.ir.dtypes import DType
 
 _NAMING = ("jax.result_info", "jax.arg_info", "tf_saved_model.index_path", "tf._user_specified_name")
-_LONGEST_MESSAGE, _LONGEST_QUOTE = 400, 60
+_MAX_MESSAGE_LENGTH, _MAX_QUOTE_LENGTH = 400, 60
 
 
 def parse_functions(data: memoryview) -> dict[str, Function]:
@@ -70,13 +70,13 @@ def _located(diagnostic: Any, data: memoryview) -> str:
     """With the start of the line, since many of MLIR's messages do not name their operator."""
     message = str(diagnostic.message).partition(". If this is intended")[0]
     if not (found := re.fullmatch(r'loc\("-":(\d+):\d+\)', str(diagnostic.location))):
-        return f"{str(diagnostic.location)[:_LONGEST_QUOTE]}: {message}"
+        return f"{str(diagnostic.location)[:_MAX_QUOTE_LENGTH]}: {message}"
     line = "".join(text_of(data).split("\n")[int(found[1]) - 1 : int(found[1])])
-    return f"line {found[1]}: {message} (in `{line.strip()[:_LONGEST_QUOTE]}`)"
+    return f"line {found[1]}: {message} (in `{line.strip()[:_MAX_QUOTE_LENGTH]}`)"
 
 
 def _refusal(message: str, data: memoryview) -> ChervilError:
-    message = printable(" ".join(message.split())[:_LONGEST_MESSAGE])
+    message = printable(" ".join(message.split())[:_MAX_MESSAGE_LENGTH])
     if re.search(r"[!'\"`]quant\b", message):
         return UnsupportedError("it has quantised types, which jaxlib's parser lacks; export it with plain integers")
     if re.search("unregistered dialect|[Dd]ialect .* (not found|is unknown)", message):

@@ -34,7 +34,7 @@ _ZERO_FILLED = (*_PADS, "SPACE_TO_BATCH_ND", "ZEROS_LIKE")
 _STORED = (np.int8, np.uint8, np.int16)
 _RESIZE_STEPS = 1024  # to a pixel, in the coordinates of LiteRT's integer interpolation
 _FACTOR_BITS = 20  # so that a sum of two products with bytes fits an int32
-_MOST_DEPTH = 2**31 // 255**2
+_MAX_DEPTH = 2**31 // 255**2
 
 
 def applies(builtin: str, inputs: Sequence[Tensor | None], outputs: Sequence[Tensor]) -> bool:
@@ -55,7 +55,7 @@ def applies(builtin: str, inputs: Sequence[Tensor | None], outputs: Sequence[Ten
         assert weights
         depth = math.prod(weights.shape[1:3] if builtin == "DEPTHWISE_CONV_2D" else weights.shape[1:])
         biases = [bias for bias in inputs[max(LAYERS[builtin], 1) + 1 :] if bias]
-        return len(x) == len(y) == w.ndim == 1 and depth < _MOST_DEPTH and all(b.dtype == INT32 for b in biases)
+        return len(x) == len(y) == w.ndim == 1 and depth < _MAX_DEPTH and all(b.dtype == INT32 for b in biases)
     ratios = np.concatenate(scales) / scales[-1][0]
     return len(ratios) == len(coded) and bool(np.all((ratios > 2**-8) & (ratios < 2**8)))
 

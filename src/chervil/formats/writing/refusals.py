@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from chervil.errors import UnsupportedError
 from chervil.ir.graph import Node
 
-_MOST_NAMED = 3
+_MAX_NAMED = 3
 
 
 class Refusals:
@@ -37,5 +37,5 @@ class Refusals:
 def _places(names: list[str]) -> str:
     if not names:
         return ""
-    more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
-    return f" (node{'s' * (len(names) > 1)} {', '.join(map(repr, names[:_MOST_NAMED]))}{more})"
+    more = f" and {len(names) - _MAX_NAMED} more" if len(names) > _MAX_NAMED else ""
+    return f" (node{'s' * (len(names) > 1)} {', '.join(map(repr, names[:_MAX_NAMED]))}{more})"

@@ -18,8 +18,8 @@ from chervil.ir.dims import Call, Dim, Symbol
 from chervil.ir.dtypes import DType
 from chervil.ir.graph import Check, Graph, Node, Op, TensorType, Value, originating
 
-_LARGEST_USUAL_SIZE = 1 << 28
-_MOST_SHARED_BYTES = 256
+_MAX_USUAL_SIZE = 1 << 28
+_MAX_SHARED_BYTES = 256
 
 
 @dataclass(frozen=True)
@@ -140,7 +140,7 @@ class Scope:
         key: Hashable = node
         if isinstance(node.op, Native) and node.op.is_pure and not node.op.bodies:
             key = node.op.name, node.types, repr(node.op.attributes), *operands
-        elif isinstance(node.op, ops.Constant) and node.op.array.nbytes <= _MOST_SHARED_BYTES:
+        elif isinstance(node.op, ops.Constant) and node.op.array.nbytes <= _MAX_SHARED_BYTES:
             key = node.types, node.op.array.tobytes()
         if key not in self._alike:
             is_refused = isinstance(node.op, Native) and not node.op.name
@@ -216,7 +216,7 @@ def _usually_holds(check: Check) -> bool:
     symbols = dims.symbols_of(check.left, check.right)
     if any(symbol.name.startswith("$") for symbol in symbols):  # from data
         return False
-    usual = {symbol: Symbol(symbol.name, 1, _LARGEST_USUAL_SIZE) for symbol in symbols}
+    usual = {symbol: Symbol(symbol.name, 1, _MAX_USUAL_SIZE) for symbol in symbols}
     return bool(
         Check(dims.substitute(check.left, usual), check.relation, dims.substitute(check.right, usual)).decided()
     )

@@ -156,8 +156,8 @@ class Builder:
         self._aliases: dict[Symbol, Dim] = {}
         self._indices: dict[Dim, Reg] = {}
         self._constants: dict[Hashable, Reg] = {}
-        self._task, self._worker = self.fresh(self.index_type), self.fresh(self.index_type)
-        self.worker: Dim = self.bind(self._worker)
+        self._task, self._thread = self.fresh(self.index_type), self.fresh(self.index_type)
+        self.thread: Dim = self.bind(self._thread)
 
     def finish(self, kind: str) -> Kernel:
         parts = (
@@ -167,7 +167,7 @@ class Builder:
             tuple(self._blocks[0].statements),
         )
         digest = hashlib.blake2s(repr(parts).encode(), digest_size=12).hexdigest()
-        return Kernel(f"{kind}_{digest}", self._task.register, self._worker.register, *parts)
+        return Kernel(f"{kind}_{digest}", self._task.register, self._thread.register, *parts)
 
     # Registers
 
@@ -364,7 +364,7 @@ class Builder:
         """A loop that goes on while what `body` gives is true."""
         with self._block() as block:
             again = body()
-        self.emit(kernel.Repeat(again.register, tuple(block.statements)))
+        self.emit(kernel.DoWhile(again.register, tuple(block.statements)))
 
     def interleave(self, strands: Iterable[Callable[[], None]], together: int) -> None:
         """Write independent pieces of code a few at a time, in turns. A processor overlaps few long chains itself."""

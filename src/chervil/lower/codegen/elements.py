@@ -11,7 +11,7 @@ from chervil.ir.dims import Dim, Symbol
 from chervil.ir.dtypes import INT64, DType
 from chervil.ir.graph import Node, Value
 from chervil.ir.kernel import Fault, Memory
-from chervil.ir.target import AnyTarget
+from chervil.ir.target import Target
 from chervil.lower.codegen import functions, narrow_types
 from chervil.lower.codegen.builder import Builder, Reg, both, flatten
 from chervil.lower.fusion import Group
@@ -33,7 +33,7 @@ class Scratch:
 class Elements:
     """Reads and writes the elements of one group. An index may hold the builder's lane, and so mean a vector."""
 
-    def __init__(self, group: Group, in_memory: set[Value], target: AnyTarget, builder: Builder) -> None:
+    def __init__(self, group: Group, in_memory: set[Value], target: Target, builder: Builder) -> None:
         self.group, self.builder = group, builder
         self.nodes: dict[Node, None] = dict.fromkeys([group.anchor] if group.anchor else [])
         self.faults: list[Node] = []

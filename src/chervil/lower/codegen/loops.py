@@ -10,7 +10,7 @@ from chervil.lower.codegen import functions
 from chervil.lower.codegen.builder import Builder, Reg, both
 from chervil.lower.schedules.size_estimates import estimate
 
-_LONGEST_CHAIN = 512  # rounding errors grow with the number of additions into one sum
+_MAX_CHAIN_LENGTH = 512  # rounding errors grow with the number of additions into one sum
 UNROLLED = 4
 
 
@@ -73,10 +73,10 @@ def reduce_together(
     """Several reductions in one pass over the positions."""
     start = b.constant(dtypes.identity_of(function, dtype), dtype, lanes)
     totals = [b.variable(start) for _ in reads]
-    if function == "add" and dtypes.is_float(dtype) and not dims.at_most(extent, _LONGEST_CHAIN):
-        with b.loop(0, dims.ceildiv(extent, _LONGEST_CHAIN)) as number:
+    if function == "add" and dtypes.is_float(dtype) and not dims.at_most(extent, _MAX_CHAIN_LENGTH):
+        with b.loop(0, dims.ceildiv(extent, _MAX_CHAIN_LENGTH)) as number:
             parts = [b.variable(start) for _ in reads]
-            with block(b, number, _LONGEST_CHAIN, extent) as position:
+            with block(b, number, _MAX_CHAIN_LENGTH, extent) as position:
                 for part, read in zip(parts, reads):
                     part.set(part.get() + read(position))
             for total, part in zip(totals, parts):

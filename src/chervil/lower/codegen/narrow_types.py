@@ -10,7 +10,7 @@ import numpy as np
 
 from chervil.ir import dtypes
 from chervil.ir.dtypes import FLOAT32, INT32, INT64, OBJECT, DType
-from chervil.ir.target import AnyTarget, GpuTarget
+from chervil.ir.target import Target
 from chervil.lower.codegen.builder import Reg
 
 _FLOAT16: DType = np.dtype(np.float16)
@@ -25,7 +25,7 @@ def stored_type(dtype: DType) -> DType:
     return register_type(dtype) if dtypes.compute_type(dtype) == dtype else np.dtype(f"uint{8 * dtype.itemsize}")
 
 
-def widen(x: Reg, dtype: DType, target: AnyTarget) -> Reg:
+def widen(x: Reg, dtype: DType, target: Target) -> Reg:
     wide = dtypes.compute_type(dtype)
     if wide == dtype:
         return x
@@ -34,7 +34,7 @@ def widen(x: Reg, dtype: DType, target: AnyTarget) -> Reg:
         return x.cast(wide).apply("shl", spare).apply("shr", spare)
     if dtype == _FLOAT16 and target.converts_float16:
         return x.bitcast(_FLOAT16).cast(FLOAT32)
-    if dtype == _FLOAT16 and isinstance(target, GpuTarget) and x.register.literal is None:
+    if dtype == _FLOAT16 and target.unpacks_float16 and x.register.literal is None:
         return x.builder.compute("widen_float16", x, dtype=FLOAT32)
     bits = x.cast(INT32)
     if dtypes.name_of(dtype) == "bfloat16":
@@ -55,7 +55,7 @@ def widen(x: Reg, dtype: DType, target: AnyTarget) -> Reg:
     return bits.equals(form.sign).select(form.value(form.sign), value)  # -0, or the NaN that takes its place
 
 
-def narrow(x: Reg, dtype: DType, target: AnyTarget) -> Reg:
+def narrow(x: Reg, dtype: DType, target: Target) -> Reg:
     """Floats round to the nearest, and ties to even. Integers wrap."""
     wide, stored = dtypes.compute_type(dtype), stored_type(dtype)
     if wide == dtype:

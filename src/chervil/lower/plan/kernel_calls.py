@@ -8,7 +8,7 @@ from chervil.ir import ops
 from chervil.ir.dims import Dim, Shape
 from chervil.ir.graph import Node, Value, describe_origin
 from chervil.ir.kernel import Kernel
-from chervil.ir.target import AnyTarget, GpuTarget
+from chervil.ir.target import CpuTarget, GpuTarget, Target
 from chervil.lower.codegen.elements import Scratch
 from chervil.lower.fusion import Group
 from chervil.lower.schedules import cpu, gpu
@@ -30,9 +30,9 @@ class KernelCall:
     computed: tuple[int, ...]
     faults: tuple[int, ...]
     rounds: Dim
-    reach: Shape
-    trips: Dim
-    complaints: tuple[str, ...] = ()  # of a hand-written kernel, whose faults are all its node's
+    index_ranges: Shape
+    trip_count: Dim
+    fault_messages: tuple[str, ...] = ()  # of a hand-written kernel, whose faults are all its node's
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Calls:
 
 
 class Scheduler:
-    def __init__(self, target: AnyTarget) -> None:
+    def __init__(self, target: Target) -> None:
         self._target = target
         self._scheduled: dict[Hashable, tuple[KernelCall, ...]] = {}
 
@@ -58,12 +58,13 @@ class Scheduler:
         return Calls(list(numbers), self._scheduled[form])
 
     def _schedule(self, group: Group, in_memory: set[Value]) -> Iterable[Scheduled]:
-        if not isinstance(target := self._target, GpuTarget):
+        if isinstance(target := self._target, CpuTarget):
             return cpu.schedule(cpu.Context(group, in_memory, target))
+        assert isinstance(target, GpuTarget)
         launches = list(gpu.schedule(gpu.Context(group, in_memory, target)))
         for e in (launch.elements for launch in launches):
-            if (count := len(e.builder.buffers) + bool(e.faults)) > target.most_buffers:
-                problem = f"needs {count} buffers in one kernel, and {target.description} binds {target.most_buffers}"
+            if (count := len(e.builder.buffers) + bool(e.faults)) > target.max_buffers:
+                problem = f"needs {count} buffers in one kernel, and {target.description} binds {target.max_buffers}"
                 raise UnsupportedError(f"{describe_origin(group.root.node.origin)} {problem}")
         return launches
 
@@ -90,9 +91,9 @@ def _call(launch: Scheduled, numbers: dict[Value, int]) -> KernelCall:
     e, b = launch.elements, launch.elements.builder
     nodes: list[Node] = [node for node in e.nodes if not isinstance(node.op, Stored)]
     labels = [node.op.label for node in [x for x in nodes if not isinstance(x.op, VIEWS)] or nodes] or ["copy"]
-    reach: Shape = ()
+    index_ranges: Shape = ()
     if isinstance(b, GpuBuilder):  # windows are never counted through, and buffers have their own limit
-        reach = tuple(dict.fromkeys(x.output.type.size for x in nodes if not _shows_windows(x)))
+        index_ranges = tuple(dict.fromkeys(x.output.type.size for x in nodes if not _shows_windows(x)))
     return KernelCall(
         b.finish(labels[0]),
         " ".join(labels),
@@ -105,8 +106,8 @@ def _call(launch: Scheduled, numbers: dict[Value, int]) -> KernelCall:
         tuple(numbers[node.output] for node in e.nodes),
         tuple(numbers[node.output] for node in e.faults),
         launch.rounds,
-        reach,
-        b.trips if isinstance(b, GpuBuilder) else 0,
+        index_ranges,
+        b.trip_count if isinstance(b, GpuBuilder) else 0,
     )
 
 

@@ -28,10 +28,10 @@ from chervil.ir.plan import (
     Plan,
     Port,
     Read,
-    Repeat,
     Step,
+    While,
 )
-from chervil.ir.target import AnyTarget, GpuTarget
+from chervil.ir.target import GpuTarget, Target
 from chervil.lower.codegen.elements import Scratch
 from chervil.lower.fusion import fuse
 from chervil.lower.plan.kernel_calls import KernelCall, Scheduler
@@ -47,7 +47,7 @@ def nbytes(tensor: TensorType) -> Dim:
 class Planner:
     """What the regions of one graph share."""
 
-    def __init__(self, graph: Graph, target: AnyTarget, outer: Planner | None = None) -> None:
+    def __init__(self, graph: Graph, target: Target, outer: Planner | None = None) -> None:
         self.graph, self.target, self.scheduler = graph, target, Scheduler(target)
         self.buffers = Buffers(keeps_sizes=isinstance(target, GpuTarget))
         self.kernels: dict[str, Kernel] = outer.kernels if outer else {}
@@ -105,7 +105,7 @@ class _Region:
         self._is_top = graph is planner.graph
         self._checked: set[Check] = set()
         # A kernel also binds its result, and may need scratch and the fault words.
-        self._fusion = fuse(graph, planner.target.most_buffers - 3 if isinstance(planner.target, GpuTarget) else None)
+        self._fusion = fuse(graph, planner.target.max_buffers - 3 if isinstance(planner.target, GpuTarget) else None)
 
         groups, in_memory = self._fusion.groups, self._fusion.in_memory
         work = {root.node: planner.scheduler.calls(group, in_memory) for root, group in groups.items()}
@@ -175,15 +175,15 @@ class _Region:
             call.flops,
             dims.total(nbytes(values[key].type) for key in call.buffers if isinstance(key, int)),
             tuple(values[number].node.origin for number in call.faults),
-            call.reach,
-            call.trips,
-            call.complaints,
+            call.index_ranges,
+            call.trip_count,
+            call.fault_messages,
         )
         if call.rounds == 1:
             self.steps.append(launch)
         else:
             left = self._planner.symbol()
-            again = Repeat(left, (launch, Assign((ROUND, left), (ROUND + 1, left - 1))))
+            again = While(left, (launch, Assign((ROUND, left), (ROUND + 1, left - 1))))
             self.steps += [Assign((ROUND, left), (0, call.rounds)), again]
         for place in scratch.values():
             self._buffers.give_back(place)
@@ -249,7 +249,7 @@ class _Region:
         region.close(op.body)
         initial = list(zip(operands[1:], control.types_of(node.inputs[1:])))[:count]
         self.steps += [*_handed_over(initial, carried, declared, op.free), Assign((op.trips,), (0,))]
-        self.steps += [Read(condition, operands[0], 1), Repeat(condition, tuple(body))]
+        self.steps += [Read(condition, operands[0], 1), While(condition, tuple(body))]
 
     def close(self, graph: Graph) -> None:
         for value in graph.outputs:

@@ -7,7 +7,7 @@ from typing import TypeAlias
 from chervil.ir import dims
 from chervil.ir.dims import Dim, Shape, Symbol
 from chervil.ir.graph import Node, Value
-from chervil.ir.target import AnyTarget
+from chervil.ir.target import Target
 from chervil.lower.codegen.builder import Builder, Reg, unflatten
 from chervil.lower.codegen.elements import Elements, Index
 from chervil.lower.fusion import Group
@@ -19,7 +19,7 @@ Body: TypeAlias = Callable[[Elements, Index, Reg | None], object]
 class Work:
     group: Group
     in_memory: set[Value]
-    target: AnyTarget
+    target: Target
 
     @property
     def anchor(self) -> Node:

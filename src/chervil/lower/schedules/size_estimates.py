@@ -6,7 +6,7 @@ from chervil.ir import dims
 from chervil.ir.dims import Dim
 
 _TYPICAL = 32
-_LARGEST_BUCKET = 1 << 24
+_MAX_BUCKET = 1 << 24
 
 
 def estimate(dim: Dim) -> int:
@@ -14,7 +14,7 @@ def estimate(dim: Dim) -> int:
     guesses = {}
     for symbol in dims.symbols_of(dim):
         low, high = dims.bounds(symbol)
-        guesses[symbol] = int(high if high <= _LARGEST_BUCKET else max(low, _TYPICAL))
+        guesses[symbol] = int(high if high <= _MAX_BUCKET else max(low, _TYPICAL))
     return dims.evaluate(dim, guesses)
 
 

@@ -7,8 +7,8 @@ from chervil.ir.dims import Dim, Shape
 from chervil.ir.graph import Op, TensorType, Value
 from chervil.lower.select import views
 
-_MOST_TAPS_IN_A_ROW = 32  # they are unrolled
-_FEWEST_DYNAMIC_TAPS = 16  # a smaller pool window keeps its static loop, even if it may exceed a dynamic input
+_MAX_TAPS_IN_A_ROW = 32  # they are unrolled
+_MIN_DYNAMIC_TAPS = 16  # a smaller pool window keeps its static loop, even if it may exceed a dynamic input
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Depthwise(Op):
 
 
 def is_depthwise(conv: ops.Conv, w: Value) -> bool:
-    unrolls = isinstance(w.shape[-1], int) and w.shape[-1] <= _MOST_TAPS_IN_A_ROW
+    unrolls = isinstance(w.shape[-1], int) and w.shape[-1] <= _MAX_TAPS_IN_A_ROW
     return w.rank <= 4 and w.shape[:2] == (conv.groups, 1) and conv.groups > 1 and unrolls
 
 
@@ -88,7 +88,7 @@ def product_type(a: TensorType, b: TensorType, depth_rank: int, columns: Dim) ->
 
 
 def pooled(pool: ops.Pool, x: Value, shape: Shape) -> Value:
-    taps, window = pool.clipped(x.shape, _FEWEST_DYNAMIC_TAPS)
+    taps, window = pool.clipped(x.shape, _MIN_DYNAMIC_TAPS)
     padded = build.pad(x, window.pads, dtypes.identity_of(pool.function, x.dtype))
     windows = build.apply(views.Windows(shape, taps, window.strides, window.dilations), padded)
     return build.reshape(build.reduce(pool.function, windows, range(x.rank, 2 * x.rank)), shape)

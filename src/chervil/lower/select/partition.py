@@ -13,7 +13,7 @@ from chervil.ir.dtypes import FLOAT64, INT64
 from chervil.ir.graph import Graph, Node, Op, TensorType, Value
 from chervil.ir.host import Host
 from chervil.ir.launch import RunKernel
-from chervil.ir.plan import Detour
+from chervil.ir.plan import CpuFallback
 from chervil.ir.target import GpuTarget
 
 _SOURCES = (ops.Constant, ops.Sizes, ops.Iota)  # either side makes its own
@@ -40,7 +40,7 @@ class OnCpu(Op):
         return replace(self, graph=regions[0])
 
 
-def partition(graph: Graph, target: GpuTarget) -> tuple[Graph, tuple[Detour, ...]]:
+def partition(graph: Graph, target: GpuTarget) -> tuple[Graph, tuple[CpuFallback, ...]]:
     reasons = {node: reason for node in graph.nodes if (reason := obstacle(node, target))}
     if not reasons and not any(node.op.regions for node in graph.effects):
         return graph, ()
@@ -48,26 +48,28 @@ def partition(graph: Graph, target: GpuTarget) -> tuple[Graph, tuple[Detour, ...
     stages = turns(graph, on_cpu)
     values: dict[Value, Value] = {}
     effects: list[Node] = []
-    detours: list[Detour] = []
+    fallbacks: list[CpuFallback] = []
     for stage, members in groupby(sorted(graph.nodes, key=stages.__getitem__), stages.__getitem__):
         nodes = list(members)
         if stage % 2:
             ready = dict.fromkeys(values[x] for node in nodes for x in node.inputs if x in values)
             effects.append(Node(ops.Keep(), (x for x in ready if not isinstance(x.op, _SOURCES)), ()))
             origin = dict.fromkeys(name for node in nodes if node in on_cpu for name in node.origin)
-            detours.append(Detour(tuple(dict.fromkeys(reasons[x] for x in nodes if x in reasons)), tuple(origin)))
+            fallbacks.append(
+                CpuFallback(tuple(dict.fromkeys(reasons[x] for x in nodes if x in reasons)), tuple(origin))
+            )
         for is_piece, run in groupby(nodes, lambda node: node in on_cpu and not isinstance(node.op, Host)):
             if is_piece:
                 effects.append(_piece(graph, list(run), values))
                 continue
             for node in run:
                 regions = [partition(region, target) for region in node.op.regions]
-                detours += [detour for _, inner in regions for detour in inner]
+                fallbacks += [fallback for _, inner in regions for fallback in inner]
                 op = node.op.with_regions([region for region, _ in regions])
                 kept = Node(op, [values[x] for x in node.inputs], node.origin) if node.inputs else node
                 values.update(zip(node.outputs, kept.outputs))
                 effects += [kept] * node.op.is_effect
-    return replace(graph, outputs=tuple(values[x] for x in graph.outputs), effects=tuple(effects)), tuple(detours)
+    return replace(graph, outputs=tuple(values[x] for x in graph.outputs), effects=tuple(effects)), tuple(fallbacks)
 
 
 def obstacle(node: Node, target: GpuTarget) -> str | None:
@@ -79,8 +81,8 @@ def obstacle(node: Node, target: GpuTarget) -> str | None:
 
         return Needs(node.op).obstacle(target)
     # Fusion can cut any other kernel down. This one also binds its result and the fault words.
-    if isinstance(node.op, ops.Gather | ops.Scatter) and _stored_operands(node) + 2 > target.most_buffers:
-        return f"the device binds only {target.most_buffers} buffers"
+    if isinstance(node.op, ops.Gather | ops.Scatter) and _stored_operands(node) + 2 > target.max_buffers:
+        return f"the device binds only {target.max_buffers} buffers"
     moves = isinstance(node.op, (*_MOVES, *_SOURCES, ops.Input)) or node.op == ops.Elementwise("where")
     if target.has_float64 or moves or node.op.is_effect:
         return None

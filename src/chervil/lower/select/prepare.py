@@ -11,7 +11,7 @@ from chervil.ir.composites import Attention
 from chervil.ir.dtypes import Array
 from chervil.ir.graph import Graph, Node, Value, originating, sorted_nodes
 from chervil.ir.launch import RunKernel
-from chervil.ir.target import AnyTarget, GpuTarget
+from chervil.ir.target import CpuTarget, GpuTarget, Target
 from chervil.lower.schedules import cpu, gpu
 from chervil.lower.select import views, weights
 from chervil.lower.select.partition import OnCpu
@@ -20,7 +20,7 @@ from chervil.lower.select.partition import OnCpu
 Packer: TypeAlias = Callable[[Value], Array | None]
 
 
-def prepare(graph: Graph, target: AnyTarget, pack: Packer = weights.constant_of) -> Graph:
+def prepare(graph: Graph, target: Target, pack: Packer = weights.constant_of) -> Graph:
     values: dict[Value, Value] = {}
     effects: list[Node] = []
     merger = _Merger(pack)
@@ -52,7 +52,7 @@ def prepare(graph: Graph, target: AnyTarget, pack: Packer = weights.constant_of)
     return replace(graph, outputs=tuple(outputs), effects=tuple(effects))
 
 
-def _select(node: Node, inputs: list[Value], target: AnyTarget) -> Value | None:
+def _select(node: Node, inputs: list[Value], target: Target) -> Value | None:
     result = node.output
     if isinstance(node.op, ops.Append):
         ops.expect(isinstance(inputs[0].op, ops.Input), "only an input can be appended to in place")
@@ -60,6 +60,7 @@ def _select(node: Node, inputs: list[Value], target: AnyTarget) -> Value | None:
         return build.broadcast(build.constant(np.zeros((), result.dtype)), result.shape)
     if isinstance(node.op, Attention):
         inputs = [inputs[0], *map(views.before_upcast, inputs[1:])]  # a KV cache is read as it is stored
+    assert isinstance(target, CpuTarget | GpuTarget)
     selected = gpu.select(node, inputs, target) if isinstance(target, GpuTarget) else cpu.select(node, inputs, target)
     return None if selected is None else build.reshape(selected, result.shape)
 

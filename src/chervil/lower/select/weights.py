@@ -10,8 +10,8 @@ from chervil.ir.evaluate import evaluate
 from chervil.ir.graph import Graph, Node, Value
 from chervil.lower.select.views import before_upcast
 
-_MOST_NODES = 24
-_LEAST_BYTES = 1 << 17  # smaller weights stay in cache, where widening them costs more than it saves
+_MAX_NODES = 24
+_MIN_BYTES = 1 << 17  # smaller weights stay in cache, where widening them costs more than it saves
 _FOLDED = (*ops.VIEWS, ops.Constant, ops.Pad, ops.Cast, ops.Elementwise, ops.Concat)
 
 
@@ -20,7 +20,7 @@ def is_constant(value: Value) -> bool:
     nodes = [value.node]
     for node in nodes:
         sizes = node.op.starts if isinstance(node.op, ops.Slice) else ()
-        if not isinstance(node.op, _FOLDED) or len(nodes) > _MOST_NODES or dims.symbols_of(*node.output.shape, *sizes):
+        if not isinstance(node.op, _FOLDED) or len(nodes) > _MAX_NODES or dims.symbols_of(*node.output.shape, *sizes):
             return False
         if isinstance(node.op, ops.Pad) and dims.symbols_of(*(before for before, _ in node.op.pads)):
             return False
@@ -46,14 +46,14 @@ def narrowest(b: Value) -> Value:
     """`b` in 16 bits if it was cast from them, or if bfloat16 loses nothing, as with a model that was trained so."""
     b = before_upcast(b)
     source, _ = ops.under_views(b)
-    if b.dtype != FLOAT32 or not isinstance(source.op, ops.Constant) or source.op.array.nbytes < _LEAST_BYTES:
+    if b.dtype != FLOAT32 or not isinstance(source.op, ops.Constant) or source.op.array.nbytes < _MIN_BYTES:
         return b
     bits = source.op.array.view(np.uint32)
     exact = not (bits.flat[:64] & 0xFFFF).any() and not np.bitwise_or.reduce(bits, None) & 0xFFFF
     return build.cast(b, dtypes.from_name("bfloat16")) if exact else b
 
 
-def fewest_bytes(b: Value) -> Value:
+def min_bytes(b: Value) -> Value:
     """Like `narrowest`, and a quantised product's int32 weights in the least type that fits."""
     if b.dtype != dtypes.INT32 or (array := constant_of(b)) is None:
         return narrowest(b)

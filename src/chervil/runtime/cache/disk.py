@@ -23,7 +23,7 @@ from chervil.version import __version__
 
 _DEFAULT_LIMIT = 8 << 30
 _DISK_BLOCK = 4096
-_MOST_READERS, _BYTES_PER_READER = 4, 8 << 20
+_MAX_READERS, _BYTES_PER_READER = 4, 8 << 20
 _ABANDONED_AFTER_S = 3600
 # Nothing else in the folder is ever removed.
 _OWN_FILE = r"[0-9a-f]{64}\.(record|blob)|\.chervil-[0-9a-f]{16}\.tmp"
@@ -90,7 +90,7 @@ class Cache:
                         whole.add(digest)
 
         # Reading and hashing are most of a warm start, and release the GIL.
-        count = min(self._threads, _MOST_READERS, sum(blob.size for blob in blobs.values()) // _BYTES_PER_READER)
+        count = min(self._threads, _MAX_READERS, sum(blob.size for blob in blobs.values()) // _BYTES_PER_READER)
         helpers = []
         with suppress(RuntimeError):  # a container may allow no more threads
             for _ in range(count - 1):

@@ -16,16 +16,16 @@ from chervil.formats.model import NeedsSizes, NeedsValues, TensorInfo
 from chervil.ir.dims import Dim, Symbol, symbols_of
 from chervil.ir.dtypes import OBJECT, Array
 from chervil.ir.graph import RANK_SUFFIX, Graph, TensorType, TypeMismatch
+from chervil.ir.plan import describe_cpu_fallbacks
 from chervil.runtime.cache.blobs import BlobPool
 from chervil.runtime.cache.disk import Cache, Damaged
 from chervil.runtime.cache.serialize import Blobs, Record, decode, encode, plan_from_record, plan_to_record
 from chervil.runtime.compile.compiler import Compiler
-from chervil.runtime.detours import describe_detours
 from chervil.runtime.options import Options
 from chervil.runtime.request.signatures import Variant, show_sizes
 
 # Beside those that are pinned.
-MOST_ENTRIES = 32
+MAX_ENTRIES = 32
 
 
 class Growth(NamedTuple):
@@ -54,7 +54,7 @@ class Entry:
     is_pinned: bool = False
 
 
-class Store:
+class PlanStore:
     """Reading `entries` takes no lock, so a thread that compiles holds up only those that must compile too.
 
     `archive` is a saved engine whose records fit this compiler. Without a `cache`, nothing may be compiled.
@@ -80,7 +80,7 @@ class Store:
         source.seal()
         # The other options act through the signature.
         target, precision = compiler.device.target, compiler.precision.key
-        self._scope = f"{source.digest} {target} {precision} {options.strict} {compiler.skipped_rules}"
+        self._scope = f"{source.digest} {target} {precision} {options.strict} {options.tune} {compiler.skipped_rules}"
         self.declared: tuple[tuple[TensorInfo, ...], ...] = decode(declared.record["ports"])
 
     def plan(self, variant: Variant) -> Entry:
@@ -161,10 +161,10 @@ class Store:
         if "plan" in entry.record:
             plan, code = plan_from_record(entry.record, entry.blobs)
             entry.executable = self.compiler.device.load(plan, code)
-            if plan.detours and (detours := describe_detours(plan)) not in self._reported:
-                self._reported.add(detours)
+            if plan.fallbacks and (fallbacks := describe_cpu_fallbacks(plan)) not in self._reported:
+                self._reported.add(fallbacks)
                 where = f"{self.compiler.source.label} does not run wholly on {self.compiler.device.target.device}"
-                warnings.warn(f"{where}. The CPU runs {detours}", RuntimeWarning, stacklevel=2)
+                warnings.warn(f"{where}. The CPU runs {fallbacks}", RuntimeWarning, stacklevel=2)
             entry.outputs = {port.name: port.type for port in plan.outputs}
             entry.names = tuple(port.name for port in plan.outputs)
             entry.gives_objects = any(x.dtype == OBJECT for x in entry.outputs.values())
@@ -174,7 +174,7 @@ class Store:
             entry.outputs = dict(decode(entry.record["outputs"]))
         entry.unranked = tuple(name for name in entry.outputs if name + RANK_SUFFIX in entry.outputs)
         loose = {key: entry.last_used for key, entry in self.entries.items() if not entry.is_pinned}
-        if len(loose) >= MOST_ENTRIES:
+        if len(loose) >= MAX_ENTRIES:
             self.peak_bytes()
             del self.entries[min(loose, key=loose.__getitem__)]
         self.entries[key] = entry

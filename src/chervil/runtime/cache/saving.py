@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +10,12 @@ from chervil.errors import ChervilError, DeviceError, InputError, UnsupportedErr
 from chervil.formats.chv import Archive, is_chv, write_chv
 from chervil.formats.files import Blob
 from chervil.ir.dtypes import Array
-from chervil.ir.target import target_from_json
 from chervil.runtime.cache.disk import compiler_identity
-from chervil.runtime.cache.plan_store import Store
+from chervil.runtime.cache.plan_store import PlanStore
 from chervil.runtime.request.inputs import Sizes
 
 
-def save(path: Path, store: Store, options: Mapping[str, Any], warmed: Sequence[Sizes | None]) -> None:
+def save(path: Path, store: PlanStore, options: Mapping[str, Any], warmed: Sequence[Sizes | None]) -> None:
     source, archive = store.compiler.source, store.archive
     destination = Path(os.path.realpath(path))
     if os.path.exists(destination) and not is_chv(destination):
@@ -37,7 +35,7 @@ def save(path: Path, store: Store, options: Mapping[str, Any], warmed: Sequence[
         "options": options,
         "warmed": list(warmed),
         "compiler": compiler_identity(),
-        "target": archive.index["target"] if archive else asdict(store.compiler.device.target),
+        "target": archive.index["target"] if archive else store.compiler.device.target.to_json(),
         "records": records,
     }
     try:
@@ -54,8 +52,8 @@ def fits(archive: Archive, device: Device, must: bool) -> bool:
             problem = f"was compiled by {compiler}, but this is {compiler_identity()}"
             raise UnsupportedError(f"{archive.label} {problem}; load it with compile=True")
         return False
-    target = target_from_json(archive.index["target"])
-    if must and not device.can_run(target):
-        problem = f"was compiled for {target.description}, and cannot run on {device.target.description}"
+    target = archive.index["target"]
+    if must and not device.target.can_run(target):
+        problem = f"was compiled for {target['description']}, and cannot run on {device.target.description}"
         raise DeviceError(f"{archive.label} {problem}; load it with compile=True")
-    return must or target == device.target
+    return must or target == device.target.to_json()

@@ -17,7 +17,7 @@ Record: TypeAlias = dict[str, Any]
 Blobs: TypeAlias = Mapping[str, Array]
 
 # Smaller constants are stored together, so that a plan has few files.
-_SMALLEST_SHARED = 1 << 15
+_MIN_SHARED = 1 << 15
 # The only classes that a record can make.
 _CLASSES = {x.__name__: x for x in (*vars(plan).values(), TensorInfo) if isinstance(x, type) and is_dataclass(x)}
 
@@ -67,7 +67,7 @@ def plan_to_record(plan: Plan, code: bytes) -> tuple[Record, Blobs]:
     small = bytearray()
     constants = []
     for array in plan.constants:
-        if array.nbytes >= _SMALLEST_SHARED:
+        if array.nbytes >= _MIN_SHARED:
             constants.append((add(bytes_of(array)), 0, array.dtype.name, array.shape))
         else:
             constants.append(("", len(small), array.dtype.name, array.shape))

@@ -16,11 +16,9 @@ from chervil.formats.model import Model, NeedsSizes, NeedsValues
 from chervil.formats.source import Source
 from chervil.ir import dims, dtypes
 from chervil.ir.graph import Graph, TensorType, sorted_nodes
-from chervil.ir.plan import Plan
-from chervil.ir.target import OpenVxTarget, XlaTarget
+from chervil.ir.plan import Plan, describe_cpu_fallbacks
 from chervil.runtime.cache.blobs import trim_memory
 from chervil.runtime.compile.precision import EXACT, Precision
-from chervil.runtime.detours import describe_detours
 from chervil.runtime.request.signatures import Variant
 
 if TYPE_CHECKING:
@@ -31,9 +29,9 @@ if TYPE_CHECKING:
 # Gets a stage's name, the work done and the total, which is 0 when unknown.
 Progress: TypeAlias = Callable[[str, int, int], None]
 
-_LONGEST_SHAPE = 16
+_MAX_SHAPE_LENGTH = 16
 # Trimming takes tens of milliseconds, which a small model would not repay.
-_SMALLEST_TRIMMED = 4 << 20
+_MIN_TRIMMED = 4 << 20
 
 _progress: ContextVar[Progress] = ContextVar("progress", default=lambda stage, done, total: None)
 
@@ -87,7 +85,7 @@ class Compiler(threading.local):
 
     def needs_sizes(self, variant: Variant) -> bool:
         """Whether the device compiles only for fixed sizes, and these are not."""
-        return isinstance(self.device.target, XlaTarget | OpenVxTarget) and not variant.is_static
+        return self.device.target.kind in ("xla", "openvx") and not variant.is_static
 
     def build(
         self, variant: Variant, see: Callable[[Graph], None] = lambda graph: None
@@ -95,9 +93,11 @@ class Compiler(threading.local):
         lowered, groups = self._lower(variant, see)
         plan, kernels = lowered.plan, lowered.kernels
         del lowered
-        if plan.detours and self._strict:
+        if plan.fallbacks and self._strict:
             problem = f"cannot run wholly on {self.device.target.device}, as strict=True asks"
-            raise UnsupportedError(f"{self.source.label} {problem}. It needs the CPU for {describe_detours(plan)}")
+            raise UnsupportedError(
+                f"{self.source.label} {problem}. It needs the CPU for {describe_cpu_fallbacks(plan)}"
+            )
         self._trim()
         return plan, self.device.compile(kernels, partial(_progress.get(), "generating code")), groups
 
@@ -135,7 +135,7 @@ class Compiler(threading.local):
         return self.device.lower(graph, self.precision.target(target)), groups
 
     def _trim(self) -> None:
-        if sum(blob.size for blob in self.source.blobs) >= _SMALLEST_TRIMMED:
+        if sum(blob.size for blob in self.source.blobs) >= _MIN_TRIMMED:
             trim_memory()
 
 
@@ -153,4 +153,4 @@ def _shape_inputs(graph: Graph) -> list[str]:
 
 
 def _may_be_shape(x: TensorType) -> bool:
-    return dtypes.is_integer(x.dtype) and x.rank <= 1 and dims.at_most(x.size, _LONGEST_SHAPE)
+    return dtypes.is_integer(x.dtype) and x.rank <= 1 and dims.at_most(x.size, _MAX_SHAPE_LENGTH)

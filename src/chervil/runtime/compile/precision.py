@@ -5,7 +5,7 @@ from __future__ import annotations
 import base64
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from chervil.errors import UnsupportedError
 from chervil.formats.files import digest_of
 from chervil.ir.dtypes import Array
 from chervil.ir.graph import Graph
-from chervil.ir.target import AnyTarget, GpuTarget, OpenVxTarget, Target, XlaTarget
+from chervil.ir.target import CpuTarget, GpuTarget, Numerics, Target
 
 
 class Ranges(dict[str, str]):
@@ -30,16 +30,16 @@ class Ranges(dict[str, str]):
         return {layer: float(np.abs(x[:2]).max()) for layer, x in self.arrays().items()}
 
 
-def expect_precision(name: str, target: AnyTarget) -> None:
-    if isinstance(target, OpenVxTarget) and name not in ("exact", "q7.8"):
+def expect_precision(name: str, target: Target) -> None:
+    if target.kind == "openvx" and name not in ("exact", "q7.8"):
         raise UnsupportedError(f"precision={name!r} is not for OpenVX, which takes 'exact' and 'q7.8'")
-    if name == "q7.8" and not isinstance(target, OpenVxTarget):
+    if name == "q7.8" and target.kind != "openvx":
         raise UnsupportedError(f"precision='q7.8' is for OpenVX, and the device is {target.device!r}")
-    if name != "exact" and isinstance(target, XlaTarget):
+    if name != "exact" and target.kind == "xla":
         raise UnsupportedError(f"precision={name!r} is not for XLA, which runs a model in its own types")
     if name == "fp16" and not isinstance(target, GpuTarget):
         raise UnsupportedError("precision='fp16' is for GPUs, and the device is the CPU")
-    if name == "bf16" and not (isinstance(target, Target) and "bf16" in target.features):
+    if name == "bf16" and not (isinstance(target, CpuTarget) and "bf16" in target.features):
         need = "needs a CPU with AVX512-BF16 or Arm's BF16 instructions"
         raise UnsupportedError(f"precision='bf16' {need}, and the device is {target.description}")
 
@@ -56,7 +56,7 @@ class Precision:
         ranges = digest_of(json.dumps(self.ranges, sort_keys=True).encode())
         return f"{self.name} {self.finds_ranges} {self.winograd} {ranges}"
 
-    def before_rules(self, graph: Graph, target: AnyTarget) -> Graph:
+    def before_rules(self, graph: Graph, target: Target) -> Graph:
         from chervil.passes import int8, magnitudes, optimize
         from chervil.passes.statistics import with_statistics
 
@@ -71,12 +71,9 @@ class Precision:
 
         return store_in_halves(graph) if self.name == "fp16" else graph
 
-    def target(self, target: AnyTarget) -> AnyTarget:
-        if isinstance(target, GpuTarget):
-            return replace(target, host=replace(target.host, allows_winograd=self.winograd))
-        if isinstance(target, OpenVxTarget):
-            target = replace(target, magnitudes=tuple(self.ranges.magnitudes().items()))
-        return replace(target, multiplies_bfloat16=self.name == "bf16", allows_winograd=self.winograd)
+    def target(self, target: Target) -> Target:
+        magnitudes = tuple(self.ranges.magnitudes().items()) if self.name == "q7.8" else ()
+        return target.with_numerics(Numerics(self.name, self.winograd, magnitudes))
 
 
 EXACT = Precision("exact", Ranges())

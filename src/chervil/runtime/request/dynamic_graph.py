@@ -4,11 +4,11 @@ import warnings
 from contextlib import suppress
 from dataclasses import replace
 
-from chervil.errors import InputError, ModelError, UnsupportedError
+from chervil.errors import InputError, ModelError, UnsupportedError, listed
 from chervil.formats.model import Model, NeedsSizes, NeedsValues
 from chervil.ir.graph import Graph, TypeMismatch
 from chervil.runtime.options import Options
-from chervil.runtime.request.inputs import Inputs, describe, listed
+from chervil.runtime.request.inputs import Inputs, describe
 from chervil.runtime.request.signatures import Signatures, show_sizes
 
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard
 
 import numpy as np
 
-from chervil.errors import InputError
+from chervil.errors import InputError, listed
 from chervil.formats.model import TensorInfo
 from chervil.ir import dtypes
 from chervil.ir.dtypes import Array
@@ -162,11 +162,6 @@ def describe(info: TensorInfo) -> str:
     if info.kind != "tensor":
         return f"{info.name!r} ({info.kind})"
     return f"{info.name!r} ({info.dtype.name}{' of any shape' if info.shape is None else show(info.shape)})"
-
-
-def listed(items: Iterable[str], most: int = 8) -> str:
-    texts = list(items)
-    return ", ".join(texts[:most]) + (f" and {len(texts) - most} more" if len(texts) > most else "")
 
 
 def is_on_device(value: object) -> TypeGuard[DeviceArray]:

@@ -10,21 +10,21 @@ from typing import TypeAlias
 
 import numpy as np
 
-from chervil.errors import InputError
+from chervil.errors import InputError, listed
 from chervil.formats.files import bytes_of, digest_of
 from chervil.formats.model import Signature, TensorInfo
 from chervil.ir import dims
 from chervil.ir.dims import Dim, Symbol
 from chervil.ir.graph import CheckFailed, TensorType, describe_origin
 from chervil.runtime.options import Ladder, Options
-from chervil.runtime.request.inputs import Data, Inputs, Sizes, listed, show
+from chervil.runtime.request.inputs import Data, Inputs, Sizes, show
 from chervil.runtime.request.speculation import Observed
 
 # Each axis of each input: its size, the name that the model gives it, or None.
 Layout: TypeAlias = Mapping[str, tuple[int | str | None, ...]]
 Pairs: TypeAlias = tuple[tuple[str, str], ...]
 
-_MOST_CHOICES = 256
+_MAX_CHOICES = 256
 
 
 @dataclass(frozen=True)
@@ -105,7 +105,7 @@ class Signatures:
             buckets = {(name, axis): capacities[x] for name, axis, x in axes if x in capacities}
         key = (*layout.items(), apart, *buckets.items())
         if (variant := self._chosen.get(key)) is None:
-            if len(self._chosen) >= _MOST_CHOICES:
+            if len(self._chosen) >= _MAX_CHOICES:
                 self._chosen.clear()
             variant = self._chosen[key] = self._variant(layout, apart, self._suggested, buckets)
         return variant

@@ -8,11 +8,11 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from chervil.errors import ChervilError, InputError, ModelError, UnsupportedError
+from chervil.errors import ChervilError, InputError, ModelError, UnsupportedError, listed
 from chervil.ir.graph import CheckFailed, describe_origin
-from chervil.runtime.cache.plan_store import Entry, Store
+from chervil.runtime.cache.plan_store import Entry, PlanStore
 from chervil.runtime.options import Options
-from chervil.runtime.request.inputs import Data, Inputs, Sizes, listed
+from chervil.runtime.request.inputs import Data, Inputs, Sizes
 from chervil.runtime.request.signatures import Pairs, Signatures, Variant, explain_failure, show_sizes
 from chervil.runtime.request.speculation import learned, merged
 
@@ -22,11 +22,11 @@ Request: TypeAlias = tuple[Any, ...]
 Route: TypeAlias = tuple[str, tuple[tuple[int, bytes], ...]]
 
 # Counted in shapes, since a decoder's request has dozens.
-_MOST_REMEMBERED = 4096
+_MAX_REMEMBERED = 4096
 
 
 class Router:
-    def __init__(self, store: Store, inputs: Inputs, options: Options, state: Pairs = ()) -> None:
+    def __init__(self, store: PlanStore, inputs: Inputs, options: Options, state: Pairs = ()) -> None:
         self._store, self._inputs, self._options = store, inputs, options
         self._entries, self._clock = store.entries, store.clock
         self._signatures = Signatures(inputs, options, state, may_speculate=True)
@@ -125,7 +125,7 @@ class Router:
         finally:
             self._store.compiler.rest()
         variant = entry.variant or variant
-        if len(self._routes) * len(names) >= _MOST_REMEMBERED:
+        if len(self._routes) * len(names) >= _MAX_REMEMBERED:
             self._routes.clear()
         contents = tuple((names.index(name), array.tobytes()) for name, array in variant.signature.values.items())
         self._routes[names, *shapes] = variant.key, contents

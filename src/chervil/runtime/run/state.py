@@ -12,16 +12,16 @@ from typing import Any
 
 import numpy as np
 
-from chervil.errors import DeviceError, InputError
+from chervil.errors import DeviceError, InputError, listed
 from chervil.ir import dims, dtypes
 from chervil.ir.dims import Call, Dim, Symbol
 from chervil.ir.dtypes import Array
 from chervil.ir.plan import allocate
 from chervil.runtime.cache.plan_store import Entry
-from chervil.runtime.request.inputs import Data, Inputs, describe, is_on_device, listed
+from chervil.runtime.request.inputs import Data, Inputs, describe, is_on_device
 from chervil.runtime.run.router import Router
 
-_LEAST_ROOM = 64
+_MIN_ROOM = 64
 
 
 class State(Mapping[str, Any]):
@@ -109,7 +109,7 @@ class Step:
             rooms = {x.shape[axis] if own == axis else -1 for (own, x), (_, axis) in zip(held, growth.stores)}
             fits = len(rooms) == 1 and min(rooms) >= length
             for (at, axis), (_, store) in zip(growth.stores, held):
-                arrays[at] = store if fits else _with_room(arrays[at], axis, max(2 * length, _LEAST_ROOM))
+                arrays[at] = store if fits else _with_room(arrays[at], axis, max(2 * length, _MIN_ROOM))
                 self._grown[self.names[at]] = axis, arrays[at]
                 self._values[self.names[at]] = arrays[at][(slice(None),) * axis + (slice(length),)]
             arrays.append(np.empty((before, 0), bool))

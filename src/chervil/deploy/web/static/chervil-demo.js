@@ -6,7 +6,7 @@ import { elementType, sizeOf } from "./chervil-tensors.js";
 
 const TITLES = { auto: "Best", webgpu: "WebGPU", wasm: "WebAssembly", webgl: "WebGL 2" };
 const SAMPLE_SIZE = 16; // of a dynamic axis but the first
-const MOST_RUNS = 6;
+const MAX_RUNS = 6;
 const TIMING_MILLISECONDS = 2000; // after which no further run is timed
 
 const byId = (id) => document.getElementById(id);
@@ -141,7 +141,7 @@ class Demo {
     const feed = Object.fromEntries(inputs.map((info) => [info.name, tensor(info)]));
     const times = [];
     let results;
-    while (times.length < MOST_RUNS && sum(times) < TIMING_MILLISECONDS) {
+    while (times.length < MAX_RUNS && sum(times) < TIMING_MILLISECONDS) {
       await new Promise((resume) => setTimeout(resume)); // lets the page paint
       const began = performance.now();
       results = await this.#model.run(feed);

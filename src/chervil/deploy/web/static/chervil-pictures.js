@@ -2,7 +2,7 @@
 
 import { elementType, sizeOf } from "./chervil-tensors.js";
 
-const LONGEST_SIDE = 512; // where the model leaves the size free
+const MAX_SIDE_LENGTH = 512; // where the model leaves the size free
 const SIDE_STEP = 32; // most networks halve a picture five times
 
 /** Each takes a channel's value from 0 to 1. */
@@ -46,7 +46,7 @@ function canvasOf(shape, axes) {
 
 export function tensorOf(image, info, scale) {
   const axes = pictureAxes(info.shape);
-  const shrink = Math.min(1, LONGEST_SIDE / Math.max(image.naturalWidth, image.naturalHeight));
+  const shrink = Math.min(1, MAX_SIDE_LENGTH / Math.max(image.naturalWidth, image.naturalHeight));
   const side = (size) => Math.max(1, Math.round((size * shrink) / SIDE_STEP)) * SIDE_STEP;
   const free = { [axes.channel]: 3, [axes.row]: side(image.naturalHeight), [axes.column]: side(image.naturalWidth) };
   const shape = info.shape.map((size, axis) => (typeof size === "number" ? size : (free[axis] ?? 1)));

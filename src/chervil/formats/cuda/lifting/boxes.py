@@ -10,7 +10,7 @@ from chervil.formats.cuda.lifting.ranges import NotLifted, Ranges, axes_of, exte
 from chervil.ir import dims
 from chervil.ir.dims import Dim, Expr, Shape, Symbol
 
-_MOST_CHANGES = 32
+_MAX_CHANGES = 32
 
 
 class Box:
@@ -27,7 +27,7 @@ class Box:
 
     def fit(self, rooms: Sequence[Dim], indices: Sequence[Dim], merges: bool) -> None:
         """Cut away where a room is negative, as far as a box can, and split the axes that the indices divide."""
-        for _ in range(_MOST_CHANGES):
+        for _ in range(_MAX_CHANGES):
             open_rooms = [room for room in map(self, rooms) if not dims.at_most(0, room)]
             self.is_empty |= any(dims.at_most(room, -1) for room in open_rooms)
             if self.is_empty or not (

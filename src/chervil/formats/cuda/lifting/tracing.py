@@ -20,8 +20,8 @@ from chervil.ir.graph import TensorType
 from chervil.ir.launch import RunKernel
 from chervil.ir.simt import Body, Choose, Compute, Fail, Local, Number, Operand, Touch, While
 
-_MOST_UNROLLED = 64
-_MOST_STATEMENTS = 20_000
+_MAX_UNROLLED = 64
+_MAX_STATEMENTS = 20_000
 # A variable, or a private space and an offset. None is a value that no term describes.
 State = dict[Local | tuple[int, int], Term | None]
 
@@ -66,7 +66,7 @@ class Tracer:
 
     def _run(self, body: Body) -> None:
         for x in body:
-            if next(self._counter) > _MOST_STATEMENTS:
+            if next(self._counter) > _MAX_STATEMENTS:
                 raise NotLifted("it is too long")
             match x:
                 case Compute(result, function, operands):
@@ -141,7 +141,7 @@ class Tracer:
         except NotLifted:
             self._state, known, self._guard, self._loops, self._terms.is_guessing = saved
             del self.accesses[known:]
-            for _ in range(_MOST_UNROLLED + 1):
+            for _ in range(_MAX_UNROLLED + 1):
                 self._run(x.head)
                 if (condition := self._get(x.condition)) is self._terms.false:
                     return

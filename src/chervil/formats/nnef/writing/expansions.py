@@ -11,7 +11,7 @@ from chervil.ir import build, composites, dims, dtypes, ops
 from chervil.ir.dims import Dim
 from chervil.ir.graph import Node, Value
 
-_MOST_MOVED_AXES = 5  # the interpreter's limit for transpose, slice, tile, pad and pooling
+_MAX_MOVED_AXES = 5  # the interpreter's limit for transpose, slice, tile, pad and pooling
 
 
 def expanded(node: Node) -> Value | None:
@@ -44,21 +44,21 @@ def expanded(node: Node) -> Value | None:
             return build.move_axis(first, 1, -1)
         case ops.MatMul():
             return _unbroadcast_product(x, node.inputs[1], shape)
-        case ops.Pad(pads) if x.rank > _MOST_MOVED_AXES or not _is_plain_fill(node.inputs[1]):
+        case ops.Pad(pads) if x.rank > _MAX_MOVED_AXES or not _is_plain_fill(node.inputs[1]):
             return _padded_by_joining(x, pads, node.inputs[1])
         case ops.Transpose(perm) if _keeps_order(x, perm):
             return build.reshape(x, shape)
-        case ops.Transpose(perm) if x.rank > _MOST_MOVED_AXES:
+        case ops.Transpose(perm) if x.rank > _MAX_MOVED_AXES:
             return _transposed_in_steps(x, perm)
-        case ops.Slice(starts, steps) if x.rank > _MOST_MOVED_AXES:
+        case ops.Slice(starts, steps) if x.rank > _MAX_MOVED_AXES:
             return _by_axis(x, lambda part, i: build.slice_axis(part, 1, starts[i], shape[i], steps[i]))
-        case ops.Broadcast() if x.rank > _MOST_MOVED_AXES:
+        case ops.Broadcast() if x.rank > _MAX_MOVED_AXES:
             return _by_axis(x, lambda part, i: build.broadcast(part, (part.shape[0], shape[i], part.shape[2])))
     return None
 
 
 def _is_pooled(x: Value) -> bool:
-    return x.dtype != dtypes.BOOL and 0 < x.rank <= _MOST_MOVED_AXES
+    return x.dtype != dtypes.BOOL and 0 < x.rank <= _MAX_MOVED_AXES
 
 
 def _negated(x: Value) -> Value:

@@ -14,7 +14,7 @@ from chervil.formats.onnx.definitions import Attribute
 from chervil.formats.onnx.registry import Call, Converter, Operator, Version
 from chervil.ir.graph import Value
 
-_MOST_OPTIONAL = 16  # a schema cannot say that the members of a list of inputs may be left out
+_MAX_OPTIONAL = 16  # a schema cannot say that the members of a list of inputs may be left out
 _C = TypeVar("_C", bound=Converter)
 _Schema: Any = onnx.defs.OpSchema  # its constructors have no type stubs
 INT, FLOAT, STRING = _Schema.AttrType.INT, _Schema.AttrType.FLOAT, _Schema.AttrType.STRING
@@ -52,7 +52,7 @@ def contrib(
         for x in list(inspect.signature(convert).parameters.values())[1:]:
             is_many, is_optional = x.kind == x.VAR_POSITIONAL, NoneType in get_args(x.annotation)
             option = options.Optional if is_optional else options.Variadic if is_many else options.Single
-            inputs += [port(x.name, option)] * (_MOST_OPTIONAL if is_many and is_optional else 1)
+            inputs += [port(x.name, option)] * (_MAX_OPTIONAL if is_many and is_optional else 1)
         results = [port(f"y{i}", options.Optional if i else options.Single) for i in range(outputs)]
         attributes = [
             _Schema.Attribute(name, x if isinstance(x, _Schema.AttrType) else onnx.helper.make_attribute(name, x))

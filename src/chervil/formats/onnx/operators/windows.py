@@ -34,7 +34,7 @@ from chervil.ir.dtypes import INT64
 from chervil.ir.graph import Value
 from chervil.ir.ops import Window, expect
 
-_MOST_INDEXED_TAPS = 1024
+_MAX_INDEXED_TAPS = 1024
 _AUTO_PADS = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
 
 
@@ -182,7 +182,7 @@ def _pooling(call: Call, x: Value) -> _Pooling:
     return _Pooling(taps, stated, *with_room(region, replace(stated, pads=tuple(pads)), space, taps), has_gaps)
 
 
-@operator("MaxPool", note=f"Indices for windows that cover up to {_MOST_INDEXED_TAPS:,} elements.")
+@operator("MaxPool", note=f"Indices for windows that cover up to {_MAX_INDEXED_TAPS:,} elements.")
 def max_pool(call: Call, x: Value) -> list[Value]:
     pooling = _pooling(call, x)
     y = pooling.reduce("max", x)
@@ -190,11 +190,11 @@ def max_pool(call: Call, x: Value) -> list[Value]:
         y = build.maximum(y, range_of(x.dtype)[0])
     if not call.wants(1):
         return [y]
-    if math.prod(pooling.taps) > _MOST_INDEXED_TAPS:
+    if math.prod(pooling.taps) > _MAX_INDEXED_TAPS:
         call.region.fixed(x.shape[2:], "the sizes under a large window")
     kept, window = pooling.op("max").clipped(x.shape)
     taps = call.region.fixed(kept, "a window")
-    if math.prod(taps) > _MOST_INDEXED_TAPS:
+    if math.prod(taps) > _MAX_INDEXED_TAPS:
         raise UnsupportedError(f"indices are not supported for a window of {list(pooling.taps)}")
     order = [0, 1, *range(2, x.rank)[:: -1 if call.choice("storage_order", (0, 1)) else 1]]
     numbers = build.transpose(build.reshape(build.iota(x.type.size), [x.shape[axis] for axis in order]), order)

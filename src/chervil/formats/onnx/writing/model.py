@@ -22,8 +22,8 @@ from chervil.ir.dtypes import INT64, Array, DType
 from chervil.ir.graph import Graph, Node, TensorType, Value, originating
 from chervil.version import __version__
 
-_LARGEST_FILE = 2**31 - 1  # protobuf's limit
-_SMALLEST_EXTERNAL = 1 << 10
+_MAX_FILE = 2**31 - 1  # protobuf's limit
+_MIN_EXTERNAL = 1 << 10
 _PAGE = 1 << 12  # external weights start on one, so that a runtime can map them
 
 
@@ -61,7 +61,7 @@ def _add_weights(model: onnx.ModelProto, arrays: Mapping[str, Array]) -> dict[st
     parts, places, end = list[bytes](), [], 0
     for name, array in arrays.items():
         tensor = numpy_helper.from_array(array, name)
-        is_external = size > _LARGEST_FILE and array.nbytes >= _SMALLEST_EXTERNAL
+        is_external = size > _MAX_FILE and array.nbytes >= _MIN_EXTERNAL
         if is_external:
             data = tensor.raw_data
             parts += [bytes(-end % _PAGE), data]

@@ -14,8 +14,8 @@ from chervil.ir.permuting import transposed
 _BYTES = ("int8", "uint8")
 _INT8, _UINT8 = map(dtypes.from_name, _BYTES)
 # On x86 without VNNI, ONNX Runtime adds pairs of uint8 x int8 products in a saturating int16. These weights fit it.
-_LARGEST_REDUCED_WEIGHT = 64
-_MOST_INTEGER_DEPTH = 2**31 // 255**2
+_MAX_REDUCED_WEIGHT = 64
+_MAX_INTEGER_DEPTH = 2**31 // 255**2
 # ONNX Runtime propagates DequantizeLinear through these.
 _PROPAGATING = (ops.Reshape, ops.Transpose, ops.Slice, ops.Pool)
 
@@ -100,7 +100,7 @@ def _may_be_fused(product: Value) -> bool:
     (_, a_axis), (dtype, b_axis), is_conv = left, right, isinstance(product.op, ops.Conv)
     if a_axis is not None or b_axis not in (None, 0 if is_conv else b.rank - 1):
         return False
-    return dtype == _UINT8 or dims.at_most(dims.product(b.shape[1:]) if is_conv else b.shape[-2], _MOST_INTEGER_DEPTH)
+    return dtype == _UINT8 or dims.at_most(dims.product(b.shape[1:]) if is_conv else b.shape[-2], _MAX_INTEGER_DEPTH)
 
 
 def _behind_views(x: Value) -> tuple[DType, int | None] | None:
@@ -171,7 +171,7 @@ def integer_operands(a: Value, b: Value, axis: int | None = None, *, is_matmul: 
 def _is_reduced_range(codes: Value) -> bool:
     if codes.dtype != _INT8 or (array := array_of(codes)) is None:
         return False
-    return max(-int(array.min(initial=0)), int(array.max(initial=0))) <= _LARGEST_REDUCED_WEIGHT
+    return max(-int(array.min(initial=0)), int(array.max(initial=0))) <= _MAX_REDUCED_WEIGHT
 
 
 def _flipped(x: _Centred) -> _Centred:

@@ -11,7 +11,7 @@ from chervil.ir import build, dims, dtypes, ops
 from chervil.ir.dims import Dim, Symbol
 from chervil.ir.graph import Graph, Value
 
-_MOST_UNROLLED = 64
+_MAX_UNROLLED = 64
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ def while_(call: Call, *operands: Value) -> Sequence[Value]:
         return [*inside.run(test, results), *(results[i] for i in carried), *rows]
 
     values = [operands[i] for i in carried]
-    if scan and scan.has_layers and isinstance(scan.trips, int) and scan.trips <= _MOST_UNROLLED:
+    if scan and scan.has_layers and isinstance(scan.trips, int) and scan.trips <= _MAX_UNROLLED:
         history = []  # unrolled, each layer's weights are a constant that is packed once
         for _ in range(scan.trips):
             _, *results = one_pass(call, values)

@@ -18,7 +18,7 @@ _NAMES = (
     | {"div": "divide", "rem": "remainder", "pow": "power", "min": "minimum", "max": "maximum", "where": "select"}
 )
 _POINTWISE = (ops.Elementwise, ops.Cast, *ops.VIEWS)
-_MOST_STEPS = 6
+_MAX_STEPS = 6
 
 
 def spread(x: Value, shape: Sequence[Dim]) -> Value:
@@ -38,7 +38,7 @@ def is_decisive_division(graph: Graph, node: Node) -> bool:
     if node.op != ops.Elementwise("div") or not dtypes.is_float(node.output.dtype):
         return False
     nodes = {node}
-    for _ in range(_MOST_STEPS):
+    for _ in range(_MAX_STEPS):
         nodes = {y for x in nodes for y in graph.users.get(x.output, ()) if isinstance(y.op, _POINTWISE)}
         if any(x.op.label in ("floor", "ceil", "round") or x.output.dtype.kind in "biu" for x in nodes):
             return True

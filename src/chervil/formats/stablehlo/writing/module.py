@@ -14,7 +14,7 @@ from chervil.ir import build, dtypes, ops
 from chervil.ir.dtypes import Array
 from chervil.ir.graph import Graph, Node, TensorType, Value
 
-_SMALLEST_WEIGHT = 1 << 12  # in bytes
+_MIN_WEIGHT = 1 << 12  # in bytes
 
 
 def module_text(graph: Graph, weights: list[Array] | None = None) -> str:
@@ -120,7 +120,7 @@ class _Block(Scope):
 
     def _constant(self, node: Node, array: Array) -> str:
         (kind,), module = self.types(node.types, node), self._module
-        if module.weights is not None and array.nbytes >= _SMALLEST_WEIGHT:
+        if module.weights is not None and array.nbytes >= _MIN_WEIGHT:
             module.weights.append(array)
             module.weight_arguments.append(f"%weight{len(module.weights)}: {kind}")
             return f"%weight{len(module.weights)}"

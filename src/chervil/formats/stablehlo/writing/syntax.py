@@ -11,7 +11,7 @@ from chervil.ir.dims import Dim
 from chervil.ir.dtypes import Array, DType
 from chervil.ir.graph import TensorType
 
-_MOST_SPELLED = 8
+_MAX_SPELLED = 8
 
 
 def element_type(dtype: DType) -> str:
@@ -49,7 +49,7 @@ def dense(array: Array) -> str:
     kind = tensor_type(TensorType(array.dtype, array.shape))
     if not array.size:
         return f"dense<> : {kind}"
-    if array.size > _MOST_SPELLED and array.dtype != dtypes.BOOL:
+    if array.size > _MAX_SPELLED and array.dtype != dtypes.BOOL:
         return f'dense<"0x{bytes_of(array).hex().upper()}"> : {kind}'
     return f"dense<{_spelled(array)}> : {kind}"
 

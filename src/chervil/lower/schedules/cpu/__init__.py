@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from chervil.ir import build, composites, dims, dtypes, ops
 from chervil.ir.graph import Node, Op, Value
-from chervil.ir.target import Target
+from chervil.ir.target import CpuTarget
 from chervil.lower.schedules.context import Scheduled
 from chervil.lower.schedules.cpu import attention, depthwise, integers, matmul, packing, select_matmul, simple, winograd
 from chervil.lower.schedules.cpu.choices import Chosen
@@ -34,7 +34,7 @@ def schedule(context: Context) -> Iterator[Scheduled]:
     return simple.elementwise(context) if anchor is None else _SCHEDULES[type(anchor.op)](context)
 
 
-def select(node: Node, inputs: Sequence[Value], target: Target) -> Value | None:
+def select(node: Node, inputs: Sequence[Value], target: CpuTarget) -> Value | None:
     """The node's result on `inputs` in terms of operators that have a schedule, or None to keep its operator."""
     match node.op:
         case Chosen(layer) as chosen:
@@ -57,7 +57,7 @@ def select(node: Node, inputs: Sequence[Value], target: Target) -> Value | None:
     return None
 
 
-def _conv(conv: ops.Conv, x: Value, w: Value, target: Target) -> Value:
+def _conv(conv: ops.Conv, x: Value, w: Value, target: CpuTarget) -> Value:
     if im2col.is_depthwise(conv, w):
         # float32 is the faster, and holds every integer below 2^24.
         if integers.is_small(x) and integers.is_small(w) and dims.at_most(dims.product(w.shape[2:]) * 383**2, 2**24):

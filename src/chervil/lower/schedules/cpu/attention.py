@@ -21,7 +21,7 @@ from chervil.lower.schedules.size_estimates import estimate
 
 _VECTORS = 2
 _LINE = 64  # bytes of a cache line
-_MOST_FETCHED, _WIDEST_FETCHED = 256, 128  # keys and columns of a head that is fetched ahead
+_MAX_FETCHED, _WIDEST_FETCHED = 256, 128  # keys and columns of a head that is fetched ahead
 
 
 def schedule(context: Context) -> Iterator[Scheduled]:
@@ -40,7 +40,7 @@ def _one_query(context: Context, e: Elements) -> Dim:
     b, dtype = e.builder, dtypes.compute_type(q.dtype)
     (keys, depth), width = k.shape[-2:], v.shape[-1]
     room = dims.ceildiv(keys, b.lanes) * b.lanes
-    scratch, scores = e.scratch("scores", dtype, room * THREADS), b.worker * room
+    scratch, scores = e.scratch("scores", dtype, room * THREADS), b.thread * room
     head = b.task(*q.shape[:-2])
 
     def dot(key: Dim) -> Reg:
@@ -103,7 +103,7 @@ def _many_queries(context: Context, e: Elements) -> Dim:
     parts = [depth * block, keys * block, block, keys * key_line, keys * panels * value_tile.columns]
     room = dims.total(parts)
     scratch = e.scratch("block", dtype, room * THREADS)
-    turned, scores, shares, near_keys, near_values = (b.worker * room + dims.total(parts[:n]) for n in range(5))
+    turned, scores, shares, near_keys, near_values = (b.thread * room + dims.total(parts[:n]) for n in range(5))
 
     blocks = dims.ceildiv(queries, block)
     pieces = dims.ceildiv(tasks.WANTED_TASKS // 2, dims.maximum(dims.product(batch), 1))
@@ -150,7 +150,7 @@ def _many_queries(context: Context, e: Elements) -> Dim:
         totals = [b.variable(b.constant(0, dtype, b.lanes)) for _ in lanes]
         with b.loop(0, keys) as key:
             if head and all(dims.at_most(size, _WIDEST_FETCHED) for size in (depth, width)):
-                with b.when(both(is_last, b.holds((keys, _MOST_FETCHED)))):
+                with b.when(both(is_last, b.holds((keys, _MAX_FETCHED)))):
                     fetch_ahead(key)
             for lane, top, total in zip(lanes, tops, totals):
                 power = functions.exp_nonpositive(b.load(scratch, scores + key * block + lane) - top)

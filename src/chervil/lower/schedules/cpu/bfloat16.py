@@ -8,15 +8,15 @@ import numpy as np
 from chervil.ir import build, dtypes
 from chervil.ir.dtypes import FLOAT32
 from chervil.ir.graph import Value
-from chervil.ir.target import Target
+from chervil.ir.target import CpuTarget
 from chervil.lower.schedules.cpu import integers
 from chervil.lower.select import weights
 
 
-def takes(a: Value, b: Value, target: Target) -> bool:
+def takes(a: Value, b: Value, target: CpuTarget) -> bool:
     """Only products with float weights do."""
     is_float = dtypes.compute_type(a.dtype) == FLOAT32
-    return target.multiplies_bfloat16 and is_float and weights.is_constant(b) and weights.quantized(b) is None
+    return target.numerics.precision == "bf16" and is_float and weights.is_constant(b) and weights.quantized(b) is None
 
 
 def rounded(x: Value) -> Value:

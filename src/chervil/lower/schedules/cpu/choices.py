@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from chervil.ir import build, ops
 from chervil.ir.composites import Composite
 from chervil.ir.graph import Check, TensorType, Value
-from chervil.ir.target import Target
+from chervil.ir.target import CpuTarget
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,6 @@ class Chosen(Composite):
     def decompose(self, *inputs: Value) -> Value:
         return build.apply(self.layer, *inputs)
 
-    def applied_to(self, target: Target) -> Target:
+    def applied_to(self, target: CpuTarget) -> CpuTarget:
         choice = self.choice
         return replace(target, tile_vectors=choice.vectors, block_eighths=choice.block_eighths, patch=choice.patch)

@@ -4,17 +4,17 @@ from dataclasses import dataclass
 
 from chervil.ir import dtypes
 from chervil.ir.dtypes import DType
-from chervil.ir.target import Target
+from chervil.ir.target import CpuTarget
 from chervil.lower.schedules.context import Work
 
 
-def lanes_of(target: Target, dtype: DType) -> int:
+def lanes_of(target: CpuTarget, dtype: DType) -> int:
     return target.vector_bytes // max(dtypes.compute_type(dtype).itemsize, 4)
 
 
 @dataclass(frozen=True)
 class Context(Work):
-    target: Target
+    target: CpuTarget
 
     def lanes(self, dtype: DType) -> int:
         return lanes_of(self.target, dtype)

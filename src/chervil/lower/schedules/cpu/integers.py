@@ -12,7 +12,7 @@ import numpy as np
 from chervil.ir import build, dtypes, ops
 from chervil.ir.dtypes import INT32, Array, DType
 from chervil.ir.graph import Value
-from chervil.ir.target import Target
+from chervil.ir.target import CpuTarget
 from chervil.lower.select import im2col, views, weights
 
 _BYTES: Sequence[DType] = (np.dtype(np.uint8), np.dtype(np.int8))
@@ -41,7 +41,7 @@ def is_small(value: Value) -> bool:
     return all(_byte(x) is not None for x in weights.operands_of(source, "sub") or [source])
 
 
-def operands(a: Value, b: Value, target: Target) -> Operands | None:
+def operands(a: Value, b: Value, target: CpuTarget) -> Operands | None:
     if not (is_small(a) and is_small(b)):
         return None
     source, chain = ops.under_views(a)

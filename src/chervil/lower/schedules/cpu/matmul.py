@@ -89,7 +89,7 @@ def _multiply(context: Context, e: Elements, decodes_ahead: bool) -> Dim:
         return code.cast(left.dtype).fma(scale, offset)
 
     def in_scratch(panel: Dim, n: int, k: Sequence[Dim]) -> tuple[Memory, Dim]:
-        start = (b.worker * wide + panel - strip * wide) * decoded_size
+        start = (b.thread * wide + panel - strip * wide) * decoded_size
         place = start + flatten(k, depth) * tile.columns + n * b.lanes + b.lane
         return e.scratch("panels", left.dtype, wide * decoded_size * THREADS), place
 

@@ -4,14 +4,14 @@ from dataclasses import replace
 
 from chervil.ir import build, dims, dtypes, ops
 from chervil.ir.graph import Value
-from chervil.ir.target import Target
+from chervil.ir.target import CpuTarget
 from chervil.lower.codegen import loops
 from chervil.lower.schedules.cpu import bfloat16, integers, packing, tiles
 from chervil.lower.schedules.cpu.matmul import Product
 from chervil.lower.select import im2col, views, weights
 
 
-def from_matmul(a: Value, b: Value, target: Target) -> Value:
+def from_matmul(a: Value, b: Value, target: CpuTarget) -> Value:
     a, b = im2col.matrices(a, b)
     if narrowed := integers.operands(a, b, target):
         left = integers.words(narrowed.left, 1, narrowed.zero)
@@ -22,7 +22,7 @@ def from_matmul(a: Value, b: Value, target: Target) -> Value:
     return build.cast(_of_numbers("matmul", views.with_even_steps(_widened(a)), 1, b, target), b.dtype)
 
 
-def from_conv(conv: ops.Conv, x: Value, w: Value, target: Target) -> Value:
+def from_conv(conv: ops.Conv, x: Value, w: Value, target: CpuTarget) -> Value:
     """For channels last. The windows are a view, so nothing is copied but a padded input."""
     form = im2col.ConvAsProduct(conv, x.type, w.type)
     if narrowed := integers.operands(x, w, target):
@@ -52,7 +52,7 @@ def _padded(x: Value, pads: ops.Pads) -> Value:
     return views.with_even_steps(x, contiguous=not few_channels)
 
 
-def _of_numbers(kind: str, a: Value, depth_rank: int, b: Value, target: Target) -> Value:
+def _of_numbers(kind: str, a: Value, depth_rank: int, b: Value, target: CpuTarget) -> Value:
     op = Product(kind, depth_rank, b.shape[-1], tiles.choose_tile(target, a.dtype, b.shape[-1]))
     blocks = weights.quantized(b)
     if blocks is None or (depth_rank > 1 and blocks.length != b.shape[-2]):
@@ -66,7 +66,9 @@ def _of_numbers(kind: str, a: Value, depth_rank: int, b: Value, target: Target) 
     return _product(op, a, *map(build.constant, (codes, blocks.scales, blocks.offsets)))
 
 
-def _of_integers(kind: str, a: Value, depth_rank: int, b: Value, narrowed: integers.Operands, target: Target) -> Value:
+def _of_integers(
+    kind: str, a: Value, depth_rank: int, b: Value, narrowed: integers.Operands, target: CpuTarget
+) -> Value:
     tile = tiles.choose_tile(target, a.dtype, b.shape[-1])
     if narrowed.step == "dot_uint8_small":  # its three instructions need more registers between them
         tile = replace(tile, rows=tile.rows - max(tile.vectors // 2, 1))
@@ -79,7 +81,7 @@ def _of_integers(kind: str, a: Value, depth_rank: int, b: Value, narrowed: integ
     return build.sub(sums, build.reshape(excess, (*b.shape[:-2], *[1] * (sums.rank - b.rank + 1), b.shape[-1])))
 
 
-def _of_bfloat16(kind: str, a: Value, depth_rank: int, b: Value, target: Target) -> Value:
+def _of_bfloat16(kind: str, a: Value, depth_rank: int, b: Value, target: CpuTarget) -> Value:
     tile = tiles.choose_tile(target, a.dtype, b.shape[-1])
     return _product(Product(f"{kind}_bf16", depth_rank, b.shape[-1], tile, "dot_bfloat16"), a, bfloat16.right_words(b))
 

@@ -121,11 +121,11 @@ def softmax(context: Context) -> Iterator[Scheduled]:
     kept = e.scratch("row", dtype, room * THREADS)
 
     def keep(position: Dim, element: Reg) -> Reg:
-        b.store(kept, b.worker * room + position, element)
+        b.store(kept, b.thread * room + position, element)
         return element
 
     def recall(position: Dim) -> Reg:
-        return b.load(kept, b.worker * room + position)
+        return b.load(kept, b.thread * room + position)
 
     def softmax_row(index: Index) -> None:
         top = loops.reduce_row(b, "max", dtype, length, lambda i, mask: keep(i, e.at(x, [*index, i], mask)))

@@ -7,13 +7,13 @@ from functools import reduce
 from chervil.ir import dims, dtypes
 from chervil.ir.dims import Dim, Shape
 from chervil.ir.dtypes import DType
-from chervil.ir.target import Target
+from chervil.ir.target import CpuTarget
 from chervil.lower.codegen import loops
 from chervil.lower.codegen.builder import Builder, Reg, both
 from chervil.lower.schedules.cpu.context import lanes_of
 from chervil.lower.schedules.size_estimates import estimate
 
-_MOST_ROWS = 8  # each row needs an address register
+_MAX_ROWS = 8  # each row needs an address register
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Tile:
         return self.vectors * self.lanes
 
 
-def choose_tile(target: Target, dtype: DType, columns: Dim) -> Tile:
+def choose_tile(target: CpuTarget, dtype: DType, columns: Dim) -> Tile:
     """The tile that fills the registers and wastes the fewest lanes on `columns`."""
     lanes, registers = lanes_of(target, dtype), target.vector_registers
 
@@ -40,7 +40,7 @@ def choose_tile(target: Target, dtype: DType, columns: Dim) -> Tile:
     widths: tuple[int, ...] = (2, 3, 1) if registers <= 16 else (4, 3, 2, 1)
     widths = (target.tile_vectors,) if target.tile_vectors else widths
     block = target.cache_bytes * (target.block_eighths or 2) // 8
-    tiles = (Tile(min((registers - 1 - n) // n, _MOST_ROWS if n < 4 else 6), n, lanes, block) for n in widths)
+    tiles = (Tile(min((registers - 1 - n) // n, _MAX_ROWS if n < 4 else 6), n, lanes, block) for n in widths)
     return min(tiles, key=cycles_per_row)
 
 

@@ -15,7 +15,7 @@ from chervil.ir.dims import Dim
 from chervil.ir.dtypes import BOOL, FLOAT32, Array
 from chervil.ir.graph import Op, TensorType, Value
 from chervil.ir.plan import THREADS
-from chervil.ir.target import Target
+from chervil.ir.target import CpuTarget
 from chervil.lower.codegen import functions, loops
 from chervil.lower.codegen.builder import Reg, both, flatten
 from chervil.lower.schedules.context import Scheduled
@@ -26,7 +26,7 @@ from chervil.lower.select import views
 
 _Tap: TypeAlias = tuple[Dim, Reg | None]  # a row or column to read, and whether it is real and not padding
 
-_LEAST_CHANNELS = 16
+_MIN_CHANNELS = 16
 _CHUNK_COLUMNS = 64  # output channels that are transformed back together
 _SKEW = 16  # elements between planes, which keeps them out of each other's cache sets
 
@@ -95,18 +95,18 @@ class Winograd(Op):
         return f"conv_winograd{self.size}"
 
 
-def suits(conv: ops.Conv, x: Value, w: Value, target: Target) -> bool:
-    if not target.allows_winograd or target.patch == 1 or target.multiplies_bfloat16:
+def suits(conv: ops.Conv, x: Value, w: Value, target: CpuTarget) -> bool:
+    if not target.numerics.winograd or target.patch == 1 or target.numerics.precision == "bf16":
         return False
     plain = conv.groups == 1 and conv.window.strides == conv.window.dilations == (1, 1) and w.shape[2:] == (3, 3)
     if not (plain and isinstance(w.op, ops.Constant) and w.dtype == FLOAT32):
         return False
     # The first pixel is read in place of padding. With so little padding, the window's own check says there is one.
     roomy = all(estimate(n) >= 6 and dims.at_most(sum(pair), 2) for n, pair in zip(x.shape[1:3], conv.window.pads))
-    return roomy and min(w.op.array.shape[:2]) >= _LEAST_CHANNELS and winograd_guard.accepts(w.op.array)
+    return roomy and min(w.op.array.shape[:2]) >= _MIN_CHANNELS and winograd_guard.accepts(w.op.array)
 
 
-def from_conv(conv: ops.Conv, x: Value, w: Value, target: Target) -> Value:
+def from_conv(conv: ops.Conv, x: Value, w: Value, target: CpuTarget) -> Value:
     assert isinstance(w.op, ops.Constant)
     outputs, channels = w.op.array.shape[:2]
     # The larger patch has 2.25 times the weights to fetch, which pays only when many patches share them.
@@ -159,7 +159,7 @@ def schedule(context: Context) -> Iterator[Scheduled]:
     in_plane, out_plane = most * line + _SKEW, most * chunk_columns + _SKEW
     room = points * (in_plane + out_plane) + -(-most // _SKEW) * _SKEW
     scratch = e.scratch("patches", FLOAT32, room * THREADS)
-    spectra, products = b.worker * room, b.worker * room + points * in_plane
+    spectra, products = b.thread * room, b.thread * room + points * in_plane
     verdicts = products + points * out_plane  # 1 for each patch that is safe
 
     def corner(patch: Dim) -> tuple[Dim, Dim, Dim]:

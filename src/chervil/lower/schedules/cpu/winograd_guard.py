@@ -16,7 +16,7 @@ from chervil.lower.codegen.builder import Builder, Reg, both
 
 _WIDEST_RANGE = 32  # of magnitudes in a patch. ResNet-50's activations reach about 16.
 _WIDEST_SCALE = 2.0**40  # between input channels
-_LARGEST_MAGNITUDE = 2.0**100  # leaves room for the transforms' gain, so that nothing overflows only in them
+_MAX_MAGNITUDE = 2.0**100  # leaves room for the transforms' gain, so that nothing overflows only in them
 
 
 def accepts(w: Array) -> bool:
@@ -75,7 +75,7 @@ class Magnitudes:
         """A patch at the edge may have no outputs in its bottom or right half. None stands for true."""
         peaks = [peak.get() for peak in (*self._quadrants, self._border)]
         largest = functions.across_lanes("max", loops.tree("max", peaks)).bitcast(FLOAT32)
-        safe = largest < _LARGEST_MAGNITUDE
+        safe = largest < _MAX_MAGNITUDE
         for peak, halves in zip(peaks, (*product((None, has_bottom), (None, has_right)), ())):
             is_near = (peak.bitcast(FLOAT32) * _WIDEST_RANGE >= largest).any()
             safe = safe & (is_near if (needed := both(*halves)) is None else is_near | ~needed)

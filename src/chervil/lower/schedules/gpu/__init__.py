@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from chervil.ir import build, composites, dtypes, ops
 from chervil.ir.graph import Node, Op, Value, sorted_nodes
-from chervil.ir.target import DrawingTarget, GpuTarget
+from chervil.ir.target import FragmentShaderTarget, GpuTarget
 from chervil.lower.schedules.context import Scheduled
 from chervil.lower.schedules.gpu import attention, depthwise, matmul, reductions, simple, splitting, texels
 from chervil.lower.schedules.gpu.grid import Context
@@ -28,7 +28,7 @@ _SCHEDULES: dict[type[Op], Callable[[Context], Iterator[Scheduled]]] = {
 
 
 def schedule(context: Context) -> Iterator[Scheduled]:
-    if isinstance(context.target, DrawingTarget):
+    if isinstance(context.target, FragmentShaderTarget):
         return texels.schedule(context)
     anchor = context.group.anchor
     return simple.elementwise(context) if anchor is None else _SCHEDULES[type(anchor.op)](context)
@@ -36,7 +36,7 @@ def schedule(context: Context) -> Iterator[Scheduled]:
 
 def select(node: Node, inputs: Sequence[Value], target: GpuTarget) -> Value | None:
     """The node's result on `inputs` in terms of operators that have a schedule, or None to keep its operator."""
-    if simpler := splitting.split(node.op, inputs, target.largest_weight) or _simpler(node, inputs, target):
+    if simpler := splitting.split(node.op, inputs, target.max_weight_bytes) or _simpler(node, inputs, target):
         return _selected(simpler, inputs, target)
     match node.op:
         case ops.MatMul():
@@ -47,7 +47,7 @@ def select(node: Node, inputs: Sequence[Value], target: GpuTarget) -> Value | No
             return matmul.from_conv(conv, inputs[0], inputs[1], target)
         case ops.Reduce() as reduce:
             return reductions.from_reduce(reduce, inputs[0])
-        case ops.Scatter(None) if inputs[0].dtype != dtypes.OBJECT and not isinstance(target, DrawingTarget):
+        case ops.Scatter(None) if inputs[0].dtype != dtypes.OBJECT and not isinstance(target, FragmentShaderTarget):
             return simple.replacing(*inputs)
         case composites.Attention():
             return build.apply(node.op, *(views.with_even_steps(x, contiguous=True) for x in inputs[:3]), *inputs[3:])
@@ -62,9 +62,9 @@ def _simpler(node: Node, inputs: Sequence[Value], target: GpuTarget) -> Value | 
             return build.move_axis(build.apply(conv, build.move_axis(inputs[0], 1, -1), inputs[1]), -1, 1)
         case ops.Pool() as pool:
             return im2col.pooled(pool, inputs[0], node.output.shape)
-        case ops.Concat(axis) if isinstance(target, DrawingTarget):
+        case ops.Concat(axis) if isinstance(target, FragmentShaderTarget):
             return texels.concat(inputs, axis)
-        case composites.Composite() as composite if isinstance(target, DrawingTarget):
+        case composites.Composite() as composite if isinstance(target, FragmentShaderTarget):
             return composite.decompose(*inputs)
         case composites.AlongAxis(axis) as composite:
             (x,) = inputs

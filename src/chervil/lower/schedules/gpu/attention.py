@@ -24,23 +24,23 @@ from chervil.lower.schedules.size_estimates import estimate
 _WIDEST = 256  # more would not stay in registers
 _DEEPEST_HELD = 64  # a longer query is read again for each step
 _KEYS_IN_A_STEP = 4  # they share one rescaling of the sums
-_MOST_WORKERS = 64
-_FEWEST_FOR_PRODUCTS = 32  # queries and keys
-_MOST_STORED_SCORES = 1 << 26  # bytes
+_MAX_WORKERS = 64
+_MIN_FOR_PRODUCTS = 32  # queries and keys
+_MAX_STORED_SCORES = 1 << 26  # bytes
 
 
 def suits(q: Value, k: Value, v: Value, target: GpuTarget) -> bool:
     if target.tuning.groups and _suits_products(q, k, target):
         return False
-    too_long = target.most_trips and dims.at_most(target.most_trips, k.shape[-2])
+    too_long = target.max_trip_count and dims.at_most(target.max_trip_count, k.shape[-2])
     return all(isinstance(n, int) and 0 < n <= _WIDEST for n in (q.shape[-1], v.shape[-1])) and not too_long
 
 
 def _suits_products(q: Value, k: Value, target: GpuTarget) -> bool:
     """A worker for each query leaves most of a card idle, so scores that are known to be small go through memory."""
     nbytes = dims.product((*q.shape[:-1], k.shape[-2])) * dtypes.compute_type(q.dtype).itemsize
-    is_small = dims.at_most(nbytes, min(_MOST_STORED_SCORES, target.largest_weight))
-    return is_small and min(estimate(x.shape[-2]) for x in (q, k)) >= _FEWEST_FOR_PRODUCTS
+    is_small = dims.at_most(nbytes, min(_MAX_STORED_SCORES, target.max_weight_bytes))
+    return is_small and min(estimate(x.shape[-2]) for x in (q, k)) >= _MIN_FOR_PRODUCTS
 
 
 def schedule(context: Context) -> Iterator[Scheduled]:
@@ -49,7 +49,7 @@ def schedule(context: Context) -> Iterator[Scheduled]:
     flops = 2 * dims.product(q.shape[:-1]) * k.shape[-2] * (q.shape[-1] + v.shape[-1])
     # One query, as when decoding, would keep one worker of a group busy. A team then shares its keys out.
     fitting = context.target.shared_bytes // 2 // (estimate(v.shape[-1]) * dtypes.compute_type(q.dtype).itemsize)
-    team = min(tuning.team, _MOST_WORKERS, 1 << (fitting.bit_length() - 1))
+    team = min(tuning.team, _MAX_WORKERS, 1 << (fitting.bit_length() - 1))
     single = dims.equal(q.shape[-2], 1) if team > 1 else 0
     for size, chosen in ((team, single), (1, 1 - single)):
         if chosen != 0:
@@ -62,11 +62,11 @@ def _attend(context: Context, team_size: int) -> Scheduled:
     assert isinstance(op, composites.Attention)
     (*batch, queries, _), keys = q.shape, k.shape[-2]
     depth, width, dtype = estimate(q.shape[-1]), estimate(v.shape[-1]), dtypes.compute_type(q.dtype)
-    workers = team_size if team_size > 1 else min(tuning.down * tuning.across, _MOST_WORKERS)
-    e, b = context.start(grid.dividing_lanes(tuning, depth, width), workers)
-    places = (*batch, 1 if team_size > 1 else dims.ceildiv(queries, workers))
+    workgroup_size = team_size if team_size > 1 else min(tuning.down * tuning.across, _MAX_WORKERS)
+    e, b = context.start(grid.dividing_lanes(tuning, depth, width), workgroup_size)
+    places = (*batch, 1 if team_size > 1 else dims.ceildiv(queries, workgroup_size))
     *head, block = b.task(*places)
-    query, member = (0, b.worker) if team_size > 1 else (b.alias(block * workers + b.worker, queries), 0)
+    query, member = (0, b.thread) if team_size > 1 else (b.alias(block * workgroup_size + b.thread, queries), 0)
 
     def scaled_query() -> list[Reg]:
         return [e.at(q, [*head, query, d + b.along]) * op.scale for d in range(0, depth, b.lanes)]
@@ -96,7 +96,7 @@ def _attend(context: Context, team_size: int) -> Scheduled:
             weight = (weight.equals(0.0) & (b.index(keys) > 0)).select(math.nan, weight)
         e.finish([*head, query, column], weighed * attention_common.share(op, weight))
 
-    with b.when(None if team_size > 1 else b.holds((block * workers + b.worker + 1, queries))):
+    with b.when(None if team_size > 1 else b.holds((block * workgroup_size + b.thread + 1, queries))):
         held = scaled_query() if depth <= _DEEPEST_HELD else []
         top, total = b.variable(b.constant(np.finfo(dtype).min, dtype)), b.variable(b.constant(0, dtype))
         sums = [b.variable(b.constant(0, dtype, b.lanes)) for _ in range(0, width, b.lanes)]

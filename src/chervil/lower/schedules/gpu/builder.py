@@ -21,23 +21,31 @@ class GpuBuilder(Builder):
     index_type = INT32
     calls_lane_by_lane = False
 
-    def __init__(self, lanes: int, workers: int, target: GpuTarget) -> None:
+    def __init__(self, lanes: int, workgroup_size: int, target: GpuTarget) -> None:
         super().__init__(lanes)
-        self.workers, self._has_library = workers, target.has_math_library
-        self.worker = self.alias(self.worker, workers)
+        self.workgroup_size, self._has_library = workgroup_size, target.has_math_library
+        self.thread = self.alias(self.thread, workgroup_size)
         self.along: Dim = self.lane if lanes > 1 else 0  # added to an index, it makes a vector
-        self.group = self.bind(self._task)
-        self.thread = self.group * workers + self.worker
-        self.trips: Dim = 0  # of all one worker's loops, if the target limits them
-        self._repeats: Dim = int(target.most_trips > 0)
+        self.workgroup = self.bind(self._task)
+        self.global_thread = self.workgroup * workgroup_size + self.thread
+        self.trip_count: Dim = 0  # of all one worker's loops, if the target limits them
+        self._repeats: Dim = int(target.max_trip_count > 0)
+        self._kind = target.kind
         self._shared: list[Memory] = []
         self._private: list[Memory] = []
 
     def finish(self, kind: str) -> Kernel:
         written = super().finish(kind)
-        digest = hashlib.blake2s(f"{written.name} {self.workers}".encode(), digest_size=12).hexdigest()
+        digest = hashlib.blake2s(f"{written.name} {self.workgroup_size}".encode(), digest_size=12).hexdigest()
         shared, private = tuple(self._shared), tuple(self._private)
-        return replace(written, name=f"{kind}_{digest}", workers=self.workers, shared=shared, private=private)
+        return replace(
+            written,
+            name=f"{kind}_{digest}",
+            kind=self._kind,
+            workgroup_size=self.workgroup_size,
+            shared=shared,
+            private=private,
+        )
 
     def shared(self, dtype: DType, length: int) -> Memory:
         self._shared.append(Memory(self._next(), dtype, length))
@@ -71,7 +79,7 @@ class GpuBuilder(Builder):
         counts = [self.resolve(end - start) for end in ends] + [stop if extent is None else extent]
         outer = self._repeats
         count = 0 if outer == 0 else dims.maximum(dims.minimum(*filter(self._is_uniform, counts)), 0)
-        self.trips += outer * (count + 1)
+        self.trip_count += outer * (count + 1)
         self._repeats = outer * (count + 1)  # the pass that ends a loop may enter those inside it, with no worker on
         with super().loop(start, stop, extent) as position:
             yield position

@@ -23,8 +23,8 @@ _WIDEST_LOAD = 4  # lanes; a device with more has vector arithmetic too
 class Context(Work):
     target: GpuTarget
 
-    def start(self, lanes: int, workers: int | None = None) -> tuple[Elements, GpuBuilder]:
-        b = GpuBuilder(lanes, workers or self.target.tuning.workers, self.target)
+    def start(self, lanes: int, workgroup_size: int | None = None) -> tuple[Elements, GpuBuilder]:
+        b = GpuBuilder(lanes, workgroup_size or self.target.tuning.workgroup_size, self.target)
         return Elements(self.group, self.in_memory, self.target, b), b
 
 
@@ -58,15 +58,15 @@ def clamped(b: GpuBuilder, position: Dim, extent: Dim) -> Dim:
 
 
 def groups_for(b: GpuBuilder, shape: Shape) -> Dim:
-    return dims.ceildiv(dims.product(shape), b.workers)
+    return dims.ceildiv(dims.product(shape), b.workgroup_size)
 
 
 @contextmanager
 def one_each(b: GpuBuilder, shape: Shape) -> Iterator[list[Dim]]:
     """Gives each worker an index of `shape`. Neighbouring workers differ along its last axis."""
     count = dims.product(shape)
-    with b.when(None if count % b.workers == 0 else b.holds((b.thread + 1, count))):
-        yield b.unflatten(b.alias(b.thread, count), shape)
+    with b.when(None if count % b.workgroup_size == 0 else b.holds((b.global_thread + 1, count))):
+        yield b.unflatten(b.alias(b.global_thread, count), shape)
 
 
 def team_size(tuning: Tuning, length: Dim, lanes: int) -> int:
@@ -79,9 +79,9 @@ class Team:
 
     def __init__(self, b: GpuBuilder, size: int, rows: Shape) -> None:
         self._b, self._size = b, size
-        count, teams = dims.product(rows), b.workers // size
-        number = b.group * teams + b.worker // size
-        self.member = b.alias(b.worker % size, size)
+        count, teams = dims.product(rows), b.workgroup_size // size
+        number = b.workgroup * teams + b.thread // size
+        self.member = b.alias(b.thread % size, size)
         self.row = b.unflatten(clamped(b, number, count), rows)
         self.is_needed = b.holds((number + 1, count))
         self.tasks = dims.ceildiv(count, teams)
@@ -118,19 +118,19 @@ class Team:
         b, half = self._b, self._size // 2
         if not half:
             return own
-        board = b.shared(own.dtype, b.workers)
-        b.store(board, b.worker, own)
+        board = b.shared(own.dtype, b.workgroup_size)
+        b.store(board, b.thread, own)
         while half:
             b.barrier()
             with b.when(b.holds((self.member + 1, half))):
                 b.store(
                     board,
-                    b.worker,
-                    functions.elementwise(function, b.load(board, b.worker), b.load(board, b.worker + half)),
+                    b.thread,
+                    functions.elementwise(function, b.load(board, b.thread), b.load(board, b.thread + half)),
                 )
             half //= 2
         b.barrier()
-        return b.load(board, b.worker - self.member)
+        return b.load(board, b.thread - self.member)
 
     def _steps(self, length: Dim) -> Dim:
         return dims.ceildiv(length, self._size * self._b.lanes)
@@ -140,7 +140,7 @@ class Rounds:
     """A loop that takes several launches where the driver would cut it short. Its variables wait in scratch memory."""
 
     def __init__(self, context: Context, extent: Dim, trips_inside: Dim = 0) -> None:
-        limit = context.target.most_trips * 3 // 4
+        limit = context.target.max_trip_count * 3 // 4
         self._extent, self._size = extent, dims.maximum(limit // (trips_inside + 1), 1)
         self.count = dims.maximum(dims.ceildiv(extent, self._size), 1) if limit else 1
         if dims.at_most(extent, self._size):
@@ -153,9 +153,9 @@ class Rounds:
                 yield position
             return
         room = len(variables) * b.lanes
-        size = dims.less(1, self.count) * tasks * b.workers * room
+        size = dims.less(1, self.count) * tasks * b.workgroup_size * room
         kept = [
-            (x, e.scratch("kept", x.dtype, size), b.thread * room + n * b.lanes + b.along)
+            (x, e.scratch("kept", x.dtype, size), b.global_thread * room + n * b.lanes + b.along)
             for n, x in enumerate(variables)
         ]
         with b.when(b.holds((1, ROUND))):

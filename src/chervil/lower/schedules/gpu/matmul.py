@@ -20,7 +20,7 @@ from chervil.lower.select import im2col, views, weights
 
 _UNROLLED = 4
 _SLICED_WORKERS = 256
-_FEWEST_SLICES = 4
+_MIN_SLICES = 4
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ def from_conv(conv: ops.Conv, x: Value, w: Value, target: GpuTarget) -> Value:
 
 def _product(kind: str, a: Value, depth_rank: int, b: Value, target: GpuTarget) -> Value:
     tile = _tile(target, a.dtype, dims.product(a.shape[b.rank - 2 : -depth_rank]), b.shape[-1])
-    op, matrices = TiledProduct(kind, depth_rank, b.shape[-1], tile, b.dtype), [weights.fewest_bytes(b)]
+    op, matrices = TiledProduct(kind, depth_rank, b.shape[-1], tile, b.dtype), [weights.min_bytes(b)]
     if blocks := weights.quantized(b):
         op = replace(op, kind=f"{kind}_dequantizing", block=blocks.length)
         matrices = [build.constant(x) for x in (blocks.codes, blocks.scales, blocks.offsets)]
@@ -139,16 +139,16 @@ class _Shape:
 def _sliced_tile(tile: Tuning, shape: _Shape, target: GpuTarget) -> Tuning | None:
     """The workgroup of a `_SlicedProduct`, where `down` counts the slices. None if the depth is too short for one."""
     steps = dims.product(shape.steps)
-    if tile.vectors != 1 or (target.most_trips and not dims.at_most(steps, target.most_trips)):
+    if tile.vectors != 1 or (target.max_trip_count and not dims.at_most(steps, target.max_trip_count)):
         return None
-    workers, across = min(_SLICED_WORKERS, target.most_workers), tile.across
-    fitting = target.shared_bytes // (workers * tile.lanes * max(shape.dtype.itemsize, 4))
+    workgroup_size, across = min(_SLICED_WORKERS, target.max_workgroup_size), tile.across
+    fitting = target.shared_bytes // (workgroup_size * tile.lanes * max(shape.dtype.itemsize, 4))
     rows = int(max(min(target.tuning.rows, dims.bounds(shape.rows)[1], fitting), 1))
     blocks = estimate(dims.product(shape.places(rows)))
     while across % 8 == 0 and blocks * tile.across // across < tile.groups:
         across //= 2
-    slices = min(workers // across, 1 << max(estimate(steps).bit_length() - 2, 0))
-    return replace(tile, rows=rows, down=slices, across=across) if slices >= _FEWEST_SLICES else None
+    slices = min(workgroup_size // across, 1 << max(estimate(steps).bit_length() - 2, 0))
+    return replace(tile, rows=rows, down=slices, across=across) if slices >= _MIN_SLICES else None
 
 
 class _Product(_Shape):
@@ -206,23 +206,23 @@ class _SlicedProduct(_Product):
         places = (*self.places(tile.rows), self.op.tile.across // tile.across)
         *self.matrix, band, self.panel, part = b.task(*places)
         self.top = band * tile.rows
-        own_slice, x = b.unflatten(b.worker, (tile.down, tile.across))
+        own_slice, x = b.unflatten(b.thread, (tile.down, tile.across))
         self.own_columns = [(part * tile.across + x) * tile.lanes]
         rows, count = [self._row(own) for own in range(tile.rows)], dims.product(self.steps)
         with b.loop(0, dims.ceildiv(count, tile.down)) as number:
             position = number * tile.down + own_slice
             with b.when(None if count % tile.down == 0 else b.holds((position + 1, count))):
                 self._multiply(rows, b.unflatten(b.alias(position, count), self.steps))
-        board = b.shared(self.dtype, tile.rows * b.workers * tile.lanes)
+        board = b.shared(self.dtype, tile.rows * b.workgroup_size * tile.lanes)
         for row, (total,) in enumerate(self.sums):
-            b.store(board, (row * b.workers + b.worker) * tile.lanes + b.along, total.get())
+            b.store(board, (row * b.workgroup_size + b.thread) * tile.lanes + b.along, total.get())
         b.barrier()
         with b.loop(0, -(-tile.rows // tile.down)) as number:
             own = number * tile.down + own_slice
             with b.when(b.holds((own + 1, tile.rows), (self.top + own + 1, self.rows))):
                 total = b.variable(b.constant(0, self.dtype, tile.lanes))
                 with b.loop(0, tile.down) as other:
-                    place = own * b.workers + other * tile.across + x
+                    place = own * b.workgroup_size + other * tile.across + x
                     total.set(total.get() + b.load(board, place * tile.lanes + b.along))
                 index = b.unflatten(b.alias(self.top + own, self.rows), self.row_shape)
                 self._finish(index, self.own_columns[0], total)
@@ -240,7 +240,7 @@ class _BlockProduct(_Product):
         self.tasks = dims.product(places)
         *self.matrix, band, self.panel = b.task(*places)
         self.top = band * tile.down * tile.rows
-        y, x = b.unflatten(b.worker, (tile.down, tile.across))
+        y, x = b.unflatten(b.thread, (tile.down, tile.across))
         # Within the workgroup's block. Neighbouring workers have neighbouring vectors.
         self.own_rows = [y * tile.rows + row for row in range(tile.rows)]
         self.own_columns = [(n * tile.across + x) * tile.lanes for n in range(tile.vectors)]
@@ -315,9 +315,9 @@ class _BlockProduct(_Product):
     def _shares(self, height: int, width: int) -> Iterator[list[Dim]]:
         """The places of a block that this worker fills."""
         b = self.b
-        for start in range(0, height * width, b.workers):
-            with b.when(b.holds((start + b.worker + 1, height * width))):
-                yield b.unflatten(b.alias(start + b.worker, height * width), (height, width))
+        for start in range(0, height * width, b.workgroup_size):
+            with b.when(b.holds((start + b.thread + 1, height * width))):
+                yield b.unflatten(b.alias(start + b.thread, height * width), (height, width))
 
 
 def _accumulate(sums: Sequence[Var], scalar: Reg, columns: Sequence[Reg]) -> None:

@@ -17,9 +17,9 @@ from chervil.lower.schedules.gpu.grid import Context, Team
 
 _UNROLLED = 9  # elements, as in a pooling window
 _SHORT = 32  # too few for a team
-_LONGEST_WHOLE = 8192  # a longer reduction is cut into pieces, which keeps more workers busy
+_MAX_WHOLE_LENGTH = 8192  # a longer reduction is cut into pieces, which keeps more workers busy
 _PIECE = 4096  # a multiple of any team's step
-_LONGEST_ROW = 1 << 16
+_MAX_ROW_LENGTH = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class InPieces(ops.Reduce):
 
 def from_reduce(op: ops.Reduce, x: Value) -> Value | None:
     depth = dims.product(x.shape[axis] for axis in op.axes)
-    if dims.at_most(depth, _LONGEST_WHOLE):
+    if dims.at_most(depth, _MAX_WHOLE_LENGTH):
         return None
     length = dims.maximum(dims.ceildiv(depth, 8 * _PIECE * _PIECE), 1) * _PIECE
     pieces = build.apply(InPieces(op.function, op.axes, length), build.cast(x, dtypes.compute_type(x.dtype)))
@@ -44,9 +44,9 @@ def from_reduce(op: ops.Reduce, x: Value) -> Value | None:
 
 def suits_a_team(length: Dim, target: GpuTarget) -> bool:
     """Whether softmax or normalisation can take rows of this length whole."""
-    if target.most_trips:
-        return dims.at_most(length, target.most_trips // 4)
-    return not dims.at_most(_LONGEST_ROW, length)
+    if target.max_trip_count:
+        return dims.at_most(length, target.max_trip_count // 4)
+    return not dims.at_most(_MAX_ROW_LENGTH, length)
 
 
 def reduce(context: Context) -> Iterator[Scheduled]:
@@ -132,5 +132,5 @@ def _teams(context: Context, lanes: int, rows: dims.Shape, length: Dim) -> tuple
     tuning = context.target.tuning
     size = grid.team_size(tuning, length, lanes)
     # A worker on its own has a long loop, so many of them in one workgroup would leave other cores idle.
-    e, b = context.start(lanes, max(size, tuning.workers) if tuning.team > 1 else tuning.down)
+    e, b = context.start(lanes, max(size, tuning.workgroup_size) if tuning.team > 1 else tuning.down)
     return e, b, Team(b, size, rows)

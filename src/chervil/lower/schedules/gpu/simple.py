@@ -52,7 +52,7 @@ def last_update(context: Context) -> Iterator[Scheduled]:
     with grid.one_each(b, shape) as index:
         found, valid = e.looked_up(node, places, [e.lined_up(x, index) for x in node.inputs], None)
         with b.when(valid):
-            b.atomic_max(e.memory(node.output), flatten(found, places), b.index(b.thread + 1))
+            b.atomic_max(e.memory(node.output), flatten(found, places), b.index(b.global_thread + 1))
     yield Scheduled(e, grid.groups_for(b, shape))
 
 

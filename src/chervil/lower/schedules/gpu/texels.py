@@ -52,7 +52,7 @@ def schedule(context: Context) -> Iterator[Scheduled]:
             index = [*outer, b.alias(number * lanes + b.lane, shape[-1])]
             e.write(index, e.at(root, index))
     else:
-        with loops.block(b, b.thread, count, root.type.size) as flat:
+        with loops.block(b, b.global_thread, count, root.type.size) as flat:
             index = b.unflatten(flat, shape)
             e.write(index, e.at(root, index))
     yield Scheduled(e, dims.ceildiv(root.type.size, count))

@@ -33,12 +33,12 @@ class Faults:
 
     def __init__(self, b: Builder) -> None:
         self._b = b
-        self.complaints: dict[str, int] = {}
+        self.fault_messages: dict[str, int] = {}
         self._site = b.variable(b.constant(0, INT32))
         self._index, self._size = (b.variable(b.constant(0, INT64)) for _ in range(2))
 
-    def site(self, complaint: str) -> Reg:
-        return self._b.constant(self.complaints.setdefault(complaint, len(self.complaints) + 1), INT32)
+    def site(self, fault_message: str) -> Reg:
+        return self._b.constant(self.fault_messages.setdefault(fault_message, len(self.fault_messages) + 1), INT32)
 
     def are_none(self) -> Reg:
         return self._site.get().equals(0)

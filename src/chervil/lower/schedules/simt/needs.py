@@ -12,7 +12,7 @@ from chervil.ir import dtypes, simt
 from chervil.ir.dtypes import BOOL, FLOAT64, DType
 from chervil.ir.launch import RunKernel
 from chervil.ir.simt import Touch
-from chervil.ir.target import DrawingTarget, GpuTarget
+from chervil.ir.target import FragmentShaderTarget, GpuTarget
 from chervil.lower.codegen import narrow_types
 from chervil.lower.schedules.simt.phases import Phases, loops, stretches
 
@@ -34,8 +34,8 @@ class Area:
 
 class Needs:
     def __init__(self, op: RunKernel) -> None:
-        self.op, self.workers = op, math.prod(op.block)
-        cut = Phases(op.program, self.workers)
+        self.op, self.workgroup_size = op, math.prod(op.block)
+        cut = Phases(op.program, self.workgroup_size)
         self.phases, self.loops = cut.phases, loops(cut.phases)
         self.stretches = stretches(cut.phases)
         self.statements = [x for stretch in self.stretches for x in simt.walk(stretch.statements)]
@@ -56,14 +56,14 @@ class Needs:
         shared = sum(-(-x.length * max(x.unit.itemsize, 4) // 16) * 16 for x in self.of_kind("shared"))
         atomics = [x for x in self.statements if isinstance(x, Touch) and x.function not in ("load", "store")]
         computes = (x for x in self.statements if isinstance(x, simt.Compute) and not is_move(x))
-        if isinstance(target, DrawingTarget):
+        if isinstance(target, FragmentShaderTarget):
             return "the device cannot run a CUDA kernel"
-        if self.workers > target.most_workers:
-            return f"the device has at most {target.most_workers} threads in a block"
+        if self.workgroup_size > target.max_workgroup_size:
+            return f"the device has at most {target.max_workgroup_size} threads in a block"
         if shared + 16 * bool(self.loops) + 4 * len(self.loops) > target.shared_bytes:
             return f"the device has only {target.shared_bytes:,} bytes of shared memory"
-        if len(self.of_kind("buffer")) + 1 > target.most_buffers:
-            return f"the device binds only {target.most_buffers} buffers"
+        if len(self.of_kind("buffer")) + 1 > target.max_buffers:
+            return f"the device binds only {target.max_buffers} buffers"
         if not target.has_float64 and any(y.dtype == FLOAT64 for x in computes for y in (x.result, *x.operands)):
             return "the device has no float64"
         if not target.has_float64 and any(x.dtype.itemsize == 8 for x in atomics):

@@ -44,8 +44,8 @@ Phase: TypeAlias = Alone | Barrier | Together
 
 
 class Phases:
-    def __init__(self, program: simt.Program, workers: int) -> None:
-        self.spaces, self._workers = list(program.spaces), workers
+    def __init__(self, program: simt.Program, workgroup_size: int) -> None:
+        self.spaces, self._workgroup_size = list(program.spaces), workgroup_size
         self._numbers, self._board = count(-2, -1), -1
         self.phases = self._cut(program.body, None)
 
@@ -98,7 +98,7 @@ class Phases:
     def _exchange(self, x: Meet, result: Local, active: Local | None) -> list[Phase]:
         if self._board < 0:
             self._board = len(self.spaces)
-            self.spaces.append(Space("", "shared", 4 * WARP * -(-self._workers // WARP)))
+            self.spaces.append(Space("", "shared", 4 * WARP * -(-self._workgroup_size // WARP)))
         meet = Barrier(covers_buffers=False)
         if x.function == "warp_shuffle":
             value, first, lane, source, is_there = (self._local(dtype) for dtype in (*[UINT32] * 4, BOOL))
@@ -109,12 +109,12 @@ class Phases:
                 Compute(source, "or", (first, lane)),
             )
             read = self._at(result, "load", source)
-            if self._workers % WARP:  # the last warp is short
-                test = Compute(is_there, "lt", (source, Number(self._workers, UINT32)))
+            if self._workgroup_size % WARP:  # the last warp is short
+                test = Compute(is_there, "lt", (source, Number(self._workgroup_size, UINT32)))
                 read = (test, Choose(is_there, read, (_set(result, 0),)))
             return [*offer, Alone([*self._at(None, "store", RANK, value)]), meet, _only(active, *take, *read), meet]
         group = self._local(UINT32)
-        size = Number(WARP if x.function == "warp_sum" else self._workers, UINT32)
+        size = Number(WARP if x.function == "warp_sum" else self._workgroup_size, UINT32)
         clear = Alone([Compute(group, "div", (RANK, size)), *self._at(None, "store", RANK, Number(0, UINT32))])
         add = _only(active, *self._at(self._local(UINT32), "add", group, x.operands[0]))
         return [clear, meet, add, meet, _only(active, *self._at(result, "load", group)), meet]

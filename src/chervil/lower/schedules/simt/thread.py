@@ -12,7 +12,7 @@ from chervil.ir.dims import Dim
 from chervil.ir.dtypes import BOOL, INT32, DType
 from chervil.ir.graph import TensorType
 from chervil.ir.simt import UINT32, Choose, Compute, Fail, Local, Number, Operand, Statement, Touch, While
-from chervil.ir.target import AnyTarget, GpuTarget
+from chervil.ir.target import Target
 from chervil.lower.codegen import functions, narrow_types
 from chervil.lower.codegen.builder import Builder, Reg, Var, unflatten
 from chervil.lower.schedules.simt.memory import Accesses, Faults, Located, reinterpreted
@@ -20,17 +20,17 @@ from chervil.lower.schedules.simt.needs import Area, Needs, is_move, unsigned
 from chervil.lower.schedules.simt.phases import RANK
 
 # A thread that takes more loop steps is taken to be endless. A step with a barrier counts once for each thread.
-MOST_STEPS = 1 << 28
+MAX_STEPS = 1 << 28
 _STEPS_PER_LOOK = 1 << 10  # at whether another thread has failed the run
 
 
 class ThreadWriter(ABC):
-    def __init__(self, needs: Needs, operands: Sequence[TensorType], b: Builder, target: AnyTarget) -> None:
+    def __init__(self, needs: Needs, operands: Sequence[TensorType], b: Builder, target: Target) -> None:
         self.needs, self.b, self._target = needs, b, target
         self.faults = Faults(b)
         self.nbytes = [x.size * x.dtype.itemsize for x in operands]
         self.rank: Dim = 0
-        self._accesses = Accesses(b, self.faults, not isinstance(target, GpuTarget) or target.device == "cuda")
+        self._accesses = Accesses(b, self.faults, target.has_float_atomics)
         self.steps = b.variable(b.constant(0, INT32))
         self.registers: dict[Local, Reg] = {}
         self._block = b.task(*needs.op.grid[::-1])[::-1]
@@ -107,11 +107,11 @@ class ThreadWriter(ABC):
         steps.set(taken := steps.get() + cost)
         with b.when((taken & (_STEPS_PER_LOOK - 1)) < cost):
             b.emit(kernel.HasFault((has_fault := b.fresh(BOOL)).register))
-            with b.when(taken >= MOST_STEPS):
+            with b.when(taken >= MAX_STEPS):
                 self.faults.report(
-                    self.faults.site(f"{place}: the loop has not ended after {MOST_STEPS // cost:,} steps")
+                    self.faults.site(f"{place}: the loop has not ended after {MAX_STEPS // cost:,} steps")
                 )
-            with b.when(has_fault | (taken >= MOST_STEPS)):
+            with b.when(has_fault | (taken >= MAX_STEPS)):
                 self.faults.stop_quietly()
 
     def _compute(self, x: Compute, operands: Sequence[Reg]) -> Reg:
