@@ -208,7 +208,7 @@ class Function:
         )
 
     def _atomic(self, atomic: kernel.Atomic) -> str:
-        dtype, function = atomic.result.dtype, atomic.function
+        dtype, function = atomic.result.dtype, atomic.opcode
         operands = ", ".join([f"ptr {self._address(atomic.access)}", *map(_typed, atomic.operands)])
         if function == "compare_exchange":
             return f"extractvalue {{{type_of(dtype)}, i1}} {self._value(f'cmpxchg {operands} seq_cst seq_cst')}, 0"

@@ -36,7 +36,7 @@ class CPrinter(Printer):
     def __init__(self, source: Kernel) -> None:
         super().__init__(source)
         computes = (x for x in kernel.walk(self.kernel.body) if isinstance(x, kernel.Compute))
-        self._sums = {x.result: x.operands for x in computes if x.function == "add"}
+        self._sums = {x.result: x.operands for x in computes if x.opcode == "add"}
 
     def parameters(self, space: str, restrict: str) -> str:
         if kernel.Barrier(covers_buffers=True) in kernel.walk(self.kernel.body):
@@ -113,7 +113,7 @@ class CPrinter(Printer):
             self.line(self.barrier + ";")
             return self.load(statement.result, statement.access)
         operands = ", ".join(map(self.name, statement.operands))
-        return self.atomic(statement.function, statement.result.dtype, self.address(statement.access), operands)
+        return self.atomic(statement.opcode, statement.result.dtype, self.address(statement.access), operands)
 
     def compute(self, result: Register, function: str, operands: Sequence[Register]) -> str:
         names, dtype, lanes = [self.name(x) for x in operands], operands[-1].dtype, result.lanes

@@ -7,7 +7,7 @@ from itertools import count
 
 from chervil.ir import kernel
 from chervil.ir.dtypes import BOOL, INT32, DType
-from chervil.ir.kernel import Access, Compute, Kernel, Register, Statement, Variable
+from chervil.ir.kernel import Access, Compute, Kernel, Opcode, Register, Statement, Variable
 
 _REARRANGING = ("lane", "splat", "rotate", "first", "extract", "any")
 _TRIGONOMETRIC = ("sin", "cos", "tan")  # in PoCL, one large lane spoils the small ones
@@ -91,10 +91,10 @@ class _Splitter:
 
     def _define(self, result: Register, scalars: list[Register]) -> None:
         self._scalars[result] = scalars
-        self._out.append(Compute(result, "pack", tuple(scalars)))
+        self._out.append(Compute(result, Opcode.PACK, tuple(scalars)))
 
     def _compute(self, dtype: DType, function: str, *operands: Register) -> Register:
-        self._out.append(Compute(result := Register(next(self._numbers), dtype, 1), function, operands))
+        self._out.append(Compute(result := Register(next(self._numbers), dtype, 1), Opcode(function), operands))
         return result
 
     def _get(self, variable: Variable) -> Register:

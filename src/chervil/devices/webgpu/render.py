@@ -101,8 +101,8 @@ class _Wgsl(WordPrinter):
         if isinstance(statement, kernel.UniformLoad):
             return f"workgroupUniformLoad({address})"
         operands = list(map(self.name, statement.operands))
-        if statement.function != "compare_exchange":
-            return f"atomic{statement.function.title()}({address}, {operands[0]})"
+        if statement.opcode != "compare_exchange":
+            return f"atomic{statement.opcode.title()}({address}, {operands[0]})"
         old = f"old{statement.result.number}"
         self.line(f"var {old}: {_type(statement.result.dtype)};")
         with self.block("loop"):  # the weak form may fail though the values are equal

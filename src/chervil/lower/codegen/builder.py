@@ -15,7 +15,7 @@ from typing import Any, TypeAlias
 from chervil.ir import dims, dtypes, kernel
 from chervil.ir.dims import Call, Dim, Symbol
 from chervil.ir.dtypes import BOOL, INT64, DType
-from chervil.ir.kernel import Access, Kernel, Memory, Register, Statement, Variable
+from chervil.ir.kernel import Access, Kernel, Memory, Opcode, Register, Statement, Variable
 
 Operand: TypeAlias = "Reg | float"
 
@@ -143,6 +143,8 @@ class _Block:
 class Builder:
     index_type: DType = INT64
     calls_lane_by_lane = True  # to the C library, which is slow
+    has_narrow_indices = False  # whether a launch must check that its tensors' sizes fit an index
+    trip_count: Dim = 0  # of all one thread's loops, if the target limits them
 
     def __init__(self, lanes: int) -> None:
         self.lanes = lanes
@@ -198,7 +200,9 @@ class Builder:
         block, key = self._blocks[depth], (function, operands, dtype, lanes)
         if key not in block.known:
             result = block.known[key] = self.fresh(dtype, lanes, depth)
-            block.statements.append(kernel.Compute(result.register, function, tuple(x.register for x in operands)))
+            block.statements.append(
+                kernel.Compute(result.register, Opcode(function), tuple(x.register for x in operands))
+            )
         return block.known[key]
 
     def variable(self, initial: Reg, lanes: int | None = None) -> Var:

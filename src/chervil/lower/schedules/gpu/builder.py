@@ -20,6 +20,7 @@ _HALF = 2**31
 class GpuBuilder(Builder):
     index_type = INT32
     calls_lane_by_lane = False
+    has_narrow_indices = True
 
     def __init__(self, lanes: int, workgroup_size: int, target: GpuTarget) -> None:
         super().__init__(lanes)
@@ -28,7 +29,6 @@ class GpuBuilder(Builder):
         self.along: Dim = self.lane if lanes > 1 else 0  # added to an index, it makes a vector
         self.workgroup = self.bind(self._task)
         self.global_thread = self.workgroup * workgroup_size + self.thread
-        self.trip_count: Dim = 0  # of all one worker's loops, if the target limits them
         self._repeats: Dim = int(target.max_trip_count > 0)
         self._kind = target.kind
         self._shared: list[Memory] = []
@@ -60,7 +60,7 @@ class GpuBuilder(Builder):
 
     def atomic_max(self, memory: Memory, offset: Dim, value: Reg) -> None:
         old, (access, _) = self.fresh(value.dtype), self._access(memory, offset, None)
-        self.emit(kernel.Atomic(old.register, "max", access, (value.register,)))
+        self.emit(kernel.Atomic(old.register, kernel.AtomicOp.MAX, access, (value.register,)))
 
     def pure(self, function: str, operands: tuple[Reg, ...], dtype: DType, lanes: int) -> Reg:
         if not self._has_library and dtype.kind == "f" and function in elementary.FUNCTIONS:

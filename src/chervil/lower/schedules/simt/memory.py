@@ -138,7 +138,9 @@ class Accesses:
 
     def _native(self, function: str, access: Access, values: Sequence[Reg]) -> Reg:
         result = self._b.fresh(values[0].dtype)
-        self._b.emit(kernel.Atomic(result.register, function, access, tuple(x.register for x in values)))
+        self._b.emit(
+            kernel.Atomic(result.register, kernel.AtomicOp(function), access, tuple(x.register for x in values))
+        )
         return result
 
     def _by_trying(self, access: Access, dtype: DType, updated: Callable[[Reg], Reg]) -> Reg:

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from chervil.ir.dtypes import DType
+from chervil.ir.kernel.opcodes import AtomicOp as AtomicOp
+from chervil.ir.kernel.opcodes import Opcode as Opcode
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,27 +43,15 @@ class Variable:
 
 @dataclass(frozen=True)
 class Compute:
-    """A pure function of operands that have the result's lanes, unless it says otherwise.
-
-    - As the graph's elementwise functions: add sub mul neg abs and or xor not eq lt le where, the float functions,
-      and on floats div, rem and pow. `cast` is the graph's Cast.
-    - Undefined for a zero divisor, an overflow or a count past the width: integer div and rem, shl, shr.
-    - `min` and `max` give the second operand when either is NaN. `fma` may round once or twice.
-    - `bitcast` keeps the bits. `splat` repeats a scalar. `lane` counts from 0. `any` is a scalar.
-    - `rotate` moves each lane down by the second operand, a constant. `first` is lane 0.
-    - Only on GPUs: `extract` is the lane that the second operand, a constant, names. `pack` makes scalars a vector.
-    - `truncate` is a cast from float to a signed integer that is undefined out of range.
-    - `dot_uint8`, `dot_int8` and `dot_int16` take int32 (a, b, sum), and add to the sum the products of the parts of a
-      and b. The name gives the type of a's parts; b's are signed. `dot_uint8_small` may assume that b's
-      parts are from -64 to 64. `widen_bytes` makes two int8 parts two int16.
-    - `dot_bfloat16` is the same on float32 (a, b, sum), where the bits of a and b are two bfloat16 each. It may take
-      subnormal numbers for 0, and round its sums to odd.
-    - Only on GPUs: `widen_float16` makes float32 of a uint16 that holds a float16's bits.
-    """
+    """A pure function of its operands."""
 
     result: Register
-    function: str
+    opcode: Opcode
     operands: tuple[Register, ...]
+
+    @property
+    def function(self) -> Opcode:
+        return self.opcode
 
 
 @dataclass(frozen=True)
@@ -92,12 +82,11 @@ class Store:
 class Atomic:
     """Updates one integer of the memory's type, and gives its old value. It orders no other access.
 
-    The function is add, min, max, and, or, xor, exchange, or compare_exchange of (expected, new). A CPU and CUDA also
-    add floats, whatever the memory's type.
+    A target that `has_float_atomics` also adds floats, whatever the memory's type.
     """
 
     result: Register
-    function: str
+    opcode: AtomicOp
     access: Access
     operands: tuple[Register, ...]
 

@@ -1,0 +1,118 @@
+"""The operations of the kernel IR, each with its signature and meaning."""
+
+from enum import StrEnum, auto
+from typing import Literal, NamedTuple, Self
+
+
+class Signature(NamedTuple):
+    """A type is a dtype's name, "T", "any", "index", or "literal" for a constant int32 scalar."""
+
+    operands: tuple[str, ...]
+    result: str = "T"
+    t_kinds: str = "biuf"  # the NumPy kinds that T may have
+    scalar: Literal["operands", "result", None] = None  # all else has the same number of lanes
+    targets: tuple[str, ...] = ("cpu", "gpu", "fragment")  # the kinds of target that have it
+
+
+_CPU, _GPU = ("cpu",), ("gpu", "fragment")
+_FLOAT_FUNCTION = Signature(("T",), t_kinds="f")
+_ARITHMETIC = Signature(("T", "T"), t_kinds="iuf")
+_BITWISE = Signature(("T", "T"), t_kinds="biu")
+_SHIFT = Signature(("T", "T"), t_kinds="iu")
+_COMPARISON = Signature(("T", "T"), "bool")
+_INTEGER_DOT = Signature(("int32",) * 3, "int32", targets=_CPU)
+
+
+class Opcode(StrEnum):
+    """The function of a `Compute`. One with no meaning of its own is the graph's elementwise function of that name."""
+
+    signature: Signature
+    meaning: str
+
+    def __new__(cls, value: str, signature: Signature = _ARITHMETIC, meaning: str = "") -> Self:
+        member = str.__new__(cls, value)
+        member._value_, member.signature, member.meaning = value, signature, meaning
+        return member
+
+    __repr__ = str.__repr__  # Enum's is slow, and a kernel's name is a hash of its repr
+
+    ADD = "add", _ARITHMETIC
+    SUB = "sub", _ARITHMETIC
+    MUL = "mul", _ARITHMETIC
+    DIV = "div", _ARITHMETIC, "On integers, undefined for a zero divisor or an overflow."
+    REM = "rem", _ARITHMETIC, "On integers, undefined where `div` is."
+    MIN = "min", _ARITHMETIC, "The second operand when either is NaN."
+    MAX = "max", _ARITHMETIC, "The second operand when either is NaN."
+    FMA = "fma", Signature(("T",) * 3, t_kinds="iuf"), "a * b + c, rounded once or twice."
+    NEG = "neg", Signature(("T",), t_kinds="iuf")
+    ABS = "abs", Signature(("T",), t_kinds="iuf")
+    AND = "and", _BITWISE
+    OR = "or", _BITWISE
+    XOR = "xor", _BITWISE
+    NOT = "not", Signature(("T",), t_kinds="biu")
+    SHL = "shl", _SHIFT, "Undefined unless the count is from 0 to below the width."
+    SHR = "shr", _SHIFT, "Undefined where `shl` is."
+    EQ = "eq", _COMPARISON
+    LT = "lt", _COMPARISON
+    LE = "le", _COMPARISON
+    WHERE = "where", Signature(("bool", "T", "T"))
+
+    POW = "pow", Signature(("T", "T"), t_kinds="f")
+    FLOOR = "floor", _FLOAT_FUNCTION
+    CEIL = "ceil", _FLOAT_FUNCTION
+    ROUND = "round", _FLOAT_FUNCTION
+    SQRT = "sqrt", _FLOAT_FUNCTION
+    EXP = "exp", _FLOAT_FUNCTION
+    LOG = "log", _FLOAT_FUNCTION
+    LOG1P = "log1p", _FLOAT_FUNCTION
+    ERF = "erf", _FLOAT_FUNCTION
+    TANH = "tanh", _FLOAT_FUNCTION
+    SIN = "sin", _FLOAT_FUNCTION
+    COS = "cos", _FLOAT_FUNCTION
+    TAN = "tan", _FLOAT_FUNCTION
+    ASIN = "asin", _FLOAT_FUNCTION
+    ACOS = "acos", _FLOAT_FUNCTION
+    ATAN = "atan", _FLOAT_FUNCTION
+    SINH = "sinh", _FLOAT_FUNCTION
+    COSH = "cosh", _FLOAT_FUNCTION
+    ASINH = "asinh", _FLOAT_FUNCTION
+    ACOSH = "acosh", _FLOAT_FUNCTION
+    ATANH = "atanh", _FLOAT_FUNCTION
+
+    CAST = "cast", Signature(("T",), "any"), "The graph's Cast."
+    BITCAST = "bitcast", Signature(("T",), "any", "iuf"), "The same bits as another type of their size."
+    TRUNCATE = "truncate", Signature(("float32",), "int32"), "A cast that is undefined out of range."
+    WIDEN_FLOAT16 = "widen_float16", Signature(("uint16",), "float32", targets=_GPU), "From a float16's bits."
+
+    LANE = "lane", Signature((), "index"), "Each lane's number, from 0."
+    SPLAT = "splat", Signature(("T",), scalar="operands"), "The operand in every lane."
+    PACK = "pack", Signature(("T",), scalar="operands", targets=_GPU), "A vector of one operand for each lane."
+    ROTATE = "rotate", Signature(("T", "literal")), "Moves each lane down by the literal, cyclically."
+    EXTRACT = "extract", Signature(("T", "literal"), scalar="result", targets=_GPU), "The lane that the literal names."
+    FIRST = "first", Signature(("T",), scalar="result"), "Lane 0."
+    ANY = "any", Signature(("bool",), "bool", scalar="result"), "Whether any lane is true."
+
+    # A dot takes (a, b, sum), where each lane of a and b packs several numbers, and adds their products to the sum.
+    DOT_UINT8 = "dot_uint8", _INTEGER_DOT, "Four uint8 by four int8."
+    DOT_UINT8_SMALL = "dot_uint8_small", _INTEGER_DOT, "Four uint8 by four int8 that must be from -64 to 64."
+    DOT_INT8 = "dot_int8", _INTEGER_DOT, "Four int8 by four int8."
+    DOT_INT16 = "dot_int16", _INTEGER_DOT, "Two int16 by two int16."
+    DOT_BFLOAT16 = (
+        "dot_bfloat16",
+        Signature(("float32",) * 3, "float32", targets=_CPU),
+        "Two bfloat16 by two bfloat16. It may flush subnormal numbers to 0, and round its sums to odd.",
+    )
+    WIDEN_BYTES = "widen_bytes", Signature(("int16",), "int32", targets=_CPU), "Two packed int8 as two packed int16."
+
+
+class AtomicOp(StrEnum):
+    """The function of an `Atomic`. COMPARE_EXCHANGE takes (expected, new), and the others one operand."""
+
+    ADD = auto()
+    MIN = auto()
+    MAX = auto()
+    AND = auto()
+    OR = auto()
+    XOR = auto()
+    EXCHANGE = auto()
+    COMPARE_EXCHANGE = auto()
