@@ -21,6 +21,7 @@ _MAX_NODES = 8
 
 
 def report(model: str, options: FeedOptions, view: str | None, only: str | None, placement: Placement) -> Report:
+    from chervil.ir.kernel.text import format_kernel
     from chervil.ir.text import format_graph
 
     engine = placement.open(model, shapes=fixed_shapes(model, options.shapes))
@@ -46,6 +47,10 @@ def report(model: str, options: FeedOptions, view: str | None, only: str | None,
     if view in ("graph", "optimized"):
         text = format_graph(stages.source if view == "graph" else stages.optimized)
         text = re.sub(f' name="{INTERNAL_NAME.pattern}"', "", text)
+    elif view == "ir":
+        if any(x.kind == "xla" for x in kernels):
+            raise InputError("XLA's kernels are StableHLO, with no kernel IR; use --show code")
+        text = "\n".join(map(format_kernel, kernels))
     elif view:
         text = "\n".join(map(engine._device.render if view == "code" else engine._device.assembly, kernels))
     return {
@@ -123,7 +128,7 @@ def _nodes(kernel: Report) -> list[str]:
 
 
 def _steps(plan: Plan) -> Iterator[Step]:
-    """With those of the pieces that a GPU leaves to the CPU."""
+    """With those of a GPU's CPU fallbacks."""
     for step in walk(plan.steps):
         yield from _steps(step.plan) if isinstance(step, CallCpu) else [step]
 
