@@ -6,11 +6,12 @@ from typing import TypeAlias
 
 from chervil.errors import InputError
 from chervil.ir.graph import Graph, Node, Value
+from chervil.ir.rewrite import rebuild
 from chervil.ir.target import Target
 from chervil.passes import algebra, broadcasts, folding, fuse_patterns, quantized, reshapes, rows, slices, weights
 from chervil.passes.branches import inline_branches
 from chervil.passes.checks import keep_checks
-from chervil.passes.engine import Observer, Origin, Rule, rebuild, rewrite
+from chervil.passes.engine import Observer, Origin, Rule, rewrite
 from chervil.passes.layout import channels_last
 from chervil.passes.masks import mask_as_bias
 from chervil.passes.narrowing import narrow_activations

@@ -7,7 +7,8 @@ from dataclasses import replace
 from chervil.ir import build, control, ops
 from chervil.ir.dims import Symbol
 from chervil.ir.graph import Graph, Node, Value, originating
-from chervil.passes.engine import Origin, with_inputs
+from chervil.ir.rewrite import with_inputs
+from chervil.passes.engine import Origin
 
 
 def inline_branches(graph: Graph, fired: Callable[[Origin], None]) -> Graph:

@@ -10,6 +10,8 @@ from typing import TypeAlias
 
 from chervil.ir import ops
 from chervil.ir.graph import Graph, Node, TypeMismatch, Value, originating
+from chervil.ir.rewrite import rebuild as rebuild
+from chervil.ir.rewrite import same_type, with_inputs
 from chervil.passes.constants import is_small
 from chervil.passes.patterns import Kind, Match, Pattern, kind_of
 
@@ -57,32 +59,10 @@ def rule(pattern: Pattern) -> Callable[[Callable[..., Value | None]], Rule]:
     )
 
 
-def same_type(name: str, old: Value, new: Value) -> Value:
-    if new.type != old.type:
-        raise AssertionError(f"{name} replaced {old.type} by {new.type}")
-    return new
-
-
 def joined_origin(nodes: Iterable[Node]) -> Origin:
     origin = tuple(dict.fromkeys(name for node in nodes for name in node.origin))
     half = _MAX_ORIGINS // 2
     return origin if len(origin) <= _MAX_ORIGINS else origin[:half] + origin[-half:]
-
-
-def rebuild(graph: Graph, visit: Callable[[Node, tuple[Value, ...]], Value | Node | None]) -> Graph:
-    """A copy in which `visit`, given each node and its new operands, may return what stands for the node."""
-    new: dict[Node, Sequence[Value]] = {}
-    effects: dict[Node, Node] = {}
-    for node in graph.nodes:
-        inputs = tuple(new[x.node][x.index] for x in node.inputs)
-        with originating(*node.origin):
-            result = visit(node, inputs) or with_inputs(node, inputs)
-        if isinstance(result, Value):
-            new[node] = [same_type(node.op.label, node.output, result)]
-        else:
-            new[node], effects[node] = result.outputs, result
-    outputs = tuple(new[x.node][x.index] for x in graph.outputs)
-    return replace(graph, outputs=outputs, effects=tuple(effects[node] for node in graph.effects))
 
 
 def rewrite(graph: Graph, rules: Sequence[Rule], observer: Observer) -> Graph:
@@ -176,10 +156,6 @@ class _Sweep:
                 self.observer(each.name, fired[1])
                 return fired[0]
         return None
-
-
-def with_inputs(node: Node, inputs: tuple[Value, ...]) -> Node:
-    return node if inputs == node.inputs else Node(node.op, inputs, node.origin)
 
 
 def _identity(node: Node) -> Hashable:

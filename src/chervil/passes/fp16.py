@@ -9,8 +9,8 @@ import numpy as np
 from chervil.ir import build, composites, ops
 from chervil.ir.dtypes import FLOAT32, Array, DType
 from chervil.ir.graph import Graph, Node, Op, Value
+from chervil.ir.rewrite import rebuild
 from chervil.passes.constants import is_small, stored
-from chervil.passes.engine import rebuild
 
 _FLOAT16: DType = np.dtype(np.float16)
 _LARGEST = 65504.0

@@ -6,8 +6,8 @@ from typing import TypeAlias
 from chervil.ir import build, dims, dtypes, ops
 from chervil.ir.dims import Dim, Symbol
 from chervil.ir.graph import Graph, Node, Value
+from chervil.ir.rewrite import rebuild
 from chervil.passes.checks import keep_checks
-from chervil.passes.engine import rebuild
 
 # Stores that grow alike: their length after the run, and each one's position among the inputs and its axis.
 Group: TypeAlias = tuple[Dim, list[tuple[int, int]]]

@@ -14,8 +14,8 @@ from chervil.ir import build, dims, dtypes, ops
 from chervil.ir.dtypes import FLOAT32, INT32, Array
 from chervil.ir.evaluate import evaluate
 from chervil.ir.graph import CheckFailed, Graph, Node, Value
+from chervil.ir.rewrite import rebuild
 from chervil.ir.target import Target
-from chervil.passes.engine import rebuild
 
 _DEEPEST = 2**31 // (255 * 127)  # no int32 sum wraps
 _MIN_CHANNELS = 5  # with fewer, as in a picture's layer or a depthwise one, integers gain little

@@ -10,7 +10,8 @@ from dataclasses import replace
 from chervil.ir import build, ops
 from chervil.ir.graph import Graph, Node, Op, Value
 from chervil.ir.permuting import KEEP_AXES, transposed, transposed_last
-from chervil.passes.engine import Origin, rebuild
+from chervil.ir.rewrite import rebuild
+from chervil.passes.engine import Origin
 from chervil.passes.reshapes import Permutation, reshaped_first
 
 _ANY_LAYOUT = (*KEEP_AXES, ops.Gather, ops.Reshape, ops.Transpose)

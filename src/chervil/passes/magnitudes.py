@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from chervil.ir import build, ops
 from chervil.ir.dtypes import FLOAT32
 from chervil.ir.graph import Graph, Node, Value
-from chervil.passes.engine import with_inputs
+from chervil.ir.rewrite import with_inputs
 
 
 def name_of(x: Value) -> str:

@@ -12,8 +12,9 @@ import numpy as np
 from chervil.ir import build, composites, dims, dtypes, ops
 from chervil.ir.dims import Dim
 from chervil.ir.graph import Graph, Node, Value, sorted_nodes
+from chervil.ir.rewrite import rebuild
 from chervil.passes.constants import number_in, stored
-from chervil.passes.engine import Origin, rebuild
+from chervil.passes.engine import Origin
 
 _MAX_AXIS_LENGTH = 2**32  # no run has the memory for the scores of a longer one
 _SLACK = 4  # more than the rounding errors of a long sum can add

@@ -10,8 +10,8 @@ import numpy as np
 from chervil.ir import build, composites, dims, ops
 from chervil.ir.dtypes import FLOAT32, Array, DType
 from chervil.ir.graph import Graph, Node, Value, sorted_nodes
+from chervil.ir.rewrite import rebuild
 from chervil.passes.constants import array_of, as_given, is_implicit_upcast, is_small, number_in
-from chervil.passes.engine import rebuild
 from chervil.passes.masks import MOVES, SHRINKING, WITHIN_ONE
 
 # Values with a smaller bound may be mostly subnormal. The upper limit leaves room for rounding errors.

@@ -15,7 +15,8 @@ from chervil.ir import build, dims, ops
 from chervil.ir.dims import Dim
 from chervil.ir.dtypes import is_code
 from chervil.ir.graph import Graph, Node, Value, originating
-from chervil.passes.engine import Origin, joined_origin, rebuild
+from chervil.ir.rewrite import rebuild
+from chervil.passes.engine import Origin, joined_origin
 
 _DEEPEST_OPERAND = 5
 _MAX_EPILOGUE_LENGTH = 12

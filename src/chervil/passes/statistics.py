@@ -8,7 +8,7 @@ from chervil.ir import build, dims, dtypes, ops
 from chervil.ir.control import If, Loop
 from chervil.ir.dtypes import FLOAT32
 from chervil.ir.graph import Graph, Node, Value
-from chervil.passes.engine import rebuild
+from chervil.ir.rewrite import rebuild
 
 _REDUCTIONS: Sequence[ops.Reduction] = ("min", "max", "add")
 

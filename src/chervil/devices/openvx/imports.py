@@ -12,7 +12,7 @@ from chervil.formats.nnef.writing import write
 from chervil.ir import build, composites, ops
 from chervil.ir.dtypes import BOOL, FLOAT32
 from chervil.ir.graph import Graph, Node, Value
-from chervil.passes.engine import with_inputs
+from chervil.ir.rewrite import with_inputs
 
 
 def _kind(op: type, test: Callable[[Any], object] = lambda node: True) -> Callable[[Node], bool]:

@@ -16,8 +16,9 @@ from chervil.ir.dtypes import BOOL, FLOAT32
 from chervil.ir.evaluate import evaluate
 from chervil.ir.graph import Graph, Node, Value
 from chervil.ir.plan import CpuFallback
+from chervil.ir.rewrite import rebuild, with_inputs
 from chervil.lower.select.partition import turns
-from chervil.passes.engine import count_readers, rebuild, with_inputs
+from chervil.passes.engine import count_readers
 
 # They compute nothing, so they are no detour.
 _FREE = (ops.Input, ops.Constant, ops.Sizes, ops.Iota, ops.Reshape, ops.Require, ops.ReadSize, ops.Keep)

@@ -10,7 +10,7 @@ from chervil.formats.writing.functions import array_of
 from chervil.ir import build, control, dims, ops
 from chervil.ir.dtypes import INT64, Array
 from chervil.ir.graph import Graph, Node, Value
-from chervil.passes.engine import rebuild
+from chervil.ir.rewrite import rebuild
 
 _LEAST = np.iinfo(INT64).min
 

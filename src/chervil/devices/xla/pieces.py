@@ -23,7 +23,7 @@ from chervil.ir.dims import Symbol
 from chervil.ir.dtypes import Array
 from chervil.ir.graph import Graph, Node, Value
 from chervil.ir.host import Host
-from chervil.passes.engine import rebuild
+from chervil.ir.rewrite import rebuild
 
 # A program cannot be interrupted, so Python takes a longer loop.
 _MAX_TRIPS = 1 << 16

@@ -11,8 +11,9 @@ from chervil.ir.kernel import Kernel
 from chervil.ir.target import CpuTarget, GpuTarget, Target
 from chervil.lower.codegen.elements import Scratch
 from chervil.lower.fusion import Group
-from chervil.lower.schedules import cpu, gpu
 from chervil.lower.schedules.context import Scheduled
+from chervil.lower.schedules.cpu import dispatch as cpu
+from chervil.lower.schedules.gpu import dispatch as gpu
 from chervil.lower.schedules.gpu.builder import GpuBuilder
 from chervil.lower.select.views import VIEWS, Stored, Windows
 
@@ -59,9 +60,9 @@ class Scheduler:
 
     def _schedule(self, group: Group, in_memory: set[Value]) -> Iterable[Scheduled]:
         if isinstance(target := self._target, CpuTarget):
-            return cpu.schedule(cpu.Context(group, in_memory, target))
+            return cpu.schedule(group, in_memory, target)
         assert isinstance(target, GpuTarget)
-        launches = list(gpu.schedule(gpu.Context(group, in_memory, target)))
+        launches = list((gpu.schedule if target.kind == "gpu" else gpu.schedule_fragment)(group, in_memory, target))
         for e in (launch.elements for launch in launches):
             if (count := len(e.builder.buffers) + bool(e.faults)) > target.max_buffers:
                 problem = f"needs {count} buffers in one kernel, and {target.description} binds {target.max_buffers}"

@@ -12,7 +12,8 @@ from chervil.ir.dtypes import Array
 from chervil.ir.graph import Graph, Node, Value, originating, sorted_nodes
 from chervil.ir.launch import RunKernel
 from chervil.ir.target import CpuTarget, GpuTarget, Target
-from chervil.lower.schedules import cpu, gpu
+from chervil.lower.schedules.cpu import dispatch as cpu
+from chervil.lower.schedules.gpu import dispatch as gpu
 from chervil.lower.select import views, weights
 from chervil.lower.select.partition import OnCpu
 
@@ -61,8 +62,9 @@ def _select(node: Node, inputs: list[Value], target: Target) -> Value | None:
     if isinstance(node.op, Attention):
         inputs = [inputs[0], *map(views.before_upcast, inputs[1:])]  # a KV cache is read as it is stored
     assert isinstance(target, CpuTarget | GpuTarget)
-    selected = gpu.select(node, inputs, target) if isinstance(target, GpuTarget) else cpu.select(node, inputs, target)
-    return None if selected is None else build.reshape(selected, result.shape)
+    if isinstance(target, CpuTarget):
+        return cpu.SELECTOR(node, inputs, target)
+    return (gpu.SELECTOR if target.kind == "gpu" else gpu.FRAGMENT_SELECTOR)(node, inputs, target)
 
 
 class _Merger:

@@ -1,0 +1,80 @@
+"""How a GPU runs each operator: its instruction selection, and the schedule of each anchor."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+from chervil.ir import build, composites, dtypes, ops
+from chervil.ir.graph import Node, Op, Value
+from chervil.ir.target import GpuTarget
+from chervil.lower.fusion import Group
+from chervil.lower.schedules.context import Scheduled
+from chervil.lower.schedules.gpu import attention, depthwise, matmul, reductions, simple, splitting, texels
+from chervil.lower.schedules.gpu.grid import Context
+from chervil.lower.select import im2col, views
+from chervil.lower.select.selector import Selector
+
+_SCHEDULES: dict[type[Op], Callable[[Context], Iterator[Scheduled]]] = {
+    matmul.TiledProduct: matmul.schedule,
+    im2col.Depthwise: depthwise.schedule,
+    composites.Attention: attention.schedule,
+    composites.Softmax: reductions.softmax,
+    composites.Normalize: reductions.normalize,
+    ops.Reduce: reductions.reduce,
+    reductions.InPieces: reductions.reduce,
+    ops.Cumulative: simple.cumulative,
+    ops.Concat: simple.concat,
+    ops.Scatter: simple.scatter,
+    simple.LastUpdate: simple.last_update,
+}
+
+
+def schedule(group: Group, in_memory: set[Value], target: GpuTarget) -> Iterator[Scheduled]:
+    context = Context(group, in_memory, target)
+    return simple.elementwise(context) if group.anchor is None else _SCHEDULES[type(group.anchor.op)](context)
+
+
+def _expand(node: Node, inputs: Sequence[Value], target: GpuTarget) -> Value | None:
+    match node.op:
+        case composites.AlongAxis(axis) as composite if not reductions.suits_a_team(inputs[0].shape[axis], target):
+            return composite.decompose(*inputs)
+        case composites.Attention() as composite if not attention.suits(inputs[0], inputs[1], inputs[2], target):
+            return composite.decompose(*inputs)
+    return splitting.split(node.op, inputs, target.max_weight_bytes)
+
+
+def _select(node: Node, inputs: Sequence[Value], target: GpuTarget) -> Value | None:
+    match node.op:
+        case ops.MatMul():
+            return matmul.from_matmul(inputs[0], inputs[1], target)
+        case ops.Conv() as conv if im2col.is_depthwise(conv, inputs[1]):
+            return im2col.depthwise(conv, *inputs)
+        case ops.Conv() as conv:
+            return matmul.from_conv(conv, inputs[0], inputs[1], target)
+        case ops.Reduce() as reduce:
+            return reductions.from_reduce(reduce, inputs[0])
+        case ops.Scatter(None) if inputs[0].dtype != dtypes.OBJECT:
+            return simple.replacing(*inputs)
+        case composites.Attention():
+            return build.apply(node.op, *(views.with_even_steps(x, contiguous=True) for x in inputs[:3]), *inputs[3:])
+    return None
+
+
+SELECTOR = Selector(_SCHEDULES, _select, _expand)
+
+# Fragment shaders have one schedule for all anchors, and none for a composite.
+
+
+def schedule_fragment(group: Group, in_memory: set[Value], target: GpuTarget) -> Iterator[Scheduled]:
+    return texels.schedule(Context(group, in_memory, target))
+
+
+def _expand_fragment(node: Node, inputs: Sequence[Value], target: GpuTarget) -> Value | None:
+    if isinstance(node.op, ops.Concat):
+        return texels.concat(inputs, node.op.axis)
+    return splitting.split(node.op, inputs, target.max_weight_bytes)
+
+
+def _select_fragment(node: Node, inputs: Sequence[Value], target: GpuTarget) -> Value | None:
+    return None if isinstance(node.op, ops.Scatter) else _select(node, inputs, target)  # there are no atomics
+
+
+FRAGMENT_SELECTOR = Selector((), _select_fragment, _expand_fragment)

@@ -1,0 +1,52 @@
+"""The part of instruction selection that every kind of target shares."""
+
+from collections.abc import Callable, Container, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Generic, TypeVar
+
+from chervil.ir import build, ops
+from chervil.ir.composites import AlongAxis, Composite
+from chervil.ir.graph import Node, Op, Value
+from chervil.ir.rewrite import rebuild_value
+from chervil.ir.target import Target
+from chervil.lower.select import im2col
+
+T = TypeVar("T", bound=Target)
+
+
+@dataclass(frozen=True)
+class Selector(Generic[T]):
+    """Both functions take a node and its new operands, and return its result, or None if they do not apply.
+
+    `expand` comes first, and gives graph operators, which are selected in their turn. `select` gives operators that
+    have schedules. It sees no Pool, only channels-last convolutions, and an AlongAxis only along the last axis.
+    """
+
+    scheduled: Container[type[Op] | None]  # a composite that is not among these is decomposed
+    select: Callable[[Node, Sequence[Value], T], Value | None]
+    expand: Callable[[Node, Sequence[Value], T], Value | None] = lambda node, inputs, target: None
+
+    def __call__(self, node: Node, inputs: Sequence[Value], target: T) -> Value | None:
+        """The node's result on `inputs` in terms of operators that have a schedule, or None to keep its operator."""
+        if not inputs:
+            return None
+        result = self.expand(node, inputs, target) or self._canonical(node, inputs)
+        if result is None:
+            result = self.select(node, inputs, target)
+        else:
+            result = rebuild_value(result, partial(self, target=target), skip={x.node for x in inputs})
+        return None if result is None else build.reshape(result, node.output.shape)
+
+    def _canonical(self, node: Node, inputs: Sequence[Value]) -> Value | None:
+        match node.op:
+            case ops.Conv(window, groups, channels_last=False):
+                conv = ops.Conv(window, groups, channels_last=True)
+                return build.move_axis(build.apply(conv, build.move_axis(inputs[0], 1, -1), inputs[1]), -1, 1)
+            case ops.Pool() as pool:
+                return im2col.pooled(pool, inputs[0], node.output.shape)
+            case AlongAxis(axis) as composite if axis != inputs[0].rank - 1:
+                return composite.decompose(*inputs)
+            case Composite() as composite if type(composite) not in self.scheduled:
+                return composite.decompose(*inputs)
+        return None
