@@ -1,11 +1,6 @@
 """Values between the elements of a tensor."""
 
-from chervil.formats.building.common import (
-    absolute,
-    at_most,
-    clamp,
-    resized,
-)
+from chervil.formats.building.common import absolute, at_most, clamp, resized
 from chervil.ir import build
 from chervil.ir.build import add, elementwise, mul, sub, where
 from chervil.ir.dims import Dim

@@ -8,7 +8,7 @@ from chervil.ir.dims import Dim
 
 MAX_AXES = 24
 MAX_ELEMENTS = 1 << 36
-DEEPEST_NESTING = 24
+MAX_NESTING = 24
 MAX_NODES = 1_000_000
 
 
@@ -22,3 +22,8 @@ def check_shape(shape: Sequence[Dim]) -> None:
 def check_nodes(count: int) -> None:
     if count > MAX_NODES:
         raise UnsupportedError(f"with its functions and loops expanded, the model has over {MAX_NODES:,} nodes")
+
+
+def check_nesting(depth: int, what: str, limit: int = MAX_NESTING) -> None:
+    if depth > limit:
+        raise UnsupportedError(f"{what} are nested more than {limit} deep")

@@ -1,16 +1,15 @@
 """How errors name a place in a model."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import difflib
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
-from chervil.errors import ChervilError, UnsupportedError
-
-_PLACES_SHOWN = 5
+from chervil.errors import ChervilError, InputError
 
 
 @contextmanager
 def blaming(place: object) -> Iterator[None]:
-    """Put a place in front of the message of an error, which keeps its class."""
+    """Prefix the message of any error inside with a place in the model. The error keeps its class."""
     try:
         yield
     except ChervilError as error:
@@ -22,12 +21,7 @@ def printable(name: str) -> str:
     return name if name.isprintable() else repr(name)
 
 
-def unsupported(lacking: Mapping[str, Sequence[str]]) -> UnsupportedError:
-    """One error for all that is lacking, each with the places that need it."""
-
-    def listed(places: Sequence[str]) -> str:
-        more = f" and {len(places) - _PLACES_SHOWN} more" if len(places) > _PLACES_SHOWN else ""
-        return ", ".join(places[:_PLACES_SHOWN]) + more
-
-    lines = (f"\n  {what}: {listed(places)}" for what, places in lacking.items())
-    return UnsupportedError(f"the model needs what Chervil does not support:{''.join(lines)}")
+def unknown_tensor(name: str, known: Iterable[str], outputs: Sequence[str]) -> InputError:
+    """It suggests similar names, or else the model's outputs."""
+    close = difflib.get_close_matches(name, known, 3) or outputs
+    return InputError(f"no tensor is named {name!r}; there is {', '.join(map(repr, close))}")

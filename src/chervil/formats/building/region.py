@@ -109,6 +109,11 @@ class Region:
                 raise UnsupportedError(f"{describe_origin(node.origin)} is not supported for strings")
         return graph
 
+    def count_nodes(self, count: int) -> None:
+        """Count nodes of the model that are about to be converted against the limit."""
+        self.sources.converted += count
+        limits.check_nodes(self.sources.converted)
+
     def effect(self, op: Op, *inputs: Value) -> list[Value]:
         self.effects.append(Node(op, inputs))
         return list(self.effects[-1].outputs)

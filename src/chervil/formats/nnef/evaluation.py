@@ -10,7 +10,7 @@ from chervil.errors import ModelError
 from chervil.formats.building import limits
 from chervil.formats.building.messages import blaming
 from chervil.formats.building.region import Region
-from chervil.formats.nnef.registry import DTYPES, OPERATIONS, Call, bound, describe, tensor
+from chervil.formats.nnef.registry import DTYPES, OPERATIONS, NnefCall, bound, describe, tensor
 from chervil.formats.nnef.syntax import Expression, Fragment
 from chervil.ir import build, dims
 from chervil.ir.dims import Dim, Expr
@@ -129,7 +129,7 @@ class Evaluator:
                 return _built_in(x.head, **bound(["x"], ["x"], positional, named))
             if x.head == "variable":
                 return self.variable(generic or "scalar", **bound(_VARIABLE, _VARIABLE, positional, named))
-            return OPERATIONS[x.head](self._call(generic), positional, named)
+            return self._apply(x.head, positional, named, generic)
 
     def _step(self) -> None:
         self.steps += 1
@@ -160,13 +160,13 @@ class Evaluator:
         kinds = {type(part) for part in parts}
         if mark != "in" and (Value in kinds or (float in kinds and any(isinstance(x, Expr) for x in parts))):
             name = _ON_TENSORS[mark] if form == "binary" else {"-": "neg", "+": "copy", "!": "not"}[mark]
-            return OPERATIONS[name](self._call(), parts, {})
+            return self._apply(name, parts, {})
         if form == "binary":
             return _ON_ATTRIBUTES[mark](*parts)
         return not parts[0] if mark == "!" else -parts[0] if mark == "-" else parts[0]
 
-    def _call(self, generic: str | None = None) -> Call:
-        return Call(self.region, generic, self.is_tract, self._inline)
+    def _apply(self, op: str, positional: Sequence[Any], named: Mapping[str, Any], generic: str | None = None) -> Any:
+        return OPERATIONS[op](NnefCall(op, named, self.region, generic, self.is_tract, self._inline), positional)
 
     def _inline(self, region: Region, name: str, argument: Callable[[str], Any]) -> dict[str, Any]:
         if name not in self.fragments:

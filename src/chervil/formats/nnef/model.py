@@ -1,18 +1,20 @@
 """An NNEF document and its files as a `Model`."""
 
-import difflib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
 from chervil.errors import InputError, ModelError, UnsupportedError
 from chervil.formats.building import limits
-from chervil.formats.building.messages import blaming, printable, unsupported
+from chervil.formats.building.messages import blaming, printable, unknown_tensor
+from chervil.formats.building.model_graph import parameters, top_region
 from chervil.formats.building.region import Region
+from chervil.formats.building.validate import Validator
 from chervil.formats.detect import text_of
 from chervil.formats.model import NeedsSizes, NeedsValues, Signature, TensorInfo
-from chervil.formats.nnef import operations, tensors
+from chervil.formats.nnef import tensors
 from chervil.formats.nnef.evaluation import BUILT_IN, Evaluator, Scope, assigned
+from chervil.formats.nnef.operations import tract_core  # importing the package registers all operations
 from chervil.formats.nnef.registry import DTYPES, OPERATIONS, bound, describe, dtype_of, tensor
 from chervil.formats.nnef.syntax import Assignment, Expression, parse_document, parse_quantization
 from chervil.ir import build, dims, dtypes, ops
@@ -57,11 +59,8 @@ class NnefModel:
     def graph(self, signature: Signature) -> Graph:
         names = self._document.outputs if signature.outputs is None else signature.outputs
         with self._blaming():
-            region = Region()
-            inputs = {name: build.parameter(name, x.dtype, x.shape) for name, x in signature.types.items()}
-            region.sources.cautious = signature.cautious
-            region.sources.inputs.update(inputs.values())
-            region.sources.symbols.update(dims.symbols_of(*(size for x in inputs.values() for size in x.shape)))
+            inputs = parameters(signature)
+            region = top_region(signature, inputs, speculates=False)
             given = inputs | {name: build.constant(array) for name, array in signature.values.items()}
             scope: Scope = {}
             evaluator = self._evaluator(region, self._sizes(region, inputs))
@@ -93,8 +92,8 @@ class NnefModel:
             if call.form != "call" or call.head not in _EXTERNALS or statement.target.form != "name":
                 raise ModelError("an input must be defined by `external`")
             values = [evaluator.value(x, {free: Symbol(free) for free in call.names()}) for x in call.parts]
-            count, parameters = len(values) - len(call.keywords), _EXTERNALS[call.head]
-            arguments = bound(parameters, parameters, values[:count], dict(zip(call.keywords, values[count:])))
+            count, names = len(values) - len(call.keywords), _EXTERNALS[call.head]
+            arguments = bound(names, names, values[:count], dict(zip(call.keywords, values[count:])))
             shape = arguments["shape"]
             if not isinstance(shape, list) or not all(
                 isinstance(n, Expr) or (type(n) is int and n >= 0) for n in shape
@@ -102,7 +101,7 @@ class NnefModel:
                 raise ModelError(f"{describe(shape)} is not a shape")
             limits.check_shape(shape)
             if "datum_type" in arguments:
-                return TensorType(operations.tract_core.dtype_named(str(arguments["datum_type"])), tuple(shape))
+                return TensorType(tract_core.dtype_named(str(arguments["datum_type"])), tuple(shape))
             return TensorType(dtype_of(call.generic), tuple(shape))
 
     def _sizes(self, region: Region, inputs: Mapping[str, Value]) -> dict[str, dims.Dim]:
@@ -189,30 +188,27 @@ class NnefModel:
         return tuple(n if isinstance(n, int | Symbol) else Symbol(f"{info.name}[{axis}]") for axis, n in sizes)
 
     def _schedule(self, outputs: Sequence[str]) -> list[Assignment]:
-        """The statements that these outputs need. All that they lack is raised at once."""
+        """The statements that these outputs need. One error lists all that is unsupported in them."""
         for name in outputs:
             if name not in self._makers:
-                close = difflib.get_close_matches(name, self._makers, 3) or self._document.outputs
-                raise InputError(f"no tensor is named {name!r}; there is {', '.join(map(repr, close))}")
+                raise unknown_tensor(name, self._makers, self._document.outputs)
         wanted = set(outputs)
         needed: list[Assignment] = []
         for statement in reversed(self._document.body):
             if wanted.intersection(statement.target.names()):
                 wanted = wanted.difference(statement.target.names()).union(statement.value.names())
                 needed.insert(0, statement)
-        lacking: dict[str, list[str]] = {}
-        seen: set[str] = set()
+        validator, seen = Validator(), set[str]()
         externals = [self._makers[name] for name in self._declared]
         for statement in needed:
             if statement not in externals:
-                self._survey(statement.value, str(statement), lacking, seen)
+                self._validate(statement.value, str(statement), validator, seen)
             for name in self._quantization.keys() & statement.target.names():
-                self._survey(self._quantization[name], f"graph.quant ({name!r})", lacking, seen)
-        if lacking:
-            raise unsupported(lacking)
+                self._validate(self._quantization[name], f"graph.quant ({name!r})", validator, seen)
+        validator.finish()
         return needed
 
-    def _survey(self, value: Expression, place: str, lacking: dict[str, list[str]], seen: set[str]) -> None:
+    def _validate(self, value: Expression, place: str, validator: Validator, seen: set[str]) -> None:
         fragments = self._document.fragments
         # A scan names its body in a string.
         called = (x.head for x in value.walk() if x.form == "call" or (x.form == "literal" and x.head in fragments))
@@ -220,11 +216,11 @@ class NnefModel:
             if (fragment := fragments.get(name)) and fragment.body is not None:
                 seen.add(name)
                 for statement in fragment.body:
-                    self._survey(statement.value, str(statement), lacking, seen)
+                    self._validate(statement.value, str(statement), validator, seen)
             elif name in _EXTERNALS:
                 raise ModelError(f"{place}: this `external` is not among the graph's inputs")
             elif name not in OPERATIONS and name not in BUILT_IN and name != "variable":
-                lacking.setdefault(f"operation {printable(name)}", []).append(place)
+                validator.note(f"operation {printable(name)}", place)
 
 
 def _makers(body: Sequence[Assignment], may_repeat: bool) -> dict[str, Assignment]:

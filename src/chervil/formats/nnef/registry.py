@@ -3,19 +3,18 @@
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from chervil.errors import ModelError
 from chervil.formats.building import limits
+from chervil.formats.building.converters import AnyConverter, NodeCall, Registry
 from chervil.formats.building.region import Region
 from chervil.ir import build, dtypes
 from chervil.ir.dims import Dim, Expr
 from chervil.ir.dtypes import DType
 from chervil.ir.graph import Value
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 Ints: TypeAlias = Sequence[int]
 Sizes: TypeAlias = Sequence[Dim]
@@ -26,10 +25,9 @@ DTYPES: Mapping[str, DType] = {"scalar": dtypes.FLOAT32, "integer": dtypes.INT64
 
 
 @dataclass(frozen=True)
-class Call:
-    """What an operation gets as its parameter `call`, if it has one."""
+class NnefCall(NodeCall):
+    """What an operation gets as its parameter `call`, if it has one. The attributes are the named arguments."""
 
-    region: Region
     generic: str | None
     is_tract: bool  # whether tract wrote the model
     # Expands the fragment of a name in a region, given a function from a parameter's name to its value.
@@ -42,16 +40,15 @@ def dtype_of(generic: str | None) -> DType:
     return DTYPES[name]
 
 
-@dataclass(frozen=True)
-class Operation:
-    function: Callable[..., Any]
-    parameters: Mapping[str, inspect.Parameter]
+class NnefOperation:
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function, self.parameters = function, inspect.signature(function).parameters
 
-    def __call__(self, call: Call, positional: Sequence[Any], named: Mapping[str, Any]) -> Any:
+    def __call__(self, call: NnefCall, positional: Sequence[Any]) -> Any:
         own = {name.removesuffix("_"): x for name, x in self.parameters.items() if name != "call"}
         required = [name for name, x in own.items() if x.default is x.empty]
         arguments: dict[str, Any] = {"call": call} if "call" in self.parameters else {}
-        for name, given in bound(list(own), required, positional, named).items():
+        for name, given in bound(list(own), required, positional, call.attributes).items():
             try:
                 arguments[own[name].name] = _CONVERSIONS[own[name].annotation](call.region, given)
             except _Misfit as misfit:
@@ -59,16 +56,12 @@ class Operation:
         return self.function(**arguments)
 
 
-OPERATIONS: dict[str, Operation] = {}
+OPERATIONS = Registry(NnefOperation)
 
 
-def register(name: str, function: Callable[..., Any]) -> None:
-    OPERATIONS[name] = Operation(function, inspect.signature(function).parameters)
-
-
-def operation(function: F) -> F:
+def operation(function: AnyConverter) -> AnyConverter:
     """Registers a function under its own name, less an underscore at the end."""
-    register(function.__name__.removesuffix("_"), function)
+    OPERATIONS.add(function, function.__name__.removesuffix("_"))
     return function
 
 

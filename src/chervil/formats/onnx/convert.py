@@ -9,28 +9,27 @@ from functools import partial
 from itertools import takewhile
 from typing import Any
 
-import numpy as np
 import onnx
 
 from chervil.errors import ModelError, UnsupportedError
 from chervil.formats.building import limits
-from chervil.formats.building.common import widen
 from chervil.formats.building.dispatch import Operands, dispatch
 from chervil.formats.building.messages import blaming
 from chervil.formats.building.region import Region
 from chervil.formats.building.unranked import elements_of
+from chervil.formats.building.validate import Unsupported
 from chervil.formats.onnx import registry
-from chervil.formats.onnx.definitions import Attribute, Foreign, FunctionDef, FunctionKey, GraphDef, NodeDef
-from chervil.formats.onnx.parse import Parser
+from chervil.formats.onnx.definitions import Attribute, FunctionDef, FunctionKey, GraphDef, NodeDef
+from chervil.formats.onnx.parse import ProtoParser
 from chervil.ir import build, dtypes
 from chervil.ir.graph import TypeMismatch, Value, originating
 
-# These only hand their operands on, so they take unranked ones.
-_HANDING_ON = {("", "If"), ("", "Loop"), ("", "Identity")}
+# These only pass their operands through, so they take unranked ones.
+_PASS_THROUGH = {("", "If"), ("", "Loop"), ("", "Identity")}
 
 
 @dataclass
-class Scope:
+class OnnxScope:
     """The names of one graph. A subgraph also sees those of its parent; a function does not."""
 
     graph: GraphDef
@@ -38,15 +37,14 @@ class Scope:
     functions: Mapping[FunctionKey, FunctionDef]
     opsets: Mapping[str, int]
     values: dict[str, Value | None]
-    parent: Scope | None = None
+    parent: OnnxScope | None = None
     arguments: Mapping[str, Attribute] = field(default_factory=dict)  # the attributes of the calling node
     caller: str = ""
     is_standard: bool = False  # inside a function body from the standard, whose nodes the user never saw
     customs: registry.Customs = field(default_factory=dict)
 
     def run(self, nodes: Sequence[NodeDef], outputs: Sequence[str]) -> list[Value]:
-        self.region.sources.converted += len(nodes)
-        limits.check_nodes(self.region.sources.converted)
+        self.region.count_nodes(len(nodes))
         for node in nodes:
             origin = self.caller if self.is_standard else f"{self.caller}/{node.name}" if self.caller else node.name
             with nullcontext() if self.is_standard else blaming(node), originating(origin):
@@ -65,7 +63,7 @@ class Scope:
         if not name or name in self.values:
             return self.values[name] if name else None
         if name in self.graph.initializers:
-            if isinstance(tensor := self.graph.initializers[name], Foreign):
+            if isinstance(tensor := self.graph.initializers[name], Unsupported):
                 raise UnsupportedError(f"initializer {name!r}: {tensor.what} is not supported")
             value: Value | None = self.region.tensor(tensor)
         elif self.parent is None:
@@ -82,7 +80,7 @@ class Scope:
         resolved = {name: self.arguments.get(a.reference) if a.reference else a for name, a in node.attributes.items()}
         attributes = {name: attribute for name, attribute in resolved.items() if attribute}
         if custom := self.customs.get(node.key[:2]):
-            values = {name: x.value for name, x in attributes.items()}
+            values = registry.values_of(attributes)
             return dispatch(self.region, operands, lambda region, own: custom(region, own, values))
         if node.key in self.functions:
             return self._call(self.functions[node.key], self.region, operands, attributes, origin, is_standard=False)
@@ -95,7 +93,9 @@ class Scope:
         attributes = version.checked_attributes(attributes)
         convert = partial(self._standard, node, origin, version, attributes)
         return (
-            convert(self.region, operands) if node.key[:2] in _HANDING_ON else dispatch(self.region, operands, convert)
+            convert(self.region, operands)
+            if node.key[:2] in _PASS_THROUGH
+            else dispatch(self.region, operands, convert)
         )
 
     def _standard(
@@ -113,23 +113,13 @@ class Scope:
                 region.fixed([size for x in operands if x for size in x.shape], "the sizes of its inputs")
                 raise TypeMismatch("the standard does not define it for these inputs and attributes")
             return self._call(body, region, operands, attributes, origin, is_standard=True)
-        call = registry.Call(node.key[1], version.schema.since_version, attributes, node.outputs, region, self._inline)
-        with build.implicit_casts(self.is_standard or node.key[1] not in ("Cast", "CastLike")):
-            return self._apply(version.operator.convert, call, operands, version.operator.widened)
-
-    def _apply(
-        self, convert: registry.Converter, call: registry.Call, operands: Sequence[Value | None], widened: bool
-    ) -> list[Value]:
-        first = operands[0] if widened else None
-        try:
-            with np.errstate(all="ignore"):
-                found = convert(call, *(widen(x) if x and first else x for x in operands))
-        except (ArithmeticError, IndexError, ValueError) as error:
-            # Converters do not spell out every rank and length that they rely on.
-            types = ", ".join(str(elements_of(x).type) for x in operands if x)
-            raise TypeMismatch(f"its attributes do not fit its inputs {types} ({error})") from error
-        results = [found] if isinstance(found, Value) else found
-        return [build.cast(x, first.dtype) if first and dtypes.is_float(x.dtype) else x for x in results]
+        values = registry.values_of(attributes)
+        call = registry.OnnxCall(node.key[1], values, region, version.schema.since_version, node.outputs, self._inline)
+        first = operands[0] if version.operator.widened else None
+        is_cast = not self.is_standard and call.op in ("Cast", "CastLike")
+        results = call.apply(version.operator.convert, operands, widened=first is not None, is_cast=is_cast)
+        with build.implicit_casts():
+            return [build.cast(x, first.dtype) if first and dtypes.is_float(x.dtype) else x for x in results]
 
     def _inline(self, graph: GraphDef, region: Region, inputs: Sequence[Value]) -> list[Value]:
         names = [name for i, name in enumerate(graph.inputs) if i < len(inputs) or name not in graph.initializers]
@@ -152,7 +142,7 @@ class Scope:
             raise ModelError(f"the function has {len(body.inputs)} inputs, but is given {len(operands)}")
         values = dict.fromkeys(body.inputs) | dict(zip(body.inputs, operands))
         functions = {} if is_standard else self.functions
-        scope = Scope(body, region, functions, function.opsets, values, None, arguments, origin, is_standard)
+        scope = OnnxScope(body, region, functions, function.opsets, values, None, arguments, origin, is_standard)
         scope.customs = {} if is_standard else self.customs
         defined = list(takewhile(body.producers.__contains__, body.outputs))  # the standard leaves out unwanted ones
         return scope.run(body.schedule.nodes, defined)
@@ -182,7 +172,7 @@ def _standard_body(
         serialised = getattr(schema, f"get_{prefix}_with_opset_version")(chosen, *context)
     except (RuntimeError, ValueError, onnx.shape_inference.InferenceError) as error:
         raise TypeMismatch(f"the standard does not define it for these inputs and attributes ({error})") from error
-    return Parser().function(onnx.FunctionProto.FromString(serialised), {"": chosen})
+    return ProtoParser().function(onnx.FunctionProto.FromString(serialised), {"": chosen})
 
 
 def _type_proto(x: Value | None) -> onnx.TypeProto:

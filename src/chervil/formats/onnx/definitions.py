@@ -9,16 +9,10 @@ from typing import Any, TypeAlias
 
 from chervil.errors import ModelError
 from chervil.formats.building.messages import printable
+from chervil.formats.building.validate import Unsupported
 from chervil.ir.dtypes import Array
 
 FunctionKey: TypeAlias = tuple[str, str, str]  # domain, name, overload
-
-
-@dataclass(frozen=True)
-class Foreign:
-    """Stands for a tensor or a type that the IR cannot hold."""
-
-    what: str
 
 
 @dataclass(frozen=True)
@@ -49,7 +43,7 @@ class NodeDef:
 
 
 @dataclass(frozen=True)
-class Schedule:
+class NodeOrder:
     """The nodes that some outputs reach, each after those that it reads, and a reader of each name from outside."""
 
     nodes: Sequence[NodeDef]
@@ -61,7 +55,7 @@ class GraphDef:
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     nodes: tuple[NodeDef, ...]
-    initializers: Mapping[str, Array | Foreign] = field(default_factory=dict)
+    initializers: Mapping[str, Array | Unsupported] = field(default_factory=dict)
 
     @cached_property
     def producers(self) -> Mapping[str, NodeDef | None]:
@@ -75,10 +69,10 @@ class GraphDef:
         return producers
 
     @cached_property
-    def schedule(self) -> Schedule:
+    def schedule(self) -> NodeOrder:
         return self.schedule_for(self.outputs)
 
-    def schedule_for(self, outputs: Sequence[str]) -> Schedule:
+    def schedule_for(self, outputs: Sequence[str]) -> NodeOrder:
         finished: dict[NodeDef, None] = {}
         started: set[NodeDef] = set()
         free: dict[str, NodeDef | str] = {}
@@ -100,7 +94,7 @@ class GraphDef:
         listed = {node: position for position, node in enumerate(self.nodes) if node in finished}
         sources = ((node, self.producers.get(name)) for node in listed for name in node.reads)
         is_sorted = all(source is None or listed[source] < listed[node] for node, source in sources)
-        return Schedule(list(listed if is_sorted else finished), free)
+        return NodeOrder(list(listed if is_sorted else finished), free)
 
 
 @dataclass(frozen=True, eq=False)

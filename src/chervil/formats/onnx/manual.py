@@ -56,7 +56,7 @@ data, the run reads them, and one compilation serves all values. Ranks and axes 
 |---|---|
 | Axes of a tensor | {limits.MAX_AXES} |
 | Elements of a tensor | {limits.MAX_ELEMENTS:,} |
-| Subgraphs and functions inside one another | {limits.DEEPEST_NESTING} |
+| Subgraphs and functions inside one another | {limits.MAX_NESTING} |
 | Nodes, with functions expanded and a loop's body counted twice | {limits.MAX_NODES:,} |
 
 ## Supported

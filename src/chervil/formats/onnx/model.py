@@ -1,22 +1,20 @@
 """An ONNX file as a `Model`."""
 
-import difflib
 from collections.abc import Callable, Sequence
 from functools import cache
 
 import onnx
 
 from chervil.errors import InputError, ModelError, UnsupportedError
-from chervil.formats.building import limits
-from chervil.formats.building.messages import blaming
+from chervil.formats.building.messages import blaming, unknown_tensor
+from chervil.formats.building.model_graph import checked_parameters, model_graph
 from chervil.formats.building.region import Region
-from chervil.formats.building.whole import whole_graph
+from chervil.formats.building.validate import Unsupported
 from chervil.formats.model import Signature, TensorInfo
 from chervil.formats.onnx import operators, parse, registry
-from chervil.formats.onnx.convert import Scope
-from chervil.formats.onnx.definitions import Foreign, FunctionDef, Schedule
-from chervil.formats.onnx.survey import Survey
-from chervil.ir import build
+from chervil.formats.onnx.convert import OnnxScope
+from chervil.formats.onnx.definitions import FunctionDef, NodeOrder
+from chervil.formats.onnx.validate import OnnxValidator
 from chervil.ir.dtypes import OBJECT
 from chervil.ir.graph import Graph, Value
 
@@ -34,7 +32,7 @@ class OnnxModel:
         self._label, self._customs = label, customs or {}
         with blaming(label):
             proto = parse.parse_model(data)
-            parser, opsets = parse.Parser(data, cache(open_external)), parse.opsets(proto.opset_import)
+            parser, opsets = parse.ProtoParser(data, cache(open_external)), parse.opsets(proto.opset_import)
             if 0 < proto.ir_version < 3:  # before opsets were listed
                 opsets.setdefault("", 1)
             self._main = FunctionDef(parser.graph(proto.graph), opsets)
@@ -53,62 +51,59 @@ class OnnxModel:
     @property
     def inputs(self) -> Sequence[TensorInfo]:
         required = [info for info in self._inputs if info.name not in self._main.body.initializers]
-        if any(isinstance(self._types[info.name][1], Foreign) for info in required):
+        if any(isinstance(self._types[info.name][1], Unsupported) for info in required):
             self.check()
         return required
 
     @property
     def optional_inputs(self) -> Sequence[TensorInfo]:
         optional = (info for info in self._inputs if info.name in self._main.body.initializers)
-        return [info for info in optional if not isinstance(self._types[info.name][1], Foreign)]
+        return [info for info in optional if not isinstance(self._types[info.name][1], Unsupported)]
 
     def check(self, outputs: Sequence[str] | None = None) -> None:
         """Raise what `graph` would raise under any signature, such as the list of unsupported operators."""
         with blaming(self._label):
-            self._survey(self._main.body.outputs if outputs is None else outputs, outputs is not None)
+            self._validate(self._main.body.outputs if outputs is None else outputs, outputs is not None)
 
     def graph(self, signature: Signature) -> Graph:
         names = self._main.body.outputs if signature.outputs is None else signature.outputs
         with blaming(self._label):
-            schedule = self._survey(names, signature.outputs is not None)
+            schedule = self._validate(names, signature.outputs is not None)
             inputs = self._parameters(signature)
 
             def convert(region: Region, given: dict[str, Value]) -> list[Value]:
                 for name, (kind, inside) in self._types.items():
-                    if kind != "tensor" and name in inputs and not isinstance(inside, Foreign):
+                    if kind != "tensor" and name in inputs and not isinstance(inside, Unsupported):
                         region.holding(inputs[name], inside)
                 main = self._main
-                scope = Scope(main.body, region, self._functions, main.opsets, {**given}, customs=self._customs)
+                scope = OnnxScope(main.body, region, self._functions, main.opsets, {**given}, customs=self._customs)
                 return scope.run(schedule.nodes, names)
 
             try:
-                return whole_graph(signature, inputs, names, convert)
+                return model_graph(signature, inputs, names, convert)
             except RecursionError:
                 raise UnsupportedError("its functions or its size expressions are nested too deeply") from None
 
-    def _survey(self, outputs: Sequence[str], are_chosen: bool) -> Schedule:
-        body, survey = self._main.body, Survey(self._functions, self._customs)
+    def _validate(self, outputs: Sequence[str], are_chosen: bool) -> NodeOrder:
+        body, validator = self._main.body, OnnxValidator(self._functions, self._customs)
         for name in outputs:
             if are_chosen and name not in body.producers:
-                close = difflib.get_close_matches(name, body.producers, 3) or body.outputs
-                raise InputError(f"no tensor is named {name!r}; there is {', '.join(map(repr, close))}")
+                raise unknown_tensor(name, body.producers, body.outputs)
         for name, (_, inside) in self._types.items():
-            if isinstance(inside, Foreign) and name not in body.initializers:
-                survey.note(inside.what, f"input {name!r}")
+            if isinstance(inside, Unsupported) and name not in body.initializers:
+                validator.note(inside.what, f"input {name!r}")
         schedule = body.schedule_for(outputs) if are_chosen else body.schedule
-        survey.finish(self._main, schedule)
+        validator.check(self._main, schedule)
         return schedule
 
     def _parameters(self, signature: Signature) -> dict[str, Value]:
         for info in self.inputs:
             if info.name not in signature.types:
                 raise InputError(f"input {info.name!r} is missing")
-        for name, declared in signature.types.items():
+        for name in signature.types:
             if name not in self._types:
                 raise InputError(f"the model has no input {name!r}")
-            with blaming(f"input {name!r}"):
-                limits.check_shape(declared.shape)
-        return {name: build.parameter(name, x.dtype, x.shape) for name, x in signature.types.items()}
+        return checked_parameters(signature)
 
 
 def _declared(port: onnx.ValueInfoProto) -> TensorInfo:
@@ -120,7 +115,7 @@ def _declared(port: onnx.ValueInfoProto) -> TensorInfo:
         return None if dim.dim_param in ("", "?") else parse.text(dim.dim_param)
 
     name, (kind, inside), tensor = parse.text(port.name), parse.declared_type(port.type), port.type.tensor_type
-    if kind != "tensor" and not isinstance(inside, Foreign):
+    if kind != "tensor" and not isinstance(inside, Unsupported):
         return TensorInfo(name, OBJECT, (), "sequence" if kind == "sequence" else "optional")
     shape = tuple(map(size, tensor.shape.dim)) if tensor.HasField("shape") else None
-    return TensorInfo(name, OBJECT if isinstance(inside, Foreign) else inside.dtype, shape)
+    return TensorInfo(name, OBJECT if isinstance(inside, Unsupported) else inside.dtype, shape)

@@ -14,9 +14,10 @@ from chervil.errors import ModelError, UnsupportedError
 from chervil.formats.building import limits
 from chervil.formats.building.contents import Contents
 from chervil.formats.building.messages import blaming
+from chervil.formats.building.validate import Unsupported
 from chervil.formats.detect import unknown_format
 from chervil.formats.onnx import wire
-from chervil.formats.onnx.definitions import Attribute, Foreign, FunctionDef, GraphDef, NodeDef
+from chervil.formats.onnx.definitions import Attribute, FunctionDef, GraphDef, NodeDef
 from chervil.ir import dtypes
 from chervil.ir.dtypes import Array, DType
 
@@ -40,9 +41,9 @@ def parse_model(data: memoryview) -> onnx.ModelProto:
     raise unknown_format(cause)
 
 
-def element_type(number: int) -> DType | Foreign:
+def element_type(number: int) -> DType | Unsupported:
     name = _TYPE_NAMES.get(number, f"number {number}")
-    return dtypes.from_name(_RENAMED[name]) if name in _RENAMED else Foreign(f"element type {name}")
+    return dtypes.from_name(_RENAMED[name]) if name in _RENAMED else Unsupported(f"element type {name}")
 
 
 def bits_of(dtype: DType) -> int:
@@ -50,7 +51,7 @@ def bits_of(dtype: DType) -> int:
     return int(re.findall(r"\d", dtype.name)[0]) if dtypes.is_narrow(dtype) else 8 * dtype.itemsize
 
 
-def declared_type(declared: onnx.TypeProto) -> tuple[str, Contents | Foreign]:
+def declared_type(declared: onnx.TypeProto) -> tuple[str, Contents | Unsupported]:
     """The outermost kind, "tensor", "sequence" or "optional", and the tensors inside. Only their rank is trusted."""
     kinds = []
     for kind in ("optional", "sequence"):
@@ -59,13 +60,13 @@ def declared_type(declared: onnx.TypeProto) -> tuple[str, Contents | Foreign]:
             declared = getattr(declared, f"{kind}_type").elem_type
     kinds.append((declared.WhichOneof("value") or "undeclared").removesuffix("_type"))
     tensor = declared.tensor_type
-    dtype = element_type(tensor.elem_type) if kinds[-1] == "tensor" else Foreign(f"type {' of '.join(kinds)}")
+    dtype = element_type(tensor.elem_type) if kinds[-1] == "tensor" else Unsupported(f"type {' of '.join(kinds)}")
     shape = (None,) * len(tensor.shape.dim) if tensor.HasField("shape") else None
-    return kinds[0], dtype if isinstance(dtype, Foreign) else Contents("sequence" in kinds, dtype, shape)
+    return kinds[0], dtype if isinstance(dtype, Unsupported) else Contents("sequence" in kinds, dtype, shape)
 
 
 def supported_type(number: int) -> DType:
-    if isinstance(dtype := element_type(number), Foreign):
+    if isinstance(dtype := element_type(number), Unsupported):
         raise UnsupportedError(f"{dtype.what} is not supported")
     return dtype
 
@@ -88,16 +89,16 @@ def _no_external(location: str) -> memoryview:
 
 
 @dataclass(frozen=True)
-class Parser:
+class ProtoParser:
     data: memoryview = memoryview(b"")  # noqa: RUF009
     open_external: Callable[[str], memoryview] = _no_external
 
     def graph(self, graph: onnx.GraphProto) -> GraphDef:
-        initializers: dict[str, Array | Foreign] = {}
+        initializers: dict[str, Array | Unsupported] = {}
         for tensor in graph.initializer:
             with blaming(f"initializer {text(tensor.name)!r}"):
                 initializers[text(tensor.name)] = self.tensor(tensor)
-        initializers |= {text(sparse.values.name): Foreign("sparse tensor") for sparse in graph.sparse_initializer}
+        initializers |= {text(sparse.values.name): Unsupported("sparse tensor") for sparse in graph.sparse_initializer}
         inputs, outputs = (tuple(text(port.name) for port in ports) for ports in (graph.input, graph.output))
         return GraphDef(inputs, outputs, tuple(map(self.node, graph.node)), initializers)
 
@@ -134,15 +135,15 @@ class Parser:
             case "TYPE_PROTO":
                 value = declared_type(attribute.tp)[1]
             case _:
-                value = Foreign(f"attribute of kind {kind.lower()}")
+                value = Unsupported(f"attribute of kind {kind.lower()}")
         return Attribute(kind, value)
 
-    def tensor(self, tensor: onnx.TensorProto) -> Array | Foreign:
+    def tensor(self, tensor: onnx.TensorProto) -> Array | Unsupported:
         shape = tuple(tensor.dims)
         if min(shape, default=0) < 0 or not tensor.data_type:
             raise ModelError(f"a tensor has shape {list(shape)} and element type number {tensor.data_type}")
         limits.check_shape(shape)
-        if isinstance(dtype := element_type(tensor.data_type), Foreign):
+        if isinstance(dtype := element_type(tensor.data_type), Unsupported):
             return dtype
         count, bits = math.prod(shape), bits_of(dtype)
         if dtype == dtypes.OBJECT:

@@ -2,62 +2,55 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias
 
 import onnx
 
 from chervil.errors import ModelError, UnsupportedError
+from chervil.formats.building.converters import NodeCall, Registry
 from chervil.formats.building.region import Region
-from chervil.formats.onnx.definitions import Attribute, Foreign, GraphDef
-from chervil.formats.onnx.parse import Parser
+from chervil.formats.building.validate import Unsupported
+from chervil.formats.onnx.definitions import Attribute, GraphDef
+from chervil.formats.onnx.parse import ProtoParser
 from chervil.ir.graph import TypeMismatch, Value
 
 NEWEST_OPSET = 29
 
-# Takes a Call, then the operands, with None for one that is left out.
 Converter: TypeAlias = Callable[..., Value | Sequence[Value]]
 # A user's operator, by domain and type. It takes the operands and the values of the attributes.
 Customs: TypeAlias = Mapping[
     tuple[str, str], Callable[[Region, Sequence[Value | None], Mapping[str, Any]], list[Value]]
 ]
-_C = TypeVar("_C", bound=Converter)
 _OPTIONAL = onnx.defs.OpSchema.FormalParameterOption.Optional
 
 
 @dataclass(frozen=True)
-class Operator:
-    convert: Converter | None  # None expands the function body that the standard gives
-    widened: bool = False
-    note: str = ""
-
-
-OPERATORS: dict[str, Operator] = {}
-# For the early versions of an operator: the first version that is not early, and a converter that upgrades the node.
-UPGRADES: dict[str, tuple[int, Converter]] = {}
-
-
-def operator(*names: str, widened: bool = False, note: str = "") -> Callable[[_C], _C]:
-    """Register a converter for every version of these operators. The note goes into docs/operators.md.
+class OnnxOperator:
+    """A converter for every version of an operator. The note goes into docs/operators.md.
 
     A `widened` converter gets 16-bit floats as float32, and its float results are cast to the first operand's type.
     From one such converter to the next, values are not rounded.
     """
 
-    def register(convert: _C) -> _C:
-        OPERATORS.update(dict.fromkeys(names, Operator(convert, widened, note)))
-        return convert
+    convert: Converter | None  # None expands the function body that the standard gives
+    widened: bool = False
+    note: str = ""
 
-    return register
+
+OPERATORS = Registry(OnnxOperator)
+operator = OPERATORS.register
+# Converters that upgrade a node of an operator's early versions, each with the version `before` which it applies.
+UPGRADES: Registry[tuple[int, Converter]] = Registry(lambda convert, before: (before, convert))
 
 
 @dataclass(frozen=True, eq=False)
 class Version:
     """An operator as one opset defines it."""
 
-    operator: Operator
+    operator: OnnxOperator
     schema: onnx.defs.OpSchema
 
     @cached_property
@@ -68,16 +61,16 @@ class Version:
     @cached_property
     def defaults(self) -> Mapping[str, Attribute]:
         protos = {name: attribute.default_value for name, attribute in self.schema.attributes.items()}
-        return {name: Parser().attribute(proto) for name, proto in protos.items() if proto.type}
+        return {name: ProtoParser().attribute(proto) for name, proto in protos.items() if proto.type}
 
     def check_ports(self, operands: Sequence[Value | None], results: int) -> None:
         schema = self.schema
-        for what, count, least, most in (
+        for what, count, low, high in (
             ("inputs", len(operands), schema.min_input, schema.max_input),
             ("outputs", results, schema.min_output, schema.max_output),
         ):
-            if not least <= count <= most:
-                bound = f"at least {least}" if count < least else f"at most {most}"
+            if not low <= count <= high:
+                bound = f"at least {low}" if count < low else f"at most {high}"
                 raise ModelError(f"the number of {what} is {count}, but must be {bound}")
         for position in (position for position, x in enumerate(operands) if x is None):
             formal = schema.inputs[min(position, len(schema.inputs) - 1)]
@@ -99,7 +92,7 @@ class Version:
                 raise ModelError(f"version {self.schema.since_version} of the operator has no attribute {name!r}")
             if attribute.kind != self.kinds[name]:
                 raise ModelError(f"attribute {name!r} must be {self.kinds[name]}, not {attribute.kind}")
-            if isinstance(attribute.value, Foreign):
+            if isinstance(attribute.value, Unsupported):
                 raise UnsupportedError(f"{attribute.value.what} is not supported")
         given.pop("consumed_inputs", None)  # until opset 6, a hint for running in place
         return {**self.defaults, **given}
@@ -111,7 +104,7 @@ EXTENSIONS: dict[tuple[str, str], Version] = {}
 
 @lru_cache(maxsize=2048)
 def find(op: str, opset: int, domain: str = "") -> Version | str:
-    """An operator, or words for what is lacking. The opset is that of the default domain."""
+    """An operator, or a description of what is unsupported. The opset is that of the default domain."""
     if domain:
         return EXTENSIONS.get((domain, op), f"{domain}.{op}")
     if ("", op) in EXTENSIONS and 0 < opset <= NEWEST_OPSET and not onnx.defs.has(op, opset, ""):
@@ -131,36 +124,18 @@ def find(op: str, opset: int, domain: str = "") -> Version | str:
     return Version(OPERATORS[op], schema)
 
 
-@dataclass(frozen=True)
-class Call:
-    """One node, as its converter sees it. Indexing gives an attribute, or its default."""
+def values_of(attributes: Mapping[str, Attribute]) -> dict[str, Any]:
+    return {name: attribute.value for name, attribute in attributes.items()}
 
-    op: str
+
+@dataclass(frozen=True)
+class OnnxCall(NodeCall):
+    """The attributes include the schema's defaults."""
+
     version: int
-    attributes: Mapping[str, Attribute]
     outputs: Sequence[str]
-    region: Region
     # Converts a subgraph, which sees the names around this node, into this region or one directly inside it.
     inline: Callable[[GraphDef, Region, Sequence[Value]], list[Value]]
-
-    def __getitem__(self, name: str) -> Any:
-        if name not in self.attributes:
-            raise ModelError(f"attribute {name!r} is missing")
-        return self.attributes[name].value
-
-    def get(self, name: str, default: Any = None) -> Any:
-        return self[name] if name in self.attributes else default
-
-    def choice(self, name: str, options: Collection[Any], default: Any = None) -> Any:
-        value = self[name] if default is None else self.get(name, default)
-        if value not in options:
-            raise ModelError(f"attribute {name!r} is {value!r}, but must be one of {', '.join(map(str, options))}")
-        return value
-
-    def positive(self, name: str) -> int:
-        if self[name] < 1:
-            raise ModelError(f"attribute {name!r} is {self[name]}, but must be positive")
-        return int(self[name])
 
     def ints(self, name: str, operand: Value | None) -> Sequence[int] | None:
         """A list that was an attribute in early versions of the operator, and is an operand in later ones."""

@@ -5,13 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeAlias, TypeVar
-
-import numpy as np
 
 from chervil.errors import UnsupportedError
 from chervil.formats.building import limits
-from chervil.formats.building.common import widen
+from chervil.formats.building.converters import NodeCall, Registry
 from chervil.formats.building.messages import blaming
 from chervil.formats.building.region import Region
 from chervil.formats.stablehlo.program import Block, Function, Name, Operation
@@ -20,21 +17,18 @@ from chervil.ir.dtypes import DType
 from chervil.ir.graph import TypeMismatch, Value, originating
 from chervil.ir.ops import expect
 
-# Takes a `Call` and the operands.
-Converter: TypeAlias = Callable[..., Value | Sequence[Value]]
-C = TypeVar("C", bound=Converter)
-
 
 @dataclass(frozen=True)
-class Operator:
+class HloOperator:
     """A `pointwise` one works on any operands that broadcast. A `widened` one gets them in their compute type."""
 
-    convert: Converter
-    pointwise: bool
-    widened: bool
+    convert: Callable[..., Value | Sequence[Value]]
+    pointwise: bool = False
+    widened: bool = False
 
 
-OPERATORS: dict[str, Operator] = {}
+OPERATORS = Registry(HloOperator)
+operator = OPERATORS.register
 
 # On scalars these do nothing.
 _SCALAR_IDENTITIES = ("reshape", "broadcast_in_dim", "broadcast", "transpose")
@@ -42,47 +36,29 @@ _SCALAR_IDENTITIES = ("reshape", "broadcast_in_dim", "broadcast", "transpose")
 _LIFTABLE = ("func.call", "composite", "bitcast_convert")
 
 
-def operator(*names: str, pointwise: bool = False, widened: bool = False) -> Callable[[C], C]:
-    def register(convert: C) -> C:
-        OPERATORS.update(dict.fromkeys(names, Operator(convert, pointwise, widened)))
-        return convert
-
-    return register
-
-
 def callees(operation: Operation) -> Sequence[str]:
     named = (operation.attributes.get(key) for key in ("callee", "decomposition"))
     return [*filter(None, named), *operation.attributes.get("called_computations", ())]
 
 
-@dataclass
-class Call:
-    """One operation, as its converter sees it."""
-
+@dataclass(frozen=True)
+class HloCall(NodeCall):
     operation: Operation
-    scope: Scope
+    scope: HloScope
 
-    def __getitem__(self, name: str) -> Any:
-        expect(self.get(name) is not None, f"the attribute {name!r} is missing")
-        return self.get(name)
-
-    def get(self, name: str, default: Any = None) -> Any:
-        found = self.operation.attributes.get(name)
-        return default if found is None else found
-
-    @property
-    def region(self) -> Region:
-        return self.scope.region
+    missing_error = TypeMismatch
+    # MLIR verifies neither custom calls nor what dynamic shapes hide.
+    invalid_node_errors = (*NodeCall.invalid_node_errors, TypeError)
 
     @property
     def dtype(self) -> DType:
         return self.operation.results[0].dtype
 
-    def inside(self, region: Region) -> Call:
-        return Call(self.operation, Scope(region, self.scope.functions, parent=self.scope))
+    def inside(self, region: Region) -> HloCall:
+        return replace(self, region=region, scope=HloScope(region, self.scope.functions, parent=self.scope))
 
     def run(self, block: Block, arguments: Sequence[Value] = ()) -> list[Value]:
-        return Scope(self.region, self.scope.functions, parent=self.scope).run(block, arguments)
+        return HloScope(self.region, self.scope.functions, parent=self.scope).run(block, arguments)
 
     def alike(self, operands: Sequence[Value]) -> list[Value]:
         """Operands that must have one shape, or be scalars, with their sizes spelled one way."""
@@ -99,21 +75,20 @@ class Call:
 
 
 @dataclass
-class Scope:
+class HloScope:
     """The values of one block. A region also sees those of its parent; a function does not."""
 
     region: Region
     functions: Mapping[str, Function]
     values: dict[Name, Value] = field(default_factory=dict)
-    parent: Scope | None = None
+    parent: HloScope | None = None
     is_lifted: bool = False  # tensors stand where the block declares scalars, and its operations go unnamed
 
     def call(self, function: str, operands: Sequence[Value]) -> list[Value]:
         return replace(self, values={}, parent=None).run(self.functions[function].body, operands)
 
     def run(self, block: Block, arguments: Sequence[Value]) -> list[Value]:
-        self.region.sources.converted += len(block.operations)
-        limits.check_nodes(self.region.sources.converted)
+        self.region.count_nodes(len(block.operations))
         self.values.update(zip(block.arguments, arguments))
         for operation in block.operations:
             with (
@@ -133,7 +108,8 @@ class Scope:
         return self.values[name]
 
     def convert(self, operation: Operation, operands: Sequence[Value]) -> Sequence[Value]:
-        call, chosen = Call(operation, self), OPERATORS[operation.op]
+        attributes = {name: x for name, x in operation.attributes.items() if x is not None}
+        call, chosen = HloCall(operation.op, attributes, self.region, operation, self), OPERATORS[operation.op]
         if self.is_lifted and operands and not chosen.pointwise and operation.op not in _LIFTABLE:
             if operation.op in _SCALAR_IDENTITIES and operation.operands[0].shape == operation.results[0].shape:
                 return operands
@@ -143,7 +119,7 @@ class Scope:
         # Every broadcast is spelled out. Left in place, that of a small constant would be folded, and hide a bias.
         operands = call.alike(operands)
         shape = build.broadcast_shape(*(x.shape for x in operands))
-        return [build.broadcast(x, shape) for x in _applied(chosen, call, list(map(_unrepeated, operands)))]
+        return [build.broadcast(x, shape) for x in _applied(chosen, call, list(map(_unbroadcast, operands)))]
 
     def as_declared(self, x: Value, name: Name) -> Value:
         expect(x.dtype == name.dtype, f"its result is {x.type}, but is declared as {dtypes.name_of(name.dtype)}")
@@ -155,22 +131,15 @@ class Scope:
         return self.region.conform(x, shape, "its result")
 
 
-def _unrepeated(x: Value) -> Value:
+def _unbroadcast(x: Value) -> Value:
     if not isinstance(x.op, ops.Broadcast) or x.node.checks:
         return x
     (source,) = x.node.inputs
     return build.reshape(source, ()) if source.type.size == 1 else source
 
 
-def _applied(chosen: Operator, call: Call, operands: Sequence[Value]) -> Sequence[Value]:
-    try:
-        with np.errstate(all="ignore"), build.implicit_casts(call.operation.op != "convert"):
-            found = chosen.convert(call, *(map(widen, operands) if chosen.widened else operands))
-    except (ArithmeticError, IndexError, ValueError, TypeError) as error:
-        # MLIR verifies neither custom calls nor what dynamic shapes hide.
-        types = ", ".join(str(x.type) for x in operands)
-        raise TypeMismatch(f"it does not fit its operands {types} ({error})") from error
-    results = [found] if isinstance(found, Value) else found
+def _applied(chosen: HloOperator, call: HloCall, operands: Sequence[Value]) -> Sequence[Value]:
+    results = call.apply(chosen.convert, operands, chosen.widened, is_cast=call.op == "convert")
     if not chosen.widened:
         return results
     with build.implicit_casts():

@@ -5,15 +5,16 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from chervil.errors import InputError, ModelError, UnsupportedError
-from chervil.formats.building import limits
-from chervil.formats.building.messages import blaming, unsupported
+from chervil.formats.building.messages import blaming
+from chervil.formats.building.model_graph import parameters, top_region
 from chervil.formats.building.region import Region
 from chervil.formats.model import Signature, TensorInfo
 from chervil.formats.stablehlo import exported, operators, ports
-from chervil.formats.stablehlo.convert import OPERATORS, Scope, callees
+from chervil.formats.stablehlo.convert import HloScope
 from chervil.formats.stablehlo.parse import parse_functions
 from chervil.formats.stablehlo.program import Block, Function, Name
-from chervil.ir import build, dims
+from chervil.formats.stablehlo.validate import HloValidator
+from chervil.ir import build
 from chervil.ir.graph import Graph, Value
 from chervil.ir.ops import expect
 
@@ -28,13 +29,13 @@ class Module:
         self._platform = platforms.index("cpu") if "cpu" in platforms else 0
         self.functions = parse_functions(data)
         self.main = _entry(self.functions)
-        _Survey(self.functions).finish(self.main)
+        HloValidator(self.functions).check(self.main)
 
     def call(self, region: Region, operands: Sequence[Value]) -> list[Value]:
         """The main function's results. The operands are its arguments, less the platform's number."""
         names = ports.given_arguments(self.main)
         expect(len(operands) == len(names), f"its module takes {len(names)} tensors, but is given {len(operands)}")
-        scope = Scope(region, self.functions)
+        scope = HloScope(region, self.functions)
         given = dict(zip(names, map(scope.as_declared, operands, names)))
         arguments = [given.get(x) or build.constant(self._platform, x.dtype) for x in self.main.body.arguments]
         try:
@@ -75,11 +76,8 @@ class StablehloModel:
 
     def graph(self, signature: Signature) -> Graph:
         self.check(signature.outputs)
-        region = Region()
-        region.sources.cautious = signature.cautious
-        inputs = {name: build.parameter(name, x.dtype, x.shape) for name, x in signature.types.items()}
-        region.sources.inputs.update(inputs.values())
-        region.sources.symbols.update(dims.symbols_of(*(size for x in inputs.values() for size in x.shape)))
+        inputs = parameters(signature)
+        region = top_region(signature, inputs, speculates=False)
         given = inputs | {name: build.constant(np.array(array)) for name, array in signature.values.items()}
         with blaming(self._label):
             found = self._module.call(region, [given[info.name] for info in self.inputs])
@@ -96,42 +94,3 @@ def _entry(functions: Mapping[str, Function]) -> Function:
     if not functions[public[0]].results:
         raise ModelError(f"the function {public[0]!r} has no results")
     return functions[public[0]]
-
-
-class _Survey:
-    """One look over all that a function reaches, for what is unsupported, recursive or past the limits."""
-
-    def __init__(self, functions: Mapping[str, Function]) -> None:
-        self._functions = functions
-        self._costs: dict[Function, int | None] = {}
-        self._lacking: dict[str, list[str]] = {}
-
-    def finish(self, main: Function) -> None:
-        for position, argument in enumerate(main.body.arguments):
-            if argument.foreign:
-                self._lacking.setdefault(f"type {argument.foreign}", []).append(f"argument {position}")
-        cost = self._cost(main, 0)
-        if self._lacking:
-            raise unsupported(self._lacking)
-        limits.check_nodes(cost)
-
-    def _cost(self, function: Function, depth: int) -> int:
-        """The number of operations, with calls expanded."""
-        if depth > 4 * limits.DEEPEST_NESTING:  # JAX makes a function of nearly every one of NumPy's
-            raise UnsupportedError(f"calls are nested more than {4 * limits.DEEPEST_NESTING} deep")
-        self._costs[function], total = None, 0
-        for operation in function.body.walk():
-            lacking = [f"type {x.foreign}" for x in operation.results if x.foreign]
-            if operation.op not in OPERATORS:
-                lacking.append(f"{'custom call' if operation.op[0] == '@' else 'operator'} {operation.op}")
-            for what in dict.fromkeys(lacking):
-                self._lacking.setdefault(what, []).append(operation.place)
-            for name in callees(operation):
-                if (callee := self._functions.get(name)) is None:
-                    raise ModelError(f"{operation}: the function {name!r} has no body")
-                if (cost := self._costs[callee] if callee in self._costs else self._cost(callee, depth + 1)) is None:
-                    raise UnsupportedError(f"{operation}: the function {name!r} calls itself")
-                total += cost
-            total += 1
-        self._costs[function] = total
-        return total

@@ -159,8 +159,7 @@ class _Reader:
     def _block(self, region: Any, depth: int) -> Block:
         if len(region.blocks) != 1:
             raise UnsupportedError(f"a region has {len(region.blocks)} blocks, where StableHLO has one")
-        if depth > limits.DEEPEST_NESTING:
-            raise UnsupportedError(f"regions are nested more than {limits.DEEPEST_NESTING} deep")
+        limits.check_nesting(depth, "regions")
         arguments = self._defined(region.blocks[0].arguments)
         *members, last = (x.operation for x in region.blocks[0].operations)
         operations = [found for member in members if (found := self._operation(member, depth))]

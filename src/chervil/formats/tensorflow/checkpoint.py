@@ -8,9 +8,9 @@ from itertools import pairwise
 import numpy as np
 
 from chervil.errors import ModelError, UnsupportedError
+from chervil.formats.building.validate import Unsupported
 from chervil.formats.protobuf import fields, varint
 from chervil.formats.tensorflow import protos
-from chervil.formats.tensorflow.program import Foreign
 from chervil.ir.dtypes import OBJECT, Array
 
 try:
@@ -39,12 +39,14 @@ class Checkpoint:
         if _number(header, _IS_BIG_ENDIAN):
             raise UnsupportedError("its variables were saved on a big-endian machine")
 
-    def array(self, key: str) -> Array | Foreign:
+    def array(self, key: str) -> Array | Unsupported:
         if key not in self._entries:
             raise ModelError(f"{INDEX} lacks the variable {key!r}; it may belong to another model")
         entry = self._entries[key]
-        dtype = Foreign("a partitioned variable") if _SLICES in entry else protos.element_type(_number(entry, _TYPE))
-        if isinstance(dtype, Foreign):
+        dtype = (
+            Unsupported("a partitioned variable") if _SLICES in entry else protos.element_type(_number(entry, _TYPE))
+        )
+        if isinstance(dtype, Unsupported):
             return dtype
         shape = protos.shape_of(protos.parsed(protos.TensorShapeProto(), entry.get(_SHAPE, memoryview(b"")))) or ()
         name = f"variables/variables.data-{_number(entry, _SHARD):05}-of-{self._shards:05}"

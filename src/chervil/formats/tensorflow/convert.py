@@ -4,8 +4,6 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from chervil.errors import ModelError
 from chervil.formats.building import limits
 from chervil.formats.building.dispatch import dispatch, ranked
@@ -14,12 +12,11 @@ from chervil.formats.building.region import Region
 from chervil.formats.building.unranked import elements_of
 from chervil.formats.tensorflow.operators import signals
 from chervil.formats.tensorflow.program import CALLS, LOOPS, Function, Node, Port
-from chervil.formats.tensorflow.registry import OPERATORS, Call, Converter, Handle, Item
-from chervil.ir import build
+from chervil.formats.tensorflow.registry import OPERATORS, Converter, Handle, Item, TfCall
 from chervil.ir.graph import TypeMismatch, Value, originating
 
-# These only hand their operands on, so they take unranked ones.
-_HANDING_ON = {*CALLS, *LOOPS, "If", "StatelessIf", "Case", "StatelessCase", "Identity", "IdentityN"}
+# These only pass their operands through, so they take unranked ones.
+_PASS_THROUGH = {*CALLS, *LOOPS, "If", "StatelessIf", "Case", "StatelessCase", "Identity", "IdentityN"}
 
 
 class Conversion:
@@ -32,8 +29,7 @@ class Conversion:
     def inline(self, function: Function, region: Region, arguments: Sequence[Item]) -> list[Item]:
         if len(arguments) != len(function.parameters):
             raise ModelError(f"its function has {len(function.parameters)} inputs, but is given {len(arguments)}")
-        region.sources.converted += len(function.schedule)
-        limits.check_nodes(region.sources.converted)
+        region.count_nodes(len(function.schedule))
         items = dict(zip(function.parameters, arguments))
 
         def item_at(port: Port) -> Item:
@@ -52,7 +48,7 @@ class Conversion:
 
     def _dispatch(self, node: Node, region: Region, operands: Sequence[Item | None]) -> Sequence[Item]:
         convert: Any = partial(self._convert, node)
-        if node.op in _HANDING_ON:
+        if node.op in _PASS_THROUGH:
             return self._convert(node, region, operands)
         tensors = [x for x in operands if not isinstance(x, Handle)]
         if (
@@ -73,14 +69,8 @@ class Conversion:
             raise TypeMismatch("it takes tensors, but is given a list or a table")
         else:
             convert = operator.convert
-        try:
-            with np.errstate(all="ignore"), build.implicit_casts(node.op not in ("Cast", "CAST")):
-                found = convert(Call(node.op, node.attributes, region, self.inline), *operands)
-        except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
-            # No schema checks a node beforehand, and converters do not spell out all that they rely on.
-            types = ", ".join(str(elements_of(x).type) for x in operands if isinstance(x, Value))
-            raise TypeMismatch(f"its attributes do not fit its inputs {types} ({error})") from error
-        results = [found] if isinstance(found, Value | Handle) else found
+        call = TfCall(node.op, node.attributes, region, self.inline)
+        results = call.apply(convert, operands, is_cast=node.op in ("Cast", "CAST"))
         for result in results:
             if isinstance(result, Value):
                 limits.check_shape(elements_of(result).shape)

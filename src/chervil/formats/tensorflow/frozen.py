@@ -6,7 +6,7 @@ from chervil.errors import ModelError
 from chervil.formats.model import TensorInfo
 from chervil.formats.tensorflow import protos
 from chervil.formats.tensorflow.frames import make_functional
-from chervil.formats.tensorflow.initial import VARIABLES, Initializer
+from chervil.formats.tensorflow.initializers import VARIABLES, Initializer
 from chervil.formats.tensorflow.model import ProgramModel, declared
 from chervil.formats.tensorflow.program import Function, Node, Port, in_order
 from chervil.formats.tensorflow.registry import OPERATORS

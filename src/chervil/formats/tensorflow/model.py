@@ -1,21 +1,20 @@
 """A TensorFlow or TFLite program as a `Model`."""
 
-import difflib
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from chervil.errors import InputError, ModelError, UnsupportedError
 from chervil.formats.building import limits
-from chervil.formats.building.messages import blaming
+from chervil.formats.building.messages import blaming, unknown_tensor
+from chervil.formats.building.model_graph import checked_parameters, model_graph
 from chervil.formats.building.region import Region
-from chervil.formats.building.whole import whole_graph
+from chervil.formats.building.validate import Unsupported
 from chervil.formats.model import Signature, TensorInfo
 from chervil.formats.tensorflow import operators
 from chervil.formats.tensorflow.convert import Conversion
-from chervil.formats.tensorflow.program import CALLS, Foreign, Function, Node, Port
-from chervil.formats.tensorflow.survey import survey
-from chervil.ir import build
+from chervil.formats.tensorflow.program import CALLS, Function, Node, Port
+from chervil.formats.tensorflow.validate import validate
 from chervil.ir.dtypes import OBJECT, DType
 from chervil.ir.graph import Graph, Value
 
@@ -40,10 +39,6 @@ class ProgramModel:
     def graph(self, signature: Signature) -> Graph:
         with blaming(self.label):
             main, places = self._main(signature.types, signature.outputs)
-            inputs = {name: build.parameter(name, x.dtype, x.shape) for name, x in signature.types.items()}
-            for name, x in inputs.items():
-                with blaming(f"input {name!r}"):
-                    limits.check_shape(x.shape)
 
             def convert(region: Region, given: dict[str, Value]) -> list[Value]:
                 conversion = Conversion(region)
@@ -56,7 +51,7 @@ class ProgramModel:
                     outputs.append(found[0])
                 return outputs
 
-            return whole_graph(signature, inputs, list(places), convert)
+            return model_graph(signature, checked_parameters(signature), list(places), convert)
 
     def _main(
         self, inputs: Collection[str], outputs: Sequence[str] | None
@@ -70,21 +65,20 @@ class ProgramModel:
         main = Function(self.nodes, parameters, results, self.controls)
         if len(results) < len(places):
             main.results = [*results, *whole.results]
-        survey(main)
+        validate(main)
         return main, places
 
     def _place(self, name: str, whole: Function) -> tuple[Port, Node | None]:
         port = self.named_ports.get(name) or port_named(name)
         if port.node in self.nodes or port in whole.parameters:
             return port, None
-        called = list(_called_nodes(whole, limits.DEEPEST_NESTING))
+        called = list(_called_nodes(whole, limits.MAX_NESTING))
         if len(found := [node for node in called if node.name == port.node]) == 1:
             return port, found[0]
         if found:
             raise InputError(f"{len(found)} tensors are named {name!r}, each in another call of a function")
-        close = difflib.get_close_matches(name, {*self.named_ports, *(node.name for node in called)}, 3)
-        others = close or [info.name for info in self.outputs]
-        raise InputError(f"no tensor is named {name!r}; there is {', '.join(map(repr, others))}")
+        known = {*self.named_ports, *(node.name for node in called)}
+        raise unknown_tensor(name, known, [info.name for info in self.outputs])
 
 
 def port_named(name: str) -> Port:
@@ -93,9 +87,9 @@ def port_named(name: str) -> Port:
     return Port(numbered[1], int(numbered[2])) if numbered else Port(name)
 
 
-def declared(name: str, dtype: DType | Foreign, shape: Sequence[int] | None) -> TensorInfo:
+def declared(name: str, dtype: DType | Unsupported, shape: Sequence[int] | None) -> TensorInfo:
     """TensorFlow names no size. A free first one is called "batch", which like every name is only a hint."""
-    dtype = OBJECT if isinstance(dtype, Foreign) else dtype  # the survey reports it, at the nodes that have it
+    dtype = OBJECT if isinstance(dtype, Unsupported) else dtype  # validation reports it, at the nodes that have it
     if shape is None:
         return TensorInfo(name, dtype, None)
     return TensorInfo(name, dtype, tuple(n if n >= 0 else None if axis else "batch" for axis, n in enumerate(shape)))

@@ -11,6 +11,7 @@ import numpy as np
 
 from chervil.errors import ModelError
 from chervil.formats.building.messages import printable
+from chervil.formats.building.validate import Unsupported
 from chervil.ir.dtypes import Array, DType
 
 CALLS = ("PartitionedCall", "StatefulPartitionedCall")
@@ -25,14 +26,7 @@ class Port(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Foreign:
-    """Stands for an attribute that Chervil has no form for. It is an error only where the outputs need it."""
-
-    what: str
-
-
-@dataclass(frozen=True)
-class ComplexType(Foreign):
+class ComplexType(Unsupported):
     """A complex element type, or a constant of one. Only some operators take it."""
 
     part: DType
@@ -48,7 +42,7 @@ class Variable:
     """The nodes that give a handle of it hold it as their attribute "variable"."""
 
     name: str
-    dtype: DType | Foreign
+    dtype: DType | Unsupported
     shape: Sequence[int] | None  # -1 for a size that may change
     initial: Node  # it has no inputs
     is_streaming: bool = True

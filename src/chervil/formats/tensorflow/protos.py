@@ -9,11 +9,12 @@ import numpy as np
 
 from chervil.errors import ModelError, UnsupportedError
 from chervil.formats.building import limits
+from chervil.formats.building.validate import Unsupported
 from chervil.formats.detect import text_of
-from chervil.formats.tensorflow import modules
+from chervil.formats.tensorflow import xla_call_module
 from chervil.formats.tensorflow.idioms import respell_gelus
 from chervil.formats.tensorflow.model import port_named
-from chervil.formats.tensorflow.program import ComplexType, Foreign, Function, Node, Port
+from chervil.formats.tensorflow.program import ComplexType, Function, Node, Port
 from chervil.formats.tensorflow.registry import OPERATORS
 from chervil.ir import dtypes
 from chervil.ir.dtypes import OBJECT, Array, DType
@@ -77,26 +78,26 @@ def damaged(cause: str) -> ModelError:
     return ModelError(f"the file is truncated or damaged ({cause[:200]})")
 
 
-def element_type(number: int) -> DType | Foreign:
+def element_type(number: int) -> DType | Unsupported:
     """Handles have the type of strings: object."""
     is_known = number in types_pb2.DataType.values()
     name = types_pb2.DataType.Name(number)[3:].lower().removesuffix("_ref") if is_known else str(number)
     name = "object" if name in ("resource", "variant") else _RENAMED.get(name, name)
     if name.startswith("complex"):
         return ComplexType.named(name)
-    return dtypes.from_name(name) if name in (*dtypes.NAMES, "object") else Foreign(f"the element type {name}")
+    return dtypes.from_name(name) if name in (*dtypes.NAMES, "object") else Unsupported(f"the element type {name}")
 
 
 def shape_of(proto: Any) -> tuple[int, ...] | None:
     return None if proto.unknown_rank else tuple(dim.size for dim in proto.dim)
 
 
-def array_of(proto: Any) -> Array | Foreign:
+def array_of(proto: Any) -> Array | Unsupported:
     dtype, shape = element_type(proto.dtype), shape_of(proto.tensor_shape) or ()
     if isinstance(dtype, ComplexType):
         return replace(dtype, array=_elements(proto, np.result_type(dtype.part, np.complex64), shape))
-    if isinstance(dtype, Foreign) or (dtype == OBJECT and proto.dtype != types_pb2.DT_STRING):
-        return dtype if isinstance(dtype, Foreign) else Foreign("a constant that is a list or a resource")
+    if isinstance(dtype, Unsupported) or (dtype == OBJECT and proto.dtype != types_pb2.DT_STRING):
+        return dtype if isinstance(dtype, Unsupported) else Unsupported("a constant that is a list or a resource")
     return _elements(proto, dtype, shape)
 
 
@@ -127,7 +128,7 @@ class Library:
 
     def __init__(self, functions: Iterable[Any] = ()) -> None:
         self._protos = {function.signature.name: function for function in functions}
-        self._functions: dict[str, Function | Foreign] = {}
+        self._functions: dict[str, Function | Unsupported] = {}
         self._depth = 0
 
     def nodes(self, protos: Iterable[Any], port: Callable[[str], Port] = port_named) -> dict[str, Node]:
@@ -145,13 +146,17 @@ class Library:
 
     def attributes(self, node: Any) -> dict[str, Any]:
         """Names that start with an underscore are notes for TensorFlow's own tools."""
-        names = [name for name in node.attr if not name.startswith("_") and (node.op, name) != (modules.CALL, "module")]
+        names = [
+            name
+            for name in node.attr
+            if not name.startswith("_") and (node.op, name) != (xla_call_module.CALL, "module")
+        ]
         try:
             found = {name: self._attribute(node.attr[name]) for name in names}
         except (ValueError, OverflowError) as error:
             raise ModelError(f"node {node.name!r} holds a damaged tensor ({error})") from None
-        if node.op == modules.CALL:
-            found["module"] = modules.Embedded(node.attr["module"].s, found)
+        if node.op == xla_call_module.CALL:
+            found["module"] = xla_call_module.Embedded(node.attr["module"].s, found)
         return found
 
     def _attribute(self, proto: Any) -> Any:
@@ -170,13 +175,12 @@ class Library:
         }
         return readers[kind](value) if kind in readers else value
 
-    def _function(self, name: str) -> Function | Foreign:
+    def _function(self, name: str) -> Function | Unsupported:
         if name not in self._protos:
             raise ModelError(f"the function {name!r} is missing; the file may be truncated")
         if name not in self._functions:
-            if self._depth > limits.DEEPEST_NESTING:
-                raise UnsupportedError(f"functions are nested more than {limits.DEEPEST_NESTING} deep")
-            self._functions[name] = Foreign("a function that calls itself")
+            limits.check_nesting(self._depth, "functions")
+            self._functions[name] = Unsupported("a function that calls itself")
             self._depth += 1
             self._functions[name] = self._parsed(self._protos[name])
             self._depth -= 1

@@ -9,7 +9,7 @@ from chervil.formats.model import TensorInfo
 from chervil.formats.tensorflow import protos
 from chervil.formats.tensorflow.checkpoint import Checkpoint
 from chervil.formats.tensorflow.frames import make_functional
-from chervil.formats.tensorflow.initial import Initializer
+from chervil.formats.tensorflow.initializers import Initializer
 from chervil.formats.tensorflow.model import ProgramModel, chosen_signature, declared, port_named
 from chervil.formats.tensorflow.program import Function, Node, Port
 from chervil.formats.tensorflow.variables import with_state

@@ -9,10 +9,11 @@ from dataclasses import dataclass, replace
 
 from chervil.errors import UnsupportedError
 from chervil.formats.building import limits
+from chervil.formats.building.validate import Unsupported
 from chervil.formats.tensorflow.model import ProgramModel, declared
 from chervil.formats.tensorflow.operators.assignments import ASSIGNMENTS, PREFIX
-from chervil.formats.tensorflow.program import CALLS, LOOPS, Foreign, Function, Node, Port, Variable
-from chervil.formats.tensorflow.survey import writes_back
+from chervil.formats.tensorflow.program import CALLS, LOOPS, Function, Node, Port, Variable
+from chervil.formats.tensorflow.validate import writes_back
 
 _BRANCHES = ("If", "StatelessIf", "Case", "StatelessCase")
 
@@ -40,7 +41,7 @@ def with_state(model: ProgramModel) -> ProgramModel:
     names = {*input_ports, *(info.name for info in model.outputs)}
     for start, variable in zip(starts, variables):
         # Without an initial value it must be assigned before it is read, so it carries nothing between runs.
-        if not isinstance(variable.initial.attributes.get("value"), Foreign):
+        if not isinstance(variable.initial.attributes.get("value"), Unsupported):
             name = _unused(variable.name, names)
             update = _unused(f"{name}/updated", taken)
             info = declared(name, variable.dtype, variable.shape)
@@ -75,8 +76,7 @@ class _Rewriter:
         self.has_frames = False
 
     def body(self, function: Function, handles: Handles, depth: int, starts: Sequence[Port] = ()) -> _Body:
-        if depth > limits.DEEPEST_NESTING:
-            raise UnsupportedError(f"functions are nested more than {limits.DEEPEST_NESTING} deep")
+        limits.check_nesting(depth, "functions")
         if (key := (function, *handles.items())) not in self._bodies:
             limits.check_nodes(len(self._bodies))
             taken = {*function.nodes, *(port.node for port in function.parameters)}

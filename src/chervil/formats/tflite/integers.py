@@ -12,12 +12,12 @@ import numpy as np
 from chervil.formats.building.common import along, clamp, expect_rank, full
 from chervil.formats.building.interpolation import blended, tap_weights, taps_around
 from chervil.formats.tensorflow.operators import images, shapes, windows
-from chervil.formats.tensorflow.registry import OPERATORS, Call, Item, operator
+from chervil.formats.tensorflow.registry import OPERATORS, Item, TfCall, operator
 from chervil.formats.tflite.fixed_point import rescaled
-from chervil.formats.tflite.namesakes import NAMESAKES
 from chervil.formats.tflite.operators import BOUNDS, centred, concatenation, decoded, encode
 from chervil.formats.tflite.quantization import LAYERS
 from chervil.formats.tflite.schema import Quantization, Tensor
+from chervil.formats.tflite.tf_aliases import TF_ALIASES
 from chervil.ir import build, dims, dtypes
 from chervil.ir.build import add, elementwise, mul
 from chervil.ir.dtypes import FLOAT32, INT32
@@ -60,12 +60,12 @@ def applies(builtin: str, inputs: Sequence[Tensor | None], outputs: Sequence[Ten
     return len(ratios) == len(coded) and bool(np.all((ratios > 2**-8) & (ratios < 2**8)))
 
 
-def _zero(call: Call) -> int:
+def _zero(call: TfCall) -> int:
     """The zero point of the result."""
     return int(quantization.zero.item()) if (quantization := call["quantizations"][-1]) else 0
 
 
-def _bounds(call: Call) -> list[int]:
+def _bounds(call: TfCall) -> list[int]:
     """Those of the fused activation, as stored values. LiteRT rounds their ties away from zero."""
     quantization, limits = call["quantizations"][-1], np.iinfo(call["dtype"])
     bounds = np.array(BOUNDS[call.get("fused_activation_function", 0)], FLOAT32)
@@ -74,7 +74,7 @@ def _bounds(call: Call) -> list[int]:
     return [int(bound) for bound in np.clip(rounded + _zero(call), limits.min, limits.max)]
 
 
-def _result(call: Call, steps: Value) -> Value:
+def _result(call: TfCall, steps: Value) -> Value:
     """From a whole number of the result's steps to its stored value, within the bounds of the fused activation."""
     (low, high), zero, limits = _bounds(call), _zero(call), np.iinfo(call["dtype"])
     codes = add(steps, zero)
@@ -83,7 +83,7 @@ def _result(call: Call, steps: Value) -> Value:
 
 
 @operator(*(PREFIX + name for name in LAYERS))
-def product(call: Call, *given: Value | None) -> Value:
+def product(call: TfCall, *given: Value | None) -> Value:
     builtin, quantizations, operands = call.op.removeprefix(PREFIX), call["quantizations"], list(given)
     for position in (first := LAYERS[builtin], 1):
         operands[position] = (x := operands[position]) and centred(x, quantizations[position])
@@ -94,7 +94,7 @@ def product(call: Call, *given: Value | None) -> Value:
 
 
 @operator(*(PREFIX + name for name in _SUMS))
-def total(call: Call, a: Value, b: Value) -> Value:
+def total(call: TfCall, a: Value, b: Value) -> Value:
     """The terms' scales, as shares of the result's, become integers over one power of two."""
     quantizations: Sequence[Quantization] = call["quantizations"]
     ratios = [float(x.scale[0] / quantizations[-1].scale[0]) for x in quantizations[:2]]
@@ -104,8 +104,8 @@ def total(call: Call, a: Value, b: Value) -> Value:
     return _result(call, elementwise("shr", add(whole, 1 << shift - 1), shift))
 
 
-def _namesake(call: Call) -> Call:
-    return replace(call, op=NAMESAKES[call.op.removeprefix(PREFIX)])
+def _as_tensorflow(call: TfCall) -> TfCall:
+    return replace(call, op=TF_ALIASES[call.op.removeprefix(PREFIX)])
 
 
 def _rounded_away(x: Value) -> Value:
@@ -113,21 +113,21 @@ def _rounded_away(x: Value) -> Value:
 
 
 @operator(*(PREFIX + name for name in _POOLS))
-def pool(call: Call, x: Value) -> Value:
+def pool(call: TfCall, x: Value) -> Value:
     """It does not rescale. The averages of small windows often are ties, which go away from the stored value 0."""
     if call.op.endswith("MAX_POOL_2D"):
-        y = windows.pool(_namesake(call), x)
+        y = windows.pool(_as_tensorflow(call), x)
     else:
-        y = _rounded_away(windows.pool(_namesake(call), build.cast(x, FLOAT32)))
+        y = _rounded_away(windows.pool(_as_tensorflow(call), build.cast(x, FLOAT32)))
     return build.cast(clamp(y, *_bounds(call)) if call.get("fused_activation_function") else y, x.dtype)
 
 
 @operator(PREFIX + "RESIZE_BILINEAR")
-def resize_bilinear(call: Call, x: Value, size: Value) -> Value:
+def resize_bilinear(call: TfCall, x: Value, size: Value) -> Value:
     """It does not rescale. Signed types have fixed-point coordinates, except where XNNPACK takes the operator over."""
     before, after = call["quantizations"][0], call["quantizations"][-1]
     if x.dtype == np.uint8 or (x.dtype == np.int8 and _are_equal(before, after) and after.scale.all()):
-        return build.cast(elementwise("floor", add(images.resize(_namesake(call), x, size), 0.5)), x.dtype)
+        return build.cast(elementwise("floor", add(images.resize(_as_tensorflow(call), x, size), 0.5)), x.dtype)
     expect_rank(x, 4, 4)
     y = build.cast(x, FLOAT32)
     for axis, new in enumerate(call.region.sizes(call.region.conform(size, [2], "the size"), "the size"), 1):
@@ -144,7 +144,7 @@ def _are_equal(a: Quantization | None, b: Quantization | None) -> bool:
 
 
 @operator(*(PREFIX + name for name in _ZERO_FILLED))
-def zero_filled(call: Call, x: Value, *operands: Value | None) -> Value:
+def zero_filled(call: TfCall, x: Value, *operands: Value | None) -> Value:
     """The stored values are copied, and new elements get the result's zero point."""
     builtin, zero = call.op.removeprefix(PREFIX), _zero(call)
     if builtin == "ZEROS_LIKE":
@@ -161,7 +161,7 @@ def zero_filled(call: Call, x: Value, *operands: Value | None) -> Value:
 
 
 @operator(PREFIX + "CONCATENATION")
-def concatenate(call: Call, *parts: Value) -> Value:
+def concatenate(call: TfCall, *parts: Value) -> Value:
     """Bytes are rescaled where their quantisation differs from the result's. LiteRT copies int16 in any case."""
     after = call["quantizations"][-1]
 
@@ -176,9 +176,9 @@ def concatenate(call: Call, *parts: Value) -> Value:
 
 
 @operator(*(PREFIX + name for name in _COMPARISONS))
-def comparison(call: Call, *operands: Value) -> Item | Sequence[Item]:
+def comparison(call: TfCall, *operands: Value) -> Item | Sequence[Item]:
     """LiteRT compares the real values in fixed point, with 8 fraction bits. It orders int16 by the stored values."""
-    pairs, call = list(zip(operands, call["quantizations"])), _namesake(call)
+    pairs, call = list(zip(operands, call["quantizations"])), _as_tensorflow(call)
     has_scales = any(own.scale.item() for _, own in pairs)
     if has_scales and (operands[0].dtype != np.int16 or call.op in ("Equal", "NotEqual")):
         operands = tuple(rescaled(mul(centred(x, own), 256), float(own.scale.item())) for x, own in pairs)

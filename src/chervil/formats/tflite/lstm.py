@@ -7,8 +7,9 @@ import numpy as np
 
 from chervil.errors import UnsupportedError
 from chervil.formats.building.common import clamp, expect_rank
+from chervil.formats.building.converters import optional, required
 from chervil.formats.building.region import Region
-from chervil.formats.tensorflow.registry import Call, operator
+from chervil.formats.tensorflow.registry import TfCall, operator
 from chervil.formats.tflite import integer_norm
 from chervil.formats.tflite.fixed_point import ONE, rescaled, shifted, sigmoid_table, tanh_table
 from chervil.formats.tflite.operators import activate
@@ -16,11 +17,8 @@ from chervil.formats.tflite.recurrence import (
     dense,
     directions,
     like_input,
-    padded,
     real_operands,
-    required,
     scanned,
-    seen_from,
     state_of,
     time_first,
 )
@@ -46,20 +44,20 @@ _BOTH_PARAMETERS, _BOTH_STATES, _SECOND_INPUT, _SECOND_WEIGHTS = range(1, 35), r
 
 
 @operator("UNIDIRECTIONAL_SEQUENCE_LSTM", "LSTM")
-def lstm(call: Call, x: Value, *others: Value | None) -> list[Value]:
+def lstm(call: TfCall, x: Value, *others: Value | None) -> list[Value]:
     if call.get("kernel_type"):
         return _basic(call, *required([x, *others], range(5)))
     if x.dtype == np.int8:
         if len(call["quantizations"]) != len(others) + 1 - _INTERMEDIATES:
             raise UnsupportedError("an integer LSTM must have 5 intermediate tensors, for gates of 16 bits")
-        history, *states = _layer(call, _IntegerCell, padded([x, *others], _END))
+        history, *states = _layer(call, _IntegerCell, optional([x, *others], _END))
     else:
         history, *states = _layer(call, _RealCell, real_operands(call, [x, *others], _END))
     return [like_input(call, build.cast(history, x.dtype)), *states]
 
 
 @operator("BIDIRECTIONAL_SEQUENCE_LSTM")
-def bidirectional_lstm(call: Call, *given: Value | None) -> list[Value]:
+def bidirectional_lstm(call: TfCall, *given: Value | None) -> list[Value]:
     """A second input without weights of its own is the input of the backward layer."""
     operands = real_operands(call, given, _SECOND_WEIGHTS.stop)
 
@@ -70,7 +68,7 @@ def bidirectional_lstm(call: Call, *given: Value | None) -> list[Value]:
         second, weights = operands[_SECOND_INPUT], [w for w in own(_SECOND_WEIGHTS) if w]
         extra = dense(time_first(call, second), build.concat(weights, 0)) if second and weights else None
         x = second if second and is_backward and not weights else operands[0]
-        inputs = padded([x, *own(_BOTH_PARAMETERS), *own(_BOTH_STATES)], _END)
+        inputs = optional([x, *own(_BOTH_PARAMETERS), *own(_BOTH_STATES)], _END)
         return _layer(call, _RealCell, inputs, extra, is_backward)
 
     forward, backward = layer(False), layer(True)
@@ -78,7 +76,7 @@ def bidirectional_lstm(call: Call, *given: Value | None) -> list[Value]:
 
 
 def _layer(
-    call: Call,
+    call: TfCall,
     kind: "type[_RealCell | _IntegerCell]",
     operands: Sequence[Value | None],
     extra: Value | None = None,
@@ -92,14 +90,14 @@ def _layer(
 
     def step(region: Region, share: Value, states: Sequence[Value]) -> Sequence[Value]:
         is_used = [i >= _RECURRENT and i not in (_OUTPUT, _STATE) for i in range(_END)]
-        own = [seen_from(call, region, y) if y and used else None for y, used in zip(operands, is_used)]
+        own = [region.reach(y, call.region) if y and used else None for y, used in zip(operands, is_used)]
         return kind(call, own).step(share, *states)
 
     stored = [(output, recurrent.shape[-1]), (state, weights.shape[0])]
     return scanned(call, add(projected, extra) if extra else projected, stored, step, is_backward)
 
 
-def _basic(call: Call, x: Value, output: Value, weights: Value, bias: Value, state: Value) -> list[Value]:
+def _basic(call: TfCall, x: Value, output: Value, weights: Value, bias: Value, state: Value) -> list[Value]:
     """One step with one matrix. It gives the output, the state, and the two sides of the product."""
     expect_rank(x, 2, 2)
     width = weights.shape[0] // 4
@@ -138,7 +136,7 @@ def _basic(call: Call, x: Value, output: Value, weights: Value, bias: Value, sta
 class _Cell:
     """`operands` are values of the region that is being built."""
 
-    def __init__(self, call: Call, operands: Sequence[Value | None]) -> None:
+    def __init__(self, call: TfCall, operands: Sequence[Value | None]) -> None:
         self.call, self.operands = call, operands
         self.gates = range(_INPUT_GATE if operands[_RECURRENT + _INPUT_GATE] else _FORGET_GATE, _OUTPUT_GATE + 1)
 
@@ -190,7 +188,7 @@ class _RealCell(_Cell):
 class _IntegerCell(_Cell):
     """int8 inputs, weights and outputs, with gates and a state of 16 bits. All are held as int32."""
 
-    def __init__(self, call: Call, operands: Sequence[Value | None]) -> None:
+    def __init__(self, call: TfCall, operands: Sequence[Value | None]) -> None:
         super().__init__(call, [x and build.cast(x, INT32) for x in operands])
         self._quantizations: Sequence[Quantization] = call["quantizations"]
         self._is_normalized = operands[_NORMS + _FORGET_GATE] is not None

@@ -7,10 +7,10 @@ from typing import Any
 from chervil.errors import ModelError, UnsupportedError
 from chervil.formats.building import limits
 from chervil.formats.building.common import along, clamp, expect_rank, merged, picked, resized
-from chervil.formats.building.reducing import position_of
-from chervil.formats.building.sliding import halves
+from chervil.formats.building.reductions import position_of
+from chervil.formats.building.windows import halves
 from chervil.formats.tensorflow.operators import windows
-from chervil.formats.tensorflow.registry import Call, operator
+from chervil.formats.tensorflow.registry import TfCall, operator
 from chervil.formats.tflite.schema import Tensor
 from chervil.ir import build, dims
 from chervil.ir.dims import Dim
@@ -32,7 +32,7 @@ def attributes_of(name: str, options: bytes) -> dict[str, Any]:
 
 
 @operator(_TRANSPOSED)
-def conv_transpose(call: Call, x: Value, w: Value, bias: Value) -> Value:
+def conv_transpose(call: TfCall, x: Value, w: Value, bias: Value) -> Value:
     """Several sizes of the result fit one size of the input. The sizes that the file declares tell which is meant."""
     expect_rank(x, 4, 4)
     expect_rank(w, 4, 4)
@@ -53,7 +53,7 @@ def conv_transpose(call: Call, x: Value, w: Value, bias: Value) -> Value:
     return build.add(y, along(bias, -1, y))
 
 
-def _window(call: Call, x: Value) -> tuple[int, int]:
+def _window(call: TfCall, x: Value) -> tuple[int, int]:
     expect_rank(x, 4, 4)
     call.choice("activation", [0])
     if call["ksize"] != call["strides"]:
@@ -62,7 +62,7 @@ def _window(call: Call, x: Value) -> tuple[int, int]:
 
 
 @operator(_POOL)
-def pool_with_argmax(call: Call, x: Value) -> list[Value]:
+def pool_with_argmax(call: TfCall, x: Value) -> list[Value]:
     """An index counts down the columns of its window, and the first of equal values wins."""
     for axis, taps in zip((2, 1), reversed(_window(call, x))):
         size = x.shape[axis]
@@ -77,7 +77,7 @@ def pool_with_argmax(call: Call, x: Value) -> list[Value]:
 
 
 @operator(_UNPOOL)
-def unpool(call: Call, x: Value, indices: Value) -> Value:
+def unpool(call: TfCall, x: Value, indices: Value) -> Value:
     height, width = _window(call, x)
     limits.check_shape(shape := (*x.shape, width, height))
     indices = build.cast(call.region.conform(indices, x.shape, "the indices"), INT32)

@@ -17,11 +17,11 @@ from chervil.formats.building.common import (
     picked,
     resized,
 )
-from chervil.formats.building.reducing import position_skipping_nan
-from chervil.formats.building.shaping import reshaped
+from chervil.formats.building.reductions import position_skipping_nan
+from chervil.formats.building.shapes import reshaped
 from chervil.formats.tensorflow.operators import images, strings, windows
 from chervil.formats.tensorflow.operators.elementwise import floor_division
-from chervil.formats.tensorflow.registry import Call, operator
+from chervil.formats.tensorflow.registry import TfCall, operator
 from chervil.formats.tflite.schema import Quantization, Tensor
 from chervil.ir import build, dtypes
 from chervil.ir.build import add, div, elementwise, mul, sub
@@ -57,26 +57,26 @@ def decoded(x: Value, quantization: Quantization | None) -> Value:
 
 
 @operator(DECODE)
-def decode(call: Call, x: Value) -> Value:
+def decode(call: TfCall, x: Value) -> Value:
     return decoded(x, call["quantization"])
 
 
 @operator(ENCODE)
-def encode(call: Call, x: Value) -> Value:
+def encode(call: TfCall, x: Value) -> Value:
     quantization = call["quantization"]
     scale, zero = (_spread(y, FLOAT32, quantization, x) for y in (quantization.scale, quantization.zero))
     return build.cast(add(elementwise("round", div(build.cast(x, FLOAT32), scale)), zero), call["dtype"])
 
 
 @operator(NARROW)
-def narrow(call: Call, x: Value) -> Value:
+def narrow(call: TfCall, x: Value) -> Value:
     """A type of 2 or 4 bits is held in a byte."""
     low = 0 if x.dtype.kind == "u" else -(1 << call["bits"] - 1)
     return clamp(x, low, low + (1 << call["bits"]) - 1)
 
 
 @operator("CAST")
-def cast(call: Call, x: Value) -> Value:
+def cast(call: TfCall, x: Value) -> Value:
     """Unlike in TensorFlow, a float saturates, and NaN becomes the largest integer."""
     y = build.cast(x, call["DstT"])
     if dtypes.is_float(x.dtype) and dtypes.is_integer(y.dtype):
@@ -91,7 +91,7 @@ def can_fuse(builtin: str, activation: int, inputs: Sequence[Tensor | None]) -> 
 
 
 @operator(ACTIVATE)
-def activate(call: Call, x: Value) -> Value:
+def activate(call: TfCall, x: Value) -> Value:
     if (number := call.choice("fused_activation_function", range(len(BOUNDS) + 1))) == len(BOUNDS):
         return elementwise("tanh", x)
     low, high = BOUNDS[number]
@@ -100,27 +100,27 @@ def activate(call: Call, x: Value) -> Value:
 
 
 @operator("RELU_N1_TO_1", "RELU_0_TO_1")
-def bounded_relu(call: Call, x: Value) -> Value:
+def bounded_relu(call: TfCall, x: Value) -> Value:
     return clamp(x, -1 if call.op == "RELU_N1_TO_1" else 0, 1)
 
 
 @operator("HARD_SWISH")
-def hard_swish(call: Call, x: Value) -> Value:
+def hard_swish(call: TfCall, x: Value) -> Value:
     return ACTIVATIONS["HardSwish"](x)
 
 
 @operator("GELU")
-def gelu(call: Call, x: Value) -> Value:
+def gelu(call: TfCall, x: Value) -> Value:
     return elementwise("gelu_tanh" if call.get("approximate") else "gelu", x)
 
 
 @operator("PRELU")
-def prelu(call: Call, x: Value, slope: Value) -> Value:
+def prelu(call: TfCall, x: Value, slope: Value) -> Value:
     return build.where(build.less(x, 0), mul(x, slope), x)
 
 
 @operator("FLOOR_DIV")
-def floor_div(call: Call, a: Value, b: Value) -> Value:
+def floor_div(call: TfCall, a: Value, b: Value) -> Value:
     """LiteRT divides floats in float64, where a quotient does not round up to an integer: 1 // 0.1 is 9."""
     y = floor_division(call, a, b)
     if a.dtype != FLOAT32:
@@ -130,12 +130,12 @@ def floor_div(call: Call, a: Value, b: Value) -> Value:
 
 
 @operator("L2_NORMALIZATION")
-def l2_normalization(call: Call, x: Value) -> Value:
+def l2_normalization(call: TfCall, x: Value) -> Value:
     return div(x, build.maximum(build.sqrt(build.reduce("add", mul(x, x), [x.rank - 1])), 1e-6))
 
 
 @operator("L2_POOL_2D")
-def l2_pool(call: Call, x: Value) -> Value:
+def l2_pool(call: TfCall, x: Value) -> Value:
     return build.sqrt(windows.pool(call, mul(x, x)))
 
 
@@ -144,27 +144,27 @@ def _biased(y: Value, bias: Value | None) -> Value:
 
 
 @operator("CONV_2D")
-def conv(call: Call, x: Value, w: Value, bias: Value | None = None) -> Value:
+def conv(call: TfCall, x: Value, w: Value, bias: Value | None = None) -> Value:
     return _biased(windows.convolved(call, x, build.move_axis(w, -1, 1)), bias)
 
 
 @operator("DEPTHWISE_CONV_2D")
-def depthwise_conv(call: Call, x: Value, w: Value, bias: Value | None = None) -> Value:
+def depthwise_conv(call: TfCall, x: Value, w: Value, bias: Value | None = None) -> Value:
     return _biased(windows.convolved(call, x, build.move_axis(w, -1, 0)), bias)
 
 
 @operator("CONV_3D")
-def conv_3d(call: Call, x: Value, w: Value, bias: Value | None = None) -> Value:
+def conv_3d(call: TfCall, x: Value, w: Value, bias: Value | None = None) -> Value:
     return _biased(windows.conv(call, x, w), bias)
 
 
 @operator("TRANSPOSE_CONV", "CONV_3D_TRANSPOSE")
-def conv_transpose(call: Call, shape: Value, w: Value, x: Value, bias: Value | None = None) -> Value:
+def conv_transpose(call: TfCall, shape: Value, w: Value, x: Value, bias: Value | None = None) -> Value:
     return _biased(windows.conv_transpose(call, shape, build.move_axis(w, 0, 2) if w.rank == 4 else w, x), bias)
 
 
 @operator("FULLY_CONNECTED")
-def fully_connected(call: Call, x: Value, w: Value, bias: Value | None = None) -> Value:
+def fully_connected(call: TfCall, x: Value, w: Value, bias: Value | None = None) -> Value:
     expect_rank(w, 2, 2)
     call.choice("weights_format", [0], 0)
     outputs, depth = w.shape
@@ -173,13 +173,13 @@ def fully_connected(call: Call, x: Value, w: Value, bias: Value | None = None) -
 
 
 @operator("CONCATENATION")
-def concatenation(call: Call, *parts: Value) -> Value:
+def concatenation(call: TfCall, *parts: Value) -> Value:
     parts = tuple(x if x.rank else build.with_rank(x, 1) for x in parts)
     return build.concat(parts, axis_of(call.get("axis", 0), parts[0].rank))
 
 
 @operator("ARG_MAX", "ARG_MIN")
-def arg_extreme(call: Call, x: Value, axis_value: Value) -> Value:
+def arg_extreme(call: TfCall, x: Value, axis_value: Value) -> Value:
     axis = call.axis(axis_value, x.rank)
     found = position_skipping_nan("max" if call.op == "ARG_MAX" else "min", x, axis, last=False)
     call.region.require(found.type.size, "at_most", x.type.size, "the number of results of a search")
@@ -187,7 +187,7 @@ def arg_extreme(call: Call, x: Value, axis_value: Value) -> Value:
 
 
 @operator("RESHAPE")
-def reshape(call: Call, x: Value, shape: Value | None = None) -> Value:
+def reshape(call: TfCall, x: Value, shape: Value | None = None) -> Value:
     option = call.get("new_shape", [])
     if shape is None or shape.rank != 1 or (option and shape.dtype != INT32):
         shape = build.constant([] if option == [0] else option, INT64)  # early files write a scalar's shape as [0]
@@ -195,17 +195,17 @@ def reshape(call: Call, x: Value, shape: Value | None = None) -> Value:
 
 
 @operator("HASHTABLE_SIZE", takes_handles=True)
-def table_size(call: Call, table: strings.Table) -> Value:
+def table_size(call: TfCall, table: strings.Table) -> Value:
     return build.with_rank(strings.size(call, table), 1)
 
 
 @operator("EMBEDDING_LOOKUP")
-def embedding_lookup(call: Call, ids: Value, table: Value) -> Value:
+def embedding_lookup(call: TfCall, ids: Value, table: Value) -> Value:
     return build.cast(build.gather(table, [ids]), call["DstT"])
 
 
 @operator("DYNAMIC_UPDATE_SLICE")
-def update_slice(call: Call, x: Value, update: Value, starts: Value) -> Value:
+def update_slice(call: TfCall, x: Value, update: Value, starts: Value) -> Value:
     """The starts are moved so that the update fits."""
     starts = build.cast(call.region.conform(starts, [x.rank], "the starts"), INT64)
     places = [
@@ -217,7 +217,7 @@ def update_slice(call: Call, x: Value, update: Value, starts: Value) -> Value:
 
 @operator("NON_MAX_SUPPRESSION_V4", "NON_MAX_SUPPRESSION_V5")
 def non_max_suppression(
-    call: Call, boxes: Value, scores: Value, most: Value, iou: Value, *others: Value
+    call: TfCall, boxes: Value, scores: Value, most: Value, iou: Value, *others: Value
 ) -> list[Value]:
     """Unlike in TensorFlow, an IoU that equals the threshold suppresses too. At 0, only the best box is left."""
     limit = build.where(at_most(build.reshape(iou, ()), 0), build.minimum(most, 1), most)
@@ -228,7 +228,7 @@ def non_max_suppression(
 
 
 @operator(DETECTION)
-def detection(call: Call, encodings: Value, scores: Value, anchors: Value) -> list[Value]:
+def detection(call: TfCall, encodings: Value, scores: Value, anchors: Value) -> list[Value]:
     """SSD's last step. It gives boxes, classes, scores and their count, all as floats."""
     expect_rank(encodings, 3, 3)
     expect_rank(scores, 3, 3)

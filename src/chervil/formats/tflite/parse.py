@@ -11,13 +11,13 @@ from typing import Any, TypeVar
 
 from chervil.errors import ModelError, UnsupportedError
 from chervil.formats.building import limits
+from chervil.formats.building.validate import Unsupported
 from chervil.formats.model import TensorInfo
-from chervil.formats.tensorflow.initial import Initializer
+from chervil.formats.tensorflow.initializers import Initializer
 from chervil.formats.tensorflow.model import ProgramModel, chosen_signature, declared
-from chervil.formats.tensorflow.program import Foreign, Function, Node, Port
+from chervil.formats.tensorflow.program import Function, Node, Port
 from chervil.formats.tensorflow.variables import with_state
 from chervil.formats.tflite import integers, lstm, mediapipe, operators, quantization, recurrence, rnn, variables
-from chervil.formats.tflite.namesakes import NAMESAKES, SUBGRAPHS, attributes_of
 from chervil.formats.tflite.schema import (
     UNREAD,
     Tensor,
@@ -32,6 +32,7 @@ from chervil.formats.tflite.schema import (
     tflite,
     unread,
 )
+from chervil.formats.tflite.tf_aliases import SUBGRAPHS, TF_ALIASES, attributes_of
 from chervil.ir.dtypes import FLOAT32
 
 __all__ = ["lstm", "read", "rnn"]  # the two modules register their operators
@@ -70,8 +71,7 @@ class _File:
 
     def subgraph(self, index: int) -> "_Subgraph":
         if index not in self._subgraphs:
-            if list(self._subgraphs.values()).count(None) > limits.DEEPEST_NESTING:
-                raise UnsupportedError(f"subgraphs are nested more than {limits.DEEPEST_NESTING} deep")
+            limits.check_nesting(list(self._subgraphs.values()).count(None), "subgraphs")
             self._subgraphs[index] = None
             self._subgraphs[index] = _Subgraph(self, _at(self._tables, index))
         if (found := self._subgraphs[index]) is None:
@@ -165,7 +165,7 @@ class _Subgraph:
         tensors = [*given, *inner, *results]
         op, attributes, on_codes = self._converter(operator, builtin, options, given, results)
         attributes |= {SUBGRAPHS[x]: self._file.subgraph(options[x]).function for x in options if x in SUBGRAPHS}
-        attributes |= {f"type {i}": x.dtype for i, x in enumerate(tensors) if x and isinstance(x.dtype, Foreign)}
+        attributes |= {f"type {i}": x.dtype for i, x in enumerate(tensors) if x and isinstance(x.dtype, Unsupported)}
         attributes["quantizations"] = [x and x.quantization for x in tensors]
         operands = [None if i == _OPTIONAL else self._real(i, None if on_codes else x) for i, x in zip(inputs, given)]
         name = self.names[outputs[0]] if outputs else self._unused(builtin)
@@ -202,14 +202,14 @@ class _Subgraph:
             attributes, on_codes = attributes | options, name.startswith("Flex")
         else:
             last_type = results and (FLOAT32 if results[-1].quantization and not on_codes else results[-1].dtype)
-            op = integers.PREFIX + builtin if in_integers else NAMESAKES.get(builtin, builtin)
+            op = integers.PREFIX + builtin if in_integers else TF_ALIASES.get(builtin, builtin)
             attributes = attributes_of(builtin, options, last_type) | ({"dtype": last_type} if on_codes else {})
         if not on_codes and (what := quantization.defect(builtin, given, results)):
-            attributes["defect"] = Foreign(what)
+            attributes["defect"] = Unsupported(what)
         activation = options.get("fused_activation_function", 0)
         if builtin not in _ON_CODES and not operators.can_fuse(builtin, activation, given):
             what = f"{builtin} with the fused activation {name_in('ActivationFunctionType', activation)}"
-            attributes["defect"] = Foreign(what)
+            attributes["defect"] = Unsupported(what)
         return op, attributes, on_codes
 
     def _write(self, index: int, port: Port) -> None:

@@ -3,14 +3,15 @@
 After its own outputs, each of them gives the new values of its states.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from chervil.errors import ModelError, UnsupportedError
+from chervil.errors import UnsupportedError
 from chervil.formats.building import flow
 from chervil.formats.building.common import expect_rank, flipped, merged, picked
+from chervil.formats.building.converters import optional
 from chervil.formats.building.region import Region
-from chervil.formats.tensorflow.registry import Call
+from chervil.formats.tensorflow.registry import TfCall
 from chervil.formats.tflite.operators import decoded
 from chervil.ir import build, dtypes, ops
 from chervil.ir.dims import Dim
@@ -45,27 +46,14 @@ def is_sequence(op: str) -> bool:
     return "SEQUENCE" in op
 
 
-def real_operands(call: Call, operands: Sequence[Value | None], count: int) -> list[Value | None]:
+def real_operands(call: TfCall, operands: Sequence[Value | None], count: int) -> list[Value | None]:
     """The first `count` operands of a layer on floats, whose weights may be quantised."""
     if not operands[0] or not dtypes.is_float(operands[0].dtype):
         raise UnsupportedError(f"it is not supported for an input of {operands[0] and operands[0].type}")
-    return padded([x and decoded(x, own) for x, own in zip(operands, call["quantizations"])], count)
+    return optional([x and decoded(x, own) for x, own in zip(operands, call["quantizations"])], count)
 
 
-def padded(operands: Sequence[Value | None], count: int) -> list[Value | None]:
-    return [*operands, *[None] * count][:count]
-
-
-def required(operands: Sequence[Value | None], positions: Iterable[int]) -> list[Value]:
-    found = []
-    for position in positions:
-        if position >= len(operands) or not (operand := operands[position]):
-            raise ModelError(f"its input {position} is missing")
-        found.append(operand)
-    return found
-
-
-def time_first(call: Call, x: Value) -> Value:
+def time_first(call: TfCall, x: Value) -> Value:
     """As [time, batch, features]."""
     if not is_sequence(call.op):
         expect_rank(x, 2, 2)
@@ -74,13 +62,13 @@ def time_first(call: Call, x: Value) -> Value:
     return build.move_axis(x, 0 if call.get("time_major") else 1, 0)
 
 
-def like_input(call: Call, history: Value) -> Value:
+def like_input(call: TfCall, history: Value) -> Value:
     if not is_sequence(call.op):
         return picked(history, 0, 0)
     return build.move_axis(history, 0, 0 if call.get("time_major") else 1)
 
 
-def directions(call: Call, forward: Value, backward: Value) -> list[Value]:
+def directions(call: TfCall, forward: Value, backward: Value) -> list[Value]:
     """The two outputs of a bidirectional layer. When they are merged, the file has no tensor for the second."""
     forward = build.concat([forward, backward], 2) if call.get("merge_outputs") else forward
     return [like_input(call, forward), like_input(call, backward)]
@@ -98,7 +86,7 @@ def as_stored(state: Value, stored: Value) -> Value:
 
 
 def scanned(
-    call: Call, projected: Value, stored: Sequence[tuple[Value, Dim]], step: Step, is_backward: bool = False
+    call: TfCall, projected: Value, stored: Sequence[tuple[Value, Dim]], step: Step, is_backward: bool = False
 ) -> list[Value]:
     """The output of every step, and then the last states. `stored` has each state's tensor and its width."""
     steps, batch = projected.shape[:2]
@@ -115,10 +103,6 @@ def scanned(
     else:
         *states, history = flow.scan(call.region, steps, initial, body)
     return [flipped(history, 0) if is_backward else history, *(as_stored(x, y) for x, (y, _) in zip(states, stored))]
-
-
-def seen_from(call: Call, region: Region, x: Value) -> Value:
-    return x if region is call.region else region.capture(x)
 
 
 def dense(x: Value, weights: Value) -> Value:

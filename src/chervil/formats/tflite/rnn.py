@@ -5,8 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from chervil.formats.building.common import clamp, expect_rank, merged, picked, resized
+from chervil.formats.building.converters import required
 from chervil.formats.building.region import Region
-from chervil.formats.tensorflow.registry import Call, operator
+from chervil.formats.tensorflow.registry import TfCall, operator
 from chervil.formats.tflite.fixed_point import rescaled
 from chervil.formats.tflite.operators import activate, centred
 from chervil.formats.tflite.recurrence import (
@@ -15,9 +16,7 @@ from chervil.formats.tflite.recurrence import (
     directions,
     like_input,
     real_operands,
-    required,
     scanned,
-    seen_from,
     state_of,
     time_first,
 )
@@ -31,27 +30,27 @@ _RELU = 1
 
 
 def _layer(
-    call: Call, x: Value, parameters: Sequence[Value], extra: Value | None = None, is_backward: bool = False
+    call: TfCall, x: Value, parameters: Sequence[Value], extra: Value | None = None, is_backward: bool = False
 ) -> list[Value]:
     weights, recurrent, bias, state = parameters
     projected = add(dense(time_first(call, x), weights), bias)
 
     def step(region: Region, share: Value, states: Sequence[Value]) -> list[Value]:
-        return [activate(call, add(share, dense(states[0], seen_from(call, region, recurrent))))]
+        return [activate(call, add(share, dense(states[0], region.reach(recurrent, call.region))))]
 
     projected = add(projected, extra) if extra else projected
     return scanned(call, projected, [(state, weights.shape[0])], step, is_backward)
 
 
 @operator("RNN", "UNIDIRECTIONAL_SEQUENCE_RNN")
-def rnn(call: Call, *given: Value | None) -> list[Value]:
+def rnn(call: TfCall, *given: Value | None) -> list[Value]:
     x, *parameters = required(real_operands(call, given, 5), range(5))
     history, state = _layer(call, x, parameters)
     return [like_input(call, history), state]
 
 
 @operator("BIDIRECTIONAL_SEQUENCE_RNN")
-def bidirectional_rnn(call: Call, *given: Value | None) -> list[Value]:
+def bidirectional_rnn(call: TfCall, *given: Value | None) -> list[Value]:
     """A second input without weights of its own is the input of the backward layer."""
     operands = real_operands(call, given, 12)
     x, *parameters = required(operands, range(9))
@@ -63,7 +62,7 @@ def bidirectional_rnn(call: Call, *given: Value | None) -> list[Value]:
 
 
 @operator("SVDF")
-def svdf(call: Call, *given: Value | None) -> list[Value]:
+def svdf(call: TfCall, *given: Value | None) -> list[Value]:
     """Each filter keeps its last few responses, and weighs them over time. A unit sums `rank` filters."""
     is_integer = given[0] is not None and given[0].dtype == np.int8
     operands = given if is_integer else real_operands(call, given, 5)

@@ -12,7 +12,8 @@ import numpy as np
 
 from chervil.errors import UnsupportedError
 from chervil.formats.building import limits
-from chervil.formats.tensorflow.program import ComplexType, Foreign
+from chervil.formats.building.validate import Unsupported
+from chervil.formats.tensorflow.program import ComplexType
 from chervil.ir import dtypes
 from chervil.ir.dtypes import OBJECT, Array, DType
 
@@ -58,10 +59,10 @@ class Quantization:
 @dataclass(frozen=True)
 class Tensor:
     name: str
-    dtype: DType | Foreign
+    dtype: DType | Unsupported
     shape: tuple[int, ...]  # -1 for a size that may change
     quantization: Quantization | None
-    content: Array | Foreign | None
+    content: Array | Unsupported | None
     bits: int = 0  # of a type narrower than a byte
     is_variable: bool = False  # it keeps its value between runs, and `content` is the first
 
@@ -102,7 +103,7 @@ def options_of(operator: Any) -> dict[str, Any]:
         for field, name in _fields(kind):
             is_vector = hasattr(own, f"{field}AsNumpy")
             options[name] = numbers(own, field).tolist() if is_vector else getattr(own, field)()
-    return options | {UNREAD: Foreign(lacking)} if lacking else options
+    return options | {UNREAD: Unsupported(lacking)} if lacking else options
 
 
 def custom_options_of(operator: Any, data: memoryview) -> bytes:
@@ -128,7 +129,7 @@ def tensor_of(table: Any, model: Any, data: memoryview, subgraph: Any) -> Tensor
         constant = replace(own, array=np.frombuffer(raw, kind).reshape(shape)) if len(raw) else None
         return Tensor(name, own, signature, None, constant)
     if what := _lacking(table, model) or (stored not in (*dtypes.NAMES, "object") and f"the element type {kind}"):
-        return Tensor(name, Foreign(what), signature, None, Foreign(what))
+        return Tensor(name, Unsupported(what), signature, None, Unsupported(what))
     dtype, quantization = dtypes.from_name(stored), None
     if parameters and parameters.DetailsType():
         quantization = _blockwise(parameters.Details(), shape, model, data, subgraph)

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
 
-from chervil.formats.tensorflow.initial import identity_of
+from chervil.formats.tensorflow.initializers import identity_of
 from chervil.formats.tensorflow.program import Node, Variable
 from chervil.formats.tflite.schema import Tensor
 

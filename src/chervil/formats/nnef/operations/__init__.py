@@ -1,14 +1,5 @@
-"""Importing this package fills the registry."""
+"""The converters, one family a file. Importing this package registers them."""
 
-from chervil.formats.nnef.operations import (
-    convolutions,
-    pointwise,
-    pooling,
-    quantization,
-    reductions,
-    shapes,
-    tract_core,
-    tract_scan,
-)
+from chervil.formats.building.converters import import_converters
 
-__all__ = ["convolutions", "pointwise", "pooling", "quantization", "reductions", "shapes", "tract_core", "tract_scan"]
+import_converters(__name__)

@@ -1,16 +1,16 @@
 """Convolution and its transpose."""
 
 from chervil.formats.building.common import merged, resized
-from chervil.formats.building.sliding import overlapped
+from chervil.formats.building.windows import overlapped
 from chervil.formats.nnef.operations.shapes import extended
 from chervil.formats.nnef.operations.windows import cropped, grows_only, reverse_window, unpadded, window_of
-from chervil.formats.nnef.registry import Call, Ints, Pads, Sizes, operation
+from chervil.formats.nnef.registry import Ints, NnefCall, Pads, Sizes, operation
 from chervil.ir import build, ops
 from chervil.ir.graph import Value
 from chervil.ir.ops import expect
 
 
-def _filter_shape(call: Call, x: Value, w: Value) -> list[int]:
+def _filter_shape(call: NnefCall, x: Value, w: Value) -> list[int]:
     expect(x.rank == w.rank >= 3, f"cannot convolve {x.type} with {w.type}")
     return call.region.fixed(w.shape, "the shape of a filter")
 
@@ -24,7 +24,7 @@ def _biased(y: Value, bias: Value | None) -> Value:
 
 @operation
 def conv(
-    call: Call,
+    call: NnefCall,
     input: Value,
     filter: Value,
     bias: Value | None = None,
@@ -44,7 +44,7 @@ def conv(
 
 @operation
 def deconv(
-    call: Call,
+    call: NnefCall,
     input: Value,
     filter: Value,
     bias: Value | None = None,
@@ -69,7 +69,7 @@ def deconv(
 
 @operation
 def separable_conv(
-    call: Call,
+    call: NnefCall,
     input: Value,
     plane_filter: Value,
     point_filter: Value,
@@ -86,7 +86,7 @@ def separable_conv(
 
 @operation
 def separable_deconv(
-    call: Call,
+    call: NnefCall,
     input: Value,
     plane_filter: Value,
     point_filter: Value,

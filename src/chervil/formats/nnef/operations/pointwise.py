@@ -8,7 +8,7 @@ import numpy as np
 
 from chervil.formats.building.arithmetic import ACTIVATIONS, raised, sign_of, softplus
 from chervil.formats.building.common import absolute
-from chervil.formats.nnef.registry import Call, dtype_of, operation, register, tensor
+from chervil.formats.nnef.registry import OPERATIONS, NnefCall, dtype_of, operation, tensor
 from chervil.ir import build, dtypes, ops
 from chervil.ir.build import Operand
 from chervil.ir.graph import Value
@@ -47,14 +47,14 @@ def register_unary(name: str, function: Callable[[Value], Value] | str) -> None:
     def apply(x: Value) -> Value:
         return build.elementwise(function, x) if isinstance(function, str) else function(x)
 
-    register(name, apply)
+    OPERATIONS.add(apply, name)
 
 
 def register_binary(name: str, function: Callable[[Value, Value], Value] | str) -> None:
     def apply(x: Value, y: Value) -> Value:
         return combined(function, x, y) if isinstance(function, str) else function(x, y)
 
-    register(name, apply)
+    OPERATIONS.add(apply, name)
 
 
 _SAME_UNARY = (
@@ -100,7 +100,7 @@ def clamp(x: Value, a: Value, b: Value) -> Value:
 
 
 @operation
-def cast(call: Call, input: Value) -> Value:
+def cast(call: NnefCall, input: Value) -> Value:
     return build.cast(input, dtype_of(call.generic))
 
 

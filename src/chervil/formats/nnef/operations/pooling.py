@@ -10,12 +10,12 @@ from chervil.errors import ModelError
 from chervil.formats.building import limits
 from chervil.formats.building.common import full, repeated, resized
 from chervil.formats.building.interpolation import blended, tap_weights, taps_around
-from chervil.formats.building.reducing import position_of
-from chervil.formats.building.sliding import overlapped
+from chervil.formats.building.reductions import position_of
+from chervil.formats.building.windows import overlapped
 from chervil.formats.nnef.operations.reductions import scaled_down
 from chervil.formats.nnef.operations.shapes import extended
 from chervil.formats.nnef.operations.windows import cropped, grows_only, reverse_window, unpadded, window_of
-from chervil.formats.nnef.registry import Ints, Pads, Sizes, operation, register
+from chervil.formats.nnef.registry import OPERATIONS, Ints, Pads, Sizes, operation
 from chervil.ir import build, dims, dtypes, ops
 from chervil.ir.dims import Shape
 from chervil.ir.graph import Value
@@ -65,7 +65,7 @@ def _register_pool(name: str, function: Callable[[Value, Ints, str, Window], Any
     ) -> Any:
         return function(input, size, border, window_of(input.shape, size, padding, stride, dilation))
 
-    register(name, apply)
+    OPERATIONS.add(apply, name)
 
 
 _register_pool("max_pool", lambda *arguments: _pooled("max", *arguments))

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from functools import partial
 
 from chervil.formats.building.common import absolute, axes_of, merged
-from chervil.formats.building.reducing import position_skipping_nan
+from chervil.formats.building.reductions import position_skipping_nan
 from chervil.formats.nnef.operations.pointwise import aligned, combined, of_one_type
-from chervil.formats.nnef.registry import Ints, operation, register
+from chervil.formats.nnef.registry import OPERATIONS, Ints, operation
 from chervil.ir import build, ops
 from chervil.ir.composites import Softmax
 from chervil.ir.graph import Value
@@ -28,14 +28,14 @@ def register_reduction(name: str, function: ops.Reduction) -> None:
     def apply(input: Value, axes: Ints) -> Value:
         return build.reduce(function, input, axes_of(axes, input.rank))
 
-    register(name, apply)
+    OPERATIONS.add(apply, name)
 
 
 def register_search(name: str, function: ops.Reduction, last: bool = False) -> None:
     def apply(input: Value, axes: Ints) -> Value:
         return as_one_axis(partial(position_skipping_nan, function, last=last), input, axes)
 
-    register(name, apply)
+    OPERATIONS.add(apply, name)
 
 
 register_reduction("min_reduce", "min")

@@ -6,9 +6,9 @@ from itertools import accumulate
 from chervil.errors import ModelError
 from chervil.formats.building import limits
 from chervil.formats.building.common import axes_of, axis_of, pad_or_crop, picked
-from chervil.formats.building.shaping import bordered, reshaped, sliced, squeezed, tiled
+from chervil.formats.building.shapes import bordered, reshaped, sliced, squeezed, tiled
 from chervil.formats.nnef.operations.pointwise import of_one_type
-from chervil.formats.nnef.registry import Call, Ints, Pads, Sizes, dtype_of, operation
+from chervil.formats.nnef.registry import Ints, NnefCall, Pads, Sizes, dtype_of, operation
 from chervil.ir import build, dims, ops
 from chervil.ir.dims import Dim
 from chervil.ir.graph import Value
@@ -29,7 +29,7 @@ def extended(x: Value, pads: Sequence[tuple[Dim, Dim]], border: str, fill: float
 
 
 @operation
-def constant(call: Call, shape: Sizes, value: Value) -> Value:
+def constant(call: NnefCall, shape: Sizes, value: Value) -> Value:
     limits.check_shape(shape)
     value = build.cast(value, dtype_of(call.generic)) if call.generic else value
     return build.broadcast(build.reshape(value, ()), shape) if value.type.size == 1 else build.reshape(value, shape)
@@ -42,7 +42,7 @@ def update(variable: Value, value: Value) -> Value:
 
 
 @operation
-def reshape(call: Call, input: Value, shape: Sizes, axis_start: int = 0, axis_count: int = -1) -> Value:
+def reshape(call: NnefCall, input: Value, shape: Sizes, axis_start: int = 0, axis_count: int = -1) -> Value:
     end = input.rank if axis_count == -1 else axis_start + axis_count
     expect(0 <= axis_start <= end <= input.rank, f"axes {axis_start} to {end} do not fit {input.type}")
     whole = [*input.shape[:axis_start], *shape, *input.shape[end:]]
@@ -50,7 +50,7 @@ def reshape(call: Call, input: Value, shape: Sizes, axis_start: int = 0, axis_co
 
 
 @operation
-def squeeze(call: Call, input: Value, axes: Ints) -> Value:
+def squeeze(call: NnefCall, input: Value, axes: Ints) -> Value:
     return squeezed(call.region, input, axes) if axes else input
 
 
@@ -79,7 +79,7 @@ def stack(values: Sequence[Value], axis: int) -> Value:
 
 
 @operation
-def split(call: Call, value: Value, axis: int, ratios: Ints) -> list[Value]:
+def split(call: NnefCall, value: Value, axis: int, ratios: Ints) -> list[Value]:
     expect(min(ratios, default=0) > 0, f"the ratios {list(ratios)} must be positive")
     axis = axis_of(axis, value.rank)
     unit = dims.floordiv(value.shape[axis], sum(ratios))
@@ -89,7 +89,7 @@ def split(call: Call, value: Value, axis: int, ratios: Ints) -> list[Value]:
 
 
 @operation
-def unstack(call: Call, value: Value, axis: int) -> list[Value]:
+def unstack(call: NnefCall, value: Value, axis: int) -> list[Value]:
     axis = axis_of(axis, value.rank)
     (count,) = call.region.fixed([value.shape[axis]], "the number of results")
     limits.check_nodes(count)
@@ -103,7 +103,7 @@ def copy_n(x: Value, times: int) -> list[Value]:
 
 
 @operation
-def slice_(call: Call, input: Value, axes: Ints, begin: Sizes, end: Sizes, stride: Ints = ()) -> Value:
+def slice_(call: NnefCall, input: Value, axes: Ints, begin: Sizes, end: Sizes, stride: Ints = ()) -> Value:
     steps = stride or [1] * len(axes)
     expect(len(axes) == len(begin) == len(end) == len(steps), "axes, begin, end and stride differ in length")
     for axis, first, last, step in zip(axes_of(axes, input.rank), begin, end, steps):
@@ -112,7 +112,7 @@ def slice_(call: Call, input: Value, axes: Ints, begin: Sizes, end: Sizes, strid
 
 
 @operation
-def tile(call: Call, input: Value, repeats: Sizes) -> Value:
+def tile(call: NnefCall, input: Value, repeats: Sizes) -> Value:
     return tiled(call.region, input, build.sizes(repeats))
 
 

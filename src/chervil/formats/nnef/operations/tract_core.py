@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from chervil.errors import UnsupportedError
 from chervil.formats.building.arithmetic import ACTIVATIONS, raised
 from chervil.formats.building.common import axis_of, coordinates, take_along
-from chervil.formats.building.products import einsum
-from chervil.formats.building.reducing import log_softmax
-from chervil.formats.building.selecting import extremes, gather_tuples, index_tuples
-from chervil.formats.building.shaping import counted
+from chervil.formats.building.indexing import extremes, gather_tuples, index_tuples
+from chervil.formats.building.matmul import einsum
+from chervil.formats.building.reductions import log_softmax
+from chervil.formats.building.shapes import counted
 from chervil.formats.nnef.operations import shapes
 from chervil.formats.nnef.operations.pointwise import of_one_type, register_binary, register_unary
 from chervil.formats.nnef.operations.reductions import as_one_axis, register_reduction, register_search, softmax
-from chervil.formats.nnef.registry import Call, Ints, Sizes, operation, register, tensor
+from chervil.formats.nnef.registry import OPERATIONS, Ints, NnefCall, Sizes, operation, tensor
 from chervil.ir import build, dims, dtypes, ops
 from chervil.ir.composites import Normalize
 from chervil.ir.dims import Dim
@@ -50,7 +50,7 @@ register_binary("tract_shr", "shr")
 register_reduction("tract_core_product_reduce", "mul")
 register_search("tract_core_argmin_reduce_last", "min", last=True)
 register_search("tract_core_argmax_reduce_last", "max", last=True)
-register("tract_core_gather", shapes.gather)
+OPERATIONS.add(shapes.gather, "tract_core_gather")
 
 
 @operation
@@ -92,7 +92,7 @@ def tract_core_rms_norm(input: Value, axis: int, eps: float = 1e-6) -> Value:
 
 
 @operation
-def tract_core_einsum(call: Call, inputs: Sequence[Value], expr: str, acc: str, output: str = "") -> Value:
+def tract_core_einsum(call: NnefCall, inputs: Sequence[Value], expr: str, acc: str, output: str = "") -> Value:
     result = einsum(call.region, expr, [build.cast(x, dtype_named(acc)) for x in inputs])
     return build.cast(result, dtype_named(output or acc))
 
@@ -108,7 +108,7 @@ def tract_core_broadcast(input: Value, shape: Sizes) -> Value:
 
 
 @operation
-def tract_core_range(call: Call, start: Value, end: Value, step: Value) -> Value:
+def tract_core_range(call: NnefCall, start: Value, end: Value, step: Value) -> Value:
     return counted(call.region, *of_one_type([start, end, step]))
 
 
@@ -126,7 +126,7 @@ def tract_core_gather_elements(input: Value, indices: Value, axis: int) -> Value
 
 
 @operation
-def tract_core_gather_nd(call: Call, input: Value, indices: Value, batch_dims: int) -> Value:
+def tract_core_gather_nd(call: NnefCall, input: Value, indices: Value, batch_dims: int) -> Value:
     return gather_tuples(call.region, input, build.cast(indices, INT64), batch_dims)
 
 
@@ -145,7 +145,9 @@ def tract_core_scatter_elements(
 
 
 @operation
-def tract_core_scatter_nd(call: Call, input: Value, indices: Value, updates: Value, reduction: str = "none") -> Value:
+def tract_core_scatter_nd(
+    call: NnefCall, input: Value, indices: Value, updates: Value, reduction: str = "none"
+) -> Value:
     return _scattered(input, updates, index_tuples(call.region, build.cast(indices, INT64), input.rank), reduction)
 
 
@@ -158,7 +160,7 @@ def tract_core_one_hot(input: Value, axis: int, dim: int, value_off: float = 0.0
 
 
 @operation
-def tract_core_topk(call: Call, input: Value, k: Dim, axis: int, largest: bool) -> list[Value]:
+def tract_core_topk(call: NnefCall, input: Value, k: Dim, axis: int, largest: bool) -> list[Value]:
     return extremes(call.region, input, axis_of(axis, input.rank), k, largest)
 
 

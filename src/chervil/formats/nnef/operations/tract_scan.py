@@ -7,7 +7,7 @@ from chervil.errors import ModelError, UnsupportedError
 from chervil.formats.building import flow
 from chervil.formats.building.common import axis_of, flipped, merged
 from chervil.formats.building.region import Region
-from chervil.formats.nnef.registry import Call, Tuples, operation, tensor
+from chervil.formats.nnef.registry import NnefCall, Tuples, operation, tensor
 from chervil.ir import build
 from chervil.ir.graph import Value
 from chervil.ir.ops import expect
@@ -26,7 +26,7 @@ def _expect_forms(*pairs: tuple[Tuples, tuple[type, ...]]) -> None:
 
 @operation
 def tract_core_scan(
-    call: Call,
+    call: NnefCall,
     body: str,
     scan: Tuples,
     full: Tuples,

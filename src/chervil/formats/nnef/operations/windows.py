@@ -5,7 +5,7 @@ from dataclasses import replace
 from chervil.errors import UnsupportedError
 from chervil.formats.building import limits
 from chervil.formats.building.common import pad_or_crop
-from chervil.formats.building.sliding import halves, same_padded, spans_of
+from chervil.formats.building.windows import halves, same_padded, spans_of
 from chervil.formats.nnef.registry import Ints, Pads, Sizes
 from chervil.ir import dims
 from chervil.ir.dims import Shape

@@ -1,35 +1,11 @@
-"""The converters, one family a file. Importing this package fills the registry."""
+"""The converters, one family a file. Importing this package registers them."""
 
-from chervil.formats.onnx.operators import (  # noqa: F401
-    attention,
-    casts,
-    containers,
-    contrib_attention,
-    contrib_blocks,
-    contrib_fused,
-    contrib_grouped,
-    contrib_quantized,
-    control,
-    elementwise,
-    experimental,
-    hosted,
-    indexing,
-    legacy,
-    normalization,
-    packed,
-    products,
-    quantized,
-    recurrent,
-    reductions,
-    resampling,
-    shapes,
-    signals,
-    strings,
-    windows,
-)
-from chervil.formats.onnx.registry import OPERATORS, Operator
+from chervil.formats.building.converters import import_converters
+from chervil.formats.onnx.registry import OPERATORS
 
 __all__ = ["OPERATORS"]
+
+import_converters(__name__)
 
 # The standard defines these by function bodies that need only the operators above.
 _EXPANDED = (
@@ -37,4 +13,4 @@ _EXPANDED = (
     *("HammingWindow", "HannWindow", "LinearAttention", "LogCumSumExp", "NegativeLogLikelihoodLoss"),
     *("RotaryEmbedding", "SoftmaxCrossEntropyLoss", "SwiGLU", "Pack", "Unpack"),
 )
-OPERATORS.update(dict.fromkeys(_EXPANDED, Operator(None, note="Expanded from the standard's function body.")))
+OPERATORS.add(None, *_EXPANDED, note="Expanded from the standard's function body.")

@@ -7,7 +7,7 @@ import onnx
 
 from chervil.formats.building.common import at_most, expect_rank, merged, onto, repeated, resized, widen
 from chervil.formats.onnx.parse import supported_type
-from chervil.formats.onnx.registry import EXTENSIONS, Call, Operator, Version, operator
+from chervil.formats.onnx.registry import EXTENSIONS, OnnxCall, OnnxOperator, Version, operator
 from chervil.ir import build
 from chervil.ir.composites import Attention, Softmax
 from chervil.ir.dims import Dim, Shape
@@ -20,7 +20,7 @@ _PREVIEW = "ai.onnx.preview"
 
 @operator("Attention", note="Softmax is computed in at least float32, whatever `softmax_precision` says.")
 def attention(
-    call: Call,
+    call: OnnxCall,
     q: Value,
     k: Value,
     v: Value,
@@ -69,7 +69,7 @@ def attention(
     return [y, *presents, *(build.cast(stage, q.dtype) for stage in stages)]
 
 
-def flex_attention(call: Call, q: Value, k: Value, v: Value) -> Value:
+def flex_attention(call: OnnxCall, q: Value, k: Value, v: Value) -> Value:
     for x in (q, k, v):
         expect_rank(x, 4, 4)
     heads, kv_heads, depth = call.region.fixed([q.shape[1], k.shape[1], q.shape[3]], "the number and size of heads")
@@ -87,11 +87,13 @@ def flex_attention(call: Call, q: Value, k: Value, v: Value) -> Value:
 
 if onnx.defs.has("FlexAttention", _PREVIEW):
     EXTENSIONS[_PREVIEW, "FlexAttention"] = Version(
-        Operator(flex_attention), onnx.defs.get_schema("FlexAttention", 1, _PREVIEW)
+        OnnxOperator(flex_attention), onnx.defs.get_schema("FlexAttention", 1, _PREVIEW)
     )
 
 
-def _bias(call: Call, shape: Shape, dtype: DType, mask: Value | None, lengths: Value | None, past: Dim) -> Value | None:
+def _bias(
+    call: OnnxCall, shape: Shape, dtype: DType, mask: Value | None, lengths: Value | None, past: Dim
+) -> Value | None:
     """What is added to scores of this shape: the mask, and -inf for each key that a query may not see."""
     key, query = build.iota(shape[3], 3, 4), build.add(build.iota(shape[2], 2, 4), past)
     allowed = []

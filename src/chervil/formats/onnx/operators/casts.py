@@ -7,7 +7,7 @@ import numpy as np
 
 from chervil.formats.building.common import absolute, at_most, both, clamp
 from chervil.formats.onnx.parse import supported_type
-from chervil.formats.onnx.registry import Call, operator
+from chervil.formats.onnx.registry import OnnxCall, operator
 from chervil.ir import build, dtypes
 from chervil.ir.dtypes import FLOAT32, OBJECT, DType
 from chervil.ir.graph import Value
@@ -16,7 +16,7 @@ _NOTE = "A float beyond an integer type saturates, or gives 0 if that has under 
 
 
 @operator("Cast", "CastLike", note=_NOTE)
-def cast(call: Call, x: Value, like: Value | None = None) -> Value:
+def cast(call: OnnxCall, x: Value, like: Value | None = None) -> Value:
     dtype = like.dtype if like else supported_type(call["to"])
     if x.dtype == dtype:
         return x
@@ -39,7 +39,7 @@ def range_of(dtype: DType) -> tuple[float, float]:
     return float(describe(dtype).min), float(describe(dtype).max)
 
 
-def to_narrow_float(call: Call, x: Value, dtype: DType) -> Value:
+def to_narrow_float(call: OnnxCall, x: Value, dtype: DType) -> Value:
     _, largest = range_of(dtype)
     saturates = call.get("saturate", 1) or not dtype.name.startswith("float8")
     if dtype.name == "float8_e8m0fnu":
@@ -52,7 +52,7 @@ def to_narrow_float(call: Call, x: Value, dtype: DType) -> Value:
     return build.cast(inside, dtype)
 
 
-def _power_of_two(call: Call, x: Value, dtype: DType, saturates: bool) -> Value:
+def _power_of_two(call: OnnxCall, x: Value, dtype: DType, saturates: bool) -> Value:
     """Without saturation, NaN where x is out of the type's range."""
     least, largest = range_of(dtype)
     # The least value is subnormal in float32, and a GPU may take it for 0. So it is only selected, never computed, and

@@ -11,7 +11,7 @@ from chervil.formats.building.contents import Contents
 from chervil.formats.building.dispatch import dispatch
 from chervil.formats.building.region import HOLDER, Region
 from chervil.formats.onnx.parse import supported_type
-from chervil.formats.onnx.registry import Call, operator
+from chervil.formats.onnx.registry import OnnxCall, operator
 from chervil.ir import build, dims, ops
 from chervil.ir.dims import Dim
 from chervil.ir.dtypes import BOOL, INT64, DType
@@ -66,17 +66,17 @@ def _position(position: Value) -> Value:
 
 
 @operator("SequenceEmpty")
-def sequence_empty(call: Call) -> Value:
+def sequence_empty(call: OnnxCall) -> Value:
     return _listed(call.region, supported_type(call.get("dtype", 1)), [])
 
 
 @operator("SequenceConstruct", note=_NOTE)
-def sequence_construct(call: Call, *members: Value) -> Value:
+def sequence_construct(call: OnnxCall, *members: Value) -> Value:
     return _listed(call.region, members[0].dtype, members)
 
 
 @operator("SequenceLength", note=_NOTE)
-def sequence_length(call: Call, sequence: Value) -> Value:
+def sequence_length(call: OnnxCall, sequence: Value) -> Value:
     _contents(call.region, sequence)
     if sequence in call.region.members:
         return build.sizes([len(call.region.members[sequence])], ())
@@ -84,7 +84,7 @@ def sequence_length(call: Call, sequence: Value) -> Value:
 
 
 @operator("SequenceAt", note=_RANK_NOTE)
-def sequence_at(call: Call, sequence: Value, position: Value) -> Value:
+def sequence_at(call: OnnxCall, sequence: Value, position: Value) -> Value:
     region, position = call.region, _position(position)
     if known := _known(region, sequence, position):
         return known[0][known[1]]
@@ -98,7 +98,7 @@ def _inserted(region: Region, sequence: Value, member: Value, *position: Value) 
 
 
 @operator("SequenceInsert", note=_NOTE)
-def sequence_insert(call: Call, sequence: Value, member: Value, position: Value | None = None) -> Value:
+def sequence_insert(call: OnnxCall, sequence: Value, member: Value, position: Value | None = None) -> Value:
     region, position = call.region, position and _position(position)
     count = len(region.members.get(sequence, ()))
     # Each longer list is a copy, so a long chain of inserts is left to the run.
@@ -109,7 +109,7 @@ def sequence_insert(call: Call, sequence: Value, member: Value, position: Value 
 
 
 @operator("SequenceErase", note=_NOTE)
-def sequence_erase(call: Call, sequence: Value, position: Value | None = None) -> Value:
+def sequence_erase(call: OnnxCall, sequence: Value, position: Value | None = None) -> Value:
     region, position = call.region, _position(position or build.constant(-1))
     contents = _contents(region, sequence)
     if known := _known(region, sequence, position):
@@ -119,7 +119,7 @@ def sequence_erase(call: Call, sequence: Value, position: Value | None = None) -
 
 
 @operator("ConcatFromSequence", note=_RANK_NOTE)
-def concat_from_sequence(call: Call, sequence: Value) -> Value:
+def concat_from_sequence(call: OnnxCall, sequence: Value) -> Value:
     region, stack = call.region, call.choice("new_axis", (0, 1))
     _contents(region, sequence)
     dtype, shape = _member_type(region, sequence)
@@ -137,7 +137,7 @@ def _common_length(region: Region, lengths: Value) -> Dim | None:
 
 
 @operator("SplitToSequence", note=_NOTE)
-def split_to_sequence(call: Call, x: Value, split: Value | None = None) -> Value:
+def split_to_sequence(call: OnnxCall, x: Value, split: Value | None = None) -> Value:
     region, axis, squeeze = call.region, axis_of(call["axis"], x.rank), not split and not call["keepdims"]
     lengths, size = split or build.constant(1), x.shape[axis]
     expect(lengths.rank <= 1 and lengths.dtype.kind == "i", f"cannot split by {lengths.type}")
@@ -158,7 +158,7 @@ def split_to_sequence(call: Call, x: Value, split: Value | None = None) -> Value
 
 
 @operator("SequenceMap", note="A loop, with host steps to take and give the members.")
-def sequence_map(call: Call, *operands: Value) -> list[Value]:
+def sequence_map(call: OnnxCall, *operands: Value) -> list[Value]:
     region, graph = call.region, call["body"]
     is_mapped = [x in region.sources.contents for x in operands]
     length = region.size(sequence_length(call, operands[0]), "the length of a sequence")
@@ -184,7 +184,7 @@ def sequence_map(call: Call, *operands: Value) -> list[Value]:
 
 
 @operator("Optional", note="On the host.")
-def optional(call: Call, x: Value | None = None) -> Value:
+def optional(call: OnnxCall, x: Value | None = None) -> Value:
     region = call.region
     if x in region.sources.contents and x:
         return x
@@ -195,14 +195,14 @@ def optional(call: Call, x: Value | None = None) -> Value:
 
 
 @operator("OptionalHasElement", note="On the host.")
-def optional_has_element(call: Call, x: Value | None = None) -> Value:
+def optional_has_element(call: OnnxCall, x: Value | None = None) -> Value:
     if x is None or x not in call.region.sources.contents:
         return build.constant(x is not None)
     return call.region.host("optional_has", [x], [(BOOL, ())])[0]
 
 
 @operator("OptionalGetElement", note="On the host.")
-def optional_get_element(call: Call, x: Value) -> Value:
+def optional_get_element(call: OnnxCall, x: Value) -> Value:
     if (contents := call.region.sources.contents.get(x)) is None:
         return x
     (result,) = call.region.host(

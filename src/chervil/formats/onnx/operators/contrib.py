@@ -4,18 +4,18 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from types import NoneType
-from typing import Any, TypeVar, get_args
+from typing import Any, get_args
 
 import onnx
 
 from chervil.errors import UnsupportedError
+from chervil.formats.building.converters import AnyConverter
 from chervil.formats.onnx import registry
 from chervil.formats.onnx.definitions import Attribute
-from chervil.formats.onnx.registry import Call, Converter, Operator, Version
+from chervil.formats.onnx.registry import OnnxCall, OnnxOperator, Version
 from chervil.ir.graph import Value
 
 _MAX_OPTIONAL = 16  # a schema cannot say that the members of a list of inputs may be left out
-_C = TypeVar("_C", bound=Converter)
 _Schema: Any = onnx.defs.OpSchema  # its constructors have no type stubs
 INT, FLOAT, STRING = _Schema.AttrType.INT, _Schema.AttrType.FLOAT, _Schema.AttrType.STRING
 INTS, FLOATS, STRINGS = _Schema.AttrType.INTS, _Schema.AttrType.FLOATS, _Schema.AttrType.STRINGS
@@ -39,10 +39,10 @@ class _Extension(Version):
 
 def contrib(
     *names: str, domain: str = "com.microsoft", outputs: int = 1, widened: bool = False, note: str = "", **declared: Any
-) -> Callable[[_C], _C]:
+) -> Callable[[AnyConverter], AnyConverter]:
     """Register a converter. Its parameters are the operator's inputs; an attribute has a default, or only a kind."""
 
-    def register(convert: _C) -> _C:
+    def register(convert: AnyConverter) -> AnyConverter:
         options = _Schema.FormalParameterOption
 
         def port(name: str, option: Any) -> Any:
@@ -60,7 +60,7 @@ def contrib(
         ]
         for name in names:
             schema = _Schema(name, domain, 1, inputs=inputs, outputs=results, attributes=attributes)
-            registry.EXTENSIONS[domain, name] = _Extension(Operator(convert, widened, note), schema)
+            registry.EXTENSIONS[domain, name] = _Extension(OnnxOperator(convert, widened, note), schema)
         return convert
 
     return register
@@ -73,16 +73,18 @@ def refuse(**features: object) -> None:
             raise UnsupportedError(f"its {name} is not supported")
 
 
-def standard_results(call: Call, op: str, *operands: Value | None, opset: int = 23, **attributes: Any) -> list[Value]:
+def standard_results(
+    call: OnnxCall, op: str, *operands: Value | None, opset: int = 23, **attributes: Any
+) -> list[Value]:
     """A standard operator with these attributes, and those of the call that have the same names."""
     version = registry.find(op, opset)
     assert isinstance(version, Version) and version.operator.convert
-    inherited = {name: attribute for name, attribute in call.attributes.items() if name in version.kinds}
-    given = {name: Attribute(version.kinds[name], value) for name, value in attributes.items()}
-    call = replace(call, op=op, version=opset, attributes={**version.defaults, **inherited, **given})
+    inherited = {name: value for name, value in call.attributes.items() if name in version.kinds}
+    assert attributes.keys() <= version.kinds.keys()
+    call = replace(call, op=op, version=opset, attributes=registry.values_of(version.defaults) | inherited | attributes)
     found = version.operator.convert(call, *operands)
     return [found] if isinstance(found, Value) else list(found)
 
 
-def standard(call: Call, op: str, *operands: Value | None, opset: int = 23, **attributes: Any) -> Value:
+def standard(call: OnnxCall, op: str, *operands: Value | None, opset: int = 23, **attributes: Any) -> Value:
     return standard_results(replace(call, outputs=["y"]), op, *operands, opset=opset, **attributes)[0]

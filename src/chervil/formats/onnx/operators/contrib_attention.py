@@ -8,22 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from chervil.formats.building.common import (
-    at_most,
-    both,
-    expect_rank,
-    flipped,
-    merged,
-    onto,
-    picked,
-    resized,
-    widen,
-)
+from chervil.formats.building.common import at_most, both, expect_rank, flipped, merged, onto, picked, resized, widen
 from chervil.formats.onnx.operators.casts import range_of
 from chervil.formats.onnx.operators.contrib import INT, INTS, contrib, refuse, standard_results
 from chervil.formats.onnx.operators.contrib_fused import plus
 from chervil.formats.onnx.operators.contrib_quantized import matmul_to_float
-from chervil.formats.onnx.registry import Call
+from chervil.formats.onnx.registry import OnnxCall
 from chervil.ir import build, dims
 from chervil.ir.dims import Dim
 from chervil.ir.dtypes import INT64
@@ -50,7 +40,9 @@ def parts_of(x: Value, sizes: Sequence[Dim]) -> list[Value]:
     return [build.slice_axis(x, x.rank - 1, stop - size, size) for size, stop in zip(sizes, accumulate(sizes))]
 
 
-def attend(call: Call, q: Value, k: Value, v: Value, bias: Value | None, after_softmax: bool = False) -> list[Value]:
+def attend(
+    call: OnnxCall, q: Value, k: Value, v: Value, bias: Value | None, after_softmax: bool = False
+) -> list[Value]:
     """The result, and the scores if the fourth output is wanted."""
     scale = call["scale"] or 1 / math.sqrt(*call.region.fixed(q.shape[3:], "the size of a head"))
     options = {
@@ -62,7 +54,9 @@ def attend(call: Call, q: Value, k: Value, v: Value, bias: Value | None, after_s
     return [_join_heads(y), *scores]
 
 
-def _masked_bias(call: Call, q: Value, keys: Dim, past: Dim, mask: Value | None, bias: Value | None) -> Value | None:
+def _masked_bias(
+    call: OnnxCall, q: Value, keys: Dim, past: Dim, mask: Value | None, bias: Value | None
+) -> Value | None:
     batch, _, queries, _ = q.shape
     key, terms = build.iota(keys, 3, 4), [bias] if bias else []
     if mask:
@@ -86,7 +80,9 @@ def _masked_bias(call: Call, q: Value, keys: Dim, past: Dim, mask: Value | None,
     return reduce(build.add, (onto(x, (*q.shape[:3], keys)) for x in terms)) if terms else None
 
 
-def _self_attention(call: Call, qkv: Value, mask: Value | None, past: Value | None, bias: Value | None) -> list[Value]:
+def _self_attention(
+    call: OnnxCall, qkv: Value, mask: Value | None, past: Value | None, bias: Value | None
+) -> list[Value]:
     refuse(do_rotary=call["do_rotary"], past_present_share_buffer=past and call["past_present_share_buffer"])
     sizes = call.get("qkv_hidden_sizes") or [qkv.shape[-1] // 3] * 3
     q, k, v = (split_heads(x, call.positive("num_heads")) for x in parts_of(qkv, sizes))
@@ -103,7 +99,7 @@ def _self_attention(call: Call, qkv: Value, mask: Value | None, past: Value | No
 
 @contrib("Attention", outputs=2, note=_NO_SHARING, **_PROJECTED, qkv_hidden_sizes=INTS, rotary_embedding_dim=0)
 def attention(
-    call: Call,
+    call: OnnxCall,
     x: Value,
     weights: Value,
     bias: Value | None = None,
@@ -117,7 +113,7 @@ def attention(
 
 @contrib("QAttention", outputs=2, note=_NO_SHARING, **_PROJECTED)
 def quantized_attention(
-    call: Call,
+    call: OnnxCall,
     x: Value,
     weights: Value,
     bias: Value,
@@ -134,7 +130,7 @@ def quantized_attention(
 
 @contrib("MultiHeadAttention", outputs=4, **_MASKED)
 def multi_head_attention(
-    call: Call,
+    call: OnnxCall,
     q: Value,
     k: Value | None = None,
     v: Value | None = None,
@@ -171,13 +167,13 @@ def multi_head_attention(
     return [y, *presents, *scores]
 
 
-def _overwritten(call: Call, buffer: Value, new: Value, start: Dim) -> Value:
+def _overwritten(call: OnnxCall, buffer: Value, new: Value, start: Dim) -> Value:
     end, room = start + new.shape[2], buffer.shape[2]
     call.region.require(end, "at_most", room, "past_sequence_length with the new keys, and the past's buffer")
     return build.concat([build.slice_axis(buffer, 2, 0, start), new, build.slice_axis(buffer, 2, end, room - end)], 2)
 
 
-def _history(call: Call, buffer: Value, length: Dim, beams: Value | None) -> Value:
+def _history(call: OnnxCall, buffer: Value, length: Dim, beams: Value | None) -> Value:
     """The first tokens. In a beam search, `beams` [batch, beams, room] says which beam of its batch holds each."""
     if beams is None:
         return build.slice_axis(buffer, 2, 0, length)
@@ -213,7 +209,7 @@ def rotated(x: Value, positions: Value, cos: Value, sin: Value, is_interleaved: 
     is_packed_batching=0,
     scale=1.0,
 )
-def rotary_embedding(call: Call, x: Value, position_ids: Value, cos: Value, sin: Value) -> Value:
+def rotary_embedding(call: OnnxCall, x: Value, position_ids: Value, cos: Value, sin: Value) -> Value:
     expect_rank(x, 3, 4)
     heads = x if x.rank == 4 else split_heads(x, call["num_heads"] or x.shape[2] // (2 * cos.shape[1]))
     if position_ids.rank == 2:

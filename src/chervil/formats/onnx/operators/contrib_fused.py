@@ -6,17 +6,8 @@ from typing import Any
 
 from chervil.errors import UnsupportedError
 from chervil.formats.building.common import axis_of, expect_rank, full, onto, widen
-from chervil.formats.onnx.operators.contrib import (
-    FLOAT,
-    FLOATS,
-    INT,
-    INTS,
-    STRING,
-    contrib,
-    standard,
-    standard_results,
-)
-from chervil.formats.onnx.registry import Call
+from chervil.formats.onnx.operators.contrib import FLOAT, FLOATS, INT, INTS, STRING, contrib, standard, standard_results
+from chervil.formats.onnx.registry import OnnxCall
 from chervil.ir import build
 from chervil.ir.dtypes import FLOAT32, INT32
 from chervil.ir.graph import Value
@@ -38,29 +29,29 @@ def plus(x: Value, addend: Value | None) -> Value:
 
 
 @contrib("Gelu", "BiasGelu", "FastGelu", widened=True)
-def gelu(call: Call, x: Value, bias: Value | None = None) -> Value:
+def gelu(call: OnnxCall, x: Value, bias: Value | None = None) -> Value:
     return build.elementwise("gelu_tanh" if call.op == "FastGelu" else "gelu", plus(x, bias))
 
 
 @contrib("QuickGelu", widened=True, alpha=1.702)
-def quick_gelu(call: Call, x: Value) -> Value:
+def quick_gelu(call: OnnxCall, x: Value) -> Value:
     return standard(call, "Swish", x, opset=24)
 
 
 @contrib("LayerNormalization", domain="", outputs=3, note="Before opset 17.", axis=-1, epsilon=1e-5, stash_type=1)
-def early_layer_normalization(call: Call, x: Value, scale: Value, shift: Value | None = None) -> list[Value]:
+def early_layer_normalization(call: OnnxCall, x: Value, scale: Value, shift: Value | None = None) -> list[Value]:
     return standard_results(call, "LayerNormalization", build.cast(x, scale.dtype), scale, shift)
 
 
 @contrib("SimplifiedLayerNormalization", domain="", outputs=2, axis=-1, epsilon=1e-5, stash_type=1)
-def simplified_layer_normalization(call: Call, x: Value, scale: Value) -> list[Value]:
+def simplified_layer_normalization(call: OnnxCall, x: Value, scale: Value) -> list[Value]:
     squares = build.mean(build.mul(widen(x), widen(x)), range(axis_of(call["axis"], x.rank), x.rank))
     return [standard(call, "RMSNormalization", x, scale), build.div(1, build.sqrt(build.add(squares, call["epsilon"])))]
 
 
 @contrib("SkipLayerNormalization", outputs=4, epsilon=1e-12)
 def skip_layer_normalization(
-    call: Call, x: Value, skip: Value, gamma: Value, beta: Value | None = None, bias: Value | None = None
+    call: OnnxCall, x: Value, skip: Value, gamma: Value, beta: Value | None = None, bias: Value | None = None
 ) -> list[Value]:
     """The result, the mean, the inverse standard deviation, and the sum that is normalised."""
     total, is_centred = plus(plus(widen(x), bias and widen(bias)), widen(skip)), call.op == "SkipLayerNormalization"
@@ -76,13 +67,15 @@ def skip_layer_normalization(
 
 
 @contrib("SkipSimplifiedLayerNormalization", outputs=4, epsilon=1e-12)
-def skip_rms_normalization(call: Call, x: Value, skip: Value, gamma: Value, bias: Value | None = None) -> list[Value]:
+def skip_rms_normalization(
+    call: OnnxCall, x: Value, skip: Value, gamma: Value, bias: Value | None = None
+) -> list[Value]:
     return skip_layer_normalization(call, x, skip, gamma, None, bias)
 
 
 @contrib("EmbedLayerNormalization", outputs=3, epsilon=1e-12, mask_index_type=INT)
 def embed_layer_normalization(
-    call: Call,
+    call: OnnxCall,
     input_ids: Value,
     segment_ids: Value | None,
     words: Value,
@@ -108,7 +101,7 @@ def looked_up(
     return [build.gather(table, [onto(ids, input_ids.shape)]) for table, ids in zip(tables, indices) if table and ids]
 
 
-def embedded(call: Call, rows: Sequence[Value], gamma: Value, beta: Value, mask: Value | None) -> list[Value]:
+def embedded(call: OnnxCall, rows: Sequence[Value], gamma: Value, beta: Value, mask: Value | None) -> list[Value]:
     """The normalised sum of the rows, the number of tokens in each sequence, and the sum itself."""
     total = reduce(plus, rows)
     marked = build.cast(build.equal(mask, 1), INT32) if mask else build.constant(0, INT32)
@@ -117,7 +110,7 @@ def embedded(call: Call, rows: Sequence[Value], gamma: Value, beta: Value, mask:
 
 
 @contrib("FusedMatMul", alpha=1.0, transA=0, transB=0, transBatchA=0, transBatchB=0)
-def fused_matmul(call: Call, a: Value, b: Value) -> Value:
+def fused_matmul(call: OnnxCall, a: Value, b: Value) -> Value:
     def turned(x: Value, name: str) -> Value:
         x = build.move_axis(x, 0, -2) if call[f"transBatch{name}"] else x
         return build.move_axis(x, -1, -2) if call[f"trans{name}"] and x.rank > 1 else x
@@ -126,19 +119,19 @@ def fused_matmul(call: Call, a: Value, b: Value) -> Value:
     return y if call["alpha"] == 1 else build.mul(y, call["alpha"])
 
 
-def _parameters(call: Call) -> tuple[str, ...]:
+def _parameters(call: OnnxCall) -> tuple[str, ...]:
     if (name := call.get("activation")) and name not in _FUSED:
         raise UnsupportedError(f"the activation {name!r} is not supported")
     return _FUSED.get(name, ())
 
 
-def _activated(call: Call, x: Value, parameters: dict[str, Any]) -> Value:
+def _activated(call: OnnxCall, x: Value, parameters: dict[str, Any]) -> Value:
     name = call.get("activation")
     return standard(call, name, x, opset=10 if name == "Clip" else 23, **parameters) if name else x
 
 
 @contrib("FusedConv", widened=True, **WINDOW, dilations=INTS, group=1, activation=STRING, activation_params=FLOATS)
-def fused_conv(call: Call, x: Value, w: Value, bias: Value | None = None, addend: Value | None = None) -> Value:
+def fused_conv(call: OnnxCall, x: Value, w: Value, bias: Value | None = None, addend: Value | None = None) -> Value:
     names, values = _parameters(call), call.get("activation_params", ())
     expect(len(names) in (0, len(values)), f"activation_params has {len(values)} numbers, but needs {len(names)}")
     return _activated(call, plus(standard(call, "Conv", x, w, bias), addend), dict(zip(names, values)))
@@ -148,6 +141,6 @@ _GEMM: dict[str, Any] = {"alpha": 1.0, "beta": 1.0, "transA": 0, "transB": 0, "a
 
 
 @contrib("FusedGemm", widened=True, **_GEMM, activation_alpha=FLOAT, activation_beta=FLOAT, activation_gamma=FLOAT)
-def fused_gemm(call: Call, a: Value, b: Value, c: Value | None = None) -> Value:
+def fused_gemm(call: OnnxCall, a: Value, b: Value, c: Value | None = None) -> Value:
     parameters = {name: call[f"activation_{name}"] for name in _parameters(call)}
     return _activated(call, standard(call, "Gemm", a, b, c), parameters)

@@ -5,7 +5,7 @@ from typing import Any
 from chervil.formats.building.common import onto, widen
 from chervil.formats.onnx.operators.contrib import INT, INTS, contrib, standard, standard_results
 from chervil.formats.onnx.operators.contrib_fused import WINDOW, embedded, looked_up, plus
-from chervil.formats.onnx.registry import Call
+from chervil.formats.onnx.registry import OnnxCall
 from chervil.ir import build
 from chervil.ir.dtypes import FLOAT32
 from chervil.ir.graph import Value
@@ -13,20 +13,20 @@ from chervil.ir.ops import expect
 
 
 @contrib("QuantizeLinear", "DequantizeLinear", axis=INT)
-def linear(call: Call, x: Value, scale: Value, zero: Value | None = None) -> Value:
+def linear(call: OnnxCall, x: Value, scale: Value, zero: Value | None = None) -> Value:
     return standard(call, call.op, x, scale, zero)
 
 
-def _real(call: Call, x: Value, scale: Value, zero: Value | None) -> Value:
+def _real(call: OnnxCall, x: Value, scale: Value, zero: Value | None) -> Value:
     return standard(call, "DequantizeLinear", x, build.reshape(scale, ()), zero and build.reshape(zero, ()))
 
 
-def _quantized(call: Call, x: Value, scale: Value, zero: Value | None, like: Value) -> Value:
+def _quantized(call: OnnxCall, x: Value, scale: Value, zero: Value | None, like: Value) -> Value:
     zero = build.reshape(zero, ()) if zero else build.constant(0, like.dtype)
     return standard(call, "QuantizeLinear", x, build.reshape(scale, ()), zero)
 
 
-def _overhang(call: Call) -> dict[str, Any]:
+def _overhang(call: OnnxCall) -> dict[str, Any]:
     """Unlike the standard's, this average counts what `ceil_mode` adds as padding."""
     if not (call.get("ceil_mode") and call["count_include_pad"]) or call["auto_pad"].startswith("SAME"):
         return {}
@@ -41,7 +41,9 @@ def _overhang(call: Call) -> dict[str, Any]:
 @contrib("QLinearSoftmax", axis=-1, opset=INT)
 @contrib("QLinearGlobalAveragePool", channels_last=0)
 @contrib("QLinearAveragePool", **WINDOW, ceil_mode=0, count_include_pad=0, channels_last=0)
-def unary(call: Call, x: Value, x_scale: Value, x_zero: Value | None, scale: Value, zero: Value | None = None) -> Value:
+def unary(
+    call: OnnxCall, x: Value, x_scale: Value, x_zero: Value | None, scale: Value, zero: Value | None = None
+) -> Value:
     real, op = _real(call, x, x_scale, x_zero), call.op.removeprefix("QLinear")
     channels = -1 if call.get("channels_last") else 1
     if op.endswith("Pool"):
@@ -54,7 +56,7 @@ def unary(call: Call, x: Value, x_scale: Value, x_zero: Value | None, scale: Val
 
 @contrib("QLinearAdd", "QLinearMul")
 def binary(
-    call: Call,
+    call: OnnxCall,
     a: Value,
     a_scale: Value,
     a_zero: Value | None,
@@ -68,37 +70,37 @@ def binary(
     return _quantized(call, standard(call, call.op.removeprefix("QLinear"), *operands), scale, zero, a)
 
 
-def _rescaled(call: Call, triples: tuple[Value, ...], scale: Value, zero: Value) -> list[Value]:
+def _rescaled(call: OnnxCall, triples: tuple[Value, ...], scale: Value, zero: Value) -> list[Value]:
     expect(len(triples) % 3 == 0, "each tensor must come with a scale and a zero point")
     reals = (_real(call, *triples[start : start + 3]) for start in range(0, len(triples), 3))
     return [_quantized(call, real, scale, zero, zero) for real in reals]
 
 
 @contrib("QLinearConcat", axis=INT)
-def concat(call: Call, scale: Value, zero: Value, *triples: Value) -> Value:
+def concat(call: OnnxCall, scale: Value, zero: Value, *triples: Value) -> Value:
     return standard(call, "Concat", *_rescaled(call, triples, scale, zero))
 
 
 @contrib("QLinearWhere")
-def where(call: Call, condition: Value, *operands: Value) -> Value:
+def where(call: OnnxCall, condition: Value, *operands: Value) -> Value:
     expect(len(operands) == 8, f"the number of inputs is {len(operands) + 1}, but must be 9")
     return build.where(condition, *_rescaled(call, operands[:6], *operands[6:]))
 
 
 @contrib("QLinearConv", **WINDOW, dilations=INTS, group=1, channels_last=0)
-def conv(call: Call, x: Value, *operands: Value) -> Value:
+def conv(call: OnnxCall, x: Value, *operands: Value) -> Value:
     channels = -1 if call["channels_last"] else 1
     return build.move_axis(standard(call, "QLinearConv", build.move_axis(x, channels, 1), *operands), 1, channels)
 
 
 @contrib("NhwcMaxPool", **WINDOW, dilations=INTS, ceil_mode=0)
-def channels_last_max_pool(call: Call, x: Value) -> Value:
+def channels_last_max_pool(call: OnnxCall, x: Value) -> Value:
     return build.move_axis(standard(call, "MaxPool", build.move_axis(x, -1, 1)), 1, -1)
 
 
 @contrib("QEmbedLayerNormalization", outputs=2, epsilon=1e-12)
 def embed(
-    call: Call,
+    call: OnnxCall,
     input_ids: Value,
     segment_ids: Value | None,
     words: Value,
@@ -125,7 +127,7 @@ def _scaled(sums: Value, factor: Value) -> Value:
 
 @contrib("QGemm", alpha=1.0, transA=0, transB=0)
 def gemm(
-    call: Call,
+    call: OnnxCall,
     a: Value,
     a_scale: Value,
     a_zero: Value,
@@ -148,7 +150,7 @@ def gemm(
 
 @contrib("MatMulIntegerToFloat")
 def matmul_to_float(
-    call: Call,
+    call: OnnxCall,
     a: Value,
     b: Value,
     a_scale: Value,
@@ -165,7 +167,7 @@ def matmul_to_float(
 
 @contrib("DynamicQuantizeMatMul")
 def dynamic_matmul(
-    call: Call, a: Value, b: Value, b_scale: Value, b_zero: Value | None = None, bias: Value | None = None
+    call: OnnxCall, a: Value, b: Value, b_scale: Value, b_zero: Value | None = None, bias: Value | None = None
 ) -> Value:
     a, a_scale, a_zero = standard_results(call, "DynamicQuantizeLinear", a)
     return matmul_to_float(call, a, b, a_scale, b_scale, a_zero, b_zero, bias)

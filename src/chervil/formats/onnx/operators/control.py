@@ -10,7 +10,7 @@ from chervil.formats.building.common import axis_of, both, expect_rank, flipped
 from chervil.formats.building.dispatch import ranked
 from chervil.formats.building.region import Region
 from chervil.formats.building.unranked import elements_of
-from chervil.formats.onnx.registry import Call, operator
+from chervil.formats.onnx.registry import OnnxCall, operator
 from chervil.ir import build
 from chervil.ir.dtypes import BOOL, INT64, DType
 from chervil.ir.graph import Value
@@ -24,7 +24,7 @@ def _scalar(x: Value, dtype: DType) -> Value:
 
 
 @operator("If")
-def if_(call: Call, condition: Value) -> list[Value]:
+def if_(call: OnnxCall, condition: Value) -> list[Value]:
     region, condition = call.region, _scalar(condition, BOOL)
     graphs = call["then_branch"], call["else_branch"]
     if any(len(graph.outputs) != len(call.outputs) for graph in graphs):
@@ -33,7 +33,7 @@ def if_(call: Call, condition: Value) -> list[Value]:
 
 
 @operator("Loop", note="The body's condition always counts, as in ONNX Runtime.")
-def loop(call: Call, limit: Value | None = None, condition: Value | None = None, *initial: Value) -> list[Value]:
+def loop(call: OnnxCall, limit: Value | None = None, condition: Value | None = None, *initial: Value) -> list[Value]:
     graph = call["body"]
     if len(graph.outputs) < 1 + len(initial):
         raise ModelError(f"the body must have at least {1 + len(initial)} outputs")
@@ -50,11 +50,11 @@ def loop(call: Call, limit: Value | None = None, condition: Value | None = None,
 
 
 @operator("Scan")
-def scan(call: Call, *operands: Value) -> list[Value]:
+def scan(call: OnnxCall, *operands: Value) -> list[Value]:
     return _batched_scan(call, *operands) if call.version < 9 else _scan(call, operands)
 
 
-def _batched_scan(call: Call, lengths: Value | None, *operands: Value) -> list[Value]:
+def _batched_scan(call: OnnxCall, lengths: Value | None, *operands: Value) -> list[Value]:
     """Opset 8 scans each item of a batch, up to a length of its own. Zeros fill the rest of the stacks."""
     states = len(operands) - call.positive("num_scan_inputs")
     expect_rank(operands[-1], 2)
@@ -63,7 +63,7 @@ def _batched_scan(call: Call, lengths: Value | None, *operands: Value) -> list[V
         expected = (batch,) if i < states else (batch, longest)
         call.region.conform(x, expected + x.shape[len(expected) :], "a batched input")
     lengths = lengths and call.region.conform(lengths, [batch], "sequence_lens")
-    attributes = {name.replace("directions", "scan_input_directions"): a for name, a in call.attributes.items()}
+    attributes = {name.replace("directions", "scan_input_directions"): x for name, x in call.attributes.items()}
 
     def item(inner: Region, carried: list[Value]) -> list[Value]:
         own = [build.gather(inner.capture(x), carried) for x in operands]
@@ -76,7 +76,7 @@ def _batched_scan(call: Call, lengths: Value | None, *operands: Value) -> list[V
     return flow.scan(call.region, batch, [], item)
 
 
-def _scan(call: Call, operands: Sequence[Value]) -> list[Value]:
+def _scan(call: OnnxCall, operands: Sequence[Value]) -> list[Value]:
     graph, states = call["body"], len(operands) - call.positive("num_scan_inputs")
     if not 0 <= states <= len(graph.outputs):
         raise ModelError(f"num_scan_inputs does not fit {len(operands)} inputs and {len(graph.outputs)} outputs")

@@ -1,14 +1,13 @@
 """Arithmetic, logic and activations."""
 
 from functools import partial, reduce
-from typing import Any
 
 import numpy as np
 
 from chervil.formats.building.arithmetic import ACTIVATIONS, floor_mod, raised, sign_of
 from chervil.formats.building.common import both, clamp, onto
 from chervil.formats.onnx.operators.strings import paired
-from chervil.formats.onnx.registry import Call, operator
+from chervil.formats.onnx.registry import OnnxCall, operator
 from chervil.ir import build, dtypes
 from chervil.ir.build import add, div, elementwise, equal, less, maximum, minimum, mul, where
 from chervil.ir.dtypes import BOOL, FLOAT64
@@ -26,70 +25,70 @@ _SWAPPED = {"Greater": "lt", "GreaterOrEqual": "le"}
 
 
 @operator(*_DIRECT)
-def direct(call: Call, *operands: Value) -> Value:
+def direct(call: OnnxCall, *operands: Value) -> Value:
     if call.op == "Equal" and operands[0].dtype == dtypes.OBJECT:
         return paired(call, "string_equal", BOOL, *operands)
     return elementwise(_DIRECT[call.op], *operands)
 
 
 @operator("Log", widened=True)  # a sum of exponentials that was rounded to 16 bits would lose its small terms
-def log(call: Call, x: Value) -> Value:
+def log(call: OnnxCall, x: Value) -> Value:
     return elementwise("log", x)
 
 
 @operator(*_SWAPPED)
-def greater(call: Call, a: Value, b: Value) -> Value:
+def greater(call: OnnxCall, a: Value, b: Value) -> Value:
     return elementwise(_SWAPPED[call.op], b, a)
 
 
 @operator("Floor", "Ceil", "Round")
-def rounding(call: Call, x: Value) -> Value:
+def rounding(call: OnnxCall, x: Value) -> Value:
     return x if dtypes.is_integer(x.dtype) else elementwise(call.op.lower(), x)
 
 
 @operator("Erf")
-def erf(call: Call, x: Value) -> Value:
+def erf(call: OnnxCall, x: Value) -> Value:
     return build.cast(elementwise("erf", build.cast(x, FLOAT64) if dtypes.is_integer(x.dtype) else x), x.dtype)
 
 
 @operator("Min", "Max")
-def extreme(call: Call, *operands: Value) -> Value:
+def extreme(call: OnnxCall, *operands: Value) -> Value:
     return reduce(partial(elementwise, call.op.lower()), operands)
 
 
 @operator("Sum", "Mean", widened=True)
-def total(call: Call, *operands: Value) -> Value:
+def total(call: OnnxCall, *operands: Value) -> Value:
     result = reduce(add, operands)
     return div(result, len(operands)) if call.op == "Mean" else result
 
 
 @operator("Reciprocal")
-def reciprocal(call: Call, x: Value) -> Value:
+def reciprocal(call: OnnxCall, x: Value) -> Value:
     return div(1, x)
 
 
 @operator("Sign")
-def sign(call: Call, x: Value) -> Value:
+def sign(call: OnnxCall, x: Value) -> Value:
     return sign_of(x)
 
 
 @operator("BitShift")
-def bit_shift(call: Call, x: Value, count: Value) -> Value:
+def bit_shift(call: OnnxCall, x: Value, count: Value) -> Value:
     return elementwise("shl" if call.choice("direction", ("LEFT", "RIGHT")) == "LEFT" else "shr", x, count)
 
 
 @operator("Mod")
-def modulo(call: Call, a: Value, b: Value) -> Value:
+def modulo(call: OnnxCall, a: Value, b: Value) -> Value:
     return elementwise("rem", a, b) if call.choice("fmod", (0, 1)) else floor_mod(call.region, a, b)
 
 
 @operator("Pow")
-def power(call: Call, x: Value, exponent: Value) -> Value:
+def power(call: OnnxCall, x: Value, exponent: Value) -> Value:
     return raised(x, exponent)
 
 
 @operator("Clip")
-def clip(call: Call, x: Value, low: Value | None = None, high: Value | None = None) -> Value:
+def clip(call: OnnxCall, x: Value, low: Value | None = None, high: Value | None = None) -> Value:
     if call.version < 11:
         return clamp(x, call["min"], call["max"])
     if dtypes.is_float(x.dtype):  # a missing bound is the largest finite number, so it still clips an infinity
@@ -104,38 +103,37 @@ def clip(call: Call, x: Value, low: Value | None = None, high: Value | None = No
 
 
 @operator("IsNaN")
-def is_nan(call: Call, x: Value) -> Value:
+def is_nan(call: OnnxCall, x: Value) -> Value:
     return build.is_nan(x)
 
 
 @operator("IsInf")
-def is_inf(call: Call, x: Value) -> Value:
+def is_inf(call: OnnxCall, x: Value) -> Value:
     x = build.rounded(x)
     negative = both(equal(x, -np.inf), build.constant(bool(call["detect_negative"])))
     return elementwise("or", negative, both(equal(x, np.inf), build.constant(bool(call["detect_positive"]))))
 
 
 @operator("Identity")
-def identity(call: Call, x: Value) -> Value:
+def identity(call: OnnxCall, x: Value) -> Value:
     return x
 
 
 @operator("PRelu")
-def prelu(call: Call, x: Value, slope: Value) -> Value:
+def prelu(call: OnnxCall, x: Value, slope: Value) -> Value:
     return where(less(x, 0), mul(x, onto(slope, x.shape)), x)
 
 
 @operator("Gelu")
-def gelu(call: Call, x: Value) -> Value:
+def gelu(call: OnnxCall, x: Value) -> Value:
     return elementwise("gelu" if call.choice("approximate", ("none", "tanh")) == "none" else "gelu_tanh", x)
 
 
 @operator("Relu")
-def relu(call: Call, x: Value) -> Value:
+def relu(call: OnnxCall, x: Value) -> Value:
     return maximum(x, 0)
 
 
 @operator(*ACTIVATIONS, widened=True)
-def activation(call: Call, x: Value) -> Value:
-    attributes: dict[str, Any] = {name: call[name] for name in call.attributes}
-    return ACTIVATIONS[call.op](x, **attributes)
+def activation(call: OnnxCall, x: Value) -> Value:
+    return ACTIVATIONS[call.op](x, **call.attributes)

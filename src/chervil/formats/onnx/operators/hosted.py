@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from chervil.errors import ModelError
 from chervil.formats.building.common import at_most, axis_of, expect_rank, merged, widen
-from chervil.formats.building.selecting import extremes
+from chervil.formats.building.indexing import extremes
 from chervil.formats.onnx.parse import bits_of, supported_type
-from chervil.formats.onnx.registry import Call, operator
+from chervil.formats.onnx.registry import OnnxCall, operator
 from chervil.ir import build, dims, dtypes, ops
 from chervil.ir.composites import Softmax
 from chervil.ir.dims import Dim
@@ -24,13 +24,13 @@ def _expect_floats(*operands: Value) -> None:
 
 
 @operator("TopK", note=f"{_NOTE} NaN counts as the largest.")
-def top_k(call: Call, x: Value, k: Value | None = None) -> list[Value]:
+def top_k(call: OnnxCall, x: Value, k: Value | None = None) -> list[Value]:
     axis, count = axis_of(call["axis"], x.rank), call.region.size(k, "k") if k else call.positive("k")
     return extremes(call.region, x, axis, count, largest=bool(call.get("largest", 1)))
 
 
 @operator("Unique", note=_NOTE)
-def unique(call: Call, x: Value) -> list[Value]:
+def unique(call: OnnxCall, x: Value) -> list[Value]:
     x, axis = (x, axis_of(call["axis"], x.rank)) if "axis" in call.attributes else (merged(x, 0), 0)
     rows, count = merged(build.move_axis(x, axis, 0), 1), call.region.fresh("size")
     results = [(INT64, [size]) for size in (count, rows.shape[0], count)]
@@ -39,7 +39,7 @@ def unique(call: Call, x: Value) -> list[Value]:
 
 
 @operator("NonMaxSuppression", note=_NOTE)
-def non_max_suppression(call: Call, boxes: Value, scores: Value, *optional: Value | None) -> Value:
+def non_max_suppression(call: OnnxCall, boxes: Value, scores: Value, *optional: Value | None) -> Value:
     _expect_floats(boxes, scores)
     expect_rank(scores, 3, 3)
     boxes = call.region.conform(boxes, (scores.shape[0], scores.shape[2], 4), "the boxes")
@@ -54,7 +54,7 @@ def non_max_suppression(call: Call, boxes: Value, scores: Value, *optional: Valu
 
 
 @operator("Det", widened=True, note=_NOTE)
-def determinant(call: Call, x: Value) -> Value:
+def determinant(call: OnnxCall, x: Value) -> Value:
     _expect_floats(x)
     expect_rank(x, 2)
     call.region.require(x.shape[-2], "equals", x.shape[-1], "the sides of a square matrix")
@@ -62,7 +62,7 @@ def determinant(call: Call, x: Value) -> Value:
 
 
 @operator("BitCast", note="On the host, unless both types are integers.")
-def bit_cast(call: Call, x: Value) -> Value:
+def bit_cast(call: OnnxCall, x: Value) -> Value:
     dtype = supported_type(call["to"])
     widths = {"string" if t == dtypes.OBJECT else bits_of(t) for t in (x.dtype, dtype)}
     expect(len(widths) == 1 and "string" not in widths, f"cannot take {x.type} as {dtype.name}")
@@ -72,14 +72,14 @@ def bit_cast(call: Call, x: Value) -> Value:
 
 
 @operator("ImageDecoder", note=f"{_NOTE} Pillow decodes.")
-def image_decoder(call: Call, data: Value) -> Value:
+def image_decoder(call: OnnxCall, data: Value) -> Value:
     expect(data.dtype == "uint8" and data.rank == 1, f"expected a vector of bytes, not {data.type}")
     order = call.choice("pixel_format", ("RGB", "BGR", "Grayscale"))
     result = data.dtype, (None, None, 1 if order == "Grayscale" else 3)
     return call.region.host("decode_image", [data], [result], pixel_format=order)[0]
 
 
-def _drawn(call: Call, distribution: str, shape: Sequence[Dim], like: DType) -> Value:
+def _drawn(call: OnnxCall, distribution: str, shape: Sequence[Dim], like: DType) -> Value:
     """In the type in which arithmetic on `like` is done, or float32 if that is no float."""
     dtype = like if like == dtypes.FLOAT64 else FLOAT32
     options = {"distribution": distribution, "dtype": dtype.name, "seed": call.get("seed")}
@@ -87,7 +87,7 @@ def _drawn(call: Call, distribution: str, shape: Sequence[Dim], like: DType) -> 
 
 
 @operator("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", note=_RANDOM_NOTE)
-def random(call: Call, like: Value | None = None) -> Value:
+def random(call: OnnxCall, like: Value | None = None) -> Value:
     shape = like.shape if like else call["shape"]
     dtype = like.dtype if like and "dtype" not in call.attributes else supported_type(call["dtype"])
     if not dtypes.is_float(dtype) or any(dims.at_most(size, -1) for size in shape):
@@ -100,13 +100,13 @@ def random(call: Call, like: Value | None = None) -> Value:
 
 
 @operator("Bernoulli", note=_RANDOM_NOTE)
-def bernoulli(call: Call, chance: Value) -> Value:
+def bernoulli(call: OnnxCall, chance: Value) -> Value:
     hit = build.less(_drawn(call, "uniform", chance.shape, chance.dtype), widen(chance))
     return build.cast(hit, supported_type(call["dtype"]) if "dtype" in call.attributes else chance.dtype)
 
 
 @operator("Multinomial", note=_RANDOM_NOTE)
-def multinomial(call: Call, logits: Value) -> Value:
+def multinomial(call: OnnxCall, logits: Value) -> Value:
     expect_rank(logits, 2, 2)
     (batch, classes), count = logits.shape, call.positive("sample_size")
     running = build.apply(ops.Cumulative("add", 1), build.apply(Softmax(1), widen(logits)))
@@ -118,7 +118,7 @@ def multinomial(call: Call, logits: Value) -> Value:
 
 
 @operator("Dropout", note="In training mode, the draws are made on the host.")
-def dropout(call: Call, x: Value, ratio: Value | None = None, training: Value | None = None) -> list[Value]:
+def dropout(call: OnnxCall, x: Value, ratio: Value | None = None, training: Value | None = None) -> list[Value]:
     if not training or not call.region.constant(training, "training_mode").any():
         return [x, build.broadcast(build.constant(1, BOOL if call.version >= 10 else x.dtype), x.shape)]
     wide = widen(x)

@@ -2,24 +2,15 @@
 
 from collections.abc import Sequence
 
-from chervil.formats.building.common import (
-    axis_of,
-    coordinates,
-    expect_rank,
-    full,
-    merged,
-    picked,
-    take_along,
-    widen,
-)
-from chervil.formats.building.selecting import (
+from chervil.formats.building.common import axis_of, coordinates, expect_rank, full, merged, picked, take_along, widen
+from chervil.formats.building.indexing import (
     gather_tuples,
     index_tuples,
     reversed_sequences,
     true_coordinates,
     true_positions,
 )
-from chervil.formats.onnx.registry import Call, operator
+from chervil.formats.onnx.registry import OnnxCall, operator
 from chervil.ir import build, dims, dtypes
 from chervil.ir.dtypes import BOOL, INT64
 from chervil.ir.graph import Value
@@ -27,22 +18,22 @@ from chervil.ir.ops import expect
 
 
 @operator("Gather")
-def gather(call: Call, x: Value, indices: Value) -> Value:
+def gather(call: OnnxCall, x: Value, indices: Value) -> Value:
     return build.gather(x, [indices], axis_of(call["axis"], x.rank))
 
 
 @operator("GatherElements")
-def gather_elements(call: Call, x: Value, indices: Value) -> Value:
+def gather_elements(call: OnnxCall, x: Value, indices: Value) -> Value:
     expect_rank(indices, x.rank, x.rank)
     return take_along(x, indices, axis_of(call["axis"], x.rank))
 
 
 @operator("GatherND")
-def gather_nd(call: Call, x: Value, indices: Value) -> Value:
+def gather_nd(call: OnnxCall, x: Value, indices: Value) -> Value:
     return gather_tuples(call.region, x, indices, call.get("batch_dims", 0))
 
 
-def _scatter(call: Call, x: Value, updates: Value, indices: Sequence[Value]) -> Value:
+def _scatter(call: OnnxCall, x: Value, updates: Value, indices: Sequence[Value]) -> Value:
     function = call.choice("reduction", ("none", "add", "mul", "min", "max", "mean"), "none")
     if function == "mean":
         wide = INT64 if dtypes.is_integer(x.dtype) and x.dtype.itemsize < 8 else widen(x).dtype
@@ -57,13 +48,13 @@ def _scatter(call: Call, x: Value, updates: Value, indices: Sequence[Value]) -> 
 
 
 @operator("Scatter", "ScatterElements")
-def scatter_elements(call: Call, x: Value, indices: Value, updates: Value) -> Value:
+def scatter_elements(call: OnnxCall, x: Value, indices: Value, updates: Value) -> Value:
     expect_rank(indices, x.rank, x.rank)
     return _scatter(call, x, updates, coordinates(indices, axis_of(call["axis"], x.rank)))
 
 
 @operator("ScatterND")
-def scatter_nd(call: Call, x: Value, indices: Value, updates: Value) -> Value:
+def scatter_nd(call: OnnxCall, x: Value, indices: Value, updates: Value) -> Value:
     if tuples := index_tuples(call.region, indices, x.rank):
         return _scatter(call, x, updates, tuples)
     whole = _scatter(call, build.with_rank(x, x.rank + 1), updates, [full(indices.shape[:-1], 0, INT64)])
@@ -71,7 +62,7 @@ def scatter_nd(call: Call, x: Value, indices: Value, updates: Value) -> Value:
 
 
 @operator("TensorScatter")
-def tensor_scatter(call: Call, cache: Value, update: Value, offsets: Value | None = None) -> Value:
+def tensor_scatter(call: OnnxCall, cache: Value, update: Value, offsets: Value | None = None) -> Value:
     axis = axis_of(call["axis"], cache.rank)
     expect(axis > 0, "the sequence axis cannot be the batch axis")
     expect_rank(update, cache.rank, cache.rank)
@@ -85,7 +76,7 @@ def tensor_scatter(call: Call, cache: Value, update: Value, offsets: Value | Non
 
 
 @operator("OneHot")
-def one_hot(call: Call, indices: Value, depth: Value, values: Value) -> Value:
+def one_hot(call: OnnxCall, indices: Value, depth: Value, values: Value) -> Value:
     axis, count = axis_of(call["axis"], indices.rank + 1), call.region.size(build.cast(depth, INT64), "depth")
     index = build.reshape(build.cast(indices, INT64), (*indices.shape[:axis], 1, *indices.shape[axis:]))
     index = build.where(build.less(index, 0), build.add(index, count), index)
@@ -95,7 +86,7 @@ def one_hot(call: Call, indices: Value, depth: Value, values: Value) -> Value:
 
 
 @operator("ReverseSequence")
-def reverse_sequence(call: Call, x: Value, lengths: Value) -> Value:
+def reverse_sequence(call: OnnxCall, x: Value, lengths: Value) -> Value:
     expect_rank(x, 2)
     time = call.choice("time_axis", (0, 1))
     call.choice("batch_axis", [1 - time])
@@ -103,12 +94,12 @@ def reverse_sequence(call: Call, x: Value, lengths: Value) -> Value:
 
 
 @operator("NonZero")
-def non_zero(call: Call, x: Value) -> Value:
+def non_zero(call: OnnxCall, x: Value) -> Value:
     return true_coordinates(call.region, x)
 
 
 @operator("Compress")
-def compress(call: Call, x: Value, condition: Value) -> Value:
+def compress(call: OnnxCall, x: Value, condition: Value) -> Value:
     expect_rank(condition, 1, 1)
     x, axis = (x, axis_of(call["axis"], x.rank)) if "axis" in call.attributes else (merged(x, 0), 0)
     condition = build.slice_axis(condition, 0, 0, dims.minimum(condition.shape[0], x.shape[axis]))
@@ -116,7 +107,7 @@ def compress(call: Call, x: Value, condition: Value) -> Value:
 
 
 @operator("MaxUnpool")
-def max_unpool(call: Call, x: Value, indices: Value, shape: Value | None = None) -> Value:
+def max_unpool(call: OnnxCall, x: Value, indices: Value, shape: Value | None = None) -> Value:
     taps = call["kernel_shape"]
     strides, pads = call.get("strides", [1] * len(taps)), call.get("pads", [0] * 2 * len(taps))
     expect(x.rank - 2 == len(taps) == len(strides) == len(pads) / 2, f"the window's attributes do not fit {x.type}")

@@ -3,7 +3,7 @@
 from chervil.formats.building.common import absolute, along, axis_of, expect_rank, merged, onto, repeated, widen
 from chervil.formats.onnx.operators.reductions import norm
 from chervil.formats.onnx.parse import supported_type
-from chervil.formats.onnx.registry import Call, operator
+from chervil.formats.onnx.registry import OnnxCall, operator
 from chervil.ir import build, dims
 from chervil.ir.composites import Normalize
 from chervil.ir.graph import Value
@@ -21,7 +21,7 @@ def _moments(x: Value, axes: list[int]) -> tuple[Value, Value]:
 
 
 @operator("BatchNormalization")
-def batch_normalization(call: Call, x: Value, *parameters: Value) -> list[Value]:
+def batch_normalization(call: OnnxCall, x: Value, *parameters: Value) -> list[Value]:
     expect_rank(x, 1)
     wide = widen(x if x.rank > 1 else build.reshape(x, (*x.shape, 1)))
     kept = parameters[0].shape
@@ -42,7 +42,7 @@ def batch_normalization(call: Call, x: Value, *parameters: Value) -> list[Value]
 
 
 @operator("LayerNormalization")
-def layer_normalization(call: Call, x: Value, scale: Value, shift: Value | None = None) -> list[Value]:
+def layer_normalization(call: OnnxCall, x: Value, scale: Value, shift: Value | None = None) -> list[Value]:
     axis = axis_of(call["axis"], x.rank)
     y = build.mul(_normalized(x, axis, call["epsilon"]), onto(scale, x.shape))
     y = build.add(y, onto(shift, x.shape)) if shift else y
@@ -54,19 +54,19 @@ def layer_normalization(call: Call, x: Value, scale: Value, shift: Value | None 
 
 
 @operator("RMSNormalization")
-def rms_normalization(call: Call, x: Value, scale: Value) -> Value:
+def rms_normalization(call: OnnxCall, x: Value, scale: Value) -> Value:
     normalized = _normalized(x, axis_of(call["axis"], x.rank), call["epsilon"], centred=False)
     return build.mul(build.cast(normalized, scale.dtype), onto(scale, x.shape))
 
 
 @operator("InstanceNormalization")
-def instance_normalization(call: Call, x: Value, scale: Value, shift: Value) -> Value:
+def instance_normalization(call: OnnxCall, x: Value, scale: Value, shift: Value) -> Value:
     expect_rank(x, 3)
     return build.add(build.mul(_normalized(x, 2, call["epsilon"]), along(scale, 1, x)), along(shift, 1, x))
 
 
 @operator("GroupNormalization")
-def group_normalization(call: Call, x: Value, scale: Value, shift: Value) -> Value:
+def group_normalization(call: OnnxCall, x: Value, scale: Value, shift: Value) -> Value:
     expect_rank(x, 2)
     groups = call.positive("num_groups")
     members = x.shape[1] // groups
@@ -78,13 +78,13 @@ def group_normalization(call: Call, x: Value, scale: Value, shift: Value) -> Val
 
 
 @operator("MeanVarianceNormalization", widened=True)
-def mean_variance_normalization(call: Call, x: Value) -> Value:
+def mean_variance_normalization(call: OnnxCall, x: Value) -> Value:
     mean, variance = _moments(x, sorted({axis_of(axis, x.rank) for axis in call["axes"]} or range(x.rank)))
     return build.div(build.sub(x, mean), build.add(build.sqrt(variance), call.get("epsilon", 1e-9)))
 
 
 @operator("LpNormalization", widened=True)
-def lp_normalization(call: Call, x: Value) -> Value:
+def lp_normalization(call: OnnxCall, x: Value) -> Value:
     axes = [axis_of(call["axis"], x.rank)]
     length = norm(x, axes) if call.choice("p", (1, 2)) == 2 else build.reduce("add", absolute(x), axes)
     return build.where(build.equal(length, 0), 0, build.div(x, length))

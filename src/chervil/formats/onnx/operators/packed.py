@@ -4,7 +4,7 @@ import math
 
 from chervil.errors import UnsupportedError
 from chervil.formats.onnx.parse import supported_type
-from chervil.formats.onnx.registry import Call, operator
+from chervil.formats.onnx.registry import OnnxCall, operator
 from chervil.ir import build, dtypes
 from chervil.ir.dtypes import FLOAT32
 from chervil.ir.graph import Value
@@ -13,7 +13,7 @@ from chervil.ir.ops import expect
 
 
 @operator("DequantizePacked", note="Not the IQ1, IQ2 and IQ3 formats. On the host, unless the bytes are constant.")
-def dequantize_packed(call: Call, x: Value) -> Value:
+def dequantize_packed(call: OnnxCall, x: Value) -> Value:
     family, _, kind = call["format"].partition(":")
     if family != "gguf" or kind not in gguf.FORMATS:
         raise UnsupportedError(f"the format {call['format']!r} is not supported")

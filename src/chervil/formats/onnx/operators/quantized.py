@@ -3,11 +3,11 @@
 import numpy as np
 
 from chervil.formats.building.common import along, axis_of, clamp, onto, repeated, widen
-from chervil.formats.building.products import matmul
+from chervil.formats.building.matmul import matmul
 from chervil.formats.onnx.operators.casts import range_of, to_narrow_float
 from chervil.formats.onnx.operators.windows import conv
 from chervil.formats.onnx.parse import supported_type
-from chervil.formats.onnx.registry import Call, operator
+from chervil.formats.onnx.registry import OnnxCall, operator
 from chervil.ir import build, dtypes
 from chervil.ir.dtypes import FLOAT32, INT32, DType
 from chervil.ir.graph import Value
@@ -16,7 +16,7 @@ from chervil.ir.ops import expect
 _UINT8: DType = np.dtype(np.uint8)
 
 
-def _spread(call: Call, parameter: Value, x: Value) -> Value:
+def _spread(call: OnnxCall, parameter: Value, x: Value) -> Value:
     """Line up a scale or a zero point that holds for the tensor, for each place on an axis, or for each block."""
     if not call.get("block_size") or parameter.type.size == 1:
         return along(parameter, call.get("axis", 1) if x.rank > 1 else 0, x)
@@ -27,7 +27,7 @@ def _spread(call: Call, parameter: Value, x: Value) -> Value:
     )
 
 
-def _quantized(call: Call, scaled: Value, zero: Value | None, dtype: DType) -> Value:
+def _quantized(call: OnnxCall, scaled: Value, zero: Value | None, dtype: DType) -> Value:
     expect(dtypes.is_integer(dtype) or dtypes.is_narrow(dtype), f"cannot quantise to {dtype.name}")
     is_float = dtypes.compute_type(dtype) == FLOAT32
     y = widen(scaled) if is_float else build.elementwise("round", widen(scaled))
@@ -46,7 +46,7 @@ def _centred(x: Value, zero: Value | None) -> Value:
 
 
 @operator("QuantizeLinear")
-def quantize_linear(call: Call, x: Value, scale: Value, zero: Value | None = None) -> Value:
+def quantize_linear(call: OnnxCall, x: Value, scale: Value, zero: Value | None = None) -> Value:
     dtype = zero.dtype if zero else supported_type(call["output_dtype"]) if call.get("output_dtype") else _UINT8
     precision = supported_type(call["precision"]) if call.get("precision") else scale.dtype
     precision = precision if dtypes.is_float(precision) else FLOAT32 if dtypes.is_narrow(precision) else dtypes.FLOAT64
@@ -55,14 +55,14 @@ def quantize_linear(call: Call, x: Value, scale: Value, zero: Value | None = Non
 
 
 @operator("DequantizeLinear")
-def dequantize_linear(call: Call, x: Value, scale: Value, zero: Value | None = None) -> Value:
+def dequantize_linear(call: OnnxCall, x: Value, scale: Value, zero: Value | None = None) -> Value:
     dtype = supported_type(call["output_dtype"]) if call.get("output_dtype") else scale.dtype
     dtype, factor = FLOAT32 if dtypes.is_narrow(dtype) else dtype, _spread(call, widen(scale), x)
     return build.cast(build.mul(build.cast(_centred(x, zero and _spread(call, zero, x)), factor.dtype), factor), dtype)
 
 
 @operator("DynamicQuantizeLinear")
-def dynamic_quantize_linear(call: Call, x: Value) -> list[Value]:
+def dynamic_quantize_linear(call: OnnxCall, x: Value) -> list[Value]:
     low = build.minimum(build.reshape(build.reduce("min", x, range(x.rank)), ()), 0)
     high = build.maximum(build.reshape(build.reduce("max", x, range(x.rank)), ()), 0)
     scale = build.where(build.equal(low, high), 1, build.div(build.sub(high, low), 255))
@@ -75,22 +75,24 @@ def _by_row(parameter: Value, a: Value) -> Value:
 
 
 @operator("MatMulInteger")
-def matmul_integer(call: Call, a: Value, b: Value, a_zero: Value | None = None, b_zero: Value | None = None) -> Value:
+def matmul_integer(
+    call: OnnxCall, a: Value, b: Value, a_zero: Value | None = None, b_zero: Value | None = None
+) -> Value:
     return matmul(_centred(a, a_zero and _by_row(a_zero, a)), _centred(b, b_zero))
 
 
 @operator("ConvInteger")
-def conv_integer(call: Call, x: Value, w: Value, x_zero: Value | None = None, w_zero: Value | None = None) -> Value:
+def conv_integer(call: OnnxCall, x: Value, w: Value, x_zero: Value | None = None, w_zero: Value | None = None) -> Value:
     return conv(call, _centred(x, x_zero and build.reshape(x_zero, ())), _centred(w, w_zero and along(w_zero, 0, w)))
 
 
-def _requantized(call: Call, sums: Value, a_scale: Value, b_scale: Value, scale: Value, zero: Value) -> Value:
+def _requantized(call: OnnxCall, sums: Value, a_scale: Value, b_scale: Value, scale: Value, zero: Value) -> Value:
     factor = build.div(build.mul(widen(a_scale), widen(b_scale)), widen(scale))
     return _quantized(call, build.mul(build.cast(sums, FLOAT32), onto(factor, sums.shape)), zero, zero.dtype)
 
 
 @operator("QLinearMatMul")
-def qlinear_matmul(call: Call, *operands: Value) -> Value:
+def qlinear_matmul(call: OnnxCall, *operands: Value) -> Value:
     a, a_scale, a_zero, b, b_scale, b_zero, scale, zero = operands
     sums = matmul_integer(call, a, b, a_zero, b_zero)
     b_scale = build.reshape(b_scale, ()) if b_scale.type.size == 1 else b_scale
@@ -98,7 +100,7 @@ def qlinear_matmul(call: Call, *operands: Value) -> Value:
 
 
 @operator("QLinearConv")
-def qlinear_conv(call: Call, *operands: Value) -> Value:
+def qlinear_conv(call: OnnxCall, *operands: Value) -> Value:
     x, x_scale, x_zero, w, w_scale, w_zero, scale, zero, *bias = operands
     sums = conv_integer(call, x, w, x_zero, w_zero)
     sums = build.add(sums, along(bias[0], 1, sums)) if bias else sums

@@ -9,11 +9,11 @@ from chervil.errors import ModelError
 from chervil.formats.building import flow
 from chervil.formats.building.arithmetic import ACTIVATIONS
 from chervil.formats.building.common import clamp, expect_rank, flipped, full, picked, resized
+from chervil.formats.building.indexing import reversed_sequences
 from chervil.formats.building.region import Region
-from chervil.formats.building.selecting import reversed_sequences
 from chervil.formats.onnx.operators.contrib import FLOAT, FLOATS, INT, STRINGS, contrib
 from chervil.formats.onnx.operators.contrib_quantized import dynamic_matmul
-from chervil.formats.onnx.registry import Call, operator
+from chervil.formats.onnx.registry import OnnxCall, operator
 from chervil.ir import build
 from chervil.ir.build import add, mul, sub
 from chervil.ir.dims import Dim
@@ -38,7 +38,7 @@ _ACTIVATIONS: Mapping[str, tuple[Callable[..., Value], Sequence[float]]] = {
 }
 
 
-def _product(call: Call, x: Value, weights: Value, quantization: Sequence[Value]) -> Value:
+def _product(call: OnnxCall, x: Value, weights: Value, quantization: Sequence[Value]) -> Value:
     return dynamic_matmul(call, x, weights, *quantization) if quantization else build.matmul(x, weights)
 
 
@@ -46,7 +46,7 @@ def _product(call: Call, x: Value, weights: Value, quantization: Sequence[Value]
 class _Cell:
     """One direction. Each step maps the projected input and the states to the next states."""
 
-    call: Call
+    call: OnnxCall
     hidden: int
     activations: Sequence[Activation]
     weights: Value  # [hidden, gates * hidden]
@@ -99,7 +99,7 @@ _KINDS: Mapping[str, tuple[Callable[..., list[Value]], int, int, tuple[str, ...]
 
 
 @operator(*_KINDS, widened=True)
-def recurrent(call: Call, x: Value, w: Value, r: Value, *optional: Value | None) -> list[Value]:
+def recurrent(call: OnnxCall, x: Value, w: Value, r: Value, *optional: Value | None) -> list[Value]:
     return _layer(call, x, w, r, optional, ())
 
 
@@ -116,7 +116,7 @@ def recurrent(call: Call, x: Value, w: Value, r: Value, *optional: Value | None)
     activation_beta=FLOATS,
 )
 def dynamic_quantize_lstm(
-    call: Call,
+    call: OnnxCall,
     x: Value,
     w: Value,
     r: Value,
@@ -137,7 +137,7 @@ def dynamic_quantize_lstm(
 
 
 def _layer(
-    call: Call, x: Value, w: Value, r: Value, optional: Sequence[Value | None], quantization: Sequence[Value]
+    call: OnnxCall, x: Value, w: Value, r: Value, optional: Sequence[Value | None], quantization: Sequence[Value]
 ) -> list[Value]:
     bias, lengths, *starts, peepholes = (*optional, None, None, None, None, None)[:5]
     _, gates, count, names = _KINDS[call.op]
@@ -209,7 +209,7 @@ def _run(cell: _Cell, projected: Value, initial: list[Value], lengths: Value | N
     return [*(build.where(build.equal(ends, 0), 0, state) if ends else state for state in states), history]
 
 
-def _activations(call: Call, defaults: Sequence[str]) -> list[Activation]:
+def _activations(call: OnnxCall, defaults: Sequence[str]) -> list[Activation]:
     names = call.get("activations", defaults)
     if len(names) < len(defaults) or any(name.lower() not in _ACTIVATIONS for name in names):
         raise ModelError(f"activations is {list(names)}, but needs {len(defaults)} of {', '.join(_ACTIVATIONS)}")

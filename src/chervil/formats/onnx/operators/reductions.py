@@ -5,16 +5,9 @@ from functools import partial
 
 import numpy as np
 
-from chervil.formats.building.common import (
-    absolute,
-    axes_of,
-    axis_of,
-    expect_rank,
-    merged,
-    resized,
-)
-from chervil.formats.building.reducing import log_softmax, position_of, running
-from chervil.formats.onnx.registry import Call, operator
+from chervil.formats.building.common import absolute, axes_of, axis_of, expect_rank, merged, resized
+from chervil.formats.building.reductions import log_softmax, position_of, running
+from chervil.formats.onnx.registry import OnnxCall, operator
 from chervil.ir import build, dtypes, ops
 from chervil.ir.composites import Softmax
 from chervil.ir.graph import Value
@@ -54,7 +47,7 @@ _REDUCTIONS: dict[str, Callable[[Value, Sequence[int]], Value]] = {
 
 
 @operator(*_REDUCTIONS, widened=True)
-def reduction(call: Call, x: Value, axes: Value | None = None) -> Value:
+def reduction(call: OnnxCall, x: Value, axes: Value | None = None) -> Value:
     listed = {axis_of(axis, x.rank) for axis in call.ints("axes", axes) or ()}
     chosen = sorted(listed if listed or call.get("noop_with_empty_axes") else range(x.rank))
     result = build.cast(_REDUCTIONS[call.op](x, chosen), x.dtype)
@@ -62,7 +55,7 @@ def reduction(call: Call, x: Value, axes: Value | None = None) -> Value:
 
 
 @operator("ArgMax", "ArgMin", note="NaN counts as the extreme, as in NumPy.")
-def arg_extreme(call: Call, x: Value) -> Value:
+def arg_extreme(call: OnnxCall, x: Value) -> Value:
     axis = axis_of(call["axis"], x.rank)
     result = position_of("max" if call.op == "ArgMax" else "min", x, axis, bool(call.get("select_last_index")))
     call.region.require(result.type.size, "at_most", x.type.size, "the number of results of a search")
@@ -70,7 +63,7 @@ def arg_extreme(call: Call, x: Value) -> Value:
 
 
 @operator("CumSum", "CumProd")
-def cumulative(call: Call, x: Value, axis_value: Value) -> Value:
+def cumulative(call: OnnxCall, x: Value, axis_value: Value) -> Value:
     (axis,) = axes_of(call.region.ints(build.reshape(axis_value, ()), "axis"), x.rank)
     function: ops.Reduction = "add" if call.op == "CumSum" else "mul"
     return running(function, x, axis, call["exclusive"], call["reverse"])
@@ -89,14 +82,14 @@ _ALONG_AXIS: dict[str, Callable[[Value, int], Value]] = {
 
 @operator("Softmax", "Hardmax")
 @operator("LogSoftmax", widened=True)
-def along_axis(call: Call, x: Value) -> Value:
+def along_axis(call: OnnxCall, x: Value) -> Value:
     axis = axis_of(call["axis"], x.rank)
     # Before opset 13, the axis and all that follow it count as one.
     return build.reshape(_ALONG_AXIS[call.op](merged(x, axis) if call.version < 13 else x, axis), x.shape)
 
 
 @operator("GlobalAveragePool", "GlobalMaxPool", "GlobalLpPool", widened=True)
-def global_pool(call: Call, x: Value) -> Value:
+def global_pool(call: OnnxCall, x: Value) -> Value:
     expect_rank(x, 2)
     axes = range(2, x.rank)
     if call.op == "GlobalLpPool":

@@ -23,7 +23,7 @@ from chervil.formats.building.common import (
 )
 from chervil.formats.building.interpolation import blended, tap_weights, taps_around
 from chervil.formats.building.region import Region
-from chervil.formats.onnx.registry import Call, operator
+from chervil.formats.onnx.registry import OnnxCall, operator
 from chervil.ir import build, dims, dtypes
 from chervil.ir.build import add, div, elementwise, mul, sub, where
 from chervil.ir.dims import Dim
@@ -56,12 +56,12 @@ def _real(size: Dim) -> Value:
 
 
 @operator("Upsample")
-def upsample(call: Call, x: Value, scales: Value | None = None) -> Value:
+def upsample(call: OnnxCall, x: Value, scales: Value | None = None) -> Value:
     return resize(call, x, scales or build.constant(call["scales"], FLOAT32))
 
 
 @operator("Resize", note="Interpolated integers are truncated, as in ONNX Runtime, except with `cubic` or `antialias`.")
-def resize(call: Call, x: Value, *optional: Value | None) -> Value:
+def resize(call: OnnxCall, x: Value, *optional: Value | None) -> Value:
     mode = call.choice("mode", ("nearest", "linear", "bilinear", "cubic"))
     transform = call.choice("coordinate_transformation_mode", _TRANSFORMS, "asymmetric")
     roi, scales, sizes = (None, *optional, None) if call.version < 11 else (*optional, None, None, None)[:3]
@@ -85,7 +85,9 @@ def resize(call: Call, x: Value, *optional: Value | None) -> Value:
     return build.cast(y, x.dtype)
 
 
-def _resized_axes(call: Call, x: Value, roi: Value | None, scales: Value | None, sizes: Value | None) -> list[_Axis]:
+def _resized_axes(
+    call: OnnxCall, x: Value, roi: Value | None, scales: Value | None, sizes: Value | None
+) -> list[_Axis]:
     region, axes = call.region, axes_of(call.get("axes") or range(x.rank), x.rank)
     olds = [x.shape[axis] for axis in axes]
     scales, sizes, roi = (a if a and region.fixed(a.shape, "a length") != [0] else None for a in (scales, sizes, roi))
@@ -162,7 +164,7 @@ def _source(axis: _Axis, transform: str, is_exact: bool) -> Value:
     return where(is_single, 0, source) if transform == "pytorch_half_pixel" else source
 
 
-def _nearest(call: Call, x: Value, axis: _Axis, source: Value, transform: str) -> Value:
+def _nearest(call: OnnxCall, x: Value, axis: _Axis, source: Value, transform: str) -> Value:
     scale = call.region.folder.static(axis.scale)
     rounding = call.choice("nearest_mode", _ROUNDINGS, "floor")
     repeats = rounding == "floor" if transform == "asymmetric" else "round" in rounding and transform.endswith("pixel")
@@ -178,7 +180,7 @@ def _nearest(call: Call, x: Value, axis: _Axis, source: Value, transform: str) -
     return build.gather(x, [clamp(build.cast(place, INT64), 0, axis.old - 1)], axis.axis)
 
 
-def _interpolated(call: Call, x: Value, axis: _Axis, source: Value) -> Value:
+def _interpolated(call: OnnxCall, x: Value, axis: _Axis, source: Value) -> Value:
     cubic = call.get("cubic_coeff_a", -0.75) if call["mode"] == "cubic" else None
     support = 1 if cubic is None else 2
     radius, squeeze = _antialiasing(call.region, axis, support) if call.get("antialias") else (support, None)
@@ -210,7 +212,7 @@ def _antialiasing(region: Region, axis: _Axis, support: int) -> tuple[Dim, Value
 
 
 @operator("GridSample")
-def grid_sample(call: Call, x: Value, grid: Value) -> Value:
+def grid_sample(call: OnnxCall, x: Value, grid: Value) -> Value:
     expect_rank(x, 3)
     expect_rank(grid, x.rank, x.rank)
     count, dtype = x.rank - 2, x.dtype
@@ -246,7 +248,7 @@ def grid_sample(call: Call, x: Value, grid: Value) -> Value:
 
 
 @operator("RoiAlign", widened=True)
-def roi_align(call: Call, x: Value, boxes: Value, images: Value) -> Value:
+def roi_align(call: OnnxCall, x: Value, boxes: Value, images: Value) -> Value:
     expect_rank(x, 4, 4)
     expect_rank(images, 1, 1)
     boxes = mul(call.region.conform(boxes, (*images.shape, 4), "rois"), call["spatial_scale"])
@@ -286,7 +288,7 @@ def roi_align(call: Call, x: Value, boxes: Value, images: Value) -> Value:
 
 
 @operator("MaxRoiPool", widened=True)
-def max_roi_pool(call: Call, x: Value, boxes: Value) -> Value:
+def max_roi_pool(call: OnnxCall, x: Value, boxes: Value) -> Value:
     expect_rank(x, 4, 4)
     expect_rank(boxes, 2, 2)
     count, grid = boxes.shape[0], call["pooled_shape"]

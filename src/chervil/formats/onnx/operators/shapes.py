@@ -6,18 +6,11 @@ from itertools import permutations
 import numpy as np
 
 from chervil.errors import ModelError
-from chervil.formats.building.common import (
-    at_most,
-    axes_of,
-    axis_of,
-    expect_rank,
-    pad_or_crop,
-    resized,
-)
+from chervil.formats.building.common import at_most, axes_of, axis_of, expect_rank, pad_or_crop, resized
 from chervil.formats.building.region import Region
-from chervil.formats.building.shaping import bordered, counted, reshaped, sliced, squeezed, tiled
+from chervil.formats.building.shapes import bordered, counted, reshaped, sliced, squeezed, tiled
 from chervil.formats.onnx.parse import supported_type
-from chervil.formats.onnx.registry import Call, operator
+from chervil.formats.onnx.registry import OnnxCall, operator
 from chervil.ir import build, dims, dtypes
 from chervil.ir.dims import Dim, Shape
 from chervil.ir.dtypes import FLOAT32, INT64
@@ -26,7 +19,7 @@ from chervil.ir.ops import expect
 
 
 @operator("Constant")
-def constant(call: Call) -> Value:
+def constant(call: OnnxCall) -> Value:
     if len(call.attributes) != 1:
         raise ModelError(f"it needs exactly one attribute, not {len(call.attributes)}")
     (name,) = call.attributes
@@ -35,20 +28,20 @@ def constant(call: Call) -> Value:
 
 
 @operator("ConstantOfShape")
-def constant_of_shape(call: Call, shape: Value) -> Value:
+def constant_of_shape(call: OnnxCall, shape: Value) -> Value:
     fill = build.constant(call.get("value", np.float32(0)).reshape(()))
     return build.broadcast(fill, call.region.sizes(shape, "the shape"))
 
 
 @operator("EyeLike")
-def eye_like(call: Call, x: Value) -> Value:
+def eye_like(call: OnnxCall, x: Value) -> Value:
     expect_rank(x, 2, 2)
     diagonal = build.equal(build.sub(build.iota(x.shape[1], 1, 2), build.iota(x.shape[0], 0, 2)), call["k"])
     return build.cast(diagonal, supported_type(call["dtype"]) if call.get("dtype") else x.dtype)
 
 
 @operator("Trilu")
-def trilu(call: Call, x: Value, k: Value | None = None) -> Value:
+def trilu(call: OnnxCall, x: Value, k: Value | None = None) -> Value:
     expect_rank(x, 2)
     diagonal = build.sub(build.iota(x.shape[-1], 1, 2), build.iota(x.shape[-2], 0, 2))
     limit = build.reshape(k, ()) if k else 0
@@ -56,38 +49,38 @@ def trilu(call: Call, x: Value, k: Value | None = None) -> Value:
 
 
 @operator("Range")
-def range_(call: Call, *operands: Value) -> Value:
+def range_(call: OnnxCall, *operands: Value) -> Value:
     return counted(call.region, *operands)
 
 
 @operator("Shape")
-def shape_(call: Call, x: Value) -> Value:
+def shape_(call: OnnxCall, x: Value) -> Value:
     return build.sizes(x.shape[call.get("start") : call.get("end")])
 
 
 @operator("Size")
-def size_(call: Call, x: Value) -> Value:
+def size_(call: OnnxCall, x: Value) -> Value:
     return build.sizes([x.type.size], ())
 
 
 @operator("Reshape")
-def reshape(call: Call, x: Value, shape: Value) -> Value:
+def reshape(call: OnnxCall, x: Value, shape: Value) -> Value:
     return reshaped(call.region, x, shape, copies=not call.get("allowzero"))
 
 
 @operator("Flatten")
-def flatten(call: Call, x: Value) -> Value:
+def flatten(call: OnnxCall, x: Value) -> Value:
     axis = x.rank if call["axis"] == x.rank else axis_of(call["axis"], x.rank)
     return build.reshape(x, (dims.product(x.shape[:axis]), dims.product(x.shape[axis:])))
 
 
 @operator("Squeeze")
-def squeeze(call: Call, x: Value, axes: Value | None = None) -> Value:
+def squeeze(call: OnnxCall, x: Value, axes: Value | None = None) -> Value:
     return squeezed(call.region, x, call.ints("axes", axes) or ())
 
 
 @operator("Unsqueeze")
-def unsqueeze(call: Call, x: Value, axes: Value | None = None) -> Value:
+def unsqueeze(call: OnnxCall, x: Value, axes: Value | None = None) -> Value:
     listed = call.region.ints(axes, "axes") if axes else call["axes"]
     shape = list(x.shape)
     for axis in sorted(axes_of(listed, x.rank + len(listed))):
@@ -96,12 +89,12 @@ def unsqueeze(call: Call, x: Value, axes: Value | None = None) -> Value:
 
 
 @operator("Transpose")
-def transpose(call: Call, x: Value) -> Value:
+def transpose(call: OnnxCall, x: Value) -> Value:
     return build.transpose(x, call.get("perm", range(x.rank)[::-1]))
 
 
 @operator("Expand")
-def expand(call: Call, x: Value, shape: Value) -> Value:
+def expand(call: OnnxCall, x: Value, shape: Value) -> Value:
     sizes = call.region.sizes(shape, "the shape")
     result = build.broadcast_shape(x.shape, tuple(sizes))
     for size, common in zip(reversed(sizes), reversed(result)):
@@ -110,12 +103,12 @@ def expand(call: Call, x: Value, shape: Value) -> Value:
 
 
 @operator("Tile")
-def tile(call: Call, x: Value, repeats: Value) -> Value:
+def tile(call: OnnxCall, x: Value, repeats: Value) -> Value:
     return tiled(call.region, x, repeats)
 
 
 @operator("Concat")
-def concat(call: Call, *parts: Value) -> Value:
+def concat(call: OnnxCall, *parts: Value) -> Value:
     """An empty operand need not have the sizes of the others, as in ONNX Runtime, nor their rank, as in PyTorch."""
     region = call.region
     model = max(parts, key=lambda x: (x.type.size != 0, x.rank))
@@ -178,7 +171,7 @@ def _rejoined(size: Dim) -> Dim:
 
 
 @operator("Split")
-def split(call: Call, x: Value, lengths: Value | None = None) -> list[Value]:
+def split(call: OnnxCall, x: Value, lengths: Value | None = None) -> list[Value]:
     axis, count = axis_of(call["axis"], x.rank), len(call.outputs)
     size = x.shape[axis]
     sizes: Sequence[Dim]
@@ -199,7 +192,7 @@ def split(call: Call, x: Value, lengths: Value | None = None) -> list[Value]:
 
 @operator("Slice")
 def slice_(
-    call: Call,
+    call: OnnxCall,
     x: Value,
     starts: Value | None = None,
     ends: Value | None = None,
@@ -218,7 +211,9 @@ def slice_(
 
 
 @operator("Pad")
-def pad(call: Call, x: Value, pads: Value | None = None, fill: Value | None = None, axes: Value | None = None) -> Value:
+def pad(
+    call: OnnxCall, x: Value, pads: Value | None = None, fill: Value | None = None, axes: Value | None = None
+) -> Value:
     mode = call.choice("mode", ("constant", "reflect", "edge", "wrap"))
     chosen = axes_of(call.region.ints(axes, "axes"), x.rank) if axes else range(x.rank)
     amounts = call.region.sizes(pads, "pads", signed=True) if pads else call["pads"]
@@ -232,7 +227,7 @@ def pad(call: Call, x: Value, pads: Value | None = None, fill: Value | None = No
 
 
 @operator("DepthToSpace")
-def depth_to_space(call: Call, x: Value) -> Value:
+def depth_to_space(call: OnnxCall, x: Value) -> Value:
     expect_rank(x, 4, 4)
     (n, c, h, w), b = x.shape, call.positive("blocksize")
     if call.choice("mode", ("DCR", "CRD"), "DCR") == "DCR":
@@ -243,7 +238,7 @@ def depth_to_space(call: Call, x: Value) -> Value:
 
 
 @operator("SpaceToDepth")
-def space_to_depth(call: Call, x: Value) -> Value:
+def space_to_depth(call: OnnxCall, x: Value) -> Value:
     expect_rank(x, 4, 4)
     (n, c, h, w), b = x.shape, call.positive("blocksize")
     order = (0, 3, 5, 1, 2, 4) if call.choice("mode", ("DCR", "CRD"), "DCR") == "DCR" else (0, 1, 3, 5, 2, 4)

@@ -2,7 +2,7 @@
 
 from chervil.formats.building.common import axis_of, expect_rank
 from chervil.formats.onnx.parse import supported_type
-from chervil.formats.onnx.registry import Call, operator
+from chervil.formats.onnx.registry import OnnxCall, operator
 from chervil.ir import build, dtypes
 from chervil.ir.dims import Dim
 from chervil.ir.dtypes import FLOAT32
@@ -12,7 +12,7 @@ from chervil.ir.ops import expect
 _NOTE = "On the host."
 
 
-def _transformed(call: Call, x: Value, length: Dim, inverse: bool) -> Value:
+def _transformed(call: OnnxCall, x: Value, length: Dim, inverse: bool) -> Value:
     """Of x, which is [..., n, 1 or 2]."""
     (parts,), halved = call.region.fixed(x.shape[-1:], "the last size of a signal"), bool(call["onesided"])
     expect(parts in (1, 2) and dtypes.is_float(x.dtype), f"a signal is floats with a last size of 1 or 2, not {x.type}")
@@ -23,7 +23,7 @@ def _transformed(call: Call, x: Value, length: Dim, inverse: bool) -> Value:
 
 
 @operator("DFT", widened=True, note=_NOTE)
-def dft(call: Call, x: Value, dft_length: Value | None = None, axis_value: Value | None = None) -> Value:
+def dft(call: OnnxCall, x: Value, dft_length: Value | None = None, axis_value: Value | None = None) -> Value:
     expect_rank(x, 2)
     axis = axis_of(call.region.ints(axis_value, "axis")[0] if axis_value else call.get("axis", -2), x.rank)
     expect(axis < x.rank - 1, "the last axis holds the real and imaginary parts")
@@ -34,7 +34,9 @@ def dft(call: Call, x: Value, dft_length: Value | None = None, axis_value: Value
 
 
 @operator("STFT", widened=True, note=_NOTE)
-def stft(call: Call, x: Value, step: Value, window: Value | None = None, frame_length: Value | None = None) -> Value:
+def stft(
+    call: OnnxCall, x: Value, step: Value, window: Value | None = None, frame_length: Value | None = None
+) -> Value:
     expect_rank(x, 2, 3)
     region = call.region
     x = x if x.rank == 3 else build.reshape(x, (*x.shape, 1))  # PyTorch exports a real signal without its last axis
@@ -49,7 +51,7 @@ def stft(call: Call, x: Value, step: Value, window: Value | None = None, frame_l
 
 
 @operator("MelWeightMatrix", note=_NOTE)
-def mel_weight_matrix(call: Call, *operands: Value) -> Value:
+def mel_weight_matrix(call: OnnxCall, *operands: Value) -> Value:
     bands, length = (call.region.size(x, what) for x, what in zip(operands, ("num_mel_bins", "dft_length")))
     scalars = [build.reshape(x, ()) for x in operands[:3]] + [
         build.cast(build.reshape(x, ()), FLOAT32) for x in operands[3:]

@@ -6,17 +6,8 @@ from dataclasses import dataclass, replace
 from itertools import product
 
 from chervil.errors import ModelError, UnsupportedError
-from chervil.formats.building.common import (
-    absolute,
-    both,
-    clamp,
-    expect_rank,
-    full,
-    pad_or_crop,
-    picked,
-    resized,
-)
-from chervil.formats.building.sliding import (
+from chervil.formats.building.common import absolute, both, clamp, expect_rank, full, pad_or_crop, picked, resized
+from chervil.formats.building.windows import (
     assumed_at_most,
     cropped,
     halves,
@@ -27,7 +18,7 @@ from chervil.formats.building.sliding import (
     with_room,
 )
 from chervil.formats.onnx.operators.casts import range_of
-from chervil.formats.onnx.registry import Call, operator
+from chervil.formats.onnx.registry import OnnxCall, operator
 from chervil.ir import build, dims, dtypes, ops
 from chervil.ir.dims import Dim, Shape
 from chervil.ir.dtypes import INT64
@@ -38,7 +29,7 @@ _MAX_INDEXED_TAPS = 1024
 _AUTO_PADS = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
 
 
-def _per_axis(call: Call, name: str, count: int, default: int) -> tuple[int, ...]:
+def _per_axis(call: OnnxCall, name: str, count: int, default: int) -> tuple[int, ...]:
     """The default is also the least value."""
     numbers = tuple(call.get(name) or [default] * count)
     if len(numbers) != count or min(numbers, default=default) < default:
@@ -46,22 +37,22 @@ def _per_axis(call: Call, name: str, count: int, default: int) -> tuple[int, ...
     return numbers
 
 
-def _auto_pad(call: Call) -> str:
+def _auto_pad(call: OnnxCall) -> str:
     return str(call.choice("auto_pad", _AUTO_PADS)) if call.get("auto_pad") else "NOTSET"
 
 
-def _stated_window(call: Call, count: int) -> Window:
+def _stated_window(call: OnnxCall, count: int) -> Window:
     pads = _per_axis(call, "pads", 2 * count, 0) if _auto_pad(call) == "NOTSET" else (0,) * 2 * count
     strides, dilations = _per_axis(call, "strides", count, 1), _per_axis(call, "dilations", count, 1)
     return Window(strides, dilations, tuple(zip(pads, pads[count:])))
 
 
-def _window(call: Call, space: Shape, taps: Sequence[int]) -> Window:
+def _window(call: OnnxCall, space: Shape, taps: Sequence[int]) -> Window:
     window, mode = _stated_window(call, len(space)), _auto_pad(call)
     return same_padded(window, space, taps, mode == "SAME_UPPER") if mode.startswith("SAME") else window
 
 
-def _weight_shape(call: Call, x: Value, w: Value) -> list[int]:
+def _weight_shape(call: OnnxCall, x: Value, w: Value) -> list[int]:
     expect(x.rank == w.rank >= 3, f"cannot convolve {x.type} with {w.type}")
     shape = call.region.fixed(w.shape, "the shape of the weights")
     if list(call.get("kernel_shape") or shape[2:]) != shape[2:]:
@@ -69,12 +60,12 @@ def _weight_shape(call: Call, x: Value, w: Value) -> list[int]:
     return shape
 
 
-def _with_channels(call: Call, x: Value, channels: int) -> Value:
+def _with_channels(call: OnnxCall, x: Value, channels: int) -> Value:
     call.region.require(x.shape[1], "equals", channels, "the input channels of a convolution")
     return resized(x, 1, channels)
 
 
-def _biased(call: Call, y: Value, bias: Value | None) -> Value:
+def _biased(call: OnnxCall, y: Value, bias: Value | None) -> Value:
     if bias is None:
         return y
     bias = call.region.conform(bias, y.shape[1:2], "the bias")
@@ -82,14 +73,14 @@ def _biased(call: Call, y: Value, bias: Value | None) -> Value:
 
 
 @operator("Conv")
-def conv(call: Call, x: Value, w: Value, bias: Value | None = None) -> Value:
+def conv(call: OnnxCall, x: Value, w: Value, bias: Value | None = None) -> Value:
     shape, groups = _weight_shape(call, x, w), call.positive("group")
     op = ops.Conv(_window(call, x.shape[2:], shape[2:]), groups)
     return _biased(call, build.apply(op, _with_channels(call, x, shape[1] * groups), w), bias)
 
 
 @operator("ConvTranspose")
-def conv_transpose(call: Call, x: Value, w: Value, bias: Value | None = None) -> Value:
+def conv_transpose(call: OnnxCall, x: Value, w: Value, bias: Value | None = None) -> Value:
     (channels, _, *taps), groups = _weight_shape(call, x, w), call.positive("group")
     count, window = len(taps), _stated_window(call, len(taps))
     strides, spans = window.strides, spans_of(taps, window)
@@ -111,7 +102,7 @@ def conv_transpose(call: Call, x: Value, w: Value, bias: Value | None = None) ->
 
 @operator("DeformConv", widened=True)
 def deform_conv(
-    call: Call, x: Value, w: Value, offsets: Value, bias: Value | None = None, mask: Value | None = None
+    call: OnnxCall, x: Value, w: Value, offsets: Value, bias: Value | None = None, mask: Value | None = None
 ) -> Value:
     outputs, members, *taps = _weight_shape(call, x, w)
     groups, bands = (call.positive(name) if name in call.attributes else 1 for name in ("group", "offset_group"))
@@ -160,7 +151,7 @@ class _Pooling:
         return cropped(build.apply(self.op(function), x), self.counts)
 
 
-def _pooling(call: Call, x: Value) -> _Pooling:
+def _pooling(call: OnnxCall, x: Value) -> _Pooling:
     expect_rank(x, 3)
     expect(call["kernel_shape"], "kernel_shape is empty")
     region, space, taps = call.region, x.shape[2:], _per_axis(call, "kernel_shape", x.rank - 2, 1)
@@ -183,7 +174,7 @@ def _pooling(call: Call, x: Value) -> _Pooling:
 
 
 @operator("MaxPool", note=f"Indices for windows that cover up to {_MAX_INDEXED_TAPS:,} elements.")
-def max_pool(call: Call, x: Value) -> list[Value]:
+def max_pool(call: OnnxCall, x: Value) -> list[Value]:
     pooling = _pooling(call, x)
     y = pooling.reduce("max", x)
     if pooling.has_gaps and dtypes.is_float(x.dtype):  # a window of only padding gives the lowest finite number
@@ -213,7 +204,7 @@ def max_pool(call: Call, x: Value) -> list[Value]:
     note="`count_include_pad` leaves out the cells that `ceil_mode` adds, as in ONNX Runtime. A dilated window that "
     "fits its input counts them, as in the standard's test.",
 )
-def average_pool(call: Call, x: Value) -> Value:
+def average_pool(call: OnnxCall, x: Value) -> Value:
     pooling = _pooling(call, x)
     sums, stated = pooling.reduce("add", x), pooling.stated
     ones = full((1, 1, *x.shape[2:]), 1, x.dtype)
@@ -234,20 +225,20 @@ def average_pool(call: Call, x: Value) -> Value:
 
 
 @operator("LpPool", widened=True)
-def lp_pool(call: Call, x: Value) -> Value:
+def lp_pool(call: OnnxCall, x: Value) -> Value:
     expect((p := call["p"]) > 0, f"attribute 'p' is {p}, but must be positive")
     return build.elementwise("pow", _pooling(call, x).reduce("add", build.elementwise("pow", absolute(x), p)), 1 / p)
 
 
 @operator("LRN", widened=True)
-def local_response_normalization(call: Call, x: Value) -> Value:
+def local_response_normalization(call: OnnxCall, x: Value) -> Value:
     expect_rank(x, 2)
     size = call.positive("size")
     return locally_normalized(x, 1, size, call["bias"], call["alpha"] / size, call["beta"])
 
 
 @operator("Col2Im")
-def col2im(call: Call, x: Value, image: Value, block: Value) -> Value:
+def col2im(call: OnnxCall, x: Value, image: Value, block: Value) -> Value:
     expect_rank(x, 3, 3)
     space, taps = call.region.sizes(image, "image_shape"), call.region.ints(block, "block_shape")
     count, window = len(taps), _stated_window(call, len(taps))

@@ -6,7 +6,7 @@ import numpy as np
 
 from chervil.errors import UnsupportedError
 from chervil.formats.building.common import both, resized, widen
-from chervil.formats.stablehlo.convert import Call, operator
+from chervil.formats.stablehlo.convert import HloCall, operator
 from chervil.ir import build, dtypes, ops
 from chervil.ir.build import add, cast, constant, elementwise, less, mul, sub, where
 from chervil.ir.dtypes import BOOL, DType
@@ -52,7 +52,7 @@ def ordinal(x: Value) -> Value:
 
 
 @operator("bitcast_convert")
-def bitcast_convert(call: Call, x: Value) -> Value:
+def bitcast_convert(call: HloCall, x: Value) -> Value:
     """Between widths, the last axis of the narrower type holds the parts, lowest first."""
     old, new = width_of(x.dtype), width_of(call.dtype)
     if old == new:
@@ -69,8 +69,8 @@ def bitcast_convert(call: Call, x: Value) -> Value:
 
 
 @operator("shift_left", "shift_right_logical", "shift_right_arithmetic", pointwise=True)
-def shift(call: Call, x: Value, count: Value) -> Value:
-    op = call.operation.op
+def shift(call: HloCall, x: Value, count: Value) -> Value:
+    op = call.op
     x = widen(signed_bits(x)) if op == "shift_right_arithmetic" else _unsigned_bits(x)
     return cast(elementwise("shl" if op == "shift_left" else "shr", x, cast(count, x.dtype)), call.dtype)
 
@@ -86,12 +86,12 @@ def _ones(x: Value) -> Value:
 
 
 @operator("popcnt", pointwise=True)
-def population_count(call: Call, x: Value) -> Value:
+def population_count(call: HloCall, x: Value) -> Value:
     return cast(_ones(_unsigned_bits(x)), call.dtype)
 
 
 @operator("count_leading_zeros", pointwise=True)
-def count_leading_zeros(call: Call, x: Value) -> Value:
+def count_leading_zeros(call: HloCall, x: Value) -> Value:
     width, bits = width_of(x.dtype), _unsigned_bits(x)
     for step in range(width.bit_length() - 1):
         bits = elementwise("or", bits, elementwise("shr", bits, 1 << step))
@@ -99,7 +99,7 @@ def count_leading_zeros(call: Call, x: Value) -> Value:
 
 
 @operator("reduce_precision", pointwise=True)
-def reduce_precision(call: Call, x: Value) -> Value:
+def reduce_precision(call: HloCall, x: Value) -> Value:
     """Rounds to even. Beyond the exponents that are left, a number becomes an infinity or a zero."""
     import ml_dtypes
 

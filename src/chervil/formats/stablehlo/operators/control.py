@@ -7,19 +7,19 @@ from dataclasses import replace
 from chervil.errors import UnsupportedError
 from chervil.formats.building import flow
 from chervil.formats.building.region import Region
-from chervil.formats.stablehlo.convert import OPERATORS, Call, operator
+from chervil.formats.stablehlo.convert import OPERATORS, HloCall, operator
 from chervil.ir import build, ops
 from chervil.ir.dims import Dim
 from chervil.ir.graph import Value
 
 
 @operator("func.call")
-def function_call(call: Call, *operands: Value) -> Sequence[Value]:
+def function_call(call: HloCall, *operands: Value) -> Sequence[Value]:
     return call.scope.call(call["callee"], operands)
 
 
 @operator("composite")
-def composite(call: Call, *operands: Value) -> Sequence[Value]:
+def composite(call: HloCall, *operands: Value) -> Sequence[Value]:
     """An operator of CHLO is taken whole. For any other, the decomposition is its meaning."""
     if call["name"].startswith("chlo.") and call["name"] in OPERATORS:
         whole = replace(call.operation, op=call["name"], attributes=call.get("composite_attributes", {}))
@@ -28,11 +28,11 @@ def composite(call: Call, *operands: Value) -> Sequence[Value]:
 
 
 @operator("if", "case")
-def case(call: Call, selector: Value) -> Sequence[Value]:
+def case(call: HloCall, selector: Value) -> Sequence[Value]:
     """An index that is out of range takes the last branch."""
     blocks = call.operation.regions
 
-    def from_branch(outer: Call, index: Value, first: int, end: int) -> Sequence[Value]:
+    def from_branch(outer: HloCall, index: Value, first: int, end: int) -> Sequence[Value]:
         if end - first == 1:
             return outer.run(blocks[first])
         middle = (first + end) // 2
@@ -46,12 +46,12 @@ def case(call: Call, selector: Value) -> Sequence[Value]:
         ]
         return flow.branch(outer.region, is_early, arms)
 
-    index = selector if call.operation.op == "case" else build.cast(build.elementwise("not", selector), "int32")
+    index = selector if call.op == "case" else build.cast(build.elementwise("not", selector), "int32")
     return from_branch(call, index, 0, len(blocks))
 
 
 @operator("@shape_assertion")
-def shape_assertion(call: Call, holds: Value, *shown: Value) -> Sequence[Value]:
+def shape_assertion(call: HloCall, holds: Value, *shown: Value) -> Sequence[Value]:
     """JAX's message names the input and the specification. What follows its second sentence repeats them."""
 
     def size(x: Value) -> Dim:
@@ -71,6 +71,6 @@ def shape_assertion(call: Call, holds: Value, *shown: Value) -> Sequence[Value]:
 
 
 @operator(*(f"@check.expect_{kind}" for kind in ("eq", "close", "almost_eq")))
-def expectation(call: Call, *operands: Value) -> Sequence[Value]:
+def expectation(call: HloCall, *operands: Value) -> Sequence[Value]:
     """These are for the interpreter that runs StableHLO's own test programs, and have no results."""
     return []

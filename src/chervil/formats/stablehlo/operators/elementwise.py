@@ -10,11 +10,11 @@ import numpy as np
 from chervil.errors import UnsupportedError
 from chervil.formats.building.arithmetic import expm1, sign_of
 from chervil.formats.building.common import absolute, at_most, both, clamp, widen
-from chervil.formats.stablehlo.convert import Call, operator
-from chervil.formats.stablehlo.flooring import floored, larger, unequal
+from chervil.formats.stablehlo.convert import HloCall, operator
 from chervil.formats.stablehlo.operators.bits import is_real, ordinal, signed_bits, width_of
 from chervil.formats.stablehlo.operators.shapes import placed
 from chervil.formats.stablehlo.parse import expansion
+from chervil.formats.stablehlo.size_idioms import floored, larger, unequal
 from chervil.ir import build, dtypes, ops
 from chervil.ir.build import add, cast, div, elementwise, equal, less, mul, sub, where
 from chervil.ir.dtypes import BOOL, FLOAT64
@@ -44,8 +44,8 @@ _ON_BOOLS = {"add": "or", "mul": "and"}
 
 
 @operator(*_PRIMITIVES, pointwise=True)
-def primitive(call: Call, *operands: Value) -> Value:
-    function = _PRIMITIVES[call.operation.op]
+def primitive(call: HloCall, *operands: Value) -> Value:
+    function = _PRIMITIVES[call.op]
     if function == "max" and (size := larger(call.region, *operands)):
         return size
     if dtypes.is_narrow(call.dtype):
@@ -115,12 +115,12 @@ _COMPOSED: dict[str, Callable[..., Value]] = {
 
 
 @operator(*_COMPOSED, pointwise=True, widened=True)
-def composed(call: Call, *operands: Value) -> Value:
-    return _COMPOSED[call.operation.op](*operands)
+def composed(call: HloCall, *operands: Value) -> Value:
+    return _COMPOSED[call.op](*operands)
 
 
 @operator("is_finite", pointwise=True)
-def is_finite(call: Call, x: Value) -> Value:
+def is_finite(call: HloCall, x: Value) -> Value:
     return less(absolute(widen(build.rounded(x))), math.inf)
 
 
@@ -130,20 +130,18 @@ def is_finite(call: Call, x: Value) -> Value:
     *_CPU_CALLS,
     pointwise=True,
 )
-def special(call: Call, *operands: Value) -> list[Value]:
-    block = expansion(
-        _CPU_CALLS.get(call.operation.op, call.operation.op), tuple(x.dtype for x in operands), call.dtype
-    )
+def special(call: HloCall, *operands: Value) -> list[Value]:
+    block = expansion(_CPU_CALLS.get(call.op, call.op), tuple(x.dtype for x in operands), call.dtype)
     shape = build.broadcast_shape(*(x.shape for x in operands))
-    if call.operation.op.endswith("_inf"):
+    if call.op.endswith("_inf"):
         operands = tuple(map(build.rounded, operands))
     return call.lifted(block, [build.broadcast(x, shape) if x.rank else x for x in operands])
 
 
 @operator("divide", "remainder", pointwise=True)
-def divide(call: Call, a: Value, b: Value) -> Value:
+def divide(call: HloCall, a: Value, b: Value) -> Value:
     """The specification leaves a zero divisor of integers open. XLA gives all ones, and the dividend as the rest."""
-    function = "div" if call.operation.op == "divide" else "rem"
+    function = "div" if call.op == "divide" else "rem"
     if dtypes.is_float(call.dtype):
         return elementwise(function, a, b)
     a, b = widen(a), widen(b)
@@ -154,7 +152,7 @@ def divide(call: Call, a: Value, b: Value) -> Value:
 
 
 @operator("power", pointwise=True, widened=True)
-def power(call: Call, x: Value, exponent: Value) -> Value:
+def power(call: HloCall, x: Value, exponent: Value) -> Value:
     if is_real(x.dtype):
         return elementwise("pow", x, exponent)
     # By squaring, with wrapping. Under a negative exponent, only 1 and -1 have a result other than 0.
@@ -178,14 +176,14 @@ _COMPARISONS: dict[str, Callable[[Value, Value], Value]] = {
 
 
 @operator("compare", pointwise=True)
-def compare(call: Call, a: Value, b: Value) -> Value:
+def compare(call: HloCall, a: Value, b: Value) -> Value:
     is_total = call.get("compare_type") == "TOTALORDER" and is_real(a.dtype)
     a, b = (ordinal(x) if is_total else widen(x) if dtypes.is_narrow(x.dtype) else x for x in (a, b))
     return _COMPARISONS[call["comparison_direction"]](a, b)
 
 
 @operator("select", pointwise=True)
-def select(call: Call, condition: Value, a: Value, b: Value) -> Value:
+def select(call: HloCall, condition: Value, a: Value, b: Value) -> Value:
     if dtypes.is_narrow(a.dtype):
         return cast(where(condition, widen(a), widen(b)), a.dtype)
     choice = where(condition, a, b)
@@ -193,7 +191,7 @@ def select(call: Call, condition: Value, a: Value, b: Value) -> Value:
 
 
 @operator("convert", pointwise=True)
-def convert(call: Call, x: Value) -> Value:
+def convert(call: HloCall, x: Value) -> Value:
     """A size is cast from its own value, which is the form in which rules know the divisor of a mean."""
     if dtypes.is_integer(x.dtype) and not x.rank and (size := call.region.folder.symbolic(x)) is not None:
         x = x if isinstance(size.item(), int) else build.sizes([size.item()], ())
@@ -203,7 +201,7 @@ def convert(call: Call, x: Value) -> Value:
     return cast(x, call.dtype)
 
 
-def _broadcasting(op: str, call: Call, *operands: Value) -> Sequence[Value]:
+def _broadcasting(op: str, call: HloCall, *operands: Value) -> Sequence[Value]:
     rank = max(x.rank for x in operands)
     if axes := call.get("broadcast_dimensions"):
         operands = tuple(placed(x, axes, rank) if 0 < x.rank < rank else x for x in operands)

@@ -8,7 +8,7 @@ import numpy as np
 from chervil.formats.building import flow
 from chervil.formats.building.common import at_most, both, clamp, full, merged, picked, widen
 from chervil.formats.building.region import FAR, Region
-from chervil.formats.stablehlo.convert import Call, operator
+from chervil.formats.stablehlo.convert import HloCall, operator
 from chervil.formats.stablehlo.operators.reductions import plain_reductions
 from chervil.formats.stablehlo.operators.shapes import placed
 from chervil.formats.stablehlo.program import Block
@@ -55,14 +55,14 @@ def _windows(x: Value, starts: Mapping[int, Dim | Value], sizes: Sequence[Dim], 
 
 
 @operator("dynamic_slice")
-def dynamic_slice(call: Call, x: Value, *indices: Value) -> Value:
+def dynamic_slice(call: HloCall, x: Value, *indices: Value) -> Value:
     sizes = call["slice_sizes"]
     starts = (_start(call.region, index, own - size) for index, own, size in zip(indices, x.shape, sizes))
     return _windows(x, dict(enumerate(starts)), sizes, ())
 
 
 @operator("dynamic_update_slice")
-def dynamic_update_slice(call: Call, x: Value, update: Value, *indices: Value) -> Value:
+def dynamic_update_slice(call: HloCall, x: Value, update: Value, *indices: Value) -> Value:
     count = max((axis + 1 for axis in range(x.rank) if update.shape[axis] != x.shape[axis]), default=0)
     if not count:
         return update
@@ -77,7 +77,7 @@ def _components(indices: Value, axis: int, count: int) -> tuple[list[Value], lis
 
 
 @operator("gather", "dynamic_gather")
-def gather(call: Call, x: Value, indices: Value, lengths: Value | None = None) -> Value:
+def gather(call: HloCall, x: Value, indices: Value, lengths: Value | None = None) -> Value:
     numbers = call["dimension_numbers"]
     sizes: list[Dim] = call["slice_sizes"] if lengths is None else call.region.sizes(lengths, "the slice's sizes")
     dropped = {*numbers.collapsed_slice_dims, *numbers.operand_batching_dims}
@@ -97,7 +97,7 @@ def gather(call: Call, x: Value, indices: Value, lengths: Value | None = None) -
 
 
 @operator("torch_index_select")
-def torch_index_select(call: Call, x: Value, indices: Value) -> Value:
+def torch_index_select(call: HloCall, x: Value, indices: Value) -> Value:
     axis, shared = call["dim"] % x.rank, call["batch_dims"] % max(indices.rank, 1)
     starts: dict[int, Dim | Value] = {i: build.iota(x.shape[i], i, indices.rank) for i in range(shared)}
     starts[axis] = _start(call.region, indices, x.shape[axis] - 1)
@@ -110,7 +110,7 @@ def torch_index_select(call: Call, x: Value, indices: Value) -> Value:
 
 
 @operator("scatter")
-def scatter(call: Call, *operands: Value) -> list[Value]:
+def scatter(call: HloCall, *operands: Value) -> list[Value]:
     half, numbers = len(operands) // 2, call["scatter_dimension_numbers"]
     inputs, indices, updates = call.alike(operands[:half]), operands[half], call.alike(operands[half + 1 :])
     shape, given = inputs[0].shape, updates[0].shape
@@ -146,7 +146,9 @@ def scatter(call: Call, *operands: Value) -> list[Value]:
     return [placed(build.reshape(x, moved), indexed + whole, len(shape)) for x in results]
 
 
-def scattered(call: Call, body: Block, tables: Sequence[Value], updates: Sequence[Value], rows: Value) -> list[Value]:
+def scattered(
+    call: HloCall, body: Block, tables: Sequence[Value], updates: Sequence[Value], rows: Value
+) -> list[Value]:
     """Each row of the updates is combined with a row of the tables, or dropped if its number is one past the last."""
     count, height = len(tables), tables[0].shape[0]
     tables, updates = ([build.cast(x, y.dtype) for x, y in zip(each, body.results)] for each in (tables, updates))
@@ -168,13 +170,15 @@ def _combined(table: Value, updates: Value, rows: Value, function: ops.Reduction
     return build.scatter(table, updates, [rows], function)
 
 
-def _updated(call: Call, body: Block, tables: Sequence[Value], updates: Sequence[Value], rows: Value) -> list[Value]:
+def _updated(call: HloCall, body: Block, tables: Sequence[Value], updates: Sequence[Value], rows: Value) -> list[Value]:
     """For rows that do not repeat."""
     combined = call.lifted(body, [*(build.gather(x, [rows]) for x in tables), *updates])
     return [build.scatter(x, y, [rows]) for x, y in zip(tables, combined)]
 
 
-def _in_rounds(call: Call, body: Block, tables: Sequence[Value], updates: Sequence[Value], rows: Value) -> list[Value]:
+def _in_rounds(
+    call: HloCall, body: Block, tables: Sequence[Value], updates: Sequence[Value], rows: Value
+) -> list[Value]:
     """Each round gives every row the first of the updates that still wait for it."""
     (count,), spare = rows.shape, tables[0].shape[0] - 1
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from chervil.formats.building import flow
 from chervil.formats.building.common import flipped, full, resized
 from chervil.formats.building.region import Region
-from chervil.formats.stablehlo.convert import Call, operator
+from chervil.formats.stablehlo.convert import HloCall, operator
 from chervil.ir import build, dims, dtypes, ops
 from chervil.ir.dims import Dim, Symbol
 from chervil.ir.graph import Graph, Value
@@ -24,7 +24,7 @@ class _Scan:
 
 
 @operator("while")
-def while_(call: Call, *operands: Value) -> Sequence[Value]:
+def while_(call: HloCall, *operands: Value) -> Sequence[Value]:
     test, body = call.operation.regions
     # StableHLO carries all that the body reads. What it only hands on stays outside, where constants and sizes fold.
     changing = [i for i, (before, after) in enumerate(zip(body.arguments, body.results)) if before is not after]
@@ -32,7 +32,7 @@ def while_(call: Call, *operands: Value) -> Sequence[Value]:
     stacks = scan.stacks if scan else {}
     carried = [i for i in changing if i not in stacks]
 
-    def one_pass(inside: Call, values: Sequence[Value]) -> list[Value]:
+    def one_pass(inside: HloCall, values: Sequence[Value]) -> list[Value]:
         """(condition, *carried, *rows of the stacks)"""
         given = dict(zip(carried, values)) | {i: full(operands[i].shape, 0, operands[i].dtype) for i in stacks}
         results = inside.run(body, _arguments(call, inside.region, operands, given))
@@ -57,7 +57,7 @@ def while_(call: Call, *operands: Value) -> Sequence[Value]:
     return [found.get(i, x) for i, x in enumerate(operands)]
 
 
-def _arguments(call: Call, region: Region, operands: Sequence[Value], given: Mapping[int, Value]) -> list[Value]:
+def _arguments(call: HloCall, region: Region, operands: Sequence[Value], given: Mapping[int, Value]) -> list[Value]:
     return [given.get(i) or (x if region is call.region else region.capture(x)) for i, x in enumerate(operands)]
 
 
@@ -67,7 +67,7 @@ def _known(region: Region, x: Value) -> Dim | None:
     return None if found is None else found.item()
 
 
-def _as_scan(call: Call, operands: Sequence[Value], changing: Sequence[int]) -> _Scan | None:
+def _as_scan(call: HloCall, operands: Sequence[Value], changing: Sequence[int]) -> _Scan | None:
     """Found by a trial pass in which the counter is a symbol."""
     test, body = call.operation.regions
     comparison = test.producer(test.results[0])

@@ -7,8 +7,8 @@ from itertools import product
 import numpy as np
 
 from chervil.formats.building.common import along, merged, widen
-from chervil.formats.building.reducing import position_of
-from chervil.formats.stablehlo.convert import Call, operator
+from chervil.formats.building.reductions import position_of
+from chervil.formats.stablehlo.convert import HloCall, operator
 from chervil.formats.stablehlo.operators.bits import is_real
 from chervil.formats.stablehlo.program import Block, Name
 from chervil.ir import build, dtypes, ops
@@ -37,7 +37,7 @@ def plain_reductions(body: Block) -> list[ops.Reduction] | None:
     return found
 
 
-def started(call: Call, function: ops.Reduction, x: Value, initial: Value) -> Value:
+def started(call: HloCall, function: ops.Reduction, x: Value, initial: Value) -> Value:
     """A reduction's result, with its initial value taken in once."""
     initial = build.cast(initial, x.dtype)
     known = call.region.folder.static(initial)
@@ -50,7 +50,7 @@ def accumulated(x: Value, like: Name) -> Value:
     return widen(x) if dtypes.is_narrow(x.dtype) else x
 
 
-def folded(call: Call, combine: Callable[[list[Value]], Sequence[Value]], rows: Sequence[Value]) -> list[Value]:
+def folded(call: HloCall, combine: Callable[[list[Value]], Sequence[Value]], rows: Sequence[Value]) -> list[Value]:
     """Reduces the last axis, which is not empty. Neighbours are combined in a tree, so the order is kept."""
     axis = rows[0].rank - 1
     (length,) = call.region.fixed(rows[0].shape[-1:], "the length of a reduction by this function")
@@ -65,7 +65,7 @@ def folded(call: Call, combine: Callable[[list[Value]], Sequence[Value]], rows: 
     return [build.reshape(x, x.shape[:-1]) for x in rows]
 
 
-def reduced(call: Call, body: Block, rows: Sequence[Value], initial: Sequence[Value]) -> list[Value]:
+def reduced(call: HloCall, body: Block, rows: Sequence[Value], initial: Sequence[Value]) -> list[Value]:
     """Along the last axis, by any body."""
     if call.region.fixed(rows[0].shape[-1:], "the length of a reduction by this function") == [0]:
         return [build.broadcast(build.cast(x, y.dtype), rows[0].shape[:-1]) for x, y in zip(initial, body.results)]
@@ -73,7 +73,7 @@ def reduced(call: Call, body: Block, rows: Sequence[Value], initial: Sequence[Va
 
 
 @operator("reduce")
-def reduce(call: Call, *operands: Value) -> list[Value]:
+def reduce(call: HloCall, *operands: Value) -> list[Value]:
     (body,), half, axes = call.operation.regions, len(operands) // 2, sorted(call["dimensions"])
     inputs, initial = call.alike(operands[:half]), operands[half:]
     kept = [axis for axis in range(inputs[0].rank) if axis not in axes]
@@ -103,7 +103,7 @@ def _counts_along(x: Value, axis: int) -> bool:
     return x.op == ops.Iota(length) and line.shape[axis] == length != 0
 
 
-def _searched(call: Call, body: Block) -> ops.Reduction | None:
+def _searched(call: HloCall, body: Block) -> ops.Reduction | None:
     """Whether a body on (value, index) keeps the first largest or smallest value, with NaN ahead of all.
 
     If it only compares and selects, values with values and indices with indices, then a few cases show all it does.
@@ -132,12 +132,12 @@ def _searched(call: Call, body: Block) -> ops.Reduction | None:
 
 
 @operator("map")
-def map_(call: Call, *operands: Value) -> list[Value]:
+def map_(call: HloCall, *operands: Value) -> list[Value]:
     return call.lifted(call.operation.regions[0], operands)
 
 
 @operator("batch_norm_inference", "batch_norm_training", widened=True)
-def batch_norm(call: Call, x: Value, *vectors: Value) -> list[Value]:
+def batch_norm(call: HloCall, x: Value, *vectors: Value) -> list[Value]:
     axis = call["feature_index"]
     scale, offset, *moments = (along(vector, axis, x) for vector in vectors)
     others = [i for i in range(x.rank) if i != axis]

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from chervil.errors import UnsupportedError
 from chervil.formats.building.common import flipped, merged, pad_or_crop, resized
-from chervil.formats.stablehlo.convert import Call, operator
+from chervil.formats.stablehlo.convert import HloCall, operator
 from chervil.ir import build, dims, ops
 from chervil.ir.dims import Dim
 from chervil.ir.graph import Value
@@ -13,7 +13,7 @@ from chervil.ir.ops import expect
 
 
 @operator("constant", "chlo.constant")
-def constant(call: Call) -> Value:
+def constant(call: HloCall) -> Value:
     array = call["value"]
     if array.size and not any(array.strides):
         return build.broadcast(build.constant(array.flat[0], array.dtype), array.shape)
@@ -21,7 +21,7 @@ def constant(call: Call) -> Value:
 
 
 @operator("chlo.constant_like", pointwise=True)
-def constant_like(call: Call, x: Value) -> Value:
+def constant_like(call: HloCall, x: Value) -> Value:
     return build.broadcast(build.constant(call["value"], call.dtype), x.shape)
 
 
@@ -29,11 +29,11 @@ def constant_like(call: Call, x: Value) -> Value:
     *("optimization_barrier", "mhlo.copy", "tensor.cast", "sdy.sharding_constraint", "sdy.reshard"),
     *("@Sharding", "@LayoutConstraint", "@annotate_device_placement", "@xla.sdy.FuncResultSharding"),
 )
-def identity(call: Call, *operands: Value) -> Sequence[Value]:
+def identity(call: HloCall, *operands: Value) -> Sequence[Value]:
     return operands
 
 
-def _result_shape(call: Call, shape: Value | None, bounded: Callable[[int], Dim] | None = None) -> list[Dim]:
+def _result_shape(call: HloCall, shape: Value | None, bounded: Callable[[int], Dim] | None = None) -> list[Dim]:
     """Without an operand for it, the type says it, but for an axis of bounded size that the operand decides."""
     if shape is not None:
         return call.region.sizes(shape, "the shape")
@@ -44,13 +44,13 @@ def _result_shape(call: Call, shape: Value | None, bounded: Callable[[int], Dim]
 
 
 @operator("iota", "dynamic_iota")
-def iota(call: Call, shape: Value | None = None) -> Value:
+def iota(call: HloCall, shape: Value | None = None) -> Value:
     sizes, axis = _result_shape(call, shape), call["iota_dimension"]
     return build.broadcast(build.cast(build.iota(sizes[axis], axis, len(sizes)), call.dtype), sizes)
 
 
 @operator("reshape", "dynamic_reshape")
-def reshape(call: Call, x: Value, shape: Value | None = None) -> Value:
+def reshape(call: HloCall, x: Value, shape: Value | None = None) -> Value:
     others = math.prod(size for size in call.operation.results[0].shape or () if size is not None)
     return build.reshape(x, _result_shape(call, shape, lambda _: x.type.size // others))
 
@@ -63,36 +63,36 @@ def placed(x: Value, axes: Sequence[int], rank: int) -> Value:
 
 
 @operator("broadcast_in_dim", "dynamic_broadcast_in_dim")
-def broadcast_in_dim(call: Call, x: Value, shape: Value | None = None) -> Value:
+def broadcast_in_dim(call: HloCall, x: Value, shape: Value | None = None) -> Value:
     axes = call["broadcast_dimensions"]
     sizes = _result_shape(call, shape, lambda axis: x.shape[axes.index(axis)])
     return build.broadcast(placed(x, axes, len(sizes)), sizes)
 
 
 @operator("broadcast")
-def broadcast(call: Call, x: Value) -> Value:
+def broadcast(call: HloCall, x: Value) -> Value:
     return build.broadcast(x, (*call["broadcast_sizes"], *x.shape))
 
 
 @operator("transpose")
-def transpose(call: Call, x: Value) -> Value:
+def transpose(call: HloCall, x: Value) -> Value:
     return build.transpose(x, call["permutation"])
 
 
 @operator("reverse")
-def reverse(call: Call, x: Value) -> Value:
+def reverse(call: HloCall, x: Value) -> Value:
     for axis in call["dimensions"]:
         x = flipped(x, axis)
     return x
 
 
 @operator("concatenate")
-def concatenate(call: Call, *parts: Value) -> Value:
+def concatenate(call: HloCall, *parts: Value) -> Value:
     return build.concat(parts, call["dimension"])
 
 
 @operator("slice", "real_dynamic_slice")
-def slice_(call: Call, x: Value, *bounds: Value) -> Value:
+def slice_(call: HloCall, x: Value, *bounds: Value) -> Value:
     if bounds:
         starts, limits = (call.region.sizes(bound, "the bounds of a slice") for bound in bounds[:2])
         strides = call.region.ints(bounds[2], "the strides")
@@ -116,7 +116,7 @@ def dilated(x: Value, factors: Sequence[Dim], fill: build.Operand = 0) -> Value:
 
 
 @operator("pad", "dynamic_pad")
-def pad(call: Call, x: Value, fill: Value, *amounts: Value) -> Value:
+def pad(call: HloCall, x: Value, fill: Value, *amounts: Value) -> Value:
     if amounts:
         low, high, interior = (call.region.sizes(each, "the padding", signed=True) for each in amounts)
     else:
@@ -125,12 +125,12 @@ def pad(call: Call, x: Value, fill: Value, *amounts: Value) -> Value:
 
 
 @operator("get_dimension_size")
-def get_dimension_size(call: Call, x: Value) -> Value:
+def get_dimension_size(call: HloCall, x: Value) -> Value:
     return build.cast(build.sizes([x.shape[call["dimension"]]], ()), call.dtype)
 
 
 @operator("set_dimension_size")
-def set_dimension_size(call: Call, x: Value, size: Value) -> Value:
+def set_dimension_size(call: HloCall, x: Value, size: Value) -> Value:
     """XLA leaves open what an axis that grows back holds. Here it is zeros."""
     axis, count = call["dimension"], call.region.size(size, "the size")
     return pad_or_crop(x, [(0, count - own if i == axis else 0) for i, own in enumerate(x.shape)])

@@ -2,9 +2,9 @@
 
 from chervil.formats.building import flow
 from chervil.formats.building.common import at_most, both, take_along, widen
+from chervil.formats.building.indexing import extremes
 from chervil.formats.building.region import Region
-from chervil.formats.building.selecting import extremes
-from chervil.formats.stablehlo.convert import Call, operator
+from chervil.formats.stablehlo.convert import HloCall, operator
 from chervil.formats.stablehlo.operators.bits import is_real, ordinal
 from chervil.ir import build
 from chervil.ir.build import elementwise, equal, less, where
@@ -13,7 +13,7 @@ from chervil.ir.graph import Value
 
 
 @operator("sort")
-def sort(call: Call, *operands: Value) -> list[Value]:
+def sort(call: HloCall, *operands: Value) -> list[Value]:
     """A bitonic network in a loop, so that any comparator runs on the device. It sorts positions, and is stable.
 
     Runs of `2 * run` elements are merged by comparing each place with its mirror image, and then with the places at
@@ -47,7 +47,7 @@ def sort(call: Call, *operands: Value) -> list[Value]:
 
 
 @operator("chlo.top_k", "mhlo.topk", "@mhlo.topk", "@stablehlo.dynamic_top_k")
-def top_k(call: Call, x: Value, count: Value | None = None) -> list[Value]:
+def top_k(call: HloCall, x: Value, count: Value | None = None) -> list[Value]:
     options = {"k": None, **call.operation.attributes, **call.get("mhlo.attributes", {})}
     k = int(options["k"]) if count is None else call.region.size(count, "k")
     keys = ordinal(x) if is_real(x.dtype) else widen(x)

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from chervil.formats.building.common import flipped, full, merged, pad_or_crop, resized
-from chervil.formats.building.reducing import running
-from chervil.formats.building.sliding import overlapped
-from chervil.formats.stablehlo.convert import Call, operator
+from chervil.formats.building.reductions import running
+from chervil.formats.building.windows import overlapped
+from chervil.formats.stablehlo.convert import HloCall, operator
 from chervil.formats.stablehlo.operators.indexing import scattered
-from chervil.formats.stablehlo.operators.products import factors
+from chervil.formats.stablehlo.operators.matmul import factors
 from chervil.formats.stablehlo.operators.reductions import accumulated, folded, plain_reductions, reduced, started
 from chervil.formats.stablehlo.operators.shapes import dilated, placed
 from chervil.formats.stablehlo.program import Block
@@ -20,11 +20,11 @@ from chervil.ir.graph import Value
 from chervil.ir.ops import Window
 
 
-def _ones(call: Call, name: str, count: int) -> tuple[int, ...]:
+def _ones(call: HloCall, name: str, count: int) -> tuple[int, ...]:
     return tuple(call.get(name) or [1] * count)
 
 
-def _pads(call: Call, count: int, given: Value | None = None) -> ops.Pads:
+def _pads(call: HloCall, count: int, given: Value | None = None) -> ops.Pads:
     if given is None:
         flat: list[Dim] = call.get("padding", np.zeros(2 * count, int)).ravel().tolist()
     else:
@@ -32,7 +32,7 @@ def _pads(call: Call, count: int, given: Value | None = None) -> ops.Pads:
     return tuple(zip(flat[::2], flat[1::2]))
 
 
-def _positions(call: Call, sizes: Shape, taps: Sequence[Dim], window: Window) -> Shape:
+def _positions(call: HloCall, sizes: Shape, taps: Sequence[Dim], window: Window) -> Shape:
     """Zero where a window is larger than its padded input, which is taken to be rare if the sizes are dynamic."""
     counts = window.positions(sizes, tuple(taps))
     for count in counts:
@@ -41,7 +41,7 @@ def _positions(call: Call, sizes: Shape, taps: Sequence[Dim], window: Window) ->
     return tuple(max(count, 0) if isinstance(count, int) else count for count in counts)
 
 
-def _padded(call: Call, x: Value, window: Window, fill: build.Operand = 0) -> tuple[Value, Window]:
+def _padded(call: HloCall, x: Value, window: Window, fill: build.Operand = 0) -> tuple[Value, Window]:
     """So that the window, which covers the last axes, has no negative padding."""
     amounts = [amount for pair in window.pads for amount in pair]
     is_guessed = not call.region.sources.cautious and not call.region.is_from_data(*amounts)
@@ -54,7 +54,7 @@ def _padded(call: Call, x: Value, window: Window, fill: build.Operand = 0) -> tu
 
 
 @operator("convolution", "dynamic_conv")
-def convolution(call: Call, x: Value, w: Value, padding: Value | None = None) -> Value:
+def convolution(call: HloCall, x: Value, w: Value, padding: Value | None = None) -> Value:
     numbers, count = call["dimension_numbers"], x.rank - 2
     x, w = factors(x, w, call.dtype)
     x = build.transpose(
@@ -85,7 +85,9 @@ def convolution(call: Call, x: Value, w: Value, padding: Value | None = None) ->
     return build.cast(placed(y, places, y.rank), call.dtype)
 
 
-def _convolved(call: Call, x: Value, w: Value, window: Window, gaps: Sequence[int], groups: int, last: bool) -> Value:
+def _convolved(
+    call: HloCall, x: Value, w: Value, window: Window, gaps: Sequence[int], groups: int, last: bool
+) -> Value:
     """With the channels first. If they were `last` in the program, the operator that is built keeps them there."""
     if not gaps:
         x, w = (build.reshape(y, (*y.shape, 1)) for y in (x, w))
@@ -126,7 +128,7 @@ def _taps(x: Value, taps: Sequence[Dim], window: Window, positions: Shape, fill:
 
 
 @operator("reduce_window")
-def reduce_window(call: Call, *operands: Value) -> list[Value]:
+def reduce_window(call: HloCall, *operands: Value) -> list[Value]:
     rank = operands[0].rank
     window = Window(_ones(call, "window_strides", rank), _ones(call, "window_dilations", rank), _pads(call, rank))
     taps, gaps = call["window_dimensions"], _ones(call, "base_dilations", rank)
@@ -134,7 +136,7 @@ def reduce_window(call: Call, *operands: Value) -> list[Value]:
 
 
 @operator("@stablehlo.dynamic_reduce_window")
-def dynamic_reduce_window(call: Call, *operands: Value) -> list[Value]:
+def dynamic_reduce_window(call: HloCall, *operands: Value) -> list[Value]:
     *data, taps, strides, gaps, dilations, padding = operands
     steps = [tuple(call.region.ints(x, "a window's strides and dilations")) for x in (strides, dilations, gaps)]
     window = Window(steps[0], steps[1], _pads(call, len(steps[0]), padding))
@@ -143,7 +145,7 @@ def dynamic_reduce_window(call: Call, *operands: Value) -> list[Value]:
 
 
 def _reduce_windows(
-    call: Call, body: Block, operands: Sequence[Value], taps: Sequence[Dim], window: Window, gaps: Sequence[int]
+    call: HloCall, body: Block, operands: Sequence[Value], taps: Sequence[Dim], window: Window, gaps: Sequence[int]
 ) -> list[Value]:
     half = len(operands) // 2
     inputs, initial = call.alike(operands[:half]), operands[half:]
@@ -161,7 +163,7 @@ def _reduce_windows(
     return results
 
 
-def _pooled(call: Call, function: ops.Reduction, x: Value, taps: Sequence[Dim], window: Window) -> Value:
+def _pooled(call: HloCall, function: ops.Reduction, x: Value, taps: Sequence[Dim], window: Window) -> Value:
     moving = [axis for axis in range(x.rank) if (taps[axis], window.pads[axis]) != (1, (0, 0))]
     if len(moving) == 1 and max(window.strides + window.dilations) == 1:  # JAX's running sums
         size, pads = x.shape[moving[0]], window.pads[moving[0]]
@@ -172,7 +174,7 @@ def _pooled(call: Call, function: ops.Reduction, x: Value, taps: Sequence[Dim], 
 
 
 @operator("select_and_scatter")
-def select_and_scatter(call: Call, x: Value, source: Value, initial: Value) -> Value:
+def select_and_scatter(call: HloCall, x: Value, source: Value, initial: Value) -> Value:
     """Padding is never selected."""
     (select, combine), taps, size = call.operation.regions, _ones(call, "window_dimensions", x.rank), x.type.size
     window = Window(_ones(call, "window_strides", x.rank), (1,) * x.rank, _pads(call, x.rank))

@@ -1,29 +1,5 @@
 """The converters, one family a file. Importing this package registers them."""
 
-from chervil.formats.tensorflow.operators import (
-    assignments,
-    control,
-    elementwise,
-    images,
-    indexing,
-    lists,
-    reductions,
-    shapes,
-    signals,
-    strings,
-    windows,
-)
+from chervil.formats.building.converters import import_converters
 
-__all__ = [
-    "assignments",
-    "control",
-    "elementwise",
-    "images",
-    "indexing",
-    "lists",
-    "reductions",
-    "shapes",
-    "signals",
-    "strings",
-    "windows",
-]
+import_converters(__name__)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from chervil.formats.building.common import merged
 from chervil.formats.tensorflow.operators.indexing import tensor_scatter
 from chervil.formats.tensorflow.operators.shapes import strided_slice
-from chervil.formats.tensorflow.registry import Call, operator
+from chervil.formats.tensorflow.registry import TfCall, operator
 from chervil.ir import build
 from chervil.ir.graph import Value
 
@@ -18,12 +18,12 @@ ASSIGNMENTS = ("AssignVariableOp", *_SUMS, *_SCATTERS, _SLICE)
 
 
 @operator(*(PREFIX + name for name in _SUMS))
-def accumulate(call: Call, old: Value, x: Value) -> Value:
+def accumulate(call: TfCall, old: Value, x: Value) -> Value:
     return build.elementwise(_SUMS[call.op.removeprefix(PREFIX)], old, call.region.conform(x, old.shape, "the value"))
 
 
 @operator(*(PREFIX + name for name in _SCATTERS))
-def scatter(call: Call, old: Value, indices: Value, updates: Value) -> Value:
+def scatter(call: TfCall, old: Value, indices: Value, updates: Value) -> Value:
     kind = call.op.removeprefix(f"{PREFIX}ResourceScatter")
     if not kind.startswith("Nd"):
         updates = build.broadcast(updates, (*indices.shape, *old.shape[1:]))
@@ -32,7 +32,7 @@ def scatter(call: Call, old: Value, indices: Value, updates: Value) -> Value:
 
 
 @operator(PREFIX + _SLICE)
-def assign_slice(call: Call, old: Value, begin: Value, end: Value, strides: Value, x: Value) -> Value:
+def assign_slice(call: TfCall, old: Value, begin: Value, end: Value, strides: Value, x: Value) -> Value:
     places = strided_slice(call, build.reshape(build.iota(old.type.size), old.shape), begin, end, strides)
     new = build.scatter(merged(old, 0), merged(build.broadcast(x, places.shape), 0), [merged(places, 0)])
     return build.reshape(new, old.shape)

@@ -10,23 +10,23 @@ from chervil.formats.building.common import merged
 from chervil.formats.building.dispatch import dispatch
 from chervil.formats.building.region import Region
 from chervil.formats.building.unranked import Unranked, elements_of
-from chervil.formats.tensorflow import modules
+from chervil.formats.tensorflow import xla_call_module
 from chervil.formats.tensorflow.operators.lists import Hint, TensorList, WasRead
 from chervil.formats.tensorflow.program import CALLS, LOOPS, Function
-from chervil.formats.tensorflow.registry import Call, Handle, Item, operator
+from chervil.formats.tensorflow.registry import Handle, Item, TfCall, operator
 from chervil.ir import build
 from chervil.ir.dtypes import BOOL, INT32
 from chervil.ir.graph import Value
 
 
 @operator(*CALLS, takes_handles=True)
-def function_call(call: Call, *operands: Item) -> list[Item]:
+def function_call(call: TfCall, *operands: Item) -> list[Item]:
     return call.inline(call["f"], call.region, operands)
 
 
-@operator(modules.CALL)
-def call_module(call: Call, *operands: Value) -> Sequence[Value]:
-    module: modules.Embedded = call["module"]
+@operator(xla_call_module.CALL)
+def call_module(call: TfCall, *operands: Value) -> Sequence[Value]:
+    module: xla_call_module.Embedded = call["module"]
     return module.parsed().call(call.region, operands)
 
 
@@ -55,20 +55,20 @@ def _like(item: Item, x: Value) -> Item:
 
 
 @operator("If", "StatelessIf", takes_handles=True)
-def if_(call: Call, condition: Value, *operands: Item) -> list[Item]:
+def if_(call: TfCall, condition: Value, *operands: Item) -> list[Item]:
     index = build.cast(_truth(call.region, condition), INT32)
     return _choose(call, call.region, index, [call["else_branch"], call["then_branch"]], operands)
 
 
 @operator("Case", "StatelessCase", takes_handles=True)
-def case(call: Call, index: Value, *operands: Item) -> list[Item]:
+def case(call: TfCall, index: Value, *operands: Item) -> list[Item]:
     return _choose(
         call, call.region, build.cast(build.reshape(elements_of(index), ()), INT32), call["branches"], operands
     )
 
 
 def _choose(
-    call: Call, region: Region, index: Value, branches: Sequence[Function], operands: Sequence[Item], first: int = 0
+    call: TfCall, region: Region, index: Value, branches: Sequence[Function], operands: Sequence[Item], first: int = 0
 ) -> list[Item]:
     """The last branch also serves every index that is out of range."""
     if first == len(branches) - 1:
@@ -90,7 +90,7 @@ def _choose(
 
 
 @operator(*LOOPS, takes_handles=True)
-def while_(call: Call, *operands: Item) -> list[Item]:
+def while_(call: TfCall, *operands: Item) -> list[Item]:
     if len(call["body"].results) != len(operands) or len(call["cond"].results) != 1:
         raise ModelError(f"its condition or its body does not fit {len(operands)} values")
     read: dict[int, Hint] = {}
@@ -111,7 +111,7 @@ class _Loop:
     their writes stacked, and done at once after the loop. The rest is carried, as are the lists in `read`.
     """
 
-    def __init__(self, call: Call, operands: Sequence[Item], read: Mapping[int, Hint]) -> None:
+    def __init__(self, call: TfCall, operands: Sequence[Item], read: Mapping[int, Hint]) -> None:
         self._call, self._operands = call, operands
         changed = [i for i in range(len(operands)) if call["body"].passed_through.get(i) != i]
         self.marks = {i: object() for i in changed if isinstance(operands[i], TensorList) and i not in read}

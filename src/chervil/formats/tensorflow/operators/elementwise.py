@@ -9,7 +9,7 @@ import numpy as np
 from chervil.formats.building.arithmetic import ACTIVATIONS, expm1, floor_mod, raised, sign_of, softplus
 from chervil.formats.building.common import absolute, both, clamp, full, resized, widen
 from chervil.formats.tensorflow.idioms import ERFC_OF_GELU
-from chervil.formats.tensorflow.registry import Call, operator
+from chervil.formats.tensorflow.registry import TfCall, operator
 from chervil.ir import build, dims, dtypes
 from chervil.ir.build import add, div, elementwise, equal, less, maximum, mul, sub, where
 from chervil.ir.dtypes import BOOL, INT32, OBJECT
@@ -118,30 +118,30 @@ _FORMULAS: Mapping[str, Callable[..., Value]] = {
 
 
 @operator(*_FORMULAS)
-def formula(call: Call, *operands: Value) -> Value:
+def formula(call: TfCall, *operands: Value) -> Value:
     if call.op in ("Add", "AddV2") and operands[0].dtype == OBJECT:
         return _on_strings(call, "string_concat", OBJECT, *operands)
     return _FORMULAS[call.op](*operands)
 
 
 @operator("Equal", "NotEqual")
-def equality(call: Call, a: Value, b: Value) -> Value:
+def equality(call: TfCall, a: Value, b: Value) -> Value:
     same = _on_strings(call, "string_equal", BOOL, a, b) if a.dtype == OBJECT else equal(a, b)
     return same if call.op == "Equal" else _not(same)
 
 
-def _on_strings(call: Call, function: str, dtype: dtypes.DType, a: Value, b: Value) -> Value:
+def _on_strings(call: TfCall, function: str, dtype: dtypes.DType, a: Value, b: Value) -> Value:
     expect(a.dtype == b.dtype, f"element types differ: {a.type}, {b.type}")
     return call.region.host(function, build.line_up(a, b), [(dtype, build.broadcast_shape(a.shape, b.shape))])[0]
 
 
 @operator("FloorMod")
-def modulo(call: Call, a: Value, b: Value) -> Value:
+def modulo(call: TfCall, a: Value, b: Value) -> Value:
     return floor_mod(call.region, a, b)
 
 
 @operator("FloorDiv")
-def floor_division(call: Call, a: Value, b: Value) -> Value:
+def floor_division(call: TfCall, a: Value, b: Value) -> Value:
     if dtypes.is_float(a.dtype):
         return elementwise("floor", div(a, b))
     left, right = call.region.folder.symbolic(a), call.region.folder.symbolic(b)
@@ -154,18 +154,18 @@ def floor_division(call: Call, a: Value, b: Value) -> Value:
 
 
 @operator("LeakyRelu")
-def leaky_relu(call: Call, x: Value) -> Value:
+def leaky_relu(call: TfCall, x: Value) -> Value:
     return ACTIVATIONS["LeakyRelu"](x, call.get("alpha", 0.2))
 
 
 @operator("Select")
-def select(call: Call, condition: Value, a: Value, b: Value) -> Value:
+def select(call: TfCall, condition: Value, a: Value, b: Value) -> Value:
     """A vector chooses along the first axis."""
     return where(resized(condition, 1, *[1] * (a.rank - 1)) if condition.rank == 1 else condition, a, b)
 
 
 @operator("Cast")
-def cast(call: Call, x: Value) -> Value:
+def cast(call: TfCall, x: Value) -> Value:
     dtype = call["DstT"]
     call.choice("Truncate", [False], False)
     if dtypes.is_float(x.dtype) and dtypes.is_integer(dtype) and dtype.itemsize < 4:
@@ -174,7 +174,7 @@ def cast(call: Call, x: Value) -> Value:
 
 
 @operator("Bitcast")
-def bitcast(call: Call, x: Value) -> Value:
+def bitcast(call: TfCall, x: Value) -> Value:
     dtype = call["type"]
     expect(OBJECT not in (x.dtype, dtype), "only numbers can be cast")
     old, new = x.dtype.itemsize, dtype.itemsize
@@ -188,14 +188,14 @@ def bitcast(call: Call, x: Value) -> Value:
 
 
 @operator("Bucketize")
-def bucketize(call: Call, x: Value) -> Value:
+def bucketize(call: TfCall, x: Value) -> Value:
     limits = call["boundaries"] if dtypes.is_float(x.dtype) else np.ceil(call["boundaries"])
     passed = _not(less(resized(x, x.rank, 1), build.constant(limits, x.dtype)))
     return build.reshape(build.reduce("add", build.cast(passed, INT32), [x.rank]), x.shape)
 
 
 @operator("FakeQuantWithMinMaxArgs", "FakeQuantWithMinMaxVars", "FakeQuantWithMinMaxVarsPerChannel")
-def fake_quant(call: Call, x: Value, *bounds: Value) -> Value:
+def fake_quant(call: TfCall, x: Value, *bounds: Value) -> Value:
     """The range is nudged so that 0 has a code."""
     low, high = bounds or (build.constant(call.get(name, limit), x.dtype) for name, limit in (("min", -6), ("max", 6)))
     first, last = int(call.get("narrow_range", False)), 2 ** call.get("num_bits", 8) - 1
@@ -211,7 +211,7 @@ def _half_up(x: Value) -> Value:
 
 
 @operator("RandomUniform", "RandomStandardNormal")
-def random(call: Call, shape: Value) -> Value:
+def random(call: TfCall, shape: Value) -> Value:
     """Drawn on the host. A seed fixes the stream, which differs from TensorFlow's."""
     sizes, dtype = call.region.sizes(shape, "the shape"), call.get("dtype", dtypes.FLOAT32)
     wide, seeds = dtypes.compute_type(dtype), (call.get("seed", 0), call.get("seed2", 0))

@@ -6,7 +6,7 @@ from chervil.errors import UnsupportedError
 from chervil.formats.building.common import at_most, both, clamp, expect_rank, merged, picked, repeated, resized, widen
 from chervil.formats.building.interpolation import blended, tap_weights, taps_around
 from chervil.formats.building.region import Region
-from chervil.formats.tensorflow.registry import Call, operator
+from chervil.formats.tensorflow.registry import TfCall, operator
 from chervil.ir import build, dims
 from chervil.ir.build import add, div, elementwise, mul, sub, where
 from chervil.ir.dims import Dim
@@ -22,7 +22,7 @@ def _real(size: Dim) -> Value:
 
 
 @operator("ResizeNearestNeighbor", "ResizeBilinear", "ResizeBicubic")
-def resize(call: Call, x: Value, size: Value) -> Value:
+def resize(call: TfCall, x: Value, size: Value) -> Value:
     expect_rank(x, 4, 4)
     corners, centres = call.get("align_corners"), call.get("half_pixel_centers")
     is_nearest = call.op == "ResizeNearestNeighbor"
@@ -44,7 +44,7 @@ def resize(call: Call, x: Value, size: Value) -> Value:
     return x
 
 
-def _interpolated(call: Call, x: Value, axis: int, source: Value) -> Value:
+def _interpolated(call: TfCall, x: Value, axis: int, source: Value) -> Value:
     if call.op == "ResizeBilinear":
         places, distances = taps_around(source, 1)
         return blended(x, axis, places, tap_weights(distances, None))
@@ -56,7 +56,7 @@ def _interpolated(call: Call, x: Value, axis: int, source: Value) -> Value:
 
 
 @operator("CropAndResize")
-def crop_and_resize(call: Call, x: Value, boxes: Value, pictures: Value, size: Value) -> Value:
+def crop_and_resize(call: TfCall, x: Value, boxes: Value, pictures: Value, size: Value) -> Value:
     expect_rank(x, 4, 4)
     count, is_linear = pictures.type.size, call.choice("method", ("bilinear", "nearest"), "bilinear") == "bilinear"
     boxes = call.region.conform(boxes, (count, 4), "the boxes")
@@ -88,9 +88,9 @@ def _kept_boxes(region: Region, boxes: Value, scores: Value, most: Value, *thres
 
 
 @operator("NonMaxSuppressionV2", "NonMaxSuppressionV3")
-@operator("NonMaxSuppressionV4", results="selected_indices valid_outputs")
-@operator("NonMaxSuppressionV5", results="selected_indices selected_scores valid_outputs")
-def non_max_suppression(call: Call, boxes: Value, scores: Value, most: Value, *thresholds: Value) -> list[Value]:
+@operator("NonMaxSuppressionV4", results=["selected_indices", "valid_outputs"])
+@operator("NonMaxSuppressionV5", results=["selected_indices", "selected_scores", "valid_outputs"])
+def non_max_suppression(call: TfCall, boxes: Value, scores: Value, most: Value, *thresholds: Value) -> list[Value]:
     expect_rank(scores, 1, 1)
     if any(call.region.constant(sigma, "soft_nms_sigma").any() for sigma in thresholds[2:]):
         raise UnsupportedError("soft suppression is not supported")
@@ -129,9 +129,9 @@ def best_detections(
     return Detections(picked(chosen, 0, 0), picked(chosen, 0, 1), counts)
 
 
-@operator("CombinedNonMaxSuppression", results="nmsed_boxes nmsed_scores nmsed_classes valid_detections")
+@operator("CombinedNonMaxSuppression", results=["nmsed_boxes", "nmsed_scores", "nmsed_classes", "valid_detections"])
 def combined_suppression(
-    call: Call, boxes: Value, scores: Value, most: Value, total_value: Value, *thresholds: Value
+    call: TfCall, boxes: Value, scores: Value, most: Value, total_value: Value, *thresholds: Value
 ) -> list[Value]:
     total = call.region.size(total_value, "max_total_size")
     if call.get("pad_per_class"):

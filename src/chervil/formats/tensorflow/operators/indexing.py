@@ -5,14 +5,14 @@ from collections.abc import Mapping
 import numpy as np
 
 from chervil.formats.building.common import at_most, axis_of, both, expect_rank, full, merged, pad_or_crop, resized
-from chervil.formats.building.selecting import (
+from chervil.formats.building.indexing import (
     extremes,
     gather_tuples,
     index_tuples,
     reversed_sequences,
     true_coordinates,
 )
-from chervil.formats.tensorflow.registry import Call, operator
+from chervil.formats.tensorflow.registry import TfCall, operator
 from chervil.ir import build, dtypes, ops
 from chervil.ir.dims import Dim
 from chervil.ir.dtypes import INT32, INT64
@@ -27,7 +27,7 @@ def _signed(indices: Value) -> Value:
 
 
 @operator("Gather", "GatherV2", "ResourceGather")
-def gather(call: Call, x: Value, indices: Value, axis_value: Value | None = None) -> Value:
+def gather(call: TfCall, x: Value, indices: Value, axis_value: Value | None = None) -> Value:
     batch = call.get("batch_dims", 0)
     batch += indices.rank if batch < 0 else 0
     axis = call.axis(axis_value, x.rank) if axis_value else axis_of(call.get("axis", batch), x.rank)
@@ -41,12 +41,12 @@ def gather(call: Call, x: Value, indices: Value, axis_value: Value | None = None
 
 
 @operator("GatherNd", "ResourceGatherNd")
-def gather_nd(call: Call, x: Value, indices: Value) -> Value:
+def gather_nd(call: TfCall, x: Value, indices: Value) -> Value:
     return gather_tuples(call.region, x, _signed(indices))
 
 
 @operator(*(f"TensorScatter{name}" for name in ("Update", "Add", "Sub", "Min", "Max")))
-def tensor_scatter(call: Call, x: Value, indices: Value, updates: Value) -> Value:
+def tensor_scatter(call: TfCall, x: Value, indices: Value, updates: Value) -> Value:
     kind = call.op.removeprefix("TensorScatter")
     if kind == "Sub":
         kind, updates = "Add", build.elementwise("neg", updates)
@@ -54,21 +54,21 @@ def tensor_scatter(call: Call, x: Value, indices: Value, updates: Value) -> Valu
 
 
 @operator("ScatterNd")
-def scatter_nd(call: Call, indices: Value, updates: Value, shape: Value) -> Value:
+def scatter_nd(call: TfCall, indices: Value, updates: Value, shape: Value) -> Value:
     zeros = full(call.region.sizes(shape, "the shape"), 0, updates.dtype)
     function: ops.Reduction = "max" if updates.dtype == dtypes.BOOL else "add"
     return build.scatter(zeros, updates, index_tuples(call.region, indices, zeros.rank), function)
 
 
 @operator("SparseToDense")
-def sparse_to_dense(call: Call, indices: Value, shape: Value, values: Value, default: Value) -> Value:
+def sparse_to_dense(call: TfCall, indices: Value, shape: Value, values: Value, default: Value) -> Value:
     dense = build.broadcast(build.reshape(default, ()), call.region.sizes(shape, "the shape"))
     rows = indices if indices.rank == 2 else build.reshape(indices, (indices.type.size, 1))
     return build.scatter(dense, build.broadcast(values, rows.shape[:1]), index_tuples(call.region, rows, dense.rank))
 
 
 @operator("OneHot")
-def one_hot(call: Call, indices: Value, depth: Value, on: Value, off: Value) -> Value:
+def one_hot(call: TfCall, indices: Value, depth: Value, on: Value, off: Value) -> Value:
     axis = axis_of(call.get("axis", -1), indices.rank + 1)
     index = build.reshape(build.cast(indices, INT64), (*indices.shape[:axis], 1, *indices.shape[axis:]))
     hot = build.equal(index, build.iota(call.region.size(depth, "the depth"), axis, index.rank))
@@ -76,27 +76,27 @@ def one_hot(call: Call, indices: Value, depth: Value, on: Value, off: Value) -> 
 
 
 @operator("Where")
-def where(call: Call, x: Value) -> Value:
+def where(call: TfCall, x: Value) -> Value:
     return build.move_axis(true_coordinates(call.region, x), 0, 1)
 
 
 @operator("ReverseSequence")
-def reverse_sequence(call: Call, x: Value, lengths: Value) -> Value:
+def reverse_sequence(call: TfCall, x: Value, lengths: Value) -> Value:
     first = [axis_of(call["seq_dim"], x.rank), axis_of(call.get("batch_dim", 0), x.rank)]
     order = [*first, *(axis for axis in range(x.rank) if axis not in first)]
     y = reversed_sequences(build.transpose(x, order), build.cast(lengths, INT64))
     return build.transpose(y, [order.index(axis) for axis in range(x.rank)])
 
 
-@operator("TopKV2", results="values indices")
-def top_k(call: Call, x: Value, k: Value) -> list[Value]:
+@operator("TopKV2", results=["values", "indices"])
+def top_k(call: TfCall, x: Value, k: Value) -> list[Value]:
     expect_rank(x, 1)
     values, indices = extremes(call.region, x, x.rank - 1, call.region.size(k, "k"))
     return [values, build.cast(indices, call.get("index_type", INT32))]
 
 
-@operator("Unique", "UniqueWithCounts", results="y idx count")
-def unique(call: Call, x: Value) -> list[Value]:
+@operator("Unique", "UniqueWithCounts", results=["y", "idx", "count"])
+def unique(call: TfCall, x: Value) -> list[Value]:
     expect_rank(x, 1, 1)
     count = call.region.fresh("size")
     results = [(INT64, [size]) for size in (count, x.shape[0], count)]
@@ -105,7 +105,7 @@ def unique(call: Call, x: Value) -> list[Value]:
 
 
 @operator("LowerBound", "UpperBound")
-def search_sorted(call: Call, rows: Value, values: Value) -> Value:
+def search_sorted(call: TfCall, rows: Value, values: Value) -> Value:
     compare = build.less if call.op == "LowerBound" else at_most
     passed = compare(resized(rows, 1, 1, rows.shape[1]), resized(values, 2, 1))
     return resized(build.reduce("add", build.cast(passed, call.get("out_type", INT32)), [2]), 2)
@@ -119,7 +119,7 @@ def _segments(function: ops.Reduction, x: Value, ids: Value, count: Dim, empty: 
 
 
 @operator(*(f"UnsortedSegment{name}" for name in ("Sum", "Prod", "Min", "Max")))
-def unsorted_segment(call: Call, x: Value, ids: Value, count: Value) -> Value:
+def unsorted_segment(call: TfCall, x: Value, ids: Value, count: Value) -> Value:
     function = _REDUCTIONS[call.op.removeprefix("UnsortedSegment")]
     empty = dtypes.identity_of(function, x.dtype)
     if np.isinf(empty):  # an empty segment gets the extreme finite number
@@ -128,7 +128,7 @@ def unsorted_segment(call: Call, x: Value, ids: Value, count: Value) -> Value:
 
 
 @operator(*(f"Segment{name}" for name in ("Sum", "Prod", "Min", "Max", "Mean")))
-def sorted_segment(call: Call, x: Value, ids: Value) -> Value:
+def sorted_segment(call: TfCall, x: Value, ids: Value) -> Value:
     expect_rank(ids, 1, 1)
     last = build.maximum(build.reduce("max", build.cast(ids, INT64), [0]), -1)
     count, kind = call.region.size(build.add(last, 1), "the number of segments"), call.op.removeprefix("Segment")
@@ -142,7 +142,7 @@ def sorted_segment(call: Call, x: Value, ids: Value) -> Value:
 
 
 @operator("Bincount", "DenseBincount")
-def bincount(call: Call, x: Value, size: Value, weights: Value) -> Value:
+def bincount(call: TfCall, x: Value, size: Value, weights: Value) -> Value:
     """Of a matrix, DenseBincount counts each row apart. Without weights, each element counts as 1."""
     bins, is_binary = call.region.size(size, "the number of bins"), call.get("binary_output")
     rows = x if call.op == "DenseBincount" and x.rank == 2 else build.with_rank(merged(x, 0), 2)
@@ -156,7 +156,7 @@ def bincount(call: Call, x: Value, size: Value, weights: Value) -> Value:
 
 
 @operator("RaggedTensorToTensor")
-def ragged_to_dense(call: Call, shape: Value, values: Value, default: Value, *partition: Value) -> Value:
+def ragged_to_dense(call: TfCall, shape: Value, values: Value, default: Value, *partition: Value) -> Value:
     """For one ragged axis. A size of -1 in the shape is that of the longest row."""
     region = call.region
     kind = call.choice("row_partition_types", (["ROW_SPLITS"], ["FIRST_DIM_SIZE", "VALUE_ROWIDS"]))

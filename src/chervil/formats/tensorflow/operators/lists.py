@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeAlias
 from chervil.errors import UnsupportedError
 from chervil.formats.building.common import expect_rank, full, merged
 from chervil.formats.building.region import Region
-from chervil.formats.tensorflow.registry import Call, Handle, operator
+from chervil.formats.tensorflow.registry import Handle, TfCall, operator
 from chervil.ir import build, dims
 from chervil.ir.dims import Dim
 from chervil.ir.dtypes import INT32, INT64, DType
@@ -86,7 +86,7 @@ class TensorList(Handle):
         return [size for size in sizes if size is not None]
 
 
-def _hint(call: Call, shape: Value | None) -> Hint:
+def _hint(call: TfCall, shape: Value | None) -> Hint:
     """From an operand, or from the attribute of a TensorArray. -1 means unknown."""
     if shape is None:
         sizes = call.get("element_shape")
@@ -97,73 +97,73 @@ def _hint(call: Call, shape: Value | None) -> Hint:
 
 
 @operator("TensorListReserve", "EmptyTensorList")
-def reserve(call: Call, shape: Value, count: Value) -> TensorList:
+def reserve(call: TfCall, shape: Value, count: Value) -> TensorList:
     length = call.region.size(count, "a list's length") if call.op == "TensorListReserve" else 0
     return TensorList(call["element_dtype"], length, _hint(call, shape))
 
 
-@operator("TensorArrayV3", results="handle flow")
-def tensor_array(call: Call, count: Value) -> list[TensorList]:
+@operator("TensorArrayV3", results=["handle", "flow"])
+def tensor_array(call: TfCall, count: Value) -> list[TensorList]:
     """Its operators take a handle and a flow, and give a new flow. Here the flow is the list."""
     length = call.region.size(count, "a list's length")
     return [TensorList(call["dtype"], length, _hint(call, None), grows=call.get("dynamic_size", False))] * 2
 
 
 @operator("TensorListFromTensor")
-def from_tensor(call: Call, x: Value, shape: Value) -> TensorList:
+def from_tensor(call: TfCall, x: Value, shape: Value) -> TensorList:
     return TensorList.of(x)
 
 
 @operator("TensorListSetItem", takes_handles=True)
-def set_item(call: Call, items: TensorList, index: Value, item: Value) -> TensorList:
+def set_item(call: TfCall, items: TensorList, index: Value, item: Value) -> TensorList:
     grows = items.grows or call.get("resize_if_index_out_of_bounds", False)
     return replace(items, grows=grows).written(index, build.with_rank(item, item.rank + 1))
 
 
 @operator("TensorArrayWriteV3", takes_handles=True)
-def write(call: Call, handle: Handle, index: Value, item: Value, items: TensorList) -> TensorList:
+def write(call: TfCall, handle: Handle, index: Value, item: Value, items: TensorList) -> TensorList:
     return set_item(call, items, index, item)
 
 
 @operator("TensorListPushBack", takes_handles=True)
-def push_back(call: Call, items: TensorList, item: Value) -> TensorList:
+def push_back(call: TfCall, items: TensorList, item: Value) -> TensorList:
     return items.written(None, build.with_rank(item, item.rank + 1))
 
 
 @operator("TensorListScatterIntoExistingList", takes_handles=True)
-def scatter(call: Call, items: TensorList, new: Value, indices: Value) -> TensorList:
+def scatter(call: TfCall, items: TensorList, new: Value, indices: Value) -> TensorList:
     return replace(items, grows=True).written(indices, new)
 
 
 @operator("TensorArrayScatterV3", takes_handles=True)
-def scatter_array(call: Call, handle: Handle, indices: Value, new: Value, items: TensorList) -> TensorList:
+def scatter_array(call: TfCall, handle: Handle, indices: Value, new: Value, items: TensorList) -> TensorList:
     return items.written(indices, new)
 
 
 @operator("TensorListStack", takes_handles=True)
-def stack(call: Call, items: TensorList, shape: Value) -> Value:
+def stack(call: TfCall, items: TensorList, shape: Value) -> Value:
     whole, count = items.tensor(call.region, _hint(call, shape)), call.get("num_elements", -1)
     return whole if count < 0 else call.region.conform(whole, (count, *whole.shape[1:]), "the stacked list")
 
 
 @operator("TensorListGetItem", "TensorListGather", takes_handles=True)
-def get_items(call: Call, items: TensorList, indices: Value, shape: Value | None = None) -> Value:
+def get_items(call: TfCall, items: TensorList, indices: Value, shape: Value | None = None) -> Value:
     return build.gather(items.tensor(call.region, _hint(call, shape)), [indices])
 
 
 @operator("TensorArrayReadV3", "TensorArrayGatherV3", takes_handles=True)
-def read(call: Call, handle: Handle, indices: Value, items: TensorList) -> Value:
+def read(call: TfCall, handle: Handle, indices: Value, items: TensorList) -> Value:
     return get_items(call, items, indices)
 
 
 @operator("TensorListLength", "TensorArraySizeV3", takes_handles=True)
-def length(call: Call, *operands: TensorList) -> Value:
+def length(call: TfCall, *operands: TensorList) -> Value:
     items = operands[-1]
     return build.scalar(items.tensor(call.region).shape[0] if items.writes or items.hidden else items.length, INT32)
 
 
-@operator("TensorListConcatV2", results="tensor lengths", takes_handles=True)
-def concat(call: Call, items: TensorList, shape: Value, leading: Value) -> list[Value]:
+@operator("TensorListConcatV2", results=["tensor", "lengths"], takes_handles=True)
+def concat(call: TfCall, items: TensorList, shape: Value, leading: Value) -> list[Value]:
     whole = items.tensor(call.region, _hint(call, shape))
     expect_rank(whole, 2)
     return [merged(whole, 0, 2), build.broadcast(build.scalar(whole.shape[1], INT64), whole.shape[:1])]

@@ -6,9 +6,9 @@ from typing import Any
 import ml_dtypes
 
 from chervil.formats.building.common import axis_of, expect_rank, resized, widen
-from chervil.formats.building.products import einsum
-from chervil.formats.building.reducing import log_softmax, position_of, running
-from chervil.formats.tensorflow.registry import Call, operator
+from chervil.formats.building.matmul import einsum
+from chervil.formats.building.reductions import log_softmax, position_of, running
+from chervil.formats.tensorflow.registry import TfCall, operator
 from chervil.ir import build, dtypes, ops
 from chervil.ir.composites import Softmax
 from chervil.ir.dtypes import INT64
@@ -25,7 +25,7 @@ _FUNCTIONS: Mapping[str, ops.Reduction] = {
 
 
 @operator(*_FUNCTIONS, "Mean", "EuclideanNorm")
-def reduction(call: Call, x: Value, axes: Value) -> Value:
+def reduction(call: TfCall, x: Value, axes: Value) -> Value:
     chosen = sorted({axis_of(axis, x.rank) for axis in call.region.ints(axes, "the axes")})
     if call.op == "Mean":
         y = build.mean(build.cast(x, INT64) if dtypes.is_integer(x.dtype) else widen(x), chosen)
@@ -38,7 +38,7 @@ def reduction(call: Call, x: Value, axes: Value) -> Value:
 
 
 @operator("ArgMax", "ArgMin")
-def arg_extreme(call: Call, x: Value, axis_value: Value) -> Value:
+def arg_extreme(call: TfCall, x: Value, axis_value: Value) -> Value:
     axis = call.axis(axis_value, x.rank)
     if dtypes.is_float(x.dtype):
         # TensorFlow starts at index 0 with the type's last finite value, and moves on only for a strictly better one.
@@ -51,24 +51,24 @@ def arg_extreme(call: Call, x: Value, axis_value: Value) -> Value:
 
 
 @operator("Cumsum", "Cumprod")
-def cumulative(call: Call, x: Value, axis: Value) -> Value:
+def cumulative(call: TfCall, x: Value, axis: Value) -> Value:
     function: ops.Reduction = "add" if call.op == "Cumsum" else "mul"
     return running(function, x, call.axis(axis, x.rank), call.get("exclusive", False), call.get("reverse", False))
 
 
 @operator("Softmax")
-def softmax(call: Call, x: Value) -> Value:
+def softmax(call: TfCall, x: Value) -> Value:
     beta = call.get("beta", 1)  # only in TFLite
     return build.apply(Softmax(x.rank - 1), x if beta == 1 else build.mul(x, beta))
 
 
 @operator("LogSoftmax")
-def log_softmax_(call: Call, x: Value) -> Value:
+def log_softmax_(call: TfCall, x: Value) -> Value:
     return build.cast(log_softmax(widen(x), axis_of(-1, x.rank)), x.dtype)
 
 
 @operator("MatMul", "BatchMatMul", "BatchMatMulV2", "BatchMatMulV3")
-def matmul(call: Call, a: Value, b: Value) -> Value:
+def matmul(call: TfCall, a: Value, b: Value) -> Value:
     def operand(x: Value, *flags: str) -> Value:
         expect_rank(x, 2)
         x = build.cast(x, call.get("Tout", x.dtype))
@@ -78,5 +78,5 @@ def matmul(call: Call, a: Value, b: Value) -> Value:
 
 
 @operator("Einsum")
-def einsum_(call: Call, *operands: Value) -> Value:
+def einsum_(call: TfCall, *operands: Value) -> Value:
     return einsum(call.region, call["equation"], operands)

@@ -19,8 +19,8 @@ from chervil.formats.building.common import (
     widen,
 )
 from chervil.formats.building.region import FAR
-from chervil.formats.building.shaping import bordered, counted, reshaped, sliced, squeezed, tiled
-from chervil.formats.tensorflow.registry import Call, Item, operator
+from chervil.formats.building.shapes import bordered, counted, reshaped, sliced, squeezed, tiled
+from chervil.formats.tensorflow.registry import Item, TfCall, operator
 from chervil.ir import build, dims, dtypes
 from chervil.ir.dims import Dim
 from chervil.ir.dtypes import INT32, INT64, OBJECT
@@ -29,12 +29,12 @@ from chervil.ir.ops import expect
 
 
 @operator("Const")
-def constant(call: Call) -> Value:
+def constant(call: TfCall) -> Value:
     return call.region.tensor(call["value"])
 
 
 @operator("Placeholder")
-def placeholder(call: Call) -> Value:
+def placeholder(call: TfCall) -> Value:
     raise InputError("the outputs need this placeholder, but it is not one of the model's inputs")
 
 
@@ -43,28 +43,28 @@ def placeholder(call: Call) -> Value:
     *("EnsureShape", "CheckNumerics", "PlaceholderWithDefault", "ReadVariableOp"),
     takes_handles=True,
 )
-def identity(call: Call, *operands: Item) -> Sequence[Item]:
+def identity(call: TfCall, *operands: Item) -> Sequence[Item]:
     """A variable is a constant by now, so reading it does nothing."""
     return operands
 
 
 @operator("Shape", "ShapeN", "VariableShape")
-def shape_(call: Call, *operands: Value) -> list[Value]:
+def shape_(call: TfCall, *operands: Value) -> list[Value]:
     return [build.cast(build.sizes(x.shape), call.get("out_type", INT32)) for x in operands]
 
 
 @operator("Size", "Rank")
-def count(call: Call, x: Value) -> Value:
+def count(call: TfCall, x: Value) -> Value:
     return build.scalar(x.rank if call.op == "Rank" else x.type.size, call.get("out_type", INT32))
 
 
 @operator("Fill")
-def fill(call: Call, shape: Value, value: Value) -> Value:
+def fill(call: TfCall, shape: Value, value: Value) -> Value:
     return build.broadcast(build.reshape(value, ()), call.region.sizes(shape, "the shape"))
 
 
 @operator("Range")
-def range_(call: Call, start: Value, limit: Value, step: Value) -> Value:
+def range_(call: TfCall, start: Value, limit: Value, step: Value) -> Value:
     if not dtypes.is_float(start.dtype):
         return counted(call.region, start, limit, step)
     # The length is rounded in the operands' own type: from 0 to 1 by 0.01 it is 100, but 101 in float64.
@@ -76,17 +76,17 @@ def range_(call: Call, start: Value, limit: Value, step: Value) -> Value:
 
 
 @operator("Reshape")
-def reshape(call: Call, x: Value, shape: Value) -> Value:
+def reshape(call: TfCall, x: Value, shape: Value) -> Value:
     return reshaped(call.region, x, merged(shape, 0))
 
 
 @operator("Squeeze")
-def squeeze(call: Call, x: Value) -> Value:
+def squeeze(call: TfCall, x: Value) -> Value:
     return squeezed(call.region, x, call.get("squeeze_dims", ()))
 
 
 @operator("ExpandDims")
-def expand_dims(call: Call, x: Value, axis: Value) -> Value:
+def expand_dims(call: TfCall, x: Value, axis: Value) -> Value:
     return _with_axis(x, call.axis(axis, x.rank + 1))
 
 
@@ -95,18 +95,18 @@ def _with_axis(x: Value, axis: int) -> Value:
 
 
 @operator("Transpose")
-def transpose(call: Call, x: Value, order: Value) -> Value:
+def transpose(call: TfCall, x: Value, order: Value) -> Value:
     expect(len(axes := axes_of(call.region.ints(order, "the permutation"), x.rank)) == x.rank, "an axis is missing")
     return build.transpose(x, axes)
 
 
 @operator("BroadcastTo")
-def broadcast_to(call: Call, x: Value, shape: Value) -> Value:
+def broadcast_to(call: TfCall, x: Value, shape: Value) -> Value:
     return build.broadcast(x, call.region.sizes(shape, "the shape"))
 
 
 @operator("BroadcastArgs")
-def broadcast_args(call: Call, *shapes: Value) -> Value:
+def broadcast_args(call: TfCall, *shapes: Value) -> Value:
     given = [tuple(call.region.sizes(x, "a shape")) for x in shapes]
     common = build.broadcast_shape(*given)
     for size, result in (pair for shape in given for pair in zip(shape[::-1], common[::-1])):
@@ -115,49 +115,49 @@ def broadcast_args(call: Call, *shapes: Value) -> Value:
 
 
 @operator("Tile")
-def tile(call: Call, x: Value, repeats: Value) -> Value:
+def tile(call: TfCall, x: Value, repeats: Value) -> Value:
     return tiled(call.region, x, repeats)
 
 
 @operator("Concat", "ConcatV2")
-def concat(call: Call, *operands: Value) -> Value:
+def concat(call: TfCall, *operands: Value) -> Value:
     axis, parts = (operands[0], operands[1:]) if call.op == "Concat" else (operands[-1], operands[:-1])
     return build.concat(parts, call.axis(axis, parts[0].rank))
 
 
 @operator("Pack")
-def pack(call: Call, *parts: Value) -> Value:
+def pack(call: TfCall, *parts: Value) -> Value:
     axis = axis_of(call.get("axis", 0), parts[0].rank + 1)
     return build.concat([_with_axis(x, axis) for x in parts], axis)
 
 
 @operator("Unpack")
-def unpack(call: Call, x: Value) -> list[Value]:
+def unpack(call: TfCall, x: Value) -> list[Value]:
     axis = axis_of(call.get("axis", 0), x.rank)
     return [resized(part, axis) for part in _parts(call, x, axis, [1] * call["num"])]
 
 
 @operator("Split")
-def split(call: Call, axis_value: Value, x: Value) -> list[Value]:
+def split(call: TfCall, axis_value: Value, x: Value) -> list[Value]:
     axis = call.axis(axis_value, x.rank)
     return _parts(call, x, axis, [x.shape[axis] // call["num_split"]] * call["num_split"])
 
 
 @operator("SplitV")
-def split_v(call: Call, x: Value, lengths: Value, axis_value: Value) -> list[Value]:
+def split_v(call: TfCall, x: Value, lengths: Value, axis_value: Value) -> list[Value]:
     axis, known = call.axis(axis_value, x.rank), call.region.folder.static(lengths)
     sizes = call.region.sizes(lengths, "the sizes", signed=True) if known is None else known.ravel().tolist()
     rest = x.shape[axis] - dims.total(dims.maximum(size, 0) for size in sizes)
     return _parts(call, x, axis, [dims.select(dims.less(size, 0), rest, size) for size in sizes])
 
 
-def _parts(call: Call, x: Value, axis: int, sizes: Sequence[Dim]) -> list[Value]:
+def _parts(call: TfCall, x: Value, axis: int, sizes: Sequence[Dim]) -> list[Value]:
     call.region.require(dims.total(sizes), "equals", x.shape[axis], "the sum of the sizes of the parts")
     return [build.slice_axis(x, axis, start, size) for start, size in zip(accumulate([0, *sizes]), sizes)]
 
 
 @operator("Slice")
-def slice_(call: Call, x: Value, begin: Value, size: Value) -> Value:
+def slice_(call: TfCall, x: Value, begin: Value, size: Value) -> Value:
     starts, sizes = call.region.sizes(begin, "begin"), call.region.sizes(size, "size", signed=True)
     expect(len(starts) == len(sizes) == x.rank, f"the slice does not fit {x.type}")
     for axis, (start, length) in enumerate(zip(starts, sizes)):
@@ -168,7 +168,7 @@ def slice_(call: Call, x: Value, begin: Value, size: Value) -> Value:
 
 
 @operator("StridedSlice")
-def strided_slice(call: Call, x: Value, begin: Value, end: Value, strides: Value) -> Value:
+def strided_slice(call: TfCall, x: Value, begin: Value, end: Value, strides: Value) -> Value:
     region = call.region
     firsts, lasts = region.sizes(begin, "begin", signed=True), region.sizes(end, "end", signed=True)
     steps = region.ints(strides, "strides")
@@ -201,14 +201,14 @@ def strided_slice(call: Call, x: Value, begin: Value, end: Value, strides: Value
 
 
 @operator("ReverseV2")
-def reverse(call: Call, x: Value, axes: Value) -> Value:
+def reverse(call: TfCall, x: Value, axes: Value) -> Value:
     for axis in axes_of(call.region.ints(axes, "the axes"), x.rank):
         x = flipped(x, axis)
     return x
 
 
 @operator("Roll")
-def roll(call: Call, x: Value, shifts: Value, axes: Value) -> Value:
+def roll(call: TfCall, x: Value, shifts: Value, axes: Value) -> Value:
     amounts = call.region.sizes(shifts, "the shifts", signed=True)
     for amount, number in zip(amounts, call.region.ints(axes, "the axes"), strict=True):
         axis = axis_of(number, x.rank)
@@ -217,24 +217,24 @@ def roll(call: Call, x: Value, shifts: Value, axes: Value) -> Value:
     return x
 
 
-def _pairs(call: Call, amounts: Value, count: int) -> list[tuple[Dim, Dim]]:
+def _pairs(call: TfCall, amounts: Value, count: int) -> list[tuple[Dim, Dim]]:
     sizes = call.region.sizes(call.region.conform(amounts, (count, 2), "the padding"), "the padding")
     return list(zip(sizes[::2], sizes[1::2]))
 
 
 @operator("Pad", "PadV2")
-def pad(call: Call, x: Value, amounts: Value, fill: Value | None = None) -> Value:
+def pad(call: TfCall, x: Value, amounts: Value, fill: Value | None = None) -> Value:
     fill = fill or call.region.tensor(np.array("" if x.dtype == OBJECT else 0, x.dtype))
     return build.pad(x, _pairs(call, amounts, x.rank), build.reshape(fill, ()))
 
 
 @operator("MirrorPad")
-def mirror_pad(call: Call, x: Value, amounts: Value) -> Value:
+def mirror_pad(call: TfCall, x: Value, amounts: Value) -> Value:
     return bordered(x, _pairs(call, amounts, x.rank), call.choice("mode", ("REFLECT", "SYMMETRIC")).lower())
 
 
 @operator("DepthToSpace", "SpaceToDepth")
-def blocks(call: Call, x: Value) -> Value:
+def blocks(call: TfCall, x: Value) -> Value:
     expect_rank(x, 4, 4)
     channels = call.choice("data_format", ("NHWC", "NCHW"), "NHWC").index("C")
     x, b = build.move_axis(x, channels, 3), call["block_size"]
@@ -248,7 +248,7 @@ def blocks(call: Call, x: Value) -> Value:
 
 
 @operator("SpaceToBatchND")
-def space_to_batch(call: Call, x: Value, block: Value, amounts: Value) -> Value:
+def space_to_batch(call: TfCall, x: Value, block: Value, amounts: Value) -> Value:
     sides = call.region.ints(block, "the block")
     count, rest = len(sides), x.shape[1 + len(sides) :]
     x = build.pad(x, [(0, 0), *_pairs(call, amounts, count), *[(0, 0)] * len(rest)])
@@ -258,7 +258,7 @@ def space_to_batch(call: Call, x: Value, block: Value, amounts: Value) -> Value:
 
 
 @operator("BatchToSpaceND")
-def batch_to_space(call: Call, x: Value, block: Value, crops: Value) -> Value:
+def batch_to_space(call: TfCall, x: Value, block: Value, crops: Value) -> Value:
     sides = call.region.ints(block, "the block")
     count = len(sides)
     x = resized(x, 0, *sides, x.shape[0] // dims.product(sides))
@@ -277,7 +277,7 @@ def _diagonals(rows: Dim, columns: Dim) -> Value:
 
 
 @operator("MatrixBandPart")
-def band_part(call: Call, x: Value, lower: Value, upper: Value) -> Value:
+def band_part(call: TfCall, x: Value, lower: Value, upper: Value) -> Value:
     expect_rank(x, 2)
     diagonal = build.cast(_diagonals(*x.shape[-2:]), lower.dtype)
 
@@ -288,7 +288,7 @@ def band_part(call: Call, x: Value, lower: Value, upper: Value) -> Value:
 
 
 @operator("MatrixDiag", "MatrixDiagV2", "MatrixDiagV3")
-def matrix_diag(call: Call, x: Value, *options: Value) -> Value:
+def matrix_diag(call: TfCall, x: Value, *options: Value) -> Value:
     sizes, fill = [x.shape[-1]] * 2, options[3] if options else 0
     if options:
         call.region.require(call.number(options[0], "k"), "equals", 0, "the number of the diagonal")
@@ -298,7 +298,7 @@ def matrix_diag(call: Call, x: Value, *options: Value) -> Value:
 
 
 @operator("MatrixSetDiag", "MatrixSetDiagV2", "MatrixSetDiagV3")
-def set_diag(call: Call, x: Value, diagonal: Value, k: Value | None = None) -> Value:
+def set_diag(call: TfCall, x: Value, diagonal: Value, k: Value | None = None) -> Value:
     call.region.require(call.number(k, "k") if k else 0, "equals", 0, "the number of the diagonal")
     return _with_diagonal(diagonal, x.shape[-2], x.shape[-1], x)
 

@@ -5,9 +5,10 @@ from dataclasses import dataclass, replace
 
 from chervil.errors import UnsupportedError
 from chervil.formats.building.common import absolute, expect_rank, full, pad_or_crop, picked
+from chervil.formats.building.converters import Registry
 from chervil.formats.building.region import Region
 from chervil.formats.tensorflow.program import ComplexType
-from chervil.formats.tensorflow.registry import OPERATORS, Call, Converter, Handle, Item
+from chervil.formats.tensorflow.registry import OPERATORS, Converter, Handle, Item, TfCall
 from chervil.ir import build, dtypes
 from chervil.ir.build import add, div, elementwise, mul, sub
 from chervil.ir.dims import Dim
@@ -26,12 +27,12 @@ class Complex(Handle):
 
 
 # The converters for nodes that take or give complex numbers.
-ON_COMPLEX: dict[str, Converter] = {}
+ON_COMPLEX: Registry[Converter] = Registry(lambda convert: convert)
 # Of those, the ones whose result is real.
 GIVING_REALS = ("Angle", "ComplexAbs", "Imag", "Real", "IRFFT", "IRFFT2D", "IRFFT3D", "Rank", "Shape", "Size")
 
 
-def convert(call: Call, *operands: Item | None) -> Item | Sequence[Item]:
+def convert(call: TfCall, *operands: Item | None) -> Item | Sequence[Item]:
     if any(isinstance(x, Value) and x.dtype == OBJECT for x in operands):  # how an unknown type is declared
         raise UnsupportedError("an input of the model cannot be complex; give its real and imaginary parts")
     if call.op not in ON_COMPLEX:
@@ -39,39 +40,31 @@ def convert(call: Call, *operands: Item | None) -> Item | Sequence[Item]:
     return ON_COMPLEX[call.op](call, *operands)
 
 
-def _on_complex(*names: str) -> Callable[[Converter], Converter]:
-    def register(converter: Converter) -> Converter:
-        ON_COMPLEX.update(dict.fromkeys(names, converter))
-        return converter
-
-    return register
-
-
 def _complex(x: Complex | Value) -> Complex:
     return x if isinstance(x, Complex) else Complex(x, full(x.shape, 0, x.dtype))
 
 
-@_on_complex("Const")
-def constant(call: Call) -> Complex:
+@ON_COMPLEX.register("Const")
+def constant(call: TfCall) -> Complex:
     array = call["value"].array
     return Complex(build.constant(array.real.copy()), build.constant(array.imag.copy()))
 
 
-@_on_complex("Cast", "CAST")
-def cast(call: Call, x: Complex | Value) -> Item | Sequence[Item]:
+@ON_COMPLEX.register("Cast", "CAST")
+def cast(call: TfCall, x: Complex | Value) -> Item | Sequence[Item]:
     z, wanted = _complex(x), call["DstT"]
     if not isinstance(wanted, ComplexType):
         return OPERATORS[call.op].convert(call, z.real)
     return Complex(build.cast(z.real, wanted.part), build.cast(z.imag, wanted.part))
 
 
-@_on_complex(
+@ON_COMPLEX.register(
     *("Add", "AddN", "AddV2", "Neg", "Sub", "Sum", "Mean", "ZerosLike", "Select", "SelectV2", "Fill", "BroadcastTo"),
     *("Concat", "ConcatV2", "ExpandDims", "Gather", "GatherV2", "MirrorPad", "Pack", "Pad", "PadV2", "Reshape"),
     *("ReverseV2", "Roll", "Slice", "Split", "SplitV", "Squeeze", "StridedSlice", "Tile", "Transpose", "Unpack"),
     *("CONCATENATION", "RESHAPE"),
 )
-def linear(call: Call, *operands: Item | None) -> list[Complex]:
+def linear(call: TfCall, *operands: Item | None) -> list[Complex]:
     """These treat the real and the imaginary part alike."""
 
     def part(name: str) -> Sequence[Value]:
@@ -81,8 +74,8 @@ def linear(call: Call, *operands: Item | None) -> list[Complex]:
     return list(map(Complex, part("real"), part("imag")))
 
 
-@_on_complex("Rank", "Shape", "Size")
-def measure(call: Call, z: Complex) -> Item | Sequence[Item]:
+@ON_COMPLEX.register("Rank", "Shape", "Size")
+def measure(call: TfCall, z: Complex) -> Item | Sequence[Item]:
     return OPERATORS[call.op].convert(call, z.real)
 
 
@@ -122,13 +115,13 @@ _FORMULAS: Mapping[str, Callable[..., Item]] = {
 }
 
 
-@_on_complex(*_FORMULAS)
-def formula(call: Call, *operands: Item) -> Item:
+@ON_COMPLEX.register(*_FORMULAS)
+def formula(call: TfCall, *operands: Item) -> Item:
     return _FORMULAS[call.op](*operands)
 
 
-@_on_complex("Angle")
-def angle(call: Call, z: Complex) -> Item | Sequence[Item]:
+@ON_COMPLEX.register("Angle")
+def angle(call: TfCall, z: Complex) -> Item | Sequence[Item]:
     return OPERATORS["Atan2"].convert(replace(call, op="Atan2"), z.imag, z.real)
 
 
@@ -142,8 +135,8 @@ def _transformed(region: Region, x: Value, axis: int, length: Dim, inverse: bool
     return build.move_axis(y, x.rank - 2, axis)
 
 
-@_on_complex(*(f"{kind}FFT{axes}" for kind in ("", "I", "R", "IR") for axes in ("", "2D", "3D")))
-def fourier(call: Call, signal: Complex | Value, fft_length: Value | None = None) -> Item:
+@ON_COMPLEX.register(*(f"{kind}FFT{axes}" for kind in ("", "I", "R", "IR") for axes in ("", "2D", "3D")))
+def fourier(call: TfCall, signal: Complex | Value, fft_length: Value | None = None) -> Item:
     kind, _, suffix = call.op.partition("FFT")
     count, inverse, is_real = int(suffix[:1] or 1), "I" in kind, "R" in kind
     parts = [signal.real, signal.imag] if isinstance(signal, Complex) else [signal]

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from chervil.formats.building.common import expect_rank
-from chervil.formats.building.patterns import checked_pattern
-from chervil.formats.tensorflow.initial import TABLES
-from chervil.formats.tensorflow.registry import Call, Handle, operator
+from chervil.formats.building.regex import checked_pattern
+from chervil.formats.tensorflow.initializers import TABLES
+from chervil.formats.tensorflow.registry import Handle, TfCall, operator
 from chervil.ir import build
 from chervil.ir.dtypes import BOOL, FLOAT32, INT64, OBJECT, Array, DType
 from chervil.ir.graph import Value
@@ -22,13 +22,13 @@ class Table(Handle):
 
 
 @operator(*TABLES)
-def table(call: Call) -> Table:
+def table(call: TfCall) -> Table:
     expect(call["keys"].ndim == 1 and call["keys"].shape == call["values"].shape, "its keys and values do not pair up")
     return Table(call["keys"], call["values"])
 
 
 @operator("LookupTableFindV2", takes_handles=True)
-def find(call: Call, table: Table, keys: Value, default: Value) -> Value:
+def find(call: TfCall, table: Table, keys: Value, default: Value) -> Value:
     expect(keys.dtype == table.keys.dtype, f"the keys are {keys.type}, but the table's are {table.keys.dtype}")
     known = {str(key): position for position, key in enumerate(table.keys.tolist())}
     (places,) = call.region.host("look_up", [keys], [(INT64, keys.shape)], positions=known)
@@ -36,48 +36,48 @@ def find(call: Call, table: Table, keys: Value, default: Value) -> Value:
 
 
 @operator("LookupTableSizeV2", takes_handles=True)
-def size(call: Call, table: Table) -> Value:
+def size(call: TfCall, table: Table) -> Value:
     return build.constant(len(set(table.keys.tolist())), INT64)
 
 
-def _each(call: Call, function: str, x: Value, *scalars: Value, dtype: DType = OBJECT, **options: Any) -> Value:
+def _each(call: TfCall, function: str, x: Value, *scalars: Value, dtype: DType = OBJECT, **options: Any) -> Value:
     for operand in (x, *scalars):
         expect(operand.dtype == OBJECT, f"expected strings, not {operand.type}")
     return call.region.host(function, [x, *(build.reshape(y, ()) for y in scalars)], [(dtype, x.shape)], **options)[0]
 
 
 @operator("StringLower", "StringUpper")
-def change_case(call: Call, x: Value) -> Value:
+def change_case(call: TfCall, x: Value) -> Value:
     is_unicode = bool(call.choice("encoding", ("", "utf-8"), ""))
     return _each(call, "string_case", x, upper=call.op == "StringUpper", unicode=is_unicode)
 
 
 @operator("RegexReplace", "StaticRegexReplace")
-def regex_replace(call: Call, x: Value, pattern: Value | None = None, rewrite: Value | None = None) -> Value:
+def regex_replace(call: TfCall, x: Value, pattern: Value | None = None, rewrite: Value | None = None) -> Value:
     pattern = pattern or checked_pattern(call.region, call["pattern"])
     rewrite = rewrite or call.region.tensor(np.array(call["rewrite"], object))
     return _each(call, "regex_replace", x, pattern, rewrite, is_global=call.get("replace_global", True))
 
 
 @operator("RegexFullMatch", "StaticRegexFullMatch")
-def regex_match(call: Call, x: Value, pattern: Value | None = None) -> Value:
+def regex_match(call: TfCall, x: Value, pattern: Value | None = None) -> Value:
     return _each(call, "regex_match", x, pattern or checked_pattern(call.region, call["pattern"]), dtype=BOOL)
 
 
 @operator("StringStrip")
-def strip(call: Call, x: Value) -> Value:
+def strip(call: TfCall, x: Value) -> Value:
     return _each(call, "string_strip", x)
 
 
 @operator("StringToNumber")
-def to_number(call: Call, x: Value) -> Value:
+def to_number(call: TfCall, x: Value) -> Value:
     expect(x.dtype == OBJECT, f"expected strings, not {x.type}")
     dtype = call.get("out_type", FLOAT32)
     return call.region.host("string_parse", [x], [(dtype, x.shape)], dtype=dtype.name, strict=True)[0]
 
 
-@operator("StringSplitV2", results="indices values shape")
-def split(call: Call, x: Value, separator: Value) -> list[Value]:
+@operator("StringSplitV2", results=["indices", "values", "shape"])
+def split(call: TfCall, x: Value, separator: Value) -> list[Value]:
     """A sparse tensor of the words."""
     expect_rank(x, 1, 1)
     expect(x.dtype == separator.dtype == OBJECT, f"expected strings, not {x.type} and {separator.type}")

@@ -6,8 +6,8 @@ from dataclasses import replace
 from typing import TypeVar
 
 from chervil.formats.building.common import along, expect_rank, full, merged, pad_or_crop, resized, widen
-from chervil.formats.building.sliding import cropped, locally_normalized, overlapped, same_padded, with_room
-from chervil.formats.tensorflow.registry import Call, operator
+from chervil.formats.building.windows import cropped, locally_normalized, overlapped, same_padded, with_room
+from chervil.formats.tensorflow.registry import TfCall, operator
 from chervil.ir import build, ops
 from chervil.ir.dims import Dim
 from chervil.ir.graph import Value
@@ -16,7 +16,7 @@ from chervil.ir.ops import Window, expect
 T = TypeVar("T")
 
 
-def _channel_axis(call: Call, rank: int) -> int:
+def _channel_axis(call: TfCall, rank: int) -> int:
     layout = call.choice("data_format", ("NHWC", "NDHWC", "NCHW", "NCDHW"), "NHWC")
     return 1 if layout.startswith("NC") and rank > 1 else rank - 1
 
@@ -29,7 +29,7 @@ def _around(space: Sequence[T], batch: T, channels: T, axis: int) -> list[T]:
     return [batch, channels, *space] if axis == 1 else [batch, *space, channels]
 
 
-def _window(call: Call, shape: Sequence[Dim], taps: Sequence[int]) -> Window:
+def _window(call: TfCall, shape: Sequence[Dim], taps: Sequence[int]) -> Window:
     """Over every axis, as the attributes are."""
     padding, ones = call.choice("padding", ("SAME", "VALID", "EXPLICIT")), [1] * len(shape)
     amounts = call["explicit_paddings"] if padding == "EXPLICIT" else [0, 0] * len(shape)
@@ -38,7 +38,7 @@ def _window(call: Call, shape: Sequence[Dim], taps: Sequence[int]) -> Window:
     return same_padded(window, tuple(shape), taps) if padding == "SAME" else window
 
 
-def _spatial_window(call: Call, shape: Sequence[Dim], taps: Sequence[int]) -> Window:
+def _spatial_window(call: TfCall, shape: Sequence[Dim], taps: Sequence[int]) -> Window:
     axis = _channel_axis(call, len(shape))
     window = _window(call, shape, _around(taps, 1, 1, axis))
     is_plain = all((window.strides[i], window.pads[i]) == (1, (0, 0)) for i in (0, axis))
@@ -50,7 +50,7 @@ def _outputs_first(w: Value) -> Value:
     return build.transpose(w, [w.rank - 1, w.rank - 2, *range(w.rank - 2)])
 
 
-def convolved(call: Call, x: Value, w: Value) -> Value:
+def convolved(call: TfCall, x: Value, w: Value) -> Value:
     """With weights [outputs, channels / groups, *taps]."""
     axis, (_, members, *taps) = _channel_axis(call, x.rank), call.region.fixed(w.shape, "the shape of the weights")
     (channels,) = call.region.fixed([x.shape[axis]], "the number of channels")
@@ -58,7 +58,7 @@ def convolved(call: Call, x: Value, w: Value) -> Value:
 
 
 @operator("Conv2D", "Conv3D")
-def conv(call: Call, x: Value, w: Value) -> Value:
+def conv(call: TfCall, x: Value, w: Value) -> Value:
     expect_rank(x, w.rank)
     batch = x.shape[: x.rank - w.rank + 1]
     y = convolved(call, merged(x, 0, len(batch)), _outputs_first(w))
@@ -66,14 +66,14 @@ def conv(call: Call, x: Value, w: Value) -> Value:
 
 
 @operator("DepthwiseConv2dNative")
-def depthwise_conv(call: Call, x: Value, w: Value) -> Value:
+def depthwise_conv(call: TfCall, x: Value, w: Value) -> Value:
     expect_rank(w, 4, 4)
     call.region.require(x.shape[_channel_axis(call, 4)], "equals", w.shape[2], "the input channels of a convolution")
     return convolved(call, x, resized(build.move_axis(merged(w, 2), 2, 0), 1, 1, w.shape[0]))
 
 
 @operator("Conv2DBackpropInput", "Conv3DBackpropInputV2")
-def conv_transpose(call: Call, shape: Value, w: Value, x: Value) -> Value:
+def conv_transpose(call: TfCall, shape: Value, w: Value, x: Value) -> Value:
     """The gradient of a convolution whose input has this shape. The weights are [*taps, outputs, channels]."""
     axis, (*taps, members, channels) = (
         _channel_axis(call, x.rank),
@@ -92,7 +92,7 @@ def conv_transpose(call: Call, shape: Value, w: Value, x: Value) -> Value:
 
 
 @operator("MaxPool", "MaxPool3D", "MaxPoolV2", "AvgPool", "AvgPool3D")
-def pool(call: Call, x: Value, *options: Value) -> Value:
+def pool(call: TfCall, x: Value, *options: Value) -> Value:
     """An average leaves the padding out."""
     given = {name: call.region.ints(option, name) for name, option in zip(("ksize", "strides"), options)}
     call = replace(call, attributes={**call.attributes, **given})
@@ -108,15 +108,15 @@ def pool(call: Call, x: Value, *options: Value) -> Value:
 
 
 @operator("BiasAdd", "BiasAddV1")
-def bias_add(call: Call, x: Value, bias: Value) -> Value:
+def bias_add(call: TfCall, x: Value, bias: Value) -> Value:
     return build.add(x, along(bias, _channel_axis(call, x.rank), x))
 
 
 @operator(
     *("FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3"),
-    results="y batch_mean batch_variance reserve_space_1 reserve_space_2 reserve_space_3",
+    results=["y", "batch_mean", "batch_variance", "reserve_space_1", "reserve_space_2", "reserve_space_3"],
 )
-def batch_norm(call: Call, x: Value, scale: Value, shift: Value, mean: Value, variance: Value) -> Value:
+def batch_norm(call: TfCall, x: Value, scale: Value, shift: Value, mean: Value, variance: Value) -> Value:
     """With `is_training`, the moments are those of the input. Keras 2 writes layer normalisation so."""
     axis, wide = _channel_axis(call, x.rank), widen(x)
     if call.get("is_training", True):
@@ -131,7 +131,7 @@ def batch_norm(call: Call, x: Value, scale: Value, shift: Value, mean: Value, va
 
 
 @operator("LRN")
-def local_response_normalization(call: Call, x: Value) -> Value:
+def local_response_normalization(call: TfCall, x: Value) -> Value:
     size, terms = (
         2 * call.get("depth_radius", 5) + 1,
         (call.get("bias", 1), call.get("alpha", 1), call.get("beta", 0.5)),

@@ -3,12 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from chervil.formats.building.common import (
-    flipped,
-    merged,
-    pad_or_crop,
-    resized,
-)
+from chervil.formats.building.common import flipped, merged, pad_or_crop, resized
 from chervil.formats.building.region import Region
 from chervil.ir import build, dims, ops
 from chervil.ir.dims import Dim, Shape

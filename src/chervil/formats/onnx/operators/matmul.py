@@ -1,19 +1,19 @@
 """Matrix products and Einsum."""
 
 from chervil.formats.building.common import expect_rank, onto
-from chervil.formats.building.products import einsum, matmul
-from chervil.formats.onnx.registry import Call, operator
+from chervil.formats.building.matmul import einsum, matmul
+from chervil.formats.onnx.registry import OnnxCall, operator
 from chervil.ir import build, dtypes
 from chervil.ir.graph import Value
 
 
 @operator("MatMul")
-def matmul_(call: Call, a: Value, b: Value) -> Value:
+def matmul_(call: OnnxCall, a: Value, b: Value) -> Value:
     return matmul(a, b)
 
 
 @operator("Gemm")
-def gemm(call: Call, a: Value, b: Value, c: Value | None = None) -> Value:
+def gemm(call: OnnxCall, a: Value, b: Value, c: Value | None = None) -> Value:
     expect_rank(a, *((1, None) if call.version >= 29 else (2, 2)))
     expect_rank(b, 2, 2)
     a = build.move_axis(a, -1, -2) if call["transA"] and a.rank > 1 else a
@@ -29,5 +29,5 @@ def gemm(call: Call, a: Value, b: Value, c: Value | None = None) -> Value:
 
 
 @operator("Einsum")
-def einsum_(call: Call, *operands: Value) -> Value:
+def einsum_(call: OnnxCall, *operands: Value) -> Value:
     return einsum(call.region, call["equation"], operands)

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from chervil.formats.building.common import merged
-from chervil.formats.building.products import einsum
-from chervil.formats.stablehlo.convert import Call, operator
+from chervil.formats.building.matmul import einsum
+from chervil.formats.stablehlo.convert import HloCall, operator
 from chervil.formats.stablehlo.operators.bits import is_real
 from chervil.ir import build, dtypes
 from chervil.ir.dtypes import BOOL, FLOAT32, INT32, DType
@@ -26,7 +26,7 @@ def _size(dtype: DType) -> int:
 
 
 @operator("dot_general")
-def dot_general(call: Call, a: Value, b: Value) -> Value:
+def dot_general(call: HloCall, a: Value, b: Value) -> Value:
     numbers = call["dot_dimension_numbers"]
     left = numbers.lhs_batching_dimensions, numbers.lhs_contracting_dimensions
     right = numbers.rhs_batching_dimensions, numbers.rhs_contracting_dimensions
@@ -43,12 +43,12 @@ def dot_general(call: Call, a: Value, b: Value) -> Value:
 
 
 @operator("dot")
-def dot(call: Call, a: Value, b: Value) -> Value:
+def dot(call: HloCall, a: Value, b: Value) -> Value:
     return _product(call, a, b, [], [a.rank - 1], [], [0])
 
 
 def _product(
-    call: Call,
+    call: HloCall,
     a: Value,
     b: Value,
     a_batch: Sequence[int],
@@ -72,5 +72,5 @@ def _product(
 
 
 @operator("einsum", "unary_einsum", widened=True)
-def einsum_(call: Call, *operands: Value) -> Value:
+def einsum_(call: HloCall, *operands: Value) -> Value:
     return einsum(call.region, call["einsum_config"], operands)

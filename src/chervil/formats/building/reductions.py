@@ -1,8 +1,6 @@
 """Reductions that are not primitives."""
 
-from chervil.formats.building.common import (
-    flipped,
-)
+from chervil.formats.building.common import flipped
 from chervil.ir import build, dtypes, ops
 from chervil.ir.graph import Value
 

@@ -1,45 +1,38 @@
-"""One look over everything that the outputs reach, before any of it is converted."""
+"""Checks all that the outputs depend on, before any of it is converted."""
 
 from collections.abc import Mapping
 
-from chervil.errors import ModelError, UnsupportedError
+from chervil.errors import ModelError
 from chervil.formats.building import limits
-from chervil.formats.building.messages import printable, unsupported
+from chervil.formats.building.messages import printable
+from chervil.formats.building.validate import Unsupported, Validator
 from chervil.formats.onnx import registry
-from chervil.formats.onnx.definitions import Foreign, FunctionDef, FunctionKey, GraphDef, NodeDef, Schedule
+from chervil.formats.onnx.definitions import FunctionDef, FunctionKey, GraphDef, NodeDef, NodeOrder
 from chervil.formats.onnx.parse import element_type
 
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
 
 
-class Survey:
+class OnnxValidator(Validator):
     """Finds undefined values, nesting or size past the limits, and all that is unsupported."""
 
     def __init__(self, functions: Mapping[FunctionKey, FunctionDef], customs: registry.Customs) -> None:
+        super().__init__()
         self._functions, self._customs = functions, customs
-        self._costs: dict[FunctionKey, int | None] = {}
-        self._lacking: dict[str, list[str]] = {}
 
-    def note(self, what: str, place: str) -> None:
-        self._lacking.setdefault(what, []).append(place)
+    def check(self, model: FunctionDef, schedule: NodeOrder) -> None:
+        self.finish(self._closed(model, schedule, 0))
 
-    def finish(self, model: FunctionDef, schedule: Schedule) -> None:
-        cost = self._closed(model, schedule, 0)
-        if self._lacking:
-            raise unsupported(self._lacking)
-        limits.check_nodes(cost)
-
-    def _closed(self, function: FunctionDef, schedule: Schedule, depth: int) -> int:
+    def _closed(self, function: FunctionDef, schedule: NodeOrder, depth: int) -> int:
         for name, reader in schedule.free.items():
             raise ModelError(f"{reader} reads {name!r}, which nothing defines")
         return self._graph(function.body, schedule, function.opsets, depth)
 
-    def _graph(self, graph: GraphDef, schedule: Schedule, opsets: Mapping[str, int], depth: int) -> int:
+    def _graph(self, graph: GraphDef, schedule: NodeOrder, opsets: Mapping[str, int], depth: int) -> int:
         """The number of nodes to convert."""
-        if depth > limits.DEEPEST_NESTING:
-            raise UnsupportedError(f"graphs and functions are nested more than {limits.DEEPEST_NESTING} deep")
+        limits.check_nesting(depth, "graphs and functions")
         for name in dict.fromkeys(name for node in schedule.nodes for name in node.reads):
-            if isinstance(tensor := graph.initializers.get(name), Foreign):
+            if isinstance(tensor := graph.initializers.get(name), Unsupported):
                 self.note(tensor.what, f"initializer {name!r}")
         return sum(self._node(node, opsets, depth) for node in schedule.nodes)
 
@@ -59,15 +52,13 @@ class Survey:
         for name, attribute in node.attributes.items():
             is_type = name in _TYPE_ATTRIBUTES and attribute.kind == "INT" and attribute.value
             value = element_type(attribute.value) if is_type else attribute.value
-            if isinstance(value, Foreign) and attribute.kind != "UNDEFINED":
+            if isinstance(value, Unsupported) and attribute.kind != "UNDEFINED":
                 self.note(value.what, f"node {node.name!r}")
         return cost * 2 if op in ("Loop", "Scan") else cost  # a body is converted again when its sizes change
 
     def _function(self, node: NodeDef, depth: int) -> int:
-        if node.key not in self._costs:
-            function = self._functions[node.key]
-            self._costs[node.key] = None
-            self._costs[node.key] = self._closed(function, function.body.schedule, depth + 1)
-        if (cost := self._costs[node.key]) is None:
+        function = self._functions[node.key]
+        cost = self.node_count(node.key, lambda: self._closed(function, function.body.schedule, depth + 1))
+        if cost is None:
             raise ModelError(f"{node}: the function calls itself")
         return cost

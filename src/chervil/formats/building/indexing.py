@@ -1,12 +1,6 @@
 """Selections of elements by index, by mask and by rank."""
 
-from chervil.formats.building.common import (
-    expect_rank,
-    full,
-    merged,
-    picked,
-    take_along,
-)
+from chervil.formats.building.common import expect_rank, full, merged, picked, take_along
 from chervil.formats.building.region import Region
 from chervil.ir import build, dims, ops
 from chervil.ir.dims import Dim

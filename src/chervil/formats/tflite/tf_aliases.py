@@ -14,7 +14,7 @@ _ALIKE = """
     TRANSPOSE UNIQUE UNPACK UNSORTED_SEGMENT_MAX UNSORTED_SEGMENT_MIN UNSORTED_SEGMENT_PROD UNSORTED_SEGMENT_SUM WHERE
     WHILE ZEROS_LIKE COMPLEX_ABS IMAG REAL
 """
-NAMESAKES: Mapping[str, str] = {
+TF_ALIASES: Mapping[str, str] = {
     **{name: name.title().replace("_", "") for name in _ALIKE.split()},
     **{f"REDUCE_{name.upper()}": name for name in ("All", "Any", "Max", "Min", "Prod")},
     "ASSIGN_VARIABLE": "AssignVariableOp",

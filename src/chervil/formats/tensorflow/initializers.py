@@ -10,7 +10,8 @@ import numpy as np
 
 from chervil.errors import ModelError
 from chervil.formats.building import limits
-from chervil.formats.tensorflow.program import CALLS, Foreign, Function, Node, Port, Variable
+from chervil.formats.building.validate import Unsupported
+from chervil.formats.tensorflow.program import CALLS, Function, Node, Port, Variable
 from chervil.ir.dtypes import OBJECT, Array
 
 VARIABLES = ("VarHandleOp", "Variable", "VariableV2")
@@ -41,7 +42,7 @@ class _Frame:
                 return frame, node, port.number
         raise LookupError("an input is missing")
 
-    def executed(self, depth: int = limits.DEEPEST_NESTING) -> Iterator[tuple[_Frame, Node]]:
+    def executed(self, depth: int = limits.MAX_NESTING) -> Iterator[tuple[_Frame, Node]]:
         for node in self.function.executed():
             yield self, node
             for inner in node.functions if node.op in CALLS and depth else ():
@@ -53,7 +54,7 @@ class _Frame:
 class Initializer:
     """`restore` gives a tensor of the checkpoint by its key, and `asset` the file whose name a node holds."""
 
-    restore: Callable[[str], Array | Foreign] | None = None
+    restore: Callable[[str], Array | Unsupported] | None = None
     asset: Callable[[Node], memoryview | None] = lambda node: None
     _contents: dict[object, dict[str, Any]] = field(default_factory=dict)
     _variables: dict[object, Variable] = field(default_factory=dict)
@@ -71,7 +72,9 @@ class Initializer:
         """A variable becomes a constant, and a table gets the attributes "keys" and "values"."""
         for node in nodes:
             if node.op in TABLES:
-                node.attributes = self._contents.get(identity_of(node), {"keys": Foreign("a table that nothing fills")})
+                node.attributes = self._contents.get(
+                    identity_of(node), {"keys": Unsupported("a table that nothing fills")}
+                )
             elif node.op in VARIABLES:
                 variable = self._variable(node)
                 handle = {"variable": variable} if node.op == "VarHandleOp" else {}
@@ -79,7 +82,7 @@ class Initializer:
 
     def _variable(self, node: Node) -> Variable:
         if (identity := identity_of(node)) not in self._variables:
-            contents = self._contents.get(identity, {"value": Foreign("a variable that nothing gives a value")})
+            contents = self._contents.get(identity, {"value": Unsupported("a variable that nothing gives a value")})
             initial = Node(node.name, "Const" if "value" in contents else CALLS[0], attributes=contents)
             name, shape = node.attributes.get("shared_name") or node.name, node.attributes.get("shape")
             self._variables[identity] = Variable(name, node.attributes.get("dtype", OBJECT), shape, initial)
@@ -88,12 +91,12 @@ class Initializer:
     def _written(self, frame: _Frame, node: Node, target: Node) -> dict[str, Any]:
         if node.op in _ASSIGNMENTS:
             value = self._array(frame, node.inputs[1])
-            formula = _formula(*frame.source(node.inputs[1])) if isinstance(value, Foreign) else None
+            formula = _formula(*frame.source(node.inputs[1])) if isinstance(value, Unsupported) else None
             return {"f": formula} if formula else {"value": value}
         if node.op in _IMPORTS:
             return {"keys": self._array(frame, node.inputs[1]), "values": self._array(frame, node.inputs[2])}
         if (data := self.asset(frame.source(node.inputs[1])[1])) is None:
-            return {"keys": Foreign("a table that is filled from a file outside the model")}
+            return {"keys": Unsupported("a table that is filled from a file outside the model")}
         return _table_in(bytes(data).decode(errors="surrogateescape"), node.attributes, target.attributes)
 
     def _array(self, frame: _Frame, port: Port | None) -> Any:
@@ -104,7 +107,7 @@ class Initializer:
             return self.restore(self._array(frame, node.inputs[1])[number])
         if node.op == "Cast" and isinstance(array := self._array(frame, node.inputs[0]), np.ndarray):
             return array.astype(node.attributes["DstT"])
-        return Foreign(f"a variable or a table that {node.op} initialises")
+        return Unsupported(f"a variable or a table that {node.op} initialises")
 
 
 def _formula(frame: _Frame, node: Node, number: int) -> Function | None:

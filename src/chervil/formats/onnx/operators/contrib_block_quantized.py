@@ -5,7 +5,7 @@ import numpy as np
 from chervil.formats.building.common import at_most, axis_of, both, expect_rank, merged, repeated, resized, widen
 from chervil.formats.onnx.operators.contrib import INT, contrib, refuse, standard
 from chervil.formats.onnx.operators.contrib_fused import plus
-from chervil.formats.onnx.registry import Call
+from chervil.formats.onnx.registry import OnnxCall
 from chervil.ir import build, dims, dtypes
 from chervil.ir.dtypes import INT32, INT64
 from chervil.ir.graph import Value
@@ -19,7 +19,7 @@ _NF4 = [
 ]
 
 
-def _unpacked(call: Call, packed: Value, bits: int, what: str) -> Value:
+def _unpacked(call: OnnxCall, packed: Value, bits: int, what: str) -> Value:
     """Bytes as the codes that they hold along the last axis, lowest bits first."""
     expect(packed.dtype == np.uint8 and packed.rank, f"{what} must be a tensor of uint8, not {packed.type}")
     if bits == 8:
@@ -53,7 +53,7 @@ def _dequantized(codes: Value, zero: Value, scale: Value) -> Value:
     weight_prepacked=0,
 )
 def matmul_n_bits(
-    call: Call,
+    call: OnnxCall,
     a: Value,
     b: Value,
     scales: Value,
@@ -103,7 +103,7 @@ def matmul_n_bits(
     transB=1,
     training_mode=0,  # only stops ONNX Runtime from caching the weights
 )
-def matmul_bnb4(call: Call, a: Value, b: Value, absmax: Value) -> Value:
+def matmul_bnb4(call: OnnxCall, a: Value, b: Value, absmax: Value) -> Value:
     """The blocks run through the flattened [N, K] weights, and the high half of a byte comes first."""
     depth, columns, block = map(call.positive, ("K", "N", "block_size"))
     table = build.constant((_FP4, _NF4)[call.choice("quant_type", (0, 1))], a.dtype)
@@ -122,7 +122,9 @@ def matmul_bnb4(call: Call, a: Value, b: Value, absmax: Value) -> Value:
 
 
 @contrib("GatherBlockQuantized", bits=4, block_size=128, gather_axis=0, quantize_axis=1)
-def gather_blocks(call: Call, data: Value, indices: Value, scales: Value, zero_points: Value | None = None) -> Value:
+def gather_blocks(
+    call: OnnxCall, data: Value, indices: Value, scales: Value, zero_points: Value | None = None
+) -> Value:
     axis, blocked = axis_of(call["gather_axis"], data.rank), axis_of(call["quantize_axis"], data.rank)
     is_float = "float" in data.dtype.name
     expect(not (is_float and zero_points), f"{data.type} cannot have zero points")

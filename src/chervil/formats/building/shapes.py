@@ -3,13 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from chervil.formats.building.common import (
-    absolute,
-    axis_of,
-    clamp,
-    expect_rank,
-    widen,
-)
+from chervil.formats.building.common import absolute, axis_of, clamp, expect_rank, widen
 from chervil.formats.building.region import FAR, Region
 from chervil.ir import build, dims, dtypes, ops
 from chervil.ir.dims import Dim

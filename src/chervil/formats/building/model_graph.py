@@ -7,25 +7,27 @@ from typing import TypeAlias
 import numpy as np
 
 from chervil.errors import ModelError, UnsupportedError
+from chervil.formats.building import limits
+from chervil.formats.building.messages import blaming
 from chervil.formats.building.region import Region
 from chervil.formats.building.unranked import Unranked, packed
 from chervil.formats.model import NeedsSizes, Signature
-from chervil.ir import dims
+from chervil.ir import build, dims
 from chervil.ir.graph import RANK_SUFFIX, Graph, TypeMismatch, Value
 
 # Gives the outputs, from the inputs by name. An input that the signature has the content of is a constant.
 Convert: TypeAlias = Callable[[Region, dict[str, Value]], Sequence[Value]]
 
 
-def whole_graph(signature: Signature, inputs: Mapping[str, Value], names: Sequence[str], convert: Convert) -> Graph:
-    region = _top_region(signature, inputs)
+def model_graph(signature: Signature, inputs: Mapping[str, Value], names: Sequence[str], convert: Convert) -> Graph:
+    region = top_region(signature, inputs)
     try:
         return _graph(region, signature, inputs, names, convert)
     except UnsupportedError as error:
         if signature.observed is not None or not region.sources.squeezes:
             raise
         # One graph with fixed ranks is wanted. It can still serve every run in which no size from data is 1.
-        squeezes, region = region.sources.squeezes, _top_region(signature, inputs)
+        squeezes, region = region.sources.squeezes, top_region(signature, inputs)
         region.sources.assumes_ranks = True
         graph = _graph(region, signature, inputs, names, convert)
         problem = f"a run will fail if a size from data is 1 at {', '.join(squeezes)}, since {error}"
@@ -33,9 +35,22 @@ def whole_graph(signature: Signature, inputs: Mapping[str, Value], names: Sequen
         return graph
 
 
-def _top_region(signature: Signature, inputs: Mapping[str, Value]) -> Region:
+def parameters(signature: Signature) -> dict[str, Value]:
+    return {name: build.parameter(name, x.dtype, x.shape) for name, x in signature.types.items()}
+
+
+def checked_parameters(signature: Signature) -> dict[str, Value]:
+    for name, declared in signature.types.items():
+        with blaming(f"input {name!r}"):
+            limits.check_shape(declared.shape)
+    return parameters(signature)
+
+
+def top_region(signature: Signature, inputs: Mapping[str, Value], speculates: bool = True) -> Region:
+    """Only `model_graph` can handle a failed speculation, so any other caller turns `speculates` off."""
     region = Region()
-    region.sources.cautious, region.sources.observed = signature.cautious, signature.observed
+    region.sources.cautious = signature.cautious
+    region.sources.observed = signature.observed if speculates else None
     region.sources.inputs.update(inputs.values())
     region.sources.symbols.update(dims.symbols_of(*(size for x in inputs.values() for size in x.shape)))
     return region

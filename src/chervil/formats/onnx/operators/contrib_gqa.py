@@ -24,7 +24,7 @@ from chervil.formats.building.common import (
 from chervil.formats.building.region import Region
 from chervil.formats.onnx.operators.contrib import FLOAT, INT, contrib, refuse, standard
 from chervil.formats.onnx.operators.contrib_attention import attend, parts_of, rotated, split_heads
-from chervil.formats.onnx.registry import Call
+from chervil.formats.onnx.registry import OnnxCall
 from chervil.ir import build, dims
 from chervil.ir.dims import Dim
 from chervil.ir.dtypes import FLOAT32, INT64, DType
@@ -69,7 +69,7 @@ class _Step:
     k_norm_epsilon=FLOAT,
 )
 def group_query_attention(
-    call: Call,
+    call: OnnxCall,
     q: Value,
     k: Value | None,
     v: Value | None,
@@ -163,12 +163,12 @@ def group_query_attention(
     return [y, *presents, *scores]
 
 
-def _normalized(call: Call, x: Value, weight: Value | None, name: str) -> Value:
+def _normalized(call: OnnxCall, x: Value, weight: Value | None, name: str) -> Value:
     epsilon = call.get(f"{name}_norm_epsilon", call["qk_norm_epsilon"])
     return standard(call, "RMSNormalization", x, weight, epsilon=epsilon) if weight else x
 
 
-def _cache_scale(call: Call, name: str, scale: Value | None, like: Value) -> Value | None:
+def _cache_scale(call: OnnxCall, name: str, scale: Value | None, like: Value) -> Value | None:
     kind = call.choice(f"{name}_quant_type", ("NONE", "PER_TENSOR", "PER_CHANNEL"))
     if kind == "NONE":
         return None
@@ -177,7 +177,7 @@ def _cache_scale(call: Call, name: str, scale: Value | None, like: Value) -> Val
     return build.reshape(widen(scale), () if kind == "PER_TENSOR" else (1, like.shape[1], 1, like.shape[3]))
 
 
-def _quantized(call: Call, x: Value, scale: Value) -> Value:
+def _quantized(call: OnnxCall, x: Value, scale: Value) -> Value:
     """As int8, or as 4-bit values plus 8, two to a byte, of which the first is the low half."""
     whole = build.elementwise("round", build.div(widen(x), scale))
     if call.choice("kv_cache_bit_width", (4, 8)) == 8:
@@ -186,7 +186,7 @@ def _quantized(call: Call, x: Value, scale: Value) -> Value:
     return build.cast(build.add(picked(pairs, 4, 0), build.mul(picked(pairs, 4, 1), 16)), np.uint8)
 
 
-def _dequantized(call: Call, x: Value, scale: Value, dtype: DType) -> Value:
+def _dequantized(call: OnnxCall, x: Value, scale: Value, dtype: DType) -> Value:
     if call["kv_cache_bit_width"] == 8:
         return build.cast(build.mul(build.cast(x, FLOAT32), scale), dtype)
     shifted = build.elementwise("shr", resized(x, 3, x.shape[3], 1), build.constant([0, 4], x.dtype))
@@ -233,7 +233,7 @@ def _caches(region: Region, pasts: Sequence[Value], news: Sequence[Value], step:
 
 
 def _sliding_caches(
-    call: Call, pasts: Sequence[Value], news: Sequence[Value], step: _Step
+    call: OnnxCall, pasts: Sequence[Value], news: Sequence[Value], step: _Step
 ) -> tuple[list[Value], list[Value], Value]:
     """The presents; the keys and values to attend to; and the position of each of those, `lengths` or more if unused.
 

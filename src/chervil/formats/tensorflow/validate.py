@@ -1,13 +1,11 @@
-"""One look over everything that the outputs reach, before any of it is converted."""
+"""Checks all that the outputs depend on, before any of it is converted."""
 
-from collections import defaultdict
-
-from chervil.errors import UnsupportedError
 from chervil.formats.building import limits
-from chervil.formats.building.messages import blaming, printable, unsupported
-from chervil.formats.tensorflow import modules
+from chervil.formats.building.messages import blaming, printable
+from chervil.formats.building.validate import Unsupported, Validator
+from chervil.formats.tensorflow import xla_call_module
 from chervil.formats.tensorflow.operators import signals
-from chervil.formats.tensorflow.program import ComplexType, Foreign, Function, Node
+from chervil.formats.tensorflow.program import ComplexType, Function, Node
 from chervil.formats.tensorflow.registry import OPERATORS
 
 # Those that are left here have no converter. To leave them out would give a stateful model's first answer on every run.
@@ -17,15 +15,14 @@ _WRITERS = (
 )
 
 
-def survey(main: Function) -> None:
+def validate(main: Function) -> None:
     """Raises one error that lists all that is unsupported."""
-    lacking: defaultdict[str, list[str]] = defaultdict(list)
+    validator, noted = Validator(), set[tuple[str, str]]()
     seen: set[tuple[Function, bool]] = set()
     outputs = {port.node for port in main.results}
 
     def visit(function: Function, is_converted: bool, depth: int) -> None:
-        if depth > limits.DEEPEST_NESTING:
-            raise UnsupportedError(f"functions are nested more than {limits.DEEPEST_NESTING} deep")
+        limits.check_nesting(depth, "functions")
         seen.add((function, is_converted))
         converted = set(function.schedule if is_converted else ())
         for node in function.executed():
@@ -36,17 +33,18 @@ def survey(main: Function) -> None:
                 needs = [f"operator {printable(node.op)}"]
             elif node in converted:
                 is_known = _takes_complex(node, is_output=function is main and node.name in outputs)
-                foreign = (x for x in node.attributes.values() if isinstance(x, Foreign))
+                foreign = (x for x in node.attributes.values() if isinstance(x, Unsupported))
                 needs = [x.what for x in foreign if not (is_known and isinstance(x, ComplexType))]
             for what in needs:
-                lacking[what].append(f"node {node.name!r}")
+                if (what, node.name) not in noted:
+                    noted.add((what, node.name))
+                    validator.note(what, f"node {node.name!r}")
             for inner in node.functions:
                 if (inner, node in converted) not in seen:
                     visit(inner, node in converted, depth + 1)
 
     visit(main, True, 0)
-    if lacking:
-        raise unsupported({what: list(dict.fromkeys(places)) for what, places in lacking.items()})
+    validator.finish()
 
 
 def _takes_complex(node: Node, is_output: bool) -> bool:
@@ -54,7 +52,7 @@ def _takes_complex(node: Node, is_output: bool) -> bool:
     if node.functions:
         return True
     if is_output:
-        is_real_cast = node.op in ("Cast", "CAST") and not isinstance(node.attributes.get("DstT"), Foreign)
+        is_real_cast = node.op in ("Cast", "CAST") and not isinstance(node.attributes.get("DstT"), Unsupported)
         return is_real_cast or node.op in signals.GIVING_REALS
     return node.op in signals.ON_COMPLEX or node.op in ("Identity", "IdentityN")
 
@@ -70,7 +68,7 @@ def writes_back(function: Function, writer: Node) -> bool:
             return list(node.inputs) == [variable]
         if node.op in ("Identity", "IdentityN", "PreventGradient"):
             position = port.number
-        elif node.op == modules.CALL:
+        elif node.op == xla_call_module.CALL:
             with blaming(node):
                 position = node.attributes["module"].parsed().operand_behind(port.number)
         port = node.inputs[position] if position is not None and position < len(node.inputs) else None
