@@ -181,7 +181,7 @@ def test_functions_without_end_are_refused():
     with pytest.raises(ModelError, match="calls itself"):
         convert(functions(1, "q = local.F0(p)"))
     with pytest.raises(UnsupportedError, match="nested"):
-        convert(functions(limits.DEEPEST_NESTING + 1, "q = {0}(p)"))
+        convert(functions(limits.MAX_NESTING + 1, "q = {0}(p)"))
     with pytest.raises(UnsupportedError, match="1,000,000 nodes"):
         convert(functions(20, "a = {0}(p) b = {0}(a) q = {0}(b)"))
 

@@ -1,6 +1,7 @@
 """Small builders that several families of operators share."""
 
 from collections.abc import Sequence
+from itertools import accumulate
 
 from chervil.ir import build, dims, dtypes
 from chervil.ir.build import Operand
@@ -55,6 +56,14 @@ def resized(x: Value, axis: int, *sizes: Dim) -> Value:
     return build.reshape(x, (*x.shape[:axis], *sizes, *x.shape[axis + 1 :]))
 
 
+def unsqueezed(x: Value, *axes: int) -> Value:
+    """With new axes of size 1 at these positions of the result."""
+    shape = list(x.shape)
+    for axis in sorted(axes_of(axes, x.rank + len(axes))):
+        shape.insert(axis, 1)
+    return build.reshape(x, shape)
+
+
 def merged(x: Value, start: int, stop: int | None = None) -> Value:
     """Reshape a run of axes into one."""
     stop = x.rank if stop is None else stop
@@ -71,6 +80,10 @@ def repeated(x: Value, axis: int, times: Dim) -> Value:
 
 def picked(x: Value, axis: int, index: Dim) -> Value:
     return resized(build.slice_axis(x, axis, index, 1), axis)
+
+
+def split(x: Value, axis: int, sizes: Sequence[Dim]) -> list[Value]:
+    return [build.slice_axis(x, axis, start, size) for start, size in zip(accumulate([0, *sizes]), sizes)]
 
 
 def flipped(x: Value, axis: int) -> Value:

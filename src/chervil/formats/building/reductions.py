@@ -1,5 +1,7 @@
 """Reductions that are not primitives."""
 
+from collections.abc import Sequence
+
 from chervil.formats.building.common import flipped
 from chervil.ir import build, dtypes, ops
 from chervil.ir.graph import Value
@@ -31,6 +33,12 @@ def running(function: ops.Reduction, x: Value, axis: int, exclusive: bool, rever
         y = build.pad(y, [(int(i == axis), 0) for i in range(x.rank)], dtypes.identity_of(function, x.dtype))
         y = build.slice_axis(y, axis, 0, x.shape[axis])
     return flipped(y, axis) if reverse else y
+
+
+def moments(x: Value, axes: Sequence[int]) -> tuple[Value, Value]:
+    """The mean and the variance."""
+    centred = build.sub(x, mean := build.mean(x, axes))
+    return mean, build.mean(build.mul(centred, centred), axes)
 
 
 def log_softmax(x: Value, axis: int) -> Value:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 
 from chervil.formats.building.common import absolute, axes_of, merged
-from chervil.formats.building.reductions import position_skipping_nan
+from chervil.formats.building.reductions import moments, position_skipping_nan
 from chervil.formats.nnef.operations.pointwise import aligned, combined, of_one_type
 from chervil.formats.nnef.registry import OPERATIONS, Ints, operation
 from chervil.ir import build, ops
@@ -57,9 +57,8 @@ def mean_reduce(input: Value, axes: Ints) -> Value:
 
 
 @operation
-def moments(input: Value, axes: Ints) -> tuple[Value, Value]:
-    centred = build.sub(input, mean := mean_reduce(input, axes))
-    return mean, mean_reduce(build.mul(centred, centred), axes)
+def moments_(input: Value, axes: Ints) -> tuple[Value, Value]:
+    return moments(input, axes_of(axes, input.rank))
 
 
 @operation

@@ -1,11 +1,10 @@
 """Operations that make tensors, or only move their elements."""
 
 from collections.abc import Sequence
-from itertools import accumulate
 
 from chervil.errors import ModelError
 from chervil.formats.building import limits
-from chervil.formats.building.common import axes_of, axis_of, pad_or_crop, picked
+from chervil.formats.building.common import axes_of, axis_of, pad_or_crop, picked, split, unsqueezed
 from chervil.formats.building.shapes import bordered, reshaped, sliced, squeezed, tiled
 from chervil.formats.nnef.operations.pointwise import of_one_type
 from chervil.formats.nnef.registry import Ints, NnefCall, Pads, Sizes, dtype_of, operation
@@ -56,10 +55,7 @@ def squeeze(call: NnefCall, input: Value, axes: Ints) -> Value:
 
 @operation
 def unsqueeze(input: Value, axes: Ints) -> Value:
-    shape = list(input.shape)
-    for axis in sorted(axes_of(axes, input.rank + len(axes))):
-        shape.insert(axis, 1)
-    return build.reshape(input, shape)
+    return unsqueezed(input, *axes)
 
 
 @operation
@@ -79,13 +75,12 @@ def stack(values: Sequence[Value], axis: int) -> Value:
 
 
 @operation
-def split(call: NnefCall, value: Value, axis: int, ratios: Ints) -> list[Value]:
+def split_(call: NnefCall, value: Value, axis: int, ratios: Ints) -> list[Value]:
     expect(min(ratios, default=0) > 0, f"the ratios {list(ratios)} must be positive")
     axis = axis_of(axis, value.rank)
     unit = dims.floordiv(value.shape[axis], sum(ratios))
     call.region.require(unit * sum(ratios), "equals", value.shape[axis], "the sum of the sizes of a split")
-    starts = accumulate(ratios, initial=0)
-    return [build.slice_axis(value, axis, unit * start, unit * ratio) for start, ratio in zip(starts, ratios)]
+    return split(value, axis, [unit * ratio for ratio in ratios])
 
 
 @operation

@@ -5,13 +5,14 @@ import math
 import numpy as np
 import onnx
 
-from chervil.formats.building.common import at_most, expect_rank, merged, onto, repeated, resized, widen
+from chervil.formats.building import attention
+from chervil.formats.building.common import expect_rank, onto, widen
 from chervil.formats.onnx.parse import supported_type
 from chervil.formats.onnx.registry import EXTENSIONS, OnnxCall, OnnxOperator, Version, operator
 from chervil.ir import build
-from chervil.ir.composites import Attention, Softmax
+from chervil.ir.composites import Softmax
 from chervil.ir.dims import Dim, Shape
-from chervil.ir.dtypes import BOOL, DType
+from chervil.ir.dtypes import DType
 from chervil.ir.graph import Value
 from chervil.ir.ops import expect
 
@@ -19,7 +20,7 @@ _PREVIEW = "ai.onnx.preview"
 
 
 @operator("Attention", note="Softmax is computed in at least float32, whatever `softmax_precision` says.")
-def attention(
+def attention_(
     call: OnnxCall,
     q: Value,
     k: Value,
@@ -35,52 +36,46 @@ def attention(
     region, is_packed = call.region, q.rank == 3
     if is_packed:
         counts = [call.positive(f"{name}_num_heads") for name in ("q", "kv", "kv")]
-        q, k, v = (build.move_axis(resized(x, 2, n, x.shape[2] // n), 2, 1) for x, n in zip((q, k, v), counts))
+        q, k, v = map(attention.split_heads, (q, k, v), counts)
     if past_k and past_v:
-        k, v = build.concat([past_k, k], 2), build.concat([past_v, v], 2)
+        k, v = attention.append_kv([past_k, past_v], [k, v])
     presents = [k, v]
-    heads, kv_heads, depth = region.fixed([q.shape[1], k.shape[1], q.shape[3]], "the number and size of heads")
+    k, v, head_dim = attention.repeat_kv(region, q, k, v)
     shape = (*q.shape[:3], k.shape[2])
-    k = region.conform(repeated(k, 1, heads // kv_heads), (*shape[:2], shape[3], depth), "the keys")
-    v = region.conform(repeated(v, 1, heads // kv_heads), (*k.shape[:3], v.shape[3]), "the values")
-    v, scale = build.cast(v, q.dtype), call.get("scale", 1 / math.sqrt(depth))
+    k = region.conform(k, (*shape[:2], shape[3], head_dim), "the keys")
+    v = region.conform(v, (*k.shape[:3], v.shape[3]), "the values")
+    v, scale = build.cast(v, q.dtype), call.get("scale", 1 / math.sqrt(head_dim))
 
     bias = _bias(call, shape, q.dtype, mask, lengths, past_k.shape[2] if past_k else 0)
     # A row with no key to attend to gives zeros. The causal mask alone always leaves one.
-    dead = None
-    if bias and (mask or lengths or call.get("left_window_size", -1) >= 0):
-        dead = build.equal(build.reduce("max", bias, [3]), -np.inf)
-    biases = [build.where(dead, 0, bias) if dead else bias] if bias else []
+    may_be_empty = mask or lengths or call.get("left_window_size", -1) >= 0
+    empty = attention.fully_masked(bias) if bias and may_be_empty else None
 
     stages = []
     if call["softcap"] or call.wants(3):
-        raw = build.mul(build.matmul(widen(q), build.move_axis(widen(k), 3, 2)), scale)
-        cap = call["softcap"]
+        raw, cap = attention.attention_scores(q, k, scale), call["softcap"]
         capped = build.mul(build.elementwise("tanh", build.div(raw, cap)), cap) if cap else raw
         biased = build.add(capped, widen(bias)) if bias else capped
-        weights = build.apply(Softmax(3), biased)
-        weights = build.where(dead, 0, weights) if dead else weights
+        weights = attention.zeroed(build.apply(Softmax(3), biased), empty)
         stages = [(raw, capped, biased, weights)[call.choice("qk_matmul_output_mode", range(4))]]
         y = build.cast(build.matmul(weights, widen(v)), q.dtype)
     else:
-        y = build.apply(Attention(scale), q, k, v, *biases)
-        y = build.where(dead, 0, y) if dead else y
-    y = merged(build.move_axis(y, 1, 2), 2) if is_packed else y
+        y = attention.scaled_dot_product(q, k, v, scale, bias, empty)
+    y = attention.merge_heads(y) if is_packed else y
     return [y, *presents, *(build.cast(stage, q.dtype) for stage in stages)]
 
 
 def flex_attention(call: OnnxCall, q: Value, k: Value, v: Value) -> Value:
     for x in (q, k, v):
         expect_rank(x, 4, 4)
-    heads, kv_heads, depth = call.region.fixed([q.shape[1], k.shape[1], q.shape[3]], "the number and size of heads")
-    k, v = (repeated(x, 1, heads // kv_heads) for x in (k, v))
+    k, v, head_dim = attention.repeat_kv(call.region, q, k, v)
     precision = supported_type(call["softmax_precision"]) if call.get("softmax_precision") else widen(q).dtype
 
     def modified(name: str, x: Value) -> Value:
         (result,) = call.inline(call[name], call.region, [x]) if name in call.attributes else [x]
         return result
 
-    scores = build.mul(build.matmul(widen(q), build.move_axis(widen(k), 3, 2)), call.get("scale", 1 / math.sqrt(depth)))
+    scores = attention.attention_scores(q, k, call.get("scale", 1 / math.sqrt(head_dim)))
     weights = modified("prob_mod", build.apply(Softmax(3), modified("score_mod", build.cast(scores, precision))))
     return build.cast(build.matmul(weights, build.cast(v, precision)), q.dtype)
 
@@ -101,16 +96,11 @@ def _bias(
         lengths = build.reshape(lengths, (shape[0], 1, 1, 1))
         query = build.add(query, build.sub(lengths, shape[2]))
         allowed.append(build.less(key, lengths))
-    if call["is_causal"]:
-        allowed.append(at_most(key, query))
-    if (left := call.get("left_window_size", -1)) >= 0:
-        allowed.append(at_most(build.sub(query, key), left))
-    if (right := call.get("right_window_size", -1)) >= 0:
-        allowed.append(at_most(build.sub(key, query), right))
+    left, right = (call.get(f"{side}_window_size", -1) for side in ("left", "right"))
+    allowed += attention.position_masks(query, key, call["is_causal"], left, right)
     bias = build.constant(0, dtype)
     if mask:
-        mask = build.with_rank(mask, 4)
-        bias = build.where(mask, bias, -np.inf) if mask.dtype == BOOL else build.cast(mask, dtype)
+        bias = attention.additive_mask(build.with_rank(mask, 4), dtype)
         if call.version >= 24:  # a short mask hides the keys that it lacks
             bias = build.pad(bias, [(0, 0)] * 3 + [(0, shape[3] - bias.shape[3])], -np.inf)
         bias = onto(bias, shape)

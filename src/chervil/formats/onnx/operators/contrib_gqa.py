@@ -1,4 +1,4 @@
-"""ONNX Runtime's GroupQueryAttention and its KV caches. Inside, tensors are [batch, heads, tokens, depth]."""
+"""ONNX Runtime's GroupQueryAttention and its KV caches. Inside, tensors are [batch, heads, tokens, head_dim]."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,9 +7,9 @@ from functools import reduce
 import numpy as np
 
 from chervil.errors import ModelError
+from chervil.formats.building import attention
 from chervil.formats.building.common import (
     absolute,
-    at_most,
     both,
     clamp,
     expect_rank,
@@ -23,7 +23,7 @@ from chervil.formats.building.common import (
 )
 from chervil.formats.building.region import Region
 from chervil.formats.onnx.operators.contrib import FLOAT, INT, contrib, refuse, standard
-from chervil.formats.onnx.operators.contrib_attention import attend, parts_of, rotated, split_heads
+from chervil.formats.onnx.operators.contrib_attention import attend, split_last
 from chervil.formats.onnx.registry import OnnxCall
 from chervil.ir import build, dims
 from chervil.ir.dims import Dim
@@ -35,13 +35,13 @@ _MISS = "the distance by which seqlens_k and total_sequence_length miss the keys
 
 
 @dataclass(frozen=True)
-class _Step:
+class _Positions:
     """Positions in each row's whole sequence, as [batch, 1, 1, 1]."""
 
     total: Value  # a scalar bound on the lengths
     lengths: Value  # the number of keys after the step
     starts: Value  # where the new keys go
-    counts: Value | None  # how many of them are not padding, if the model says
+    counts: Value | None  # how many of them are not padding, if the model gives that
 
 
 @contrib(
@@ -92,8 +92,8 @@ def group_query_attention(
     expect(bool(call.choice("qk_output", range(3))) or not call.wants(3), "output_qk needs the attribute qk_output")
     region, pasts = call.region, [past_k, past_v] if past_k and past_v else []
     heads = [call.positive(name) for name in ("num_heads", "kv_num_heads", "kv_num_heads")]
-    operands = [q, k, v] if k and v else parts_of(q, [count * (q.shape[-1] // sum(heads)) for count in heads])
-    q, k, v = map(split_heads, operands, heads)
+    operands = [q, k, v] if k and v else split_last(q, [count * (q.shape[-1] // sum(heads)) for count in heads])
+    q, k, v = map(attention.split_heads, operands, heads)
     batch, _, tokens, _ = q.shape
     is_shared = bool(pasts) and k.shape[2] == 0 != tokens  # no new keys: another layer has filled the cache
     if pasts and k.shape[2] != tokens and not is_shared:
@@ -108,28 +108,28 @@ def group_query_attention(
     counts = query_seqlens and build.reshape(build.cast(query_seqlens, INT64), (batch, 1, 1, 1))
     is_first = build.equal(total, tokens)
     starts = build.sub(lengths, counts) if counts else build.where(is_first, 0, build.sub(lengths, tokens))
-    places = build.add(starts, build.iota(tokens, 2, 4))
+    query = build.add(starts, build.iota(tokens, 2, 4))
     if counts:
-        misfit = _excess(region, build.sub(0, counts), build.sub(counts, tokens))
-        region.require(misfit, "at_most", 0, "the distance by which query_seqlens misses the queries")
+        excess = _max_excess(region, build.sub(0, counts), build.sub(counts, tokens))
+        region.require(excess, "at_most", 0, "the distance by which query_seqlens misses the queries")
     if call["do_rotary"]:
         if not (cos and sin):
             raise ModelError("do_rotary needs cos_cache and sin_cache")
-        positions = resized(places, 3)
+        positions = resized(query, 3)
         if position_ids and counts:
             positions = build.reshape(position_ids, positions.shape)
         elif position_ids:  # a first prompt counts on from the first of them
             first = picked(merged(position_ids, 0), 0, 0)
             positions = build.where(is_first, build.add(positions, first), build.reshape(position_ids, positions.shape))
         if counts:  # padding may lie beyond the tables
-            positions = build.where(resized(build.less(places, lengths), 3), positions, 0)
-        q = rotated(q, positions, cos, sin, call["rotary_interleaved"])
-        k = k if is_shared else rotated(k, positions, cos, sin, call["rotary_interleaved"])
+            positions = build.where(resized(build.less(query, lengths), 3), positions, 0)
+        q = attention.apply_rotary(q, positions, cos, sin, call["rotary_interleaved"])
+        k = k if is_shared else attention.apply_rotary(k, positions, cos, sin, call["rotary_interleaved"])
 
     scales = [_cache_scale(call, name, scale, x) for name, scale, x in (("k", k_scale, k), ("v", v_scale, v))]
     refuse(float8_cache=any(x.dtype.name.startswith("float8") for x in pasts))
     news = [_quantized(call, x, scale) if scale else x for x, scale in zip((k, v), scales)]
-    step = _Step(total, lengths, lengths if is_shared else starts, counts)
+    step = _Positions(total, lengths, lengths if is_shared else starts, counts)
     if call["sliding_window_cache"]:
         presents, caches, key = _sliding_caches(call, pasts, news, step)
     else:
@@ -139,26 +139,25 @@ def group_query_attention(
 
     conditions = [build.less(key, lengths)]
     if counts:  # padding sees nothing, and gives zeros
-        conditions.append(build.less(places, lengths))
-    if call.choice("causal", (0, 1)):
-        conditions.append(at_most(key, places))
+        conditions.append(build.less(query, lengths))
+    conditions += attention.position_masks(query, key, call.choice("causal", (0, 1)))
     if call["local_window_size"] >= 0:
-        conditions.append(build.less(build.sub(places, key), call["local_window_size"]))
-    is_seen, keys, bias = reduce(both, conditions), k.shape[2], build.constant(0, q.dtype)
+        conditions.append(build.less(build.sub(query, key), call["local_window_size"]))
+    is_visible, keys, bias = reduce(both, conditions), k.shape[2], build.constant(0, q.dtype)
     if attention_bias and call["sliding_window_cache"]:
         columns = build.broadcast(build.minimum(key, build.sub(lengths, 1)), (batch, *attention_bias.shape[1:3], keys))
         bias = take_along(build.broadcast(attention_bias, (batch, *attention_bias.shape[1:])), columns, 3)
     elif attention_bias:
         bias = pad_or_crop(attention_bias, [(0, 0)] * 3 + [(0, keys - attention_bias.shape[3])])
-    bias = build.where(is_seen, onto(bias, (*q.shape[:3], keys)), -np.inf)
-    if head_sink or call["smooth_softmax"] == 1:  # one more key, which takes its share and gives nothing
+    bias = build.where(is_visible, onto(bias, (*q.shape[:3], keys)), -np.inf)
+    if head_sink or call["smooth_softmax"] == 1:  # one more key, an attention sink, whose value is zero
         sink = build.reshape(head_sink, (heads[0], 1, 1)) if head_sink else build.constant(0, q.dtype)
         bias = build.concat([build.broadcast(x, (*q.shape[:3], n)) for x, n in ((bias, keys), (sink, 1))], 3)
         k, v = (build.pad(x, [(0, 0), (0, 0), (0, 1), (0, 0)]) for x in (k, v))
     y, *scores = attend(call, q, k, v, bias, after_softmax=call["qk_output"] == 2)
     if scores:
         refuse(output_qk_with_a_sliding_cache=call["sliding_window_cache"])
-        seen = build.where(is_seen, build.slice_axis(scores[0], 3, 0, keys), 0)
+        seen = build.where(is_visible, build.slice_axis(scores[0], 3, 0, keys), 0)
         scores = [build.slice_axis(seen, 3, 0, region.size(total, "total_sequence_length"))]
     return [y, *presents, *scores]
 
@@ -179,10 +178,10 @@ def _cache_scale(call: OnnxCall, name: str, scale: Value | None, like: Value) ->
 
 def _quantized(call: OnnxCall, x: Value, scale: Value) -> Value:
     """As int8, or as 4-bit values plus 8, two to a byte, of which the first is the low half."""
-    whole = build.elementwise("round", build.div(widen(x), scale))
+    values = build.elementwise("round", build.div(widen(x), scale))
     if call.choice("kv_cache_bit_width", (4, 8)) == 8:
-        return build.cast(whole, np.int8)
-    pairs = resized(build.add(clamp(whole, -8, 7), 8), 3, x.shape[3] // 2, 2)
+        return build.cast(values, np.int8)
+    pairs = resized(build.add(clamp(values, -8, 7), 8), 3, x.shape[3] // 2, 2)
     return build.cast(build.add(picked(pairs, 4, 0), build.mul(picked(pairs, 4, 1), 16)), np.uint8)
 
 
@@ -190,50 +189,46 @@ def _dequantized(call: OnnxCall, x: Value, scale: Value, dtype: DType) -> Value:
     if call["kv_cache_bit_width"] == 8:
         return build.cast(build.mul(build.cast(x, FLOAT32), scale), dtype)
     shifted = build.elementwise("shr", resized(x, 3, x.shape[3], 1), build.constant([0, 4], x.dtype))
-    whole = build.sub(build.cast(merged(build.elementwise("and", shifted, 15), 3), FLOAT32), 8)
-    return build.cast(build.mul(whole, scale), dtype)
+    values = build.sub(build.cast(merged(build.elementwise("and", shifted, 15), 3), FLOAT32), 8)
+    return build.cast(build.mul(values, scale), dtype)
 
 
-def _excess(region: Region, *amounts: Value) -> Dim:
-    largest = reduce(build.maximum, (build.reshape(build.reduce("max", x, range(x.rank)), ()) for x in amounts))
-    return region.size(build.maximum(largest, 0), "a length")
+def _max_excess(region: Region, *amounts: Value) -> Dim:
+    worst = reduce(build.maximum, (build.reshape(build.reduce("max", x, range(x.rank)), ()) for x in amounts))
+    return region.size(build.maximum(worst, 0), "a length")
 
 
-def _rows(x: Value, chosen: Value) -> Value:
-    """The tokens that `chosen` [batch, 1, tokens, 1] names."""
-    return build.gather(x, [*(build.iota(x.shape[axis], axis, 3) for axis in (0, 1)), resized(chosen, 3)])
-
-
-def _caches(region: Region, pasts: Sequence[Value], news: Sequence[Value], step: _Step) -> list[Value]:
+def _caches(region: Region, pasts: Sequence[Value], news: Sequence[Value], step: _Positions) -> list[Value]:
     """The past keys and values, with the new ones written at `starts`."""
-    tokens, held = news[0].shape[2], pasts[0].shape[2] if pasts else 0
+    tokens, cached = news[0].shape[2], pasts[0].shape[2] if pasts else 0
     total, starts = step.total, step.starts
-    misfits = build.sub(1, step.lengths), build.sub(step.lengths, total)
-    grows = dims.symbols_of(held) and not region.is_from_data(held) and not region.sources.cautious and not step.counts
-    if not pasts or grows:
-        # Only a plain Concat can grow in place. When it is not right, a cautious plan takes the general form below.
-        gap = _excess(region, *misfits, absolute(build.sub(starts, held)), absolute(build.sub(total, held + tokens)))
+    errors = build.sub(1, step.lengths), build.sub(step.lengths, total)
+    is_growing = dims.symbols_of(cached) and not region.is_from_data(cached)
+    if not pasts or (is_growing and not region.sources.cautious and not step.counts):
+        # Appending lets the cache grow in place. When it does not apply, a cautious plan takes the general form below.
+        gaps = absolute(build.sub(starts, cached)), absolute(build.sub(total, cached + tokens))
+        gap = _max_excess(region, *errors, *gaps)
         if not pasts:
             region.require(gap, "at_most", 0, _MISS)
             return list(news)
         region.assume(gap, 0, _MISS)
-        return [build.concat([past, new], 2) for past, new in zip(pasts, news)]
-    region.require(_excess(region, *misfits, build.sub(0, starts), build.sub(starts, held)), "at_most", 0, _MISS)
-    room = dims.maximum(held, region.size(total, "total_sequence_length"))
-    offsets = build.sub(build.iota(room, 2, 4), starts)
+        return attention.append_kv(pasts, news)
+    region.require(_max_excess(region, *errors, build.sub(0, starts), build.sub(starts, cached)), "at_most", 0, _MISS)
+    capacity = dims.maximum(cached, region.size(total, "total_sequence_length"))
+    offsets = build.sub(build.iota(capacity, 2, 4), starts)
     is_new = build.less(offsets, step.counts or tokens)
     return [
         build.where(
             build.less(offsets, 0),
-            build.pad(past, [(0, 0), (0, 0), (0, room - held), (0, 0)]),
-            0 if tokens == 0 else build.where(is_new, _rows(new, clamp(offsets, 0, tokens - 1)), 0),
+            build.pad(past, [(0, 0), (0, 0), (0, capacity - cached), (0, 0)]),
+            0 if tokens == 0 else build.where(is_new, attention.gather_tokens(new, clamp(offsets, 0, tokens - 1)), 0),
         )
         for past, new in zip(pasts, news)
     ]
 
 
 def _sliding_caches(
-    call: OnnxCall, pasts: Sequence[Value], news: Sequence[Value], step: _Step
+    call: OnnxCall, pasts: Sequence[Value], news: Sequence[Value], step: _Positions
 ) -> tuple[list[Value], list[Value], Value]:
     """The presents; the keys and values to attend to; and the position of each of those, `lengths` or more if unused.
 
@@ -241,24 +236,26 @@ def _sliding_caches(
     """
     expect(bool(pasts), "sliding_window_cache needs past_key and past_value")
     expect_rank(pasts[0], 4, 4)
-    region, window, tokens, room = call.region, call.positive("local_window_size"), news[0].shape[2], pasts[0].shape[2]
-    starts, lengths, chunk = step.starts, step.lengths, room - window + 1
-    region.require(window, "at_most", room, "local_window_size and the cache's capacity")
-    misfits = build.sub(1, lengths), build.sub(lengths, step.total), build.sub(0, starts)
-    region.require(_excess(region, *misfits, build.sub(build.sub(lengths, starts), tokens)), "at_most", 0, _MISS)
+    region, window = call.region, call.positive("local_window_size")
+    tokens, capacity = news[0].shape[2], pasts[0].shape[2]
+    starts, lengths, chunk = step.starts, step.lengths, capacity - window + 1
+    region.require(window, "at_most", capacity, "local_window_size and the cache's capacity")
+    errors = build.sub(1, lengths), build.sub(lengths, step.total), build.sub(0, starts)
+    region.require(_max_excess(region, *errors, build.sub(build.sub(lengths, starts), tokens)), "at_most", 0, _MISS)
 
     def evicted(length: Value) -> Value:
-        return build.mul(build.div(build.maximum(build.add(length, chunk - 1 - room), 0), chunk), chunk)
+        return build.mul(build.div(build.maximum(build.add(length, chunk - 1 - capacity), 0), chunk), chunk)
 
-    joined, oldest = [build.concat([past, new], 2) for past, new in zip(pasts, news)], evicted(starts)
-    row = build.iota(room + tokens, 3, 4)
+    joined, oldest = attention.append_kv(pasts, news), evicted(starts)
+    row = build.iota(capacity + tokens, 3, 4)
     old = build.add(oldest, row)
     positions = build.where(
-        build.less(row, room),
+        build.less(row, capacity),
         build.where(build.less(old, starts), old, lengths),
-        build.add(starts, build.sub(row, room)),
+        build.add(starts, build.sub(row, capacity)),
     )
-    kept = build.add(evicted(lengths), build.iota(room, 2, 4))
-    source = build.where(build.less(kept, starts), build.sub(kept, oldest), build.add(build.sub(kept, starts), room))
-    source = clamp(source, 0, room + tokens - 1)
-    return [build.where(build.less(kept, lengths), _rows(x, source), 0) for x in joined], joined, positions
+    kept = build.add(evicted(lengths), build.iota(capacity, 2, 4))
+    in_past, in_new = build.sub(kept, oldest), build.add(build.sub(kept, starts), capacity)
+    source = clamp(build.where(build.less(kept, starts), in_past, in_new), 0, capacity + tokens - 1)
+    presents = [build.where(build.less(kept, lengths), attention.gather_tokens(x, source), 0) for x in joined]
+    return presents, joined, positions

@@ -2,7 +2,17 @@
 
 from collections.abc import Sequence
 
-from chervil.formats.building.common import axis_of, coordinates, expect_rank, full, merged, picked, take_along, widen
+from chervil.formats.building.common import (
+    axis_of,
+    coordinates,
+    expect_rank,
+    full,
+    merged,
+    picked,
+    take_along,
+    unsqueezed,
+    widen,
+)
 from chervil.formats.building.indexing import (
     gather_tuples,
     index_tuples,
@@ -78,7 +88,7 @@ def tensor_scatter(call: OnnxCall, cache: Value, update: Value, offsets: Value |
 @operator("OneHot")
 def one_hot(call: OnnxCall, indices: Value, depth: Value, values: Value) -> Value:
     axis, count = axis_of(call["axis"], indices.rank + 1), call.region.size(build.cast(depth, INT64), "depth")
-    index = build.reshape(build.cast(indices, INT64), (*indices.shape[:axis], 1, *indices.shape[axis:]))
+    index = unsqueezed(build.cast(indices, INT64), axis)
     index = build.where(build.less(index, 0), build.add(index, count), index)
     values = call.region.conform(values, [2], "values")
     hot = build.equal(index, build.iota(count, axis, index.rank))

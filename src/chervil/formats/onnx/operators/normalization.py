@@ -1,6 +1,7 @@
 """Batch, layer, group and other normalisations."""
 
 from chervil.formats.building.common import absolute, along, axis_of, expect_rank, merged, onto, repeated, widen
+from chervil.formats.building.reductions import moments
 from chervil.formats.onnx.operators.reductions import norm
 from chervil.formats.onnx.parse import supported_type
 from chervil.formats.onnx.registry import OnnxCall, operator
@@ -14,12 +15,6 @@ def _normalized(x: Value, axis: int, epsilon: float, centred: bool = True) -> Va
     return build.reshape(build.apply(Normalize(axis, epsilon, centred), merged(x, axis)), x.shape)
 
 
-def _moments(x: Value, axes: list[int]) -> tuple[Value, Value]:
-    mean = build.mean(x, axes)
-    centred = build.sub(x, mean)
-    return mean, build.mean(build.mul(centred, centred), axes)
-
-
 @operator("BatchNormalization")
 def batch_normalization(call: OnnxCall, x: Value, *parameters: Value) -> list[Value]:
     expect_rank(x, 1)
@@ -31,7 +26,7 @@ def batch_normalization(call: OnnxCall, x: Value, *parameters: Value) -> list[Va
     scale, shift, mean, variance = (build.reshape(build.cast(p, wide.dtype), shape) for p in parameters)
     running = []
     if call.get("training_mode", any(call.outputs[1:])):
-        current = _moments(wide, [0, *range(1 + len(kept), wide.rank)])
+        current = moments(wide, [0, *range(1 + len(kept), wide.rank)])
         for old, new, like in zip((mean, variance), current, parameters[2:]):
             mixed = build.add(build.mul(old, call["momentum"]), build.mul(new, 1 - call["momentum"]))
             running.append(build.reshape(build.cast(mixed, like.dtype), like.shape))
@@ -48,7 +43,7 @@ def layer_normalization(call: OnnxCall, x: Value, scale: Value, shift: Value | N
     y = build.add(y, onto(shift, x.shape)) if shift else y
     if not any(call.outputs[1:]):
         return [y]
-    mean, variance = _moments(widen(x), list(range(axis, x.rank)))
+    mean, variance = moments(widen(x), list(range(axis, x.rank)))
     inverse = build.div(1, build.sqrt(build.add(variance, call["epsilon"])))
     return [y, *(build.cast(statistic, supported_type(call["stash_type"])) for statistic in (mean, inverse))]
 
@@ -79,7 +74,7 @@ def group_normalization(call: OnnxCall, x: Value, scale: Value, shift: Value) ->
 
 @operator("MeanVarianceNormalization", widened=True)
 def mean_variance_normalization(call: OnnxCall, x: Value) -> Value:
-    mean, variance = _moments(x, sorted({axis_of(axis, x.rank) for axis in call["axes"]} or range(x.rank)))
+    mean, variance = moments(x, sorted({axis_of(axis, x.rank) for axis in call["axes"]} or range(x.rank)))
     return build.div(build.sub(x, mean), build.add(build.sqrt(variance), call.get("epsilon", 1e-9)))
 
 

@@ -6,7 +6,16 @@ from itertools import permutations
 import numpy as np
 
 from chervil.errors import ModelError
-from chervil.formats.building.common import at_most, axes_of, axis_of, expect_rank, pad_or_crop, resized
+from chervil.formats.building.common import (
+    at_most,
+    axes_of,
+    axis_of,
+    expect_rank,
+    pad_or_crop,
+    resized,
+    split,
+    unsqueezed,
+)
 from chervil.formats.building.region import Region
 from chervil.formats.building.shapes import bordered, counted, reshaped, sliced, squeezed, tiled
 from chervil.formats.onnx.parse import supported_type
@@ -81,11 +90,7 @@ def squeeze(call: OnnxCall, x: Value, axes: Value | None = None) -> Value:
 
 @operator("Unsqueeze")
 def unsqueeze(call: OnnxCall, x: Value, axes: Value | None = None) -> Value:
-    listed = call.region.ints(axes, "axes") if axes else call["axes"]
-    shape = list(x.shape)
-    for axis in sorted(axes_of(listed, x.rank + len(listed))):
-        shape.insert(axis, 1)
-    return build.reshape(x, shape)
+    return unsqueezed(x, *(call.region.ints(axes, "axes") if axes else call["axes"]))
 
 
 @operator("Transpose")
@@ -171,7 +176,7 @@ def _rejoined(size: Dim) -> Dim:
 
 
 @operator("Split")
-def split(call: OnnxCall, x: Value, lengths: Value | None = None) -> list[Value]:
+def split_(call: OnnxCall, x: Value, lengths: Value | None = None) -> list[Value]:
     axis, count = axis_of(call["axis"], x.rank), len(call.outputs)
     size = x.shape[axis]
     sizes: Sequence[Dim]
@@ -186,8 +191,7 @@ def split(call: OnnxCall, x: Value, lengths: Value | None = None) -> list[Value]
         sizes = call.get("split") or [size // count] * count
     expect(len(sizes) == count, f"{len(sizes)} sizes do not fit {count} outputs")
     call.region.require(dims.total(sizes), "equals", size, "the sum of the sizes of a split")
-    starts = np.cumsum(np.array([0, *sizes], object))
-    return [build.slice_axis(x, axis, start, length) for start, length in zip(starts, sizes)]
+    return split(x, axis, sizes)
 
 
 @operator("Slice")

@@ -4,7 +4,17 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from chervil.formats.building.common import at_most, axis_of, both, expect_rank, full, merged, pad_or_crop, resized
+from chervil.formats.building.common import (
+    at_most,
+    axis_of,
+    both,
+    expect_rank,
+    full,
+    merged,
+    pad_or_crop,
+    resized,
+    unsqueezed,
+)
 from chervil.formats.building.indexing import (
     extremes,
     gather_tuples,
@@ -70,7 +80,7 @@ def sparse_to_dense(call: TfCall, indices: Value, shape: Value, values: Value, d
 @operator("OneHot")
 def one_hot(call: TfCall, indices: Value, depth: Value, on: Value, off: Value) -> Value:
     axis = axis_of(call.get("axis", -1), indices.rank + 1)
-    index = build.reshape(build.cast(indices, INT64), (*indices.shape[:axis], 1, *indices.shape[axis:]))
+    index = unsqueezed(build.cast(indices, INT64), axis)
     hot = build.equal(index, build.iota(call.region.size(depth, "the depth"), axis, index.rank))
     return build.where(hot, build.reshape(on, ()), build.reshape(off, ()))
 

@@ -1,7 +1,6 @@
 """Operators that make tensors, or move their elements by a rule that needs no index tensor."""
 
 from collections.abc import Sequence
-from itertools import accumulate
 
 import numpy as np
 
@@ -16,6 +15,8 @@ from chervil.formats.building.common import (
     merged,
     picked,
     resized,
+    split,
+    unsqueezed,
     widen,
 )
 from chervil.formats.building.region import FAR
@@ -87,11 +88,7 @@ def squeeze(call: TfCall, x: Value) -> Value:
 
 @operator("ExpandDims")
 def expand_dims(call: TfCall, x: Value, axis: Value) -> Value:
-    return _with_axis(x, call.axis(axis, x.rank + 1))
-
-
-def _with_axis(x: Value, axis: int) -> Value:
-    return build.reshape(x, (*x.shape[:axis], 1, *x.shape[axis:]))
+    return unsqueezed(x, call.axis(axis, x.rank + 1))
 
 
 @operator("Transpose")
@@ -128,7 +125,7 @@ def concat(call: TfCall, *operands: Value) -> Value:
 @operator("Pack")
 def pack(call: TfCall, *parts: Value) -> Value:
     axis = axis_of(call.get("axis", 0), parts[0].rank + 1)
-    return build.concat([_with_axis(x, axis) for x in parts], axis)
+    return build.concat([unsqueezed(x, axis) for x in parts], axis)
 
 
 @operator("Unpack")
@@ -138,7 +135,7 @@ def unpack(call: TfCall, x: Value) -> list[Value]:
 
 
 @operator("Split")
-def split(call: TfCall, axis_value: Value, x: Value) -> list[Value]:
+def split_(call: TfCall, axis_value: Value, x: Value) -> list[Value]:
     axis = call.axis(axis_value, x.rank)
     return _parts(call, x, axis, [x.shape[axis] // call["num_split"]] * call["num_split"])
 
@@ -153,7 +150,7 @@ def split_v(call: TfCall, x: Value, lengths: Value, axis_value: Value) -> list[V
 
 def _parts(call: TfCall, x: Value, axis: int, sizes: Sequence[Dim]) -> list[Value]:
     call.region.require(dims.total(sizes), "equals", x.shape[axis], "the sum of the sizes of the parts")
-    return [build.slice_axis(x, axis, start, size) for start, size in zip(accumulate([0, *sizes]), sizes)]
+    return split(x, axis, sizes)
 
 
 @operator("Slice")
@@ -184,7 +181,7 @@ def strided_slice(call: TfCall, x: Value, begin: Value, end: Value, strides: Val
         if marks("ellipsis", i):
             axis += unnamed
         elif marks("new_axis", i):
-            x, axis = _with_axis(x, axis), axis + 1
+            x, axis = unsqueezed(x, axis), axis + 1
         elif marks("shrink_axis", i):
             x = picked(x, axis, first if region.usually(0, first) else first + x.shape[axis] * dims.less(first, 0))
         else:
@@ -305,4 +302,4 @@ def set_diag(call: TfCall, x: Value, diagonal: Value, k: Value | None = None) ->
 
 def _with_diagonal(diagonal: Value, rows: Dim, columns: Dim, others: build.Operand) -> Value:
     row = build.pad(diagonal, [*[(0, 0)] * (diagonal.rank - 1), (0, columns - diagonal.shape[-1])])
-    return build.where(build.equal(_diagonals(rows, columns), 0), _with_axis(row, row.rank - 1), others)
+    return build.where(build.equal(_diagonals(rows, columns), 0), unsqueezed(row, row.rank - 1), others)
