@@ -8,12 +8,16 @@ from pathlib import Path
 import gpus
 import pytest
 
+from chervil.ir.kernel import verify
+
 pytest_plugins = ["selection", "pytester"]
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 
 # ONNX Runtime reports its use over the network unless this is set before it is imported.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+# Every kernel is verified: those that tests build, in their subprocesses too, and those that collection builds.
+os.environ[verify.SWITCH] = "1"
 
 
 @pytest.hookimpl(tryfirst=True)  # before -m

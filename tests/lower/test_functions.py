@@ -28,7 +28,7 @@ BOUNDS = {
     "gelu_tanh": (lambda x: x * np.exp(-np.logaddexp(0, -math.sqrt(8 / math.pi) * (x + 0.044715 * x**3))), 4, 1e-7),
 }
 
-# WebGPU has no C library. Its powers lose accuracy as the result's exponent grows.
+# WebGPU has no C library. Its pow loses accuracy as the result's exponent grows.
 POW_UNITS = 256
 LIBRARY = {
     **{name: getattr(np, name) for name in ("sin", "cos", "tan", "sinh", "cosh", "log1p")},

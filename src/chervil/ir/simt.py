@@ -1,4 +1,4 @@
-"""A hand-written kernel: what one thread of a grid does, and the operator that runs it."""
+"""What one thread of a hand-written kernel does. Class names, field order and function names are stored data."""
 
 from __future__ import annotations
 
@@ -77,9 +77,9 @@ class Compute:
 
 @dataclass(frozen=True)
 class Touch:
-    """A "load", a "store" or a function of `kernel.Atomic`. The operands are an int64 offset in bytes, then values.
+    """A memory access: a "load", a "store" or an `AtomicOp`'s name.
 
-    One that is out of range or misaligned touches nothing and fails the run.
+    The operands are an int64 offset in bytes, then values. A bad offset touches nothing and fails the run.
     """
 
     result: Local | None
@@ -95,10 +95,10 @@ class Touch:
 
 @dataclass(frozen=True)
 class Meet:
-    """A "block_barrier" or "warp_barrier", a "block_sum" or "warp_sum", or a "warp_shuffle" of (value, lane).
+    """A collective: "block_barrier" or "warp_barrier", "block_sum" or "warp_sum", or "warp_shuffle" of (value, lane).
 
-    Values are uint32. Threads that do not come here hold nobody up, and their values count as 0. A "lockstep" is a
-    barrier that the source does not spell out.
+    Values are uint32. Inactive threads are not waited for, and their values count as 0. A "lockstep" is a
+    barrier that the source leaves implicit.
     """
 
     result: Local | None

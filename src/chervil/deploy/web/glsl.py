@@ -1,15 +1,15 @@
-"""Prints a kernel of a `DrawingTarget` as GLSL ES 3.00.
+"""Prints a kernel of a `FragmentShaderTarget` as GLSL ES 3.00.
 
-The kernel is `void work(int task)`, which sets `result` to its texel and `fault` to the first bad index that it met.
+The kernel is `void work(int task)`, which sets `result` to its texel and `fault` to the first bad index that it found.
 webgl.js supplies `main`. A buffer is a texture of four unsigned words a texel, with its bytes in the usual order.
 """
 
 from collections.abc import Sequence
 
-from chervil.devices.gpu.words import WordPrinter, literal_bits, scalar_type, with_helpers, wrapped
+from chervil.devices.gpu.shader_printer import ShaderPrinter, literal_bits, scalar_type, with_helpers, wrapped
 from chervil.ir import kernel
 from chervil.ir.dtypes import BOOL, FLOAT32, DType
-from chervil.ir.kernel import Access, Kernel, Register
+from chervil.ir.kernel import Access, Kernel, Opcode, Register
 from chervil.lower.schedules.gpu.texels import TEXEL_BYTES
 
 # What is used most is a macro, as compilers are slow to inline thousands of calls. A ternary would be a branch,
@@ -21,7 +21,7 @@ _PRELUDE = """\
 #define vec2u uvec2
 #define fma(a, b, c) ((a) * (b) + (c))
 #define is_nan(x) (floatBitsToUint(x) << 1 > 0xff000000u)
-#define veiled(x, zero) intBitsToFloat(floatBitsToInt(x) ^ (zero))
+#define opaque(x, zero) intBitsToFloat(floatBitsToInt(x) ^ (zero))
 #define texel_at(memory, n) texelFetch(memory, ivec2((n) & (1 << ROW_BITS) - 1, (n) >> ROW_BITS), 0)
 bool select(bool no, bool yes, bool which) { return (uint(which) & uint(yes) | uint(!which) & uint(no)) != 0u; }
 float select(float no, float yes, bool which) { return mix(no, yes, which); }
@@ -29,39 +29,36 @@ int select(int no, int yes, bool which) { return no ^ (no ^ yes) & -int(which); 
 uint select(uint no, uint yes, bool which) { return no ^ (no ^ yes) & uint(-int(which)); }
 uvec2 select(uvec2 no, uvec2 yes, bool which) { return no ^ (no ^ yes) & uint(-int(which)); }
 """
-_LOGIC = {"and": "&&", "or": "||"}
+_LOGIC = {Opcode.AND: "&&", Opcode.OR: "||"}
 
 
 def render(source: Kernel) -> str:
-    return _PRELUDE + with_helpers(_Glsl(source).text(), __package__, "helpers.glsl")
+    return _PRELUDE + with_helpers(_GlslPrinter(source).text(), __package__, "helpers.glsl")
 
 
-def _type(dtype: DType, lanes: int = 1) -> str:
-    return scalar_type(dtype) if lanes == 1 else f"{dtype.kind.replace('f', '')}vec{lanes}"
-
-
-class _Glsl(WordPrinter):
+class _GlslPrinter(ShaderPrinter):
     conjunction = " && "
+    register_declaration = "{}"
 
     def text(self) -> str:
         source = self.kernel
-        words = ["tasks", "first_site", *map(self.name, source.sizes)]
         read = [x for x in source.buffers if x not in self.written]
         lines = [
             f"// {source.name}",
-            f"uniform ivec4 words[{-(-len(words) // 4)}];",
+            f"uniform ivec4 words[{-(-len(self.arguments) // 4)}];",
             *([f"uniform usampler2D memories[{len(read)}];"] if read else []),
             *(f"#define m{x.number} memories[{position}]" for position, x in enumerate(read)),
             f"void work(int {self.name(source.task)}) {{",
-            *(f"  int {word} = words[{n // 4}][{n % 4}];" for n, word in enumerate(words)),
+            *(f"  int {name} = words[{n // 4}][{n % 4}];" for n, name in enumerate(self.arguments)),
             f"  if ({self.name(source.task)} >= tasks) return;",
-            *(f"  {_type(x.dtype, x.lanes)} v{x.number};" for x in source.variables),
+            *(f"  {self.type(x.dtype, x.lanes)} v{x.number};" for x in source.variables),
         ]
         return "\n".join([*lines, *self.body(), "}", ""])
 
-    def literal(self, register: Register) -> str:
-        number, dtype = register.literal, register.dtype
-        assert number is not None
+    def type(self, dtype: DType, lanes: int = 1) -> str:
+        return scalar_type(dtype) if lanes == 1 else f"{dtype.kind.replace('f', '')}vec{lanes}"
+
+    def literal(self, number: float, dtype: DType, lanes: int) -> str:
         bits = literal_bits(number, dtype)
         if dtype == BOOL:
             value = str(bool(number)).lower()
@@ -71,14 +68,8 @@ class _Glsl(WordPrinter):
             is_plain = 1e-37 < abs(number) < 1e37 or not bits
             value = f"({float(number):.8e})" if is_plain else f"uintBitsToFloat({bits:#x}u ^ uint(tasks >> 31))"
         else:
-            value = wrapped(f"{_type(dtype)}({bits % 2**32}u)", dtype)
-        return value if register.lanes == 1 else f"{_type(dtype, register.lanes)}({value})"
-
-    def define(self, register: Register, expression: str) -> None:
-        self.line(f"{_type(register.dtype, register.lanes)} {self.name(register)} = {expression};")
-
-    def counter(self, name: str) -> str:
-        return f"int {name}"
+            value = wrapped(f"{self.type(dtype)}({bits % 2**32}u)", dtype)
+        return value if lanes == 1 else f"{self.type(dtype, lanes)}({value})"
 
     def fault(self, fault: kernel.Fault) -> None:
         index, size = self.name(fault.index), self.name(fault.size)
@@ -92,13 +83,13 @@ class _Glsl(WordPrinter):
             return f"select({texel}.xy, {texel}.zw, ({offset} & 1) == 1)"
         if dtype.itemsize == 4:
             words = texel if result.lanes == count else f"{texel}[{offset} & 3]"
-            return f"{'uintBitsToFloat' if dtype == FLOAT32 else _type(dtype, result.lanes)}({words})"
+            return f"{'uintBitsToFloat' if dtype == FLOAT32 else self.type(dtype, result.lanes)}({words})"
         lanes = []
         for lane in range(result.lanes):
             word, bit = _field(f"({offset} + {lane})", dtype)
             moved = f"{texel}[{word}] >> {bit}"
-            lanes.append(f"({moved} & 255u) != 0u" if dtype == BOOL else wrapped(f"{_type(dtype)}({moved})", dtype))
-        return f"{_type(dtype, result.lanes)}({', '.join(lanes)})"
+            lanes.append(f"({moved} & 255u) != 0u" if dtype == BOOL else wrapped(f"{self.type(dtype)}({moved})", dtype))
+        return f"{self.type(dtype, result.lanes)}({', '.join(lanes)})"
 
     def store(self, access: Access, value: Register) -> None:
         dtype, offset, name = value.dtype, self.name(access.offset), self.name(value)
@@ -112,20 +103,18 @@ class _Glsl(WordPrinter):
             word, bit = _field(offset, dtype)
             self.line(f"result[{word}] |= ({words} & {256**dtype.itemsize - 1}u) << {bit};")
 
-    def compute(self, result: Register, function: str, operands: Sequence[Register]) -> str:
+    def compute(self, result: Register, opcode: Opcode, operands: Sequence[Register]) -> str:
         names = [self.name(x) for x in operands]
-        if function == "pack":
-            return f"{_type(result.dtype, result.lanes)}({', '.join(names)})"
-        if function == "round":
+        if opcode == Opcode.ROUND:
             return f"roundEven({names[0]})"
-        if result.dtype == BOOL and function in _LOGIC:
-            return f" {_LOGIC[function]} ".join(names)
-        return super().compute(result, function, operands)
+        if result.dtype == BOOL and opcode in _LOGIC:
+            return f" {_LOGIC[opcode]} ".join(names)
+        return super().compute(result, opcode, operands)
 
     def bitcast(self, name: str, old: DType, new: DType) -> str:
         if FLOAT32 not in (old, new) or old == new:
-            return f"{_type(new)}({name})"
-        return f"{_type(new)}(floatBitsToUint({name}))" if old == FLOAT32 else f"uintBitsToFloat(uint({name}))"
+            return f"{self.type(new)}({name})"
+        return f"{self.type(new)}(floatBitsToUint({name}))" if old == FLOAT32 else f"uintBitsToFloat(uint({name}))"
 
 
 def _field(offset: str, dtype: DType) -> tuple[str, str]:

@@ -1,7 +1,7 @@
 """Prints a kernel as LLVM IR.
 
-A kernel is `void name(i64* arguments, i64 task, i64 worker)`. The arguments are the address of the run's three fault
-words, then the buffers' addresses, then the sizes.
+A kernel is `void name(i64* arguments, i64 task, i64 thread)`. The arguments are the address of the run's fault record
+(three int64), then the buffers' addresses, then the sizes.
 """
 
 import struct
@@ -10,33 +10,38 @@ from contextlib import contextmanager
 
 from chervil.ir import dtypes, kernel
 from chervil.ir.dtypes import BOOL, FLOAT32, INT32, INT64, DType
-from chervil.ir.kernel import Access, Kernel, Register, Statement
+from chervil.ir.kernel import Access, AtomicOp, Kernel, Opcode, Register, Statement
 from chervil.ir.target import CpuTarget
 
+_LOAD_FAULT_RECORD = "load ptr, ptr %arguments"
 _FLOATS = {"float16": "half", "float32": "float", "float64": "double"}
 # The instruction for floats, for signed integers, and for unsigned ones and bools.
 _BINARY = {
-    **{name: (f"f{name}", name, name) for name in ("add", "sub", "mul")},
-    **{name: (f"f{name}", f"s{name}", f"u{name}") for name in ("div", "rem")},
-    **{name: ("", name, name) for name in ("and", "or", "xor", "shl")},
-    "shr": ("", "ashr", "lshr"),
-    "eq": ("fcmp oeq", "icmp eq", "icmp eq"),
-    "lt": ("fcmp olt", "icmp slt", "icmp ult"),
-    "le": ("fcmp ole", "icmp sle", "icmp ule"),
+    **{name: (f"f{name}", name, name) for name in (Opcode.ADD, Opcode.SUB, Opcode.MUL)},
+    **{name: (f"f{name}", f"s{name}", f"u{name}") for name in (Opcode.DIV, Opcode.REM)},
+    **{name: ("", name, name) for name in (Opcode.AND, Opcode.OR, Opcode.XOR, Opcode.SHL)},
+    Opcode.SHR: ("", "ashr", "lshr"),
+    Opcode.EQ: ("fcmp oeq", "icmp eq", "icmp eq"),
+    Opcode.LT: ("fcmp olt", "icmp slt", "icmp ult"),
+    Opcode.LE: ("fcmp ole", "icmp sle", "icmp ule"),
 }
-_INTRINSICS = {"floor": "floor", "ceil": "ceil", "round": "rint", "sqrt": "sqrt", "fma": "fmuladd", "abs": "fabs"}
-# By function and lanes: the feature that is needed, and the intrinsics.
-_DOTS: dict[tuple[str, int], tuple[str, ...]] = {
-    ("dot_int16", 4): ("sse2", "x86.sse2.pmadd.wd"),
-    ("dot_int16", 8): ("avx2", "x86.avx2.pmadd.wd"),
-    ("dot_int16", 16): ("avx512bw", "x86.avx512.pmaddw.d.512"),
-    ("dot_uint8_small", 8): ("avx2", "x86.avx2.pmadd.wd", "x86.avx2.pmadd.ub.sw"),
-    ("dot_uint8_small", 16): ("avx512bw", "x86.avx512.pmaddw.d.512", "x86.avx512.pmaddubs.w.512"),
-    ("dot_uint8", 8): ("avxvnni", "x86.avx512.vpdpbusd.256"),
-    ("dot_uint8", 16): ("avx512vnni", "x86.avx512.vpdpbusd.512"),
-    ("dot_int8", 4): ("dotprod", "aarch64.neon.sdot.v4i32.v16i8"),
-    ("dot_bfloat16", 16): ("avx512bf16", "x86.avx512bf16.dpbf16ps.512"),
-    ("dot_bfloat16", 4): ("bf16", "aarch64.neon.bfdot.v4f32.v8bf16"),
+_INTRINSICS = {name: str(name) for name in (Opcode.FLOOR, Opcode.CEIL, Opcode.SQRT)}
+_INTRINSICS |= {Opcode.ROUND: "rint", Opcode.FMA: "fmuladd", Opcode.ABS: "fabs"}
+# The type of the numbers that a lane of the first operand packs.
+_DOT_PARTS = dict.fromkeys((Opcode.DOT_UINT8, Opcode.DOT_UINT8_SMALL), "uint8")
+_DOT_PARTS |= {Opcode.DOT_INT8: "int8", Opcode.DOT_INT16: "int16"}
+# By opcode and lanes: the feature that is needed, and the intrinsics.
+_DOTS: dict[tuple[Opcode, int], tuple[str, ...]] = {
+    (Opcode.DOT_INT16, 4): ("sse2", "x86.sse2.pmadd.wd"),
+    (Opcode.DOT_INT16, 8): ("avx2", "x86.avx2.pmadd.wd"),
+    (Opcode.DOT_INT16, 16): ("avx512bw", "x86.avx512.pmaddw.d.512"),
+    (Opcode.DOT_UINT8_SMALL, 8): ("avx2", "x86.avx2.pmadd.wd", "x86.avx2.pmadd.ub.sw"),
+    (Opcode.DOT_UINT8_SMALL, 16): ("avx512bw", "x86.avx512.pmaddw.d.512", "x86.avx512.pmaddubs.w.512"),
+    (Opcode.DOT_UINT8, 8): ("avxvnni", "x86.avx512.vpdpbusd.256"),
+    (Opcode.DOT_UINT8, 16): ("avx512vnni", "x86.avx512.vpdpbusd.512"),
+    (Opcode.DOT_INT8, 4): ("dotprod", "aarch64.neon.sdot.v4i32.v16i8"),
+    (Opcode.DOT_BFLOAT16, 16): ("avx512bf16", "x86.avx512bf16.dpbf16ps.512"),
+    (Opcode.DOT_BFLOAT16, 4): ("bf16", "aarch64.neon.bfdot.v4f32.v8bf16"),
 }
 
 
@@ -80,7 +85,7 @@ def _typed(register: Register) -> str:
     return f"{type_of(register.dtype, register.lanes)} {name_of(register)}"
 
 
-def _column(dtype: DType) -> int:
+def _type_class(dtype: DType) -> int:
     return 0 if dtypes.is_float(dtype) else 1 if dtype.kind == "i" else 2
 
 
@@ -88,15 +93,15 @@ class Function:
     def __init__(self, source: Kernel, target: CpuTarget, declarations: dict[str, None]) -> None:
         self._features = target.features.replace("+", "").split(",")
         self._declarations = declarations
-        self._lines = [f"define void @{source.name}(ptr %arguments, {_typed(source.task)}, {_typed(source.thread)})"]
-        self._lines[0] += " #0 {"
+        parameters = f"ptr %arguments, {_typed(source.task)}, {_typed(source.thread)}"
+        self._lines = [f"define void @{source.name}({parameters}) #0 {{"]
         self._count = 0
         self._label("entry")
         for variable in source.variables:
             self._emit(f"%v{variable.number} = alloca {type_of(variable.dtype, variable.lanes)}")
         arguments = [(f"%m{x.number}", "ptr") for x in source.buffers] + [(name_of(x), "i64") for x in source.sizes]
         for position, (name, kind) in enumerate(arguments, 1):
-            self._emit(f"{name} = load {kind}, ptr {self._value(f'getelementptr i64, ptr %arguments, i64 {position}')}")
+            self._emit(f"{name} = load {kind}, ptr {self._slot('%arguments', position)}")
         self._statements(source.body)
         self.text = "\n".join([*self._lines, "  ret void", "}", ""])
 
@@ -116,9 +121,9 @@ class Function:
         self._lines.append(f"{name}:")
         self._block = name
 
-    def _call(self, result: str, function: str, *arguments: tuple[str, str]) -> str:
-        self._declarations[f"declare {result} @{function}({', '.join(kind for kind, _ in arguments)}) nounwind"] = None
-        return f"call {result} @{function}({', '.join(' '.join(argument) for argument in arguments)})"
+    def _call(self, result: str, callee: str, *arguments: tuple[str, str]) -> str:
+        self._declarations[f"declare {result} @{callee}({', '.join(kind for kind, _ in arguments)}) nounwind"] = None
+        return f"call {result} @{callee}({', '.join(' '.join(argument) for argument in arguments)})"
 
     def _intrinsic(self, result: str, name: str, overloads: Sequence[str], *arguments: tuple[str, str]) -> str:
         suffixes = (x.replace("<", "v").replace(" x ", "").replace(">", "") for x in overloads)
@@ -130,12 +135,10 @@ class Function:
     def _statements(self, statements: Sequence[Statement]) -> None:
         for statement in statements:
             match statement:
-                case kernel.Compute(result, function, operands):
-                    self._emit(f"{name_of(result)} = {self._compute(result, function, operands)}")
-                case kernel.Get(result, variable):
-                    self._emit(
-                        f"{name_of(result)} = load {type_of(result.dtype, result.lanes)}, ptr %v{variable.number}"
-                    )
+                case kernel.Compute(result, opcode, operands):
+                    self._emit(f"{name_of(result)} = {self._compute(result, opcode, operands)}")
+                case kernel.Get(result, kernel.Variable(number, dtype, lanes)):
+                    self._emit(f"{name_of(result)} = load {type_of(dtype, lanes)}, ptr %v{number}")
                 case kernel.Set(variable, value):
                     self._emit(f"store {_typed(value)}, ptr %v{variable.number}")
                 case kernel.Load(result, access):
@@ -156,9 +159,7 @@ class Function:
                 case kernel.Atomic():
                     self._emit(f"{name_of(statement.result)} = {self._atomic(statement)}")
                 case kernel.HasFault(result):
-                    site = self._value(
-                        f"load atomic i64, ptr {self._value('load ptr, ptr %arguments')} monotonic, align 8"
-                    )
+                    site = self._value(f"load atomic i64, ptr {self._value(_LOAD_FAULT_RECORD)} monotonic, align 8")
                     self._emit(f"{name_of(result)} = icmp ne i64 {site}, 0")
                 case kernel.When(condition, body):
                     with self._when(name_of(condition)):
@@ -190,30 +191,29 @@ class Function:
         self._label(f"{name}.end")
 
     def _fault(self, fault: kernel.Fault) -> None:
-        words = self._value("load ptr, ptr %arguments")
+        record = self._value(_LOAD_FAULT_RECORD)
         site = self._value(f"zext {_typed(fault.site)} to i64") if isinstance(fault.site, Register) else fault.site
-        swap = self._value(f"cmpxchg ptr {words}, i64 0, i64 {site} monotonic monotonic")
+        swap = self._value(f"cmpxchg ptr {record}, i64 0, i64 {site} monotonic monotonic")
         with self._when(self._value(f"extractvalue {{i64, i1}} {swap}, 1")):
             for position, value in enumerate((fault.index, fault.size), 1):
-                self._emit(
-                    f"store {_typed(value)}, ptr {self._value(f'getelementptr i64, ptr {words}, i64 {position}')}"
-                )
+                self._emit(f"store {_typed(value)}, ptr {self._slot(record, position)}")
 
     # Memory
 
+    def _slot(self, array: str, position: int) -> str:
+        return self._value(f"getelementptr i64, ptr {array}, i64 {position}")
+
     def _address(self, access: Access) -> str:
-        memory = access.memory
-        return self._value(
-            f"getelementptr {_stored_type(memory.dtype)}, ptr %m{memory.number}, {_typed(access.offset)}"
-        )
+        element = _stored_type(access.memory.dtype)
+        return self._value(f"getelementptr {element}, ptr %m{access.memory.number}, {_typed(access.offset)}")
 
     def _atomic(self, atomic: kernel.Atomic) -> str:
-        dtype, function = atomic.result.dtype, atomic.opcode
+        dtype, opcode = atomic.result.dtype, atomic.opcode
         operands = ", ".join([f"ptr {self._address(atomic.access)}", *map(_typed, atomic.operands)])
-        if function == "compare_exchange":
+        if opcode == AtomicOp.COMPARE_EXCHANGE:
             return f"extractvalue {{{type_of(dtype)}, i1}} {self._value(f'cmpxchg {operands} seq_cst seq_cst')}, 0"
-        prefix = "f" if dtypes.is_float(dtype) else "u" * (dtype.kind == "u" and function in ("min", "max"))
-        return f"atomicrmw {prefix}{function.replace('exchange', 'xchg')} {operands} seq_cst"
+        prefix = "f" if dtypes.is_float(dtype) else "u" * (dtype.kind == "u" and opcode in (AtomicOp.MIN, AtomicOp.MAX))
+        return f"atomicrmw {prefix}{'xchg' if opcode == AtomicOp.EXCHANGE else opcode} {operands} seq_cst"
 
     def _masked(self, access: Access, lanes: int) -> tuple[tuple[str, str], tuple[str, str]] | None:
         """The address and the mask for an access that a plain load or store cannot do."""
@@ -240,77 +240,78 @@ class Function:
         if dtype == BOOL:
             name = self._value(f"zext {_typed(value)} to {kind}")
         if masked := self._masked(access, lanes):
-            function = "masked.store" if access.offset.lanes == 1 else "masked.scatter"
-            self._emit(self._intrinsic("void", function, [kind, masked[0][0]], (kind, name), *masked))
+            intrinsic = "masked.store" if access.offset.lanes == 1 else "masked.scatter"
+            self._emit(self._intrinsic("void", intrinsic, [kind, masked[0][0]], (kind, name), *masked))
         else:
             self._emit(f"store {kind} {name}, ptr {self._address(access)}, align {dtype.itemsize}")
 
     # Arithmetic
 
     def _compute(self, result: Register, function: str, operands: Sequence[Register]) -> str:
+        opcode = Opcode(function)
         kind, lanes = type_of(result.dtype, result.lanes), result.lanes
-        if function == "lane":
+        if opcode == Opcode.LANE:
             return f"bitcast {kind} {_list(INT64, range(lanes))} to {kind}"
         first, last = operands[0], operands[-1]
-        column = _column(last.dtype)
-        if function in _BINARY:
-            return f"{_BINARY[function][column]} {_typed(first)}, {name_of(last)}"
-        match function:
-            case "where":
+        type_class = _type_class(last.dtype)
+        if opcode in _BINARY:
+            return f"{_BINARY[opcode][type_class]} {_typed(first)}, {name_of(last)}"
+        match opcode:
+            case Opcode.WHERE:
                 return f"select {', '.join(map(_typed, operands))}"
-            case "min" | "max":
-                low, high = (first, last) if function == "min" else (last, first)
-                wins = self._value(f"{_BINARY['lt'][column]} {_typed(low)}, {name_of(high)}")
+            case Opcode.MIN | Opcode.MAX:
+                low, high = (first, last) if opcode == Opcode.MIN else (last, first)
+                wins = self._value(f"{_BINARY[Opcode.LT][type_class]} {_typed(low)}, {name_of(high)}")
                 return f"select {type_of(BOOL, lanes)} {wins}, {_typed(first)}, {_typed(last)}"
-            case "neg":
-                return f"sub {kind} zeroinitializer, {name_of(first)}" if column else f"fneg {_typed(first)}"
-            case "not":
+            case Opcode.NEG:
+                return f"sub {kind} zeroinitializer, {name_of(first)}" if type_class else f"fneg {_typed(first)}"
+            case Opcode.NOT:
                 return f"xor {_typed(first)}, {_literal(type_of(first.dtype), -1, lanes)}"
-            case "abs" if column == 1:
+            case Opcode.ABS if type_class == 1:
                 return self._intrinsic(kind, "abs", [kind], (kind, name_of(first)), ("i1", "0"))
-            case "abs" if column == 2:
+            case Opcode.ABS if type_class == 2:
                 return f"bitcast {_typed(first)} to {kind}"
-            case "fma" if column:
+            case Opcode.FMA if type_class:
                 return f"add {kind} {self._value(f'mul {_typed(first)}, {name_of(operands[1])}')}, {name_of(last)}"
-            case "cast":
+            case Opcode.CAST:
                 return self._cast(name_of(first), first.dtype, result.dtype, lanes)
-            case "truncate":
+            case Opcode.TRUNCATE:
                 return f"fptosi {_typed(first)} to {kind}"
-            case "dot_uint8" | "dot_int8" | "dot_int16" | "dot_uint8_small":
-                return self._dot(function, operands)
-            case "dot_bfloat16":
+            case _ if opcode in _DOT_PARTS:
+                return self._dot(opcode, operands)
+            case Opcode.DOT_BFLOAT16:
                 return self._dot_bfloat16(operands)
-            case "widen_bytes":
+            case Opcode.WIDEN_BYTES:
                 parts = self._value(f"bitcast {_typed(first)} to <{2 * lanes} x i8>")
                 wide = self._value(f"sext <{2 * lanes} x i8> {parts} to <{2 * lanes} x i16>")
                 return f"bitcast <{2 * lanes} x i16> {wide} to {kind}"
-            case "bitcast":
+            case Opcode.BITCAST:
                 return f"bitcast {_typed(first)} to {kind}"
-            case "splat":
+            case Opcode.SPLAT:
                 one = self._value(f"insertelement {kind} poison, {_typed(first)}, i32 0")
                 return f"shufflevector {kind} {one}, {kind} poison, <{lanes} x i32> zeroinitializer"
-            case "rotate":
+            case Opcode.ROTATE:
                 order = _list(INT32, ((lane + int(last.literal or 0)) % lanes for lane in range(lanes)))
                 return f"shufflevector {_typed(first)}, {kind} poison, <{lanes} x i32> {order}"
-            case "first":
+            case Opcode.FIRST:
                 return f"extractelement {_typed(first)}, i32 0"
-            case "any":
+            case Opcode.ANY:
                 mask = type_of(BOOL, first.lanes)
                 return self._intrinsic("i1", "vector.reduce.or", [mask], (mask, name_of(first)))
-        if function in _INTRINSICS:
-            return self._intrinsic(kind, _INTRINSICS[function], [kind], *((kind, name_of(x)) for x in operands))
-        return self._library(function, operands)
+        if opcode in _INTRINSICS:
+            return self._intrinsic(kind, _INTRINSICS[opcode], [kind], *((kind, name_of(x)) for x in operands))
+        return self._library(opcode, operands)
 
-    def _dot(self, function: str, operands: Sequence[Register]) -> str:
-        part = dtypes.from_name(function.split("_")[1])
+    def _dot(self, opcode: Opcode, operands: Sequence[Register]) -> str:
+        part = dtypes.from_name(_DOT_PARTS[opcode])
         lanes, count, total = operands[0].lanes, 4 // part.itemsize, name_of(operands[2])
         kind, split = type_of(INT32, lanes), type_of(part, lanes * count)
         a, b = ((split, self._value(f"bitcast {_typed(x)} to {split}")) for x in operands[:2])
-        feature, *names = _DOTS.get((function, lanes), ("none",))
-        if feature in self._features and function in ("dot_uint8", "dot_int8"):
+        feature, *names = _DOTS.get((opcode, lanes), ("none",))
+        if feature in self._features and opcode in (Opcode.DOT_UINT8, Opcode.DOT_INT8):
             return self._call(kind, f"llvm.{names[0]}", (kind, total), a, b)
         if feature in self._features:
-            if function == "dot_uint8_small":
+            if opcode == Opcode.DOT_UINT8_SMALL:
                 pairs = f"<{2 * lanes} x i16>"
                 a, b = (pairs, self._value(self._call(pairs, f"llvm.{names[1]}", a, b))), (pairs, "splat (i16 1)")
             total = self._value(f"add {kind} {total}, {self._value(self._call(kind, f'llvm.{names[0]}', a, b))}")
@@ -328,7 +329,7 @@ class Function:
     def _dot_bfloat16(self, operands: Sequence[Register]) -> str:
         lanes, total = operands[0].lanes, name_of(operands[2])
         kind, words, split = type_of(FLOAT32, lanes), type_of(INT32, lanes), _vector("bfloat", 2 * lanes)
-        feature, *names = _DOTS.get(("dot_bfloat16", lanes), ("none",))
+        feature, *names = _DOTS.get((Opcode.DOT_BFLOAT16, lanes), ("none",))
         if feature in self._features:
             a, b = ((split, self._value(f"bitcast {_typed(x)} to {split}")) for x in operands[:2])
             return self._call(kind, f"llvm.{names[0]}", (kind, total), a, b)
@@ -339,10 +340,10 @@ class Function:
             total = self._value(self._intrinsic(kind, "fmuladd", [kind], *factors, (kind, total)))
         return f"bitcast {kind} {total} to {kind}"
 
-    def _library(self, function: str, operands: Sequence[Register]) -> str:
+    def _library(self, opcode: Opcode, operands: Sequence[Register]) -> str:
         """A function of the C library, lane by lane."""
         dtype, lanes = operands[0].dtype, operands[0].lanes
-        scalar, kind, name = type_of(dtype), type_of(dtype, lanes), function + "f" * (dtype == FLOAT32)
+        scalar, kind, name = type_of(dtype), type_of(dtype, lanes), opcode + "f" * (dtype == FLOAT32)
         if lanes == 1:
             return self._call(scalar, name, *((scalar, name_of(x)) for x in operands))
         vector = "poison"
@@ -355,15 +356,15 @@ class Function:
     def _cast(self, name: str, old: DType, new: DType, lanes: int) -> str:
         source, result = type_of(old, lanes), type_of(new, lanes)
         if new == BOOL:
-            return f"{'icmp ne' if _column(old) else 'fcmp une'} {source} {name}, zeroinitializer"
-        if not _column(old) and _column(new):
+            return f"{'icmp ne' if _type_class(old) else 'fcmp une'} {source} {name}, zeroinitializer"
+        if not _type_class(old) and _type_class(new):
             return self._intrinsic(result, f"fpto{new.kind.replace('i', 's')}i.sat", [result, source], (source, name))
-        if _column(old) and not _column(new):
+        if _type_class(old) and not _type_class(new):
             instruction = "sitofp" if old.kind == "i" else "uitofp"
         elif old == BOOL or old.itemsize < new.itemsize:
-            instruction = ("fpext", "sext", "zext")[_column(old)]
+            instruction = ("fpext", "sext", "zext")[_type_class(old)]
         else:
-            instruction = "bitcast" if old.itemsize == new.itemsize else "trunc" if _column(old) else "fptrunc"
+            instruction = "bitcast" if old.itemsize == new.itemsize else "trunc" if _type_class(old) else "fptrunc"
         return f"{instruction} {source} {name} to {result}"
 
 

@@ -1,4 +1,4 @@
-"""Prints a kernel as CUDA C that needs no header. Vectors are only loaded, stored, packed and taken apart."""
+"""Prints a kernel as CUDA C that needs no header. Vectors are only loaded, stored, packed and unpacked."""
 
 import math
 from collections.abc import Sequence
@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from chervil.devices.gpu.c import CPrinter
 from chervil.ir import dtypes
 from chervil.ir.dtypes import BOOL, FLOAT64, DType
-from chervil.ir.kernel import Kernel, Register
+from chervil.ir.kernel import AtomicOp, Kernel, Register
 
 # A plain char is unsigned on Arm, and a plain long has 32 bits on Windows.
 _INTEGERS = {1: "char", 2: "short", 4: "int", 8: "long long"}
-_ATOMICS = {"exchange": "Exch", "compare_exchange": "CAS"}
-_WIDEST_ACCESS = 16
+_ATOMICS = {AtomicOp.EXCHANGE: "Exch", AtomicOp.COMPARE_EXCHANGE: "CAS"}
+_MAX_ACCESS_BYTES = 16
 _VECTOR = "template <typename T, int lanes, int alignment> struct alignas(alignment) Vector { T lane[lanes]; };\n"
 _WIDEN = """#if defined(__CUDA_ARCH__) && !defined(WIDENS_FLOAT16)
 #define WIDENS_FLOAT16
@@ -25,28 +25,29 @@ __device__ inline float widen_float16(unsigned short x) {
 
 
 def render(kernel: Kernel) -> str:
-    printer = _Cuda(kernel)
+    printer = _CudaPrinter(kernel)
     bounds = f"__launch_bounds__({kernel.workgroup_size})"
     head = f'extern "C" __global__ void {bounds} {kernel.name}({printer.parameters("", "__restrict__")})'
-    text = printer.function(head, "blockIdx.x", "threadIdx.x", f"__shared__ __align__({_WIDEST_ACCESS})")
+    text = printer.function(head, "blockIdx.x", "threadIdx.x", f"__shared__ __align__({_MAX_ACCESS_BYTES})")
     return _VECTOR * ("Vector<" in text) + _WIDEN * ("widen_float16" in text) + text
 
 
-class _Cuda(CPrinter):
+class _CudaPrinter(CPrinter):
     barrier = buffer_barrier = "__syncthreads()"
     atomic_or = "atomicOr"
+    float32_suffix = "f"
 
     def type(self, dtype: DType, lanes: int = 1) -> str:
         if lanes > 1:
-            return f"Vector<{self.type(dtype)}, {lanes}, {math.gcd(lanes * dtype.itemsize, _WIDEST_ACCESS)}>"
+            return f"Vector<{self.type(dtype)}, {lanes}, {math.gcd(lanes * dtype.itemsize, _MAX_ACCESS_BYTES)}>"
         if dtype == BOOL:
             return "bool"
         if dtypes.is_float(dtype):
             return "double" if dtype == FLOAT64 else "float"
         return ("unsigned " if dtype.kind == "u" else "signed " * (dtype.itemsize == 1)) + _INTEGERS[dtype.itemsize]
 
-    def pack(self, result: Register, scalars: Sequence[str]) -> str:
-        return self.type(result.dtype, result.lanes) + "{{" + ", ".join(scalars) + "}}"
+    def pack(self, dtype: DType, scalars: Sequence[str]) -> str:
+        return self.type(dtype, len(scalars)) + "{{" + ", ".join(scalars) + "}}"
 
     def extract(self, vector: Register, lane: int) -> str:
         return f"{self.name(vector)}.lane[{lane}]"
@@ -64,17 +65,11 @@ class _Cuda(CPrinter):
     def widen_float16(self, name: str, lanes: int) -> str:
         return f"widen_float16({name})"
 
-    def fma(self, names: Sequence[str], dtype: DType) -> str:
-        return f"{self.library('fma', dtype)}({', '.join(names)})"
-
-    def library(self, function: str, dtype: DType) -> str:
-        return function if dtype == FLOAT64 else f"{function}f"
-
     def load_vector(self, result: Register, address: str) -> str:
         return f"*(const {self.type(result.dtype, result.lanes)}*)({address})"
 
     def store_vector(self, address: str, value: Register) -> str:
         return f"*({self.type(value.dtype, value.lanes)}*)({address}) = {self.name(value)}"
 
-    def atomic(self, function: str, dtype: DType, address: str, operands: str) -> str:
-        return f"atomic{_ATOMICS.get(function, function.title())}(({self.type(dtype)}*)({address}), {operands})"
+    def atomic(self, opcode: AtomicOp, dtype: DType, address: str, operands: str) -> str:
+        return f"atomic{_ATOMICS.get(opcode, opcode.title())}(({self.type(dtype)}*)({address}), {operands})"

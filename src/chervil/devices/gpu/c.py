@@ -3,40 +3,34 @@
 import math
 from abc import abstractmethod
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
-from chervil.devices.gpu.printer import Printer
+from chervil.devices.gpu.printer import ARITHMETIC, BITWISE, COMPARISONS, SourcePrinter
 from chervil.ir import dtypes, kernel
 from chervil.ir.dtypes import BOOL, FLOAT32, INT32, DType
-from chervil.ir.kernel import Access, Kernel, Memory, Register
+from chervil.ir.kernel import Access, AtomicOp, Kernel, Memory, Opcode, Register
 
 UINT32, UINT64 = np.dtype(np.uint32), np.dtype(np.uint64)
 
-_WRAPPING = {"add": "+", "sub": "-", "mul": "*", "shl": "<<"}
-_OPERATORS = {
-    **_WRAPPING,
-    "div": "/",
-    "shr": ">>",
-    "and": "&",
-    "or": "|",
-    "xor": "^",
-    "eq": "==",
-    "lt": "<",
-    "le": "<=",
-}
-_LIBRARY = {"abs": "fabs", "round": "rint", "rem": "fmod"}
+_OPERATORS = {**ARITHMETIC, **BITWISE, **COMPARISONS, Opcode.SHL: "<<", Opcode.SHR: ">>"}
+_WRAPPING = (Opcode.ADD, Opcode.SUB, Opcode.MUL, Opcode.SHL)
+_LIBRARY = {Opcode.ABS: "fabs", Opcode.ROUND: "rint", Opcode.REM: "fmod"}
 _MAX_DISPLACEMENT = 1 << 20
 
 
-class CPrinter(Printer):
+class CPrinter(SourcePrinter):
     atomic_or: str
     global_space = ""
+    float32_suffix = ""  # of the math library's functions
+    calls_fma = True
+    register_declaration = "const {}"
 
     def __init__(self, source: Kernel) -> None:
         super().__init__(source)
         computes = (x for x in kernel.walk(self.kernel.body) if isinstance(x, kernel.Compute))
-        self._sums = {x.result: x.operands for x in computes if x.opcode == "add"}
+        self._sums = {x.result: x.operands for x in computes if x.opcode == Opcode.ADD}
 
     def parameters(self, space: str, restrict: str) -> str:
         if kernel.Barrier(covers_buffers=True) in kernel.walk(self.kernel.body):
@@ -45,8 +39,7 @@ class CPrinter(Printer):
             f"{space}{'' if x in self.written else 'const '}{self.stored_type(x)}* {restrict} m{x.number}"
             for x in self.kernel.buffers
         ]
-        words = ["tasks", "first_site", *map(self.name, self.kernel.sizes)]
-        return ", ".join([*pointers, *[f"{space}int* fault"] * self.has_faults, *(f"int {word}" for word in words)])
+        return ", ".join([*pointers, *[f"{space}int* fault"] * self.has_faults, *(f"int {x}" for x in self.arguments)])
 
     def function(self, head: str, task: str, thread: str, shared: str) -> str:
         source = self.kernel
@@ -70,16 +63,9 @@ class CPrinter(Printer):
             return f"m{access.memory.number} + {self.name(base)} + {last.literal}"
         return f"m{access.memory.number} + {self.name(access.offset)}"
 
-    def define(self, register: Register, expression: str) -> None:
-        self.line(f"const {self.type(register.dtype, register.lanes)} {self.name(register)} = {expression};")
-
-    def counter(self, name: str) -> str:
-        return f"int {name}"
-
-    def literal(self, register: Register) -> str:
-        assert register.literal is not None
-        scalar = self.scalar(register.literal, register.dtype)
-        return scalar if register.lanes == 1 else self.pack(register, [scalar] * register.lanes)
+    def literal(self, number: float, dtype: DType, lanes: int) -> str:
+        scalar = self.scalar(number, dtype)
+        return scalar if lanes == 1 else self.pack(dtype, [scalar] * lanes)
 
     def scalar(self, number: float, dtype: DType) -> str:
         if dtypes.is_float(dtype):
@@ -106,7 +92,7 @@ class CPrinter(Printer):
             for word, value in enumerate((self.site(fault), index, f"{index} >> 32", self.name(fault.size))):
                 self.line(f"fault[{word + 1}] = (int)({value});")
 
-    def cooperate(self, statement: kernel.Cooperation) -> str:
+    def communicate(self, statement: kernel.Communication) -> str:
         if isinstance(statement, kernel.HasFault):
             return f"*(volatile {self.global_space}int*)fault != 0"
         if isinstance(statement, kernel.UniformLoad):
@@ -115,41 +101,41 @@ class CPrinter(Printer):
         operands = ", ".join(map(self.name, statement.operands))
         return self.atomic(statement.opcode, statement.result.dtype, self.address(statement.access), operands)
 
-    def compute(self, result: Register, function: str, operands: Sequence[Register]) -> str:
+    def compute(self, result: Register, opcode: Opcode, operands: Sequence[Register]) -> str:
         names, dtype, lanes = [self.name(x) for x in operands], operands[-1].dtype, result.lanes
         a, b, is_float = names[0], names[-1], dtypes.is_float(dtype)
-        match function:
-            case "pack":
-                return self.pack(result, names)
-            case "extract":
+        match opcode:
+            case Opcode.EXTRACT:
                 return self.extract(operands[0], int(operands[1].literal or 0))
-            case "where":
+            case Opcode.WHERE:
                 return f"{a} ? {names[1]} : {b}"
-            case "min" | "max":
-                return f"{a} {'<' if function == 'min' else '>'} {b} ? {a} : {b}"
-            case "not":
+            case Opcode.MIN | Opcode.MAX:
+                return f"{a} {'<' if opcode == Opcode.MIN else '>'} {b} ? {a} : {b}"
+            case Opcode.NOT:
                 return f"{'!' if dtype == BOOL else '~'}{a}"
-            case "bitcast":
+            case Opcode.BITCAST:
                 return self.bitcast(a, dtype, result.dtype, lanes)
-            case "widen_float16":
+            case Opcode.WIDEN_FLOAT16:
                 return self.widen_float16(a, lanes)
-            case "truncate":
+            case Opcode.TRUNCATE:
                 return self.convert(a, result.dtype, lanes)
-            case "cast":
+            case Opcode.CAST:
                 return self._cast(operands[0], result)
-            case "fma":
-                return self.fma(names, dtype) if is_float else self._wrapping("{} * {} + {}", names, result)
-            case "neg":
+            case Opcode.FMA if not is_float:
+                return self._wrapping("{} * {} + {}", names, result)
+            case Opcode.FMA if not self.calls_fma:
+                return f"{a} * {names[1]} + {b}"
+            case Opcode.NEG:
                 return f"-{a}" if is_float else self._wrapping("-{}", names, result)
-            case "abs" if not is_float:
+            case Opcode.ABS if not is_float:
                 return a if dtype.kind == "u" else f"{a} < 0 ? {self._wrapping('-{}', names, result)} : {a}"
-            case "rem" if not is_float:
+            case Opcode.REM if not is_float:
                 return f"{a} % {b}"
-            case _ if function in _WRAPPING and not is_float:
-                return self._wrapping(f"{{}} {_WRAPPING[function]} {{}}", names, result)
-            case _ if function in _OPERATORS:
-                return f"{a} {_OPERATORS[function]} {b}"
-        return f"{self.library(_LIBRARY.get(function, function), dtype)}({', '.join(names)})"
+            case _ if opcode in _WRAPPING and not is_float:
+                return self._wrapping(f"{{}} {_OPERATORS[opcode]} {{}}", names, result)
+            case _ if opcode in _OPERATORS:
+                return f"{a} {_OPERATORS[opcode]} {b}"
+        return f"{_LIBRARY.get(opcode, opcode)}{self.float32_suffix * (dtype == FLOAT32)}({', '.join(names)})"
 
     def _wrapping(self, form: str, names: Sequence[str], result: Register) -> str:
         """Signed overflow is undefined in C, and small types are promoted to int."""
@@ -160,10 +146,7 @@ class CPrinter(Printer):
         return self.bitcast(inner, unsigned, result.dtype, result.lanes)
 
     def _cast(self, x: Register, result: Register) -> str:
-        def number(value: float, dtype: DType) -> str:
-            return self.literal(Register(0, dtype, x.lanes, value))
-
-        name, new = self.name(x), result.dtype
+        name, new, number = self.name(x), result.dtype, partial(self.literal, lanes=x.lanes)
         if new == BOOL:
             return f"{name} != {number(0, x.dtype)}"
         if x.dtype == BOOL:
@@ -179,13 +162,7 @@ class CPrinter(Printer):
         return " : ".join([f"{name} != {name} ? {number(0, new)}", *ends, converted])
 
     @abstractmethod
-    def type(self, dtype: DType, lanes: int = 1) -> str: ...
-
-    @abstractmethod
-    def atomic(self, function: str, dtype: DType, address: str, operands: str) -> str: ...
-
-    @abstractmethod
-    def pack(self, result: Register, scalars: Sequence[str]) -> str: ...
+    def atomic(self, opcode: AtomicOp, dtype: DType, address: str, operands: str) -> str: ...
 
     @abstractmethod
     def extract(self, vector: Register, lane: int) -> str: ...
@@ -199,13 +176,6 @@ class CPrinter(Printer):
 
     @abstractmethod
     def widen_float16(self, name: str, lanes: int) -> str: ...
-
-    @abstractmethod
-    def fma(self, names: Sequence[str], dtype: DType) -> str: ...
-
-    @abstractmethod
-    def library(self, function: str, dtype: DType) -> str:
-        """The name of a function of the C library for this type."""
 
     @abstractmethod
     def load_vector(self, result: Register, address: str) -> str: ...

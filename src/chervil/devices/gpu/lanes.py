@@ -1,4 +1,4 @@
-"""Splits a kernel's vectors into scalars wherever a shading language lacks them, and drops what is then unused."""
+"""Splits a kernel's vectors into scalars wherever a shading language lacks them, and removes dead code."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -8,22 +8,27 @@ from itertools import count
 from chervil.ir import kernel
 from chervil.ir.dtypes import BOOL, INT32, DType
 from chervil.ir.kernel import Access, Compute, Kernel, Opcode, Register, Statement, Variable
+from chervil.ir.kernel.verify import verified
 
-_REARRANGING = ("lane", "splat", "rotate", "first", "extract", "any")
-_TRIGONOMETRIC = ("sin", "cos", "tan")  # in PoCL, one large lane spoils the small ones
+_SHUFFLES = (Opcode.LANE, Opcode.SPLAT, Opcode.ROTATE, Opcode.FIRST, Opcode.EXTRACT, Opcode.ANY)
+_TRIGONOMETRIC = (
+    Opcode.SIN,
+    Opcode.COS,
+    Opcode.TAN,
+)  # in PoCL, a large angle in one lane makes the other lanes inaccurate
 
 
 def split_lanes(source: Kernel, has_vectors: bool) -> Kernel:
     """Vectors stay in plain loads and stores of at most 4 bytes a lane: aligned ones, or any if the device
     `has_vectors`. Then arithmetic on 32-bit types and bools stays too. `extract` and `pack` join the two forms.
     """
-    splitter = _Splitter(has_vectors)
-    variables = tuple(part for variable in source.variables for part in splitter.variables(variable))
-    body = _live(splitter.statements(source.body), set())
-    return replace(source, variables=variables + tuple(splitter.added), body=body)
+    scalarizer = _Scalarizer(has_vectors)
+    variables = tuple(part for variable in source.variables for part in scalarizer.variables(variable))
+    body = _live(scalarizer.statements(source.body), set())
+    return verified(replace(source, variables=variables + tuple(scalarizer.added), body=body))
 
 
-class _Splitter:
+class _Scalarizer:
     """Every vector register gets both forms where it is defined."""
 
     def __init__(self, has_vectors: bool) -> None:
@@ -52,11 +57,11 @@ class _Splitter:
             case kernel.For() | kernel.DoWhile() | kernel.When():
                 inner = self.statements(statement.body)
                 self._out.append(replace(statement, body=inner))
-            case Compute(result, function, operands) if function in _REARRANGING:
-                self._define(result, self._rearranged(result, function, operands))
-            case Compute(result, function, operands) if not self._stays(function, result, *operands):
+            case Compute(result, opcode, operands) if opcode in _SHUFFLES:
+                self._define(result, self._shuffled(result, opcode, operands))
+            case Compute(result, opcode, operands) if not self._stays(opcode, result, *operands):
                 lanes = zip(*map(self._lanes, operands))
-                self._define(result, [self._compute(result.dtype, function, *lane) for lane in lanes])
+                self._define(result, [self._compute(result.dtype, opcode, *lane) for lane in lanes])
             case kernel.Get(result, variable) if variable in self._variables:
                 self._define(result, [self._get(part) for part in self._variables[variable]])
             case kernel.Set(variable, value) if variable in self._variables:
@@ -70,15 +75,15 @@ class _Splitter:
                 self._out.append(statement)
                 if isinstance(statement, Compute | kernel.Load | kernel.Get) and (whole := statement.result).lanes > 1:
                     numbers = map(_index, range(whole.lanes))
-                    self._scalars[whole] = [self._compute(whole.dtype, "extract", whole, n) for n in numbers]
+                    self._scalars[whole] = [self._compute(whole.dtype, Opcode.EXTRACT, whole, n) for n in numbers]
 
     def _keeps(self, dtype: DType) -> bool:
         return self._has_vectors and (dtype.itemsize == 4 or dtype == BOOL)
 
-    def _stays(self, function: str, *registers: Register) -> bool:
-        if function == "widen_float16" and self._has_vectors:
+    def _stays(self, opcode: Opcode, *registers: Register) -> bool:
+        if opcode == Opcode.WIDEN_FLOAT16 and self._has_vectors:
             return True
-        return all(x.lanes == 1 or (self._keeps(x.dtype) and function not in _TRIGONOMETRIC) for x in registers)
+        return all(x.lanes == 1 or (self._keeps(x.dtype) and opcode not in _TRIGONOMETRIC) for x in registers)
 
     def _is_plain(self, access: Access, value: Register) -> bool:
         whole = access.offset.lanes == 1 and value.dtype != BOOL and value.dtype.itemsize <= 4
@@ -93,25 +98,28 @@ class _Splitter:
         self._scalars[result] = scalars
         self._out.append(Compute(result, Opcode.PACK, tuple(scalars)))
 
-    def _compute(self, dtype: DType, function: str, *operands: Register) -> Register:
-        self._out.append(Compute(result := Register(next(self._numbers), dtype, 1), Opcode(function), operands))
+    def _compute(self, dtype: DType, opcode: Opcode, *operands: Register) -> Register:
+        self._out.append(Compute(result := Register(next(self._numbers), dtype, 1), opcode, operands))
         return result
 
     def _get(self, variable: Variable) -> Register:
         self._out.append(kernel.Get(result := Register(next(self._numbers), variable.dtype, 1), variable))
         return result
 
-    def _rearranged(self, result: Register, function: str, operands: Sequence[Register]) -> list[Register]:
-        if function == "lane":
+    def _shuffled(self, result: Register, opcode: Opcode, operands: Sequence[Register]) -> list[Register]:
+        if opcode == Opcode.LANE:
             return [_index(n) for n in range(result.lanes)]
         lanes, number = self._lanes(operands[0]), int(operands[-1].literal or 0) if len(operands) > 1 else 0
-        if function == "any":
-            return [reduce(lambda a, b: self._compute(BOOL, "or", a, b), lanes)]
-        return lanes * result.lanes if function == "splat" else (lanes[number:] + lanes[:number])[: result.lanes]
+        if opcode == Opcode.ANY:
+            return [reduce(lambda a, b: self._compute(BOOL, Opcode.OR, a, b), lanes)]
+        return lanes * result.lanes if opcode == Opcode.SPLAT else (lanes[number:] + lanes[:number])[: result.lanes]
 
     def _accesses(self, access: Access, lanes: int) -> Iterator[tuple[Access, Register | None]]:
         offsets = self._lanes(access.offset)
-        offsets = [*offsets, *(self._compute(INT32, "add", offsets[0], _index(n)) for n in range(len(offsets), lanes))]
+        offsets = [
+            *offsets,
+            *(self._compute(INT32, Opcode.ADD, offsets[0], _index(n)) for n in range(len(offsets), lanes)),
+        ]
         masks = self._lanes(access.mask) if access.mask else [None] * lanes
         return ((Access(access.memory, offset), on) for offset, on in zip(offsets, masks))
 
@@ -131,18 +139,13 @@ def _index(number: int) -> Register:
     return Register(0, INT32, 1, number)
 
 
-def _live(statements: Sequence[Statement], read: set[Register | None]) -> tuple[Statement, ...]:
+def _live(statements: Sequence[Statement], read: set[Register]) -> tuple[Statement, ...]:
     kept = []
     for statement in reversed(statements):
         if isinstance(statement, Compute | kernel.Load | kernel.Get) and statement.result not in read:
             continue
-        if isinstance(statement, kernel.DoWhile):
-            read.add(statement.condition)
+        read.update(kernel.reads(statement))  # before the body, which defines a DoWhile's condition
         if isinstance(statement, kernel.Nest):
             statement = replace(statement, body=_live(statement.body, read))
-        for field in vars(statement).values():
-            if isinstance(field, Register | Access):
-                read.add(field if isinstance(field, Register) else field.offset)
-        read.update(statement.operands if isinstance(statement, Compute | kernel.Atomic) else ())
         kept.append(statement)
     return tuple(reversed(kept))

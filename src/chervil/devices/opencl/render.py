@@ -7,10 +7,10 @@ import numpy as np
 from chervil.devices.gpu.c import UINT64, CPrinter
 from chervil.ir import dtypes
 from chervil.ir.dtypes import BOOL, FLOAT64, DType
-from chervil.ir.kernel import Kernel, Register
+from chervil.ir.kernel import AtomicOp, Kernel, Register
 
 _INTEGERS = {1: "char", 2: "short", 4: "int", 8: "long"}
-_ATOMICS = {"exchange": "xchg", "compare_exchange": "cmpxchg"}
+_ATOMICS = {AtomicOp.EXCHANGE: "xchg", AtomicOp.COMPARE_EXCHANGE: "cmpxchg"}
 # PoCL has an instruction only for whole vectors.
 _WIDEN = """#ifndef WIDENS_FLOAT16
 #define WIDENS_FLOAT16
@@ -23,7 +23,7 @@ float widen_float16(ushort x) {
 
 
 def render(kernel: Kernel, has_float64: bool) -> str:
-    printer = _OpenCl(kernel, has_float64)
+    printer = _OpenClPrinter(kernel, has_float64)
     size = f"__attribute__((reqd_work_group_size({kernel.workgroup_size}, 1, 1)))"
     head = f"__kernel {size} void {kernel.name}({printer.parameters('__global ', 'restrict')})"
     text = printer.function(head, "get_group_id(0)", "get_local_id(0)", "__local __attribute__((aligned(16)))")
@@ -32,12 +32,13 @@ def render(kernel: Kernel, has_float64: bool) -> str:
     return "#pragma OPENCL EXTENSION cl_khr_fp64 : enable\n" * ("double" in text) + text
 
 
-class _OpenCl(CPrinter):
+class _OpenClPrinter(CPrinter):
     has_vectors = True
     barrier = "barrier(CLK_LOCAL_MEM_FENCE)"
     buffer_barrier = "barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE)"
     global_space = "__global "
     atomic_or = "atomic_or"
+    calls_fma = False  # `fma` is slow where the hardware lacks it, and `mad` may be inaccurate
 
     def __init__(self, source: Kernel, has_float64: bool) -> None:
         super().__init__(source)
@@ -57,9 +58,9 @@ class _OpenCl(CPrinter):
             return super().scalar(int(np.array(number, dtype).view(UINT64)), UINT64)
         return super().scalar(number, dtype)
 
-    def pack(self, result: Register, scalars: Sequence[str]) -> str:
-        lanes = [f"-(int){x}" if result.dtype == BOOL else x for x in scalars]
-        return f"(({self.type(result.dtype, result.lanes)})({', '.join(lanes if len(set(lanes)) > 1 else lanes[:1])}))"
+    def pack(self, dtype: DType, scalars: Sequence[str]) -> str:
+        lanes = [f"-(int){x}" if dtype == BOOL else x for x in scalars]
+        return f"(({self.type(dtype, len(lanes))})({', '.join(lanes if len(set(lanes)) > 1 else lanes[:1])}))"
 
     def extract(self, vector: Register, lane: int) -> str:
         return f"{self.name(vector)}.s{lane:x}{' != 0' * (vector.dtype == BOOL)}"
@@ -73,20 +74,11 @@ class _OpenCl(CPrinter):
     def widen_float16(self, name: str, lanes: int) -> str:
         return f"vload_half{lanes}(0, (const __private half*)&{name})" if lanes > 1 else f"widen_float16({name})"
 
-    def fma(self, names: Sequence[str], dtype: DType) -> str:
-        """The function `fma` is slow where the hardware lacks it, and `mad` may be rough."""
-        return "{} * {} + {}".format(*names)
-
-    def library(self, function: str, dtype: DType) -> str:
-        return function
-
     def load_vector(self, result: Register, address: str) -> str:
         return f"vload{result.lanes}(0, {address})"
 
     def store_vector(self, address: str, value: Register) -> str:
         return f"vstore{value.lanes}({self.name(value)}, 0, {address})"
 
-    def atomic(self, function: str, dtype: DType, address: str, operands: str) -> str:
-        return (
-            f"{'atom' if dtype.itemsize == 8 else 'atomic'}_{_ATOMICS.get(function, function)}({address}, {operands})"
-        )
+    def atomic(self, opcode: AtomicOp, dtype: DType, address: str, operands: str) -> str:
+        return f"{'atom' if dtype.itemsize == 8 else 'atomic'}_{_ATOMICS.get(opcode, opcode)}({address}, {operands})"

@@ -8,7 +8,7 @@ fn from_bits(bits: u32) -> f32 {
   return bitcast<f32>(bits);
 }
 
-fn veiled(x: f32, zero: i32) -> f32 {
+fn opaque(x: f32, zero: i32) -> f32 {
   return bitcast<f32>(bitcast<i32>(x) ^ zero);
 }
 

@@ -1,32 +1,27 @@
 """Prints a kernel as WGSL, with no optional feature.
 
-A small integer shares a word of memory with its neighbours. Binding 0 holds the launch's words, and the buffers follow.
+A small integer shares a word of memory with its neighbours. Binding 0 holds the launch's arguments, then buffers.
 """
 
 import math
-from collections.abc import Sequence
 
 import numpy as np
 
-from chervil.devices.gpu.words import WordPrinter, literal_bits, scalar_type, with_helpers, wrapped
+from chervil.devices.gpu.shader_printer import ShaderPrinter, literal_bits, scalar_type, with_helpers, wrapped
 from chervil.ir import kernel
 from chervil.ir.dtypes import BOOL, FLOAT32, DType
 from chervil.ir.kernel import Access, Kernel, Memory, Register
 
 
 def render(source: Kernel) -> str:
-    return _Wgsl(source).text()
+    return _WgslPrinter(source).text()
 
 
-def _type(dtype: DType, lanes: int = 1) -> str:
-    return scalar_type(dtype) if lanes == 1 else f"vec{lanes}<{scalar_type(dtype)}>"
-
-
-class _Wgsl(WordPrinter):
+class _WgslPrinter(ShaderPrinter):
     conjunction = " & "
     barrier = "workgroupBarrier()"
     buffer_barrier = "storageBarrier(); workgroupBarrier()"
-    forever = "loop"
+    forever, counter_declaration, register_declaration = "loop", "var", "let"
 
     def __init__(self, source: Kernel) -> None:
         super().__init__(source)
@@ -35,45 +30,45 @@ class _Wgsl(WordPrinter):
         loads = [(x.access.memory, x.result.lanes) for x in statements if isinstance(x, kernel.Load)]
         stores = [(x.access.memory, x.value.lanes) for x in statements if isinstance(x, kernel.Store)]
         # Writing one lane of a vector in memory may write them all.
-        self._of_vectors = {x for x, lanes in loads + stores if lanes > 1 and (x, 1) not in stores}
+        self._vectorized = {x for x, lanes in loads + stores if lanes > 1 and (x, 1) not in stores}
         self._atomic = {x.access.memory for x in statements if isinstance(x, kernel.Atomic)}
         self._atomic |= {x for x in self.written if self._is_packed(x)}
 
     def text(self) -> str:
         source, body = self.kernel, self.body()
-        words = ["tasks", "first_site", *map(self.name, source.sizes)]
         buffers = [
             f"var<storage, {'read_write' if x in self.written else 'read'}> m{x.number}: array<{self._element(x)}>"
             for x in source.buffers
         ]
-        bindings = [f"var<uniform> words: array<vec4i, {-(-len(words) // 4)}>", *buffers]
+        bindings = [f"var<uniform> arguments: array<vec4i, {-(-len(self.arguments) // 4)}>", *buffers]
         bindings += ["var<storage, read_write> fault: array<atomic<i32>>"] * self.has_faults
         lines = [f"@group(0) @binding({number}) {binding};" for number, binding in enumerate(bindings)]
         for x in source.shared:
-            length = x.length // (4 if x in self._of_vectors else 1)
+            length = x.length // (4 if x in self._vectorized else 1)
             lines.append(f"var<workgroup> m{x.number}: array<{self._element(x)}, {length}>;")
         builtins = {
             "workgroup_id": "group: vec3u",
             "num_workgroups": "grid: vec3u",
-            "local_invocation_index": "worker: u32",
+            "local_invocation_index": "thread: u32",
         }
         lines += [
             f"@compute @workgroup_size({source.workgroup_size})",
             f"fn main({', '.join(f'@builtin({name}) {parameter}' for name, parameter in builtins.items())}) {{",
-            *(f"  let {word} = words[{n // 4}][{n % 4}];" for n, word in enumerate(words)),
+            *(f"  let {name} = arguments[{n // 4}][{n % 4}];" for n, name in enumerate(self.arguments)),
             f"  let {self.name(source.task)} = i32(group.y * grid.x + group.x);",
-            f"  let {self.name(source.thread)} = i32(worker);",
+            f"  let {self.name(source.thread)} = i32(thread);",
             f"  if ({self.name(source.task)} >= tasks) {{ return; }}",
             *(f"  let {name} = {value};" for value, name in self._literals.items()),
-            *(f"  var v{x.number}: {_type(x.dtype, x.lanes)};" for x in source.variables),
-            *(f"  var m{x.number}: array<{_type(x.dtype)}, {x.length}>;" for x in source.private),
+            *(f"  var v{x.number}: {self.type(x.dtype, x.lanes)};" for x in source.variables),
+            *(f"  var m{x.number}: array<{self.type(x.dtype)}, {x.length}>;" for x in source.private),
         ]
         return with_helpers("\n".join([f"// {source.name}", *lines, *body, "}", ""]), __package__, "helpers.wgsl")
 
-    def literal(self, register: Register) -> str:
+    def type(self, dtype: DType, lanes: int = 1) -> str:
+        return scalar_type(dtype) if lanes == 1 else f"vec{lanes}<{scalar_type(dtype)}>"
+
+    def literal(self, number: float, dtype: DType, lanes: int) -> str:
         """Named by `let`, since WGSL refuses a constant expression that overflows, divides by 0 or is not finite."""
-        number, dtype = register.literal, register.dtype
-        assert number is not None
         bits = literal_bits(number, dtype)
         if dtype == BOOL:
             value = str(bool(number)).lower()
@@ -82,29 +77,23 @@ class _Wgsl(WordPrinter):
         elif dtype == FLOAT32:
             is_plain = 2.0**-126 <= abs(number) < math.inf or not bits
             # NVIDIA's compiler takes a known -0 for 0.
-            value = f"{float(number).hex()}f" if is_plain else f"veiled(from_bits({bits:#x}u), tasks >> 31u)"
+            value = f"{float(number).hex()}f" if is_plain else f"opaque(from_bits({bits:#x}u), tasks >> 31u)"
         else:
-            value = f"{_type(dtype)}({int(np.array(bits, np.uint64).astype(dtype))})"
-        value = value if register.lanes == 1 else f"{_type(dtype, register.lanes)}({value})"
+            value = f"{self.type(dtype)}({int(np.array(bits, np.uint64).astype(dtype))})"
+        value = value if lanes == 1 else f"{self.type(dtype, lanes)}({value})"
         return self._literals.setdefault(value, f"c{len(self._literals)}")
 
-    def define(self, register: Register, expression: str) -> None:
-        self.line(f"let {self.name(register)} = {expression};")
-
-    def counter(self, name: str) -> str:
-        return f"var {name}"
-
-    def cooperate(self, statement: kernel.Cooperation) -> str:
+    def communicate(self, statement: kernel.Communication) -> str:
         if isinstance(statement, kernel.HasFault):
             return "atomicLoad(&fault[0]) != 0"
         address = f"&m{statement.access.memory.number}[{self.name(statement.access.offset)}]"
         if isinstance(statement, kernel.UniformLoad):
             return f"workgroupUniformLoad({address})"
         operands = list(map(self.name, statement.operands))
-        if statement.opcode != "compare_exchange":
+        if statement.opcode != kernel.AtomicOp.COMPARE_EXCHANGE:
             return f"atomic{statement.opcode.title()}({address}, {operands[0]})"
         old = f"old{statement.result.number}"
-        self.line(f"var {old}: {_type(statement.result.dtype)};")
+        self.line(f"var {old}: {self.type(statement.result.dtype)};")
         with self.block("loop"):  # the weak form may fail though the values are equal
             self.line(f"let tried = atomicCompareExchangeWeak({address}, {', '.join(operands)});")
             self.line(f"{old} = tried.old_value;")
@@ -124,10 +113,10 @@ class _Wgsl(WordPrinter):
 
     def _element(self, memory: Memory) -> str:
         # NVIDIA's Vulkan driver loses bools in workgroup memory.
-        word = "u32" if self._is_packed(memory) or memory.dtype == BOOL else _type(memory.dtype)
+        word = "u32" if self._is_packed(memory) or memory.dtype == BOOL else self.type(memory.dtype)
         if memory in self._atomic:
             return f"atomic<{word}>"
-        return f"vec4<{word}>" if memory in self._of_vectors and not self._is_packed(memory) else word
+        return f"vec4<{word}>" if memory in self._vectorized and not self._is_packed(memory) else word
 
     def _field(self, access: Access, lane: int, lanes: int) -> tuple[str, str]:
         """The word that holds a small element, and the element's first bit. A vector starts a word."""
@@ -137,7 +126,7 @@ class _Wgsl(WordPrinter):
 
     def load(self, result: Register, access: Access) -> str:
         loaded = self._loaded(result, access)
-        return f"{_type(BOOL, result.lanes)}({loaded})" if result.dtype == BOOL else loaded
+        return f"{self.type(BOOL, result.lanes)}({loaded})" if result.dtype == BOOL else loaded
 
     def _loaded(self, result: Register, access: Access) -> str:
         memory, offset, dtype = access.memory, self.name(access.offset), result.dtype
@@ -146,11 +135,11 @@ class _Wgsl(WordPrinter):
             for word, bit in (self._field(access, lane, result.lanes) for lane in range(result.lanes)):
                 moved = f"{f'atomicLoad(&{word})' if memory in self._atomic else word} >> {bit}"
                 lanes.append(
-                    f"(({moved}) & 255u) != 0u" if dtype == BOOL else wrapped(f"{_type(dtype)}({moved})", dtype)
+                    f"(({moved}) & 255u) != 0u" if dtype == BOOL else wrapped(f"{self.type(dtype)}({moved})", dtype)
                 )
         elif memory in self._atomic:
             return f"atomicLoad(&m{memory.number}[{offset}])"
-        elif memory in self._of_vectors:
+        elif memory in self._vectorized:
             return f"m{memory.number}[{offset} >> 2u]{f'[{offset} & 3]' * (result.lanes == 1)}"
         else:
             lanes = [f"m{memory.number}[{offset}{f' + {lane}' * (lane > 0)}]" for lane in range(result.lanes)]
@@ -159,7 +148,7 @@ class _Wgsl(WordPrinter):
     def store(self, access: Access, value: Register) -> None:
         memory, offset, name = access.memory, self.name(access.offset), self.name(value)
         if value.dtype == BOOL:
-            name = f"{_type(np.dtype(np.uint32), value.lanes)}({name})"
+            name = f"{self.type(np.dtype(np.uint32), value.lanes)}({name})"
         lanes = [name] if value.lanes == 1 else [f"{name}[{lane}]" for lane in range(value.lanes)]
         if self._is_packed(memory):
             mask, words = f"{256**memory.dtype.itemsize - 1}u", dict[str, list[str]]()
@@ -169,12 +158,12 @@ class _Wgsl(WordPrinter):
             for word, fields in words.items():
                 if value.lanes > 1:
                     self.line(f"atomicStore(&{word}, {' | '.join(fields)});")
-                else:  # other workers may be writing the word's other elements
+                else:  # other threads may be writing the word's other elements
                     self.line(f"atomicAnd(&{word}, ~({mask} << {bit}));")
                     self.line(f"atomicOr(&{word}, {fields[0]});")
         elif memory in self._atomic:
             self.line(f"atomicStore(&m{memory.number}[{offset}], {name});")
-        elif memory in self._of_vectors:
+        elif memory in self._vectorized:
             self.line(f"m{memory.number}[{offset} >> 2u] = {name};")
         else:
             for lane, element in enumerate(lanes):
@@ -182,10 +171,5 @@ class _Wgsl(WordPrinter):
 
     # Arithmetic
 
-    def compute(self, result: Register, function: str, operands: Sequence[Register]) -> str:
-        if function == "pack":
-            return f"{_type(result.dtype, result.lanes)}({', '.join(map(self.name, operands))})"
-        return super().compute(result, function, operands)
-
     def bitcast(self, name: str, old: DType, new: DType) -> str:
-        return f"bitcast<{_type(new)}>({name})"
+        return f"bitcast<{self.type(new)}>({name})"

@@ -1,4 +1,4 @@
-"""The scheduled kernel: loops and branches over scalar and vector registers. It names no graph operator."""
+"""The kernel IR: loops and branches over scalar and vector registers. It names no graph operator."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ class Register:
 
 @dataclass(frozen=True)
 class Memory:
-    """A buffer argument or, with a length, an array: one that the workers of a task share, or a private one."""
+    """A buffer argument or, with a length, an array: one that the threads of a workgroup share, or a private one."""
 
     number: int
     dtype: DType
@@ -93,14 +93,14 @@ class Atomic:
 
 @dataclass(frozen=True)
 class Barrier:
-    """Only on GPUs. All workers of a task meet here, and then see what the others stored in shared memory."""
+    """Only on GPUs. All threads of a workgroup wait here, and then see what the others stored in shared memory."""
 
     covers_buffers: bool = False  # and in buffers
 
 
 @dataclass(frozen=True)
 class UniformLoad:
-    """Only on GPUs. A barrier and a load from shared memory, whose result may decide whether another is reached."""
+    """Only on GPUs. A barrier, then a load from shared memory. Control flow around barriers may use its result."""
 
     result: Register
     access: Access
@@ -164,16 +164,16 @@ class HasFault:
 
 
 Nest: TypeAlias = For | DoWhile | When
-Cooperation: TypeAlias = Atomic | UniformLoad | HasFault
-Statement: TypeAlias = Compute | Load | Store | Barrier | Prefetch | Get | Set | Nest | Fault | Cooperation
+Communication: TypeAlias = Atomic | UniformLoad | HasFault  # whose results depend on other threads
+Statement: TypeAlias = Compute | Load | Store | Barrier | Prefetch | Get | Set | Nest | Fault | Communication
 
 
 @dataclass(frozen=True, eq=False)
 class Kernel:
-    """Kernels that do the same have the same name.
+    """The name ends in a hash of the contents, so equal kernels have the same name.
 
-    On a CPU the body runs once for each task, and indices are int64. On a GPU a task is a workgroup: the body runs
-    once for each of its `workers`, and indices are int32.
+    On a CPU the body runs once for each task, and indices are int64. On a GPU it runs once for each thread of each
+    workgroup, `task` is the workgroup's number, and indices are int32. A fragment shader's task is one texel.
     """
 
     name: str
@@ -183,10 +183,10 @@ class Kernel:
     sizes: tuple[Register, ...]
     variables: tuple[Variable, ...]
     body: tuple[Statement, ...]
-    kind: str = "cpu"  # of the target that it was scheduled for
+    kind: str = "cpu"  # of its target: "cpu", "gpu" or "fragment"
     workgroup_size: int = 1
     shared: tuple[Memory, ...] = ()
-    private: tuple[Memory, ...] = ()  # on a GPU, arrays of each worker
+    private: tuple[Memory, ...] = ()  # on a GPU, arrays of each thread
 
 
 def walk(statements: Sequence[Statement]) -> Iterator[Statement]:
@@ -194,3 +194,13 @@ def walk(statements: Sequence[Statement]) -> Iterator[Statement]:
         yield statement
         if isinstance(statement, Nest):
             yield from walk(statement.body)
+
+
+def reads(statement: Statement) -> Sequence[Register]:
+    """Without what the statements inside it read."""
+    if isinstance(statement, Compute):
+        return statement.operands
+    fields = [field for name, field in vars(statement).items() if name not in ("result", "counter")]
+    if access := getattr(statement, "access", None):
+        fields += [access.offset, access.mask, *getattr(statement, "operands", ())]
+    return [field for field in fields if isinstance(field, Register)]

@@ -4,8 +4,8 @@ from enum import StrEnum, auto
 from typing import Literal, NamedTuple, Self
 
 
-class Signature(NamedTuple):
-    """A type is a dtype's name, "T", "any", "index", or "literal" for a constant int32 scalar."""
+class OpSignature(NamedTuple):
+    """A type is a dtype's name, a type variable ("T" or "U"), "index", or "literal": a constant int32 scalar."""
 
     operands: tuple[str, ...]
     result: str = "T"
@@ -15,21 +15,22 @@ class Signature(NamedTuple):
 
 
 _CPU, _GPU = ("cpu",), ("gpu", "fragment")
-_FLOAT_FUNCTION = Signature(("T",), t_kinds="f")
-_ARITHMETIC = Signature(("T", "T"), t_kinds="iuf")
-_BITWISE = Signature(("T", "T"), t_kinds="biu")
-_SHIFT = Signature(("T", "T"), t_kinds="iu")
-_COMPARISON = Signature(("T", "T"), "bool")
-_INTEGER_DOT = Signature(("int32",) * 3, "int32", targets=_CPU)
+_FLOAT_FUNCTION = OpSignature(("T",), t_kinds="f")
+_ARITHMETIC = OpSignature(("T", "T"), t_kinds="iuf")
+_BITWISE = OpSignature(("T", "T"), t_kinds="biu")
+_SHIFT = OpSignature(("T", "T"), t_kinds="iu")
+_COMPARISON = OpSignature(("T", "T"), "bool")
+_INTEGER_DOT = OpSignature(("int32",) * 3, "int32", targets=_CPU)
+_FLOAT_DOT = OpSignature(("float32",) * 3, "float32", targets=_CPU)
 
 
 class Opcode(StrEnum):
     """The function of a `Compute`. One with no meaning of its own is the graph's elementwise function of that name."""
 
-    signature: Signature
+    signature: OpSignature
     meaning: str
 
-    def __new__(cls, value: str, signature: Signature = _ARITHMETIC, meaning: str = "") -> Self:
+    def __new__(cls, value: str, signature: OpSignature = _ARITHMETIC, meaning: str = "") -> Self:
         member = str.__new__(cls, value)
         member._value_, member.signature, member.meaning = value, signature, meaning
         return member
@@ -43,21 +44,21 @@ class Opcode(StrEnum):
     REM = "rem", _ARITHMETIC, "On integers, undefined where `div` is."
     MIN = "min", _ARITHMETIC, "The second operand when either is NaN."
     MAX = "max", _ARITHMETIC, "The second operand when either is NaN."
-    FMA = "fma", Signature(("T",) * 3, t_kinds="iuf"), "a * b + c, rounded once or twice."
-    NEG = "neg", Signature(("T",), t_kinds="iuf")
-    ABS = "abs", Signature(("T",), t_kinds="iuf")
+    FMA = "fma", OpSignature(("T",) * 3, t_kinds="iuf"), "a * b + c, rounded once or twice."
+    NEG = "neg", OpSignature(("T",), t_kinds="iuf")
+    ABS = "abs", OpSignature(("T",), t_kinds="iuf")
     AND = "and", _BITWISE
     OR = "or", _BITWISE
     XOR = "xor", _BITWISE
-    NOT = "not", Signature(("T",), t_kinds="biu")
+    NOT = "not", OpSignature(("T",), t_kinds="biu")
     SHL = "shl", _SHIFT, "Undefined unless the count is from 0 to below the width."
     SHR = "shr", _SHIFT, "Undefined where `shl` is."
     EQ = "eq", _COMPARISON
     LT = "lt", _COMPARISON
     LE = "le", _COMPARISON
-    WHERE = "where", Signature(("bool", "T", "T"))
+    WHERE = "where", OpSignature(("bool", "T", "T"))
 
-    POW = "pow", Signature(("T", "T"), t_kinds="f")
+    POW = "pow", OpSignature(("T", "T"), t_kinds="f")
     FLOOR = "floor", _FLOAT_FUNCTION
     CEIL = "ceil", _FLOAT_FUNCTION
     ROUND = "round", _FLOAT_FUNCTION
@@ -79,30 +80,26 @@ class Opcode(StrEnum):
     ACOSH = "acosh", _FLOAT_FUNCTION
     ATANH = "atanh", _FLOAT_FUNCTION
 
-    CAST = "cast", Signature(("T",), "any"), "The graph's Cast."
-    BITCAST = "bitcast", Signature(("T",), "any", "iuf"), "The same bits as another type of their size."
-    TRUNCATE = "truncate", Signature(("float32",), "int32"), "A cast that is undefined out of range."
-    WIDEN_FLOAT16 = "widen_float16", Signature(("uint16",), "float32", targets=_GPU), "From a float16's bits."
+    CAST = "cast", OpSignature(("T",), "U"), "The graph's Cast."
+    BITCAST = "bitcast", OpSignature(("T",), "U", "iuf"), "The same bits as another type of their size."
+    TRUNCATE = "truncate", OpSignature(("float32",), "int32"), "A cast that is undefined out of range."
+    WIDEN_FLOAT16 = "widen_float16", OpSignature(("uint16",), "float32", targets=_GPU), "From a float16's bits."
 
-    LANE = "lane", Signature((), "index"), "Each lane's number, from 0."
-    SPLAT = "splat", Signature(("T",), scalar="operands"), "The operand in every lane."
-    PACK = "pack", Signature(("T",), scalar="operands", targets=_GPU), "A vector of one operand for each lane."
-    ROTATE = "rotate", Signature(("T", "literal")), "Moves each lane down by the literal, cyclically."
-    EXTRACT = "extract", Signature(("T", "literal"), scalar="result", targets=_GPU), "The lane that the literal names."
-    FIRST = "first", Signature(("T",), scalar="result"), "Lane 0."
-    ANY = "any", Signature(("bool",), "bool", scalar="result"), "Whether any lane is true."
+    LANE = "lane", OpSignature((), "index"), "Each lane's number, from 0."
+    SPLAT = "splat", OpSignature(("T",), scalar="operands"), "The operand in every lane."
+    PACK = "pack", OpSignature(("T",), scalar="operands", targets=_GPU), "Takes an operand for each lane."
+    ROTATE = "rotate", OpSignature(("T", "literal")), "Moves each lane down by the literal, cyclically."
+    EXTRACT = "extract", OpSignature(("T", "literal"), scalar="result", targets=_GPU), "The lane of that number."
+    FIRST = "first", OpSignature(("T",), scalar="result"), "Lane 0."
+    ANY = "any", OpSignature(("bool",), "bool", scalar="result"), "Whether any lane is true."
 
     # A dot takes (a, b, sum), where each lane of a and b packs several numbers, and adds their products to the sum.
     DOT_UINT8 = "dot_uint8", _INTEGER_DOT, "Four uint8 by four int8."
     DOT_UINT8_SMALL = "dot_uint8_small", _INTEGER_DOT, "Four uint8 by four int8 that must be from -64 to 64."
     DOT_INT8 = "dot_int8", _INTEGER_DOT, "Four int8 by four int8."
     DOT_INT16 = "dot_int16", _INTEGER_DOT, "Two int16 by two int16."
-    DOT_BFLOAT16 = (
-        "dot_bfloat16",
-        Signature(("float32",) * 3, "float32", targets=_CPU),
-        "Two bfloat16 by two bfloat16. It may flush subnormal numbers to 0, and round its sums to odd.",
-    )
-    WIDEN_BYTES = "widen_bytes", Signature(("int16",), "int32", targets=_CPU), "Two packed int8 as two packed int16."
+    DOT_BFLOAT16 = "dot_bfloat16", _FLOAT_DOT, "Two bfloat16 by two. It may flush subnormals, and round sums to odd."
+    WIDEN_BYTES = "widen_bytes", OpSignature(("int16",), "int32", targets=_CPU), "Two packed int8 as two int16."
 
 
 class AtomicOp(StrEnum):

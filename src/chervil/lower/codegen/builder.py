@@ -1,6 +1,6 @@
 """Writes a kernel. Schedules think in dims; this turns them into registers, vectors and masks.
 
-A pure computation goes to the outermost block that has its operands, and is written only once.
+A pure computation goes to the outermost scope that has its operands, and is written only once.
 """
 
 from __future__ import annotations
@@ -16,12 +16,24 @@ from chervil.ir import dims, dtypes, kernel
 from chervil.ir.dims import Call, Dim, Symbol
 from chervil.ir.dtypes import BOOL, INT64, DType
 from chervil.ir.kernel import Access, Kernel, Memory, Opcode, Register, Statement, Variable
+from chervil.ir.kernel.verify import verified
 
 Operand: TypeAlias = "Reg | float"
+_RESULT_TYPES: dict[str, DType] = {
+    x: dtypes.from_name(r) for x in Opcode if (r := x.signature.result) not in ("T", "U", "index")
+}
+
+
+def _operator(opcode: Opcode) -> Callable[[Reg, Operand], Reg]:
+    return lambda left, right: left.builder.compute(opcode, left, right)
+
+
+def _reflected(opcode: Opcode) -> Callable[[Reg, Operand], Reg]:
+    return lambda right, left: right.builder.compute(opcode, left, right)
 
 
 class Reg:
-    """A register with arithmetic. A scalar beside a vector is repeated, and a number takes the register's type."""
+    """A register with arithmetic. A scalar beside a vector is broadcast, and a number takes the register's type."""
 
     __slots__ = ("builder", "depth", "dtype", "lanes", "register")
 
@@ -29,96 +41,64 @@ class Reg:
         self.builder, self.register, self.depth = builder, register, depth
         self.dtype, self.lanes = register.dtype, register.lanes
 
-    def __add__(self, other: Operand) -> Reg:
-        return self.builder.compute("add", self, other)
-
-    def __sub__(self, other: Operand) -> Reg:
-        return self.builder.compute("sub", self, other)
-
-    def __rsub__(self, other: Operand) -> Reg:
-        return self.builder.compute("sub", other, self)
-
-    def __mul__(self, other: Operand) -> Reg:
-        return self.builder.compute("mul", self, other)
-
-    def __truediv__(self, other: Operand) -> Reg:
-        return self.builder.compute("div", self, other)
-
-    def __rtruediv__(self, other: Operand) -> Reg:
-        return self.builder.compute("div", other, self)
-
-    def __and__(self, other: Operand) -> Reg:
-        return self.builder.compute("and", self, other)
-
-    def __or__(self, other: Operand) -> Reg:
-        return self.builder.compute("or", self, other)
+    __add__ = __radd__ = _operator(Opcode.ADD)
+    __mul__ = __rmul__ = _operator(Opcode.MUL)
+    __sub__, __rsub__ = _operator(Opcode.SUB), _reflected(Opcode.SUB)
+    __truediv__, __rtruediv__ = _operator(Opcode.DIV), _reflected(Opcode.DIV)
+    __and__, __or__, __xor__ = _operator(Opcode.AND), _operator(Opcode.OR), _operator(Opcode.XOR)
+    __lshift__, __rshift__ = _operator(Opcode.SHL), _operator(Opcode.SHR)
+    __lt__, __gt__ = _operator(Opcode.LT), _reflected(Opcode.LT)
+    __le__, __ge__ = _operator(Opcode.LE), _reflected(Opcode.LE)
+    equals = _operator(Opcode.EQ)
 
     def __neg__(self) -> Reg:
-        return self.builder.compute("neg", self)
+        return self.builder.compute(Opcode.NEG, self)
 
     def __abs__(self) -> Reg:
-        return self.builder.compute("abs", self)
+        return self.builder.compute(Opcode.ABS, self)
 
     def __invert__(self) -> Reg:
-        return self.builder.compute("not", self)
-
-    def __lt__(self, other: Operand) -> Reg:
-        return self.builder.compute("lt", self, other, dtype=BOOL)
-
-    def __le__(self, other: Operand) -> Reg:
-        return self.builder.compute("le", self, other, dtype=BOOL)
-
-    def __gt__(self, other: Operand) -> Reg:
-        return self.builder.compute("lt", other, self, dtype=BOOL)
-
-    def __ge__(self, other: Operand) -> Reg:
-        return self.builder.compute("le", other, self, dtype=BOOL)
-
-    __radd__ = __add__
-    __rmul__ = __mul__
-
-    def equals(self, other: Operand) -> Reg:
-        return self.builder.compute("eq", self, other, dtype=BOOL)
+        return self.builder.compute(Opcode.NOT, self)
 
     def select(self, if_true: Operand, if_false: Operand) -> Reg:
-        return self.builder.compute("where", self, if_true, if_false)
+        return self.builder.compute(Opcode.WHERE, self, if_true, if_false)
 
     def fma(self, factor: Operand, addend: Operand) -> Reg:
-        return self.builder.compute("fma", self, factor, addend)
+        return self.builder.compute(Opcode.FMA, self, factor, addend)
 
     def at_least(self, low: Operand) -> Reg:
         """NaN stays NaN."""
-        return self.builder.compute("max", low, self)
+        return self.builder.compute(Opcode.MAX, low, self)
 
     def at_most(self, high: Operand) -> Reg:
         """NaN stays NaN."""
-        return self.builder.compute("min", high, self)
+        return self.builder.compute(Opcode.MIN, high, self)
 
-    def apply(self, function: str, *others: Operand) -> Reg:
-        return self.builder.compute(function, self, *others)
+    def apply(self, opcode: str, *others: Operand) -> Reg:
+        return self.builder.compute(opcode, self, *others)
 
     def cast(self, dtype: DType) -> Reg:
-        return self if dtype == self.dtype else self.builder.compute("cast", self, dtype=dtype)
+        return self if dtype == self.dtype else self.builder.compute(Opcode.CAST, self, dtype=dtype)
 
     def bitcast(self, dtype: DType) -> Reg:
-        return self.builder.compute("bitcast", self, dtype=dtype)
+        return self.builder.compute(Opcode.BITCAST, self, dtype=dtype)
 
     def any(self) -> Reg:
-        return self if self.lanes == 1 else self.builder.pure("any", (self,), BOOL, 1)
+        return self if self.lanes == 1 else self.builder.pure(Opcode.ANY, (self,), BOOL, 1)
 
     def first(self) -> Reg:
-        return self if self.lanes == 1 else self.builder.pure("first", (self,), self.dtype, 1)
+        return self if self.lanes == 1 else self.builder.pure(Opcode.FIRST, (self,), self.dtype, 1)
 
     def extract(self, lane: int) -> Reg:
         number = self.builder.constant(lane, dtypes.INT32)
-        return self if self.lanes == 1 else self.builder.pure("extract", (self, number), self.dtype, 1)
+        return self if self.lanes == 1 else self.builder.pure(Opcode.EXTRACT, (self, number), self.dtype, 1)
 
     def splat(self, lanes: int) -> Reg:
         if self.lanes == lanes:
             return self
         if self.register.literal is not None:
             return self.builder.constant(self.register.literal, self.dtype, lanes)
-        return self.builder.pure("splat", (self,), self.dtype, lanes)
+        return self.builder.pure(Opcode.SPLAT, (self,), self.dtype, lanes)
 
 
 class Var:
@@ -135,12 +115,13 @@ class Var:
 
 
 @dataclass
-class _Block:
+class _Scope:
     statements: list[Statement] = field(default_factory=list)
     known: dict[Hashable, Reg] = field(default_factory=dict)
 
 
 class Builder:
+    kind, workgroup_size = "cpu", 1
     index_type: DType = INT64
     calls_lane_by_lane = True  # to the C library, which is slow
     has_narrow_indices = False  # whether a launch must check that its tensors' sizes fit an index
@@ -152,8 +133,10 @@ class Builder:
         self.buffers: dict[Hashable, Memory] = {}
         self.sizes: dict[Dim, Reg] = {}
         self._count = 0
-        self._blocks = [_Block()]
+        self._scopes = [_Scope()]
         self._variables: list[Variable] = []
+        self._shared: list[Memory] = []
+        self._private: list[Memory] = []
         self._bound: dict[Symbol, Reg] = {}
         self._aliases: dict[Symbol, Dim] = {}
         self._indices: dict[Dim, Reg] = {}
@@ -161,23 +144,20 @@ class Builder:
         self._task, self._thread = self.fresh(self.index_type), self.fresh(self.index_type)
         self.thread: Dim = self.bind(self._thread)
 
-    def finish(self, kind: str) -> Kernel:
-        parts = (
-            tuple(self.buffers.values()),
-            tuple(size.register for size in self.sizes.values()),
-            tuple(self._variables),
-            tuple(self._blocks[0].statements),
-        )
-        digest = hashlib.blake2s(repr(parts).encode(), digest_size=12).hexdigest()
-        return Kernel(f"{kind}_{digest}", self._task.register, self._thread.register, *parts)
+    def finish(self, label: str) -> Kernel:
+        sizes, body = tuple(size.register for size in self.sizes.values()), tuple(self._scopes[0].statements)
+        contents = (tuple(self.buffers.values()), sizes, tuple(self._variables), body, self.kind, self.workgroup_size)
+        name = f"{label}_{hashlib.blake2s(repr(contents).encode(), digest_size=12).hexdigest()}"
+        arrays = tuple(self._shared), tuple(self._private)
+        return verified(Kernel(name, self._task.register, self._thread.register, *contents, *arrays))
 
     # Registers
 
     def fresh(self, dtype: DType, lanes: int = 1, depth: int | None = None) -> Reg:
-        return Reg(self, Register(self._next(), dtype, lanes), len(self._blocks) - 1 if depth is None else depth)
+        return Reg(self, Register(self._next(), dtype, lanes), len(self._scopes) - 1 if depth is None else depth)
 
     def emit(self, statement: Statement) -> None:
-        self._blocks[-1].statements.append(statement)
+        self._scopes[-1].statements.append(statement)
 
     def constant(self, number: Any, dtype: DType, lanes: int = 1) -> Reg:
         if dtypes.is_float(dtype):
@@ -189,21 +169,22 @@ class Builder:
             self._constants[key] = Reg(self, Register(0, dtype, lanes, literal), 0)
         return self._constants[key]
 
-    def compute(self, function: str, *operands: Operand, dtype: DType | None = None) -> Reg:
+    def compute(self, opcode: str, *operands: Operand, dtype: DType | None = None) -> Reg:
         common = next(x.dtype for x in reversed(operands) if isinstance(x, Reg))
         registers = [x if isinstance(x, Reg) else self.constant(x, common) for x in operands]
         lanes = max(x.lanes for x in registers)
-        return self.pure(function, tuple(x.splat(lanes) for x in registers), common if dtype is None else dtype, lanes)
+        dtype = _RESULT_TYPES.get(opcode, common) if dtype is None else dtype
+        return self.pure(opcode, tuple(x.splat(lanes) for x in registers), dtype, lanes)
 
-    def pure(self, function: str, operands: tuple[Reg, ...], dtype: DType, lanes: int) -> Reg:
+    def pure(self, opcode: str, operands: tuple[Reg, ...], dtype: DType, lanes: int) -> Reg:
         depth = max((x.depth for x in operands), default=0)
-        block, key = self._blocks[depth], (function, operands, dtype, lanes)
-        if key not in block.known:
-            result = block.known[key] = self.fresh(dtype, lanes, depth)
-            block.statements.append(
-                kernel.Compute(result.register, Opcode(function), tuple(x.register for x in operands))
+        scope, key = self._scopes[depth], (opcode, operands, dtype, lanes)
+        if key not in scope.known:
+            result = scope.known[key] = self.fresh(dtype, lanes, depth)
+            scope.statements.append(
+                kernel.Compute(result.register, Opcode(opcode), tuple(x.register for x in operands))
             )
-        return block.known[key]
+        return scope.known[key]
 
     def variable(self, initial: Reg, lanes: int | None = None) -> Var:
         self._variables.append(Variable(self._next(), initial.dtype, lanes or initial.lanes))
@@ -233,7 +214,7 @@ class Builder:
         return dims.substitute(dim, self._aliases)
 
     def task(self, *extents: Dim) -> list[Dim]:
-        """The task's position in a grid, whose last axis moves fastest."""
+        """The task's or workgroup's position in a grid, whose last axis moves fastest."""
         return self.unflatten(self.bind(self._task), extents)
 
     def unflatten(self, flat: Dim, shape: Sequence[Dim]) -> list[Dim]:
@@ -265,31 +246,31 @@ class Builder:
             return self._symbol_register(dim)
         if isinstance(dim, Call):
             return self._call(dim)
-        terms = [self._fold("mul", [c] * (c != 1) + [*monomial]) for monomial, c in dim.terms.items() if monomial]
+        terms = [self._fold(Opcode.MUL, [c] * (c != 1) + [*monomial]) for monomial, c in dim.terms.items() if monomial]
         # Outer terms first, so that their sum leaves the loop; the constant last, where it costs nothing.
         total = reduce(Reg.__add__, sorted(terms, key=lambda term: (term.lanes, term.depth)))
         return total + dim.terms[()] if () in dim.terms else total
 
-    def _fold(self, function: str, operands: Sequence[Dim]) -> Reg:
+    def _fold(self, opcode: Opcode, operands: Sequence[Dim]) -> Reg:
         ordered = sorted(map(self._index, operands), key=lambda operand: operand.depth)
-        return reduce(lambda left, right: left.apply(function, right), ordered)
+        return reduce(lambda left, right: left.apply(opcode, right), ordered)
 
     def _symbol_register(self, symbol: Symbol) -> Reg:
         if symbol == self.lane:
-            return self.pure("lane", (), self.index_type, self.lanes) if self.lanes > 1 else self._index(0)
+            return self.pure(Opcode.LANE, (), self.index_type, self.lanes) if self.lanes > 1 else self._index(0)
         if symbol not in self._bound:  # a size, which the launch passes in
             self._bound[symbol] = self.sizes[symbol] = self.fresh(self.index_type, depth=0)
         return self._bound[symbol]
 
     def _call(self, call: Call) -> Reg:
         if call.function in ("min", "max"):
-            return self._fold(call.function, call.args)
+            return self._fold(Opcode(call.function), call.args)
         operands = [self._index(arg) for arg in call.args]
         if call.function == "broadcast":
             return reduce(lambda left, right: left.equals(1).select(right, left), operands)
         (a, b), (numerator, denominator) = operands, call.args
         if isinstance(denominator, int) and denominator & (denominator - 1) == 0:
-            return a.apply("shr", denominator.bit_length() - 1)
+            return a >> (denominator.bit_length() - 1)
         positive = dims.at_most(1, denominator)
         divisor = b if positive else b.equals(0).select(1, b)
         quotient = a / divisor
@@ -306,7 +287,7 @@ class Builder:
         return self.buffers[key]
 
     def load(self, memory: Memory, offset: Dim, mask: Reg | None = None) -> Reg:
-        """An offset that is the same in all lanes gives a scalar, and ignores the mask: some lane must be on."""
+        """An offset that is the same in all lanes gives a scalar, and ignores the mask: some lane must be active."""
         access, lanes = self._access(memory, offset, mask)
         result = self.fresh(memory.dtype, lanes)
         self.emit(kernel.Load(result.register, access))
@@ -314,7 +295,7 @@ class Builder:
 
     def load_once(self, memory: Memory) -> Reg:
         """The only element of a buffer that the kernel does not write, loaded outside all loops."""
-        top = self._blocks[0]
+        top = self._scopes[0]
         if memory not in top.known:
             result = top.known[memory] = self.fresh(memory.dtype, depth=0)
             top.statements.append(kernel.Load(result.register, Access(memory, self.index(0).register)))
@@ -337,8 +318,8 @@ class Builder:
             return Access(memory, self._index(offset).register), 1
         start = self._index(offset - self.lane if stride == 1 else offset)
         aligned = stride == 1 and all(c % self.lanes == 0 for c in dims.terms_of(offset - self.lane).values())
-        lanes_on = None if mask is None else mask.splat(self.lanes).register
-        return Access(memory, start.register, lanes_on, aligned), self.lanes
+        active = None if mask is None else mask.splat(self.lanes).register
+        return Access(memory, start.register, active, aligned), self.lanes
 
     # Control flow
 
@@ -349,30 +330,30 @@ class Builder:
             yield start
             return
         first, last = self.index(start), self.index(stop)
-        with self._block() as block:
+        with self._scope() as scope:
             counter = self.fresh(self.index_type)
             yield self.bind(counter, stop if extent is None else extent)
-        self.emit(kernel.For(counter.register, first.register, last.register, tuple(block.statements)))
+        self.emit(kernel.For(counter.register, first.register, last.register, tuple(scope.statements)))
 
     @contextmanager
     def when(self, condition: Reg | None) -> Iterator[None]:
         if condition is None:
             yield
             return
-        with self._block() as block:
+        with self._scope() as scope:
             yield
         if condition.register.literal != 0:
-            self.emit(kernel.When(condition.register, tuple(block.statements)))
+            self.emit(kernel.When(condition.register, tuple(scope.statements)))
 
     def repeat(self, body: Callable[[], Reg]) -> None:
-        """A loop that goes on while what `body` gives is true."""
-        with self._block() as block:
+        """A do-while loop, whose condition is what `body` returns."""
+        with self._scope() as scope:
             again = body()
-        self.emit(kernel.DoWhile(again.register, tuple(block.statements)))
+        self.emit(kernel.DoWhile(again.register, tuple(scope.statements)))
 
     def interleave(self, strands: Iterable[Callable[[], None]], together: int) -> None:
-        """Write independent pieces of code a few at a time, in turns. A processor overlaps few long chains itself."""
-        statements, waiting = self._blocks[-1].statements, list(strands)
+        """Interleave independent code, `together` strands at a time. A CPU overlaps few long dependency chains."""
+        statements, waiting = self._scopes[-1].statements, list(strands)
         for first in range(0, len(waiting), together):
             start = len(statements)
             turns: list[int] = []
@@ -380,16 +361,16 @@ class Builder:
             for strand in waiting[first : first + together]:
                 strand()
                 for turn, statement in enumerate(statements[start + len(turns) :]):
-                    turns.append(max([turn, *(ready.get(register, 0) for register in _reads(statement))]))
+                    turns.append(max([turn, *(ready.get(register, 0) for register in kernel.reads(statement))]))
                     ready[getattr(statement, "result", None)] = turns[-1]
             if all(isinstance(x, kernel.Compute | kernel.Load | kernel.Store) for x in statements[start:]):
                 statements[start:] = [x for _, x in sorted(zip(turns, statements[start:]), key=lambda pair: pair[0])]
 
     @contextmanager
-    def _block(self) -> Iterator[_Block]:
-        self._blocks.append(_Block())
-        yield self._blocks[-1]
-        self._blocks.pop()
+    def _scope(self) -> Iterator[_Scope]:
+        self._scopes.append(_Scope())
+        yield self._scopes[-1]
+        self._scopes.pop()
 
     def _symbol(self, extent: Dim | None) -> Symbol:
         return Symbol(f"$$i{self._next()}", 0, None if extent is None else extent - 1)
@@ -397,15 +378,6 @@ class Builder:
     def _next(self) -> int:
         self._count += 1
         return self._count
-
-
-def _reads(statement: Statement) -> list[Register]:
-    if isinstance(statement, kernel.Compute):
-        return list(statement.operands)
-    if isinstance(statement, kernel.Load | kernel.Store):
-        stored = [statement.value] if isinstance(statement, kernel.Store) else []
-        return [x for x in (statement.access.offset, statement.access.mask, *stored) if x is not None]
-    return []
 
 
 def both(*conditions: Reg | None) -> Reg | None:

@@ -1,4 +1,4 @@
-"""What the operators that only move elements do at each index. A device's schedule says who visits which."""
+"""What the operators that only move elements do at each index. A schedule assigns the indices to threads."""
 
 from collections.abc import Iterator
 from functools import partial

@@ -39,7 +39,8 @@ class Elements:
         self.faults: list[Node] = []
         self._offsets: list[Dim] = []
         self._tested: list[Dim] = []  # positions that decide whether there is an access at all
-        self._in_memory, self._target = in_memory, target
+        self._in_memory = in_memory
+        self._widen, self._narrow = (partial(f, target=target) for f in (narrow_types.widen, narrow_types.narrow))
 
     def is_contiguous(self, symbol: Symbol) -> bool:
         """Whether all accesses so far would be plain vectors along `symbol`. Schedules try loop orders with it."""
@@ -51,7 +52,7 @@ class Elements:
         return self.builder.buffer(value, narrow_types.stored_type(value.dtype))
 
     def load(self, value: Value, offset: Dim, mask: Reg | None = None) -> Reg:
-        return narrow_types.widen(self.builder.load(self.memory(value), offset, mask), value.dtype, self._target)
+        return self._widen(self.builder.load(self.memory(value), offset, mask), value.dtype)
 
     def scratch(self, name: str, dtype: DType, size: Dim) -> Memory:
         return self.builder.buffer(Scratch(name, dtype, size), dtype)
@@ -71,9 +72,7 @@ class Elements:
     def write(self, index: Index, element: Reg, mask: Reg | None = None) -> None:
         root = self.group.root
         self._offsets.append(flatten(index, root.shape))
-        self.builder.store(
-            self.memory(root), self._offsets[-1], narrow_types.narrow(element, root.dtype, self._target), mask
-        )
+        self.builder.store(self.memory(root), self._offsets[-1], self._narrow(element, root.dtype), mask)
 
     def finish(self, index: Index, element: Reg, mask: Reg | None = None) -> None:
         """Take the anchor's element at `index` through the epilogue, and write the result."""
@@ -121,9 +120,6 @@ class Elements:
             index.append(b.bind(position.cast(b.index_type), size))
         return index, both(*conditions)
 
-    def _rounded(self, element: Reg, dtype: DType) -> Reg:
-        return narrow_types.widen(narrow_types.narrow(element, dtype, self._target), dtype, self._target)
-
     def _at(self, value: Value, index: Index, mask: Reg | None, known: Known) -> Reg:
         if (value, None) in known:
             return known[value, None]
@@ -141,7 +137,7 @@ class Elements:
             return b.constant(node.op.array.astype(dtype).item(), dtype)
         if value in self._in_memory and value != self.group.root:
             if all(size == 1 for size in value.shape):
-                return narrow_types.widen(b.load_once(self.memory(value)), value.dtype, self._target)
+                return self._widen(b.load_once(self.memory(value)), value.dtype)
             self._offsets.append(flatten(index, value.shape))
             return self.load(value, self._offsets[-1], mask)
         result = self._derive(value, index, mask, known)
@@ -159,13 +155,14 @@ class Elements:
             case ops.Elementwise(function):
                 return functions.elementwise(function, *lined_up(node.inputs, index))
             case ops.Cast():
-                return self._rounded(functions.cast(self._at(node.inputs[0], index, mask, known), dtype), value.dtype)
+                cast = functions.cast(self._at(node.inputs[0], index, mask, known), dtype)
+                return self._widen(self._narrow(cast, value.dtype), value.dtype)
             case ops.Bitcast():
                 x = node.inputs[0]
-                bits = narrow_types.narrow(self._at(x, index, mask, known), x.dtype, self._target)
+                bits = self._narrow(self._at(x, index, mask, known), x.dtype)
                 stored = narrow_types.stored_type(value.dtype)
                 bits = bits.bitcast(stored) if stored.itemsize >= 4 else bits.cast(stored)
-                return narrow_types.widen(bits, value.dtype, self._target)
+                return self._widen(bits, value.dtype)
             case views.Stored():
                 return self._at(node.inputs[0], index, mask, known)
             case ops.Iota():

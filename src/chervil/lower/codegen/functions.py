@@ -1,7 +1,7 @@
 """The graph's elementwise functions, in the kernel's instructions.
 
-float32 exp, log, erf, tanh, sigmoid and GELU are vector polynomials: least-squares fits, reweighted toward the
-smallest largest error. So are sin and cos on a CPU. The tests hold each to its bound.
+float32 exp, log, erf, tanh, sigmoid and GELU are vector polynomials: least-squares fits, reweighted toward
+minimax. So are sin and cos on a CPU. The tests hold each to its bound.
 Other functions and float64 use the C library.
 """
 
@@ -12,6 +12,7 @@ import numpy as np
 
 from chervil.ir import dtypes
 from chervil.ir.dtypes import BOOL, FLOAT32, INT32, DType
+from chervil.ir.kernel import Opcode
 from chervil.lower.codegen.builder import Reg
 
 # Each lists its coefficients from the highest power down.
@@ -27,50 +28,41 @@ _ERF = (7.889123e-05, -0.0008020842, 0.0051895357, -0.026854444, 0.112836, -0.37
 _ERFC = (0.0002225133, -0.0038073184, 0.029764224, -0.14519696, -0.9246462, -1.6236947, -0.0010583668)
 # log2 of the normal distribution's upper tail, for 0 <= x <= 6
 _TAIL = (
-    -1.661987e-06,
-    2.5969883e-05,
-    -0.00012585416,
-    -0.00027353346,
-    0.007228546,
-    -0.052600347,
-    -0.4591772,
-    -1.1511086,
-    -0.99999994,
+    *(-1.661987e-06, 2.5969883e-05, -0.00012585416, -0.00027353346, 0.007228546),
+    *(-0.052600347, -0.4591772, -1.1511086, -0.99999994),
 )
 # 2^r for |r| <= 1/2
 _EXP2 = (0.0013276471, 0.009675541, 0.05550713, 0.2402212, 0.69314694, 1.0000001)
-# (sin(x) / x - 1) / x^2 in x^2, for |x| <= pi / 2: Taylor's series
+# (sin(x) / x - 1) / x^2 in x^2, for |x| <= pi / 2: the Taylor series
 _SINE = tuple((-1) ** n / math.factorial(2 * n + 1) for n in range(6, 0, -1))
 
 _LN2_HIGH = 0.693359375  # few bits, so that its multiples are exact
 _LN2_LOW = math.log(2) - _LN2_HIGH
-_PI_PARTS = (
-    3.140625,
-    0.0009679794311523438,
-    -3.259629011154175e-07,
-    1.215420125655342e-10,
-)  # of ten bits, but for the last
-_WIDEST_ANGLE = 25_000.0  # its half turns times a part of pi are exact
+# Their sum is pi. Each but the last has ten bits.
+_PI_PARTS = (3.140625, 0.0009679794311523438, -3.259629011154175e-07, 1.215420125655342e-10)
+_MAX_ANGLE = 25_000.0  # up to here, the multiples of pi's parts in the range reduction are exact
 _ROUNDER = 1.5 * 2**23 + 127  # adding it leaves the nearest integer, biased as an exponent, in the low bits
 
 
 def elementwise(function: str, *operands: Reg) -> Reg:
+    """The graph's function of this name, or "fma". This is where such a name becomes an `Opcode`."""
     x = operands[-1]
     if x.dtype == FLOAT32 and function in _FLOAT32:
         return _FLOAT32[function](x)
-    if x.dtype == FLOAT32 and function in ("sin", "cos") and x.lanes > 1 and x.builder.calls_lane_by_lane:
-        return _sine(function, x)
-    if x.dtype == BOOL and function in _LOGIC:
-        return _LOGIC[function](*operands)
     if function in _COMPOSED:
-        return _COMPOSED[function](*operands)
-    if function in ("min", "max"):
-        return _extreme(function, *operands)
-    if function in ("div", "rem") and dtypes.is_integer(x.dtype):
-        return _divide(function, *operands)
-    if function in ("shl", "shr"):
-        return _shift(function, *operands)
-    return operands[0].apply(function, *operands[1:])
+        return _COMPOSED[function](x)
+    opcode = Opcode(function)
+    if x.dtype == FLOAT32 and opcode in (Opcode.SIN, Opcode.COS) and x.lanes > 1 and x.builder.calls_lane_by_lane:
+        return _sine(opcode, x)
+    if x.dtype == BOOL and opcode in _LOGIC:
+        return _LOGIC[opcode](*operands)
+    if opcode in (Opcode.MIN, Opcode.MAX):
+        return _min_or_max(opcode, *operands)
+    if opcode in (Opcode.DIV, Opcode.REM) and dtypes.is_integer(x.dtype):
+        return _divide(opcode, *operands)
+    if opcode in (Opcode.SHL, Opcode.SHR):
+        return _shift(opcode, *operands)
+    return x.builder.compute(opcode, *operands)
 
 
 def cast(x: Reg, dtype: DType) -> Reg:
@@ -78,8 +70,8 @@ def cast(x: Reg, dtype: DType) -> Reg:
         return x.cast(dtype)
     # A saturating cast of a vector would go lane by lane.
     low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
-    inside = (x.equals(x).select(x, 0.0) if low else x).apply("max", low).apply("min", min(high, 2**31 - 128))
-    whole = x.builder.compute("truncate", inside, dtype=INT32)
+    inside = (x.equals(x).select(x, 0.0) if low else x).apply(Opcode.MAX, low).apply(Opcode.MIN, min(high, 2**31 - 128))
+    whole = inside.apply(Opcode.TRUNCATE)
     return (x >= 2.0**31).select(high, whole) if dtype == INT32 else whole.cast(dtype)
 
 
@@ -87,7 +79,7 @@ def across_lanes(function: str, x: Reg) -> Reg:
     """The reduction of a vector's lanes."""
     builder, shift = x.builder, x.lanes // 2
     while shift:
-        x = elementwise(function, x, builder.pure("rotate", (x, builder.constant(shift, INT32)), x.dtype, x.lanes))
+        x = elementwise(function, x, builder.pure(Opcode.ROTATE, (x, builder.constant(shift, INT32)), x.dtype, x.lanes))
         shift //= 2
     return x.first()
 
@@ -95,7 +87,7 @@ def across_lanes(function: str, x: Reg) -> Reg:
 def exp_nonpositive(x: Reg) -> Reg:
     """exp for softmax: x is at most 0 or NaN, and results too small to be normal numbers are 0."""
     if x.dtype != FLOAT32:
-        return x.apply("exp")
+        return x.apply(Opcode.EXP)
     rounded, fraction = _split_exp(x.at_least(-88.0))
     return fraction * _exponent_bits(rounded)
 
@@ -116,7 +108,7 @@ def polynomial(x: Reg, coefficients: Sequence[float]) -> Reg:
 
 
 def _exponent_bits(rounded: Reg) -> Reg:
-    return rounded.bitcast(INT32).apply("shl", 23).bitcast(FLOAT32)
+    return (rounded.bitcast(INT32) << 23).bitcast(FLOAT32)
 
 
 def _split_exp(x: Reg) -> tuple[Reg, Reg]:
@@ -142,8 +134,8 @@ def _exp2(x: Reg) -> Reg:
 def _log(x: Reg) -> Reg:
     subnormal = x < 2.0**-126
     bits = subnormal.select(x * 2.0**23, x).bitcast(INT32)
-    exponent = (bits - int(np.float32(math.sqrt(0.5)).view(np.int32))).apply("shr", 23)
-    f = (bits - exponent.apply("shl", 23)).bitcast(FLOAT32) - 1.0
+    exponent = (bits - int(np.float32(math.sqrt(0.5)).view(np.int32))) >> 23
+    f = (bits - (exponent << 23)).bitcast(FLOAT32) - 1.0
     n = subnormal.select(exponent - 23, exponent).cast(FLOAT32)
     result = n.fma(_LN2_HIGH, polynomial(f, _LOG).fma(f * f, n * _LN2_LOW) + f)
     special = x.equals(0.0).select(-math.inf, (x < 0.0).select(math.nan, x))
@@ -182,60 +174,55 @@ def _gelu_tanh(x: Reg) -> Reg:
     return x * _sigmoid(x * (x * x).fma(scale * 0.044715, scale))
 
 
-def _sine(function: str, x: Reg) -> Reg:
-    b, phase = x.builder, 0.5 * (function == "cos")
+def _sine(opcode: Opcode, x: Reg) -> Reg:
+    b, phase = x.builder, 0.5 * (opcode == Opcode.COS)
     rounded = (x.fma(1 / math.pi, phase) if phase else x * (1 / math.pi)) + _ROUNDER
     half_turns, rest = rounded - _ROUNDER - phase, x
     for part in _PI_PARTS:
         rest = half_turns.fma(-part, rest)
-    odd = (rounded.bitcast(INT32) + 1).apply("shl", 31)  # _ROUNDER is odd
-    near = (
-        (polynomial(rest * rest, _SINE).fma(rest * rest, 1.0) * rest).bitcast(INT32).apply("xor", odd).bitcast(FLOAT32)
-    )
-    far, result, angle = abs(x) > _WIDEST_ANGLE, b.variable(near), b.variable(x)
+    odd = (rounded.bitcast(INT32) + 1) << 31  # _ROUNDER is odd
+    near = ((polynomial(rest * rest, _SINE).fma(rest * rest, 1.0) * rest).bitcast(INT32) ^ odd).bitcast(FLOAT32)
+    far, result, angle = abs(x) > _MAX_ANGLE, b.variable(near), b.variable(x)
     with b.when(far.any()):  # the angle comes from a variable, or the call would move out of this branch
-        result.set(far.select(angle.get().apply(function), near))
+        result.set(far.select(angle.get().apply(opcode), near))
     return result.get()
 
 
-def _extreme(function: str, a: Reg, b: Reg) -> Reg:
+def _min_or_max(opcode: Opcode, a: Reg, b: Reg) -> Reg:
     if b.register.literal is not None:
         a, b = b, a
-    result = a.apply(function, b)
+    result = a.apply(opcode, b)
     could_be_nan = dtypes.is_float(a.dtype) and (a.register.literal is None or math.isnan(a.register.literal))
     return a.equals(a).select(result, a) if could_be_nan else result
 
 
-def _divide(function: str, a: Reg, b: Reg) -> Reg:
-    """The hardware traps on a divisor of 0, and of -1 under the smallest integer."""
+def _divide(opcode: Opcode, a: Reg, b: Reg) -> Reg:
+    """The hardware traps on a divisor of 0, and of -1 when the dividend is the minimum integer."""
     zero = b.equals(0)
     if b.dtype.kind == "u":
-        return zero.select(0, a.apply(function, zero.select(1, b)))
+        return zero.select(0, a.apply(opcode, zero.select(1, b)))
     negates = b.equals(-1)
-    result = a.apply(function, (zero | negates).select(1, b))
+    result = a.apply(opcode, (zero | negates).select(1, b))
     return zero.select(0, negates.select(-result, result))
 
 
-def _shift(function: str, a: Reg, count: Reg) -> Reg:
+def _shift(opcode: Opcode, a: Reg, count: Reg) -> Reg:
     last = 8 * a.dtype.itemsize - 1
     inside = (count >= 0) & (count <= last)
-    shifted = a.apply(function, inside.select(count, last))
-    return shifted if function == "shr" and a.dtype.kind == "i" else inside.select(shifted, 0)
+    shifted = a.apply(opcode, inside.select(count, last))
+    return shifted if opcode == Opcode.SHR and a.dtype.kind == "i" else inside.select(shifted, 0)
 
 
 _FLOAT32: dict[str, Callable[[Reg], Reg]] = {"exp": _exp, "log": _log, "tanh": _tanh, "erf": _erf, "gelu": _gelu}
-_LOGIC: dict[str, Callable[[Reg, Reg], Reg]] = {
-    "eq": lambda a, b: ~a.apply("xor", b),
-    "lt": lambda a, b: ~a & b,
-    "le": lambda a, b: ~a | b,
-    "min": Reg.__and__,
-    "max": Reg.__or__,
+_LOGIC: dict[Opcode, Callable[[Reg, Reg], Reg]] = {
+    Opcode.EQ: lambda a, b: ~(a ^ b),
+    Opcode.LT: lambda a, b: ~a & b,
+    Opcode.LE: lambda a, b: ~a | b,
+    Opcode.MIN: lambda a, b: a & b,
+    Opcode.MAX: lambda a, b: a | b,
 }
-_COMPOSED: dict[str, Callable[..., Reg]] = {
+_COMPOSED: dict[str, Callable[[Reg], Reg]] = {
     "sigmoid": _sigmoid,
-    "gelu": lambda x: 0.5 * x * (1.0 + (x * math.sqrt(0.5)).apply("erf")),
+    "gelu": lambda x: 0.5 * x * (1.0 + (x * math.sqrt(0.5)).apply(Opcode.ERF)),
     "gelu_tanh": _gelu_tanh,
-    "eq": Reg.equals,
-    "lt": Reg.__lt__,
-    "le": Reg.__le__,
 }

@@ -16,7 +16,7 @@ UNROLLED = 4
 
 @contextmanager
 def block(b: Builder, number: Dim, size: Dim, extent: Dim) -> Iterator[Dim]:
-    """A loop over block `number`, when 0 to `extent` is cut into blocks of `size`."""
+    """A loop over block `number`, when 0 to `extent` is split into blocks of `size`."""
     start = number * size
     with b.loop(start, start + 1 if size == 1 else dims.minimum(start + size, extent), extent) as position:
         yield position

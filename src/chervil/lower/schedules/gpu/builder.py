@@ -1,15 +1,13 @@
-"""Writes a GPU's kernel: one with workgroups, int32 indices, and sizes that the host works out."""
+"""Writes a GPU's kernel: one with workgroups, int32 indices, and sizes that the host computes."""
 
-import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import reduce
 
 from chervil.ir import dims, kernel
 from chervil.ir.dims import Atom, Call, Dim, Monomial
 from chervil.ir.dtypes import INT32, INT64, DType
-from chervil.ir.kernel import Kernel, Memory
+from chervil.ir.kernel import Memory, Opcode
 from chervil.ir.target import GpuTarget
 from chervil.lower.codegen.builder import Builder, Reg
 from chervil.lower.schedules.gpu import elementary
@@ -24,28 +22,12 @@ class GpuBuilder(Builder):
 
     def __init__(self, lanes: int, workgroup_size: int, target: GpuTarget) -> None:
         super().__init__(lanes)
-        self.workgroup_size, self._has_library = workgroup_size, target.has_math_library
+        self.kind, self.workgroup_size, self._has_library = target.kind, workgroup_size, target.has_math_library
         self.thread = self.alias(self.thread, workgroup_size)
         self.along: Dim = self.lane if lanes > 1 else 0  # added to an index, it makes a vector
         self.workgroup = self.bind(self._task)
         self.global_thread = self.workgroup * workgroup_size + self.thread
         self._repeats: Dim = int(target.max_trip_count > 0)
-        self._kind = target.kind
-        self._shared: list[Memory] = []
-        self._private: list[Memory] = []
-
-    def finish(self, kind: str) -> Kernel:
-        written = super().finish(kind)
-        digest = hashlib.blake2s(f"{written.name} {self.workgroup_size}".encode(), digest_size=12).hexdigest()
-        shared, private = tuple(self._shared), tuple(self._private)
-        return replace(
-            written,
-            name=f"{kind}_{digest}",
-            kind=self._kind,
-            workgroup_size=self.workgroup_size,
-            shared=shared,
-            private=private,
-        )
 
     def shared(self, dtype: DType, length: int) -> Memory:
         self._shared.append(Memory(self._next(), dtype, length))
@@ -62,16 +44,16 @@ class GpuBuilder(Builder):
         old, (access, _) = self.fresh(value.dtype), self._access(memory, offset, None)
         self.emit(kernel.Atomic(old.register, kernel.AtomicOp.MAX, access, (value.register,)))
 
-    def pure(self, function: str, operands: tuple[Reg, ...], dtype: DType, lanes: int) -> Reg:
-        if not self._has_library and dtype.kind == "f" and function in elementary.FUNCTIONS:
-            return elementary.FUNCTIONS[function](*operands)
-        return super().pure(function, operands, dtype, lanes)
+    def pure(self, opcode: str, operands: tuple[Reg, ...], dtype: DType, lanes: int) -> Reg:
+        if not self._has_library and dtype.kind == "f" and opcode in elementary.FUNCTIONS:
+            return elementary.FUNCTIONS[Opcode(opcode)](*operands)
+        return super().pure(opcode, operands, dtype, lanes)
 
     def int64(self, dim: Dim) -> Reg:
         if isinstance(dim, int):
             return self.constant(dim, INT64)
         high, low = (self.index(half).cast(INT64) for half in (dim // 2**32, dim % 2**32 - _HALF))
-        return high.apply("shl", 32) + (low + _HALF)
+        return (high << 32) + (low + _HALF)
 
     @contextmanager
     def loop(self, start: Dim, stop: Dim, extent: Dim | None = None) -> Iterator[Dim]:
@@ -80,7 +62,9 @@ class GpuBuilder(Builder):
         outer = self._repeats
         count = 0 if outer == 0 else dims.maximum(dims.minimum(*filter(self._is_uniform, counts)), 0)
         self.trip_count += outer * (count + 1)
-        self._repeats = outer * (count + 1)  # the pass that ends a loop may enter those inside it, with no worker on
+        self._repeats = outer * (
+            count + 1
+        )  # the iteration that ends a loop may enter those inside it, with no thread active
         with super().loop(start, stop, extent) as position:
             yield position
         self._repeats = outer
@@ -103,7 +87,7 @@ class GpuBuilder(Builder):
             factors[varying] = factors.get(varying, 0) + dims.from_terms({uniform: coefficient})
         rest = factors.pop((), 0)
         constant = dims.terms_of(rest).get((), 0)
-        terms = [self._fold("mul", [_wrapped(x)] * (x != 1) + [*varying]) for varying, x in factors.items()]
+        terms = [self._fold(Opcode.MUL, [_wrapped(x)] * (x != 1) + [*varying]) for varying, x in factors.items()]
         terms += [self._index(rest - constant)] if rest != constant else []
         total = reduce(Reg.__add__, sorted(terms, key=lambda term: (term.lanes, term.depth)))
         return total + self._index(_wrapped(constant)) if constant else total

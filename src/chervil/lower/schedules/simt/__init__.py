@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from chervil.ir import dims
 from chervil.ir.graph import TensorType
 from chervil.ir.launch import RunKernel
-from chervil.ir.target import CpuTarget, GpuTarget, Target
+from chervil.ir.target import GpuTarget, Target
 from chervil.lower.codegen.elements import Scratch
 from chervil.lower.plan.kernel_calls import KernelCall
 from chervil.lower.schedules.simt.blocks import CpuBlock, GpuBlock
@@ -15,17 +15,11 @@ from chervil.lower.schedules.simt.needs import Needs
 def schedule(op: RunKernel, operands: Sequence[TensorType], target: Target) -> KernelCall:
     """Its values are numbered as the operands are, and the next number is a result."""
     needs = Needs(op)
-    assert isinstance(target, CpuTarget | GpuTarget)
     block = GpuBlock(needs, operands, target) if isinstance(target, GpuTarget) else CpuBlock(needs, operands, target)
     block.run(needs.phases)
     block.finish()
-    b, fault_messages = (
-        block.b,
-        tuple(block.faults.fault_messages) or ("",),
-    )  # it has a `Fault` even if nothing can go wrong
-    faults = (len(operands),) * len(fault_messages)
+    b, messages = block.b, tuple(block.faults.messages) or ("",)  # it has a `Fault` even if nothing can go wrong
+    faults = (len(operands),) * len(messages)
     buffers = tuple(key for key in b.buffers if isinstance(key, int | Scratch))
     written, tasks = b.finish(op.label), dims.product(op.grid)
-    return KernelCall(
-        written, op.label, buffers, tuple(b.sizes), tasks, 0, faults[:1], faults, 1, (), 0, fault_messages
-    )
+    return KernelCall(written, op.label, buffers, tuple(b.sizes), tasks, 0, faults[:1], faults, 1, (), 0, messages)

@@ -1,4 +1,4 @@
-"""What a hand-written kernel needs of a device: the form of its memory, and what rules a GPU out."""
+"""What a hand-written kernel needs of a device: the layout of its memory, and what rules a GPU out."""
 
 from __future__ import annotations
 
@@ -12,14 +12,14 @@ from chervil.ir import dtypes, simt
 from chervil.ir.dtypes import BOOL, FLOAT64, DType
 from chervil.ir.launch import RunKernel
 from chervil.ir.simt import Touch
-from chervil.ir.target import FragmentShaderTarget, GpuTarget
+from chervil.ir.target import GpuTarget
 from chervil.lower.codegen import narrow_types
-from chervil.lower.schedules.simt.phases import Phases, loops, stretches
+from chervil.lower.schedules.simt.phases import PhaseSplitter, loops, regions
 
 
 @dataclass(frozen=True)
-class Area:
-    """A space as a kernel holds it. Parameters that are given one tensor share an area."""
+class Allocation:
+    """A memory space as the kernel IR holds it. Parameters that are given one tensor share an allocation."""
 
     name: str
     kind: str
@@ -35,28 +35,28 @@ class Area:
 class Needs:
     def __init__(self, op: RunKernel) -> None:
         self.op, self.workgroup_size = op, math.prod(op.block)
-        cut = Phases(op.program, self.workgroup_size)
-        self.phases, self.loops = cut.phases, loops(cut.phases)
-        self.stretches = stretches(cut.phases)
-        self.statements = [x for stretch in self.stretches for x in simt.walk(stretch.statements)]
+        split = PhaseSplitter(op.program, self.workgroup_size)
+        self.phases, self.loops = split.phases, loops(split.phases)
+        self.regions = regions(split.phases)
+        self.statements = [x for region in self.regions for x in simt.walk(region.statements)]
         groups: dict[tuple[bool, int], list[Touch]] = {}
         for x in (x for x in self.statements if isinstance(x, Touch)):
             groups.setdefault((x.space in op.operand_of, op.operand_of.get(x.space, x.space)), []).append(x)
-        self.areas: dict[int, Area] = {}
+        self.allocations: dict[int, Allocation] = {}
         for touches in groups.values():
-            space, operand = cut.spaces[first := touches[0].space], op.operand_of.get(first)
+            space, operand = split.spaces[first := touches[0].space], op.operand_of.get(first)
             nbytes = space.nbytes or (op.shared_bytes if space.kind == "shared" else 0)
-            area = Area(f"{space.name} {first}", space.kind, _unit(touches), nbytes, operand)
-            self.areas.update(dict.fromkeys((x.space for x in touches), area))
+            allocation = Allocation(f"{space.name} {first}", space.kind, _unit(touches), nbytes, operand)
+            self.allocations.update(dict.fromkeys((x.space for x in touches), allocation))
 
-    def of_kind(self, kind: str) -> list[Area]:
-        return list(dict.fromkeys(x for x in self.areas.values() if x.kind == kind))
+    def of_kind(self, kind: str) -> list[Allocation]:
+        return list(dict.fromkeys(x for x in self.allocations.values() if x.kind == kind))
 
     def obstacle(self, target: GpuTarget) -> str | None:
         shared = sum(-(-x.length * max(x.unit.itemsize, 4) // 16) * 16 for x in self.of_kind("shared"))
         atomics = [x for x in self.statements if isinstance(x, Touch) and x.function not in ("load", "store")]
         computes = (x for x in self.statements if isinstance(x, simt.Compute) and not is_move(x))
-        if isinstance(target, FragmentShaderTarget):
+        if target.kind == "fragment":
             return "the device cannot run a CUDA kernel"
         if self.workgroup_size > target.max_workgroup_size:
             return f"the device has at most {target.max_workgroup_size} threads in a block"
@@ -76,7 +76,7 @@ def is_move(x: simt.Compute) -> bool:
 
 
 def held_as(dtype: DType) -> DType:
-    """In memory."""
+    """The type that memory holds it as."""
     return np.dtype(np.uint8) if dtype == BOOL else narrow_types.stored_type(dtype)
 
 

@@ -11,36 +11,46 @@ from chervil.ir import dtypes, kernel, simt
 from chervil.ir.dims import Dim
 from chervil.ir.dtypes import BOOL, INT32, DType
 from chervil.ir.graph import TensorType
+from chervil.ir.kernel import Opcode
 from chervil.ir.simt import UINT32, Choose, Compute, Fail, Local, Number, Operand, Statement, Touch, While
 from chervil.ir.target import Target
 from chervil.lower.codegen import functions, narrow_types
 from chervil.lower.codegen.builder import Builder, Reg, Var, unflatten
-from chervil.lower.schedules.simt.memory import Accesses, Faults, Located, reinterpreted
-from chervil.lower.schedules.simt.needs import Area, Needs, is_move, unsigned
+from chervil.lower.schedules.simt.memory import AccessWriter, FaultRecorder, Location, reinterpreted
+from chervil.lower.schedules.simt.needs import Allocation, Needs, is_move, unsigned
 from chervil.lower.schedules.simt.phases import RANK
 
-# A thread that takes more loop steps is taken to be endless. A step with a barrier counts once for each thread.
+# More loop steps than this are taken for an infinite loop. A step with a barrier counts once for each thread.
 MAX_STEPS = 1 << 28
-_STEPS_PER_LOOK = 1 << 10  # at whether another thread has failed the run
+_STEPS_PER_POLL = 1 << 10  # of whether another thread has failed the run
 
 
 class ThreadWriter(ABC):
     def __init__(self, needs: Needs, operands: Sequence[TensorType], b: Builder, target: Target) -> None:
         self.needs, self.b, self._target = needs, b, target
-        self.faults = Faults(b)
+        self.faults = FaultRecorder(b)
         self.nbytes = [x.size * x.dtype.itemsize for x in operands]
         self.rank: Dim = 0
-        self._accesses = Accesses(b, self.faults, target.has_float_atomics)
+        self._accesses = AccessWriter(b, self.faults, target.has_float_atomics)
         self.steps = b.variable(b.constant(0, INT32))
         self.registers: dict[Local, Reg] = {}
         self._block = b.task(*needs.op.grid[::-1])[::-1]
         self._arguments = dict(zip((x.variable for x in needs.op.program.parameters), needs.op.arguments))
         self.variables: dict[Local, Var] = {
-            x: b.variable(b.constant(0, narrow_types.stored_type(x.dtype))) for x in _changing(needs)
+            x: b.variable(b.constant(0, narrow_types.stored_type(x.dtype))) for x in _mutable(needs)
         }
 
     @abstractmethod
-    def locate(self, area: Area) -> Located: ...
+    def locate(self, allocation: Allocation) -> Location:
+        """Where a shared or private array is."""
+
+    def _location(self, x: Allocation) -> Location:
+        if x.operand is None:
+            return self.locate(x)
+        return Location(self.b.buffer(x.operand, x.unit), 0, self.nbytes[x.operand], True)
+
+    def finish(self) -> None:
+        self.faults.report()
 
     def get(self, x: Operand) -> Reg:
         if isinstance(x, Number):
@@ -50,9 +60,9 @@ class ThreadWriter(ABC):
             return self.b.constant(bits.value, held)
         if x in self.variables:
             return self.variables[x].get()
-        return self.registers[x] if x in self.registers else self._given(x)
+        return self.registers[x] if x in self.registers else self._predefined(x)
 
-    def _given(self, x: Local) -> Reg:
+    def _predefined(self, x: Local) -> Reg:
         b, op = self.b, self.needs.op
         if x in self._arguments:
             space = next(each.space for each in op.program.parameters if each.variable == x)
@@ -77,14 +87,14 @@ class ThreadWriter(ABC):
                 case Compute(result):
                     self._set(result, self._compute(x, [self.get(operand) for operand in x.operands]))
                 case Touch(result, _, operands, space):
-                    area, (offset, *values) = self.needs.areas[space], map(self.get, operands)
+                    allocation, (offset, *values) = self.needs.allocations[space], map(self.get, operands)
                     spaces = self.needs.op.program.spaces
                     name = spaces[space].name if space < len(spaces) else None
-                    found = self._accesses.touch(x, name, area, self.locate(area), offset, values)
+                    found = self._accesses.emit(x, name, self._location(allocation), offset, values)
                     if result and found:
                         self._set(result, found)
                 case Fail(message):
-                    self.faults.note(self.faults.site(message))
+                    self.faults.record(self.faults.site(message))
                 case Choose(condition, then, otherwise):
                     test = self.get(condition)
                     for holds, body in ((test, then), (~test, otherwise)):
@@ -96,16 +106,16 @@ class ThreadWriter(ABC):
 
     def _step(self, loop: While) -> Reg:
         self.write(loop.head)
-        going = self.get(loop.condition) & self.faults.are_none()
-        with self.b.when(going):
+        continues = self.get(loop.condition) & self.faults.are_none()
+        with self.b.when(continues):
             self.write(loop.body)
             self.count_steps(self.steps, 1, loop.place)
-        return going
+        return continues
 
     def count_steps(self, steps: Var, cost: int, place: str) -> None:
         b = self.b
         steps.set(taken := steps.get() + cost)
-        with b.when((taken & (_STEPS_PER_LOOK - 1)) < cost):
+        with b.when((taken & (_STEPS_PER_POLL - 1)) < cost):
             b.emit(kernel.HasFault((has_fault := b.fresh(BOOL)).register))
             with b.when(taken >= MAX_STEPS):
                 self.faults.report(
@@ -122,19 +132,18 @@ class ThreadWriter(ABC):
             return reinterpreted(first, narrow_types.stored_type(dtype))
         if function == "cast":
             first = narrow_types.widen(first, x.operands[0].dtype, self._target)
-            return narrow_types.narrow(self._cast(first, dtypes.compute_type(dtype)), dtype, self._target)
+            wide = dtypes.compute_type(dtype)
+            cast = self._folded(function, [first], wide) or functions.cast(first, wide)
+            return narrow_types.narrow(cast, dtype, self._target)
         if folded := self._folded(function, operands, dtype):
             return folded
         if dtypes.is_integer(dtype) and (number := int(last.register.literal or 0)) > 0:
-            is_power = number & (number - 1) == 0
-            if is_power and (function == "mul" or (function == "div" and dtype.kind == "u")):
-                return first.apply("shl" if function == "mul" else "shr", number.bit_length() - 1)
+            is_power_of_two = number & (number - 1) == 0
+            if is_power_of_two and (function == "mul" or (function == "div" and dtype.kind == "u")):
+                return first.apply(Opcode.SHL if function == "mul" else Opcode.SHR, number.bit_length() - 1)
             if function in ("div", "rem") or (function in ("shl", "shr") and number < 8 * dtype.itemsize):
-                return first.apply(function, last)
+                return first.apply(Opcode(function), last)
         return functions.elementwise(function, *operands)
-
-    def _cast(self, x: Reg, dtype: DType) -> Reg:
-        return self._folded("cast", [x], dtype) or functions.cast(x, dtype)
 
     def _folded(self, function: str, operands: Sequence[Reg], dtype: DType) -> Reg | None:
         numbers = [Number(x.register.literal, x.dtype) for x in operands if x.register.literal is not None]
@@ -142,23 +151,23 @@ class ThreadWriter(ABC):
         return self.b.constant(result.value, dtype) if result else None
 
 
-def _changing(needs: Needs) -> list[Local]:
+def _mutable(needs: Needs) -> list[Local]:
     """The variables that cannot be registers: they are set twice, or read outside the block that sets them."""
     counts = Counter(x.result for x in needs.statements if isinstance(x, simt.Simple) and x.result)
 
-    def strays(body: Sequence[Statement], visible: set[Local]) -> Iterator[Local]:
+    def escaping(body: Sequence[Statement], visible: set[Local]) -> Iterator[Local]:
         own = []
         for x in body:
             if isinstance(x, While):
-                yield from strays([*x.head, Choose(x.condition, x.body)], visible)
+                yield from escaping([*x.head, Choose(x.condition, x.body)], visible)
                 continue
             yield from (y for y in simt.reads(x) if isinstance(y, Local) and y in counts and y not in visible)
             for inner in simt.bodies(x):
-                yield from strays(inner, visible)
+                yield from escaping(inner, visible)
             if isinstance(x, simt.Simple) and x.result and x.result not in visible:
                 own.append(x.result)
                 visible.add(x.result)
         visible.difference_update(own)
 
-    found = [x for stretch in needs.stretches for x in strays(stretch.statements, set())]
-    return list(dict.fromkeys([*(x for x, n in counts.items() if n > 1), *found, *(x.going for x in needs.loops)]))
+    found = [x for region in needs.regions for x in escaping(region.statements, set())]
+    return list(dict.fromkeys([*(x for x, n in counts.items() if n > 1), *found, *(x.continues for x in needs.loops)]))

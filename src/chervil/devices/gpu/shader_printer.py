@@ -12,28 +12,28 @@ from importlib import resources
 
 import numpy as np
 
-from chervil.devices.gpu.printer import Printer
+from chervil.devices.gpu.printer import ARITHMETIC, BITWISE, COMPARISONS, SourcePrinter
 from chervil.ir.dtypes import BOOL, FLOAT32, DType
-from chervil.ir.kernel import Register
+from chervil.ir.kernel import Opcode, Register
 
 _UINT32: DType = np.dtype(np.uint32)
-_OPERATORS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^"}
-_COMPARISONS = {"eq": "==", "lt": "<", "le": "<="}
+_OPERATORS = ARITHMETIC | BITWISE
+_FLOAT_BUILTINS = (Opcode.NEG, Opcode.ABS, Opcode.FLOOR, Opcode.CEIL, Opcode.ROUND, Opcode.SQRT, Opcode.FMA)
 _ZEROS = ("tasks >> 31u", "first_site >> 31u")
 _HUGE = 8e37  # just below 2^126
-_WIDE = {
-    **{name: f"{name}64({{0}}, {{1}})" for name in ("add", "sub", "mul", "shl")},
-    **{name: f"{name}_{{sign}}64({{0}}, {{1}})" for name in ("div", "shr", "lt")},
-    **{name: f"{{0}} {_OPERATORS[name]} {{1}}" for name in ("and", "or", "xor")},
-    "rem": "sub64({0}, mul64(div_{sign}64({0}, {1}), {1}))",
-    "fma": "add64(mul64({0}, {1}), {2})",
-    "neg": "neg64({0})",
-    "abs": "abs64({0})",
-    "not": "~{0}",
-    "eq": "(({0}.x ^ {1}.x) | ({0}.y ^ {1}.y)) == 0u",
-    "le": "!lt_{sign}64({1}, {0})",
-    "min": "select({1}, {0}, lt_{sign}64({0}, {1}))",
-    "max": "select({1}, {0}, lt_{sign}64({1}, {0}))",
+_INT64_FORMS = {
+    **{name: f"{name}64({{0}}, {{1}})" for name in (Opcode.ADD, Opcode.SUB, Opcode.MUL, Opcode.SHL)},
+    **{name: f"{name}_{{sign}}64({{0}}, {{1}})" for name in (Opcode.DIV, Opcode.SHR, Opcode.LT)},
+    **{name: f"{{0}} {operator} {{1}}" for name, operator in BITWISE.items()},
+    Opcode.REM: "sub64({0}, mul64(div_{sign}64({0}, {1}), {1}))",
+    Opcode.FMA: "add64(mul64({0}, {1}), {2})",
+    Opcode.NEG: "neg64({0})",
+    Opcode.ABS: "abs64({0})",
+    Opcode.NOT: "~{0}",
+    Opcode.EQ: "(({0}.x ^ {1}.x) | ({0}.y ^ {1}.y)) == 0u",
+    Opcode.LE: "!lt_{sign}64({1}, {0})",
+    Opcode.MIN: "select({1}, {0}, lt_{sign}64({0}, {1}))",
+    Opcode.MAX: "select({1}, {0}, lt_{sign}64({1}, {0}))",
 }
 
 
@@ -60,45 +60,45 @@ def literal_bits(number: float, dtype: DType) -> int:
 
 
 def wrapped(expression: str, dtype: DType) -> str:
-    """A 32-bit result, cut down to a small type's range."""
+    """A 32-bit result, wrapped to a small type's range."""
     if dtype == BOOL or (spare := 32 - 8 * dtype.itemsize) <= 0:
         return expression
     return f"((({expression}) << {spare}u) >> {spare}u)"
 
 
-class WordPrinter(Printer):
-    """The launch's words `tasks` and `first_site` are in scope, and neither is negative."""
+class ShaderPrinter(SourcePrinter):
+    """The launch's arguments `tasks` and `first_site` are in scope, and neither is negative."""
 
     conjunction: str
 
     @abstractmethod
     def bitcast(self, name: str, old: DType, new: DType) -> str: ...
 
-    def compute(self, result: Register, function: str, operands: Sequence[Register]) -> str:
-        if function == "extract":
+    def compute(self, result: Register, opcode: Opcode, operands: Sequence[Register]) -> str:
+        if opcode == Opcode.EXTRACT:
             return f"{self.name(operands[0])}[{operands[1].literal}]"
         names, dtype = [self.name(x) for x in operands], operands[-1].dtype
-        match function:
-            case "where":
+        match opcode:
+            case Opcode.WHERE:
                 return f"select({names[2]}, {names[1]}, {names[0]})"
-            case "bitcast":
+            case Opcode.BITCAST:
                 return self.bitcast(names[0], dtype, result.dtype)
-            case "widen_float16":
+            case Opcode.WIDEN_FLOAT16:
                 return f"widen_float16({names[0]})"
-            case "truncate":
+            case Opcode.TRUNCATE:
                 return f"i32({names[0]})"
-            case "cast":
+            case Opcode.CAST:
                 return self._cast(names[0], dtype, result.dtype)
-            case "abs" if dtype.kind == "u":
+            case Opcode.ABS if dtype.kind == "u":
                 return names[0]
         if dtype.itemsize == 8:
             assert dtype.kind != "f"
-            return _WIDE[function].format(*names, sign=dtype.kind)
+            return _INT64_FORMS[opcode].format(*names, sign=dtype.kind)
         if dtype == FLOAT32:
-            return self._of_floats(function, operands)
-        return self._of_integers(function, names, dtype)
+            return self._float_operation(opcode, operands)
+        return self._integer_operation(opcode, names, dtype)
 
-    def _of_floats(self, function: str, operands: Sequence[Register]) -> str:
+    def _float_operation(self, opcode: Opcode, operands: Sequence[Register]) -> str:
         def compare(operator: str, left: Register, right: Register) -> str:
             """A compiler may assume that there is no NaN, but not that it knows the bits."""
             unknown = dict.fromkeys(self.name(x) for x in (left, right) if x.literal is None or math.isnan(x.literal))
@@ -106,38 +106,38 @@ class WordPrinter(Printer):
             return self.conjunction.join(tests + [f"!is_nan({name})" for name in unknown]) or "true"
 
         first, last = operands[0], operands[-1]
-        if function in _COMPARISONS:
-            return compare(_COMPARISONS[function], first, last)
-        if function in ("min", "max"):
-            wins = compare("<", first, last) if function == "min" else compare("<", last, first)
+        if opcode in COMPARISONS:
+            return compare(COMPARISONS[opcode], first, last)
+        if opcode in (Opcode.MIN, Opcode.MAX):
+            wins = compare("<", first, last) if opcode == Opcode.MIN else compare("<", last, first)
             return f"select({self.name(last)}, {self.name(first)}, {wins})"
         # WGSL lets a compiler regroup sums and take x * 0 or x - x for 0, which it cannot with unknown operands.
-        veiled = [f"veiled({self.name(x)}, {_ZEROS[position % 2]})" for position, x in enumerate(operands)]
-        if function == "div" and (last.literal is None or abs(last.literal) > _HUGE):
-            # A card multiplies by the reciprocal, and takes one that is subnormal for 0.
-            return " / ".join(f"select({x}, {x} * 0.25, abs({veiled[1]}) > {_HUGE})" for x in veiled)
-        if function in _OPERATORS:
-            return f" {_OPERATORS[function]} ".join(veiled)
-        if function == "fma" and any(x.literal is not None for x in operands[:2]):
-            return f"fma({', '.join(veiled)})"
-        assert function in ("neg", "abs", "floor", "ceil", "round", "sqrt", "fma"), function
-        return f"{'-' if function == 'neg' else function}({', '.join(map(self.name, operands))})"
+        opaque = [f"opaque({self.name(x)}, {_ZEROS[position % 2]})" for position, x in enumerate(operands)]
+        if opcode == Opcode.DIV and (last.literal is None or abs(last.literal) > _HUGE):
+            # A discrete GPU multiplies by the reciprocal, and takes one that is subnormal for 0.
+            return " / ".join(f"select({x}, {x} * 0.25, abs({opaque[1]}) > {_HUGE})" for x in opaque)
+        if opcode in _OPERATORS:
+            return f" {_OPERATORS[opcode]} ".join(opaque)
+        if opcode == Opcode.FMA and any(x.literal is not None for x in operands[:2]):
+            return f"fma({', '.join(opaque)})"
+        assert opcode in _FLOAT_BUILTINS, opcode
+        return f"{'-' if opcode == Opcode.NEG else opcode}({', '.join(map(self.name, operands))})"
 
-    def _of_integers(self, function: str, names: Sequence[str], dtype: DType) -> str:
+    def _integer_operation(self, opcode: Opcode, names: Sequence[str], dtype: DType) -> str:
         a, b = names[0], names[-1]
-        if function in _COMPARISONS or (dtype == BOOL and function == "xor"):
-            return f"{a} {_COMPARISONS.get(function, '!=')} {b}"
+        if opcode in COMPARISONS or (dtype == BOOL and opcode == Opcode.XOR):
+            return f"{a} {COMPARISONS.get(opcode, '!=')} {b}"
         forms = {
             **{name: f"{a} {operator} {b}" for name, operator in _OPERATORS.items()},
-            **{name: f"{name}({', '.join(names)})" for name in ("min", "max", "abs")},
-            "rem": f"{a} - {a} / {b} * {b}",  # some drivers get the sign of % wrong
-            "shl": f"{a} << u32({b})",
-            "shr": f"{a} >> u32({b})",
-            "neg": f"{scalar_type(dtype)}(0) - {a}",
-            "not": f"{'!' if dtype == BOOL else '~'}{a}",
-            "fma": f"{a} * {names[len(names) // 2]} + {b}",
+            **{name: f"{name}({', '.join(names)})" for name in (Opcode.MIN, Opcode.MAX, Opcode.ABS)},
+            Opcode.REM: f"{a} - {a} / {b} * {b}",  # some drivers get the sign of % wrong
+            Opcode.SHL: f"{a} << u32({b})",
+            Opcode.SHR: f"{a} >> u32({b})",
+            Opcode.NEG: f"{scalar_type(dtype)}(0) - {a}",
+            Opcode.NOT: f"{'!' if dtype == BOOL else '~'}{a}",
+            Opcode.FMA: f"{a} * {names[len(names) // 2]} + {b}",
         }
-        return wrapped(forms[function], dtype)
+        return wrapped(forms[opcode], dtype)
 
     def _cast(self, name: str, old: DType, new: DType) -> str:
         if new == BOOL:
