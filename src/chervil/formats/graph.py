@@ -14,6 +14,7 @@ from chervil.ir import build, dims, dtypes, ops
 from chervil.ir.dims import Dim, Expr, Symbol
 from chervil.ir.graph import Check, Graph, Node, TypeMismatch, Value, describe_origin
 from chervil.ir.plan import ALIGNMENT
+from chervil.ir.rewrite import Rewriter
 from chervil.ir.text import format_graph, parse_graph
 
 
@@ -94,15 +95,11 @@ class Resizer:
         return item
 
     def graph(self, graph: Graph, inputs: Sequence[Value]) -> Graph:
-        values = dict(zip(graph.inputs, inputs))
-        nodes = {}
-        for node in graph.nodes:
-            if not isinstance(node.op, ops.Input):
-                op = self(node.op)
-                try:
-                    nodes[node] = Node(op, [values[x] for x in node.inputs], node.origin)
-                except TypeMismatch as error:
-                    raise TypeMismatch(f"{describe_origin(node.origin)}: {error}") from None
-                values.update(zip(node.outputs, nodes[node].outputs))
-        outputs = tuple(values[x] for x in graph.outputs)
-        return Graph(tuple(inputs), outputs, graph.output_names, tuple(nodes[node] for node in graph.effects))
+        rewriter = Rewriter(zip(graph.inputs, inputs))
+        for node in graph.nodes[len(graph.inputs) :]:
+            op = self(node.op)
+            try:
+                rewriter.copy(node, op)
+            except TypeMismatch as error:
+                raise TypeMismatch(f"{describe_origin(node.origin)}: {error}") from None
+        return replace(rewriter.finish(graph), inputs=tuple(inputs))

@@ -10,7 +10,8 @@ from __future__ import annotations
 import hashlib
 import math
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import fields, is_dataclass
 from functools import lru_cache, reduce
 from typing import Any, TypeAlias
 
@@ -26,13 +27,13 @@ INTERNAL_NAME = re.compile(r"\$(?:\$[\w.]+|(?:size|trips|pass|room)\d+'*|passes|
 class Expr:
     """A sum of terms, each an integer times a product of atoms. Immutable."""
 
-    __slots__ = ("_bounds", "key", "symbols", "terms")
+    __slots__ = ("cached_bounds", "key", "symbols", "terms")
 
     def __init__(self, terms: Terms, key: str, symbols: frozenset[Symbol]) -> None:
         self.terms = terms
         self.key = key if len(key) <= _MAX_KEY_LENGTH else "#" + hashlib.blake2s(key.encode()).hexdigest()
         self.symbols = symbols
-        self._bounds: tuple[float, float] | None = None
+        self.cached_bounds: tuple[float, float] | None = None
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Expr) and self.key == other.key
@@ -134,6 +135,19 @@ class Call(Atom):
 
 def symbols_of(*dims: Dim) -> frozenset[Symbol]:
     return frozenset().union(*(dim.symbols for dim in dims if isinstance(dim, Expr)))
+
+
+def symbols_in(item: object) -> Iterator[Symbol]:
+    """Those in a dim, or anywhere in nested tuples and dataclasses, each after those in its bound."""
+    if isinstance(item, Expr):
+        for symbol in sorted(item.symbols, key=_key):
+            yield from symbols_in(symbol.high)
+            yield symbol
+    elif isinstance(item, tuple):
+        for part in item:
+            yield from symbols_in(part)
+    elif is_dataclass(item):
+        yield from symbols_in(tuple(getattr(item, field.name) for field in fields(item)))
 
 
 def terms_of(dim: Dim) -> Terms:
@@ -279,9 +293,9 @@ def bounds(dim: Dim) -> tuple[float, float]:
     """The least and the greatest value that `dim` can have, or wider. Finite ends are ints."""
     if isinstance(dim, int):
         return dim, dim
-    if dim._bounds is None:
-        dim._bounds = _find_bounds(dim)
-    return dim._bounds
+    if dim.cached_bounds is None:
+        dim.cached_bounds = _find_bounds(dim)
+    return dim.cached_bounds
 
 
 def at_most(a: Dim, b: Dim) -> bool:

@@ -139,6 +139,10 @@ def current_origin() -> tuple[str, ...]:
     return _origin.get()
 
 
+def origin_of(nodes: Iterable[Node]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(name for node in nodes for name in node.origin))
+
+
 def describe_origin(origin: Sequence[str]) -> str:
     if not origin:
         return "the model"
@@ -252,6 +256,17 @@ class Graph:
             for value in dict.fromkeys(node.inputs):
                 users[value].append(node)
         return users
+
+    @property
+    def has_regions(self) -> bool:
+        return any(node.op.regions for node in self.effects)
+
+    def all_nodes(self) -> Iterator[Node]:
+        """With those inside regions."""
+        for node in self.nodes:
+            yield node
+            for region in node.op.regions:
+                yield from region.all_nodes()
 
     def __repr__(self) -> str:
         return f"<Graph of {len(self.nodes)} nodes>"

@@ -493,6 +493,12 @@ class ReadSize(Op):
         return (self.symbol,)
 
 
+# They have no operands, so any device makes its own.
+GENERATORS = (Constant, Sizes, Iota)
+# Each element of the result is one of an operand.
+MOVES = (*VIEWS, Pad, Concat, Gather)
+
+
 def under_views(value: Value) -> tuple[Value, list[Node]]:
     """What a chain of views shows, and the chain from there up."""
     chain: list[Node] = []

@@ -1,9 +1,10 @@
 """Copies graphs with changes. Graphs are immutable, so every pass, lowering stage and partitioner is built on this."""
 
 from collections.abc import Callable, Container, Iterable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
+from chervil.ir import ops
 from chervil.ir.graph import Graph, Node, Op, Value, originating, sorted_nodes
 
 # Given a node and its new operands, returns its replacement, or None to keep its operator.
@@ -57,10 +58,14 @@ class Rewriter:
         return replace(graph, outputs=self.mapped(graph.outputs), effects=tuple(self.effects))
 
 
-def rebuild(graph: Graph, visitor: Visitor) -> Graph:
-    """A copy of the graph with the visitor's replacements. To reach into regions, a visitor uses `map_regions`."""
+def rebuild(graph: Graph, visitor: Visitor, regions: Callable[[Graph], Graph] | None = None) -> Graph:
+    """A copy with the visitor's replacements. `regions`, if given, takes the visitor's place for each inner graph."""
+
+    def visit(node: Node, inputs: tuple[Value, ...]) -> Value | Node | None:
+        return Node(map_regions(node.op, regions), inputs) if regions and node.op.regions else visitor(node, inputs)
+
     rewriter = Rewriter()
-    rewriter.visit(graph.nodes, visitor)
+    rewriter.visit(graph.nodes, visit)
     return rewriter.finish(graph)
 
 
@@ -69,6 +74,30 @@ def rebuild_value(value: Value, visitor: Visitor, skip: Container[Node]) -> Valu
     rewriter = Rewriter()
     rewriter.visit(sorted_nodes([value.node], skip), visitor)
     return rewriter.values.get(value, value)
+
+
+@dataclass(frozen=True, eq=False)
+class Subgraph:
+    """Some nodes of a graph in topological order, the values that they read, and those that the rest reads of them."""
+
+    nodes: tuple[Node, ...]
+    inputs: tuple[Value, ...]
+    outputs: tuple[Value, ...]
+
+    def to_graph(self, parameters: Sequence[Value], adapt: Callable[[Value, Value], Value] = lambda x, _: x) -> Graph:
+        """With a parameter for each input. `adapt(parameter, input)` gives it the input's type, if it has another."""
+        rewriter = Rewriter(zip(self.inputs, map(adapt, parameters, self.inputs)))
+        for node in self.nodes:
+            rewriter.copy(node)
+        return rewriter.finish(Graph(tuple(parameters), self.outputs))
+
+
+def extract_subgraph(graph: Graph, nodes: Iterable[Node], shared: tuple[type[Op], ...] = (ops.Constant,)) -> Subgraph:
+    """The results of `shared` operators are not inputs: they belong to each subgraph that reads them."""
+    members, kept = dict.fromkeys(nodes), set(graph.outputs)
+    read = (x for node in members for x in node.inputs if x.node not in members and not isinstance(x.op, shared))
+    made = (x for node in members for x in node.outputs if x in kept or any(y not in members for y in graph.users[x]))
+    return Subgraph(tuple(members), tuple(dict.fromkeys(read)), tuple(made))
 
 
 def map_regions(op: Op, function: Callable[[Graph], Graph]) -> Op:

@@ -4,10 +4,11 @@ from dataclasses import dataclass, replace
 
 from chervil.ir.graph import Graph
 from chervil.ir.kernel import Kernel
-from chervil.ir.plan import Plan
-from chervil.ir.target import GpuTarget, Target
+from chervil.ir.plan import CpuFallback, Plan
+from chervil.ir.target import Target
 from chervil.lower.plan.planner import Planner
-from chervil.lower.select.partition import partition
+from chervil.lower.schedules.kinds import schedules_for
+from chervil.lower.select.cpu_fallback import with_cpu_fallbacks
 from chervil.lower.select.prepare import prepare
 
 
@@ -18,9 +19,10 @@ class Lowered:
     plan: Plan
 
 
-def lower(graph: Graph, target: Target) -> Lowered:
-    graph, fallbacks = partition(graph, target) if isinstance(target, GpuTarget) else (graph, ())
-    prepared = prepare(graph, target)
-    planner = Planner(prepared, target)
-    plan = replace(planner.plan(), fallbacks=fallbacks)
+def lower(graph: Graph, target: Target, *, separate_buffers: bool = False) -> Lowered:
+    """With `separate_buffers` there is no arena and no buffer is reused, so that a checker can guard each one."""
+    fallbacks: list[CpuFallback] = []
+    prepared = prepare(with_cpu_fallbacks(graph, schedules_for(target).unsupported, fallbacks), target)
+    planner = Planner(prepared, target, separate_buffers=separate_buffers)
+    plan = replace(planner.plan(), fallbacks=tuple(fallbacks))
     return Lowered(prepared, tuple(planner.kernels.values()), plan)

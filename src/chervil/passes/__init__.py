@@ -5,7 +5,7 @@ from functools import partial
 from typing import TypeAlias
 
 from chervil.errors import InputError
-from chervil.ir.graph import Graph, Node, Value
+from chervil.ir.graph import Graph
 from chervil.ir.rewrite import rebuild
 from chervil.ir.target import Target
 from chervil.passes import algebra, broadcasts, folding, fuse_patterns, quantized, reshapes, rows, slices, weights
@@ -27,12 +27,18 @@ _FINISH = (
     *(*fuse_patterns.LATE_RULES, *weights.RULES, *algebra.LATE_RULES),
 )
 
-# Rewrites that must see the whole graph. They are named, observed and skipped as rules are.
-_Step: TypeAlias = Callable[[Graph, Callable[[Origin], None]], Graph]
-_WHOLE_GRAPH: Sequence[_Step] = (inline_branches, mask_as_bias, merge_parallel_matmuls, channels_last)
+# A pass is a rewrite that must see the whole graph. It is named, observed and skipped as a rule is.
+_Pass: TypeAlias = Callable[[Graph, Callable[[Origin], None]], Graph]
+# The phases that follow simplification and inlining. Each applies its rules to a fixed point, and then its passes in
+# turn, with the rules again after each one that changes the graph.
+_PHASES: Sequence[tuple[Sequence[Rule], Sequence[_Pass]]] = (
+    (_RECOGNISE, [mask_as_bias]),
+    (_FINISH, [merge_parallel_matmuls, channels_last]),
+)
+_PASSES = (inline_branches, *(each for _, passes in _PHASES for each in passes))
 _MAX_INLININGS = 8  # one branch's result may decide the next
 
-RULE_NAMES = (*dict.fromkeys(each.name for each in _RECOGNISE + _FINISH), *(each.__name__ for each in _WHOLE_GRAPH))
+RULE_NAMES = (*dict.fromkeys(each.name for each in _RECOGNISE + _FINISH), *(each.__name__ for each in _PASSES))
 
 
 def optimize(
@@ -48,34 +54,28 @@ def optimize(
     if target is None or not target.channels_last:
         skip = {*skip, channels_last.__name__}
     graph = _optimize(widen_arithmetic(graph), observer or (lambda name, origin: None), skip)
-    # The CPU's products take their left operand in float32.
+    # The CPU's matmuls take their left operand in float32.
     return narrow_activations(graph) if target and target.narrows_activations else graph
 
 
 def _optimize(original: Graph, observer: Observer, skip: Collection[str]) -> Graph:
-    def optimize_regions(node: Node, inputs: tuple[Value, ...]) -> Node | None:
-        regions = [_optimize(region, observer, skip) for region in node.op.regions]
-        return Node(node.op.with_regions(regions), inputs) if regions else None
-
-    def run(graph: Graph, rules: Sequence[Rule]) -> Graph:
+    def run_rules(graph: Graph, rules: Sequence[Rule]) -> Graph:
         return rewrite(graph, [each for each in rules if each.name not in skip], observer)
 
-    def take(step: _Step, graph: Graph) -> Graph:
-        return graph if step.__name__ in skip else step(graph, partial(observer, step.__name__))
+    def run_pass(graph: Graph, each: _Pass) -> Graph:
+        return graph if each.__name__ in skip else each(graph, partial(observer, each.__name__))
 
-    graph = run(original, _SIMPLIFY)
-    for _ in range(_MAX_INLININGS if any(node.op.regions for node in graph.effects) else 0):
+    graph = run_rules(original, _SIMPLIFY)
+    for _ in range(_MAX_INLININGS if graph.has_regions else 0):
         checked = keep_checks(original, graph)
-        if (inlined := take(inline_branches, checked)) is checked:
+        if (inlined := run_pass(checked, inline_branches)) is checked:
             break
-        original, graph = inlined, run(inlined, _SIMPLIFY)
-    if any(node.op.regions for node in graph.effects):
-        graph = rebuild(graph, optimize_regions)
-    graph = run(graph, _RECOGNISE)
-    if (changed := take(mask_as_bias, graph)) is not graph:
-        graph = run(changed, _RECOGNISE)
-    graph = run(graph, _FINISH)
-    for step in (merge_parallel_matmuls, channels_last):
-        if (changed := take(step, graph)) is not graph:
-            graph = run(changed, _FINISH)
+        original, graph = inlined, run_rules(inlined, _SIMPLIFY)
+    if graph.has_regions:
+        graph = rebuild(graph, lambda node, inputs: None, regions=partial(_optimize, observer=observer, skip=skip))
+    for rules, passes in _PHASES:
+        graph = run_rules(graph, rules)
+        for each in passes:
+            if (changed := run_pass(graph, each)) is not graph:
+                graph = run_rules(changed, rules)
     return keep_checks(original, graph)

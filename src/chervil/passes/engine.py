@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from chervil.ir import ops
-from chervil.ir.graph import Graph, Node, TypeMismatch, Value, originating
+from chervil.ir.graph import Graph, Node, TypeMismatch, Value, origin_of, originating
 from chervil.ir.rewrite import rebuild as rebuild
 from chervil.ir.rewrite import same_type, with_inputs
 from chervil.passes.constants import is_small
@@ -60,7 +60,7 @@ def rule(pattern: Pattern) -> Callable[[Callable[..., Value | None]], Rule]:
 
 
 def joined_origin(nodes: Iterable[Node]) -> Origin:
-    origin = tuple(dict.fromkeys(name for node in nodes for name in node.origin))
+    origin = origin_of(nodes)
     half = _MAX_ORIGINS // 2
     return origin if len(origin) <= _MAX_ORIGINS else origin[:half] + origin[-half:]
 

@@ -25,9 +25,9 @@ def store_in_halves(graph: Graph) -> Graph:
     activations = _activations(graph, weights)
     halves: dict[Value, Value] = {}  # the old values that have a float16 form
 
-    def visit(node: Node, inputs: tuple[Value, ...]) -> Value | Node | None:
+    def visit(node: Node, inputs: tuple[Value, ...]) -> Value | None:
         if node.op.is_effect:
-            return Node(node.op.with_regions([store_in_halves(x) for x in node.op.regions]), inputs)
+            return None
         first = halves.get(node.inputs[0]) if inputs else None
         if node.output in weights:
             halves[node.output] = build.constant(weights[node.output])
@@ -57,7 +57,7 @@ def store_in_halves(graph: Graph) -> Graph:
             halves[node.output] = build.cast(result, _FLOAT16)
         return result
 
-    return rebuild(graph, visit)
+    return rebuild(graph, visit, regions=store_in_halves)
 
 
 def _is_product(op: Op) -> bool:

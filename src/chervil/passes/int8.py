@@ -90,14 +90,12 @@ def quantize(graph: Graph, ranges: Mapping[str, Array], target: Target) -> Graph
     # Without VNNI, x86 multiplies bytes twice as fast if no pair of products passes 16 bits.
     largest_code = target.max_int8_weight
 
-    def visit(node: Node, inputs: tuple[Value, ...]) -> Value | Node | None:
-        if node.op.regions:
-            return Node(node.op.with_regions([quantize(x, ranges, target) for x in node.op.regions]), inputs)
+    def visit(node: Node, inputs: tuple[Value, ...]) -> Value | None:
         if (layer := layers.get(node)) is None:
             return None
         return _in_integers(layer, layer.operand(inputs[0]), ranges[layer.name], largest_code)
 
-    return rebuild(graph, visit)
+    return rebuild(graph, visit, regions=lambda region: quantize(region, ranges, target))
 
 
 def _in_integers(layer: _Layer, x: Value, seen: Array, largest_code: int) -> Value | None:

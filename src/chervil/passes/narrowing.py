@@ -20,7 +20,7 @@ _FLOAT16_BOUNDS = (1, 60000)
 
 def narrow_activations(graph: Graph) -> Graph:
     candidates = _layer_inputs(graph)
-    if not candidates and not any(node.op.regions for node in graph.effects):
+    if not candidates and not graph.has_regions:
         return graph
     bounds: dict[Value, float] = {}
     for node in sorted_nodes(x.node for x, dtype in candidates.items() if dtype == np.float16):
@@ -30,9 +30,9 @@ def narrow_activations(graph: Graph) -> Graph:
     chosen = {x: dtype for x, dtype in candidates.items() if dtype != np.float16 or least <= bounds[x] <= most}
     narrow: dict[Value, Value] = {}
 
-    def visit(node: Node, inputs: tuple[Value, ...]) -> Value | Node | None:
+    def visit(node: Node, inputs: tuple[Value, ...]) -> Value | None:
         if node.op.is_effect:
-            return Node(node.op.with_regions([narrow_activations(x) for x in node.op.regions]), inputs)
+            return None
         operands = list(inputs)
         if inputs and node.inputs[0] in narrow:
             if isinstance(node.op, ops.VIEWS):
@@ -44,7 +44,7 @@ def narrow_activations(graph: Graph) -> Graph:
             narrow[node.output] = build.cast(result, chosen[node.output])
         return result
 
-    return rebuild(graph, visit)
+    return rebuild(graph, visit, regions=narrow_activations)
 
 
 def _weights_of(node: Node) -> Value | None:

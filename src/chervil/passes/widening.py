@@ -5,7 +5,7 @@ A value is rounded only where the model casts it, and where it leaves the graph.
 therefore fold constants in float32, and find the same patterns as in a float32 model.
 """
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from chervil.ir import build, ops
@@ -14,6 +14,7 @@ from chervil.ir.control import If, Loop
 from chervil.ir.dtypes import FLOAT32, DType, is_16_bit_float
 from chervil.ir.graph import Graph, Node, TensorType, Value, originating
 from chervil.ir.host import Host
+from chervil.ir.rewrite import Rewriter, map_regions, with_inputs
 
 _ARITHMETIC = (ops.Elementwise, ops.Reduce, ops.Cumulative, ops.MatMul, ops.Conv, ops.Pool, ops.Scatter, Composite)
 _SELECTING = ("where", "min", "max", *ops.COMPARISONS)
@@ -23,7 +24,7 @@ _SORTING = ("top_k", "unique")
 
 def widen_arithmetic(graph: Graph) -> Graph:
     """Inputs and outputs keep their types."""
-    if not any(is_16_bit_float(x.dtype) for node in _all_nodes(graph) for x in node.types):
+    if not any(is_16_bit_float(x.dtype) for node in graph.all_nodes() for x in node.types):
         return graph
     positions = range(len(graph.outputs))
     return _Widener(graph, [x.dtype for x in graph.inputs], positions, positions).result(
@@ -33,20 +34,13 @@ def widen_arithmetic(graph: Graph) -> Graph:
 
 def without_implicit_rounding(graph: Graph) -> Graph:
     """For a writer: in a file, a converter's cast to 16 bits would become one that the model asks for."""
-    casts = (node.op for node in _all_nodes(graph) if isinstance(node.op, ops.Cast))
+    casts = (node.op for node in graph.all_nodes() if isinstance(node.op, ops.Cast))
     return widen_arithmetic(graph) if any(x.implicit and x.dtype != FLOAT32 for x in casts) else graph
-
-
-def _all_nodes(graph: Graph) -> Iterator[Node]:
-    for node in graph.nodes:
-        yield node
-        for region in node.op.regions:
-            yield from _all_nodes(region)
 
 
 def _copies(node: Node) -> bool:
     """Whether each element of the result is one of an operand."""
-    return isinstance(node.op, (*ops.VIEWS, ops.Concat, ops.Gather, ops.Pad)) or node.op == ops.Scatter(None)
+    return isinstance(node.op, ops.MOVES) or node.op == ops.Scatter(None)
 
 
 def _is_exact(node: Node) -> bool:
@@ -73,9 +67,9 @@ class _Widener:
     ) -> None:
         self._graph = graph
         self._leaving, self._rounded = self._find_uses(leaving, rounded)
-        self._new = {x: _retyped(x, dtype) for x, dtype in zip(graph.inputs, given)}
+        self._rewriter = Rewriter(zip(graph.inputs, map(_retyped, graph.inputs, given)))
+        self._new = self._rewriter.values
         self._casts: dict[tuple[Value, DType], Value] = {}
-        self._effects: dict[Node, Node] = {}
         for node in graph.nodes:
             if not isinstance(node.op, ops.Input):
                 with originating(*node.origin):
@@ -89,9 +83,9 @@ class _Widener:
         graph = self._graph
         return replace(
             graph,
-            inputs=tuple(self._new[x] for x in graph.inputs),
+            inputs=self._rewriter.mapped(graph.inputs),
             outputs=tuple(map(self._as, graph.outputs, output_types)),
-            effects=tuple(self._effects[node] for node in graph.effects),
+            effects=tuple(self._rewriter.effects),
         )
 
     def _find_uses(self, leaving: Collection[int], rounded: Collection[int]) -> tuple[set[Value], set[Value]]:
@@ -129,10 +123,8 @@ class _Widener:
         else:
             is_wide = self._takes_float32(node)
             operands = tuple(self._wide(x) if is_wide else self._as(x, x.dtype) for x in node.inputs)
-            op = node.op.with_regions([widen_arithmetic(region) for region in node.op.regions])
-            new = node if op is node.op and operands == node.inputs else Node(op, operands)
-        self._new.update(zip(node.outputs, new.outputs))
-        self._effects[node] = new
+            new = with_inputs(node, operands, map_regions(node.op, widen_arithmetic))
+        self._rewriter.add(new, node.outputs)
 
     def _cast(self, cast: ops.Cast, x: Value) -> Value:
         # One upcast serves the model's own float32 part and its 16-bit part, as a pattern may span both.

@@ -12,7 +12,7 @@ from chervil.formats.nnef.writing import write
 from chervil.ir import build, composites, ops
 from chervil.ir.dtypes import BOOL, FLOAT32
 from chervil.ir.graph import Graph, Node, Value
-from chervil.ir.rewrite import with_inputs
+from chervil.ir.rewrite import Subgraph
 
 
 def _kind(op: type, test: Callable[[Any], object] = lambda node: True) -> Callable[[Node], bool]:
@@ -61,11 +61,10 @@ def imported(
     members = set(nodes)
     operands = list({x: None for node in nodes for x in node.inputs if x.node not in members and not is_constant(x)})
     parameters = [build.parameter(f"input{n}", FLOAT32, _port_shape(x)) for n, x in enumerate(operands)]
-    inner = {x: build.cast(build.reshape(parameter, x.shape), x.dtype) for x, parameter in zip(operands, parameters)}
-    for node in nodes:
-        inner[node.output] = with_inputs(node, tuple(inner.get(x, x) for x in node.inputs)).output
-    results = tuple(build.reshape(build.cast(inner[x], FLOAT32), _port_shape(x)) for x in outputs)
-    files = write(Graph(tuple(parameters), results))
+    subgraph = Subgraph(tuple(nodes), tuple(operands), tuple(outputs))
+    body = subgraph.to_graph(parameters, lambda parameter, x: build.cast(build.reshape(parameter, x.shape), x.dtype))
+    results = tuple(build.reshape(build.cast(x, FLOAT32), _port_shape(x)) for x in body.outputs)
+    files = write(Graph(body.inputs, results))
     ends = list(accumulate(map(len, files.values())))
     values = [*operands, *outputs]
     ports = [Port(n, shape_of(x), x.dtype.name, 1, x.node.origin) for n, x in enumerate(values)]

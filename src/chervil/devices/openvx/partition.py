@@ -1,10 +1,6 @@
 """Gives a driver the largest subgraphs that a route takes. Each becomes one call in a graph for the CPU."""
 
-from __future__ import annotations
-
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
-from itertools import groupby
+from collections.abc import Mapping, Sequence
 
 from chervil.devices.openvx.builder import Declined, expect, is_constant
 from chervil.devices.openvx.network import Piece
@@ -15,13 +11,13 @@ from chervil.ir import build, control, dims, ops
 from chervil.ir.dtypes import BOOL, FLOAT32
 from chervil.ir.evaluate import evaluate
 from chervil.ir.graph import Graph, Node, Value
+from chervil.ir.partition import fallback_of, partition
 from chervil.ir.plan import CpuFallback
-from chervil.ir.rewrite import rebuild, with_inputs
-from chervil.lower.select.partition import turns
+from chervil.ir.rewrite import Rewriter, extract_subgraph, map_regions, rebuild, with_inputs
 from chervil.passes.engine import count_readers
 
 # They compute nothing, so they are no detour.
-_FREE = (ops.Input, ops.Constant, ops.Sizes, ops.Iota, ops.Reshape, ops.Require, ops.ReadSize, ops.Keep)
+_FREE = (ops.Reshape, ops.Require, ops.ReadSize, ops.Keep)
 
 
 class Partition:
@@ -37,43 +33,34 @@ class Partition:
         graph = _with_plain_weights(channels_first(graph))
         tiles, reasons = _cover(graph, self._route)
         covered = {node for tile in tiles.values() for node in tile.nodes}
-        turn = turns(graph, {node for node in graph.nodes if node not in covered and node.inputs})
-        values: dict[Value, Value] = {}
-        effects: list[Node] = []
-        for _, members in groupby(sorted(graph.nodes, key=turn.__getitem__), turn.__getitem__):
-            nodes = list(members)
-            for piece, operands, results in self._pieces(graph, [tiles[node] for node in nodes if node in tiles]):
-                op = call_of(piece, len(self.pieces), [x.type for x in results])
-                effects.append(Node(op, [values.get(x, x) for x in operands], tuple(piece.network.origin)))
-                values.update(zip(results, effects[-1].outputs))
-                self.pieces.append(piece)
+        rewriter = Rewriter()
+        for part in partition(
+            graph, lambda node: reasons.get(node, "") if node.inputs and node not in covered else None
+        ):
+            nodes = part.subgraph.nodes
+            self._add_calls(graph, [tiles[node] for node in nodes if node in tiles], rewriter)
             left = [node for node in nodes if node not in covered]
-            if working := [node for node in left if node.inputs and not isinstance(node.op, _FREE)]:
-                origin = dict.fromkeys(name for node in working for name in node.origin)
-                why = dict.fromkeys(reasons[node] for node in working if node in reasons)
-                self.fallbacks.append(CpuFallback(tuple(why), tuple(origin)))
+            if working := {x: reasons.get(x, "") for x in left if x.inputs and not isinstance(x.op, _FREE)}:
+                self.fallbacks.append(fallback_of(working))
             for node in left:
-                operands = [values.get(x, x) for x in node.inputs]
-                regions = [self._split(region) for region in node.op.regions]
-                kept = Node(node.op.with_regions(regions), operands, node.origin) if operands or regions else node
-                values.update(zip(node.outputs, kept.outputs))
-                effects += [kept] * node.op.is_effect
-        return replace(graph, outputs=tuple(values[x] for x in graph.outputs), effects=tuple(effects))
+                rewriter.copy(node, map_regions(node.op, self._split))
+        return rewriter.finish(graph)
 
-    def _pieces(self, graph: Graph, tiles: Sequence[Tile]) -> Iterator[tuple[Piece, list[Value], list[Value]]]:
-        """Each with its operands and its results. What is too large for a driver is halved."""
+    def _add_calls(self, graph: Graph, tiles: Sequence[Tile], rewriter: Rewriter) -> None:
+        """One call of the driver for these tiles. What is too large for a driver is halved."""
         if not tiles:
             return
-        members, outputs = {node for tile in tiles for node in tile.nodes}, set(graph.outputs)
-        roots = [tile.nodes[-1].output for tile in tiles]
-        results = [x for x in roots if x in outputs or not members.issuperset(graph.users[x])]
+        exposed = set(extract_subgraph(graph, (node for tile in tiles for node in tile.nodes)).outputs)
+        results = [x for tile in tiles if (x := tile.nodes[-1].output) in exposed]
         piece, operands = self._route.piece(tiles, results)
         if self._route.fits(piece):
-            yield piece, operands, results
+            op = call_of(piece, len(self.pieces), [x.type for x in results])
+            rewriter.add(Node(op, rewriter.mapped(operands), tuple(piece.network.origin)), results)
+            self.pieces.append(piece)
         else:
             del piece
-            yield from self._pieces(graph, tiles[: len(tiles) // 2])
-            yield from self._pieces(graph, tiles[len(tiles) // 2 :])
+            self._add_calls(graph, tiles[: len(tiles) // 2], rewriter)
+            self._add_calls(graph, tiles[len(tiles) // 2 :], rewriter)
 
 
 def whole(graph: Graph, route: Route) -> tuple[Piece, list[int]]:
@@ -137,9 +124,9 @@ def _with_plain_weights(graph: Graph) -> Graph:
         if not may_vary and fixed.issuperset(x.node for x in node.inputs) and _is_static(node):
             fixed.add(node)
 
-    def visit(node: Node, inputs: tuple[Value, ...]) -> Value | Node:
+    def visit(node: Node, inputs: tuple[Value, ...]) -> Value | None:
         if node in fixed and node.inputs and node.output.dtype in (FLOAT32, BOOL):
             return build.constant(evaluate(Graph((), (with_inputs(node, inputs).output,)), [])[0])
-        return with_inputs(node, inputs)
+        return None
 
     return rebuild(graph, visit)

@@ -7,9 +7,8 @@ sizes or number of passes do; the next piece is then compiled for what it found.
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import groupby
 
 from chervil.devices.xla.faults import Site, watching_indices
 from chervil.formats.graph import Resizer
@@ -23,7 +22,8 @@ from chervil.ir.dims import Symbol
 from chervil.ir.dtypes import Array
 from chervil.ir.graph import Graph, Node, Value
 from chervil.ir.host import Host
-from chervil.ir.rewrite import rebuild
+from chervil.ir.partition import partition
+from chervil.ir.rewrite import Subgraph, rebuild
 
 # A program cannot be interrupted, so Python takes a longer loop.
 _MAX_TRIPS = 1 << 16
@@ -40,12 +40,7 @@ class Source:
     sites: Sequence[Site]
 
 
-@dataclass(frozen=True, eq=False)
-class Piece:
-    nodes: Sequence[Node]
-    inputs: tuple[Value, ...]
-    outputs: tuple[Value, ...]
-
+class Piece(Subgraph):
     @cached_property
     def requirements(self) -> list[Node]:
         checks = dict.fromkeys(check for node in self.nodes for check in node.checks)
@@ -60,31 +55,23 @@ class Piece:
     def source(self, sizes: Mapping[Symbol, int]) -> Source:
         graph, sites = watching_indices(_restated(Resizer(sizes)(self._graph)))
         weights: list[Array] = []
-        return Source(module_text(graph, weights), weights, sites)
+        return Source(module_text(_with_only_control_flow(graph), weights), weights, sites)
 
     @cached_property
     def _graph(self) -> Graph:
-        new = {x: build.parameter(f"input_{position}", x.dtype, x.shape) for position, x in enumerate(self.inputs)}
-        effects = []
-        for node in self.nodes:
-            copy = Node(node.op, [new.get(x, x) for x in node.inputs], node.origin)
-            new.update(zip(node.outputs, copy.outputs))
-            effects += [copy] if node.op.regions else []
-        return Graph(tuple(map(new.__getitem__, self.inputs)), tuple(new[x] for x in self.outputs), (), tuple(effects))
+        parameters = [build.parameter(f"input_{n}", x.dtype, x.shape) for n, x in enumerate(self.inputs)]
+        return _with_only_control_flow(self.to_graph(parameters))
+
+
+def _with_only_control_flow(graph: Graph) -> Graph:
+    """Of its effects. Python makes the checks, and XLA computes a host function only where it is read."""
+    return replace(graph, effects=tuple(node for node in graph.effects if node.op.regions))
 
 
 def cut(graph: Graph) -> Iterator[Piece | Node]:
-    """Constants are in no step: they belong to each that reads them."""
-    kept = set(graph.outputs)
-    work = (node for node in graph.nodes if not isinstance(node.op, ops.Input | ops.Constant))
-    for is_piece, run in groupby(work, _suits_xla):
-        nodes = dict.fromkeys(run)
-        if not is_piece:
-            yield from nodes
-            continue
-        read = (x for node in nodes for x in node.inputs if x.node not in nodes and not isinstance(x.op, ops.Constant))
-        made = (x for node in nodes for x in node.outputs if x in kept or any(y not in nodes for y in graph.users[x]))
-        yield Piece(list(nodes), tuple(dict.fromkeys(read)), tuple(made))
+    for part in partition(graph, lambda node: None if _suits_xla(node) else fallback_reason(node) or "", reorder=False):
+        subgraph = part.subgraph
+        yield from subgraph.nodes if part.fallback else [Piece(subgraph.nodes, subgraph.inputs, subgraph.outputs)]
 
 
 def fallback_reason(node: Node) -> str | None:
@@ -114,13 +101,11 @@ def _suits_xla(node: Node) -> bool:
 
 
 def _restated(graph: Graph) -> Graph:
-    def visit(node: Node, inputs: tuple[Value, ...]) -> Value | Node | None:
-        if node.op.regions:
-            return Node(node.op.with_regions(list(map(_restated, node.op.regions))), inputs)
+    def visit(node: Node, inputs: tuple[Value, ...]) -> Value | None:
         if isinstance(node.op, ops.Conv) and dtypes.is_integer(node.output.dtype):
             return conv_by_taps(node.op, *inputs)  # XLA has none on a GPU, and a slow one on the CPU
         if is_decisive_division(graph, node) and node.output.dtype == dtypes.FLOAT32:
             return computed_as(Node(node.op, inputs), dtypes.FLOAT64)  # on a GPU, its float32 division is approximate
         return None
 
-    return rebuild(graph, visit)
+    return rebuild(graph, visit, regions=_restated)

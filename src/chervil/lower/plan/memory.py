@@ -18,8 +18,9 @@ class _Slot:
 
 
 class Buffers:
-    def __init__(self, keeps_sizes: bool) -> None:
+    def __init__(self, keeps_sizes: bool, reuses: bool) -> None:
         self._keeps_sizes = keeps_sizes  # a CPU has no use for them, and loads faster without
+        self._reuses = reuses
         self._buffers: list[Buffer] = []
         self._slots: dict[int, _Slot] = {}
         self._free: list[int] = []
@@ -49,7 +50,7 @@ class Buffers:
         return number
 
     def give_back(self, number: int) -> None:
-        if number in self._slots:
+        if self._reuses and number in self._slots:
             self._free.append(number)
 
     def finish(self) -> tuple[tuple[Buffer, ...], list[Assign], Dim]:

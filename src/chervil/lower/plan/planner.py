@@ -10,7 +10,7 @@ import numpy as np
 from chervil.ir import control, dims, ops
 from chervil.ir.dims import Dim, Symbol
 from chervil.ir.dtypes import Array
-from chervil.ir.graph import Check, Graph, Node, TensorType, Value
+from chervil.ir.graph import Check, Graph, Node, TensorType, Value, origin_of
 from chervil.ir.host import Host
 from chervil.ir.kernel import Kernel
 from chervil.ir.launch import RunKernel
@@ -31,13 +31,15 @@ from chervil.ir.plan import (
     Step,
     While,
 )
-from chervil.ir.target import GpuTarget, Target
+from chervil.ir.target import Target
 from chervil.lower.codegen.elements import Scratch
 from chervil.lower.fusion import fuse
-from chervil.lower.plan.kernel_calls import KernelCall, Scheduler
+from chervil.lower.plan.kernel_calls import KernelCall
 from chervil.lower.plan.memory import Buffers
+from chervil.lower.plan.scheduler import Scheduler
+from chervil.lower.schedules.kinds import schedules_for
 from chervil.lower.schedules.size_estimates import capacity
-from chervil.lower.select.partition import OnCpu
+from chervil.lower.select.cpu_fallback import OnCpu
 
 
 def nbytes(tensor: TensorType) -> Dim:
@@ -47,13 +49,16 @@ def nbytes(tensor: TensorType) -> Dim:
 class Planner:
     """What the regions of one graph share."""
 
-    def __init__(self, graph: Graph, target: Target, outer: Planner | None = None) -> None:
-        self.graph, self.target, self.scheduler = graph, target, Scheduler(target)
-        self.buffers = Buffers(keeps_sizes=isinstance(target, GpuTarget))
+    def __init__(
+        self, graph: Graph, target: Target, outer: Planner | None = None, separate_buffers: bool = False
+    ) -> None:
+        self.graph, self.target, self.separate_buffers = graph, target, separate_buffers
+        self.schedules, self.scheduler = schedules_for(target), Scheduler(target)
+        self.buffers = Buffers(keeps_sizes=not self.schedules.has_one_arena, reuses=not separate_buffers)
         self.kernels: dict[str, Kernel] = outer.kernels if outer else {}
         self.setup: dict[Check, None] = {}
         self.given = dims.symbols_of(THREADS, *(size for value in graph.inputs for size in value.shape))
-        self._constants: list[Array] = outer._constants if outer else []
+        self.constants: list[Array] = outer.constants if outer else []
         self._constant_buffers: dict[Node, int] = {}
         self._symbols = 0
 
@@ -73,7 +78,7 @@ class Planner:
             tuple(Port(x.op.name, x.type, n) for x, n in zip(graph.inputs, inputs) if isinstance(x.op, ops.Input)),
             tuple(Port(name, x.type, region.places[x]) for name, x in zip(names, graph.outputs)),
             buffers,
-            tuple(self._constants),
+            tuple(self.constants),
             (*self.setup, *offsets),
             arena_bytes,
             tuple(region.steps),
@@ -86,8 +91,8 @@ class Planner:
     def constant(self, node: Node) -> int:
         assert isinstance(node.op, ops.Constant)
         if node not in self._constant_buffers:
-            self._constant_buffers[node] = self.buffers.fixed(Buffer("constant", len(self._constants)))
-            self._constants.append(np.require(node.op.array, requirements=["C", "A"]))
+            self._constant_buffers[node] = self.buffers.fixed(Buffer("constant", len(self.constants)))
+            self.constants.append(np.require(node.op.array, requirements=["C", "A"]))
         return self._constant_buffers[node]
 
     def symbol(self) -> Symbol:
@@ -105,7 +110,8 @@ class _Region:
         self._is_top = graph is planner.graph
         self._checked: set[Check] = set()
         # A kernel also binds its result, and may need scratch and the fault words.
-        self._fusion = fuse(graph, planner.target.max_buffers - 3 if isinstance(planner.target, GpuTarget) else None)
+        limit = planner.schedules.max_buffers
+        self._fusion = fuse(graph, None if limit is None else limit - 3)
 
         groups, in_memory = self._fusion.groups, self._fusion.in_memory
         work = {root.node: planner.scheduler.calls(group, in_memory) for root, group in groups.items()}
@@ -148,7 +154,7 @@ class _Region:
         return self._planner.is_given(size) if self._is_top else dims.symbols_of(size) <= {THREADS}
 
     def _take(self, size: Dim) -> int:
-        if self._fits_arena(size):
+        if self._fits_arena(size) and not self._planner.separate_buffers:
             return self._buffers.take(capacity(size), in_arena=True)
         place = self._buffers.take(size, in_arena=False)
         self.steps.append(Allocate(place, size))
@@ -166,18 +172,18 @@ class _Region:
         self._planner.kernels.setdefault(call.kernel.name, call.kernel)
         scratch = {key: self._take(key.size * key.dtype.itemsize) for key in call.buffers if isinstance(key, Scratch)}
         launch = Launch(
-            call.kernel.name,
-            tuple(self._place(values[key]) if isinstance(key, int) else scratch[key] for key in call.buffers),
-            call.sizes,
-            call.tasks,
-            call.label,
-            tuple(dict.fromkeys(name for number in call.computed for name in values[number].node.origin)),
-            call.flops,
-            dims.total(nbytes(values[key].type) for key in call.buffers if isinstance(key, int)),
-            tuple(values[number].node.origin for number in call.faults),
-            call.index_ranges,
-            call.trip_count,
-            call.fault_messages,
+            kernel=call.kernel.name,
+            buffers=tuple(self._place(values[key]) if isinstance(key, int) else scratch[key] for key in call.buffers),
+            sizes=call.sizes,
+            tasks=call.tasks,
+            label=call.label,
+            origin=origin_of(values[number].node for number in call.computed),
+            flops=call.flops,
+            traffic=dims.total(nbytes(values[key].type) for key in call.buffers if isinstance(key, int)),
+            faults=tuple(values[number].node.origin for number in call.faults),
+            index_ranges=call.index_ranges,
+            trip_count=call.trip_count,
+            fault_messages=call.fault_messages,
         )
         if call.rounds == 1:
             self.steps.append(launch)
@@ -191,10 +197,10 @@ class _Region:
     # Control flow
 
     def _effect(self, node: Node) -> None:
-        operands = [self._place(value) for value in node.inputs]
+        planner, operands = self._planner, [self._place(value) for value in node.inputs]
         match node.op:
             case ops.ReadSize(symbol):
-                unchecked = self._planner.symbol()
+                unchecked = planner.symbol()
                 self.steps.append(Read(unchecked, operands[0], 8))
                 self._check([replace(check, origin=node.origin) for check in ops.bounds_checks(unchecked, symbol)])
                 self.steps.append(Assign((symbol,), (unchecked,)))
@@ -203,19 +209,15 @@ class _Region:
             case control.Loop() as op:
                 self._loop(node, op, operands)
             case RunKernel() as op:
-                from chervil.lower.schedules import simt
-
-                call = simt.schedule(op, control.types_of(node.inputs), self._planner.target)
+                call = planner.schedules.schedule_hand_written(op, control.types_of(node.inputs), planner.target)
                 self._launch(call, [*node.inputs, node.output])
                 for result, position in zip(node.outputs, op.written):  # `prepare` made each a copy for this node alone
                     self.places[result] = self.places.pop(node.inputs[position])
             case Host(function, attributes, _, free):
                 self.steps.append(CallHost(function, attributes, *self._ports(node, operands), free, node.origin))
             case OnCpu(graph, symbols):
-                target = self._planner.target
-                assert isinstance(target, GpuTarget)
-                piece = replace(Planner(graph, target.host, self._planner).plan(), constants=())
-                self.steps.append(CallCpu(piece, symbols, *self._ports(node, operands)))
+                inner = Planner(graph, planner.schedules.host, planner, planner.separate_buffers).plan()
+                self.steps.append(CallCpu(replace(inner, constants=()), symbols, *self._ports(node, operands)))
 
     def _ports(self, node: Node, operands: Sequence[int]) -> tuple[tuple[Port, ...], tuple[Port, ...]]:
         inputs = tuple(Port("", value.type, place) for value, place in zip(node.inputs, operands))

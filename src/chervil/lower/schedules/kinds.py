@@ -1,0 +1,64 @@
+"""All that lowering needs to know about each kind of target. The shared stages read only a `Schedules`."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from chervil.ir.graph import Node, TensorType, Value
+from chervil.ir.launch import RunKernel
+from chervil.ir.target import CpuTarget, GpuTarget, Target
+from chervil.lower.fusion import Group
+from chervil.lower.plan.kernel_calls import KernelCall
+from chervil.lower.schedules.context import Scheduled
+from chervil.lower.schedules.cpu import dispatch as cpu
+from chervil.lower.schedules.gpu import dispatch as gpu
+from chervil.lower.select.partition import obstacle
+
+
+def _schedule_simt(op: RunKernel, operands: Sequence[TensorType], target: Target) -> KernelCall:
+    from chervil.lower.schedules import simt  # few models need it
+
+    return simt.schedule(op, operands, target)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Schedules:
+    select: Callable[[Node, Sequence[Value]], Value | None]  # see `Selector`
+    schedule: Callable[[Group, set[Value]], Iterable[Scheduled]]  # for a group, and the values that are in memory
+    schedule_hand_written: Callable[[RunKernel, Sequence[TensorType], Target], KernelCall] = _schedule_simt
+    unsupported: Callable[[Node], str | None] = lambda node: None  # why a node must fall back to `host`
+    host: Target
+    max_buffers: int | None = None  # that one kernel may bind
+    has_32_bit_indices: bool = False  # then a launch lists its index ranges, for the executable to check
+    has_one_arena: bool = True  # else each of the arena's buffers is allocated apart
+
+
+def _cpu(target: CpuTarget) -> Schedules:
+    return Schedules(
+        select=partial(cpu.SELECTOR, target=target), schedule=partial(cpu.schedule, target=target), host=target
+    )
+
+
+def _gpu(target: GpuTarget) -> Schedules:
+    return Schedules(
+        select=partial(gpu.SELECTOR, target=target),
+        schedule=partial(gpu.schedule, target=target),
+        unsupported=partial(obstacle, target=target),
+        host=target.host,
+        max_buffers=target.max_buffers,
+        has_32_bit_indices=True,
+        has_one_arena=False,
+    )
+
+
+def _fragment(target: GpuTarget) -> Schedules:
+    select, schedule = partial(gpu.FRAGMENT_SELECTOR, target=target), partial(gpu.schedule_fragment, target=target)
+    return replace(_gpu(target), select=select, schedule=schedule)
+
+
+KINDS: dict[str, Callable[[Any], Schedules]] = {"cpu": _cpu, "gpu": _gpu, "fragment": _fragment}
+
+
+def schedules_for(target: Target) -> Schedules:
+    return KINDS[target.kind](target)
