@@ -35,6 +35,7 @@ def render(kernel: Kernel) -> str:
 class _CudaPrinter(CPrinter):
     barrier = buffer_barrier = "__syncthreads()"
     atomic_or = "atomicOr"
+    vector_load, vector_store = "*(const {type}*)({address})", "*({type}*)({address}) = {value}"
     float32_suffix = "f"
 
     def type(self, dtype: DType, lanes: int = 1) -> str:
@@ -58,18 +59,6 @@ class _CudaPrinter(CPrinter):
         if dtypes.is_float(new):
             return f"{'__longlong_as_double' if new == FLOAT64 else '__int_as_float'}({expression})"
         return f"(({self.type(new)}){expression})"
-
-    def convert(self, name: str, new: DType, lanes: int) -> str:
-        return f"({self.type(new)}){name}"
-
-    def widen_float16(self, name: str, lanes: int) -> str:
-        return f"widen_float16({name})"
-
-    def load_vector(self, result: Register, address: str) -> str:
-        return f"*(const {self.type(result.dtype, result.lanes)}*)({address})"
-
-    def store_vector(self, address: str, value: Register) -> str:
-        return f"*({self.type(value.dtype, value.lanes)}*)({address}) = {self.name(value)}"
 
     def atomic(self, opcode: AtomicOp, dtype: DType, address: str, operands: str) -> str:
         return f"atomic{_ATOMICS.get(opcode, opcode.title())}(({self.type(dtype)}*)({address}), {operands})"

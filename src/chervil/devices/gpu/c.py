@@ -22,6 +22,8 @@ _MAX_DISPLACEMENT = 1 << 20
 
 class CPrinter(SourcePrinter):
     atomic_or: str
+    vector_load: str  # templates of {type}, {lanes}, {address} and {value}
+    vector_store: str
     global_space = ""
     float32_suffix = ""  # of the math library's functions
     calls_fma = True
@@ -78,13 +80,15 @@ class CPrinter(SourcePrinter):
         return f"(({self.type(dtype)}){int(number) % 2 ** (8 * dtype.itemsize):#x}u)"
 
     def load(self, result: Register, access: Access) -> str:
-        if result.lanes > 1:
-            return self.load_vector(result, self.address(access))
-        return f"*({self.address(access)}){' != 0' * (result.dtype == BOOL)}"
+        scalar_load = "*({address})" + " != 0" * (result.dtype == BOOL)
+        return self._access(self.vector_load if result.lanes > 1 else scalar_load, access, result)
 
     def store(self, access: Access, value: Register) -> None:
-        address = self.address(access)
-        self.line(f"{self.store_vector(address, value)};" if value.lanes > 1 else f"*({address}) = {self.name(value)};")
+        self.line(self._access(self.vector_store if value.lanes > 1 else "*({address}) = {value}", access, value) + ";")
+
+    def _access(self, template: str, access: Access, x: Register) -> str:
+        kind = self.type(x.dtype, x.lanes)
+        return template.format(type=kind, lanes=x.lanes, address=self.address(access), value=self.name(x))
 
     def fault(self, fault: kernel.Fault) -> None:
         index = f"({self.type(UINT64)}){self.name(fault.index)}"
@@ -137,6 +141,13 @@ class CPrinter(SourcePrinter):
                 return f"{a} {_OPERATORS[opcode]} {b}"
         return f"{_LIBRARY.get(opcode, opcode)}{self.float32_suffix * (dtype == FLOAT32)}({', '.join(names)})"
 
+    def convert(self, name: str, new: DType, lanes: int) -> str:
+        """C's own conversion of each lane."""
+        return f"({self.type(new)}){name}"
+
+    def widen_float16(self, name: str, lanes: int) -> str:
+        return f"widen_float16({name})"
+
     def _wrapping(self, form: str, names: Sequence[str], result: Register) -> str:
         """Signed overflow is undefined in C, and small types are promoted to int."""
         unsigned = UINT64 if result.dtype.itemsize == 8 else UINT32
@@ -169,16 +180,3 @@ class CPrinter(SourcePrinter):
 
     @abstractmethod
     def bitcast(self, expression: str, old: DType, new: DType, lanes: int) -> str: ...
-
-    @abstractmethod
-    def convert(self, name: str, new: DType, lanes: int) -> str:
-        """C's own conversion of each lane."""
-
-    @abstractmethod
-    def widen_float16(self, name: str, lanes: int) -> str: ...
-
-    @abstractmethod
-    def load_vector(self, result: Register, address: str) -> str: ...
-
-    @abstractmethod
-    def store_vector(self, address: str, value: Register) -> str: ...

@@ -38,6 +38,7 @@ class _OpenClPrinter(CPrinter):
     buffer_barrier = "barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE)"
     global_space = "__global "
     atomic_or = "atomic_or"
+    vector_load, vector_store = "vload{lanes}(0, {address})", "vstore{lanes}({value}, 0, {address})"
     calls_fma = False  # `fma` is slow where the hardware lacks it, and `mad` may be inaccurate
 
     def __init__(self, source: Kernel, has_float64: bool) -> None:
@@ -69,16 +70,10 @@ class _OpenClPrinter(CPrinter):
         return f"as_{self.type(new, lanes)}({expression})"
 
     def convert(self, name: str, new: DType, lanes: int) -> str:
-        return f"({self.type(new)}){name}" if lanes == 1 else f"convert_{self.type(new, lanes)}({name})"
+        return super().convert(name, new, lanes) if lanes == 1 else f"convert_{self.type(new, lanes)}({name})"
 
     def widen_float16(self, name: str, lanes: int) -> str:
         return f"vload_half{lanes}(0, (const __private half*)&{name})" if lanes > 1 else f"widen_float16({name})"
-
-    def load_vector(self, result: Register, address: str) -> str:
-        return f"vload{result.lanes}(0, {address})"
-
-    def store_vector(self, address: str, value: Register) -> str:
-        return f"vstore{value.lanes}({self.name(value)}, 0, {address})"
 
     def atomic(self, opcode: AtomicOp, dtype: DType, address: str, operands: str) -> str:
         return f"{'atom' if dtype.itemsize == 8 else 'atomic'}_{_ATOMICS.get(opcode, opcode)}({address}, {operands})"

@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 
 from chervil.ir import kernel
-from chervil.ir.dtypes import BOOL, INT32, INT64, DType
+from chervil.ir.dtypes import BOOL, INT32, INT64, DType, name_of
 from chervil.ir.kernel import Access, AtomicOp, Kernel, Opcode, Register, Statement
 from chervil.ir.kernel.text import format_statement
 
@@ -95,7 +95,8 @@ class _Verifier:
                 self._scalars(BOOL, condition)
             case kernel.Fault(site, index, size):
                 self._scalars(INT64, index, size)
-                self._scalars(INT32, site) if isinstance(site, Register) else self._expect(site > 0, "sites start at 1")
+                self._scalars(INT32, *[site] if isinstance(site, Register) else [])
+                self._expect(isinstance(site, Register) or site > 0, "sites start at 1")
             case kernel.HasFault(result):
                 self._scalars(BOOL, result)
                 self._expect(kernel.Fault in map(type, kernel.walk(self._kernel.body)), "the kernel has no Fault")
@@ -125,8 +126,7 @@ class _Verifier:
         self._expect(mask is None or (mask.dtype == BOOL and mask.lanes == lanes), "the mask has the wrong type")
 
     def _scalars(self, dtype: DType, *registers: Register) -> None:
-        if any(x.dtype != dtype or x.lanes != 1 for x in registers):
-            self._expect(False, f"it needs a scalar {dtype}")
+        self._expect(all(x.dtype == dtype and x.lanes == 1 for x in registers), f"it needs a scalar {name_of(dtype)}")
 
     def _expect(self, condition: bool, problem: str) -> None:
         if not condition:

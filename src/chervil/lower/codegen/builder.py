@@ -24,7 +24,11 @@ _RESULT_TYPES: dict[str, DType] = {
 }
 
 
-def _operator(opcode: Opcode) -> Callable[[Reg, Operand], Reg]:
+def _unary(opcode: Opcode) -> Callable[[Reg], Reg]:
+    return lambda x: x.builder.compute(opcode, x)
+
+
+def _binary(opcode: Opcode) -> Callable[[Reg, Operand], Reg]:
     return lambda left, right: left.builder.compute(opcode, left, right)
 
 
@@ -41,38 +45,23 @@ class Reg:
         self.builder, self.register, self.depth = builder, register, depth
         self.dtype, self.lanes = register.dtype, register.lanes
 
-    __add__ = __radd__ = _operator(Opcode.ADD)
-    __mul__ = __rmul__ = _operator(Opcode.MUL)
-    __sub__, __rsub__ = _operator(Opcode.SUB), _reflected(Opcode.SUB)
-    __truediv__, __rtruediv__ = _operator(Opcode.DIV), _reflected(Opcode.DIV)
-    __and__, __or__, __xor__ = _operator(Opcode.AND), _operator(Opcode.OR), _operator(Opcode.XOR)
-    __lshift__, __rshift__ = _operator(Opcode.SHL), _operator(Opcode.SHR)
-    __lt__, __gt__ = _operator(Opcode.LT), _reflected(Opcode.LT)
-    __le__, __ge__ = _operator(Opcode.LE), _reflected(Opcode.LE)
-    equals = _operator(Opcode.EQ)
-
-    def __neg__(self) -> Reg:
-        return self.builder.compute(Opcode.NEG, self)
-
-    def __abs__(self) -> Reg:
-        return self.builder.compute(Opcode.ABS, self)
-
-    def __invert__(self) -> Reg:
-        return self.builder.compute(Opcode.NOT, self)
+    __add__ = __radd__ = _binary(Opcode.ADD)
+    __mul__ = __rmul__ = _binary(Opcode.MUL)
+    __sub__, __rsub__ = _binary(Opcode.SUB), _reflected(Opcode.SUB)
+    __truediv__, __rtruediv__ = _binary(Opcode.DIV), _reflected(Opcode.DIV)
+    __and__, __or__, __xor__ = _binary(Opcode.AND), _binary(Opcode.OR), _binary(Opcode.XOR)
+    __lshift__, __rshift__ = _binary(Opcode.SHL), _binary(Opcode.SHR)
+    __lt__, __gt__ = _binary(Opcode.LT), _reflected(Opcode.LT)
+    __le__, __ge__ = _binary(Opcode.LE), _reflected(Opcode.LE)
+    __neg__, __abs__, __invert__ = _unary(Opcode.NEG), _unary(Opcode.ABS), _unary(Opcode.NOT)
+    equals = _binary(Opcode.EQ)
+    at_least, at_most = _reflected(Opcode.MAX), _reflected(Opcode.MIN)  # reflected, so that NaN stays NaN
 
     def select(self, if_true: Operand, if_false: Operand) -> Reg:
         return self.builder.compute(Opcode.WHERE, self, if_true, if_false)
 
     def fma(self, factor: Operand, addend: Operand) -> Reg:
         return self.builder.compute(Opcode.FMA, self, factor, addend)
-
-    def at_least(self, low: Operand) -> Reg:
-        """NaN stays NaN."""
-        return self.builder.compute(Opcode.MAX, low, self)
-
-    def at_most(self, high: Operand) -> Reg:
-        """NaN stays NaN."""
-        return self.builder.compute(Opcode.MIN, high, self)
 
     def apply(self, opcode: str, *others: Operand) -> Reg:
         return self.builder.compute(opcode, self, *others)
@@ -115,7 +104,7 @@ class Var:
 
 
 @dataclass
-class _Scope:
+class _OpenScope:
     statements: list[Statement] = field(default_factory=list)
     known: dict[Hashable, Reg] = field(default_factory=dict)
 
@@ -133,7 +122,7 @@ class Builder:
         self.buffers: dict[Hashable, Memory] = {}
         self.sizes: dict[Dim, Reg] = {}
         self._count = 0
-        self._scopes = [_Scope()]
+        self._scopes = [_OpenScope()]
         self._variables: list[Variable] = []
         self._shared: list[Memory] = []
         self._private: list[Memory] = []
@@ -367,8 +356,8 @@ class Builder:
                 statements[start:] = [x for _, x in sorted(zip(turns, statements[start:]), key=lambda pair: pair[0])]
 
     @contextmanager
-    def _scope(self) -> Iterator[_Scope]:
-        self._scopes.append(_Scope())
+    def _scope(self) -> Iterator[_OpenScope]:
+        self._scopes.append(_OpenScope())
         yield self._scopes[-1]
         self._scopes.pop()
 
