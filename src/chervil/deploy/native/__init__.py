@@ -18,17 +18,17 @@ from chervil.lower import Lowered
 from chervil.runtime.compile.compiler import current_progress
 from chervil.runtime.compile.precision import expect_precision
 
-_FIXED_REGISTERS = ("BOARD", "THREADS", "STEPPING", "FAULT", "FAULT_ADDRESS")
+_FIXED_REGISTERS = ("MAILBOX", "THREADS", "STEPPING", "FAULT", "FAULT_ADDRESS")
 _PRIVATE = re.compile(r"^define (?:internal )?([^{\n]*?)(?: #0)? \{$", re.MULTILINE)
 
 
-def export(subject: ExportModel, triple: str, isa: str | None = None) -> dict[str, bytes]:
+def export(model: ExportModel, triple: str, isa: str | None = None) -> dict[str, bytes]:
     platform = platform_for(triple, isa)
-    subject.expect_precision(triple, "exact", "int8", "bf16")
-    expect_precision(subject.precision.name, platform.target)
-    lowered = subject.lowered(platform.target)
-    subject.expect_standalone(lowered.plan, triple)
-    return files_of(lowered, platform, subject.name)
+    model.expect_precision(triple, "exact", "int8", "bf16")
+    expect_precision(model.precision.name, platform.target)
+    lowered = model.lowered(platform.target)
+    model.expect_standalone(lowered.plan, triple)
+    return files_of(lowered, platform, model.name)
 
 
 def files_of(lowered: Lowered, platform: Platform, name: str) -> dict[str, bytes]:
@@ -49,18 +49,18 @@ def _module(lowered: Lowered, weights: Weights, platform: Platform, name: str) -
     target = platform.target
     tables = Tables(lowered.plan, weights.offsets, platform.max_bytes)
     runtime = Template(Path(__file__).with_name("runtime.ll").read_text("ascii")).substitute(
-        {member.name: member.value for member in (*Status, *program.Operation)},
+        {member.name: member.value for member in (*Status, *program.MachineOp)},
         **{register: getattr(program, register) for register in _FIXED_REGISTERS},
         name=name,
         registers=tables.register_count,
         message_bytes=tables.message_bytes,
         max_bytes=platform.max_bytes,
         max_threads=pool.MAX_THREADS,
-        board_words=pool.BOARD_WORDS,
+        mailbox_slots=pool.MAILBOX_SLOTS,
         weights_bytes=len(weights.data),
         checksum=", ".join(f"i64 {total}" for total in weights.checksum),
         # Windows has no such function in its C library.
-        offer="idle" if platform.system == "windows" else "sched_yield",
+        yield_function="idle" if platform.system == "windows" else "sched_yield",
     )
     texts = [text_constant(f"status.{status.value}", status.text(name, target.isa)) for status in Status]
     pointers = ", ".join(f"ptr @status.{status.value}" for status in Status)

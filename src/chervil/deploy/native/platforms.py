@@ -1,7 +1,7 @@
 """The triples that an export takes, and the instruction sets of each."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from chervil.devices.cpu import host, llvm
 from chervil.errors import InputError
@@ -41,7 +41,6 @@ _EXAMPLES = (
     "x86_64-linux-gnu, aarch64-linux-gnu, armv7-linux-gnueabihf, aarch64-linux-android, arm64-apple-macos, "
     "arm64-apple-ios, x86_64-windows-msvc or x86_64-windows-gnu"
 )
-# What every processor of the architecture has.
 _BASELINES = {"x86_64": "+sse2", "aarch64": "+neon", "armv7": "+vfp3d16,-neon"}
 
 
@@ -50,14 +49,11 @@ class Platform:
     architecture: str
     system: str  # linux, android, apple or windows
     target: CpuTarget
-
-    @property
-    def baseline(self) -> str:
-        return _BASELINES[self.architecture]
+    baseline: str  # the features that every processor of the architecture has
 
     @property
     def max_bytes(self) -> int:
-        """Of one block of memory, with room for its alignment."""
+        """Of one block of memory, with space for its alignment."""
         return 2**31 - 256 if self.architecture == "armv7" else 2**62
 
     def object_file(self, name: str) -> str:
@@ -71,20 +67,12 @@ def platform_for(spelled: str, isa: str | None = None) -> Platform:
         raise InputError(f"{spelled} has no instruction set {isa!r}; it has {', '.join(choices)}")
     if architecture == "armv7":
         features = "+neon,+use-misched"  # LLVM's older scheduler spills the register tile
-        target = CpuTarget(
-            isa="neon",
-            triple=triple,
-            cpu="cortex-a7",
-            features=features,
-            vector_bytes=16,
-            vector_registers=16,
-            cache_bytes=256 << 10,
-            converts_float16=False,
-        )
+        neon = host.target_for("neon", triple, "cortex-a7", cache_bytes=256 << 10)
+        target = replace(neon, features=features, vector_registers=16, converts_float16=False)
     else:
-        target = host.target_for(isa or _usual_set(architecture, system), triple)
+        target = host.target_for(isa or _default_isa(architecture, system), triple)
     families = {"macos": "apple", "ios": "apple", "simulator": "apple", "mingw": "windows"}
-    return Platform(architecture, families.get(system, system), target)
+    return Platform(architecture, families.get(system, system), target, _BASELINES[architecture])
 
 
 def _parsed(spelled: str) -> tuple[str, str, str]:
@@ -103,7 +91,7 @@ def _instruction_sets(architecture: str, system: str) -> tuple[str, ...]:
     return host.instruction_sets_of(architecture)
 
 
-def _usual_set(architecture: str, system: str) -> str:
+def _default_isa(architecture: str, system: str) -> str:
     if architecture == "aarch64":
         return "neondot" if system == "macos" else "neon"
     # Emulators and simulators may lack AVX2.

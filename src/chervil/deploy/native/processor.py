@@ -1,6 +1,6 @@
 """Writes `processor_fits`, the exported code's test of whether this processor has the kernels' instruction set."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from chervil.deploy.native.platforms import Platform
 from chervil.deploy.native.tables import text_constant
@@ -40,16 +40,21 @@ _CPUID_CODE = (
 _AT_HWCAP, _AT_HWCAP2 = 16, 26
 # Linux's word of capabilities, and the bit in it.
 _HWCAPS = {"neon": (_AT_HWCAP, 12), "dotprod": (_AT_HWCAP, 20), "bf16": (_AT_HWCAP2, 14)}
+_TEST = """%{name}.word = {call}
+%{name}.bits = and i32 %{name}.word, {mask}
+%{name}.set = icmp eq i32 %{name}.bits, {mask}
+br i1 %{name}.set, label %{name}, label %lacking
+{name}:"""
 
 
 def check_source(platform: Platform) -> str:
     features = platform.target.features.replace("+", "").split(",")
-    given = {platform.baseline.removeprefix("+"), "use-misched"}  # which is no instruction
+    given = {platform.baseline.removeprefix("+"), "use-misched"}  # a compiler option, not a processor's feature
     if platform.target.triple.startswith("arm64-apple-macos"):
         given.add("dotprod")
     needed = [feature for feature in features if feature not in given]
     if not needed:
-        return _function([])
+        return _function({})
     if platform.architecture == "x86_64":
         return _x86(["osxsave", *needed])
     return _apple(needed) if platform.system == "apple" else _linux(needed)
@@ -64,7 +69,7 @@ def _x86(features: Sequence[str]) -> str:
     tests["saved"] = "call i32 @saved_registers()", 0xE6 if "avx512f" in features else 0x06
     code = bytes.fromhex(" ".join(_CPUID_CODE))
     prologue = f"[{len(code)} x i8] [{', '.join(f'i8 {byte}' for byte in code)}]"
-    return f"""{_function(list(_bits_set(tests)))}
+    return f"""{_function(tests)}
 define internal x86_64_sysvcc void @cpuid(i32, i32, ptr) naked noinline nounwind prologue {prologue} {{
   unreachable
 }}
@@ -86,7 +91,7 @@ declare i64 @llvm.x86.xgetbv(i32)
 
 def _linux(features: Sequence[str]) -> str:
     tests = {x: (f"call i32 @capabilities(i32 {_HWCAPS[x][0]})", 1 << _HWCAPS[x][1]) for x in features}
-    return f"""{_function(list(_bits_set(tests)))}
+    return f"""{_function(tests)}
 define internal i32 @capabilities(i32 %which) #1 {{
   %long = inttoptr i32 %which to ptr
   %found = call ptr @getauxval(ptr %long)
@@ -100,7 +105,7 @@ declare ptr @getauxval(ptr)
 def _apple(features: Sequence[str]) -> str:
     tests = {feature: (f"call i32 @system_flag(ptr @sysctl.{feature})", 1) for feature in features}
     names = "\n".join(text_constant(f"sysctl.{feature}", ARM_FEATURES[feature][1]) for feature in features)
-    return f"""{_function(list(_bits_set(tests)))}
+    return f"""{_function(tests)}
 {names}
 define internal i32 @system_flag(ptr %name) #1 {{
   %flag.at = alloca i32
@@ -115,15 +120,7 @@ declare i32 @sysctlbyname(ptr, ptr, ptr, ptr, i64)
 """
 
 
-def _bits_set(tests: Mapping[str, tuple[str, int]]) -> Iterator[str]:
+def _function(tests: Mapping[str, tuple[str, int]]) -> str:
     """Each call's result must have the bits of its mask. The first that lacks one ends the test."""
-    for name, (call, mask) in tests.items():
-        yield f"%{name}.word = {call}"
-        yield f"%{name}.bits = and i32 %{name}.word, {mask}"
-        yield f"%{name}.set = icmp eq i32 %{name}.bits, {mask}"
-        yield f"br i1 %{name}.set, label %{name}, label %lacking"
-        yield f"{name}:"
-
-
-def _function(tests: Sequence[str]) -> str:
-    return "\n".join(["define internal i1 @processor_fits() #1 {", *tests, "ret i1 1", "lacking:", "ret i1 0", "}"])
+    lines = [_TEST.format(name=name, call=call, mask=mask) for name, (call, mask) in tests.items()]
+    return "\n".join(["define internal i1 @processor_fits() #1 {", *lines, "ret i1 1", "lacking:", "ret i1 0", "}"])

@@ -1,16 +1,16 @@
 ; The functions of header.h. They do for an exported plan what devices/cpu/executable.py does in Python: give the
-; interpreter of machine.ll its memory, and answer when it stops. tables.py writes what differs between plans.
+; interpreter of machine.ll its memory, and handle its events. tables.py writes what differs between plans.
 ; A size_t is declared as a pointer, which has its width everywhere.
 
-; The workers' board, the registers, and the last run's message come after the caller's settings.
-%Engine = type { %Settings, [$board_words x i64], [$registers x i64], [$message_bytes x i8] }
+; The thread pool's mailbox, the registers, and the last run's message come after the caller's settings.
+%Engine = type { %Settings, [$mailbox_slots x i64], [$registers x i64], [$message_bytes x i8] }
 ; The weights if they are the engine's own, the parallel function and its pool, the stop function and its context.
 %Settings = type { ptr, ptr, ptr, ptr, ptr }
-; One run on several threads: the engine, the threads that have come, whether it is over, and its status.
+; One run on several threads: the engine, the threads that have arrived, whether it is over, and its status.
 %Run = type { ptr, i32, i32, i32 }
 ; A register, and the address that it gets: a fixed one, or else this offset into the weights. -1 ends the table.
 %Link = type { i32, ptr, i64 }
-; A kind, three registers and a message. The kind is a status, or -1 to go on, or -2 to grow a block first, or -3 to
+; A kind, three registers and a message. The kind is a status, or -1 to continue, or -2 to grow a block first, or -3 to
 ; do so without its contents. A block's registers are the bytes that it needs, its address and its capacity.
 %Event = type { i32, i32, i32, i32, ptr }
 
@@ -63,7 +63,7 @@ define internal void @set_settings(ptr %engine, i32 %number, ptr %function, ptr 
   ret void
 }
 
-; What take_inputs and give_outputs are made of
+; Helpers of take_inputs and give_outputs
 
 define internal void @take_data(ptr %registers, ptr %member, i32 %number, i32 %flag) #1 {
   %data = load ptr, ptr %member
@@ -71,24 +71,6 @@ define internal void @take_data(ptr %registers, ptr %member, i32 %number, i32 %f
   %is.given = icmp ne ptr %data, null
   %given = zext i1 %is.given to i64
   call void @set(ptr %registers, i32 %flag, i64 %given)
-  ret void
-}
-
-define internal void @take_size(ptr %registers, ptr %member, i32 %number) #1 {
-  %size = load i64, ptr %member
-  call void @set(ptr %registers, i32 %number, i64 %size)
-  ret void
-}
-
-define internal void @give_data(ptr %registers, ptr %member, i32 %number) #1 {
-  %data = call ptr @get_address(ptr %registers, i32 %number)
-  store ptr %data, ptr %member
-  ret void
-}
-
-define internal void @give_size(ptr %registers, ptr %member, i32 %number) #1 {
-  %size = call i64 @get(ptr %registers, i32 %number)
-  store i64 %size, ptr %member
   ret void
 }
 
@@ -137,7 +119,7 @@ done:
   ret void
 }
 
-; A block that keeps its contents grows by half at least, since a loop may grow it in every pass.
+; A block that keeps its contents grows by at least half, since a loop may grow it in every iteration.
 define internal i1 @grow(ptr %registers, i32 %needed, i32 %address, i32 %capacity, i1 %keeps) #1 {
 entry:
   %bytes = call i64 @get(ptr %registers, i32 %needed)
@@ -249,7 +231,7 @@ unknown:
 
 ; Loading
 
-; The header tells another export's weights, and the checksum of weights.py tells damage.
+; The header detects another export's weights, and the checksum of weights.py detects damage.
 define internal i1 @weights_match(ptr %weights) #1 {
 entry:
   %order = call i32 @memcmp(ptr %weights, ptr @weights_header, ptr inttoptr (i32 64 to ptr))
@@ -305,12 +287,12 @@ ask:
   br i1 %got, label %fill, label %fail
 fill:
   store ptr %own, ptr %engine
-  %board = getelementptr %Engine, ptr %engine, i32 0, i32 1
-  call void @set_address(ptr %board, i32 48, ptr @$offer)
+  %mailbox = getelementptr %Engine, ptr %engine, i32 0, i32 1
+  call void @set_address(ptr %mailbox, i32 48, ptr @$yield_function)
   %registers = call ptr @registers_of(ptr %engine)
   %bytes = mul i64 $registers, 8
   call void @llvm.memcpy.p0.p0.i64(ptr %registers, ptr @first_registers, i64 %bytes, i1 false)
-  call void @set_address(ptr %registers, i32 $BOARD, ptr %board)
+  call void @set_address(ptr %registers, i32 $MAILBOX, ptr %mailbox)
   call void @set(ptr %registers, i32 $THREADS, i64 1)
   %fault = getelementptr i64, ptr %registers, i32 $FAULT
   call void @set_address(ptr %registers, i32 $FAULT_ADDRESS, ptr %fault)
@@ -345,9 +327,9 @@ entry:
   %may = icmp eq i32 %allowed, $OK
   br i1 %may, label %ask, label %fail
 ask:
-  ; A byte more, to tell a longer file.
-  %room = add i64 $weights_bytes, 1
-  %block = call ptr @new_block(i64 %room)
+  ; One byte more, to detect a longer file.
+  %capacity = add i64 $weights_bytes, 1
+  %block = call ptr @new_block(i64 %capacity)
   %got = icmp ne ptr %block, null
   br i1 %got, label %open, label %fail
 open:
@@ -355,8 +337,8 @@ open:
   %is.open = icmp ne ptr %file, null
   br i1 %is.open, label %read, label %fail
 read:
-  %most = inttoptr i64 %room to ptr
-  %count = call ptr @fread(ptr %block, ptr inttoptr (i32 1 to ptr), ptr %most, ptr %file)
+  %max.count = inttoptr i64 %capacity to ptr
+  %count = call ptr @fread(ptr %block, ptr inttoptr (i32 1 to ptr), ptr %max.count, ptr %file)
   %error = call i32 @ferror(ptr %file)
   call i32 @fclose(ptr %file)
   %is.read = icmp eq i32 %error, 0
@@ -432,9 +414,9 @@ done:
 define i32 @${name}_set_threads(ptr %engine, i32 %threads, ptr %parallel, ptr %pool) #1 {
   %exists = icmp ne ptr %engine, null
   %has.function = icmp ne ptr %parallel, null
-  %most = select i1 %has.function, i32 $max_threads, i32 1
+  %limit = select i1 %has.function, i32 $max_threads, i32 1
   %others = sub i32 %threads, 1
-  %in.range = icmp ult i32 %others, %most
+  %in.range = icmp ult i32 %others, %limit
   %fine = and i1 %exists, %in.range
   br i1 %fine, label %keep, label %fail
 keep:
@@ -461,7 +443,7 @@ fail:
   ret i32 $ERROR_ARGUMENT
 }
 
-; The event of the instruction at which the interpreter stopped. Event 0 goes on, and event 1 is an overflow.
+; The event of the instruction at which the interpreter stopped. Event 0 continues, and event 1 is an overflow.
 define internal ptr @event_at(ptr %registers, i64 %position) #1 {
   %instruction = getelementptr [4 x i64], ptr @code, i64 %position
   %operation = call i64 @get(ptr %instruction, i32 0)
@@ -521,7 +503,7 @@ finish:
   ret i32 %status
 }
 
-; The first thread to come runs the plan, and does the share of any that is late. The others help until it is over.
+; The first thread to arrive runs the plan, and does the share of any that is late. The others help until it is over.
 define internal void @job(ptr %run) #1 {
 entry:
   %engine = load ptr, ptr %run
@@ -543,9 +525,9 @@ look:
   %helps = and i1 %is.on, %has.place
   br i1 %helps, label %help, label %done
 help:
-  %board = getelementptr %Engine, ptr %engine, i32 0, i32 1
+  %mailbox = getelementptr %Engine, ptr %engine, i32 0, i32 1
   %me = zext i32 %ticket to i64
-  call void @serve(ptr %board, i64 %me, i64 128)
+  call void @serve(ptr %mailbox, i64 %me, i64 128)
   br label %look
 done:
   ret void

@@ -17,7 +17,7 @@ _A, _B = "\x01", "\x02"
 _DIGITS = len(str(-(2**63)))
 _MAX_TEXT_LENGTH = 600
 # An event's kind is a status, which ends the run, or one of these.
-_GO_ON, _GROW, _GROW_EMPTY = -1, -2, -3
+_CONTINUE, _GROW, _GROW_EMPTY = -1, -2, -3
 
 
 class Status(IntEnum):
@@ -81,8 +81,8 @@ class Tables:
             _array("first_registers", "i64", self._registers),
             _array("links", "%Link", [f"{{ i32 {x}, ptr {y}, i64 {z} }}" for x, y, z in [*links, (-1, "null", 0)]]),
             _array("blocks", "i32", [*blocks, -1]),
-            *self._taking_inputs(),
-            *self._giving_outputs(),
+            *self._take_inputs_source(),
+            *self._give_outputs_source(),
         ]
         self.text = "\n".join([*lines, *(text_constant(name, text) for text, name in self._texts.items())])
         self.register_count = len(self._registers)
@@ -93,7 +93,7 @@ class Tables:
         return len(self._registers) - 1
 
     def _with_checked_inputs(self, plan: Plan, max_bytes: int) -> Plan:
-        """The plan takes any sizes at all, and checks them itself, as the kernels' safety rests on that."""
+        """The plan takes any sizes at all, and checks them itself, since the kernels' memory safety depends on that."""
         steps: list[Check | Assign] = []
         ports, first_uses = [], dict[Symbol, str]()
 
@@ -104,9 +104,9 @@ class Tables:
         for number, port in enumerate(plan.inputs):
             given = tuple(Symbol(f"$$input{number}.{axis}", low=None) for axis in range(port.type.rank))
             ports.append(replace(port, type=replace(port.type, shape=(*given, _has_data(number)))))
-            name = _plain(f"input {port.name!r}")
+            name = _printable(f"input {port.name!r}")
             for axis, (size, found) in enumerate(zip(port.type.shape, given)):
-                wrong = f"{name} must be {_plain(port.type)}, but its axis {axis} is"
+                wrong = f"{name} must be {_printable(port.type)}, but its axis {axis} is"
                 if isinstance(size, Symbol) and size not in first_uses:
                     first_uses[size] = f" where axis {axis} of {name} is {_B}"
                     low, high = dims.bounds(size)
@@ -127,15 +127,15 @@ class Tables:
         rows = self._program.code.tolist()
         # runtime.ll knows the first three by their numbers.
         events = [
-            self._event(_GO_ON),
+            self._event(_CONTINUE),
             self._event(Status.ERROR_SHAPE, text="the inputs lead to a size that does not fit 64 bits"),
             self._event(Status.ERROR_STOPPED, text=Status.ERROR_STOPPED.text("", "")),
         ]
         for position, event in self._program.events.items():
-            if rows[position][0] == program.Operation.STOP:
+            if rows[position][0] == program.MachineOp.STOP:
                 rows[position][1] = len(events)
                 events += self._events(event, is_last=position == len(rows) - 1)
-        yield _array("code", "i64", [word for row in rows for word in row])
+        yield _array("code", "i64", [field for row in rows for field in row])
         yield _array("events", "%Event", events)
 
     def _events(self, event: program.Event, is_last: bool) -> list[str]:
@@ -154,13 +154,13 @@ class Tables:
                 texts = (launch.describe_fault(site + 1, _A, _B) for site in range(len(launch.faults)))
                 return [self._event(Status.ERROR_INDEX, program.FAULT + 1, program.FAULT + 2, text=x) for x in texts]
         assert isinstance(event, program.Poll)
-        return [self._event(_GO_ON)]
+        return [self._event(_CONTINUE)]
 
     def _event(self, kind: int, a: int = 0, b: int = 0, c: int = 0, text: str = "") -> str:
         name = self._texts.setdefault(text, f"text.{len(self._texts)}")
         return f"{{ i32 {kind:d}, i32 {a}, i32 {b}, i32 {c}, ptr @{name} }}"
 
-    def _taking_inputs(self) -> Iterator[str]:
+    def _take_inputs_source(self) -> Iterator[str]:
         code, ports = self._program, self._plan.inputs
         yield f"%Inputs = type {_structure([port.type.rank - 1 for port in ports])}"
         yield "define internal void @take_inputs(ptr %registers, ptr %inputs) #1 {"
@@ -170,20 +170,23 @@ class Tables:
             arguments = f"ptr %data{n}.at, i32 {code.addresses[port.buffer]}, i32 {has_data}"
             yield f"call void @take_data(ptr %registers, {arguments})"
             for axis, register in enumerate(sizes):
-                yield f"%size{n}.{axis} = getelementptr %Inputs, ptr %inputs, i32 0, i32 {n}, i32 1, i32 {axis}"
-                yield f"call void @take_size(ptr %registers, ptr %size{n}.{axis}, i32 {register})"
+                yield f"%size{n}.{axis}.at = getelementptr %Inputs, ptr %inputs, i32 0, i32 {n}, i32 1, i32 {axis}"
+                yield f"%size{n}.{axis} = load i64, ptr %size{n}.{axis}.at"
+                yield f"call void @set(ptr %registers, i32 {register}, i64 %size{n}.{axis})"
         yield "ret void\n}"
 
-    def _giving_outputs(self) -> Iterator[str]:
+    def _give_outputs_source(self) -> Iterator[str]:
         code, ports = self._program, self._plan.outputs
         yield f"%Outputs = type {_structure([port.type.rank for port in ports])}"
         yield "define internal void @give_outputs(ptr %registers, ptr %outputs) #1 {"
         for n, (port, shape) in enumerate(zip(ports, code.output_shapes)):
             yield f"%data{n}.at = getelementptr %Outputs, ptr %outputs, i32 0, i32 {n}"
-            yield f"call void @give_data(ptr %registers, ptr %data{n}.at, i32 {code.addresses[port.buffer]})"
+            yield f"%data{n} = call ptr @get_address(ptr %registers, i32 {code.addresses[port.buffer]})"
+            yield f"store ptr %data{n}, ptr %data{n}.at"
             for axis, register in enumerate(shape):
-                yield f"%size{n}.{axis} = getelementptr %Outputs, ptr %outputs, i32 0, i32 {n}, i32 1, i32 {axis}"
-                yield f"call void @give_size(ptr %registers, ptr %size{n}.{axis}, i32 {register})"
+                yield f"%size{n}.{axis}.at = getelementptr %Outputs, ptr %outputs, i32 0, i32 {n}, i32 1, i32 {axis}"
+                yield f"%size{n}.{axis} = call i64 @get(ptr %registers, i32 {register})"
+                yield f"store i64 %size{n}.{axis}, ptr %size{n}.{axis}.at"
         for buffer, spare in self._spares.items():
             for pair in zip((code.addresses[buffer], code.capacities[buffer]), spare):
                 yield f"call void @swap(ptr %registers, i32 {pair[0]}, i32 {pair[1]})"
@@ -191,7 +194,7 @@ class Tables:
 
 
 def _has_data(number: int) -> Symbol:
-    """1 unless the input's pointer is null. It passes for one more size of the input."""
+    """1 unless the input's pointer is null. It is passed as one more size of the input."""
     return Symbol(f"$$input{number}.data")
 
 
@@ -199,21 +202,20 @@ def _with_owned_outputs(plan: Plan) -> Plan:
     """The engine allocates its outputs, since a caller cannot know the sizes of all."""
     placed: dict[int, Port] = {x.buffer: x for x in plan.outputs if plan.buffers[x.buffer].kind == "output"}
     buffers = tuple(Buffer("heap") if number in placed else buffer for number, buffer in enumerate(plan.buffers))
-    return replace(
-        plan, buffers=buffers, steps=(*(Allocate(n, nbytes(x.type)) for n, x in placed.items()), *plan.steps)
-    )
+    allocations = [Allocate(number, nbytes(port.type)) for number, port in placed.items()]
+    return replace(plan, buffers=buffers, steps=(*allocations, *plan.steps))
 
 
 def _explained(check: Check) -> tuple[Status, str]:
     if check.error:
-        return Status.ERROR_SHAPE if check.error == "input" else Status.ERROR_UNSUPPORTED, _plain(check)
-    text = f"{_plain(f'{describe_origin(check.origin)}: {check}')}, but they are {_A} and {_B}"
+        return Status.ERROR_SHAPE if check.error == "input" else Status.ERROR_UNSUPPORTED, _printable(check)
+    text = f"{_printable(f'{describe_origin(check.origin)}: {check}')}, but they are {_A} and {_B}"
     if check.assumed:
         return Status.ERROR_UNSUPPORTED, f"{text}. The model allows that, but needs an export with these sizes fixed"
     return Status.ERROR_SHAPE, text
 
 
-def _plain(item: object) -> str:
+def _printable(item: object) -> str:
     text = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(item))
     return text if len(text) <= _MAX_TEXT_LENGTH else f"{text[:_MAX_TEXT_LENGTH]}..."
 

@@ -1,4 +1,4 @@
-"""The registers and working memory of one run at a time."""
+"""The interpreter's registers and working memory, which serve one run at a time."""
 
 import ctypes
 from collections.abc import Sequence
@@ -23,11 +23,11 @@ def address(array: Array) -> int:
 
 
 class Frame:
-    def __init__(self, code: Program, board: int) -> None:
+    def __init__(self, code: Program, mailbox: int) -> None:
         array = code.registers.copy()
         self.address = address(array)
         self.registers = array.data  # a memoryview reads and writes ints faster
-        self.registers[program.BOARD] = board
+        self.registers[program.MAILBOX] = mailbox
         self.registers[program.FAULT_ADDRESS] = self.address + 8 * program.FAULT
         self.set_up_for: object = None
         self.output_shapes: list[list[int]] = []

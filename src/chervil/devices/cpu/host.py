@@ -8,28 +8,28 @@ from pathlib import Path
 
 from chervil.devices.cpu import llvm, system
 from chervil.errors import DeviceError
-from chervil.ir.target import CpuTarget
+from chervil.ir.target.cpu import DOT_BFLOAT16, DOT_INT8, DOT_UINT8, DOT_UINT8_SMALL, CpuTarget
 
 _AVX2 = ("sse2", "avx", "avx2", "fma", "f16c", "bmi", "bmi2")
 _AVX512 = (*_AVX2, "avx512f", "avx512vl", "avx512bw", "avx512dq")
-# Best first: the architecture, the features, the bytes of a vector, the vector registers, and `Target.byte_dot`.
+# Best first: the architecture, the features, the bytes of a vector, the vector registers, and the microkernels.
 _INSTRUCTION_SETS = {
-    "avx512bf16": ("x86_64", (*_AVX512, "avx512vnni", "avx512bf16"), 64, 32, "dot_uint8"),
-    "avx512vnni": ("x86_64", (*_AVX512, "avx512vnni"), 64, 32, "dot_uint8"),
-    "avx512": ("x86_64", _AVX512, 64, 32, "dot_uint8_small"),
-    "avxvnni": ("x86_64", (*_AVX2, "avxvnni"), 32, 16, "dot_uint8"),
-    "avx2": ("x86_64", _AVX2, 32, 16, "dot_uint8_small"),
-    "sse2": ("x86_64", ("sse2",), 16, 16, ""),
-    "neonbf16": ("aarch64", ("neon", "dotprod", "bf16"), 16, 32, "dot_int8"),
-    "neondot": ("aarch64", ("neon", "dotprod"), 16, 32, "dot_int8"),
-    "neon": ("aarch64", ("neon",), 16, 32, ""),
+    "avx512bf16": ("x86_64", (*_AVX512, "avx512vnni", "avx512bf16"), 64, 32, (DOT_UINT8, DOT_BFLOAT16)),
+    "avx512vnni": ("x86_64", (*_AVX512, "avx512vnni"), 64, 32, (DOT_UINT8,)),
+    "avx512": ("x86_64", _AVX512, 64, 32, (DOT_UINT8_SMALL,)),
+    "avxvnni": ("x86_64", (*_AVX2, "avxvnni"), 32, 16, (DOT_UINT8,)),
+    "avx2": ("x86_64", _AVX2, 32, 16, (DOT_UINT8_SMALL,)),
+    "sse2": ("x86_64", ("sse2",), 16, 16, ()),
+    "neonbf16": ("aarch64", ("neon", "dotprod", "bf16"), 16, 32, (DOT_INT8, DOT_BFLOAT16)),
+    "neondot": ("aarch64", ("neon", "dotprod"), 16, 32, (DOT_INT8,)),
+    "neon": ("aarch64", ("neon",), 16, 32, ()),
 }
-_USUAL_CACHE = 512 * 1024
+_DEFAULT_CACHE_BYTES = 512 * 1024
 
 
-def target_for(isa: str, triple: str, cpu: str = "generic", cache_bytes: int = _USUAL_CACHE) -> CpuTarget:
+def target_for(isa: str, triple: str, cpu: str = "generic", cache_bytes: int = _DEFAULT_CACHE_BYTES) -> CpuTarget:
     """Only the set's own features are on, so the code runs on every processor that has the set."""
-    _, features, vector_bytes, registers, byte_dot = _INSTRUCTION_SETS[isa]
+    _, features, vector_bytes, registers, microkernels = _INSTRUCTION_SETS[isa]
     if cpu == "generic":  # for a processor that it does not know, LLVM orders the register tile so that it spills
         cpu = "neoverse-n1" if "neon" in features else "skylake"
     flags = ",".join(f"+{feature}" for feature in features)
@@ -42,7 +42,7 @@ def target_for(isa: str, triple: str, cpu: str = "generic", cache_bytes: int = _
         vector_registers=registers,
         cache_bytes=cache_bytes,
         converts_float16=isa != "sse2",
-        byte_dot=byte_dot,
+        microkernels=microkernels,
     )
 
 
@@ -68,8 +68,8 @@ def host_target() -> CpuTarget:
     isa = os.environ.get("CHERVIL_CPU_ISA") or available[0]
     if isa not in available:
         raise DeviceError(f"CHERVIL_CPU_ISA is {isa!r}, but this processor runs only {', '.join(available)}")
-    cache = system.private_cache_bytes() or _USUAL_CACHE
-    return target_for(isa, triple, cpu, min(max(cache, _USUAL_CACHE // 2), 4 * _USUAL_CACHE))
+    cache = system.private_cache_bytes() or _DEFAULT_CACHE_BYTES
+    return target_for(isa, triple, cpu, min(max(cache, _DEFAULT_CACHE_BYTES // 2), 4 * _DEFAULT_CACHE_BYTES))
 
 
 def usable_cores() -> int:

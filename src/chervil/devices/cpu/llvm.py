@@ -14,7 +14,7 @@ import llvmlite.binding as binding
 from chervil.errors import DeviceError
 from chervil.ir.target import CpuTarget
 
-# From this size of weights on, LLVM's pages are worth the milliseconds that it takes to drop them and fetch them again.
+# From this size of weights on, dropping LLVM's pages is worth the milliseconds that it takes to fetch them again.
 LARGE_WEIGHTS = 16 << 20
 _C_MATH = "acos acosh asin asinh atan atanh ceil cos cosh erf exp floor fmod log log1p pow rint sin sinh tan tanh"
 _READ_ONLY_MAPPING = rb"(?m)^(\w+)-(\w+) r-.p .*/libllvmlite\.so\n(?:.*\n)*?Anonymous: +(\d+) kB"

@@ -11,7 +11,7 @@ from chervil.devices.cpu import llvm
 from chervil.ir.plan import allocate
 from chervil.ir.target import CpuTarget
 
-_PASSES = 2_000_000
+_ITERATIONS = 2_000_000
 _TRIALS = 20
 _READ_BYTES = 256 << 20  # more than most processors' caches
 _STREAMS = 4  # a core prefetches several at once
@@ -27,12 +27,12 @@ def peak_flops(target: CpuTarget, threads: int) -> float:
         numbers, rates = (ctypes.c_float * (lanes * (chains + 1)))(), []
         for _ in range(_TRIALS):
             start = time.perf_counter()
-            spin(numbers, _PASSES)
-            rates.append(2 * lanes * chains * _PASSES / (time.perf_counter() - start))
+            spin(numbers, _ITERATIONS)
+            rates.append(2 * lanes * chains * _ITERATIONS / (time.perf_counter() - start))
         return sorted(rates)[-_TRIALS // 4]  # not the very best, which may have had a shared core to itself
 
-    with ThreadPoolExecutor(threads) as workers:
-        return sum(workers.map(best_rate, range(threads)))
+    with ThreadPoolExecutor(threads) as pool:
+        return sum(pool.map(best_rate, range(threads)))
 
 
 def peak_bandwidth(target: CpuTarget, threads: int) -> float:
@@ -44,11 +44,11 @@ def peak_bandwidth(target: CpuTarget, threads: int) -> float:
     def seconds() -> float:
         # The threads share the memory's channels, so they are timed together.
         start = time.perf_counter()
-        list(workers.map(lambda part: read(part.ctypes.data, lines), parts))
+        list(pool.map(lambda part: read(part.ctypes.data, lines), parts))
         return time.perf_counter() - start
 
-    with ThreadPoolExecutor(threads) as workers:
-        list(workers.map(lambda part: part.fill(1), parts))  # pages that were never written are all one page
+    with ThreadPoolExecutor(threads) as pool:
+        list(pool.map(lambda part: part.fill(1), parts))  # pages that were never written are all one page
         return sum(part.size for part in parts) / min(seconds() for _ in range(_READ_TRIALS))
 
 
@@ -57,9 +57,9 @@ def _each(line: str, count: int) -> str:
 
 
 def _reading_source() -> str:
-    """Sums the words of consecutive streams of so many cache lines each."""
+    """Sums the int64s of consecutive streams, each of `lines` cache lines."""
     line, each = "<8 x i64>", partial(_each, count=_STREAMS)
-    sums = "\n".join(f"%sum{n + 1} = add {line} %sum{n}, %words{n}" for n in range(_STREAMS))
+    sums = "\n".join(f"%sum{n + 1} = add {line} %sum{n}, %values{n}" for n in range(_STREAMS))
     return f"""
 define i64 @read_lines(ptr %data, i64 %lines) {{
 entry:
@@ -70,7 +70,7 @@ loop:
 %done = phi i64 [0, %entry], [%next, %loop]
 %sum0 = phi {line} [zeroinitializer, %entry], [%sum{_STREAMS}, %loop]
 {each(f"%at# = getelementptr {line}, ptr %stream#, i64 %done")}
-{each(f"%words# = load {line}, ptr %at#, align 8")}
+{each(f"%values# = load {line}, ptr %at#, align 8")}
 {sums}
 %next = add i64 %done, 1
 %more = icmp ult i64 %next, %lines
@@ -87,13 +87,13 @@ def _spinning_source(lanes: int, chains: int) -> str:
     vector, fma = f"<{lanes} x float>", f"@llvm.fmuladd.v{lanes}f32"
     each = partial(_each, count=chains)
     return f"""
-define void @spin(ptr %numbers, i64 %passes) "min-legal-vector-width"="512" {{
+define void @spin(ptr %numbers, i64 %iterations) "min-legal-vector-width"="512" {{
 entry:
 {each(f"%at# = getelementptr {vector}, ptr %numbers, i64 #", count=chains + 1)}
 {each(f"%first# = load {vector}, ptr %at#, align 4", count=chains + 1)}
 br label %loop
 loop:
-%left = phi i64 [%passes, %entry], [%fewer, %loop]
+%left = phi i64 [%iterations, %entry], [%fewer, %loop]
 {each(f"%old# = phi {vector} [%first#, %entry], [%new#, %loop]")}
 {each(f"%new# = call {vector} {fma}({vector} %old#, {vector} %first{chains}, {vector} %first{chains})")}
 %fewer = sub i64 %left, 1

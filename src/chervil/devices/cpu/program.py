@@ -1,4 +1,4 @@
-"""Translates a plan into the instructions of machine.ll: an operation, a target and two registers each."""
+"""Translates a plan into the instructions of machine.ll: an opcode, a target and two registers each."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from chervil.ir.host import Host
 from chervil.ir.plan import Plan, Step
 
 
-class Operation(IntEnum):
+class MachineOp(IntEnum):
     STOP = 0  # return to the host
     ADD = 1  # this and the next two stop on an overflow
     MULTIPLY = 2
@@ -23,15 +23,15 @@ class Operation(IntEnum):
     MIN = 4
     MAX = 5
     BROADCAST = 6
-    READ_WORD = 7
+    READ_INT64 = 7
     READ_FLAG = 8
     JUMP_IF_AT_MOST = 9
     COPY = 10  # b bytes from address a
     LAUNCH = 11  # b tasks of kernel a, whose arguments start at the target
 
 
-# Registers with a fixed place. A fault is three words: the site, the index and the axis's size.
-CODE, BOARD, THREADS, STEPPING, FAULT, _, _, FAULT_ADDRESS, ARENA, PASSES, _ARGUMENTS = range(11)
+# Registers with a fixed place. A fault takes three: the site, the index and the axis's size.
+CODE, MAILBOX, THREADS, STEPPING, FAULT, _, _, FAULT_ADDRESS, ARENA, PASSES, _ARGUMENTS = range(11)
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ class Hosted:
 
 
 class Poll:
-    """A loop has used up its `PASSES`, and lets the host look at the clock and at signals."""
+    """A loop has used up its `PASSES`, and lets the host check for a timeout or a signal."""
 
 
 class End:
@@ -82,8 +82,8 @@ class Program:
     def __init__(self, source: Plan, kernel_address: Callable[[str], int]) -> None:
         self.events: dict[int, Event] = {}
         self.symbols: dict[Symbol, int] = {plan.THREADS: THREADS}
-        most = max((len(step.buffers) + len(step.sizes) for step in source.launches), default=0)
-        self._values = [0] * (_ARGUMENTS + 1 + most)
+        max_arguments = max((len(x.buffers) + len(x.sizes) for x in source.launches), default=0)
+        self._values = [0] * (_ARGUMENTS + 1 + max_arguments)
         self.kernels = {x: self._register(kernel_address(x)) for x in dict.fromkeys(x.kernel for x in source.launches)}
         self._literals: dict[int, int] = {}
         self._known: dict[Dim, int] = {}
@@ -108,7 +108,7 @@ class Program:
         self.capacities = {n: self._register() for n, x in enumerate(source.buffers) if x.kind == "heap"}
         self._move(_ARGUMENTS, FAULT_ADDRESS)
         for number, offset in offsets.items():
-            self._emit(Operation.ADD, self.addresses[number], ARENA, offset)
+            self._emit(MachineOp.ADD, self.addresses[number], ARENA, offset)
         self._steps(source.steps)
         self.output_shapes = [[self._size(size) for size in port.type.shape] for port in source.outputs]
         self._stop(End())
@@ -125,20 +125,20 @@ class Program:
         self._values.append(value)
         return len(self._values) - 1
 
-    def _emit(self, operation: Operation, target: int, a: int, b: int) -> int:
+    def _emit(self, operation: MachineOp, target: int, a: int, b: int) -> int:
         self._code.append([operation, target, a, b])
         return target
 
     def _move(self, target: int, source: int) -> int:
-        return self._emit(Operation.ADD, target, source, self._size(0))
+        return self._emit(MachineOp.ADD, target, source, self._size(0))
 
     def _stop(self, event: Event) -> None:
         self.events[len(self._code)] = event
-        self._emit(Operation.STOP, 0, 0, 0)
+        self._emit(MachineOp.STOP, 0, 0, 0)
 
     def _jump(self, a: int = 0, b: int = 0) -> list[int]:
         """Jump if a <= b, so always by default. `_land` says where."""
-        self._emit(Operation.JUMP_IF_AT_MOST, 0, a, b)
+        self._emit(MachineOp.JUMP_IF_AT_MOST, 0, a, b)
         return self._code[-1]
 
     def _land(self, jump: list[int]) -> None:
@@ -149,7 +149,7 @@ class Program:
         self._stop(event)
         self._land(fine)
 
-    def _fold(self, operation: Operation, operands: Sequence[int]) -> int:
+    def _fold(self, operation: MachineOp, operands: Sequence[int]) -> int:
         return reduce(lambda a, b: self._emit(operation, self._register(), a, b), operands)
 
     def _size(self, dim: Dim) -> int:
@@ -165,13 +165,13 @@ class Program:
             return self.symbols[dim]
         if dim not in self._known:
             if isinstance(dim, Call):
-                self._known[dim] = self._fold(Operation[dim.function.upper()], [self._size(x) for x in dim.args])
+                self._known[dim] = self._fold(MachineOp[dim.function.upper()], [self._size(x) for x in dim.args])
             else:
                 terms: list[Sequence[Dim]] = [
                     atoms if c == 1 and atoms else (*atoms, c) for atoms, c in dim.terms.items()
                 ]
-                products = [self._fold(Operation.MULTIPLY, [self._size(x) for x in term]) for term in terms]
-                self._known[dim] = self._fold(Operation.ADD, products)
+                products = [self._fold(MachineOp.MULTIPLY, [self._size(x) for x in term]) for term in terms]
+                self._known[dim] = self._fold(MachineOp.ADD, products)
         return self._known[dim]
 
     def _steps(self, steps: Sequence[Step]) -> None:
@@ -194,14 +194,14 @@ class Program:
                 for symbol, copy in zip(symbols, copies):
                     self._move(self._size(symbol), copy)
             case plan.Read(symbol, buffer, itemsize):
-                read = Operation.READ_FLAG if itemsize == 1 else Operation.READ_WORD
+                read = MachineOp.READ_FLAG if itemsize == 1 else MachineOp.READ_INT64
                 self._emit(read, self._size(symbol), self.addresses[buffer], 0)
             case plan.Allocate(buffer, nbytes):
                 growth = Growth(buffer, self._size(nbytes))
                 self._stop_unless_at_most(growth.nbytes, self.capacities[buffer], growth)
             case plan.Copy(source, destination, offset, nbytes):
-                address = self._fold(Operation.ADD, [self.addresses[destination], self._size(offset)])
-                self._emit(Operation.COPY, address, self.addresses[source], self._size(nbytes))
+                address = self._fold(MachineOp.ADD, [self.addresses[destination], self._size(offset)])
+                self._emit(MachineOp.COPY, address, self.addresses[source], self._size(nbytes))
             case plan.CallHost(inputs=inputs, outputs=outputs):
                 needed = dims.symbols_of(*(size for port in outputs for size in port.type.shape))
                 for symbol in needed:
@@ -218,7 +218,7 @@ class Program:
             case plan.While(condition, steps):
                 top, end = len(self._code), self._jump(self._size(condition), zero)
                 self._steps(steps)
-                self._emit(Operation.ADD, PASSES, PASSES, self._size(-1))
+                self._emit(MachineOp.ADD, PASSES, PASSES, self._size(-1))
                 self._stop_unless_at_most(zero, PASSES, Poll())
                 self._jump()[1] = top
                 self._land(end)
@@ -229,7 +229,7 @@ class Program:
             self._move(position, argument)
         kernel, tasks = self.kernels[launch.kernel], self._size(launch.tasks)
         self.events[len(self._code)] = Launched(launch)
-        self._emit(Operation.LAUNCH, _ARGUMENTS, kernel, tasks)
+        self._emit(MachineOp.LAUNCH, _ARGUMENTS, kernel, tasks)
         if launch.faults:
             self._stop_unless_at_most(FAULT, self._size(0), Faulted(launch))
 
@@ -237,7 +237,7 @@ class Program:
         left, right = self._size(check.left), self._size(check.right)
         failure = Failure(check, left, right)
         if check.relation == "broadcasts_to":
-            left = self._fold(Operation.BROADCAST, [left, right])
+            left = self._fold(MachineOp.BROADCAST, [left, right])
         self._stop_unless_at_most(left, right, failure)
         if check.relation != "at_most":
             self._stop_unless_at_most(right, left, failure)

@@ -1,4 +1,4 @@
-"""Chooses one layer's tile, block and algorithm by timing it on this processor, changing one choice at a time."""
+"""Autotunes one layer's register tile, cache blocking and algorithm on this processor, one choice at a time."""
 
 import math
 import statistics
@@ -16,9 +16,9 @@ from chervil.lower.schedules.cpu import winograd
 from chervil.lower.schedules.cpu.choices import Choice, Chosen
 from chervil.lower.select import im2col, weights
 
-_TYPICAL = 64  # a size that is not known; a batch is taken as 1
-_MAX_INPUT = 1 << 24
-_MIN_PRODUCTS = 1 << 20  # a smaller layer is over before it can be timed
+_TYPICAL_SIZE = 64  # a size that is not known; a batch is taken as 1
+_MAX_INPUT_SIZE = 1 << 24
+_MIN_MULTIPLY_ADDS = 1 << 20  # a smaller layer is over before it can be timed
 _ROUNDS = 7
 _MARGIN = 0.96  # a smaller gain may be noise
 _EVICTING_BYTES = 64 << 20
@@ -35,16 +35,15 @@ def sizes_to_time(node: Node) -> tuple[int, ...] | None:
         pads = (size for pair in node.op.window.pads for size in pair)
         if not node.op.channels_last or im2col.is_depthwise(node.op, w) or dims.symbols_of(*pads):
             return None
-    guesses = (1 if axis == 0 and x.rank > 2 else _TYPICAL for axis in range(x.rank))
-    shape = tuple(
-        int(high) if (high := dims.bounds(n)[1]) < _MAX_INPUT else guess for n, guess in zip(x.shape, guesses)
-    )
+    guesses = (1 if axis == 0 and x.rank > 2 else _TYPICAL_SIZE for axis in range(x.rank))
+    highs = (dims.bounds(n)[1] for n in x.shape)
+    shape = tuple(int(high) if high < _MAX_INPUT_SIZE else guess for high, guess in zip(highs, guesses))
     try:
         Node(node.op, (build.parameter("", x.dtype, shape), w))
     except TypeMismatch:
         return None
-    products = math.prod(shape[:-1]) * dims.evaluate(w.type.size, {})
-    return shape if math.prod(shape) <= _MAX_INPUT and products >= _MIN_PRODUCTS else None
+    multiply_adds = math.prod(shape[:-1]) * dims.evaluate(w.type.size, {})
+    return shape if math.prod(shape) <= _MAX_INPUT_SIZE and multiply_adds >= _MIN_MULTIPLY_ADDS else None
 
 
 def search(cpu: Cpu, node: Node, shape: Sequence[int], threads: int) -> Choice:
@@ -71,7 +70,7 @@ class _Timer:
         self._runs: dict[tuple[str, ...], Callable[[], float]] = {}
 
     def ratio(self, candidate: Choice, best: Choice) -> float:
-        """Of their times, taken in turns."""
+        """The candidate's time over the best's, from alternating runs."""
         new, old = self._run(candidate), self._run(best)
         return 1 if new is old else statistics.median([new() / old() for _ in range(_ROUNDS)])
 
@@ -80,9 +79,8 @@ class _Timer:
             return self._runs[self._kernels[choice]]
         layer, (x, w) = self._node.op, self._node.inputs
         assert isinstance(layer, ops.MatMul | ops.Conv)
-        given = build.parameter(
-            "x", x.dtype, [n if isinstance(n, int) else Symbol(str(i)) for i, n in enumerate(x.shape)]
-        )
+        shape = [n if isinstance(n, int) else Symbol(str(i)) for i, n in enumerate(x.shape)]
+        given = build.parameter("x", x.dtype, shape)
         lowered = lower(Graph((given,), (build.apply(Chosen(layer, choice), given, w),)), self._cpu.target)
         self._kernels[choice] = names = tuple(kernel.name for kernel in lowered.kernels)
         if names not in self._runs:

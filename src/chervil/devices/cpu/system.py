@@ -1,4 +1,4 @@
-"""What Linux, macOS and Windows each tell of the processor."""
+"""Asks Linux, macOS or Windows about the processor's features, caches and usable cores."""
 
 import ctypes
 import os
@@ -27,7 +27,7 @@ def arm_features() -> set[str]:
 
 
 def private_cache_bytes() -> int:
-    """One core's share of the second level, or 0 if that is not known."""
+    """One core's share of the L2 cache, or 0 if that is not known."""
     if sys.platform == "darwin":
         shared, cores = _sysctl("hw.perflevel0.l2cachesize"), _sysctl("hw.perflevel0.cpusperl2")
         return shared // cores if cores and os.uname().machine == "arm64" else _sysctl("hw.l2cachesize")
@@ -50,9 +50,9 @@ def cpu_quotas(membership: Path, root: Path) -> Iterator[float]:
                 continue
             relative = Path(group).relative_to(top)
             for part in () if ".." in relative.parts else (relative, *relative.parents):
-                words = " ".join(_read(place / part / name) for name in _QUOTA_FILES).split()
-                if len(words) == 2 and all(word.isdigit() and int(word) for word in words):
-                    yield int(words[0]) / int(words[1])
+                fields = " ".join(_read(place / part / name) for name in _QUOTA_FILES).split()
+                if len(fields) == 2 and all(field.isdigit() and int(field) for field in fields):
+                    yield int(fields[0]) / int(fields[1])
 
 
 def _cgroup_mounts(mountinfo: Path) -> Iterator[tuple[set[str], str, Path]]:

@@ -9,7 +9,7 @@ from itertools import count
 from chervil.devices.cpu import llvm
 from chervil.devices.cpu.render import Function, name_of, type_of
 from chervil.ir import kernel
-from chervil.ir.kernel import Access, Kernel, Register
+from chervil.ir.kernel import Access, Compute, Kernel, Opcode, Register
 from chervil.ir.target import CpuTarget
 
 # The object's constants and its stack lie below this address, and all buffers above.
@@ -44,7 +44,7 @@ def wasm_target(relaxed: bool) -> CpuTarget:
         vector_registers=11,  # of x86-64's 16, a browser keeps some and needs others for its own order of loads
         cache_bytes=512 * 1024,
         converts_float16=False,
-        patch=1,  # Winograd's weights would be a download of their own, up to four times as large
+        allows_winograd=False,  # Winograd's weights would be a download of their own, up to four times as large
     )
 
 
@@ -63,7 +63,7 @@ class _WasmFunction(Function):
 
     def __init__(self, source: Kernel, target: CpuTarget, declarations: dict[str, None]) -> None:
         statements = list(kernel.walk(source.body))
-        self._sums = {x.result: x.operands for x in statements if isinstance(x, kernel.Compute) and x.function == "add"}
+        self._sums = {x.result: x.operands for x in statements if isinstance(x, Compute) and x.function is Opcode.ADD}
         self._kept = {x.value for x in statements if isinstance(x, kernel.Set)}
         self._bases: dict[tuple[str, int, Register], str] = {}
         self._numbers = count(1_000_000)  # for registers that the kernel lacks
@@ -86,22 +86,22 @@ class _WasmFunction(Function):
         kind = type_of(result.dtype, result.lanes)
         is_whole = result.lanes * result.dtype.itemsize == _VECTOR_BYTES
         # LLVM makes a comparison and a select the relaxed minimum or maximum, which may lose a NaN.
-        if function in ("min", "max", "where") and result.dtype.kind == "f" and result.lanes > 1:
+        if function in (Opcode.MIN, Opcode.MAX, Opcode.WHERE) and result.dtype.kind == "f" and result.lanes > 1:
             return self._choose(result, function, operands) if is_whole else self._by_lane(result, function, operands)
-        if function == "dot_int16" and is_whole:
+        if function is Opcode.DOT_INT16 and is_whole:
             halves = [("<8 x i16>", self._value(f"bitcast {kind} {name_of(x)} to <8 x i16>")) for x in operands[:2]]
             products = self._value(self._call(kind, "llvm.wasm.dot", *halves))
             instruction = f"add {kind} {name_of(operands[2])}, {products}"
         else:
             instruction = super()._compute(result, function, operands)
-        if function in ("fma", "dot_int16") and is_whole and result in self._kept:
+        if function in (Opcode.FMA, Opcode.DOT_INT16) and is_whole and result in self._kept:
             # LLVM would move each step of a sum next to the following one, and so keep far more operands alive.
             return f'call {kind} asm sideeffect "", "=r,0"({kind} {self._value(instruction)})'
         return instruction
 
     def _choose(self, result: Register, function: str, operands: Sequence[Register]) -> str:
         kind, names = type_of(result.dtype, result.lanes), [name_of(x) for x in operands]
-        if function != "where":
+        if function is not Opcode.WHERE:
             return self._intrinsic(kind, f"wasm.p{function}", [kind], (kind, names[1]), (kind, names[0]))
         bits = f"<{result.lanes} x i{8 * result.dtype.itemsize}>"
         mask = self._value(f"sext <{result.lanes} x i1> {names[0]} to {bits}")

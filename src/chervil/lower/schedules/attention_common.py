@@ -1,6 +1,7 @@
-"""How attention's powers become weights, NaN and masked rows included."""
+"""The steps of attention's softmax that CPU and GPU schedules share: masks, NaN and empty rows."""
 
 from chervil.ir import composites
+from chervil.ir.kernel import Opcode
 from chervil.lower.codegen.builder import Reg
 
 
@@ -9,9 +10,9 @@ def biased(op: composites.Attention, score: Reg, bias: Reg) -> Reg:
 
 
 def share(op: composites.Attention, total: Reg) -> Reg:
-    """What turns powers into weights. Without keys it is 0."""
+    """The factor that turns exponentials into attention weights. Without keys it is 0."""
     return (total > 0.0 if op.nan_to_zero else ~total.equals(0.0)).select(1.0 / total, 0.0)
 
 
-def kept(op: composites.Attention, power: Reg) -> Reg:
-    return power.apply("max", 0.0) if op.nan_to_zero else power
+def kept(op: composites.Attention, exponential: Reg) -> Reg:
+    return exponential.apply(Opcode.MAX, 0.0) if op.nan_to_zero else exponential

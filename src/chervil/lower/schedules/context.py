@@ -2,35 +2,41 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Generic, TypeAlias, TypeVar
 
 from chervil.ir import dims
 from chervil.ir.dims import Dim, Shape, Symbol
-from chervil.ir.graph import Node, Value
-from chervil.ir.target import Target
+from chervil.ir.graph import Node, Op, Value
+from chervil.ir.target import CpuTarget, Target
 from chervil.lower.codegen.builder import Builder, Reg, unflatten
 from chervil.lower.codegen.elements import Elements, Index
 from chervil.lower.fusion import Group
 
 Body: TypeAlias = Callable[[Elements, Index, Reg | None], object]
+_Op = TypeVar("_Op", bound=Op)
+_Target = TypeVar("_Target", bound=Target)
 
 
 @dataclass(frozen=True)
-class Work:
+class ScheduleContext(Generic[_Target]):
     group: Group
     in_memory: set[Value]
-    target: Target
+    target: _Target
 
     @property
     def anchor(self) -> Node:
         assert self.group.anchor is not None
         return self.group.anchor
 
+    def anchor_op(self, kind: type[_Op]) -> _Op:
+        assert isinstance(self.anchor.op, kind)
+        return self.anchor.op
+
     def elements(self, lanes: int) -> Elements:
         return Elements(self.group, self.in_memory, self.target, Builder(lanes))
 
     def last_run(self, shape: Shape, body: Body) -> tuple[int, bool]:
-        """The first of the last axes that `body` can walk as one, and whether that walk is contiguous."""
+        """The first of the last axes that `body` can loop over as one, and whether that loop is contiguous."""
         axes = [axis for axis, size in enumerate(shape) if size != 1]
         for split in axes:
             e, position = self.elements(1), Symbol("$$position", 0, dims.product(shape[split:]) - 1)
@@ -40,11 +46,15 @@ class Work:
         return max(axes, default=0), False
 
     def is_contiguous(self, x: Value, axis: int) -> bool:
-        """Whether all that `x` is computed from lies evenly along this axis."""
+        """Whether all that `x` is computed from is contiguous or constant along this axis."""
         e, index = self.elements(1), _any_index(x.shape)
         e.at(x, index)
         position = index[axis]
         return isinstance(position, Symbol) and e.is_contiguous(position)
+
+
+CpuContext: TypeAlias = ScheduleContext[CpuTarget]
+Work: TypeAlias = ScheduleContext[Target]
 
 
 @dataclass(frozen=True)

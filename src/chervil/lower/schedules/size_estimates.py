@@ -1,20 +1,20 @@
-"""Guesses at sizes that are unknown until the run. They steer choices of speed, never results."""
+"""Guesses at sizes that are unknown until the run. They affect only speed, never results."""
 
 import math
 
 from chervil.ir import dims
 from chervil.ir.dims import Dim
 
-_TYPICAL = 32
+_TYPICAL_SIZE = 32
 _MAX_BUCKET = 1 << 24
 
 
 def estimate(dim: Dim) -> int:
-    """The value at each bucket's capacity, and at a middling size for other symbols."""
+    """The value at each bucket's capacity, and at a typical size for other symbols."""
     guesses = {}
     for symbol in dims.symbols_of(dim):
         low, high = dims.bounds(symbol)
-        guesses[symbol] = int(high if high <= _MAX_BUCKET else max(low, _TYPICAL))
+        guesses[symbol] = int(high if high <= _MAX_BUCKET else max(low, _TYPICAL_SIZE))
     return dims.evaluate(dim, guesses)
 
 

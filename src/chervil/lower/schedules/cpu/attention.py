@@ -1,191 +1,179 @@
-"""Attention in one kernel. A task takes a block of queries, one to a lane, through scores, softmax and values.
-
-With queries in the lanes the softmax needs no sums across lanes, and the keys need no transposing.
-"""
+"""Attention in one kernel: scores, softmax and values, which stay in each thread's scratch memory."""
 
 import math
 from collections.abc import Iterator, Sequence
-from functools import reduce
+from functools import partial, reduce
 
 from chervil.ir import composites, dims, dtypes
 from chervil.ir.dims import Dim
-from chervil.ir.plan import THREADS
+from chervil.ir.kernel import Opcode
 from chervil.lower.codegen import functions, loops
 from chervil.lower.codegen.builder import Reg, Var, both
-from chervil.lower.codegen.elements import Elements
 from chervil.lower.schedules import attention_common
-from chervil.lower.schedules.context import Scheduled
+from chervil.lower.schedules.context import CpuContext, Scheduled
 from chervil.lower.schedules.cpu import tasks, tiles
-from chervil.lower.schedules.cpu.context import Context
 from chervil.lower.schedules.size_estimates import estimate
 
-_VECTORS = 2
-_LINE = 64  # bytes of a cache line
-_MAX_FETCHED, _WIDEST_FETCHED = 256, 128  # keys and columns of a head that is fetched ahead
+_QUERY_VECTORS = 2
+_MAX_PREFETCHED_KEYS, _MAX_PREFETCHED_HEAD_DIM = 256, 128
 
 
-def schedule(context: Context) -> Iterator[Scheduled]:
+def schedule(context: CpuContext) -> Iterator[Scheduled]:
     q, k, v = context.anchor.inputs[:3]
     flops = 2 * dims.product(q.shape[:-1]) * k.shape[-2] * (q.shape[-1] + v.shape[-1])
-    single = dims.equal(q.shape[-2], 1)  # as when decoding; it would leave all lanes but one idle
-    for variant, chosen in ((_one_query, single), (_many_queries, 1 - single)):
+    single = dims.equal(q.shape[-2], 1)
+    for variant, chosen in ((_OneQuery, single), (_ManyQueries, 1 - single)):
         if chosen != 0:
-            e = context.elements(context.lanes(q.dtype))
-            yield Scheduled(e, chosen * variant(context, e), chosen * flops)
+            kernel: _OneQuery | _ManyQueries = variant(context)
+            yield Scheduled(kernel.e, chosen * kernel.write(), chosen * flops)
 
 
-def _one_query(context: Context, e: Elements) -> Dim:
-    op, (q, k, v, *bias) = context.anchor.op, context.anchor.inputs
-    assert isinstance(op, composites.Attention)
-    b, dtype = e.builder, dtypes.compute_type(q.dtype)
-    (keys, depth), width = k.shape[-2:], v.shape[-1]
-    room = dims.ceildiv(keys, b.lanes) * b.lanes
-    scratch, scores = e.scratch("scores", dtype, room * THREADS), b.thread * room
-    head = b.task(*q.shape[:-2])
+class _AttentionKernel:
+    def __init__(self, context: CpuContext) -> None:
+        self.op, (self.q, self.k, self.v, *self.bias) = context.anchor_op(composites.Attention), context.anchor.inputs
+        self.target, self.e = context.target, context.elements(context.target.lanes(self.q.dtype))
+        self.b, self.dtype = self.e.builder, dtypes.compute_type(self.q.dtype)
+        *self.batch, self.queries, self.head_dim = self.q.shape
+        self.keys, self.value_dim = self.k.shape[-2], self.v.shape[-1]
 
-    def dot(key: Dim) -> Reg:
+
+class _OneQuery(_AttentionKernel):
+    """For decoding, where a query in each lane would leave all lanes but one idle. A task takes one head."""
+
+    def write(self) -> Dim:
+        b, op = self.b, self.op
+        (self.scores,) = tasks.scratch_arrays(self.e, self.dtype, (1, dims.ceildiv(self.keys, b.lanes) * b.lanes))
+        self.head = b.task(*self.batch)
+        with b.loop(0, self.keys) as key:
+            self.scores.store([0, key], self._dot(key))
+        maximum = loops.reduce_row(b, "max", self.dtype, self.keys, self._score)
+        total = loops.reduce_row(b, "add", self.dtype, self.keys, lambda key, _: self._exponential(key, maximum))
+        normalizer, vectors = attention_common.share(op, total), 8 if isinstance(self.value_dim, int) else 1
+        with b.loop(0, dims.ceildiv(self.value_dim, vectors * b.lanes)) as panel:
+            for columns in tiles.panel_columns(b, panel, vectors, self.value_dim):
+                self._values(columns, normalizer)
+        return dims.product(self.batch)
+
+    def _dot(self, key: Dim) -> Reg:
         def term(d: Dim, mask: Reg | None) -> Reg:
-            return e.at(q, [*head, 0, d], mask) * e.at(k, [*head, key, d], mask)
+            return self.e.at(self.q, [*self.head, 0, d], mask) * self.e.at(self.k, [*self.head, key, d], mask)
 
-        if not (isinstance(depth, int) and depth % b.lanes == 0 and 0 < depth <= 16 * b.lanes):
-            return loops.reduce_row(b, "add", dtype, depth, term)
-        terms = [term(b.alias(start + b.lane, depth), None).splat(b.lanes) for start in range(0, depth, b.lanes)]
+        b, size = self.b, self.head_dim
+        if not (isinstance(size, int) and size % b.lanes == 0 and 0 < size <= 16 * b.lanes):
+            return loops.reduce_row(b, "add", self.dtype, size, term)
+        terms = [term(b.alias(start + b.lane, size), None).splat(b.lanes) for start in range(0, size, b.lanes)]
         return functions.across_lanes("add", reduce(Reg.__add__, terms))
 
-    def score(key: Dim, mask: Reg | None) -> Reg:
-        total = b.load(scratch, scores + key, mask) * op.scale
-        for x in bias:
-            total = attention_common.biased(op, total, e.lined_up(x, [*head, 0, key], mask))
-        b.store(scratch, scores + key, total)
-        return total
+    def _score(self, key: Dim, mask: Reg | None) -> Reg:
+        score = self.scores.load(0, key, mask=mask) * self.op.scale
+        for x in self.bias:
+            score = attention_common.biased(self.op, score, self.e.lined_up(x, [*self.head, 0, key], mask))
+        return self.scores.store([0, key], score)
 
-    def power(key: Dim, mask: Reg | None) -> Reg:
-        result = functions.exp_nonpositive(b.load(scratch, scores + key) - top)
-        b.store(scratch, scores + key, attention_common.kept(op, result))
-        return result
+    def _exponential(self, key: Dim, maximum: Reg) -> Reg:
+        exponential = functions.exp_nonpositive(self.scores.load(0, key) - maximum)
+        self.scores.store([0, key], attention_common.kept(self.op, exponential))
+        return exponential
 
-    def weigh(columns: Sequence[tuple[Dim, Reg | None]]) -> None:
-        (sums,) = tiles.multiply(
-            b,
-            dtype,
-            (1, len(columns)),
-            (keys,),
-            lambda _, key: b.load(scratch, scores + key[0]),
-            lambda n, key: e.at(v, [*head, *key, columns[n][0]], columns[n][1]),
-        )
-        for (column, mask), total in zip(columns, sums):
-            e.finish([*head, 0, column], total * share, mask)
+    def _values(self, columns: tiles.Columns, normalizer: Reg) -> None:
+        def load_v(key: Dim, column: tuple[Dim, Reg | None]) -> Reg:
+            return self.e.at(self.v, [*self.head, key, column[0]], column[1])
 
-    with b.loop(0, keys) as key:
-        b.store(scratch, scores + key, dot(key))
-    top = loops.reduce_row(b, "max", dtype, keys, score)
-    share = attention_common.share(op, loops.reduce_row(b, "add", dtype, keys, power))
-    vectors = 8 if isinstance(width, int) else 1
-    with b.loop(0, dims.ceildiv(width, vectors * b.lanes)) as panel:
-        for columns in tiles.columns_of(b, panel * vectors * b.lanes, vectors, width):
-            weigh(columns)
-    return dims.product(q.shape[:-2])
+        sums = tiles.microkernel(self.b, self.dtype, [0], columns, (self.keys,), self.scores.load, load_v)
+        for (column, mask), total in zip(columns, sums[0]):
+            self.e.finish([*self.head, 0, column], total * normalizer, mask)
 
 
-def _many_queries(context: Context, e: Elements) -> Dim:
-    op, (q, k, v, *bias) = context.anchor.op, context.anchor.inputs
-    assert isinstance(op, composites.Attention)
-    *batch, queries, depth = q.shape
-    keys, width = k.shape[-2], v.shape[-1]
-    b, dtype = e.builder, dtypes.compute_type(q.dtype)
-    score_tile = tiles.choose_tile(context.target, dtype, _VECTORS * b.lanes)
-    value_tile = tiles.choose_tile(context.target, dtype, width)
-    block = score_tile.columns
-    lanes = [n * b.lanes + b.lane for n in range(score_tile.vectors)]
-    key_line, panels = dims.ceildiv(depth, b.lanes) * b.lanes, dims.ceildiv(width, value_tile.columns)
+class _ManyQueries(_AttentionKernel):
+    """A task takes blocks of one head's queries, with a query in each lane.
 
-    # A worker's scratch. The first three parts have lines of one number for each query of a block.
-    parts = [depth * block, keys * block, block, keys * key_line, keys * panels * value_tile.columns]
-    room = dims.total(parts)
-    scratch = e.scratch("block", dtype, room * THREADS)
-    turned, scores, shares, near_keys, near_values = (b.thread * room + dims.total(parts[:n]) for n in range(5))
+    The softmax then needs no reduction across lanes, and the keys need no transposing.
+    """
 
-    blocks = dims.ceildiv(queries, block)
-    pieces = dims.ceildiv(tasks.WANTED_TASKS // 2, dims.maximum(dims.product(batch), 1))
-    together = dims.maximum(dims.ceildiv(blocks, dims.maximum(pieces, 1)), 1)
-    grid = (*batch, dims.ceildiv(blocks, together))
-    *head, piece = b.task(*grid)
+    def __init__(self, context: CpuContext) -> None:
+        super().__init__(context)
+        b, keys, head_dim = self.b, self.keys, self.head_dim
+        self.score_tile = tiles.choose_tile(context.target, self.dtype, _QUERY_VECTORS * b.lanes)
+        self.value_tile = tiles.choose_tile(context.target, self.dtype, self.value_dim)
+        self.block_q, self.lanes = self.score_tile.nr, tiles.lane_columns(b, self.score_tile.vectors)
+        self.panels = dims.ceildiv(self.value_dim, self.value_tile.nr)
+        for_block = (head_dim, self.block_q), (keys, self.block_q), (self.block_q,)
+        for_head = (keys, dims.ceildiv(head_dim, b.lanes) * b.lanes), (self.panels, keys, self.value_tile.nr)
+        arrays = tasks.scratch_arrays(self.e, self.dtype, *for_block, *for_head)
+        self.packed_q, self.scores, self.normalizers, self.packed_k, self.packed_v = arrays
 
-    def near_value(panel: Dim, key: Dim, vector: int) -> Dim:
-        return near_values + (panel * keys + key) * value_tile.columns + vector * b.lanes + b.lane
+    def write(self) -> Dim:
+        b, blocks = self.b, dims.ceildiv(self.queries, self.block_q)
+        tasks_per_head = dims.ceildiv(tasks.WANTED_TASKS // 2, dims.maximum(dims.product(self.batch), 1))
+        blocks_per_task = dims.maximum(dims.ceildiv(blocks, dims.maximum(tasks_per_head, 1)), 1)
+        grid = (*self.batch, dims.ceildiv(blocks, blocks_per_task))
+        *self.head, task = b.task(*grid)
+        self._pack_keys_and_values()
+        with loops.block(b, task, blocks_per_task, blocks) as block:
+            first = block * self.block_q
+            count = b.bind(b.index(dims.minimum(self.queries - first, self.block_q)), self.block_q + 1)
+            self._pack_queries(first)
+            maxima = [b.variable(b.constant(-math.inf, self.dtype, b.lanes)) for _ in self.lanes]
+            for _, keys in tiles.RowTiles(self.keys, self.score_tile.mr).each(b):
+                self._scores(first, count, keys, maxima)
+            self._softmax([maximum.get() for maximum in maxima], b.holds((blocks, block + 1)))
+            with b.loop(0, self.panels) as panel:
+                for columns in tiles.panel_columns(b, panel, self.value_tile.vectors, self.value_dim):
+                    for _, rows in tiles.RowTiles(count, self.value_tile.mr).each(b):
+                        self._values(first, rows, panel, columns)
+        return dims.product(grid)
 
-    # A head's rows lie far apart, where they would crowd into a few sets of the cache.
-    with b.loop(0, keys) as key:
-        for column, mask in loops.vectors(b, depth):
-            b.store(scratch, near_keys + key * key_line + column, e.at(k, [*head, key, column], mask))
-        with b.loop(0, panels) as panel:
-            for columns in tiles.columns_of(b, panel * value_tile.columns, value_tile.vectors, width):
-                for n, (column, mask) in enumerate(columns):
-                    b.store(scratch, near_value(panel, key, n), e.at(v, [*head, key, column], mask))
+    def _pack_keys_and_values(self) -> None:
+        """A head's rows lie far apart, where they would conflict in a few sets of the cache."""
+        e, b = self.e, self.b
+        with b.loop(0, self.keys) as key:
+            for d, mask in loops.vectors(b, self.head_dim):
+                self.packed_k.store([key, d], e.at(self.k, [*self.head, key, d], mask))
+            with b.loop(0, self.panels) as panel:
+                for columns in tiles.panel_columns(b, panel, self.value_tile.vectors, self.value_dim):
+                    for lane, (d, mask) in zip(tiles.lane_columns(b, len(columns)), columns):
+                        self.packed_v.store([panel, key, lane], e.at(self.v, [*self.head, key, d], mask))
 
-    def score(first: Dim, present: Dim, tile_keys: Sequence[Dim], tops: Sequence[Var]) -> None:
-        sums = tiles.multiply(
-            b,
-            dtype,
-            (len(tile_keys), len(lanes)),
-            (depth,),
-            lambda row, d: b.load(scratch, near_keys + tile_keys[row] * key_line + d[0]),
-            lambda n, d: b.load(scratch, turned + d[0] * block + lanes[n]),
-        )
-        for key, row in zip(tile_keys, sums):
-            for lane, total, top in zip(lanes, row, tops):
-                for x in bias:
-                    term = e.lined_up(x, [*head, first + lane, key], b.holds((lane + 1, present)))
-                    total = attention_common.biased(op, total, term)
-                b.store(scratch, scores + key * block + lane, total)
-                top.set(total.apply("max", top.get()))
+    def _pack_queries(self, first: Dim) -> None:
+        with self.b.loop(0, self.block_q) as lane:
+            query = self.b.bind(self.b.index(dims.minimum(first + lane, self.queries - 1)), self.queries)
+            for d in loops.unrolled(self.b, self.head_dim):
+                self.packed_q.store([d, lane], self.e.at(self.q, [*self.head, query, d]) * self.op.scale)
 
-    def fetch_ahead(key: Dim) -> None:
-        """A short head takes as long to fetch as to compute, so the next comes while the arithmetic units are busy."""
-        for x in (q, k, v):
-            for column in range(0, estimate(x.shape[-1]), _LINE // x.dtype.itemsize):
-                e.prefetch(x, [*head[:-1], head[-1] + 1, key, 0], column)
+    def _scores(self, first: Dim, count: Dim, keys: Sequence[Dim], maxima: Sequence[Var]) -> None:
+        b, load_k, load_q = self.b, self.packed_k.load, self.packed_q.load
+        sums = tiles.microkernel(b, self.dtype, keys, self.lanes, (self.head_dim,), load_k, load_q)
+        for key, row in zip(keys, sums):
+            for lane, score, maximum in zip(self.lanes, row, maxima):
+                for x in self.bias:
+                    bias = self.e.lined_up(x, [*self.head, first + lane, key], b.holds((lane + 1, count)))
+                    score = attention_common.biased(self.op, score, bias)
+                self.scores.store([key, lane], score)
+                maximum.set(score.apply(Opcode.MAX, maximum.get()))
 
-    def exponentiate(tops: Sequence[Reg], is_last: Reg | None) -> None:
-        totals = [b.variable(b.constant(0, dtype, b.lanes)) for _ in lanes]
-        with b.loop(0, keys) as key:
-            if head and all(dims.at_most(size, _WIDEST_FETCHED) for size in (depth, width)):
-                with b.when(both(is_last, b.holds((keys, _MAX_FETCHED)))):
-                    fetch_ahead(key)
-            for lane, top, total in zip(lanes, tops, totals):
-                power = functions.exp_nonpositive(b.load(scratch, scores + key * block + lane) - top)
-                total.set(total.get() + power)
-                b.store(scratch, scores + key * block + lane, attention_common.kept(op, power))
-        for lane, total in zip(lanes, totals):
-            b.store(scratch, shares + lane, attention_common.share(op, total.get()))
+    def _softmax(self, maxima: Sequence[Reg], is_last_block: Reg | None) -> None:
+        totals = [self.b.variable(self.b.constant(0, self.dtype, self.b.lanes)) for _ in self.lanes]
+        with self.b.loop(0, self.keys) as key:
+            self._prefetch_next_head(key, is_last_block)
+            for lane, maximum, total in zip(self.lanes, maxima, totals):
+                exponential = functions.exp_nonpositive(self.scores.load(key, lane) - maximum)
+                total.set(total.get() + exponential)
+                self.scores.store([key, lane], attention_common.kept(self.op, exponential))
+        for lane, total in zip(self.lanes, totals):
+            self.normalizers.store([lane], attention_common.share(self.op, total.get()))
 
-    def weigh(first: Dim, panel: Dim, rows: Sequence[Dim], columns: Sequence[tuple[Dim, Reg | None]]) -> None:
-        sums = tiles.multiply(
-            b,
-            dtype,
-            (len(rows), len(columns)),
-            (keys,),
-            lambda row, key: b.load(scratch, scores + key[0] * block + rows[row]),
-            lambda n, key: b.load(scratch, near_value(panel, key[0], n)),
-        )
+    def _prefetch_next_head(self, key: Dim, is_last_block: Reg | None) -> None:
+        """A short head takes as long to load as to compute, so the next is loaded while the exponentials run."""
+        if self.head and all(dims.at_most(size, _MAX_PREFETCHED_HEAD_DIM) for size in (self.head_dim, self.value_dim)):
+            with self.b.when(both(is_last_block, self.b.holds((self.keys, _MAX_PREFETCHED_KEYS)))):
+                for x in (self.q, self.k, self.v):
+                    for d in range(0, estimate(x.shape[-1]), self.target.cache_line_bytes // x.dtype.itemsize):
+                        self.e.prefetch(x, [*self.head[:-1], self.head[-1] + 1, key, 0], d)
+
+    def _values(self, first: Dim, rows: Sequence[Dim], panel: Dim, columns: tiles.Columns) -> None:
+        b, lanes, load_v = self.b, tiles.lane_columns(self.b, len(columns)), partial(self.packed_v.load, panel)
+        sums = tiles.microkernel(b, self.dtype, rows, lanes, (self.keys,), lambda q, k: self.scores.load(k, q), load_v)
         for row, totals in zip(rows, sums):
-            share = b.load(scratch, shares + row)
+            normalizer = self.normalizers.load(row)
             for (column, mask), total in zip(columns, totals):
-                e.finish([*head, b.alias(first + row, queries), column], total * share, mask)
-
-    with loops.block(b, piece, together, blocks) as number:
-        first = number * block
-        present = b.bind(b.index(dims.minimum(queries - first, block)), block + 1)
-        with b.loop(0, block) as lane:
-            query = b.bind(b.index(dims.minimum(first + lane, queries - 1)), queries)
-            for d in loops.unrolled(b, depth):
-                b.store(scratch, turned + d * block + lane, e.at(q, [*head, query, d]) * op.scale)
-        tops = [b.variable(b.constant(-math.inf, dtype, b.lanes)) for _ in lanes]
-        for _, tile_keys in tiles.RowTiles(keys, score_tile.rows).each(b):
-            score(first, present, tile_keys, tops)
-        exponentiate([top.get() for top in tops], b.holds((blocks, number + 1)))
-        with b.loop(0, panels) as panel:
-            for columns in tiles.columns_of(b, panel * value_tile.columns, value_tile.vectors, width):
-                for _, rows in tiles.RowTiles(present, value_tile.rows).each(b):
-                    weigh(first, panel, rows, columns)
-    return dims.product(grid)
+                self.e.finish([*self.head, self.b.alias(first + row, self.queries), column], total * normalizer, mask)

@@ -1,4 +1,4 @@
-"""Depthwise convolution, channels last: a run of pixels shares its loads and its weights in registers."""
+"""Depthwise convolution, channels last: a run of output pixels shares its loads and its weights in registers."""
 
 from collections.abc import Iterator
 
@@ -6,89 +6,94 @@ from chervil.ir import dims, dtypes
 from chervil.ir.dims import Dim
 from chervil.lower.codegen import functions, loops
 from chervil.lower.codegen.builder import Reg
-from chervil.lower.schedules.context import Scheduled
+from chervil.lower.schedules.context import CpuContext, Scheduled
 from chervil.lower.schedules.cpu import tasks
-from chervil.lower.schedules.cpu.context import Context
 from chervil.lower.schedules.size_estimates import estimate
 from chervil.lower.select.im2col import Depthwise
 
-_LINE = 64  # bytes of a cache line
+
+def schedule(context: CpuContext) -> Iterator[Scheduled]:
+    kernel, result = _DepthwiseKernel(context), context.anchor.output
+    count = tasks.for_rows(kernel.b, result.shape[:2], dims.product(result.shape[2:]), lambda i: kernel.write_row(*i))
+    yield Scheduled(kernel.e, count, 2 * result.type.size * kernel.taps_y * kernel.taps_x)
 
 
-def schedule(context: Context) -> Iterator[Scheduled]:
-    op, (x, w), result = context.anchor.op, context.anchor.inputs, context.anchor.output
-    assert isinstance(op, Depthwise) and isinstance(w.shape[1], int)
-    (tap_rows, tap_columns), (_, height, width, channels) = (w.shape[0], w.shape[1]), x.shape
-    (down, across), (spread_down, spread), ((top, _), (left, _)) = (
-        op.window.strides,
-        op.window.dilations,
-        op.window.pads,
-    )
-    columns = result.shape[2]
-    dtype = dtypes.compute_type(x.dtype)
-    e = context.elements(context.lanes(dtype))
-    b = e.builder
-    streams = estimate(dims.product(x.shape[1:])) * x.dtype.itemsize > context.target.cache_bytes and down * across <= 9
+class _DepthwiseKernel:
+    def __init__(self, context: CpuContext) -> None:
+        window, (self.x, self.w) = context.anchor_op(Depthwise).window, context.anchor.inputs
+        self.taps_y, self.taps_x = self.w.shape[0], dims.evaluate(self.w.shape[1], {})
+        (self.stride_y, self.stride_x), (self.dilation_y, self.dilation_x) = window.strides, window.dilations
+        (self.pad_top, _), (self.pad_left, _) = window.pads
+        (_, self.height, self.width, self.channels), self.out_width = self.x.shape, context.anchor.output.shape[2]
+        self.e = context.elements(context.target.lanes(self.x.dtype))
+        self.b, self.target = self.e.builder, context.target
 
-    def pixels(image: Dim, row: Dim, first: Dim, count: int, inside: bool) -> None:
-        origin = row * down - top
-        start = dims.maximum(dims.ceildiv(-origin, spread_down), 0)
-        # A line's first pixel is read in place of padding, so lines without one are skipped.
-        stop = dims.minimum(dims.ceildiv(height - origin, spread_down), tap_rows) * dims.minimum(width, 1)
-        for channel, mask in loops.vectors(b, channels):
-            if streams:  # the walk across channels hides from the hardware that the next lines are read in order
-                passed = dims.substitute(b.resolve(channel), {b.lane: 0}) * count * across
-                for later in range(down):
-                    corner = [image, origin + (tap_rows - 1) * spread_down + 1 + later, first * across, 0]
-                    for step in range(0, count * across * b.lanes, _LINE // x.dtype.itemsize):
-                        e.prefetch(x, corner, passed + step)
-            sums = [b.variable(b.constant(0, dtype, b.lanes)) for _ in range(count)]
-            with b.loop(start, stop, tap_rows) as tap_row:
-                y = b.alias(origin + tap_row * spread_down, height)
-                weights = [e.at(w, [tap_row, tap, channel], mask) for tap in range(tap_columns)]
-                uses = sorted((n * across + tap * spread, n, tap) for n in range(count) for tap in range(tap_columns))
-                loaded: dict[int, Reg | None] = {}
-                for step, n, tap in uses:
-                    if step not in loaded:
-                        loaded[step] = read(image, y, first * across - left + step, channel, mask, inside)
-                    if (element := loaded[step]) is not None:
-                        sums[n].set(element.fma(weights[tap], sums[n].get()))
-            e.finish_all(
-                ([image, row, b.alias(first + n, columns), channel], total.get(), mask) for n, total in enumerate(sums)
-            )
-
-    def read(image: Dim, y: Dim, column: Dim, channel: Dim, mask: Reg | None, inside: bool) -> Reg | None:
-        valid = None if inside else b.holds((0, column), (column + 1, width))
-        if valid is not None and valid.register.literal == 0:
-            return None
-        if valid is not None:
-            column = b.bind(valid.select(b.index(column), 0))
-        return functions.zero_unless(valid, e.at(x, [image, y, b.alias(column, width), channel], mask))
-
-    def line(image: Dim, row: Dim) -> None:
-        run = 8 if context.target.vector_registers <= 16 else 14
+    def write_row(self, image: Dim, row: Dim) -> None:
+        """Cuts an output row into runs. Those that are clear of the padding need no bounds checks."""
+        b, columns, stride, pad = self.b, self.out_width, self.stride_x, self.pad_left
+        run = 8 if self.target.vector_registers <= 16 else 14
         if isinstance(columns, int):
             run = -(-columns // -(-columns // run))
-        runs = dims.ceildiv(columns, run)
-        reach = (run - 1) * across + (tap_columns - 1) * spread + 1
-        if isinstance(columns, int) and isinstance(left, int) and isinstance(runs, int) and run * across >= left:
-            pixels(image, row, 0, run, False)
+        runs, span = dims.ceildiv(columns, run), (run - 1) * stride + (self.taps_x - 1) * self.dilation_x + 1
+        if isinstance(columns, int) and isinstance(pad, int) and isinstance(runs, int) and run * stride >= pad:
+            self._run(image, row, 0, run)
             if runs > 2:
+                inside = dims.at_most((runs - 2) * run * stride - pad + span, self.width)
                 with b.loop(1, runs - 1) as number:
-                    pixels(image, row, number * run, run, dims.at_most((runs - 2) * run * across - left + reach, width))
+                    self._run(image, row, number * run, run, inside)
             if runs > 1:
-                pixels(image, row, (runs - 1) * run, columns - (runs - 1) * run, False)
+                self._run(image, row, (runs - 1) * run, columns - (runs - 1) * run)
             return
         with b.when(b.holds((run, columns))), b.loop(0, runs) as number:
             first = b.bind(b.index(dims.minimum(number * run, columns - run)))  # the last may cover some pixels again
-            clear = b.holds((left, first * across), (first * across - left + reach, width))
+            clear = b.holds((pad, first * stride), (first * stride - pad + span, self.width))
             with b.when(clear):
-                pixels(image, row, first, run, True)
+                self._run(image, row, first, run, inside=True)
             if clear is not None:
                 with b.when(~clear):
-                    pixels(image, row, first, run, False)
+                    self._run(image, row, first, run)
         with b.when(b.holds((columns + 1, run))), b.loop(0, columns) as column:
-            pixels(image, row, column, 1, False)
+            self._run(image, row, column, 1)
 
-    count = tasks.for_rows(b, result.shape[:2], columns * channels, lambda index: line(*index))
-    yield Scheduled(e, count, 2 * result.type.size * tap_rows * tap_columns)
+    def _run(self, image: Dim, row: Dim, first: Dim, count: int, inside: bool = False) -> None:
+        """The microkernel and epilogue for `count` pixels from column `first`, a vector of channels at a time."""
+        e, b, top, left = self.e, self.b, row * self.stride_y - self.pad_top, first * self.stride_x - self.pad_left
+        start = dims.maximum(dims.ceildiv(-top, self.dilation_y), 0)
+        # A row's first pixel is read in place of padding, so empty rows are skipped.
+        stop = dims.minimum(dims.ceildiv(self.height - top, self.dilation_y), self.taps_y) * dims.minimum(self.width, 1)
+        taps = range(self.taps_x)
+        uses = sorted((n * self.stride_x + tap * self.dilation_x, n, tap) for n in range(count) for tap in taps)
+        for channel, mask in loops.vectors(b, self.channels):
+            self._prefetch(image, top, first, count, channel)
+            sums = [b.variable(b.constant(0, dtypes.compute_type(self.x.dtype), b.lanes)) for _ in range(count)]
+            with b.loop(start, stop, self.taps_y) as tap_y:
+                y = b.alias(top + tap_y * self.dilation_y, self.height)
+                weights = [e.at(self.w, [tap_y, tap, channel], mask) for tap in taps]
+                loaded: dict[int, Reg | None] = {}
+                for dx, n, tap in uses:
+                    if dx not in loaded:
+                        loaded[dx] = self._load(image, y, left + dx, channel, mask, inside)
+                    if (element := loaded[dx]) is not None:
+                        sums[n].set(element.fma(weights[tap], sums[n].get()))
+            places = ([image, row, b.alias(first + n, self.out_width), channel] for n in range(count))
+            e.finish_all((place, total.get(), mask) for place, total in zip(places, sums))
+
+    def _load(self, image: Dim, y: Dim, x: Dim, channel: Dim, mask: Reg | None, inside: bool) -> Reg | None:
+        """None for a pixel that is known to be padding."""
+        valid = None if inside else self.b.holds((0, x), (x + 1, self.width))
+        if valid is not None and valid.register.literal == 0:
+            return None
+        if valid is not None:
+            x = self.b.bind(valid.select(self.b.index(x), 0))
+        return functions.zero_unless(valid, self.e.at(self.x, [image, y, self.b.alias(x, self.width), channel], mask))
+
+    def _prefetch(self, image: Dim, top: Dim, first: Dim, count: int, channel: Dim) -> None:
+        """The next input rows of a large image. The loop over channels hides their order from the hardware."""
+        b, itemsize, pixels = self.b, self.x.dtype.itemsize, count * self.stride_x
+        is_large = estimate(dims.product(self.x.shape[1:])) * itemsize > self.target.cache_bytes
+        if is_large and self.stride_y * self.stride_x <= 9:
+            done = dims.substitute(b.resolve(channel), {b.lane: 0}) * pixels
+            for dy in range(1, self.stride_y + 1):
+                corner = [image, top + (self.taps_y - 1) * self.dilation_y + dy, first * self.stride_x, 0]
+                for distance in range(0, pixels * b.lanes, self.target.cache_line_bytes // itemsize):
+                    self.e.prefetch(self.x, corner, done + distance)

@@ -1,153 +1,161 @@
-"""Matrix products and dense convolutions: one schedule, whose left operand is any strided view."""
+"""Matmuls, and dense convolutions as implicit GEMM: one schedule, whose A operand is any strided view."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property, partial
 
 from chervil.ir import dims
 from chervil.ir.dims import Dim
 from chervil.ir.dtypes import INT32
 from chervil.ir.graph import Op, TensorType
-from chervil.ir.kernel import Memory
-from chervil.ir.plan import THREADS
+from chervil.ir.kernel import Opcode
+from chervil.ir.target.cpu import DOT_INT16, Microkernel
 from chervil.lower.codegen import loops
 from chervil.lower.codegen.builder import Reg, flatten
-from chervil.lower.codegen.elements import Elements
-from chervil.lower.schedules.context import Scheduled
+from chervil.lower.codegen.elements import Index
+from chervil.lower.schedules.context import CpuContext, Scheduled
 from chervil.lower.schedules.cpu import tasks, tiles
-from chervil.lower.schedules.cpu.context import Context
-from chervil.lower.schedules.cpu.tiles import Tile
 from chervil.lower.schedules.size_estimates import estimate
 from chervil.lower.select import im2col
 
-_TASK_PRODUCTS = 1 << 17  # the fewest multiply-adds that are worth a task
+_MIN_TASK_MULTIPLY_ADDS = 1 << 17
 
 
 @dataclass(frozen=True)
-class Product(Op):
-    """[*batch, *rows, *depth] times the packed [*batch, panels, depth, tile columns] is [*batch, *rows, columns].
+class CpuMatMul(Op):
+    """A [*batch, *M, *K] times the packed B [*batch, panels, K, NR] is [*batch, *M, N].
 
-    Packed bytes may come with scales and offsets, each with one row for all the depth or for each step of its first
-    axis. With half the depth's rows, a byte holds two codes.
+    A quantised B comes with scales and offsets, each with one row for all of K or for each step of K's first axis.
+    If it has only K / 2 rows, each byte holds two 4-bit values.
     """
 
     kind: str
-    depth_rank: int
-    columns: Dim
-    tile: Tile
-    step: str = "fma"
+    k_rank: int
+    n: Dim
+    microkernel: Microkernel
+    tile: tiles.RegisterTile
+    block_bytes: int  # of B, that stay in the core's cache while the rows of A stream past
 
     def infer(self, *inputs: TensorType) -> TensorType:
-        return im2col.product_type(inputs[0], inputs[1], self.depth_rank, self.columns)
+        return im2col.product_type(inputs[0], inputs[1], self.k_rank, self.n)
 
     @property
     def label(self) -> str:
         return self.kind
 
 
-def schedule(context: Context) -> Iterator[Scheduled]:
-    op, (left, right, *decoding), result = context.anchor.op, context.anchor.inputs, context.anchor.output
-    assert isinstance(op, Product)
-    per_word = {"fma": 1, "dot_int16": 2, "dot_bfloat16": 2}.get(op.step, 4)
-    flops = 2 * result.type.size * dims.product(left.shape[-op.depth_rank :]) * per_word
-    # For many rows, quantised weights are better decoded once for each task than for each tile.
-    many = dims.less(3 * op.tile.rows, dims.product(result.shape[right.rank - 3 : -1])) if decoding else 0
-    for ahead, chosen in ((False, 1 - many), (True, many)):
+def schedule(context: CpuContext) -> Iterator[Scheduled]:
+    op, (a, packed, *scales), result = context.anchor_op(CpuMatMul), context.anchor.inputs, context.anchor.output
+    flops = 2 * result.type.size * dims.product(a.shape[-op.k_rank :]) * op.microkernel.k_per_word
+    # For a large M, quantised weights are better dequantised once for each task than for each tile.
+    large_m = dims.less(3 * op.tile.mr, dims.product(result.shape[packed.rank - 3 : -1])) if scales else 0
+    for dequantizes_once, chosen in ((False, 1 - large_m), (True, large_m)):
         if chosen != 0:
-            e = context.elements(op.tile.lanes)
-            yield Scheduled(e, chosen * _multiply(context, e, decodes_ahead=ahead), chosen * flops)
+            kernel = _MatMulKernel(context, op, dequantizes_once)
+            yield Scheduled(kernel.e, chosen * kernel.write(), chosen * flops)
 
 
-def _multiply(context: Context, e: Elements, decodes_ahead: bool) -> Dim:
-    op, (left, right, *decoding), result = context.anchor.op, context.anchor.inputs, context.anchor.output
-    assert isinstance(op, Product)
-    b, tile, cache = e.builder, op.tile, context.target.cache_bytes
-    batch, row_shape = result.shape[: right.rank - 3], result.shape[right.rank - 3 : -1]
-    depth = left.shape[-op.depth_rank :]
-    rows = tiles.RowTiles(dims.product(row_shape), tile.rows, may_be_one=not decodes_ahead)
-    panels, panel_size = right.shape[-3], right.shape[-2] * tile.columns
-    decoded_size = dims.product(depth) * tile.columns
-    codes_per_byte = 2 if decoding and decoded_size != panel_size else 1
-    in_use = (decoded_size, left.dtype.itemsize) if decodes_ahead else (panel_size, right.dtype.itemsize)
-    tall, wide = _block(tile.block_bytes, rows, panels, dims.product(batch), *in_use)
+def _cache_blocking(op: CpuMatMul, rows: tiles.RowTiles, panels: Dim, batch: Dim, panel: TensorType) -> tuple[Dim, int]:
+    """block_m and block_n: the row tiles and the panels of one task."""
+    size, count = max(estimate(panel.size), 1), max(estimate(panels), 1)
+    n_blocks = -(-count // max(op.block_bytes // (size * panel.dtype.itemsize), 1))
+    block_n = -(-count // n_blocks)
+    m_blocks = dims.maximum(dims.ceildiv(tasks.WANTED_TASKS, dims.maximum(batch * dims.ceildiv(panels, block_n), 1)), 1)
+    min_block_m = -(-_MIN_TASK_MULTIPLY_ADDS // (size * block_n * rows.height))
+    if n_blocks > 1:  # a block of A is read once for each block of B, so it must stay in the shared cache
+        min_block_m = max(min_block_m, 8)
+        m_blocks = dims.maximum(m_blocks, dims.ceildiv(rows.count, 64))
+    m_blocks = dims.maximum(dims.minimum(m_blocks, rows.count // min_block_m), 1)
+    return dims.maximum(dims.ceildiv(rows.count, m_blocks), 1), block_n
 
-    grid = (*batch, dims.ceildiv(rows.count, tall), dims.ceildiv(panels, wide))
-    *matrix, band, strip = b.task(*grid)
-    in_left, in_right = ([0 if n == 1 else i for i, n in zip(matrix, x.shape)] for x in (left, right))
-    base = flatten(in_right, right.shape) * panels * panel_size
 
-    def read_right(panel: Dim, n: int, k: Sequence[Dim]) -> Reg:
-        column, line = n * b.lanes + b.lane, b.resolve(flatten(k, depth))
-        element = e.load(right, base + panel * panel_size + line // codes_per_byte * tile.columns + column)
-        if op.step == "dot_int16" and element.dtype.itemsize == 2:
-            return b.compute("widen_bytes", element, dtype=INT32)
-        if not decoding:
-            return element
-        code = element.cast(INT32)
-        if codes_per_byte == 2:  # loops are unrolled far enough to know which half this is
-            code = code.apply("shr", 4) if line % 2 == 1 else code & 15
-        scale, offset = (e.at(x, [*in_right, panel, 0 if x.shape[-2] == 1 else k[0], column]) for x in decoding)
-        return code.cast(left.dtype).fma(scale, offset)
+class _MatMulKernel:
+    """A task computes the block (`m_block`, `n_block`) of one matrix: `block_m` row tiles by `block_n` panels."""
 
-    def in_scratch(panel: Dim, n: int, k: Sequence[Dim]) -> tuple[Memory, Dim]:
-        start = (b.thread * wide + panel - strip * wide) * decoded_size
-        place = start + flatten(k, depth) * tile.columns + n * b.lanes + b.lane
-        return e.scratch("panels", left.dtype, wide * decoded_size * THREADS), place
+    def __init__(self, context: CpuContext, op: CpuMatMul, dequantizes_once: bool) -> None:
+        self.op, self.e, self.dequantizes_once = op, context.elements(op.tile.lanes), dequantizes_once
+        self.cache_bytes = context.target.cache_bytes
+        self.b, self.columns = self.e.builder, tiles.lane_columns(self.e.builder, op.tile.vectors)
+        self.a, self.packed, *self.scales_and_offsets = context.anchor.inputs
+        shape, rank = context.anchor.output.shape, self.packed.rank - 3
+        batch, self.m_shape, self.k_shape = shape[:rank], shape[rank:-1], self.a.shape[-op.k_rank :]
+        stored = TensorType(self.packed.dtype, self.packed.shape[-2:])
+        dequantized = TensorType(self.a.dtype, (*self.k_shape, op.tile.nr))
+        self.panels, self.panel_size = self.packed.shape[-3], stored.size
+        self.k_per_byte = 2 if self.scales_and_offsets and dequantized.size != stored.size else 1
 
-    # While a block of weights is in use, the tiles share out the fetching of the next.
-    share = b.bind(b.index(dims.ceildiv(tile.columns // codes_per_byte, tall)))
-    weights_stream = estimate(right.type.size) * right.dtype.itemsize > cache // 4
-    rows_stream = all(n == 1 for n in depth[:-1]) and estimate(left.type.size) * left.dtype.itemsize > cache
+        self.rows = tiles.RowTiles(dims.product(self.m_shape), op.tile.mr, with_gemv=not dequantizes_once)
+        panel = dequantized if dequantizes_once else stored
+        self.block_m, self.block_n = _cache_blocking(op, self.rows, self.panels, dims.product(batch), panel)
+        self.grid = (*batch, dims.ceildiv(self.rows.count, self.block_m), dims.ceildiv(self.panels, self.block_n))
+        *self.matrix, self.m_block, self.n_block = self.b.task(*self.grid)
+        matrices = ([0 if n == 1 else i for i, n in zip(self.matrix, x.shape)] for x in (self.a, self.packed))
+        (self.a_matrix, self.b_matrix), self.first_panel = matrices, self.n_block * self.block_n
+        self.b_start = flatten(self.b_matrix, self.packed.shape) * self.panels * self.panel_size
+        self.prefetch_stride = self.b.bind(self.b.index(dims.ceildiv(op.tile.nr // self.k_per_byte, self.block_m)))
 
-    def one_tile(number: Dim, places: Sequence[Sequence[Dim]], panel: Dim) -> None:
-        turn = (number - band * tall) * wide + panel - strip * wide
-        ahead = b.bind(b.index(base + (strip + 1) * wide * panel_size + turn * (panel_size // tall)))
+    def write(self) -> Dim:
+        """The loops over a task's block. Returns the number of tasks."""
+        b, first = self.b, self.m_block * self.block_m
+        if self.dequantizes_once:
+            with loops.block(b, self.n_block, self.block_n, self.panels) as panel:
+                for _, k in loops.nest(b, self.k_shape):
+                    for column in self.columns:
+                        self._scratch.store((panel - self.first_panel, *k, column), self._load_b(panel, *k, column))
+        for number, flat_rows in self.rows.each(b, first, dims.minimum(first + self.block_m, self.rows.count)):
+            rows = [b.unflatten(row, self.m_shape) for row in flat_rows]
+            with loops.block(b, self.n_block, self.block_n, self.panels) as panel:
+                self._epilogue(rows, panel, self._multiply(number - first, rows, panel))
+        return dims.product(self.grid)
 
-        def prefetch(k: Sequence[Dim]) -> None:
-            if weights_stream:
-                b.prefetch(e.memory(right), ahead + flatten(k, depth) * share)
-            elif rows_stream:
-                last_row = [*in_left, *places[-1], *[0] * len(k)]
-                e.prefetch(left, last_row, dims.product(depth) + flatten(k, depth) * tile.rows)
+    def _multiply(self, row_tile: Dim, rows: Sequence[Index], panel: Dim) -> list[list[Reg]]:
+        b, dtype, load_b = self.b, self.a.dtype, partial(self._load_b, panel)
+        if self.dequantizes_once:
+            load_b = partial(self._scratch.load, panel - self.first_panel)
+        prefetch, opcode = self._prefetcher(row_tile, panel, rows[-1]), Opcode(self.op.microkernel.opcode)
+        return tiles.microkernel(b, dtype, rows, self.columns, self.k_shape, self._load_a, load_b, prefetch, opcode)
 
-        sums = tiles.multiply(
-            b,
-            left.dtype,
-            (len(places), tile.vectors),
-            depth,
-            lambda row, k: e.at(left, [*in_left, *places[row], *k]),
-            lambda n, k: b.load(*in_scratch(panel, n, k)) if decodes_ahead else read_right(panel, n, k),
-            prefetch,
-            op.step,
-        )
-        for columns in tiles.columns_of(b, panel * tile.columns, tile.vectors, op.columns):
-            e.finish_all(
-                ([*matrix, *place, column], total, mask)
-                for place, totals in zip(places, sums)
+    def _load_a(self, row: Index, *k: Dim) -> Reg:
+        return self.e.at(self.a, [*self.a_matrix, *row, *k])
+
+    def _load_b(self, panel: Dim, *index: Dim) -> Reg:
+        flat_k, column = self.b.resolve(flatten(index[:-1], self.k_shape)), index[-1]
+        start = self.b_start + panel * self.panel_size
+        element = self.e.load(self.packed, start + flat_k // self.k_per_byte * self.op.tile.nr + column)
+        if self.scales_and_offsets:
+            return self._dequantize(element.cast(INT32), panel, index[0], flat_k, column)
+        if self.op.microkernel == DOT_INT16 and element.dtype.itemsize == 2:  # weights that are stored as int8
+            return self.b.compute(Opcode.WIDEN_BYTES, element, dtype=INT32)
+        return element
+
+    def _dequantize(self, value: Reg, panel: Dim, k_block: Dim, flat_k: Dim, column: Dim) -> Reg:
+        if self.k_per_byte == 2:  # K is unrolled far enough to know which nibble this is
+            value = value.apply(Opcode.SHR, 4) if flat_k % 2 == 1 else value & 15
+        scale, offset = (self.e.lined_up(x, [*self.b_matrix, panel, k_block, column]) for x in self.scales_and_offsets)
+        return value.cast(self.a.dtype).fma(scale, offset)
+
+    @cached_property
+    def _scratch(self) -> tasks.ScratchArray:
+        """The task's block of B, dequantised."""
+        return next(tasks.scratch_arrays(self.e, self.a.dtype, (self.block_n, *self.k_shape, self.op.tile.nr)))
+
+    def _prefetcher(self, row_tile: Dim, panel: Dim, last_row: Index) -> Callable[[Index], None] | None:
+        """If B does not stay in the cache, each tile prefetches an equal part of its next block. Else A's next rows."""
+        e, b, k_shape = self.e, self.b, self.k_shape
+        a_bytes, b_bytes = (estimate(x.type.size) * x.dtype.itemsize for x in (self.a, self.packed))
+        part = (row_tile * self.block_n + panel - self.first_panel) * (self.panel_size // self.block_m)
+        start = b.bind(b.index(self.b_start + (self.first_panel + self.block_n) * self.panel_size + part))
+        if b_bytes > self.cache_bytes // 4:
+            return lambda k: b.prefetch(e.memory(self.packed), start + flatten(k, k_shape) * self.prefetch_stride)
+        if a_bytes > self.cache_bytes and all(size == 1 for size in k_shape[:-1]):
+            row = [*self.a_matrix, *last_row, *[0] * len(k_shape)]
+            return lambda k: e.prefetch(self.a, row, dims.product(k_shape) + flatten(k, k_shape) * self.op.tile.mr)
+        return None
+
+    def _epilogue(self, rows: Sequence[Index], panel: Dim, sums: Sequence[Sequence[Reg]]) -> None:
+        for columns in tiles.panel_columns(self.b, panel, self.op.tile.vectors, self.op.n):
+            self.e.finish_all(
+                ([*self.matrix, *row, column], total, mask)
+                for row, totals in zip(rows, sums)
                 for (column, mask), total in zip(columns, totals)
             )
-
-    if decodes_ahead:
-        with loops.block(b, strip, wide, panels) as panel:
-            for _, k in loops.nest(b, depth):
-                for n in range(tile.vectors):
-                    b.store(*in_scratch(panel, n, k), read_right(panel, n, k))
-    for number, tile_rows in rows.each(b, band * tall, dims.minimum((band + 1) * tall, rows.count)):
-        places = [b.unflatten(row, row_shape) for row in tile_rows]
-        with loops.block(b, strip, wide, panels) as panel:
-            one_tile(number, places, panel)
-    return dims.product(grid)
-
-
-def _block(room: int, rows: tiles.RowTiles, panels: Dim, batch: Dim, panel_size: Dim, itemsize: int) -> tuple[Dim, Dim]:
-    """The row tiles and the panels of one task. Its panels stay in the core's cache while its rows go by."""
-    size = max(estimate(panel_size), 1)
-    count = max(estimate(panels), 1)
-    strips = -(-count // max(room // (size * itemsize), 1))
-    wide = -(-count // strips)
-    bands = dims.maximum(dims.ceildiv(tasks.WANTED_TASKS, dims.maximum(batch * dims.ceildiv(panels, wide), 1)), 1)
-    least = -(-_TASK_PRODUCTS // (size * wide * rows.height))
-    if strips > 1:  # the rows are read once for each strip, so they must stay in the shared cache
-        least = max(least, 8)
-        bands = dims.maximum(bands, dims.ceildiv(rows.count, 64))
-    bands = dims.maximum(dims.minimum(bands, rows.count // least), 1)
-    return dims.maximum(dims.ceildiv(rows.count, bands), 1), wide

@@ -1,50 +1,109 @@
-"""Matrix products and dense convolutions in the one form that `matmul.schedule` takes."""
+"""Instruction selection for matmuls and convolutions: chooses the algorithm, microkernel and tile, and packs B."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from chervil.ir import build, dims, dtypes, ops
 from chervil.ir.graph import Value
-from chervil.ir.target import CpuTarget
+from chervil.ir.target.cpu import DOT_BFLOAT16, FMA, CpuTarget, Microkernel
 from chervil.lower.codegen import loops
-from chervil.lower.schedules.cpu import bfloat16, integers, packing, tiles
-from chervil.lower.schedules.cpu.matmul import Product
+from chervil.lower.schedules.cpu import dot_operands, packing, tiles, winograd
+from chervil.lower.schedules.cpu.choices import Choice
+from chervil.lower.schedules.cpu.matmul import CpuMatMul
 from chervil.lower.select import im2col, views, weights
 
 
-def from_matmul(a: Value, b: Value, target: CpuTarget) -> Value:
+def from_matmul(a: Value, b: Value, target: CpuTarget, choice: Choice) -> Value:
     a, b = im2col.matrices(a, b)
-    if narrowed := integers.operands(a, b, target):
-        left = integers.words(narrowed.left, 1, narrowed.zero)
-        return _of_integers("matmul", left, 1, im2col.filled(b, -2, narrowed.per_word), narrowed, target)
-    if bfloat16.takes(a, b, target) and b.shape[-2] != 1:  # an outer product, as of positions, needs every bit
-        left = bfloat16.words(bfloat16.rounded(a), 1)
-        return build.cast(_of_bfloat16("matmul", left, 1, im2col.filled(_folded(b), -2, 2), target), b.dtype)
-    return build.cast(_of_numbers("matmul", views.with_even_steps(_widened(a)), 1, b, target), b.dtype)
+    layer = _MatMulBuilder("matmul", 1, target, choice)
+    if narrow := dot_operands.narrowed(a, b, target):
+        words = dot_operands.a_words(narrow.a, 1, narrow.zero)
+        return layer.on_integers(words, im2col.filled(b, -2, narrow.microkernel.k_per_word), narrow)
+    if _takes_bfloat16(a, b, target) and b.shape[-2] != 1:  # an outer product, as of positions, needs every bit
+        words = dot_operands.a_words(dot_operands.rounded(a), 1)
+        return build.cast(layer.on_bfloat16(words, im2col.filled(_folded(b), -2, 2)), b.dtype)
+    return build.cast(layer.on_fma(views.with_even_steps(_widened(a)), b), b.dtype)
 
 
-def from_conv(conv: ops.Conv, x: Value, w: Value, target: CpuTarget) -> Value:
-    """For channels last. The windows are a view, so nothing is copied but a padded input."""
-    form = im2col.ConvAsProduct(conv, x.type, w.type)
-    if narrowed := integers.operands(x, w, target):
-        left = form.left(integers.words(build.pad(narrowed.left, form.pads, narrowed.zero), conv.groups, narrowed.zero))
-        right = form.right(im2col.filled(w, 1, narrowed.per_word))
-        return form.result(_of_integers("conv", left, form.depth_rank, right, narrowed, target))
-    if bfloat16.takes(x, w, target):
-        left = form.left(bfloat16.words(build.pad(bfloat16.rounded(x), form.pads), conv.groups))
-        right = form.right(im2col.filled(_folded(w), 1, 2))
-        return form.result(_of_bfloat16("conv", left, form.depth_rank, right, target))
-    left = form.left(_padded(_widened(x), form.pads))
-    return form.result(_of_numbers("conv", left, form.depth_rank, form.right(w), target))
+def from_conv(conv: ops.Conv, x: Value, w: Value, target: CpuTarget, choice: Choice) -> Value:
+    assert conv.channels_last
+    if im2col.is_depthwise(conv, w):
+        # float32 is faster than int32, and holds every integer below 2^24.
+        if all(map(dot_operands.is_8_bit, (x, w))) and dims.at_most(dims.product(w.shape[2:]) * 383**2, 2**24):
+            floats = (build.cast(operand, dtypes.FLOAT32) for operand in (x, w))
+            return build.cast(im2col.depthwise(conv, *floats), x.dtype)
+        return im2col.depthwise(conv, x, w)
+    if choice.patch != 1 and winograd.suits(conv, x, w, target):
+        return winograd.from_conv(conv, x, w, target, choice)
+    return _implicit_gemm(conv, x, w, target, choice)
+
+
+def _implicit_gemm(conv: ops.Conv, x: Value, w: Value, target: CpuTarget, choice: Choice) -> Value:
+    """The im2col matrix is a view, so nothing is copied but a padded input."""
+    gemm = im2col.ConvAsProduct(conv, x.type, w.type)
+    layer = _MatMulBuilder("conv", gemm.depth_rank, target, choice)
+    if narrow := dot_operands.narrowed(x, w, target):
+        a = gemm.left(dot_operands.a_words(build.pad(narrow.a, gemm.pads, narrow.zero), conv.groups, narrow.zero))
+        return gemm.result(layer.on_integers(a, gemm.right(im2col.filled(w, 1, narrow.microkernel.k_per_word)), narrow))
+    if _takes_bfloat16(x, w, target):
+        a = gemm.left(dot_operands.a_words(build.pad(dot_operands.rounded(x), gemm.pads), conv.groups))
+        return gemm.result(layer.on_bfloat16(a, gemm.right(im2col.filled(_folded(w), 1, 2))))
+    return gemm.result(layer.on_fma(gemm.left(_padded(_widened(x), gemm.pads)), gemm.right(w)))
+
+
+@dataclass(frozen=True)
+class _MatMulBuilder:
+    """Multiplies A [*batch, *M, *K] by B [*batch, K, N] on each kind of microkernel."""
+
+    kind: str
+    k_rank: int
+    target: CpuTarget
+    choice: Choice
+
+    def on_fma(self, a: Value, b: Value) -> Value:
+        blocks = weights.quantized(b)
+        if blocks is None or (self.k_rank > 1 and blocks.length != b.shape[-2]):
+            return self.apply("", FMA, a, weights.narrowest(b))
+        values = blocks.codes
+        if self.k_rank == 1:
+            a = build.reshape(a, (*a.shape[:-1], a.shape[-1] // blocks.length, blocks.length))
+            if blocks.length % loops.UNROLLED == 0 and values.max() < 16:
+                values = values[..., ::2, :] | values[..., 1::2, :] << 4
+        matrices = [build.constant(x) for x in (values, blocks.scales, blocks.offsets)]
+        return replace(self, k_rank=max(self.k_rank, 2)).apply("_dequantizing", FMA, a, *matrices)
+
+    def on_integers(self, a: Value, b: Value, narrow: dot_operands.Narrowed) -> Value:
+        b = _folded(b)  # evaluated once, for the words and the correction
+        sums = self.apply("_int8", narrow.microkernel, a, dot_operands.b_words(b, narrow.microkernel))
+        if (excess := narrow.correction(b)) is None:
+            return sums
+        return build.sub(sums, build.reshape(excess, (*b.shape[:-2], *[1] * (sums.rank - b.rank + 1), b.shape[-1])))
+
+    def on_bfloat16(self, a: Value, b: Value) -> Value:
+        return self.apply("_bf16", DOT_BFLOAT16, a, dot_operands.b_words(dot_operands.rounded(b), DOT_BFLOAT16))
+
+    def apply(self, suffix: str, microkernel: Microkernel, a: Value, *matrices: Value) -> Value:
+        n, block_bytes = matrices[0].shape[-1], self.target.cache_bytes * (self.choice.block_eighths or 2) // 8
+        tile = tiles.choose_tile(self.target, a.dtype, n, self.choice.vectors)
+        if microkernel.needs_temporaries:
+            tile = replace(tile, mr=tile.mr - max(tile.vectors // 2, 1))
+        op = CpuMatMul(self.kind + suffix, self.k_rank, n, microkernel, tile, block_bytes)
+        return build.apply(op, a, *(packing.packed(x, tile.nr) for x in matrices))
+
+
+def _takes_bfloat16(a: Value, b: Value, target: CpuTarget) -> bool:
+    """With precision="bf16", only matmuls with float weights do."""
+    is_float = dtypes.compute_type(a.dtype) == dtypes.FLOAT32
+    return target.numerics.precision == "bf16" and is_float and weights.is_constant(b) and weights.quantized(b) is None
 
 
 def _widened(x: Value) -> Value:
-    """The left operand is read one element at a time, which is too slow a way to widen 16-bit floats."""
+    """A is read one element at a time, which is too slow a way to widen 16-bit floats."""
     return build.cast(x, dtypes.compute_type(x.dtype))
 
 
 def _padded(x: Value, pads: ops.Pads) -> Value:
     few_channels = dims.at_most(x.shape[-1], 4)
-    if isinstance(x.op, ops.Transpose) and few_channels:  # a picture is read in the layout that it has
+    if isinstance(x.op, ops.Transpose) and few_channels:  # an image is read in the layout that it has
         perm = x.op.perm
         return build.transpose(build.pad(x.node.inputs[0], [pads[perm.index(i)] for i in range(x.rank)]), perm)
     if any(pair != (0, 0) for pair in pads):
@@ -52,44 +111,6 @@ def _padded(x: Value, pads: ops.Pads) -> Value:
     return views.with_even_steps(x, contiguous=not few_channels)
 
 
-def _of_numbers(kind: str, a: Value, depth_rank: int, b: Value, target: CpuTarget) -> Value:
-    op = Product(kind, depth_rank, b.shape[-1], tiles.choose_tile(target, a.dtype, b.shape[-1]))
-    blocks = weights.quantized(b)
-    if blocks is None or (depth_rank > 1 and blocks.length != b.shape[-2]):
-        return _product(op, a, weights.narrowest(b))
-    codes = blocks.codes
-    if depth_rank == 1:
-        a = build.reshape(a, (*a.shape[:-1], a.shape[-1] // blocks.length, blocks.length))
-        if blocks.length % loops.UNROLLED == 0 and codes.max() < 16:
-            codes = codes[..., ::2, :] | codes[..., 1::2, :] << 4
-    op = replace(op, kind=f"{kind}_dequantizing", depth_rank=max(depth_rank, 2))
-    return _product(op, a, *map(build.constant, (codes, blocks.scales, blocks.offsets)))
-
-
-def _of_integers(
-    kind: str, a: Value, depth_rank: int, b: Value, narrowed: integers.Operands, target: CpuTarget
-) -> Value:
-    tile = tiles.choose_tile(target, a.dtype, b.shape[-1])
-    if narrowed.step == "dot_uint8_small":  # its three instructions need more registers between them
-        tile = replace(tile, rows=tile.rows - max(tile.vectors // 2, 1))
-    op = Product(f"{kind}_int8", depth_rank, b.shape[-1], tile, narrowed.step)
-    if (array := weights.constant_of(b)) is not None:  # worked out once, for the words and the correction
-        b = build.constant(array)
-    sums = _product(op, a, integers.right_words(b, narrowed.per_word))
-    if (excess := integers.correction(narrowed, b)) is None:
-        return sums
-    return build.sub(sums, build.reshape(excess, (*b.shape[:-2], *[1] * (sums.rank - b.rank + 1), b.shape[-1])))
-
-
-def _of_bfloat16(kind: str, a: Value, depth_rank: int, b: Value, target: CpuTarget) -> Value:
-    tile = tiles.choose_tile(target, a.dtype, b.shape[-1])
-    return _product(Product(f"{kind}_bf16", depth_rank, b.shape[-1], tile, "dot_bfloat16"), a, bfloat16.right_words(b))
-
-
 def _folded(b: Value) -> Value:
-    """So that it is still known for a constant under more views."""
-    return build.constant(weights.constant_of(b))
-
-
-def _product(op: Product, a: Value, *matrices: Value) -> Value:
-    return build.apply(op, a, *(packing.packed(x, op.tile.columns) for x in matrices))
+    """Evaluates constant weights, so that they are still recognised as constant under more views."""
+    return b if (array := weights.constant_of(b)) is None else build.constant(array)

@@ -1,11 +1,12 @@
-"""3x3 convolution by Winograd's minimal filtering: 16 products for 2x2 outputs, or 36 for 4x4, not 36 or 144.
+"""3x3 convolution by Winograd's minimal filtering: 16 multiplications for 2x2 outputs, not 36; for 4x4, 36, not 144.
 
-A task takes a block of patches through all three steps (transform, multiply, transform back) within its scratch.
+A task takes a block of patches through the input transform, the matmuls and the output transform in scratch memory.
 A patch that `winograd_guard` finds unsafe keeps its pixels there instead, and is convolved directly.
 """
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeAlias
 
 import numpy as np
@@ -17,17 +18,17 @@ from chervil.ir.graph import Op, TensorType, Value
 from chervil.ir.plan import THREADS
 from chervil.ir.target import CpuTarget
 from chervil.lower.codegen import functions, loops
-from chervil.lower.codegen.builder import Reg, both, flatten
-from chervil.lower.schedules.context import Scheduled
-from chervil.lower.schedules.cpu import tiles, winograd_guard
-from chervil.lower.schedules.cpu.context import Context
+from chervil.lower.codegen.builder import Reg, both
+from chervil.lower.schedules.context import CpuContext, Scheduled
+from chervil.lower.schedules.cpu import tasks, tiles, winograd_guard
+from chervil.lower.schedules.cpu.choices import Choice
 from chervil.lower.schedules.size_estimates import estimate
 from chervil.lower.select import views
 
 _Tap: TypeAlias = tuple[Dim, Reg | None]  # a row or column to read, and whether it is real and not padding
 
 _MIN_CHANNELS = 16
-_CHUNK_COLUMNS = 64  # output channels that are transformed back together
+_MAX_CHUNK_N = 64  # output channels that go through the output transform together
 _SKEW = 16  # elements between planes, which keeps them out of each other's cache sets
 
 # F(2x2) interpolates at 0, 1, -1 and infinity, and F(4x4) at 0, +-_NEAR, +-_FAR and infinity. These have less than
@@ -35,7 +36,7 @@ _SKEW = 16  # elements between planes, which keeps them out of each other's cach
 _NEAR, _FAR = 5 / 8, 3 / 2
 _GAP = _FAR**2 - _NEAR**2
 
-# Each row evaluates the filter at one point. Its divisor is Lagrange's, with the factor that `_back` leaves out.
+# A row evaluates the filter at a point. Its divisor is Lagrange's, with the factor that the output transform omits.
 _FILTER: dict[int, list[list[float]]] = {
     2: [[1, 0, 0], [1 / 2, 1 / 2, 1 / 2], [1 / 2, -1 / 2, 1 / 2], [0, 0, 1]],
     4: [
@@ -47,7 +48,7 @@ _FILTER: dict[int, list[list[float]]] = {
 }
 
 
-def _forward(d: Sequence[Reg]) -> list[Reg]:
+def _input_transform(d: Sequence[Reg]) -> list[Reg]:
     if len(d) == 4:
         return [d[0] - d[2], d[1] + d[2], d[2] - d[1], d[1] - d[3]]
     outer = [d[n].fma((_NEAR * _FAR) ** 2, d[n + 2].fma(-(_NEAR**2) - _FAR**2, d[n + 4])) for n in (0, 1)]
@@ -58,7 +59,7 @@ def _forward(d: Sequence[Reg]) -> list[Reg]:
     return [outer[0], *inner, outer[1]]
 
 
-def _back(m: Sequence[Reg]) -> list[Reg]:
+def _output_transform(m: Sequence[Reg]) -> list[Reg]:
     plus, minus = m[1] + m[2], m[1] - m[2]
     if len(m) == 4:
         return [m[0] + plus, minus - m[3]]
@@ -76,14 +77,14 @@ def _back(m: Sequence[Reg]) -> list[Reg]:
 class Winograd(Op):
     """Convolves [batch, height, width, channels].
 
-    Its other inputs are the transformed weights [chunks, points, panels, channels, tile columns], the plain ones
-    [all panels, taps, channels, tile columns], and the guard's scale for each channel.
+    Its other inputs are the transformed weights [chunks, points, panels, channels, NR], the plain ones
+    [all panels, taps, channels, NR], and the guard's scale for each channel.
     """
 
     size: int
     pads: ops.Pads
     outputs: int
-    tile: tiles.Tile
+    tile: tiles.RegisterTile
 
     def infer(self, *inputs: TensorType) -> TensorType:
         x = inputs[0]
@@ -96,185 +97,205 @@ class Winograd(Op):
 
 
 def suits(conv: ops.Conv, x: Value, w: Value, target: CpuTarget) -> bool:
-    if not target.numerics.winograd or target.patch == 1 or target.numerics.precision == "bf16":
+    if not (target.numerics.winograd and target.allows_winograd) or target.numerics.precision == "bf16":
         return False
     plain = conv.groups == 1 and conv.window.strides == conv.window.dilations == (1, 1) and w.shape[2:] == (3, 3)
     if not (plain and isinstance(w.op, ops.Constant) and w.dtype == FLOAT32):
         return False
     # The first pixel is read in place of padding. With so little padding, the window's own check says there is one.
-    roomy = all(estimate(n) >= 6 and dims.at_most(sum(pair), 2) for n, pair in zip(x.shape[1:3], conv.window.pads))
-    return roomy and min(w.op.array.shape[:2]) >= _MIN_CHANNELS and winograd_guard.accepts(w.op.array)
+    is_large = all(estimate(n) >= 6 and dims.at_most(sum(pair), 2) for n, pair in zip(x.shape[1:3], conv.window.pads))
+    return is_large and min(w.op.array.shape[:2]) >= _MIN_CHANNELS and winograd_guard.accepts(w.op.array)
 
 
-def from_conv(conv: ops.Conv, x: Value, w: Value, target: CpuTarget) -> Value:
+def from_conv(conv: ops.Conv, x: Value, w: Value, target: CpuTarget, choice: Choice) -> Value:
     assert isinstance(w.op, ops.Constant)
     outputs, channels = w.op.array.shape[:2]
     # The larger patch has 2.25 times the weights to fetch, which pays only when many patches share them.
     patches = dims.product(dims.ceildiv(size, 4) for size in x.shape[1:3])
     size = 4 if (estimate(patches) if isinstance(patches, int) else 49) * 2048 >= outputs * channels else 2
-    size, tile = target.patch or size, tiles.choose_tile(target, FLOAT32, outputs)
-    op = Winograd(size, conv.window.pads, outputs, tile)
-    plain = _panels(w.op.array, tile.columns)
-    arrays = _transformed(plain, size), plain, winograd_guard.channel_scales(w.op.array)
+    tile = tiles.choose_tile(target, FLOAT32, outputs, choice.vectors)
+    op, plain = Winograd(choice.patch or size, conv.window.pads, outputs, tile), _panels(w.op.array, tile.nr)
+    arrays = _transformed(plain, op.size), plain, winograd_guard.channel_scales(w.op.array)
     return build.apply(op, views.with_even_steps(x, contiguous=True), *map(build.constant, arrays))
 
 
-def _panels(w: Array, columns: int) -> Array:
-    filled = np.pad(w.reshape(*w.shape[:2], 9), ((0, -len(w) % columns), (0, 0), (0, 0)))
-    return np.ascontiguousarray(filled.reshape(-1, columns, w.shape[1], 9).transpose(0, 3, 2, 1))
+def _panels(w: Array, nr: int) -> Array:
+    filled = np.pad(w.reshape(*w.shape[:2], 9), ((0, -len(w) % nr), (0, 0), (0, 0)))
+    return np.ascontiguousarray(filled.reshape(-1, nr, w.shape[1], 9).transpose(0, 3, 2, 1))
 
 
 def _transformed(plain: Array, size: int) -> Array:
-    panels, _, channels, columns = plain.shape
-    together = max(n for n in range(1, max(_CHUNK_COLUMNS // columns, 1) + 1) if panels % n == 0)
+    panels, _, channels, nr = plain.shape
+    per_chunk = max(n for n in range(1, max(_MAX_CHUNK_N // nr, 1) + 1) if panels % n == 0)
     transform = np.kron(_FILTER[size], _FILTER[size])
-    result = np.empty((panels // together, len(transform), together, channels, columns), FLOAT32)
+    result = np.empty((panels // per_chunk, len(transform), per_chunk, channels, nr), FLOAT32)
     for panel, taps in enumerate(plain):
-        result[panel // together, :, panel % together] = np.tensordot(transform, taps, 1)
+        result[panel // per_chunk, :, panel % per_chunk] = np.tensordot(transform, taps, 1)
     return result
 
 
-def schedule(context: Context) -> Iterator[Scheduled]:
-    op, (x, w, plain, scales), result = context.anchor.op, context.anchor.inputs, context.anchor.output
-    assert isinstance(op, Winograd) and isinstance(w.op, ops.Constant)
-    tile, e = op.tile, context.elements(op.tile.lanes)
-    b, weights = e.builder, e.memory(w)
-    chunks, points, panels, channels, _ = w.op.array.shape
-    span, chunk_columns, slab = op.size + 2, panels * tile.columns, panels * channels * tile.columns
-    patch_grid = (x.shape[0], *(dims.ceildiv(size, op.size) for size in result.shape[1:3]))
-    patches = dims.product(patch_grid)
+def schedule(context: CpuContext) -> Iterator[Scheduled]:
+    kernel = _WinogradKernel(context)
+    yield Scheduled(kernel.e, kernel.write(), 18 * context.anchor.output.type.size * kernel.channels)
 
-    most = tile.rows * (4 if w.op.array.nbytes < 6 * context.target.cache_bytes else 9)  # patches that share a fetch
-    bands = dims.ceildiv(patches, most)
-    few = dims.less(bands, 2 * THREADS)  # then threads split the output channels, and each transforms the input
-    bands = dims.select(few, bands, dims.ceildiv(bands, THREADS) * THREADS)
-    tall = dims.maximum(dims.ceildiv(patches, dims.maximum(bands, 1)), 1)
-    wide = dims.ceildiv(chunks, dims.maximum(few * THREADS, 1))
-    grid = dims.ceildiv(patches, tall), dims.ceildiv(chunks, dims.maximum(wide, 1))
-    band, strip = b.task(*grid)
-    first = b.bind(b.index(band * tall))
-    count = b.bind(b.index(dims.minimum(patches - first, tall)), most + 1)
 
-    line = -(-channels // b.lanes) * b.lanes
-    in_plane, out_plane = most * line + _SKEW, most * chunk_columns + _SKEW
-    room = points * (in_plane + out_plane) + -(-most // _SKEW) * _SKEW
-    scratch = e.scratch("patches", FLOAT32, room * THREADS)
-    spectra, products = b.thread * room, b.thread * room + points * in_plane
-    verdicts = products + points * out_plane  # 1 for each patch that is safe
+class _WinogradKernel:
+    """A task takes `count` patches from number `first`, and `block_n` chunks of output channels.
 
-    def corner(patch: Dim) -> tuple[Dim, Dim, Dim]:
-        image, row, column = b.unflatten(b.alias(first + patch, patches), patch_grid)
-        return image, row * op.size, column * op.size
+    Each interpolation point has a matmul of its own, with the patches as M and the input channels as K. Its operand
+    and its result are each a plane of scratch memory.
+    """
 
-    def tap(axis: int, position: Dim) -> _Tap:
-        position, extent = position - op.pads[axis][0], x.shape[axis + 1]
+    def __init__(self, context: CpuContext) -> None:
+        self.op, (self.x, w, self.plain, self.scales) = context.anchor_op(Winograd), context.anchor.inputs
+        assert isinstance(w.op, ops.Constant)
+        self.tile, self.e, self.span = self.op.tile, context.elements(self.op.tile.lanes), self.op.size + 2
+        self.b, self.weights, self.out_size = self.e.builder, self.e.memory(w), context.anchor.output.shape[1:3]
+        self.chunks, self.points, self.panels, self.channels, _ = w.op.array.shape
+        self.chunk_n, self.lanes = self.panels * self.tile.nr, tiles.lane_columns(self.b, self.tile.vectors)
+        self.patch_grid = (self.x.shape[0], *(dims.ceildiv(size, self.op.size) for size in self.out_size))
+
+        b, patches = self.b, dims.product(self.patch_grid)
+        # Weights that come from memory must be shared by more patches.
+        max_block_m = self.tile.mr * (4 if w.op.array.nbytes < 6 * context.target.cache_bytes else 9)
+        block_m, self.block_n = _blocking(patches, max_block_m, self.chunks)
+        self.grid = dims.ceildiv(patches, block_m), dims.ceildiv(self.chunks, dims.maximum(self.block_n, 1))
+        m_block, self.n_block = b.task(*self.grid)
+        self.first = b.bind(b.index(m_block * block_m))
+        self.count = b.bind(b.index(dims.minimum(patches - self.first, block_m)), max_block_m + 1)
+
+        planes = ((self.points, max_block_m, n) for n in (-(-self.channels // b.lanes) * b.lanes, self.chunk_n))
+        arrays = tasks.scratch_arrays(self.e, FLOAT32, *planes, (-(-max_block_m // _SKEW) * _SKEW,), skew=_SKEW)
+        self.inputs, self.outputs, self.safe_flags = arrays
+
+    def write(self) -> Dim:
+        """The loops over a task's block. Returns the number of tasks."""
+        b = self.b
+        any_safe = b.variable(b.constant(False, BOOL))
+        with b.loop(0, self.count) as patch:
+            corner = self._corner(patch)
+            is_safe = self._transform_input(patch, *corner)
+            self.safe_flags.store([patch], is_safe.cast(FLOAT32))
+            any_safe.set(any_safe.get() | is_safe)
+            with b.when(~is_safe):
+                self._copy_input(patch, *corner)
+        row_tiles = tiles.RowTiles(self.count, self.tile.mr)
+        self.tile_count = dims.maximum(row_tiles.count, 1)
+        self.prefetch_stride = b.bind(b.index(dims.ceildiv(self.tile.nr, self.tile_count)))
+        with loops.block(b, self.n_block, self.block_n, self.chunks) as chunk:
+            with b.when(any_safe.get()), b.loop(0, self.points) as point:
+                for number, rows in row_tiles.each(b):
+                    self._multiply(chunk, point, number, rows)
+            with b.loop(0, self.count) as patch:
+                is_safe = self.safe_flags.load(patch) > 0
+                with b.when(is_safe):
+                    self._transform_output(chunk, patch)
+                with b.when(~is_safe):
+                    self._convolve_directly(chunk, patch)
+                    self._copy_output(chunk, patch)
+        return dims.product(self.grid)
+
+    def _corner(self, patch: Dim) -> tuple[Dim, Dim, Dim]:
+        number = self.b.alias(self.first + patch, dims.product(self.patch_grid))
+        image, row, column = self.b.unflatten(number, self.patch_grid)
+        return image, row * self.op.size, column * self.op.size
+
+    def _tap(self, axis: int, position: Dim) -> _Tap:
+        b, position, extent = self.b, position - self.op.pads[axis][0], self.x.shape[axis + 1]
         ok = b.holds((0, position), (position + 1, extent))
         return b.alias(position if ok is None else b.bind(ok.select(b.index(position), 0)), extent), ok
 
-    def pixel(image: Dim, row: _Tap, column: _Tap, channel: Dim, mask: Reg | None) -> Reg:
-        return functions.zero_unless(both(row[1], column[1]), e.at(x, [image, row[0], column[0], channel], mask))
+    def _pixel(self, image: Dim, y: _Tap, x: _Tap, channel: Dim, mask: Reg | None) -> Reg:
+        return functions.zero_unless(both(y[1], x[1]), self.e.at(self.x, [image, y[0], x[0], channel], mask))
 
-    any_safe = b.variable(b.constant(False, BOOL))
-    with b.loop(0, count) as patch:
-        image, top, left = corner(patch)
-        ys, xs = [tap(0, top + n) for n in range(span)], [tap(1, left + n) for n in range(span)]
-        magnitudes = winograd_guard.Magnitudes(b, op.size)
-        for channel, mask in loops.vectors(b, channels):
-            scale, turned = e.at(scales, [channel], mask), []
-            for j, column in enumerate(xs):
-                pixels = [pixel(image, y, column, channel, mask) for y in ys]
+    def _transform_input(self, patch: Dim, image: Dim, top: Dim, left: Dim) -> Reg:
+        """Returns whether the guard finds the patch safe."""
+        ys, xs = ([self._tap(axis, start + n) for n in range(self.span)] for axis, start in enumerate((top, left)))
+        magnitudes = winograd_guard.Magnitudes(self.b, self.op.size)
+        for channel, mask in loops.vectors(self.b, self.channels):
+            scale, columns = self.e.at(self.scales, [channel], mask), []
+            for j, x in enumerate(xs):
+                pixels = [self._pixel(image, y, x, channel, mask) for y in ys]
                 magnitudes.add(j, pixels, scale)
-                turned.append(_forward(pixels))
-            for i, row in enumerate(zip(*turned)):
-                for j, element in enumerate(_forward(row)):
-                    b.store(scratch, spectra + (i * span + j) * in_plane + patch * line + channel, element)
-        halves = (b.holds((start + op.size // 2 + 1, extent)) for start, extent in zip((top, left), result.shape[1:3]))
-        is_safe = magnitudes.are_safe(*halves)
-        b.store(scratch, verdicts + patch, is_safe.cast(FLOAT32))
-        any_safe.set(any_safe.get() | is_safe)
-        with b.when(~is_safe), b.loop(0, span) as down, b.loop(0, span) as across:
-            for channel, mask in loops.vectors(b, channels):
-                element = pixel(image, tap(0, top + down), tap(1, left + across), channel, mask)
-                b.store(scratch, spectra + (down * span + across) * in_plane + patch * line + channel, element)
+                columns.append(_input_transform(pixels))
+            for i, row in enumerate(zip(*columns)):
+                for j, element in enumerate(_input_transform(row)):
+                    self.inputs.store([i * self.span + j, patch, channel], element)
+        halves = (self.b.holds((start + self.op.size // 2 + 1, n)) for start, n in zip((top, left), self.out_size))
+        return magnitudes.are_safe(*halves)
 
-    row_tiles = tiles.RowTiles(count, tile.rows)
-    share = b.bind(b.index(dims.ceildiv(tile.columns, dims.maximum(row_tiles.count, 1))))
+    def _multiply(self, chunk: Dim, point: Dim, row_tile: Dim, patches: Sequence[Dim]) -> None:
+        def load_b(k: Dim, lane: Dim) -> Reg:
+            return b.load(self.weights, (first + panel) * panel_size + k * self.tile.nr + lane)
 
-    def keep(plane: Dim, patch: Dim, panel: Dim, totals: Sequence[Reg]) -> None:
-        place = products + plane * out_plane + patch * chunk_columns + panel * tile.columns + b.lane
-        for n, total in enumerate(totals):
-            b.store(scratch, place + n * b.lanes, total)
+        def prefetch(k: Sequence[Dim]) -> None:
+            b.prefetch(self.weights, ahead + k[0] * self.prefetch_stride)
 
-    def columns_of(chunk: Dim) -> Iterator[tuple[Dim, Dim, Reg | None]]:
+        b, first, panel_size = self.b, (chunk * self.points + point) * self.panels, self.channels * self.tile.nr
+        with b.loop(0, self.panels) as panel:
+            # Each tile prefetches an equal part of the next point's weights.
+            part = (row_tile * self.panels + panel) * (panel_size // self.tile_count)
+            ahead, load_a = b.bind(b.index((first + self.panels) * panel_size + part)), partial(self.inputs.load, point)
+            sums = tiles.microkernel(b, FLOAT32, patches, self.lanes, (self.channels,), load_a, load_b, prefetch)
+            for patch, totals in zip(patches, sums):
+                self._store_sums(point, patch, panel, totals)
+
+    def _store_sums(self, point: Dim, patch: Dim, panel: Dim, totals: Sequence[Reg]) -> None:
+        for lane, total in zip(self.lanes, totals):
+            self.outputs.store([point, patch, panel * self.tile.nr + lane], total)
+
+    def _columns(self, chunk: Dim) -> Iterator[tuple[Dim, Dim, Reg | None]]:
         """Each vector of a chunk: its column there, its output channel and its mask."""
-        remaining = dims.minimum(op.outputs - chunk * chunk_columns, chunk_columns)
-        for column, mask in loops.vectors(b, chunk_columns if op.outputs % chunk_columns == 0 else remaining):
-            yield column, b.alias(chunk * chunk_columns + column, op.outputs), mask
+        n, size, first = self.op.outputs, self.chunk_n, chunk * self.chunk_n
+        for column, mask in loops.vectors(self.b, dims.minimum(n - first, size) if n % size else size):
+            yield column, self.b.alias(first + column, n), mask
 
-    def multiply(point: Dim, start: Dim, number: Dim, rows: Sequence[Dim]) -> None:
-        with b.loop(0, panels) as panel:
-            portion = channels * tile.columns // dims.maximum(row_tiles.count, 1)
-            ahead = b.bind(b.index(start + slab + (number * panels + panel) * portion))
-            origin = start + panel * channels * tile.columns + b.lane
-            sums = tiles.multiply(
-                b,
-                FLOAT32,
-                (len(rows), tile.vectors),
-                (channels,),
-                lambda row, k: b.load(scratch, spectra + point * in_plane + rows[row] * line + k[0]),
-                lambda n, k: b.load(weights, origin + k[0] * tile.columns + n * b.lanes),
-                lambda k: b.prefetch(weights, ahead + k[0] * share),
-            )
-            for row, totals in zip(rows, sums):
-                keep(point, row, panel, totals)
+    def _transform_output(self, chunk: Dim, patch: Dim) -> None:
+        b, span, (height, width), (image, top, left) = self.b, self.span, self.out_size, self._corner(patch)
+        for column, channel, mask in self._columns(chunk):
+            columns = ([self.outputs.load(i * span + j, patch, column) for i in range(span)] for j in range(span))
+            for i, row in enumerate(zip(*map(_output_transform, columns))):
+                with b.when(b.holds((top + i + 1, height))):
+                    for j, element in enumerate(_output_transform(row)):
+                        with b.when(b.holds((left + j + 1, width))):
+                            at = b.alias(top + i, height), b.alias(left + j, width)
+                            self.e.finish([image, *at, channel], element, mask)
 
-    def transform_back(chunk: Dim, patch: Dim) -> None:
-        image, top, left = corner(patch)
-        for column, channel, mask in columns_of(chunk):
-            place = products + patch * chunk_columns + column
-            planes = [[place + (i * span + j) * out_plane for i in range(span)] for j in range(span)]
-            turned = [_back([b.load(scratch, offset) for offset in offsets]) for offsets in planes]
-            for i, row in enumerate(zip(*turned)):
-                with b.when(b.holds((top + i + 1, result.shape[1]))):
-                    for j, element in enumerate(_back(row)):
-                        with b.when(b.holds((left + j + 1, result.shape[2]))):
-                            at = b.alias(top + i, result.shape[1]), b.alias(left + j, result.shape[2])
-                            e.finish([image, *at, channel], element, mask)
+    # For a patch that is not safe, the planes hold pixels instead.
 
-    def convolve_directly(chunk: Dim, patch: Dim) -> None:
+    def _copy_input(self, patch: Dim, image: Dim, top: Dim, left: Dim) -> None:
+        with self.b.loop(0, self.span) as i, self.b.loop(0, self.span) as j:
+            for channel, mask in loops.vectors(self.b, self.channels):
+                element = self._pixel(image, self._tap(0, top + i), self._tap(1, left + j), channel, mask)
+                self.inputs.store([i * self.span + j, patch, channel], element)
+
+    def _convolve_directly(self, chunk: Dim, patch: Dim) -> None:
         """Two by two outputs make the rows of a tile."""
-        depth = 3, 3, channels
-        with b.loop(0, panels) as panel, b.loop(0, op.size // 2) as down, b.loop(0, op.size // 2) as across:
-            planes = [(2 * down + i) * span + 2 * across + j for i in range(2) for j in range(2)]
-            origin = (chunk * panels + panel) * 9 * channels * tile.columns + b.lane
-            sums = tiles.multiply(
-                b,
-                FLOAT32,
-                (len(planes), tile.vectors),
-                depth,
-                lambda n, k: b.load(
-                    scratch, spectra + (planes[n] + k[0] * span + k[1]) * in_plane + patch * line + k[2]
-                ),
-                lambda n, k: e.load(plain, origin + flatten(k, depth) * tile.columns + n * b.lanes),
-            )
-            for plane, totals in zip(planes, sums):
-                keep(plane, patch, panel, totals)
-        image, top, left = corner(patch)
-        height, width = (dims.minimum(n - start, op.size) for start, n in zip((top, left), result.shape[1:3]))
-        with b.loop(0, height) as i, b.loop(0, width) as j:
-            at = b.alias(top + i, result.shape[1]), b.alias(left + j, result.shape[2])
-            for column, channel, mask in columns_of(chunk):
-                element = b.load(scratch, products + (i * span + j) * out_plane + patch * chunk_columns + column)
-                e.finish([image, *at, channel], element, mask)
 
-    with loops.block(b, strip, wide, chunks) as chunk:
-        with b.when(any_safe.get()), b.loop(0, points) as point:
-            for number, rows in row_tiles.each(b):
-                multiply(point, (chunk * points + point) * slab, number, rows)
-        with b.loop(0, count) as patch:
-            is_safe = b.load(scratch, verdicts + patch) > 0
-            with b.when(is_safe):
-                transform_back(chunk, patch)
-            with b.when(~is_safe):
-                convolve_directly(chunk, patch)
-    yield Scheduled(e, dims.product(grid), 18 * result.type.size * channels)
+        def load_a(pixel: Dim, ky: Dim, kx: Dim, channel: Dim) -> Reg:
+            return self.inputs.load(pixel + ky * self.span + kx, patch, channel)
+
+        def load_b(ky: Dim, kx: Dim, channel: Dim, lane: Dim) -> Reg:
+            return self.e.at(self.plain, [chunk * self.panels + panel, ky * 3 + kx, channel, lane])
+
+        b, lanes, k_shape = self.b, self.lanes, (3, 3, self.channels)
+        with b.loop(0, self.panels) as panel, b.loop(0, self.op.size // 2) as y, b.loop(0, self.op.size // 2) as x:
+            pixels = [(2 * y + i) * self.span + 2 * x + j for i in range(2) for j in range(2)]
+            for pixel, totals in zip(pixels, tiles.microkernel(b, FLOAT32, pixels, lanes, k_shape, load_a, load_b)):
+                self._store_sums(pixel, patch, panel, totals)
+
+    def _copy_output(self, chunk: Dim, patch: Dim) -> None:
+        b, size, (height, width), (image, top, left) = self.b, self.op.size, self.out_size, self._corner(patch)
+        with b.loop(0, dims.minimum(height - top, size)) as i, b.loop(0, dims.minimum(width - left, size)) as j:
+            at = b.alias(top + i, height), b.alias(left + j, width)
+            for column, channel, mask in self._columns(chunk):
+                self.e.finish([image, *at, channel], self.outputs.load(i * self.span + j, patch, column), mask)
+
+
+def _blocking(patches: Dim, max_block_m: int, chunks: int) -> tuple[Dim, Dim]:
+    """block_m and block_n: the patches and the chunks of one task."""
+    m_blocks = dims.ceildiv(patches, max_block_m)
+    few = dims.less(m_blocks, 2 * THREADS)  # then threads split the output channels, and each transforms the input
+    m_blocks = dims.select(few, m_blocks, dims.ceildiv(m_blocks, THREADS) * THREADS)
+    block_m = dims.maximum(dims.ceildiv(patches, dims.maximum(m_blocks, 1)), 1)
+    return block_m, dims.ceildiv(chunks, dims.maximum(few * THREADS, 1))

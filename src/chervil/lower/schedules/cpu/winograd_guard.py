@@ -1,8 +1,8 @@
 """When Winograd's convolution is safe.
 
 Its transforms add pixels to outputs whose windows do not hold them, and cancel them again only up to rounding. So an
-output's error goes with the largest pixel of its whole patch. Weights that promise more than that are convolved
-directly, and so is a patch whose largest pixel is far above some window's.
+output's error scales with the largest pixel of its whole patch. Weights whose results should be more exact than that
+are convolved directly, and so is a patch whose largest pixel is far above some window's.
 """
 
 from collections.abc import Sequence
@@ -11,12 +11,13 @@ from itertools import product
 import numpy as np
 
 from chervil.ir.dtypes import FLOAT32, INT32, Array
+from chervil.ir.kernel import Opcode
 from chervil.lower.codegen import functions, loops
 from chervil.lower.codegen.builder import Builder, Reg, both
 
-_WIDEST_RANGE = 32  # of magnitudes in a patch. ResNet-50's activations reach about 16.
-_WIDEST_SCALE = 2.0**40  # between input channels
-_MAX_MAGNITUDE = 2.0**100  # leaves room for the transforms' gain, so that nothing overflows only in them
+_MAX_RANGE = 32  # of magnitudes in a patch. ResNet-50's activations reach about 16.
+_MAX_SCALE_RATIO = 2.0**40  # between input channels
+_MAX_MAGNITUDE = 2.0**100  # leaves headroom for the transforms' gain, so that nothing overflows only in them
 
 
 def accepts(w: Array) -> bool:
@@ -44,7 +45,7 @@ def channel_scales(w: Array) -> Array:
     Each is at least 1, so that no pixel underflows to 0, and so large that a scaled pixel bounds a sum over channels.
     """
     largest = np.abs(w).max(axis=(0, 2, 3))
-    relative = np.maximum(largest / largest.max() * _WIDEST_SCALE, 1)
+    relative = np.maximum(largest / largest.max() * _MAX_SCALE_RATIO, 1)
     return np.asarray(relative * max(largest.max() * len(largest), 1), FLOAT32)
 
 
@@ -69,7 +70,7 @@ class Magnitudes:
             regions = [(self._border, pixels)]
         for peak, part in regions:
             largest = loops.tree("max", [x.bitcast(INT32) & 0x7FFFFFFF for x in part])
-            peak.set(peak.get().apply("max", (largest.bitcast(FLOAT32) * scale).bitcast(INT32)))
+            peak.set(peak.get().apply(Opcode.MAX, (largest.bitcast(FLOAT32) * scale).bitcast(INT32)))
 
     def are_safe(self, has_bottom: Reg | None, has_right: Reg | None) -> Reg:
         """A patch at the edge may have no outputs in its bottom or right half. None stands for true."""
@@ -77,6 +78,6 @@ class Magnitudes:
         largest = functions.across_lanes("max", loops.tree("max", peaks)).bitcast(FLOAT32)
         safe = largest < _MAX_MAGNITUDE
         for peak, halves in zip(peaks, (*product((None, has_bottom), (None, has_right)), ())):
-            is_near = (peak.bitcast(FLOAT32) * _WIDEST_RANGE >= largest).any()
+            is_near = (peak.bitcast(FLOAT32) * _MAX_RANGE >= largest).any()
             safe = safe & (is_near if (needed := both(*halves)) is None else is_near | ~needed)
         return safe

@@ -1,0 +1,98 @@
+"""Prepares a matmul's operands for dot-product instructions, by packing neighbours along K into 32-bit words.
+
+A word has the type of the sums, int32 or float32, so the register tile serves as it is. No integer sum saturates.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from chervil.ir import build, dtypes, ops
+from chervil.ir.dtypes import FLOAT32, INT32, Array
+from chervil.ir.graph import Value
+from chervil.ir.target.cpu import DOT_INT16, CpuTarget, Microkernel
+from chervil.lower.select import im2col, views, weights
+
+
+@dataclass(frozen=True)
+class Narrowed:
+    """An int32 A in the microkernel's type: `a - zero` is the original, so padding must be `zero`."""
+
+    a: Value
+    zero: Value
+    microkernel: Microkernel
+
+    def correction(self, b: Value) -> Value | None:
+        """What the zero point adds to each column of a matmul with `b`, [..., K, N]."""
+        if self.microkernel == DOT_INT16 or (constant := weights.constant_of(b)) is None:
+            return None
+        excess = build.mul(build.cast(self.zero, INT32), build.constant(constant.sum(-2, INT32)))
+        if (known := weights.constant_of(excess)) is None:
+            return excess
+        return build.constant(known) if known.any() else None
+
+
+def is_8_bit(value: Value) -> bool:
+    """Whether an int32 value is known to be a byte, or a difference of two."""
+    if value.dtype != INT32:
+        return False
+    source, _ = ops.under_views(value)
+    if isinstance(source.op, ops.Constant):
+        return _is_within(source.op.array, -255, 255)
+    return all(_byte(x) is not None for x in weights.operands_of(source, "sub") or [source])
+
+
+def narrowed(a: Value, b: Value, target: CpuTarget) -> Narrowed | None:
+    """Chooses the fastest integer microkernel that is exact for these operands, if they are 8-bit."""
+    if not (is_8_bit(a) and is_8_bit(b)):
+        return None
+    source, chain = ops.under_views(a)
+    shifted, zero = weights.operands_of(source, "sub") or (source, build.constant(0, INT32))
+    exact = (x for x in target.microkernels if x.k_per_word == 4 and _is_within(weights.constant_of(b), *x.b_range))
+    values, dot = _byte(shifted), next(exact, None) if zero.type.size == 1 and shifted.shape == source.shape else None
+    if dot and values and (zero_byte := _byte(zero, (values.dtype.type,))) and zero_byte.dtype == values.dtype:
+        wanted, zero = np.dtype(dot.a_type), build.reshape(zero, ())
+        if values.dtype != wanted:
+            shift = 128 if wanted == np.uint8 else -128
+            values, zero = build.cast(build.add(shifted, shift), wanted), build.add(zero, shift)
+        return Narrowed(weights.through(chain, values), build.cast(zero, wanted), dot)
+    return Narrowed(build.cast(a, np.int16), build.constant(0, np.int16), DOT_INT16)
+
+
+def a_words(x: Value, groups: int, fill: build.Operand = 0) -> Value:
+    """The last axis, of `groups` equal parts, as words. Each part is padded to a whole word."""
+    *leading, size = x.shape
+    parts = im2col.filled(build.reshape(x, (*leading, groups, size // groups)), -1, 4 // x.dtype.itemsize, fill)
+    words = views.Words(FLOAT32 if dtypes.is_float(x.dtype) else INT32)
+    return build.apply(words, build.reshape(parts, (*leading, groups * parts.shape[-1])))
+
+
+def b_words(b: Value, microkernel: Microkernel) -> Value:
+    """[..., K, N] as words [..., K / k_per_word, N]. Two bytes stay 16 bits wide, and widen as they are read."""
+    if not (is_float := dtypes.is_float(b.dtype)):
+        b = build.cast(b, np.int8 if _is_within(weights.constant_of(b), -128, 127) else np.int16)
+    (*leading, k, n), per_word = b.shape, microkernel.k_per_word
+    b = build.move_axis(build.reshape(b, (*leading, k // per_word, per_word, n)), -2, -1)
+    if (array := weights.constant_of(b)) is None:
+        return build.reshape(build.apply(views.Words(), b), b.shape[:-1])
+    word = FLOAT32 if is_float else f"int{8 * per_word * b.dtype.itemsize}"
+    return build.constant(np.ascontiguousarray(array).view(word)[..., 0])
+
+
+def rounded(x: Value) -> Value:
+    return build.cast(x, dtypes.from_name("bfloat16"))
+
+
+def _byte(value: Value, choices: tuple[type, ...] = (np.uint8, np.int8)) -> Value | None:
+    """The 8-bit value that an int32 value equals."""
+    source, chain = ops.under_views(value)
+    if isinstance(source.op, ops.Constant):
+        fitting = [x for x in choices if np.array_equal(source.op.array.astype(x), source.op.array)]
+        return build.cast(value, fitting[0]) if fitting else None
+    if not isinstance(source.op, ops.Cast) or not dtypes.is_code((narrow := source.node.inputs[0]).dtype):
+        return None
+    return weights.through(chain, build.cast(narrow, dtypes.compute_type(narrow.dtype)))
+
+
+def _is_within(array: Array | None, low: int, high: int) -> bool:
+    return array is not None and array.min(initial=0) >= low and array.max(initial=0) <= high

@@ -1,0 +1,135 @@
+"""Reductions and running sums, and the composites that reduce each row: softmax and normalisation."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+
+from chervil.ir import composites, dims, dtypes, ops
+from chervil.ir.dims import Dim
+from chervil.ir.graph import Value
+from chervil.ir.kernel import Opcode
+from chervil.lower.codegen.builder import Reg, unflatten
+from chervil.lower.codegen.elements import Elements, Index
+from chervil.lower.codegen.functions import elementwise, exp_nonpositive
+from chervil.lower.codegen.loops import reduce_axis, reduce_row, reduce_together, vectors
+from chervil.lower.schedules.context import CpuContext, Scheduled, replaced
+from chervil.lower.schedules.cpu import tasks
+from chervil.lower.schedules.cpu.elementwise import map_over
+
+_MAX_STRIP_VECTORS = 8
+_SHORT_COLUMN = 32
+
+
+def cumulative(context: CpuContext) -> Iterator[Scheduled]:
+    op, (x,) = context.anchor_op(ops.Cumulative), context.anchor.inputs
+    dtype = dtypes.compute_type(x.dtype)
+
+    def run(e: Elements, index: Index, mask: Reg | None) -> None:
+        total = e.builder.variable(e.builder.constant(dtypes.identity_of(op.function, dtype), dtype, e.builder.lanes))
+        with e.builder.loop(0, x.shape[op.axis]) as position:
+            here = replaced(index, op.axis, position)
+            total.set(elementwise(op.function, total.get(), e.at(x, here, mask)))
+            e.finish(here, total.get(), mask)
+
+    scalar = all(size == 1 for size in x.shape[op.axis + 1 :])
+    yield map_over(context, tuple(replaced(x.shape, op.axis, 1)), run, x.shape[op.axis], scalar)
+
+
+def schedule(context: CpuContext) -> Iterator[Scheduled]:
+    op, (x,), shape = context.anchor_op(ops.Reduce), context.anchor.inputs, context.anchor.output.shape
+    reduction = _Reduction(op, x)
+    axes, size, lanes = reduction.axes, dims.product(reduction.shape), context.target.lanes(dtypes.FLOAT32)
+    # Down long columns, one vector at a time would use half of each cache line and defeat prefetching.
+    is_long = axes and not dims.at_most(size, _SHORT_COLUMN)
+    count = next((n for n in range(_MAX_STRIP_VECTORS, 1, -1) if is_long and shape[-1] % (n * lanes) == 0), 0)
+    if count and context.is_contiguous(x, x.rank - 1):
+        strips = (*shape[:-1], shape[-1] // (count * lanes), lanes)
+        yield map_over(context, strips, partial(reduction.down_strip, count, lanes), size * count)
+    elif not (axes and context.is_contiguous(x, axes[-1])) or dims.at_most(x.shape[axes[-1]], 3):
+        yield map_over(context, shape, reduction.down_columns, size)
+    else:
+        e = context.elements(context.target.lanes(x.dtype))
+        yield Scheduled(e, tasks.for_rows(e.builder, shape, size, partial(reduction.along_rows, e)))
+
+
+class _Reduction:
+    """Three ways to vectorise a reduction. Each writes the results at an index."""
+
+    def __init__(self, op: ops.Reduce, x: Value) -> None:
+        self.function, self.x, self.dtype = op.function, x, dtypes.compute_type(x.dtype)
+        self.axes = [axis for axis in op.axes if x.shape[axis] != 1]
+        self.shape = [x.shape[axis] for axis in self.axes]
+
+    def down_columns(self, e: Elements, index: Index, mask: Reg | None) -> None:
+        """One result in each lane."""
+        e.finish(index, self._loops(e, self.axes, index, e.builder.lanes, lambda i: e.at(self.x, i, mask)), mask)
+
+    def down_strip(self, count: int, lanes: int, e: Elements, index: Index, mask: Reg | None) -> None:
+        """One result in each lane of several neighbouring vectors."""
+
+        def read(place: Index, position: Dim) -> Reg:
+            inner = dict(zip(self.axes, unflatten(position, self.shape)))
+            return e.at(self.x, [inner.get(axis, i) for axis, i in enumerate(place)], mask)
+
+        *outer, strip, lane = index
+        places = [[*outer, (strip * count + n) * lanes + lane] for n in range(count)]
+        reads = [partial(read, place) for place in places]
+        totals = reduce_together(e.builder, self.function, self.dtype, dims.product(self.shape), reads, e.builder.lanes)
+        for place, total in zip(places, totals):
+            e.finish(place, total, mask)
+
+    def along_rows(self, e: Elements, index: Index) -> None:
+        """The last reduced axis in the lanes."""
+
+        def row(start: Index) -> Reg:
+            def read(position: Dim, mask: Reg | None) -> Reg:
+                return e.at(self.x, replaced(start, self.axes[-1], position), mask)
+
+            return reduce_row(e.builder, self.function, self.dtype, self.shape[-1], read)
+
+        e.finish(index, self._loops(e, self.axes[:-1], index, 1, row))
+
+    def _loops(self, e: Elements, axes: Sequence[int], index: Index, lanes: int, read: Callable[[Index], Reg]) -> Reg:
+        def inner(position: Dim) -> Reg:
+            return self._loops(e, axes[1:], replaced(index, axes[0], position), lanes, read)
+
+        if not axes:
+            return read(index)
+        return reduce_axis(e.builder, self.function, self.dtype, self.x.shape[axes[0]], inner, lanes)
+
+
+def softmax(context: CpuContext) -> Iterator[Scheduled]:
+    (x,) = context.anchor.inputs
+    dtype, length = dtypes.compute_type(x.dtype), x.shape[-1]
+    e = context.elements(context.target.lanes(dtype))
+    b, (row,) = e.builder, tasks.scratch_arrays(e, dtype, (dims.ceildiv(length, e.builder.lanes) * e.builder.lanes,))
+
+    def softmax_row(index: Index) -> None:
+        top = reduce_row(b, "max", dtype, length, lambda i, mask: row.store([i], e.at(x, [*index, i], mask)))
+        total = reduce_row(b, "add", dtype, length, lambda i, _: row.store([i], exp_nonpositive(row.load(i) - top)))
+        for i, mask in vectors(b, length):
+            e.finish([*index, i], row.load(i) * (1.0 / total), mask)
+
+    yield Scheduled(e, tasks.for_rows(b, x.shape[:-1], length, softmax_row))
+
+
+def normalize(context: CpuContext) -> Iterator[Scheduled]:
+    op, (x,) = context.anchor_op(composites.Normalize), context.anchor.inputs
+    dtype, length = dtypes.compute_type(x.dtype), x.shape[-1]
+    e = context.elements(context.target.lanes(dtype))
+    b = e.builder
+
+    def mean(read: Callable[[Dim, Reg | None], Reg]) -> Reg:
+        return reduce_row(b, "add", dtype, length, read) / b.index(length).cast(dtype)
+
+    def normalize_row(index: Index) -> None:
+        centre = mean(lambda i, mask: e.at(x, [*index, i], mask)) if op.centred else None
+
+        def deviation(i: Dim, mask: Reg | None) -> Reg:
+            element = e.at(x, [*index, i], mask)
+            return element if centre is None else element - centre
+
+        scale = 1.0 / (mean(lambda i, mask: (d := deviation(i, mask)) * d) + op.epsilon).apply(Opcode.SQRT)
+        for i, mask in vectors(b, length):
+            e.finish([*index, i], deviation(i, mask) * scale, mask)
+
+    yield Scheduled(e, tasks.for_rows(b, x.shape[:-1], length, normalize_row))
