@@ -43,7 +43,7 @@ def next_token(past):
 
 
 def generation(example, pasts, length, steps):
-    """Feeds for single tokens, of which the first has a random past. The other inputs are those that `example` has."""
+    """Feeds for single tokens. The first has a random KV cache. The other inputs are those that `example` has."""
     random, feeds = np.random.default_rng(0), []
     for position in range(length, length + steps):
         feed = {
@@ -89,7 +89,7 @@ RECIPES = {
     "matmul": (networks.matmul, lambda: {"2048": {"x": np.random.default_rng(1).random((2048, 2048), np.float32)}}),
 }
 
-# These models amplify rounding errors, so the peers differ more from each other too.
+# These models amplify rounding errors, so the baselines differ more from each other too.
 _TOLERANCES = {"minilm_int8": 5e-2, "piper": 2e-3}
 
 

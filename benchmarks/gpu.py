@@ -1,4 +1,4 @@
-"""The measure `gpu`: Chervil beside the peers that can use the same driver or card."""
+"""The measure `gpu`: Chervil beside the baselines that can use the same driver or GPU."""
 
 import sys
 from contextlib import ExitStack
@@ -20,7 +20,7 @@ _SCRIPTS = Path(__file__).parent / "gpu_peers"
 
 
 def gpu(settings):
-    """From host array to host array on each GPU. Speed-up is the time of the fastest correct peer over Chervil's."""
+    """From host array to host array on each GPU. Speed-up is the fastest correct baseline's time over Chervil's."""
     devices = _chosen(settings.devices)
     for device in devices:
         print(f"- {device.name}: {device.description}{' (a software driver, not a GPU)' * device.is_software}")
@@ -51,8 +51,8 @@ def _chosen(names):
 
 
 def _peers(device, case):
-    """For each peer that could use the device: the modules that it needs, its script and that script's options."""
-    # Only PyTorch can be told which card to take. The others take the first of a kind, so "opencl:1" has neither.
+    """For each baseline that could use the device: the modules that it needs, its script and that script's options."""
+    # Only PyTorch can be told which GPU to use. The others use the first of a kind, so "opencl:1" has neither.
     if back_end := {"opencl": "CL", "webgpu": "WEBGPU", "cuda": "CUDA"}.get(device.name):
         needs = {"tinygrad": "tinygrad"} | ({"pydawn": "dawn-python"} if back_end == "WEBGPU" else {})
         yield "tinygrad", needs, "tinygrad_jit", {"back_end": back_end, "description": device.description}
@@ -104,7 +104,7 @@ def _race(case, device, expected, settings):
 
 
 def _medians(runners, seconds, absent):
-    """A runtime that fails while it is timed joins the absent, and the others start over."""
+    """A runtime that fails while it is timed is added to `absent`, and the others start over."""
     while racing := {title: runner for title, runner in runners.items() if title not in absent}:
         try:
             return {title: x.median for title, x in zip(racing, take_turns(list(racing.values()), seconds))}

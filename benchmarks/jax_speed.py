@@ -21,7 +21,7 @@ CASES = {
 
 
 def race(function, weights, x, as_arguments, threads, seconds, clock=time.perf_counter):
-    """Chervil's times, XLA's times, and the largest difference as a share of the largest output."""
+    """Chervil's times, XLA's times, and the largest difference relative to the largest output."""
     import jax
 
     jitted = jax.jit(function if as_arguments else partial(function, weights))
@@ -35,7 +35,7 @@ def race(function, weights, x, as_arguments, threads, seconds, clock=time.perf_c
     while time.perf_counter() < end or not times[0]:
         for run, own in zip(runs, times):
             wait_until_idle()
-            run()  # the other has emptied the caches
+            run()  # the other runtime has evicted our data from the CPU caches
             for _ in range(3):
                 start = clock()
                 run()

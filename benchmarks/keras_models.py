@@ -8,7 +8,7 @@ APPLICATIONS = ("MobileNetV2", "ResNet50", "EfficientNetB0")
 
 
 def pictures(count, size=224, seed=0):
-    """Smooth random pictures from -1 to 1. Plain noise averages out, so that all would get the same logits."""
+    """Smooth random images from -1 to 1. Plain noise averages out, so that all would get the same logits."""
     random = np.random.default_rng(seed)
     coarse = random.uniform(-0.8, 0.8, (count, 4, 4, 3)).repeat(size // 4, 1).repeat(size // 4, 2)
     return (coarse + random.uniform(-0.2, 0.2, coarse.shape)).astype(np.float32)

@@ -1,4 +1,4 @@
-"""TFLite files in Chervil and in LiteRT, in turns. Without files, Keras's MobileNetV2 in float32.
+"""TFLite files in Chervil and in LiteRT, timed alternately. Without files, Keras's MobileNetV2 in float32.
 
 python -m benchmarks.litert [FILE.tflite ...] [--threads 1,2] [--seconds 3]
 """

@@ -26,7 +26,7 @@ _PAST = "past_key_values"
 
 
 def speed(settings):
-    """Median time of a run beside the peers. Speed-up is the fastest peer's time over Chervil's."""
+    """Median time of a run beside the baselines. Speed-up is the fastest baseline's time over Chervil's."""
     for case, threads in settings.each("resnet50", "mobilenetv2", "vit", "minilm", "minilm_int8", "piper"):
         runtimes = {name: (name, {}) for name in ("chervil", *settings.peers)}
         times, error = _race(runtimes, case.model, [case.feed], threads, settings.seconds)
@@ -36,12 +36,12 @@ def speed(settings):
 
 
 def matmul(settings):
-    """A large matrix product against the measured multiply-add peak."""
+    """A large matmul against the measured multiply-add peak."""
     for case, threads in settings.each("matmul", only=True):
         runtimes = {name: (name, {}) for name in ("chervil", *settings.peers)}
         before = open_device("cpu").peak_flops(threads)
         times, error = _race(runtimes, case.model, [case.feed], threads, settings.seconds)
-        peak = max(before, open_device("cpu").peak_flops(threads))  # a disturbed reading would flatter everyone
+        peak = max(before, open_device("cpu").peak_flops(threads))  # a low reading would inflate every share
         rates = {name: 2 * len(case.feed["x"]) ** 3 / seconds for name, seconds in times.items()}
         row = {
             f"{name}, GFLOP/s": f"{rates[name] / 1e9:.0f} ({rates[name] / peak:.0%})" if name in rates else "failed"
@@ -109,7 +109,7 @@ def memory(settings):
 
 
 def decoding(settings):
-    """One token after a long past: with engine.state, and with the cache fed back, in Chervil and in ONNX Runtime."""
+    """One token after a long context: with engine.state, and with the KV cache fed back in Chervil and ONNX Runtime."""
     for case, threads in settings.each("decoder", first_case=True):
         pasts = {name.replace(_PAST, "present"): name for name in case.feed if name.startswith(_PAST)}
         if not pasts:
@@ -139,7 +139,7 @@ def decoding(settings):
 
 
 def callers(settings):
-    """Runs a second when one Python thread, or two at once, call a model that was opened with one thread."""
+    """Runs per second when one Python thread, or two at once, call a model that was opened with one thread."""
     for name in settings.names("mobilenetv2", "minilm"):
         case = settings.cases(name)[0]
         row = {"Model, case": case}
@@ -175,7 +175,7 @@ def crowded(settings):
 
 
 def scaling(settings):
-    """From process start to first answer with an empty cache, and the most memory, as a graph grows."""
+    """From process start to first answer with an empty cache, and the peak memory, as a graph grows."""
     feed = {"x": np.ones((2, 32), np.float32)}
     for network, nodes in product((networks.layers, networks.tangle), settings.nodes):
         with tempfile.TemporaryDirectory() as folder:
@@ -256,9 +256,9 @@ def _kept_busy(core):
 
 @contextmanager
 def _group_with_quota():
-    """A new control group with half a core, inside this process's own, or None where the system does not allow one."""
+    """A new cgroup with half a core, inside this process's own, or None where the system does not allow one."""
     groups = dict(line.split(":", 2)[1:] for line in Path("/proc/self/cgroup").read_text().splitlines())
-    controllers = next((x for x in groups if "cpu" in x.split(",")), "")  # version 2 names none
+    controllers = next((x for x in groups if "cpu" in x.split(",")), "")  # cgroup v2 names no controller
     folder = Path("/sys/fs/cgroup", controllers, groups.get(controllers, "").lstrip("/"), f"chervil-{os.getpid()}")
     with ExitStack() as stack:
         try:

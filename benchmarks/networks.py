@@ -1,4 +1,4 @@
-"""Well-known architectures, spelled as exporters spell them, with seeded weights that keep activations alive."""
+"""Well-known architectures, spelled as exporters spell them, with seeded weights that keep activations non-zero."""
 
 import numpy as np
 from onnx import TensorProto, helper, numpy_helper
@@ -131,7 +131,7 @@ def vit(layers=12):
 
 
 def decoder(layers=4, heads=4, depth=64, vocabulary=4096):
-    """A small language model of Llama's kind, with its key and value cache as inputs and outputs."""
+    """A small language model of Llama's kind, with its KV cache as inputs and outputs."""
     net, width = Builder(), heads * depth
 
     def norm(x):

@@ -13,7 +13,7 @@ from benchmarks.__main__ import print_table
 from chervil.devices.openvx.steps import pieces_of
 from chervil.runtime.cache.serialize import plan_from_record
 
-SETTINGS = ("float32", "q7.8", "calibrated")  # the last is Q7.8, calibrated on the other pictures
+SETTINGS = ("float32", "q7.8", "calibrated")  # the last is Q7.8, calibrated on the other images
 
 
 def picture(path):

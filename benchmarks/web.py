@@ -1,7 +1,7 @@
-"""Times the WebAssembly back end beside onnxruntime-web, in turns on one thread of one page, and weighs their code.
+"""Times the WebAssembly back end beside onnxruntime-web, alternately on one thread of one page, and sizes their code.
 
-npm install --prefix peer onnxruntime-web
-python -m benchmarks.web peer/node_modules/onnxruntime-web
+npm install --prefix baseline onnxruntime-web
+python -m benchmarks.web baseline/node_modules/onnxruntime-web
 """
 
 import argparse

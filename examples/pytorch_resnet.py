@@ -1,4 +1,4 @@
-"""Export a trained ResNet-18 from PyTorch, and classify a picture with it."""
+"""Export a trained ResNet-18 from PyTorch, and classify an image with it."""
 
 import argparse
 import json
@@ -48,16 +48,16 @@ class ResNet18(nn.Module):
 
 
 def pixels_of(path):
-    picture = ImageOps.fit(ImageOps.exif_transpose(Image.open(path)).convert("RGB"), (224, 224))
-    pixels = (np.asarray(picture) / 255 - (0.485, 0.456, 0.406)) / (0.229, 0.224, 0.225)
+    image = ImageOps.fit(ImageOps.exif_transpose(Image.open(path)).convert("RGB"), (224, 224))
+    pixels = (np.asarray(image) / 255 - (0.485, 0.456, 0.406)) / (0.229, 0.224, 0.225)
     return torch.from_numpy(pixels).float().permute(2, 0, 1)[None].contiguous()
 
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("picture")
+parser.add_argument("image")
 parser.add_argument("--device", default="cpu")
 arguments = parser.parse_args()
-pixels = pixels_of(arguments.picture)
+pixels = pixels_of(arguments.image)
 
 module = ResNet18().eval()
 module.load_state_dict(load_file(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")))
@@ -67,7 +67,7 @@ exported = torch.onnx.export(module, (pixels,), input_names=["pixels"], output_n
 engine = chervil.compile(exported.model_proto, device=arguments.device)
 logits = torch.from_numpy(engine.run({"pixels": pixels})["logits"])
 
-for chance, label in zip(*logits[0].softmax(0).topk(3)):
-    print(f"{chance:6.1%}  {labels[str(int(label))]}")
+for probability, label in zip(*logits[0].softmax(0).topk(3)):
+    print(f"{probability:6.1%}  {labels[str(int(label))]}")
 with torch.no_grad():
     print(f"Largest difference from PyTorch's logits: {(logits - module(pixels)).abs().max():.1e}")

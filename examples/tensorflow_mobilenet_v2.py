@@ -1,4 +1,4 @@
-"""Classify a picture with TensorFlow's MobileNetV2, on the CPU, WebGPU and OpenCL.
+"""Classify an image with TensorFlow's MobileNetV2, on the CPU, WebGPU and OpenCL.
 
 Without --model, Keras fetches its trained weights and exports a SavedModel, once. Only that step needs TensorFlow.
 """
@@ -29,12 +29,12 @@ def fetch_into(folder):
 
 
 def pixels_of(path, size):
-    picture = ImageOps.fit(ImageOps.exif_transpose(Image.open(path)).convert("RGB"), (size, size))
-    return np.asarray(picture, np.float32)[None] / 127.5 - 1
+    image = ImageOps.fit(ImageOps.exif_transpose(Image.open(path)).convert("RGB"), (size, size))
+    return np.asarray(image, np.float32)[None] / 127.5 - 1
 
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("picture")
+parser.add_argument("image")
 parser.add_argument("--model", help="a SavedModel, a frozen graph or a float TFLite file, for pixels from -1 to 1")
 parser.add_argument("--labels", type=Path, help="a text file with a line for each class")
 parser.add_argument("--device", action="append", help="may be repeated; default: cpu, webgpu and opencl, where present")
@@ -55,7 +55,7 @@ for device in arguments.device or ("cpu", "webgpu", "opencl"):
         print(f"{device}: left out ({error})")
         continue
     (pixels,) = engine.inputs
-    feed = {pixels.name: pixels_of(arguments.picture, pixels.shape[1] or 224)}
+    feed = {pixels.name: pixels_of(arguments.image, pixels.shape[1] or 224)}
     engine.run(feed)  # a driver finishes compiling in the first run
     start = time.perf_counter()
     ((scores,),) = engine.run(feed).values()

@@ -1,4 +1,4 @@
-"""Continue a text with SmolLM2, a token at a time. A state keeps the keys and values of the tokens so far."""
+"""Continue a text with SmolLM2, a token at a time. A state holds the KV cache."""
 
 import argparse
 
@@ -14,7 +14,7 @@ REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("prompt", nargs="?", default="The capital of France is")
-parser.add_argument("--tokens", type=int, default=40, help="the most to add")
+parser.add_argument("--tokens", type=int, default=40, help="the maximum number of tokens to generate")
 parser.add_argument("--device", default="cpu")
 arguments = parser.parse_args()
 

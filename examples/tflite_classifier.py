@@ -1,4 +1,4 @@
-"""Classify a picture with a quantised TFLite model. Its products run in integers, and give LiteRT's results."""
+"""Classify an image with a quantised TFLite model. Its convolutions run in integers, and give LiteRT's results."""
 
 import argparse
 from pathlib import Path
@@ -12,7 +12,7 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument(
     "model", help="a .tflite file with a uint8 or int8 input, such as mobilenet_v2_1.0_224_quant.tflite"
 )
-parser.add_argument("picture")
+parser.add_argument("image")
 parser.add_argument("--labels", type=Path, help="a text file with a line for each class")
 parser.add_argument("--device", default="cpu")
 arguments = parser.parse_args()
@@ -22,11 +22,11 @@ engine = chervil.compile(arguments.model, device=arguments.device)
 if pixels.dtype not in (np.uint8, np.int8):
     parser.error(f"the model takes {pixels.dtype}; tensorflow_mobilenet_v2.py runs float models")
 
-# A quantised model's inputs and outputs are codes, as in LiteRT. Those of a picture span its type's range.
+# A quantised model's inputs and outputs are quantised values, as in LiteRT. Pixels span the type's range.
 _, height, width, _ = pixels.shape
-picture = ImageOps.fit(ImageOps.exif_transpose(Image.open(arguments.picture)).convert("RGB"), (width, height))
-codes = np.asarray(picture, np.int16)[None] + np.iinfo(pixels.dtype).min
-((scores,),) = engine.run({pixels.name: codes.astype(pixels.dtype)}).values()
+image = ImageOps.fit(ImageOps.exif_transpose(Image.open(arguments.image)).convert("RGB"), (width, height))
+quantized = np.asarray(image, np.int16)[None] + np.iinfo(pixels.dtype).min
+((scores,),) = engine.run({pixels.name: quantized.astype(pixels.dtype)}).values()
 
 labels = arguments.labels.read_text("utf-8-sig").splitlines() if arguments.labels else None
 for number in np.argsort(-scores.astype(float), kind="stable")[:3]:

@@ -1,4 +1,4 @@
-"""Runs an ONNX graph with PyTorch's operators, one call a node, so that it has the same network and weights.
+"""Runs an ONNX graph with PyTorch's operators, one call per node, so that it has the same network and weights.
 
 The first feed fixes the shapes. What depends only on them and on constants is computed once, and is not timed.
 """
@@ -14,7 +14,7 @@ from torch.nn import functional
 
 
 def open_model(path, description):
-    """`description` is that of the card, or None for the CPU."""
+    """`description` is that of the GPU, or None for the CPU."""
     device = _find(description)
     torch.backends.cuda.matmul.fp32_precision = torch.backends.cudnn.conv.fp32_precision = "ieee"  # not TF32
     torch.backends.cudnn.benchmark = True
@@ -50,7 +50,7 @@ def _find(description):
 
 
 def _translate(model, fed, held, device):
-    """Steps of a function, its operands' keys, its result's, and those that die. It adds their constants to `held`."""
+    """Each step is a function and the keys of its operands, its result and the dead values. Constants go in `held`."""
     opsets = {x.domain: x.version for x in model.opset_import}
     known = {x.name: numpy_helper.to_array(x) for x in model.graph.initializer} | {"": None}
     values, steps = dict(fed), []
@@ -89,13 +89,13 @@ def _translate(model, fed, held, device):
 
 
 def _evaluate(node, operands, opsets):
-    """The evaluator heeds the opsets only for a whole graph."""
+    """The evaluator honours the opsets only for a whole graph."""
     ports = ([onnx.ValueInfoProto(name=name) for name in names if name] for names in (operands, node.output))
     return map(np.asarray, ReferenceEvaluator(helper.make_graph([node], "node", *ports), opsets).run(None, operands))
 
 
 def _padded(x, pads, auto_pad, fill):
-    """PyTorch's windows pad both ends alike, so its own models pad unevenly in a step before."""
+    """PyTorch's windows pad symmetrically, so its own models apply asymmetric padding as a separate step."""
     if auto_pad != b"NOTSET" or x.ndim != 4:
         raise NotImplementedError("the benchmark translates only two-dimensional windows with explicit padding")
     top, left, bottom, right = pads
@@ -152,7 +152,7 @@ def _gather(x, indices, axis=0):
 
 
 _TYPES = {onnx.TensorProto.FLOAT: torch.float32, onnx.TensorProto.INT64: torch.int64, onnx.TensorProto.BOOL: torch.bool}
-# Their constant operands after the first are Python's numbers, so that no call reads one back from the card.
+# Their constant operands after the first are Python's numbers, so that no call reads one back from the GPU.
 _TAKE_NUMBERS = {"Clip", "Expand", "Pow", "ReduceMean", "Reshape", "Slice", "Unsqueeze"}
 _OPERATORS = {
     "Add": torch.add,
