@@ -15,7 +15,7 @@ inline float __int_as_float(int x) { return __builtin_bit_cast(float, x); }
 inline long long __double_as_longlong(double x) { return __builtin_bit_cast(long long, x); }
 inline double __longlong_as_double(long long x) { return __builtin_bit_cast(double, x); }
 
-// Workers take turns only at barriers.
+// Threads take turns only at barriers.
 #define ATOMIC(name, result) \
   template <typename T, typename U> T atomic##name(T* word, U x) { T old = *word; *word = result; return old; }
 ATOMIC(Add, __builtin_classify_type(old) == 1 ? T((unsigned long long)old + (unsigned long long)x) : old + x)
@@ -48,12 +48,12 @@ extern "C" void poison_shared_memory() {
 #include <stdlib.h>
 #include <ucontext.h>
 
-enum { MAX_WORKERS = 1024, STACK_BYTES = 1 << 20, DIVERGED = -1 };
+enum { MAX_THREADS = 1024, STACK_BYTES = 1 << 20, DIVERGED = -1 };
 Position blockIdx, threadIdx;
 
 static void (*entry)(void**);
 static void** arguments;
-static jmp_buf scheduler, fibres[MAX_WORKERS];  // swapcontext would make a system call at each switch
+static jmp_buf scheduler, fibres[MAX_THREADS];  // swapcontext would make a system call at each switch
 static unsigned started, waiting;
 static sigjmp_buf failed;
 
@@ -73,13 +73,13 @@ static void fibre() {
   }
 }
 
-static void start(unsigned worker) {
-  static char* stacks = (char*)malloc((size_t)MAX_WORKERS * STACK_BYTES);
+static void start(unsigned thread) {
+  static char* stacks = (char*)malloc((size_t)MAX_THREADS * STACK_BYTES);
   ucontext_t context;
   getcontext(&context);
-  context.uc_stack = {stacks + (size_t)worker * STACK_BYTES, 0, STACK_BYTES};
+  context.uc_stack = {stacks + (size_t)thread * STACK_BYTES, 0, STACK_BYTES};
   makecontext(&context, fibre, 0);
-  threadIdx.x = worker;
+  threadIdx.x = thread;
   if (!_setjmp(scheduler)) setcontext(&context);
 }
 
@@ -87,30 +87,30 @@ static void resume() {
   if (!_setjmp(scheduler)) _longjmp(fibres[threadIdx.x], 1);
 }
 
-static int run(unsigned tasks, unsigned workers, bool has_barriers) {
-  while (has_barriers && started < workers) start(started++);
-  for (blockIdx.x = 0; blockIdx.x < tasks; blockIdx.x++) {
+static int run(unsigned workgroups, unsigned threads, bool has_barriers) {
+  while (has_barriers && started < threads) start(started++);
+  for (blockIdx.x = 0; blockIdx.x < workgroups; blockIdx.x++) {
     do {
       waiting = 0;
-      for (unsigned turn = 0; turn < workers; turn++) {
-        threadIdx.x = blockIdx.x % 2 ? workers - 1 - turn : turn;  // a missing barrier shows in one order or the other
+      for (unsigned turn = 0; turn < threads; turn++) {
+        threadIdx.x = blockIdx.x % 2 ? threads - 1 - turn : turn;  // a missing barrier shows in one order or the other
         has_barriers ? resume() : entry(arguments);
       }
-    } while (waiting == workers);
+    } while (waiting == threads);
     if (waiting) return DIVERGED;
   }
   return 0;
 }
 
-// Gives 0, the signal that stopped the kernel, or DIVERGED if only some workers came to a barrier.
-extern "C" int launch(void (*kernel)(void**), void** pointers, unsigned tasks, unsigned workers, bool has_barriers) {
+// Gives 0, the signal that stopped the kernel, or DIVERGED if only some threads came to a barrier.
+extern "C" int launch(void (*kernel)(void**), void** pointers, unsigned workgroups, unsigned threads, bool has_barriers) {
   const int signals[] = {SIGSEGV, SIGBUS, SIGILL, SIGTRAP, SIGFPE};
   struct sigaction catching = {}, before[5];
   catching.sa_handler = [](int signal) { siglongjmp(failed, signal); };
   for (int n = 0; n < 5; n++) sigaction(signals[n], &catching, &before[n]);
   entry = kernel, arguments = pointers;
   int outcome = sigsetjmp(failed, 1);
-  if (!outcome) outcome = run(tasks, workers, has_barriers);
+  if (!outcome) outcome = run(workgroups, threads, has_barriers);
   for (int n = 0; n < 5; n++) sigaction(signals[n], &before[n], nullptr);
   if (outcome) started = 0;  // the fibres are in the middle of that kernel
   return outcome;

@@ -1,4 +1,4 @@
-"""Stands in for `cuda.bindings.driver` where there is no card. It is not a GPU, and says nothing about one's speed.
+"""Stands in for `cuda.bindings.driver` where there is no GPU. It says nothing about a real one's speed.
 
 It loads only what the real NVRTC made, and then runs the same source on the host, compiled by g++. Work waits in its
 stream until something waits for it, which is the latest that the documentation allows. Where the documentation names
@@ -29,7 +29,7 @@ LEGACY_STREAM, THREAD_STREAM = int(real.CU_STREAM_LEGACY), int(real.CU_STREAM_PE
 # Undefined behaviour, a misaligned vector included, stops the kernel.
 _CHECKS = ("-fsanitize=undefined", "-fsanitize-undefined-trap-on-error", "-fno-sanitize=null,pointer-overflow,vptr")
 _FAULTS = {
-    -1: "only some workers came to a barrier",
+    -1: "only some threads came to a barrier",
     signal.SIGILL: "undefined behaviour",
     signal.SIGTRAP: "undefined behaviour",
     signal.SIGFPE: "an integer division by zero",
@@ -60,20 +60,20 @@ class HostKernel:
 
     def __init__(self, source, capability):
         self.source, self.capability, self._library = source, capability, None
-        workers, self.name, parameters = re.search(r"__launch_bounds__\((\d+).*?\) (\w+)\((.*)\) \{", source).groups()
-        self.max_workgroup_size = int(workers)
+        threads, self.name, parameters = re.search(r"__launch_bounds__\((\d+).*?\) (\w+)\((.*)\) \{", source).groups()
+        self.max_workgroup_size = int(threads)
         self.types = [x.rpartition(" ")[0].replace("__restrict__", "").strip() for x in parameters.split(", ")]
 
     def load(self):
         if self._library is None and self not in self.unbuilt:
             self.unbuilt.append(self)
 
-    def run(self, values, tasks, workers):
+    def run(self, values, workgroups, threads):
         if self._library is None:
             self._build()
         pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
         self._library.poison_shared_memory()
-        return _launcher().launch(self._entry, pointers, tasks, workers, "__syncthreads" in self.source)
+        return _launcher().launch(self._entry, pointers, workgroups, threads, "__syncthreads" in self.source)
 
     def _build(self):
         # Kernels of one name may differ in their architecture, or in a test's changes.
@@ -128,16 +128,16 @@ class _Memory:
     """It reads as NaN, and ends within 16 bytes of a page that faults."""
 
     nbytes: int
-    users: int = 0  # pieces of work that wait in a stream
+    users: int = 0  # operations that wait in a stream
 
     def __post_init__(self):
-        room = -(-self.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
-        self._pages = mmap.mmap(-1, room + 2 * mmap.PAGESIZE)
+        capacity = -(-self.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+        self._pages = mmap.mmap(-1, capacity + 2 * mmap.PAGESIZE)
         start = ctypes.addressof(ctypes.c_char.from_buffer(self._pages)) + mmap.PAGESIZE
-        ctypes.memset(start, 0xFF, room)
-        for fence in (start - mmap.PAGESIZE, start + room):
+        ctypes.memset(start, 0xFF, capacity)
+        for fence in (start - mmap.PAGESIZE, start + capacity):
             assert _libc.mprotect(fence, mmap.PAGESIZE, 0) == 0
-        self.address = start + (room - self.nbytes) // 16 * 16
+        self.address = start + (capacity - self.nbytes) // 16 * 16
 
 
 @dataclass(eq=False)
@@ -183,7 +183,7 @@ def _entry(results=0, needs="context"):
 
 
 class StandIn:
-    """A driver with a card for each capability."""
+    """A driver with a GPU for each capability."""
 
     def __init__(self, capabilities=(86,), version=13000, memory=1 << 32):
         self.version, self.total_memory, self.free_memory = version, memory, memory
@@ -202,7 +202,7 @@ class StandIn:
         if context.error:
             raise _Refusal(context.error)
 
-    def _card(self, device):
+    def _gpu(self, device):
         _require(0 <= int(device) < len(self.contexts), "INVALID_DEVICE")
         return self.contexts[int(device)]
 
@@ -261,27 +261,27 @@ class StandIn:
 
     @_entry(1, needs="driver")
     def cuDeviceGet(self, ordinal):
-        self._card(ordinal)
+        self._gpu(ordinal)
         return real.CUdevice(ordinal)
 
     @_entry(1, needs="driver")
     def cuDeviceGetName(self, length, dev):
-        self._card(dev)
+        self._gpu(dev)
         return b"Stand-in\0".ljust(length)[:length]
 
     @_entry(1, needs="driver")
     def cuDeviceGetAttribute(self, attrib, dev):
-        major, minor = divmod(self._card(dev).capability, 10)
+        major, minor = divmod(self._gpu(dev).capability, 10)
         return {"MAJOR": major, "MINOR": minor}[attrib.name.removeprefix("CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_")]
 
     @_entry(1, needs="driver")
     def cuDeviceTotalMem(self, dev):
-        self._card(dev)
+        self._gpu(dev)
         return self.total_memory
 
     @_entry(1, needs="driver")
     def cuDevicePrimaryCtxRetain(self, dev):
-        return real.CUcontext(self._card(dev).handle)
+        return real.CUcontext(self._gpu(dev).handle)
 
     @_entry(needs="driver")
     def cuCtxPushCurrent(self, ctx):

@@ -1,4 +1,4 @@
-"""The GPUs that tests run on. Most machines have only software drivers, so those also run a card's schedules."""
+"""The GPUs that tests run on. Most machines have only software drivers, which also run a discrete GPU's tuning."""
 
 import os
 import shutil
@@ -14,11 +14,11 @@ import pytest
 
 from chervil.devices.gpu import Gpu, discovery
 from chervil.devices.gpu.discovery import adapters, open_driver
-from chervil.devices.gpu.driver import CARD, fitted
+from chervil.devices.gpu.driver import DISCRETE_GPU_TUNING
 from chervil.errors import DeviceError
 
 KINDS = ("webgpu", "opencl", "cuda")
-# Each kind with its own tuning. "browser" is WebGPU with a card's tuning and a browser's limits.
+# Each kind with its own tuning. "browser" is WebGPU with a discrete GPU's tuning and a browser's limits.
 MACHINES = ("webgpu", "browser", "opencl", "opencl-card", "cuda")
 # For tests of code that the drivers share. Building shaders is slow, so each case runs on one GPU by default.
 rotate = pytest.mark.rotate(*MACHINES)
@@ -82,8 +82,8 @@ def driver_for(machine):
 
 def gpu_for(machine, budget=None):
     driver = driver_for(machine)
-    small = replace(CARD, groups=2)  # so that the tests' products reach both kernels
-    return Gpu(driver, budget, None if machine in KINDS else fitted(small, driver.target.max_workgroup_size))
+    small = replace(DISCRETE_GPU_TUNING, min_workgroups=2)  # so that the tests' matmuls reach both kernels
+    return Gpu(driver, budget, None if machine in KINDS else small.clamped(driver.target.max_workgroup_size))
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""The CUDA device without a card: the real NVRTC, renderer and launcher, over a stand-in for the driver."""
+"""The CUDA device without a GPU: the real NVRTC, renderer and launcher, over a stand-in for the driver."""
 
 import base64
 import ctypes
@@ -56,9 +56,9 @@ def driver():
 
 
 @pytest.fixture
-def no_card():
+def no_gpu():
     if gpus.has_cuda_card():
-        pytest.skip("this machine has a card")
+        pytest.skip("this machine has a CUDA GPU")
 
 
 def loaded(driver, graph=DOUBLING):
@@ -74,12 +74,12 @@ def upload(driver, array):
     return DeviceArray(block, array.dtype, array.shape)
 
 
-def queue_source(driver, body, block, tasks=1, workers=1):
-    source = f'extern "C" __global__ void __launch_bounds__({workers}) probe(int* m, int tasks) {{\n{body}\n}}\n'
+def queue_source(driver, body, block, workgroups=1, threads=1):
+    source = f'extern "C" __global__ void __launch_bounds__({threads}) probe(int* m, int workgroups) {{\n{body}\n}}\n'
     code = base64.b64encode(compiler.compile_source(source, 86).image).decode()
     with driver:
-        (program,) = driver._build([Shader("probe", code, workers, [True], 1)])
-        driver.launch(program, [block], [tasks])
+        (program,) = driver._build([Shader("probe", code, threads, [True], 1)])
+        driver.launch(program, [block], [workgroups])
 
 
 def free_discarded(driver):
@@ -96,7 +96,7 @@ def python(script, *arguments):
 # What is missing
 
 
-def test_no_driver_says_what_to_install(no_card):
+def test_no_driver_says_what_to_install(no_gpu):
     with pytest.raises(DeviceError, match=r"no CUDA driver was found.*install NVIDIA's driver, release 580"):
         chervil.compile(DOUBLING, device="cuda")
 
@@ -119,7 +119,7 @@ def test_a_missing_compiler_says_what_to_install(monkeypatch):
     ("machine", "message"),
     [
         ({"version": 12080}, r"driver is too old: it supports CUDA 12\.8, not 13; install .* 580"),
-        ({"capabilities": ()}, "found no card; check nvidia-smi and CUDA_VISIBLE_DEVICES"),
+        ({"capabilities": ()}, "found no GPU; check nvidia-smi and CUDA_VISIBLE_DEVICES"),
         ({"capabilities": (61, 70)}, r"sm_70.* is too old: CUDA 13 needs sm_75 .*'opencl'"),
     ],
 )
@@ -135,14 +135,14 @@ def test_a_driver_that_cannot_start_is_explained():
         adapters(api)
 
 
-def test_an_old_card_keeps_its_number_beside_a_new_one():
+def test_an_old_gpu_keeps_its_number_beside_a_new_one():
     api = StandIn((70, 90))
     assert open_on(api, 1).dlpack_device == (2, 1)
     with pytest.raises(DeviceError, match="too old"):
         open_on(api, 0)
 
 
-def test_the_stand_in_lasts_for_one_test(no_card, monkeypatch):
+def test_the_stand_in_lasts_for_one_test(no_gpu, monkeypatch):
     gpus.driver_for("cuda")
     (x,) = inputs_for(DOUBLING)
     engine = chervil.compile(DOUBLING, device="cuda")
@@ -159,7 +159,7 @@ def test_the_stand_in_lasts_for_one_test(no_card, monkeypatch):
 
 
 @pytest.mark.parametrize("capability", [75, 121, 190])
-def test_a_known_card_gets_a_cubin_and_a_newer_one_ptx(capability):
+def test_a_known_gpu_gets_a_cubin_and_a_newer_one_ptx(capability):
     driver, (x,) = open_on(StandIn([capability])), inputs_for(DOUBLING)
     (kernel,) = lower(DOUBLING, driver.target).kernels
     image = base64.b64decode(driver.compile(kernel))
@@ -200,7 +200,7 @@ def test_a_warm_start_leaves_nvrtc_alone(tmp_path):
         from chervil.ir.graph import Graph
         from chervil.devices.cuda import driver
         from chervil.devices.gpu import discovery
-        answers = {"cuDriverGetVersion": 13000, "cuDeviceGetName": b"Card", "cuDeviceGetAttribute": 8}
+        answers = {"cuDriverGetVersion": 13000, "cuDeviceGetName": b"GPU", "cuDeviceGetAttribute": 8}
         class Api:
             def __getattr__(self, name):
                 return lambda *_: (0, answers.get(name, 2**32 if name == "cuDeviceTotalMem" else 1))
@@ -216,7 +216,7 @@ def test_a_warm_start_leaves_nvrtc_alone(tmp_path):
 @pytest.mark.rotate("sm75", "sm90")
 @pytest.mark.parametrize("on", ["sm75", "sm90"])
 @pytest.mark.parametrize("name", ["resnet50", "mobilenetv2", "vit", "decoder"])
-def test_the_benchmark_networks_compile_and_their_products_fit_in_registers(name, on, driver):
+def test_the_benchmark_networks_compile_and_their_matmuls_fit_in_registers(name, on, driver):
     from chervil.passes import optimize
 
     model = networks.vit(layers=2) if name == "vit" else getattr(networks, name)()  # its layers share their kernels
@@ -229,13 +229,13 @@ def test_the_benchmark_networks_compile_and_their_products_fit_in_registers(name
 
     def check(kernel):
         source = driver.render(kernel)
-        if (nbytes := local_bytes(source)) and kernel in products:
+        if (nbytes := local_bytes(source)) and kernel in matmuls:
             # ptxas may spill a word or two to fit one more workgroup on a core. It must not need to.
             assert nbytes <= 16, kernel.name
             assert local_bytes(re.sub(r"(__launch_bounds__\(\d+)", r"\1, 1", source)) == 0, kernel.name
 
-    products = [kernel for kernel in kernels if kernel.name.startswith(("matmul", "conv"))]
-    assert products
+    matmuls = [kernel for kernel in kernels if kernel.name.startswith(("matmul", "conv"))]
+    assert matmuls
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(check, kernels))
 
@@ -285,7 +285,7 @@ def test_the_caller_may_change_what_it_wrote(driver):
         assert_close(np.asarray(array), wanted)
 
 
-def test_threads_share_two_cards_and_keep_their_own_context():
+def test_threads_share_two_gpus_and_keep_their_own_context():
     api = StandIn((86, 86, 86))
     executables = [loaded(open_on(api, ordinal)) for ordinal in (0, 1)]
 
@@ -484,7 +484,7 @@ def test_the_stand_in_has_the_launchers_functions_with_the_real_signatures():
         assert function.results == len(re.findall(r"(?m)^\s*\w+ : ", returns)), name
 
 
-def test_the_real_bindings_take_the_launchers_arguments(no_card):
+def test_the_real_bindings_take_the_launchers_arguments(no_gpu):
     """They convert their arguments before they look for the driver's library."""
     from cuda.pathfinder import DynamicLibNotFoundError
 
@@ -515,14 +515,14 @@ def test_the_real_bindings_take_the_launchers_arguments(no_card):
 @pytest.mark.parametrize(
     ("body", "message"),
     [
-        ("m[0] = 2147483647 + tasks;", "undefined behaviour"),
+        ("m[0] = 2147483647 + workgroups;", "undefined behaviour"),
         ("struct alignas(8) Pair { int x[2]; }; const Pair a = *(Pair*)(m + 1); m[0] = a.x[0];", "undefined behaviour"),
-        ("if (threadIdx.x) __syncthreads();", "only some workers came to a barrier"),
+        ("if (threadIdx.x) __syncthreads();", "only some threads came to a barrier"),
         ("m[3 + threadIdx.x] = 0;", "out of bounds"),
     ],
 )
 def test_the_stand_in_stops_a_faulty_kernel(driver, body, message):
-    queue_source(driver, body, upload(driver, np.zeros(4, np.int32)).block, workers=2)
+    queue_source(driver, body, upload(driver, np.zeros(4, np.int32)).block, threads=2)
     with pytest.raises(DeviceError, match=message):
         free_discarded(driver)
 

@@ -13,7 +13,7 @@ def conv(x, w, stride=1, groups=1):
     return build.apply(ops.Conv(ops.Window((stride,) * 2, (1, 1), ((1, 1), (2, 0))), groups, True), x, w)
 
 
-def products(x, y):
+def matmuls(x, y):
     dequantized = build.mul(build.cast(weights(20, 12, dtype=np.int8), np.float32), weights(1, 12))
     return build.exp(build.matmul(x, weights(20, 36))), build.matmul(x, dequantized), build.matmul(y, x)
 
@@ -61,7 +61,7 @@ def types(x):
 
 
 SAMPLES = {
-    "products": (graph_of(products, (M, 20), (N, M)), [{M: 9, N: 5}]),
+    "matmuls": (graph_of(matmuls, (M, 20), (N, M)), [{M: 9, N: 5}]),
     "convolutions": (graph_of(convolutions, (1, M, N, 8)), [{M: 3, N: 5}]),
     "rows": (graph_of(rows, (M, N)), [{M: 3, N: 37}]),
     "whole rows": (graph_of(rows, (3, 72)), [{}]),

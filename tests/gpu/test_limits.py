@@ -14,7 +14,7 @@ from chervil.ir.dims import Symbol
 from chervil.ir.graph import Graph, Node
 
 M, N = Symbol("m"), Symbol("n")
-LONG = 300_000  # Debian's lavapipe ends a worker's loops after 65,535 iterations, without a word
+LONG = 300_000  # Debian's lavapipe ends a thread's loops after 65,535 iterations, silently
 on_webgpu = pytest.mark.parametrize("on", ["webgpu", "browser"])
 
 
@@ -32,7 +32,7 @@ def test_long_reductions_count_every_element(on, length):
 
 @on_webgpu
 @pytest.mark.parametrize("length", [N, LONG])
-def test_a_long_product_counts_every_element(on, length):
+def test_a_long_matmul_counts_every_element(on, length):
     compiled = compile_for(graph_of(lambda a, b: build.add(build.matmul(a, b), 1), (40, length), (length, 4)), on)
     a, b = noise((40, LONG), np.int8).astype(np.float32), noise((LONG, 4), np.int8).astype(np.float32)
     np.testing.assert_array_equal(compiled.run([a, b])[0], a @ b + 1)
@@ -63,19 +63,19 @@ def test_a_loop_that_cannot_be_split_is_right_or_refused(on):
 
 
 @on_each()
-@pytest.mark.parametrize(("depth", "width"), [(32, 32), (72, 8), (N, 8)])
-def test_attention_in_vectors(on, depth, width):
-    shapes = (2, M, depth), (2, N, depth), (2, N, width), (1, M, N)
+@pytest.mark.parametrize(("head_size", "width"), [(32, 32), (72, 8), (N, 8)])
+def test_attention_in_vectors(on, head_size, width):
+    shapes = (2, M, head_size), (2, N, head_size), (2, N, width), (1, M, N)
     sizes = [{M: 1, N: 203}, {M: 70, N: 9}]
     compiled = check(lambda *x: build.apply(composites.Attention(0.2), *x), *shapes, on=on, sizes=sizes)
-    assert (set(compiled.labels) == {"attention"}) == (depth != N)
+    assert (set(compiled.labels) == {"attention"}) == (head_size != N)
 
 
 @pytest.mark.parametrize("on", ["browser"])
 def test_a_kernel_binds_no_more_buffers_than_a_browser_allows(on):
     def results(*xs):
-        product = build.matmul(xs[0], weights(4, 4))
-        return reduce(build.add, xs), reduce(build.mul, xs, product), build.concat(xs, 0)
+        matmul = build.matmul(xs[0], weights(4, 4))
+        return reduce(build.add, xs), reduce(build.mul, xs, matmul), build.concat(xs, 0)
 
     compiled = check(results, *[(3, 4)] * 20, on=on)
     assert max(len(launch.buffers) for launch in compiled.lowered.plan.launches) <= 8

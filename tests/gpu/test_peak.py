@@ -18,9 +18,9 @@ def test_the_bandwidth_counts_what_is_read_within_the_budget(gpu, monkeypatch):
         data.view(np.float32)[-device.target.tuning.lanes :] = -1e30  # which the kernel stores, if it reads so far
         write(block, data)
 
-    def record(program, blocks, words):
+    def record(program, blocks, arguments):
         launched.append(blocks)
-        launch(program, blocks, words)
+        launch(program, blocks, arguments)
 
     monkeypatch.setattr(device.driver, "write", write_with_a_mark)
     monkeypatch.setattr(device.driver, "launch", record)

@@ -7,7 +7,7 @@ from itertools import chain
 from typing import Any
 
 from chervil.deploy.export_model import ExportModel
-from chervil.deploy.web.backends import BACKENDS, Backend, Code
+from chervil.deploy.web.backends import BACKENDS, BackendCode, WebBackend
 from chervil.deploy.web.boundary import widened
 from chervil.deploy.web.entry import entry_files, ports_of, static_file
 from chervil.deploy.web.table import plan_table
@@ -25,9 +25,9 @@ from chervil.version import __version__
 _RUNTIME = ("load", "adapters", "errors", "files", "plan", "tensors", "host", "demo", "pictures")
 
 
-def export(subject: ExportModel) -> dict[str, bytes]:
-    subject.expect_precision("the web", "exact", "fp16", "int8")
-    return bundle(subject.optimized(BACKENDS["wasm"].target, cautious=True), subject.name, subject.label)
+def export(model: ExportModel) -> dict[str, bytes]:
+    model.expect_precision("the web", "exact", "fp16", "int8")
+    return bundle(model.optimized(BACKENDS["wasm"].target, cautious=True), model.name, model.label)
 
 
 def bundle(graph: Graph, name: str, label: str, backends: Collection[str] = BACKENDS) -> dict[str, bytes]:
@@ -35,7 +35,7 @@ def bundle(graph: Graph, name: str, label: str, backends: Collection[str] = BACK
     if lacks := dict.fromkeys(_needs_python(graph)):
         raise UnsupportedError(f"{label} needs what a browser lacks: {listed(lacks, 32)}")
     wide, packer = widened(graph), Packer()
-    built: dict[str, tuple[Plan, Code]] = {}
+    built: dict[str, tuple[Plan, BackendCode]] = {}
     lacking: dict[str, str] = {}
     for done, backend in enumerate(backends):
         current_progress()("generating code", done, len(backends))
@@ -70,7 +70,7 @@ def _needs_python(graph: Graph) -> Iterator[str]:
     yield from BACKENDS["wasm"].obstacles(graph)  # it runs every kernel
 
 
-def _build(backend: Backend, graph: Graph, packer: Packer) -> tuple[Plan, Code]:
+def _build(backend: WebBackend, graph: Graph, packer: Packer) -> tuple[Plan, BackendCode]:
     target = backend.target
     if obstacles := dict.fromkeys(backend.obstacles(graph)):
         raise UnsupportedError(listed(obstacles, 32))

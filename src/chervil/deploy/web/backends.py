@@ -1,13 +1,12 @@
 """The three back ends: what each can do, and its kernels in its own language."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from chervil.deploy.web import glsl
 from chervil.devices.cpu import wasm
-from chervil.devices.gpu.driver import CARD
-from chervil.devices.gpu.printer import has_faults, written
+from chervil.devices.gpu.driver import DISCRETE_GPU_TUNING, Shader
 from chervil.devices.webgpu import render as wgsl
 from chervil.ir.graph import Graph, Node, describe_origin
 from chervil.ir.host import Host
@@ -19,45 +18,41 @@ from chervil.lower.select.partition import obstacle
 _HOST_FUNCTIONS = ("top_k", "non_max_suppression", "random")
 
 _WASM = wasm.wasm_target(relaxed=True)
-# The limits are the least that each specification allows.
+# The limits are the minimums that each specification guarantees.
 _WEBGPU = GpuTarget(
     device="webgpu",
     description="WebGPU",
-    tuning=replace(CARD, rows=4),  # a page compiles its shaders on each visit, and often for a small GPU
+    tuning=replace(DISCRETE_GPU_TUNING, tile_m=4),  # a page compiles on each visit, and often for a small GPU
     host=_WASM,
     max_buffers=8,
     max_workgroup_size=256,
     shared_bytes=16384,
     max_buffer_bytes=128 << 20,
     max_weight_bytes=96 << 20,
-    has_float64=False,
-    has_math_library=False,
 )
 _WEBGL = FragmentShaderTarget(
     device="webgl",
     description="WebGL 2",
-    tuning=Tuning(lanes=4, rows=1, vectors=1, down=1, across=1, staged=0, team=1, workgroup_size=1, pixels=1),
+    tuning=Tuning(lanes=4),
     host=_WASM,
     max_buffers=16,
     max_workgroup_size=1,
     shared_bytes=0,
     max_buffer_bytes=64 << 20,
     max_weight_bytes=48 << 20,
-    has_float64=False,
-    has_math_library=False,
 )
 
 
 @dataclass(frozen=True)
-class Code:
+class BackendCode:
     table: Any  # joins the plan's JSON
     files: dict[str, bytes] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
-class Backend:
+class WebBackend:
     target: Target
-    compile: Callable[[Sequence[Kernel]], Code]
+    compile: Callable[[Sequence[Kernel]], BackendCode]
 
     def obstacles(self, graph: Graph) -> Iterator[str]:
         """Each node that it cannot run, with the reason."""
@@ -73,35 +68,20 @@ class Backend:
         return None if node.op.function in _HOST_FUNCTIONS else f"{node.op.function}, which runs in Python"
 
 
-def _modules(kernels: Sequence[Kernel]) -> Code:
+def _modules(kernels: Sequence[Kernel]) -> BackendCode:
     targets = map(wasm.wasm_target, (True, False))
     files = {f"kernels-{x.isa}.wasm": wasm.compile_module(kernels, x) for x in targets}
-    return Code(
-        {
-            "firstBuffer": wasm.FIRST_BUFFER,
-            "mostArguments": max((len(x.buffers + x.sizes) for x in kernels), default=0),
-        },
-        files,
-    )
+    max_arguments = max((len(x.buffers + x.sizes) for x in kernels), default=0)
+    return BackendCode({"firstBuffer": wasm.FIRST_BUFFER, "maxArguments": max_arguments}, files)
 
 
-def _shaders(render: Callable[[Kernel], str]) -> Callable[[Sequence[Kernel]], Code]:
-    def shader(x: Kernel) -> dict[str, Any]:
-        writes = [memory in written(x) for memory in x.buffers]
-        layout = {
-            "workers": x.workgroup_size,
-            "writes": writes,
-            "checksIndices": has_faults(x),
-            "words": 2 + len(x.sizes),
-        }
-        return {"name": x.name, **layout, "code": render(x)}
-
-    return lambda kernels: Code(list(map(shader, kernels)))
+def _shaders(render: Callable[[Kernel], str]) -> Callable[[Sequence[Kernel]], BackendCode]:
+    return lambda kernels: BackendCode([asdict(Shader.of(x, render(x))) for x in kernels])
 
 
 # Best first.
 BACKENDS = {
-    "webgpu": Backend(_WEBGPU, _shaders(wgsl.render)),
-    "wasm": Backend(_WASM, _modules),
-    "webgl": Backend(_WEBGL, _shaders(glsl.render)),
+    "webgpu": WebBackend(_WEBGPU, _shaders(wgsl.render)),
+    "wasm": WebBackend(_WASM, _modules),
+    "webgl": WebBackend(_WEBGL, _shaders(glsl.render)),
 }

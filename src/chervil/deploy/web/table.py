@@ -11,7 +11,7 @@ from chervil.ir.plan import THREADS, Plan, Port, Step
 
 
 def plan_table(source: Plan) -> dict[str, Any]:
-    table = _Table()
+    table = _PlanEncoder()
     constants = [[n, x.place] for n, x in enumerate(source.buffers) if x.kind == "constant"]
     return {
         "inputs": table.ports(source.inputs),
@@ -33,7 +33,7 @@ def _reservations(source: Plan) -> Iterator[plan.Allocate]:
             yield plan.Allocate(port.buffer, port.type.size * port.type.dtype.itemsize)
 
 
-class _Table:
+class _PlanEncoder:
     def __init__(self) -> None:
         self.sizes: list[list[Any]] = []
         self.sites: list[str] = []
@@ -79,18 +79,13 @@ class _Table:
                     "buffers": step.buffers,
                     "tasks": size(step.tasks),
                     "sizes": self._all(step.sizes),
-                    "reach": self._all(step.index_ranges),
+                    "indexRanges": self._all(step.index_ranges),
                     "firstSite": first_site,
                 }
             case Check(left, relation, right):
                 sides = {"left": size(left), "relation": relation, "right": size(right)}
-                return {
-                    "do": "check",
-                    **sides,
-                    "text": step.what if step.error else f"{describe_origin(step.origin)}: {step}",
-                    "whole": bool(step.error),
-                    "assumed": step.assumed,
-                }
+                text = step.what if step.error else f"{describe_origin(step.origin)}: {step}"
+                return {"do": "check", **sides, "text": text, "isComplete": bool(step.error), "assumed": step.assumed}
             case plan.Assign(symbols, values):
                 return {"do": "assign", "symbols": self._all(symbols), "values": self._all(values)}
             case plan.Read(symbol, buffer, itemsize):
@@ -103,13 +98,8 @@ class _Table:
                 ports = {"inputs": self.ports(inputs), "outputs": self.ports(outputs), "free": self._all(free)}
                 call = {"function": function, "attributes": json.loads(attributes), "origin": describe_origin(origin)}
                 return {"do": "call", **call, **ports}
-            case plan.Branch(condition, then_steps, else_steps):
-                return {
-                    "do": "branch",
-                    "if": size(condition),
-                    "yes": self.steps(then_steps),
-                    "no": self.steps(else_steps),
-                }
+            case plan.Branch(condition, then, otherwise):
+                return {"do": "branch", "if": size(condition), "yes": self.steps(then), "no": self.steps(otherwise)}
             case plan.While(condition, steps):
                 return {"do": "repeat", "while": size(condition), "steps": self.steps(steps)}
-        raise NotImplementedError(step)  # a piece for the CPU; nothing is partitioned
+        raise NotImplementedError(step)  # a CPU fallback, which an export never has

@@ -23,7 +23,7 @@ class Compiled:
 
 
 def compile_source(source: str, capability: int, options: Sequence[str] = ()) -> Compiled:
-    """A card that NVRTC does not know gets PTX, which its driver compiles."""
+    """A GPU that NVRTC does not know gets PTX, which its driver compiles."""
     known = [x for x in _capabilities() if x <= capability]
     if not known:
         raise DeviceError(f"the installed NVRTC needs sm_{min(_capabilities())} or newer, not sm_{capability}")
@@ -52,9 +52,9 @@ def _capabilities() -> list[int]:
 
 
 def _output(program: Any, kind: str) -> bytes:
-    room = bytearray(_checked(*getattr(nvrtc, f"nvrtcGet{kind}Size")(program)))
-    _checked(*getattr(nvrtc, f"nvrtcGet{kind}")(program, room))
-    return bytes(room)
+    output = bytearray(_checked(*getattr(nvrtc, f"nvrtcGet{kind}Size")(program)))
+    _checked(*getattr(nvrtc, f"nvrtcGet{kind}")(program, output))
+    return bytes(output)
 
 
 def _checked(status: Any, result: Any = None) -> Any:

@@ -35,7 +35,7 @@ _rename_capsule = ctypes.PYFUNCTYPE(c_int, ctypes.py_object, c_char_p)(("PyCapsu
 _Deleter = ctypes.CFUNCTYPE(None, c_void_p)
 
 
-class _Tensor(ctypes.Structure):
+class _DLTensor(ctypes.Structure):
     _fields_ = (
         *(("data", c_void_p), ("device_type", c_int32), ("device_id", c_int32), ("ndim", c_int32)),
         *(("code", c_uint8), ("bits", c_uint8), ("lanes", c_uint16)),
@@ -43,14 +43,14 @@ class _Tensor(ctypes.Structure):
     )
 
 
-class _Legacy(ctypes.Structure):
-    _fields_ = (("tensor", _Tensor), ("manager", c_void_p), ("deleter", _Deleter))
+class _Legacy(ctypes.Structure):  # DLManagedTensor
+    _fields_ = (("tensor", _DLTensor), ("manager", c_void_p), ("deleter", _Deleter))
 
 
-class _Versioned(ctypes.Structure):
+class _Versioned(ctypes.Structure):  # DLManagedTensorVersioned
     _fields_ = (
         *(("major", c_uint32), ("minor", c_uint32), ("manager", c_void_p), ("deleter", _Deleter)),
-        *(("flags", c_uint64), ("tensor", _Tensor)),
+        *(("flags", c_uint64), ("tensor", _DLTensor)),
     )
 
 
@@ -59,9 +59,9 @@ class _Carrier(np.ndarray[Any, Any]):
 
 
 @dataclass(frozen=True)
-class View:
+class TensorView:
     address: int  # of the first element
-    ordinal: int  # of the card
+    ordinal: int  # of the GPU
     dtype: DType
     shape: tuple[int, ...]
     strides: tuple[int, ...]  # in elements
@@ -76,7 +76,7 @@ def row_major(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
-def export(view: View, owner: object, versioned: bool) -> object:
+def export(view: TensorView, owner: object, versioned: bool) -> object:
     """A capsule that holds `owner` until its consumer calls the deleter, or until it is dropped unused.
 
     A deleter that was written in Python could not run while an exception is being raised, or after the interpreter has
@@ -93,22 +93,22 @@ def export(view: View, owner: object, versioned: bool) -> object:
         managed.major, managed.minor = _VERSION
         managed.flags = _READ_ONLY
     address = view.address if all(view.shape) else None
-    managed.tensor = _Tensor(address, CUDA, view.ordinal, len(shape), *_TYPES[name], 1, shape, strides, 0)
+    managed.tensor = _DLTensor(address, CUDA, view.ordinal, len(shape), *_TYPES[name], 1, shape, strides, 0)
     return capsule
 
 
-def borrow(producer: Any, ordinal: int, stream: int) -> tuple[View, Callable[[], None]]:
+def borrow(producer: Any, ordinal: int, stream: int) -> tuple[TensorView, Callable[[], None]]:
     """The producer's memory, ready for work on the stream, and the function to call once when that work is done."""
     capsule = _capsule_of(producer, versioned=True, stream=stream)
     managed = _contents(capsule)
     view = _view(managed, ordinal)  # if this refuses, the capsule is still unused, and calls the deleter itself
     _rename_capsule(capsule, _USED[_capsule_name(capsule)])
 
-    def give_back() -> None:
+    def release() -> None:
         if managed.deleter:
             managed.deleter(ctypes.addressof(managed))
 
-    return view, give_back
+    return view, release
 
 
 def _capsule_of(producer: Any, versioned: bool, **arguments: int) -> object:
@@ -124,7 +124,7 @@ def _contents(capsule: object) -> _Legacy | _Versioned:
     return (_Legacy if name == b"dltensor" else _Versioned).from_address(_capsule_pointer(capsule, name))
 
 
-def _view(managed: _Legacy | _Versioned, ordinal: int) -> View:
+def _view(managed: _Legacy | _Versioned, ordinal: int) -> TensorView:
     if isinstance(managed, _Versioned) and managed.major != _VERSION[0]:
         raise BufferError(f"the tensor has version {managed.major} of DLPack, and Chervil reads version {_VERSION[0]}")
     tensor = managed.tensor
@@ -135,4 +135,4 @@ def _view(managed: _Legacy | _Versioned, ordinal: int) -> View:
         raise BufferError(f"Chervil has no element type for this tensor's ({kind})")
     shape = tuple(tensor.shape[: tensor.ndim]) if tensor.ndim else ()
     strides = tuple(tensor.strides[: tensor.ndim]) if tensor.strides else row_major(shape)
-    return View((tensor.data or 0) + tensor.byte_offset, ordinal, dtypes.from_name(name), shape, strides)
+    return TensorView((tensor.data or 0) + tensor.byte_offset, ordinal, dtypes.from_name(name), shape, strides)

@@ -1,4 +1,4 @@
-"""Finds CUDA cards, and queues work on one. `api` is `cuda.bindings.driver`, or something with its functions."""
+"""Finds CUDA GPUs, and queues work on one. `api` is `cuda.bindings.driver`, or something with its functions."""
 
 from __future__ import annotations
 
@@ -17,7 +17,8 @@ from cuda.bindings import driver as bindings
 
 from chervil.devices.cpu.host import host_target
 from chervil.devices.cuda import dlpack
-from chervil.devices.gpu.driver import CARD, Adapter, Batch, Block, DeviceArray, Driver, OutOfMemory, Shader
+from chervil.devices.gpu import driver
+from chervil.devices.gpu.driver import Adapter, Batch, Block, DeviceArray, Driver, OutOfMemory, Shader
 from chervil.errors import DeviceError
 from chervil.ir.dtypes import Array
 from chervil.ir.target import GpuTarget
@@ -27,14 +28,13 @@ if TYPE_CHECKING:
     from chervil.ir.kernel import Kernel
 
 _INSTALL = "install NVIDIA's driver, release 580 or newer"
-_OLDEST_DRIVER, _OLDEST_CAPABILITY = 13000, 75  # that CUDA 13 supports
-_MAX_BUFFER = 2**31 - 16  # indices have 32 bits
+_MIN_DRIVER, _MIN_CAPABILITY = 13000, 75  # that CUDA 13 supports
 _ALIGNMENT = 16  # of the widest load
 _NO_WAIT, _LEGACY_STREAM = -1, 1  # in DLPack, whose other streams are the driver's own handles
 
 
-class _Failed(Exception):
-    """A call of the driver."""
+class _CudaError(Exception):
+    """A failed call of the driver API."""
 
     def __init__(self, message: str, status: Any) -> None:
         super().__init__(message)
@@ -45,12 +45,12 @@ def _call(api: Any, function: str, *arguments: object) -> Any:
     status, *results = getattr(api, function)(*arguments)
     if status:
         meaning = api.cuGetErrorString(status)[1] or b"no description"
-        raise _Failed(f"{function} gave {status.name} ({meaning.decode(errors='replace')})", status)
+        raise _CudaError(f"{function} gave {status.name} ({meaning.decode(errors='replace')})", status)
     return results[0] if results else None
 
 
 @dataclass(frozen=True)
-class _Card:
+class _GpuInfo:
     ordinal: int
     device: Any
     capability: int
@@ -58,39 +58,39 @@ class _Card:
     memory: int
 
     def expect_support(self) -> None:
-        if self.capability < _OLDEST_CAPABILITY:
-            need = f"CUDA 13 needs sm_{_OLDEST_CAPABILITY} (Turing) or newer; use the device 'opencl' or 'webgpu'"
-            raise DeviceError(f"the card {self.description} is too old: {need}")
+        if self.capability < _MIN_CAPABILITY:
+            need = f"CUDA 13 needs sm_{_MIN_CAPABILITY} (Turing) or newer; use the device 'opencl' or 'webgpu'"
+            raise DeviceError(f"the GPU {self.description} is too old: {need}")
 
 
 def adapters(api: Any = bindings) -> list[Adapter]:
-    """In CUDA's own order, so that "cuda:1" is the same card as in other libraries."""
+    """In CUDA's own order, so that "cuda:1" is the same GPU as in other libraries."""
     try:
         version = _call(api, "cuDriverGetVersion")
         release = f"{version // 1000}.{version % 1000 // 10}"
-        if version < _OLDEST_DRIVER:
+        if version < _MIN_DRIVER:
             raise DeviceError(f"NVIDIA's driver is too old: it supports CUDA {release}, not 13; {_INSTALL}")
         _call(api, "cuInit", 0)
-        cards = [_card(api, ordinal, release) for ordinal in range(_call(api, "cuDeviceGetCount"))]
+        gpus = [_query(api, ordinal, release) for ordinal in range(_call(api, "cuDeviceGetCount"))]
     except (RuntimeError, OSError):  # the first call loads the driver's library
-        raise DeviceError(f"no CUDA driver was found; on a machine with an NVIDIA card, {_INSTALL}") from None
-    except _Failed as error:
+        raise DeviceError(f"no CUDA driver was found; on a machine with an NVIDIA GPU, {_INSTALL}") from None
+    except _CudaError as error:
         if error.status != bindings.CUresult.CUDA_ERROR_NO_DEVICE:
             raise DeviceError(f"CUDA could not start: {error}; {_INSTALL}, and restart the machine") from None
-        cards = []
-    if not cards:
-        raise DeviceError("NVIDIA's driver found no card; check nvidia-smi and CUDA_VISIBLE_DEVICES")
-    max(cards, key=lambda card: card.capability).expect_support()
-    return [Adapter(card.description, False, partial(Cuda, api, card)) for card in cards]
+        gpus = []
+    if not gpus:
+        raise DeviceError("NVIDIA's driver found no GPU; check nvidia-smi and CUDA_VISIBLE_DEVICES")
+    max(gpus, key=lambda gpu: gpu.capability).expect_support()
+    return [Adapter(gpu.description, False, partial(CudaDriver, api, gpu)) for gpu in gpus]
 
 
-def _card(api: Any, ordinal: int, release: str) -> _Card:
+def _query(api: Any, ordinal: int, release: str) -> _GpuInfo:
     device, attributes = _call(api, "cuDeviceGet", ordinal), bindings.CUdevice_attribute
     name = _call(api, "cuDeviceGetName", 256, device).partition(b"\0")[0].decode(errors="replace").strip()
     major = _call(api, "cuDeviceGetAttribute", attributes.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device)
     minor = _call(api, "cuDeviceGetAttribute", attributes.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device)
     description = f"{name}, sm_{major}{minor}, CUDA {release}"
-    return _Card(ordinal, device, 10 * major + minor, description, _call(api, "cuDeviceTotalMem", device))
+    return _GpuInfo(ordinal, device, 10 * major + minor, description, _call(api, "cuDeviceTotalMem", device))
 
 
 @dataclass
@@ -99,11 +99,11 @@ class _Resource:
 
     release: Callable[[], None]
     address: int = 0
-    is_lent: bool = False  # so other libraries' streams may use it
+    is_exported: bool = False  # so other libraries' streams may use it
 
 
 @dataclass(frozen=True)
-class _Program:
+class _LoadedKernel:
     function: Any
     workgroup_size: int
     types: tuple[type, ...]
@@ -124,38 +124,38 @@ class _Entries(threading.local):
         self.pushed: list[bool] = []  # for each `with driver:` that this thread is in
 
 
-class Cuda(Driver):
-    """One stream in the card's primary context, which PyTorch and CuPy use too.
+class CudaDriver(Driver):
+    """One stream in the GPU's primary context, which PyTorch and CuPy use too.
 
     The context is current only inside `with driver:`, so a thread keeps the device that another library chose for it.
     """
 
-    _errors = (_Failed,)
+    _errors = (_CudaError,)
     _reopening = "CUDA cannot reopen it in this process, so restart the process"
 
-    def __init__(self, api: Any, card: _Card, name: str) -> None:
-        card.expect_support()
+    def __init__(self, api: Any, gpu: _GpuInfo, name: str) -> None:
+        gpu.expect_support()
         target = GpuTarget(
             device="cuda",
-            description=card.description,
-            tuning=CARD,
+            description=gpu.description,
+            tuning=driver.DISCRETE_GPU_TUNING,
             host=host_target(),
             max_buffers=32,
             max_workgroup_size=1024,
             shared_bytes=1 << 15,
-            max_buffer_bytes=_MAX_BUFFER,
-            max_weight_bytes=_MAX_BUFFER // 2,
+            max_buffer_bytes=driver.MAX_BUFFER_BYTES,
+            max_weight_bytes=driver.MAX_BUFFER_BYTES // 2,
             has_float64=True,
             has_math_library=True,
             has_float_atomics=True,
         )
-        super().__init__(name, target, card.memory * 7 // 8)  # the driver and the screen need some
-        self.api, self._card, self._call = api, card, partial(_call, api)
-        self.dlpack_device, self._entries = (dlpack.CUDA, card.ordinal), _Entries()
+        super().__init__(name, target, gpu.memory * 7 // 8)  # the driver and the screen need some
+        self.api, self._gpu, self._call = api, gpu, partial(_call, api)
+        self.dlpack_device, self._entries = (dlpack.CUDA, gpu.ordinal), _Entries()
         try:
-            self._context = self._call("cuDevicePrimaryCtxRetain", card.device)
-        except _Failed as error:
-            raise DeviceError(f"the device {name!r} ({card.description}) cannot be opened: {error}") from None
+            self._context = self._call("cuDevicePrimaryCtxRetain", gpu.device)
+        except _CudaError as error:
+            raise DeviceError(f"the device {name!r} ({gpu.description}) cannot be opened: {error}") from None
         with self:
             self._stream = self._call("cuStreamCreate", int(bindings.CUstream_flags.CU_STREAM_NON_BLOCKING))
             self._event = self._call("cuEventCreate", int(bindings.CUevent_flags.CU_EVENT_DISABLE_TIMING))
@@ -181,7 +181,7 @@ class Cuda(Driver):
     def _compiled(self, kernel: Kernel) -> Compiled:
         from chervil.devices.cuda.compiler import compile_source
 
-        return compile_source(self.render(kernel), self._card.capability)
+        return compile_source(self.render(kernel), self._gpu.capability)
 
     # Host memory goes by its address: the bindings would take an array of one element for a number.
 
@@ -208,10 +208,10 @@ class Cuda(Driver):
         start = destination.handle.address + offset
         self._call("cuMemcpyDtoDAsync", start, source.handle.address, nbytes, self._stream)
 
-    def launch(self, program: _Program, blocks: Sequence[Block], words: Sequence[int]) -> None:
-        arguments = ((*[block.handle.address for block in blocks], *words), program.types)
-        grid, group = (words[0], 1, 1), (program.workgroup_size, 1, 1)
-        self._call("cuLaunchKernel", program.function, *grid, *group, 0, self._stream, arguments, 0)
+    def launch(self, program: _LoadedKernel, blocks: Sequence[Block], arguments: Sequence[int]) -> None:
+        parameters = ((*[block.handle.address for block in blocks], *arguments), program.types)
+        grid, workgroup = (arguments[0], 1, 1), (program.workgroup_size, 1, 1)
+        self._call("cuLaunchKernel", program.function, *grid, *workgroup, 0, self._stream, parameters, 0)
 
     def launch_batch(self, batch: Batch, blocks: Sequence[Block]) -> None:
         """Making a graph costs more than a run, so it waits until the addresses repeat."""
@@ -226,21 +226,21 @@ class Cuda(Driver):
         self._call("cuGraphLaunch", recording.graph, self._stream)
 
     def _graph(self, batch: Batch, addresses: Sequence[int]) -> Any:
-        """Built node by node: capturing a stream would fail if another library waited for the card meanwhile."""
+        """Built node by node: capturing a stream would fail if another library waited for the GPU meanwhile."""
         graph, last = self._call("cuGraphCreate", 0), list[Any]()
         try:
-            for program, positions, words in batch.launches:
+            for program, positions, arguments in batch.launches:
                 node = bindings.CUDA_KERNEL_NODE_PARAMS()
-                node.func, node.gridDimX, node.blockDimX = program.function, words[0], program.workgroup_size
+                node.func, node.gridDimX, node.blockDimX = program.function, arguments[0], program.workgroup_size
                 node.gridDimY = node.gridDimZ = node.blockDimY = node.blockDimZ = 1
-                node.kernelParams = (*[addresses[position] for position in positions], *words), program.types
+                node.kernelParams = (*[addresses[position] for position in positions], *arguments), program.types
                 last = [self._call("cuGraphAddKernelNode", graph, last, len(last), node)]
             return self._call("cuGraphInstantiate", graph, 0)
         finally:
             self._call("cuGraphDestroy", graph)
 
     def submit(self) -> None:
-        """CUDA starts work as it is asked for."""
+        """CUDA starts work as soon as it is queued."""
 
     def finish(self) -> None:
         self._call("cuStreamSynchronize", self._stream)
@@ -249,10 +249,10 @@ class Cuda(Driver):
         if stream is not None and (not isinstance(stream, int) or stream < _NO_WAIT):
             raise ValueError(f"stream must be None, -1 or the number of a CUDA stream, not {stream!r}")
         memory, strides = array.block.handle, dlpack.row_major(array.shape)
-        view = dlpack.View(memory.address, self._card.ordinal, array.dtype, array.shape, strides)
+        view = dlpack.TensorView(memory.address, self._gpu.ordinal, array.dtype, array.shape, strides)
         capsule = dlpack.export(view, array.block, versioned)
         with self:
-            memory.is_lent = True
+            memory.is_exported = True
             if stream != _NO_WAIT:
                 self._call("cuEventRecord", self._event, self._stream)
                 self._call("cuStreamWaitEvent", bindings.CUstream(stream or _LEGACY_STREAM), self._event, 0)
@@ -261,10 +261,10 @@ class Cuda(Driver):
     def from_dlpack(self, producer: Any) -> DeviceArray:
         with self:  # after a fork or a loss, the stream must not reach the producer
             stream = int(self._stream)
-        view, give_back = dlpack.borrow(producer, self._card.ordinal, stream)
+        view, release = dlpack.borrow(producer, self._gpu.ordinal, stream)
         nbytes = math.prod(view.shape) * view.dtype.itemsize
-        borrowed = Block(self, _Resource(give_back, view.address), nbytes)
-        if view.is_contiguous and view.address % _ALIGNMENT == 0 and 0 < nbytes <= _MAX_BUFFER:
+        borrowed = Block(self, _Resource(release, view.address), nbytes)
+        if view.is_contiguous and view.address % _ALIGNMENT == 0 and 0 < nbytes <= driver.MAX_BUFFER_BYTES:
             return DeviceArray(borrowed, view.dtype, view.shape)
         with self:
             try:
@@ -279,13 +279,13 @@ class Cuda(Driver):
             self.finish()  # the producer may change its memory once this returns
         return DeviceArray(block, view.dtype, view.shape)
 
-    def _gathered(self, view: dlpack.View) -> Array:
+    def _gathered(self, view: dlpack.TensorView) -> Array:
         """The bytes of the elements in row-major order, picked on the host from the span that holds them."""
         itemsize = view.dtype.itemsize
         strides = [stride * itemsize for stride in view.strides]
-        reaches = [(size - 1) * stride for size, stride in zip(view.shape, strides)]
-        before = -sum(reach for reach in reaches if reach < 0)
-        (span,) = self._read([(view.address - before, sum(map(abs, reaches)) + itemsize)])
+        extents = [(size - 1) * stride for size, stride in zip(view.shape, strides)]
+        before = -sum(extent for extent in extents if extent < 0)
+        (span,) = self._read([(view.address - before, sum(map(abs, extents)) + itemsize)])
         return np.ndarray((*view.shape, itemsize), np.uint8, span, before, (*strides, 1)).flatten()
 
     def _attach(self) -> None:
@@ -300,7 +300,7 @@ class Cuda(Driver):
     def _allocate(self, nbytes: int) -> _Resource:
         try:
             address = int(self._call("cuMemAlloc", nbytes))
-        except _Failed as error:
+        except _CudaError as error:
             if error.status == bindings.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
                 raise OutOfMemory from None
             raise
@@ -308,18 +308,18 @@ class Cuda(Driver):
 
     def _free(self, handle: _Resource) -> None:
         """The documentation does not promise that cuMemFree waits, and a producer's deleter certainly does not."""
-        if handle.is_lent:
+        if handle.is_exported:
             self._call("cuCtxSynchronize")
         else:
             self.finish()
         handle.release()
 
-    def _build(self, shaders: Sequence[Shader]) -> list[_Program]:
+    def _build(self, shaders: Sequence[Shader]) -> list[_LoadedKernel]:
         programs = []
         for shader in shaders:
             module = self._call("cuModuleLoadData", base64.b64decode(shader.code))
             holder = Block(self, _Resource(partial(self._call, "cuModuleUnload", module)), 0)
             function = self._call("cuModuleGetFunction", module, shader.name.encode())
-            types = (*[c_void_p] * len(shader.writes), *[c_int] * shader.words)
-            programs.append(_Program(function, shader.workgroup_size, types, holder))
+            types = (*[c_void_p] * len(shader.writes), *[c_int] * shader.argument_count)
+            programs.append(_LoadedKernel(function, shader.workgroup_size, types, holder))
         return programs

@@ -8,7 +8,7 @@ import threading
 from abc import ABC, abstractmethod
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
@@ -20,11 +20,13 @@ if TYPE_CHECKING:
     from chervil.ir.kernel import Kernel
 
 FORKED = "a GPU driver that was opened before a fork cannot be used after it; start processes with 'spawn'"
-# Wide loads, and workgroup memory to share them. These are the usual shapes for graphics cards.
-CARD = Tuning(
-    lanes=4, rows=8, vectors=1, down=8, across=16, staged=16, team=128, workgroup_size=128, pixels=4, groups=128
-)
-_KEPT_PROGRAMS = 1024
+MAX_BUFFER_BYTES = 2**31 - 16  # indices have 32 bits
+# 128-bit loads, and 64 x 64 x 16 blocks in shared memory: the usual shapes.
+DISCRETE_GPU_TUNING = Tuning(
+    lanes=4, tile_m=8, tile_n=1, threads_m=8, threads_n=16, block_k=16,
+    threads_per_row=128, workgroup_size=128, pixels_per_thread=4, min_workgroups=128, unfuses_attention=True,
+)  # fmt: skip
+_MAX_CACHED_PROGRAMS = 1024
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,7 @@ class Adapter:
 class Shader:
     """A kernel as a driver takes it.
 
-    Its arguments are the buffers, and then int32 words: the number of tasks, the first fault site, and the sizes. A
+    It takes the buffers, and then int32 arguments: the number of workgroups, the first fault site, and the sizes. A
     kernel that checks indices has one more buffer, of five words: a flag, the site, the index in two, and the size.
     """
 
@@ -46,19 +48,27 @@ class Shader:
     code: str  # from `Driver.compile`
     workgroup_size: int
     writes: Sequence[bool]  # for each buffer
-    words: int
+    argument_count: int
+    checks_indices: bool = False
+
+    @classmethod
+    def of(cls, kernel: Kernel, code: str) -> Self:
+        from chervil.devices.gpu.printer import has_faults, written
+
+        writes = [memory in written(kernel) for memory in kernel.buffers] + [True] * has_faults(kernel)
+        return cls(kernel.name, code, kernel.workgroup_size, writes, 2 + len(kernel.sizes), has_faults(kernel))
 
 
 @dataclass(eq=False)
 class Batch:
-    """Launches that are made again and again: each one's program, positions in a list of blocks, and words."""
+    """Launches that are replayed: each one's program, positions in a list of blocks, and arguments."""
 
     launches: Sequence[tuple[Any, Sequence[int], Sequence[int]]]
     prepared: Any = None  # the driver's own
 
 
 class OutOfMemory(DeviceError):
-    """The driver has no room for a buffer."""
+    """The driver cannot allocate a buffer."""
 
 
 class Block:
@@ -90,7 +100,7 @@ class DeviceArray:
 class Driver(ABC):
     """One device's queue, which does its work in the order of the calls.
 
-    Whatever touches the device is called inside `with driver:`, which keeps other threads out and words errors.
+    Whatever touches the device is called inside `with driver:`, which keeps other threads out and translates errors.
     """
 
     # DLPack's (device type, number) of this memory. None means that other libraries reach it only through the host.
@@ -141,11 +151,11 @@ class Driver(ABC):
         return Block(self, self._allocate(size), size)
 
     def discard(self, handle: Any) -> None:
-        """The collector may call this in the middle of any other call, or after a fork, so the work waits."""
+        """The garbage collector may call this inside any other call, or after a fork, so freeing is deferred."""
         self._discarded.append(handle)
 
     def programs(self, shaders: Sequence[Shader]) -> dict[str, Any]:
-        """What `launch` takes for each name. Kernels that were built lately, for any model, are not built again."""
+        """What `launch` takes for each name. Kernels that were built recently, for any model, are not built again."""
         found = {x.name: self._programs[x.name] for x in shaders if x.name in self._programs}
         if missing := [x for x in shaders if x.name not in found]:
             found.update(zip((x.name for x in missing), self._build(missing)))
@@ -153,7 +163,7 @@ class Driver(ABC):
         for name, program in found.items():
             self._programs[name] = program
             self._programs.move_to_end(name)
-        while len(self._programs) > _KEPT_PROGRAMS:
+        while len(self._programs) > _MAX_CACHED_PROGRAMS:
             self._programs.popitem(last=False)
         return found
 
@@ -178,31 +188,31 @@ class Driver(ABC):
 
     @abstractmethod
     def write(self, block: Block, data: Array) -> None:
-        """Copy some contiguous uint8 to the start of a block. The caller may change them as soon as this returns."""
+        """Copy contiguous bytes to the start of a block. The caller may change them as soon as this returns."""
 
     @abstractmethod
     def read(self, parts: Sequence[tuple[Block, int]]) -> list[Array]:
-        """So many bytes from the start of each block, as new uint8 arrays. There may be none of either."""
+        """The given number of bytes from the start of each block, as new uint8 arrays. Either count may be 0."""
 
     @abstractmethod
     def copy(self, source: Block, destination: Block, offset: int, nbytes: int) -> None:
-        """At least a byte from the start of one block to an offset in another. Later bytes of that become undefined."""
+        """From the start of one block to an offset in another, whose later bytes become undefined. `nbytes` > 0."""
 
     @abstractmethod
-    def launch(self, program: Any, blocks: Sequence[Block], words: Sequence[int]) -> None:
-        """The first word, the number of workgroups, is positive."""
+    def launch(self, program: Any, blocks: Sequence[Block], arguments: Sequence[int]) -> None:
+        """The first argument, the number of workgroups, is positive."""
 
     def launch_batch(self, batch: Batch, blocks: Sequence[Block]) -> None:
-        for program, positions, words in batch.launches:
-            self.launch(program, [blocks[position] for position in positions], words)
+        for program, positions, arguments in batch.launches:
+            self.launch(program, [blocks[position] for position in positions], arguments)
 
     @abstractmethod
     def submit(self) -> None:
-        """Start the work that has been asked for."""
+        """Start the queued work."""
 
     @abstractmethod
     def finish(self) -> None:
-        """Wait for the work that has been asked for."""
+        """Wait for the queued work."""
 
     @property
     @abstractmethod
@@ -221,24 +231,12 @@ class Driver(ABC):
 
     @abstractmethod
     def _free(self, handle: Any) -> None:
-        """Work that was asked for may still use the buffer."""
+        """Queued work may still use the buffer."""
 
     @abstractmethod
     def _build(self, shaders: Sequence[Shader]) -> list[Any]: ...
 
 
 def rounded(nbytes: int) -> int:
-    """The size of the block that holds so many bytes."""
+    """The size of the block that holds `nbytes`."""
     return max(nbytes + -nbytes % 16, 16)
-
-
-def fitted(tuning: Tuning, max_workgroup_size: int) -> Tuning:
-    """The tuning with workgroups that a device allows."""
-    most = 1 << (max_workgroup_size.bit_length() - 1)
-    across = min(tuning.across, most)
-    sizes = {
-        "down": min(tuning.down, most // across),
-        "team": min(tuning.team, most),
-        "workgroup_size": min(tuning.workgroup_size, most),
-    }
-    return replace(tuning, across=across, **sizes)

@@ -1,78 +1,73 @@
 """Measures a GPU's multiply-add rate, and the rate at which it reads its memory."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from time import perf_counter
 
 import numpy as np
 
 from chervil.devices.gpu import Gpu
+from chervil.devices.gpu.driver import Block, Driver, Shader
 from chervil.ir.dtypes import FLOAT32
+from chervil.lower.codegen.builder import Reg
 from chervil.lower.schedules.gpu.builder import GpuBuilder
 
 _CHAINS, _TRIPS = 12, 4096
 _MIN_SECONDS = 0.1
-_MAX_TASKS = 1 << 18
-_READ_BYTES = 256 << 20  # more than a card's caches
-_READS = 16  # by each worker
+_MAX_WORKGROUPS = 1 << 18
+_READ_BYTES = 256 << 20  # more than a discrete GPU's caches
+_READS = 16  # by each thread
 _MAX_LAUNCHES = 256
 
 
 def peak_flops(gpu: Gpu) -> float:
     tuning, driver = gpu.target.tuning, gpu.driver
-    b = GpuBuilder(tuning.lanes, tuning.down * tuning.across, gpu.target)
+    b = GpuBuilder(tuning.lanes, tuning.threads_m * tuning.threads_n, gpu.target)
     seed = b.index(b.global_thread + b.along).cast(FLOAT32)
     chains = [b.variable(seed + float(n)) for n in range(_CHAINS)]
     with b.loop(0, _TRIPS):
         for chain in chains:
             chain.set(chain.get().fma(0.999, 0.5))
-    total = sum((chain.get() for chain in chains), seed)
-    with b.when((total < 0.0).any()):  # never, but no compiler can tell
-        b.store(b.buffer("result", FLOAT32), 0, total.first())
-    shader = gpu.shader(b.finish("peak"))
+    shader = _finish(driver, b, "peak", sum((chain.get() for chain in chains), seed))
     with driver:
-        (program,), blocks = driver.programs([shader]).values(), [driver.allocate(4)]
-
-        def seconds(tasks: int) -> float:
-            began = perf_counter()
-            driver.launch(program, blocks, [tasks, 0])
-            driver.finish()
-            return perf_counter() - began
-
-        return 2 * b.workgroup_size * b.lanes * _CHAINS * _TRIPS * _rate(seconds, 64, _MAX_TASKS)
+        blocks = [driver.allocate(4)]
+        rate = _rate(lambda workgroups: _seconds(driver, shader, blocks, workgroups, 1), 64, _MAX_WORKGROUPS)
+    return 2 * b.workgroup_size * b.lanes * _CHAINS * _TRIPS * rate
 
 
 def peak_bandwidth(gpu: Gpu) -> float:
     tuning, driver = gpu.target.tuning, gpu.driver
     b = GpuBuilder(tuning.lanes, tuning.workgroup_size, gpu.target)
     data, row = b.buffer("data", FLOAT32), b.workgroup_size * b.lanes
-    # Neighbouring workers read neighbouring vectors.
-    first, *rest = (
-        b.load(data, (b.workgroup * _READS + n) * row + b.thread * b.lanes + b.along) for n in range(_READS)
-    )
-    total = sum(rest, first)
-    with b.when((total < 0.0).any()):  # never
-        b.store(b.buffer("result", FLOAT32), 0, total.first())
-    shader, task_bytes = gpu.shader(b.finish("bandwidth")), 4 * row * _READS
-    tasks = max(min(_READ_BYTES, gpu.target.max_buffer_bytes, gpu.allocator.limit or _READ_BYTES) // task_bytes, 1)
+    start = b.workgroup * _READS * row + b.thread * b.lanes + b.along  # so that the loads coalesce
+    first, *rest = (b.load(data, start + n * row) for n in range(_READS))
+    shader, each = _finish(driver, b, "bandwidth", sum(rest, first)), 4 * row * _READS  # bytes for a workgroup
+    workgroups = max(min(_READ_BYTES, gpu.target.max_buffer_bytes, gpu.allocator.limit or _READ_BYTES) // each, 1)
     with driver:
-        (program,), blocks = driver.programs([shader]).values(), [*map(driver.allocate, (tasks * task_bytes, 4))]
-        # Not a constant, which a card may compress. Bytes below 64 make small positive floats.
-        pattern = np.random.default_rng(0).integers(1, 64, task_bytes, np.uint8)
-        driver.write(blocks[0], np.tile(pattern, tasks))
-
-        def seconds(launches: int) -> float:
-            began = perf_counter()
-            for _ in range(launches):
-                driver.launch(program, blocks, [tasks, 0])
-            driver.finish()
-            return perf_counter() - began
-
-        return tasks * task_bytes * _rate(seconds, 1, _MAX_LAUNCHES)
+        blocks = [driver.allocate(workgroups * each), driver.allocate(4)]
+        # Not a constant, which a GPU may compress. Bytes below 64 make small positive floats.
+        driver.write(blocks[0], np.tile(np.random.default_rng(0).integers(1, 64, each, np.uint8), workgroups))
+        return workgroups * each * _rate(partial(_seconds, driver, shader, blocks, workgroups), 1, _MAX_LAUNCHES)
 
 
-def _rate(seconds: Callable[[int], float], count: int, most: int) -> float:
+def _finish(driver: Driver, b: GpuBuilder, name: str, total: Reg) -> Shader:
+    with b.when((total < 0.0).any()):  # never, but no compiler can tell
+        b.store(b.buffer("result", FLOAT32), 0, total.first())
+    kernel = b.finish(name)
+    return Shader.of(kernel, driver.compile(kernel))
+
+
+def _seconds(driver: Driver, shader: Shader, blocks: Sequence[Block], workgroups: int, launches: int) -> float:
+    program, began = driver.programs([shader])[shader.name], perf_counter()
+    for _ in range(launches):
+        driver.launch(program, blocks, [workgroups, 0])
+    driver.finish()
+    return perf_counter() - began
+
+
+def _rate(seconds: Callable[[int], float], count: int, max_count: int) -> float:
     """Units of work a second, with `count` of them doubled until they take long enough to time."""
     seconds(count)
-    while seconds(count) < _MIN_SECONDS and count < most:
+    while seconds(count) < _MIN_SECONDS and count < max_count:
         count *= 2
     return count / min(seconds(count) for _ in range(3))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -11,7 +12,15 @@ import numpy as np
 import pyopencl as cl
 
 from chervil.devices.cpu.host import host_target
-from chervil.devices.gpu.driver import CARD, Adapter, Block, Driver, OutOfMemory, Shader, fitted
+from chervil.devices.gpu.driver import (
+    DISCRETE_GPU_TUNING,
+    MAX_BUFFER_BYTES,
+    Adapter,
+    Block,
+    Driver,
+    OutOfMemory,
+    Shader,
+)
 from chervil.errors import DeviceError
 from chervil.ir.dtypes import Array
 from chervil.ir.target import GpuTarget, Tuning
@@ -23,30 +32,24 @@ _NO_DRIVER = (
     "no OpenCL 1.2 device was found; install your GPU's OpenCL driver, or for one that runs on the CPU, "
     "PoCL (on Debian and Ubuntu: apt install pocl-opencl-icd)"
 )
-_NO_ROOM = (
+_OUT_OF_MEMORY = (
     cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE,
     cl.status_code.OUT_OF_RESOURCES,
     cl.status_code.OUT_OF_HOST_MEMORY,
 )
-_MAX_BUFFER = 2**31 - 16  # indices have 32 bits
 
 
 def adapters() -> list[Adapter]:
     devices: list[Any] = []
-    try:
-        platforms = cl.get_platforms()
-    except cl.Error:
-        platforms = []
-    for platform in platforms:
-        try:
-            devices += platform.get_devices()
-        except cl.Error:  # one that has no device
-            continue
+    with suppress(cl.Error):  # there is no platform
+        for platform in cl.get_platforms():
+            with suppress(cl.Error):  # it has no device
+                devices += platform.get_devices()
     devices = [x for x in devices if x.available and x.compiler_available and x.endian_little and _version(x) >= (1, 2)]
     if not devices:
         raise DeviceError(_NO_DRIVER)
     devices.sort(key=lambda device: -device.max_compute_units * device.max_clock_frequency)
-    return [Adapter(_describe(x), bool(x.type & cl.device_type.CPU), partial(OpenCl, x)) for x in devices]
+    return [Adapter(_describe(x), bool(x.type & cl.device_type.CPU), partial(OpenClDriver, x)) for x in devices]
 
 
 def _version(device: Any) -> tuple[int, ...]:
@@ -61,31 +64,29 @@ def _describe(device: Any) -> str:
 
 def _tuning(device: Any) -> Tuning:
     if not device.type & cl.device_type.CPU:
-        return CARD
-    # A CPU runs a workgroup's workers one after another, so each is a vector program and shares nothing.
+        return DISCRETE_GPU_TUNING
+    # A CPU runs a workgroup's threads one after another, so each is a vector program and shares nothing.
     lanes = min(max(device.native_vector_width_float, 4), 16)
-    return Tuning(
-        lanes, rows=6, vectors=2 if lanes < 16 else 4, down=1, across=1, staged=0, team=1, workgroup_size=32, pixels=7
-    )
+    return Tuning(lanes, tile_m=6, tile_n=2 if lanes < 16 else 4, workgroup_size=32, pixels_per_thread=7)
 
 
-class OpenCl(Driver):
+class OpenClDriver(Driver):
     vector_widths = (1, 4, 8, 16)
     _errors = (cl.Error,)
 
     def __init__(self, device: Any, name: str) -> None:
         max_workgroup_size = min(device.max_work_group_size, device.max_work_item_sizes[0])
-        largest = min(device.max_mem_alloc_size, _MAX_BUFFER)
+        max_bytes = min(device.max_mem_alloc_size, MAX_BUFFER_BYTES)
         target = GpuTarget(
             device="opencl",
             description=_describe(device),
-            tuning=fitted(_tuning(device), max_workgroup_size),
+            tuning=_tuning(device).clamped(max_workgroup_size),
             host=host_target(),
-            max_buffers=min(device.max_parameter_size // 32, 32),  # the rest of the arguments' room is for sizes
+            max_buffers=min(device.max_parameter_size // 32, 32),  # the rest of the parameter space is for sizes
             max_workgroup_size=max_workgroup_size,
             shared_bytes=min(device.local_mem_size, 1 << 15),
-            max_buffer_bytes=largest,
-            max_weight_bytes=largest // 2,
+            max_buffer_bytes=max_bytes,
+            max_weight_bytes=max_bytes // 2,
             has_float64="cl_khr_fp64" in device.extensions.split(),
             has_math_library=True,
         )
@@ -116,11 +117,9 @@ class OpenCl(Driver):
     def copy(self, source: Block, destination: Block, offset: int, nbytes: int) -> None:
         cl.enqueue_copy(self._queue, destination.handle, source.handle, byte_count=nbytes, dst_offset=offset)
 
-    def launch(self, program: Any, blocks: Sequence[Block], words: Sequence[int]) -> None:
-        function, workgroup_size = program
-        function(
-            self._queue, (words[0] * workgroup_size,), (workgroup_size,), *[block.handle for block in blocks], *words
-        )
+    def launch(self, program: Any, blocks: Sequence[Block], arguments: Sequence[int]) -> None:
+        function, threads = program
+        function(self._queue, (arguments[0] * threads,), (threads,), *[block.handle for block in blocks], *arguments)
 
     def submit(self) -> None:
         self._queue.flush()
@@ -138,10 +137,10 @@ class OpenCl(Driver):
     def _allocate(self, nbytes: int) -> Any:
         try:
             buffer = cl.Buffer(self._context, cl.mem_flags.READ_WRITE, nbytes)
-            # Drivers put the allocation off, and would report its failure from some later call.
+            # Drivers defer the allocation, and would report its failure from some later call.
             cl.enqueue_migrate_mem_objects(self._queue, [buffer], flags=cl.mem_migration_flags.CONTENT_UNDEFINED)
         except cl.Error as error:
-            if error.code in _NO_ROOM:
+            if error.code in _OUT_OF_MEMORY:
                 raise OutOfMemory from None
             raise
         return buffer
@@ -155,5 +154,5 @@ class OpenCl(Driver):
             program = cl.Program(self._context, "\n".join(shader.code for shader in shaders)).build(self._options)
         functions = [cl.Kernel(program, shader.name) for shader in shaders]
         for function, shader in zip(functions, shaders):
-            function.set_scalar_arg_dtypes([None] * len(shader.writes) + [np.int32] * shader.words)
+            function.set_scalar_arg_dtypes([None] * len(shader.writes) + [np.int32] * shader.argument_count)
         return [(function, shader.workgroup_size) for function, shader in zip(functions, shaders)]

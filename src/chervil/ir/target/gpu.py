@@ -11,16 +11,32 @@ from chervil.ir.target.cpu import CpuTarget
 class Tuning:
     """The choices of the GPU schedules. They change speed and the order of sums, and nothing else."""
 
-    lanes: int  # of one worker's vectors
-    rows: int  # a product's register tile is rows x vectors
-    vectors: int
-    down: int  # a product's workgroup is down x across workers
-    across: int
-    staged: int  # steps of a product's depth that pass through workgroup memory at a time; 0 for none
-    team: int  # the most workers that reduce one row through workgroup memory
-    workgroup_size: int  # of other kernels
-    pixels: int  # that one worker of a depthwise convolution computes
-    groups: int = 0  # workgroups that keep the device busy; a product with fewer shares its depth out
+    lanes: int  # of one thread's vectors
+    tile_m: int = 1  # a matmul's register tile is tile_m rows by tile_n vectors
+    tile_n: int = 1
+    threads_m: int = 1  # a matmul's workgroup is threads_m x threads_n threads
+    threads_n: int = 1
+    block_k: int = 0  # the K of a matmul's shared tiles; 0 reads the operands straight from global memory
+    threads_per_row: int = 1  # at most, in a reduction through shared memory
+    workgroup_size: int = 1  # of other kernels
+    pixels_per_thread: int = 1  # in a depthwise convolution
+    min_workgroups: int = 0  # that keep the device occupied; a matmul with fewer uses split-K
+    unfuses_attention: bool = False  # whether attention with small scores runs as two matmuls and a softmax
+
+    @property
+    def block_m(self) -> int:
+        return self.threads_m * self.tile_m
+
+    @property
+    def block_n(self) -> int:
+        return self.threads_n * self.tile_n * self.lanes
+
+    def clamped(self, max_workgroup_size: int) -> Self:
+        """With workgroups that a device allows."""
+        limit = 1 << (max_workgroup_size.bit_length() - 1)
+        n, per_row, size = (min(x, limit) for x in (self.threads_n, self.threads_per_row, self.workgroup_size))
+        m = min(self.threads_m, limit // n)
+        return replace(self, threads_m=m, threads_n=n, threads_per_row=per_row, workgroup_size=size)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,8 +51,8 @@ class GpuTarget(Target):
     shared_bytes: int
     max_buffer_bytes: int
     max_weight_bytes: int  # larger ones are split
-    has_float64: bool
-    has_math_library: bool  # else its own functions such as sin are too rough to use
+    has_float64: bool = False
+    has_math_library: bool = False  # whether the language's own functions, such as sin, are accurate enough
     max_trip_count: int = 0  # if not 0, the driver ends a thread's loops after so many iterations in all
 
     def with_numerics(self, numerics: Numerics) -> Self:

@@ -6,16 +6,16 @@
 //   reserve(buffer, size)             makes a buffer at least so large, keeping its contents
 //   write(buffer, bytes)              fills its start
 //   copy(from, to, offset, size)      from the start of one buffer; later bytes of the other become undefined
-//   launch(step, tasks, sizes)        runs a kernel
+//   launch(step, tasks, sizes)        runs a kernel; on a GPU a task is a workgroup
 //   read([[buffer, size], ...])       gives new bytes from the start of each
 //   close()
 // `copy` and `read` may return promises. Any of them may throw an IndexFault; `read` does so at the latest.
-// `largestIndex` bounds the sizes that its kernels can count through.
+// `maxIndex` is the limit of its kernels' index arithmetic.
 
 import { DeviceError, IndexFault, InputError, quoted, shown } from "./chervil-errors.js";
 import { bytesOf, elementType, sizeOf } from "./chervil-tensors.js";
 
-const BUSY_MILLISECONDS = 50; // for which a loop may keep the page from answering
+const BUSY_MILLISECONDS = 50; // for which a loop may block the page
 
 const OPERATIONS = {
   add: (a, b) => a + b,
@@ -84,9 +84,8 @@ export class Plan {
       await this.#walk(this.#table.steps);
       return await this.#fetch(this.#table.outputs);
     } catch (error) {
-      throw error instanceof IndexFault
-        ? new InputError(`${this.#table.sites[error.site - 1]}: ${error.message}`)
-        : error;
+      if (!(error instanceof IndexFault)) throw error;
+      throw new InputError(`${this.#table.sites[error.site - 1]}: ${error.message}`);
     } finally {
       this.#inputs = this.#signal = null;
     }
@@ -141,10 +140,10 @@ export class Plan {
     const tasks = this.#sizes.of(step.tasks);
     if (tasks <= 0n) return;
     const sizes = step.sizes.map(this.#sizes.of);
-    const most = this.#device.largestIndex;
-    const excess = [tasks, ...sizes, ...step.reach.map(this.#sizes.of)].find((size) => size > most || ~size > most);
+    const limit = this.#device.maxIndex;
+    const excess = [tasks, ...sizes, ...step.indexRanges.map(this.#sizes.of)].find((n) => n > limit || ~n > limit);
     if (excess)
-      throw new DeviceError(`${step.origin} has a size of ${excess}, and this back end counts only to ${most}`);
+      throw new DeviceError(`${step.origin} has a size of ${excess}, and this back end counts only to ${limit}`);
     this.#device.launch(step, Number(tasks), sizes);
   }
 
@@ -152,11 +151,9 @@ export class Plan {
     await this.#device.read([]); // an index that was out of range may be the cause
     const values = `but they are ${this.#sizes.of(check.left)} and ${this.#sizes.of(check.right)}`;
     const inputs = this.#inputs.map(({ name, shape }) => `${quoted(name)} ${shown(shape)}`).join(", ");
-    if (check.whole) throw new InputError(`${check.text} (the inputs are ${inputs})`);
-    const advice = check.assumed
-      ? ". The export assumed this; export the model again with --shape for these sizes"
-      : "";
-    throw new InputError(`${check.text}, ${values} (the inputs are ${inputs})${advice}`);
+    if (check.isComplete) throw new InputError(`${check.text} (the inputs are ${inputs})`);
+    const advice = ". The export assumed this; export the model again with --shape for these sizes";
+    throw new InputError(`${check.text}, ${values} (the inputs are ${inputs})${check.assumed ? advice : ""}`);
   }
 
   async #call(step) {
@@ -183,11 +180,7 @@ export class Plan {
   }
 
   async #fetch(ports) {
-    const wanted = ports.map((port) => ({
-      ...port,
-      ...elementType(port.dtype),
-      shape: port.shape.map(this.#sizes.number),
-    }));
+    const wanted = ports.map((x) => ({ ...x, ...elementType(x.dtype), shape: x.shape.map(this.#sizes.number) }));
     const parts = await this.#device.read(wanted.map((x) => [x.buffer, sizeOf(x.shape) * x.Array.BYTES_PER_ELEMENT]));
     return wanted.map((x, position) => ({ data: new x.Array(parts[position].buffer), shape: x.shape }));
   }

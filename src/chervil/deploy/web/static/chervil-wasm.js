@@ -5,7 +5,7 @@ import { DeviceError, IndexFault } from "./chervil-errors.js";
 
 const PAGE = 65536;
 const ALIGNMENT = 64;
-const FAULT_WORDS = 3; // the site, the index and the axis's size
+const FAULT_SLOTS = 3; // of 64 bits: the site, the index and the axis's size
 
 function erf(x) {
   if (Math.abs(x) > 6) return Math.sign(x);
@@ -42,12 +42,12 @@ export async function open({ file }, layout, downloads) {
 }
 
 class Wasm {
-  largestIndex = 2n ** 63n - 1n;
+  maxIndex = 2n ** 63n - 1n;
   #kernels;
   #memory;
   #layout;
   #bytes;
-  #words;
+  #slots;
   #weights = new Map(); // like the next, from a buffer's number to its {address, size}
   #working = new Map();
   #end;
@@ -55,12 +55,12 @@ class Wasm {
 
   constructor(kernels, memory, layout) {
     [this.#kernels, this.#memory, this.#layout, this.#end] = [kernels, memory, layout, layout.firstBuffer];
-    this.#take(8 * (FAULT_WORDS + 1 + layout.mostArguments));
+    this.#allocate(8 * (FAULT_SLOTS + 1 + layout.maxArguments));
     this.#endOfWeights = this.#end;
   }
 
   keep(buffer, bytes) {
-    this.#weights.set(buffer, this.#take(bytes.length));
+    this.#weights.set(buffer, this.#allocate(bytes.length));
     this.write(buffer, bytes);
     this.#endOfWeights = this.#end;
   }
@@ -68,13 +68,13 @@ class Wasm {
   begin() {
     this.#working.clear();
     this.#end = this.#endOfWeights;
-    this.#words[0] = 0n;
+    this.#slots[0] = 0n;
   }
 
   reserve(buffer, size) {
     const old = this.#working.get(buffer) ?? { address: 0, size: 0 };
     if (size <= old.size) return;
-    const place = this.#take(Math.max(size, 2 * old.size));
+    const place = this.#allocate(Math.max(size, 2 * old.size));
     this.#bytes.copyWithin(place.address, old.address, old.address + old.size);
     this.#working.set(buffer, place);
   }
@@ -88,11 +88,11 @@ class Wasm {
   }
 
   launch(step, tasks, sizes) {
-    const words = this.#words;
+    const slots = this.#slots;
     const addresses = [this.#layout.firstBuffer, ...step.buffers.map((buffer) => this.#address(buffer))];
-    words.set([...addresses.map(BigInt), ...sizes], FAULT_WORDS);
-    this.#kernels[step.kernel](this.#layout.firstBuffer + 8 * FAULT_WORDS, tasks);
-    if (words[0]) throw new IndexFault(step.firstSite + Number(words[0]), words[1], words[2]);
+    slots.set([...addresses.map(BigInt), ...sizes], FAULT_SLOTS);
+    this.#kernels[step.kernel](this.#layout.firstBuffer + 8 * FAULT_SLOTS, tasks);
+    if (slots[0]) throw new IndexFault(step.firstSite + Number(slots[0]), slots[1], slots[2]);
   }
 
   read(parts) {
@@ -106,7 +106,7 @@ class Wasm {
     return (this.#working.get(buffer) ?? this.#weights.get(buffer))?.address ?? this.#endOfWeights;
   }
 
-  #take(size) {
+  #allocate(size) {
     const address = this.#end;
     const end = address + Math.ceil(size / ALIGNMENT) * ALIGNMENT;
     if (end > this.#memory.buffer.byteLength) {
@@ -116,7 +116,7 @@ class Wasm {
         throw new DeviceError(`the model needs ${end} bytes of memory, more than WebAssembly gets here`, { cause });
       }
       this.#bytes = new Uint8Array(this.#memory.buffer);
-      this.#words = new BigInt64Array(this.#memory.buffer, this.#layout.firstBuffer);
+      this.#slots = new BigInt64Array(this.#memory.buffer, this.#layout.firstBuffer);
     }
     this.#end = end;
     return { address, size };

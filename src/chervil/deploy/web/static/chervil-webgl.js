@@ -27,19 +27,19 @@ void main() {
 }`;
 const REPORT = `${HEAD}flat in uvec4 found; out uvec4 texel; void main() { texel = found; }`;
 
-/** The width and height of the texture that holds so many bytes. */
+/** The width and height of the texture that holds `size` bytes. */
 function extent(size) {
   const texels = Math.max(Math.ceil(size / TEXEL_BYTES), 1);
   return [Math.min(texels, ROW_TEXELS), Math.ceil(texels / ROW_TEXELS)];
 }
 
 export function open({ gl, release }, shaders) {
-  // All are started before any is asked about, so that the browser may compile them side by side.
-  const linking = shaders.map(({ name, code, writes, checksIndices }) => ({
+  // All are started before any status is queried, so that the browser may compile them in parallel.
+  const linking = shaders.map(({ name, code, writes, checks_indices }) => ({
     name,
     written: writes.indexOf(true),
     draw: link(gl, COVER, KERNEL_HEAD + code + DRAW),
-    check: checksIndices && link(gl, KERNEL_HEAD + code + CHECK, REPORT),
+    check: checks_indices && link(gl, KERNEL_HEAD + code + CHECK, REPORT),
   }));
   const ready = ({ draw, check, ...rest }) => ({ ...rest, draw: linked(gl, draw), check: check && linked(gl, check) });
   return new WebGl(gl, new Map(linking.map((kernel) => [kernel.name, ready(kernel)])), release);
@@ -48,11 +48,9 @@ export function open({ gl, release }, shaders) {
 function link(gl, vertexSource, fragmentSource) {
   if (gl.isContextLost()) throw new DeviceError("WebGL does not start: the GPU was lost");
   const program = gl.createProgram();
-  for (const [kind, source] of [
-    [gl.VERTEX_SHADER, vertexSource],
-    [gl.FRAGMENT_SHADER, fragmentSource],
-  ]) {
-    const shader = gl.createShader(kind);
+  const sources = { [gl.VERTEX_SHADER]: vertexSource, [gl.FRAGMENT_SHADER]: fragmentSource };
+  for (const [kind, source] of Object.entries(sources)) {
+    const shader = gl.createShader(Number(kind));
     gl.shaderSource(shader, source);
     gl.compileShader(shader);
     gl.attachShader(program, shader);
@@ -69,11 +67,11 @@ function linked(gl, program) {
   gl.useProgram(program);
   const units = Int32Array.from({ length: 16 }, (_, unit) => unit);
   gl.uniform1iv(gl.getUniformLocation(program, "memories"), units);
-  return { program, words: gl.getUniformLocation(program, "words") };
+  return { program, location: gl.getUniformLocation(program, "words") };
 }
 
 class WebGl {
-  largestIndex = 2n ** 31n - 1n;
+  maxIndex = 2n ** 31n - 1n;
   #gl;
   #kernels;
   #textures = new Map(); // from a buffer's number to its {texture, framebuffer, size}
@@ -111,20 +109,10 @@ class WebGl {
   write(buffer, bytes, row = 0) {
     const gl = this.#gl;
     const [width, height] = extent(bytes.length);
-    const texels = new Uint8Array(width * height * TEXEL_BYTES);
-    texels.set(bytes);
+    const words = new Uint32Array((width * height * TEXEL_BYTES) / 4);
+    new Uint8Array(words.buffer).set(bytes);
     gl.bindTexture(gl.TEXTURE_2D, this.#texture(buffer).texture);
-    gl.texSubImage2D(
-      gl.TEXTURE_2D,
-      0,
-      0,
-      row,
-      width,
-      height,
-      gl.RGBA_INTEGER,
-      gl.UNSIGNED_INT,
-      new Uint32Array(texels.buffer),
-    );
+    gl.texSubImage2D(gl.TEXTURE_2D, 0, 0, row, width, height, gl.RGBA_INTEGER, gl.UNSIGNED_INT, words);
   }
 
   copy(from, to, offset, size) {
@@ -143,26 +131,26 @@ class WebGl {
     }
   }
 
-  launch(step, tasks, sizes) {
+  launch(step, texels, sizes) {
     const gl = this.#gl;
     const { written, draw, check } = this.#kernels.get(step.kernel);
-    const words = new Int32Array(4 * Math.ceil((2 + sizes.length) / 4));
-    words.set([tasks, step.firstSite, ...sizes.map(Number)]);
+    const args = new Int32Array(4 * Math.ceil((2 + sizes.length) / 4));
+    args.set([texels, step.firstSite, ...sizes.map(Number)]);
     const textures = step.buffers.map((buffer) => this.#texture(buffer));
     const [result] = textures.splice(written, 1);
-    const run = ({ program, words: location }, target, viewport, ...primitives) => {
+    const run = ({ program, location }, target, viewport, ...primitives) => {
       this.#target(target);
       textures.forEach(({ texture }, unit) => {
         gl.activeTexture(gl.TEXTURE0 + unit);
         gl.bindTexture(gl.TEXTURE_2D, texture);
       });
       gl.useProgram(program);
-      gl.uniform4iv(location, words);
+      gl.uniform4iv(location, args);
       gl.viewport(...viewport);
       gl.drawArrays(...primitives);
     };
-    run(draw, result, [0, 0, ...extent(tasks * TEXEL_BYTES)], gl.TRIANGLES, 0, 3);
-    if (check) run(check, this.#faults, [this.#checks++, 0, 1, 1], gl.POINTS, 0, tasks);
+    run(draw, result, [0, 0, ...extent(texels * TEXEL_BYTES)], gl.TRIANGLES, 0, 3);
+    if (check) run(check, this.#faults, [this.#checks++, 0, 1, 1], gl.POINTS, 0, texels);
     if (this.#checks === ROW_TEXELS) this.read([]);
   }
 
@@ -174,11 +162,9 @@ class WebGl {
     const errors = [];
     for (let code; (code = gl.getError()) && !errors.includes(code);) errors.push(code);
     if (gl.isContextLost()) throw new DeviceError("the GPU was lost; load the model again");
-    if (errors.includes(gl.OUT_OF_MEMORY)) this.close(); // what its textures hold is now undefined
-    if (errors.length)
-      throw new DeviceError(
-        `the GPU failed: ${errors.includes(gl.OUT_OF_MEMORY) ? "out of memory" : `error ${errors}`}`,
-      );
+    const isOutOfMemory = errors.includes(gl.OUT_OF_MEMORY);
+    if (isOutOfMemory) this.close(); // what its textures hold is now undefined
+    if (errors.length) throw new DeviceError(`the GPU failed: ${isOutOfMemory ? "out of memory" : `error ${errors}`}`);
     const first = faults.findIndex(Boolean);
     if (first < 0) return results;
     const [site, low, high, size] = faults.subarray(first);
@@ -201,11 +187,10 @@ class WebGl {
   #create(size) {
     const gl = this.#gl;
     const [width, height] = extent(size);
-    const most = gl.getParameter(gl.MAX_TEXTURE_SIZE) ?? Infinity; // a lost context has none, and `read` says so
-    if (height > most) {
-      throw new DeviceError(
-        `a tensor needs ${size} bytes, but a texture of this GPU holds ${most * ROW_TEXELS * TEXEL_BYTES}`,
-      );
+    const maxHeight = gl.getParameter(gl.MAX_TEXTURE_SIZE) ?? Infinity; // a lost context has none, and `read` says so
+    if (height > maxHeight) {
+      const maxBytes = maxHeight * ROW_TEXELS * TEXEL_BYTES;
+      throw new DeviceError(`a tensor needs ${size} bytes, but a texture of this GPU holds ${maxBytes}`);
     }
     const texture = gl.createTexture();
     gl.bindTexture(gl.TEXTURE_2D, texture);

@@ -2,7 +2,7 @@
 
 import { DeviceError, IndexFault } from "./chervil-errors.js";
 
-const WORDS_BYTES = 1 << 18; // for the launches of one submission
+const UNIFORM_BYTES = 1 << 18; // for the launch arguments of one submission
 const FAULT_BYTES = 32; // a flag, the site, the index in two words, and the axis's size
 const ERROR_KINDS = ["validation", "out-of-memory", "internal"];
 
@@ -21,31 +21,29 @@ export async function open({ adapter }, shaders) {
   }
 }
 
-async function build(device, { code, workers, writes, checksIndices, words }) {
-  const kinds = (checksIndices ? [...writes, true] : writes).map((isWritten) => ({
-    type: isWritten ? "storage" : "read-only-storage",
-  }));
+async function build(device, shader) {
+  const kinds = shader.writes.map((isWritten) => ({ type: isWritten ? "storage" : "read-only-storage" }));
   const bindings = [{ type: "uniform", hasDynamicOffset: true }, ...kinds];
   const entries = bindings.map((buffer, binding) => ({ binding, visibility: GPUShaderStage.COMPUTE, buffer }));
   const layout = device.createBindGroupLayout({ entries });
   const pipeline = await device.createComputePipelineAsync({
     layout: device.createPipelineLayout({ bindGroupLayouts: [layout] }),
-    compute: { module: device.createShaderModule({ code }), entryPoint: "main" },
+    compute: { module: device.createShaderModule({ code: shader.code }), entryPoint: "main" },
   });
-  return { pipeline, layout, workers, checksIndices, wordsBytes: roundedUp(4 * words, 16) };
+  return { pipeline, layout, shader, uniformBytes: roundedUp(4 * shader.argument_count, 16) };
 }
 
 class WebGpu {
-  largestIndex = 2n ** 31n - 1n;
+  maxIndex = 2n ** 31n - 1n;
   #device;
   #programs;
   #weights = new Map();
   #working = new Map();
-  #groups = new Map(); // by step, until a buffer is replaced
+  #bindGroups = new Map(); // by step, until a buffer is replaced
   #uniforms;
   #fault;
-  #words = new Int32Array(WORDS_BYTES / 4);
-  #wordsUsed = 0; // bytes
+  #arguments = new Int32Array(UNIFORM_BYTES / 4);
+  #argumentBytes = 0;
   #encoder = null;
   #pass = null;
   #loss = null;
@@ -54,10 +52,8 @@ class WebGpu {
     [this.#device, this.#programs] = [device, programs];
     device.lost.then(({ message }) => (this.#loss = `the GPU was lost (${message}); load the model again`));
     ERROR_KINDS.forEach((kind) => device.pushErrorScope(kind));
-    this.#uniforms = device.createBuffer({
-      size: WORDS_BYTES,
-      usage: GPUBufferUsage.UNIFORM | GPUBufferUsage.COPY_DST,
-    });
+    const usage = GPUBufferUsage.UNIFORM | GPUBufferUsage.COPY_DST;
+    this.#uniforms = device.createBuffer({ size: UNIFORM_BYTES, usage });
     this.#fault = this.#create(FAULT_BYTES);
   }
 
@@ -68,21 +64,21 @@ class WebGpu {
 
   begin() {
     if (this.#loss) throw new DeviceError(this.#loss);
-    [this.#encoder, this.#pass, this.#wordsUsed] = [null, null, 0]; // what a failed run left
+    [this.#encoder, this.#pass, this.#argumentBytes] = [null, null, 0]; // what a failed run left
     this.#device.queue.writeBuffer(this.#fault, 0, new Uint8Array(FAULT_BYTES));
   }
 
   reserve(buffer, size) {
     const old = this.#working.get(buffer);
     if (old && size <= old.size) return;
-    const grown = this.#create(Math.max(size, Math.min(1.25 * (old?.size ?? 0), this.#largestBuffer)));
+    const grown = this.#create(Math.max(size, Math.min(1.25 * (old?.size ?? 0), this.#maxBufferBytes)));
     if (old) {
       this.#commands().copyBufferToBuffer(old, 0, grown, 0, old.size);
       this.#submit();
       old.destroy();
     }
     this.#working.set(buffer, grown);
-    this.#groups.clear();
+    this.#bindGroups.clear();
   }
 
   write(buffer, bytes, offset = 0) {
@@ -100,51 +96,48 @@ class WebGpu {
       this.#commands().copyBufferToBuffer(this.#buffer(from), 0, this.#buffer(to), offset, roundedUp(size, 4));
     } else {
       // A copy command moves only whole words.
-      const [joined, bytes] = await this.read([
-        [to, offset - start + size, start],
-        [from, size],
-      ]);
+      const overlap = [to, offset - start + size, start];
+      const [joined, bytes] = await this.read([overlap, [from, size]]);
       joined.set(bytes, offset - start);
       this.write(to, joined, start);
     }
   }
 
-  launch(step, tasks, sizes) {
+  launch(step, workgroups, sizes) {
     const program = this.#programs.get(step.kernel);
     const { maxComputeWorkgroupsPerDimension, minUniformBufferOffsetAlignment } = this.#device.limits;
-    if (tasks * program.workers > this.largestIndex)
+    if (workgroups * program.shader.workgroup_size > this.maxIndex)
       throw new DeviceError(`${step.origin} has too much work for a GPU`);
-    const group = this.#groups.get(step) ?? this.#bind(step, program);
-    if (this.#wordsUsed + program.wordsBytes > WORDS_BYTES) this.#submit();
-    this.#words.set([tasks, step.firstSite, ...sizes.map(Number)], this.#wordsUsed / 4);
+    const group = this.#bindGroups.get(step) ?? this.#bind(step, program);
+    if (this.#argumentBytes + program.uniformBytes > UNIFORM_BYTES) this.#submit();
+    this.#arguments.set([workgroups, step.firstSite, ...sizes.map(Number)], this.#argumentBytes / 4);
     this.#pass ??= this.#commands().beginComputePass();
     this.#pass.setPipeline(program.pipeline);
-    this.#pass.setBindGroup(0, group, [this.#wordsUsed]);
-    const rows = Math.ceil(tasks / maxComputeWorkgroupsPerDimension);
-    this.#pass.dispatchWorkgroups(Math.ceil(tasks / rows), rows);
-    this.#wordsUsed += roundedUp(program.wordsBytes, minUniformBufferOffsetAlignment);
+    this.#pass.setBindGroup(0, group, [this.#argumentBytes]);
+    const rows = Math.ceil(workgroups / maxComputeWorkgroupsPerDimension);
+    this.#pass.dispatchWorkgroups(Math.ceil(workgroups / rows), rows);
+    this.#argumentBytes += roundedUp(program.uniformBytes, minUniformBufferOffsetAlignment);
   }
 
-  /** A part may also say at which word's byte it starts. */
+  /** A part may also have a byte offset, which is a multiple of 4. */
   async read(parts) {
     const sources = [[this.#fault, FAULT_BYTES], ...parts.map(([buffer, ...rest]) => [this.#buffer(buffer), ...rest])];
-    const stages = sources.map(([source, size, start = 0]) => {
+    const stagings = sources.map(([source, size, start = 0]) => {
       const usage = GPUBufferUsage.MAP_READ | GPUBufferUsage.COPY_DST;
-      const stage = this.#device.createBuffer({ size: roundedUp(size, 4), usage });
-      this.#commands().copyBufferToBuffer(source, start, stage, 0, stage.size);
-      return stage;
+      const staging = this.#device.createBuffer({ size: roundedUp(size, 4), usage });
+      this.#commands().copyBufferToBuffer(source, start, staging, 0, staging.size);
+      return staging;
     });
     this.#submit();
     try {
-      await this.#settle(stages.map((stage) => stage.mapAsync(GPUMapMode.READ)));
-      const [fault, ...results] = stages.map((stage, n) =>
-        new Uint8Array(stage.getMappedRange(), 0, sources[n][1]).slice(),
-      );
+      await this.#settle(stagings.map((staging) => staging.mapAsync(GPUMapMode.READ)));
+      const mapped = stagings.map((staging, n) => new Uint8Array(staging.getMappedRange(), 0, sources[n][1]));
+      const [fault, ...results] = mapped.map((bytes) => bytes.slice());
       const [flag, site, , , size] = new Int32Array(fault.buffer);
       if (flag) throw new IndexFault(site, new BigInt64Array(fault.buffer)[1], size);
       return results;
     } finally {
-      stages.forEach((stage) => stage.destroy());
+      stagings.forEach((staging) => staging.destroy());
     }
   }
 
@@ -162,18 +155,18 @@ class WebGpu {
     // A buffer for which there was no memory stays invalid.
     this.#working.forEach((buffer) => buffer.destroy());
     this.#working.clear();
-    this.#groups.clear();
+    this.#bindGroups.clear();
     throw new DeviceError(this.#loss ?? `the GPU failed: ${errors[0].message}`, { cause: errors[0] });
   }
 
-  get #largestBuffer() {
+  get #maxBufferBytes() {
     const { maxBufferSize, maxStorageBufferBindingSize } = this.#device.limits;
     return Math.min(maxBufferSize, maxStorageBufferBindingSize, 2 ** 31) - 16;
   }
 
   #create(size) {
-    if (size > this.#largestBuffer) {
-      throw new DeviceError(`a tensor needs ${size} bytes, but a buffer of this GPU holds ${this.#largestBuffer}`);
+    if (size > this.#maxBufferBytes) {
+      throw new DeviceError(`a tensor needs ${size} bytes, but a buffer of this GPU holds ${this.#maxBufferBytes}`);
     }
     const usage = GPUBufferUsage.STORAGE | GPUBufferUsage.COPY_SRC | GPUBufferUsage.COPY_DST;
     return this.#device.createBuffer({ size: roundedUp(Math.max(size, 1), 16), usage });
@@ -186,11 +179,11 @@ class WebGpu {
 
   #bind(step, program) {
     const buffers = step.buffers.map((buffer) => this.#buffer(buffer));
-    if (program.checksIndices) buffers.push(this.#fault);
-    const resources = [{ buffer: this.#uniforms, size: program.wordsBytes }, ...buffers.map((buffer) => ({ buffer }))];
+    if (program.shader.checks_indices) buffers.push(this.#fault);
+    const resources = [{ buffer: this.#uniforms, size: program.uniformBytes }, ...buffers.map((x) => ({ buffer: x }))];
     const entries = resources.map((resource, binding) => ({ binding, resource }));
-    this.#groups.set(step, this.#device.createBindGroup({ layout: program.layout, entries }));
-    return this.#groups.get(step);
+    this.#bindGroups.set(step, this.#device.createBindGroup({ layout: program.layout, entries }));
+    return this.#bindGroups.get(step);
   }
 
   /** The encoder, outside any pass. */
@@ -202,8 +195,8 @@ class WebGpu {
 
   #submit() {
     if (!this.#encoder) return;
-    this.#device.queue.writeBuffer(this.#uniforms, 0, this.#words, 0, this.#wordsUsed / 4);
+    this.#device.queue.writeBuffer(this.#uniforms, 0, this.#arguments, 0, this.#argumentBytes / 4);
     this.#device.queue.submit([this.#commands().finish()]);
-    [this.#encoder, this.#wordsUsed] = [null, 0];
+    [this.#encoder, this.#argumentBytes] = [null, 0];
   }
 }

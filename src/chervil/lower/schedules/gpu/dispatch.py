@@ -7,52 +7,54 @@ from chervil.ir.graph import Node, Op, Value
 from chervil.ir.target import GpuTarget
 from chervil.lower.fusion import Group
 from chervil.lower.schedules.context import Scheduled
-from chervil.lower.schedules.gpu import attention, depthwise, matmul, reductions, simple, splitting, texels
-from chervil.lower.schedules.gpu.grid import Context
+from chervil.lower.schedules.gpu import attention, depthwise, elementwise, matmul, reductions, scatter, texels
+from chervil.lower.schedules.gpu.grid import GpuContext
+from chervil.lower.schedules.gpu.select_matmul import TiledMatMul, from_conv, from_matmul
+from chervil.lower.schedules.gpu.splitting import split_weights
 from chervil.lower.select import im2col, views
 from chervil.lower.select.selector import Selector
 
-_SCHEDULES: dict[type[Op], Callable[[Context], Iterator[Scheduled]]] = {
-    matmul.TiledProduct: matmul.schedule,
+_SCHEDULES: dict[type[Op], Callable[[GpuContext], Iterator[Scheduled]]] = {
+    TiledMatMul: matmul.schedule,
     im2col.Depthwise: depthwise.schedule,
     composites.Attention: attention.schedule,
-    composites.Softmax: reductions.softmax,
-    composites.Normalize: reductions.normalize,
+    composites.Softmax: reductions.along_rows,
+    composites.Normalize: reductions.along_rows,
     ops.Reduce: reductions.reduce,
-    reductions.InPieces: reductions.reduce,
-    ops.Cumulative: simple.cumulative,
-    ops.Concat: simple.concat,
-    ops.Scatter: simple.scatter,
-    simple.LastUpdate: simple.last_update,
+    reductions.PartialReduce: reductions.reduce,
+    ops.Cumulative: reductions.cumulative,
+    ops.Concat: elementwise.concat,
+    ops.Scatter: scatter.schedule,
+    scatter.LastUpdate: scatter.last_update,
 }
 
 
 def schedule(group: Group, in_memory: set[Value], target: GpuTarget) -> Iterator[Scheduled]:
-    context = Context(group, in_memory, target)
-    return simple.elementwise(context) if group.anchor is None else _SCHEDULES[type(group.anchor.op)](context)
+    context = GpuContext(group, in_memory, target)
+    return elementwise.schedule(context) if group.anchor is None else _SCHEDULES[type(group.anchor.op)](context)
 
 
 def _expand(node: Node, inputs: Sequence[Value], target: GpuTarget) -> Value | None:
     match node.op:
-        case composites.AlongAxis(axis) as composite if not reductions.suits_a_team(inputs[0].shape[axis], target):
+        case composites.AlongAxis(axis) as composite if not reductions.fits_one_kernel(inputs[0].shape[axis], target):
             return composite.decompose(*inputs)
-        case composites.Attention() as composite if not attention.suits(inputs[0], inputs[1], inputs[2], target):
+        case composites.Attention() as composite if not attention.is_fused(inputs[0], inputs[1], inputs[2], target):
             return composite.decompose(*inputs)
-    return splitting.split(node.op, inputs, target.max_weight_bytes)
+    return split_weights(node.op, inputs, target.max_weight_bytes)
 
 
 def _select(node: Node, inputs: Sequence[Value], target: GpuTarget) -> Value | None:
     match node.op:
         case ops.MatMul():
-            return matmul.from_matmul(inputs[0], inputs[1], target)
+            return from_matmul(inputs[0], inputs[1], target)
         case ops.Conv() as conv if im2col.is_depthwise(conv, inputs[1]):
             return im2col.depthwise(conv, *inputs)
         case ops.Conv() as conv:
-            return matmul.from_conv(conv, inputs[0], inputs[1], target)
+            return from_conv(conv, inputs[0], inputs[1], target)
         case ops.Reduce() as reduce:
             return reductions.from_reduce(reduce, inputs[0])
         case ops.Scatter(None) if inputs[0].dtype != dtypes.OBJECT:
-            return simple.replacing(*inputs)
+            return scatter.as_gather(*inputs)
         case composites.Attention():
             return build.apply(node.op, *(views.with_even_steps(x, contiguous=True) for x in inputs[:3]), *inputs[3:])
     return None
@@ -60,17 +62,16 @@ def _select(node: Node, inputs: Sequence[Value], target: GpuTarget) -> Value | N
 
 SELECTOR = Selector(_SCHEDULES, _select, _expand)
 
-# Fragment shaders have one schedule for all anchors, and none for a composite.
-
 
 def schedule_fragment(group: Group, in_memory: set[Value], target: GpuTarget) -> Iterator[Scheduled]:
-    return texels.schedule(Context(group, in_memory, target))
+    """Fragment shaders have one schedule for all anchors, and none for a composite."""
+    return texels.schedule(GpuContext(group, in_memory, target))
 
 
 def _expand_fragment(node: Node, inputs: Sequence[Value], target: GpuTarget) -> Value | None:
     if isinstance(node.op, ops.Concat):
         return texels.concat(inputs, node.op.axis)
-    return splitting.split(node.op, inputs, target.max_weight_bytes)
+    return split_weights(node.op, inputs, target.max_weight_bytes)
 
 
 def _select_fragment(node: Node, inputs: Sequence[Value], target: GpuTarget) -> Value | None:

@@ -1,325 +1,277 @@
-"""Matrix products and dense convolutions: a register tile for each worker, over packed panels.
+"""The kernels of `TiledMatMul`. A workgroup computes a block of the result, and each thread a register tile of that.
 
-A convolution is an implicit product: its left operand is a view of sliding windows.
+Small matmuls use split-K within a workgroup, to keep the GPU occupied.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from chervil.ir import build, dims, dtypes, ops
-from chervil.ir.dims import Dim
+from chervil.ir import dims, dtypes
+from chervil.ir.dims import Dim, Shape
 from chervil.ir.dtypes import INT32, DType
-from chervil.ir.graph import TensorType, Value
+from chervil.ir.graph import Node
 from chervil.ir.target import GpuTarget, Tuning
 from chervil.lower.codegen.builder import Reg, Var, both, flatten, unflatten
+from chervil.lower.codegen.elements import Elements, Index
 from chervil.lower.schedules.context import Scheduled
 from chervil.lower.schedules.gpu import grid
-from chervil.lower.schedules.gpu.grid import Context, Rounds
+from chervil.lower.schedules.gpu.builder import GpuBuilder
+from chervil.lower.schedules.gpu.grid import GpuContext, Rounds
+from chervil.lower.schedules.gpu.select_matmul import TiledMatMul
 from chervil.lower.schedules.size_estimates import estimate
-from chervil.lower.select import im2col, views, weights
+from chervil.lower.select import views
 
-_UNROLLED = 4
-_SLICED_WORKERS = 256
-_MIN_SLICES = 4
+_K_UNROLL = 4
+_SPLIT_K_THREADS = 256
+_MIN_SPLITS = 4
+
+
+class Gemm:
+    """The operands and sizes of a `TiledMatMul`. M and K may each span several axes, as in an implicit GEMM."""
+
+    def __init__(self, node: Node) -> None:
+        assert isinstance(node.op, TiledMatMul)
+        self.op, (self.a, self.packed_b, *self.scale_and_offset) = node.op, node.inputs
+        rank, shape = self.packed_b.rank - 3, node.output.shape
+        self.batch, self.m_shape, self.k_shape = shape[:rank], shape[rank:-1], self.a.shape[-self.op.k_rank :]
+        self.m, self.k = dims.product(self.m_shape), dims.product(self.k_shape)
+        self.dtype, self.flops = dtypes.compute_type(self.a.dtype), 2 * node.output.type.size * self.k
+        inner = self.k_shape[-1]
+        is_short = isinstance(inner, int) and 0 < inner < 2 * _K_UNROLL
+        self.k_unroll = estimate(inner) if is_short else _K_UNROLL if inner % _K_UNROLL == 0 else 1
+        self.k_steps = (*self.k_shape[:-1], inner // self.k_unroll)  # of a main loop without shared tiles
+        self.block_count = dims.product(self.blocks(node.op.tiling.block_m))
+
+    def blocks(self, block_m: int) -> Shape:
+        """How many there are along the batch axes, M and N."""
+        return *self.batch, dims.ceildiv(self.m, block_m), self.packed_b.shape[-3]
+
+    def a_lanes(self, lanes: int) -> int:
+        """The width of a load of A along K: `lanes` where such vectors are whole and contiguous, else 1."""
+        return lanes if self.k_shape[-1] % lanes == 0 and views.strides_of(self.a)[-1] == 1 else 1
+
+    def dequantize(self, value: Reg, factors: Sequence[Reg]) -> Reg:
+        """Elements of B with their scale and offset applied, if they have them."""
+        return value.cast(INT32).cast(self.dtype).fma(*factors) if factors else value
+
+
+def schedule(context: GpuContext) -> Iterator[Scheduled]:
+    """Where the sizes at run time decide which kernel is better, both are launched, and one has no workgroups."""
+    gemm = Gemm(context.anchor)
+    t, blocks = gemm.op.tiling, gemm.block_count
+    min_blocks = dims.evaluate(blocks, {x: max(x.low or 1, 1) for x in dims.symbols_of(blocks)})
+    split = _split_k_tiling(gemm, context.target) if min_blocks < t.min_workgroups else None
+    is_split = dims.less(blocks, t.min_workgroups) if split else 0
+    if split and is_split != 0:
+        yield grid.only_if(is_split, _split_k_kernel(context, gemm, split))
+    if is_split != 1:
+        yield grid.only_if(1 - is_split, _block_kernel(context, gemm))
 
 
 @dataclass(frozen=True)
-class TiledProduct(views.ReadsPadding):
-    """[*batch, *rows, *depth] times the packed [*batch, panels, depth, panel width] is [*batch, *rows, columns].
+class _OutputBlock:
+    """A workgroup's block of the result, as one thread sees it: the loads from global memory, and the epilogue."""
 
-    Packed bytes may come with scales and offsets, which have a row for each `block` steps of the depth.
-    """
+    e: Elements
+    b: GpuBuilder
+    gemm: Gemm
+    panel: Index  # the batch index, and the block's number along N
+    first_m: Dim
+    rows: Sequence[Dim]  # of the thread's register tile, from the block's corner
+    columns: Sequence[Dim]  # where each of its vectors starts
 
-    kind: str
-    depth_rank: int
-    columns: Dim
-    tile: Tuning
-    dtype: DType  # of the result, which may be wider than the operands
-    block: int = 0
+    def has_row(self, row: Dim) -> Reg | None:
+        return self.b.holds((self.first_m + row + 1, self.gemm.m))
 
-    def infer(self, *inputs: TensorType) -> TensorType:
-        return replace(im2col.product_type(inputs[0], inputs[1], self.depth_rank, self.columns), dtype=self.dtype)
+    def m_index(self, row: Dim) -> Index:
+        """Clamped to M, so that a load needs no test."""
+        return unflatten(grid.clamped(self.b, self.first_m + row, self.gemm.m), self.gemm.m_shape)
 
-    @property
-    def label(self) -> str:
-        return self.kind
+    def load_a(self, m_index: Index, k_index: Index) -> Reg:
+        return self.e.lined_up(self.gemm.a, [*self.panel[:-1], *m_index, *k_index])
 
+    def load_b(self, k: Dim, column: Dim) -> Reg:
+        e, gemm, vector = self.e, self.gemm, column + self.b.along
+        factors = [e.lined_up(x, [*self.panel, k // gemm.op.group_size, vector]) for x in gemm.scale_and_offset]
+        return gemm.dequantize(e.lined_up(gemm.packed_b, [*self.panel, k, vector]), factors).cast(gemm.dtype)
 
-def from_matmul(a: Value, b: Value, target: GpuTarget) -> Value:
-    a, b = im2col.matrices(views.before_upcast(a), b)
-    # A piece of a split weight needs memory of its own, or the whole would go to the device.
-    is_weight = isinstance(ops.under_views(a)[0].op, ops.Constant) and weights.is_constant(a)
-    return _product("matmul", views.stored(a) if is_weight else views.with_even_steps(a), 1, b, target)
-
-
-def from_conv(conv: ops.Conv, x: Value, w: Value, target: GpuTarget) -> Value:
-    form = im2col.ConvAsProduct(conv, x.type, w.type)
-    x = views.before_upcast(x)
-    padded = build.pad(x, form.pads)
-    # Staging tests each element for padding once. Without it the test would be in the innermost loop.
-    if padded is not x and not target.tuning.staged:
-        padded = views.stored(padded)
-    return form.result(_product("conv", form.left(padded), form.depth_rank, form.right(w), target))
+    def epilogue(self, row: Dim, accumulators: Sequence[Var]) -> None:
+        """Applies the fused operators to a thread's vectors of one row, and stores them."""
+        b, op = self.b, self.gemm.op
+        m_index = b.unflatten(b.alias(self.first_m + row, self.gemm.m), self.gemm.m_shape)
+        for column, total in zip(self.columns, accumulators):
+            for n, mask in grid.vector_at(b, self.panel[-1] * op.tiling.block_n + column, op.n):
+                self.e.finish([*self.panel[:-1], *m_index, n], total.get(), mask)
 
 
-def _product(kind: str, a: Value, depth_rank: int, b: Value, target: GpuTarget) -> Value:
-    tile = _tile(target, a.dtype, dims.product(a.shape[b.rank - 2 : -depth_rank]), b.shape[-1])
-    op, matrices = TiledProduct(kind, depth_rank, b.shape[-1], tile, b.dtype), [weights.min_bytes(b)]
-    if blocks := weights.quantized(b):
-        op = replace(op, kind=f"{kind}_dequantizing", block=blocks.length)
-        matrices = [build.constant(x) for x in (blocks.codes, blocks.scales, blocks.offsets)]
-    return build.apply(op, a, *(views.stored(im2col.packed(x, _width(tile))) for x in matrices))
+class _RegisterTile:
+    """One thread's accumulators: tile_m rows of tile_n vectors."""
+
+    def __init__(self, b: GpuBuilder, dtype: DType, t: Tuning) -> None:
+        zero = b.constant(0, dtype, t.lanes)
+        self.accumulators = [[b.variable(zero) for _ in range(t.tile_n)] for _ in range(t.tile_m)]
+        self.variables = [total for totals in self.accumulators for total in totals]
+
+    def microkernel(self, a_scalars: Iterable[Reg], b_vectors: Sequence[Reg]) -> None:
+        """Adds the outer product for one k."""
+        for totals, scalar in zip(self.accumulators, a_scalars):
+            for total, vector in zip(totals, b_vectors):
+                total.set(scalar.fma(vector, total.get()))
 
 
-def _width(tile: Tuning) -> int:
-    return tile.across * tile.vectors * tile.lanes
+def _block_kernel(context: GpuContext, gemm: Gemm) -> Scheduled:
+    """Each thread runs over the whole of K."""
+    t = gemm.op.tiling
+    e, b = context.start(t.lanes, t.threads_m * t.threads_n)
+    tile = _RegisterTile(b, gemm.dtype, t)
+    *batch, m_block, n_block = b.task(*gemm.blocks(t.block_m))
+    thread_m, thread_n = b.unflatten(b.thread, (t.threads_m, t.threads_n))
+    rows = [thread_m * t.tile_m + i for i in range(t.tile_m)]
+    columns = [(j * t.threads_n + thread_n) * t.lanes for j in range(t.tile_n)]  # interleaved, so accesses coalesce
+    block = _OutputBlock(e, b, gemm, [*batch, n_block], m_block * t.block_m, rows, columns)
+    main_loop = _shared_main_loop if t.block_k else _direct_main_loop
+    rounds = main_loop(context, block, tile, block.has_row(rows[0]))
+    for row, totals in zip(rows, tile.accumulators):
+        with b.when(both(rounds.is_last(), block.has_row(row))):
+            block.epilogue(row, totals)
+    return Scheduled(e, gemm.block_count, gemm.flops // rounds.count, rounds.count)
 
 
-def _tile(target: GpuTarget, dtype: DType, rows: Dim, columns: Dim) -> Tuning:
-    """The target's tile, cut down for a product that would leave much of it empty."""
-    tile = target.tuning
-    lanes = grid.lanes_for(tile, columns)
-    tile = replace(tile, lanes=lanes, vectors=tile.vectors * min(tile.lanes // lanes, 4 if tile.lanes <= 4 else 1))
-    if (most := dims.bounds(columns)[1]) < 1 << 24:
-        while tile.across > 1 and _width(tile) >= 2 * most:
-            tile = replace(tile, across=tile.across // 2, down=tile.down * 2)
-        panels = -(-int(most) // _width(tile))
-        tile = replace(tile, vectors=-(-int(most) // (panels * tile.across * lanes)))
-    while tile.rows * tile.down >= 2 * dims.bounds(rows)[1] and tile.rows * tile.down > 1:
-        tile = replace(tile, rows=tile.rows // 2) if tile.rows > 1 else replace(tile, down=tile.down // 2)
-    room = target.shared_bytes // max(dtypes.compute_type(dtype).itemsize, 4)
-    while tile.staged and tile.down * tile.rows * (tile.staged + lanes) + tile.staged * _width(tile) > room:
-        tile = replace(tile, staged=tile.staged // 2 if tile.staged > lanes else 0)
-    return replace(tile, staged=0) if tile.down == 1 else tile  # no other worker would read what one staged
+def _direct_main_loop(context: GpuContext, block: _OutputBlock, tile: _RegisterTile, is_active: Reg | None) -> Rounds:
+    """Each thread loads its own operands from global memory."""
+    b, steps = block.b, block.gemm.k_steps
+    rounds, m_indices = Rounds(context, block.e, b, dims.product(steps)), [block.m_index(row) for row in block.rows]
+    with b.when(is_active):
+        if rounds.count == 1 and dims.at_most(8, steps[-1]):
+            with b.loop(0, dims.product(steps[:-1])) as tap, b.loop(0, steps[-1]) as step:
+                _direct_step(block, tile, m_indices, [*b.unflatten(tap, steps[:-1]), step])
+        else:
+            with rounds.loop(tile.variables, block.gemm.block_count) as step:
+                _direct_step(block, tile, m_indices, b.unflatten(step, steps))
+    return rounds
 
 
-def schedule(context: Context) -> Iterator[Scheduled]:
-    """Where the sizes decide which kernel is better, both are launched, and one has no tasks."""
-    op, target = context.anchor.op, context.target
-    assert isinstance(op, TiledProduct)
-    shape = _Shape(context)
-    blocks = dims.product(shape.places(op.tile.down * op.tile.rows))
-    least = dims.evaluate(blocks, {x: max(x.low or 1, 1) for x in dims.symbols_of(blocks)})
-    tile = _sliced_tile(op.tile, shape, target) if least < op.tile.groups else None
-    is_sliced = dims.less(blocks, op.tile.groups) if tile else 0
-    if tile and is_sliced != 0:
-        launch = _SlicedProduct(context, tile).write()
-        yield replace(launch, tasks=is_sliced * launch.tasks, flops=is_sliced * shape.flops)
-    if is_sliced != 1:
-        launch = _BlockProduct(context).write()
-        yield replace(launch, tasks=(1 - is_sliced) * launch.tasks, flops=(1 - is_sliced) * launch.flops)
+def _direct_step(block: _OutputBlock, tile: _RegisterTile, m_indices: Sequence[Index], step: Index) -> None:
+    """One of the `k_steps`, unrolled."""
+    b, gemm = block.b, block.gemm
+    taps, first = step[:-1], step[-1] * gemm.k_unroll
+    is_vector = gemm.k_unroll == b.lanes and views.strides_of(gemm.a)[-1] == 1
+    a_vectors = [block.load_a(m, [*taps, first + b.along]) for m in m_indices] if is_vector else []
+    for i in range(gemm.k_unroll):
+        k_index = [*taps, first + i]
+        a_scalars = (x.extract(i) for x in a_vectors) if is_vector else (block.load_a(m, k_index) for m in m_indices)
+        tile.microkernel(a_scalars, [block.load_b(flatten(k_index, gemm.k_shape), column) for column in block.columns])
 
 
-class _Shape:
-    def __init__(self, context: Context) -> None:
-        op, (self.left, self.right, *self.decoding) = context.anchor.op, context.anchor.inputs
-        assert isinstance(op, TiledProduct)
-        self.context, self.op, result = context, op, context.anchor.output
-        self.batch, self.row_shape = result.shape[: self.right.rank - 3], result.shape[self.right.rank - 3 : -1]
-        self.rows, self.depth = dims.product(self.row_shape), self.left.shape[-op.depth_rank :]
-        self.dtype = dtypes.compute_type(self.left.dtype)
-        self.flops = 2 * result.type.size * dims.product(self.depth)
-
-    def places(self, height: int) -> tuple[Dim, ...]:
-        """The matrices, bands of so many rows, and panels."""
-        return *self.batch, dims.ceildiv(self.rows, height), self.right.shape[-3]
-
-    @property
-    def step(self) -> int:
-        """How much of the depth is unrolled, without workgroup memory."""
-        inner = self.depth[-1]
-        few = isinstance(inner, int) and 0 < inner < 2 * _UNROLLED
-        return estimate(inner) if few else _UNROLLED if inner % _UNROLLED == 0 else 1
-
-    @property
-    def steps(self) -> tuple[Dim, ...]:
-        return *self.depth[:-1], self.depth[-1] // self.step
-
-
-def _sliced_tile(tile: Tuning, shape: _Shape, target: GpuTarget) -> Tuning | None:
-    """The workgroup of a `_SlicedProduct`, where `down` counts the slices. None if the depth is too short for one."""
-    steps = dims.product(shape.steps)
-    if tile.vectors != 1 or (target.max_trip_count and not dims.at_most(steps, target.max_trip_count)):
-        return None
-    workgroup_size, across = min(_SLICED_WORKERS, target.max_workgroup_size), tile.across
-    fitting = target.shared_bytes // (workgroup_size * tile.lanes * max(shape.dtype.itemsize, 4))
-    rows = int(max(min(target.tuning.rows, dims.bounds(shape.rows)[1], fitting), 1))
-    blocks = estimate(dims.product(shape.places(rows)))
-    while across % 8 == 0 and blocks * tile.across // across < tile.groups:
-        across //= 2
-    slices = min(workgroup_size // across, 1 << max(estimate(steps).bit_length() - 2, 0))
-    return replace(tile, rows=rows, down=slices, across=across) if slices >= _MIN_SLICES else None
-
-
-class _Product(_Shape):
-    """What both kernels do. Each sets `matrix`, `panel`, `top`, and its worker's rows and columns."""
-
-    matrix: list[Dim]
-    panel: Dim
-    top: Dim
-    own_rows: Sequence[Dim]
-    own_columns: Sequence[Dim]
-
-    def __init__(self, context: Context, tile: Tuning) -> None:
-        super().__init__(context)
-        self.tile = tile
-        self.e, self.b = context.start(tile.lanes, tile.down * tile.across)
-        zero = self.b.constant(0, self.dtype, tile.lanes)
-        self.sums = [[self.b.variable(zero) for _ in range(tile.vectors)] for _ in range(tile.rows)]
-
-    def _multiply(self, places: Sequence[Sequence[Dim]], index: Sequence[Dim]) -> None:
-        """One of the `steps`, with operands from the buffers."""
-        b, (*taps, first) = self.b, (*index[:-1], index[-1] * self.step)
-        whole_vectors = self.step == b.lanes and views.strides_of(self.left)[-1] == 1
-        loaded = [self._left(place, [*taps, first + b.along]) for place in places] if whole_vectors else []
-        for n in range(self.step):
-            k = [*taps, first + n]
-            columns = [self._right(flatten(k, self.depth), start) for start in self.own_columns]
-            for row, place in enumerate(places):
-                _accumulate(self.sums[row], loaded[row].extract(n) if loaded else self._left(place, k), columns)
-
-    def _finish(self, row: Sequence[Dim], start: Dim, total: Var) -> None:
-        for column, mask in grid.vector_at(self.b, self.panel * _width(self.op.tile) + start, self.op.columns):
-            self.e.finish([*self.matrix, *row, column], total.get(), mask)
-
-    def _row(self, own: Dim) -> list[Dim]:
-        return unflatten(grid.clamped(self.b, self.top + own, self.rows), self.row_shape)
-
-    def _left(self, row: Sequence[Dim], k: Sequence[Dim]) -> Reg:
-        return self.e.lined_up(self.left, [*self.matrix, *row, *k])
-
-    def _right(self, k: Dim, start: Dim) -> Reg:
-        def read(x: Value, line: Dim) -> Reg:
-            return self.e.lined_up(x, [*self.matrix, self.panel, line, start + self.b.along])
-
-        if not self.decoding:
-            return read(self.right, k).cast(self.dtype)
-        scale, offset = (read(x, k // self.op.block) for x in self.decoding)
-        return read(self.right, k).cast(INT32).cast(self.dtype).fma(scale, offset)
-
-
-class _SlicedProduct(_Product):
-    """For few rows and columns. Workers take slices of the depth, and add their sums up in a fixed order."""
-
-    def write(self) -> Scheduled:
-        b, tile = self.b, self.tile
-        places = (*self.places(tile.rows), self.op.tile.across // tile.across)
-        *self.matrix, band, self.panel, part = b.task(*places)
-        self.top = band * tile.rows
-        own_slice, x = b.unflatten(b.thread, (tile.down, tile.across))
-        self.own_columns = [(part * tile.across + x) * tile.lanes]
-        rows, count = [self._row(own) for own in range(tile.rows)], dims.product(self.steps)
-        with b.loop(0, dims.ceildiv(count, tile.down)) as number:
-            position = number * tile.down + own_slice
-            with b.when(None if count % tile.down == 0 else b.holds((position + 1, count))):
-                self._multiply(rows, b.unflatten(b.alias(position, count), self.steps))
-        board = b.shared(self.dtype, tile.rows * b.workgroup_size * tile.lanes)
-        for row, (total,) in enumerate(self.sums):
-            b.store(board, (row * b.workgroup_size + b.thread) * tile.lanes + b.along, total.get())
+def _shared_main_loop(context: GpuContext, block: _OutputBlock, tile: _RegisterTile, is_active: Reg | None) -> Rounds:
+    """The workgroup copies block_k of each operand to shared memory, from which each element is read many times."""
+    b, t, shared = block.b, block.gemm.op.tiling, _SharedTiles(block)
+    rounds = Rounds(context, block.e, b, dims.ceildiv(block.gemm.k, t.block_k), t.block_k // t.lanes + 1)
+    with rounds.loop(tile.variables, block.gemm.block_count) as k_block:
+        shared.fill_a(k_block)
+        shared.fill_b(k_block)
         b.barrier()
-        with b.loop(0, -(-tile.rows // tile.down)) as number:
-            own = number * tile.down + own_slice
-            with b.when(b.holds((own + 1, tile.rows), (self.top + own + 1, self.rows))):
-                total = b.variable(b.constant(0, self.dtype, tile.lanes))
-                with b.loop(0, tile.down) as other:
-                    place = own * b.workgroup_size + other * tile.across + x
-                    total.set(total.get() + b.load(board, place * tile.lanes + b.along))
-                index = b.unflatten(b.alias(self.top + own, self.rows), self.row_shape)
-                self._finish(index, self.own_columns[0], total)
-        return Scheduled(self.e, dims.product(places))
+        with b.when(is_active):
+            shared.multiply(tile)
+        b.barrier()
+    return rounds
 
 
-class _BlockProduct(_Product):
-    """A workgroup takes a block of the result, and each worker the whole depth of its tile."""
+class _SharedTiles:
+    """block_m x block_k of A and block_k x block_n of B, row-major in shared memory, with zeros past the end of K."""
 
-    def __init__(self, context: Context) -> None:
-        assert isinstance(context.anchor.op, TiledProduct)
-        super().__init__(context, context.anchor.op.tile)
-        b, tile = self.b, self.tile
-        places = self.places(tile.down * tile.rows)
-        self.tasks = dims.product(places)
-        *self.matrix, band, self.panel = b.task(*places)
-        self.top = band * tile.down * tile.rows
-        y, x = b.unflatten(b.thread, (tile.down, tile.across))
-        # Within the workgroup's block. Neighbouring workers have neighbouring vectors.
-        self.own_rows = [y * tile.rows + row for row in range(tile.rows)]
-        self.own_columns = [(n * tile.across + x) * tile.lanes for n in range(tile.vectors)]
-        self.has_rows = b.holds((self.top + self.own_rows[0] + 1, self.rows))
+    def __init__(self, block: _OutputBlock) -> None:
+        b, gemm, t = block.b, block.gemm, block.gemm.op.tiling
+        self._block, self._b, self._gemm, self._t = block, b, gemm, t
+        self._a_stride = t.block_k + t.lanes  # padded against bank conflicts
+        self._a_tile = b.shared(gemm.dtype, t.block_m * self._a_stride)
+        self._b_tile = b.shared(gemm.dtype, t.block_k * t.block_n)
 
-    def write(self) -> Scheduled:
-        e, b = self.e, self.b
-        rounds = self._staged() if self.tile.staged else self._direct()
-        for own, sums in zip(self.own_rows, self.sums):
-            with b.when(both(rounds.is_last(b), b.holds((self.top + own + 1, self.rows)))):
-                row = b.unflatten(b.alias(self.top + own, self.rows), self.row_shape)
-                for start, total in zip(self.own_columns, sums):
-                    self._finish(row, start, total)
-        return Scheduled(e, self.tasks, self.flops // rounds.count, rounds.count)
+    def fill_a(self, k_block: Dim) -> None:
+        b, gemm, t = self._b, self._gemm, self._t
+        lanes = gemm.a_lanes(t.lanes)
+        along = b.along if lanes > 1 else 0
+        for row, vector in self._own_elements(t.block_m, t.block_k // lanes):
+            k_vector = b.alias(k_block * (t.block_k // lanes) + vector, gemm.k // lanes)
+            *taps, last = b.unflatten(k_vector, (*gemm.k_shape[:-1], gemm.k_shape[-1] // lanes))
+            value = b.variable(b.constant(0, gemm.dtype), lanes)
+            with b.when(self._has_k(k_block * t.block_k + vector * lanes)):
+                value.set(self._block.load_a(self._block.m_index(row), [*taps, last * lanes + along]))
+            b.store(self._a_tile, row * self._a_stride + vector * lanes + along, value.get())
 
-    def _direct(self) -> Rounds:
-        """Each worker reads its operands from the buffers."""
-        b, steps, outer = self.b, self.steps, self.depth[:-1]
-        rounds = Rounds(self.context, dims.product(steps))
-        places = [self._row(own) for own in self.own_rows]
-        with b.when(self.has_rows):
-            if rounds.count == 1 and dims.at_most(8, steps[-1]):
-                with b.loop(0, dims.product(outer)) as tap, b.loop(0, steps[-1]) as number:
-                    self._multiply(places, [*b.unflatten(tap, outer), number])
-            else:
-                with rounds.loop(self.e, b, [x for sums in self.sums for x in sums], self.tasks) as position:
-                    self._multiply(places, b.unflatten(position, steps))
-        return rounds
+    def fill_b(self, k_block: Dim) -> None:
+        b, gemm, t = self._b, self._gemm, self._t
+        for k, vector in self._own_elements(t.block_k, t.block_n // t.lanes):
+            value = b.variable(b.constant(0, gemm.dtype), t.lanes)
+            with b.when(self._has_k(k_block * t.block_k + k)):
+                value.set(self._block.load_b(b.alias(k_block * t.block_k + k, gemm.k), vector * t.lanes))
+            b.store(self._b_tile, k * t.block_n + vector * t.lanes + b.along, value.get())
 
-    def _staged(self) -> Rounds:
-        """The workgroup copies a block of each operand to shared memory, from which each element is read many times."""
-        e, b, tile = self.e, self.b, self.tile
-        depth, height, width = dims.product(self.depth), tile.down * tile.rows, _width(tile)
-        line = tile.staged + tile.lanes  # so that the rows start in different banks
-        near_left, near_right = b.shared(self.dtype, height * line), b.shared(self.dtype, tile.staged * width)
-        chunks = dims.ceildiv(depth, tile.staged)
-        rounds = Rounds(self.context, chunks, tile.staged // tile.lanes + 1)
-        run = tile.lanes if self.depth[-1] % tile.lanes == 0 and views.strides_of(self.left)[-1] == 1 else 1
-        along = b.along if run > 1 else 0
-        zero = b.constant(0, self.dtype)
+    def multiply(self, tile: _RegisterTile) -> None:
+        b, t = self._b, self._t
+        with b.loop(0, t.block_k // t.lanes) as step:
+            k = step * t.lanes
+            a_vectors = [b.load(self._a_tile, row * self._a_stride + k + b.along) for row in self._block.rows]
+            for i in range(t.lanes):
+                b_vectors = [b.load(self._b_tile, (k + i) * t.block_n + n + b.along) for n in self._block.columns]
+                tile.microkernel((x.extract(i) for x in a_vectors), b_vectors)
 
-        with rounds.loop(e, b, [x for sums in self.sums for x in sums], self.tasks) as chunk:
+    def _has_k(self, k: Dim) -> Reg | None:
+        return None if self._gemm.k % self._t.block_k == 0 else self._b.holds((k + 1, self._gemm.k))
 
-            def exists(k: Dim) -> Reg | None:
-                return None if depth % tile.staged == 0 else b.holds((chunk * tile.staged + k + 1, depth))
-
-            for row, number in self._shares(height, tile.staged // run):
-                *taps, last = b.unflatten(
-                    b.alias(chunk * (tile.staged // run) + number, depth // run),
-                    (*self.depth[:-1], self.depth[-1] // run),
-                )
-                element = b.variable(zero, run)
-                with b.when(exists(number * run)):
-                    element.set(self._left(self._row(row), [*taps, last * run + along]))
-                b.store(near_left, row * line + number * run + along, element.get())
-            for k, number in self._shares(tile.staged, width // tile.lanes):
-                element = b.variable(zero, tile.lanes)
-                with b.when(exists(k)):
-                    element.set(self._right(b.alias(chunk * tile.staged + k, depth), number * tile.lanes))
-                b.store(near_right, k * width + number * tile.lanes + b.along, element.get())
-            b.barrier()
-            with b.when(self.has_rows), b.loop(0, tile.staged // tile.lanes) as step:
-                loaded = [b.load(near_left, row * line + step * tile.lanes + b.along) for row in self.own_rows]
-                for n in range(tile.lanes):
-                    start = (step * tile.lanes + n) * width + b.along
-                    columns = [b.load(near_right, start + column) for column in self.own_columns]
-                    for sums, vector in zip(self.sums, loaded):
-                        _accumulate(sums, vector.extract(n), columns)
-            b.barrier()
-        return rounds
-
-    def _shares(self, height: int, width: int) -> Iterator[list[Dim]]:
-        """The places of a block that this worker fills."""
-        b = self.b
+    def _own_elements(self, height: int, width: int) -> Iterator[list[Dim]]:
+        """The indices of a tile that this thread fills."""
+        b = self._b
         for start in range(0, height * width, b.workgroup_size):
             with b.when(b.holds((start + b.thread + 1, height * width))):
                 yield b.unflatten(b.alias(start + b.thread, height * width), (height, width))
 
 
-def _accumulate(sums: Sequence[Var], scalar: Reg, columns: Sequence[Reg]) -> None:
-    for total, column in zip(sums, columns):
-        total.set(scalar.fma(column, total.get()))
+def _split_k_tiling(gemm: Gemm, target: GpuTarget) -> Tuning | None:
+    """In the result, `threads_m` counts the splits of K. None if split-K does not suit, as when K is too short."""
+    t, steps = gemm.op.tiling, dims.product(gemm.k_steps)
+    if t.tile_n != 1 or (target.max_trip_count and not dims.at_most(steps, target.max_trip_count)):
+        return None
+    workgroup_size, threads_n = min(_SPLIT_K_THREADS, target.max_workgroup_size), t.threads_n
+    max_rows = target.shared_bytes // (workgroup_size * t.lanes * max(gemm.dtype.itemsize, 4))
+    tile_m = int(max(min(target.tuning.tile_m, dims.bounds(gemm.m)[1], max_rows), 1))
+    blocks = estimate(dims.product(gemm.blocks(tile_m)))
+    while threads_n % 8 == 0 and blocks * t.threads_n // threads_n < t.min_workgroups:
+        threads_n //= 2
+    splits = min(workgroup_size // threads_n, 1 << max(estimate(steps).bit_length() - 2, 0))
+    return replace(t, tile_m=tile_m, threads_m=splits, threads_n=threads_n) if splits >= _MIN_SPLITS else None
+
+
+def _split_k_kernel(context: GpuContext, gemm: Gemm, t: Tuning) -> Scheduled:
+    """A workgroup takes tile_m rows of part of a panel. The threads of a column take the steps of K in turn."""
+    splits, steps = t.threads_m, dims.product(gemm.k_steps)
+    e, b = context.start(t.lanes, splits * t.threads_n)
+    tile, blocks = _RegisterTile(b, gemm.dtype, t), (*gemm.blocks(t.tile_m), gemm.op.tiling.threads_n // t.threads_n)
+    *batch, m_block, n_block, part = b.task(*blocks)
+    split, thread_n = b.unflatten(b.thread, (splits, t.threads_n))
+    columns = [(part * t.threads_n + thread_n) * t.lanes]
+    block = _OutputBlock(e, b, gemm, [*batch, n_block], m_block * t.tile_m, range(t.tile_m), columns)
+    m_indices = [block.m_index(row) for row in block.rows]
+    with b.loop(0, dims.ceildiv(steps, splits)) as turn:
+        step = turn * splits + split
+        with b.when(None if steps % splits == 0 else b.holds((step + 1, steps))):
+            _direct_step(block, tile, m_indices, b.unflatten(b.alias(step, steps), gemm.k_steps))
+    _reduce_splits(block, tile, t, split, thread_n)
+    return Scheduled(e, dims.product(blocks), gemm.flops)
+
+
+def _reduce_splits(block: _OutputBlock, tile: _RegisterTile, t: Tuning, split: Dim, thread_n: Dim) -> None:
+    """Adds the partial sums in a fixed order, through shared memory. The splits take the rows in turn."""
+    b, dtype, splits = block.b, block.gemm.dtype, t.threads_m
+    partial_sums = b.shared(dtype, t.tile_m * b.workgroup_size * t.lanes)
+    for i, total in enumerate(tile.variables):
+        b.store(partial_sums, (i * b.workgroup_size + b.thread) * t.lanes + b.along, total.get())
+    b.barrier()
+    with b.loop(0, dims.ceildiv(t.tile_m, splits)) as turn:
+        row = turn * splits + split
+        with b.when(both(b.holds((row + 1, t.tile_m)), block.has_row(row))):
+            total = b.variable(b.constant(0, dtype, t.lanes))
+            with b.loop(0, splits) as other:
+                vector = row * b.workgroup_size + other * t.threads_n + thread_n
+                total.set(total.get() + b.load(partial_sums, vector * t.lanes + b.along))
+            block.epilogue(row, [total])

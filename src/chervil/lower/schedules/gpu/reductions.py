@@ -1,136 +1,215 @@
-"""Reductions, softmax and normalisation. A team of workers takes each row."""
+"""Reductions, softmax, normalisation and running sums. Several threads share a long row, through shared memory."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
+from typing import TypeAlias
 
 from chervil.ir import build, composites, dims, dtypes, ops
-from chervil.ir.dims import Dim
-from chervil.ir.graph import TensorType, Value
+from chervil.ir.dims import Dim, Shape
+from chervil.ir.dtypes import DType
+from chervil.ir.graph import Node, TensorType, Value
+from chervil.ir.kernel import Opcode
 from chervil.ir.target import GpuTarget
 from chervil.lower.codegen import functions, loops
 from chervil.lower.codegen.builder import Reg, both, unflatten
 from chervil.lower.codegen.elements import Elements, Index
-from chervil.lower.schedules.context import Scheduled
-from chervil.lower.schedules.gpu import grid, simple
+from chervil.lower.schedules.context import Scheduled, replaced
+from chervil.lower.schedules.gpu import elementwise, grid
 from chervil.lower.schedules.gpu.builder import GpuBuilder
-from chervil.lower.schedules.gpu.grid import Context, Team
+from chervil.lower.schedules.gpu.grid import GpuContext, Rounds
+from chervil.lower.schedules.size_estimates import estimate
 
-_UNROLLED = 9  # elements, as in a pooling window
-_SHORT = 32  # too few for a team
-_MAX_WHOLE_LENGTH = 8192  # a longer reduction is cut into pieces, which keeps more workers busy
-_PIECE = 4096  # a multiple of any team's step
+_MAX_UNROLLED = 9  # elements, as in a pooling window
+_MAX_SERIAL_LENGTH = 32  # too short to share among threads
+_MAX_ONE_PASS_LENGTH = 8192  # a longer reduction takes two passes, which keeps more threads busy
+_CHUNK = 4096  # a multiple of any threads_per_row times its lanes
 _MAX_ROW_LENGTH = 1 << 16
+
+_RowReader: TypeAlias = Callable[[Dim, Reg | None], Reg]  # from a position and a mask
 
 
 @dataclass(frozen=True)
-class InPieces(ops.Reduce):
-    """Reduces runs of `length` elements apart. The result has one more first axis, which counts them."""
+class PartialReduce(ops.Reduce):
+    """The first of two passes: reduces chunks of `length` elements. The result's extra first axis counts them."""
 
     length: Dim
+    label = "inpieces"  # profiles show it
 
     def infer(self, *inputs: TensorType) -> TensorType:
-        whole, depth = super().infer(*inputs), dims.product(inputs[0].shape[axis] for axis in self.axes)
-        return TensorType(whole.dtype, (dims.ceildiv(depth, self.length), *whole.shape))
+        whole, extent = super().infer(*inputs), dims.product(inputs[0].shape[axis] for axis in self.axes)
+        return TensorType(whole.dtype, (dims.ceildiv(extent, self.length), *whole.shape))
 
 
 def from_reduce(op: ops.Reduce, x: Value) -> Value | None:
-    depth = dims.product(x.shape[axis] for axis in op.axes)
-    if dims.at_most(depth, _MAX_WHOLE_LENGTH):
+    extent = dims.product(x.shape[axis] for axis in op.axes)
+    if dims.at_most(extent, _MAX_ONE_PASS_LENGTH):
         return None
-    length = dims.maximum(dims.ceildiv(depth, 8 * _PIECE * _PIECE), 1) * _PIECE
-    pieces = build.apply(InPieces(op.function, op.axes, length), build.cast(x, dtypes.compute_type(x.dtype)))
-    return build.cast(build.reshape(build.reduce(op.function, pieces, [0]), pieces.shape[1:]), x.dtype)
+    length = dims.maximum(dims.ceildiv(extent, 8 * _CHUNK * _CHUNK), 1) * _CHUNK
+    partials = build.apply(PartialReduce(op.function, op.axes, length), build.cast(x, dtypes.compute_type(x.dtype)))
+    return build.cast(build.reshape(build.reduce(op.function, partials, [0]), partials.shape[1:]), x.dtype)
 
 
-def suits_a_team(length: Dim, target: GpuTarget) -> bool:
+def fits_one_kernel(length: Dim, target: GpuTarget) -> bool:
     """Whether softmax or normalisation can take rows of this length whole."""
     if target.max_trip_count:
         return dims.at_most(length, target.max_trip_count // 4)
     return not dims.at_most(_MAX_ROW_LENGTH, length)
 
 
-def reduce(context: Context) -> Iterator[Scheduled]:
-    op, (x,), result = context.anchor.op, context.anchor.inputs, context.anchor.output
-    assert isinstance(op, ops.Reduce)
-    dtype, tuning = dtypes.compute_type(x.dtype), context.target.tuning
-    axes = [axis for axis in op.axes if x.shape[axis] != 1]
-    reduced = [x.shape[axis] for axis in axes]
-    depth = dims.product(reduced)
+class RowThreads:
+    """The threads of one row. All must reach every barrier, so spare ones redo the last row but write nothing."""
 
-    def read(e: Elements, index: Index, position: Dim, mask: Reg | None) -> Reg:
-        inner = dict(zip(axes, unflatten(position, reduced)))
-        return e.at(x, [inner.get(axis, i) for axis, i in enumerate(index[len(index) - x.rank :])], mask)
+    def __init__(self, b: GpuBuilder, size: int, rows: Shape) -> None:
+        self.b, self._size = b, size
+        count, rows_per_workgroup = dims.product(rows), b.workgroup_size // size
+        row = b.workgroup * rows_per_workgroup + b.thread // size
+        self.thread = b.alias(b.thread % size, size)
+        self.index = b.unflatten(grid.clamped(b, row, count), rows)
+        self.is_active = b.holds((row + 1, count))
+        self.workgroups = dims.ceildiv(count, rows_per_workgroup)
 
-    def part(index: Index) -> tuple[Dim, Dim]:
-        return (index[0] * op.length, dims.minimum(op.length, depth)) if isinstance(op, InPieces) else (0, depth)
+    def vectors(self, extent: Dim) -> Iterator[tuple[Dim, Reg | None]]:
+        """This thread's part of the row."""
+        with self.b.loop(0, dims.ceildiv(extent, self._size * self.b.lanes)) as step:
+            yield from grid.vector_at(self.b, (step * self._size + self.thread) * self.b.lanes, extent)
 
-    def alone(e: Elements, index: Index, mask: Reg | None) -> None:
-        b, (first, length) = e.builder, part(index)
-        total = b.constant(dtypes.identity_of(op.function, dtype), dtype)
-        if isinstance(depth, int) and depth <= _UNROLLED:
-            total = loops.tree(op.function, [read(e, index, position, mask) for position in range(depth)] or [total])
+    def reduce(self, function: str, dtype: DType, extent: Dim, read: _RowReader, chunk: Shape = ()) -> Reg:
+        """Gives every thread the reduction of the row, or of the `chunk` that has this start and length."""
+        b, (first, length) = self.b, chunk or (0, extent)
+        identity = b.constant(dtypes.identity_of(function, dtype), dtype, b.lanes)
+
+        def element(step: Dim) -> Reg:
+            result = b.variable(identity)
+            for position, mask in grid.vector_at(b, first + (step * self._size + self.thread) * b.lanes, extent):
+                result.set(read(position, mask) if mask is None else mask.select(read(position, mask), identity))
+            return result.get()
+
+        own = loops.reduce_axis(b, function, dtype, dims.ceildiv(length, self._size * b.lanes), element, b.lanes)
+        return self.all_reduce(function, functions.across_lanes(function, own))
+
+    def all_reduce(self, function: str, own: Reg) -> Reg:
+        """By a tree of a fixed shape in shared memory, so the same inputs give the same bits."""
+        b, half = self.b, self._size // 2
+        if not half:
+            return own
+        shared = b.shared(own.dtype, b.workgroup_size)
+        b.store(shared, b.thread, own)
+        while half:
+            b.barrier()
+            with b.when(b.holds((self.thread + 1, half))):
+                pair = b.load(shared, b.thread), b.load(shared, b.thread + half)
+                b.store(shared, b.thread, functions.elementwise(function, *pair))
+            half //= 2
+        b.barrier()
+        return b.load(shared, b.thread - self.thread)
+
+
+class Reduction:
+    """The elements of a `Reduce` node's input that make each element of its result, with the reduced axes flattened."""
+
+    def __init__(self, node: Node) -> None:
+        assert isinstance(node.op, ops.Reduce)
+        self.op, (self.x,), self.dtype = node.op, node.inputs, dtypes.compute_type(node.inputs[0].dtype)
+        self.axes = [axis for axis in self.op.axes if self.x.shape[axis] != 1]
+        self.shape = [self.x.shape[axis] for axis in self.axes]
+        self.extent = dims.product(self.shape)
+
+    def read(self, e: Elements, index: Index, position: Dim, mask: Reg | None = None) -> Reg:
+        inner = dict(zip(self.axes, unflatten(position, self.shape)))
+        return e.at(self.x, [inner.get(axis, i) for axis, i in enumerate(index[len(index) - self.x.rank :])], mask)
+
+    def chunk(self, index: Index) -> tuple[Dim, Dim]:
+        """The first position and the count. The last chunk may reach past the extent."""
+        if isinstance(self.op, PartialReduce):
+            return index[0] * self.op.length, dims.minimum(self.op.length, self.extent)
+        return 0, self.extent
+
+    def serial(self, e: Elements, index: Index, mask: Reg | None) -> None:
+        """One thread makes an element, or a vector of them."""
+        b, function, extent, (first, length) = e.builder, self.op.function, self.extent, self.chunk(index)
+        identity = b.constant(dtypes.identity_of(function, self.dtype), self.dtype)
+
+        def element(step: Dim) -> Reg:
+            read = partial(self.read, e, index, b.alias(first + step, extent))
+            return e.guarded(b.holds((first + step + 1, extent)), mask, identity, read)
+
+        if isinstance(extent, int) and extent <= _MAX_UNROLLED:
+            total = loops.tree(function, [self.read(e, index, i, mask) for i in range(extent)] or [identity])
         else:
-
-            def element(step: Dim) -> Reg:
-                position = b.alias(first + step, depth)
-                inside = b.holds((first + step + 1, depth))
-                return e.guarded(inside, mask, total, lambda narrowed: read(e, index, position, narrowed))
-
-            total = loops.reduce_axis(b, op.function, dtype, length, element, b.lanes)
+            total = loops.reduce_axis(b, function, self.dtype, length, element, b.lanes)
         e.finish(index, total, mask)
 
-    if not axes or dims.at_most(depth, _SHORT) or not context.is_contiguous(x, axes[-1]):
-        yield simple.spread(context, result.shape, alone)
+
+def reduce(context: GpuContext) -> Iterator[Scheduled]:
+    r, shape, tuning = Reduction(context.anchor), context.anchor.output.shape, context.target.tuning
+    if not r.axes or dims.at_most(r.extent, _MAX_SERIAL_LENGTH) or not context.is_contiguous(r.x, r.axes[-1]):
+        yield elementwise.map_kernel(context, shape, r.serial)
         return
-    lanes = grid.lanes_for(tuning, depth) if len(axes) == 1 else grid.dividing_lanes(tuning, reduced[-1])
-    e, b, team = _teams(context, lanes, result.shape, dims.minimum(depth, _PIECE))
-    total = team.reduce(op.function, dtype, depth, lambda i, mask: read(e, team.row, i, mask), part(team.row))
-    with b.when(both(team.is_needed, b.holds((team.member, 0)))):
-        e.finish(team.row, total)
-    yield Scheduled(e, team.tasks)
+    lanes = grid.lanes_for(tuning, r.extent) if len(r.axes) == 1 else grid.dividing_lanes(tuning, r.shape[-1])
+    e, b, row = _start_rows(context, lanes, shape, dims.minimum(r.extent, _CHUNK))
+    total = row.reduce(r.op.function, r.dtype, r.extent, partial(r.read, e, row.index), r.chunk(row.index))
+    with b.when(both(row.is_active, b.holds((row.thread, 0)))):
+        e.finish(row.index, total)
+    yield Scheduled(e, row.workgroups)
 
 
-def softmax(context: Context) -> Iterator[Scheduled]:
-    (x,) = context.anchor.inputs
-    dtype, length = dtypes.compute_type(x.dtype), x.shape[-1]
-    e, b, team = _teams(context, grid.lanes_for(context.target.tuning, length), x.shape[:-1], length)
-    top = team.reduce("max", dtype, length, lambda i, mask: e.at(x, [*team.row, i], mask))
-
-    def power(i: Dim, mask: Reg | None) -> Reg:
-        return functions.exp_nonpositive(e.at(x, [*team.row, i], mask) - top)
-
-    share = 1.0 / team.reduce("add", dtype, length, power)
-    with b.when(team.is_needed):
-        for i, mask in team.vectors(length):
-            e.finish([*team.row, i], power(i, mask) * share, mask)
-    yield Scheduled(e, team.tasks * dims.minimum(length, 1))
-
-
-def normalize(context: Context) -> Iterator[Scheduled]:
+def along_rows(context: GpuContext) -> Iterator[Scheduled]:
+    """Softmax or normalisation: reductions of a row, and then a pass that writes it."""
     op, (x,) = context.anchor.op, context.anchor.inputs
-    assert isinstance(op, composites.Normalize)
     dtype, length = dtypes.compute_type(x.dtype), x.shape[-1]
-    e, b, team = _teams(context, grid.lanes_for(context.target.tuning, length), x.shape[:-1], length)
+    e, b, row = _start_rows(context, grid.lanes_for(context.target.tuning, length), x.shape[:-1], length)
 
-    def mean(read: Callable[[Dim, Reg | None], Reg]) -> Reg:
-        return team.reduce("add", dtype, length, read) / b.index(length).cast(dtype)
+    def read(i: Dim, mask: Reg | None) -> Reg:
+        return e.at(x, [*row.index, i], mask)
 
-    centre = mean(lambda i, mask: e.at(x, [*team.row, i], mask)) if op.centred else None
-
-    def deviation(i: Dim, mask: Reg | None) -> Reg:
-        element = e.at(x, [*team.row, i], mask)
-        return element if centre is None else element - centre
-
-    scale = 1.0 / (mean(lambda i, mask: (d := deviation(i, mask)) * d) + op.epsilon).apply("sqrt")
-    with b.when(team.is_needed):
-        for i, mask in team.vectors(length):
-            e.finish([*team.row, i], deviation(i, mask) * scale, mask)
-    yield Scheduled(e, team.tasks * dims.minimum(length, 1))
+    passes = partial(_normalize, op) if isinstance(op, composites.Normalize) else _softmax
+    result = passes(row, dtype, length, read)
+    with b.when(row.is_active):
+        for i, mask in row.vectors(length):
+            e.finish([*row.index, i], result(i, mask), mask)
+    yield Scheduled(e, row.workgroups * dims.minimum(length, 1))
 
 
-def _teams(context: Context, lanes: int, rows: dims.Shape, length: Dim) -> tuple[Elements, GpuBuilder, Team]:
-    tuning = context.target.tuning
-    size = grid.team_size(tuning, length, lanes)
-    # A worker on its own has a long loop, so many of them in one workgroup would leave other cores idle.
-    e, b = context.start(lanes, max(size, tuning.workgroup_size) if tuning.team > 1 else tuning.down)
-    return e, b, Team(b, size, rows)
+def _softmax(row: RowThreads, dtype: DType, length: Dim, read: _RowReader) -> _RowReader:
+    maximum = row.reduce("max", dtype, length, read)
+
+    def exponential(i: Dim, mask: Reg | None) -> Reg:
+        return functions.exp_nonpositive(read(i, mask) - maximum)
+
+    scale = 1.0 / row.reduce("add", dtype, length, exponential)
+    return lambda i, mask: exponential(i, mask) * scale
+
+
+def _normalize(op: composites.Normalize, row: RowThreads, dtype: DType, length: Dim, read: _RowReader) -> _RowReader:
+    def mean(of: _RowReader) -> Reg:
+        return row.reduce("add", dtype, length, of) / row.b.index(length).cast(dtype)
+
+    centre = mean(read) if op.centred else None
+    deviation: _RowReader = read if centre is None else lambda i, mask: read(i, mask) - centre
+    scale = 1.0 / (mean(lambda i, mask: (d := deviation(i, mask)) * d) + op.epsilon).apply(Opcode.SQRT)
+    return lambda i, mask: deviation(i, mask) * scale
+
+
+def _start_rows(context: GpuContext, lanes: int, rows: Shape, length: Dim) -> tuple[Elements, GpuBuilder, RowThreads]:
+    t = context.target.tuning
+    size = min(t.threads_per_row, 1 << max((estimate(length) // lanes).bit_length() - 2, 0))  # a few vectors each
+    # A thread with a whole row has a long loop, so many of them in one workgroup would leave other cores idle.
+    e, b = context.start(lanes, max(size, t.workgroup_size) if t.threads_per_row > 1 else t.threads_m)
+    return e, b, RowThreads(b, size, rows)
+
+
+def cumulative(context: GpuContext) -> Iterator[Scheduled]:
+    """A serial scan of each line, by one thread."""
+    op, (x,) = context.anchor.op, context.anchor.inputs
+    assert isinstance(op, ops.Cumulative)
+    dtype, lines = dtypes.compute_type(x.dtype), tuple(replaced(x.shape, op.axis, 1))
+    e, b = context.start(1)
+    rounds, workgroups = Rounds(context, e, b, x.shape[op.axis]), grid.workgroups_for(b, lines)
+    with grid.thread_index(b, lines) as index:
+        total = b.variable(b.constant(dtypes.identity_of(op.function, dtype), dtype))
+        with rounds.loop([total], workgroups) as position:
+            here = replaced(index, op.axis, position)
+            total.set(functions.elementwise(op.function, total.get(), e.at(x, here)))
+            e.finish(here, total.get())
+    yield Scheduled(e, workgroups, rounds=rounds.count)

@@ -1,4 +1,4 @@
-"""Cuts an operator whose weight is too large for the device into several, each with a piece of it."""
+"""Splits an operator whose weight is too large for the device into several, each with a shard of the weight."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -10,11 +10,11 @@ from chervil.ir.graph import Op, Value
 from chervil.lower.schedules.size_estimates import estimate
 from chervil.lower.select import views, weights
 
-_PANEL = 64  # pieces of a multiple of so many columns need little padding
+_PANEL = 64  # shards of a multiple of so many columns need little padding
 
 
-def split(op: Op, inputs: Sequence[Value], limit: int) -> Value | None:
-    """The result from smaller weights, or None. A piece that is still too large is cut again along another axis."""
+def split_weights(op: Op, inputs: Sequence[Value], limit: int) -> Value | None:
+    """The result from smaller weights, or None. A shard that is still too large is split again along another axis."""
     large = [_nbytes(x) > limit and weights.is_constant(x) for x in inputs]
     match op:
         case ops.MatMul() if any(large):
@@ -30,7 +30,7 @@ def _nbytes(x: Value) -> int:
     return estimate(x.type.size) * x.dtype.itemsize
 
 
-def _pieces(x: Value, axis: int, limit: int, unit: int = 1) -> Iterator[tuple[int, int]]:
+def _shards(x: Value, axis: int, limit: int, unit: int = 1) -> Iterator[tuple[int, int]]:
     """The start and the length of each, in multiples of `unit`."""
     size = estimate(x.shape[axis])
     step = max(limit * size // _nbytes(x) // unit, 1) * unit
@@ -38,37 +38,36 @@ def _pieces(x: Value, axis: int, limit: int, unit: int = 1) -> Iterator[tuple[in
     return ((start, min(step, size - start)) for start in range(0, size, step))
 
 
-def _cut(x: Value, axis: int, start: int, length: int) -> Value:
+def _slice(x: Value, axis: int, start: int, length: int) -> Value:
     """Along an axis that is counted from the end, unless `x` is broadcast along it."""
     return x if -axis > x.rank or x.shape[axis] == 1 else build.slice_axis(x, x.rank + axis, start, length)
 
 
 def _matmul(a: Value, b: Value, side: int, limit: int) -> Value:
     weight = (a, b)[side]
-    own, inner = (-2, -1) if side == 0 else (-1, -2)
+    outer, inner = (-2, -1) if side == 0 else (-1, -2)
     if batch := [axis for axis in range(-weight.rank, -2) if weight.shape[axis] != 1]:
         axis = batch[0]
-        parts = [build.matmul(_cut(a, axis, *x), _cut(b, axis, *x)) for x in _pieces(weight, axis, limit)]
-    elif estimate(weight.shape[own]) > min(_PANEL, estimate(weight.shape[inner])):
-        axis, cuts = own, (_cut(weight, own, *x) for x in _pieces(weight, own, limit))
-        parts = [build.matmul(a, x) if side else build.matmul(x, b) for x in cuts]
+        parts = [build.matmul(_slice(a, axis, *x), _slice(b, axis, *x)) for x in _shards(weight, axis, limit)]
+    elif estimate(weight.shape[outer]) > min(_PANEL, estimate(weight.shape[inner])):
+        axis, slices = outer, (_slice(weight, outer, *x) for x in _shards(weight, outer, limit))
+        parts = [build.matmul(a, x) if side else build.matmul(x, b) for x in slices]
     else:
-        return reduce(
-            build.add, (build.matmul(_cut(a, -1, *x), _cut(b, -2, *x)) for x in _pieces(weight, inner, limit))
-        )
+        partials = (build.matmul(_slice(a, -1, *x), _slice(b, -2, *x)) for x in _shards(weight, inner, limit))
+        return reduce(build.add, partials)
     return build.concat(parts, parts[0].rank + axis)
 
 
 def _conv(conv: ops.Conv, x: Value, w: Value, limit: int) -> Value | None:
     axis, per_group = x.rank - 1 if conv.channels_last else 1, estimate(w.shape[0]) // conv.groups
     if w.shape[0] == 1:
-        pieces = [(build.slice_axis(x, axis, *part), build.slice_axis(w, 1, *part)) for part in _pieces(w, 1, limit)]
-        return reduce(build.add, (build.apply(conv, *pair) for pair in pieces)) if len(pieces) > 1 else None
+        shards = [(build.slice_axis(x, axis, *part), build.slice_axis(w, 1, *part)) for part in _shards(w, 1, limit)]
+        return reduce(build.add, (build.apply(conv, *pair) for pair in shards)) if len(shards) > 1 else None
     parts = []
-    for start, length in _pieces(w, 0, limit, per_group if conv.groups > 1 else 1):
+    for start, length in _shards(w, 0, limit, per_group if conv.groups > 1 else 1):
         groups = length // per_group if conv.groups > 1 else 1
-        seen = build.slice_axis(x, axis, start // per_group * w.shape[1], groups * w.shape[1])
-        parts.append(build.apply(replace(conv, groups=groups), seen, build.slice_axis(w, 0, start, length)))
+        channels = build.slice_axis(x, axis, start // per_group * w.shape[1], groups * w.shape[1])
+        parts.append(build.apply(replace(conv, groups=groups), channels, build.slice_axis(w, 0, start, length)))
     return build.concat(parts, axis)
 
 
@@ -76,18 +75,18 @@ def _gather(table: Value, indices: Sequence[Value], axis: int, limit: int) -> Va
     indexed = range(axis, axis + len(indices))
     free = max((n for n in range(table.rank) if n not in indexed), key=lambda n: estimate(table.shape[n]), default=None)
     if free is not None and _nbytes(table) <= limit * estimate(table.shape[free]):
-        pieces = (views.stored(build.slice_axis(table, free, *x)) for x in _pieces(table, free, limit))
-        parts = [build.gather(piece, indices, axis) for piece in pieces]
+        shards = (views.stored(build.slice_axis(table, free, *x)) for x in _shards(table, free, limit))
+        parts = [build.gather(shard, indices, axis) for shard in shards]
         return build.concat(parts, free if free < axis else free + parts[0].rank - table.rank)
-    # Each piece answers for the indices inside it. Looking them up in a count first checks them.
+    # Each shard serves the indices inside it. Gathering from an iota first checks their range.
     along = max(indexed, key=lambda n: estimate(table.shape[n]))
-    wanted = views.stored(build.gather(build.iota(table.shape[along]), [indices[along - axis]]))
+    checked = views.stored(build.gather(build.iota(table.shape[along]), [indices[along - axis]]))
     result = None
-    for start, length in _pieces(table, along, limit):
-        nearest = build.minimum(build.maximum(build.sub(wanted, start), 0), length - 1)
+    for start, length in _shards(table, along, limit):
+        nearest = build.minimum(build.maximum(build.sub(checked, start), 0), length - 1)
         local = [nearest if n == along else build.cast(index, INT64) for n, index in zip(indexed, indices)]
         found = build.gather(views.stored(build.slice_axis(table, along, start, length)), local, axis)
-        earlier = build.reshape(build.less(wanted, start), wanted.shape + (1,) * (table.rank - indexed.stop))
+        earlier = build.reshape(build.less(checked, start), checked.shape + (1,) * (table.rank - indexed.stop))
         result = found if result is None else views.stored(build.where(earlier, result, found))
     assert result is not None
     return result

@@ -1,0 +1,80 @@
+"""Turns matmuls and dense convolutions into `TiledMatMul`: chooses the tiling, and packs B into panels for it.
+
+A convolution is an implicit GEMM: A is an im2col view of the input, which is never stored.
+"""
+
+from dataclasses import dataclass, replace
+
+from chervil.ir import build, dims, dtypes, ops
+from chervil.ir.dims import Dim
+from chervil.ir.dtypes import DType
+from chervil.ir.graph import TensorType, Value
+from chervil.ir.target import GpuTarget, Tuning
+from chervil.lower.schedules.gpu import grid
+from chervil.lower.select import im2col, views, weights
+
+
+@dataclass(frozen=True)
+class TiledMatMul(views.ReadsPadding):
+    """A [*batch, *M, *K] times the packed B [*batch, panels, K, block_n] is [*batch, *M, N].
+
+    A quantised B comes with scales and offsets, which have a row for each `group_size` steps of K.
+    """
+
+    kind: str
+    k_rank: int
+    n: Dim
+    tiling: Tuning
+    dtype: DType  # of the result, which may be wider than the operands
+    group_size: int = 0
+
+    def infer(self, *inputs: TensorType) -> TensorType:
+        return replace(im2col.product_type(inputs[0], inputs[1], self.k_rank, self.n), dtype=self.dtype)
+
+    @property
+    def label(self) -> str:
+        return self.kind
+
+
+def from_matmul(a: Value, b: Value, target: GpuTarget) -> Value:
+    a, b = im2col.matrices(views.before_upcast(a), b)
+    # A slice of a split weight needs a buffer of its own, or the whole weight would be uploaded.
+    is_weight = isinstance(ops.under_views(a)[0].op, ops.Constant) and weights.is_constant(a)
+    return _tiled("matmul", views.stored(a) if is_weight else views.with_even_steps(a), 1, b, target)
+
+
+def from_conv(conv: ops.Conv, x: Value, w: Value, target: GpuTarget) -> Value:
+    gemm = im2col.ConvAsProduct(conv, x.type, w.type)
+    x = views.before_upcast(x)
+    padded = build.pad(x, gemm.pads)
+    # Filling a shared tile tests each element for padding once. Without one the test would be in the innermost loop.
+    if padded is not x and not target.tuning.block_k:
+        padded = views.stored(padded)
+    return gemm.result(_tiled("conv", gemm.left(padded), gemm.depth_rank, gemm.right(w), target))
+
+
+def _tiled(kind: str, a: Value, k_rank: int, b: Value, target: GpuTarget) -> Value:
+    t = _tiling(target, a.dtype, dims.product(a.shape[b.rank - 2 : -k_rank]), b.shape[-1])
+    op, matrices = TiledMatMul(kind, k_rank, b.shape[-1], t, b.dtype), [weights.min_bytes(b)]
+    if blocks := weights.quantized(b):
+        op = replace(op, kind=f"{kind}_dequantizing", group_size=blocks.length)
+        matrices = [build.constant(x) for x in (blocks.codes, blocks.scales, blocks.offsets)]
+    return build.apply(op, a, *(views.stored(im2col.packed(x, t.block_n)) for x in matrices))
+
+
+def _tiling(target: GpuTarget, dtype: DType, m: Dim, n: Dim) -> Tuning:
+    """The target's tiling, shrunk where N or M would leave much of a block empty, and then to fit shared memory."""
+    t = target.tuning
+    lanes = grid.lanes_for(t, n)
+    t = replace(t, lanes=lanes, tile_n=t.tile_n * min(t.lanes // lanes, 4 if t.lanes <= 4 else 1))
+    if (max_n := dims.bounds(n)[1]) < 1 << 24:
+        while t.threads_n > 1 and t.block_n >= 2 * max_n:
+            t = replace(t, threads_n=t.threads_n // 2, threads_m=t.threads_m * 2)
+        panels = -(-int(max_n) // t.block_n)
+        t = replace(t, tile_n=-(-int(max_n) // (panels * t.threads_n * lanes)))
+    while t.block_m >= 2 * dims.bounds(m)[1] and t.block_m > 1:
+        t = replace(t, tile_m=t.tile_m // 2) if t.tile_m > 1 else replace(t, threads_m=t.threads_m // 2)
+    capacity = target.shared_bytes // max(dtypes.compute_type(dtype).itemsize, 4)
+    while t.block_k and t.block_m * (t.block_k + lanes) + t.block_k * t.block_n > capacity:
+        t = replace(t, block_k=t.block_k // 2 if t.block_k > lanes else 0)
+    return replace(t, block_k=0) if t.threads_m == 1 else t  # no two threads would read the same element of B
