@@ -97,9 +97,9 @@ def test_types_that_javascript_lacks_cross_widened(page, backend):
 def test_sorting_and_suppression_run_between_kernels(page, backend):
     model = model_of("""g (float[2, n, 4] boxes, float[2, 3, n] raw)
         => (int64[k, 3] kept, float[2, 3, 4] top, int64[2, 3, 4] at)
-        <int64[1] most = {5}, float[1] overlap = {0.2}, float[1] least = {0.1}, int64[1] four = {4}> {
+        <int64[1] max_boxes = {5}, float[1] overlap = {0.2}, float[1] min_score = {0.1}, int64[1] four = {4}> {
         scores = Relu(raw)
-        kept = NonMaxSuppression(boxes, scores, most, overlap, least)
+        kept = NonMaxSuppression(boxes, scores, max_boxes, overlap, min_score)
         top, at = TopK<largest = 0>(scores, four) }""")
     feed = {"boxes": noise((2, 30, 4)), "raw": noise((2, 3, 30))}
     (outputs,) = run(page, files_of(chervil.read(model), backend), backend, [tensors(feed)])

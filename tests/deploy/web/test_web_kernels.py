@@ -56,12 +56,12 @@ def test_every_schedule(page, name, backend):
 
 
 @every_backend
-@pytest.mark.parametrize(("mode", "saturate", "codes"), [("up", 1, [0, 1, 128]), ("nearest", 0, [255, 1, 127])])
-def test_a_cast_of_zero_to_a_power_of_two(page, backend, mode, saturate, codes):
-    """The type's least value is subnormal in float32, and SwiftShader's arithmetic takes such numbers for 0."""
+@pytest.mark.parametrize(("mode", "saturate", "bits"), [("up", 1, [0, 1, 128]), ("nearest", 0, [255, 1, 127])])
+def test_a_cast_of_zero_to_a_power_of_two(page, backend, mode, saturate, bits):
+    """The type's smallest value is subnormal in float32, and SwiftShader's arithmetic takes such numbers for 0."""
     attributes = {"to": onnx.TensorProto.FLOAT8E8M0, "round_mode": mode, "saturate": saturate}
     (y,) = run_onnx(page, backend, *single_node("Cast", 24, [np.float32([0, 2.0**-126, 1.25])], 1, attributes))
-    assert y.view("u1").tolist() == codes
+    assert y.view("u1").tolist() == bits
 
 
 @pytest.mark.parametrize("backend", ["wasm", "plain"])
@@ -150,12 +150,12 @@ def test_a_signal_ends_a_loop(page, backend):
 
 
 def test_a_failed_check_names_the_node_and_the_inputs(page):
-    def product(x, y):
-        with originating("product"):
+    def matmul(x, y):
+        with originating("matmul"):
             return build.matmul(x, y)
 
-    files = files_of(graph_of(product, (2, N), (Symbol("m"), 4)), "wasm")
+    files = files_of(graph_of(matmul, (2, N), (Symbol("m"), 4)), "wasm")
     (error,) = run(page, files, "wasm", [tensors({"x0": noise((2, 3)), "x1": noise((5, 4))})])
     assert re.fullmatch(
-        r"InputError: node 'product': the inner sizes .* 3 and 5 \(.*'x0' \[2, 3\], 'x1' \[5, 4\]\)", error
+        r"InputError: node 'matmul': the inner sizes .* 3 and 5 \(.*'x0' \[2, 3\], 'x1' \[5, 4\]\)", error
     )

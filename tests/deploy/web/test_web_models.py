@@ -49,7 +49,7 @@ def test_mobilenet(page, mobilenet, backend):
 
 
 def test_mobilenet_on_webgpu(page):
-    """With small pictures, since SwiftShader takes a second to compile each large kernel that has a barrier."""
+    """With small images, since SwiftShader takes a second to compile each large kernel that has a barrier."""
     model, shape = networks.mobilenetv2(), (1, 3, 32, 32)
     for size, fixed in zip(model.graph.input[0].type.tensor_type.shape.dim, shape):
         size.dim_value = fixed

@@ -43,7 +43,7 @@ def test_software_gpus_are_passed_over_and_nothing_of_them_is_downloaded(page, f
 @pytest.mark.parametrize(
     ("change", "backend", "passed_over"),
     [
-        ("replace(GPUAdapter.prototype, 'info', { get: () => ({ vendor: 'a card' }) })", "webgpu", []),
+        ("replace(GPUAdapter.prototype, 'info', { get: () => ({ vendor: 'a GPU' }) })", "webgpu", []),
         ("replace(WebAssembly, 'validate', { value: () => false })", "webgpu", ["wasm", "webgl"]),
         (
             "replace(WebAssembly, 'compile', { value: () => Promise.reject(Error()) });"
@@ -162,7 +162,7 @@ DROP = """async (folder, drops) => {
   const until = async (pattern) => {
     while (!pattern.test(text("#status")[0] ?? "not yet")) await new Promise((go) => setTimeout(go, 10));
   };
-  await until(/ready for a picture/);
+  await until(/ready for an image/);
   const seen = [];
   for (const [files, awaited] of drops) {
     const dataTransfer = new DataTransfer();
@@ -177,15 +177,15 @@ DROP = """async (folder, drops) => {
 
 
 @pytest.mark.parametrize("channels_last", [False, True])
-def test_the_demo_classifies_a_dropped_picture(page, channels_last):
+def test_the_demo_classifies_a_dropped_image(page, channels_last):
     pixels, png = np.random.default_rng(0).integers(0, 256, (6, 8, 3), np.uint8), io.BytesIO()
     Image.fromarray(pixels).save(png, "PNG")
     x = np.float32(pixels if channels_last else pixels.transpose(2, 0, 1))[None] / 255
     graph = graph_of(lambda x: build.matmul(build.reshape(x, (N, 144)), weights(144, 9)), (N, *x.shape[1:]))
     (scores,) = evaluate(graph, [x])[0]
     labels = [f"<b>kind {n}</b>" for n in range(9)]
-    dropped = {"labels.txt": "\r\n".join(labels).encode(), "picture.png": png.getvalue()}
-    drops = [({"notes.pdf": b"%PDF"}, "notes.pdf is no picture"), (dropped, "^$")]
+    dropped = {"labels.txt": "\r\n".join(labels).encode(), "image.png": png.getvalue()}
+    drops = [({"notes.pdf": b"%PDF"}, "notes.pdf is not an image"), (dropped, "^$")]
     drops = [({name: np.frombuffer(data, np.uint8) for name, data in each.items()}, end) for each, end in drops]
     _, ((backend, time), names, shown) = page.call(DROP, page.serve(files_of(graph, "wasm")), drops, timeout=60)
     best = np.argsort(-scores)[:5]

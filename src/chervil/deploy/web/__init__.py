@@ -22,7 +22,7 @@ from chervil.lower.select.prepare import prepare
 from chervil.runtime.compile.compiler import current_progress
 from chervil.version import __version__
 
-_RUNTIME = ("load", "adapters", "errors", "files", "plan", "tensors", "host", "demo", "pictures")
+_RUNTIME = ("load", "adapters", "errors", "files", "plan", "tensors", "host", "demo", "images")
 
 
 def export(model: ExportModel) -> dict[str, bytes]:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from chervil.ir import build, dtypes, ops
 from chervil.ir.graph import Graph, Node, Value
 from chervil.ir.host import Host
-from chervil.passes.engine import rebuild
+from chervil.ir.rewrite import map_regions, rebuild
 
 
 def widened(graph: Graph) -> Graph:
@@ -27,8 +27,7 @@ def _with_wide_calls(graph: Graph) -> Graph:
     def visit(node: Node, inputs: tuple[Value, ...]) -> Node | None:
         if isinstance(node.op, Host):
             return Node(node.op, map(_wide, inputs))
-        regions = [_with_wide_calls(region) for region in node.op.regions]
-        return Node(node.op.with_regions(regions), inputs) if regions else None
+        return Node(map_regions(node.op, _with_wide_calls), inputs) if node.op.regions else None
 
     return rebuild(graph, visit)
 

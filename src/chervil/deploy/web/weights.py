@@ -1,4 +1,4 @@
-"""Ships each weight once. A back end reads it in an order of its own, into which the browser moves it on loading."""
+"""Ships each weight once. The browser repacks it into its back end's layout on loading."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -22,7 +22,7 @@ Move = dict[str, Any]
 
 @dataclass(frozen=True)
 class _Recipe:
-    packed: Array  # keeps its identity from being used again
+    packed: Array  # kept alive, so that its id is not reused
     source: Array
     moves: tuple[Move, ...]
 
@@ -56,7 +56,7 @@ def _pads_with_zeros(node: Node) -> bool:
 
 
 def _move(node: Node) -> Move:
-    """A copy of `shape` between two strided places, into `length` zeros. A place is an offset, then the strides."""
+    """A strided copy of `shape` into `length` zeros. Each side is an offset, then the strides."""
     old, new = ([estimate(size) for size in x.shape] for x in (node.inputs[0], node.output))
     shape, source, destination = new, [0, *_strides(old)], [0, *_strides(new)]
     match node.op:
@@ -71,7 +71,7 @@ def _move(node: Node) -> Move:
             shape = old
             destination[0] = sum(estimate(before) * stride for (before, _), stride in zip(pads, destination[1:]))
     axes = [axis for axis, size in enumerate(shape) if size != 1]
-    source, destination = ([place[0], *(place[1 + axis] for axis in axes)] for place in (source, destination))
+    source, destination = ([side[0], *(side[1 + axis] for axis in axes)] for side in (source, destination))
     return {"length": math.prod(new), "shape": [shape[axis] for axis in axes], "from": source, "to": destination}
 
 
@@ -93,17 +93,17 @@ def ship(constants: Mapping[str, Sequence[Array]], packer: Packer) -> tuple[dict
 
     files: dict[str, bytearray] = {}
     counts: dict[str, int] = {}
-    places: dict[str, dict[str, Any]] = {}
+    locations: dict[str, dict[str, Any]] = {}
     for digest, source in sources.items():
         stem = "weights" if len(users[digest]) == len(constants) else "-".join(["weights", *users[digest]])
         if len(files.get(f"{stem}-{counts.setdefault(stem, 1)}.bin", b"")) >= _FILE_BYTES:
             counts[stem] += 1
         content = files.setdefault(file := f"{stem}-{counts[stem]}.bin", bytearray())
         content += bytes(-len(content) % _ALIGNMENT)
-        places[digest] = {"file": file, "offset": len(content), "bytes": source.nbytes}
+        locations[digest] = {"file": file, "offset": len(content), "bytes": source.nbytes}
         content += memoryview(bytes_of(source))
     tables = {
-        backend: [{**places[digest], "itemsize": x.packed.itemsize, "moves": x.moves} for digest, x in recipes]
+        backend: [{**locations[digest], "itemsize": x.packed.itemsize, "moves": x.moves} for digest, x in recipes]
         for backend, recipes in wanted.items()
     }
     return {name: bytes(content) for name, content in files.items()}, tables

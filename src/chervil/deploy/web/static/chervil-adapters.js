@@ -9,9 +9,8 @@ const RELAXED_TRUNCATE = [0xfd, 0x81, 0x02];
 
 async function webgpu() {
   if (!globalThis.navigator?.gpu) {
-    throw new DeviceError(
-      globalThis.isSecureContext === false ? "it needs HTTPS or localhost" : "the browser lacks it",
-    );
+    const reason = globalThis.isSecureContext === false ? "it needs HTTPS or localhost" : "the browser lacks it";
+    throw new DeviceError(reason);
   }
   const adapter = await navigator.gpu.requestAdapter({ powerPreference: "high-performance" });
   if (!adapter) throw new DeviceError("the browser offers no adapter");
@@ -40,9 +39,8 @@ function webgl() {
     globalThis.document?.createElement("canvas") ?? (globalThis.OffscreenCanvas && new OffscreenCanvas(1, 1));
   const gl = canvas?.getContext("webgl2", { antialias: false, depth: false, powerPreference: "high-performance" });
   if (!gl) throw new DeviceError("the browser offers no WebGL 2");
-  const description = gl.getParameter(
-    gl.getExtension("WEBGL_debug_renderer_info")?.UNMASKED_RENDERER_WEBGL ?? gl.RENDERER,
-  );
+  const renderer = gl.getExtension("WEBGL_debug_renderer_info")?.UNMASKED_RENDERER_WEBGL ?? gl.RENDERER;
+  const description = gl.getParameter(renderer);
   // A page may hold only a few contexts, so one that is done with goes at once.
   const release = () => gl.isContextLost() || gl.getExtension("WEBGL_lose_context")?.loseContext();
   return { gl, description, isSoftware: SOFTWARE.test(description), release };

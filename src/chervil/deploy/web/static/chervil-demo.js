@@ -1,7 +1,7 @@
 // The demo page. Whatever comes from the model or from a dropped file goes into it only as text.
 
 import { shown } from "./chervil-errors.js";
-import { SCALES, pictureAxes, pictureOf, tensorOf } from "./chervil-pictures.js";
+import { SCALES, imageAxes, imageOf, tensorOf } from "./chervil-images.js";
 import { elementType, sizeOf } from "./chervil-tensors.js";
 
 const TITLES = { auto: "Best", webgpu: "WebGPU", wasm: "WebAssembly", webgl: "WebGL 2" };
@@ -31,19 +31,19 @@ function sample({ dtype, shape: declared }) {
   return { data: Array.from({ length: sizeOf(shape) }, value), shape };
 }
 
-/** Scores that are no shares already go through a softmax. A byte's scale is unknown, so its range stands in. */
-function sharesOf(values, [least, greatest], { low }) {
+/** Scores that are not yet probabilities go through a softmax. A byte's scale is unknown, so its range stands in. */
+function probabilitiesOf(values, [min, max], { low }) {
   if (low !== undefined) return values.map((x) => (x - Number(low)) / 255);
-  if (least >= 0 && Math.abs(sum(values) - 1) < 0.01) return values;
-  const powers = values.map((x) => Math.exp(x - greatest));
-  const total = sum(powers);
-  return powers.map((x) => x / total);
+  if (min >= 0 && Math.abs(sum(values) - 1) < 0.01) return values;
+  const exponentials = values.map((x) => Math.exp(x - max));
+  const total = sum(exponentials);
+  return exponentials.map((x) => x / total);
 }
 
-function ranking(values, shares, labels) {
+function ranking(values, probabilities, labels) {
   const best = [...values.keys()].sort((a, b) => values[b] - values[a]).slice(0, 5);
   return best.map((position) => {
-    const share = `${(100 * shares[position]).toFixed(1)}%`;
+    const share = `${(100 * probabilities[position]).toFixed(1)}%`;
     const name = labels.length === values.length ? labels[position] : `Class ${position}`;
     const bar = element("i");
     bar.style.setProperty("--share", share);
@@ -52,17 +52,17 @@ function ranking(values, shares, labels) {
   });
 }
 
-function result({ name, dtype }, { data, shape }, labels, isOfPicture) {
+function result({ name, dtype }, { data, shape }, labels, isOfImage) {
   const values = Array.from(data, Number);
   const range = [Math.min, Math.max].map((pick) => values.reduce((a, b) => pick(a, b), values[0]));
   const title = element("h2", [name, element("small", [`${dtype} ${shown(shape)}`])]);
-  if (isOfPicture && /float|int8/.test(dtype) && values.length > 1 && shape.includes(values.length)) {
+  if (isOfImage && /float|int8/.test(dtype) && values.length > 1 && shape.includes(values.length)) {
     const hint = labels.length === values.length ? [] : [`For names, drop a .txt file of ${values.length} lines.`];
-    const rows = ranking(values, sharesOf(values, range, elementType(dtype)), labels);
+    const rows = ranking(values, probabilitiesOf(values, range, elementType(dtype)), labels);
     return element("article", [title, ...rows, element("small", hint)]);
   }
-  if (isOfPicture && shape.length > 3 && values.length && pictureAxes(shape)) {
-    return element("article", [title, pictureOf(values, shape, range)]);
+  if (isOfImage && shape.length > 3 && values.length && imageAxes(shape)) {
+    return element("article", [title, imageOf(values, shape, range)]);
   }
   const rest = values.length > 12 ? ` …\n${values.length} values, from ${range.map(digits).join(" to ")}` : "";
   return element("article", [title, element("pre", [values.slice(0, 12).map(digits).join("  ") + rest])]);
@@ -70,22 +70,22 @@ function result({ name, dtype }, { data, shape }, labels, isOfPicture) {
 
 class Demo {
   #exported;
-  #pictureInput;
+  #imageInput;
   #model = null;
   #labels = [];
   #turn = Promise.resolve();
 
   constructor(exported) {
     this.#exported = exported;
-    const mayBePicture = ({ dtype, shape }) => !/int64|bool/.test(dtype) && pictureAxes(shape);
-    this.#pictureInput = exported.inputs.find(mayBePicture);
+    const mayBeImage = ({ dtype, shape }) => !/int64|bool/.test(dtype) && imageAxes(shape);
+    this.#imageInput = exported.inputs.find(mayBeImage);
     const described = (info) => {
-      const source = info === this.#pictureInput ? "" : " (sample)";
+      const source = info === this.#imageInput ? "" : " (sample)";
       return element("li", [element("small", [`${info.name}: ${info.dtype} ${shown(info.shape)}${source}`])]);
     };
     byId("inputs").append(...exported.inputs.map(described));
-    byId("drop").hidden = !this.#pictureInput;
-    byId("scaling").hidden = !this.#pictureInput?.dtype.includes("float");
+    byId("drop").hidden = !this.#imageInput;
+    byId("scaling").hidden = !this.#imageInput?.dtype.includes("float");
   }
 
   /** Does the work and then runs the model, after all that was asked for before. */
@@ -108,13 +108,13 @@ class Demo {
     for (const file of files) {
       if (/\.txt$/i.test(file.name)) {
         this.#labels = (await file.text()).trimEnd().split(/\r?\n/);
-      } else if (this.#pictureInput) {
-        const picture = byId("picture");
-        URL.revokeObjectURL(picture.src);
-        picture.src = URL.createObjectURL(file);
-        picture.hidden = Boolean(await picture.decode().catch((error) => error));
-        byId("invitation").hidden = !picture.hidden;
-        if (picture.hidden) throw new Error(`${file.name} is no picture that this browser reads.`);
+      } else if (this.#imageInput) {
+        const image = byId("image");
+        URL.revokeObjectURL(image.src);
+        image.src = URL.createObjectURL(file);
+        image.hidden = Boolean(await image.decode().catch((error) => error));
+        byId("invitation").hidden = !image.hidden;
+        if (image.hidden) throw new Error(`${file.name} is not an image that this browser reads.`);
       }
     }
   }
@@ -134,10 +134,10 @@ class Demo {
   async #run() {
     const { inputs, outputs } = this.#exported;
     this.#model ??= await this.#load();
-    if (this.#pictureInput && byId("picture").hidden) return say("The model is ready for a picture.");
+    if (this.#imageInput && byId("image").hidden) return say("The model is ready for an image.");
     say("Running…");
     const tensor = (info) =>
-      info === this.#pictureInput ? tensorOf(byId("picture"), info, SCALES[byId("scale").value]) : sample(info);
+      info === this.#imageInput ? tensorOf(byId("image"), info, SCALES[byId("scale").value]) : sample(info);
     const feed = Object.fromEntries(inputs.map((info) => [info.name, tensor(info)]));
     const times = [];
     let results;
@@ -150,9 +150,8 @@ class Demo {
     byId("time").textContent = duration(Math.min(...times));
     byId("time-note").textContent =
       times.length > 1 ? `best of ${times.length}; first ${duration(times[0])}` : "one run";
-    byId("results").replaceChildren(
-      ...outputs.map((x) => result(x, results[x.name], this.#labels, this.#pictureInput)),
-    );
+    const articles = outputs.map((x) => result(x, results[x.name], this.#labels, this.#imageInput));
+    byId("results").replaceChildren(...articles);
     byId("again").disabled = false;
     say("");
   }
@@ -174,13 +173,11 @@ export function start(exported) {
   byId("scale").onchange = byId("again").onclick = () => demo.after();
   byId("file").onchange = ({ target }) => take(target.files);
   document.onpaste = ({ clipboardData }) => take(clipboardData.files);
-  document.ondragover =
-    document.ondragleave =
-    document.ondrop =
-      (event) => {
-        event.preventDefault();
-        document.body.classList.toggle("dragging", event.type === "dragover");
-        if (event.type === "drop") take(event.dataTransfer.files);
-      };
+  const drag = (event) => {
+    event.preventDefault();
+    document.body.classList.toggle("dragging", event.type === "dragover");
+    if (event.type === "drop") take(event.dataTransfer.files);
+  };
+  document.ondragover = document.ondragleave = document.ondrop = drag;
   demo.after();
 }

@@ -1,4 +1,4 @@
-// Downloads the export's files, and moves each weight into the order in which its back end reads it.
+// Downloads the export's files, and repacks each weight into its back end's layout.
 
 import { ModelError } from "./chervil-errors.js";
 
@@ -67,7 +67,7 @@ export class Downloads {
   }
 }
 
-/** A copy of `shape` between two strided places, into `length` zeros. A place is an offset, then the strides. */
+/** A strided copy of `shape` into `length` zeros. Each side is an offset, then the strides. */
 function moved(source, { length, shape, from, to }) {
   const result = new source.constructor(length);
   const copy = (axis, read, write) => {

@@ -1,4 +1,4 @@
-// Operators that sort, search or draw, and so have no kernel. Each takes tensors and attributes, and returns tensors.
+// Operators that sort, search or sample, and so have no kernel. Each takes tensors and attributes, and returns tensors.
 
 import { sizeOf } from "./chervil-tensors.js";
 
@@ -19,7 +19,7 @@ function topK([x, k], { largest }) {
 }
 
 /** A row (batch, class, box) for each box that is kept. */
-function nonMaxSuppression([boxes, scores, most, overlap, least], { centred }, refuse) {
+function nonMaxSuppression([boxes, scores, maxBoxes, overlap, minScore], { centred }, refuse) {
   const threshold = overlap.data[0];
   if (!(threshold >= 0 && threshold <= 1)) refuse(`the threshold of overlap must be from 0 to 1, not ${threshold}`);
   // An overlap that is just the threshold must come out as it does in the boxes' own precision.
@@ -42,9 +42,9 @@ function nonMaxSuppression([boxes, scores, most, overlap, least], { centred }, r
   const rows = [];
   for (const line of positions(batches * classes)) {
     const [batch, own, kept] = [Math.floor(line / classes), scores.data.subarray(line * count, (line + 1) * count), []];
-    const candidates = positions(count).filter((box) => !least || own[box] > least.data[0]);
+    const candidates = positions(count).filter((box) => !minScore || own[box] > minScore.data[0]);
     for (const box of candidates.sort((a, b) => ascending(-own[a], -own[b]))) {
-      if (kept.length >= most.data[0]) break;
+      if (kept.length >= maxBoxes.data[0]) break;
       const outline = spans(batch * count + box);
       if (kept.some((other) => overlaps(other, outline))) continue;
       kept.push(outline);

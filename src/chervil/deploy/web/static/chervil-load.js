@@ -46,7 +46,7 @@ async function openPlan(name, adapter, downloads) {
     for (const [buffer, number] of table.plan.constants) {
       device.keep(buffer, await downloads.weight(table.weights[number]));
     }
-    await device.read([]); // reports what the uploads met with
+    await device.read([]); // reports any error of the uploads
   } catch (error) {
     device.close();
     throw error;

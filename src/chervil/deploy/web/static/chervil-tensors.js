@@ -5,17 +5,13 @@ import { InputError, listed, quoted, shown } from "./chervil-errors.js";
 const SIGNED = { 8: Int8Array, 16: Int16Array, 32: Int32Array, 64: BigInt64Array };
 const UNSIGNED = { 8: Uint8Array, 16: Uint16Array, 32: Uint32Array, 64: BigUint64Array };
 
-/** The typed array of an element type, and for an integer or a bool its least and greatest value. */
+/** The typed array of an element type, and for an integer or a bool its minimum and maximum. */
 export function elementType(dtype) {
   const [, unsigned, width] = /^(u?)int(\d+)$/.exec(dtype === "bool" ? "uint1" : dtype) ?? [];
   if (!width) return { Array: dtype === "float64" ? Float64Array : Float32Array };
   const low = unsigned ? 0n : -(2n ** BigInt(width - 1));
-  return {
-    Array: (unsigned ? UNSIGNED : SIGNED)[Math.max(width, 8)],
-    low,
-    high: low + 2n ** BigInt(width) - 1n,
-    width,
-  };
+  const high = low + 2n ** BigInt(width) - 1n;
+  return { Array: (unsigned ? UNSIGNED : SIGNED)[Math.max(width, 8)], low, high, width };
 }
 
 export const sizeOf = (shape) => shape.reduce((product, size) => product * size, 1);

@@ -1,9 +1,9 @@
-// For the demo page: pictures as tensors, and tensors as pictures.
+// For the demo page: images as tensors, and tensors as images.
 
 import { elementType, sizeOf } from "./chervil-tensors.js";
 
 const MAX_SIDE_LENGTH = 512; // where the model leaves the size free
-const SIDE_STEP = 32; // most networks halve a picture five times
+const SIDE_STEP = 32; // most networks halve an image five times
 
 /** Each takes a channel's value from 0 to 1. */
 export const SCALES = {
@@ -16,8 +16,8 @@ export const SCALES = {
   bytes: { label: "0 to 255", apply: (x) => 255 * x },
 };
 
-/** The axes of a shape that could be a picture's, or null. */
-export function pictureAxes(shape) {
+/** The axes of a shape that could be an image's, or null. */
+export function imageAxes(shape) {
   const [first, middle, last] = [-3, -2, -1].map((axis) => shape.length + axis);
   const layouts = [
     { channel: first, row: middle, column: last },
@@ -45,7 +45,7 @@ function canvasOf(shape, axes) {
 }
 
 export function tensorOf(image, info, scale) {
-  const axes = pictureAxes(info.shape);
+  const axes = imageAxes(info.shape);
   const shrink = Math.min(1, MAX_SIDE_LENGTH / Math.max(image.naturalWidth, image.naturalHeight));
   const side = (size) => Math.max(1, Math.round((size * shrink) / SIDE_STEP)) * SIDE_STEP;
   const free = { [axes.channel]: 3, [axes.row]: side(image.naturalHeight), [axes.column]: side(image.naturalWidth) };
@@ -58,28 +58,25 @@ export function tensorOf(image, info, scale) {
 
   const type = elementType(info.dtype);
   const data = type.width ? [] : new type.Array(sizeOf(shape));
+  const luma = (red) => 0.299 * pixels[red] + 0.587 * pixels[red + 1] + 0.114 * pixels[red + 2];
+  const zeroPoint = info.dtype === "int8" ? 128 : 0;
   eachElement(shape, axes, (position, channel, red) => {
-    const isGrey = shape[axes.channel] === 1;
-    const value = isGrey
-      ? 0.299 * pixels[red] + 0.587 * pixels[red + 1] + 0.114 * pixels[red + 2]
-      : pixels[red + channel];
-    data[position] = type.width
-      ? Math.round(value) - (info.dtype === "int8" ? 128 : 0)
-      : scale.apply(value / 255, channel);
+    const value = shape[axes.channel] === 1 ? luma(red) : pixels[red + channel];
+    data[position] = type.width ? Math.round(value) - zeroPoint : scale.apply(value / 255, channel);
   });
   return { data, shape };
 }
 
-/** Black is the least of the values, and white the greatest. */
-export function pictureOf(values, shape, [least, greatest]) {
-  const axes = pictureAxes(shape);
+/** Black is the minimum of the values, and white the maximum. */
+export function imageOf(values, shape, [min, max]) {
+  const axes = imageAxes(shape);
   const canvas = canvasOf(shape, axes);
-  const picture = new ImageData(canvas.width, canvas.height);
-  picture.data.fill(255);
+  const image = new ImageData(canvas.width, canvas.height);
+  image.data.fill(255);
   eachElement(shape, axes, (position, channel, red) => {
-    const level = (255 * (values[position] - least)) / (greatest - least);
-    picture.data.fill(level, red + channel, shape[axes.channel] === 1 ? red + 3 : red + channel + 1);
+    const level = (255 * (values[position] - min)) / (max - min);
+    image.data.fill(level, red + channel, shape[axes.channel] === 1 ? red + 3 : red + channel + 1);
   });
-  canvas.getContext("2d").putImageData(picture, 0, 0);
+  canvas.getContext("2d").putImageData(image, 0, 0);
   return canvas;
 }
