@@ -99,8 +99,10 @@ def _is_float(x):
     return dtypes.is_float(x.dtype)
 
 
-def _dequantized(codes, scale, zero):
-    return build.mul(build.cast(build.sub(build.cast(codes, np.int32), build.cast(zero, np.int32)), np.float32), scale)
+def _dequantized(quantized, scale, zero):
+    return build.mul(
+        build.cast(build.sub(build.cast(quantized, np.int32), build.cast(zero, np.int32)), np.float32), scale
+    )
 
 
 def _is_number(x):
@@ -407,9 +409,9 @@ class _Maker:
         dtype = dtypes.from_name(self.random.choice(["int8", "int8", "uint8", "int4"]))
 
         def weights(shape, axis):
-            codes = build.constant(self.arrays.integers(-128, 128, shape).astype(dtype))
-            axis = axis if self.random.random() < 0.9 else self.axis(codes)
-            return _dequantized(codes, *self.parameters_along(shape, axis, dtype))
+            quantized = build.constant(self.arrays.integers(-128, 128, shape).astype(dtype))
+            axis = axis if self.random.random() < 0.9 else self.axis(quantized)
+            return _dequantized(quantized, *self.parameters_along(shape, axis, dtype))
 
         if x.rank > 2 and x.shape[1] in range(1, 7) and self.random.random() < 0.6:
             groups = self.random.choice([1, x.shape[1]])

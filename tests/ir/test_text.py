@@ -80,10 +80,10 @@ def test_objects_are_written_out():
 
 def test_host_calls_appends_and_keeps_come_back():
     n, found = Symbol("n"), Symbol("found", 0, 9)
-    store, new = (build.parameter(name, dtypes.from_name("int4"), [size]) for name, size in (("store", 64), ("new", n)))
+    cache, new = (build.parameter(name, dtypes.from_name("int4"), [size]) for name, size in (("store", 64), ("new", n)))
     call = Node(Host("any", '{"text": "\\n"}', (TensorType(dtypes.OBJECT, (found,)), new.type), (found,)), [new])
-    keep = Node(ops.Keep(), [build.apply(ops.Append(0, n + 1), store, call.outputs[1])])
-    graph = Graph((store, new), call.outputs, (), (call, keep))
+    keep = Node(ops.Keep(), [build.apply(ops.Append(0, n + 1), cache, call.outputs[1])])
+    graph = Graph((cache, new), call.outputs, (), (call, keep))
     copy = round_trip(graph)
     assert [node.op for node in copy.nodes[2:]] == [node.op for node in graph.nodes[2:]]
     assert [node.op for node in copy.effects] == [call.op, keep.op]

@@ -1,5 +1,7 @@
 """What is fused, what memory is planned, and control flow."""
 
+from dataclasses import dataclass
+
 import numpy as np
 import pytest
 from kernel_harness import (
@@ -12,12 +14,14 @@ from kernel_harness import (
     weights,
 )
 
+from chervil.deploy.web.backends import BACKENDS
 from chervil.errors import DeviceError, InputError
 from chervil.ir import build, composites, control, dims, hosted, ops
 from chervil.ir.dims import Symbol
 from chervil.ir.graph import CheckFailed, Graph, Node, TensorType
 from chervil.ir.host import Host
 from chervil.ir.plan import THREADS
+from chervil.lower import lower
 
 N = Symbol("n")
 
@@ -75,6 +79,12 @@ def test_repeated_layers_share_a_kernel_a_packed_weight_and_two_buffers():
     plan = compiled.lowered.plan
     assert (len(plan.launches), len(compiled.lowered.kernels), len(plan.constants)) == (12, 1, 1)
     assert plan.arena_bytes == 2 * 100 * 64 * 4
+
+
+def test_separate_buffers_are_neither_shared_nor_in_the_arena():
+    compiled = compile_for(graph_of(layers, (100, 64)))
+    plan = lower(compiled.graph, compiled.cpu.target, separate_buffers=True).plan
+    assert plan.arena_bytes == 0 and sum(buffer.kind == "heap" for buffer in plan.buffers) == 11
 
 
 def test_a_bucket_has_a_fixed_arena_and_refuses_a_larger_size():
@@ -161,14 +171,47 @@ def test_a_host_step_binds_sizes_and_passes_objects_through_kernels(on, monkeypa
         compiled.run([np.array("", object)])
 
 
-def test_append_writes_only_the_new_part_of_its_store():
-    room, past = Symbol("room"), Symbol("past")
-    store, length, new = (build.parameter("", np.float32, shape) for shape in [(2, room, 9), (past, 0), (2, N, 9)])
-    longer = build.apply(ops.Append(1, past), store, build.exp(new))
-    compiled = Compiled(Graph((store, length, new), (build.slice_axis(longer, 1, 0, past + N),)))
+def test_append_writes_only_the_new_part_of_its_cache():
+    capacity, past = Symbol("capacity"), Symbol("past")
+    cache, length, new = (build.parameter("", np.float32, shape) for shape in [(2, capacity, 9), (past, 0), (2, N, 9)])
+    longer = build.apply(ops.Append(1, past), cache, build.exp(new))
+    compiled = Compiled(Graph((cache, length, new), (build.slice_axis(longer, 1, 0, past + N),)))
     held, fresh = noise((2, 8, 9)), noise((2, 3, 9))
     expected = np.concatenate([held[:, :4], np.exp(fresh), held[:, 7:]], 1)
     np.testing.assert_allclose(compiled.run([held, noise((4, 0)), fresh])[0], expected[:, :7], 1e-6)
     np.testing.assert_allclose(held, expected, 1e-6)
     with pytest.raises(CheckFailed):
         compiled.run([held, noise((6, 0)), fresh])
+
+
+@dataclass(frozen=True)
+class Gated(composites.Composite):
+    """No target has a schedule for it. Its parts need selection, and one is a composite with a schedule."""
+
+    def infer(self, x, w):
+        return ops.MatMul().infer(x, w)
+
+    def decompose(self, x, w):
+        y = build.matmul(x, w)
+        return build.mul(y, build.apply(composites.Softmax(1), y))
+
+
+@dataclass(frozen=True)
+class TwiceGated(Gated):
+    def decompose(self, x, w):
+        return build.apply(Gated(), build.apply(Gated(), x, w), w)
+
+
+def twice_gated(x):
+    return build.apply(TwiceGated(), x, weights(8, 8))
+
+
+@every_device
+def test_a_composite_without_a_schedule_is_decomposed(on):
+    labels = check(twice_gated, (N, 8), on=on, sizes=[{N: 5}], tolerance=1e-4).labels
+    assert [label.split()[0] for label in labels] == ["matmul", "softmax"] * 2
+
+
+def test_a_fragment_shader_decomposes_every_composite():
+    lowered = lower(graph_of(twice_gated, (5, 8)), BACKENDS["webgl"].target)
+    assert lowered.plan.launches and not any(isinstance(x.op, composites.Composite) for x in lowered.graph.nodes)

@@ -35,10 +35,10 @@ def stand_in(_stand_in, monkeypatch):
 
 @pytest.fixture
 def faulty(_stand_in, monkeypatch, tmp_path):
-    """`faulty(words)` sets up a stand-in with these faults. It has a path of its own, so it is probed anew."""
+    """`faulty(faults)` sets up a stand-in with these faults. It has a path of its own, so it is probed anew."""
 
-    def install(words):
-        monkeypatch.setenv("STAND_IN_FAULT", words)
+    def install(faults):
+        monkeypatch.setenv("STAND_IN_FAULT", faults)
         monkeypatch.setenv("CHERVIL_OPENVX_LIBRARY", path := str(shutil.copy(_stand_in, tmp_path)))
         return Path(path)
 

@@ -29,9 +29,9 @@ def graph_of(*outputs):
 
 def conv(x, outputs, taps=3, stride=1, pads=(1, 1), groups=1, name="conv", channels_last=False):
     op = ops.Conv(ops.Window((stride,) * 2, (1, 1), (pads,) * 2), groups, channels_last)
-    depth = x.shape[-1 if channels_last else 1] // groups
+    channels = x.shape[-1 if channels_last else 1] // groups
     with originating(name):
-        sums = build.apply(op, x, weights(outputs, depth, taps, taps, size=2 / taps / depth**0.5))
+        sums = build.apply(op, x, weights(outputs, channels, taps, taps, size=2 / taps / channels**0.5))
         return build.add(sums, weights(*([1, 1, 1, outputs] if channels_last else [1, outputs, 1, 1]), size=0.2))
 
 

@@ -27,10 +27,10 @@ _NUMBERS = {
 
 
 def c_type(declaration):
-    words = re.findall(r"\w+", declaration.replace("const ", ""))
+    tokens = re.findall(r"\w+", declaration.replace("const ", ""))
     if "*" in declaration:
-        return ctypes.c_char_p if words[0] == "vx_char" else ctypes.c_void_p
-    return _NUMBERS.get(words[0], ctypes.c_void_p)  # the rest are handles
+        return ctypes.c_char_p if tokens[0] == "vx_char" else ctypes.c_void_p
+    return _NUMBERS.get(tokens[0], ctypes.c_void_p)  # the rest are handles
 
 
 def test_constants_and_the_structure_are_those_of_the_specification(khronos_headers, tool):
@@ -58,8 +58,8 @@ def test_signatures_are_those_of_the_specification(khronos_headers):
 def doubling():
     """A session on the driver in hand, and a function that doubles a number with it."""
     opened = session.Session(process.find_library())
-    piece, _ = whole(graph_of(build.mul(given(1), 0.5)), route_of("q7.8", {}))
-    return opened, lambda x: opened.run(piece, [np.float32([x])], lambda: None)[0][0] * 4
+    subgraph, _ = whole(graph_of(build.mul(given(1), 0.5)), route_of("q7.8", {}))
+    return opened, lambda x: opened.run(subgraph, [np.float32([x])], lambda: None)[0][0] * 4
 
 
 def test_a_missing_or_broken_library_says_so(monkeypatch, tmp_path, faulty):

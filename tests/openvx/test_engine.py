@@ -34,7 +34,7 @@ LOOP = """<ir_version: 10, opset_import: ["" : 18]> g (float[2] x, int64 n) => (
 }"""
 
 
-def with_a_detour():
+def with_a_cpu_fallback():
     x = conv(given(1, 2, 5, 5), 3, name="before")
     with originating("scatter"):
         x = build.scatter(x, weights(1, 3, 5, 5), [build.constant([0])], "add")
@@ -58,9 +58,9 @@ def test_a_small_cnn_runs_whole_and_is_verified_once(driver, precision, toleranc
     assert engine.run(feeds[0], as_tensors=True)["y"].device == "openvx"
 
 
-def test_a_detour_is_a_warning_or_with_strict_an_error(driver):
+def test_a_cpu_fallback_is_a_warning_or_with_strict_an_error(driver):
     with pytest.warns(RuntimeWarning, match=r"not run wholly on openvx. The CPU runs node 'scatter' \(.* no scatter\)"):
-        engine = chervil.compile(graph := with_a_detour(), "openvx")
+        engine = chervil.compile(graph := with_a_cpu_fallback(), "openvx")
     assert error_of(engine.run(feed := feed_for(graph)), graph, feed) < 1e-5
     with pytest.raises(chervil.UnsupportedError, match=r"strict=True.*'scatter'"):
         chervil.compile(graph, "openvx", strict=True)
@@ -113,19 +113,19 @@ def test_random_graphs_on_a_real_driver(real, focus, seed):
 )
 def test_saturation_is_an_error(driver, output, x, problem):
     with originating("n"):
-        piece, _ = whole(graph_of(output(given(1, 3))), route_of("q7.8", {}))
+        subgraph, _ = whole(graph_of(output(given(1, 3))), route_of("q7.8", {}))
     with pytest.raises(chervil.InputError, match=f"node 'n': {problem}"):
-        Session(find_library()).run(piece, [np.float32([x])], lambda: None)
+        Session(find_library()).run(subgraph, [np.float32([x])], lambda: None)
 
 
 @pytest.mark.parametrize("fault", ["", "narrow-sums"])
 def test_a_partial_sum_that_saturates_is_found_though_the_result_is_in_range(faulty, fault):
     faulty(fault)
-    piece, _ = whole(graph_of(build.matmul(given(1, 3), build.constant(np.ones((3, 1), "f")))), route_of("q7.8", {}))
+    subgraph, _ = whole(graph_of(build.matmul(given(1, 3), build.constant(np.ones((3, 1), "f")))), route_of("q7.8", {}))
     opened = Session(find_library())
-    assert opened.run(piece, [np.float32([[100, -100, 100]])], lambda: None) == [100]
+    assert opened.run(subgraph, [np.float32([[100, -100, 100]])], lambda: None) == [100]
     with pytest.raises(chervil.InputError, match="out of range") if fault else nullcontext():
-        assert opened.run(piece, [np.float32([[100, 100, -100]])], lambda: None) == [100]
+        assert opened.run(subgraph, [np.float32([[100, 100, -100]])], lambda: None) == [100]
 
 
 @pytest.mark.parametrize("size", [2000, 0.01])
@@ -210,7 +210,7 @@ def test_commands_show_the_device_and_the_split(stand_in, tmp_path, monkeypatch)
         return result.stdout
 
     assert "stand-in, OpenVX 1.3 with vx_khr_nn" in [x.description for x in chervil.devices() if x.name == "openvx"]
-    chervil.compile(with_a_detour()).save(path := str(tmp_path / "m.chv"))
+    chervil.compile(with_a_cpu_fallback()).save(path := str(tmp_path / "m.chv"))
     flags = "inspect", path, "--device", "openvx", "--precision", "q7.8"
     report = json.loads(invoke(*flags, "--json"))
     assert [(x["nodes"], x["rules"]) for x in report["openvx_graphs"]] == [

@@ -15,8 +15,8 @@ from chervil.ir import build, hosted, ops
 from chervil.ir.evaluate import evaluate
 
 
-def functions(piece):
-    return [call.function for call in piece.network.calls]
+def functions(subgraph):
+    return [call.function for call in subgraph.network.calls]
 
 
 def reasons(partition):
@@ -28,7 +28,7 @@ def test_every_rule_has_examples_that_use_it(route, table):
     assert list(table) == list(route_of(route, {}).rules)
     for rule, own in table.items():
         pieces = [whole(examples.graph_of(example), probe.route_for(route, rule))[0] for example in own]
-        assert any(rule in piece.network.rules for piece in pieces), rule
+        assert any(rule in subgraph.network.rules for subgraph in pieces), rule
 
 
 @pytest.mark.parametrize("route", ["nnef", "q7.8", "float32"])
@@ -43,16 +43,19 @@ def test_a_small_cnn_is_one_graph(route):
 
 
 def test_a_rule_that_the_driver_failed_gives_way_to_the_next_or_to_the_cpu():
-    (piece,) = split(small_cnn(), "q7.8", bounded_relu="no", average_pooling="no").pieces
-    assert {"relu", "minimum or maximum", "average pooling by convolution"} <= set(piece.network.rules)
+    (subgraph,) = split(small_cnn(), "q7.8", bounded_relu="no", average_pooling="no").pieces
+    assert {"relu", "minimum or maximum", "average pooling by convolution"} <= set(subgraph.network.rules)
     assert reasons(split(small_cnn(), "nnef", softmax="it crashed")) == [(["classifier"], ["softmax: it crashed"])]
 
 
-def test_parallel_branches_share_their_graphs_and_their_detour():
+def test_parallel_branches_share_their_graphs_and_their_cpu_fallback():
     x = conv(given(1, 4, 6, 6), 4, name="stem")
     branches = [conv(named(f"erf{n}", "erf", conv(x, 2 + n, name=f"a{n}")), 4, name=f"b{n}") for n in range(3)]
     partition = split(graph_of(build.add(build.add(*branches[:2]), branches[2])), "q7.8")
-    assert [piece.network.origin for piece in partition.pieces] == [["stem", "a0", "a1", "a2"], ["b0", "b1", "b2"]]
+    assert [subgraph.network.origin for subgraph in partition.pieces] == [
+        ["stem", "a0", "a1", "a2"],
+        ["b0", "b1", "b2"],
+    ]
     assert reasons(partition) == [(["erf0", "erf1", "erf2"], ["vx_khr_nn has no erf"])]
 
 
@@ -80,7 +83,7 @@ def test_a_subgraph_is_cut_to_a_drivers_limits():
     x = given(3)
     for n in range(MAX_NODES + 4):
         x = build.elementwise(("tanh", "sigmoid")[n % 2], x)
-    assert [len(functions(piece)) for piece in split(graph_of(x), "q7.8").pieces] == [130, 130]
+    assert [len(functions(subgraph)) for subgraph in split(graph_of(x), "q7.8").pieces] == [130, 130]
     wide = split(graph_of(*(build.exp(given(2, name=f"x{n}")) for n in range(10))), "nnef")
     assert [len(x.network.tensors) for x in wide.pieces] == [10, 10] and not wide.fallbacks
     joined = split(graph_of(build.concat([given(2, name=f"x{n}") for n in range(MAX_PARAMETERS)], 0)), "nnef")
@@ -94,18 +97,20 @@ def test_a_layer_after_a_sum_of_many_keeps_its_digits():
 
 
 def test_quantised_weights_are_written_out():
-    codes = build.constant((noise(300, 300) * 100).astype(np.int8))
-    partition = split(graph_of(build.matmul(given(1, 300), build.mul(build.cast(codes, np.float32), 0.01))), "q7.8")
-    assert [functions(piece) for piece in partition.pieces] == [["vxFullyConnectedLayer"]] and not partition.fallbacks
+    quantized = build.constant((noise(300, 300) * 100).astype(np.int8))
+    partition = split(graph_of(build.matmul(given(1, 300), build.mul(build.cast(quantized, np.float32), 0.01))), "q7.8")
+    assert [functions(subgraph) for subgraph in partition.pieces] == [
+        ["vxFullyConnectedLayer"]
+    ] and not partition.fallbacks
 
 
 @pytest.mark.parametrize("seed", seeds(4))
-def test_imported_pieces_of_random_graphs_are_right_in_khronos_interpreter(seed, monkeypatch, tmp_path):
+def test_imported_subgraphs_of_random_graphs_are_right_in_khronos_interpreter(seed, monkeypatch, tmp_path):
     case = random_graph(seed, symbolic=False, element_types=("float32", "float32", "float32", "bool", "int32"))
     partition = split(case.graph, "nnef")
 
-    def run(*arrays, piece, network):
-        network, data = Network.from_json(network), partition.pieces[piece].weights
+    def run(*arrays, subgraph, network):
+        network, data = Network.from_json(network), partition.pieces[subgraph].weights
         for name, start, end in network.files:
             (tmp_path / name).write_bytes(data[start:end])
         inputs = [np.array(x, np.float32, order="C").reshape(y.dims[::-1]) for x, y in zip(arrays, network.tensors)]

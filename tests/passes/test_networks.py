@@ -116,8 +116,8 @@ def test_an_upsampled_signal_needs_no_transpose(batch):
     assert "transpose" not in labels(optimized(Graph((x,), (build.move_axis(y, 1, 2),)))[0])
 
 
-def dequantized(codes, scale, zero):
-    return build.mul(build.cast(build.sub(build.cast(codes, np.int32), zero), np.float32), scale)
+def dequantized(quantized, scale, zero):
+    return build.mul(build.cast(build.sub(build.cast(quantized, np.int32), zero), np.float32), scale)
 
 
 def requantized(x):
@@ -127,8 +127,8 @@ def requantized(x):
 class QuantizedLayers(Layers):
     def weights(self, *shape):
         scales = 0.5 ** self.generator.integers(6, 9, (shape[0], *[1] * (len(shape) - 1)))
-        codes = build.constant(self.generator.integers(-128, 128, shape, np.int8))
-        return dequantized(codes, build.constant(scales, np.float32), 0)
+        quantized = build.constant(self.generator.integers(-128, 128, shape, np.int8))
+        return dequantized(quantized, build.constant(scales, np.float32), 0)
 
 
 def test_a_quantised_network_multiplies_and_moves_only_integers():
@@ -155,9 +155,9 @@ def test_quantised_weights_beside_float_activations_stay_narrow(name, block):
         return build.reshape(build.broadcast(rows, (300, 8, block)) if block else rows, (300, 256 if block else 1))
 
     def layer():
-        codes = build.constant(net.generator.integers(0, 256, (300, 256)).astype(dtype))
+        quantized = build.constant(net.generator.integers(0, 256, (300, 256)).astype(dtype))
         zeros = build.cast(spread(net.generator.integers(0, 8, (300, 8)).astype(dtype)), np.int32)
-        w = dequantized(codes, spread(random_array(net.generator, np.float32, (300, 8))), zeros)
+        w = dequantized(quantized, spread(random_array(net.generator, np.float32, (300, 8))), zeros)
         return build.mul(build.add(build.matmul(x, build.move_axis(w, 0, 1)), net.weights(300)), net.weights(300))
 
     result, _ = optimized(Graph((x,), (layer(), layer())))
@@ -181,7 +181,7 @@ def test_batch_normalisation_leaves_one_bias():
 
 
 @pytest.mark.parametrize(("batch", "length"), [(N, M), (1, 5), (N, 1)])
-def test_attention_reads_views_of_one_product(batch, length):
+def test_attention_reads_views_of_one_matmul(batch, length):
     net = Layers()
     x = build.parameter("x", np.float32, (batch, length, 6))
     q, k, v = (build.transpose(build.reshape(net.dense(x, 6), (batch, length, 2, 3)), (0, 2, 1, 3)) for _ in range(3))

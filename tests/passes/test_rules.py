@@ -336,19 +336,19 @@ cases(
 )
 
 PAIRS = "%x: f[n, 2]"
-PRODUCT = "matmul(%x, f[2, 2]{1, 2, 3, 4})"
-BIASED = f"add({PRODUCT}, f[1, 2]{{1, 3}})"
+MATMUL = "matmul(%x, f[2, 2]{1, 2, 3, 4})"
+BIASED = f"add({MATMUL}, f[1, 2]{{1, 3}})"
 cases(
     "scale_weights",
     PAIRS + ", %s: f[n, 1, 5], %w: f[2, 2]",
     {
-        f"mul({PRODUCT}, f[1, 2]{{2, -1}})": "matmul(%x, f[2, 2]{2, -2, 6, -4})",
+        f"mul({MATMUL}, f[1, 2]{{2, -1}})": "matmul(%x, f[2, 2]{2, -2, 6, -4})",
         f"mul(f[1, 2, 1]{{2, -1}}, {conv('%s')})": conv("%s", "f[2, 1, 2]{2, 4, -3, -4}"),
     },
     [
         f"mul({conv('%s')}, f[1, 1, 4]{{1, 2, 3, 4}})",
-        f"mul({PRODUCT}, #inf)",
-        f"%p = {PRODUCT}\n%p, mul(%p, #2)",
+        f"mul({MATMUL}, #inf)",
+        f"%p = {MATMUL}\n%p, mul(%p, #2)",
         "mul(matmul(%x, %w), #2)",
         "mul(matmul(%x, f[2, 1]{1, 2}), f[1, 2]{2, 3})",
         "%w2 = constant(array=f[2, 20000]@2)\nmul(matmul(%x, %w2), #2), %w2",
@@ -359,18 +359,18 @@ cases(
     "scale_before_bias",
     PAIRS,
     {f"mul({BIASED}, #2)": "add(matmul(%x, f[2, 2]{2, 4, 6, 8}), f[1, 2]{2, 6})"},
-    [f"mul(max({BIASED}, #0), #-2)", f"mul(add({PRODUCT}, f[1, 2]{{-inf, 1}}), #0)"],
+    [f"mul(max({BIASED}, #0), #-2)", f"mul(add({MATMUL}, f[1, 2]{{-inf, 1}}), #0)"],
 )
 cases(
     "merge_biases",
     PAIRS,
-    {f"add({BIASED}, #2)": f"add({PRODUCT}, f[1, 2]{{3, 5}})"},
+    {f"add({BIASED}, #2)": f"add({MATMUL}, f[1, 2]{{3, 5}})"},
     [f"%b = {BIASED}\n%b, add(%b, #2)", "add(add(%x, #1e10), #-1e10)"],
 )
 cases(
     "subtract_as_bias",
     PAIRS,
-    {f"sub({BIASED}, #2)": f"add({PRODUCT}, f[1, 2]{{-1, 1}})"},
+    {f"sub({BIASED}, #2)": f"add({MATMUL}, f[1, 2]{{-1, 1}})"},
     [f"sub(#2, {BIASED})"],
 )
 cases(
@@ -390,22 +390,22 @@ cases(
         )
     },
     [
-        f"{PRODUCT}, matmul(%x, %w)",
-        f"{PRODUCT}, matmul(neg(%x), f[2, 1]{{5, 6}})",
-        f"mul(sigmoid({PRODUCT}), matmul(%x, f[2, 2]{{5, 6, 7, 8}}))",
+        f"{MATMUL}, matmul(%x, %w)",
+        f"{MATMUL}, matmul(neg(%x), f[2, 1]{{5, 6}})",
+        f"mul(sigmoid({MATMUL}), matmul(%x, f[2, 2]{{5, 6, 7, 8}}))",
     ],
 )
 
 
-CODES = "%a: uint8[n, 2], %b: int8[2, 3], %z: uint8[], %s: f[], %x: f[n, 2], %i: int8[n, 2, 3]"
+QUANTIZED = "%a: uint8[n, 2], %b: int8[2, 3], %z: uint8[], %s: f[], %x: f[n, 2], %i: int8[n, 2, 3]"
 
 
-def centred(codes, zero="int32[]{3}"):
-    return f"sub(cast({codes}, dtype=int32), {zero})"
+def centred(quantized, zero="int32[]{3}"):
+    return f"sub(cast({quantized}, dtype=int32), {zero})"
 
 
-def real(codes, scale="#0.5", zero="int32[]{3}"):
-    return f"mul(cast({centred(codes, zero)}, dtype=float32), {scale})"
+def real(quantized, scale="#0.5", zero="int32[]{3}"):
+    return f"mul(cast({centred(quantized, zero)}, dtype=float32), {scale})"
 
 
 def quantised(x, scale="#0.5", zero="#3", dtype="uint8"):
@@ -420,7 +420,7 @@ COLUMNS, ZEROS, DYNAMIC = "f[1, 3]{1, 2, 4}", "int32[1, 3]{1, 0, -2}", "cast(%z,
 FILTERS = "int8[2, 2, 1]{1, -2, 3, 127}"
 cases(
     "multiply_as_integers",
-    CODES + ", %long: uint8[1, 40000], %open: uint8[n, m]",
+    QUANTIZED + ", %long: uint8[1, 40000], %open: uint8[n, m]",
     {
         f"matmul({real('%a', zero=DYNAMIC)}, {real('%b', COLUMNS, ZEROS)})": rescaled(
             f"matmul({centred('%a', DYNAMIC)}, {centred('%b', ZEROS)})", "f[1, 3]{0.5, 1, 2}"
@@ -448,13 +448,13 @@ cases(
 )
 cases(
     "widen_small_weights",
-    CODES,
-    {f"matmul(%x, {real('int8[2, 2]{5, 7, 9, 11}')})": PRODUCT},
+    QUANTIZED,
+    {f"matmul(%x, {real('int8[2, 2]{5, 7, 9, 11}')})": MATMUL},
     [f"matmul(%x, {real('int8[2, 20000]@1')})", "cast(int4[2, 40000]@3, dtype=int8)"],
 )
 cases(
     "move_codes",
-    CODES,
+    QUANTIZED,
     {
         f"transpose({centred('%a', DYNAMIC)}, perm=(1, 0))": centred("transpose(%a, perm=(1, 0))", DYNAMIC),
         f"transpose({real('%b', COLUMNS)}, perm=(1, 0))": real("transpose(%b, perm=(1, 0))", "f[3, 1]{1, 2, 4}"),
@@ -474,7 +474,7 @@ cases(
 ROWS = "pads=((1, 0), (0, 0))"
 cases(
     "pad_codes",
-    CODES,
+    QUANTIZED,
     {f"pad({real('%b', COLUMNS)}, #0, {ROWS})": real(f"pad(%b, int8[]{{3}}, {ROWS})", COLUMNS)},
     [
         f"pad({real('%b')}, #1, {ROWS})",
@@ -485,7 +485,7 @@ cases(
 )
 cases(
     "concatenate_codes",
-    CODES,
+    QUANTIZED,
     {f"concat({real('%b')}, {real('not(%b)')}, axis=1)": real("concat(%b, not(%b), axis=1)")},
     [
         f"concat({real('%b')}, {real('%b', '#2')}, axis=1)",
@@ -502,13 +502,13 @@ def pool(x, function="max", pads="(1, 1)"):
 
 cases(
     "pool_codes",
-    CODES,
+    QUANTIZED,
     {pool(real("%a")): real(pool("%a")), quantised(pool(real("%a"), "min")): pool("%a", "min")},
     [pool(real("%a", "#-1")), pool(real("%a"), "add"), pool(real("%a"), pads="(2, 0)"), pool(real("%b", COLUMNS))],
 )
 cases(
     "drop_round_trip",
-    CODES,
+    QUANTIZED,
     {
         quantised(real("%a", "#0.0123"), "#0.0123"): "%a",
         quantised(real("%b", COLUMNS, ZEROS), COLUMNS, "f[1, 3]{1, 0, -2}", "int8"): "%b",
@@ -526,7 +526,7 @@ cases(
 SUMS = f"matmul({centred('%a')}, {centred('%b')})"
 cases(
     "merge_scales",
-    CODES,
+    QUANTIZED,
     {
         f"div(add({rescaled(SUMS, COLUMNS)}, #3), #0.5)": f"add({rescaled(SUMS, 'f[1, 3]{2, 4, 8}')}, #6)",
         f"mul({rescaled(SUMS, '#3')}, {COLUMNS})": rescaled(SUMS, "f[1, 3]{3, 6, 12}"),
@@ -550,12 +550,12 @@ FIRST, SECOND = "int32[2, 2]{1, 2, 3, 4}", "int32[2, 2]{5, 6, 7, 8}"
 BOTH = "int32[2, 4]{1, 2, 5, 6, 3, 4, 7, 8}"
 cases(
     "merge_parallel_matmuls",
-    CODES,
+    QUANTIZED,
     {
         f"add({projection(FIRST, '1, 2')}, #9), {projection(SECOND, '3, 4')}": halves(
             f"add({projection(BOTH, '1, 2, 3, 4')}, f[1, 4]{{9, 9, -0.0, -0.0}})"
         ),
-        f"tanh({PRODUCT}), tanh(matmul(%x, {SECOND.replace('int32', 'f')}))": halves(
+        f"tanh({MATMUL}), tanh(matmul(%x, {SECOND.replace('int32', 'f')}))": halves(
             f"tanh(matmul(%x, {BOTH.replace('int32', 'f')}))"
         ),
     },
@@ -611,7 +611,7 @@ cases(
 )
 
 
-def tanh_form(cubic):
+def tanh_gelu(cubic):
     return f"mul(mul(#0.5, %x), add(#1, tanh(mul(#0.7978846, add(%x, {cubic})))))"
 
 
@@ -620,13 +620,13 @@ cases(
     XY,
     dict.fromkeys(
         [
-            tanh_form("mul(#0.044715, pow(%x, #3))"),
-            tanh_form("mul(mul(mul(#0.044715, %x), %x), %x)"),
+            tanh_gelu("mul(#0.044715, pow(%x, #3))"),
+            tanh_gelu("mul(mul(mul(#0.044715, %x), %x), %x)"),
             "mul(mul(#0.5, %x), add(#1, tanh(mul(mul(%x, #0.7978846), add(#1, mul(mul(#0.044715, %x), %x))))))",
         ],
         "gelu_tanh(%x)",
     ),
-    [tanh_form("mul(#0.044715, pow(%x, #2))"), tanh_form("mul(#0.045, pow(%x, #3))")],
+    [tanh_gelu("mul(#0.044715, pow(%x, #2))"), tanh_gelu("mul(#0.045, pow(%x, #3))")],
 )
 
 
@@ -696,7 +696,7 @@ def horner(x, first, *rest):
     return reduce(lambda total, term: f"add(mul({total}, {x}), #{term})", rest, f"#{first}")
 
 
-def erfc_form(last=0.5641895, sign="neg(%x)"):
+def erfc_gelu(last=0.5641895, sign="neg(%x)"):
     near = horner("%s", 7.853861e-5, -8.010194e-4, 5.188328e-3, -0.02685381, 0.1128358, -0.3761263, 1.128379)
     low = horner(
         "%r", 0.0232682, -0.1387039, 0.3687424, -0.5824733, 0.6210004, -0.4944515, 0.340488, -0.2741127, 0.5638259
@@ -709,7 +709,7 @@ def erfc_form(last=0.5641895, sign="neg(%x)"):
         mul(mul(#0.5, %x), where(lt(abs(%z), #1), sub(#1, mul(%z, {near})), where(lt(%z, #0), sub(#2, %t), %t)))"""
 
 
-def split_erfc_form(last=0.5641759, limit=10.5):
+def split_erfc_gelu(last=0.5641759, limit=10.5):
     series = horner(
         "%r", -29.737734, 71.75746, -61.370052, 17.306908, -0.70904815, 3.217843, 1.9474115, 1.1293609, last
     )
@@ -723,8 +723,8 @@ def split_erfc_form(last=0.5641759, limit=10.5):
 cases(
     "recognise_gelu_erfc",
     XY,
-    {erfc_form(): "gelu(%x)", split_erfc_form(): "gelu(%x)"},
-    [erfc_form(0.57), erfc_form(sign="%x"), split_erfc_form(0.57), split_erfc_form(limit=2)],
+    {erfc_gelu(): "gelu(%x)", split_erfc_gelu(): "gelu(%x)"},
+    [erfc_gelu(0.57), erfc_gelu(sign="%x"), split_erfc_gelu(0.57), split_erfc_gelu(limit=2)],
 )
 
 
@@ -823,8 +823,8 @@ def half_gelu(root=1.414, dtype="float16"):
 
 
 def half_softmax(total="{}"):
-    powers = '%e = exp(sub(%x, reduce(%x, function="max", axes=(1))))'
-    return f"{powers}\ndiv(%e, cast(reduce({total.format('%e')}, function={ADD}, axes=(1)), dtype=float16))"
+    exponentials = '%e = exp(sub(%x, reduce(%x, function="max", axes=(1))))'
+    return f"{exponentials}\ndiv(%e, cast(reduce({total.format('%e')}, function={ADD}, axes=(1)), dtype=float16))"
 
 
 cases(

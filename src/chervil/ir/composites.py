@@ -1,4 +1,4 @@
-"""Operators that carry their own decomposition, so that a device may take them whole or in pieces."""
+"""Operators that carry their own decomposition, so that a device may take them whole or decomposed."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -29,8 +29,8 @@ class AlongAxis(Composite):
 class Softmax(AlongAxis):
     def decompose(self, *inputs: Value) -> Value:
         x = _widened(inputs[0])
-        powers = build.exp(build.sub(x, build.reduce("max", x, [self.axis])))
-        return build.cast(build.div(powers, build.reduce("add", powers, [self.axis])), inputs[0].dtype)
+        exponentials = build.exp(build.sub(x, build.reduce("max", x, [self.axis])))
+        return build.cast(build.div(exponentials, build.reduce("add", exponentials, [self.axis])), inputs[0].dtype)
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class Normalize(AlongAxis):
 class Attention(Composite):
     """softmax(q @ k.T * scale + bias) @ v, for operands (q, k, v) or (q, k, v, bias).
 
-    q is [..., queries, depth], k is [..., keys, depth] and v is [..., keys, width], with the same leading axes. The
+    q is [..., queries, d_k], k is [..., keys, d_k] and v is [..., keys, d_v], with the same leading axes. The
     bias lines up with the scores. With `nan_to_zero`, weights that are NaN, as in a row masked by -inf, become 0.
     With `masks`, a bias that is not 0 takes the place of its score, whatever that is. With float32 queries, the other
     operands may be 16-bit floats.

@@ -131,9 +131,9 @@ def _compute(node: Node, inputs: Sequence[Array], sizes: Sizes) -> Array:
         case ops.Concat(axis):
             return np.concatenate(inputs, axis)
         case ops.Append(axis, start):
-            (first,), store = concrete([start]), inputs[0].copy()
-            store.swapaxes(0, axis)[first : first + inputs[1].shape[axis]] = inputs[1].swapaxes(0, axis)
-            return store
+            (first,), cache = concrete([start]), inputs[0].copy()
+            cache.swapaxes(0, axis)[first : first + inputs[1].shape[axis]] = inputs[1].swapaxes(0, axis)
+            return cache
         case ops.Gather(axis):
             if 0 in shape:
                 return np.empty(shape)

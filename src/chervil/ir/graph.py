@@ -16,7 +16,7 @@ from chervil.ir.dtypes import DType, name_of
 
 # An output whose rank depends on data has trailing axes of size 1. Its rank is the first size of the output so named.
 RANK_SUFFIX = "\0rank"
-# For how many ranks or values from data one node is built.
+# One node is built for at most this many ranks or values that come from data.
 MAX_CASES = 32
 
 
@@ -84,7 +84,7 @@ class Check:
 
 
 class CheckFailed(Exception):
-    """A run's sizes broke a check. The runtime words it for the user, or recompiles if it was only assumed."""
+    """A run's sizes broke a check. The runtime explains it to the user, or recompiles if it was only assumed."""
 
     def __init__(self, check: Check, left: int, right: int) -> None:
         super().__init__(str(check) if check.error else f"{check}, but they are {left} and {right}")

@@ -14,7 +14,7 @@ from chervil.ir.graph import Check, Op, TensorType
 
 @dataclass(frozen=True)
 class RunKernel(Op):
-    """Runs a `threads.Program` on a grid. The results are the operands that it writes to, as it leaves them.
+    """Runs a `simt.Program` on a grid. The results are the operands that it writes to, as it leaves them.
 
     There is an argument for each parameter: a pointer's is the position of an operand, and a number's is its bits.
     """

@@ -262,9 +262,9 @@ class Concat(Op):
 
 @dataclass(frozen=True)
 class Append(Op):
-    """For (store, new): the store with `new` at `start` along the axis, written into the store's own memory.
+    """For (cache, new): the cache with `new` at `start` along the axis, written in place, as for a KV cache.
 
-    The store is an input of the graph, and its other readers look only before `start`.
+    The cache is an input of the graph, and its other readers look only before `start`.
     """
 
     axis: int
@@ -277,7 +277,9 @@ class Append(Op):
     def checks(self, *inputs: TensorType) -> Iterator[Check]:
         yield from Concat(self.axis).checks(*inputs)
         yield Check(0, "at_most", self.start, "the length of a state")
-        yield Check(self.start + inputs[1].shape[self.axis], "at_most", inputs[0].shape[self.axis], "a state's room")
+        yield Check(
+            self.start + inputs[1].shape[self.axis], "at_most", inputs[0].shape[self.axis], "a state's capacity"
+        )
 
 
 def _indexed_shape(x: TensorType, axis: int, indices: Sequence[TensorType]) -> Shape:
@@ -372,14 +374,16 @@ class Window:
         lengths = {len(sizes), len(taps), len(self.strides), len(self.dilations), len(self.pads)}
         expect(len(lengths) == 1, f"the window's attributes do not fit {len(sizes)} axes")
         expect(all(step > 0 for step in self.strides + self.dilations), "strides and dilations must be positive")
-        return tuple((room - span) // stride + 1 for (span, room), stride in zip(self._fit(sizes, taps), self.strides))
+        return tuple(
+            (padded - span) // stride + 1 for (span, padded), stride in zip(self._fit(sizes, taps), self.strides)
+        )
 
     def checks(self, sizes: Shape, taps: Shape) -> Iterator[Check]:
         yield from _padding_checks(self.pads)
         yield from (Check(1, "at_most", count, "the size of a window") for count in taps)
-        for (span, room), count in zip(self._fit(sizes, taps), taps):
+        for (span, padded), count in zip(self._fit(sizes, taps), taps):
             if count != 1:
-                yield Check(span, "at_most", room, "a window and its padded input")
+                yield Check(span, "at_most", padded, "a window and its padded input")
 
     def _fit(self, sizes: Shape, taps: Shape) -> Iterator[tuple[Dim, Dim]]:
         for size, count, dilation, (before, after) in zip(sizes, taps, self.dilations, self.pads):
@@ -435,10 +439,10 @@ class Pool(Op):
     def checks(self, *inputs: TensorType) -> Iterable[Check]:
         return self.window.checks(inputs[0].shape, self.taps)
 
-    def clipped(self, sizes: Shape, fewest: int = 0) -> tuple[Shape, Window]:
+    def clipped(self, sizes: Shape, min_taps: int = 0) -> tuple[Shape, Window]:
         """The taps and the window without the outer taps that only ever read padding; the result is the same.
 
-        An axis whose number of taps would depend on symbols is clipped only if it has `fewest` or more; with 0, never.
+        An axis whose tap count would depend on symbols is clipped only if it has `min_taps` or more; with 0, never.
         """
         window, taps, pads = self.window, list[Dim](self.taps), list(self.window.pads)
         for axis, (size, count) in enumerate(zip(sizes, window.positions(sizes, self.taps))):
@@ -448,7 +452,7 @@ class Pool(Op):
             travel = dims.maximum(count - 1, 0) * window.strides[axis]
             first = dims.minimum(dims.maximum(before - travel, 0) // step, end)
             last = dims.maximum(dims.minimum(dims.ceildiv(before + size - 1, step), end), first)
-            if not dims.symbols_of(first, last) or 0 < fewest <= self.taps[axis]:
+            if not dims.symbols_of(first, last) or 0 < min_taps <= self.taps[axis]:
                 taps[axis], pads[axis] = last - first + 1, (before - first * step, after - (end - last) * step)
         return tuple(taps), Window(window.strides, window.dilations, tuple(pads))
 

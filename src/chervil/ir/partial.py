@@ -17,9 +17,9 @@ from chervil.ir.dtypes import BOOL, INT64, Array, DType
 from chervil.ir.evaluate import evaluate_node
 from chervil.ir.graph import Check, Node, TensorType, Value
 
-# The most elements in a tensor of dims, and in one that is computed from constants.
+# The maximum size of a tensor of dims, and of one that is computed from constants.
 SMALL = 128
-LARGE = 1 << 24
+_MAX_FOLDED = 1 << 24
 # Only a range at least this wide is assumed, since each size outside it costs a compilation.
 _ASSUMABLE = 1 << 24
 
@@ -281,7 +281,7 @@ def _mapped(function: Callable[..., _Element], *operands: Array) -> Array:
 
 def _evaluated(node: Node, operands: Sequence[Array | None]) -> Array | None:
     arrays = [array for array in operands if array is not None]
-    too_large = not isinstance(node.op, ops.Constant) and not dims.at_most(node.output.type.size, LARGE)
+    too_large = not isinstance(node.op, ops.Constant) and not dims.at_most(node.output.type.size, _MAX_FOLDED)
     if too_large or len(arrays) < len(operands):
         return None
     try:

@@ -25,12 +25,14 @@ def transposed(x: Value, perm: Sequence[int]) -> Value:
 def transposed_last(op: Op, inputs: Sequence[Value], perm: Sequence[int]) -> Value:
     """op(*inputs) for one of `KEEP_AXES`, as the transpose by `perm` of an operator on other axes."""
     back = [perm.index(axis) for axis in range(len(perm))]
-    return build.transpose(build.apply(_permuted(op, perm, back), *(transposed(x, back) for x in inputs)), perm)
+    return build.transpose(build.apply(permuted(op, perm), *(transposed(x, back) for x in inputs)), perm)
 
 
-def _permuted(op: Op, perm: Sequence[int], back: Sequence[int]) -> Op:
+def permuted(op: Op, perm: Sequence[int]) -> Op:
+    """The operator that does the same before a transpose by `perm` as `op` does after it."""
+
     def moved(items: Sequence[T]) -> tuple[T, ...]:
-        return tuple(items[axis] for axis in back)
+        return tuple(items[perm.index(axis)] for axis in range(len(perm)))
 
     match op:
         case ops.Pool(function, taps, window):

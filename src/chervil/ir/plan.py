@@ -49,14 +49,14 @@ class Launch:
     kernel: str
     buffers: tuple[int, ...]
     sizes: tuple[Dim, ...]
-    tasks: Dim
+    tasks: Dim  # workgroups, on a GPU
     label: str  # the operators inside, for people
     origin: tuple[str, ...]  # the source model's nodes inside
     flops: Dim  # of the operators as the model states them, whatever the algorithm
     traffic: Dim  # bytes of the buffers
     faults: tuple[tuple[str, ...], ...] = ()  # the origin of each place that checks an index
     index_ranges: tuple[Dim, ...] = ()  # on a GPU, the numbers of elements that indices count through
-    trip_count: Dim = 0  # on a GPU that limits them, the most loop iterations of one worker
+    trip_count: Dim = 0  # on a GPU that limits them, the maximum loop iterations of one thread
     fault_messages: tuple[str, ...] = ()  # one for each of `faults`, if not the usual; with {index} and {size}
 
     def describe_fault(self, site: int, index: object, size: object) -> str:
@@ -66,8 +66,8 @@ class Launch:
         origin = self.faults[site - 1]
         if not self.fault_messages:
             return index_fault(origin, index, size)
-        words = self.fault_messages[site - 1].replace("{index}", str(index)).replace("{size}", str(size))
-        return f"{describe_origin(origin)}: {words}" if origin else words
+        message = self.fault_messages[site - 1].replace("{index}", str(index)).replace("{size}", str(size))
+        return f"{describe_origin(origin)}: {message}" if origin else message
 
 
 @dataclass(frozen=True)
@@ -117,9 +117,9 @@ class CallHost:
 
 @dataclass(frozen=True)
 class CallCpu:
-    """A piece of a GPU's plan that runs on the CPU, with the outer plan's constants. Its results go to heap buffers.
+    """A GPU's CPU fallback: a plan for the host, with the outer plan's constants. Its results go to heap buffers.
 
-    The piece takes the symbols as int64 scalars, and then the inputs.
+    It takes the symbols as int64 scalars, and then the inputs.
     """
 
     plan: Plan
@@ -148,7 +148,7 @@ Step: TypeAlias = Launch | Check | Assign | Read | Allocate | Copy | CallHost | 
 
 @dataclass(frozen=True)
 class CpuFallback:
-    """Work that a GPU leaves to the CPU, with no launch of its own in between."""
+    """Work that a device leaves to the CPU, with no launch of its own in between."""
 
     reasons: tuple[str, ...]
     origin: tuple[str, ...]

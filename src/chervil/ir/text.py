@@ -34,9 +34,9 @@ T = TypeVar("T")
 
 _MAX_INLINE = 16
 _MAX_SIZE_LENGTH = 80
-_WORDS = {"true": True, "false": False, "none": None}
+_KEYWORDS = {"true": True, "false": False, "none": None}
 _DTYPES = frozenset((*dtypes.NAMES, *dtypes.NARROW_NAMES, "object"))
-_RESERVED = {*_WORDS, *_DTYPES, *dims.FUNCTIONS, "inf", "nan", "graph", "symbol", "size", "low", "high", "name"}
+_RESERVED = {*_KEYWORDS, *_DTYPES, *dims.FUNCTIONS, "inf", "nan", "graph", "symbol", "size", "low", "high", "name"}
 _PLAIN_NAME = re.compile(r"[A-Za-z_]\w{0,63}", re.ASCII)
 _FLOAT = re.compile(r"\d+\.\d*(?:e[-+]?\d+)?|\d+e[-+]?\d+|inf\b|nan\b", re.ASCII)
 _TOKEN = re.compile(rf'"(?:[^"\\\n]|\\.)*+"|{_FLOAT.pattern}|%?\w+|\S', re.ASCII)
@@ -44,14 +44,14 @@ _TOKEN = re.compile(rf'"(?:[^"\\\n]|\\.)*+"|{_FLOAT.pattern}|%?\w+|\S', re.ASCII
 
 def format_graph(graph: Graph, arrays: list[Array] | None = None) -> str:
     """The graph as ASCII text. The arrays that it refers to by position are appended to `arrays`."""
-    printer = _Printer([] if arrays is None else arrays)
+    printer = _GraphPrinter([] if arrays is None else arrays)
     body = printer.graph(graph, "")
     return "\n".join([*printer.declarations, body, ""])
 
 
 def parse_graph(text: str, arrays: Sequence[Array] = ()) -> Graph:
     """The graph that `format_graph` wrote. It shares memory with `arrays`. Raises ModelError on any other text."""
-    parser = _Parser(text, arrays)
+    parser = _GraphParser(text, arrays)
     try:
         return parser.document()
     except (ModelError, ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError) as error:
@@ -59,13 +59,13 @@ def parse_graph(text: str, arrays: Sequence[Array] = ()) -> Graph:
         raise ModelError(f"line {parser.line()} of the graph's text: {error}") from error
 
 
-def _array_from(words: Sequence[str], dtype: DType) -> Array:
+def _array_from(tokens: Sequence[str], dtype: DType) -> Array:
     if dtypes.is_float(dtypes.compute_type(dtype)):
-        return np.array([float(word) for word in words], dtype)
-    return np.array([int(_WORDS.get(word, word) or 0) for word in words], dtype)
+        return np.array([float(token) for token in tokens], dtype)
+    return np.array([int(_KEYWORDS.get(token, token) or 0) for token in tokens], dtype)
 
 
-class _Printer:
+class _GraphPrinter:
     def __init__(self, arrays: list[Array]) -> None:
         self.arrays = arrays
         self.positions = {id(array): position for position, array in enumerate(arrays)}
@@ -140,9 +140,9 @@ class _Printer:
         if array.dtype == dtypes.OBJECT:  # it has no bytes that could travel beside the text
             return f"{{{', '.join(map(self.item, array.flat))}}}"
         if array.size <= _MAX_INLINE:
-            words = [str(element).lower() for element in array.flat]
-            if _array_from(words, array.dtype).tobytes() == array.tobytes():  # not so for an unusual NaN
-                return f"{{{', '.join(words)}}}"
+            tokens = [str(element).lower() for element in array.flat]
+            if _array_from(tokens, array.dtype).tobytes() == array.tobytes():  # not so for an unusual NaN
+                return f"{{{', '.join(tokens)}}}"
         if id(array) not in self.positions:
             self.positions[id(array)] = len(self.arrays)
             self.arrays.append(array)
@@ -197,7 +197,7 @@ def _records() -> dict[str, type]:
     return {each.__name__.lower(): each for each in classes}
 
 
-class _Parser:
+class _GraphParser:
     def __init__(self, text: str, arrays: Sequence[Array]) -> None:
         self.text, self.arrays = text, arrays
         self.tokens: list[str] = [*_TOKEN.findall(text), "", ""]
@@ -247,14 +247,14 @@ class _Parser:
 
     def document(self) -> Graph:
         while self._peek() in ("symbol", "size"):
-            keyword, word = self._next(), self._next()
+            keyword, token = self._next(), self._next()
             if keyword == "size":
                 self._expect("=")
-                self.sizes[word] = self._size()
+                self.sizes[token] = self._size()
                 continue
-            name = self._string() if self._accept("name", "=") else word
+            name = self._string() if self._accept("name", "=") else token
             low = 0 if not self._accept("low", "=") else None if self._accept("none") else int(self._signed())
-            self.sizes[word] = Symbol(name, low, self._size() if self._accept("high", "=") else None)
+            self.sizes[token] = Symbol(name, low, self._size() if self._accept("high", "=") else None)
         graph = self._graph()
         ops.expect(not self._peek(), f"{self._peek()!r} follows the graph")
         return graph
@@ -285,17 +285,17 @@ class _Parser:
         return Graph(inputs, outputs, names, tuple(effects))
 
     def _parameter(self, scope: dict[str, Value]) -> Value:
-        word = self._next()
+        token = self._next()
         self._expect(":")
         tensor = self._type()
-        name = self._string() if self._accept("name", "=") else word.removeprefix("%")
-        return _define(scope, word, Node(ops.Input(name, tensor), (), self._strings("from")).output)
+        name = self._string() if self._accept("name", "=") else token.removeprefix("%")
+        return _define(scope, token, Node(ops.Input(name, tensor), (), self._strings("from")).output)
 
     def _operand(self, scope: dict[str, Value]) -> Value:
         if self._peek().startswith("%"):
-            word = self._next()
-            ops.expect(word in scope, f"{word} is not defined")
-            return scope[word]
+            token = self._next()
+            ops.expect(token in scope, f"{token} is not defined")
+            return scope[token]
         if self._peek() in _DTYPES:
             return build.constant(self._array(self._type()))
         op, operands = self._call(scope)
@@ -303,8 +303,8 @@ class _Parser:
         return build.apply(op, *operands)
 
     def _call(self, scope: dict[str, Value]) -> tuple[Any, list[Value]]:
-        word = self._next()
-        ops.expect(word in ops.SIGNATURES or word in self.records, f"unknown operator {word!r}")
+        token = self._next()
+        ops.expect(token in ops.SIGNATURES or token in self.records, f"unknown operator {token!r}")
         operands: list[Value] = []
         attributes: dict[str, Any] = {}
 
@@ -316,27 +316,27 @@ class _Parser:
                 operands.append(self._operand(scope))
 
         self._enclosed("()", argument)
-        op = ops.Elementwise(word, **attributes) if word in ops.SIGNATURES else self.records[word](**attributes)
+        op = ops.Elementwise(token, **attributes) if token in ops.SIGNATURES else self.records[token](**attributes)
         return op, operands
 
     def _item(self) -> Any:
-        word = self._peek()
-        if word in _WORDS:
-            return _WORDS[self._next()]
-        if word.startswith('"'):
+        token = self._peek()
+        if token in _KEYWORDS:
+            return _KEYWORDS[self._next()]
+        if token.startswith('"'):
             return self._string()
-        if word == "(":
+        if token == "(":
             return self._enclosed("()", self._item)
-        if word == "graph":
+        if token == "graph":
             return self._graph()
-        if word in _DTYPES:
+        if token in _DTYPES:
             if self._peek(1) != "[":
                 return dtypes.from_name(self._next())
             tensor = self._type()
             return self._array(tensor) if self._peek() in ("{", "@") else tensor
-        if _FLOAT.fullmatch(self._peek(word == "-")):
+        if _FLOAT.fullmatch(self._peek(token == "-")):
             return float(self._signed())
-        if word in self.records and self._peek(1) == "(" and word not in dims.FUNCTIONS:
+        if token in self.records and self._peek(1) == "(" and token not in dims.FUNCTIONS:
             return self._call({})[0]
         return self._size()
 
@@ -369,17 +369,17 @@ class _Parser:
         return dims.total(terms)
 
     def _factor(self) -> Dim:
-        word = self._next()
-        if word in dims.FUNCTIONS:
+        token = self._next()
+        if token in dims.FUNCTIONS:
             args = self._enclosed("()", self._size)
-            simplified = dims.FUNCTIONS[word](*args)
+            simplified = dims.FUNCTIONS[token](*args)
             # A call that was printed must come back as it was, even if it could be simplified further.
             printable = (
-                dims.symbols_of(*args) and len(args) > 1 and not (word == "floordiv" and dims.at_most(args[1], 0))
+                dims.symbols_of(*args) and len(args) > 1 and not (token == "floordiv" and dims.at_most(args[1], 0))
             )
-            return Call(word, args) if printable else simplified
-        ops.expect(word in self.sizes or word.isdecimal(), f"{word!r} is not a size")
-        return self.sizes[word] if word in self.sizes else int(word)
+            return Call(token, args) if printable else simplified
+        ops.expect(token in self.sizes or token.isdecimal(), f"{token!r} is not a size")
+        return self.sizes[token] if token in self.sizes else int(token)
 
 
 def _define(scope: dict[str, Value], name: str, value: Value) -> Value:

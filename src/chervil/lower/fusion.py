@@ -22,8 +22,8 @@ _FREE = (*VIEWS, ops.Pad, ops.Iota, ops.Sizes)  # cheaper to repeat than to stor
 _INDEXED = (*_POINTWISE, *_FREE, ops.Gather, Stored)
 # Their operands may be computed on the way.
 _READ_EACH_ONCE = (ops.Reduce, ops.Cumulative, ops.Concat, ops.Append, ops.Scatter, AlongAxis)
-_WRITE_IN_PIECES = (ops.Concat, ops.Append, ops.Scatter)  # so there is no epilogue
-_DEEPEST = 40
+_WRITE_IN_PARTS = (ops.Concat, ops.Append, ops.Scatter)  # so there is no epilogue
+_MAX_DEPTH = 40
 _MAX_EPILOGUE_LENGTH = 48
 
 
@@ -108,7 +108,7 @@ def _fuse(graph: Graph, kept: set[Value]) -> Fusion:
         ):
             fusion.aliases[value], demand = node.inputs[0], None
             whole.add(node.inputs[0])
-        elif value in whole or depth > _DEEPEST or _must_store(node, list(wanted)):
+        elif value in whole or depth > _MAX_DEPTH or _must_store(node, list(wanted)):
             groups[value] = Group(value)
             demand, depth = _Demand(value), 0
         else:
@@ -145,7 +145,7 @@ def _anchored_groups(graph: Graph, outputs: set[Value]) -> dict[Value, Group]:
     for node in reversed(graph.nodes):  # of two anchors that meet, the later one takes the sum
         if node.op.is_effect or isinstance(node.op, (*_INDEXED, Words, ops.Input, ops.Constant)):
             continue
-        epilogue = [] if isinstance(node.op, _WRITE_IN_PIECES) else _epilogue(graph, node, order, taken, outputs)
+        epilogue = [] if isinstance(node.op, _WRITE_IN_PARTS) else _epilogue(graph, node, order, taken, outputs)
         taken.update(epilogue)
         root = (epilogue[-1] if epilogue else node).output
         groups[root] = Group(root, node, epilogue)

@@ -10,7 +10,7 @@ from chervil.ir.dtypes import BOOL, DType
 from chervil.ir.graph import Value
 from chervil.passes.constants import every_value
 from chervil.passes.engine import rule
-from chervil.passes.patterns import Cast, Const, Function, Number, Reduce, names
+from chervil.passes.patterns import Cast, Const, Function, Reduce, Splat, names
 
 x, y, a, b, number, condition, middle = names("x y a b number condition middle")
 
@@ -39,7 +39,7 @@ def drop_neutral_logic(root: Value, x: Value) -> Value | None:
     return build.broadcast(x, root.shape) if x.dtype == BOOL else None
 
 
-@rule(Function("max", x, Number(number)) | Function("min", x, Number(number)))
+@rule(Function("max", x, Splat(number)) | Function("min", x, Splat(number)))
 def drop_open_bound(root: Value, x: Value, number: float) -> Value | None:
     """A bound that no element of the type can pass does nothing."""
     return build.broadcast(x, root.shape) if number == dtypes.identity_of(root.op.label, x.dtype) else None
@@ -59,7 +59,7 @@ def decide_where(root: Value, x: Value) -> Value:
     return build.broadcast(x, root.shape)
 
 
-@rule(x ** Number(number))
+@rule(x ** Splat(number))
 def expand_power(root: Value, x: Value, number: float) -> Value | None:
     """The powers -1 to 4 are products or a quotient."""
     if number not in (-1, 0, 1, 2, 3, 4):
@@ -70,7 +70,7 @@ def expand_power(root: Value, x: Value, number: float) -> Value | None:
     return build.broadcast(result, root.shape)
 
 
-@rule(x ** Number(number))
+@rule(x ** Splat(number))
 def expand_half_power(root: Value, x: Value, number: float) -> Value | None:
     """The powers 0.5 and -0.5 are a square root and its reciprocal, with pow's own results at -inf and -0."""
     if abs(number) != 0.5:
@@ -79,7 +79,7 @@ def expand_half_power(root: Value, x: Value, number: float) -> Value | None:
     return build.broadcast(result if number > 0 else build.div(1, result), root.shape)
 
 
-@rule(x / Number(number))
+@rule(x / Splat(number))
 def multiply_by_exact_reciprocal(root: Value, x: Value, number: float) -> Value | None:
     """A float divided by a power of two is a product. Other divisors stay, since a rounding may follow."""
     if not dtypes.is_float(x.dtype) or abs(math.frexp(number)[0]) != 0.5 or not 2**-14 <= abs(number) <= 2**14:
@@ -126,5 +126,5 @@ RULES = (
     *(drop_times_one, drop_plus_zero, drop_double_negation, drop_neutral_logic, drop_open_bound, merge_bounds),
     *(decide_where, expand_power, drop_cast, merge_casts, drop_reduction),
 )
-# These would hide the forms that recognition looks for.
+# These would hide the patterns that recognition looks for.
 LATE_RULES = (expand_half_power, multiply_by_exact_reciprocal)

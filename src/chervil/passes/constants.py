@@ -32,6 +32,12 @@ def stored(array: Array) -> Array:
     return array[(*(slice(None if stride else 1) for stride in array.strides), ...)]
 
 
+def max_abs(array: Array) -> float:
+    """It is NaN if an element is, and makes no copy of large weights."""
+    with np.errstate(all="ignore"):
+        return float(np.maximum(stored(array).max(initial=0), -stored(array).min(initial=0)))
+
+
 def is_implicit_upcast(value: Value) -> bool:
     """Whether this is a 16-bit operand of arithmetic that was moved to float32."""
     return value.op == ops.Cast(dtypes.FLOAT32, implicit=True)

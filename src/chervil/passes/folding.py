@@ -24,7 +24,7 @@ def fold_constants(root: Value) -> Value | None:
 
 @rule(Cast(Const(x)))
 def widen_small_weights(root: Value) -> Value | None:
-    """A cast of small quantised weights is a constant. It waits until integer products have been found."""
+    """A cast of small quantised weights is a constant. It waits until integer matmuls have been found."""
     return _folded(root) if _widens_weights(root) and is_small(root.type) else None
 
 

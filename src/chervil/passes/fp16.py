@@ -10,13 +10,13 @@ from chervil.ir import build, composites, ops
 from chervil.ir.dtypes import FLOAT32, Array, DType
 from chervil.ir.graph import Graph, Node, Op, Value
 from chervil.ir.rewrite import rebuild
-from chervil.passes.constants import is_small, stored
+from chervil.passes.constants import is_small, max_abs
+from chervil.passes.masks import WITHIN_ONE
 
 _FLOAT16: DType = np.dtype(np.float16)
-_LARGEST = 65504.0
+_MAX_FLOAT16 = 65504.0
 _MIN_PEAK = 2.0**-12  # weights that are all smaller would be mostly subnormal
-_WHOLE_UP_TO = 2048
-_BOUNDED = tuple(map(ops.Elementwise, ("tanh", "sigmoid", "erf", "sin", "cos")))
+_MAX_EXACT_INTEGER = 2048
 _NORMALIZING = (composites.Softmax, composites.Normalize)
 
 
@@ -42,7 +42,7 @@ def store_in_halves(graph: Graph) -> Graph:
             build.cast(halves[old], FLOAT32) if ops.under_views(old)[0] in activations else new
             for old, new in zip(node.inputs, inputs)
         ]
-        if _is_product(node.op) and ops.under_views(node.inputs[1])[0] in weights:
+        if _is_layer(node.op) and ops.under_views(node.inputs[1])[0] in weights:
             second = halves[node.inputs[1]]
             # A kernel's sums are float32, and reach this cast in registers.
             pair = (first, second) if first else (operands[0], build.cast(second, FLOAT32))
@@ -60,28 +60,23 @@ def store_in_halves(graph: Graph) -> Graph:
     return rebuild(graph, visit, regions=store_in_halves)
 
 
-def _is_product(op: Op) -> bool:
+def _is_layer(op: Op) -> bool:
     return isinstance(op, ops.MatMul | ops.Conv)
 
 
 def _weights(graph: Graph) -> dict[Value, Array]:
-    """The constants of products and of large lookups that float16 can hold, rounded."""
-    candidates = {ops.under_views(node.inputs[1])[0] for node in graph.nodes if _is_product(node.op)}
+    """The constants of matmuls, convolutions and large lookups that float16 can hold, rounded."""
+    candidates = {ops.under_views(node.inputs[1])[0] for node in graph.nodes if _is_layer(node.op)}
     tables = (ops.under_views(node.inputs[0])[0] for node in graph.nodes if isinstance(node.op, ops.Gather))
     candidates.update(x for x in tables if not is_small(x.type))
     rounded = {}
     for value in candidates:
         if isinstance(value.op, ops.Constant) and value.dtype == FLOAT32:
-            array, peak = value.op.array, _peak(value.op)
-            are_indices = peak > _WHOLE_UP_TO and np.array_equal(array, np.rint(array))
-            if _MIN_PEAK <= peak <= _LARGEST and not are_indices:
+            array, peak = value.op.array, max_abs(value.op.array)
+            are_indices = peak > _MAX_EXACT_INTEGER and np.array_equal(array, np.rint(array))
+            if _MIN_PEAK <= peak <= _MAX_FLOAT16 and not are_indices:
                 rounded[value] = array.astype(_FLOAT16)
     return rounded
-
-
-def _peak(constant: ops.Constant) -> float:
-    array = stored(constant.array)
-    return float(np.maximum(array.max(initial=0), -array.min(initial=0)))
 
 
 def _activations(graph: Graph, weights: dict[Value, Array]) -> set[Value]:
@@ -92,19 +87,19 @@ def _activations(graph: Graph, weights: dict[Value, Array]) -> set[Value]:
         op, sources = node.op, [x.node for x in node.inputs]
         if op.is_effect:
             continue
-        if _is_product(op) or isinstance(op, _NORMALIZING) or layered.intersection(sources):
+        if _is_layer(op) or isinstance(op, _NORMALIZING) or layered.intersection(sources):
             layered.add(node)
         if isinstance(op, ops.Constant):
-            is_wide = node.output.dtype == FLOAT32 and not _peak(op) <= _LARGEST
+            is_wide = node.output.dtype == FLOAT32 and not max_abs(op.array) <= _MAX_FLOAT16
         elif isinstance(op, ops.Cast):
             is_wide = node.inputs[0].dtype.itemsize > 1
         elif isinstance(op, composites.Attention):
             is_wide = sources[2] in wide
         else:
-            is_wide = not (isinstance(op, _NORMALIZING) or op in _BOUNDED) and bool(wide.intersection(sources))
+            is_wide = not (isinstance(op, _NORMALIZING) or op.label in WITHIN_ONE) and bool(wide.intersection(sources))
         if is_wide and node.output.dtype == FLOAT32:
             wide.add(node)
-    products = (node for node in graph.nodes if _is_product(node.op) and ops.under_views(node.inputs[1])[0] in weights)
+    layers = (node for node in graph.nodes if _is_layer(node.op) and ops.under_views(node.inputs[1])[0] in weights)
     leaving = {ops.under_views(x)[0] for x in (*graph.outputs, *(x for node in graph.effects for x in node.inputs))}
-    operands = {ops.under_views(node.inputs[0])[0] for node in products} - leaving
+    operands = {ops.under_views(node.inputs[0])[0] for node in layers} - leaving
     return {x for x in operands if x.node in layered and x.node not in wide}

@@ -1,4 +1,4 @@
-"""Finds GELU, normalisation, softmax and attention in the pieces that exporters write."""
+"""Finds GELU, normalisation, softmax and attention among the primitive operators that exporters write."""
 
 import math
 from collections.abc import Mapping
@@ -18,12 +18,12 @@ from chervil.passes.patterns import (
     MatMul,
     Near,
     Normalize,
-    Number,
     Once,
     Operand,
     Pattern,
     Reduce,
     Softmax,
+    Splat,
     Upcast,
     names,
 )
@@ -44,7 +44,7 @@ def Product(a: Pattern, b: Pattern, c: Operand) -> Pattern:
 def Mean(of: Pattern) -> Pattern:
     """The rule must ask `_is_mean` whether the sum is divided by the right number."""
     total = Reduce(of, Is("add"), axes)
-    return total / count | total * Number(share)
+    return total / count | total * Splat(share)
 
 
 def Rounded(of: Pattern) -> Pattern:
@@ -126,7 +126,7 @@ def recognise_gelu_erfc(root: Value, x: Value, z: Value) -> Value | None:
     return build.elementwise("gelu", x) if x.type == root.type and z.dtype == dtypes.FLOAT32 else None
 
 
-_variance = Mean(x * x) + Number(epsilon) | Mean(x * x)  # in float16, an epsilon of 1e-12 is 0
+_variance = Mean(x * x) + Splat(epsilon) | Mean(x * x)  # in float16, an epsilon of 1e-12 is 0
 _spread = Function("sqrt", _variance) | _variance**0.5
 _inverse = 1 / _spread | _variance**-0.5
 
@@ -142,8 +142,8 @@ def recognise_rms_norm(
     rounded: Value | None = None,
 ) -> Value | None:
     """x / sqrt(mean(x * x) + epsilon) along one axis is `Normalize`."""
-    least = 2**-30 if rounded else 0  # with less, the reciprocal may overflow float16
-    if x.type != root.type or not _is_mean(x, axes, count, share) or not least <= epsilon < math.inf:
+    min_epsilon = 2**-30 if rounded else 0  # with less, the reciprocal may overflow float16
+    if x.type != root.type or not _is_mean(x, axes, count, share) or not min_epsilon <= epsilon < math.inf:
         return None
     return build.apply(composites.Normalize(axes[0], epsilon, centred=False), x)
 
@@ -175,7 +175,7 @@ def normalize_in_float32(root: Value, wide: Value, x: Value, epsilon: float) -> 
 
 
 _moments = Mean(x * x) - Mean(x) * Mean(x)
-_fast_spread = Function("sqrt", (Function("max", _moments, 0) | _moments) + Number(epsilon))
+_fast_spread = Function("sqrt", (Function("max", _moments, 0) | _moments) + Splat(epsilon))
 
 
 @rule((x - Mean(x)) / _fast_spread | (x - Mean(x)) * (1 / _fast_spread))
@@ -200,19 +200,19 @@ def normalize_before_scale(root: Value, centred: Value, scaled: Value, inverse: 
     return build.mul(build.mul(centred, inverse), scale) if is_outer else None
 
 
-_powers = Function("exp", x - Reduce(x, Is("max"), axes))
-_total = Reduce(_powers, Is("add"), axes)
+_exponentials = Function("exp", x - Reduce(x, Is("max"), axes))
+_total = Reduce(_exponentials, Is("add"), axes)
 
 
-@rule(_powers / (_total | Rounded(_total)))
+@rule(_exponentials / (_total | Rounded(_total)))
 def recognise_softmax(x: Value, axes: tuple[int, ...]) -> Value | None:
     """exp(x - max(x)) over its sum is `Softmax`. Without the maximum it is not, since exp may overflow."""
     return build.apply(composites.Softmax(axes[0]), x) if len(axes) == 1 else None
 
 
-_keys = keys * Number(key_factor) | keys / Number(key_divisor) | keys
+_keys = keys * Splat(key_factor) | keys / Splat(key_divisor) | keys
 _dots = Once(dots @ MatMul(q, _keys))
-_scores = Once(_dots * Number(factor) | _dots / Number(divisor)) | _dots
+_scores = Once(_dots * Splat(factor) | _dots / Splat(divisor)) | _dots
 _biased = Once(_scores + bias)
 _softmax = softmax @ Softmax(_biased | Once(_biased + second_bias) | _scores, axis)
 _weights = weights @ (_softmax | Cast(Once(_softmax)))
@@ -254,7 +254,7 @@ def recognise_attention(
     return build.apply(attention, *operands, *([build.add(*biases)] if second_bias else biases))
 
 
-_masked = masked @ (Function("where", mask, _scores, Number(fill)) | Function("where", mask, Number(fill), _scores))
+_masked = masked @ (Function("where", mask, _scores, Splat(fill)) | Function("where", mask, Splat(fill), _scores))
 _masked_softmax = Once(softmax @ Softmax(Once(_masked), axis))
 
 
@@ -267,7 +267,7 @@ def recognise_masked_attention(masked: Value, mask: Value, fill: float, parts: M
     return recognise_attention.replaced({**parts, "bias": build.where(mask, *choices), "masks": True})
 
 
-_scaled = scaled @ (x * Number(factor) | x / Number(divisor))
+_scaled = scaled @ (x * Splat(factor) | x / Splat(divisor))
 
 
 @rule(Attention(_scaled, keys) | Attention(q, _scaled))

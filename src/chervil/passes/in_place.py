@@ -1,4 +1,4 @@
-"""Makes a state that grows by concatenation, such as a key/value cache, grow in its own memory."""
+"""Makes a state that grows by concatenation, such as a KV cache, grow in place."""
 
 from collections.abc import Mapping
 from typing import TypeAlias
@@ -9,15 +9,15 @@ from chervil.ir.graph import Graph, Node, Value
 from chervil.ir.rewrite import rebuild
 from chervil.passes.checks import keep_checks
 
-# Stores that grow alike: their length after the run, and each one's position among the inputs and its axis.
+# Caches that grow alike: their length after the run, and each one's position among the inputs and its axis.
 Group: TypeAlias = tuple[Dim, list[tuple[int, int]]]
 
 
 def grow_in_place(graph: Graph, pairs: Mapping[str, str]) -> tuple[Graph, list[Group]]:
     """For each pair of an output and an input with output = concat(input, ...), append to the input instead.
 
-    That output goes, and that input becomes a store with room to spare along the axis. The stores of a group have the
-    same room, and each group adds an input of the shape [length before the run, 0].
+    That output goes, and that input becomes a cache with spare capacity along the axis. The caches of a group have the
+    same capacity, and each group adds an input of the shape [length before the run, 0].
     """
     positions = {x.op.name: position for position, x in enumerate(graph.inputs) if isinstance(x.op, ops.Input)}
     known = dims.symbols_of(*(size for x in graph.inputs for size in x.shape))
@@ -27,12 +27,12 @@ def grow_in_place(graph: Graph, pairs: Mapping[str, str]) -> tuple[Graph, list[G
         if name in pairs and isinstance(y.op, ops.Concat) and y.dtype != dtypes.OBJECT:
             position, axis = positions[pairs[name]], y.op.axis
             x = graph.inputs[position]
-            # The room must be made before the run, so the new length cannot come from data.
+            # The capacity is reserved before the run, so the new length cannot come from data.
             if y.node.inputs[0] == x and len(y.node.inputs) > 1 and dims.symbols_of(y.shape[axis]) <= known:
                 groups.setdefault((x.shape[axis], y.shape[axis]), []).append((position, axis))
                 grown[name] = y.node
 
-    inputs, views, stores = list(graph.inputs), {}, {}
+    inputs, views, caches = list(graph.inputs), {}, {}
     names, taken = list(positions), {symbol.name for symbol in known}
     for number, ((before, _), members) in enumerate(groups.items()):
         label = f"$room{number}"
@@ -42,8 +42,8 @@ def grow_in_place(graph: Graph, pairs: Mapping[str, str]) -> tuple[Graph, list[G
         for position, axis in members:
             x = graph.inputs[position]
             shape = (*x.shape[:axis], Symbol(label), *x.shape[axis + 1 :])
-            stores[x] = inputs[position] = build.parameter(names[position], x.dtype, shape)
-            views[x.node] = build.slice_axis(stores[x], axis, 0, before)
+            caches[x] = inputs[position] = build.parameter(names[position], x.dtype, shape)
+            views[x.node] = build.slice_axis(caches[x], axis, 0, before)
 
     concats, appends = set(grown.values()), []
 
@@ -52,7 +52,7 @@ def grow_in_place(graph: Graph, pairs: Mapping[str, str]) -> tuple[Graph, list[G
             return views.get(node)
         assert isinstance(node.op, ops.Concat)
         axis, old = node.op.axis, node.inputs[0]
-        appends.append(build.apply(ops.Append(axis, old.shape[axis]), stores[old], build.concat(operands[1:], axis)))
+        appends.append(build.apply(ops.Append(axis, old.shape[axis]), caches[old], build.concat(operands[1:], axis)))
         return build.slice_axis(appends[-1], axis, 0, node.output.shape[axis])
 
     if not grown:

@@ -1,4 +1,4 @@
-"""precision="int8": products with constant weights take the quantised form, by ranges that calibration found.
+"""precision="int8": layers with constant weights are quantised, with the ranges that calibration found.
 
 Both steps work on the graph as it was read, so a layer has the same name in every plan and on every device.
 """
@@ -17,8 +17,8 @@ from chervil.ir.graph import CheckFailed, Graph, Node, Value
 from chervil.ir.rewrite import rebuild
 from chervil.ir.target import Target
 
-_DEEPEST = 2**31 // (255 * 127)  # no int32 sum wraps
-_MIN_CHANNELS = 5  # with fewer, as in a picture's layer or a depthwise one, integers gain little
+_MAX_K = 2**31 // (255 * 127)  # no int32 sum wraps
+_MIN_CHANNELS = 5  # with fewer, as in an image's first layer or a depthwise one, integers gain little
 _NAMING_WEIGHTS = 256
 
 
@@ -41,22 +41,22 @@ class _Layer:
 
     @property
     def matrices(self) -> Array:
-        """The weights as [..., depth, columns]; a convolution has a matrix for each group."""
+        """The weights as [..., K, N]; a convolution has a matrix for each group."""
         op, w = self.node.op, self.weights.astype(FLOAT32, copy=False)
         return w.reshape(op.groups, len(w) // op.groups, -1).swapaxes(1, 2) if isinstance(op, ops.Conv) else w
 
     def from_matrices(self, matrices: Array) -> Array:
         return matrices.swapaxes(1, 2).reshape(self.weights.shape) if isinstance(self.node.op, ops.Conv) else matrices
 
-    def by_depth(self, numbers: Array) -> Array:
+    def along_k(self, numbers: Array) -> Array:
         """A number for each channel, lined up with `matrices`."""
         op, numbers = self.node.op, numbers.astype(FLOAT32)
         if isinstance(op, ops.Conv):
             return numbers.repeat(self.weights[0, 0].size).reshape(op.groups, -1, 1)
         return numbers[:, None]
 
-    def by_column(self, numbers: Array, result: Value) -> Value:
-        """[..., 1, columns], lined up with the layer's result."""
+    def along_n(self, numbers: Array, result: Value) -> Value:
+        """[..., 1, N], lined up with the layer's result."""
         is_conv = isinstance(self.node.op, ops.Conv)
         return self.by_channel(numbers, result) if is_conv else build.constant(numbers, FLOAT32)
 
@@ -85,60 +85,60 @@ def watcher(graph: Graph) -> Callable[[Node, tuple[Value, ...]], Iterator[tuple[
 
 
 def quantize(graph: Graph, ranges: Mapping[str, Array], target: Target) -> Graph:
-    """`ranges` has the least, largest and mean input of each channel. A layer that it lacks stays as it is."""
+    """`ranges` has the minimum, maximum and mean input of each channel. A layer that it lacks stays as it is."""
     layers = {layer.node: layer for layer in _layers(graph) if layer.name in ranges}
     # Without VNNI, x86 multiplies bytes twice as fast if no pair of products passes 16 bits.
-    largest_code = target.max_int8_weight
+    max_weight = target.max_int8_weight
 
     def visit(node: Node, inputs: tuple[Value, ...]) -> Value | None:
         if (layer := layers.get(node)) is None:
             return None
-        return _in_integers(layer, layer.operand(inputs[0]), ranges[layer.name], largest_code)
+        return _in_integers(layer, layer.operand(inputs[0]), ranges[layer.name], max_weight)
 
     return rebuild(graph, visit, regions=lambda region: quantize(region, ranges, target))
 
 
-def _in_integers(layer: _Layer, x: Value, seen: Array, largest_code: int) -> Value | None:
-    least, most, mean = seen.astype(np.float64)
-    if (grid := _grid(np.minimum(least, 0), np.maximum(most, 0))) is None:
+def _in_integers(layer: _Layer, x: Value, seen: Array, max_weight: int) -> Value | None:
+    lows, highs, mean = seen.astype(np.float64)
+    if (grid := _quantization_grid(np.minimum(lows, 0), np.maximum(highs, 0))) is None:
         return None
     steps, zero = grid
     with np.errstate(all="ignore"):
-        exact = layer.matrices * layer.by_depth(steps)
-        scales = np.abs(exact).max(-2, keepdims=True) / largest_code
+        exact = layer.matrices * layer.along_k(steps)
+        scales = np.abs(exact).max(-2, keepdims=True) / max_weight
         factors = (1 / steps).astype(FLOAT32)
     if not (np.isfinite(scales).all() and np.isfinite(factors).all()):
         return None
     exact /= np.where(scales > 0, scales, 1)
-    rounded = np.rint(exact).clip(-largest_code, largest_code)
+    rounded = np.rint(exact).clip(-max_weight, max_weight)
     # Inputs do not average 0, so the weights' rounding would shift each output by this.
-    shifts = ((rounded - exact) * layer.by_depth(mean / steps)).sum(-2, keepdims=True) * scales
+    shifts = ((rounded - exact) * layer.along_k(mean / steps)).sum(-2, keepdims=True) * scales
 
     scaled = build.elementwise("round", build.mul(x, layer.by_channel(factors, x)))
-    codes = build.cast(build.add(scaled, zero), np.uint8)
+    quantized = build.cast(build.add(scaled, zero), np.uint8)
     weights = build.constant(layer.from_matrices(rounded.astype(np.int8)))
-    sums = build.apply(layer.node.op, build.sub(build.cast(codes, INT32), zero), build.cast(weights, INT32))
-    scale, bias = (layer.by_column(y, sums) for y in (scales, -shifts))
+    sums = build.apply(layer.node.op, build.sub(build.cast(quantized, INT32), zero), build.cast(weights, INT32))
+    scale, bias = (layer.along_n(y, sums) for y in (scales, -shifts))
     with build.implicit_casts():
         return build.cast(build.add(build.mul(build.cast(sums, FLOAT32), scale), bias), layer.node.output.dtype)
 
 
-def _grid(least: Array, most: Array) -> tuple[Array, int] | None:
-    """The step between codes in each channel, and the code of 0.
+def _quantization_grid(lows: Array, highs: Array) -> tuple[Array, int] | None:
+    """Each channel's scale, and the zero point.
 
-    With one step, a few wide channels would leave the rest no codes. With a step that fits each, the weights, which
-    take on the steps, would have that trouble. So the steps go by the root of the width.
+    With one scale, a few wide channels would leave the rest too few levels. With a scale that fits each, the weights,
+    which absorb the scales, would have that trouble. So each scale is proportional to the square root of the range.
     """
-    widths = np.maximum(-least, most)
+    widths = np.maximum(-lows, highs)
     if not widths.any():
         return None
     balance = np.sqrt(np.maximum(widths, np.median(widths[widths > 0])))
-    low, high = (least / balance).min(), (most / balance).max()
+    low, high = (lows / balance).min(), (highs / balance).max()
     return balance * (high - low) / 255, round(-255 * low / (high - low))
 
 
 def _layers(graph: Graph) -> Iterator[_Layer]:
-    """The products and dense convolutions of an activation with float weights."""
+    """The matmuls and dense convolutions of an activation with float weights."""
     fixed: set[Node] = set()
     quantized: set[Node] = set()
     for node in graph.nodes:
@@ -162,5 +162,5 @@ def _suits(node: Node, w: Value) -> bool:
     if dtypes.compute_type(w.dtype) != FLOAT32 or 0 in w.shape:
         return False
     if isinstance(node.op, ops.Conv):
-        return dims.at_most(_MIN_CHANNELS, w.shape[1]) and dims.at_most(dims.product(w.shape[1:]), _DEEPEST)
-    return dims.at_most(2, w.shape[-2]) and dims.at_most(w.shape[-2], _DEEPEST)
+        return dims.at_most(_MIN_CHANNELS, w.shape[1]) and dims.at_most(dims.product(w.shape[1:]), _MAX_K)
+    return dims.at_most(2, w.shape[-2]) and dims.at_most(w.shape[-2], _MAX_K)

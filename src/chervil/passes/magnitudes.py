@@ -13,7 +13,7 @@ from chervil.ir.rewrite import with_inputs
 
 
 def name_of(x: Value) -> str:
-    """That of its largest size. A change of layout keeps it."""
+    """The name of a value's maximum magnitude. A change of layout keeps it."""
     while isinstance(x.op, ops.Transpose | ops.Reshape):
         x = x.node.inputs[0]
     identity = x.op.name if isinstance(x.op, ops.Input) else (x.node.origin, x.op.label)
@@ -21,7 +21,7 @@ def name_of(x: Value) -> str:
 
 
 def name_of_norm(layer: Value) -> str:
-    """That of the largest norm, along the channels, of the input of a convolution or a product."""
+    """The name of the maximum norm, along the channels, of the input of a convolution or a matmul."""
     return f"norm-{name_of(layer)}"
 
 

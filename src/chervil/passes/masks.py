@@ -13,13 +13,13 @@ from chervil.ir import build, composites, dims, dtypes, ops
 from chervil.ir.dims import Dim
 from chervil.ir.graph import Graph, Node, Value, sorted_nodes
 from chervil.ir.rewrite import rebuild
-from chervil.passes.constants import number_in, stored
+from chervil.passes.constants import max_abs, number_in
 from chervil.passes.engine import Origin
 
 _MAX_AXIS_LENGTH = 2**32  # no run has the memory for the scores of a longer one
 _SLACK = 4  # more than the rounding errors of a long sum can add
-MOVES = (*ops.VIEWS, ops.Pad, ops.Concat, ops.Cast)
-SHRINKING = ("neg", "abs", "min", "max", "gelu", "gelu_tanh")
+_PRESERVING = (*ops.VIEWS, ops.Pad, ops.Concat, ops.Cast)
+_SHRINKING = ("neg", "abs", "min", "max", "gelu", "gelu_tanh")
 WITHIN_ONE = ("tanh", "sigmoid", "erf", "sin", "cos")
 
 
@@ -69,39 +69,44 @@ def _rounded(bound: float, dtype: dtypes.DType) -> float:
 
 
 def _bound(node: Node, operands: list[float]) -> float:
-    """No element of the result is larger in size. Infinity also stands for an element that may be NaN."""
+    """A bound on the magnitude of the result's elements. Infinity also stands for an element that may be NaN."""
     if math.inf in operands or node.op.is_effect or not dtypes.is_float(node.output.dtype):
         return math.inf
     match node.op:
         case ops.Constant(array):
-            with np.errstate(all="ignore"):
-                return float(np.maximum(stored(array).max(initial=0), -stored(array).min(initial=0)))
+            return max_abs(array)
         case ops.Gather():
             return operands[0]
+        case ops.MatMul():
+            return _SLACK * _max_size(node.inputs[0].shape[-1]) * math.prod(operands)
+        case composites.Softmax():
+            return 1
+        case composites.Normalize(axis, epsilon) if epsilon > 2**-100:
+            size = _max_size(node.output.shape[axis])
+            squares = _rounded(_SLACK * size * 4 * operands[0] * operands[0], dtypes.compute_type(node.output.dtype))
+            return _SLACK * math.sqrt(size) if squares < math.inf else math.inf
+        case composites.Attention(scale):
+            dots = _SLACK * _max_size(node.inputs[0].shape[-1]) * operands[0] * operands[1] * max(abs(scale), 1)
+            finite = _rounded(dots + sum(operands[3:]), node.output.dtype) < math.inf
+            return _SLACK * operands[2] if finite else math.inf
+    return pointwise_bound(node, operands)
+
+
+def pointwise_bound(node: Node, operands: list[float]) -> float:
+    """For an elementwise function, a cast or a view, from finite bounds on its operands. Infinity for any other."""
+    match node.op:
         case ops.Elementwise("where"):
             return max(operands[1:])
         case ops.Elementwise("add" | "sub"):
             return sum(operands)
         case ops.Elementwise("mul"):
             return math.prod(operands)
-        case ops.Elementwise("div"):
-            return operands[0] / abs(divisor) if (divisor := number_in(node.inputs[1])) else math.inf
-        case ops.Elementwise(function) if function in SHRINKING + WITHIN_ONE:
-            return max(operands) if function in SHRINKING else 1
-        case ops.MatMul():
-            return _SLACK * _most(node.inputs[0].shape[-1]) * math.prod(operands)
-        case composites.Softmax():
+        case ops.Elementwise("div") if divisor := number_in(node.inputs[1]):
+            return operands[0] / abs(divisor)
+        case ops.Elementwise(function) if function in WITHIN_ONE:
             return 1
-        case composites.Normalize(axis, epsilon) if epsilon > 2**-100:
-            size = _most(node.output.shape[axis])
-            squares = _rounded(_SLACK * size * 4 * operands[0] * operands[0], dtypes.compute_type(node.output.dtype))
-            return _SLACK * math.sqrt(size) if squares < math.inf else math.inf
-        case composites.Attention(scale):
-            dots = _SLACK * _most(node.inputs[0].shape[-1]) * operands[0] * operands[1] * max(abs(scale), 1)
-            finite = _rounded(dots + sum(operands[3:]), node.output.dtype) < math.inf
-            return _SLACK * operands[2] if finite else math.inf
-    return max(operands) if isinstance(node.op, MOVES) else math.inf
+    return max(operands) if isinstance(node.op, _PRESERVING) or node.op.label in _SHRINKING else math.inf
 
 
-def _most(size: Dim) -> float:
+def _max_size(size: Dim) -> float:
     return min(dims.bounds(size)[1], _MAX_AXIS_LENGTH)

@@ -1,6 +1,6 @@
 """Stores the activations of a 16-bit model in 16 bits again, where they are proven to fit and a large layer reads them.
 
-A GPU reads a product's left operand once for each tile of columns, so this halves most of its activation traffic.
+A GPU reads a matmul's left operand once for each tile along N, so this halves most of its activation traffic.
 """
 
 import math
@@ -11,10 +11,10 @@ from chervil.ir import build, composites, dims, ops
 from chervil.ir.dtypes import FLOAT32, Array, DType
 from chervil.ir.graph import Graph, Node, Value, sorted_nodes
 from chervil.ir.rewrite import rebuild
-from chervil.passes.constants import array_of, as_given, is_implicit_upcast, is_small, number_in
-from chervil.passes.masks import MOVES, SHRINKING, WITHIN_ONE
+from chervil.passes.constants import array_of, as_given, is_implicit_upcast, is_small
+from chervil.passes.masks import WITHIN_ONE, pointwise_bound
 
-# Values with a smaller bound may be mostly subnormal. The upper limit leaves room for rounding errors.
+# Values with a smaller bound may be mostly subnormal. The upper limit allows for rounding errors.
 _FLOAT16_BOUNDS = (1, 60000)
 
 
@@ -25,9 +25,9 @@ def narrow_activations(graph: Graph) -> Graph:
     bounds: dict[Value, float] = {}
     for node in sorted_nodes(x.node for x, dtype in candidates.items() if dtype == np.float16):
         bounds.update(dict.fromkeys(node.outputs, _bound(node, [bounds[x] for x in node.inputs])))
-    least, most = _FLOAT16_BOUNDS
+    low, high = _FLOAT16_BOUNDS
     # bfloat16 has the range of float32.
-    chosen = {x: dtype for x, dtype in candidates.items() if dtype != np.float16 or least <= bounds[x] <= most}
+    chosen = {x: dtype for x, dtype in candidates.items() if dtype != np.float16 or low <= bounds[x] <= high}
     narrow: dict[Value, Value] = {}
 
     def visit(node: Node, inputs: tuple[Value, ...]) -> Value | None:
@@ -48,7 +48,7 @@ def narrow_activations(graph: Graph) -> Graph:
 
 
 def _weights_of(node: Node) -> Value | None:
-    """Those of a product or a convolution, if they are a large 16-bit constant."""
+    """Those of a matmul or a convolution, if they are a large 16-bit constant."""
     if not isinstance(node.op, ops.MatMul | ops.Conv) or not is_implicit_upcast(node.inputs[1]):
         return None
     weights = as_given(node.inputs[1])
@@ -69,7 +69,7 @@ def _layer_inputs(graph: Graph) -> dict[Value, DType]:
 
 
 def _bound(node: Node, operands: list[float]) -> float:
-    """No element is larger in size, unless it is NaN."""
+    """A bound on the magnitude of the elements that are not NaN."""
     match node.op:
         case ops.Constant(array) if node.output.dtype.kind == "f" and is_small(node.output.type):
             return float(np.abs(array).max(initial=0)) if not np.isnan(array).any() else math.inf
@@ -85,20 +85,13 @@ def _bound(node: Node, operands: list[float]) -> float:
             return max(operands[1:])
         case ops.MatMul() | ops.Conv() if operands[0] < math.inf and (weights := _weights_of(node)):
             array = array_of(weights)
-            gain = _largest_sum(array, tuple(range(1, array.ndim)) if isinstance(node.op, ops.Conv) else (-2,))
+            gain = _max_abs_sum(array, tuple(range(1, array.ndim)) if isinstance(node.op, ops.Conv) else (-2,))
             return operands[0] * gain if gain < math.inf else math.inf
     if math.inf in operands or not operands or node.op.is_effect or node.output.dtype.kind != "f":
         return math.inf
-    match node.op:
-        case ops.Elementwise("add" | "sub"):
-            return sum(operands)
-        case ops.Elementwise("mul"):
-            return math.prod(operands)
-        case ops.Elementwise("div") if divisor := number_in(node.inputs[1]):
-            return operands[0] / abs(divisor)
-    return max(operands) if isinstance(node.op, MOVES) or node.op.label in SHRINKING else math.inf
+    return pointwise_bound(node, operands)
 
 
-def _largest_sum(weights: Array, axes: tuple[int, ...]) -> float:
+def _max_abs_sum(weights: Array, axes: tuple[int, ...]) -> float:
     with np.errstate(all="ignore"):
         return float(np.abs(weights).sum(axes, FLOAT32).max())

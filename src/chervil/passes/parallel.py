@@ -1,7 +1,6 @@
-"""Matrix products that share their left operand, as queries, keys and values do, become one.
+"""Matmuls that share their left operand, as queries, keys and values do, become one.
 
-Products merge when their weights and epilogues have the same form: they differ only in constants, whose columns are
-then laid side by side.
+They merge when their weights and epilogues differ only in constants, which are then concatenated along N.
 """
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -18,15 +17,15 @@ from chervil.ir.graph import Graph, Node, Value, originating
 from chervil.ir.rewrite import rebuild
 from chervil.passes.engine import Origin, joined_origin
 
-_DEEPEST_OPERAND = 5
+_MAX_OPERAND_DEPTH = 5
 _MAX_EPILOGUE_LENGTH = 12
 
 
-class _Branch(NamedTuple):
-    steps: Sequence[Node]  # the product, and its epilogue up to a last bias
+class _MatmulChain(NamedTuple):
+    steps: Sequence[Node]  # the matmul, and its epilogue up to a last bias
     bias: Value | None
     last: Node
-    form: Hashable
+    key: Hashable
 
     @property
     def width(self) -> Dim:
@@ -34,13 +33,13 @@ class _Branch(NamedTuple):
 
 
 def merge_parallel_matmuls(graph: Graph, fired: Callable[[Origin], None]) -> Graph:
-    """Products of one operand with constant matrices are slices of one product, with one epilogue."""
-    groups: dict[Hashable, list[_Branch]] = {}
+    """Matmuls of one operand with constant matrices are slices of one matmul, with one epilogue."""
+    groups: dict[Hashable, list[_MatmulChain]] = {}
     outputs = set(graph.outputs)
     for node in graph.nodes:
-        if isinstance(node.op, ops.MatMul) and (branch := _branch(graph, outputs, node)):
-            groups.setdefault(branch.form, []).append(branch)
-    group_of = {branch.last: group for group in groups.values() if len(group) > 1 for branch in group}
+        if isinstance(node.op, ops.MatMul) and (chain := _chain(graph, outputs, node)):
+            groups.setdefault(chain.key, []).append(chain)
+    group_of = {chain.last: group for group in groups.values() if len(group) > 1 for chain in group}
     renamed: dict[Value, Value] = {}
     slices: dict[Node, Value] = {}
 
@@ -48,7 +47,7 @@ def merge_parallel_matmuls(graph: Graph, fired: Callable[[Origin], None]) -> Gra
         renamed.update(zip(node.inputs, inputs))
         if node in group_of and node not in slices:
             group = group_of[node]
-            origin = joined_origin(part for branch in group for part in (*branch.steps, branch.last))
+            origin = joined_origin(part for chain in group for part in (*chain.steps, chain.last))
             with originating(*origin):
                 slices.update(_merged(group, renamed))
             fired(origin)
@@ -57,29 +56,29 @@ def merge_parallel_matmuls(graph: Graph, fired: Callable[[Origin], None]) -> Gra
     return rebuild(graph, visit) if group_of else graph
 
 
-def _branch(graph: Graph, outputs: set[Value], product: Node) -> _Branch | None:
-    (x, weights), shape = product.inputs, product.output.shape
-    if weights.rank != 2 or not isinstance(shape[-1], int) or (form := _form(weights, shape[-1])) is None:
+def _chain(graph: Graph, outputs: set[Value], matmul: Node) -> _MatmulChain | None:
+    (x, weights), shape = matmul.inputs, matmul.output.shape
+    if weights.rank != 2 or not isinstance(shape[-1], int) or (key := _key(weights, shape[-1])) is None:
         return None
-    steps = [product]
-    forms: list[Hashable] = [(x, weights.shape[0], form)]
+    steps = [matmul]
+    keys: list[Hashable] = [(x, weights.shape[0], key)]
     while (value := steps[-1].output) not in outputs and not is_code(value.dtype) and len(steps) < _MAX_EPILOGUE_LENGTH:
         step, *others = graph.users[value]
         if others or not isinstance(step.op, ops.Elementwise | ops.Cast) or step.output.shape != shape:
             break
-        operands = tuple("running" if y == value else _form(y, shape[-1]) for y in step.inputs)
+        operands = tuple("running" if y == value else _key(y, shape[-1]) for y in step.inputs)
         if None in operands:
             break
         steps.append(step)
-        forms.append((step.op, operands))
+        keys.append((step.op, operands))
     last, bias = steps[-1], None
-    # An activation is cheaper in its own product's epilogue than after a slice of a larger one.
+    # An activation is cheaper in its own matmul's epilogue than after a slice of a larger one.
     if any(isinstance(reader.op, ops.Elementwise) for reader in graph.users[last.output]):
         return None
     for y in last.inputs if last.op == ops.Elementwise("add") else ():
         if isinstance(y.op, ops.Constant) and not _rows(y):
-            bias, steps, forms = y, steps[:-1], forms[:-1]
-    return _Branch(steps, bias, last, tuple(forms))
+            bias, steps, keys = y, steps[:-1], keys[:-1]
+    return _MatmulChain(steps, bias, last, tuple(keys))
 
 
 def _rows(value: Value) -> dims.Shape:
@@ -87,7 +86,7 @@ def _rows(value: Value) -> dims.Shape:
     return value.shape[ones:-1]
 
 
-def _form(value: Value, width: Dim, depth: int = _DEEPEST_OPERAND) -> Hashable | None:
+def _key(value: Value, width: Dim, depth: int = _MAX_OPERAND_DEPTH) -> Hashable | None:
     """How a value's columns are made of constants, and of values that all columns share. Those stand for themselves."""
     has_columns = value.shape[-1:] == (width,)
     if isinstance(value.op, ops.Constant):
@@ -97,31 +96,31 @@ def _form(value: Value, width: Dim, depth: int = _DEEPEST_OPERAND) -> Hashable |
     keeps_columns = isinstance(value.op, ops.Reshape) and value.node.inputs[0].shape[-1:] == (width,)
     if not depth or not (keeps_columns or isinstance(value.op, ops.Elementwise | ops.Cast)):
         return None
-    operands = tuple(_form(y, width, depth - 1) for y in value.node.inputs)
+    operands = tuple(_key(y, width, depth - 1) for y in value.node.inputs)
     return None if None in operands else (value.op.label, value.dtype, value.shape[:-1], operands)
 
 
-def _merged(group: Sequence[_Branch], renamed: Mapping[Value, Value]) -> dict[Node, Value]:
-    widths = [branch.width for branch in group]
+def _merged(group: Sequence[_MatmulChain], renamed: Mapping[Value, Value]) -> dict[Node, Value]:
+    widths = [chain.width for chain in group]
     joined = partial(_joined, widths, renamed)
-    products = [branch.steps[0] for branch in group]
-    whole = build.matmul(renamed[products[0].inputs[0]], joined([product.inputs[1] for product in products]))
+    matmuls = [chain.steps[0] for chain in group]
+    whole = build.matmul(renamed[matmuls[0].inputs[0]], joined([matmul.inputs[1] for matmul in matmuls]))
     for position, step in enumerate(group[0].steps[1:], 1):
         running = group[0].steps[position - 1].output
-        columns = zip(*(branch.steps[position].inputs for branch in group))
+        columns = zip(*(chain.steps[position].inputs for chain in group))
         whole = build.apply(step.op, *build.line_up(*(whole if y[0] == running else joined(y) for y in columns)))
-    if any(branch.bias for branch in group):
+    if any(chain.bias for chain in group):
         nothing = build.constant(np.array(-0.0).astype(whole.dtype))  # adding it keeps even the sign of a zero
-        whole = build.add(whole, joined([branch.bias or nothing for branch in group]))
+        whole = build.add(whole, joined([chain.bias or nothing for chain in group]))
     slices = {}
-    for position, branch in enumerate(group):
-        with originating(*branch.last.origin):
-            slices[branch.last] = build.slice_axis(whole, whole.rank - 1, dims.total(widths[:position]), branch.width)
+    for position, chain in enumerate(group):
+        with originating(*chain.last.origin):
+            slices[chain.last] = build.slice_axis(whole, whole.rank - 1, dims.total(widths[:position]), chain.width)
     return slices
 
 
 def _joined(widths: Sequence[Dim], renamed: Mapping[Value, Value], values: Sequence[Value]) -> Value:
-    """Values of one form, side by side."""
+    """Values with equal keys, concatenated along N."""
     first = values[0]
     if isinstance(first.op, ops.Constant):
         if len(set(values)) == 1 and not first.rank:

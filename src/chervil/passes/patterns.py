@@ -1,4 +1,4 @@
-"""Patterns: small trees that describe a piece of a graph and name its parts.
+"""Patterns: small trees that describe a part of a graph and name its parts.
 
 A name that stands twice must match the same thing twice. Arithmetic operators build elementwise patterns, a number
 matches a constant that is filled with it, `a | b` matches either, and `name @ pattern` names what matched.
@@ -68,7 +68,7 @@ def kind_of(op: Op) -> Kind:
 
 
 @dataclass(frozen=True)
-class Name(Pattern):
+class Capture(Pattern):
     """Anything. The rule gets it as the argument of this name."""
 
     name: str
@@ -80,8 +80,8 @@ class Name(Pattern):
             yield found
 
 
-def names(text: str) -> list[Name]:
-    return [Name(name) for name in text.split()]
+def names(text: str) -> list[Capture]:
+    return [Capture(name) for name in text.split()]
 
 
 @dataclass(frozen=True)
@@ -165,7 +165,7 @@ class Upcast(Pattern):
 
 
 @dataclass(frozen=True)
-class Number(Pattern):
+class Splat(Pattern):
     """A constant that is filled with one number, as that number."""
 
     pattern: Pattern

@@ -1,4 +1,4 @@
-"""Dequantisation moves toward the outputs: past operators that only move data, and past products."""
+"""Dequantisation moves toward the outputs: past operators that only move data, and past matmuls."""
 
 from __future__ import annotations
 
@@ -22,16 +22,16 @@ _MIN_SCALE, _MAX_SCALE = 2.0**-60, 2.0**40
 
 
 @dataclass(frozen=True)
-class _Decoded:
-    """cast(int32(codes) - zero, dtype) * scale, where the codes are integers of at most 8 bits."""
+class _Dequantized:
+    """cast(int32(quantized) - zero, dtype) * scale, where the quantised values are integers of at most 8 bits."""
 
-    codes: Value
+    quantized: Value
     zero: Value | None
     dtype: DType
     scale: Value | None
 
     @staticmethod
-    def of(value: Value) -> _Decoded | None:
+    def of(value: Value) -> _Dequantized | None:
         whole, zero, scale = value, None, None
         if value.dtype == FLOAT32 and value.op == ops.Elementwise("mul"):
             whole, scale = sorted(value.node.inputs, key=lambda y: isinstance(y.op, ops.Constant))
@@ -41,18 +41,18 @@ class _Decoded:
             whole, zero = whole.node.inputs
         if whole.op not in (ops.Cast(INT32), ops.Cast(FLOAT32)) or whole.shape != value.shape:
             return None
-        (codes,) = whole.node.inputs
+        (quantized,) = whole.node.inputs
         fixed = scale is None or isinstance(scale.op, ops.Constant)
-        return _Decoded(codes, zero, value.dtype, scale) if fixed and is_code(codes.dtype) else None
+        return _Dequantized(quantized, zero, value.dtype, scale) if fixed and is_code(quantized.dtype) else None
 
     @property
     def centred(self) -> Value:
-        whole = build.cast(self.codes, INT32)
+        whole = build.cast(self.quantized, INT32)
         return build.sub(whole, self.zero) if self.zero else whole
 
     @property
     def value(self) -> Value:
-        real = build.cast(self.centred if self.zero else self.codes, self.dtype)
+        real = build.cast(self.centred if self.zero else self.quantized, self.dtype)
         return build.mul(real, self.scale) if self.scale else real
 
     def varies_along(self, *axes: int) -> bool:
@@ -62,11 +62,11 @@ class _Decoded:
         scales = array_of(self.scale) if self.scale else np.ones(())
         return bool(np.all((low <= scales) & (scales <= high)))
 
-    def reach(self) -> float:
-        """The largest size of a centred code; infinite unless the zero point is itself like a code."""
-        low, high = _span(build.cast(self.codes, INT32))
-        least, most = _span(self.zero) if self.zero else (0, 0)
-        return max(high - least, most - low) if low <= least and most <= high else math.inf
+    def max_centred(self) -> float:
+        """The maximum of |quantized - zero|; infinite unless the zero point is within the quantised type's range."""
+        low, high = _span(build.cast(self.quantized, INT32))
+        min_zero, max_zero = _span(self.zero) if self.zero else (0, 0)
+        return max(high - min_zero, max_zero - low) if low <= min_zero and max_zero <= high else math.inf
 
 
 def _span(whole: Value) -> tuple[float, float]:
@@ -81,19 +81,19 @@ def _span(whole: Value) -> tuple[float, float]:
 
 @rule(MatMul(a, b) | Conv(a, b))
 def multiply_as_integers(root: Value, a: Value, b: Value) -> Value | None:
-    """A product of two dequantised tensors is an int32 product of their codes, a cast and one scale."""
-    if root.dtype != FLOAT32 or not (left := _Decoded.of(a)) or not (right := _Decoded.of(b)):
+    """A matmul or convolution of two dequantised tensors is one of their integers, a cast and one scale."""
+    if root.dtype != FLOAT32 or not (left := _Dequantized.of(a)) or not (right := _Dequantized.of(b)):
         return None
     if isinstance(root.op, ops.Conv):
-        left_depth, right_depth = tuple(range(a.rank)), tuple(range(1, b.rank))
+        left_k, right_k = tuple(range(a.rank)), tuple(range(1, b.rank))
     else:
-        left_depth, right_depth = (a.rank - 1,), (b.rank - 2,)
-    if left.varies_along(*left_depth) or right.varies_along(*right_depth):
+        left_k, right_k = (a.rank - 1,), (b.rank - 2,)
+    if left.varies_along(*left_k) or right.varies_along(*right_k):
         return None
     if not all(side.scales_within(_MIN_SCALE, _MAX_SCALE) for side in (left, right)):
         return None
-    depth = dims.product(b.shape[axis] for axis in right_depth)
-    if not dims.bounds(depth)[1] * left.reach() * right.reach() < 2**31:
+    k = dims.product(b.shape[axis] for axis in right_k)
+    if not dims.bounds(k)[1] * left.max_centred() * right.max_centred() < 2**31:
         return None
     first, second = (side.scale or build.scalar(1, FLOAT32) for side in (left, right))
     if isinstance(root.op, ops.Conv) and second.rank:
@@ -105,14 +105,14 @@ def multiply_as_integers(root: Value, a: Value, b: Value) -> Value | None:
 
 @rule(AnyOf(ops.Transpose, ops.Reshape, ops.Slice, ops.Gather))
 def move_codes(root: Value) -> Value | None:
-    """A transpose, reshape, slice or gather of a dequantised tensor is done on the codes."""
+    """A transpose, reshape, slice or gather of a dequantised tensor is done on its quantised values."""
     source, *indices = root.node.inputs
-    if (decoded := _Decoded.of(source)) is None:
+    if (dq := _Dequantized.of(source)) is None:
         return None
-    zero, scale = (y and _moved_parameter(root, y) for y in (decoded.zero, decoded.scale))
-    if (decoded.zero and not zero) or (decoded.scale and not scale):
+    zero, scale = (y and _moved_parameter(root, y) for y in (dq.zero, dq.scale))
+    if (dq.zero and not zero) or (dq.scale and not scale):
         return None
-    return _Decoded(build.apply(root.op, decoded.codes, *indices), zero, root.dtype, scale).value
+    return _Dequantized(build.apply(root.op, dq.quantized, *indices), zero, root.dtype, scale).value
 
 
 def _moved_parameter(root: Value, parameter: Value) -> Value | None:
@@ -142,50 +142,50 @@ def _moved_parameter(root: Value, parameter: Value) -> Value | None:
 
 @rule(AnyOf(ops.Pad))
 def pad_codes(root: Value) -> Value | None:
-    """Zeros around a dequantised tensor are zero points around its codes."""
+    """Zeros around a dequantised tensor are zero points around its quantised values."""
     assert isinstance(root.op, ops.Pad)
     source, fill = root.node.inputs
-    if number_in(fill) != 0 or (decoded := _Decoded.of(source)) is None or (decoded.zero and decoded.zero.rank):
+    if number_in(fill) != 0 or (dq := _Dequantized.of(source)) is None or (dq.zero and dq.zero.rank):
         return None
     padded = [axis for axis, pair in enumerate(root.op.pads) if pair != (0, 0)]
-    if decoded.varies_along(*padded) or decoded.reach() == math.inf or not decoded.scales_within(0, _MAX_SCALE):
+    if dq.varies_along(*padded) or dq.max_centred() == math.inf or not dq.scales_within(0, _MAX_SCALE):
         return None
-    zero = build.cast(decoded.zero or build.scalar(0, INT32), decoded.codes.dtype)
-    return replace(decoded, codes=build.apply(root.op, decoded.codes, zero)).value
+    zero = build.cast(dq.zero or build.scalar(0, INT32), dq.quantized.dtype)
+    return replace(dq, quantized=build.apply(root.op, dq.quantized, zero)).value
 
 
 @rule(AnyOf(ops.Concat))
 def concatenate_codes(root: Value) -> Value | None:
-    """Tensors that are dequantised alike are concatenated as codes."""
+    """Tensors that are dequantised alike are concatenated while still quantised."""
     assert isinstance(root.op, ops.Concat)
-    parts = [decoded for part in root.node.inputs if (decoded := _Decoded.of(part))]
-    alike = len({(part.codes.dtype, part.zero, part.scale) for part in parts}) == 1
+    parts = [dq for part in root.node.inputs if (dq := _Dequantized.of(part))]
+    alike = len({(part.quantized.dtype, part.zero, part.scale) for part in parts}) == 1
     if len(parts) < len(root.node.inputs) or not alike or parts[0].varies_along(*range(root.rank)):
         return None
-    return replace(parts[0], codes=build.apply(root.op, *(part.codes for part in parts))).value
+    return replace(parts[0], quantized=build.apply(root.op, *(part.quantized for part in parts))).value
 
 
 @rule(AnyOf(ops.Pool))
 def pool_codes(root: Value) -> Value | None:
-    """With a positive scale, a window's largest or least value is that of its largest or least code."""
+    """With a positive scale, max and min pooling are done on the quantised values."""
     pool, (source,) = root.op, root.node.inputs
     assert isinstance(pool, ops.Pool)
-    if pool.function not in ("max", "min") or (decoded := _Decoded.of(source)) is None:
+    if pool.function not in ("max", "min") or (dq := _Dequantized.of(source)) is None:
         return None
-    if decoded.varies_along(*range(root.rank)) or decoded.reach() == math.inf or dtypes.is_narrow(decoded.codes.dtype):
+    if dq.varies_along(*range(root.rank)) or dq.max_centred() == math.inf or dtypes.is_narrow(dq.quantized.dtype):
         return None
-    # A window that holds only padding gives an infinity, which no code does.
+    # A window that holds only padding gives an infinity, which no quantised value does.
     for size, taps, dilation, (before, after) in zip(source.shape, pool.taps, pool.window.dilations, pool.window.pads):
-        most = dims.maximum(before, after) if dims.at_most(1, size) else before + after
-        if most != 0 and (dilation != 1 or not dims.at_most(most + 1, taps)):
+        padding = dims.maximum(before, after) if dims.at_most(1, size) else before + after
+        if padding != 0 and (dilation != 1 or not dims.at_most(padding + 1, taps)):
             return None
-    positive = decoded.scales_within(_MIN_SCALE, _MAX_SCALE)
-    return replace(decoded, codes=build.apply(pool, decoded.codes)).value if positive else None
+    positive = dq.scales_within(_MIN_SCALE, _MAX_SCALE)
+    return replace(dq, quantized=build.apply(pool, dq.quantized)).value if positive else None
 
 
 @rule(Cast(x))
 def drop_round_trip(root: Value) -> Value | None:
-    """Arithmetic with constants that gives every code back, as dequantising and quantising can, does nothing."""
+    """Arithmetic with constants that keeps every quantised value, as dequantising and quantising can, does nothing."""
     if not is_code(root.dtype):
         return None
     steps = [root]
@@ -196,7 +196,7 @@ def drop_round_trip(root: Value) -> Value | None:
             return None
         steps += free
     source = steps.pop()
-    values = codes = every_value(root.dtype).reshape(-1, *[1] * root.rank)
+    values = quantized = every_value(root.dtype).reshape(-1, *[1] * root.rank)
     with np.errstate(all="ignore"):
         for step in reversed(steps):
             if isinstance(step.op, ops.Elementwise):
@@ -204,7 +204,7 @@ def drop_round_trip(root: Value) -> Value | None:
                 values = scalars.elementwise(step.op.function, *operands).astype(step.dtype)
             else:
                 values = scalars.cast(values, step.dtype)
-    return source if source.type == root.type and np.all(values == codes) else None
+    return source if source.type == root.type and np.all(values == quantized) else None
 
 
 RULES = (multiply_as_integers, move_codes, pad_codes, concatenate_codes, pool_codes, drop_round_trip)

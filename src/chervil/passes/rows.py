@@ -11,7 +11,7 @@ from chervil.passes.patterns import AnyOf, MatMul, Reshape, names
 # For each axis of a view, the axis of the operand that it shows, or None for one of size 1.
 _Axes: TypeAlias = tuple[int | None, ...]
 
-_DEEPEST = 24
+_MAX_DEPTH = 24
 _POINTWISE = (ops.Elementwise, ops.Cast)
 
 x, weights, v = names("x weights v")
@@ -27,7 +27,7 @@ def keep_reduced_axes(root: Value, x: Value) -> Value | None:
             return source if (source.shape, y.shape) == (root.shape, x.shape) else None
         if not y.rank:
             return y if depth else None
-        if not isinstance(y.op, _POINTWISE) or depth == _DEEPEST:
+        if not isinstance(y.op, _POINTWISE) or depth == _MAX_DEPTH:
             return None
         operands = [kept(operand, depth + 1) for operand in y.node.inputs]
         return build.apply(y.op, *filter(None, operands)) if all(operands) else None
@@ -37,7 +37,7 @@ def keep_reduced_axes(root: Value, x: Value) -> Value | None:
 
 @rule(MatMul(weights, v))
 def align_scores(weights: Value, v: Value) -> Value | None:
-    """Views between two products and the softmax that joins them, if they keep its axis last, move before the first."""
+    """Views between two matmuls and the softmax that joins them, if they keep its axis last, move before the first."""
     steps = _steps(weights)
     if not any(isinstance(y.op, ops.Reshape | ops.Transpose) for y in steps):
         return None
@@ -49,7 +49,7 @@ def align_scores(weights: Value, v: Value) -> Value | None:
         if y not in steps:
             return _view(y, axes)
         if isinstance(y.op, ops.MatMul):
-            return _product_shown(y.node.inputs[0], y.node.inputs[1], axes)
+            return _matmul_shown(y.node.inputs[0], y.node.inputs[1], axes)
         if (sources := _sources(y)) is not None:
             return shown(y.node.inputs[0], tuple(None if axis is None else sources[axis] for axis in axes))
         operands = [shown(operand, axes) for operand in y.node.inputs]
@@ -66,17 +66,17 @@ def align_scores(weights: Value, v: Value) -> Value | None:
 
 
 def _steps(weights: Value) -> set[Value]:
-    """The values on the ways from the nearest products to `weights`, through operators that work row by row."""
+    """The values on the ways from the nearest matmuls to `weights`, through operators that work row by row."""
     found: dict[Value, bool] = {}
 
-    def leads_to_product(y: Value, depth: int) -> bool:
+    def leads_to_matmul(y: Value, depth: int) -> bool:
         if y not in found:
             is_step = isinstance(y.op, _POINTWISE) or _sources(y) is not None or _takes_rows(y)
-            ways = [leads_to_product(operand, depth + 1) for operand in y.node.inputs if is_step and depth < _DEEPEST]
+            ways = [leads_to_matmul(operand, depth + 1) for operand in y.node.inputs if is_step and depth < _MAX_DEPTH]
             found[y] = isinstance(y.op, ops.MatMul) or any(ways)
         return found[y]
 
-    leads_to_product(weights, 0)
+    leads_to_matmul(weights, 0)
     steps = {y for y, leads in found.items() if leads}
     return steps if sum(isinstance(y.op, ops.MatMul) for y in steps) == 1 else set()
 
@@ -106,8 +106,8 @@ def _view(y: Value, axes: _Axes) -> Value:
     return build.reshape(moved, [1 if axis is None else y.shape[axis] for axis in axes])
 
 
-def _product_shown(a: Value, b: Value, axes: _Axes) -> Value | None:
-    """Any axis over which `b` does not change can be the rows."""
+def _matmul_shown(a: Value, b: Value, axes: _Axes) -> Value | None:
+    """Any axis over which `b` does not change can be M."""
     rank = max(a.rank, b.rank)
     a, b, rows = build.with_rank(a, rank), build.with_rank(b, rank), rank - 2
     if axes[-1] != rank - 1 or (axes[-2] not in (None, rows) and b.shape[axes[-2] or 0] != 1):

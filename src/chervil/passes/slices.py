@@ -7,6 +7,7 @@ import numpy as np
 from chervil.ir import build, dims, ops
 from chervil.ir.dims import Dim, Shape
 from chervil.ir.graph import Value
+from chervil.ir.permuting import permuted
 from chervil.passes.constants import array_of
 from chervil.passes.engine import rule
 from chervil.passes.patterns import AnyOf, Const, Conv, Gather, Once, Pad, Slice, Transpose, names
@@ -35,14 +36,10 @@ def merge_slices(
     return build.apply(ops.Slice(starts, steps, root.shape), x)
 
 
-@rule(Slice(Transpose(x, perm), starts, steps))
-def slice_before_transpose(
-    root: Value, x: Value, perm: tuple[int, ...], starts: Shape, steps: tuple[int, ...]
-) -> Value:
+@rule(Slice(Transpose(x, perm)))
+def slice_before_transpose(root: Value, x: Value, perm: tuple[int, ...]) -> Value:
     """A slice goes before a transpose, which may then meet another."""
-    back = [perm.index(axis) for axis in range(x.rank)]
-    op = ops.Slice(tuple(starts[i] for i in back), tuple(steps[i] for i in back), tuple(root.shape[i] for i in back))
-    return build.transpose(build.apply(op, x), perm)
+    return build.transpose(build.apply(permuted(root.op, perm), x), perm)
 
 
 @rule(Slice(joined @ AnyOf(ops.Concat), starts, steps))

@@ -28,7 +28,7 @@ class _Statistic:
 def with_statistics(graph: Graph, watcher: Watcher) -> Graph:
     """More outputs, about each watched value.
 
-    "max NAME ..." has its least values, negated, and its largest. "add NAME ..." has its sums and their lengths.
+    "max NAME ..." has its minima, negated, and its maxima. "add NAME ..." has its sums and their lengths.
     """
     graph, found = _observed(graph, watcher)
     names = [f"output {n}" for n in range(len(graph.outputs))]
@@ -61,16 +61,16 @@ def _observed(graph: Graph, watcher: Watcher) -> tuple[Graph, list[_Statistic]]:
 def _statistics(name: str, x: Value, channel_axis: int) -> list[_Statistic]:
     others = [axis for axis in range(x.rank) if axis != channel_axis]
     row = (1, x.shape[channel_axis])
-    least, most, total = (build.reshape(build.reduce(function, x, others), row) for function in _REDUCTIONS)
+    low, high, total = (build.reshape(build.reduce(function, x, others), row) for function in _REDUCTIONS)
     length = build.broadcast(build.scalar(dims.product(x.shape[axis] for axis in others), FLOAT32), row)
     return [
-        _Statistic("max", name, build.concat([build.elementwise("neg", least), most], 0)),
+        _Statistic("max", name, build.concat([build.elementwise("neg", low), high], 0)),
         _Statistic("add", name, build.concat([total, length], 0)),
     ]
 
 
 def _giving(region: Graph, own: Sequence[_Statistic], wanted: Sequence[_Statistic]) -> Graph:
-    """A branch gives the statistics of nothing for the other's layers."""
+    """For the other branch's layers, a branch returns the reduction's identity."""
     nothing = {x: build.constant(dtypes.identity_of(x.function, FLOAT32), FLOAT32) for x in wanted if x not in own}
     more = (build.broadcast(nothing[x], x.rows.shape) if x in nothing else x.rows for x in wanted)
     return replace(region, outputs=(*region.outputs, *more), output_names=())

@@ -1,4 +1,4 @@
-"""Constant arithmetic after a convolution or a matrix product, such as batch normalisation, joins the weights."""
+"""Constant arithmetic after a convolution or a matmul, such as batch normalisation, joins the weights."""
 
 import numpy as np
 
@@ -15,7 +15,7 @@ sums, scale, split, perm = names("sums scale split perm")
 _linear = Once(linear @ (Conv(x, Const(w)) | MatMul(x, Const(w))))
 _own_weights = Once(linear @ (Conv(x, Once(Const(w))) | MatMul(x, Once(Const(w)))))
 
-_LARGEST = 2.0**40
+_MAX_MAGNITUDE = 2.0**40
 
 
 @rule(_own_weights * Const(c))
@@ -48,7 +48,7 @@ def subtract_as_bias(linear: Value, affine: Value, c: Value) -> Value | None:
 @rule(affine @ (_own_weights | Once(_own_weights + Const(bias))) / Const(c))
 def divide_as_scale(linear: Value, affine: Value, c: Value, bias: Value | None = None) -> Value | None:
     """y / c is y * (1 / c), where that then scales the weights."""
-    if not _per_channel(linear, c, bias or c) or np.any(np.abs(array_of(c)) <= 1 / _LARGEST):
+    if not _per_channel(linear, c, bias or c) or np.any(np.abs(array_of(c)) <= 1 / _MAX_MAGNITUDE):
         return None
     return build.mul(affine, build.div(1, c))
 
@@ -61,10 +61,10 @@ _dequantized = _rescaled | Once(_rescaled + Const(bias))
 def merge_scales(
     root: Value, linear: Value, sums: Value, scale: Value, c: Value, bias: Value | None = None
 ) -> Value | None:
-    """A factor or divisor after the scale and the bias of an integer product joins them."""
+    """A factor or divisor after the scale and the bias of an integer matmul joins them."""
     if linear.dtype != INT32 or not _per_channel(linear, scale, c, bias or c):
         return None
-    if root.op.label == "div" and np.any(np.abs(array_of(c)) <= 1 / _LARGEST):
+    if root.op.label == "div" and np.any(np.abs(array_of(c)) <= 1 / _MAX_MAGNITUDE):
         return None
     result = build.mul(sums, build.elementwise(root.op.label, scale, c))
     return build.add(result, build.elementwise(root.op.label, bias, c)) if bias else result
@@ -100,7 +100,7 @@ def _per_channel(linear: Value, *constants: Value) -> bool:
     channel = 1 if first else linear.rank - 1
     return constants[0].dtype in (FLOAT32, FLOAT64) and all(
         all(size == 1 or (axis == channel and size == linear.shape[axis]) for axis, size in enumerate(each.shape))
-        and np.all(np.abs(array_of(each)) < _LARGEST)
+        and np.all(np.abs(array_of(each)) < _MAX_MAGNITUDE)
         for each in constants
     )
 

@@ -107,8 +107,8 @@ def _expect_whole(label: str, graph: Graph, split: Partition, route: str) -> Non
         raise UnsupportedError(f"{label} needs what OpenVX lacks: {listed(dict.fromkeys(lacking), 32)}{advice}")
 
 
-def _imported(piece: Piece) -> tuple[str, dict[str, bytes]]:
-    network, weights = piece
+def _imported(subgraph: Piece) -> tuple[str, dict[str, bytes]]:
+    network, weights = subgraph
     counts = joined(x.size for x in network.tensors)
     body = filled("import.c", inputs=len(network.inputs), parameters=len(network.tensors), counts=counts)
     return body, {file: weights[start:end].tobytes() for file, start, end in network.files}

@@ -7,7 +7,7 @@ import numpy as np
 
 from chervil.deploy.names import c_string
 from chervil.deploy.openvx.text import c_float, filled, joined, wrapped
-from chervil.devices.openvx.network import ONE, Call, Network, Origin, Piece
+from chervil.devices.openvx.network import ONE, Network, Origin, Piece, VxCall
 from chervil.ir.graph import describe_origin
 
 # The graph keeps a scalar for as long as it needs it.
@@ -25,7 +25,7 @@ static vx_node multiply(vx_graph g, vx_tensor a, vx_tensor b, vx_float32 scale, 
 
 
 def nodes_source(name: str, pieces: Sequence[Piece]) -> str:
-    networks = [piece.network for piece in pieces]
+    networks = [subgraph.network for subgraph in pieces]
     multiplies = any(call.function == "vxTensorMultiplyNode" for x in networks for call in x.calls)
     tables = ("tensors", "inputs", "outputs", "limits", "sums", "add_nodes")
     rows = [[len(x.tensors), *(f"{table}{n}" for table in tables)] for n, x in enumerate(networks)]
@@ -34,8 +34,8 @@ def nodes_source(name: str, pieces: Sequence[Piece]) -> str:
 
 
 def weights_source(name: str, pieces: Sequence[Piece]) -> str:
-    arrays = [(n, piece.weights.view("<i2")) for n, piece in enumerate(pieces) if piece.weights.size]
-    tables = (f"\nconst vx_int16 {name}_weights{n}[] = {{\n{wrapped(codes.tolist())}\n}};\n" for n, codes in arrays)
+    arrays = [(n, subgraph.weights.view("<i2")) for n, subgraph in enumerate(pieces) if subgraph.weights.size]
+    tables = (f"\nconst vx_int16 {name}_weights{n}[] = {{\n{wrapped(raw.tolist())}\n}};\n" for n, raw in arrays)
     return f'/* The weights, in Q7.8. */\n#include "{name}.h"\n{"".join(tables)}'
 
 
@@ -45,13 +45,13 @@ def _network(name: str, number: int, network: Network) -> str:
     tensors = [[len(x.dims), f"{{{joined(x.dims)}}}", y, int(x.is_virtual)] for x, y in zip(network.tensors, places)]
     inputs = [[x.tensor, c_float(x.scale * ONE), _overflow(x.origin)] for x in network.inputs]
     outputs = [[x.tensor, c_float(1 / (x.scale * ONE)), '""'] for x in network.outputs]
-    limits = [[x.tensor, x.code, _overflow(x.origin)] for x in network.limits]
+    limits = [[x.tensor, x.threshold, _overflow(x.origin)] for x in network.limits]
     sums = [[*x[:-1], _overflow(x.origin)] for x in network.sums]
     calls = " &&\n           ".join(f'node(s, {_call(call)}, "{call.function} failed")' for call in network.calls)
     return "\n".join(
         [
             f"extern const vx_int16 {weights}[];",
-            _table("tensor_form", f"tensors{number}", tensors),
+            _table("tensor_spec", f"tensors{number}", tensors),
             _table("port", f"inputs{number}", [*inputs, [0]]),
             _table("port", f"outputs{number}", [*outputs, [0]]),
             _table("limit", f"limits{number}", [*limits, [0]]),
@@ -71,7 +71,7 @@ def _overflow(origin: Origin) -> str:
     return c_string(f"{describe_origin(origin):.300}: a value is out of range for Q7.8")
 
 
-def _call(call: Call) -> str:
+def _call(call: VxCall) -> str:
     function = "multiply" if call.function == "vxTensorMultiplyNode" else call.function
     return f"{function}({joined(['g', *map(_argument, call.arguments)])})"
 

@@ -1,4 +1,4 @@
-"""Pieces of C source."""
+"""Helpers that write C source."""
 
 import math
 import textwrap

@@ -1,7 +1,7 @@
 """The OpenVX 1.3 C API, and the program that calls it.
 
 This file runs as a process of its own, with only the standard library, so a driver that crashes, hangs, prints or
-leaks harms nothing else. A request is a JSON list that names a method of `Driver`, and some bytes; so is a reply.
+leaks harms nothing else. A request is a JSON list that names a method of `VxContext`, and some bytes; so is a reply.
 """
 
 import ctypes
@@ -99,11 +99,11 @@ class ConvolutionParameters(ctypes.Structure):
     )
 
 
-class Failure(Exception):
-    """The driver said no."""
+class VxError(Exception):
+    """The driver returned an error."""
 
 
-class Driver:
+class VxContext:
     """One context. Its objects last as long as the process, and a graph is known by its number."""
 
     def __init__(self, library: str) -> None:
@@ -111,7 +111,7 @@ class Driver:
         try:
             self._library = getattr(ctypes, "WinDLL", ctypes.CDLL)(library)  # VX_API_CALL is stdcall on Windows
         except OSError as error:
-            raise Failure(f"it cannot be loaded ({error})") from None
+            raise VxError(f"it cannot be loaded ({error})") from None
         self._context = self._call("vxCreateContext")
         self._files = sorted({library, *_mapped_files()} - before)
         self._graphs: list[tuple[int, list[tuple[int, Sequence[int], int]]]] = []
@@ -162,7 +162,7 @@ class Driver:
             dims = (_size * rank.value)()
             self._call("vxQueryMetaFormatAttribute", meta, "VX_TENSOR_DIMS", dims, sizeof(dims))
             if prod(dims) != size:
-                raise Failure(f"parameter {index} of the imported kernel is {list(dims)}, and not of {size} elements")
+                raise VxError(f"parameter {index} of the imported kernel is {list(dims)}, and not of {size} elements")
             tensor = self._call("vxCreateTensor", self._context, rank, dims, "VX_TYPE_FLOAT32", 0)
             self._call("vxSetParameterByIndex", node, index, tensor)
             made.append((tensor, list(dims), 4))
@@ -202,14 +202,14 @@ class Driver:
         """Going on with an object that failed may crash a driver, so each one's status is asked for."""
         result = self._raw(name, *(CONSTANTS[x] if isinstance(x, str) else x for x in arguments))
         if SIGNATURES[name][0] is _object and not result:
-            raise Failure(f"{name} gave no object")
+            raise VxError(f"{name} gave no object")
         if status := self._raw("vxGetStatus", result) if SIGNATURES[name][0] is _object else result:
-            raise Failure(f"{name} gave {ERRORS[-status - 1] if 0 < -status <= len(ERRORS) else status}")
+            raise VxError(f"{name} gave {ERRORS[-status - 1] if 0 < -status <= len(ERRORS) else status}")
         return result
 
     def _raw(self, name: str, *arguments: Any) -> int:
         if (function := getattr(self._library, name, None)) is None:
-            raise Failure(f"it has no function {name}")
+            raise VxError(f"it has no function {name}")
         function.restype, *function.argtypes = SIGNATURES[name]
         result: int = function(*arguments)
         return result
@@ -267,10 +267,10 @@ def _serve(library: str) -> None:
         while True:
             (method, *arguments), data = receive(requests)
             try:
-                driver = driver or Driver(library)
+                driver = driver or VxContext(library)
                 result, reply = getattr(driver, method)(data, *arguments)
                 send(replies, {"result": result}, [reply])
-            except Failure as failure:
+            except VxError as failure:
                 with suppress(OSError, TypeError):
                     ctypes.CDLL(None).fflush(None)  # what it printed may say why
                 send(replies, {"failure": str(failure)})

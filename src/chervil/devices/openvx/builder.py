@@ -11,22 +11,22 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from chervil.devices.openvx.network import MAX_CODE, ONE, Call, Limit, Network, Origin, Piece, Port, Sum, Tensor
+from chervil.devices.openvx.network import MAX_RAW, ONE, Limit, Network, Origin, Piece, Sum, VxCall, VxPort, VxTensor
 from chervil.ir import dims, ops
 from chervil.ir.dtypes import FLOAT32, Array
 from chervil.ir.graph import Value
 from chervil.passes import magnitudes
 from chervil.passes.constants import array_of
 
-_RANGE = (MAX_CODE - 1) / ONE
-# For inputs that are larger than those of the calibration. In a layer's long sums, room costs more digits.
+_RANGE = (MAX_RAW - 1) / ONE
+# For inputs that are larger than those of the calibration. In a layer's long sums, headroom costs more precision.
 _HEADROOM, _LAYER_HEADROOM = 8, 3
 _MAX_SCALE = 2.0**20
 MAX_AXES = 4
 
 
 class Declined(Exception):
-    """A rule does not apply. The message says why, as a detour's reason."""
+    """A rule does not apply. The message says why, as the reason for a CPU fallback."""
 
 
 def expect(condition: object, reason: str) -> None:
@@ -34,7 +34,7 @@ def expect(condition: object, reason: str) -> None:
         raise Declined(reason)
 
 
-class Held(NamedTuple):
+class VxValue(NamedTuple):
     """A tensor of the graph."""
 
     position: int
@@ -51,29 +51,29 @@ def dimension_of(axis: int, rank: int) -> int:
     return (3, 2, 0)[axis] if rank == 3 else rank - 1 - axis
 
 
-class Builder:
+class VxBuilder:
     def __init__(self, is_fixed: bool, found: Mapping[str, float]) -> None:
         self.is_fixed = is_fixed
         self.operands: list[Value] = []  # one for each input
         self.origin: Origin = ()  # of the operator in hand
-        self.results: dict[Value, Held] = {}
+        self.results: dict[Value, VxValue] = {}
         self._magnitudes = found
-        self._rescaled: dict[tuple[Value, float], Held] = {}
-        self._tensors: list[Tensor] = []
-        self._calls: list[Call] = []
-        self._inputs: list[Port] = []
+        self._rescaled: dict[tuple[Value, float], VxValue] = {}
+        self._tensors: list[VxTensor] = []
+        self._calls: list[VxCall] = []
+        self._inputs: list[VxPort] = []
         self._limits: list[Limit] = []
         self._sums: list[Sum] = []
         self._weights = bytearray()
 
     def scale_for(self, *values: Value) -> float:
-        """One that all of them fit. It is no finer than one that they have, since that would gain nothing."""
+        """A scale that fits all the values. It is no finer than any that they have, which would gain nothing."""
         variables = [self._magnitudes.get(magnitudes.name_of(x)) for x in values if not is_constant(x)]
         scales = [1.0 if size is None else self._fitting(size * _HEADROOM) for size in variables]
         scales += [self.results[x].scale for x in values if x in self.results]
-        return min(scales + [self._room_for(array_of(x)) for x in values if is_constant(x)])
+        return min(scales + [self._max_scale_for(array_of(x)) for x in values if is_constant(x)])
 
-    def tensor(self, x: Value, scale: float | None = None) -> Held:
+    def tensor(self, x: Value, scale: float | None = None) -> VxValue:
         """With this scale, or else with whichever it has."""
         if is_constant(x):
             return self.constant(array_of(x), scale)
@@ -87,35 +87,35 @@ class Builder:
             self._rescaled[x, scale] = held
         return self._rescaled[x, scale]
 
-    def constant(self, array: Array, scale: float | None = None) -> Held:
+    def constant(self, array: Array, scale: float | None = None) -> VxValue:
         """Without a scale, it takes the finest."""
-        scale = scale or self._room_for(array)
+        scale = scale or self._max_scale_for(array)
         held = self._new(array.shape, scale, len(self._weights))
         self._weights += self._stored(array, scale).tobytes()
         return held
 
     def node(
         self, function: str, arguments: Sequence[Any], shape: Sequence[int], scale: float, after: Any = ()
-    ) -> Held:
+    ) -> VxValue:
         """Its result stands between `arguments` and those `after` it."""
         result = self._new(shape, scale)
-        given = [{"tensor": x.position} if isinstance(x, Held) else x for x in (*arguments, result, *after)]
-        self._calls.append(Call(function, given))
+        given = [{"tensor": x.position} if isinstance(x, VxValue) else x for x in (*arguments, result, *after)]
+        self._calls.append(VxCall(function, given))
         return result
 
-    def activation(self, function: str, x: Held, a: float = 1.0) -> Held:
+    def activation(self, function: str, x: VxValue, a: float = 1.0) -> VxValue:
         return self.node("vxActivationLayer", [x, f"VX_NN_ACTIVATION_{function}", a, 1.0], x.shape, x.scale)
 
-    def combine(self, function: str, a: Held, b: Held) -> Held:
+    def combine(self, function: str, a: VxValue, b: VxValue) -> VxValue:
         """By "Add" or "Subtract", for one scale. Only the second operand may repeat."""
         return self.limited(self.node(f"vxTensor{function}Node", [a, b, "policy"], a.shape, a.scale))
 
-    def multiply(self, a: Held, b: Held, scale: float) -> Held:
+    def multiply(self, a: VxValue, b: VxValue, scale: float) -> VxValue:
         arguments = [a, b, {"scalar": scale / a.scale / b.scale}, "policy", "VX_ROUND_POLICY_TO_NEAREST_EVEN"]
         return self.limited(self.node("vxTensorMultiplyNode", arguments, a.shape, scale))
 
-    def limited(self, x: Held, code: int = MAX_CODE) -> Held:
-        self._limits += [Limit(x.position, code, self.origin)] * self.is_fixed
+    def limited(self, x: VxValue, threshold: int = MAX_RAW) -> VxValue:
+        self._limits += [Limit(x.position, threshold, self.origin)] * self.is_fixed
         return x
 
     def layer(
@@ -127,8 +127,8 @@ class Builder:
         bias: Array | None,
         settings: Sequence[Any],
         scale: float | None = None,
-    ) -> Held:
-        """A convolution or a product, whose weights are [outputs, depth, *taps]. `scale` is its input's."""
+    ) -> VxValue:
+        """A convolution or a matmul, whose weights are [outputs, channels, *taps]. `scale` is its input's."""
         biases = np.zeros(len(weights), FLOAT32) if bias is None else np.broadcast_to(bias, len(weights))
         weight_scale = 1.0
         if scale is None and (norm := self._magnitudes.get(magnitudes.name_of_norm(layer))):
@@ -142,7 +142,7 @@ class Builder:
         held = self.tensor(x, scale)
         if scale is None:  # a pooling's sum is held coarsely, which the result need not be
             weight_scale = max(1, 1 / held.scale)
-        weight_scale = min(weight_scale, self._room_for(weights), self._room_for(biases) / held.scale)
+        weight_scale = min(weight_scale, self._max_scale_for(weights), self._max_scale_for(biases) / held.scale)
         scale = held.scale * weight_scale
         operands = [held, self.constant(weights, weight_scale), self.constant(biases, scale)]
         result = self.node(function, [*operands, *settings], shape_of(layer), scale)
@@ -154,7 +154,7 @@ class Builder:
 
     def finish(self, outputs: Sequence[Value], origin: Origin, rules: Sequence[str]) -> Piece:
         results = [(x, self.results[x]) for x in outputs]
-        ports = [Port(held.position, shape_of(x), x.dtype.name, held.scale, x.node.origin) for x, held in results]
+        ports = [VxPort(held.position, shape_of(x), x.dtype.name, held.scale, x.node.origin) for x, held in results]
         seen = {x.tensor for x in (*self._inputs, *ports)} | {x.tensor for x in self._limits}
         seen.update(position for x in self._sums for position in (x.input, x.output))
         tensors = [x._replace(is_virtual=x.offset is None and n not in seen) for n, x in enumerate(self._tensors)]
@@ -163,22 +163,22 @@ class Builder:
         )
         return Piece(network, np.frombuffer(self._weights, np.uint8))
 
-    def _new(self, shape: Sequence[int], scale: float, offset: int | None = None) -> Held:
+    def _new(self, shape: Sequence[int], scale: float, offset: int | None = None) -> VxValue:
         expect(len(shape) <= MAX_AXES, f"vx_khr_nn takes at most {MAX_AXES} axes")
         sizes = (*shape[:2], 1, shape[2]) if len(shape) == 3 else tuple(shape)
-        self._tensors.append(Tensor(sizes[::-1] or (1,), offset))
-        return Held(len(self._tensors) - 1, tuple(shape), scale)
+        self._tensors.append(VxTensor(sizes[::-1] or (1,), offset))
+        return VxValue(len(self._tensors) - 1, tuple(shape), scale)
 
-    def _input(self, x: Value, scale: float) -> Held:
+    def _input(self, x: Value, scale: float) -> VxValue:
         held = self._new(shape_of(x), scale)
         self.operands.append(x)
-        self._inputs.append(Port(held.position, held.shape, x.dtype.name, scale, self.origin))
+        self._inputs.append(VxPort(held.position, held.shape, x.dtype.name, scale, self.origin))
         return held
 
     def _stored(self, array: Array, scale: float) -> Array:
         return np.rint(array * np.float32(scale * ONE)).astype("<i2") if self.is_fixed else array * np.float32(scale)
 
-    def _room_for(self, array: Array) -> float:
+    def _max_scale_for(self, array: Array) -> float:
         size = float(np.abs(array).max())
         expect(math.isfinite(size) or not self.is_fixed, "Q7.8 holds no infinity and no NaN")
         return 2.0 ** math.floor(math.log2(self._fitting(size)))
@@ -192,6 +192,6 @@ def is_constant(x: Value) -> bool:
 
 
 def _gain(weights: Array) -> float:
-    """The most that one output makes of an input whose pixels have norm 1."""
+    """The largest output for an input whose pixels have norm 1."""
     taps = weights.reshape(*weights.shape[:2], -1).astype(np.float64)
     return float(np.linalg.norm(taps, axis=1).sum(axis=1).max())

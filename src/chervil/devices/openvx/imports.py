@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from chervil.devices.openvx.builder import MAX_AXES, is_constant, shape_of
-from chervil.devices.openvx.network import Network, Origin, Piece, Port, Tensor
+from chervil.devices.openvx.network import Network, Origin, Piece, VxPort, VxTensor
 from chervil.formats.nnef.writing import write
 from chervil.ir import build, composites, ops
 from chervil.ir.dtypes import BOOL, FLOAT32
@@ -57,7 +57,7 @@ RULES: dict[str, Callable[[Node], bool]] = {
 def imported(
     nodes: Sequence[Node], outputs: Sequence[Value], origin: Origin, rules: Sequence[str]
 ) -> tuple[Piece, list[Value]]:
-    """The piece, and its operands."""
+    """The network with its files, and its operands."""
     members = set(nodes)
     operands = list({x: None for node in nodes for x in node.inputs if x.node not in members and not is_constant(x)})
     parameters = [build.parameter(f"input{n}", FLOAT32, _port_shape(x)) for n, x in enumerate(operands)]
@@ -67,8 +67,8 @@ def imported(
     files = write(Graph(body.inputs, results))
     ends = list(accumulate(map(len, files.values())))
     values = [*operands, *outputs]
-    ports = [Port(n, shape_of(x), x.dtype.name, 1, x.node.origin) for n, x in enumerate(values)]
-    tensors, count = [Tensor(_port_shape(x)[::-1]) for x in values], len(operands)
+    ports = [VxPort(n, shape_of(x), x.dtype.name, 1, x.node.origin) for n, x in enumerate(values)]
+    tensors, count = [VxTensor(_port_shape(x)[::-1]) for x in values], len(operands)
     network = Network(tensors, ports[:count], ports[count:], origin, rules, files=list(zip(files, [0, *ends], ends)))
     return Piece(network, np.frombuffer(b"".join(files.values()), np.uint8)), operands
 

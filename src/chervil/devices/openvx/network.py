@@ -10,11 +10,11 @@ from chervil.ir.dtypes import Array
 
 Origin = Sequence[str]
 
-ONE = 256  # the Q7.8 code of 1
-MAX_CODE = 2**15 - 1
+ONE = 256  # the raw Q7.8 value of 1
+MAX_RAW = 2**15 - 1
 
 
-class Tensor(NamedTuple):
+class VxTensor(NamedTuple):
     dims: Sequence[int]  # the fastest first
     offset: int | None = None  # of a constant, into the weights
     is_virtual: bool = False
@@ -24,7 +24,7 @@ class Tensor(NamedTuple):
         return math.prod(self.dims)
 
 
-class Call(NamedTuple):
+class VxCall(NamedTuple):
     """A function that makes a node, and its arguments after the graph.
 
     One is a number, None, a constant's name, "policy" for the overflow policy, {"tensor": position},
@@ -35,7 +35,7 @@ class Call(NamedTuple):
     arguments: Sequence[Any]
 
 
-class Port(NamedTuple):
+class VxPort(NamedTuple):
     """An input or an output. Its tensor holds each value times `scale`; a bool is 0 or 1."""
 
     tensor: int
@@ -46,22 +46,22 @@ class Port(NamedTuple):
 
 
 class Limit(NamedTuple):
-    """A tensor has overflowed, or will make its reader do so, once a code is as large as this."""
+    """A tensor has overflowed, or will make its reader do so, once a raw value reaches the threshold."""
 
     tensor: int
-    code: int
+    threshold: int
     origin: Origin
 
 
 class Sum(NamedTuple):
     """A layer in Q7.8. A driver may saturate a partial sum, which the result need not show.
 
-    With its input seen as [any, depth, pixels], none exceeds `gain` times the largest norm along depth, plus `bias`.
+    With its input seen as [any, channels, pixels], none exceeds `gain` times the largest norm of a pixel, plus `bias`.
     """
 
     input: int
     output: int
-    depth: int
+    channels: int
     pixels: int
     gain: float
     bias: float
@@ -71,12 +71,12 @@ class Sum(NamedTuple):
 class Network(NamedTuple):
     """Either nodes, or the files of an NNEF model whose parameters are the tensors."""
 
-    tensors: Sequence[Tensor]
-    inputs: Sequence[Port]
-    outputs: Sequence[Port]
+    tensors: Sequence[VxTensor]
+    inputs: Sequence[VxPort]
+    outputs: Sequence[VxPort]
     origin: Origin
     rules: Sequence[str]  # one for each operator that it stands for
-    calls: Sequence[Call] = ()
+    calls: Sequence[VxCall] = ()
     files: Sequence[tuple[str, int, int]] = ()  # each one's name, and its start and end in the weights
     is_fixed: bool = False
     limits: Sequence[Limit] = ()
@@ -84,7 +84,14 @@ class Network(NamedTuple):
 
     @staticmethod
     def from_json(fields: dict[str, Any]) -> Network:
-        kinds = {"tensors": Tensor, "inputs": Port, "outputs": Port, "calls": Call, "limits": Limit, "sums": Sum}
+        kinds = {
+            "tensors": VxTensor,
+            "inputs": VxPort,
+            "outputs": VxPort,
+            "calls": VxCall,
+            "limits": Limit,
+            "sums": Sum,
+        }
         fields = fields | {name: [kind(*x) for x in fields[name]] for name, kind in kinds.items()}
         return Network(**fields)
 

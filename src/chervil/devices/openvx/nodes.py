@@ -13,9 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from chervil.devices.openvx.builder import Builder, Declined, Held, dimension_of, expect, is_constant, shape_of
+from chervil.devices.openvx.builder import Declined, VxBuilder, VxValue, dimension_of, expect, is_constant, shape_of
 from chervil.devices.openvx.network import ONE
-from chervil.devices.openvx.windows import FLOOR, convolution_form, pooling_form, spatial_window
+from chervil.devices.openvx.windows import FLOOR, fit_convolution, fit_pooling, spatial_window
 from chervil.ir import build, ops
 from chervil.ir.dtypes import Array
 from chervil.ir.graph import Value
@@ -27,12 +27,12 @@ from chervil.passes.patterns import (
     Function,
     Is,
     MatMul,
-    Number,
     Once,
     Pattern,
     Reduce,
     Reshape,
     Softmax,
+    Splat,
     Transpose,
     names,
 )
@@ -46,24 +46,24 @@ _MAX_POOLING_WEIGHTS = 1 << 18
 
 
 @dataclass(frozen=True)
-class Rule:
+class NodeRule:
     name: str
     pattern: Pattern
-    function: Callable[..., Held]
+    function: Callable[..., VxValue]
     parameters: frozenset[str]
 
-    def apply(self, b: Builder, found: Mapping[str, Any]) -> None:
+    def apply(self, b: VxBuilder, found: Mapping[str, Any]) -> None:
         """Raises Declined."""
         b.results[found["root"]] = self.function(b, **{name: found[name] for name in self.parameters & found.keys()})
 
 
-RULES: list[Rule] = []
+RULES: list[NodeRule] = []
 
 
-def rule(pattern: Pattern) -> Callable[[Callable[..., Held]], Callable[..., Held]]:
-    def register(function: Callable[..., Held]) -> Callable[..., Held]:
+def rule(pattern: Pattern) -> Callable[[Callable[..., VxValue]], Callable[..., VxValue]]:
+    def register(function: Callable[..., VxValue]) -> Callable[..., VxValue]:
         parameters = frozenset(inspect.signature(function).parameters)
-        RULES.append(Rule(function.__name__.replace("_", " "), pattern, function, parameters))
+        RULES.append(NodeRule(function.__name__.replace("_", " "), pattern, function, parameters))
         return function
 
     return register
@@ -78,25 +78,27 @@ def _pooled(function: str) -> Pattern:
 
 
 @rule(_biased(Conv(x, Const(w))))
-def convolution(b: Builder, layer: Value, x: Value, w: Value, bias: Value | None = None) -> Held:
+def convolution(b: VxBuilder, layer: Value, x: Value, w: Value, bias: Value | None = None) -> VxValue:
     return _convolved(b, layer, x, array_of(w), _by_channel(bias, 1, layer))
 
 
 @rule(_biased(MatMul(Once(flat @ Reshape(x)), Const(w))))
-def flattening_product(b: Builder, layer: Value, flat: Value, x: Value, w: Value, bias: Value | None = None) -> Held:
+def flattening_product(
+    b: VxBuilder, layer: Value, flat: Value, x: Value, w: Value, bias: Value | None = None
+) -> VxValue:
     expect(x.rank > 2 and flat.shape == (x.shape[0], math.prod(shape_of(x)[1:])), "vx_khr_nn has no reshape")
     return fully_connected(b, layer, x, w, bias)
 
 
 @rule(_biased(MatMul(x, Const(w))))
-def fully_connected(b: Builder, layer: Value, x: Value, w: Value, bias: Value | None = None) -> Held:
-    expect(math.prod(shape_of(w)[:-2]) == 1 and w.rank <= x.rank, "vx_khr_nn has no product with a stack of weights")
+def fully_connected(b: VxBuilder, layer: Value, x: Value, w: Value, bias: Value | None = None) -> VxValue:
+    expect(math.prod(shape_of(w)[:-2]) == 1 and w.rank <= x.rank, "vx_khr_nn has no matmul with a stack of weights")
     weights, biases = array_of(w).reshape(shape_of(w)[-2:]).T, _by_channel(bias, layer.rank - 1, layer)
     return b.layer("vxFullyConnectedLayer", layer, x, weights, biases, ["policy", _ROUNDING])
 
 
 @rule(_pooled("max"))
-def max_pooling(b: Builder, root: Value, x: Value) -> Held:
+def max_pooling(b: VxBuilder, root: Value, x: Value) -> VxValue:
     """The specification pads with zeros, which only an operand that is never negative can ignore."""
     is_rectified = x.op == ops.Elementwise("max") and 0 in map(number_in, x.node.inputs)
     is_padded = isinstance(root.op, ops.Pool) and any(pair != (0, 0) for pair in root.op.window.pads)
@@ -105,19 +107,19 @@ def max_pooling(b: Builder, root: Value, x: Value) -> Held:
 
 
 @rule(_pooled("max"))
-def padded_max_pooling(b: Builder, root: Value, x: Value) -> Held:
+def padded_max_pooling(b: VxBuilder, root: Value, x: Value) -> VxValue:
     """For drivers that leave the padding out instead."""
     return _pooling(b, "MAX", root, b.tensor(x))
 
 
 @rule(_pooled("add"))
-def average_pooling(b: Builder, root: Value, x: Value) -> Held:
+def average_pooling(b: VxBuilder, root: Value, x: Value) -> VxValue:
     """An average is the sum at a smaller scale."""
     return _pooling(b, "AVG", root, b.tensor(x))
 
 
 @rule(_pooled("add"))
-def average_pooling_by_convolution(b: Builder, root: Value, x: Value) -> Held:
+def average_pooling_by_convolution(b: VxBuilder, root: Value, x: Value) -> VxValue:
     """For drivers that get it wrong. The weights are 1, so that no product is cut short, and the operand is scaled."""
     (taps, window), channels = spatial_window(root), shape_of(x)[1]
     expect(channels**2 * math.prod(taps) <= _MAX_POOLING_WEIGHTS, "the driver has no working average pooling")
@@ -126,57 +128,57 @@ def average_pooling_by_convolution(b: Builder, root: Value, x: Value) -> Held:
     return _convolved(b, sums, x, ones, None, b.scale_for(x) / (math.prod(taps) if b.is_fixed else 1))
 
 
-@rule(Function("min", Once(Function("max", x, 0)), Number(bound)))
-def bounded_relu(b: Builder, root: Value, x: Value, bound: float) -> Held:
+@rule(Function("min", Once(Function("max", x, 0)), Splat(bound)))
+def bounded_relu(b: VxBuilder, root: Value, x: Value, bound: float) -> VxValue:
     expect(0 < bound < math.inf and x.shape == root.shape, "vx_khr_nn has no such bound")
     return b.activation("BRELU", held := b.tensor(x), bound * held.scale)
 
 
 @rule(Function("max", x, 0))
-def relu(b: Builder, root: Value, x: Value) -> Held:
+def relu(b: VxBuilder, root: Value, x: Value) -> VxValue:
     return b.activation("RELU", _operands(b, root, x, None)[0])
 
 
 @rule(Function("sigmoid", x))
-def logistic(b: Builder, x: Value) -> Held:
+def logistic(b: VxBuilder, x: Value) -> VxValue:
     return b.activation("LOGISTIC", b.tensor(x, 1))
 
 
 @rule(Function("tanh", x))
-def tanh(b: Builder, x: Value) -> Held:
+def tanh(b: VxBuilder, x: Value) -> VxValue:
     return b.activation("HYPERBOLIC_TAN", b.tensor(x, 1))
 
 
 @rule(Softmax(x, axis))
-def softmax(b: Builder, x: Value, axis: int) -> Held:
+def softmax(b: VxBuilder, x: Value, axis: int) -> VxValue:
     expect(axis == min(x.rank - 1, 1), "vx_khr_nn takes a softmax only over the channels")
     return b.node("vxSoftmaxLayer", [held := b.limited(b.tensor(x, 1), _MAX_LOGIT * ONE)], held.shape, 1)
 
 
 @rule(x + y)
-def add(b: Builder, root: Value, x: Value, y: Value) -> Held:
+def add(b: VxBuilder, root: Value, x: Value, y: Value) -> VxValue:
     return b.combine("Add", *_operands(b, root, x, y, b.scale_for(root, x, y)))
 
 
 @rule(x - y)
-def subtract(b: Builder, root: Value, x: Value, y: Value) -> Held:
+def subtract(b: VxBuilder, root: Value, x: Value, y: Value) -> VxValue:
     return b.combine("Subtract", *_operands(b, root, x, y, b.scale_for(root, x, y)))
 
 
 @rule(x * y | Function("neg", x))
-def multiply(b: Builder, root: Value, x: Value, y: Value | None = None) -> Held:
+def multiply(b: VxBuilder, root: Value, x: Value, y: Value | None = None) -> VxValue:
     first, second = _operands(b, root, x, y or build.constant(-1, x.dtype))
     return b.multiply(first, second, b.scale_for(root))
 
 
 @rule(x / Const(y))
-def divide(b: Builder, root: Value, x: Value, y: Value) -> Held:
+def divide(b: VxBuilder, root: Value, x: Value, y: Value) -> VxValue:
     with np.errstate(all="ignore"):
         return multiply(b, root, x, build.constant(1 / array_of(y)))
 
 
 @rule(Function("min", x, y) | Function("max", x, y))
-def minimum_or_maximum(b: Builder, root: Value, x: Value, y: Value) -> Held:
+def minimum_or_maximum(b: VxBuilder, root: Value, x: Value, y: Value) -> VxValue:
     """min(x, y) is x - relu(x - y), and max(x, y) is relu(x - y) + y. Only integers make that exact."""
     expect(b.is_fixed, f"vx_khr_nn has no {root.op.label}")
     first, second = _operands(b, root, x, y, b.scale_for(x, y))
@@ -185,7 +187,7 @@ def minimum_or_maximum(b: Builder, root: Value, x: Value, y: Value) -> Held:
 
 
 @rule(Transpose(x, perm))
-def transpose(b: Builder, x: Value, perm: tuple[int, ...]) -> Held:
+def transpose(b: VxBuilder, x: Value, perm: tuple[int, ...]) -> VxValue:
     held = b.tensor(x)
     for pair in _swaps(perm):
         shape = list(held.shape)
@@ -208,20 +210,22 @@ def _by_channel(bias: Value | None, channel: int, layer: Value) -> Array | None:
     return None if bias is None else array_of(bias).reshape(-1)
 
 
-def _convolved(b: Builder, layer: Value, x: Value, w: Array, bias: Array | None, scale: float | None = None) -> Held:
-    weights, (padding_y, padding_x) = convolution_form(layer, w)
+def _convolved(
+    b: VxBuilder, layer: Value, x: Value, w: Array, bias: Array | None, scale: float | None = None
+) -> VxValue:
+    weights, (padding_y, padding_x) = fit_convolution(layer, w)
     settings = [{"convolution": [padding_x, padding_y, "policy", _ROUNDING, FLOOR, 0, 0]}]
     return b.layer("vxConvolutionLayer", layer, x, weights, bias, settings, scale)
 
 
-def _pooling(b: Builder, function: str, root: Value, held: Held) -> Held:
-    (height, width), (padding_y, padding_x), rounding = pooling_form(root)
+def _pooling(b: VxBuilder, function: str, root: Value, held: VxValue) -> VxValue:
+    (height, width), (padding_y, padding_x), rounding = fit_pooling(root)
     arguments = [held, f"VX_NN_POOLING_{function}", width, height, padding_x, padding_y, rounding]
     scale = held.scale / (height * width if function == "AVG" else 1)
     return b.node("vxPoolingLayer", arguments, shape_of(root), scale)
 
 
-def _operands(b: Builder, root: Value, x: Value, y: Value | None, scale: float | None = None) -> list[Held]:
+def _operands(b: VxBuilder, root: Value, x: Value, y: Value | None, scale: float | None = None) -> list[VxValue]:
     """Both have the result's rank, and the first has its shape."""
     if is_constant(x):
         expect(root.op.label == "sub" or y is None or y.shape != root.shape, "the constant goes second")

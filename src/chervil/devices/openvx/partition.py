@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from chervil.devices.openvx.builder import Declined, expect, is_constant
 from chervil.devices.openvx.network import Piece
-from chervil.devices.openvx.routes import Route, Tile
+from chervil.devices.openvx.routes import Route, RuleMatch
 from chervil.devices.openvx.steps import call_of
 from chervil.formats.writing.layout import channels_first
 from chervil.ir import build, control, dims, ops
@@ -16,7 +16,7 @@ from chervil.ir.plan import CpuFallback
 from chervil.ir.rewrite import Rewriter, extract_subgraph, map_regions, rebuild, with_inputs
 from chervil.passes.engine import count_readers
 
-# They compute nothing, so they are no detour.
+# They compute nothing, so they are no CPU fallback.
 _FREE = (ops.Reshape, ops.Require, ops.ReadSize, ops.Keep)
 
 
@@ -31,14 +31,14 @@ class Partition:
 
     def _split(self, graph: Graph) -> Graph:
         graph = _with_plain_weights(channels_first(graph))
-        tiles, reasons = _cover(graph, self._route)
-        covered = {node for tile in tiles.values() for node in tile.nodes}
+        matches, reasons = _cover(graph, self._route)
+        covered = {node for match in matches.values() for node in match.nodes}
         rewriter = Rewriter()
         for part in partition(
             graph, lambda node: reasons.get(node, "") if node.inputs and node not in covered else None
         ):
             nodes = part.subgraph.nodes
-            self._add_calls(graph, [tiles[node] for node in nodes if node in tiles], rewriter)
+            self._add_calls(graph, [matches[node] for node in nodes if node in matches], rewriter)
             left = [node for node in nodes if node not in covered]
             if working := {x: reasons.get(x, "") for x in left if x.inputs and not isinstance(x.op, _FREE)}:
                 self.fallbacks.append(fallback_of(working))
@@ -46,25 +46,25 @@ class Partition:
                 rewriter.copy(node, map_regions(node.op, self._split))
         return rewriter.finish(graph)
 
-    def _add_calls(self, graph: Graph, tiles: Sequence[Tile], rewriter: Rewriter) -> None:
-        """One call of the driver for these tiles. What is too large for a driver is halved."""
-        if not tiles:
+    def _add_calls(self, graph: Graph, matches: Sequence[RuleMatch], rewriter: Rewriter) -> None:
+        """One call of the driver for these matches. What is too large for a driver is halved."""
+        if not matches:
             return
-        exposed = set(extract_subgraph(graph, (node for tile in tiles for node in tile.nodes)).outputs)
-        results = [x for tile in tiles if (x := tile.nodes[-1].output) in exposed]
-        piece, operands = self._route.piece(tiles, results)
-        if self._route.fits(piece):
-            op = call_of(piece, len(self.pieces), [x.type for x in results])
-            rewriter.add(Node(op, rewriter.mapped(operands), tuple(piece.network.origin)), results)
-            self.pieces.append(piece)
+        exposed = set(extract_subgraph(graph, (node for match in matches for node in match.nodes)).outputs)
+        results = [x for match in matches if (x := match.nodes[-1].output) in exposed]
+        subgraph, operands = self._route.subgraph(matches, results)
+        if self._route.fits(subgraph):
+            op = call_of(subgraph, len(self.pieces), [x.type for x in results])
+            rewriter.add(Node(op, rewriter.mapped(operands), tuple(subgraph.network.origin)), results)
+            self.pieces.append(subgraph)
         else:
-            del piece
-            self._add_calls(graph, tiles[: len(tiles) // 2], rewriter)
-            self._add_calls(graph, tiles[len(tiles) // 2 :], rewriter)
+            del subgraph
+            self._add_calls(graph, matches[: len(matches) // 2], rewriter)
+            self._add_calls(graph, matches[len(matches) // 2 :], rewriter)
 
 
 def whole(graph: Graph, route: Route) -> tuple[Piece, list[int]]:
-    """A graph with one output as one piece, and which input each of the piece's is. Raises Declined."""
+    """A graph with one output as one OpenVX graph, and the position of each of that one's inputs. Raises Declined."""
     split = Partition(graph, route)
     expect(not split.fallbacks, "; ".join(reason for fallback in split.fallbacks for reason in fallback.reasons))
     expect(len(split.pieces) == 1, "it is not one OpenVX graph")
@@ -73,42 +73,42 @@ def whole(graph: Graph, route: Route) -> tuple[Piece, list[int]]:
     return split.pieces[0], [graph.inputs.index(x) for x in call.inputs]
 
 
-def _cover(graph: Graph, route: Route) -> tuple[dict[Node, Tile], dict[Node, str]]:
-    """The tiles by their last nodes, and why other nodes have none."""
+def _cover(graph: Graph, route: Route) -> tuple[dict[Node, RuleMatch], dict[Node, str]]:
+    """The matches by their last nodes, and why other nodes have none."""
     readers = count_readers(graph)
-    tiles: dict[Node, Tile] = {}
+    matches: dict[Node, RuleMatch] = {}
     reasons: dict[Node, str] = {}
     covered: set[Node] = set()
     for node in reversed(graph.nodes):
         if node.inputs and node not in covered:
             try:
-                tiles[node] = _tile(node, route, readers)
-                covered.update(tiles[node].nodes)
+                matches[node] = _match(node, route, readers)
+                covered.update(matches[node].nodes)
             except Declined as declined:
                 reasons[node] = str(declined)
     if route.is_fixed:
-        _leave_epilogues(graph, tiles, {node for node in reasons if not isinstance(node.op, _FREE)})
-    return tiles, reasons
+        _leave_epilogues(graph, matches, {node for node in reasons if not isinstance(node.op, _FREE)})
+    return matches, reasons
 
 
-def _leave_epilogues(graph: Graph, tiles: dict[Node, Tile], on_cpu: set[Node]) -> None:
+def _leave_epilogues(graph: Graph, matches: dict[Node, RuleMatch], on_cpu: set[Node]) -> None:
     """Pointwise work on the CPU's results stays there. It joins the same kernel, and fewer values are rounded."""
     for node in graph.nodes:
-        parts = tiles[node].nodes if node in tiles else ()
+        parts = matches[node].nodes if node in matches else ()
         sources = {x.node for part in parts for x in part.inputs if not is_constant(x)}.difference(parts)
         if parts and sources <= on_cpu and all(isinstance(x.op, ops.Elementwise | ops.Transpose) for x in parts):
-            on_cpu.update(tiles.pop(node).nodes)
+            on_cpu.update(matches.pop(node).nodes)
 
 
-def _tile(node: Node, route: Route, readers: Mapping[Value, int]) -> Tile:
+def _match(node: Node, route: Route, readers: Mapping[Value, int]) -> RuleMatch:
     expect(not isinstance(node.op, control.If | control.Loop), "OpenVX has no branch and no loop")
     expect(not node.op.is_effect, f"OpenVX has no {getattr(node.op, 'function', node.op.label)}")
     expect(_is_static(node), "OpenVX needs sizes that are known before the run")
     expect(all(x.type.size != 0 for x in (*node.inputs, node.output)), "OpenVX has no empty tensor")
     expect(not all(map(is_constant, node.inputs)), "OpenVX has no graph without an input")
-    tile = route.tile(node, readers)
-    expect(all(map(_is_static, tile.nodes)), "OpenVX needs sizes that are known before the run")
-    return tile
+    match = route.match(node, readers)
+    expect(all(map(_is_static, match.nodes)), "OpenVX needs sizes that are known before the run")
+    return match
 
 
 def _is_static(node: Node) -> bool:

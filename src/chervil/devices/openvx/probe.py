@@ -17,7 +17,7 @@ from chervil.ir.graph import Graph
 # With large inputs, Q7.8 overflows, which must not go unnoticed; in float32, a careless exp does.
 _SMALL, _LARGE = 2, 120
 _FLOAT_TOLERANCE = 1e-4
-_CODES_OFF = 2  # beside one for each product of a sum
+_MAX_RAW_ERROR = 2  # beside one for each product of a sum
 
 
 def faults_of(session: Session, name: str) -> dict[str, str]:
@@ -39,14 +39,14 @@ def route_for(name: str, rule: str) -> Route:
 
 def _fault(session: Session, graph: Graph, route: Route) -> str | None:
     try:
-        piece, order = whole(graph, route)
+        subgraph, order = whole(graph, route)
     except Declined as declined:  # some rules are only for Q7.8
         return str(declined)
     for size in (_SMALL, _LARGE):
         arrays = [examples.numbers(shape_of(x), size, seed) for seed, x in enumerate(graph.inputs)]
         arrays = [array > 0 if x.dtype == BOOL else array for x, array in zip(graph.inputs, arrays)]
         try:
-            (got,) = session.run(piece, [arrays[n] for n in order], patience())
+            (got,) = session.run(subgraph, [arrays[n] for n in order], patience())
         except InputError:
             if size == _SMALL:
                 return "the driver gives wrong answers"
@@ -56,16 +56,16 @@ def _fault(session: Session, graph: Graph, route: Route) -> str | None:
                 raise  # the fault is this machine's, so it is not to be remembered
             session.close()
             return f"the driver fails ({error.__cause__})"
-        if not _agrees(got, evaluate(graph, arrays)[0], piece):
+        if not _agrees(got, evaluate(graph, arrays)[0], subgraph):
             return "the driver gives wrong answers" if size == _SMALL else "the driver is wrong on large values"
     return None
 
 
-def _agrees(got: Array, expected: Array, piece: Piece) -> bool:
-    network = piece.network
+def _agrees(got: Array, expected: Array, subgraph: Piece) -> bool:
+    network = subgraph.network
     if not network.is_fixed:
         size = np.abs(expected[np.isfinite(expected)], dtype=np.float64)
         slack = _FLOAT_TOLERANCE * (np.median(size) if size.size else 0) + 1e-6
         return np.allclose(got, expected, _FLOAT_TOLERANCE, slack, equal_nan=True)
     products = max((x.size // x.dims[-1] for x in network.tensors if x.offset is not None and network.sums), default=0)
-    return np.allclose(got, expected, _FLOAT_TOLERANCE, (_CODES_OFF + products) / ONE / network.outputs[0].scale)
+    return np.allclose(got, expected, _FLOAT_TOLERANCE, (_MAX_RAW_ERROR + products) / ONE / network.outputs[0].scale)

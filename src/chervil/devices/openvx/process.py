@@ -23,8 +23,8 @@ from chervil.errors import DeviceError
 Watch: TypeAlias = Callable[[], None]
 
 PATIENCE_S = 60
-_POLL_S, _FAREWELL_S = 0.02, 1
-_LAST_WORDS = 300
+_POLL_S, _EXIT_WAIT_S = 0.02, 1
+_MAX_LOG_CHARACTERS = 300
 _ADVICE = "install the board's OpenVX driver, or set CHERVIL_OPENVX_LIBRARY to the path of its library"
 
 
@@ -114,7 +114,7 @@ class Process:
         return self._parent == os.getpid() and self._child.poll() is None
 
     def ask(self, request: Sequence[Any], parts: Sequence[Any], watch: Watch) -> tuple[Any, bytearray]:
-        """A method of `api.Driver`, with these buffers as its bytes. If `watch` raises, the process is ended."""
+        """A method of `api.VxContext`, with these buffers as its bytes. If `watch` raises, the process is ended."""
         child, replies = self._child, []
 
         def exchange() -> None:
@@ -136,14 +136,14 @@ class Process:
         if replies and "result" in replies[0][0]:
             return replies[0][0]["result"], replies[0][1]
         self._log.seek(printed)
-        words = " ".join(self._log.read().decode(errors="replace").split())[-_LAST_WORDS:]
+        log = " ".join(self._log.read().decode(errors="replace").split())[-_MAX_LOG_CHARACTERS:]
         if not replies:
             self.close()
-        problem = replies[0][0]["failure"] if replies else _cause_of_death(child.returncode)
-        raise Refusal(f"{problem}, and it printed {words!r}" if words else problem)
+        problem = replies[0][0]["failure"] if replies else _exit_reason(child.returncode)
+        raise Refusal(f"{problem}, and it printed {log!r}" if log else problem)
 
 
-def _cause_of_death(status: int) -> str:
+def _exit_reason(status: int) -> str:
     return f"it crashed ({signal.strsignal(-status)})" if status < 0 else f"it ended its process with status {status}"
 
 
@@ -153,6 +153,6 @@ def _end(child: subprocess.Popen[bytes], log: IO[bytes], parent: int) -> None:
         file.close()
     if parent == os.getpid():
         with suppress(subprocess.TimeoutExpired):
-            child.wait(_FAREWELL_S)
+            child.wait(_EXIT_WAIT_S)
         child.kill()
         child.wait()

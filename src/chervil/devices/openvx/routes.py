@@ -7,18 +7,18 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from chervil.devices.openvx import imports, nodes
-from chervil.devices.openvx.builder import Builder, Declined, expect, is_constant
+from chervil.devices.openvx.builder import Declined, VxBuilder, expect, is_constant
 from chervil.devices.openvx.network import Piece
 from chervil.formats.nnef.writing import obstacle
 from chervil.ir.dtypes import FLOAT32, name_of
-from chervil.ir.graph import Node, Value
+from chervil.ir.graph import Node, Value, origin_of
 from chervil.passes.patterns import Match
 
-# The least that a known driver takes: Khronos's sample.
+# The lowest limits of any known driver, which is Khronos's sample.
 MAX_NODES, MAX_PARAMETERS = 256, 15
 
 
-class Tile(NamedTuple):
+class RuleMatch(NamedTuple):
     """Nodes that one rule covers. The last has the only result that others read."""
 
     rule: str
@@ -36,15 +36,15 @@ class Route(ABC):
         self.faults = faults
 
     @abstractmethod
-    def tile(self, node: Node, readers: Mapping[Value, int]) -> Tile:
+    def match(self, node: Node, readers: Mapping[Value, int]) -> RuleMatch:
         """For a pure node with known sizes. Raises Declined."""
 
     @abstractmethod
-    def fits(self, piece: Piece) -> bool: ...
+    def fits(self, subgraph: Piece) -> bool: ...
 
     @abstractmethod
-    def piece(self, tiles: Sequence[Tile], outputs: Sequence[Value]) -> tuple[Piece, list[Value]]:
-        """For tiles in order: a network, and the value for each of its inputs."""
+    def subgraph(self, matches: Sequence[RuleMatch], outputs: Sequence[Value]) -> tuple[Piece, list[Value]]:
+        """For matches in order: a network, and the value for each of its inputs."""
 
     def _expect_trusted(self, rule: str) -> None:
         expect(rule not in self.faults, f"{rule}: {self.faults.get(rule)}")
@@ -53,7 +53,7 @@ class Route(ABC):
 class Import(Route):
     rules = tuple(imports.RULES)
 
-    def tile(self, node: Node, readers: Mapping[Value, int]) -> Tile:
+    def match(self, node: Node, readers: Mapping[Value, int]) -> RuleMatch:
         for x in (*node.inputs, node.output):
             expect(imports.takes(x), f"OpenVX computes in float32, not in {name_of(x.dtype)}")
         rules = [name for name, describes in imports.RULES.items() if describes(node)]
@@ -64,13 +64,13 @@ class Import(Route):
         expect(len(variables) < MAX_PARAMETERS, f"an imported kernel has at most {MAX_PARAMETERS} parameters")
         if lacking := obstacle(node):
             raise Declined(f"NNEF cannot express {lacking}")
-        return Tile(rules[-1], (node,))
+        return RuleMatch(rules[-1], (node,))
 
-    def fits(self, piece: Piece) -> bool:
-        return len(piece.network.tensors) <= MAX_PARAMETERS
+    def fits(self, subgraph: Piece) -> bool:
+        return len(subgraph.network.tensors) <= MAX_PARAMETERS
 
-    def piece(self, tiles: Sequence[Tile], outputs: Sequence[Value]) -> tuple[Piece, list[Value]]:
-        return imports.imported([tile.nodes[0] for tile in tiles], outputs, *_summary(tiles))
+    def subgraph(self, matches: Sequence[RuleMatch], outputs: Sequence[Value]) -> tuple[Piece, list[Value]]:
+        return imports.imported([match.nodes[0] for match in matches], outputs, *_summary(matches))
 
 
 class Nodes(Route):
@@ -80,29 +80,29 @@ class Nodes(Route):
         super().__init__(faults)
         self.is_fixed, self._magnitudes = is_fixed, magnitudes
 
-    def tile(self, node: Node, readers: Mapping[Value, int]) -> Tile:
+    def match(self, node: Node, readers: Mapping[Value, int]) -> RuleMatch:
         for x in (*node.inputs, node.output):
             expect(x.dtype == FLOAT32 or is_constant(x), f"vx_khr_nn stands in for float32, not for {name_of(x.dtype)}")
         reason = f"vx_khr_nn has no {node.op.label}"
         for rule in nodes.RULES:
-            for match in rule.pattern.match(node.output, Match(readers, {"root": node.output}, ())):
+            for found in rule.pattern.match(node.output, Match(readers, {"root": node.output}, ())):
                 try:
-                    rule.apply(Builder(self.is_fixed, self._magnitudes), match.names)
+                    rule.apply(VxBuilder(self.is_fixed, self._magnitudes), found.names)
                     self._expect_trusted(rule.name)
-                    return Tile(rule.name, match.nodes, match.names)
+                    return RuleMatch(rule.name, found.nodes, found.names)
                 except Declined as declined:
                     reason = str(declined)
         raise Declined(reason)
 
-    def fits(self, piece: Piece) -> bool:
-        return len(piece.network.calls) <= MAX_NODES
+    def fits(self, subgraph: Piece) -> bool:
+        return len(subgraph.network.calls) <= MAX_NODES
 
-    def piece(self, tiles: Sequence[Tile], outputs: Sequence[Value]) -> tuple[Piece, list[Value]]:
-        b, rules = Builder(self.is_fixed, self._magnitudes), {rule.name: rule for rule in nodes.RULES}
-        for tile in tiles:
-            b.origin = _summary([tile])[0]
-            rules[tile.rule].apply(b, tile.names)
-        return b.finish(outputs, *_summary(tiles)), b.operands
+    def subgraph(self, matches: Sequence[RuleMatch], outputs: Sequence[Value]) -> tuple[Piece, list[Value]]:
+        b, rules = VxBuilder(self.is_fixed, self._magnitudes), {rule.name: rule for rule in nodes.RULES}
+        for match in matches:
+            b.origin = _summary([match])[0]
+            rules[match.rule].apply(b, match.names)
+        return b.finish(outputs, *_summary(matches)), b.operands
 
 
 def route_of(name: str, faults: Mapping[str, str], magnitudes: Mapping[str, float] | None = None) -> Route:
@@ -110,6 +110,5 @@ def route_of(name: str, faults: Mapping[str, str], magnitudes: Mapping[str, floa
     return Import(faults) if name == "nnef" else Nodes(faults, name == "q7.8", magnitudes or {})
 
 
-def _summary(tiles: Sequence[Tile]) -> tuple[list[str], list[str]]:
-    origin = {name: None for tile in tiles for node in tile.nodes for name in node.origin}
-    return list(origin), [tile.rule for tile in tiles]
+def _summary(matches: Sequence[RuleMatch]) -> tuple[list[str], list[str]]:
+    return list(origin_of(node for match in matches for node in match.nodes)), [match.rule for match in matches]

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from chervil.devices.openvx.network import MAX_CODE, ONE, Network, Origin, Piece, Port, Sum
+from chervil.devices.openvx.network import MAX_RAW, ONE, Network, Origin, Piece, Sum, VxPort
 from chervil.devices.openvx.process import Library, Process, Refusal, Watch
 from chervil.errors import DeviceError, InputError
 from chervil.ir.dtypes import FLOAT32, Array
@@ -28,42 +28,42 @@ def nnef_container() -> str:
 
 
 @dataclass
-class _Graph:
+class _VerifiedGraph:
     process: Process
     number: int
-    piece: Piece  # keeps its `id` taken
+    subgraph: Piece  # keeps its `id` taken
     has_run: bool = False
 
 
 class Session:
-    """Threads take turns. After a crash, a timeout or a fork, the next run starts the driver anew."""
+    """One thread runs at a time. After a crash, a timeout or a fork, the next run starts the driver anew."""
 
     def __init__(self, library: Library) -> None:
         self.library = library
         self.verifications = 0
-        self._graphs: dict[tuple[int, str], _Graph] = {}
+        self._graphs: dict[tuple[int, str], _VerifiedGraph] = {}
         self._locks: dict[int, threading.Lock] = {}
 
-    def verify(self, piece: Piece, watch: Watch) -> None:
+    def verify(self, subgraph: Piece, watch: Watch) -> None:
         with self._lock:
-            self._graph(piece, _SATURATE, watch)
+            self._graph(subgraph, _SATURATE, watch)
 
-    def run(self, piece: Piece, arrays: Sequence[Array], watch: Watch) -> list[Array]:
-        network = piece.network
+    def run(self, subgraph: Piece, arrays: Sequence[Array], watch: Watch) -> list[Array]:
+        network = subgraph.network
         inputs = [_encoded(network, port, array) for port, array in zip(network.inputs, arrays, strict=True)]
         with self._lock:
             wanted = [x.tensor for x in network.outputs] + [x.tensor for x in network.limits]
             wanted += [x.input for x in network.sums]
             given = {port.tensor: array.reshape(-1) for port, array in zip(network.inputs, inputs)}
-            held = given | self._tensors(piece, _SATURATE, inputs, [x for x in wanted if x not in given], watch)
-            overflowed = {x.tensor: x.origin for x in network.limits if _largest(held[x.tensor]) >= x.code}
-            if doubts := [x for x in network.sums if _bound(x, held[x.input]) >= MAX_CODE]:
+            held = given | self._tensors(subgraph, _SATURATE, inputs, [x for x in wanted if x not in given], watch)
+            overflowed = {x.tensor: x.origin for x in network.limits if _max_abs(held[x.tensor]) >= x.threshold}
+            if suspects := [x for x in network.sums if _bound(x, held[x.input]) >= MAX_RAW]:
                 # A sum that wraps is right whatever its partial sums do, so it differs if one of them saturated.
-                results = [x.output for x in doubts]
-                held |= self._tensors(piece, _SATURATE, None, results, watch)
-                wrapped = self._tensors(piece, _WRAP, inputs, results, watch)
-                for x in doubts:
-                    if _largest(held[x.output]) >= MAX_CODE or (held[x.output] != wrapped[x.output]).any():
+                results = [x.output for x in suspects]
+                held |= self._tensors(subgraph, _SATURATE, None, results, watch)
+                wrapped = self._tensors(subgraph, _WRAP, inputs, results, watch)
+                for x in suspects:
+                    if _max_abs(held[x.output]) >= MAX_RAW or (held[x.output] != wrapped[x.output]).any():
                         overflowed[x.output] = x.origin
             for process in {x.process for x in self._graphs.values() if x.process.growth > MAX_GROWTH}:
                 process.close()
@@ -81,11 +81,11 @@ class Session:
         return self._locks.setdefault(os.getpid(), threading.Lock())
 
     def _tensors(
-        self, piece: Piece, policy: str, inputs: Sequence[Array] | None, wanted: Sequence[int], watch: Watch
+        self, subgraph: Piece, policy: str, inputs: Sequence[Array] | None, wanted: Sequence[int], watch: Watch
     ) -> dict[int, Array]:
         """As a run on these inputs leaves them, or without any, as the last run did."""
-        network, wanted = piece.network, list(dict.fromkeys(wanted))
-        graph = self._graphs[id(piece), policy] if inputs is None else self._graph(piece, policy, watch)
+        network, wanted = subgraph.network, list(dict.fromkeys(wanted))
+        graph = self._graphs[id(subgraph), policy] if inputs is None else self._graph(subgraph, policy, watch)
         written = [port.tensor for port in network.inputs]
         request = ["read", graph.number] if inputs is None else ["process", graph.number, written]
         try:
@@ -97,20 +97,20 @@ class Session:
         ends = np.cumsum([network.tensors[x].size for x in wanted])
         return dict(zip(wanted, np.split(np.frombuffer(data, np.int16 if network.is_fixed else FLOAT32), ends)))
 
-    def _graph(self, piece: Piece, policy: str, watch: Watch) -> _Graph:
-        if (graph := self._graphs.get((id(piece), policy))) and graph.process.is_alive:
+    def _graph(self, subgraph: Piece, policy: str, watch: Watch) -> _VerifiedGraph:
+        if (graph := self._graphs.get((id(subgraph), policy))) and graph.process.is_alive:
             return graph
         self._graphs = {key: x for key, x in self._graphs.items() if x.process.is_alive}
         # A context holds only so many objects, so what does not fit beside the others gets a new one.
         for shared in [*(x.process for x in list(self._graphs.values())[-1:]), None]:
             try:
-                number = _build(process := shared or Process(self.library.path), piece, policy, watch)
+                number = _build(process := shared or Process(self.library.path), subgraph, policy, watch)
                 break
             except Refusal as refusal:
                 if shared is None:
-                    raise self._failure("build", piece.network, refusal) from refusal
+                    raise self._failure("build", subgraph.network, refusal) from refusal
         self.verifications += 1
-        graph = self._graphs[id(piece), policy] = _Graph(process, number, piece)
+        graph = self._graphs[id(subgraph), policy] = _VerifiedGraph(process, number, subgraph)
         return graph
 
     def _failure(self, action: str, network: Network, refusal: Refusal) -> DeviceError:
@@ -118,8 +118,8 @@ class Session:
         return DeviceError(f"{driver} cannot {action} the graph of {describe_origin(network.origin)}: {refusal}")
 
 
-def _build(process: Process, piece: Piece, policy: str, watch: Watch) -> int:
-    network, weights = piece
+def _build(process: Process, subgraph: Piece, policy: str, watch: Watch) -> int:
+    network, weights = subgraph
     if not network.files:
         number, _ = process.ask(["build", network.is_fixed, network.tensors, network.calls, policy], [weights], watch)
         return int(number)
@@ -133,30 +133,30 @@ def _build(process: Process, piece: Piece, policy: str, watch: Watch) -> int:
     return int(number)
 
 
-def _encoded(network: Network, port: Port, array: Array) -> Array:
+def _encoded(network: Network, port: VxPort, array: Array) -> Array:
     if not network.is_fixed:
         return np.ascontiguousarray(array, FLOAT32)
     with np.errstate(over="ignore"):
-        codes = np.rint(array * np.float32(port.scale * ONE))
-    if np.isnan(codes).any():
+        raw = np.rint(array * np.float32(port.scale * ONE))
+    if np.isnan(raw).any():
         raise InputError(f"{describe_origin(port.origin)}: an operand holds NaN, which Q7.8 cannot")
-    if _largest(codes) > MAX_CODE:
-        raise _overflow(port.origin, f"an operand of {_largest(array):.4g}")
-    return np.ascontiguousarray(codes, np.int16)
+    if _max_abs(raw) > MAX_RAW:
+        raise _overflow(port.origin, f"an operand of {_max_abs(array):.4g}")
+    return np.ascontiguousarray(raw, np.int16)
 
 
-def _decoded(network: Network, port: Port, held: Array) -> Array:
+def _decoded(network: Network, port: VxPort, held: Array) -> Array:
     factor = np.float32(1 / (port.scale * (ONE if network.is_fixed else 1)))
     return np.asarray((held * factor).reshape(port.shape), port.dtype)
 
 
-def _largest(array: Array) -> float:
+def _max_abs(array: Array) -> float:
     return max(float(array.max()), -float(array.min()))
 
 
-def _bound(layer: Sum, codes: Array) -> float:
-    """By the inequality of Cauchy and Schwarz."""
-    x = codes.reshape(-1, layer.depth, layer.pixels).astype(np.float64)
+def _bound(layer: Sum, raw: Array) -> float:
+    """By the Cauchy-Schwarz inequality."""
+    x = raw.reshape(-1, layer.channels, layer.pixels).astype(np.float64)
     return layer.gain * float(np.sqrt(np.einsum("ijk,ijk->ik", x, x).max())) + layer.bias
 
 

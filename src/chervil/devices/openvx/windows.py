@@ -1,6 +1,6 @@
 """Fits sliding windows to vx_khr_nn, whose padding is the same on both sides and whose strides are implied.
 
-The stride is the least that gives the size of the output.
+The stride is the smallest that gives the size of the output.
 """
 
 import numpy as np
@@ -15,7 +15,7 @@ FLOOR, CEILING = "VX_NN_DS_SIZE_ROUNDING_FLOOR", "VX_NN_DS_SIZE_ROUNDING_CEILING
 _MAX_GROUPS = 8  # as a dense convolution, a grouped one does this many times its work
 
 
-def convolution_form(conv: Value, weights: Array) -> tuple[Array, list[int]]:
+def fit_convolution(conv: Value, weights: Array) -> tuple[Array, list[int]]:
     """Weights for two axes, and their padding. Zeros stand in for groups, dilation and uneven padding."""
     op = conv.op
     assert isinstance(op, ops.Conv)
@@ -30,15 +30,15 @@ def convolution_form(conv: Value, weights: Array) -> tuple[Array, list[int]]:
         paddings.append(padding := max(before, after))
         places.append(slice(padding - before, padding - before + span, dilation))
         extents.append(span + 2 * padding - before - after)
-    outputs, depth = len(weights) // op.groups, weights.shape[1]
-    dense = np.zeros((len(weights), depth * op.groups, *extents), weights.dtype)
+    outputs, channels = len(weights) // op.groups, weights.shape[1]
+    dense = np.zeros((len(weights), channels * op.groups, *extents), weights.dtype)
     for group in range(op.groups):
         rows = slice(group * outputs, (group + 1) * outputs)
-        dense[rows, group * depth : (group + 1) * depth, *places] = weights[rows]
+        dense[rows, group * channels : (group + 1) * channels, *places] = weights[rows]
     return dense.reshape(*dense.shape[:2], -1, extents[-1]), [0, *paddings][-2:]
 
 
-def pooling_form(pool: Value) -> tuple[list[int], list[int], str]:
+def fit_pooling(pool: Value) -> tuple[list[int], list[int], str]:
     """The taps and the padding of two axes, and the rounding of the output's size."""
     taps, window = spatial_window(pool)
     axes = list(zip(shape_of(pool.node.inputs[0])[2:], shape_of(pool)[2:], taps, window.strides, _pads(window)))
@@ -63,13 +63,13 @@ def spatial_window(pool: Value) -> tuple[tuple[int, ...], ops.Window]:
     return op.taps[2:], ops.Window(window.strides[2:], window.dilations[2:], window.pads[2:])
 
 
-def _implies(stride: int, room: int, count: int, rounding: str) -> bool:
-    """Whether a driver finds this stride for `count` windows, the first of which leaves `room` after it."""
+def _implies(stride: int, slack: int, count: int, rounding: str) -> bool:
+    """Whether a driver finds this stride for `count` windows, the first of which leaves `slack` after it."""
 
     def positions(step: int) -> int:
-        return (room // step if rounding == FLOOR else -(-room // step)) + 1
+        return (slack // step if rounding == FLOOR else -(-slack // step)) + 1
 
-    return room >= 0 and positions(stride) == count and (count == 1 or stride == 1 or positions(stride - 1) != count)
+    return slack >= 0 and positions(stride) == count and (count == 1 or stride == 1 or positions(stride - 1) != count)
 
 
 def _pads(window: ops.Window) -> list[tuple[int, int]]:

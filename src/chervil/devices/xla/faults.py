@@ -12,7 +12,7 @@ from chervil.ir.dtypes import INT64, Array
 from chervil.ir.graph import Graph, Node, Value
 from chervil.ir.rewrite import rebuild
 
-_LEAST = np.iinfo(INT64).min
+_LOWEST = np.iinfo(INT64).min
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,9 @@ def _watched(graph: Graph) -> tuple[Graph, list[tuple[Site, Value]]]:
         sites = [site for _, found in watched for site, _ in found]
         regions = []
         for region, own in watched:
-            every = (row if found is own else build.constant([[0, _LEAST]]) for _, found in watched for _, row in found)
+            every = (
+                row if found is own else build.constant([[0, _LOWEST]]) for _, found in watched for _, row in found
+            )
             regions.append(replace(region, outputs=(*region.outputs, *every)))
         op = node.op.with_regions(regions)
         if isinstance(op, control.If):
@@ -70,5 +72,5 @@ def _rows(node: Node, inputs: tuple[Value, ...]) -> Iterator[tuple[Site, Value]]
         if known is None or int(known.min()) < -size or int(known.max()) >= size:
             flat = build.reshape(build.cast(index, INT64), (1, index.type.size))
             is_bad = build.elementwise("or", build.less(flat, -size), build.less(size - 1, flat))
-            columns = build.cast(is_bad, INT64), build.where(is_bad, flat, _LEAST)
+            columns = build.cast(is_bad, INT64), build.where(is_bad, flat, _LOWEST)
             yield Site(node.origin, size), build.concat([build.reduce("max", x, [1]) for x in columns], 1)

@@ -1,7 +1,7 @@
-"""Cuts a graph into the pieces that XLA compiles, at the steps that it cannot take.
+"""Cuts a graph into the subgraphs that XLA compiles, at the steps that it cannot take.
 
 XLA needs every size beforehand. So Python reads each size that comes from data, and takes the branches and loops whose
-sizes or number of passes do; the next piece is then compiled for what it found.
+sizes or trip counts do; the next subgraph is then compiled for what it found.
 """
 
 from __future__ import annotations
@@ -30,8 +30,8 @@ _MAX_TRIPS = 1 << 16
 
 
 @dataclass(frozen=True)
-class Source:
-    """A StableHLO module. It takes a piece's inputs and then `weights`. If it has `sites`, a last result tells which
+class StableHloModule:
+    """A StableHLO module. It takes a subgraph's inputs and then `weights`. If it has `sites`, a last result tells which
     of them met an index out of range.
     """
 
@@ -52,10 +52,10 @@ class Piece(Subgraph):
         seeing(self._graph)
         return tuple(seeing.sizes)
 
-    def source(self, sizes: Mapping[Symbol, int]) -> Source:
+    def source(self, sizes: Mapping[Symbol, int]) -> StableHloModule:
         graph, sites = watching_indices(_restated(Resizer(sizes)(self._graph)))
         weights: list[Array] = []
-        return Source(module_text(_with_only_control_flow(graph), weights), weights, sites)
+        return StableHloModule(module_text(_with_only_control_flow(graph), weights), weights, sites)
 
     @cached_property
     def _graph(self) -> Graph:

@@ -17,7 +17,7 @@ _TWICE_FP4 = (np.arange(16, dtype=np.uint8).view(ml_dtypes.float4_e2m1fn).astype
 
 @dataclass(frozen=True)
 class Groups:
-    """codes * scales + offsets. A row has one block's codes, or a scale and an offset for each equal part of them."""
+    """Quantised values * scales + offsets. A row has one block's values, or a scale and an offset for each group."""
 
     codes: Array  # int8
     scales: Array
@@ -79,7 +79,7 @@ def _iq4_xs(blocks: Array) -> Groups:
 
 
 def _tq1_0(blocks: Array) -> Groups:
-    """A byte is a fraction of 256, whose leading digits in base 3 are the codes."""
+    """A byte is a fraction of 256, whose leading digits in base 3 are the quantised values."""
     runs = (blocks[:, :32], 5), (blocks[:, 32:48], 5), (blocks[:, 48:52], 4)
     shifted = np.hstack([run * np.uint8(3**digit) for run, digits in runs for digit in range(digits)])
     return Groups((shifted.astype(np.int16) * 3 // 256 - 1).astype(np.int8), _number(blocks, 52))

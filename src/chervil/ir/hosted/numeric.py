@@ -1,4 +1,4 @@
-"""Linear algebra, signals, bits and pictures."""
+"""Linear algebra, signals, bits and images."""
 
 import io
 

@@ -25,22 +25,22 @@ def top_k(x: Array, k: Array, *, largest: bool) -> list[Array]:
 
 def unique(rows: Array, *, ascending: bool) -> list[Array]:
     """Of a matrix: where each distinct row first stands, which of them each row is, and how often each occurs."""
-    codes = np.unique(scalars.widened(rows), return_inverse=True)[1].reshape(rows.shape)
-    keys = codes[:, 0] if rows.shape[1] == 1 else np.pad(codes, [(0, 0), (0, 1)])  # a row may have no elements
+    ids = np.unique(scalars.widened(rows), return_inverse=True)[1].reshape(rows.shape)
+    keys = ids[:, 0] if rows.shape[1] == 1 else np.pad(ids, [(0, 0), (0, 1)])  # a row may have no elements
     _, first, inverse, counts = np.unique(keys, True, True, True, axis=0 if keys.ndim > 1 else None)
     order = np.arange(len(first)) if ascending else np.argsort(first)
     return [x.astype(np.int64) for x in (first[order], np.argsort(order)[inverse.ravel()], counts[order])]
 
 
 def non_max_suppression(
-    boxes: Array, scores: Array, most: Array, overlap: Array, least: Array | None = None, *, centred: bool
+    boxes: Array, scores: Array, most: Array, overlap: Array, min_score: Array | None = None, *, centred: bool
 ) -> list[Array]:
     """A row (batch, class, box) for each box that is kept."""
     if not 0 <= overlap <= 1:
         raise ValueError(f"the threshold of overlap must be from 0 to 1, not {overlap}")
     a, b = boxes[..., :2], boxes[..., 2:]
     lows, highs = (a - b / 2, a + b / 2) if centred else (np.minimum(a, b), np.maximum(a, b))
-    is_candidate = np.ones(scores.shape, bool) if least is None else scores > least
+    is_candidate = np.ones(scores.shape, bool) if min_score is None else scores > min_score
     kept = []
     for batch, category in np.argwhere(is_candidate.any(-1)):
         left = np.flatnonzero(is_candidate[batch, category])
@@ -57,14 +57,14 @@ def non_max_suppression(
 
 
 def best_kept(rows: Array, scores: Array, total: Array) -> list[Array]:
-    """The boxes and the classes of each picture's best `total` rows, padded with 0, and how many there are.
+    """The boxes and the classes of each image's best `total` rows, padded with 0, and how many there are.
 
-    The scores are [pictures, boxes, classes]. The rows come from suppressing in each class of each picture apart.
+    The scores are [images, boxes, classes]. The rows come from suppressing in each class of each image apart.
     """
-    (pictures, classes), boxes = np.divmod(rows[:, 0], max(scores.shape[2], 1)), rows[:, 2]
-    order = np.argsort(-scalars.widened(scores)[pictures, boxes, classes], kind="stable")
+    (images, classes), boxes = np.divmod(rows[:, 0], max(scores.shape[2], 1)), rows[:, 2]
+    order = np.argsort(-scalars.widened(scores)[images, boxes, classes], kind="stable")
     chosen, counts = np.zeros((2, len(scores), int(total)), np.int64), np.zeros(len(scores), np.int32)
-    for picture in range(len(scores)):
-        best = order[pictures[order] == picture][: int(total)]
-        chosen[:, picture, : len(best)], counts[picture] = (boxes[best], classes[best]), len(best)
+    for image in range(len(scores)):
+        best = order[images[order] == image][: int(total)]
+        chosen[:, image, : len(best)], counts[image] = (boxes[best], classes[best]), len(best)
     return [chosen, counts]

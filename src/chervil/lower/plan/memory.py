@@ -1,4 +1,4 @@
-"""Gives buffers their places. A buffer that is dead hands its slot to a later one."""
+"""Memory planning: buffers whose lifetimes do not overlap share a slot."""
 
 from dataclasses import dataclass, field
 
@@ -9,8 +9,8 @@ from chervil.lower.schedules.size_estimates import estimate
 
 
 @dataclass
-class _Slot:
-    """Serves buffers whose lives do not overlap, at any sizes, by being as large as the largest."""
+class _MemorySlot:
+    """Its size is the maximum of its buffers' sizes, as an expression, so it fits them at any input size."""
 
     in_arena: bool
     sizes: dict[Dim, None] = field(default_factory=dict)
@@ -22,7 +22,7 @@ class Buffers:
         self._keeps_sizes = keeps_sizes  # a CPU has no use for them, and loads faster without
         self._reuses = reuses
         self._buffers: list[Buffer] = []
-        self._slots: dict[int, _Slot] = {}
+        self._slots: dict[int, _MemorySlot] = {}
         self._free: list[int] = []
 
     def fixed(self, buffer: Buffer) -> int:
@@ -34,8 +34,8 @@ class Buffers:
 
         def misfit(number: int) -> float:
             # Growing a slot costs memory now; a slot far too large may be missed later.
-            room = self._slots[number].expected
-            return (expected - room) / expected if room < expected else (room - expected) / (8 * room)
+            size = self._slots[number].expected
+            return (expected - size) / expected if size < expected else (size - expected) / (8 * size)
 
         # Of equal fits the one freed last wins, as it is still in cache.
         choices = [number for number in reversed(self._free[-32:]) if self._slots[number].in_arena == in_arena]
@@ -43,7 +43,7 @@ class Buffers:
             self._free.remove(number := min(choices, key=misfit))
         else:
             number = self.fixed(Buffer("heap"))
-            self._slots[number] = _Slot(in_arena)
+            self._slots[number] = _MemorySlot(in_arena)
         slot = self._slots[number]
         slot.sizes[nbytes] = None
         slot.expected = max(slot.expected, expected)

@@ -109,7 +109,7 @@ class _Region:
         self._planner, self._buffers = planner, planner.buffers
         self._is_top = graph is planner.graph
         self._checked: set[Check] = set()
-        # A kernel also binds its result, and may need scratch and the fault words.
+        # A kernel also binds its result, and may need scratch and the fault buffer.
         limit = planner.schedules.max_buffers
         self._fusion = fuse(graph, None if limit is None else limit - 3)
 

@@ -1,4 +1,4 @@
-"""Restates convolutions, products and pooling as views of their operands, in the forms that schedules take."""
+"""Restates convolutions (by im2col), matmuls and pooling as views of their operands, as the schedules take them."""
 
 from dataclasses import dataclass
 
@@ -7,7 +7,7 @@ from chervil.ir.dims import Dim, Shape
 from chervil.ir.graph import Op, TensorType, Value
 from chervil.lower.select import views
 
-_MAX_TAPS_IN_A_ROW = 32  # they are unrolled
+_MAX_TAPS_PER_ROW = 32  # they are unrolled
 _MIN_DYNAMIC_TAPS = 16  # a smaller pool window keeps its static loop, even if it may exceed a dynamic input
 
 
@@ -27,7 +27,7 @@ class Depthwise(Op):
 
 
 def is_depthwise(conv: ops.Conv, w: Value) -> bool:
-    unrolls = isinstance(w.shape[-1], int) and w.shape[-1] <= _MAX_TAPS_IN_A_ROW
+    unrolls = isinstance(w.shape[-1], int) and w.shape[-1] <= _MAX_TAPS_PER_ROW
     return w.rank <= 4 and w.shape[:2] == (conv.groups, 1) and conv.groups > 1 and unrolls
 
 
@@ -43,7 +43,7 @@ def depthwise(conv: ops.Conv, x: Value, w: Value) -> Value:
 
 @dataclass(frozen=True)
 class ConvAsProduct:
-    """A channels-last convolution as [groups, *rows, *taps, channels] times [groups, depth, columns]."""
+    """A channels-last convolution as an implicit GEMM: [groups, *M, *taps, channels] times [groups, K, N]."""
 
     conv: ops.Conv
     x: TensorType
@@ -71,18 +71,18 @@ class ConvAsProduct:
         shape = self.conv.groups, w.shape[0] // self.conv.groups, dims.product(w.shape[1:])
         return build.move_axis(build.reshape(build.move_axis(w, 1, -1), shape), -1, -2)
 
-    def result(self, product: Value) -> Value:
-        return build.cast(build.reshape(build.move_axis(product, 0, -2), (*self.rows, self.w.shape[0])), self.x.dtype)
+    def result(self, matmul: Value) -> Value:
+        return build.cast(build.reshape(build.move_axis(matmul, 0, -2), (*self.rows, self.w.shape[0])), self.x.dtype)
 
 
 def matrices(a: Value, b: Value) -> tuple[Value, Value]:
-    """A product's operands, with `b` short of the last batch axes over which it does not change: those are rows."""
+    """A matmul's operands. `b` loses the last batch axes over which it does not change, which become part of M."""
     batch = max((axis + 1 for axis, size in enumerate(b.shape[:-2]) if size != 1), default=0)
     return build.with_rank(a, max(a.rank, b.rank)), build.reshape(b, b.shape[:batch] + b.shape[-2:])
 
 
 def product_type(a: TensorType, b: TensorType, depth_rank: int, columns: Dim) -> TensorType:
-    """Of [*batch, *rows, *depth] times the packed [*batch, panels, depth, panel width]."""
+    """Of [*batch, *M, *K] times the packed [*batch, panels, K, panel width]."""
     batch = ops.lined_up(a.shape[: b.rank - 3], b.shape[:-3])
     return TensorType(a.dtype, (*batch, *a.shape[b.rank - 3 : -depth_rank], columns))
 

@@ -16,7 +16,7 @@ def obstacle(node: Node, target: GpuTarget) -> str | None:
         from chervil.lower.schedules.simt.needs import Needs
 
         return Needs(node.op).obstacle(target)
-    # Fusion can cut any other kernel down. This one also binds its result and the fault words.
+    # Fusion can cut any other kernel down. This one also binds its result and the fault buffer.
     if isinstance(node.op, ops.Gather | ops.Scatter) and _stored_operands(node) + 2 > target.max_buffers:
         return f"the device binds only {target.max_buffers} buffers"
     moves = isinstance(node.op, (*ops.MOVES, *ops.GENERATORS, ops.Input)) or node.op == ops.Elementwise("where")

@@ -1,4 +1,4 @@
-"""Finds out what a product's right operand holds, so that it can be stored in the fewest bytes."""
+"""Finds out what a matmul's right operand holds, so that it can be stored in the fewest bytes."""
 
 from dataclasses import dataclass
 
@@ -54,7 +54,7 @@ def narrowest(b: Value) -> Value:
 
 
 def min_bytes(b: Value) -> Value:
-    """Like `narrowest`, and a quantised product's int32 weights in the least type that fits."""
+    """Like `narrowest`, and a quantised matmul's int32 weights in the smallest type that fits."""
     if b.dtype != dtypes.INT32 or (array := constant_of(b)) is None:
         return narrowest(b)
     low, high = array.min(initial=0), array.max(initial=0)
@@ -63,8 +63,8 @@ def min_bytes(b: Value) -> Value:
 
 
 @dataclass(frozen=True)
-class Blocks:
-    """[..., k, n] weights as codes * scales + offsets, the last two being the same for `length` steps of k."""
+class QuantizedBlocks:
+    """[..., K, N] weights as quantised values, with a scale and an offset for each `length` steps of K."""
 
     codes: Array  # uint8
     scales: Array
@@ -72,8 +72,8 @@ class Blocks:
     length: int
 
 
-def quantized(b: Value) -> Blocks | None:
-    """The blocks of a constant that is `float(codes - zero) * scale`."""
+def quantized(b: Value) -> QuantizedBlocks | None:
+    """The blocks of a constant that is `float(quantised - zero) * scale`."""
     source, chain = ops.under_views(b)
     factors = operands_of(source, "mul")
     if not factors or b.dtype != FLOAT32 or 0 in b.shape:
@@ -90,15 +90,13 @@ def quantized(b: Value) -> Blocks | None:
     return None
 
 
-def _blocks(codes: Array, zeros: Array, scales: Array) -> Blocks | None:
-    depth = codes.shape[-2]
+def _blocks(codes: Array, zeros: Array, scales: Array) -> QuantizedBlocks | None:
+    k = codes.shape[-2]
     changes = (scales[..., 1:, :] != scales[..., :-1, :]) | (zeros[..., 1:, :] != zeros[..., :-1, :])
-    length = int(
-        np.gcd.reduce([depth, *np.flatnonzero(np.moveaxis(changes, -2, 0).any(tuple(range(1, codes.ndim)))) + 1])
-    )
-    if length < min(8, depth) or not np.isfinite(scales).all():
+    length = int(np.gcd.reduce([k, *np.flatnonzero(np.moveaxis(changes, -2, 0).any(tuple(range(1, codes.ndim)))) + 1]))
+    if length < min(8, k) or not np.isfinite(scales).all():
         return None
     codes = codes.astype(np.int16)
-    least, scales = int(codes.min()), scales[..., ::length, :]
-    offsets = ((least - zeros[..., ::length, :].astype(np.float64)) * scales).astype(FLOAT32)
-    return Blocks((codes - least).astype(np.uint8), np.ascontiguousarray(scales), offsets, length)
+    lowest, scales = int(codes.min()), scales[..., ::length, :]
+    offsets = ((lowest - zeros[..., ::length, :].astype(np.float64)) * scales).astype(FLOAT32)
+    return QuantizedBlocks((codes - lowest).astype(np.uint8), np.ascontiguousarray(scales), offsets, length)
