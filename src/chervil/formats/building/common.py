@@ -86,8 +86,10 @@ def split(x: Value, axis: int, sizes: Sequence[Dim]) -> list[Value]:
     return [build.slice_axis(x, axis, start, size) for start, size in zip(accumulate([0, *sizes]), sizes)]
 
 
-def flipped(x: Value, axis: int) -> Value:
-    return build.slice_axis(x, axis, x.shape[axis] - 1, x.shape[axis], -1)
+def flipped(x: Value, *axes: int) -> Value:
+    for axis in axes:
+        x = build.slice_axis(x, axis, x.shape[axis] - 1, x.shape[axis], -1)
+    return x
 
 
 def pad_or_crop(x: Value, pads: Sequence[tuple[Dim, Dim]], fill: Operand = 0) -> Value:
@@ -104,6 +106,10 @@ def clamp(x: Value, low: Operand, high: Operand) -> Value:
 
 def both(a: Value, b: Value) -> Value:
     return build.elementwise("and", a, b)
+
+
+def logical_not(x: Value) -> Value:
+    return build.elementwise("not", x)
 
 
 def at_most(a: Operand, b: Operand) -> Value:

@@ -4,8 +4,12 @@ from chervil.formats.building.common import absolute, at_most, clamp, resized
 from chervil.ir import build
 from chervil.ir.build import add, elementwise, mul, sub, where
 from chervil.ir.dims import Dim
-from chervil.ir.dtypes import INT64
+from chervil.ir.dtypes import FLOAT32, INT64
 from chervil.ir.graph import Value
+
+
+def as_float(size: Dim) -> Value:
+    return build.scalar(size, FLOAT32)
 
 
 def taps_around(source: Value, radius: Dim) -> tuple[Value, Value]:

@@ -36,14 +36,10 @@ def model_graph(signature: Signature, inputs: Mapping[str, Value], names: Sequen
 
 
 def parameters(signature: Signature) -> dict[str, Value]:
-    return {name: build.parameter(name, x.dtype, x.shape) for name, x in signature.types.items()}
-
-
-def checked_parameters(signature: Signature) -> dict[str, Value]:
     for name, declared in signature.types.items():
         with blaming(f"input {name!r}"):
             limits.check_shape(declared.shape)
-    return parameters(signature)
+    return {name: build.parameter(name, x.dtype, x.shape) for name, x in signature.types.items()}
 
 
 def top_region(signature: Signature, inputs: Mapping[str, Value], speculates: bool = True) -> Region:

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -40,9 +40,24 @@ def dtype_of(generic: str | None) -> DType:
     return DTYPES[name]
 
 
+class Sliding(NamedTuple):
+    """A parameter `sliding` of this type stands for these four, which every operation with a window has."""
+
+    border: str = "constant"
+    padding: Pads = ()
+    stride: Ints = ()
+    dilation: Ints = ()
+
+
+PLAIN = Sliding()
+
+
 class NnefOperation:
     def __init__(self, function: Callable[..., Any]) -> None:
-        self.function, self.parameters = function, inspect.signature(function).parameters
+        self._function, self._declared = function, inspect.signature(function).parameters
+        self.parameters: dict[str, inspect.Parameter] = {}
+        for name, x in self._declared.items():
+            self.parameters |= inspect.signature(Sliding).parameters if name == "sliding" else {name: x}
 
     def __call__(self, call: NnefCall, positional: Sequence[Any]) -> Any:
         own = {name.removesuffix("_"): x for name, x in self.parameters.items() if name != "call"}
@@ -53,7 +68,9 @@ class NnefOperation:
                 arguments[own[name].name] = _CONVERSIONS[own[name].annotation](call.region, given)
             except _Misfit as misfit:
                 raise ModelError(f"{name!r} must be {misfit}, not {describe(given)}") from None
-        return self.function(**arguments)
+        if "sliding" in self._declared:
+            arguments["sliding"] = Sliding(*map(arguments.pop, Sliding._fields, PLAIN))
+        return self._function(**arguments)
 
 
 OPERATIONS = Registry(NnefOperation)

@@ -7,7 +7,7 @@ import onnx
 
 from chervil.errors import InputError, ModelError, UnsupportedError
 from chervil.formats.building.messages import blaming, unknown_tensor
-from chervil.formats.building.model_graph import checked_parameters, model_graph
+from chervil.formats.building.model_graph import model_graph, parameters
 from chervil.formats.building.region import Region
 from chervil.formats.building.validate import Unsupported
 from chervil.formats.model import Signature, TensorInfo
@@ -103,7 +103,7 @@ class OnnxModel:
         for name in signature.types:
             if name not in self._types:
                 raise InputError(f"the model has no input {name!r}")
-        return checked_parameters(signature)
+        return parameters(signature)
 
 
 def _declared(port: onnx.ValueInfoProto) -> TensorInfo:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from chervil.errors import InputError, ModelError, UnsupportedError
 from chervil.formats.building import limits
 from chervil.formats.building.messages import blaming, unknown_tensor
-from chervil.formats.building.model_graph import checked_parameters, model_graph
+from chervil.formats.building.model_graph import model_graph, parameters
 from chervil.formats.building.region import Region
 from chervil.formats.building.validate import Unsupported
 from chervil.formats.model import Signature, TensorInfo
@@ -51,18 +51,18 @@ class ProgramModel:
                     outputs.append(found[0])
                 return outputs
 
-            return model_graph(signature, checked_parameters(signature), list(places), convert)
+            return model_graph(signature, parameters(signature), list(places), convert)
 
     def _main(
         self, inputs: Collection[str], outputs: Sequence[str] | None
     ) -> tuple[Function, dict[str, tuple[Port, Node | None]]]:
         """The function to convert, and each output's port, with its node if that lies in a called function."""
-        parameters = [self.input_ports[name] for name in inputs]
+        ports = [self.input_ports[name] for name in inputs]
         own = [info.name for info in self.outputs]
-        whole = Function(self.nodes, parameters, [self.named_ports[name] for name in own], self.controls)
+        whole = Function(self.nodes, ports, [self.named_ports[name] for name in own], self.controls)
         places = {name: self._place(name, whole) for name in outputs or own}
         results = [port for port, inner in places.values() if not inner]
-        main = Function(self.nodes, parameters, results, self.controls)
+        main = Function(self.nodes, ports, results, self.controls)
         if len(results) < len(places):
             main.results = [*results, *whole.results]
         validate(main)

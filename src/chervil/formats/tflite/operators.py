@@ -1,6 +1,6 @@
 """The operators that TensorFlow lacks, or defines otherwise."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
@@ -99,24 +99,23 @@ def activate(call: TfCall, x: Value) -> Value:
     return build.minimum(x, high) if high < np.inf else x
 
 
-@operator("RELU_N1_TO_1", "RELU_0_TO_1")
-def bounded_relu(call: TfCall, x: Value) -> Value:
-    return clamp(x, -1 if call.op == "RELU_N1_TO_1" else 0, 1)
+_FORMULAS: Mapping[str, Callable[..., Value]] = {
+    "HARD_SWISH": ACTIVATIONS["HardSwish"],
+    "L2_NORMALIZATION": lambda x: div(x, build.maximum(build.sqrt(build.reduce("add", mul(x, x), [x.rank - 1])), 1e-6)),
+    "PRELU": lambda x, slope: build.where(build.less(x, 0), mul(x, slope), x),
+    "RELU_0_TO_1": lambda x: clamp(x, 0, 1),
+    "RELU_N1_TO_1": lambda x: clamp(x, -1, 1),
+}
 
 
-@operator("HARD_SWISH")
-def hard_swish(call: TfCall, x: Value) -> Value:
-    return ACTIVATIONS["HardSwish"](x)
+@operator(*_FORMULAS)
+def formula(call: TfCall, *operands: Value) -> Value:
+    return _FORMULAS[call.op](*operands)
 
 
 @operator("GELU")
 def gelu(call: TfCall, x: Value) -> Value:
     return elementwise("gelu_tanh" if call.get("approximate") else "gelu", x)
-
-
-@operator("PRELU")
-def prelu(call: TfCall, x: Value, slope: Value) -> Value:
-    return build.where(build.less(x, 0), mul(x, slope), x)
 
 
 @operator("FLOOR_DIV")
@@ -127,11 +126,6 @@ def floor_div(call: TfCall, a: Value, b: Value) -> Value:
         return y
     exact = elementwise("round", div(sub(a, floor_mod(call.region, a, b)), b))
     return build.where(both(build.equal(exact, sub(y, 1)), build.less(absolute(y), 2.0**22)), exact, y)
-
-
-@operator("L2_NORMALIZATION")
-def l2_normalization(call: TfCall, x: Value) -> Value:
-    return div(x, build.maximum(build.sqrt(build.reduce("add", mul(x, x), [x.rank - 1])), 1e-6))
 
 
 @operator("L2_POOL_2D")

@@ -4,29 +4,23 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from chervil.ir import build, ops
-from chervil.ir.graph import Graph, Node, Op, Value, originating
+from chervil.ir.graph import Graph, Node, Op, Value
 from chervil.ir.permuting import KEEP_AXES, transposed, transposed_last
+from chervil.ir.rewrite import rebuild
 
 
 def channels_first(graph: Graph) -> Graph:
     """The transpose after each convolution is carried forward, until it cancels or meets an operator that needs it."""
-    new: dict[Node, Node | Value] = {}
     images: set[Node] = set()  # the nodes whose axes are those of a convolution or a pooling
 
-    def now(x: Value) -> Value:
-        made = new[x.node]
-        return made if isinstance(made, Value) else Value(made, x.index)
-
-    for node in graph.nodes:
-        inputs, result = tuple(map(now, node.inputs)), None
+    def visit(node: Node, inputs: tuple[Value, ...]) -> Value | None:
         sources = [x for x, old in zip(inputs, node.inputs) if old.node in images]
         if isinstance(node.op, ops.Conv | ops.Pool) or (sources and isinstance(node.op, (*KEEP_AXES, ops.Transpose))):
             images.add(node)
-            with originating(*node.origin):
-                result = _moved(node.op, inputs, sources)
-        new[node] = result or (node if inputs == node.inputs else Node(node.op, inputs, node.origin))
-    effects = tuple(made for node in graph.effects if isinstance(made := new[node], Node))
-    return replace(graph, outputs=tuple(map(now, graph.outputs)), effects=effects)
+            return _moved(node.op, inputs, sources)
+        return None
+
+    return rebuild(graph, visit)
 
 
 def _moved(op: Op, inputs: Sequence[Value], images: Sequence[Value]) -> Value | None:

@@ -4,7 +4,7 @@ from chervil.formats.building.common import merged, resized
 from chervil.formats.building.windows import overlapped
 from chervil.formats.nnef.operations.shapes import extended
 from chervil.formats.nnef.operations.windows import cropped, grows_only, reverse_window, unpadded, window_of
-from chervil.formats.nnef.registry import Ints, NnefCall, Pads, Sizes, operation
+from chervil.formats.nnef.registry import PLAIN, NnefCall, Sizes, Sliding, operation
 from chervil.ir import build, ops
 from chervil.ir.graph import Value
 from chervil.ir.ops import expect
@@ -24,20 +24,12 @@ def _biased(y: Value, bias: Value | None) -> Value:
 
 @operation
 def conv(
-    call: NnefCall,
-    input: Value,
-    filter: Value,
-    bias: Value | None = None,
-    border: str = "constant",
-    padding: Pads = (),
-    stride: Ints = (),
-    dilation: Ints = (),
-    groups: int = 1,
+    call: NnefCall, input: Value, filter: Value, bias: Value | None = None, sliding: Sliding = PLAIN, groups: int = 1
 ) -> Value:
     taps = _filter_shape(call, input, filter)[2:]
-    window = window_of(input.shape[2:], taps, padding, stride, dilation)
-    if border not in ("constant", "ignore") or not grows_only(window):
-        input, window = extended(input, ((0, 0), (0, 0), *window.pads), border), unpadded(window)
+    window = window_of(input.shape[2:], taps, sliding)
+    if sliding.border not in ("constant", "ignore") or not grows_only(window):
+        input, window = extended(input, ((0, 0), (0, 0), *window.pads), sliding.border), unpadded(window)
     groups = groups or call.region.fixed(input.shape[1:2], "the number of channels")[0]
     return _biased(build.apply(ops.Conv(window, groups), input, build.cast(filter, input.dtype)), bias)
 
@@ -48,10 +40,7 @@ def deconv(
     input: Value,
     filter: Value,
     bias: Value | None = None,
-    border: str = "constant",
-    padding: Pads = (),
-    stride: Ints = (),
-    dilation: Ints = (),
+    sliding: Sliding = PLAIN,
     output_shape: Sizes = (),
     groups: int = 1,
 ) -> Value:
@@ -63,7 +52,7 @@ def deconv(
     if call.is_tract:  # it lists the outputs first, as in a convolution
         filter = merged(build.move_axis(resized(filter, 0, groups, first // groups), 2, 1), 0, 2)
     wanted = output_shape[-len(taps) :]
-    window, sizes = reverse_window(input.shape[2:], taps, border, padding, stride, dilation, wanted)
+    window, sizes = reverse_window(input.shape[2:], taps, sliding, wanted)
     return _biased(cropped(overlapped(input, build.cast(filter, input.dtype), window, groups), window, sizes), bias)
 
 
@@ -74,13 +63,10 @@ def separable_conv(
     plane_filter: Value,
     point_filter: Value,
     bias: Value | None = None,
-    border: str = "constant",
-    padding: Pads = (),
-    stride: Ints = (),
-    dilation: Ints = (),
+    sliding: Sliding = PLAIN,
     groups: int = 1,
 ) -> Value:
-    planes = conv(call, input, plane_filter, None, border, padding, stride, dilation, 0)
+    planes = conv(call, input, plane_filter, None, sliding, 0)
     return conv(call, planes, point_filter, bias, groups=groups)
 
 
@@ -91,12 +77,9 @@ def separable_deconv(
     plane_filter: Value,
     point_filter: Value,
     bias: Value | None = None,
-    border: str = "constant",
-    padding: Pads = (),
-    stride: Ints = (),
-    dilation: Ints = (),
+    sliding: Sliding = PLAIN,
     output_shape: Sizes = (),
     groups: int = 1,
 ) -> Value:
     planes = deconv(call, input, point_filter, groups=groups)
-    return deconv(call, planes, plane_filter, bias, border, padding, stride, dilation, output_shape, 0)
+    return deconv(call, planes, plane_filter, bias, sliding, output_shape, 0)

@@ -15,7 +15,7 @@ from chervil.formats.building.windows import overlapped
 from chervil.formats.nnef.operations.reductions import scaled_down
 from chervil.formats.nnef.operations.shapes import extended
 from chervil.formats.nnef.operations.windows import cropped, grows_only, reverse_window, unpadded, window_of
-from chervil.formats.nnef.registry import OPERATIONS, Ints, Pads, Sizes, operation
+from chervil.formats.nnef.registry import OPERATIONS, PLAIN, Ints, Sizes, Sliding, operation
 from chervil.ir import build, dims, dtypes, ops
 from chervil.ir.dims import Shape
 from chervil.ir.graph import Value
@@ -60,10 +60,8 @@ def _largest_taps(x: Value, size: Ints, border: str, window: Window) -> Value:
 
 
 def _register_pool(name: str, function: Callable[[Value, Ints, str, Window], Any]) -> None:
-    def apply(
-        input: Value, size: Ints, border: str = "constant", padding: Pads = (), stride: Ints = (), dilation: Ints = ()
-    ) -> Any:
-        return function(input, size, border, window_of(input.shape, size, padding, stride, dilation))
+    def apply(input: Value, size: Ints, sliding: Sliding = PLAIN) -> Any:
+        return function(input, size, sliding.border, window_of(input.shape, size, sliding))
 
     OPERATIONS.add(apply, name)
 
@@ -76,16 +74,8 @@ _register_pool("max_pool_with_index", lambda *arguments: (_pooled("max", *argume
 
 
 @operation
-def box(
-    input: Value,
-    size: Ints,
-    border: str = "constant",
-    padding: Pads = (),
-    stride: Ints = (),
-    dilation: Ints = (),
-    normalize: bool = False,
-) -> Value:
-    window = window_of(input.shape, size, padding, stride, dilation)
+def box(input: Value, size: Ints, sliding: Sliding = PLAIN, normalize: bool = False) -> Value:
+    window, border = window_of(input.shape, size, sliding), sliding.border
     return _averaged(input, size, border, window) if normalize else _pooled("add", input, size, border, window)
 
 
@@ -102,51 +92,27 @@ def _spread(x: Value, size: Ints, window: Window, sizes: Shape) -> Value:
 
 @operation
 def debox(
-    input: Value,
-    size: Ints,
-    border: str = "constant",
-    padding: Pads = (),
-    stride: Ints = (),
-    dilation: Ints = (),
-    output_shape: Sizes = (),
-    normalize: bool = False,
+    input: Value, size: Ints, sliding: Sliding = PLAIN, output_shape: Sizes = (), normalize: bool = False
 ) -> Value:
-    window, sizes = reverse_window(input.shape, size, border, padding, stride, dilation, output_shape)
+    window, sizes = reverse_window(input.shape, size, sliding, output_shape)
     sums = _spread(input, size, window, sizes)
-    if normalize and border == "ignore":
+    if normalize and sliding.border == "ignore":
         return build.div(sums, _spread(full(input.shape, 1, input.dtype), size, window, sizes))
     return build.div(sums, math.prod(size)) if normalize else sums
 
 
 @operation
-def sample(
-    input: Value,
-    index: Value,
-    size: Ints,
-    border: str = "constant",
-    padding: Pads = (),
-    stride: Ints = (),
-    dilation: Ints = (),
-) -> Value:
-    window = window_of(input.shape, size, padding, stride, dilation)
+def sample(input: Value, index: Value, size: Ints, sliding: Sliding = PLAIN) -> Value:
+    window = window_of(input.shape, size, sliding)
     positions = window.positions(input.shape, tuple(size))
     expect(index.shape == positions, f"the index is {index.type}, but must have shape {list(positions)}")
-    return build.gather(extended(input, window.pads, border), _places(positions, size, window, index))
+    return build.gather(extended(input, window.pads, sliding.border), _places(positions, size, window, index))
 
 
 @operation
-def desample(
-    input: Value,
-    index: Value,
-    size: Ints,
-    border: str = "constant",
-    padding: Pads = (),
-    stride: Ints = (),
-    dilation: Ints = (),
-    output_shape: Sizes = (),
-) -> Value:
+def desample(input: Value, index: Value, size: Ints, sliding: Sliding = PLAIN, output_shape: Sizes = ()) -> Value:
     expect(index.shape == input.shape, f"the index {index.type} does not fit {input.type}")
-    window, sizes = reverse_window(input.shape, size, border, padding, stride, dilation, output_shape)
+    window, sizes = reverse_window(input.shape, size, sliding, output_shape)
     zeros = full([own + before + after for own, (before, after) in zip(sizes, window.pads)], 0, input.dtype)
     return cropped(build.scatter(zeros, input, _places(input.shape, size, window, index), "add"), window, sizes)
 
@@ -166,7 +132,7 @@ def nearest_downsample(input: Value, factor: Ints) -> Value:
 @operation
 def area_downsample(input: Value, factor: Ints) -> Value:
     size = _factors(input, factor)
-    return box(input, size, padding=[(0, 0)] * input.rank, stride=size, normalize=True)
+    return box(input, size, Sliding(padding=[(0, 0)] * input.rank, stride=size), normalize=True)
 
 
 @operation

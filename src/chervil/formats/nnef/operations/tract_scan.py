@@ -1,6 +1,7 @@
 """Recurrent layers, as tract writes them."""
 
 import re
+from functools import partial
 from typing import Any
 
 from chervil.errors import ModelError, UnsupportedError
@@ -11,6 +12,8 @@ from chervil.formats.nnef.registry import NnefCall, Tuples, operation, tensor
 from chervil.ir import build
 from chervil.ir.graph import Value
 from chervil.ir.ops import expect
+
+_sigmoid, _tanh = (partial(build.elementwise, name) for name in ("sigmoid", "tanh"))
 
 
 def _escaped(name: str) -> str:
@@ -75,14 +78,6 @@ def _find(values: dict[str, Any], identifier: str) -> Any:
 def _gates(x: Value, hidden: int, count: int) -> list[Value]:
     expect(x.shape[-1:] == (count * hidden,), f"{x.type} does not hold {count} gates of {hidden}")
     return [build.slice_axis(x, x.rank - 1, gate * hidden, hidden) for gate in range(count)]
-
-
-def _sigmoid(x: Value) -> Value:
-    return build.elementwise("sigmoid", x)
-
-
-def _tanh(x: Value) -> Value:
-    return build.elementwise("tanh", x)
 
 
 @operation

@@ -6,16 +6,16 @@ from chervil.errors import UnsupportedError
 from chervil.formats.building import limits
 from chervil.formats.building.common import pad_or_crop
 from chervil.formats.building.windows import halves, same_padded, spans_of
-from chervil.formats.nnef.registry import Ints, Pads, Sizes
+from chervil.formats.nnef.registry import Ints, Sizes, Sliding
 from chervil.ir import dims
 from chervil.ir.dims import Shape
 from chervil.ir.graph import Value
 from chervil.ir.ops import Window, expect
 
 
-def window_of(space: Shape, taps: Ints, padding: Pads, stride: Ints, dilation: Ints) -> Window:
+def window_of(space: Shape, taps: Ints, sliding: Sliding) -> Window:
     """Without padding, as much is added as divides each size by its stride."""
-    count = len(space)
+    count, (_, padding, stride, dilation) = len(space), sliding
     expect(len(taps) == count and min(taps, default=1) > 0, f"a window of {list(taps)} does not fit {count} axes")
     limits.check_shape(taps)
     for name, items in (("padding", padding), ("stride", stride), ("dilation", dilation)):
@@ -33,15 +33,13 @@ def grows_only(window: Window) -> bool:
     return all(dims.at_most(0, amount) for pair in window.pads for amount in pair)
 
 
-def reverse_window(
-    space: Shape, taps: Ints, border: str, padding: Pads, stride: Ints, dilation: Ints, wanted: Sizes
-) -> tuple[Window, Shape]:
+def reverse_window(space: Shape, taps: Ints, sliding: Sliding, wanted: Sizes) -> tuple[Window, Shape]:
     """The window that would give `space`, and the sizes that it would slide over."""
-    if border not in ("constant", "ignore"):
-        raise UnsupportedError(f"the border {border!r} is not supported here")
-    window = window_of(space, taps, padding, stride, dilation)
+    if sliding.border not in ("constant", "ignore"):
+        raise UnsupportedError(f"the border {sliding.border!r} is not supported here")
+    window = window_of(space, taps, sliding)
     reaches = [(size - 1) * step + span for size, step, span in zip(space, window.strides, spans_of(taps, window))]
-    if padding:
+    if padding := sliding.padding:
         sizes = tuple(wanted or (reach - before - after for reach, (before, after) in zip(reaches, padding)))
     else:
         sizes = tuple(wanted or (size * step for size, step in zip(space, window.strides)))

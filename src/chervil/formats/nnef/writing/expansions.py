@@ -1,10 +1,11 @@
 """Operators that NNEF lacks, or that its reference interpreter does not run, in terms of others."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 
-from chervil.formats.building.common import both, merged
+from chervil.formats.building.common import both, logical_not, merged
 from chervil.formats.writing.expansions import pool_by_taps
 from chervil.formats.writing.functions import FORMULAS
 from chervil.ir import build, composites, dims, dtypes, ops
@@ -12,6 +13,7 @@ from chervil.ir.dims import Dim
 from chervil.ir.graph import Node, Value
 
 _MAX_MOVED_AXES = 5  # the interpreter's limit for transpose, slice, tile, pad and pooling
+_negated, _either = (partial(build.elementwise, name) for name in ("neg", "or"))
 
 
 def expanded(node: Node) -> Value | None:
@@ -59,18 +61,6 @@ def expanded(node: Node) -> Value | None:
 
 def _is_pooled(x: Value) -> bool:
     return x.dtype != dtypes.BOOL and 0 < x.rank <= _MAX_MOVED_AXES
-
-
-def _negated(x: Value) -> Value:
-    return build.elementwise("neg", x)
-
-
-def _inverted(x: Value) -> Value:
-    return build.elementwise("not", x)
-
-
-def _either(a: Value, b: Value) -> Value:
-    return build.elementwise("or", a, b)
 
 
 def _round(x: Value) -> Value:
@@ -143,8 +133,8 @@ _FUNCTIONS = {"round": _round, **{name: FORMULAS[name] for name in ("erf", "gelu
 _LOGIC: dict[str, Callable[..., Value]] = {
     "min": both,
     "max": _either,
-    "xor": lambda a, b: both(_either(a, b), _inverted(both(a, b))),
-    "eq": lambda a, b: _either(both(a, b), _inverted(_either(a, b))),
-    "lt": lambda a, b: both(_inverted(a), b),
-    "le": lambda a, b: _either(_inverted(a), b),
+    "xor": lambda a, b: both(_either(a, b), logical_not(both(a, b))),
+    "eq": lambda a, b: _either(both(a, b), logical_not(_either(a, b))),
+    "lt": lambda a, b: both(logical_not(a), b),
+    "le": lambda a, b: _either(logical_not(a), b),
 }

@@ -1,12 +1,13 @@
 """Arithmetic, logic and activations."""
 
+from collections.abc import Callable, Mapping
 from functools import partial, reduce
 
 import numpy as np
 
 from chervil.formats.building.arithmetic import ACTIVATIONS, floor_mod, raised, sign_of
-from chervil.formats.building.common import both, clamp, onto
-from chervil.formats.onnx.operators.strings import paired
+from chervil.formats.building.common import at_most, both, clamp, onto
+from chervil.formats.building.strings import pairwise
 from chervil.formats.onnx.registry import OnnxCall, operator
 from chervil.ir import build, dtypes
 from chervil.ir.build import add, div, elementwise, equal, less, maximum, minimum, mul, where
@@ -21,24 +22,32 @@ _DIRECT = {
     "Less": "lt",
     "LessOrEqual": "le",
 }
-_SWAPPED = {"Greater": "lt", "GreaterOrEqual": "le"}
+_FORMULAS: Mapping[str, Callable[..., Value]] = {
+    **{name: partial(elementwise, function) for name, function in _DIRECT.items()},
+    "Greater": lambda a, b: less(b, a),
+    "GreaterOrEqual": lambda a, b: at_most(b, a),
+    "Identity": lambda x: x,
+    "IsNaN": build.is_nan,
+    "Max": lambda *operands: reduce(maximum, operands),
+    "Min": lambda *operands: reduce(minimum, operands),
+    "Pow": raised,
+    "PRelu": lambda x, slope: where(less(x, 0), mul(x, onto(slope, x.shape)), x),
+    "Reciprocal": lambda x: div(1, x),
+    "Relu": lambda x: maximum(x, 0),
+    "Sign": sign_of,
+}
 
 
-@operator(*_DIRECT)
-def direct(call: OnnxCall, *operands: Value) -> Value:
+@operator(*_FORMULAS)
+def formula(call: OnnxCall, *operands: Value) -> Value:
     if call.op == "Equal" and operands[0].dtype == dtypes.OBJECT:
-        return paired(call, "string_equal", BOOL, *operands)
-    return elementwise(_DIRECT[call.op], *operands)
+        return pairwise(call.region, "string_equal", BOOL, *operands)
+    return _FORMULAS[call.op](*operands)
 
 
 @operator("Log", widened=True)  # a sum of exponentials that was rounded to 16 bits would lose its small terms
 def log(call: OnnxCall, x: Value) -> Value:
     return elementwise("log", x)
-
-
-@operator(*_SWAPPED)
-def greater(call: OnnxCall, a: Value, b: Value) -> Value:
-    return elementwise(_SWAPPED[call.op], b, a)
 
 
 @operator("Floor", "Ceil", "Round")
@@ -51,25 +60,10 @@ def erf(call: OnnxCall, x: Value) -> Value:
     return build.cast(elementwise("erf", build.cast(x, FLOAT64) if dtypes.is_integer(x.dtype) else x), x.dtype)
 
 
-@operator("Min", "Max")
-def extreme(call: OnnxCall, *operands: Value) -> Value:
-    return reduce(partial(elementwise, call.op.lower()), operands)
-
-
 @operator("Sum", "Mean", widened=True)
 def total(call: OnnxCall, *operands: Value) -> Value:
     result = reduce(add, operands)
     return div(result, len(operands)) if call.op == "Mean" else result
-
-
-@operator("Reciprocal")
-def reciprocal(call: OnnxCall, x: Value) -> Value:
-    return div(1, x)
-
-
-@operator("Sign")
-def sign(call: OnnxCall, x: Value) -> Value:
-    return sign_of(x)
 
 
 @operator("BitShift")
@@ -80,11 +74,6 @@ def bit_shift(call: OnnxCall, x: Value, count: Value) -> Value:
 @operator("Mod")
 def modulo(call: OnnxCall, a: Value, b: Value) -> Value:
     return elementwise("rem", a, b) if call.choice("fmod", (0, 1)) else floor_mod(call.region, a, b)
-
-
-@operator("Pow")
-def power(call: OnnxCall, x: Value, exponent: Value) -> Value:
-    return raised(x, exponent)
 
 
 @operator("Clip")
@@ -102,11 +91,6 @@ def clip(call: OnnxCall, x: Value, low: Value | None = None, high: Value | None 
     return x if high is None else minimum(x, build.reshape(high, ()))
 
 
-@operator("IsNaN")
-def is_nan(call: OnnxCall, x: Value) -> Value:
-    return build.is_nan(x)
-
-
 @operator("IsInf")
 def is_inf(call: OnnxCall, x: Value) -> Value:
     x = build.rounded(x)
@@ -114,24 +98,9 @@ def is_inf(call: OnnxCall, x: Value) -> Value:
     return elementwise("or", negative, both(equal(x, np.inf), build.constant(bool(call["detect_positive"]))))
 
 
-@operator("Identity")
-def identity(call: OnnxCall, x: Value) -> Value:
-    return x
-
-
-@operator("PRelu")
-def prelu(call: OnnxCall, x: Value, slope: Value) -> Value:
-    return where(less(x, 0), mul(x, onto(slope, x.shape)), x)
-
-
 @operator("Gelu")
 def gelu(call: OnnxCall, x: Value) -> Value:
     return elementwise("gelu" if call.choice("approximate", ("none", "tanh")) == "none" else "gelu_tanh", x)
-
-
-@operator("Relu")
-def relu(call: OnnxCall, x: Value) -> Value:
-    return maximum(x, 0)
 
 
 @operator(*ACTIVATIONS, widened=True)

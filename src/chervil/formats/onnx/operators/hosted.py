@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from chervil.errors import ModelError
 from chervil.formats.building.common import at_most, axis_of, expect_rank, merged, widen
+from chervil.formats.building.converters import optional
 from chervil.formats.building.indexing import extremes
 from chervil.formats.onnx.parse import bits_of, supported_type
 from chervil.formats.onnx.registry import OnnxCall, operator
@@ -39,16 +40,13 @@ def unique(call: OnnxCall, x: Value) -> list[Value]:
 
 
 @operator("NonMaxSuppression", note=_NOTE)
-def non_max_suppression(call: OnnxCall, boxes: Value, scores: Value, *optional: Value | None) -> Value:
+def non_max_suppression(call: OnnxCall, boxes: Value, scores: Value, *thresholds: Value | None) -> Value:
     _expect_floats(boxes, scores)
     expect_rank(scores, 3, 3)
     boxes = call.region.conform(boxes, (scores.shape[0], scores.shape[2], 4), "the boxes")
-    most, overlap, least = (x and build.reshape(x, ()) for x in (*optional, None, None, None)[:3])
-    limits = [
-        build.cast(most or build.constant(0), INT64),
-        overlap or build.constant(0, FLOAT32),
-        *filter(None, [least]),
-    ]
+    max_boxes, max_iou, min_score = (x and build.reshape(x, ()) for x in optional(thresholds, 3))
+    limits = [build.cast(max_boxes or build.constant(0), INT64), max_iou or build.constant(0, FLOAT32)]
+    limits += [min_score] if min_score else []
     centred = bool(call.choice("center_point_box", (0, 1)))
     return call.region.host("non_max_suppression", [boxes, scores, *limits], [(INT64, (None, 3))], centred=centred)[0]
 

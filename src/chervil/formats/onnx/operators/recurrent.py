@@ -9,6 +9,7 @@ from chervil.errors import ModelError
 from chervil.formats.building import flow
 from chervil.formats.building.arithmetic import ACTIVATIONS
 from chervil.formats.building.common import clamp, expect_rank, flipped, full, picked, resized
+from chervil.formats.building.converters import optional
 from chervil.formats.building.indexing import reversed_sequences
 from chervil.formats.building.region import Region
 from chervil.formats.onnx.operators.contrib import FLOAT, FLOATS, INT, STRINGS, contrib
@@ -99,8 +100,8 @@ _KINDS: Mapping[str, tuple[Callable[..., list[Value]], int, int, tuple[str, ...]
 
 
 @operator(*_KINDS, widened=True)
-def recurrent(call: OnnxCall, x: Value, w: Value, r: Value, *optional: Value | None) -> list[Value]:
-    return _layer(call, x, w, r, optional, ())
+def recurrent(call: OnnxCall, x: Value, w: Value, r: Value, *others: Value | None) -> list[Value]:
+    return _layer(call, x, w, r, others, ())
 
 
 @contrib(
@@ -132,14 +133,14 @@ def dynamic_quantize_lstm(
 ) -> list[Value]:
     """The weights are transposed. The inputs are quantised once, and the state at every step."""
     w, r = (build.transpose(matrix, (0, 2, 1)) for matrix in (w, r))
-    optional = bias, sequence_lens, initial_h, initial_c, peepholes
-    return _layer(replace(call, op="LSTM"), x, w, r, optional, (w_scale, w_zero, r_scale, r_zero))
+    others = bias, sequence_lens, initial_h, initial_c, peepholes
+    return _layer(replace(call, op="LSTM"), x, w, r, others, (w_scale, w_zero, r_scale, r_zero))
 
 
 def _layer(
-    call: OnnxCall, x: Value, w: Value, r: Value, optional: Sequence[Value | None], quantization: Sequence[Value]
+    call: OnnxCall, x: Value, w: Value, r: Value, others: Sequence[Value | None], quantization: Sequence[Value]
 ) -> list[Value]:
-    bias, lengths, *starts, peepholes = (*optional, None, None, None, None, None)[:5]
+    bias, lengths, *starts, peepholes = optional(others, 5)
     _, gates, count, names = _KINDS[call.op]
     region, layout = call.region, call.choice("layout", (0, 1), 0)
     direction = call.choice("direction", ("forward", "reverse", "bidirectional"))

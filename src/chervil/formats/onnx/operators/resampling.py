@@ -21,7 +21,8 @@ from chervil.formats.building.common import (
     resized,
     widen,
 )
-from chervil.formats.building.interpolation import blended, tap_weights, taps_around
+from chervil.formats.building.converters import optional
+from chervil.formats.building.interpolation import as_float, blended, tap_weights, taps_around
 from chervil.formats.building.region import Region
 from chervil.formats.onnx.registry import OnnxCall, operator
 from chervil.ir import build, dims, dtypes
@@ -51,20 +52,16 @@ class _Axis:
     crop: Sequence[Value]  # its start and its end, or nothing
 
 
-def _real(size: Dim) -> Value:
-    return build.scalar(size, FLOAT32)
-
-
 @operator("Upsample")
 def upsample(call: OnnxCall, x: Value, scales: Value | None = None) -> Value:
     return resize(call, x, scales or build.constant(call["scales"], FLOAT32))
 
 
 @operator("Resize", note="Interpolated integers are truncated, as in ONNX Runtime, except with `cubic` or `antialias`.")
-def resize(call: OnnxCall, x: Value, *optional: Value | None) -> Value:
+def resize(call: OnnxCall, x: Value, *others: Value | None) -> Value:
     mode = call.choice("mode", ("nearest", "linear", "bilinear", "cubic"))
     transform = call.choice("coordinate_transformation_mode", _TRANSFORMS, "asymmetric")
-    roi, scales, sizes = (None, *optional, None) if call.version < 11 else (*optional, None, None, None)[:3]
+    roi, scales, sizes = (None, *others, None) if call.version < 11 else optional(others, 3)
     axes = _resized_axes(call, x, roi if transform == "tf_crop_and_resize" else None, scales, sizes)
     y = x if mode == "nearest" or dtypes.is_float(x.dtype) else build.cast(x, FLOAT32)
     y, insides = y if mode == "nearest" else widen(y), []
@@ -100,7 +97,7 @@ def _resized_axes(
         policy = call.choice("keep_aspect_ratio_policy", ("stretch", "not_larger", "not_smaller"), "stretch")
         if policy != "stretch":
             factors = [reduce(build.minimum if policy == "not_larger" else build.maximum, factors)] * len(axes)
-            news = [region.size(build.cast(add(mul(_real(old), factors[0]), 0.5), INT64), "a size") for old in olds]
+            news = [region.size(build.cast(add(mul(as_float(old), factors[0]), 0.5), INT64), "a size") for old in olds]
     else:
         raise ModelError("it needs either scales or sizes")
     roi = roi and build.reshape(build.cast(roi, FLOAT32), (2, len(axes)))
@@ -124,11 +121,11 @@ def _factors(region: Region, scales: Value, axes: Sequence[int], rank: int) -> l
         bits = reduce(add, (where(build.equal(factors[i], 1), 0, build.constant(1 << k)) for k, i in enumerate(outer)))
         changed = region.choose(region.size(bits, "scales"), None, "which axes are scaled")
         ones |= {i for k, i in enumerate(outer) if not changed >> k & 1}
-    return [_real(1) if i in ones else factor for i, factor in enumerate(factors)]
+    return [as_float(1) if i in ones else factor for i, factor in enumerate(factors)]
 
 
 def _scaled(region: Region, old: Dim, factor: Value) -> Dim:
-    number, new = region.folder.static(factor), build.cast(mul(_real(old), factor), INT64)
+    number, new = region.folder.static(factor), build.cast(mul(as_float(old), factor), INT64)
     if number is not None:
         return old * int(number) if float(number).is_integer() else region.size(new, "a size")
     is_valid = both(build.less(0, factor), build.less(factor, np.inf))
@@ -139,13 +136,13 @@ def _scaled(region: Region, old: Dim, factor: Value) -> Dim:
 
 def _ratio(new: Dim, old: Dim) -> Value:
     whole = 1 if new == old else new // old
-    return _real(whole) if isinstance(whole, int) and whole * old == new else div(_real(new), _real(old))
+    return as_float(whole) if isinstance(whole, int) and whole * old == new else div(as_float(new), as_float(old))
 
 
 def _source(axis: _Axis, transform: str, is_exact: bool) -> Value:
     """The coordinate in the input of each place in the output. With `is_exact`, its last bit matters."""
-    place, is_single = build.cast(build.iota(axis.new), FLOAT32), at_most(_real(axis.new), 1)
-    last = _real(axis.old - 1)
+    place, is_single = build.cast(build.iota(axis.new), FLOAT32), at_most(as_float(axis.new), 1)
+    last = as_float(axis.old - 1)
     if axis.crop:
         start, end = axis.crop
         spread = add(mul(start, last), div(mul(mul(place, sub(end, start)), last), axis.new - 1))
@@ -155,7 +152,7 @@ def _source(axis: _Axis, transform: str, is_exact: bool) -> Value:
     if transform == "asymmetric":
         return div(place, axis.scale)
     if transform == "half_pixel_symmetric":
-        offset = mul(mul(_real(axis.old), 0.5), sub(1, div(axis.new, mul(axis.scale, axis.old))))
+        offset = mul(mul(as_float(axis.old), 0.5), sub(1, div(axis.new, mul(axis.scale, axis.old))))
         # ONNX Runtime rounds this sum only once.
         offset, place, scale = (build.cast(x, FLOAT64 if is_exact else FLOAT32) for x in (offset, place, axis.scale))
         return build.cast(sub(add(offset, div(add(place, 0.5), scale)), 0.5), FLOAT32)

@@ -5,41 +5,29 @@ import numpy as np
 from chervil.errors import ModelError
 from chervil.formats.building import limits
 from chervil.formats.building.common import expect_rank, merged
-from chervil.formats.building.regex import checked_pattern
+from chervil.formats.building.strings import checked_pattern, expect_strings, pairwise
 from chervil.formats.onnx.registry import OnnxCall, operator
 from chervil.ir import build
-from chervil.ir.dtypes import BOOL, FLOAT32, INT64, OBJECT, DType
+from chervil.ir.dtypes import BOOL, FLOAT32, INT64, OBJECT
 from chervil.ir.graph import Value
-from chervil.ir.ops import expect
 
 _NOTE = "On the host."
 
 
-def _expect_strings(*operands: Value) -> None:
-    for x in operands:
-        expect(x.dtype == OBJECT, f"expected strings, not {x.type}")
-
-
-def paired(call: OnnxCall, function: str, dtype: DType, a: Value, b: Value) -> Value:
-    _expect_strings(a, b)
-    a, b = build.line_up(a, b)
-    return call.region.host(function, [a, b], [(dtype, build.broadcast_shape(a.shape, b.shape))])[0]
-
-
 @operator("StringConcat", note=_NOTE)
 def string_concat(call: OnnxCall, a: Value, b: Value) -> Value:
-    return paired(call, "string_concat", OBJECT, a, b)
+    return pairwise(call.region, "string_concat", OBJECT, a, b)
 
 
 @operator("RegexFullMatch", note=f"{_NOTE} RE2 matches.")
 def regex_full_match(call: OnnxCall, x: Value) -> Value:
-    _expect_strings(x)
+    expect_strings(x)
     return call.region.host("regex_match", [x, checked_pattern(call.region, call["pattern"])], [(BOOL, x.shape)])[0]
 
 
 @operator("StringNormalizer", note=f"{_NOTE} Case follows Unicode's simple mapping, whatever the locale.")
 def string_normalizer(call: OnnxCall, x: Value) -> Value:
-    _expect_strings(x)
+    expect_strings(x)
     expect_rank(x, 1, 2)
     words = build.reshape(x, x.shape[-1:])
     action = call.choice("case_change_action", ("NONE", "LOWER", "UPPER"))
@@ -49,7 +37,7 @@ def string_normalizer(call: OnnxCall, x: Value) -> Value:
 
 @operator("StringSplit", note=_NOTE)
 def string_split(call: OnnxCall, x: Value) -> list[Value]:
-    _expect_strings(x)
+    expect_strings(x)
     options = {"delimiter": call.get("delimiter", ""), "most": call.get("maxsplit", -1)}
     return call.region.host("string_split", [x], [(OBJECT, (*x.shape, None)), (INT64, x.shape)], **options)
 
@@ -57,11 +45,8 @@ def string_split(call: OnnxCall, x: Value) -> list[Value]:
 @operator("TfIdfVectorizer", note=_NOTE)
 def tf_idf_vectorizer(call: OnnxCall, x: Value) -> Value:
     expect_rank(x, 1, 2)
-    pool, starts, places = (
-        call["pool_strings" if x.dtype == OBJECT else "pool_int64s"],
-        call["ngram_counts"],
-        call["ngram_indexes"],
-    )
+    pool = call["pool_strings" if x.dtype == OBJECT else "pool_int64s"]
+    starts, places = call["ngram_counts"], call["ngram_indexes"]
     spans = enumerate(zip(starts, (*starts[1:], len(pool))), 1)
     grams = [pool[i : i + n] for n, (start, stop) in spans for i in range(len(pool))[start:stop:n]]
     weights = call.get("weights") or [1] * len(places)

@@ -58,7 +58,7 @@ def while_(call: HloCall, *operands: Value) -> Sequence[Value]:
 
 
 def _arguments(call: HloCall, region: Region, operands: Sequence[Value], given: Mapping[int, Value]) -> list[Value]:
-    return [given.get(i) or (x if region is call.region else region.capture(x)) for i, x in enumerate(operands)]
+    return [given.get(i) or region.reach(x, call.region) for i, x in enumerate(operands)]
 
 
 def _known(region: Region, x: Value) -> Dim | None:

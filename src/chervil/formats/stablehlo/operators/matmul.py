@@ -1,6 +1,7 @@
 """Products of tensors."""
 
 from collections.abc import Sequence
+from typing import TypeAlias
 
 from chervil.formats.building.common import merged
 from chervil.formats.building.matmul import einsum
@@ -9,6 +10,8 @@ from chervil.formats.stablehlo.operators.bits import is_real
 from chervil.ir import build, dtypes
 from chervil.ir.dtypes import BOOL, FLOAT32, INT32, DType
 from chervil.ir.graph import Value
+
+_Axes: TypeAlias = Sequence[int]
 
 
 def factors(a: Value, b: Value, result: DType) -> tuple[Value, Value]:
@@ -31,7 +34,7 @@ def dot_general(call: HloCall, a: Value, b: Value) -> Value:
     left = numbers.lhs_batching_dimensions, numbers.lhs_contracting_dimensions
     right = numbers.rhs_batching_dimensions, numbers.rhs_contracting_dimensions
 
-    def suits_the_left(x: Value, inner: Sequence[int]) -> tuple[bool, bool]:
+    def suits_the_left(x: Value, inner: _Axes) -> tuple[bool, bool]:
         return not call.region.folder.is_static(x), x.rank - 1 in inner
 
     # `jnp.einsum` orders operands as it likes. Weights belong on the right, where they are packed once.
@@ -48,13 +51,7 @@ def dot(call: HloCall, a: Value, b: Value) -> Value:
 
 
 def _product(
-    call: HloCall,
-    a: Value,
-    b: Value,
-    a_batch: Sequence[int],
-    a_inner: Sequence[int],
-    b_batch: Sequence[int],
-    b_inner: Sequence[int],
+    call: HloCall, a: Value, b: Value, a_batch: _Axes, a_inner: _Axes, b_batch: _Axes, b_inner: _Axes
 ) -> Value:
     """[*batch, *rows, *columns]. The rows keep their own axes, as they do in a model that multiplies by `matmul`."""
     rows = [axis for axis in range(a.rank) if axis not in (*a_batch, *a_inner)]

@@ -81,9 +81,7 @@ def transpose(call: HloCall, x: Value) -> Value:
 
 @operator("reverse")
 def reverse(call: HloCall, x: Value) -> Value:
-    for axis in call["dimensions"]:
-        x = flipped(x, axis)
-    return x
+    return flipped(x, *call["dimensions"])
 
 
 @operator("concatenate")

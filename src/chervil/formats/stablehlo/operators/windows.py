@@ -57,30 +57,19 @@ def _padded(call: HloCall, x: Value, window: Window, fill: build.Operand = 0) ->
 def convolution(call: HloCall, x: Value, w: Value, padding: Value | None = None) -> Value:
     numbers, count = call["dimension_numbers"], x.rank - 2
     x, w = factors(x, w, call.dtype)
-    x = build.transpose(
-        x, [numbers.input_batch_dimension, numbers.input_feature_dimension, *numbers.input_spatial_dimensions]
-    )
-    w = build.transpose(
-        w,
-        [
-            numbers.kernel_output_feature_dimension,
-            numbers.kernel_input_feature_dimension,
-            *numbers.kernel_spatial_dimensions,
-        ],
-    )
+    x_axes = numbers.input_batch_dimension, numbers.input_feature_dimension
+    w_axes = numbers.kernel_output_feature_dimension, numbers.kernel_input_feature_dimension
+    x = build.transpose(x, [*x_axes, *numbers.input_spatial_dimensions])
+    w = build.transpose(w, [*w_axes, *numbers.kernel_spatial_dimensions])
     w = build.reshape(w, call.region.fixed(w.shape, "the shape of a convolution's weights"))
-    for axis, is_reversed in enumerate(call.get("window_reversal", ()), 2):
-        w = flipped(w, axis) if is_reversed else w
+    w = flipped(w, *(axis for axis, is_reversed in enumerate(call.get("window_reversal", ()), 2) if is_reversed))
     groups = call["feature_group_count"]
     if (batches := call["batch_group_count"]) > 1:  # each part of the batch has its own outputs, as a group does
         x, groups = merged(build.move_axis(resized(x, 0, batches, x.shape[0] // batches), 0, 1), 1, 3), batches
     x = call.region.conform(x, (x.shape[0], w.shape[1] * groups, *x.shape[2:]), "the input")
-    window = Window(
-        _ones(call, "window_strides", count), _ones(call, "rhs_dilation", count), _pads(call, count, padding)
-    )
-    y = _convolved(
-        call, x, w, window, _ones(call, "lhs_dilation", count), groups, numbers.input_feature_dimension > count
-    )
+    strides, dilations, gaps = (_ones(call, name, count) for name in ("window_strides", "rhs_dilation", "lhs_dilation"))
+    window = Window(strides, dilations, _pads(call, count, padding))
+    y = _convolved(call, x, w, window, gaps, groups, numbers.input_feature_dimension > count)
     places = [numbers.output_batch_dimension, numbers.output_feature_dimension, *numbers.output_spatial_dimensions]
     return build.cast(placed(y, places, y.rank), call.dtype)
 
@@ -107,8 +96,7 @@ def _convolved(
 def _transposed(x: Value, w: Value, window: Window, gaps: Sequence[int], groups: int, shape: Shape) -> Value:
     """A convolution of a dilated input, which spends nothing on the zeros."""
     starts = [(taps - 1) * step - pair[0] for taps, step, pair in zip(w.shape[2:], window.dilations, window.pads)]
-    for axis in range(2, w.rank):
-        w = flipped(w, axis)
+    w = flipped(w, *range(2, w.rank))
     w = merged(build.move_axis(resized(w, 0, groups, w.shape[0] // groups), 2, 1), 0, 2)
     y = overlapped(x, w, Window(tuple(gaps), window.dilations, window.pads), groups)
     return pad_or_crop(y, [(-start, start + size - own) for start, size, own in zip([0, 0, *starts], shape, y.shape)])

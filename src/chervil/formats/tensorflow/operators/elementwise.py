@@ -7,7 +7,8 @@ from functools import partial, reduce
 import numpy as np
 
 from chervil.formats.building.arithmetic import ACTIVATIONS, expm1, floor_mod, raised, sign_of, softplus
-from chervil.formats.building.common import absolute, both, clamp, full, resized, widen
+from chervil.formats.building.common import absolute, both, clamp, full, logical_not, resized, widen
+from chervil.formats.building.strings import pairwise
 from chervil.formats.tensorflow.idioms import ERFC_OF_GELU
 from chervil.formats.tensorflow.registry import TfCall, operator
 from chervil.ir import build, dims, dtypes
@@ -34,10 +35,6 @@ _PRIMITIVES = {
     "Rint": "round",
     "SelectV2": "where",
 }
-
-
-def _not(x: Value) -> Value:
-    return elementwise("not", x)
 
 
 def _square(x: Value) -> Value:
@@ -120,19 +117,14 @@ _FORMULAS: Mapping[str, Callable[..., Value]] = {
 @operator(*_FORMULAS)
 def formula(call: TfCall, *operands: Value) -> Value:
     if call.op in ("Add", "AddV2") and operands[0].dtype == OBJECT:
-        return _on_strings(call, "string_concat", OBJECT, *operands)
+        return pairwise(call.region, "string_concat", OBJECT, *operands)
     return _FORMULAS[call.op](*operands)
 
 
 @operator("Equal", "NotEqual")
 def equality(call: TfCall, a: Value, b: Value) -> Value:
-    same = _on_strings(call, "string_equal", BOOL, a, b) if a.dtype == OBJECT else equal(a, b)
-    return same if call.op == "Equal" else _not(same)
-
-
-def _on_strings(call: TfCall, function: str, dtype: dtypes.DType, a: Value, b: Value) -> Value:
-    expect(a.dtype == b.dtype, f"element types differ: {a.type}, {b.type}")
-    return call.region.host(function, build.line_up(a, b), [(dtype, build.broadcast_shape(a.shape, b.shape))])[0]
+    same = pairwise(call.region, "string_equal", BOOL, a, b) if a.dtype == OBJECT else equal(a, b)
+    return same if call.op == "Equal" else logical_not(same)
 
 
 @operator("FloorMod")
@@ -149,7 +141,7 @@ def floor_division(call: TfCall, a: Value, b: Value) -> Value:
         sizes = np.asarray(left // right, object)
         return build.cast(build.sizes(list(sizes.flat), sizes.shape), a.dtype)
     rest = elementwise("rem", a, b)
-    rounded_up = both(_not(equal(rest, 0)), elementwise("xor", less(rest, 0), less(b, 0)))
+    rounded_up = both(logical_not(equal(rest, 0)), elementwise("xor", less(rest, 0), less(b, 0)))
     return sub(div(a, b), build.cast(rounded_up, a.dtype))
 
 
@@ -190,7 +182,7 @@ def bitcast(call: TfCall, x: Value) -> Value:
 @operator("Bucketize")
 def bucketize(call: TfCall, x: Value) -> Value:
     limits = call["boundaries"] if dtypes.is_float(x.dtype) else np.ceil(call["boundaries"])
-    passed = _not(less(resized(x, x.rank, 1), build.constant(limits, x.dtype)))
+    passed = logical_not(less(resized(x, x.rank, 1), build.constant(limits, x.dtype)))
     return build.reshape(build.reduce("add", build.cast(passed, INT32), [x.rank]), x.shape)
 
 

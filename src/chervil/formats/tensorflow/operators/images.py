@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from chervil.errors import UnsupportedError
 from chervil.formats.building.common import at_most, both, clamp, expect_rank, merged, picked, repeated, resized, widen
-from chervil.formats.building.interpolation import blended, tap_weights, taps_around
+from chervil.formats.building.interpolation import as_float, blended, tap_weights, taps_around
 from chervil.formats.building.region import Region
 from chervil.formats.tensorflow.registry import TfCall, operator
 from chervil.ir import build, dims
@@ -17,10 +17,6 @@ from chervil.ir.graph import Value
 _CUBIC_STEPS = 1024
 
 
-def _real(size: Dim) -> Value:
-    return build.scalar(size, FLOAT32)
-
-
 @operator("ResizeNearestNeighbor", "ResizeBilinear", "ResizeBicubic")
 def resize(call: TfCall, x: Value, size: Value) -> Value:
     expect_rank(x, 4, 4)
@@ -29,8 +25,8 @@ def resize(call: TfCall, x: Value, size: Value) -> Value:
     x = x if is_nearest else build.cast(x, FLOAT32)
     for axis, new in enumerate(call.region.sizes(call.region.conform(size, [2], "the size"), "the size"), 1):
         old, place = x.shape[axis], build.cast(build.iota(new), FLOAT32)
-        scale = div(_real(old), _real(new))
-        scale = where(at_most(_real(new), 1), scale, div(_real(old - 1), _real(new - 1))) if corners else scale
+        scale = div(as_float(old), as_float(new))
+        scale = where(at_most(as_float(new), 1), scale, div(as_float(old - 1), as_float(new - 1))) if corners else scale
         source = mul(add(place, 0.5) if centres else place, scale)
         if new == old:
             continue
@@ -66,9 +62,9 @@ def crop_and_resize(call: TfCall, x: Value, boxes: Value, pictures: Value, size:
     indices, factors, insides = [build.reshape(pictures, (count, 1, 1, 1, 1))], [], []
     for i, new in enumerate((height, width)):
         start, end = (resized(picked(boxes, 1, i + j), 1, 1) for j in (0, 2))
-        last, place = _real(x.shape[1 + i] - 1), build.cast(build.iota(new, 1, 2), FLOAT32)
+        last, place = as_float(x.shape[1 + i] - 1), build.cast(build.iota(new, 1, 2), FLOAT32)
         spread = add(mul(start, last), mul(place, div(mul(sub(end, start), last), new - 1)))
-        source = where(at_most(_real(new), 1), mul(mul(add(start, end), 0.5), last), spread)
+        source = where(at_most(as_float(new), 1), mul(mul(add(start, end), 0.5), last), spread)
         places, distances = taps_around(source if is_linear else elementwise("floor", add(source, 0.5)), 1)
         shape = (count, *[1] * 2 * i, new, 2, *[1] * 2 * (1 - i))
         indices.append(build.reshape(clamp(build.cast(places, INT64), 0, x.shape[1 + i] - 1), shape))

@@ -199,9 +199,7 @@ def strided_slice(call: TfCall, x: Value, begin: Value, end: Value, strides: Val
 
 @operator("ReverseV2")
 def reverse(call: TfCall, x: Value, axes: Value) -> Value:
-    for axis in axes_of(call.region.ints(axes, "the axes"), x.rank):
-        x = flipped(x, axis)
-    return x
+    return flipped(x, *axes_of(call.region.ints(axes, "the axes"), x.rank))
 
 
 @operator("Roll")

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from chervil.formats.building.common import expect_rank
-from chervil.formats.building.regex import checked_pattern
+from chervil.formats.building.strings import checked_pattern, expect_strings
 from chervil.formats.tensorflow.initializers import TABLES
 from chervil.formats.tensorflow.registry import Handle, TfCall, operator
 from chervil.ir import build
@@ -41,8 +41,7 @@ def size(call: TfCall, table: Table) -> Value:
 
 
 def _each(call: TfCall, function: str, x: Value, *scalars: Value, dtype: DType = OBJECT, **options: Any) -> Value:
-    for operand in (x, *scalars):
-        expect(operand.dtype == OBJECT, f"expected strings, not {operand.type}")
+    expect_strings(x, *scalars)
     return call.region.host(function, [x, *(build.reshape(y, ()) for y in scalars)], [(dtype, x.shape)], **options)[0]
 
 
@@ -71,7 +70,7 @@ def strip(call: TfCall, x: Value) -> Value:
 
 @operator("StringToNumber")
 def to_number(call: TfCall, x: Value) -> Value:
-    expect(x.dtype == OBJECT, f"expected strings, not {x.type}")
+    expect_strings(x)
     dtype = call.get("out_type", FLOAT32)
     return call.region.host("string_parse", [x], [(dtype, x.shape)], dtype=dtype.name, strict=True)[0]
 
@@ -80,7 +79,7 @@ def to_number(call: TfCall, x: Value) -> Value:
 def split(call: TfCall, x: Value, separator: Value) -> list[Value]:
     """A sparse tensor of the words."""
     expect_rank(x, 1, 1)
-    expect(x.dtype == separator.dtype == OBJECT, f"expected strings, not {x.type} and {separator.type}")
+    expect_strings(x, separator)
     count, operands = call.region.fresh("size"), [x, build.reshape(separator, ())]
     results = [(INT64, (count, 2)), (OBJECT, (count,)), (INT64, (2,))]
     return call.region.host("string_words", operands, results, [count], most=call.get("maxsplit", -1))

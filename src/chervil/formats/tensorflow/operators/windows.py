@@ -75,10 +75,8 @@ def depthwise_conv(call: TfCall, x: Value, w: Value) -> Value:
 @operator("Conv2DBackpropInput", "Conv3DBackpropInputV2")
 def conv_transpose(call: TfCall, shape: Value, w: Value, x: Value) -> Value:
     """The gradient of a convolution whose input has this shape. The weights are [*taps, outputs, channels]."""
-    axis, (*taps, members, channels) = (
-        _channel_axis(call, x.rank),
-        call.region.fixed(w.shape, "the shape of the weights"),
-    )
+    axis = _channel_axis(call, x.rank)
+    *taps, members, channels = call.region.fixed(w.shape, "the shape of the weights")
     sizes = call.region.sizes(shape, "the shape of the result")
     sizes = _around(sizes, x.shape[0], members, axis) if len(sizes) == len(taps) else sizes
     (outputs,) = call.region.fixed([sizes[axis]], "the number of channels")
@@ -132,8 +130,6 @@ def batch_norm(call: TfCall, x: Value, scale: Value, shift: Value, mean: Value, 
 
 @operator("LRN")
 def local_response_normalization(call: TfCall, x: Value) -> Value:
-    size, terms = (
-        2 * call.get("depth_radius", 5) + 1,
-        (call.get("bias", 1), call.get("alpha", 1), call.get("beta", 0.5)),
-    )
+    size = 2 * call.get("depth_radius", 5) + 1
+    terms = call.get("bias", 1), call.get("alpha", 1), call.get("beta", 0.5)
     return build.cast(locally_normalized(widen(x), x.rank - 1, size, *terms), x.dtype)
