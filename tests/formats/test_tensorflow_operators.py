@@ -8,7 +8,7 @@ from tensorflow_oracle.cases import CASES
 
 from chervil.formats.source import open_source
 from chervil.formats.tensorflow import operators
-from chervil.formats.tensorflow.program import Function
+from chervil.formats.tensorflow.program import TfFunction
 from chervil.formats.tensorflow.registry import OPERATORS
 
 
@@ -34,5 +34,5 @@ def test_every_operator_of_tensorflow_has_a_case(files, tmp_path_factory):
     for answers in (*files.rglob("*.npz"), *others):
         model = open_source(str(answers).removesuffix(".npz")).model()
         results = [model.named_ports[x.name] for x in model.outputs]
-        unused -= used(Function(model.nodes, list(model.input_ports.values()), results))
+        unused -= used(TfFunction(model.nodes, list(model.input_ports.values()), results))
     assert not unused, " ".join(sorted(unused))

@@ -136,7 +136,7 @@ class Blob:
 
     @classmethod
     def of_bytes(cls, data: Bytes) -> Blob:
-        """Large data goes to an unnamed file, where there is room for one."""
+        """Large data goes to an unnamed file, if the disk has space for one."""
         if len(data) > _MAX_IN_MEMORY:
             import tempfile
 

@@ -30,7 +30,7 @@ def floor_mod(region: Region, a: Value, b: Value) -> Value:
     return where(equal(rest, 0), zero, moved)
 
 
-def raised(x: Value, exponent: Value) -> Value:
+def power_of(x: Value, exponent: Value) -> Value:
     if dtypes.is_float(x.dtype) or dtypes.is_float(exponent.dtype):
         dtype = x.dtype if x.dtype == exponent.dtype else widen(x).dtype if dtypes.is_float(x.dtype) else FLOAT64
         return build.cast(elementwise("pow", build.cast(x, dtype), build.cast(exponent, dtype)), x.dtype)

@@ -1,4 +1,4 @@
-"""A choice between two arms, of which one may be known to be taken, or may not fit the sizes."""
+"""Builds an if-else whose condition may be known, or one of whose arms may be invalid for the sizes."""
 
 from collections.abc import Callable, Mapping
 from typing import TypeAlias
@@ -19,7 +19,7 @@ def either(region: Region, condition: Value, arm: Arm) -> list[Value]:
     known = region.folder.symbolic(condition)
     if known is not None and isinstance(known.item(), int):
         return arm(bool(known.item()), region)
-    arms, misfits = [], dict[bool, ChervilError]()
+    arms, errors = [], dict[bool, ChervilError]()
     for outcome in (True, False):
         try:
             arms.append((inner := Region(region), arm(outcome, inner)))
@@ -28,9 +28,9 @@ def either(region: Region, condition: Value, arm: Arm) -> list[Value]:
             if not (isinstance(error, TypeMismatch) or inner.has_speculated):
                 raise
             flow.probe(region, condition if outcome else build.elementwise("not", condition), inner)
-            misfits[outcome] = error
-    if misfits:
-        return _fitting_branch(region, condition, arm, misfits)
+            errors[outcome] = error
+    if errors:
+        return _fitting_branch(region, condition, arm, errors)
     pairs = list(zip(arms[0][1], arms[1][1]))
     is_unranked = any(isinstance(x, Unranked) for pair in pairs for x in pair)
     if is_unranked or all(a.rank == b.rank for a, b in pairs) or any(a.dtype != b.dtype for a, b in pairs):
@@ -45,10 +45,10 @@ def either(region: Region, condition: Value, arm: Arm) -> list[Value]:
     return arm(outcome, region)
 
 
-def _fitting_branch(region: Region, condition: Value, arm: Arm, misfits: Mapping[bool, ChervilError]) -> list[Value]:
+def _fitting_branch(region: Region, condition: Value, arm: Arm, errors: Mapping[bool, ChervilError]) -> list[Value]:
     """If only a run can tell the condition, it fails when it takes the branch that does not fit."""
     region.prefer_signature([condition], "the condition")
-    (outcome, error), *others = misfits.items()
+    (outcome, error), *others = errors.items()
     if others:
         raise error
     taken = region.size(build.cast(condition, INT64), "the condition")

@@ -21,9 +21,9 @@ def axes_of(axes: Sequence[int], rank: int) -> list[int]:
     return found
 
 
-def expect_rank(x: Value, least: int, most: int | None = None) -> None:
-    wanted = f"at least {least}" if most is None else least if least == most else f"{least} to {most}"
-    expect(least <= x.rank <= (x.rank if most is None else most), f"{x.type} must have rank {wanted}")
+def expect_rank(x: Value, low: int, high: int | None = None) -> None:
+    wanted = f"at least {low}" if high is None else low if low == high else f"{low} to {high}"
+    expect(low <= x.rank <= (x.rank if high is None else high), f"{x.type} must have rank {wanted}")
 
 
 def widen(x: Value) -> Value:
@@ -35,7 +35,7 @@ def full(shape: Sequence[Dim], number: float, dtype: dtypes.DType) -> Value:
 
 
 def onto(x: Value, shape: Sequence[Dim]) -> Value:
-    """Line `x` up with a shape that it must not enlarge."""
+    """Align `x` for one-way broadcasting to a shape. Its axes of size 1 stay so."""
     expect(x.rank <= len(shape), f"{x.type} cannot broadcast to {list(shape)}")
     if not x.rank:
         return x
@@ -44,7 +44,7 @@ def onto(x: Value, shape: Sequence[Dim]) -> Value:
 
 
 def along(x: Value, axis: int, like: Value) -> Value:
-    """Line up a scalar, or a vector that runs along one axis of `like`."""
+    """Align a scalar, or a vector along one axis of `like`, for broadcasting."""
     if x.type.size == 1:
         return build.reshape(x, ())
     expect_rank(x, 1, 1)
@@ -71,7 +71,7 @@ def merged(x: Value, start: int, stop: int | None = None) -> Value:
 
 
 def repeated(x: Value, axis: int, times: Dim) -> Value:
-    """Each element `times` in a row."""
+    """Like `numpy.repeat`."""
     if times == 1:
         return x
     spread = resized(x, axis, x.shape[axis], 1)

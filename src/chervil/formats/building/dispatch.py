@@ -47,7 +47,7 @@ def dispatch(
 
 
 def ranked(region: Region, x: Value) -> Value:
-    """For a reader that cannot be built more than once. It takes the rank that the last run gave."""
+    """For a consumer that cannot be built once for each rank. It takes the rank that the last run gave."""
     if not isinstance(x, Unranked):
         return x
     return x.with_rank(region.speculate(x.actual_rank, _RANK, max(x.shapes), x.shapes))
@@ -73,9 +73,8 @@ def _by_rank(region: Region, operands: Operands, convert: Convert) -> Sequence[V
     def case(index: int, inner: Region) -> Sequence[Value]:
         chosen = dict(zip(ranks, combinations[index]))
         own = [x and _entered(inner, region, x) for x in operands]
-        return dispatch(
-            inner, [x.with_rank(chosen[x.actual_rank]) if isinstance(x, Unranked) else x for x in own], convert
-        )
+        own = [x.with_rank(chosen[x.actual_rank]) if isinstance(x, Unranked) else x for x in own]
+        return dispatch(inner, own, convert)
 
     return _switch(region, number, range(len(combinations)), case)
 

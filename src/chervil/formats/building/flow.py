@@ -43,7 +43,7 @@ def branch(region: Region, condition: Value, arms: Arms) -> list[Value]:
 
 
 def probe(region: Region, condition: Value, inner: Region) -> None:
-    """Keep what was built of a region that failed, if a speculation in it may be to blame. A run will tell."""
+    """Keep what was built of a region that failed, if a speculation in it may be the cause. A run then checks that."""
     if inner.has_speculated:
         _branch(region, condition, [(inner, []), (Region(region), [])])
 
@@ -153,7 +153,7 @@ def _loop(region: Region, condition: Value, initial: Sequence[Value], body: Body
         try:
             going, *results = body(inner, list(map(region.holding, carried, contents)))
         except (ModelError, UnsupportedError):
-            if inner.has_speculated:  # as in `probe`, for one pass
+            if inner.has_speculated:  # as in `probe`, for one iteration
                 graph = inner.graph([*carried, *inner.captured.values()], [build.constant(False), *carried])
                 once = control.Loop(graph, len(carried), region.fresh("trips"), tuple(free))
                 region.effect(once, condition, *initial, *inner.captured)
@@ -194,7 +194,7 @@ def _loop(region: Region, condition: Value, initial: Sequence[Value], body: Body
 
 
 def scan(region: Region, length: Dim, initial: Sequence[Value], body: Body) -> list[Value]:
-    """Runs `length` passes. The body gets (pass number, *carried) and gives (*carried, *stacked)."""
+    """Runs `length` iterations. The body gets (iteration, *carried) and gives (*carried, *stacked)."""
 
     def counted(inner: Region, carried: list[Value]) -> list[Value]:
         following = build.add(carried[0], 1)

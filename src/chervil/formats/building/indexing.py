@@ -9,16 +9,16 @@ from chervil.ir.graph import Value
 from chervil.ir.ops import expect
 
 
-def index_tuples(region: Region, indices: Value, most: int) -> list[Value]:
+def index_tuples(region: Region, indices: Value, max_length: int) -> list[Value]:
     """The coordinates that lie along the last axis of `indices`."""
     expect_rank(indices, 1)
     (count,) = region.fixed(indices.shape[-1:], "the length of an index tuple")
-    expect(count <= most, f"index tuples of length {count} do not fit {most} axes")
+    expect(count <= max_length, f"index tuples of length {count} do not fit {max_length} axes")
     return [picked(indices, indices.rank - 1, position) for position in range(count)]
 
 
 def gather_tuples(region: Region, x: Value, indices: Value, batch: int = 0) -> Value:
-    """The first `batch` axes of `x` and of `indices` go together."""
+    """GatherND. The first `batch` axes of `x` and of `indices` are batch axes."""
     expect(0 <= batch < min(x.rank, indices.rank), f"batch_dims is {batch} for {x.type} and {indices.type}")
     indices = region.conform(indices, x.shape[:batch] + indices.shape[batch:], "the indices")
     leading = [build.iota(x.shape[axis], axis, indices.rank - 1) for axis in range(batch)]
@@ -41,11 +41,10 @@ def true_positions(region: Region, mask: Value) -> Value:
     if mask not in region.counts:
         region.counts[mask] = region.size(build.reduce("add", ones, [0]), "the number of selected elements")
     count = region.counts[mask]
-    # The others all go to one spare place at the end.
+    # The zeros are all scattered to one spare element at the end.
     places = build.where(flat, build.sub(build.apply(ops.Cumulative("add", 0), ones), 1), count)
-    return build.slice_axis(
-        build.scatter(full([count + 1], 0, INT64), build.iota(flat.shape[0]), [places]), 0, 0, count
-    )
+    positions = build.scatter(full([count + 1], 0, INT64), build.iota(flat.shape[0]), [places])
+    return build.slice_axis(positions, 0, 0, count)
 
 
 def true_coordinates(region: Region, x: Value) -> Value:
@@ -56,8 +55,8 @@ def true_coordinates(region: Region, x: Value) -> Value:
     return build.elementwise("rem", build.div(positions, build.sizes(strides, column)), build.sizes(x.shape, column))
 
 
-def extremes(region: Region, x: Value, axis: int, count: Dim, largest: bool = True) -> list[Value]:
-    """The first `count` elements in sorted order, and their positions. The host finds them."""
+def top_k_of(region: Region, x: Value, axis: int, count: Dim, largest: bool = True) -> list[Value]:
+    """The top `count` elements in sorted order, and their indices. This runs on the host."""
     region.require(count, "at_most", x.shape[axis], "k and the size of its axis")
     rows = build.move_axis(x, axis, -1)
     result = INT64, (*rows.shape[:-1], count)

@@ -1,4 +1,4 @@
-"""Values between the elements of a tensor."""
+"""Linear and cubic interpolation."""
 
 from chervil.formats.building.common import absolute, at_most, clamp, resized
 from chervil.ir import build
@@ -13,7 +13,7 @@ def as_float(size: Dim) -> Value:
 
 
 def taps_around(source: Value, radius: Dim) -> tuple[Value, Value]:
-    """On a new last axis, the integer places around each coordinate, and their distances from it."""
+    """On a new last axis, the integer positions around each coordinate, and their distances from it."""
     source = build.reshape(source, (*source.shape, 1))
     places = add(elementwise("floor", source), build.cast(sub(build.iota(2 * radius), radius - 1), source.dtype))
     return places, absolute(sub(places, source))
@@ -28,8 +28,8 @@ def tap_weights(distance: Value, cubic: float | None) -> Value:
     return where(at_most(distance, 1), near, where(build.less(distance, 2), far, 0))
 
 
-def blended(x: Value, axis: int, places: Value, weights: Value) -> Value:
-    """For each row of places along the axis, their weighted sum. A place outside stands for the nearest edge."""
+def interpolate(x: Value, axis: int, places: Value, weights: Value) -> Value:
+    """The weighted sum of each row of taps along the axis. Taps outside the tensor are clamped to its edge."""
     near = build.gather(x, [clamp(build.cast(places, INT64), 0, x.shape[axis] - 1)], axis)
     weights = build.reshape(build.cast(weights, x.dtype), (*weights.shape, *[1] * (x.rank - 1 - axis)))
     return resized(build.reduce("add", mul(near, weights), [axis + 1]), axis + 1)

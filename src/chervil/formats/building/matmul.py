@@ -1,4 +1,4 @@
-"""Matrix products as NumPy has them, and einsum."""
+"""Matmul with NumPy's rules, and einsum."""
 
 import re
 from collections import Counter
@@ -23,7 +23,7 @@ def matmul(a: Value, b: Value) -> Value:
 
 
 @dataclass(frozen=True)
-class _Term:
+class _Labelled:
     """A tensor with a label for each axis. Axes under an ellipsis have the labels ".0", ".1", ... from the right."""
 
     value: Value
@@ -61,26 +61,26 @@ def _labels(part: str, hidden: int) -> list[str]:
     return [*before, *(f".{i}" for i in reversed(range(hidden if ellipsis else 0))), *after]
 
 
-def _without_repeats(region: Region, x: Value, labels: Sequence[str]) -> _Term:
+def _without_repeats(region: Region, x: Value, labels: Sequence[str]) -> _Labelled:
     expect(len(labels) == x.rank, f"the equation gives {len(labels)} labels to {x.type}")
     sizes = dict(zip(labels, x.shape))
     if len(sizes) < x.rank:
         x = region.conform(x, [sizes[label] for label in labels], "a diagonal's tensor")
         x = build.gather(x, [build.iota(sizes[label], list(sizes).index(label), len(sizes)) for label in labels])
-    return _Term(x, list(sizes))
+    return _Labelled(x, list(sizes))
 
 
-def _contracted(a: _Term, b: _Term, needed: set[str]) -> _Term:
+def _contracted(a: _Labelled, b: _Labelled, needed: set[str]) -> _Labelled:
     shared = [label for label in a.labels if label in b.labels]
     batch, inner = ([label for label in shared if (label in needed) == kept] for kept in (True, False))
     rows, columns = ([label for label in x.labels if label in needed and label not in shared] for x in (a, b))
     left, right = a.arranged([*batch, *rows, *inner]), b.arranged([*batch, *inner, *columns])
-    n, m, k = len(batch), len(batch) + len(rows), len(batch) + len(inner)
-    depth: list[Dim] = list(map(dims.broadcast, left.shape[m:], right.shape[n:k]))
-    heights, widths = left.shape[n:m], right.shape[k:]
-    left = build.broadcast(left, (*left.shape[:m], *depth))
-    right = build.broadcast(right, (*right.shape[:n], *depth, *widths))
-    left = build.reshape(left, (*left.shape[:n], dims.product(heights), dims.product(depth)))
-    right = build.reshape(right, (*right.shape[:n], dims.product(depth), dims.product(widths)))
-    product = build.matmul(left, right) if inner else build.mul(left, right)
-    return _Term(build.reshape(product, (*product.shape[:n], *heights, *widths)), [*batch, *rows, *columns])
+    start, m_end, k_end = len(batch), len(batch) + len(rows), len(batch) + len(inner)
+    k: list[Dim] = list(map(dims.broadcast, left.shape[m_end:], right.shape[start:k_end]))
+    m, n = left.shape[start:m_end], right.shape[k_end:]
+    left = build.broadcast(left, (*left.shape[:m_end], *k))
+    right = build.broadcast(right, (*right.shape[:start], *k, *n))
+    left = build.reshape(left, (*left.shape[:start], dims.product(m), dims.product(k)))
+    right = build.reshape(right, (*right.shape[:start], dims.product(k), dims.product(n)))
+    y = build.matmul(left, right) if inner else build.mul(left, right)
+    return _Labelled(build.reshape(y, (*y.shape[:start], *m, *n)), [*batch, *rows, *columns])

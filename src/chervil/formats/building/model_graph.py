@@ -70,8 +70,7 @@ def _graph(
     for position, (name, x) in enumerate(zip(names, outputs)):
         if isinstance(x, Unranked):
             if signature.observed is None:
-                raise UnsupportedError(
-                    f"the rank of output {name!r} ({x.ranks}) depends on data, which needs an engine"
-                )
+                what = f"the rank of output {name!r} ({x.ranks})"
+                raise UnsupportedError(f"{what} depends on data, which needs an engine")
             outputs[position], ranks[name + RANK_SUFFIX] = packed(x, max(x.shapes))
     return region.graph(list(inputs.values()), [*outputs, *ranks.values()], [*names, *ranks])

@@ -7,8 +7,8 @@ from chervil.ir import build, dtypes, ops
 from chervil.ir.graph import Value
 
 
-def position_of(function: ops.Reduction, x: Value, axis: int, last: bool) -> Value:
-    """Of the first or the last extreme. NaN counts as that."""
+def arg_reduce(function: ops.Reduction, x: Value, axis: int, last: bool) -> Value:
+    """Argmax or argmin, with ties going to the first or the last index. NaN wins."""
     hit = build.equal(x, build.reduce(function, x, [axis]))
     if dtypes.is_float(x.dtype):
         hit = build.elementwise("or", hit, build.is_nan(x))
@@ -16,10 +16,10 @@ def position_of(function: ops.Reduction, x: Value, axis: int, last: bool) -> Val
     return build.reduce("max" if last else "min", positions, [axis])
 
 
-def position_skipping_nan(function: ops.Reduction, x: Value, axis: int, last: bool) -> Value:
-    """Of the first or the last extreme among the numbers, or 0 if there is only NaN."""
+def nan_arg_reduce(function: ops.Reduction, x: Value, axis: int, last: bool) -> Value:
+    """The same, but ignoring NaN. The index is 0 if there is only NaN."""
     if not dtypes.is_float(x.dtype):
-        return position_of(function, x, axis, last)
+        return arg_reduce(function, x, axis, last)
     numbers = build.where(build.is_nan(x), float(dtypes.identity_of(function, x.dtype)), x)
     hit, length = build.equal(x, build.reduce(function, numbers, [axis])), x.shape[axis]
     positions = build.where(hit, build.iota(length, axis, x.rank), 0 if last else length)
@@ -27,7 +27,7 @@ def position_skipping_nan(function: ops.Reduction, x: Value, axis: int, last: bo
     return found if last else build.where(build.less(found, length), found, 0)
 
 
-def running(function: ops.Reduction, x: Value, axis: int, exclusive: bool, reverse: bool) -> Value:
+def prefix_scan(function: ops.Reduction, x: Value, axis: int, exclusive: bool, reverse: bool) -> Value:
     y = build.apply(ops.Cumulative(function, axis), flipped(x, axis) if reverse else x)
     if exclusive:
         y = build.pad(y, [(int(i == axis), 0) for i in range(x.rank)], dtypes.identity_of(function, x.dtype))

@@ -1,4 +1,4 @@
-"""A graph under construction: its effects, what it captures, and the ways from tensors to sizes and constants."""
+"""A graph under construction: its effects, what it captures, and how tensors are read as sizes and constants."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ FAR = 1 << 48
 # The type of a sequence or an optional.
 HOLDER: tuple[DType, tuple[Dim, ...]] = OBJECT, ()
 
-# Integers from data that a converter needs are packed into one of this many bits, so that one run tells them all.
+# Integers from data that a converter needs are packed into one of this many bits, so that one run reveals them all.
 _PACKED_BITS, _MAX_PACKED = 48, 9
 
 # What a converter asks for, and how often it has asked for that.
@@ -199,11 +199,11 @@ class Region:
         self._require(Check(left, relation, right, what))
 
     def assume(self, left: Dim, right: Dim, what: str) -> None:
-        """Build on left <= right. A request for which that is false gets a cautious plan, or else a static one."""
+        """Assume left <= right. A request for which that is false gets a cautious plan, or else a static one."""
         self._require(Check(left, "at_most", right, what, assumed=True))
 
     def guess(self, condition: Dim, outcome: bool, what: str) -> None:
-        """Assume an outcome that decides a rank. If later nodes do not fit that rank, the guess takes the blame."""
+        """Assume an outcome that decides a rank. If later nodes do not fit that rank, the guess is blamed."""
         self.sources.has_guessed |= bool(dims.symbols_of(condition) & self.sources.symbols)
         self.assume(1 - condition if outcome else condition, 0, what)
 
@@ -217,7 +217,7 @@ class Region:
         return holds
 
     def conform(self, x: Value, shape: Sequence[Dim], what: str) -> Value:
-        """`x`, which must have this shape, with its sizes spelled this way."""
+        """`x`, which must have this shape, with these expressions as its sizes."""
         ops.expect(x.rank == len(shape), f"{what} is {x.type}, but must have shape {list(shape)}")
         for own, size in zip(x.shape, shape):
             self.require(own, "equals", size, f"a size of {what}")
@@ -287,7 +287,7 @@ class Region:
         return self._choose(self._question(what), size, values, guess, lambda value: {})
 
     def speculate(self, size: Dim, what: str, guess: int, allowed: Collection[int] | None) -> int:
-        """Build on the value that the last run gave. A run that gives another has the model built again."""
+        """Assume the value that the last run gave. A run that gives another makes the model be converted again."""
         value = next((x for x in reversed(self.observations(what)) if allowed is None or x in allowed), guess)
         self.verify(size, "equals", value, what)
         return value

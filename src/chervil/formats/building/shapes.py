@@ -1,4 +1,4 @@
-"""Reshapes, slices, ranges and borders whose sizes may be symbols, or come from data."""
+"""Reshapes, slices, ranges and padding whose sizes may be symbols, or come from data."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ _LARGE_BOUND = 10**9
 _MAX_SQUEEZED = 2
 
 
-def counted(region: Region, *operands: Value) -> Value:
+def arange(region: Region, *operands: Value) -> Value:
     """The range for (start, limit, step)."""
     start, limit, delta = (build.reshape(widen(x), ()) for x in operands)
     step = region.folder.static(delta)
@@ -97,8 +97,8 @@ def squeezed(region: Region, x: Value, axes: Sequence[int]) -> Value:
 def _without_ones(region: Region, x: Value) -> Value:
     """Built once for each rank, and not for each set of axes."""
     kept = [1 - dims.equal(size, 1) for size in x.shape]
-    least, most = kept.count(1), x.rank - kept.count(0)
-    rank = region.choose(dims.total(kept), range(least, most + 1), "the number of sizes that are not 1")
+    min_rank, max_rank = kept.count(1), x.rank - kept.count(0)
+    rank = region.choose(dims.total(kept), range(min_rank, max_rank + 1), "the number of sizes that are not 1")
     places = [dims.total(kept[:axis]) for axis in range(x.rank)]
 
     def size_at(place: int) -> Dim:
@@ -122,12 +122,12 @@ def sliced(region: Region, x: Value, axis: int, first: Dim, last: Dim, step: int
     start, end = _position(region, first, size), _position(region, last, size)
     if step > 0:
         # min(end, size) - max(start, 0), written so that equal lengths get equal dims.
-        span = _least(region, end - start, end, size - start, size)
-        start = _natural(region, start)
+        span = _minimum(region, end - start, end, size - start, size)
+        start = _non_negative(region, start)
     else:
-        start = size - 1 if first == -1 else _least(region, _natural(region, start), size - 1)
-        span = _least(region, start - end, start + 1)
-    return build.slice_axis(x, axis, start, dims.ceildiv(_natural(region, span), abs(step)), step)
+        start = size - 1 if first == -1 else _minimum(region, _non_negative(region, start), size - 1)
+        span = _minimum(region, start - end, start + 1)
+    return build.slice_axis(x, axis, start, dims.ceildiv(_non_negative(region, span), abs(step)), step)
 
 
 def _position(region: Region, bound: Dim, size: Dim) -> Dim:
@@ -141,7 +141,7 @@ def _position(region: Region, bound: Dim, size: Dim) -> Dim:
     return bound + size * (1 if region.usually(bound, -1) else dims.less(bound, 0))
 
 
-def _least(region: Region, *sizes: Dim) -> Dim:
+def _minimum(region: Region, *sizes: Dim) -> Dim:
     kept: list[Dim] = []
     proven = dims.minimum(*sizes)
     for size in proven.args if isinstance(proven, dims.Call) and proven.function == "min" else [proven]:
@@ -150,11 +150,11 @@ def _least(region: Region, *sizes: Dim) -> Dim:
     return dims.minimum(*kept)
 
 
-def _natural(region: Region, size: Dim) -> Dim:
+def _non_negative(region: Region, size: Dim) -> Dim:
     return size if region.usually(0, size) else dims.maximum(size, 0)
 
 
-def bordered(x: Value, pairs: Sequence[tuple[Dim, Dim]], mode: str) -> Value:
+def pad_with_mode(x: Value, pairs: Sequence[tuple[Dim, Dim]], mode: str) -> Value:
     """Padded with its own elements, by a mode of `numpy.pad`: "edge", "wrap", "symmetric" or "reflect"."""
     for axis, (before, after) in enumerate(pairs):
         total = x.shape[axis] + before + after

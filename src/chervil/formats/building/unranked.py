@@ -65,7 +65,7 @@ def joined_shapes(alternatives: Iterable[Shapes]) -> Shapes:
 
 
 def elements_of(x: Value) -> Value:
-    """For a reader to whom the rank means nothing."""
+    """For a consumer that ignores the rank."""
     return x.padded if isinstance(x, Unranked) else x
 
 

@@ -10,7 +10,7 @@ _MAX_PLACES_SHOWN = 5
 
 
 @dataclass(frozen=True)
-class Unsupported:
+class Opaque:
     """Stands for a tensor, type or attribute that the IR cannot hold. It is an error only where an output needs it."""
 
     what: str

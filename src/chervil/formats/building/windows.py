@@ -42,16 +42,16 @@ def assumed_at_most(region: Region, left: Dim, right: Dim, what: str) -> bool:
     return True
 
 
-def with_room(region: Region, window: Window, sizes: Shape, taps: Sequence[int]) -> tuple[Window, Shape]:
-    """A window that is padded to have a position on each axis, and the true numbers of positions, which may be 0."""
+def pad_to_fit(region: Region, window: Window, sizes: Shape, taps: Sequence[int]) -> tuple[Window, Shape]:
+    """The window, padded so that it fits at least once on each axis, and the true output sizes, which may be 0."""
     counts, pads = window.positions(sizes, tuple(taps)), []
     for size, span, stride, (before, after) in zip(sizes, spans_of(taps, window), window.strides, window.pads):
-        room = size + before + after
-        if span == 1 or assumed_at_most(region, span, room, "a window and its padded input"):
+        padded = size + before + after
+        if span == 1 or assumed_at_most(region, span, padded, "a window and its padded input"):
             pads.append((before, after))
         else:
-            region.require(span - stride, "at_most", room, "a window less its stride, and its padded input")
-            pads.append((before, after + dims.maximum(span - room, 0)))
+            region.require(span - stride, "at_most", padded, "a window less its stride, and its padded input")
+            pads.append((before, after + dims.maximum(span - padded, 0)))
     return replace(window, pads=tuple(pads)), counts
 
 
@@ -62,7 +62,7 @@ def cropped(y: Value, counts: Shape) -> Value:
     return y
 
 
-def overlapped(x: Value, w: Value, window: Window, groups: int, channels_last: bool = False) -> Value:
+def transposed_conv(x: Value, w: Value, window: Window, groups: int, channels_last: bool = False) -> Value:
     """The transposed convolution with weights [channels, outputs / groups, *taps], uncropped.
 
     Output q * stride + r is a plain convolution at q with the taps r, r + stride, ...: one channel for each r.
@@ -92,7 +92,7 @@ def _padded_after(x: Value, axis: int, amount: Dim) -> Value:
     return pad_or_crop(x, [(0, amount if i == axis else 0) for i in range(x.rank)])
 
 
-def locally_normalized(x: Value, axis: int, size: int, bias: float, factor: float, exponent: float) -> Value:
+def local_response_norm(x: Value, axis: int, size: int, bias: float, factor: float, exponent: float) -> Value:
     """x / (bias + factor * the sum of `size` neighbouring squares) ** exponent."""
     ones, taps = (1,) * x.rank, tuple(size if i == axis else 1 for i in range(x.rank))
     window = Window(ones, ones, tuple(halves(count - 1, True) for count in taps))

@@ -38,7 +38,7 @@ _TOOLKIT_HEADER = re.compile(
     r"|device_(launch_parameters|functions)|vector_(types|functions)|math(_constants|_functions)?"
     r"|std(io|lib|int|def|bool)|float|limits|assert|string|time)\.h"
 )
-# What clang rejects although NVRTC takes it, by clang's words.
+# What clang rejects although NVRTC takes it, by clang's message.
 _BEYOND = {
     r"reference to __global__ function|call to global function": "a launch from the device (dynamic parallelism)",
     r"\b(tex(ture|[123]D|Cubemap)|surf(ace|[123]D))\w*'": "a texture or surface",

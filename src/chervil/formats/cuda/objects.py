@@ -26,11 +26,11 @@ _BUILT_IN = {
     "blockDim": simt.BLOCK_SHAPE,
     "gridDim": simt.GRID_SHAPE,
 }
-_DEEPEST_CALL = 40
+_MAX_CALL_DEPTH = 40
 
 
 @dataclass
-class Frame:
+class CallFrame:
     """One call of a function."""
 
     function: Cursor
@@ -40,10 +40,10 @@ class Frame:
     variables: dict[int, Place] = field(default_factory=dict)
 
 
-class Objects(Expressions):
+class ObjectTranslator(Expressions):
     def __init__(self) -> None:
         super().__init__()
-        self.frames: list[Frame] = []
+        self.frames: list[CallFrame] = []
         self.prologue: list[simt.Statement] = []
         self._statics: dict[int, Place] = {}
         self._closures: dict[int, tuple[dict[int, Place], Place | None]] = {}  # by type: captures and `this`
@@ -247,7 +247,7 @@ class Objects(Expressions):
         if (function := callee.get_definition()) is None:
             note = re.search(r'annotate\("(.*?)"\)', clang.printed(callee))
             raise UnsupportedError(note[1] if note else f"a call of '{callee.spelling}', which has no body here,")
-        if len(self.frames) > _DEEPEST_CALL or any(frame.function == function for frame in self.frames):
+        if len(self.frames) > _MAX_CALL_DEPTH or any(frame.function == function for frame in self.frames):
             raise UnsupportedError(f"recursion, in '{callee.spelling}',")
         variables, this = self._closures.get(clang.identity(function.semantic_parent), ({}, this))
         variables = dict(variables)
@@ -278,9 +278,9 @@ class Objects(Expressions):
         return frame.result if layout.is_reference(result) else self.loaded(frame.result)
 
     @contextmanager
-    def _inside(self, function: Cursor, this: Place | None) -> Iterator[Frame]:
+    def _inside(self, function: Cursor, this: Place | None) -> Iterator[CallFrame]:
         place = self.place
-        self.frames.append(Frame(function, this, self.local(BOOL, FALSE)))
+        self.frames.append(CallFrame(function, this, self.local(BOOL, FALSE)))
         yield self.frames[-1]
         self.frames.pop()
         self.place = place

@@ -89,11 +89,8 @@ class CudaOperator:
         block = region.fixed(launching.checked_sizes(value_of(self.block, names), "block"), "the size of a block")
         if isinstance(shared := value_of(self.shared_bytes, names), Expr):
             (shared,) = region.fixed([shared], "the size of shared memory")
-        return (
-            grid,
-            launching.checked_block(block),
-            launching.checked_shared_bytes(shared, simt.decode(self.program)),
-        )
+        program = simt.decode(self.program)
+        return grid, launching.checked_block(block), launching.checked_shared_bytes(shared, program)
 
 
 def _shape(sizes: Any, name: str) -> dims.Shape:
@@ -165,6 +162,5 @@ def read_model(data: memoryview, open_external: Callable[[str], memoryview], lab
     if (document := json.loads(bytes(data)))["version"] != _VERSION:
         raise UnsupportedError(f"{label} has operators of version {document['version']}; this release reads {_VERSION}")
     operators = [CudaOperator(**fields) for fields in document["operators"]]
-    return OnnxModel(
-        open_external(_MODEL).cast("B"), open_external, label, {(x.domain, x.op_type): x.convert for x in operators}
-    )
+    customs = {(x.domain, x.op_type): x.convert for x in operators}
+    return OnnxModel(open_external(_MODEL).cast("B"), open_external, label, customs)

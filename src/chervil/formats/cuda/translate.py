@@ -1,4 +1,4 @@
-"""CUDA C++ to a `threads.Program`. Each `break`, `continue` and `return` sets a flag that later statements test."""
+"""CUDA C++ to a `simt.Program`. Each `break`, `continue` and `return` sets a flag that later statements test."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from chervil.errors import UnsupportedError
 from chervil.formats.cuda import clang, layout
 from chervil.formats.cuda.clang import Cursor
 from chervil.formats.cuda.expressions import unknown
-from chervil.formats.cuda.objects import Objects
+from chervil.formats.cuda.objects import ObjectTranslator
 from chervil.formats.cuda.simplify import simplified
 from chervil.formats.cuda.writer import FALSE, TRUE, Place
 from chervil.ir.dtypes import BOOL
@@ -33,7 +33,7 @@ def translate(text: str, path: str, name: str, include: Sequence[str], defines: 
         raise UnsupportedError(f"{translator.place}: the code is nested too deeply") from None
 
 
-class _Translator(Objects):
+class _Translator(ObjectTranslator):
     def __init__(self) -> None:
         super().__init__()
         self._breaks: list[Local] = []

@@ -21,9 +21,9 @@ def read_quantized_model(data: memoryview, open_external: Callable[[str], memory
 
 def read_archive(data: memoryview, open_external: Callable[[str], memoryview], label: str) -> Model:
     """From a tar archive of a model's folder, which may be compressed."""
-    from chervil.formats.nnef.archive import Archive
+    from chervil.formats.nnef.archive import TarArchive
     from chervil.formats.nnef.model import NnefModel
 
-    archive = Archive(data, label)
+    archive = TarArchive(data, label)
     quantization = archive.read("graph.quant") if "graph.quant" in archive else None
     return NnefModel(archive.read("graph.nnef"), quantization, archive.read, label)

@@ -10,7 +10,7 @@ from chervil.errors import ModelError
 from chervil.formats.building.messages import blaming
 
 
-class Archive:
+class TarArchive:
     """Names are relative to graph.nnef, which may lie in a folder."""
 
     def __init__(self, data: memoryview, label: str) -> None:
@@ -40,9 +40,8 @@ class Archive:
 def _files_of(data: memoryview) -> dict[str, memoryview | None]:
     """A symbolic link has no contents, but it is listed, so that it is not taken for an absent file."""
     try:
-        whole = (
-            gzip.decompress(data) if bytes(data[:2]) == b"\x1f\x8b" else bytes(data)
-        )  # all of it, so its sum is checked
+        is_compressed = bytes(data[:2]) == b"\x1f\x8b"
+        whole = gzip.decompress(data) if is_compressed else bytes(data)  # all of it, to verify its checksum
         with tarfile.open(fileobj=io.BytesIO(whole), mode="r:") as archive:
             files = {x.name: archive.extractfile(x) if x.isfile() or x.islnk() else None for x in archive}
             return {posixpath.normpath(name): memoryview(x.read()) if x else None for name, x in files.items()}

@@ -37,9 +37,8 @@ class NnefModel:
             self._document = document = parse_document(text_of(text))
             with blaming("graph.quant"):
                 self._quantization = parse_quantization(text_of(quantization)) if quantization else {}
-            self._is_tract = "tract_core_properties" in document.fragments or any(
-                word.startswith("tract_") for words in document.extensions for word in words
-            )
+            has_extension = any(word.startswith("tract_") for words in document.extensions for word in words)
+            self._is_tract = has_extension or "tract_core_properties" in document.fragments
             self._makers = _makers(document.body, may_repeat=self._is_tract)
             for name in (*document.inputs, *document.outputs):
                 if name not in self._makers:
@@ -137,12 +136,12 @@ class NnefModel:
         return self._files[label]
 
     def _variable(self, kind: str, shape: Any, label: Any) -> Value:
-        """Quantised numbers stay codes, until `_finished`."""
-        array, is_coded = self._file(str(label))
+        """Quantised values stay integers until `_finished`."""
+        array, is_quantized = self._file(str(label))
         if not isinstance(shape, list) or _trimmed(shape) != _trimmed(array.shape):
             raise ModelError(f"the shape is {describe(shape)}, but the file of {label!r} holds {list(array.shape)}")
         array = array.reshape(shape)
-        if self._is_tract or (is_coded and kind == "scalar"):  # tract calls every type a scalar
+        if self._is_tract or (is_quantized and kind == "scalar"):  # tract calls every type a scalar
             return build.constant(array)
         if kind not in DTYPES or DTYPES[kind].kind != array.dtype.kind.replace("u", "i"):
             raise ModelError(f"the type is {kind}, but the file of {label!r} holds {array.dtype.name}")
@@ -161,7 +160,7 @@ class NnefModel:
                 return evaluator.called(self._quantization[name], {}, x)
         is_real = call.head == "variable" and call.generic in (None, "scalar") and not self._is_tract
         if is_real and not dtypes.is_float(x.dtype):
-            raise ModelError("its file holds quantised codes, and no graph.quant says what they mean")
+            raise ModelError("its file holds quantised values, and no graph.quant says what they mean")
         return x
 
     def _updated_variables(self) -> Iterator[tuple[str, Value]]:
@@ -178,9 +177,8 @@ class NnefModel:
         types = {x.name: TensorType(x.dtype, self._generic_shape(x)) for x in self.inputs}
         with suppress(NeedsSizes, NeedsValues, TypeMismatch, UnsupportedError):
             outputs = self.graph(Signature(types)).outputs
-            return [
-                _info(name, x.type, {n for y in self.inputs for n in y.shape or ()}) for name, x in zip(names, outputs)
-            ]
+            known = {n for y in self.inputs for n in y.shape or ()}
+            return [_info(name, x.type, known) for name, x in zip(names, outputs)]
         return [TensorInfo(name, dtypes.FLOAT32, None) for name in names]
 
     def _generic_shape(self, info: TensorInfo) -> dims.Shape:

@@ -66,8 +66,8 @@ class NnefOperation:
         for name, given in bound(list(own), required, positional, call.attributes).items():
             try:
                 arguments[own[name].name] = _CONVERSIONS[own[name].annotation](call.region, given)
-            except _Misfit as misfit:
-                raise ModelError(f"{name!r} must be {misfit}, not {describe(given)}") from None
+            except _WrongType as wrong:
+                raise ModelError(f"{name!r} must be {wrong}, not {describe(given)}") from None
         if "sliding" in self._declared:
             arguments["sliding"] = Sliding(*map(arguments.pop, Sliding._fields, PLAIN))
         return self._function(**arguments)
@@ -118,14 +118,14 @@ def tensor(given: Any) -> Value:
     raise ModelError(f"expected a tensor, but got {describe(given)}")
 
 
-class _Misfit(Exception):
+class _WrongType(Exception):
     """Says what an argument should have been."""
 
 
 def _plain(wanted: str, *kinds: type) -> Callable[[Region, Any], Any]:
     def convert(region: Region, given: Any) -> Any:
         if type(given) not in kinds:
-            raise _Misfit(wanted)
+            raise _WrongType(wanted)
         return given
 
     return convert
@@ -135,7 +135,7 @@ def _size(region: Region, given: Any) -> Dim:
     if isinstance(given, Value) and dtypes.is_integer(given.dtype):
         return region.size(given, "a size", signed=True)
     if isinstance(given, bool) or not isinstance(given, int | Expr):
-        raise _Misfit("an integer")
+        raise _WrongType("an integer")
     return given
 
 
@@ -150,16 +150,16 @@ def _array(convert: Callable[[Region, Any], Any], wanted: str) -> Callable[[Regi
         try:
             if isinstance(given, list | tuple):
                 return [convert(region, item) for item in given]
-        except _Misfit:
+        except _WrongType:
             pass
-        raise _Misfit(f"an array of {wanted}")
+        raise _WrongType(f"an array of {wanted}")
 
     return convert_all
 
 
 def _pair(region: Region, given: Any) -> tuple[int, int]:
     if not isinstance(given, list | tuple) or len(given) != 2:
-        raise _Misfit("a pair")
+        raise _WrongType("a pair")
     return _integer(region, given[0]), _integer(region, given[1])
 
 

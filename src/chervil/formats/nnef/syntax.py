@@ -58,14 +58,14 @@ class Assignment:
 
 
 @dataclass(frozen=True)
-class Parameter:
+class FragmentParameter:
     default: Expression | None = None
     tensor_depth: int | None = None  # for a tensor, how many arrays lie around it
 
 
 @dataclass(frozen=True)
 class Fragment:
-    parameters: Mapping[str, Parameter]
+    parameters: Mapping[str, FragmentParameter]
     results: Sequence[str]
     body: Sequence[Assignment] | None
     generic: str | None = None  # the default for its "?"
@@ -81,15 +81,15 @@ class Document:
 
 
 def parse_document(text: str) -> Document:
-    return _Parser(text).document()
+    return _NnefParser(text).document()
 
 
 def parse_quantization(text: str) -> dict[str, Expression]:
     """For each tensor's name, a call that lacks its first argument."""
-    return _Parser(text).quantization()
+    return _NnefParser(text).quantization()
 
 
-class _Parser:
+class _NnefParser:
     def __init__(self, text: str) -> None:
         self._tokens: list[tuple[str, str, int]] = []
         self._at, line = 0, 1
@@ -177,11 +177,11 @@ class _Parser:
         results = [name for name, _ in self._list("(", self._parameter, ")")]
         return Fragment(parameters, results, None if self._accept(";") else self._body(), generic)
 
-    def _parameter(self) -> tuple[str, Parameter]:
+    def _parameter(self) -> tuple[str, FragmentParameter]:
         name = self._name()
         self._expect(":")
         depth = self._type()
-        return name, Parameter(self._expression() if self._accept("=") else None, depth)
+        return name, FragmentParameter(self._expression() if self._accept("=") else None, depth)
 
     def _type(self) -> int | None:
         depth = None

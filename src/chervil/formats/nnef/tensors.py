@@ -12,7 +12,7 @@ MAX_AXES = 8
 # The magic number, the version, the data's length, the rank, the sizes, an element's bits and its kind.
 _HEADER = struct.Struct(f"<2s2B2I{MAX_AXES}I2I76x")
 _MAGIC = b"\x4e\xef"
-_FLOAT, _UNSIGNED, _UNSIGNED_CODES, _SIGNED_CODES, _SIGNED, _BOOL = range(6)
+_FLOAT, _UNSIGNED, _QUANTIZED_UNSIGNED, _QUANTIZED_SIGNED, _SIGNED, _BOOL = range(6)
 
 
 def encode(array: Array) -> bytes:
@@ -21,14 +21,12 @@ def encode(array: Array) -> bytes:
         raise UnsupportedError(f"a constant of 4 GiB or more, or with over {MAX_AXES} axes")
     data = (np.packbits(array) if kind == _BOOL else array.astype(array.dtype.newbyteorder("<"), copy=False)).tobytes()
     sizes = array.shape + (0,) * (MAX_AXES - array.ndim)
-    return (
-        _HEADER.pack(_MAGIC, 1, 0, len(data), array.ndim, *sizes, 1 if kind == _BOOL else 8 * array.itemsize, kind)
-        + data
-    )
+    bits = 1 if kind == _BOOL else 8 * array.itemsize
+    return _HEADER.pack(_MAGIC, 1, 0, len(data), array.ndim, *sizes, bits, kind) + data
 
 
 def decode(data: memoryview) -> tuple[Array, bool]:
-    """The elements, and whether they are the codes of quantised numbers."""
+    """The elements, and whether they are quantised."""
     if bytes(data[:19]) == b"version https://git":
         raise ModelError("this is a Git LFS pointer; `git lfs pull` fetches the real file")
     if len(data) < _HEADER.size or data[:2] != _MAGIC:
@@ -43,12 +41,12 @@ def decode(data: memoryview) -> tuple[Array, bool]:
     if not len(body) == length == -(-count * bits // 8):
         raise ModelError(f"{shape} items of {bits} bits do not fit the file's {len(body):,} bytes of data")
     # Before version 1.0.3, the word after the item type told whether an integer is signed.
-    is_signed = kind in (_SIGNED, _SIGNED_CODES) or (kind == _UNSIGNED and any(data[52:56]))
+    is_signed = kind in (_SIGNED, _QUANTIZED_SIGNED) or (kind == _UNSIGNED and any(data[52:56]))
     if bits in (8, 16, 32, 64):
         array = np.frombuffer(body, f"<{'f' if kind == _FLOAT else 'i' if is_signed else 'u'}{bits // 8}")
     else:
         array = _unpacked(body, count, bits, is_signed)
-    return (array != 0 if kind == _BOOL else array).reshape(shape), kind in (_UNSIGNED_CODES, _SIGNED_CODES)
+    return (array != 0 if kind == _BOOL else array).reshape(shape), kind in (_QUANTIZED_UNSIGNED, _QUANTIZED_SIGNED)
 
 
 def _unpacked(body: memoryview, count: int, bits: int, is_signed: bool) -> Array:

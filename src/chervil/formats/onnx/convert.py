@@ -17,7 +17,7 @@ from chervil.formats.building.dispatch import Operands, dispatch
 from chervil.formats.building.messages import blaming
 from chervil.formats.building.region import Region
 from chervil.formats.building.unranked import elements_of
-from chervil.formats.building.validate import Unsupported
+from chervil.formats.building.validate import Opaque
 from chervil.formats.onnx import registry
 from chervil.formats.onnx.definitions import Attribute, FunctionDef, FunctionKey, GraphDef, NodeDef
 from chervil.formats.onnx.parse import ProtoParser
@@ -63,7 +63,7 @@ class OnnxScope:
         if not name or name in self.values:
             return self.values[name] if name else None
         if name in self.graph.initializers:
-            if isinstance(tensor := self.graph.initializers[name], Unsupported):
+            if isinstance(tensor := self.graph.initializers[name], Opaque):
                 raise UnsupportedError(f"initializer {name!r}: {tensor.what} is not supported")
             value: Value | None = self.region.tensor(tensor)
         elif self.parent is None:
@@ -92,11 +92,9 @@ class OnnxScope:
         version.check_holders([x in self.region.sources.contents for x in operands])
         attributes = version.checked_attributes(attributes)
         convert = partial(self._standard, node, origin, version, attributes)
-        return (
-            convert(self.region, operands)
-            if node.key[:2] in _PASS_THROUGH
-            else dispatch(self.region, operands, convert)
-        )
+        if node.key[:2] in _PASS_THROUGH:
+            return convert(self.region, operands)
+        return dispatch(self.region, operands, convert)
 
     def _standard(
         self,

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 from chervil.errors import ModelError
 from chervil.formats.building.messages import printable
-from chervil.formats.building.validate import Unsupported
+from chervil.formats.building.validate import Opaque
 from chervil.ir.dtypes import Array
 
 FunctionKey: TypeAlias = tuple[str, str, str]  # domain, name, overload
@@ -55,7 +55,7 @@ class GraphDef:
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     nodes: tuple[NodeDef, ...]
-    initializers: Mapping[str, Array | Unsupported] = field(default_factory=dict)
+    initializers: Mapping[str, Array | Opaque] = field(default_factory=dict)
 
     @cached_property
     def producers(self) -> Mapping[str, NodeDef | None]:

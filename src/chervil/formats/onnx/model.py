@@ -9,7 +9,7 @@ from chervil.errors import InputError, ModelError, UnsupportedError
 from chervil.formats.building.messages import blaming, unknown_tensor
 from chervil.formats.building.model_graph import model_graph, parameters
 from chervil.formats.building.region import Region
-from chervil.formats.building.validate import Unsupported
+from chervil.formats.building.validate import Opaque
 from chervil.formats.model import Signature, TensorInfo
 from chervil.formats.onnx import operators, parse, registry
 from chervil.formats.onnx.convert import OnnxScope
@@ -51,14 +51,14 @@ class OnnxModel:
     @property
     def inputs(self) -> Sequence[TensorInfo]:
         required = [info for info in self._inputs if info.name not in self._main.body.initializers]
-        if any(isinstance(self._types[info.name][1], Unsupported) for info in required):
+        if any(isinstance(self._types[info.name][1], Opaque) for info in required):
             self.check()
         return required
 
     @property
     def optional_inputs(self) -> Sequence[TensorInfo]:
         optional = (info for info in self._inputs if info.name in self._main.body.initializers)
-        return [info for info in optional if not isinstance(self._types[info.name][1], Unsupported)]
+        return [info for info in optional if not isinstance(self._types[info.name][1], Opaque)]
 
     def check(self, outputs: Sequence[str] | None = None) -> None:
         """Raise what `graph` would raise under any signature, such as the list of unsupported operators."""
@@ -73,7 +73,7 @@ class OnnxModel:
 
             def convert(region: Region, given: dict[str, Value]) -> list[Value]:
                 for name, (kind, inside) in self._types.items():
-                    if kind != "tensor" and name in inputs and not isinstance(inside, Unsupported):
+                    if kind != "tensor" and name in inputs and not isinstance(inside, Opaque):
                         region.holding(inputs[name], inside)
                 main = self._main
                 scope = OnnxScope(main.body, region, self._functions, main.opsets, {**given}, customs=self._customs)
@@ -90,7 +90,7 @@ class OnnxModel:
             if are_chosen and name not in body.producers:
                 raise unknown_tensor(name, body.producers, body.outputs)
         for name, (_, inside) in self._types.items():
-            if isinstance(inside, Unsupported) and name not in body.initializers:
+            if isinstance(inside, Opaque) and name not in body.initializers:
                 validator.note(inside.what, f"input {name!r}")
         schedule = body.schedule_for(outputs) if are_chosen else body.schedule
         validator.check(self._main, schedule)
@@ -115,7 +115,7 @@ def _declared(port: onnx.ValueInfoProto) -> TensorInfo:
         return None if dim.dim_param in ("", "?") else parse.text(dim.dim_param)
 
     name, (kind, inside), tensor = parse.text(port.name), parse.declared_type(port.type), port.type.tensor_type
-    if kind != "tensor" and not isinstance(inside, Unsupported):
+    if kind != "tensor" and not isinstance(inside, Opaque):
         return TensorInfo(name, OBJECT, (), "sequence" if kind == "sequence" else "optional")
     shape = tuple(map(size, tensor.shape.dim)) if tensor.HasField("shape") else None
-    return TensorInfo(name, OBJECT if isinstance(inside, Unsupported) else inside.dtype, shape)
+    return TensorInfo(name, OBJECT if isinstance(inside, Opaque) else inside.dtype, shape)

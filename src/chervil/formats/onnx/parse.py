@@ -14,7 +14,7 @@ from chervil.errors import ModelError, UnsupportedError
 from chervil.formats.building import limits
 from chervil.formats.building.contents import Contents
 from chervil.formats.building.messages import blaming
-from chervil.formats.building.validate import Unsupported
+from chervil.formats.building.validate import Opaque
 from chervil.formats.detect import unknown_format
 from chervil.formats.onnx import wire
 from chervil.formats.onnx.definitions import Attribute, FunctionDef, GraphDef, NodeDef
@@ -41,9 +41,9 @@ def parse_model(data: memoryview) -> onnx.ModelProto:
     raise unknown_format(cause)
 
 
-def element_type(number: int) -> DType | Unsupported:
+def element_type(number: int) -> DType | Opaque:
     name = _TYPE_NAMES.get(number, f"number {number}")
-    return dtypes.from_name(_RENAMED[name]) if name in _RENAMED else Unsupported(f"element type {name}")
+    return dtypes.from_name(_RENAMED[name]) if name in _RENAMED else Opaque(f"element type {name}")
 
 
 def bits_of(dtype: DType) -> int:
@@ -51,7 +51,7 @@ def bits_of(dtype: DType) -> int:
     return int(re.findall(r"\d", dtype.name)[0]) if dtypes.is_narrow(dtype) else 8 * dtype.itemsize
 
 
-def declared_type(declared: onnx.TypeProto) -> tuple[str, Contents | Unsupported]:
+def declared_type(declared: onnx.TypeProto) -> tuple[str, Contents | Opaque]:
     """The outermost kind, "tensor", "sequence" or "optional", and the tensors inside. Only their rank is trusted."""
     kinds = []
     for kind in ("optional", "sequence"):
@@ -60,13 +60,13 @@ def declared_type(declared: onnx.TypeProto) -> tuple[str, Contents | Unsupported
             declared = getattr(declared, f"{kind}_type").elem_type
     kinds.append((declared.WhichOneof("value") or "undeclared").removesuffix("_type"))
     tensor = declared.tensor_type
-    dtype = element_type(tensor.elem_type) if kinds[-1] == "tensor" else Unsupported(f"type {' of '.join(kinds)}")
+    dtype = element_type(tensor.elem_type) if kinds[-1] == "tensor" else Opaque(f"type {' of '.join(kinds)}")
     shape = (None,) * len(tensor.shape.dim) if tensor.HasField("shape") else None
-    return kinds[0], dtype if isinstance(dtype, Unsupported) else Contents("sequence" in kinds, dtype, shape)
+    return kinds[0], dtype if isinstance(dtype, Opaque) else Contents("sequence" in kinds, dtype, shape)
 
 
 def supported_type(number: int) -> DType:
-    if isinstance(dtype := element_type(number), Unsupported):
+    if isinstance(dtype := element_type(number), Opaque):
         raise UnsupportedError(f"{dtype.what} is not supported")
     return dtype
 
@@ -94,11 +94,11 @@ class ProtoParser:
     open_external: Callable[[str], memoryview] = _no_external
 
     def graph(self, graph: onnx.GraphProto) -> GraphDef:
-        initializers: dict[str, Array | Unsupported] = {}
+        initializers: dict[str, Array | Opaque] = {}
         for tensor in graph.initializer:
             with blaming(f"initializer {text(tensor.name)!r}"):
                 initializers[text(tensor.name)] = self.tensor(tensor)
-        initializers |= {text(sparse.values.name): Unsupported("sparse tensor") for sparse in graph.sparse_initializer}
+        initializers |= {text(sparse.values.name): Opaque("sparse tensor") for sparse in graph.sparse_initializer}
         inputs, outputs = (tuple(text(port.name) for port in ports) for ports in (graph.input, graph.output))
         return GraphDef(inputs, outputs, tuple(map(self.node, graph.node)), initializers)
 
@@ -135,15 +135,15 @@ class ProtoParser:
             case "TYPE_PROTO":
                 value = declared_type(attribute.tp)[1]
             case _:
-                value = Unsupported(f"attribute of kind {kind.lower()}")
+                value = Opaque(f"attribute of kind {kind.lower()}")
         return Attribute(kind, value)
 
-    def tensor(self, tensor: onnx.TensorProto) -> Array | Unsupported:
+    def tensor(self, tensor: onnx.TensorProto) -> Array | Opaque:
         shape = tuple(tensor.dims)
         if min(shape, default=0) < 0 or not tensor.data_type:
             raise ModelError(f"a tensor has shape {list(shape)} and element type number {tensor.data_type}")
         limits.check_shape(shape)
-        if isinstance(dtype := element_type(tensor.data_type), Unsupported):
+        if isinstance(dtype := element_type(tensor.data_type), Opaque):
             return dtype
         count, bits = math.prod(shape), bits_of(dtype)
         if dtype == dtypes.OBJECT:
@@ -199,7 +199,7 @@ def _inferred_kind(attribute: onnx.AttributeProto) -> str:
 
 
 def _unpacked(stored: Array, bits: int) -> Array:
-    """A byte for each code. Codes are packed from the lowest bit up."""
+    """A byte for each value. Values are packed from the lowest bit up."""
     if bits == 6:
         triples = np.pad(stored, (0, -len(stored) % 3)).reshape(-1, 3)
         stored = np.pad(triples, [(0, 0), (0, 1)]).view("<u4").ravel()

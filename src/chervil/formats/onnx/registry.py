@@ -12,7 +12,7 @@ import onnx
 from chervil.errors import ModelError, UnsupportedError
 from chervil.formats.building.converters import NodeCall, Registry
 from chervil.formats.building.region import Region
-from chervil.formats.building.validate import Unsupported
+from chervil.formats.building.validate import Opaque
 from chervil.formats.onnx.definitions import Attribute, GraphDef
 from chervil.formats.onnx.parse import ProtoParser
 from chervil.ir.graph import TypeMismatch, Value
@@ -92,7 +92,7 @@ class Version:
                 raise ModelError(f"version {self.schema.since_version} of the operator has no attribute {name!r}")
             if attribute.kind != self.kinds[name]:
                 raise ModelError(f"attribute {name!r} must be {self.kinds[name]}, not {attribute.kind}")
-            if isinstance(attribute.value, Unsupported):
+            if isinstance(attribute.value, Opaque):
                 raise UnsupportedError(f"{attribute.value.what} is not supported")
         given.pop("consumed_inputs", None)  # until opset 6, a hint for running in place
         return {**self.defaults, **given}

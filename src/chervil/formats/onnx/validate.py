@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from chervil.errors import ModelError
 from chervil.formats.building import limits
 from chervil.formats.building.messages import printable
-from chervil.formats.building.validate import Unsupported, Validator
+from chervil.formats.building.validate import Opaque, Validator
 from chervil.formats.onnx import registry
 from chervil.formats.onnx.definitions import FunctionDef, FunctionKey, GraphDef, NodeDef, NodeOrder
 from chervil.formats.onnx.parse import element_type
@@ -32,7 +32,7 @@ class OnnxValidator(Validator):
         """The number of nodes to convert."""
         limits.check_nesting(depth, "graphs and functions")
         for name in dict.fromkeys(name for node in schedule.nodes for name in node.reads):
-            if isinstance(tensor := graph.initializers.get(name), Unsupported):
+            if isinstance(tensor := graph.initializers.get(name), Opaque):
                 self.note(tensor.what, f"initializer {name!r}")
         return sum(self._node(node, opsets, depth) for node in schedule.nodes)
 
@@ -52,7 +52,7 @@ class OnnxValidator(Validator):
         for name, attribute in node.attributes.items():
             is_type = name in _TYPE_ATTRIBUTES and attribute.kind == "INT" and attribute.value
             value = element_type(attribute.value) if is_type else attribute.value
-            if isinstance(value, Unsupported) and attribute.kind != "UNDEFINED":
+            if isinstance(value, Opaque) and attribute.kind != "UNDEFINED":
                 self.note(value.what, f"node {node.name!r}")
         return cost * 2 if op in ("Loop", "Scan") else cost  # a body is converted again when its sizes change
 

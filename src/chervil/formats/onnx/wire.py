@@ -8,7 +8,7 @@ RAW_DATA, FLOAT_DATA = 9, 4
 
 _EXTERNAL_DATA = 13
 _LARGE = 4096
-_DEEPEST = 100
+_MAX_DEPTH = 100
 # The fields through which a message of each kind leads to tensors.
 _PATHS = {
     "model": {7: "graph", 25: "function"},
@@ -34,7 +34,7 @@ def _stripped(data: memoryview, start: int, stop: int, kind: str, depth: int) ->
         if kind == "tensor" and number in (RAW_DATA, FLOAT_DATA):
             entry = _field(1, CUT.encode()) + _field(2, f"{number} {body} {end}".encode())
             replacement = _field(_EXTERNAL_DATA, entry)
-        elif number in _PATHS[kind] and depth < _DEEPEST:
+        elif number in _PATHS[kind] and depth < _MAX_DEPTH:
             replacement = _field(number, _stripped(data, body, end, _PATHS[kind][number], depth + 1))
         else:
             continue

@@ -11,7 +11,7 @@ import numpy as np
 
 from chervil.errors import ModelError
 from chervil.formats.stablehlo.mlir import ir, stablehlo
-from chervil.formats.stablehlo.program import Name
+from chervil.formats.stablehlo.program import SsaValue
 from chervil.ir import dtypes
 from chervil.ir.dtypes import Array, DType
 
@@ -30,7 +30,7 @@ def spelling_of(dtype: DType) -> str:
     return next(key for key, name in _ELEMENTS.items() if name == dtypes.name_of(dtype) and key != "index")
 
 
-def names_for(kind: Any) -> list[Name]:
+def names_for(kind: Any) -> list[SsaValue]:
     """A new name for each tensor in a value of this type."""
     if isinstance(kind, ir.TupleType):
         return [name for i in range(kind.num_types) for name in names_for(kind.get_type(i))]
@@ -41,8 +41,8 @@ def names_for(kind: Any) -> list[Name]:
     if (element := str(kind)) in ("!stablehlo.token", "!shape.witness"):
         return []
     if element not in _ELEMENTS:
-        return [Name(shape=shape, foreign=element)]
-    return [Name(dtypes.from_name(_ELEMENTS[element]), shape)]
+        return [SsaValue(shape=shape, foreign=element)]
+    return [SsaValue(dtypes.from_name(_ELEMENTS[element]), shape)]
 
 
 def value_of(attribute: Any, resources: Mapping[str, str]) -> Any:

@@ -11,7 +11,7 @@ from chervil.formats.building import limits
 from chervil.formats.building.converters import NodeCall, Registry
 from chervil.formats.building.messages import blaming
 from chervil.formats.building.region import Region
-from chervil.formats.stablehlo.program import Block, Function, Name, Operation
+from chervil.formats.stablehlo.program import HloBlock, HloFunction, HloOperation, SsaValue
 from chervil.ir import build, dtypes, ops
 from chervil.ir.dtypes import DType
 from chervil.ir.graph import TypeMismatch, Value, originating
@@ -36,14 +36,14 @@ _SCALAR_IDENTITIES = ("reshape", "broadcast_in_dim", "broadcast", "transpose")
 _LIFTABLE = ("func.call", "composite", "bitcast_convert")
 
 
-def callees(operation: Operation) -> Sequence[str]:
+def callees(operation: HloOperation) -> Sequence[str]:
     named = (operation.attributes.get(key) for key in ("callee", "decomposition"))
     return [*filter(None, named), *operation.attributes.get("called_computations", ())]
 
 
 @dataclass(frozen=True)
 class HloCall(NodeCall):
-    operation: Operation
+    operation: HloOperation
     scope: HloScope
 
     missing_error = TypeMismatch
@@ -57,7 +57,7 @@ class HloCall(NodeCall):
     def inside(self, region: Region) -> HloCall:
         return replace(self, region=region, scope=HloScope(region, self.scope.functions, parent=self.scope))
 
-    def run(self, block: Block, arguments: Sequence[Value] = ()) -> list[Value]:
+    def run(self, block: HloBlock, arguments: Sequence[Value] = ()) -> list[Value]:
         return HloScope(self.region, self.scope.functions, parent=self.scope).run(block, arguments)
 
     def alike(self, operands: Sequence[Value]) -> list[Value]:
@@ -66,7 +66,7 @@ class HloCall(NodeCall):
         shape = [min(sizes, key=lambda size: not isinstance(size, int)) for sizes in zip(*shapes)]
         return [self.region.conform(x, shape, "an operand") if x.rank else x for x in operands]
 
-    def lifted(self, block: Block, operands: Sequence[Value]) -> list[Value]:
+    def lifted(self, block: HloBlock, operands: Sequence[Value]) -> list[Value]:
         """A block on scalars, applied to each element of these tensors."""
         arguments = [build.cast(x, name.dtype) for x, name in zip(self.alike(operands), block.arguments)]
         shape = build.broadcast_shape(*(x.shape for x in arguments))
@@ -79,15 +79,15 @@ class HloScope:
     """The values of one block. A region also sees those of its parent; a function does not."""
 
     region: Region
-    functions: Mapping[str, Function]
-    values: dict[Name, Value] = field(default_factory=dict)
+    functions: Mapping[str, HloFunction]
+    values: dict[SsaValue, Value] = field(default_factory=dict)
     parent: HloScope | None = None
     is_lifted: bool = False  # tensors stand where the block declares scalars, and its operations go unnamed
 
     def call(self, function: str, operands: Sequence[Value]) -> list[Value]:
         return replace(self, values={}, parent=None).run(self.functions[function].body, operands)
 
-    def run(self, block: Block, arguments: Sequence[Value]) -> list[Value]:
+    def run(self, block: HloBlock, arguments: Sequence[Value]) -> list[Value]:
         self.region.count_nodes(len(block.operations))
         self.values.update(zip(block.arguments, arguments))
         for operation in block.operations:
@@ -100,14 +100,14 @@ class HloScope:
                 self.values.update(zip(operation.results, map(self.as_declared, results, operation.results)))
         return list(map(self._lookup, block.results))
 
-    def _lookup(self, name: Name) -> Value:
+    def _lookup(self, name: SsaValue) -> Value:
         if name not in self.values:
             assert self.parent is not None  # MLIR has verified that each value is defined
             value = self.parent._lookup(name)
             self.values[name] = value if self.parent.region is self.region else self.region.capture(value)
         return self.values[name]
 
-    def convert(self, operation: Operation, operands: Sequence[Value]) -> Sequence[Value]:
+    def convert(self, operation: HloOperation, operands: Sequence[Value]) -> Sequence[Value]:
         attributes = {name: x for name, x in operation.attributes.items() if x is not None}
         call, chosen = HloCall(operation.op, attributes, self.region, operation, self), OPERATORS[operation.op]
         if self.is_lifted and operands and not chosen.pointwise and operation.op not in _LIFTABLE:
@@ -121,7 +121,7 @@ class HloScope:
         shape = build.broadcast_shape(*(x.shape for x in operands))
         return [build.broadcast(x, shape) for x in _applied(chosen, call, list(map(_unbroadcast, operands)))]
 
-    def as_declared(self, x: Value, name: Name) -> Value:
+    def as_declared(self, x: Value, name: SsaValue) -> Value:
         expect(x.dtype == name.dtype, f"its result is {x.type}, but is declared as {dtypes.name_of(name.dtype)}")
         limits.check_shape(x.shape)
         if self.is_lifted or name.shape is None or name.shape == x.shape:

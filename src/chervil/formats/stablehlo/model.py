@@ -12,16 +12,16 @@ from chervil.formats.model import Signature, TensorInfo
 from chervil.formats.stablehlo import exported, operators, ports
 from chervil.formats.stablehlo.convert import HloScope
 from chervil.formats.stablehlo.parse import parse_functions
-from chervil.formats.stablehlo.program import Block, Function, Name
+from chervil.formats.stablehlo.program import HloBlock, HloFunction, SsaValue
 from chervil.formats.stablehlo.validate import HloValidator
 from chervil.ir import build
 from chervil.ir.graph import Graph, Value
 from chervil.ir.ops import expect
 
-__all__ = ["Module", "StablehloModel", "operators"]  # importing `operators` fills their table
+__all__ = ["HloModule", "StablehloModel", "operators"]  # importing `operators` fills their table
 
 
-class Module:
+class HloModule:
     """A module's functions, all of them supported. `platforms` are those that it was exported for."""
 
     def __init__(self, data: memoryview, platforms: Sequence[str] = ()) -> None:
@@ -49,7 +49,7 @@ class Module:
         source = self._source(self.main.body, results[result]) if result < len(results) else None
         return names.index(source) if source in names else None
 
-    def _source(self, body: Block, name: Name) -> Name:
+    def _source(self, body: HloBlock, name: SsaValue) -> SsaValue:
         while (call := body.producer(name)) and call.op == "func.call":
             inner = self.functions[call.attributes["callee"]].body
             if (source := self._source(inner, inner.results[call.results.index(name)])) not in inner.arguments:
@@ -65,7 +65,7 @@ class StablehloModel:
         self._label = label
         with blaming(label):
             data, platforms = exported.unwrapped(data) if exported.is_exported(data) else (data, [])
-            self._module = Module(data, [name.decode(errors="replace") for name in platforms])
+            self._module = HloModule(data, [name.decode(errors="replace") for name in platforms])
         self.inputs: Sequence[TensorInfo] = ports.inputs_of(self._module.main, self._module.functions)
         self.outputs: Sequence[TensorInfo] = ports.outputs_of(self._module.main)
 
@@ -86,7 +86,7 @@ class StablehloModel:
         return region.graph(list(inputs.values()), [results[name] for name in names], names)
 
 
-def _entry(functions: Mapping[str, Function]) -> Function:
+def _entry(functions: Mapping[str, HloFunction]) -> HloFunction:
     public = ["main"] if "main" in functions else [name for name, function in functions.items() if function.is_public]
     if len(public) != 1:
         others = f"; it has {', '.join(map(repr, public))}, so rename one" if public else ""

@@ -14,19 +14,19 @@ from chervil.formats.detect import text_of
 from chervil.formats.stablehlo.attributes import names_for, spelling_of, value_of
 from chervil.formats.stablehlo.exported import MLIR_MAGIC
 from chervil.formats.stablehlo.mlir import ir, new_context, passmanager, stablehlo
-from chervil.formats.stablehlo.program import Block, Function, Name, Operation, Port
+from chervil.formats.stablehlo.program import HloBlock, HloFunction, HloOperation, HloPort, SsaValue
 from chervil.ir.dtypes import DType
 
 _NAMING = ("jax.result_info", "jax.arg_info", "tf_saved_model.index_path", "tf._user_specified_name")
 _MAX_MESSAGE_LENGTH, _MAX_QUOTE_LENGTH = 400, 60
 
 
-def parse_functions(data: memoryview) -> dict[str, Function]:
+def parse_functions(data: memoryview) -> dict[str, HloFunction]:
     return _Reader(_module(data)).functions()
 
 
 @cache
-def expansion(op: str, operands: tuple[DType, ...], result: DType) -> Block:
+def expansion(op: str, operands: tuple[DType, ...], result: DType) -> HloBlock:
     """MLIR's own definition of a pointwise operator of CHLO, on scalars, in terms of StableHLO."""
     types, kind = [f"tensor<{spelling_of(dtype)}>" for dtype in operands], f"tensor<{spelling_of(result)}>"
     names = [f"%x{i}" for i in range(len(types))]
@@ -130,42 +130,44 @@ class _Resources(Mapping[str, str]):
 class _Reader:
     def __init__(self, module: Any) -> None:
         self._module, self._resources = module, _Resources(module)
-        self._names: dict[Any, Sequence[Name]] = {}
+        self._names: dict[Any, Sequence[SsaValue]] = {}
         self._count = 0
 
-    def functions(self) -> dict[str, Function]:
+    def functions(self) -> dict[str, HloFunction]:
         members = [x.operation for x in self._module.body.operations]
         defined = [x for x in members if x.name == "func.func" and len(x.regions[0].blocks)]
         return {x.attributes["sym_name"].value: self._function(x) for x in defined}
 
-    def _function(self, function: Any) -> Function:
+    def _function(self, function: Any) -> HloFunction:
         body, attributes = self._block(function.regions[0], 0), self._attributes(function)
         block = function.regions[0].blocks[0]
 
-        def ports(values: Sequence[Any], key: str, defaults: Sequence[str]) -> Iterator[Port]:
+        def ports(values: Sequence[Any], key: str, defaults: Sequence[str]) -> Iterator[HloPort]:
             for value, notes, default in zip(values, attributes.get(key) or [{}] * len(values), defaults):
                 path = next(filter(None, map(notes.get, _NAMING)), default)
                 name = "/".join(map(str, path)) if isinstance(path, list) else str(path)
                 members = self._names[value]
-                yield from [Port(name * (len(members) == 1), str(notes.get("jax.global_constant", "")))] * len(members)
+                yield from [HloPort(name * (len(members) == 1), str(notes.get("jax.global_constant", "")))] * len(
+                    members
+                )
 
         locations = [x.location for x in block.arguments]
         named = [x.name_str if isinstance(x, ir.NameLoc) and x.name_str != "XLA_Args" else "" for x in locations]
         returned = list(block.operations[len(block.operations) - 1].operands)
         arguments = list(ports(list(block.arguments), "arg_attrs", named))
         results = list(ports(returned, "res_attrs", [""] * len(returned)))
-        return Function(body, arguments, results, attributes.get("sym_visibility", "public") == "public")
+        return HloFunction(body, arguments, results, attributes.get("sym_visibility", "public") == "public")
 
-    def _block(self, region: Any, depth: int) -> Block:
+    def _block(self, region: Any, depth: int) -> HloBlock:
         if len(region.blocks) != 1:
             raise UnsupportedError(f"a region has {len(region.blocks)} blocks, where StableHLO has one")
         limits.check_nesting(depth, "regions")
         arguments = self._defined(region.blocks[0].arguments)
         *members, last = (x.operation for x in region.blocks[0].operations)
         operations = [found for member in members if (found := self._operation(member, depth))]
-        return Block(arguments, operations, self._read(last))
+        return HloBlock(arguments, operations, self._read(last))
 
-    def _operation(self, operation: Any, depth: int) -> Operation | None:
+    def _operation(self, operation: Any, depth: int) -> HloOperation | None:
         op = operation.name.removeprefix("stablehlo.")
         if op in ("tuple", "create_token", "after_all"):
             self._names[operation.result] = self._read(operation)
@@ -181,7 +183,7 @@ class _Reader:
             attributes = self._attributes(operation)
         op = printable(f"@{attributes['call_target_name']}") if op == "custom_call" else op
         regions = [self._block(region, depth + 1) for region in operation.regions]
-        return Operation(op, place, self._read(operation), self._defined(operation.results), attributes, regions)
+        return HloOperation(op, place, self._read(operation), self._defined(operation.results), attributes, regions)
 
     def _attributes(self, operation: Any) -> dict[str, Any]:
         found = {}
@@ -190,9 +192,9 @@ class _Reader:
                 found[name] = value_of(operation.attributes[name], self._resources)
         return found
 
-    def _read(self, operation: Any) -> list[Name]:
+    def _read(self, operation: Any) -> list[SsaValue]:
         return [name for operand in operation.operands for name in self._names[operand]]
 
-    def _defined(self, values: Sequence[Any]) -> list[Name]:
+    def _defined(self, values: Sequence[Any]) -> list[SsaValue]:
         self._names.update((value, names_for(value.type)) for value in values)
         return [name for value in values for name in self._names[value]]

@@ -4,14 +4,14 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from chervil.formats.model import TensorInfo
-from chervil.formats.stablehlo.program import Block, Function, Name
+from chervil.formats.stablehlo.program import HloBlock, HloFunction, SsaValue
 
 PLATFORM = "_platform_index"
 
-_Axis = tuple[Name, int]
+_Axis = tuple[SsaValue, int]
 
 
-def inputs_of(main: Function, functions: Mapping[str, Function]) -> list[TensorInfo]:
+def inputs_of(main: HloFunction, functions: Mapping[str, HloFunction]) -> list[TensorInfo]:
     """JAX wraps a function with dynamic sizes in one that measures them, and only the inner one has the names."""
     names = {argument: port.name for argument, port in zip(main.body.arguments, main.arguments)}
     sizes: dict[_Axis | None, str] = {}
@@ -33,18 +33,18 @@ def inputs_of(main: Function, functions: Mapping[str, Function]) -> list[TensorI
     ]
 
 
-def given_arguments(main: Function) -> list[Name]:
+def given_arguments(main: HloFunction) -> list[SsaValue]:
     return [x for x, port in zip(main.body.arguments, main.arguments) if port.constant != PLATFORM]
 
 
-def outputs_of(main: Function) -> list[TensorInfo]:
+def outputs_of(main: HloFunction) -> list[TensorInfo]:
     count = len(main.results)
     defaults = [f"result[{i}]" for i in range(count)] if count > 1 else ["result"]
     names = _distinct([port.name for port in main.results], defaults)
     return [TensorInfo(name, x.dtype, x.shape) for name, x in zip(names, main.body.results)]
 
 
-def _measured(block: Block, size: Name) -> _Axis | None:
+def _measured(block: HloBlock, size: SsaValue) -> _Axis | None:
     """The dynamic axis whose size this is."""
     source = block.producer(size)
     if source and source.op == "convert":

@@ -10,7 +10,7 @@ from chervil.ir.dtypes import OBJECT, DType
 
 
 @dataclass(frozen=True, eq=False)
-class Name:
+class SsaValue:
     """An SSA value. A dynamic size or rank is None. A type that Chervil lacks is spelled out in `foreign`."""
 
     dtype: DType = OBJECT
@@ -19,30 +19,30 @@ class Name:
 
 
 @dataclass(frozen=True, eq=False)
-class Operation:
+class HloOperation:
     """`op` has no prefix for StableHLO's own operators. A custom call's is its target, as in "@Sharding"."""
 
     op: str
     place: str
-    operands: Sequence[Name]
-    results: Sequence[Name]
+    operands: Sequence[SsaValue]
+    results: Sequence[SsaValue]
     attributes: Mapping[str, Any]
-    regions: Sequence[Block] = ()
+    regions: Sequence[HloBlock] = ()
 
     def __str__(self) -> str:
         return f"{self.op} at {self.place}"
 
 
 @dataclass(frozen=True, eq=False)
-class Block:
-    arguments: Sequence[Name]
-    operations: Sequence[Operation]
-    results: Sequence[Name]
+class HloBlock:
+    arguments: Sequence[SsaValue]
+    operations: Sequence[HloOperation]
+    results: Sequence[SsaValue]
 
-    def producer(self, name: Name) -> Operation | None:
+    def producer(self, name: SsaValue) -> HloOperation | None:
         return next((operation for operation in self.operations if name in operation.results), None)
 
-    def walk(self) -> Iterator[Operation]:
+    def walk(self) -> Iterator[HloOperation]:
         for operation in self.operations:
             yield operation
             for region in operation.regions:
@@ -50,7 +50,7 @@ class Block:
 
 
 @dataclass(frozen=True)
-class Port:
+class HloPort:
     """What a function says of an argument or a result. `constant` names one of JAX's sizes, or its platform."""
 
     name: str = ""
@@ -58,8 +58,8 @@ class Port:
 
 
 @dataclass(frozen=True, eq=False)
-class Function:
-    body: Block
-    arguments: Sequence[Port]
-    results: Sequence[Port]
+class HloFunction:
+    body: HloBlock
+    arguments: Sequence[HloPort]
+    results: Sequence[HloPort]
     is_public: bool

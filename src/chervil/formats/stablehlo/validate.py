@@ -7,23 +7,23 @@ from chervil.errors import ModelError, UnsupportedError
 from chervil.formats.building import limits
 from chervil.formats.building.validate import Validator
 from chervil.formats.stablehlo.convert import OPERATORS, callees
-from chervil.formats.stablehlo.program import Function
+from chervil.formats.stablehlo.program import HloFunction
 
 _MAX_CALL_DEPTH = 4 * limits.MAX_NESTING  # JAX makes a function of nearly every one of NumPy's
 
 
 class HloValidator(Validator):
-    def __init__(self, functions: Mapping[str, Function]) -> None:
+    def __init__(self, functions: Mapping[str, HloFunction]) -> None:
         super().__init__()
         self._functions = functions
 
-    def check(self, main: Function) -> None:
+    def check(self, main: HloFunction) -> None:
         for position, argument in enumerate(main.body.arguments):
             if argument.foreign:
                 self.note(f"type {argument.foreign}", f"argument {position}")
         self.finish(self.node_count(main, partial(self._visit, main, 0)) or 0)
 
-    def _visit(self, function: Function, depth: int) -> int:
+    def _visit(self, function: HloFunction, depth: int) -> int:
         limits.check_nesting(depth, "calls", _MAX_CALL_DEPTH)
         total = 0
         for operation in function.body.walk():

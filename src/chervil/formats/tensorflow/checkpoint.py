@@ -8,7 +8,7 @@ from itertools import pairwise
 import numpy as np
 
 from chervil.errors import ModelError, UnsupportedError
-from chervil.formats.building.validate import Unsupported
+from chervil.formats.building.validate import Opaque
 from chervil.formats.protobuf import fields, varint
 from chervil.formats.tensorflow import protos
 from chervil.ir.dtypes import OBJECT, Array
@@ -39,14 +39,12 @@ class Checkpoint:
         if _number(header, _IS_BIG_ENDIAN):
             raise UnsupportedError("its variables were saved on a big-endian machine")
 
-    def array(self, key: str) -> Array | Unsupported:
+    def array(self, key: str) -> Array | Opaque:
         if key not in self._entries:
             raise ModelError(f"{INDEX} lacks the variable {key!r}; it may belong to another model")
         entry = self._entries[key]
-        dtype = (
-            Unsupported("a partitioned variable") if _SLICES in entry else protos.element_type(_number(entry, _TYPE))
-        )
-        if isinstance(dtype, Unsupported):
+        dtype = Opaque("a partitioned variable") if _SLICES in entry else protos.element_type(_number(entry, _TYPE))
+        if isinstance(dtype, Opaque):
             return dtype
         shape = protos.shape_of(protos.parsed(protos.TensorShapeProto(), entry.get(_SHAPE, memoryview(b"")))) or ()
         name = f"variables/variables.data-{_number(entry, _SHARD):05}-of-{self._shards:05}"

@@ -11,7 +11,7 @@ from chervil.formats.building.messages import blaming
 from chervil.formats.building.region import Region
 from chervil.formats.building.unranked import elements_of
 from chervil.formats.tensorflow.operators import signals
-from chervil.formats.tensorflow.program import CALLS, LOOPS, Function, Node, Port
+from chervil.formats.tensorflow.program import CALLS, LOOPS, TfFunction, TfNode, TfPort
 from chervil.formats.tensorflow.registry import OPERATORS, Converter, Handle, Item, TfCall
 from chervil.ir.graph import TypeMismatch, Value, originating
 
@@ -24,15 +24,15 @@ class Conversion:
 
     def __init__(self, root: Region) -> None:
         self._root = root
-        self.seen: dict[Node, Sequence[Item]] = {}
+        self.seen: dict[TfNode, Sequence[Item]] = {}
 
-    def inline(self, function: Function, region: Region, arguments: Sequence[Item]) -> list[Item]:
+    def inline(self, function: TfFunction, region: Region, arguments: Sequence[Item]) -> list[Item]:
         if len(arguments) != len(function.parameters):
             raise ModelError(f"its function has {len(function.parameters)} inputs, but is given {len(arguments)}")
         region.count_nodes(len(function.schedule))
         items = dict(zip(function.parameters, arguments))
 
-        def item_at(port: Port) -> Item:
+        def item_at(port: TfPort) -> Item:
             if port not in items:
                 raise ModelError(f"{function.nodes[port.node]} gives no output {port.number} at inference")
             return items[port]
@@ -41,12 +41,12 @@ class Conversion:
             with blaming(node), originating(node.name):
                 results = self._dispatch(node, region, [x and item_at(x) for x in node.inputs])
             for number, result in enumerate(results):
-                items.setdefault(Port(node.name, number), result)
+                items.setdefault(TfPort(node.name, number), result)
             if region is self._root:
                 self.seen[node] = results
         return list(map(item_at, function.results))
 
-    def _dispatch(self, node: Node, region: Region, operands: Sequence[Item | None]) -> Sequence[Item]:
+    def _dispatch(self, node: TfNode, region: Region, operands: Sequence[Item | None]) -> Sequence[Item]:
         convert: Any = partial(self._convert, node)
         if node.op in _PASS_THROUGH:
             return self._convert(node, region, operands)
@@ -60,7 +60,7 @@ class Conversion:
         # A handle cannot leave a branch.
         return self._convert(node, region, [ranked(region, x) if isinstance(x, Value) else x for x in operands])
 
-    def _convert(self, node: Node, region: Region, operands: Sequence[Item | None]) -> Sequence[Item]:
+    def _convert(self, node: TfNode, region: Region, operands: Sequence[Item | None]) -> Sequence[Item]:
         operator = OPERATORS.get(node.op)
         is_complex = node.is_complex or any(isinstance(x, signals.Complex) for x in operands)
         if not operator or (is_complex and not operator.takes_handles):

@@ -7,15 +7,15 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeAlias
 
-from chervil.formats.tensorflow.program import Function, Node, Port, in_order
+from chervil.formats.tensorflow.program import TfFunction, TfNode, TfPort, in_order
 
 # The output of its switches that each predicate must choose for a node to run.
-_Guards: TypeAlias = Mapping[Port, int]
+_Guards: TypeAlias = Mapping[TfPort, int]
 
 _SWITCHES = ("Switch", "_SwitchN")
 
 
-def make_functional(nodes: dict[str, Node]) -> None:
+def make_functional(nodes: dict[str, TfNode]) -> None:
     """What does not have the usual form stays, and is reported as an unsupported operator."""
     frames = defaultdict(list)
     for node in nodes.values():
@@ -35,55 +35,54 @@ def make_functional(nodes: dict[str, Node]) -> None:
 
 
 def _make_loop(
-    nodes: dict[str, Node], frame: str, enters: Sequence[Node], readers: Mapping[Port | None, list[Node]]
+    nodes: dict[str, TfNode], frame: str, enters: Sequence[TfNode], readers: Mapping[TfPort | None, list[TfNode]]
 ) -> None:
     """Each variable goes Enter, Merge, Switch, and from there to Exit, or through the body and NextIteration."""
 
-    def reading(port: Port, op: str) -> list[Node]:
+    def reading(port: TfPort, op: str) -> list[TfNode]:
         return [node for node in readers[port] if node.op == op]
 
-    def sources(node: Node, op: str) -> list[Node]:
+    def sources(node: TfNode, op: str) -> list[TfNode]:
         return [nodes[x.node] for x in node.inputs if x and x.node in nodes and nodes[x.node].op == op]
 
-    starts: list[Sequence[Port | None]] = []
+    starts: list[Sequence[TfPort | None]] = []
     name, parameters, results, conditions = _unused(nodes, frame), [], [], []
     for enter in enters:
-        merges = [(x, back) for x in reading(Port(enter.name), "Merge") for back in sources(x, "NextIteration")]
+        merges = [(x, back) for x in reading(TfPort(enter.name), "Merge") for back in sources(x, "NextIteration")]
         for merge, back in merges:
-            for switch in reading(Port(merge.name), "Switch"):
+            for switch in reading(TfPort(merge.name), "Switch"):
                 if not (found := sources(switch, "LoopCond")):
                     continue
                 conditions += found
-                for leaving in reading(Port(switch.name), "Exit"):
-                    _forward(leaving, Port(name, len(starts)))
-                _forward(switch, Port(merge.name), Port(merge.name))
+                for leaving in reading(TfPort(switch.name), "Exit"):
+                    _forward(leaving, TfPort(name, len(starts)))
+                _forward(switch, TfPort(merge.name), TfPort(merge.name))
             # In a function, it is a parameter. As a node, it must no longer close a cycle.
             merge.op, merge.inputs, merge.controls, back.op = "Enter", [], [], "Identity"
             starts.append(enter.inputs)
-            parameters.append(Port(merge.name))
-            results.append(Port(back.name))
+            parameters.append(TfPort(merge.name))
+            results.append(TfPort(back.name))
         if not merges or enter.attributes.get("is_constant"):
             starts.append(enter.inputs)
-            parameters.append(Port(enter.name))
-            results.append(Port(enter.name))
+            parameters.append(TfPort(enter.name))
+            results.append(TfPort(enter.name))
     if conditions:
         conditions[0].op = "Identity"
-        test, body = Function(nodes, parameters, [Port(conditions[0].name)]), Function(nodes, parameters, results)
+        test, body = TfFunction(nodes, parameters, [TfPort(conditions[0].name)]), TfFunction(nodes, parameters, results)
         controls = [x for enter in enters for x in enter.controls]
-        nodes[name] = Node(
-            name, "While", [x for start in starts for x in start], {"cond": test, "body": body}, controls
-        )
+        inputs = [x for start in starts for x in start]
+        nodes[name] = TfNode(name, "While", inputs, {"cond": test, "body": body}, controls)
         for enter in enters:
             enter.inputs, enter.controls = [], []
 
 
-def _make_branches(nodes: dict[str, Node]) -> None:
+def _make_branches(nodes: dict[str, TfNode]) -> None:
     """A Merge joins values whose guards differ in one predicate. Those that are independent share a Case."""
     guards: dict[str, _Guards] = {}
     depths: dict[str, int] = {}
-    groups: defaultdict[tuple[Port, int, int, object], list[tuple[Node, list[Port]]]] = defaultdict(list)
+    groups: defaultdict[tuple[TfPort, int, int, object], list[tuple[TfNode, list[TfPort]]]] = defaultdict(list)
 
-    def guards_at(port: Port) -> _Guards:
+    def guards_at(port: TfPort) -> _Guards:
         node = nodes[port.node]
         if node.op in _SWITCHES and len(node.inputs) == 2 and node.inputs[1]:
             return {**guards[node.name], _behind_identities(nodes, node.inputs[1]): port.number}
@@ -107,22 +106,23 @@ def _make_branches(nodes: dict[str, Node]) -> None:
     for node in nodes.values():
         if node.op in _SWITCHES and len(node.inputs) == 2 and (data := node.inputs[0]):
             # It counts as lying inside the arms, whose inputs are then the values that it reads.
-            guards[node.name] = guards_at(Port(node.name))
+            guards[node.name] = guards_at(TfPort(node.name))
             _forward(node, *[data] * int(node.attributes.get("num_outs", 2)))
     # Inner choices come first, so that an outer arm finds them made.
     for (predicate, *_), merges in sorted(groups.items(), key=lambda group: group[0][2]):
         first, results = merges[0][0], list(zip(*(ports for _, ports in merges)))
         outer = _read_from_outside(nodes, (x for arm in results for x in arm), predicate, guards)
-        name, branches = _unused(nodes, first.name), [Function(nodes, outer, arm) for arm in results]
-        nodes[name], guards[name] = Node(name, "Case", [predicate, *outer], {"branches": branches}), guards[first.name]
+        name, branches = _unused(nodes, first.name), [TfFunction(nodes, outer, arm) for arm in results]
+        nodes[name] = TfNode(name, "Case", [predicate, *outer], {"branches": branches})
+        guards[name] = guards[first.name]
         for number, (merge, _) in enumerate(merges):
-            _forward(merge, Port(name, number))
+            _forward(merge, TfPort(name, number))
 
 
 def _read_from_outside(
-    nodes: Mapping[str, Node], results: Iterable[Port], predicate: Port, guards: Mapping[str, _Guards]
-) -> list[Port]:
-    pending, seen = list(results), dict[Port, bool]()
+    nodes: Mapping[str, TfNode], results: Iterable[TfPort], predicate: TfPort, guards: Mapping[str, _Guards]
+) -> list[TfPort]:
+    pending, seen = list(results), dict[TfPort, bool]()
     while pending:
         if (port := pending.pop()) not in seen:
             seen[port] = predicate in guards[port.node]
@@ -130,17 +130,17 @@ def _read_from_outside(
     return [port for port, is_inside in seen.items() if not is_inside]
 
 
-def _behind_identities(nodes: Mapping[str, Node], port: Port) -> Port:
+def _behind_identities(nodes: Mapping[str, TfNode], port: TfPort) -> TfPort:
     while (node := nodes[port.node]).op == "Identity" and node.inputs and node.inputs[0]:
         port = node.inputs[0]
     return port
 
 
-def _forward(node: Node, *sources: Port) -> None:
+def _forward(node: TfNode, *sources: TfPort) -> None:
     node.op, node.inputs, node.attributes, node.controls = "IdentityN", sources, {}, []
 
 
-def _unused(nodes: Mapping[str, Node], name: str) -> str:
+def _unused(nodes: Mapping[str, TfNode], name: str) -> str:
     while name in nodes:
         name += "'"
     return name

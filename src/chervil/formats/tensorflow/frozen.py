@@ -8,7 +8,7 @@ from chervil.formats.tensorflow import protos
 from chervil.formats.tensorflow.frames import make_functional
 from chervil.formats.tensorflow.initializers import VARIABLES, Initializer
 from chervil.formats.tensorflow.model import ProgramModel, declared
-from chervil.formats.tensorflow.program import Function, Node, Port, in_order
+from chervil.formats.tensorflow.program import TfFunction, TfNode, TfPort, in_order
 from chervil.formats.tensorflow.registry import OPERATORS
 from chervil.ir.dtypes import OBJECT
 
@@ -23,7 +23,7 @@ _SCALAR_PLACEHOLDERS = 22
 
 def read(data: memoryview, label: str) -> ProgramModel:
     graph = protos.graph_def(data)
-    nodes = protos.Library(graph.library.function).nodes(graph.node)
+    nodes = protos.FunctionLibrary(graph.library.function).nodes(graph.node)
     outputs = _outputs(nodes)
     make_functional(nodes)
     reached = list(in_order(nodes, (port.node for port in outputs.values()), (), False))
@@ -31,7 +31,7 @@ def read(data: memoryview, label: str) -> ProgramModel:
         hint = "freeze it with `convert_variables_to_constants_v2`, or give the SavedModel"
         raise ModelError(f"this graph is not frozen: it lacks the value of the variable {variables[0]!r}; {hint}")
     initializer = Initializer()
-    initializer.run(Function(nodes, [], [], [x.name for x in nodes.values() if x.op.startswith(_INITIALIZERS[1:])]))
+    initializer.run(TfFunction(nodes, [], [], [x.name for x in nodes.values() if x.op.startswith(_INITIALIZERS[1:])]))
     initializer.bind(nodes.values())
 
     def placeholders(op: str) -> list[TensorInfo]:
@@ -40,24 +40,24 @@ def read(data: memoryview, label: str) -> ProgramModel:
         return [_placeholder(node, graph.versions.producer < _SCALAR_PLACEHOLDERS) for node in found]
 
     required, optional = placeholders("Placeholder"), placeholders("PlaceholderWithDefault")
-    ports = {info.name: Port(info.name) for info in required + optional}
+    ports = {info.name: TfPort(info.name) for info in required + optional}
     infos = [TensorInfo(name, OBJECT, None) for name in outputs]
     return ProgramModel(label, nodes, required, infos, ports, outputs, optional_inputs=optional)
 
 
-def _outputs(nodes: Mapping[str, Node]) -> dict[str, Port]:
+def _outputs(nodes: Mapping[str, TfNode]) -> dict[str, TfPort]:
     """The results of the nodes that nothing waits for."""
     awaited = {name for node in nodes.values() for name in (*(x.node for x in node.inputs if x), *node.controls)}
-    outputs: dict[str, Port] = {}
+    outputs: dict[str, TfPort] = {}
     for node in nodes.values():
         if node.name not in awaited and node.op not in _NO_OUTPUTS and not node.op.startswith(_INITIALIZERS):
-            outputs |= {f"{node.name}:{i}" if i else node.name: Port(node.name, i) for i in range(_count(node))}
+            outputs |= {f"{node.name}:{i}" if i else node.name: TfPort(node.name, i) for i in range(_count(node))}
     if not outputs:
         raise ModelError("the graph computes nothing; the file may be truncated")
     return outputs
 
 
-def _count(node: Node) -> int:
+def _count(node: TfNode) -> int:
     if node.op == "IdentityN":
         return len(node.inputs)
     if node.op in ("Split", "SplitV", "Unpack"):
@@ -68,7 +68,7 @@ def _count(node: Node) -> int:
     return 1 if is_plain else max(len(OPERATORS[node.op].results), 1)
 
 
-def _placeholder(node: Node, is_old: bool) -> TensorInfo:
+def _placeholder(node: TfNode, is_old: bool) -> TensorInfo:
     shape = node.attributes.get("shape")
     if "dtype" not in node.attributes or not isinstance(shape, tuple | None):
         raise ModelError(f"{node}: its type is missing or damaged")

@@ -9,11 +9,11 @@ from chervil.formats.building import limits
 from chervil.formats.building.messages import blaming, unknown_tensor
 from chervil.formats.building.model_graph import model_graph, parameters
 from chervil.formats.building.region import Region
-from chervil.formats.building.validate import Unsupported
+from chervil.formats.building.validate import Opaque
 from chervil.formats.model import Signature, TensorInfo
 from chervil.formats.tensorflow import operators
 from chervil.formats.tensorflow.convert import Conversion
-from chervil.formats.tensorflow.program import CALLS, Function, Node, Port
+from chervil.formats.tensorflow.program import CALLS, TfFunction, TfNode, TfPort
 from chervil.formats.tensorflow.validate import validate
 from chervil.ir.dtypes import OBJECT, DType
 from chervil.ir.graph import Graph, Value
@@ -24,11 +24,11 @@ __all__ = ["ProgramModel", "chosen_signature", "declared", "operators", "port_na
 @dataclass
 class ProgramModel:
     label: str
-    nodes: Mapping[str, Node]
+    nodes: Mapping[str, TfNode]
     inputs: Sequence[TensorInfo]
     outputs: Sequence[TensorInfo]
-    input_ports: Mapping[str, Port]
-    named_ports: Mapping[str, Port]  # the outputs, and whatever else is not known by its node's name
+    input_ports: Mapping[str, TfPort]
+    named_ports: Mapping[str, TfPort]  # the outputs, and whatever else is not known by its node's name
     optional_inputs: Sequence[TensorInfo] = field(default=(), kw_only=True)
     controls: Sequence[str] = field(default=(), kw_only=True)
 
@@ -55,20 +55,20 @@ class ProgramModel:
 
     def _main(
         self, inputs: Collection[str], outputs: Sequence[str] | None
-    ) -> tuple[Function, dict[str, tuple[Port, Node | None]]]:
+    ) -> tuple[TfFunction, dict[str, tuple[TfPort, TfNode | None]]]:
         """The function to convert, and each output's port, with its node if that lies in a called function."""
         ports = [self.input_ports[name] for name in inputs]
         own = [info.name for info in self.outputs]
-        whole = Function(self.nodes, ports, [self.named_ports[name] for name in own], self.controls)
+        whole = TfFunction(self.nodes, ports, [self.named_ports[name] for name in own], self.controls)
         places = {name: self._place(name, whole) for name in outputs or own}
         results = [port for port, inner in places.values() if not inner]
-        main = Function(self.nodes, ports, results, self.controls)
+        main = TfFunction(self.nodes, ports, results, self.controls)
         if len(results) < len(places):
             main.results = [*results, *whole.results]
         validate(main)
         return main, places
 
-    def _place(self, name: str, whole: Function) -> tuple[Port, Node | None]:
+    def _place(self, name: str, whole: TfFunction) -> tuple[TfPort, TfNode | None]:
         port = self.named_ports.get(name) or port_named(name)
         if port.node in self.nodes or port in whole.parameters:
             return port, None
@@ -81,15 +81,15 @@ class ProgramModel:
         raise unknown_tensor(name, known, [info.name for info in self.outputs])
 
 
-def port_named(name: str) -> Port:
+def port_named(name: str) -> TfPort:
     """For "node" or "node:1"."""
     numbered = re.fullmatch(r"(.*):([0-9]{1,9})", name)
-    return Port(numbered[1], int(numbered[2])) if numbered else Port(name)
+    return TfPort(numbered[1], int(numbered[2])) if numbered else TfPort(name)
 
 
-def declared(name: str, dtype: DType | Unsupported, shape: Sequence[int] | None) -> TensorInfo:
+def declared(name: str, dtype: DType | Opaque, shape: Sequence[int] | None) -> TensorInfo:
     """TensorFlow names no size. A free first one is called "batch", which like every name is only a hint."""
-    dtype = OBJECT if isinstance(dtype, Unsupported) else dtype  # validation reports it, at the nodes that have it
+    dtype = OBJECT if isinstance(dtype, Opaque) else dtype  # validation reports it, at the nodes that have it
     if shape is None:
         return TensorInfo(name, dtype, None)
     return TensorInfo(name, dtype, tuple(n if n >= 0 else None if axis else "batch" for axis, n in enumerate(shape)))
@@ -106,7 +106,7 @@ def chosen_signature(names: Collection[str], wanted: str, label: str) -> str:
     raise InputError(f"the model has the signatures {known}; choose one, as in {f'{label}#{min(names)}'!r}")
 
 
-def _called_nodes(function: Function, depth: int) -> Iterator[Node]:
+def _called_nodes(function: TfFunction, depth: int) -> Iterator[TfNode]:
     for node in function.schedule:
         yield node
         for inner in node.functions if node.op in CALLS and depth else ():

@@ -11,14 +11,14 @@ import numpy as np
 
 from chervil.errors import ModelError
 from chervil.formats.building.messages import printable
-from chervil.formats.building.validate import Unsupported
+from chervil.formats.building.validate import Opaque
 from chervil.ir.dtypes import Array, DType
 
 CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 LOOPS = ("While", "StatelessWhile")
 
 
-class Port(NamedTuple):
+class TfPort(NamedTuple):
     """One output of a node, or a parameter of a function."""
 
     node: str
@@ -26,7 +26,7 @@ class Port(NamedTuple):
 
 
 @dataclass(frozen=True)
-class ComplexType(Unsupported):
+class ComplexType(Opaque):
     """A complex element type, or a constant of one. Only some operators take it."""
 
     part: DType
@@ -38,28 +38,28 @@ class ComplexType(Unsupported):
 
 
 @dataclass(eq=False)
-class Variable:
+class TfVariable:
     """The nodes that give a handle of it hold it as their attribute "variable"."""
 
     name: str
-    dtype: DType | Unsupported
+    dtype: DType | Opaque
     shape: Sequence[int] | None  # -1 for a size that may change
-    initial: Node  # it has no inputs
+    initial: TfNode  # it has no inputs
     is_streaming: bool = True
 
 
 @dataclass(eq=False)
-class Node:
+class TfNode:
     name: str
     op: str
-    inputs: Sequence[Port | None] = ()
+    inputs: Sequence[TfPort | None] = ()
     attributes: dict[str, Any] = field(default_factory=dict)
     controls: Sequence[str] = ()  # the nodes that TensorFlow runs first, though it reads nothing of them
 
     @property
-    def functions(self) -> list[Function]:
+    def functions(self) -> list[TfFunction]:
         listed = (x for value in self.attributes.values() for x in (value if isinstance(value, list) else [value]))
-        return [x for x in listed if isinstance(x, Function)]
+        return [x for x in listed if isinstance(x, TfFunction)]
 
     @property
     def is_complex(self) -> bool:
@@ -70,34 +70,34 @@ class Node:
 
 
 @dataclass(eq=False)
-class Function:
+class TfFunction:
     """The part of `nodes` that lies between the parameters and the results. Functions may share their `nodes`."""
 
-    nodes: Mapping[str, Node]
-    parameters: Sequence[Port]
-    results: Sequence[Port]
+    nodes: Mapping[str, TfNode]
+    parameters: Sequence[TfPort]
+    results: Sequence[TfPort]
     controls: Sequence[str] = ()
 
     @cached_property
-    def schedule(self) -> list[Node]:
+    def schedule(self) -> list[TfNode]:
         """The nodes that the results are computed from, each after those that it reads."""
         given = set(self.parameters)
         return list(in_order(self.nodes, (x.node for x in self.results if x not in given), given, False))
 
-    def executed(self) -> Iterator[Node]:
+    def executed(self) -> Iterator[TfNode]:
         """The schedule, and the nodes that run only for their side effects."""
         given = set(self.parameters)
         roots = [*(x.node for x in self.results if x not in given), *self.controls]
         return in_order(self.nodes, roots, given, True)
 
-    def parameter_behind(self, port: Port) -> int | None:
+    def parameter_behind(self, port: TfPort) -> int | None:
         """The number of the parameter that reaches this port unchanged."""
         while port not in self.parameters:
             node, position = self.nodes[port.node], None
             if node.op in ("Identity", "IdentityN"):
                 position = port.number
             elif node.op in CALLS + LOOPS and isinstance(
-                inner := node.attributes.get("f" if node.op in CALLS else "body"), Function
+                inner := node.attributes.get("f" if node.op in CALLS else "body"), TfFunction
             ):
                 position = inner.passed_through.get(port.number)
             if position is None or position >= len(node.inputs) or (node.op in LOOPS and position != port.number):
@@ -115,16 +115,16 @@ class Function:
 
 
 def in_order(
-    nodes: Mapping[str, Node], roots: Iterable[str], given: Container[Port], with_controls: bool
-) -> Iterator[Node]:
+    nodes: Mapping[str, TfNode], roots: Iterable[str], given: Container[TfPort], with_controls: bool
+) -> Iterator[TfNode]:
     """The roots and all that they need, up to the ports that are given. Each comes after what it needs."""
 
-    def needs(node: Node) -> Iterator[str]:
+    def needs(node: TfNode) -> Iterator[str]:
         yield from (x.node for x in node.inputs if x and x not in given)
-        yield from (x for x in node.controls if with_controls and Port(x) not in given)
+        yield from (x for x in node.controls if with_controls and TfPort(x) not in given)
 
     is_done: dict[str, bool] = {}
-    stack: list[tuple[Node | None, Iterator[str]]] = [(None, iter(roots))]
+    stack: list[tuple[TfNode | None, Iterator[str]]] = [(None, iter(roots))]
     while stack:
         reader, pending = stack[-1]
         if (name := next((x for x in pending if not is_done.get(x)), None)) is None:

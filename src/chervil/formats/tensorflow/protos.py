@@ -9,12 +9,12 @@ import numpy as np
 
 from chervil.errors import ModelError, UnsupportedError
 from chervil.formats.building import limits
-from chervil.formats.building.validate import Unsupported
+from chervil.formats.building.validate import Opaque
 from chervil.formats.detect import text_of
 from chervil.formats.tensorflow import xla_call_module
 from chervil.formats.tensorflow.idioms import respell_gelus
 from chervil.formats.tensorflow.model import port_named
-from chervil.formats.tensorflow.program import ComplexType, Function, Node, Port
+from chervil.formats.tensorflow.program import ComplexType, TfFunction, TfNode, TfPort
 from chervil.formats.tensorflow.registry import OPERATORS
 from chervil.ir import dtypes
 from chervil.ir.dtypes import OBJECT, Array, DType
@@ -78,26 +78,26 @@ def damaged(cause: str) -> ModelError:
     return ModelError(f"the file is truncated or damaged ({cause[:200]})")
 
 
-def element_type(number: int) -> DType | Unsupported:
+def element_type(number: int) -> DType | Opaque:
     """Handles have the type of strings: object."""
     is_known = number in types_pb2.DataType.values()
     name = types_pb2.DataType.Name(number)[3:].lower().removesuffix("_ref") if is_known else str(number)
     name = "object" if name in ("resource", "variant") else _RENAMED.get(name, name)
     if name.startswith("complex"):
         return ComplexType.named(name)
-    return dtypes.from_name(name) if name in (*dtypes.NAMES, "object") else Unsupported(f"the element type {name}")
+    return dtypes.from_name(name) if name in (*dtypes.NAMES, "object") else Opaque(f"the element type {name}")
 
 
 def shape_of(proto: Any) -> tuple[int, ...] | None:
     return None if proto.unknown_rank else tuple(dim.size for dim in proto.dim)
 
 
-def array_of(proto: Any) -> Array | Unsupported:
+def array_of(proto: Any) -> Array | Opaque:
     dtype, shape = element_type(proto.dtype), shape_of(proto.tensor_shape) or ()
     if isinstance(dtype, ComplexType):
         return replace(dtype, array=_elements(proto, np.result_type(dtype.part, np.complex64), shape))
-    if isinstance(dtype, Unsupported) or (dtype == OBJECT and proto.dtype != types_pb2.DT_STRING):
-        return dtype if isinstance(dtype, Unsupported) else Unsupported("a constant that is a list or a resource")
+    if isinstance(dtype, Opaque) or (dtype == OBJECT and proto.dtype != types_pb2.DT_STRING):
+        return dtype if isinstance(dtype, Opaque) else Opaque("a constant that is a list or a resource")
     return _elements(proto, dtype, shape)
 
 
@@ -123,22 +123,22 @@ def text_in(data: bytes) -> str:
     return data.decode(errors="surrogateescape")
 
 
-class Library:
+class FunctionLibrary:
     """Parses each function once, when a node first names it."""
 
     def __init__(self, functions: Iterable[Any] = ()) -> None:
         self._protos = {function.signature.name: function for function in functions}
-        self._functions: dict[str, Function | Unsupported] = {}
+        self._functions: dict[str, TfFunction | Opaque] = {}
         self._depth = 0
 
-    def nodes(self, protos: Iterable[Any], port: Callable[[str], Port] = port_named) -> dict[str, Node]:
-        nodes: dict[str, Node] = {}
+    def nodes(self, protos: Iterable[Any], port: Callable[[str], TfPort] = port_named) -> dict[str, TfNode]:
+        nodes: dict[str, TfNode] = {}
         for proto in protos:
             if proto.name in nodes:
                 raise ModelError(f"two nodes are named {proto.name!r}")
             inputs = [port(name) for name in proto.input if not name.startswith("^")]
             controls = [name[1:] for name in proto.input if name.startswith("^")]
-            node = nodes[proto.name] = Node(proto.name, proto.op, inputs, self.attributes(proto), controls)
+            node = nodes[proto.name] = TfNode(proto.name, proto.op, inputs, self.attributes(proto), controls)
             if proto.op in self._protos:
                 node.op, node.attributes = "PartitionedCall", {"f": self._function(proto.op)}
         respell_gelus(nodes)
@@ -146,11 +146,8 @@ class Library:
 
     def attributes(self, node: Any) -> dict[str, Any]:
         """Names that start with an underscore are notes for TensorFlow's own tools."""
-        names = [
-            name
-            for name in node.attr
-            if not name.startswith("_") and (node.op, name) != (xla_call_module.CALL, "module")
-        ]
+        skipped = "module" if node.op == xla_call_module.CALL else None
+        names = [name for name in node.attr if not name.startswith("_") and name != skipped]
         try:
             found = {name: self._attribute(node.attr[name]) for name in names}
         except (ValueError, OverflowError) as error:
@@ -175,21 +172,21 @@ class Library:
         }
         return readers[kind](value) if kind in readers else value
 
-    def _function(self, name: str) -> Function | Unsupported:
+    def _function(self, name: str) -> TfFunction | Opaque:
         if name not in self._protos:
             raise ModelError(f"the function {name!r} is missing; the file may be truncated")
         if name not in self._functions:
             limits.check_nesting(self._depth, "functions")
-            self._functions[name] = Unsupported("a function that calls itself")
+            self._functions[name] = Opaque("a function that calls itself")
             self._depth += 1
             self._functions[name] = self._parsed(self._protos[name])
             self._depth -= 1
         return self._functions[name]
 
-    def _parsed(self, proto: Any) -> Function:
+    def _parsed(self, proto: Any) -> TfFunction:
         ops = {node.name: node.op for node in proto.node_def}
 
-        def port(name: str) -> Port:
+        def port(name: str) -> TfPort:
             """For "parameter" or "node:result:position"."""
             node, _, rest = name.partition(":")
             result, position = port_named(rest)
@@ -200,8 +197,8 @@ class Library:
                 results = list(OPERATORS[op].results) if op in OPERATORS else []
             if results and result not in results:
                 raise ModelError(f"node {node!r} has no output {result!r}")
-            return Port(node, position + (results.index(result) if results else 0))
+            return TfPort(node, position + (results.index(result) if results else 0))
 
-        parameters = [Port(x.name) for x in proto.signature.input_arg]
+        parameters = [TfPort(x.name) for x in proto.signature.input_arg]
         results = [port(proto.ret.get(x.name, "")) for x in proto.signature.output_arg]
-        return Function(self.nodes(proto.node_def, port), parameters, results, sorted(proto.control_ret.values()))
+        return TfFunction(self.nodes(proto.node_def, port), parameters, results, sorted(proto.control_ret.values()))

@@ -9,7 +9,7 @@ from typing import TypeAlias
 from chervil.errors import UnsupportedError
 from chervil.formats.building.converters import NodeCall, Registry
 from chervil.formats.building.region import Region
-from chervil.formats.tensorflow.program import Function
+from chervil.formats.tensorflow.program import TfFunction
 from chervil.ir.graph import Value
 
 
@@ -40,7 +40,7 @@ class TfCall(NodeCall):
     """SavedModels leave out the attributes that are at their default."""
 
     # Converts a function into this region or one inside it.
-    inline: Callable[[Function, Region, Sequence[Item]], list[Item]]
+    inline: Callable[[TfFunction, Region, Sequence[Item]], list[Item]]
 
     choice_error = UnsupportedError
     # No schema checks a node beforehand, so it may even have the wrong number of operands.

@@ -11,7 +11,7 @@ from chervil.formats.tensorflow.checkpoint import Checkpoint
 from chervil.formats.tensorflow.frames import make_functional
 from chervil.formats.tensorflow.initializers import Initializer
 from chervil.formats.tensorflow.model import ProgramModel, chosen_signature, declared, port_named
-from chervil.formats.tensorflow.program import Function, Node, Port
+from chervil.formats.tensorflow.program import TfFunction, TfNode, TfPort
 from chervil.formats.tensorflow.variables import with_state
 
 _INIT_SIGNATURE = "__saved_model_init_op"
@@ -22,7 +22,7 @@ def read(data: memoryview, open_external: Callable[[str], memoryview], label: st
     meta = _serving_graph(data)
     names = [name for name in meta.signature_def if not name.startswith("__saved_model")]
     signature = meta.signature_def[chosen_signature(names, wanted, label)]
-    nodes = protos.Library(meta.graph_def.library.function).nodes(meta.graph_def.node)
+    nodes = protos.FunctionLibrary(meta.graph_def.library.function).nodes(meta.graph_def.node)
     make_functional(nodes)
     _initialize(meta, nodes, open_external)
     (inputs, input_ports), (outputs, output_ports) = _ports(signature.inputs), _ports(signature.outputs)
@@ -39,7 +39,7 @@ def _serving_graph(data: memoryview) -> Any:
     return min(graphs, key=lambda x: ("serve" not in x.meta_info_def.tags, len(x.meta_info_def.tags)))
 
 
-def _initialize(meta: Any, nodes: Mapping[str, Node], open_external: Callable[[str], memoryview]) -> None:
+def _initialize(meta: Any, nodes: Mapping[str, TfNode], open_external: Callable[[str], memoryview]) -> None:
     checkpoint = cache(lambda: Checkpoint(open_external))
     packed = meta.collection_def["saved_model_assets"].any_list.value
     listed = meta.asset_file_def or [protos.parsed(protos.AssetFileDef(), memoryview(x.value)) for x in packed]
@@ -47,7 +47,7 @@ def _initialize(meta: Any, nodes: Mapping[str, Node], open_external: Callable[[s
     # TensorFlow 2 keeps an asset's name in a variable.
     for node in nodes.values():
         match node.op, node.inputs:
-            case "AssignVariableOp", [Port(variable), Port(name)] if name in assets:
+            case "AssignVariableOp", [TfPort(variable), TfPort(name)] if name in assets:
                 assets[variable] = assets[name]
     initializer = Initializer(
         lambda key: checkpoint().array(key), lambda x: open_external(assets[x.name]) if x.name in assets else None
@@ -55,11 +55,11 @@ def _initialize(meta: Any, nodes: Mapping[str, Node], open_external: Callable[[s
     steps = [name for key in _INIT_COLLECTIONS for name in meta.collection_def[key].node_list.value]
     steps += [x.name for x in meta.signature_def[_INIT_SIGNATURE].outputs.values()]
     for step in filter(None, [meta.saver_def.restore_op_name, *steps]):
-        initializer.run(Function(nodes, [], [], [port_named(step).node]))
+        initializer.run(TfFunction(nodes, [], [], [port_named(step).node]))
     initializer.bind(nodes.values())
 
 
-def _ports(tensors: Mapping[str, Any]) -> tuple[list[TensorInfo], dict[str, Port]]:
+def _ports(tensors: Mapping[str, Any]) -> tuple[list[TensorInfo], dict[str, TfPort]]:
     """Sorted by name, since the file keeps no order."""
     infos, ports = [], {}
     for name, tensor in sorted(tensors.items(), key=lambda item: item[0]):

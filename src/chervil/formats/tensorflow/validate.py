@@ -2,10 +2,10 @@
 
 from chervil.formats.building import limits
 from chervil.formats.building.messages import blaming, printable
-from chervil.formats.building.validate import Unsupported, Validator
+from chervil.formats.building.validate import Opaque, Validator
 from chervil.formats.tensorflow import xla_call_module
 from chervil.formats.tensorflow.operators import signals
-from chervil.formats.tensorflow.program import ComplexType, Function, Node
+from chervil.formats.tensorflow.program import ComplexType, TfFunction, TfNode
 from chervil.formats.tensorflow.registry import OPERATORS
 
 # Those that are left here have no converter. To leave them out would give a stateful model's first answer on every run.
@@ -15,13 +15,13 @@ _WRITERS = (
 )
 
 
-def validate(main: Function) -> None:
+def validate(main: TfFunction) -> None:
     """Raises one error that lists all that is unsupported."""
     validator, noted = Validator(), set[tuple[str, str]]()
-    seen: set[tuple[Function, bool]] = set()
+    seen: set[tuple[TfFunction, bool]] = set()
     outputs = {port.node for port in main.results}
 
-    def visit(function: Function, is_converted: bool, depth: int) -> None:
+    def visit(function: TfFunction, is_converted: bool, depth: int) -> None:
         limits.check_nesting(depth, "functions")
         seen.add((function, is_converted))
         converted = set(function.schedule if is_converted else ())
@@ -33,7 +33,7 @@ def validate(main: Function) -> None:
                 needs = [f"operator {printable(node.op)}"]
             elif node in converted:
                 is_known = _takes_complex(node, is_output=function is main and node.name in outputs)
-                foreign = (x for x in node.attributes.values() if isinstance(x, Unsupported))
+                foreign = (x for x in node.attributes.values() if isinstance(x, Opaque))
                 needs = [x.what for x in foreign if not (is_known and isinstance(x, ComplexType))]
             for what in needs:
                 if (what, node.name) not in noted:
@@ -47,17 +47,17 @@ def validate(main: Function) -> None:
     validator.finish()
 
 
-def _takes_complex(node: Node, is_output: bool) -> bool:
+def _takes_complex(node: TfNode, is_output: bool) -> bool:
     """Complex numbers may pass between nodes, but cannot be a model's outputs."""
     if node.functions:
         return True
     if is_output:
-        is_real_cast = node.op in ("Cast", "CAST") and not isinstance(node.attributes.get("DstT"), Unsupported)
+        is_real_cast = node.op in ("Cast", "CAST") and not isinstance(node.attributes.get("DstT"), Opaque)
         return is_real_cast or node.op in signals.GIVING_REALS
     return node.op in signals.ON_COMPLEX or node.op in ("Identity", "IdentityN")
 
 
-def writes_back(function: Function, writer: Node) -> bool:
+def writes_back(function: TfFunction, writer: TfNode) -> bool:
     """Keras on JAX passes each variable that is not trained through the module, and assigns the result to it."""
     if writer.op != "AssignVariableOp" or len(writer.inputs) != 2:
         return False

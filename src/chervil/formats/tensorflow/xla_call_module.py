@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from chervil.errors import ModelError, UnsupportedError
 
 if TYPE_CHECKING:
-    from chervil.formats.stablehlo.model import Module
+    from chervil.formats.stablehlo.model import HloModule
 
 CALL = "XlaCallModule"
 
@@ -16,15 +16,15 @@ class Embedded:
 
     def __init__(self, data: bytes, attributes: Mapping[str, Any]) -> None:
         self._data, self._attributes = data, attributes
-        self._module: Module | None = None
+        self._module: HloModule | None = None
 
-    def parsed(self) -> "Module":
-        from chervil.formats.stablehlo.model import Module
+    def parsed(self) -> "HloModule":
+        from chervil.formats.stablehlo.model import HloModule
 
         if not self._data:
             raise ModelError("it holds no module")
         if self._attributes.get("dim_args_spec"):
             raise UnsupportedError("its dynamic sizes use `dim_args_spec`; export it again with a newer JAX")
         platforms = [str(name).lower() for name in self._attributes.get("platforms") or ()]
-        self._module = self._module or Module(memoryview(self._data), platforms)
+        self._module = self._module or HloModule(memoryview(self._data), platforms)
         return self._module

@@ -11,7 +11,7 @@ from chervil.ir.dtypes import INT32, INT64
 from chervil.ir.graph import Value
 
 _MEAN_BITS = 10  # of fraction, in the mean and in the normalised values
-_LARGEST = 2**31 - 1
+_INT32_MAX = 2**31 - 1
 
 
 def normalized(x: Value, weights: Value, bias: Value, scale: np.float32) -> Value:
@@ -47,7 +47,7 @@ def _inverse_root(x: Value) -> tuple[Value, Value]:
     half = shifted(elementwise("shr", scaled, 1), 1)
     root = build.constant(2**28, INT64)
     for _ in range(5):
-        cube = build.minimum(mul(_times(_times(root, root), root), 2**6), _LARGEST)
+        cube = build.minimum(mul(_times(_times(root, root), root), 2**6), _INT32_MAX)
         root = mul(sub(_times(root, 3 << 27), _times(half, cube)), 2**3)
     root = elementwise("shl", _times(root, round(2**30.5)), build.maximum(elementwise("neg", shift), 0))
-    return build.where(less(1, x), root, _LARGEST), build.maximum(shift, 0)
+    return build.where(less(1, x), root, _INT32_MAX), build.maximum(shift, 0)

@@ -10,13 +10,13 @@ from dataclasses import replace
 import numpy as np
 
 from chervil.formats.building.common import along, clamp, expect_rank, full
-from chervil.formats.building.interpolation import blended, tap_weights, taps_around
+from chervil.formats.building.interpolation import interpolate, tap_weights, taps_around
 from chervil.formats.tensorflow.operators import images, shapes, windows
 from chervil.formats.tensorflow.registry import OPERATORS, Item, TfCall, operator
 from chervil.formats.tflite.fixed_point import rescaled
 from chervil.formats.tflite.operators import BOUNDS, centred, concatenation, decoded, encode
 from chervil.formats.tflite.quantization import LAYERS
-from chervil.formats.tflite.schema import Quantization, Tensor
+from chervil.formats.tflite.schema import Quantization, TensorDef
 from chervil.formats.tflite.tf_aliases import TF_ALIASES
 from chervil.ir import build, dims, dtypes
 from chervil.ir.build import add, elementwise, mul
@@ -34,10 +34,10 @@ _ZERO_FILLED = (*_PADS, "SPACE_TO_BATCH_ND", "ZEROS_LIKE")
 _STORED = (np.int8, np.uint8, np.int16)
 _RESIZE_STEPS = 1024  # to a pixel, in the coordinates of LiteRT's integer interpolation
 _FACTOR_BITS = 20  # so that a sum of two products with bytes fits an int32
-_MAX_DEPTH = 2**31 // 255**2
+_MAX_K = 2**31 // 255**2
 
 
-def applies(builtin: str, inputs: Sequence[Tensor | None], outputs: Sequence[Tensor]) -> bool:
+def applies(builtin: str, inputs: Sequence[TensorDef | None], outputs: Sequence[TensorDef]) -> bool:
     if builtin in (*_POOLS, "RESIZE_BILINEAR"):
         return outputs[0].dtype in _STORED
     if builtin in (*_ZERO_FILLED, "CONCATENATION"):
@@ -46,18 +46,18 @@ def applies(builtin: str, inputs: Sequence[Tensor | None], outputs: Sequence[Ten
         return all(x and x.quantization and x.quantization.scale.size == 1 for x in inputs)
     if builtin not in (*LAYERS, *_SUMS):
         return False
-    coded = [inputs[LAYERS[builtin]], inputs[1], *outputs] if builtin in LAYERS else [*inputs, *outputs]
-    scales = [x.quantization.scale for x in coded if x and x.quantization and x.dtype in (np.int8, np.uint8)]
-    if len(scales) < len(coded) or not np.all(scales[-1] > 0):
+    quantized = [inputs[LAYERS[builtin]], inputs[1], *outputs] if builtin in LAYERS else [*inputs, *outputs]
+    scales = [x.quantization.scale for x in quantized if x and x.quantization and x.dtype in (np.int8, np.uint8)]
+    if len(scales) < len(quantized) or not np.all(scales[-1] > 0):
         return False
     if builtin in LAYERS:
         (x, w, y), weights = scales, inputs[1]
         assert weights
-        depth = math.prod(weights.shape[1:3] if builtin == "DEPTHWISE_CONV_2D" else weights.shape[1:])
+        k = math.prod(weights.shape[1:3] if builtin == "DEPTHWISE_CONV_2D" else weights.shape[1:])
         biases = [bias for bias in inputs[max(LAYERS[builtin], 1) + 1 :] if bias]
-        return len(x) == len(y) == w.ndim == 1 and depth < _MAX_DEPTH and all(b.dtype == INT32 for b in biases)
+        return len(x) == len(y) == w.ndim == 1 and k < _MAX_K and all(b.dtype == INT32 for b in biases)
     ratios = np.concatenate(scales) / scales[-1][0]
-    return len(ratios) == len(coded) and bool(np.all((ratios > 2**-8) & (ratios < 2**8)))
+    return len(ratios) == len(quantized) and bool(np.all((ratios > 2**-8) & (ratios < 2**8)))
 
 
 def _zero(call: TfCall) -> int:
@@ -77,13 +77,13 @@ def _bounds(call: TfCall) -> list[int]:
 def _result(call: TfCall, steps: Value) -> Value:
     """From a whole number of the result's steps to its stored value, within the bounds of the fused activation."""
     (low, high), zero, limits = _bounds(call), _zero(call), np.iinfo(call["dtype"])
-    codes = add(steps, zero)
-    is_saturated = dtypes.is_float(codes.dtype) and (low, high) == (limits.min, limits.max)  # by the cast
-    return build.cast(codes if is_saturated else clamp(codes, low, high), call["dtype"])
+    values = add(steps, zero)
+    is_saturated = dtypes.is_float(values.dtype) and (low, high) == (limits.min, limits.max)  # by the cast
+    return build.cast(values if is_saturated else clamp(values, low, high), call["dtype"])
 
 
 @operator(*(PREFIX + name for name in LAYERS))
-def product(call: TfCall, *given: Value | None) -> Value:
+def layer(call: TfCall, *given: Value | None) -> Value:
     builtin, quantizations, operands = call.op.removeprefix(PREFIX), call["quantizations"], list(given)
     for position in (first := LAYERS[builtin], 1):
         operands[position] = (x := operands[position]) and centred(x, quantizations[position])
@@ -95,7 +95,7 @@ def product(call: TfCall, *given: Value | None) -> Value:
 
 @operator(*(PREFIX + name for name in _SUMS))
 def total(call: TfCall, a: Value, b: Value) -> Value:
-    """The terms' scales, as shares of the result's, become integers over one power of two."""
+    """The terms' scales, as fractions of the result's, become integers over one power of two."""
     quantizations: Sequence[Quantization] = call["quantizations"]
     ratios = [float(x.scale[0] / quantizations[-1].scale[0]) for x in quantizations[:2]]
     shift = _FACTOR_BITS + 1 - math.frexp(max(ratios))[1]
@@ -135,7 +135,7 @@ def resize_bilinear(call: TfCall, x: Value, size: Value) -> Value:
         step = (_RESIZE_STEPS * (x.shape[axis] - ends) + (new - ends) // 2) // dims.maximum(new - ends, 1)
         source = add(mul(build.iota(new), step), (step - _RESIZE_STEPS) // 2 if call.get("half_pixel_centers") else 0)
         places, distances = taps_around(mul(build.cast(source, FLOAT32), 1 / _RESIZE_STEPS), 1)
-        y = blended(y, axis, places, tap_weights(distances, None))
+        y = interpolate(y, axis, places, tap_weights(distances, None))
     return build.cast(_rounded_away(y), x.dtype)
 
 

@@ -1,4 +1,4 @@
-"""The LSTM operators: one product over all the inputs, then a loop over time."""
+"""The LSTM operators: one matmul over all the inputs, then a loop over time."""
 
 import math
 from collections.abc import Sequence
@@ -10,18 +10,9 @@ from chervil.formats.building.common import clamp, expect_rank
 from chervil.formats.building.converters import optional, required
 from chervil.formats.building.region import Region
 from chervil.formats.tensorflow.registry import TfCall, operator
-from chervil.formats.tflite import integer_norm
+from chervil.formats.tflite import integer_norm, recurrence
 from chervil.formats.tflite.fixed_point import ONE, rescaled, shifted, sigmoid_table, tanh_table
 from chervil.formats.tflite.operators import activate
-from chervil.formats.tflite.recurrence import (
-    dense,
-    directions,
-    like_input,
-    real_operands,
-    scanned,
-    state_of,
-    time_first,
-)
 from chervil.formats.tflite.schema import Quantization
 from chervil.ir import build
 from chervil.ir.build import add, elementwise, mul, sub
@@ -52,27 +43,31 @@ def lstm(call: TfCall, x: Value, *others: Value | None) -> list[Value]:
             raise UnsupportedError("an integer LSTM must have 5 intermediate tensors, for gates of 16 bits")
         history, *states = _layer(call, _IntegerCell, optional([x, *others], _END))
     else:
-        history, *states = _layer(call, _RealCell, real_operands(call, [x, *others], _END))
-    return [like_input(call, build.cast(history, x.dtype)), *states]
+        history, *states = _layer(call, _RealCell, recurrence.real_operands(call, [x, *others], _END))
+    return [recurrence.like_input(call, build.cast(history, x.dtype)), *states]
 
 
 @operator("BIDIRECTIONAL_SEQUENCE_LSTM")
 def bidirectional_lstm(call: TfCall, *given: Value | None) -> list[Value]:
     """A second input without weights of its own is the input of the backward layer."""
-    operands = real_operands(call, given, _SECOND_WEIGHTS.stop)
+    operands = recurrence.real_operands(call, given, _SECOND_WEIGHTS.stop)
 
     def layer(is_backward: bool) -> list[Value]:
         def own(both: range) -> list[Value | None]:
             return [operands[i] for i in both][is_backward * len(both) // 2 :][: len(both) // 2]
 
         second, weights = operands[_SECOND_INPUT], [w for w in own(_SECOND_WEIGHTS) if w]
-        extra = dense(time_first(call, second), build.concat(weights, 0)) if second and weights else None
+        extra = (
+            recurrence.dense(recurrence.time_first(call, second), build.concat(weights, 0))
+            if second and weights
+            else None
+        )
         x = second if second and is_backward and not weights else operands[0]
         inputs = optional([x, *own(_BOTH_PARAMETERS), *own(_BOTH_STATES)], _END)
         return _layer(call, _RealCell, inputs, extra, is_backward)
 
     forward, backward = layer(False), layer(True)
-    return [*directions(call, forward[0], backward[0]), *forward[1:], *backward[1:]]
+    return [*recurrence.directions(call, forward[0], backward[0]), *forward[1:], *backward[1:]]
 
 
 def _layer(
@@ -82,26 +77,25 @@ def _layer(
     extra: Value | None = None,
     is_backward: bool = False,
 ) -> list[Value]:
-    """`extra` is added to the products of the input."""
-    x, weights, recurrent, output, state = required(
-        operands, (0, _WEIGHTS + _OUTPUT_GATE, _RECURRENT + _OUTPUT_GATE, _OUTPUT, _STATE)
-    )
-    projected = kind(call, [time_first(call, x), *operands[1:]]).projected()
+    """`extra` is added to the projected input."""
+    positions = 0, _WEIGHTS + _OUTPUT_GATE, _RECURRENT + _OUTPUT_GATE, _OUTPUT, _STATE
+    x, weights, recurrent, output, state = required(operands, positions)
+    projected = kind(call, [recurrence.time_first(call, x), *operands[1:]]).projected()
 
-    def step(region: Region, share: Value, states: Sequence[Value]) -> Sequence[Value]:
+    def step(region: Region, x_step: Value, states: Sequence[Value]) -> Sequence[Value]:
         is_used = [i >= _RECURRENT and i not in (_OUTPUT, _STATE) for i in range(_END)]
         own = [region.reach(y, call.region) if y and used else None for y, used in zip(operands, is_used)]
-        return kind(call, own).step(share, *states)
+        return kind(call, own).step(x_step, *states)
 
     stored = [(output, recurrent.shape[-1]), (state, weights.shape[0])]
-    return scanned(call, add(projected, extra) if extra else projected, stored, step, is_backward)
+    return recurrence.scanned(call, add(projected, extra) if extra else projected, stored, step, is_backward)
 
 
 def _basic(call: TfCall, x: Value, output: Value, weights: Value, bias: Value, state: Value) -> list[Value]:
-    """One step with one matrix. It gives the output, the state, and the two sides of the product."""
+    """One step with one matrix. It gives the output, the state, and the matmul's input and result."""
     expect_rank(x, 2, 2)
     width = weights.shape[0] // 4
-    output, state = (state_of(y, x.shape[0], width, y.dtype) for y in (output, state))
+    output, state = (recurrence.state_of(y, x.shape[0], width, y.dtype) for y in (output, state))
     joined = build.concat([x, output], 1)
 
     def gates(sums: Value) -> list[Value]:
@@ -109,7 +103,7 @@ def _basic(call: TfCall, x: Value, output: Value, weights: Value, bias: Value, s
         return [build.slice_axis(sums, 1, i * width, width) for i in range(4)]
 
     if x.dtype != np.uint8:
-        sums = add(dense(joined, weights), bias)
+        sums = add(recurrence.dense(joined, weights), bias)
         i, g, f, o = (elementwise("tanh" if n == 1 else "sigmoid", y) for n, y in enumerate(gates(sums)))
         state = add(mul(i, g), mul(f, state))
         return [mul(o, elementwise("tanh", state)), state, joined, sums]
@@ -121,7 +115,7 @@ def _basic(call: TfCall, x: Value, output: Value, weights: Value, bias: Value, s
     quantizations: Sequence[Quantization] = call["quantizations"]
     expect(quantizations[-3].scale.item() == 2**-11, f"the state cannot have the scale {quantizations[-3].scale[0]}")
     centred = sub(build.cast(weights, INT32), int(quantizations[2].zero.item()))
-    sums = add(dense(sub(build.cast(joined, INT32), 128), centred), bias)
+    sums = add(recurrence.dense(sub(build.cast(joined, INT32), 128), centred), bias)
     fraction, exponent = math.frexp(quantizations[3].scale.item() * 2**_GATE_BITS)
     shift = min(max(31 - exponent, 1), 62)
     half = (1 << shift - 1) + 2**30 * (shift > 31)  # as in `rescaled`, but ties go up in both roundings
@@ -133,7 +127,7 @@ def _basic(call: TfCall, x: Value, output: Value, weights: Value, bias: Value, s
     return [build.cast(output, x.dtype), build.cast(new, state.dtype), joined, build.cast(sums, np.int16)]
 
 
-class _Cell:
+class _LstmCell:
     """`operands` are values of the region that is being built."""
 
     def __init__(self, call: TfCall, operands: Sequence[Value | None]) -> None:
@@ -155,7 +149,7 @@ class _Cell:
         return self.operands[_PEEPHOLES[gate]] if gate in _PEEPHOLES else None
 
 
-class _RealCell(_Cell):
+class _RealCell(_LstmCell):
     def projected(self) -> Value:
         return build.matmul(self[0], self.matrix(_WEIGHTS))
 
@@ -164,7 +158,9 @@ class _RealCell(_Cell):
         if all(w.rank == 2 for w in weights):
             sums = add(projected, build.matmul(output, self.matrix(_RECURRENT)))
         else:  # a vector is the diagonal of a matrix
-            sums = add(projected, build.concat([(mul if w.rank == 1 else dense)(output, w) for w in weights], 1))
+            sums = add(
+                projected, build.concat([(mul if w.rank == 1 else recurrence.dense)(output, w) for w in weights], 1)
+            )
 
         def gate(number: int, seen: Value) -> Value:
             y = self.part(sums, number)
@@ -185,7 +181,7 @@ class _RealCell(_Cell):
         return _clipped(add(output, bias) if bias else output, self.call.get("proj_clip", 0)), state
 
 
-class _IntegerCell(_Cell):
+class _IntegerCell(_LstmCell):
     """int8 inputs, weights and outputs, with gates and a state of 16 bits. All are held as int32."""
 
     def __init__(self, call: TfCall, operands: Sequence[Value | None]) -> None:
@@ -217,9 +213,8 @@ class _IntegerCell(_Cell):
         recurrent = dict(zip(self.gates, self._gate_sums(output, _OUTPUT, _RECURRENT)))
         state_scale = self._scale(_STATE)
         state_bits = -round(math.log2(state_scale))
-        expect(
-            2.0**-state_bits == state_scale and 9 <= state_bits <= 15, f"the state cannot have the scale {state_scale}"
-        )
+        is_valid = 2.0**-state_bits == state_scale and 9 <= state_bits <= 15
+        expect(is_valid, f"the state cannot have the scale {state_scale}")
 
         def gate(number: int, seen: Value) -> Value:
             y = _short(add(self.part(projected, number), recurrent[number]))
@@ -233,15 +228,14 @@ class _IntegerCell(_Cell):
 
         kept = gate(_FORGET_GATE, state)
         entering = gate(_INPUT_GATE, state) if _INPUT_GATE in self.gates else sub(ONE, kept)
-        state = _short(
-            add(shifted(mul(kept, state), 15), shifted(mul(entering, gate(_CELL_GATE, state)), 30 - state_bits))
-        )
+        added = shifted(mul(entering, gate(_CELL_GATE, state)), 30 - state_bits)
+        state = _short(add(shifted(mul(kept, state), 15), added))
         state = _clipped(state, min(int(self.call.get("cell_clip", 0) / state_scale), ONE))
         opened = mul(gate(_OUTPUT_GATE, state), build.gather(build.constant(tanh_table(15 - state_bits)), [state]))
         hidden, zero = rescaled(opened, float(np.float32(2**-30) / self._scale(_HIDDEN))), self._zero(_HIDDEN)
         if not (projection := self.operands[_PROJECTION]):
             return _byte(add(hidden, zero)), state
-        sums = dense(add(_byte(sub(hidden, zero)), zero), projection)  # here LiteRT negates the zero point
+        sums = recurrence.dense(add(_byte(sub(hidden, zero)), zero), projection)  # here LiteRT negates the zero point
         bias = self.operands[_PROJECTION_BIAS]
         factor = self._scale(_PROJECTION) * self._scale(_HIDDEN) / self._scale(_OUTPUT)
         output = _byte(add(rescaled(add(sums, bias) if bias else sums, float(factor)), self._zero(_OUTPUT)))

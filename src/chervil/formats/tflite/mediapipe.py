@@ -7,11 +7,11 @@ from typing import Any
 from chervil.errors import ModelError, UnsupportedError
 from chervil.formats.building import limits
 from chervil.formats.building.common import along, clamp, expect_rank, merged, picked, resized
-from chervil.formats.building.reductions import position_of
+from chervil.formats.building.reductions import arg_reduce
 from chervil.formats.building.windows import halves
 from chervil.formats.tensorflow.operators import windows
 from chervil.formats.tensorflow.registry import TfCall, operator
-from chervil.formats.tflite.schema import Tensor
+from chervil.formats.tflite.schema import TensorDef
 from chervil.ir import build, dims
 from chervil.ir.dims import Dim
 from chervil.ir.dtypes import INT32
@@ -36,17 +36,17 @@ def conv_transpose(call: TfCall, x: Value, w: Value, bias: Value) -> Value:
     """Several sizes of the result fit one size of the input. The sizes that the file declares tell which is meant."""
     expect_rank(x, 4, 4)
     expect_rank(w, 4, 4)
-    tensors: Sequence[Tensor] = call["tensors"]
+    tensors: Sequence[TensorDef] = call["tensors"]
     before, after = tensors[0].shape, tensors[-1].shape
 
     def size(axis: int) -> Dim:
         stride, taps = int(call["strides"][axis]), w.shape[axis]
-        least = 1 if call["padding"] == "SAME" else dims.evaluate(taps, {})
+        minimum = 1 if call["padding"] == "SAME" else dims.evaluate(taps, {})
         extra = stride - 1 if call["padding"] == "SAME" else 0
         if len(before) == len(after) == 4 and before[axis] > 0:
-            declared = after[axis] - (before[axis] - 1) * stride - least
+            declared = after[axis] - (before[axis] - 1) * stride - minimum
             extra = declared if 0 <= declared < stride else extra
-        return (x.shape[axis] - 1) * stride + least + extra
+        return (x.shape[axis] - 1) * stride + minimum + extra
 
     shape = build.sizes([x.shape[0], size(1), size(2), w.shape[0]])
     y = windows.conv_transpose(call, shape, build.move_axis(w, 0, 2), x)
@@ -72,7 +72,7 @@ def pool_with_argmax(call: TfCall, x: Value) -> list[Value]:
             x = build.gather(x, [clamp(places, 0, size - 1)], axis)
         x = resized(build.slice_axis(x, axis, 0, count * taps), axis, count, taps)
     x = merged(build.transpose(x, (0, 1, 3, 4, 2, 5)), 3, 5)
-    indices = build.cast(position_of("max", x, 3, last=False), call["tensors"][-1].dtype)
+    indices = build.cast(arg_reduce("max", x, 3, last=False), call["tensors"][-1].dtype)
     return [picked(y, 3, 0) for y in (build.reduce("max", x, [3]), indices)]
 
 

@@ -17,12 +17,12 @@ from chervil.formats.building.common import (
     picked,
     resized,
 )
-from chervil.formats.building.reductions import position_skipping_nan
+from chervil.formats.building.reductions import nan_arg_reduce
 from chervil.formats.building.shapes import reshaped
 from chervil.formats.tensorflow.operators import images, strings, windows
 from chervil.formats.tensorflow.operators.elementwise import floor_division
 from chervil.formats.tensorflow.registry import TfCall, operator
-from chervil.formats.tflite.schema import Quantization, Tensor
+from chervil.formats.tflite.schema import Quantization, TensorDef
 from chervil.ir import build, dtypes
 from chervil.ir.build import add, div, elementwise, mul, sub
 from chervil.ir.dtypes import FLOAT32, INT32, INT64, Array, DType
@@ -41,8 +41,8 @@ def _spread(parameter: Array, dtype: DType, quantization: Quantization, x: Value
 
 def centred(x: Value, quantization: Quantization) -> Value:
     x = build.cast(x, np.int8) if quantization.as_signed else x
-    codes = build.cast(x, INT64 if x.dtype == INT64 else INT32)
-    return sub(codes, _spread(quantization.zero, codes.dtype, quantization, x)) if quantization.zero.any() else codes
+    values = build.cast(x, INT64 if x.dtype == INT64 else INT32)
+    return sub(values, _spread(quantization.zero, values.dtype, quantization, x)) if quantization.zero.any() else values
 
 
 def decoded(x: Value, quantization: Quantization | None) -> Value:
@@ -50,9 +50,8 @@ def decoded(x: Value, quantization: Quantization | None) -> Value:
         return x
     if quantization.block:
         blocks = resized(x, x.rank - 1, x.shape[-1] // quantization.block, quantization.block)
-        return build.reshape(
-            mul(build.cast(centred(blocks, quantization), FLOAT32), build.constant(quantization.scale)), x.shape
-        )
+        y = mul(build.cast(centred(blocks, quantization), FLOAT32), build.constant(quantization.scale))
+        return build.reshape(y, x.shape)
     return mul(build.cast(centred(x, quantization), FLOAT32), _spread(quantization.scale, FLOAT32, quantization, x))
 
 
@@ -84,7 +83,7 @@ def cast(call: TfCall, x: Value) -> Value:
     return y
 
 
-def can_fuse(builtin: str, activation: int, inputs: Sequence[Tensor | None]) -> bool:
+def can_fuse(builtin: str, activation: int, inputs: Sequence[TensorDef | None]) -> bool:
     """Only LiteRT's hybrid dense layer applies an activation that is no clamp. Its other kernels skip it."""
     is_hybrid = builtin == "FULLY_CONNECTED" and [bool(x and x.quantization) for x in inputs[:2]] == [False, True]
     return 0 <= activation < len(BOUNDS) + is_hybrid
@@ -161,8 +160,8 @@ def conv_transpose(call: TfCall, shape: Value, w: Value, x: Value, bias: Value |
 def fully_connected(call: TfCall, x: Value, w: Value, bias: Value | None = None) -> Value:
     expect_rank(w, 2, 2)
     call.choice("weights_format", [0], 0)
-    outputs, depth = w.shape
-    y = _biased(build.matmul(build.reshape(x, (x.type.size // depth, depth)), build.move_axis(w, 0, 1)), bias)
+    outputs, k = w.shape
+    y = _biased(build.matmul(build.reshape(x, (x.type.size // k, k)), build.move_axis(w, 0, 1)), bias)
     return build.reshape(y, (*x.shape[:-1], outputs)) if call.get("keep_num_dims") else y
 
 
@@ -175,7 +174,7 @@ def concatenation(call: TfCall, *parts: Value) -> Value:
 @operator("ARG_MAX", "ARG_MIN")
 def arg_extreme(call: TfCall, x: Value, axis_value: Value) -> Value:
     axis = call.axis(axis_value, x.rank)
-    found = position_skipping_nan("max" if call.op == "ARG_MAX" else "min", x, axis, last=False)
+    found = nan_arg_reduce("max" if call.op == "ARG_MAX" else "min", x, axis, last=False)
     call.region.require(found.type.size, "at_most", x.type.size, "the number of results of a search")
     return build.cast(resized(found, axis), call["output_type"])
 
@@ -189,7 +188,7 @@ def reshape(call: TfCall, x: Value, shape: Value | None = None) -> Value:
 
 
 @operator("HASHTABLE_SIZE", takes_handles=True)
-def table_size(call: TfCall, table: strings.Table) -> Value:
+def table_size(call: TfCall, table: strings.LookupTable) -> Value:
     return build.with_rank(strings.size(call, table), 1)
 
 
@@ -211,13 +210,13 @@ def update_slice(call: TfCall, x: Value, update: Value, starts: Value) -> Value:
 
 @operator("NON_MAX_SUPPRESSION_V4", "NON_MAX_SUPPRESSION_V5")
 def non_max_suppression(
-    call: TfCall, boxes: Value, scores: Value, most: Value, iou: Value, *others: Value
+    call: TfCall, boxes: Value, scores: Value, max_boxes: Value, iou: Value, *others: Value
 ) -> list[Value]:
     """Unlike in TensorFlow, an IoU that equals the threshold suppresses too. At 0, only the best box is left."""
-    limit = build.where(at_most(build.reshape(iou, ()), 0), build.minimum(most, 1), most)
+    limit = build.where(at_most(build.reshape(iou, ()), 0), build.minimum(max_boxes, 1), max_boxes)
     just_below = clamp(mul(iou, 1 - 2.0**-24), 0, 1)  # the next float32 towards 0
     *kept, count = images.non_max_suppression(call, boxes, scores, limit, just_below, *others)
-    size = call.region.size(most, "the number of boxes")
+    size = call.region.size(max_boxes, "the number of boxes")
     return [*(build.pad(x, [(0, size - x.shape[0])]) for x in kept), count]
 
 
@@ -238,15 +237,14 @@ def detection(call: TfCall, encodings: Value, scores: Value, anchors: Value) -> 
     # A score that equals the threshold counts.
     thresholds = call["nms_iou_threshold"], np.nextafter(np.float32(call["nms_score_threshold"]), -np.inf)
     is_regular = call.get("use_regular_nms")
-    most = build.constant(call.get("detections_per_class", 100) if is_regular else total)
+    max_boxes = build.constant(call.get("detections_per_class", 100) if is_regular else total)
     candidates = scores if is_regular else build.reduce("max", scores, [2])
-    found = images.best_detections(
-        call.region, boxes, candidates, most, total, *(build.constant(x, FLOAT32) for x in thresholds)
-    )
+    limits = [build.constant(x, FLOAT32) for x in thresholds]
+    found = images.best_detections(call.region, boxes, candidates, max_boxes, total, *limits)
     labels = found.classes
     if not is_regular:
         call.choice("max_classes_per_detection", [1])
-        labels = found.of(position_skipping_nan("max", scores, 2, last=False))
+        labels = found.of(nan_arg_reduce("max", scores, 2, last=False))
     results = found.of(boxes), build.cast(labels, FLOAT32), found.of(candidates)
     spare = total * (call.get("max_classes_per_detection", 1) - 1)  # regular NMS has these places too, but fills none
     padded = (build.pad(x, [(0, spare * (axis == 1)) for axis in range(x.rank)]) for x in results)

@@ -11,16 +11,16 @@ from typing import Any, TypeVar
 
 from chervil.errors import ModelError, UnsupportedError
 from chervil.formats.building import limits
-from chervil.formats.building.validate import Unsupported
+from chervil.formats.building.validate import Opaque
 from chervil.formats.model import TensorInfo
 from chervil.formats.tensorflow.initializers import Initializer
 from chervil.formats.tensorflow.model import ProgramModel, chosen_signature, declared
-from chervil.formats.tensorflow.program import Function, Node, Port
+from chervil.formats.tensorflow.program import TfFunction, TfNode, TfPort
 from chervil.formats.tensorflow.variables import with_state
 from chervil.formats.tflite import integers, lstm, mediapipe, operators, quantization, recurrence, rnn, variables
 from chervil.formats.tflite.schema import (
     UNREAD,
-    Tensor,
+    TensorDef,
     builtin_of,
     custom_options_of,
     each,
@@ -40,7 +40,7 @@ __all__ = ["lstm", "read", "rnn"]  # the two modules register their operators
 T = TypeVar("T")
 
 # Their converters get the stored integers.
-_ON_CODES = (*quantization.UNSCALED, *recurrence.NAMES)
+_ON_INTEGERS = (*quantization.UNSCALED, *recurrence.NAMES)
 _VERSION = 3
 _MODEL_EXTRA_SLOTS = 2  # the external buffers and their groups: a tensor that refers to one is refused
 _OPTIONAL = -1
@@ -57,7 +57,7 @@ def read(data: memoryview, label: str, wanted: str) -> ProgramModel:
 class _File:
     def __init__(self, data: memoryview) -> None:
         self.data, self.table = data, tflite.Model.GetRootAs(data, 0)
-        self.codes = each(self.table, "OperatorCodes")
+        self.opcodes = each(self.table, "OperatorCodes")
         self.initializer = Initializer()
         self._tables = each(self.table, "Subgraphs")
         self._subgraphs: dict[int, _Subgraph | None] = {}
@@ -65,7 +65,7 @@ class _File:
             raise UnsupportedError(f"the schema's version is {self.table.Version()}, and only {_VERSION} is supported")
         signatures = each(self.table, "SignatureDefs")
         ends = [end for x in signatures for side in ("Inputs", "Outputs") for end in each(x, side)]
-        parts = map(unread, [*self.codes, *self._tables, *signatures, *ends])
+        parts = map(unread, [*self.opcodes, *self._tables, *signatures, *ends])
         if what := unread(self.table, _MODEL_EXTRA_SLOTS) or next(filter(None, parts), None):
             raise UnsupportedError(f"{what} is not supported")
 
@@ -87,7 +87,7 @@ class _File:
         variables.prepare(subgraphs)
         self.initializer.bind(node for nodes in subgraphs for node in nodes.values())
 
-        def ends(side: str) -> tuple[list[TensorInfo], dict[str, Port]]:
+        def ends(side: str) -> tuple[list[TensorInfo], dict[str, TfPort]]:
             order = numbers(main.table, side).tolist()
             named = [(x.Name().decode(), x.TensorIndex()) for x in each(signature, side)] if signature else []
             named = sorted(named, key=lambda pair: order.index(pair[1])) or [(main.names[i], i) for i in order]
@@ -111,11 +111,11 @@ class _Subgraph:
         self.tensors = [tensor_of(x, file.table, file.data, table) for x in each(table, "Tensors")]
         self._taken: set[str] = set()
         self.names = [self._unused(x.name or f"tensor_{i}") for i, x in enumerate(self.tensors)]
-        self.nodes: dict[str, Node] = {}
-        self.ports = {i: Port(_at(self.names, i)) for i in numbers(table, "Inputs").tolist()}
-        self._reals: dict[int, Port] = {}
+        self.nodes: dict[str, TfNode] = {}
+        self.ports = {i: TfPort(_at(self.names, i)) for i in numbers(table, "Inputs").tolist()}
+        self._reals: dict[int, TfPort] = {}
         self._effects: list[str] = []
-        self._states: dict[int, Port] = {}  # the handle of each tensor that keeps its value between runs
+        self._states: dict[int, TfPort] = {}  # the handle of each tensor that keeps its value between runs
         parameters = list(self.ports.values())
         for operator in each(table, "Operators"):
             self._operator(operator)
@@ -123,9 +123,9 @@ class _Subgraph:
         for index, handle in self._states.items():
             self._effects.append(self._unused(f"{self.names[index]}/assign"))
             self._add(self._effects[-1], "AssignVariableOp", [handle, self.ports[index]])
-        self.function = Function(self.nodes, parameters, results, self._effects)
+        self.function = TfFunction(self.nodes, parameters, results, self._effects)
 
-    def port(self, index: int) -> Port:
+    def port(self, index: int) -> TfPort:
         if index not in self.ports:
             tensor = _at(self.tensors, index)
             if tensor.content is None:
@@ -138,7 +138,7 @@ class _Subgraph:
                 self.ports[index] = self._add(self.names[index], "Const", [], value=tensor.content)
         return self.ports[index]
 
-    def _real(self, index: int, tensor: Tensor | None) -> Port:
+    def _real(self, index: int, tensor: TensorDef | None) -> TfPort:
         """`tensor` has the quantisation that the reader applies. Readers of the declared one share a node."""
         port, name = self.port(index), self.names[index]
         if not tensor or not tensor.quantization:
@@ -150,7 +150,7 @@ class _Subgraph:
         return self._reals[index]
 
     def _operator(self, operator: Any) -> None:
-        builtin, options = builtin_of(_at(self._file.codes, operator.OpcodeIndex())), options_of(operator)
+        builtin, options = builtin_of(_at(self._file.opcodes, operator.OpcodeIndex())), options_of(operator)
         if builtin == "CALL_ONCE":
             if UNREAD in options:
                 raise UnsupportedError(f"{options[UNREAD].what} is not supported")
@@ -163,23 +163,23 @@ class _Subgraph:
         )
         given, results = quantization.as_applied(builtin, given, [_at(self.tensors, i) for i in outputs])
         tensors = [*given, *inner, *results]
-        op, attributes, on_codes = self._converter(operator, builtin, options, given, results)
+        op, attributes, as_stored = self._converter(operator, builtin, options, given, results)
         attributes |= {SUBGRAPHS[x]: self._file.subgraph(options[x]).function for x in options if x in SUBGRAPHS}
-        attributes |= {f"type {i}": x.dtype for i, x in enumerate(tensors) if x and isinstance(x.dtype, Unsupported)}
+        attributes |= {f"type {i}": x.dtype for i, x in enumerate(tensors) if x and isinstance(x.dtype, Opaque)}
         attributes["quantizations"] = [x and x.quantization for x in tensors]
-        operands = [None if i == _OPTIONAL else self._real(i, None if on_codes else x) for i, x in zip(inputs, given)]
+        operands = [None if i == _OPTIONAL else self._real(i, None if as_stored else x) for i, x in zip(inputs, given)]
         name = self.names[outputs[0]] if outputs else self._unused(builtin)
         self._add(name, op, operands, **attributes, tensors=tensors)
         for position, number in recurrence.updates(builtin, options).items():
             if position < len(inputs) and (handle := self._states.get(inputs[position])):
                 self.nodes[handle.node].attributes["variable"].is_streaming = not recurrence.is_sequence(builtin)
-                self._write(inputs[position], Port(name, number))
+                self._write(inputs[position], TfPort(name, number))
         self._effects += [name] * (not outputs or op in ("If", "While", "PartitionedCall"))
         for number, (index, tensor) in enumerate(zip(outputs, results)):
-            port = Port(name, number)
-            if not on_codes and (activation := options.get("fused_activation_function")):
+            port = TfPort(name, number)
+            if not as_stored and (activation := options.get("fused_activation_function")):
                 port = self._after(port, name, operators.ACTIVATE, fused_activation_function=activation)
-            if tensor.quantization and not on_codes:
+            if tensor.quantization and not as_stored:
                 port = self._after(port, name, operators.ENCODE, quantization=tensor.quantization, dtype=tensor.dtype)
             if tensor.bits and builtin in ("CAST", "QUANTIZE"):
                 port = self._after(port, name, operators.NARROW, bits=tensor.bits)
@@ -190,39 +190,39 @@ class _Subgraph:
         operator: Any,
         builtin: str,
         options: dict[str, Any],
-        given: Sequence[Tensor | None],
-        results: Sequence[Tensor],
+        given: Sequence[TensorDef | None],
+        results: Sequence[TensorDef],
     ) -> tuple[str, dict[str, Any], bool]:
         """Its name, its attributes, and whether it takes quantised tensors as they are stored."""
         in_integers = integers.applies(builtin, given, results)
-        on_codes = in_integers or builtin in _ON_CODES
+        as_stored = in_integers or builtin in _ON_INTEGERS
         if builtin == "CUSTOM":
-            name = self._file.codes[operator.OpcodeIndex()].CustomCode().decode()
+            name = self._file.opcodes[operator.OpcodeIndex()].CustomCode().decode()
             op, attributes = _custom(name, custom_options_of(operator, self._file.data))
-            attributes, on_codes = attributes | options, name.startswith("Flex")
+            attributes, as_stored = attributes | options, name.startswith("Flex")
         else:
-            last_type = results and (FLOAT32 if results[-1].quantization and not on_codes else results[-1].dtype)
+            last_type = results and (FLOAT32 if results[-1].quantization and not as_stored else results[-1].dtype)
             op = integers.PREFIX + builtin if in_integers else TF_ALIASES.get(builtin, builtin)
-            attributes = attributes_of(builtin, options, last_type) | ({"dtype": last_type} if on_codes else {})
-        if not on_codes and (what := quantization.defect(builtin, given, results)):
-            attributes["defect"] = Unsupported(what)
+            attributes = attributes_of(builtin, options, last_type) | ({"dtype": last_type} if as_stored else {})
+        if not as_stored and (what := quantization.defect(builtin, given, results)):
+            attributes["defect"] = Opaque(what)
         activation = options.get("fused_activation_function", 0)
-        if builtin not in _ON_CODES and not operators.can_fuse(builtin, activation, given):
+        if builtin not in _ON_INTEGERS and not operators.can_fuse(builtin, activation, given):
             what = f"{builtin} with the fused activation {name_in('ActivationFunctionType', activation)}"
-            attributes["defect"] = Unsupported(what)
-        return op, attributes, on_codes
+            attributes["defect"] = Opaque(what)
+        return op, attributes, as_stored
 
-    def _write(self, index: int, port: Port) -> None:
+    def _write(self, index: int, port: TfPort) -> None:
         self.ports[index] = port
         self._reals.pop(index, None)
 
-    def _add(self, name: str, op: str, inputs: Sequence[Port | None], /, **attributes: Any) -> Port:
+    def _add(self, name: str, op: str, inputs: Sequence[TfPort | None], /, **attributes: Any) -> TfPort:
         if name in self.nodes:
             raise ModelError(f"the tensor {name!r} is written twice")
-        self.nodes[name] = Node(name, op, inputs, attributes)
-        return Port(name)
+        self.nodes[name] = TfNode(name, op, inputs, attributes)
+        return TfPort(name)
 
-    def _after(self, port: Port, name: str, op: str, **attributes: Any) -> Port:
+    def _after(self, port: TfPort, name: str, op: str, **attributes: Any) -> TfPort:
         return self._add(self._unused(f"{name}/{op}"), op, [port], **attributes)
 
     def _unused(self, name: str) -> str:
@@ -244,7 +244,7 @@ def _custom(name: str, options: bytes) -> tuple[str, dict[str, Any]]:
     from chervil.formats.tensorflow import protos
 
     node = protos.parsed(protos.NodeDef(), memoryview(bytes(flexbuffers.GetRoot(options).AsVector[1].AsStringBytes)))
-    return node.op, protos.Library().attributes(node)
+    return node.op, protos.FunctionLibrary().attributes(node)
 
 
 def _at(items: Sequence[T], index: int) -> T:

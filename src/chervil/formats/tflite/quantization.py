@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from chervil.formats.tflite.schema import Quantization, Tensor
+from chervil.formats.tflite.schema import Quantization, TensorDef
 from chervil.ir.dtypes import FLOAT32
 
 # Where each layer has its input. The weights come second, and the bias comes after both.
@@ -28,10 +28,12 @@ _CONVERSIONS = ("DEQUANTIZE", "QUANTIZE")
 _NEED_SCALES = (*_CONVERSIONS, "HARD_SWISH", "LEAKY_RELU")
 _NO_ZERO = np.zeros(1, np.int64)
 
-Operands = Sequence[Tensor | None]
+Operands = Sequence[TensorDef | None]
 
 
-def as_applied(builtin: str, inputs: Operands, outputs: Sequence[Tensor]) -> tuple[list[Tensor | None], list[Tensor]]:
+def as_applied(
+    builtin: str, inputs: Operands, outputs: Sequence[TensorDef]
+) -> tuple[list[TensorDef | None], list[TensorDef]]:
     """The operator's tensors, each with the quantisation that its kernel takes it to have."""
     is_recurrent = builtin.endswith(_RECURRENT)
     if _is_hybrid(builtin, inputs, outputs):
@@ -55,20 +57,20 @@ def as_applied(builtin: str, inputs: Operands, outputs: Sequence[Tensor]) -> tup
     return operands, list(map(_unless_wide, outputs))
 
 
-def _plain(x: Tensor) -> Tensor:
+def _plain(x: TensorDef) -> TensorDef:
     return replace(x, quantization=None)
 
 
-def _is_integer(x: Tensor) -> bool:
+def _is_integer(x: TensorDef) -> bool:
     return isinstance(x.dtype, np.dtype) and x.dtype.kind in "iu"
 
 
-def _unless_wide(x: Tensor) -> Tensor:
+def _unless_wide(x: TensorDef) -> TensorDef:
     """Indices, sizes and other integers of 32 bits or more are plain, even if a converter gave them a scale."""
     return _plain(x) if isinstance(x.dtype, np.dtype) and x.dtype.itemsize > 2 else x
 
 
-def _is_hybrid(builtin: str, inputs: Operands, outputs: Sequence[Tensor]) -> bool:
+def _is_hybrid(builtin: str, inputs: Operands, outputs: Sequence[TensorDef]) -> bool:
     """Whether the operator has weights and float activations."""
     if builtin not in (*LAYERS, *_SYMMETRIC) and not builtin.endswith(_RECURRENT):
         return False
@@ -76,7 +78,7 @@ def _is_hybrid(builtin: str, inputs: Operands, outputs: Sequence[Tensor]) -> boo
     return bool(x and x.dtype in (FLOAT32, np.float16))
 
 
-def _hybrid(x: Tensor, builtin: str) -> Tensor:
+def _hybrid(x: TensorDef, builtin: str) -> TensorDef:
     """Hybrid weights are signed and symmetric. Early converters declared them as uint8."""
     if not x.quantization or not _unless_wide(x).quantization:
         return _plain(x)
@@ -84,7 +86,7 @@ def _hybrid(x: Tensor, builtin: str) -> Tensor:
     return replace(x, quantization=replace(x.quantization, zero=zero, as_signed=x.dtype == np.uint8 and not x.bits))
 
 
-def defect(builtin: str, inputs: Operands, outputs: Sequence[Tensor]) -> str | None:
+def defect(builtin: str, inputs: Operands, outputs: Sequence[TensorDef]) -> str | None:
     """Why an operator cannot be computed on real numbers, between a dequantisation and a quantisation."""
     if _is_hybrid(builtin, inputs, outputs) and any(x and x.quantization and x.quantization.zero.any() for x in inputs):
         return f"{builtin} with float activations and weights that have a zero point"

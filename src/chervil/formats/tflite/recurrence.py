@@ -18,7 +18,7 @@ from chervil.ir.dims import Dim
 from chervil.ir.dtypes import DType
 from chervil.ir.graph import Value
 
-# Takes one step's share of the products over all inputs, and the states. Of the new states, the first is the output.
+# Takes one step of the projected inputs, and the states. Of the new states, the first is the output.
 Step = Callable[[Region, Value, Sequence[Value]], Sequence[Value]]
 
 # The number of each operator's outputs, and the positions of its states among its inputs.

@@ -12,7 +12,7 @@ import numpy as np
 
 from chervil.errors import UnsupportedError
 from chervil.formats.building import limits
-from chervil.formats.building.validate import Unsupported
+from chervil.formats.building.validate import Opaque
 from chervil.formats.tensorflow.program import ComplexType
 from chervil.ir import dtypes
 from chervil.ir.dtypes import OBJECT, Array, DType
@@ -26,8 +26,8 @@ except ImportError as error:
     raise UnsupportedError(f"TFLite models need an extra ({error}): pip install 'chervil[tflite]'") from None
 
 __all__ = [
-    "UNREAD", "Quantization", "Tensor", "builtin_of", "custom_options_of", "each", "flexbuffers", "name_in", "numbers",
-    "options_of", "tensor_of", "tflite", "unread",
+    "UNREAD", "Quantization", "TensorDef", "builtin_of", "custom_options_of", "each", "flexbuffers", "name_in",
+    "numbers", "options_of", "tensor_of", "tflite", "unread",
 ]  # fmt: skip
 
 UNREAD = "unread field"
@@ -47,7 +47,7 @@ _INDEX_VECTORS = {1: tflite.Int32Vector, 2: tflite.Uint16Vector, 3: tflite.Uint8
 
 @dataclass(frozen=True)
 class Quantization:
-    """A real number is (code - zero) * scale. Each has one element, or one for each place on the axis."""
+    """A real number is (quantised value - zero) * scale. Each has one element, or one for each index along the axis."""
 
     scale: Array
     zero: Array
@@ -57,12 +57,12 @@ class Quantization:
 
 
 @dataclass(frozen=True)
-class Tensor:
+class TensorDef:
     name: str
-    dtype: DType | Unsupported
+    dtype: DType | Opaque
     shape: tuple[int, ...]  # -1 for a size that may change
     quantization: Quantization | None
-    content: Array | Unsupported | None
+    content: Array | Opaque | None
     bits: int = 0  # of a type narrower than a byte
     is_variable: bool = False  # it keeps its value between runs, and `content` is the first
 
@@ -89,7 +89,7 @@ def builtin_of(code: Any) -> str:
 
 
 def options_of(operator: Any) -> dict[str, Any]:
-    """The builtin options, with their names in snake case. What cannot be read is a `Foreign`, under `UNREAD`."""
+    """The builtin options, with their names in snake case. What cannot be read is an `Opaque`, under `UNREAD`."""
     options, lacking = {}, unread(operator)
     for union in ("BuiltinOptions", "BuiltinOptions2"):
         number = getattr(operator, f"{union}Type")()
@@ -103,7 +103,7 @@ def options_of(operator: Any) -> dict[str, Any]:
         for field, name in _fields(kind):
             is_vector = hasattr(own, f"{field}AsNumpy")
             options[name] = numbers(own, field).tolist() if is_vector else getattr(own, field)()
-    return options | {UNREAD: Unsupported(lacking)} if lacking else options
+    return options | {UNREAD: Opaque(lacking)} if lacking else options
 
 
 def custom_options_of(operator: Any, data: memoryview) -> bytes:
@@ -119,7 +119,7 @@ def _fields(kind: type) -> list[tuple[str, str]]:
     return [(field, re.sub("(?<=.)(?=[A-Z])", "_", field).lower()) for field in fields]
 
 
-def tensor_of(table: Any, model: Any, data: memoryview, subgraph: Any) -> Tensor:
+def tensor_of(table: Any, model: Any, data: memoryview, subgraph: Any) -> TensorDef:
     """The scales of a blockwise quantisation are another tensor of the `subgraph`."""
     kind, name = name_in("TensorType", table.Type()).lower(), (table.Name() or b"").decode(errors="replace")
     stored, shape = _STORED_AS.get(kind, kind), tuple(numbers(table, "Shape").tolist())
@@ -127,9 +127,9 @@ def tensor_of(table: Any, model: Any, data: memoryview, subgraph: Any) -> Tensor
     if kind.startswith("complex") and not _lacking(table, model):
         own, raw = ComplexType.named(kind), _buffer(model, table.Buffer(), data)
         constant = replace(own, array=np.frombuffer(raw, kind).reshape(shape)) if len(raw) else None
-        return Tensor(name, own, signature, None, constant)
+        return TensorDef(name, own, signature, None, constant)
     if what := _lacking(table, model) or (stored not in (*dtypes.NAMES, "object") and f"the element type {kind}"):
-        return Tensor(name, Unsupported(what), signature, None, Unsupported(what))
+        return TensorDef(name, Opaque(what), signature, None, Opaque(what))
     dtype, quantization = dtypes.from_name(stored), None
     if parameters and parameters.DetailsType():
         quantization = _blockwise(parameters.Details(), shape, model, data, subgraph)
@@ -150,7 +150,7 @@ def tensor_of(table: Any, model: Any, data: memoryview, subgraph: Any) -> Tensor
             content = _dense(elements, shape, sparsity)
         else:
             content = elements[: math.prod(shape)].reshape(shape)
-    return Tensor(name, dtype, signature, quantization, content, _PACKED_BITS.get(kind, 0), table.IsVariable())
+    return TensorDef(name, dtype, signature, quantization, content, _PACKED_BITS.get(kind, 0), table.IsVariable())
 
 
 def _lacking(table: Any, model: Any) -> str | None:

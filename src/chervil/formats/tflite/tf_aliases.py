@@ -1,4 +1,4 @@
-"""The builtin operators that are TensorFlow's under another spelling."""
+"""The builtin operators that are TensorFlow's under another name."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -22,7 +22,7 @@ TF_ALIASES: Mapping[str, str] = {
     "BATCH_MATMUL": "BatchMatMulV2",
     "BATCH_TO_SPACE_ND": "BatchToSpaceND",
     "DENSIFY": "Identity",  # a sparse tensor is made dense as it is parsed
-    "DEQUANTIZE": "Cast",  # parsing surrounds every operator with the conversions of its codes
+    "DEQUANTIZE": "Cast",  # parsing surrounds every operator with dequantisation and quantisation
     "FAKE_QUANT": "FakeQuantWithMinMaxArgs",
     "HASHTABLE": "HashTableV2",
     "HASHTABLE_FIND": "LookupTableFindV2",

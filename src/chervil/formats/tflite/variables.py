@@ -5,22 +5,22 @@ from collections.abc import Mapping, Sequence
 from itertools import pairwise
 
 from chervil.formats.tensorflow.initializers import identity_of
-from chervil.formats.tensorflow.program import Node, Variable
-from chervil.formats.tflite.schema import Tensor
+from chervil.formats.tensorflow.program import TfNode, TfVariable
+from chervil.formats.tflite.schema import TensorDef
 
 _ACCESSES = ("ReadVariableOp", "AssignVariableOp")
 
 
-def state_variable(name: str, tensor: Tensor) -> Variable:
+def state_variable(name: str, tensor: TensorDef) -> TfVariable:
     """For a tensor that the file marks as a variable. A recurrent layer gives it the batch size of its input."""
     assert tensor.content is not None
     shape = (*[-1] * (len(tensor.shape) - 1), *tensor.shape[-1:]) if len(tensor.shape) > 1 else None
-    return Variable(name, tensor.dtype, shape, Node(name, "Const", attributes={"value": tensor.content}))
+    return TfVariable(name, tensor.dtype, shape, TfNode(name, "Const", attributes={"value": tensor.content}))
 
 
-def prepare(subgraphs: Sequence[Mapping[str, Node]]) -> None:
+def prepare(subgraphs: Sequence[Mapping[str, TfNode]]) -> None:
     """The nodes of each subgraph are in the order in which LiteRT runs them."""
-    uses: defaultdict[object, list[Tensor]] = defaultdict(list)
+    uses: defaultdict[object, list[TensorDef]] = defaultdict(list)
     for nodes in subgraphs:
         ordered = [node for node in nodes.values() if node.op in _ACCESSES or node.functions]
         for earlier, later in pairwise(ordered):

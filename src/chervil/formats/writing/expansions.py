@@ -65,7 +65,7 @@ def stacked_indices(indices: Sequence[Value], sizes: Shape) -> Value:
 
 
 def agreeing_updates(node: Node) -> Value:
-    """For a scatter that replaces: updates to one place all become the last of them, so that their order is moot."""
+    """For a scatter without a reduction: updates to one index all become the last, so their order cannot matter."""
     x, updates, *indices = node.inputs
     shape, known = ops.lined_up(*(index.shape for index in indices)), list(map(array_of, indices))
     if dims.at_most(count := dims.product(shape), 1) or any(_counts_up(x) and x.type.size == count for x in indices):
@@ -84,7 +84,7 @@ def _counts_up(x: Value) -> bool:
 
 
 def cumulative_by_doubling(function: str, x: Value, axis: int) -> Value:
-    """Each pass of a loop combines every element with one that is twice as far back as in the pass before."""
+    """A Hillis-Steele scan: each iteration combines every element with one twice as far back as in the last."""
     length = x.shape[axis]
     reach, running = build.parameter("reach", INT64, ()), build.parameter("running", x.dtype, x.shape)
     back = build.sub(build.iota(length), reach)
@@ -121,27 +121,27 @@ def pool_by_taps(pool: ops.Pool, x: Value) -> Value:
 
 
 def conv_by_taps(conv: ops.Conv, x: Value, w: Value) -> Value:
-    """A matrix product for each tap of the window, or a plain one where a group has one channel."""
+    """A matmul for each tap of the window, or a multiplication where a group has one channel."""
     if dims.symbols_of(*w.shape[2:]):
         raise UnsupportedError(f"a convolution of {x.dtype.name} whose window has no fixed size")
     taps = [dims.evaluate(size, {}) for size in w.shape[2:]]
     x = x if conv.channels_last else build.move_axis(x, 1, -1)
     space, groups = conv.window.positions(x.shape[1:-1], w.shape[2:]), conv.groups
     x = build.pad(x, [(0, 0), *conv.window.pads, (0, 0)])
-    outputs, depth, pixels = w.shape[0], w.shape[1], x.shape[0] * dims.product(space)
-    by_tap = build.reshape(w, (groups, outputs // groups, depth, dims.product(taps)))
+    outputs, channels, pixels = w.shape[0], w.shape[1], x.shape[0] * dims.product(space)
+    by_tap = build.reshape(w, (groups, outputs // groups, channels, dims.product(taps)))
     by_tap = build.transpose(by_tap, (3, 0, 2, 1))
 
-    def products() -> Iterator[Value]:
+    def terms() -> Iterator[Value]:
         for number, tap in enumerate(product(*map(range, taps))):
             part, weights = x, resized(build.slice_axis(by_tap, 0, number, 1), 0)
             for axis, (at, stride, dilation) in enumerate(zip(tap, conv.window.strides, conv.window.dilations)):
                 part = build.slice_axis(part, axis + 1, at * dilation, space[axis], stride)
-            part = build.reshape(part, (pixels, groups, depth))
-            if depth == 1:
+            part = build.reshape(part, (pixels, groups, channels))
+            if channels == 1:
                 yield build.mul(part, resized(weights, 1))
             else:
                 yield build.move_axis(build.matmul(build.move_axis(part, 1, 0), weights), 0, 1)
 
-    y = build.reshape(reduce(build.add, products()), (x.shape[0], *space, outputs))
+    y = build.reshape(reduce(build.add, terms()), (x.shape[0], *space, outputs))
     return y if conv.channels_last else build.move_axis(y, -1, 1)

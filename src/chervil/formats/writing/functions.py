@@ -120,7 +120,7 @@ FORMULAS: dict[str, Callable[[Value], Value]] = {
 
 
 def integer_division(function: str, a: Value, b: Value, raw: Callable[[Value, Value], Value]) -> Value:
-    """For "div" or "rem", by one that may trap on a zero divisor, and on the least integer over -1."""
+    """For "div" or "rem", by one that may trap on a zero divisor, and on the minimum integer over -1."""
     is_signed = a.dtype.kind == "i"
     if (known := array_of(b)) is not None and not np.isin(known, [0, -1]).any():
         return raw(a, b)
@@ -150,9 +150,9 @@ def cast(x: Value, dtype: DType, raw: Callable[[Value, DType], Value]) -> Value:
         return build.elementwise("not", equal(x, 0))
     if not (dtypes.is_float(source) and dtypes.is_integer(dtype)):
         return raw(x, dtype)
-    least, most = np.iinfo(dtype).min, np.iinfo(dtype).max
-    number = build.maximum(where(equal(x, x), x, 0), float(least))
+    low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+    number = build.maximum(where(equal(x, x), x, 0), float(low))
     if dtype.itemsize < source.itemsize:  # the largest integer is a float
-        return raw(build.minimum(number, float(most)), dtype)
-    is_high = _at_most(float(most + 1), x)
-    return where(is_high, most, raw(where(is_high, 0, number), dtype))
+        return raw(build.minimum(number, float(high)), dtype)
+    is_high = _at_most(float(high + 1), x)
+    return where(is_high, high, raw(where(is_high, 0, number), dtype))

@@ -1,4 +1,4 @@
-"""Finds the loops whose number of passes follows from sizes alone."""
+"""Finds the loops whose trip count follows from sizes alone."""
 
 from collections.abc import Iterator
 
@@ -18,7 +18,7 @@ def trip_count(node: Node) -> Dim | None:
     if not ranges or None in ranges:
         return None
     count = dims.minimum(*(dims.ceildiv(limit - start, step) for start, limit, step in filter(None, ranges)))
-    # The first pass depends on a condition of its own, which is nearly always the same test.
+    # The first iteration depends on a condition of its own, which is nearly always the same test.
     first = [_size(x) for x in _conjuncts(node.inputs[0])]
     if {*first, 1} == {1, *(dims.less(start, limit) for start, limit, _ in filter(None, ranges))}:
         return dims.maximum(count, 0)

@@ -1,4 +1,4 @@
-"""Walks a graph for a writer, whose rules restate each operator in simpler ones and at last in the format's own."""
+"""Walks a graph for a writer, whose rules lower each operator to simpler ones and finally to the format's own."""
 
 from __future__ import annotations
 
@@ -58,7 +58,7 @@ def shaped(x: Value, shape: Iterable[Dim]) -> TensorType:
 
 class Scope:
     """A graph or a region that is being written. A node is written when its result is needed, so a rule may look
-    through its operands, and what it takes in leaves nothing behind.
+    through its operands, and the nodes that it absorbs are never written.
     """
 
     def __init__(self, parent: Self | None = None) -> None:
@@ -80,8 +80,8 @@ class Scope:
         """As int64[1]."""
         raise NotImplementedError
 
-    def insist(self, holds: Value, message: str) -> None:
-        """Make a run fail unless this bool[1] is true."""
+    def emit_assertion(self, holds: Value, message: str) -> None:
+        """Assert that this bool[1] is true in a run."""
         raise NotImplementedError
 
     def declare(self, parameter: Value, name: str) -> None:
@@ -108,7 +108,7 @@ class Scope:
         return graph.outputs
 
     def is_read_once(self, x: Value) -> bool:
-        """Whether a rule can take in a value of the inlined graph without having it computed twice."""
+        """Whether a rule can absorb a value of the inlined graph without having it computed twice."""
         return len(self.graph.users.get(x, ())) == 1 and x not in self.graph.outputs
 
     def name(self, x: Value) -> str:
@@ -170,7 +170,7 @@ class Scope:
                 return ()
             case ops.Require(check) if check.assumed and not _usually_holds(check):
                 message = check.what if check.error else f"the model was converted only for the case where {check}"
-                self.insist(self._holds(check), message)
+                self.emit_assertion(self._holds(check), message)
                 return ()
             case ops.Require() | ops.Keep():
                 return ()
@@ -217,6 +217,5 @@ def _usually_holds(check: Check) -> bool:
     if any(symbol.name.startswith("$") for symbol in symbols):  # from data
         return False
     usual = {symbol: Symbol(symbol.name, 1, _MAX_USUAL_SIZE) for symbol in symbols}
-    return bool(
-        Check(dims.substitute(check.left, usual), check.relation, dims.substitute(check.right, usual)).decided()
-    )
+    left, right = (dims.substitute(size, usual) for size in (check.left, check.right))
+    return bool(Check(left, check.relation, right).decided())

@@ -1,4 +1,4 @@
-"""Lifts a kernel into graph operators, if its threads do not meet and it stores at affine indices.
+"""Lifts a kernel into graph operators, if its threads never synchronise and it stores at affine indices.
 
 `tracing` finds each store's value as a function of the thread's position and of the steps of its loops. `boxes` finds
 the positions at which the store runs, and `tensors` computes the value for all of them at once.
@@ -8,10 +8,10 @@ from collections.abc import Collection, Iterator, Sequence
 from functools import partial
 
 from chervil.formats.cuda.lifting.boxes import Box
-from chervil.formats.cuda.lifting.ranges import NotLifted, Ranges
+from chervil.formats.cuda.lifting.ranges import IndexRanges, NotLifted
 from chervil.formats.cuda.lifting.tensors import Tensors
 from chervil.formats.cuda.lifting.terms import Term, Terms, conjuncts
-from chervil.formats.cuda.lifting.tracing import Access, Tracer
+from chervil.formats.cuda.lifting.tracing import TracedAccess, Tracer
 from chervil.ir import simt
 from chervil.ir.dims import Dim, Symbol
 from chervil.ir.graph import Value
@@ -24,7 +24,7 @@ def lift(
     op: RunKernel, operands: Sequence[Value], assumable: Collection[Symbol] = ()
 ) -> tuple[list[Value], list[tuple[Dim, Dim]]]:
     """The operator's results, and the pairs (a, b) of sizes for which they are right only if a <= b."""
-    ranges, tensors = Ranges(assumable), list(operands)
+    ranges, tensors = IndexRanges(assumable), list(operands)
     if any(isinstance(x, simt.Meet) for x in simt.walk(op.program.body)):
         raise NotLifted("it has a barrier, a shuffle or a vote")
     if 0 in op.grid:
@@ -49,13 +49,18 @@ def lift(
 
 
 def _stored(
-    tensor: Value, store: Access, positions: Sequence[Dim], operands: Sequence[Value], ranges: Ranges, merges: bool
+    tensor: Value,
+    store: TracedAccess,
+    positions: Sequence[Dim],
+    operands: Sequence[Value],
+    ranges: IndexRanges,
+    merges: bool,
 ) -> Value:
     if store.index.function != "index" or store.value is None:
         raise NotLifted("it stores at an index that is not affine")
     box, index = Box([*positions, *store.loops], ranges), store.index.detail
-    rooms = [x.detail for x in conjuncts(store.guard) if x.function == "holds"]
-    box.fit(rooms, [index, *_read_indices(store.value, set())], merges)
+    slacks = [x.detail for x in conjuncts(store.guard) if x.function == "holds"]
+    box.fit(slacks, [index, *_read_indices(store.value, set())], merges)
     if box.is_empty:
         return tensor
     box.order(index)

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise, permutations
 
-from chervil.formats.cuda.lifting.ranges import NotLifted, Ranges, axes_of, extent_of, quotients
+from chervil.formats.cuda.lifting.ranges import IndexRanges, NotLifted, axes_of, extent_of, quotients
 from chervil.ir import dims
 from chervil.ir.dims import Dim, Expr, Shape, Symbol
 
@@ -16,7 +16,7 @@ _MAX_CHANGES = 32
 class Box:
     """`meaning` gives each axis of the threads and the loops in terms of the box's own."""
 
-    def __init__(self, positions: Sequence[Dim], ranges: Ranges) -> None:
+    def __init__(self, positions: Sequence[Dim], ranges: IndexRanges) -> None:
         self.axes = axes_of(*positions)
         self.meaning: dict[Symbol, Dim] = {x: x for x in self.axes}
         self.is_empty = False
@@ -25,14 +25,14 @@ class Box:
     def __call__(self, index: Dim) -> Dim:
         return dims.substitute(index, self.meaning)
 
-    def fit(self, rooms: Sequence[Dim], indices: Sequence[Dim], merges: bool) -> None:
-        """Cut away where a room is negative, as far as a box can, and split the axes that the indices divide."""
+    def fit(self, slacks: Sequence[Dim], indices: Sequence[Dim], merges: bool) -> None:
+        """Shrink to the bounds (slack >= 0), as far as a box can, and split the axes that the indices divide."""
         for _ in range(_MAX_CHANGES):
-            open_rooms = [room for room in map(self, rooms) if not dims.at_most(0, room)]
-            self.is_empty |= any(dims.at_most(room, -1) for room in open_rooms)
+            open_slacks = [slack for slack in map(self, slacks) if not dims.at_most(0, slack)]
+            self.is_empty |= any(dims.at_most(slack, -1) for slack in open_slacks)
             if self.is_empty or not (
-                (merges and any(map(self._merge, open_rooms)))
-                or any(map(self._narrow, open_rooms))
+                (merges and any(map(self._merge, open_slacks)))
+                or any(map(self._narrow, open_slacks))
                 or any(self._split(*call.args) for index in indices for call in quotients(self(index)))
             ):
                 return
@@ -56,20 +56,20 @@ class Box:
         self.meaning = {axis: dims.substitute(index, new) for axis, index in self.meaning.items()}
         self.axes = list(dict.fromkeys(y for x in self.axes for y in axes_of(new.get(x, x))))
 
-    def _merge(self, room: Dim) -> bool:
+    def _merge(self, slack: Dim) -> bool:
         """Makes one axis of two such as a thread's and its block's, so that a bound on both is a bound on one."""
-        for inner, outer in permutations(axes_of(room), 2):
-            stride, size = dims.stride_of(room, inner), extent_of(inner)
-            if stride is not None and dims.stride_of(room, outer) == stride * size:
+        for inner, outer in permutations(axes_of(slack), 2):
+            stride, size = dims.stride_of(slack, inner), extent_of(inner)
+            if stride is not None and dims.stride_of(slack, outer) == stride * size:
                 merged = self._ranges.axis(size * extent_of(outer))
                 self._change({inner: merged % size, outer: merged // size})
                 return True
         return False
 
-    def _narrow(self, room: Dim) -> bool:
-        if len(axes := axes_of(room)) != 1 or not isinstance(stride := dims.stride_of(room, axes[0]), int):
+    def _narrow(self, slack: Dim) -> bool:
+        if len(axes := axes_of(slack)) != 1 or not isinstance(stride := dims.stride_of(slack, axes[0]), int):
             return False
-        rest, extent = room - stride * axes[0], extent_of(axes[0])
+        rest, extent = slack - stride * axes[0], extent_of(axes[0])
         start = -(rest // stride) if stride > 0 else 0
         stop = extent if stride > 0 else rest // -stride + 1
         if (start, stop) == (0, extent) or not (self._ranges.at_most(0, start) and self._ranges.at_most(stop, extent)):
@@ -89,7 +89,7 @@ class Box:
 
 
 @dataclass(frozen=True)
-class Block:
+class SubTensor:
     """The part of a tensor, reshaped to `whole`, that begins at `starts`. It may have a last axis of size 1."""
 
     axes: tuple[Symbol, ...]
@@ -101,7 +101,7 @@ class Block:
         return (*map(extent_of, self.axes), 1)[: len(self.whole)]
 
 
-def block_of(index: Dim, size: Dim, ranges: Ranges) -> Block | None:
+def block_of(index: Dim, size: Dim, ranges: IndexRanges) -> SubTensor | None:
     """The elements at an index, if they are a block that lies inside a tensor of this size."""
     found = {axis: dims.stride_of(index, axis) for axis in axes_of(index)}
     strides = {axis: x for axis, x in found.items() if x is not None and not axes_of(x) and ranges.at_most(1, x)}
@@ -119,6 +119,6 @@ def block_of(index: Dim, size: Dim, ranges: Ranges) -> Block | None:
             start = ranges.sample(start)
         starts.append(start)
         rest -= start * step
-    block = Block(tuple(axes), whole, tuple(starts))
-    fits = (ranges.at_most(0, at) and ranges.at_most(at + n, room) for at, n, room in zip(starts, block.shape, whole))
+    block = SubTensor(tuple(axes), whole, tuple(starts))
+    fits = (ranges.at_most(0, at) and ranges.at_most(at + n, size) for at, n, size in zip(starts, block.shape, whole))
     return block if all(fits) else None

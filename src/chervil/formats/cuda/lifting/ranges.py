@@ -32,7 +32,7 @@ def quotients(index: Dim) -> list[Call]:
     return [*(x for x in calls if x.function == "floordiv"), *inner]
 
 
-class Ranges:
+class IndexRanges:
     """What cannot be proven of the `assumable` sizes is taken to hold if it does at a sample of them.
 
     A run for which it does not gets a plan of its own.
@@ -56,13 +56,13 @@ class Ranges:
         """At every position."""
         if dims.at_most(a, b):
             return True
-        if (room := self.extreme(b - a, high=False)) is None:
+        if (slack := self.extreme(b - a, high=False)) is None:
             return False
-        if dims.at_most(0, room):
+        if dims.at_most(0, slack):
             return True
-        if not dims.symbols_of(room) <= self._assumable or self.sample(room) < 0:
+        if not dims.symbols_of(slack) <= self._assumable or self.sample(slack) < 0:
             return False
-        self.assumed[0, room] = None
+        self.assumed[0, slack] = None
         return True
 
     def extreme(self, index: Dim, high: bool) -> Dim | None:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
 
-from chervil.formats.cuda.lifting.boxes import Block, block_of
-from chervil.formats.cuda.lifting.ranges import NotLifted, Ranges, axes_of, extent_of
+from chervil.formats.cuda.lifting.boxes import SubTensor, block_of
+from chervil.formats.cuda.lifting.ranges import IndexRanges, NotLifted, axes_of, extent_of
 from chervil.formats.cuda.lifting.terms import Term
 from chervil.ir import build, dims, ops
 from chervil.ir.dims import Call, Dim, Symbol
@@ -18,7 +18,7 @@ class Tensors:
     """Each value is a scalar, or has an axis for each of `axes`, with size 1 where it does not depend on that."""
 
     def __init__(
-        self, axes: Sequence[Symbol], meaning: Callable[[Dim], Dim], operands: Sequence[Value], ranges: Ranges
+        self, axes: Sequence[Symbol], meaning: Callable[[Dim], Dim], operands: Sequence[Value], ranges: IndexRanges
     ):
         self._axes, self._meaning, self._operands, self._ranges = list(axes), meaning, operands, ranges
         self.shape = tuple(map(extent_of, axes))
@@ -31,8 +31,8 @@ class Tensors:
 
     def decided(self, x: Term) -> bool | None:
         if x.function == "holds":
-            room = self._meaning(x.detail)
-            return True if self._ranges.at_most(0, room) else False if dims.at_most(room, -1) else None
+            slack = self._meaning(x.detail)
+            return True if self._ranges.at_most(0, slack) else False if dims.at_most(slack, -1) else None
         if x.function == "and":
             parts = list(map(self.decided, x.operands))
             return False if False in parts else None if None in parts else True
@@ -91,7 +91,7 @@ class Tensors:
             where = where if self.decided(guard) else build.where(self(guard), where, 0)
         return build.gather(flat, [where])
 
-    def view(self, tensor: Value, block: Block) -> Value:
+    def view(self, tensor: Value, block: SubTensor) -> Value:
         part = build.reshape(tensor, block.whole)
         if block.shape != block.whole:
             part = build.apply(ops.Slice(block.starts, (1,) * part.rank, block.shape), part)
@@ -112,12 +112,11 @@ class Tensors:
             new = build.where(self(guard), new, old)
         new = build.broadcast(new, self.shape)
         if block is None:
-            return build.reshape(
-                build.scatter(flat, new, [build.broadcast(self.index(index), self.shape)]), tensor.shape
-            )
+            flat = build.scatter(flat, new, [build.broadcast(self.index(index), self.shape)])
+            return build.reshape(flat, tensor.shape)
         new = build.reshape(new, block.shape)
         if block.shape != block.whole:
-            pads = [(at, room - at - n) for at, n, room in zip(block.starts, block.shape, block.whole)]
+            pads = [(at, size - at - n) for at, n, size in zip(block.starts, block.shape, block.whole)]
             inside = build.pad(build.broadcast(build.constant(True), block.shape), pads, False)
             new = build.where(inside, build.pad(new, pads), build.reshape(tensor, block.whole))
         return build.reshape(new, tensor.shape)

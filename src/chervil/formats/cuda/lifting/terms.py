@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from chervil.formats.cuda.lifting.ranges import NotLifted, Ranges, axes_of, quotients
+from chervil.formats.cuda.lifting.ranges import IndexRanges, NotLifted, axes_of, quotients
 from chervil.ir import dims, dtypes, simt
 from chervil.ir.dims import Dim
 from chervil.ir.dtypes import BOOL, DType
@@ -39,7 +39,7 @@ class Term:
 class Terms:
     """Equal terms are one object."""
 
-    def __init__(self, ranges: Ranges) -> None:
+    def __init__(self, ranges: IndexRanges) -> None:
         self.ranges = ranges
         self.is_guessing = False  # then no integer wraps; a later pass must confirm what this one finds
         self._made: dict[Hashable, Term] = {}
@@ -72,14 +72,14 @@ class Terms:
         )
         return x.detail if fits else None
 
-    def holds(self, room: Dim) -> Term:
-        for call in quotients(room):  # a // b <= c is a < (c + 1) * b
+    def holds(self, slack: Dim) -> Term:
+        for call in quotients(slack):  # a // b <= c is a < (c + 1) * b
             a, b = call.args
-            if axes_of(call) and not axes_of(room + call, b):
-                return self.holds((room + call + 1) * b - 1 - a)
-        if dims.at_most(0, room) or dims.at_most(room, -1):
-            return self.number(dims.at_most(0, room), BOOL)
-        return self.make("holds", (), BOOL, room)
+            if axes_of(call) and not axes_of(slack + call, b):
+                return self.holds((slack + call + 1) * b - 1 - a)
+        if dims.at_most(0, slack) or dims.at_most(slack, -1):
+            return self.number(dims.at_most(0, slack), BOOL)
+        return self.make("holds", (), BOOL, slack)
 
     def all(self, *conditions: Term) -> Term:
         return reduce(lambda a, b: self.compute("and", (a, b), BOOL), conditions, self.true)

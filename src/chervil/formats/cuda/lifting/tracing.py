@@ -27,7 +27,7 @@ State = dict[Local | tuple[int, int], Term | None]
 
 
 @dataclass(frozen=True, eq=False)
-class Access:
+class TracedAccess:
     operand: int
     index: Term
     value: Term | None  # of a store
@@ -38,7 +38,7 @@ class Access:
 class Tracer:
     def __init__(self, op: RunKernel, operands: Sequence[TensorType], terms: Terms) -> None:
         self._op, self._operands, self._terms = op, operands, terms
-        self.accesses: list[Access] = []
+        self.accesses: list[TracedAccess] = []
         thread, block = ([terms.ranges.axis(size) for size in shape] for shape in (op.block, op.grid))
         self.positions = [*thread, *block]
         names = (*simt.THREAD, *simt.BLOCK, *simt.BLOCK_SHAPE, *simt.GRID_SHAPE)
@@ -107,7 +107,7 @@ class Tracer:
         if x.result:
             self._state[x.result] = terms.compute("cast", (self._read(operand, index, held),), x.dtype)
         stored = terms.compute("cast", (values[0],), held) if values else None
-        self.accesses.append(Access(operand, index, stored, self._guard, self._loops))
+        self.accesses.append(TracedAccess(operand, index, stored, self._guard, self._loops))
 
     def _touch_private(self, x: Touch, offset: Dim | None, values: Sequence[Term]) -> None:
         space = self._op.program.spaces[x.space]
@@ -169,13 +169,22 @@ class Tracer:
                 raise NotLifted("the end of a loop is not a bound on its counter")
             return self._get(x.condition)
 
-        room = self._room(test_at(endless := ranges.axis(None)))
+        slack = self._slack(test_at(endless := ranges.axis(None)))
         assert isinstance(endless, Symbol)
-        fall, most = dims.stride_of(-room, endless), ranges.extreme(dims.substitute(room, {endless: 0}), high=True)
-        if fall is None or most is None or axes_of(fall) or not ranges.at_most(1, fall) or not ranges.at_most(0, most):
+        fall, max_slack = (
+            dims.stride_of(-slack, endless),
+            ranges.extreme(dims.substitute(slack, {endless: 0}), high=True),
+        )
+        if (
+            fall is None
+            or max_slack is None
+            or axes_of(fall)
+            or not ranges.at_most(1, fall)
+            or not ranges.at_most(0, max_slack)
+        ):
             raise NotLifted("the end of a loop is not a bound on its counter")
-        terms.is_guessing, trips = was_guessing, most // fall + 1
-        if test_at(last := ranges.axis(trips + 1)) is not terms.holds(dims.substitute(room, {endless: last})):
+        terms.is_guessing, trips = was_guessing, max_slack // fall + 1
+        if test_at(last := ranges.axis(trips + 1)) is not terms.holds(dims.substitute(slack, {endless: last})):
             raise NotLifted("a loop's counter may wrap")
         going = test_at(step := ranges.axis(trips))
         known, outside = len(self.accesses), (self._guard, self._loops)
@@ -190,7 +199,7 @@ class Tracer:
         if any(y.uses(carried) for y in used for carried in sums.values()):
             raise NotLifted("a loop uses a sum before it is complete")
         self._expect_independent(self.accesses[known:], step)
-        if axes_of(room) == [endless]:  # all threads take the same steps, so the counters' last values are known
+        if axes_of(slack) == [endless]:  # all threads take the same steps, so the counters' last values are known
             test_at(trips)
             self._state = before | dict.fromkeys(changed) | {y: self._state[y] for y in steps}
         for y, addend in addends.items():
@@ -241,7 +250,7 @@ class Tracer:
             return b if a is carried else terms.compute("add", (self._addend(a, carried), b), b.dtype)
         raise NotLifted("a loop passes on a value that is neither a counter nor a sum")
 
-    def _expect_independent(self, accesses: Sequence[Access], step: Dim) -> None:
+    def _expect_independent(self, accesses: Sequence[TracedAccess], step: Dim) -> None:
         """No step may touch what another stores. That one store's steps differ is seen when it is placed."""
         for a, b in combinations(accesses if isinstance(step, Symbol) else (), 2):
             if a.operand != b.operand or not (a.value or b.value):
@@ -255,9 +264,9 @@ class Tracer:
             if not is_apart or a.loops[-1] != step or b.loops[-1] != step:
                 raise NotLifted("one step of a loop may touch what another stores")
 
-    def _room(self, condition: Term) -> Dim:
-        room: Dim = condition.detail if condition.function == "holds" else condition.detail - 1
-        return room
+    def _slack(self, condition: Term) -> Dim:
+        slack: Dim = condition.detail if condition.function == "holds" else condition.detail - 1
+        return slack
 
     def _dim(self, x: Term | None) -> Dim:
         if x is None or x.function != "index":

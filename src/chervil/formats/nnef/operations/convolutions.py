@@ -1,7 +1,7 @@
 """Convolution and its transpose."""
 
 from chervil.formats.building.common import merged, resized
-from chervil.formats.building.windows import overlapped
+from chervil.formats.building.windows import transposed_conv
 from chervil.formats.nnef.operations.shapes import extended
 from chervil.formats.nnef.operations.windows import cropped, grows_only, reverse_window, unpadded, window_of
 from chervil.formats.nnef.registry import PLAIN, NnefCall, Sizes, Sliding, operation
@@ -53,7 +53,9 @@ def deconv(
         filter = merged(build.move_axis(resized(filter, 0, groups, first // groups), 2, 1), 0, 2)
     wanted = output_shape[-len(taps) :]
     window, sizes = reverse_window(input.shape[2:], taps, sliding, wanted)
-    return _biased(cropped(overlapped(input, build.cast(filter, input.dtype), window, groups), window, sizes), bias)
+    return _biased(
+        cropped(transposed_conv(input, build.cast(filter, input.dtype), window, groups), window, sizes), bias
+    )
 
 
 @operation

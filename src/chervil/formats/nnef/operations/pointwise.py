@@ -6,7 +6,7 @@ from functools import reduce
 
 import numpy as np
 
-from chervil.formats.building.arithmetic import ACTIVATIONS, raised, sign_of, softplus
+from chervil.formats.building.arithmetic import ACTIVATIONS, power_of, sign_of, softplus
 from chervil.formats.building.common import absolute
 from chervil.formats.nnef.registry import OPERATIONS, NnefCall, dtype_of, operation, tensor
 from chervil.ir import build, dtypes, ops
@@ -78,7 +78,7 @@ _UNARY: Mapping[str, Callable[[Value], Value] | str] = {
 }
 _BINARY: Mapping[str, Callable[[Value, Value], Value] | str] = {
     **{name: name for name in ("add", "sub", "mul", "div", "min", "max", "lt", "le", "eq", "and", "or")},
-    "pow": lambda x, y: raised(*aligned(x, y)),
+    "pow": lambda x, y: power_of(*aligned(x, y)),
     "gt": lambda x, y: combined("lt", y, x),
     "ge": lambda x, y: combined("le", y, x),
     "ne": lambda x, y: build.elementwise("not", combined("eq", x, y)),

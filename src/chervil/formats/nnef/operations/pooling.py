@@ -9,9 +9,9 @@ import numpy as np
 from chervil.errors import ModelError
 from chervil.formats.building import limits
 from chervil.formats.building.common import full, repeated, resized
-from chervil.formats.building.interpolation import blended, tap_weights, taps_around
-from chervil.formats.building.reductions import position_of
-from chervil.formats.building.windows import overlapped
+from chervil.formats.building.interpolation import interpolate, tap_weights, taps_around
+from chervil.formats.building.reductions import arg_reduce
+from chervil.formats.building.windows import transposed_conv
 from chervil.formats.nnef.operations.reductions import scaled_down
 from chervil.formats.nnef.operations.shapes import extended
 from chervil.formats.nnef.operations.windows import cropped, grows_only, reverse_window, unpadded, window_of
@@ -52,11 +52,11 @@ def _places(positions: Shape, size: Ints, window: Window, taps: Value) -> list[V
     return [build.add(start, build.gather(build.constant(row), [taps])) for start, row in zip(starts, offsets)]
 
 
-def _largest_taps(x: Value, size: Ints, border: str, window: Window) -> Value:
+def _argmax_pool(x: Value, size: Ints, border: str, window: Window) -> Value:
     every_tap = build.iota(math.prod(size), x.rank, x.rank + 1)
     padded = extended(x, window.pads, border, -math.inf if border == "ignore" else 0)
     windows = build.gather(padded, _places(window.positions(x.shape, tuple(size)), size, window, every_tap))
-    return resized(position_of("max", windows, x.rank, last=False), x.rank)
+    return resized(arg_reduce("max", windows, x.rank, last=False), x.rank)
 
 
 def _register_pool(name: str, function: Callable[[Value, Ints, str, Window], Any]) -> None:
@@ -69,8 +69,8 @@ def _register_pool(name: str, function: Callable[[Value, Ints, str, Window], Any
 _register_pool("max_pool", lambda *arguments: _pooled("max", *arguments))
 _register_pool("avg_pool", _averaged)
 _register_pool("rms_pool", lambda x, *arguments: build.sqrt(_averaged(build.mul(x, x), *arguments)))
-_register_pool("argmax_pool", _largest_taps)
-_register_pool("max_pool_with_index", lambda *arguments: (_pooled("max", *arguments), _largest_taps(*arguments)))
+_register_pool("argmax_pool", _argmax_pool)
+_register_pool("max_pool_with_index", lambda *arguments: (_pooled("max", *arguments), _argmax_pool(*arguments)))
 
 
 @operation
@@ -85,7 +85,7 @@ def _spread(x: Value, size: Ints, window: Window, sizes: Shape) -> Value:
         if (taps, step) != (1, 1):
             moved = build.move_axis(x, axis, -1)
             rows = build.reshape(moved, (dims.product(moved.shape[:-1]), 1, moved.shape[-1]))
-            rows = overlapped(rows, full((1, 1, taps), 1, x.dtype), Window((step,), (dilation,), ((0, 0),)), 1)
+            rows = transposed_conv(rows, full((1, 1, taps), 1, x.dtype), Window((step,), (dilation,), ((0, 0),)), 1)
             x = build.move_axis(build.reshape(rows, (*moved.shape[:-1], rows.shape[2])), -1, axis)
     return cropped(x, window, sizes)
 
@@ -156,7 +156,7 @@ def multilinear_upsample(input: Value, factor: Ints, method: str = "symmetric", 
                 source = build.div(build.sub(source, (times - 1) / 2 if method == "symmetric" else 0), times)
             places, distances = taps_around(source, 1)
             padded = extended(input, [(1, 1) if i == axis else (0, 0) for i in range(input.rank)], border)
-            input = blended(padded, axis, build.add(places, 1), tap_weights(distances, None))
+            input = interpolate(padded, axis, build.add(places, 1), tap_weights(distances, None))
     return input
 
 

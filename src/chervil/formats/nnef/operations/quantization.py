@@ -1,4 +1,4 @@
-"""The quantisation algorithms. Given real numbers they round them, and given a variable's codes they decode them."""
+"""The quantisation algorithms. They fake-quantise floats, and dequantise a variable's quantised values."""
 
 import numpy as np
 
@@ -31,7 +31,7 @@ def zero_point_linear_quantize(
         low, high = (int(symmetric) - levels // 2, levels // 2 - 1) if signed else (0, levels - 1)
         shifted = combined("add", rounded(combined("div", x, scale)), zero_point)
         x = build.minimum(build.maximum(shifted, low), high)
-        if bits <= 8:  # as bytes, so that products of them are found
+        if bits <= 8:  # as bytes, so that the rules find integer matmuls
             x = build.cast(x, np.int8 if signed else np.uint8)
     wide = dtypes.INT32 if x.dtype.itemsize == 1 else dtypes.FLOAT32
     steps = combined("sub", build.cast(x, wide), build.cast(zero_point, wide))
@@ -57,7 +57,7 @@ def linear_quantize(x: Value, min: Value, max: Value, bits: int) -> Value:
 @operation
 def logarithmic_quantize(x: Value, max: Value, bits: int) -> Value:
     if not dtypes.is_float(x.dtype):
-        raise UnsupportedError("a tensor file of logarithmic codes is not supported")
+        raise UnsupportedError("a tensor file of logarithmically quantised values is not supported")
     top = build.elementwise("ceil", log2(_per_channel(max, x)))
     exponents = rounded(clamp(log2(absolute(x)), build.sub(top, _levels(bits) - 1), top))
     return build.mul(sign_of(x), combined("pow", tensor(2.0), exponents))

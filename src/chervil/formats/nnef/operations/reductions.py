@@ -1,10 +1,10 @@
-"""Reductions, normalisation along axes, and matrix products."""
+"""Reductions, normalisation along axes, and matmuls."""
 
 from collections.abc import Callable
 from functools import partial
 
 from chervil.formats.building.common import absolute, axes_of, merged
-from chervil.formats.building.reductions import moments, position_skipping_nan
+from chervil.formats.building.reductions import moments, nan_arg_reduce
 from chervil.formats.nnef.operations.pointwise import aligned, combined, of_one_type
 from chervil.formats.nnef.registry import OPERATIONS, Ints, operation
 from chervil.ir import build, ops
@@ -33,7 +33,7 @@ def register_reduction(name: str, function: ops.Reduction) -> None:
 
 def register_search(name: str, function: ops.Reduction, last: bool = False) -> None:
     def apply(input: Value, axes: Ints) -> Value:
-        return as_one_axis(partial(position_skipping_nan, function, last=last), input, axes)
+        return as_one_axis(partial(nan_arg_reduce, function, last=last), input, axes)
 
     OPERATIONS.add(apply, name)
 
@@ -84,12 +84,11 @@ def l2_normalization(input: Value, axes: Ints, bias: float = 0.0, epsilon: float
 def matmul(A: Value, B: Value, transposeA: bool = False, transposeB: bool = False) -> Value:
     ops.expect(min(A.rank, B.rank) >= 2, f"cannot multiply {A.type} by {B.type}")
     a, b = aligned(*of_one_type([A, B]))
-    return build.matmul(
-        build.move_axis(a, -1, -2) if transposeA else a, build.move_axis(b, -1, -2) if transposeB else b
-    )
+    a, b = build.move_axis(a, -1, -2) if transposeA else a, build.move_axis(b, -1, -2) if transposeB else b
+    return build.matmul(a, b)
 
 
 @operation
 def linear(input: Value, filter: Value, bias: Value | None = None) -> Value:
-    product = matmul(input, filter, transposeB=True)
-    return combined("add", product, bias) if bias else product
+    y = matmul(input, filter, transposeB=True)
+    return combined("add", y, bias) if bias else y

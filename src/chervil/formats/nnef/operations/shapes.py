@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from chervil.errors import ModelError
 from chervil.formats.building import limits
 from chervil.formats.building.common import axes_of, axis_of, pad_or_crop, picked, split, unsqueezed
-from chervil.formats.building.shapes import bordered, reshaped, sliced, squeezed, tiled
+from chervil.formats.building.shapes import pad_with_mode, reshaped, sliced, squeezed, tiled
 from chervil.formats.nnef.operations.pointwise import of_one_type
 from chervil.formats.nnef.registry import Ints, NnefCall, Pads, Sizes, dtype_of, operation
 from chervil.ir import build, dims, ops
@@ -24,7 +24,7 @@ def extended(x: Value, pads: Sequence[tuple[Dim, Dim]], border: str, fill: float
         return pad_or_crop(x, pads, fill)
     if border not in _BORDERS:
         raise ModelError(f"there is no border {border!r}")
-    return bordered(x, pads, _BORDERS[border])
+    return pad_with_mode(x, pads, _BORDERS[border])
 
 
 @operation

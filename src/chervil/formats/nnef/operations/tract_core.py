@@ -4,12 +4,12 @@ import math
 from collections.abc import Sequence
 
 from chervil.errors import UnsupportedError
-from chervil.formats.building.arithmetic import ACTIVATIONS, raised
+from chervil.formats.building.arithmetic import ACTIVATIONS, power_of
 from chervil.formats.building.common import axis_of, coordinates, take_along
-from chervil.formats.building.indexing import extremes, gather_tuples, index_tuples
+from chervil.formats.building.indexing import gather_tuples, index_tuples, top_k_of
 from chervil.formats.building.matmul import einsum
 from chervil.formats.building.reductions import log_softmax
-from chervil.formats.building.shapes import counted
+from chervil.formats.building.shapes import arange
 from chervil.formats.nnef.operations import shapes
 from chervil.formats.nnef.operations.pointwise import of_one_type, register_binary, register_unary
 from chervil.formats.nnef.operations.reductions import as_one_axis, register_reduction, register_search, softmax
@@ -60,7 +60,7 @@ def tract_core_cast(input: Value, to: str) -> Value:
 
 @operation
 def tract_core_pow_const(input: Value, exponent: float) -> Value:
-    return raised(input, tensor(float(exponent)))
+    return power_of(input, tensor(float(exponent)))
 
 
 @operation
@@ -109,7 +109,7 @@ def tract_core_broadcast(input: Value, shape: Sizes) -> Value:
 
 @operation
 def tract_core_range(call: NnefCall, start: Value, end: Value, step: Value) -> Value:
-    return counted(call.region, *of_one_type([start, end, step]))
+    return arange(call.region, *of_one_type([start, end, step]))
 
 
 @operation
@@ -161,7 +161,7 @@ def tract_core_one_hot(input: Value, axis: int, dim: int, value_off: float = 0.0
 
 @operation
 def tract_core_topk(call: NnefCall, input: Value, k: Dim, axis: int, largest: bool) -> list[Value]:
-    return extremes(call.region, input, axis_of(axis, input.rank), k, largest)
+    return top_k_of(call.region, input, axis_of(axis, input.rank), k, largest)
 
 
 @operation

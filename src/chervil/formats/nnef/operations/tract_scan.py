@@ -47,7 +47,7 @@ def tract_core_scan(
     sequences = [(name, x := tensor(given), axis_of(axis, x.rank), step) for name, given, axis, step in scan]
     length = sequences[0][1].shape[sequences[0][2]]
 
-    def one_pass(inner: Region, carried: list[Value]) -> list[Value]:
+    def iteration(inner: Region, carried: list[Value]) -> list[Value]:
         number = build.reshape(carried[0], [1])
         arguments = {name: inner.capture(tensor(x)) for name, x in full}
         arguments |= {name: x for (name, *_), x in zip(state, carried[1:])}
@@ -57,7 +57,7 @@ def tract_core_scan(
         wanted = [*(name for *_, name in state), *(name for name, *_ in output)]
         return [tensor(results[name] if name in results else _find(results, _escaped(name))) for name in wanted]
 
-    stacks = flow.scan(call.region, length, [tensor(x) for _, x, _ in state], one_pass)[len(state) :]
+    stacks = flow.scan(call.region, length, [tensor(x) for _, x, _ in state], iteration)[len(state) :]
     results = []
     for (_, kind, axis, step), stack in zip(output, stacks):
         if kind == "full":

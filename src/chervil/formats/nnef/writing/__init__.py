@@ -1,7 +1,7 @@
 """Graphs as flat NNEF 1.0, in the operations that Khronos's interpreter runs."""
 
 from chervil.errors import UnsupportedError
-from chervil.formats.nnef.writing.document import Tensor, render
+from chervil.formats.nnef.writing.document import Statement, render
 from chervil.formats.nnef.writing.statements import Statements
 from chervil.formats.writing.layout import channels_first
 from chervil.formats.writing.names import input_names, output_names
@@ -17,12 +17,12 @@ def write(graph: Graph) -> dict[str, bytes]:
     for node in graph.nodes:
         with refusals.catching(node):
             statements.add(node)
-    ports: list[Tensor] = []
+    ports: list[Statement] = []
     for x in (*graph.inputs, *graph.outputs):
         with refusals.catching(x.node):
             port = statements.port(x)
             # Each needs a name of its own. The interpreter's `copy` is only for floats.
-            ports.append(Tensor("reshape", port.kind, [port], {"shape": list(x.shape)}) if port in ports else port)
+            ports.append(Statement("reshape", port.kind, [port], {"shape": list(x.shape)}) if port in ports else port)
     if not graph.inputs or not graph.outputs:
         refusals.add("a graph without inputs, or without outputs")
     refusals.expect_none("NNEF")

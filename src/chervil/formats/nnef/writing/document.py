@@ -21,7 +21,7 @@ _TYPED = ("external", "variable", "cast")
 
 
 @dataclass(frozen=True, eq=False)
-class Tensor:
+class Statement:
     """One statement. An operand is a tensor, a number, or a list of tensors."""
 
     operation: str
@@ -31,12 +31,12 @@ class Tensor:
     data: bytes | None = None  # a variable's file
     serial: int = field(default_factory=count().__next__)
 
-    def sources(self) -> Iterator[Tensor]:
+    def sources(self) -> Iterator[Statement]:
         for operand in self.operands:
-            yield from (x for x in (operand if isinstance(operand, list) else [operand]) if isinstance(x, Tensor))
+            yield from (x for x in (operand if isinstance(operand, list) else [operand]) if isinstance(x, Statement))
 
 
-def render(inputs: Sequence[tuple[str, Tensor]], outputs: Sequence[tuple[str, Tensor]]) -> dict[str, bytes]:
+def render(inputs: Sequence[tuple[str, Statement]], outputs: Sequence[tuple[str, Statement]]) -> dict[str, bytes]:
     """The files of a model. No tensor may stand twice among the inputs and outputs."""
     free = Names(_KEYWORDS)
     names = {x: free.identifier(name) for name, x in (*inputs, *outputs)}
@@ -56,7 +56,7 @@ def render(inputs: Sequence[tuple[str, Tensor]], outputs: Sequence[tuple[str, Te
     return {"graph.nnef": "\n".join([*lines, "}", ""]).encode(), **files}
 
 
-def _needed(roots: list[Tensor]) -> list[Tensor]:
+def _needed(roots: list[Statement]) -> list[Statement]:
     found = set(roots)
     while roots:
         fresh = set(roots.pop().sources()) - found
@@ -65,9 +65,9 @@ def _needed(roots: list[Tensor]) -> list[Tensor]:
     return sorted(found, key=lambda x: x.serial)
 
 
-def _text(value: Any, names: Mapping[Tensor, str]) -> str:
+def _text(value: Any, names: Mapping[Statement, str]) -> str:
     match value:
-        case Tensor():
+        case Statement():
             return names[value]
         case list():
             return f"[{', '.join(_text(item, names) for item in value)}]"

@@ -45,7 +45,7 @@ def expanded(node: Node) -> Value | None:
             first = build.apply(ops.Conv(conv.window, conv.groups), build.move_axis(x, -1, 1), node.inputs[1])
             return build.move_axis(first, 1, -1)
         case ops.MatMul():
-            return _unbroadcast_product(x, node.inputs[1], shape)
+            return _unbroadcast_matmul(x, node.inputs[1], shape)
         case ops.Pad(pads) if x.rank > _MAX_MOVED_AXES or not _is_plain_fill(node.inputs[1]):
             return _padded_by_joining(x, pads, node.inputs[1])
         case ops.Transpose(perm) if _keeps_order(x, perm):
@@ -81,7 +81,7 @@ def _running(function: ops.Reduction, x: Value, axis: int) -> Value:
     return x
 
 
-def _unbroadcast_product(a: Value, b: Value, shape: Sequence[Dim]) -> Value | None:
+def _unbroadcast_matmul(a: Value, b: Value, shape: Sequence[Dim]) -> Value | None:
     """The interpreter accepts leading axes of size 1, and then reads past them."""
     if a.shape[:-2] == b.shape[:-2]:
         return None

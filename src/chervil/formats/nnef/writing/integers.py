@@ -44,11 +44,11 @@ def result_bounds(node: Node, operands: Sequence[Bounds | None]) -> Bounds | Non
 
     Moving and choosing keep their meaning when a large integer is rounded. Arithmetic does not, nor may it wrap.
     """
-    op, room = node.op, range_of(node.types[0].dtype)
+    op, limits = node.op, range_of(node.types[0].dtype)
     known = [x for x in operands if x is not None]
     function = getattr(op, "function", None)
     if isinstance(op, ops.Cast):
-        return (known[0] if within(known[0], room) else None) if known else room
+        return (known[0] if within(known[0], limits) else None) if known else limits
     if isinstance(op, _MOVES):
         return known[0]
     if isinstance(op, ops.Elementwise) and function in ("min", "max"):
@@ -61,7 +61,7 @@ def result_bounds(node: Node, operands: Sequence[Bounds | None]) -> Bounds | Non
     if not extremes or not all(within(x, EXACT) for x in known):
         return None
     bounds = min(extremes), max(extremes)
-    return bounds if within(bounds, EXACT) and within(bounds, room) else None
+    return bounds if within(bounds, EXACT) and within(bounds, limits) else None
 
 
 def _extremes(node: Node, operands: Sequence[Bounds]) -> list[int]:

@@ -9,7 +9,7 @@ import numpy as np
 from chervil.errors import UnsupportedError
 from chervil.formats.nnef.tensors import encode
 from chervil.formats.nnef.writing import integers
-from chervil.formats.nnef.writing.document import Kind, Tensor
+from chervil.formats.nnef.writing.document import Kind, Statement
 from chervil.formats.nnef.writing.expansions import expanded
 from chervil.formats.nnef.writing.integers import EXACT, Bounds, within
 from chervil.ir import composites, control, dims, dtypes, ops, scalars
@@ -20,7 +20,7 @@ from chervil.ir.graph import Node, TensorType, Value, sorted_nodes
 from chervil.ir.host import Host
 
 _TYPES: dict[Kind, DType] = {"scalar": dtypes.FLOAT32, "integer": dtypes.INT32, "logical": dtypes.BOOL}
-_LACKING: dict[type, str] = {
+_UNSUPPORTED: dict[type, str] = {
     control.If: "a branch",
     control.Loop: "a loop",
     ops.Scatter: "a scatter",
@@ -38,8 +38,8 @@ class Statements:
         self._users = users
         self._done: set[Node] = set()
         self._arrays: dict[Value, Array] = {}
-        self._tensors: dict[Value, Tensor] = {}
-        self._converted: dict[tuple[Value, Kind], Tensor] = {}
+        self._tensors: dict[Value, Statement] = {}
+        self._converted: dict[tuple[Value, Kind], Statement] = {}
         self._bounds: dict[Value, Bounds] = {}
 
     def add(self, node: Node) -> None:
@@ -48,12 +48,12 @@ class Statements:
             self._add(node)
         except UnsupportedError:
             for x in node.outputs:
-                self._tensors[x], self._bounds[x] = Tensor("", "scalar"), (0, 0)
+                self._tensors[x], self._bounds[x] = Statement("", "scalar"), (0, 0)
             raise
         finally:
             self._done.add(node)
 
-    def port(self, x: Value) -> Tensor:
+    def port(self, x: Value) -> Statement:
         """An input or output, in its own kind."""
         if x in self._arrays:
             _expect_type(x.type)
@@ -64,8 +64,8 @@ class Statements:
     def _add(self, node: Node) -> None:
         if isinstance(node.op, Host):
             raise UnsupportedError(f"the operation {node.op.label}")
-        if type(node.op) in _LACKING and (node.op.is_effect or not all(x in self._arrays for x in node.inputs)):
-            raise UnsupportedError(_LACKING[type(node.op)])
+        if type(node.op) in _UNSUPPORTED and (node.op.is_effect or not all(x in self._arrays for x in node.inputs)):
+            raise UnsupportedError(_UNSUPPORTED[type(node.op)])
         if isinstance(node.op, ops.Keep):
             return
         result = node.output
@@ -78,7 +78,7 @@ class Statements:
             if not (x in self._arrays and isinstance(node.op, ops.Concat) and x.type.size == 0):
                 _expect_type(x.type)
         if isinstance(node.op, ops.Input):
-            self._tensors[result] = Tensor("external", _kind_of(result.dtype), (), {"shape": list(result.shape)})
+            self._tensors[result] = Statement("external", _kind_of(result.dtype), (), {"shape": list(result.shape)})
         elif (replacement := expanded(node)) is not None:
             self._replace(result, replacement)
         else:
@@ -113,7 +113,7 @@ class Statements:
             return _kind_of(x.dtype) if fits else "scalar"
         return self._tensors[x].kind
 
-    def _tensor(self, x: Value, kind: Kind | None = None) -> Tensor:
+    def _tensor(self, x: Value, kind: Kind | None = None) -> Statement:
         kind = kind or self._kind(x)
         if x in self._tensors and self._tensors[x].kind == kind:
             return self._tensors[x]
@@ -122,7 +122,7 @@ class Statements:
             self._converted[x, kind] = made
         return self._converted[x, kind]
 
-    def _number(self, x: Value) -> Tensor | float:
+    def _number(self, x: Value) -> Statement | float:
         """A scalar operand, as a literal if it can be one."""
         if x in self._arrays and not x.rank and np.isfinite(number := scalars.cast(self._arrays[x], dtypes.FLOAT32)):
             return float(number)
@@ -132,7 +132,7 @@ class Statements:
         kinds = {self._kind(x) for x in values}
         return kinds.pop() if len(kinds) == 1 else "scalar"
 
-    def _operation(self, node: Node) -> Tensor:
+    def _operation(self, node: Node) -> Statement:
         x, shape = node.inputs[0], node.output.shape
         match node.op:
             case ops.Elementwise(function):
@@ -153,7 +153,7 @@ class Statements:
             case ops.Concat(axis):
                 parts = [part for part in node.inputs if part.type.size != 0]
                 kind = self._common_kind(parts)
-                return Tensor("concat", kind, [[self._tensor(part, kind) for part in parts]], {"axis": axis})
+                return Statement("concat", kind, [[self._tensor(part, kind) for part in parts]], {"axis": axis})
             case ops.Gather(axis):
                 return self._gather(x, node.inputs[1:], axis)
             case ops.Reduce(function, axes) if x.dtype == dtypes.BOOL:
@@ -163,47 +163,47 @@ class Statements:
             case composites.Softmax(axis):
                 return _moved("softmax", self._tensor(x), axes=[axis])
             case ops.MatMul():
-                return Tensor("matmul", "scalar", [self._tensor(operand, "scalar") for operand in node.inputs])
+                return Statement("matmul", "scalar", [self._tensor(operand, "scalar") for operand in node.inputs])
             case ops.Conv(window, groups):
                 operands = [self._tensor(operand, "scalar") for operand in node.inputs]
-                return Tensor("conv", "scalar", operands, {**_window(window), "groups": groups})
+                return Statement("conv", "scalar", operands, {**_window(window), "groups": groups})
             case ops.Pool("add" | "max" as function, taps, window):
                 name, border = ("box", "constant") if function == "add" else ("max_pool", "ignore")
                 return _moved(name, self._tensor(x, "scalar"), size=list(taps), border=border, **_window(window))
         raise UnsupportedError(f"the operator {node.op.label}")
 
-    def _elementwise(self, function: str, inputs: Sequence[Value]) -> Tensor:
+    def _elementwise(self, function: str, inputs: Sequence[Value]) -> Statement:
         if function == "where":
             kind = self._common_kind(inputs[1:])
             choices = [self._number(x) if kind == "scalar" else self._tensor(x, kind) for x in inputs[1:]]
-            return Tensor("select", kind, [self._tensor(inputs[0]), *choices])
+            return Statement("select", kind, [self._tensor(inputs[0]), *choices])
         if inputs[0].dtype == dtypes.BOOL:
-            return Tensor(function, "logical", [self._tensor(x) for x in inputs])
+            return Statement(function, "logical", [self._tensor(x) for x in inputs])
         if function == "rem":
             raise UnsupportedError("a remainder")
         if function in ops.COMPARISONS:
             if integers.is_integer(inputs[0].dtype) and not any(within(self._range(x), EXACT) for x in inputs):
                 raise UnsupportedError(f"a comparison of {name_of(inputs[0].dtype)}, since it compares only floats")
-            return Tensor(function, "logical", [self._number(x) for x in inputs])
+            return Statement(function, "logical", [self._number(x) for x in inputs])
         if function in ("add", "min", "max"):  # the interpreter's min and max pass on a NaN only from the first
             inputs = sorted(inputs, key=lambda x: x in self._arrays)
         if function == "add" and (biased := self._with_bias(*inputs)):
             return biased
         operands = [self._number(x) for x in inputs]
         if function == "max" and operands[1] == 0:
-            return Tensor("relu", "scalar", operands[:1])
-        return Tensor(function, "scalar", operands)
+            return Statement("relu", "scalar", operands[:1])
+        return Statement(function, "scalar", operands)
 
-    def _with_bias(self, x: Value, bias: Value) -> Tensor | None:
+    def _with_bias(self, x: Value, bias: Value) -> Statement | None:
         conv = self._tensors[x]
         if conv.operation != "conv" or len(conv.operands) > 2 or len(self._users.get(x, ())) != 1:
             return None
         if bias not in self._arrays or bias.shape != (1, x.shape[1], *[1] * (x.rank - 2)):
             return None
         row = _variable(self._arrays[bias].reshape(1, -1), "scalar")
-        return Tensor("conv", "scalar", [*conv.operands, row], conv.attributes)
+        return Statement("conv", "scalar", [*conv.operands, row], conv.attributes)
 
-    def _cast(self, x: Value, dtype: DType) -> Tensor:
+    def _cast(self, x: Value, dtype: DType) -> Statement:
         if integers.is_integer(x.dtype) and integers.is_integer(dtype):
             return self._tensor(x)
         held = self._tensor(x, "scalar")
@@ -214,11 +214,11 @@ class Statements:
         if dtypes.is_narrow(dtype):
             raise UnsupportedError(f"a cast to {name_of(dtype)}")
         low, high = map(float, integers.range_of(dtype))
-        upward = _select(Tensor("lt", "logical", [held, 0.0]), _scalar("ceil", held), 0.0)
-        whole = _select(Tensor("gt", "logical", [held, 0.0]), _scalar("floor", held), upward)
+        upward = _select(Statement("lt", "logical", [held, 0.0]), _scalar("ceil", held), 0.0)
+        whole = _select(Statement("gt", "logical", [held, 0.0]), _scalar("floor", held), upward)
         return _scalar("min", _scalar("max", whole, low), high)
 
-    def _gather(self, x: Value, indices: Sequence[Value], axis: int) -> Tensor:
+    def _gather(self, x: Value, indices: Sequence[Value], axis: int) -> Statement:
         """NNEF has one index, which is never negative."""
         sizes = [dims.evaluate(size, {}) for size in x.shape[axis : axis + len(indices)]]
         source, total = self._tensor(x), dims.evaluate(dims.product(sizes), {})
@@ -236,13 +236,13 @@ class Statements:
             for index, size in zip(indices[1:], sizes[1:]):
                 flat = _scalar("add", _scalar("mul", flat, float(size)), self._from_start(index, size))
             flat = _cast(flat, "integer")
-        return Tensor("gather", source.kind, [source, flat], {"axis": axis})
+        return Statement("gather", source.kind, [source, flat], {"axis": axis})
 
-    def _from_start(self, index: Value, size: int) -> Tensor:
+    def _from_start(self, index: Value, size: int) -> Statement:
         held = self._tensor(index, "scalar")
         if self._range(index)[0] >= 0:
             return held
-        return _select(Tensor("lt", "logical", [held, 0.0]), _scalar("add", held, float(size)), held)
+        return _select(Statement("lt", "logical", [held, 0.0]), _scalar("add", held, float(size)), held)
 
 
 def _kind_of(dtype: DType) -> Kind:
@@ -251,41 +251,40 @@ def _kind_of(dtype: DType) -> Kind:
 
 def _expect_type(x: TensorType) -> None:
     if _kind_of(x.dtype) == "scalar" and (not dtypes.is_float(x.dtype) or x.dtype == dtypes.FLOAT64):
-        raise UnsupportedError(
-            "strings and sequences" if x.dtype == dtypes.OBJECT else f"tensors of {name_of(x.dtype)}"
-        )
+        what = "strings and sequences" if x.dtype == dtypes.OBJECT else f"tensors of {name_of(x.dtype)}"
+        raise UnsupportedError(what)
     if x.size == 0:
         raise UnsupportedError("an empty tensor")
 
 
-def _variable(array: Array, kind: Kind) -> Tensor:
-    return Tensor("variable", kind, (), {"shape": list(array.shape)}, encode(scalars.cast(array, _TYPES[kind])))
+def _variable(array: Array, kind: Kind) -> Statement:
+    return Statement("variable", kind, (), {"shape": list(array.shape)}, encode(scalars.cast(array, _TYPES[kind])))
 
 
-def _scalar(operation: str, *operands: Tensor | float) -> Tensor:
-    return Tensor(operation, "scalar", operands)
+def _scalar(operation: str, *operands: Statement | float) -> Statement:
+    return Statement(operation, "scalar", operands)
 
 
-def _select(*operands: Tensor | float) -> Tensor:
+def _select(*operands: Statement | float) -> Statement:
     return _scalar("select", *operands)
 
 
-def _moved(operation: str, x: Tensor, **attributes: Any) -> Tensor:
-    return Tensor(operation, x.kind, [x], attributes)
+def _moved(operation: str, x: Statement, **attributes: Any) -> Statement:
+    return Statement(operation, x.kind, [x], attributes)
 
 
-def _cast(x: Tensor, kind: Kind) -> Tensor:
+def _cast(x: Statement, kind: Kind) -> Statement:
     """`cast` came late to NNEF, so it is used only where nothing else will do."""
     if x.kind == "logical":
         return _select(x, 1.0, 0.0)
-    return Tensor("ne", kind, [x, 0.0]) if kind == "logical" else Tensor("cast", kind, [x])
+    return Statement("ne", kind, [x, 0.0]) if kind == "logical" else Statement("cast", kind, [x])
 
 
 def _window(window: ops.Window) -> dict[str, Any]:
     return {"padding": list(window.pads), "stride": list(window.strides), "dilation": list(window.dilations)}
 
 
-def _sliced(x: Tensor, sizes: Sequence[Dim], op: ops.Slice) -> Tensor:
+def _sliced(x: Statement, sizes: Sequence[Dim], op: ops.Slice) -> Statement:
     axes = [axis for axis, size in enumerate(sizes) if size != 1 and (op.shape[axis], op.steps[axis]) != (size, 1)]
     steps = [op.steps[axis] if op.shape[axis] != 1 else 1 for axis in axes]
     ends = [op.starts[axis] + step * (op.shape[axis] - 1) + (1 if step > 0 else -1) for axis, step in zip(axes, steps)]

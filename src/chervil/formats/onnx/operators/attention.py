@@ -81,9 +81,8 @@ def flex_attention(call: OnnxCall, q: Value, k: Value, v: Value) -> Value:
 
 
 if onnx.defs.has("FlexAttention", _PREVIEW):
-    EXTENSIONS[_PREVIEW, "FlexAttention"] = Version(
-        OnnxOperator(flex_attention), onnx.defs.get_schema("FlexAttention", 1, _PREVIEW)
-    )
+    _schema = onnx.defs.get_schema("FlexAttention", 1, _PREVIEW)
+    EXTENSIONS[_PREVIEW, "FlexAttention"] = Version(OnnxOperator(flex_attention), _schema)
 
 
 def _bias(

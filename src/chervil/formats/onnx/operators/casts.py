@@ -34,19 +34,19 @@ def cast(call: OnnxCall, x: Value, like: Value | None = None) -> Value:
 
 
 def range_of(dtype: DType) -> tuple[float, float]:
-    """The least and the greatest finite number."""
+    """The minimum and the maximum finite number."""
     describe: Any = ml_dtypes.iinfo if "int" in dtype.name else ml_dtypes.finfo
     return float(describe(dtype).min), float(describe(dtype).max)
 
 
 def to_narrow_float(call: OnnxCall, x: Value, dtype: DType) -> Value:
-    _, largest = range_of(dtype)
+    _, high = range_of(dtype)
     saturates = call.get("saturate", 1) or not dtype.name.startswith("float8")
     if dtype.name == "float8_e8m0fnu":
         return build.cast(_power_of_two(call, x, dtype, saturates), dtype)
     if not saturates:
         return build.cast(x, dtype)
-    inside = clamp(x, -largest, largest)
+    inside = clamp(x, -high, high)
     if call.version < 24 and dtype.name.endswith("fnuz"):  # until then, infinities became NaN
         inside = build.where(build.equal(absolute(x), np.inf), x, inside)
     return build.cast(inside, dtype)
@@ -54,17 +54,17 @@ def to_narrow_float(call: OnnxCall, x: Value, dtype: DType) -> Value:
 
 def _power_of_two(call: OnnxCall, x: Value, dtype: DType, saturates: bool) -> Value:
     """Without saturation, NaN where x is out of the type's range."""
-    least, largest = range_of(dtype)
-    # The least value is subnormal in float32, and a GPU may take it for 0. So it is only selected, never computed, and
+    low, high = range_of(dtype)
+    # The minimum is subnormal in float32, and a GPU may take it for 0. So it is only selected, never computed, and
     # the comparisons with subnormal limits are those that give the right answer for 0 either way.
     step = float(np.finfo(np.float32).smallest_subnormal)
-    normal = clamp(x, 2 * least, largest)
+    normal = clamp(x, 2 * low, high)
     near = build.cast(build.cast(normal, dtype), x.dtype)
     power = build.where(build.less(normal, near), build.mul(near, 0.5), near)
     mode = call.choice("round_mode", ("up", "down", "nearest"), "up")
     if mode != "down":
         rises = build.less(power, normal) if mode == "up" else at_most(build.mul(power, 1.5), normal)
         power = build.where(rises, build.mul(power, 2), power)
-    last_to_least = {"up": least, "nearest": 1.5 * least - step, "down": 2 * least - step}[mode]
-    power = build.where(at_most(x, last_to_least), least, power)
-    return power if saturates else build.where(both(build.less(least - step, x), at_most(x, largest)), power, np.nan)
+    last_to_low = {"up": low, "nearest": 1.5 * low - step, "down": 2 * low - step}[mode]
+    power = build.where(at_most(x, last_to_low), low, power)
+    return power if saturates else build.where(both(build.less(low - step, x), at_most(x, high)), power, np.nan)

@@ -205,7 +205,6 @@ def optional_has_element(call: OnnxCall, x: Value | None = None) -> Value:
 def optional_get_element(call: OnnxCall, x: Value) -> Value:
     if (contents := call.region.sources.contents.get(x)) is None:
         return x
-    (result,) = call.region.host(
-        "optional_get", [x], [HOLDER if contents.is_sequence else _member_type(call.region, x)]
-    )
+    kind = HOLDER if contents.is_sequence else _member_type(call.region, x)
+    (result,) = call.region.host("optional_get", [x], [kind])
     return call.region.holding(result, contents) if contents.is_sequence else result

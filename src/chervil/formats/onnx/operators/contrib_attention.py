@@ -140,19 +140,15 @@ def multi_head_attention(
     biases = split_last(bias, widths) if bias else [None] * 3
     # Keys and values that are already split into heads already have their bias.
     q, k, v = (x if x.rank == 4 else attention.split_heads(plus(x, own), heads) for x, own in zip(operands, biases))
-    presents, past_length = [k, v], past_k.shape[2] if past_k else 0
+    presents, cached = [k, v], past_k.shape[2] if past_k else 0
     if past_k and past_v and past_sequence_length:  # the KV caches have a fixed capacity, which the presents keep
-        past_length = call.region.size(past_sequence_length, "past_sequence_length")
-        what = "past_sequence_length with the new keys, and the past's buffer"
-        presents = [
-            attention.write_kv(call.region, past, new, past_length, what) for past, new in ((past_k, k), (past_v, v))
-        ]
-        k, v = attention.append_kv(
-            [_history(call, past, past_length, cache_indirection) for past in (past_k, past_v)], [k, v]
-        )
+        cached = call.region.size(past_sequence_length, "past_sequence_length")
+        what, pasts = "past_sequence_length with the new keys, and the past's buffer", [past_k, past_v]
+        presents = [attention.write_kv(call.region, past, new, cached, what) for past, new in zip(pasts, [k, v])]
+        k, v = attention.append_kv([_history(call, past, cached, cache_indirection) for past in pasts], [k, v])
     elif past_k and past_v:
         presents = [k, v] = attention.append_kv([past_k, past_v], [k, v])
-    y, *scores = attend(call, q, k, v, _masked_bias(call, q, k.shape[2], past_length, mask, attention_bias))
+    y, *scores = attend(call, q, k, v, _masked_bias(call, q, k.shape[2], cached, mask, attention_bias))
     if call["unidirectional"]:  # ONNX Runtime's causal mask is finite
         scores = [build.maximum(x, range_of(x.dtype)[0]) for x in scores]
     return [y, *presents, *scores]

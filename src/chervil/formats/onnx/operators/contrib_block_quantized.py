@@ -2,7 +2,17 @@
 
 import numpy as np
 
-from chervil.formats.building.common import at_most, axis_of, both, expect_rank, merged, repeated, resized, widen
+from chervil.formats.building.common import (
+    at_most,
+    axis_of,
+    both,
+    expect_rank,
+    merged,
+    repeated,
+    resized,
+    unsqueezed,
+    widen,
+)
 from chervil.formats.onnx.operators.contrib import INT, contrib, refuse, standard
 from chervil.formats.onnx.operators.contrib_fused import plus
 from chervil.formats.onnx.registry import OnnxCall
@@ -11,7 +21,7 @@ from chervil.ir.dtypes import INT32, INT64
 from chervil.ir.graph import Value
 from chervil.ir.ops import expect
 
-# What bitsandbytes' 4-bit codes stand for, as shares of a block's largest magnitude.
+# What bitsandbytes' 4-bit values stand for, as fractions of a block's largest magnitude.
 _FP4 = [sign * size / 12 for sign in (1, -1) for size in (0, 0.0625, 8, 12, 4, 6, 2, 3)]
 _NF4 = [
     *(-1, -0.6961928, -0.52507305, -0.3949175, -0.28444138, -0.18477343, -0.091050036, 0),
@@ -20,24 +30,23 @@ _NF4 = [
 
 
 def _unpacked(call: OnnxCall, packed: Value, bits: int, what: str) -> Value:
-    """Bytes as the codes that they hold along the last axis, lowest bits first."""
+    """Unpacks the quantised values in bytes along the last axis, lowest bits first."""
     expect(packed.dtype == np.uint8 and packed.rank, f"{what} must be a tensor of uint8, not {packed.type}")
     if bits == 8:
         return packed
     if (array := call.region.folder.static(packed)) is None:
-        shifted = build.elementwise(
-            "shr", build.reshape(packed, (*packed.shape, 1)), build.constant(range(0, 8, bits), "u1")
-        )
+        shifts = build.constant(range(0, 8, bits), "u1")
+        shifted = build.elementwise("shr", unsqueezed(packed, -1), shifts)
         return merged(build.elementwise("and", shifted, 2**bits - 1), packed.rank - 1)
-    codes = np.empty((*array.shape[:-1], array.shape[-1] * 8 // bits), np.uint8)
+    quantized = np.empty((*array.shape[:-1], array.shape[-1] * 8 // bits), np.uint8)
     for position in range(8 // bits):
-        codes[..., position :: 8 // bits] = (array >> position * bits) & (2**bits - 1)
-    return build.constant(codes.view(dtypes.from_name(f"uint{bits}")))
+        quantized[..., position :: 8 // bits] = (array >> position * bits) & (2**bits - 1)
+    return build.constant(quantized.view(dtypes.from_name(f"uint{bits}")))
 
 
-def _dequantized(codes: Value, zero: Value, scale: Value) -> Value:
+def _dequantized(quantized: Value, zero: Value, scale: Value) -> Value:
     wide = scale.dtype if dtypes.is_float(zero.dtype) else INT32
-    return build.mul(build.cast(build.sub(build.cast(codes, wide), build.cast(zero, wide)), scale.dtype), scale)
+    return build.mul(build.cast(build.sub(build.cast(quantized, wide), build.cast(zero, wide)), scale.dtype), scale)
 
 
 @contrib(
@@ -62,32 +71,32 @@ def matmul_n_bits(
     bias: Value | None = None,
 ) -> Value:
     refuse(weight_prepacked=call["weight_prepacked"])
-    depth, columns, block = map(call.positive, ("K", "N", "block_size"))
-    bits, blocks = call.choice("bits", (2, 4, 8)), -(-depth // block)
-    codes = build.reshape(_unpacked(call, b, bits, "the weights"), (columns, blocks, block))
+    k, n, block = map(call.positive, ("K", "N", "block_size"))
+    bits, blocks = call.choice("bits", (2, 4, 8)), -(-k // block)
+    quantized = build.reshape(_unpacked(call, b, bits, "the weights"), (n, blocks, block))
     if zero_points is None:
-        zero = build.constant(np.broadcast_to(np.array(2 ** (bits - 1), codes.dtype), (columns, blocks, 1)))
+        zero = build.constant(np.broadcast_to(np.array(2 ** (bits - 1), quantized.dtype), (n, blocks, 1)))
     elif dtypes.is_float(zero_points.dtype):
         zero = zero_points
     else:  # each row fills whole bytes
-        rows = build.reshape(zero_points, (columns, -(-blocks * bits // 8)))
+        rows = build.reshape(zero_points, (n, -(-blocks * bits // 8)))
         zero = build.slice_axis(_unpacked(call, rows, bits, "the zero points"), 1, 0, blocks)
-    zero, scales = (build.reshape(x, (columns, blocks, 1)) for x in (zero, scales))
-    # The last block is filled up in the activations, so that the weights keep their form.
+    zero, scales = (build.reshape(x, (n, blocks, 1)) for x in (zero, scales))
+    # The last block is zero-padded in the activations, so that the weights keep their form.
     expect_rank(a, 1)
-    a = call.region.conform(a, (*a.shape[:-1], depth), "the activations")
-    a = build.pad(a, [(0, 0)] * (a.rank - 1) + [(0, blocks * block - depth)])
+    a = call.region.conform(a, (*a.shape[:-1], k), "the activations")
+    a = build.pad(a, [(0, 0)] * (a.rank - 1) + [(0, blocks * block - k)])
     if g_idx:  # the block of each input channel
         expect_rank(g_idx, 1, 1)
-        groups = build.pad(build.slice_axis(g_idx, 0, 0, depth), [(0, blocks * block - depth)], blocks - 1)
-        known, stored = call.region.folder.static(groups), call.region.folder.static(codes)
+        groups = build.pad(build.slice_axis(g_idx, 0, 0, k), [(0, blocks * block - k)], blocks - 1)
+        known, stored = call.region.folder.static(groups), call.region.folder.static(quantized)
         if known is not None and stored is not None and (np.sort(known) == np.arange(known.size) // block).all():
             order = np.argsort(known, kind="stable")  # makes the blocks contiguous again
             a = build.gather(a, [build.constant(order, INT64)], a.rank - 1)
-            codes = build.constant(stored.reshape(columns, -1)[:, order].reshape(stored.shape))
+            quantized = build.constant(stored.reshape(n, -1)[:, order].reshape(stored.shape))
         else:
-            zero, scales = (build.reshape(build.gather(x, [groups], 1), codes.shape) for x in (zero, scales))
-    weights = _dequantized(codes, zero, scales)
+            zero, scales = (build.reshape(build.gather(x, [groups], 1), quantized.shape) for x in (zero, scales))
+    weights = _dequantized(quantized, zero, scales)
     return plus(standard(call, "MatMul", a, build.transpose(merged(weights, 1), (1, 0))), bias)
 
 
@@ -105,20 +114,20 @@ def matmul_n_bits(
 )
 def matmul_bnb4(call: OnnxCall, a: Value, b: Value, absmax: Value) -> Value:
     """The blocks run through the flattened [N, K] weights, and the high half of a byte comes first."""
-    depth, columns, block = map(call.positive, ("K", "N", "block_size"))
+    k, n, block = map(call.positive, ("K", "N", "block_size"))
     table = build.constant((_FP4, _NF4)[call.choice("quant_type", (0, 1))], a.dtype)
-    count = depth * columns
+    count = k * n
     b = call.region.conform(merged(b, 0), [-(-count // 2)], "the weights")
     absmax = call.region.conform(merged(absmax, 0), [-(-count // block)], "absmax")
     pairs = resized(_unpacked(call, b, 4, "the weights"), 0, b.shape[0], 2)
-    codes = build.slice_axis(merged(build.slice_axis(pairs, 1, 1, 2, -1), 0), 0, 0, count)
-    length = int(np.gcd(depth, block))  # so many neighbours always share a row and a scale
+    quantized = build.slice_axis(merged(build.slice_axis(pairs, 1, 1, 2, -1), 0), 0, 0, count)
+    length = int(np.gcd(k, block))  # so many neighbours always share a row and a scale
     scales = build.slice_axis(repeated(absmax, 0, block // length), 0, 0, count // length)
-    codes, scales = (build.reshape(x, (columns, depth // length, n)) for x, n in ((codes, length), (scales, 1)))
+    quantized, scales = (build.reshape(x, (n, k // length, size)) for x, size in ((quantized, length), (scales, 1)))
     if call["transB"]:
-        codes, scales = (build.move_axis(x, 0, -1) for x in (codes, scales))
-    weights = build.mul(build.gather(table, [build.cast(codes, INT32)]), scales)
-    return standard(call, "MatMul", a, build.reshape(weights, (depth, columns) if call["transB"] else (columns, depth)))
+        quantized, scales = (build.move_axis(x, 0, -1) for x in (quantized, scales))
+    weights = build.mul(build.gather(table, [build.cast(quantized, INT32)]), scales)
+    return standard(call, "MatMul", a, build.reshape(weights, (k, n) if call["transB"] else (n, k)))
 
 
 @contrib("GatherBlockQuantized", bits=4, block_size=128, gather_axis=0, quantize_axis=1)
@@ -144,7 +153,7 @@ def gather_blocks(
     indices, length = build.cast(indices, INT64), data.shape[axis]
     is_inside = both(at_most(-length, indices), build.less(indices, length))
     indices = build.where(is_inside, build.where(build.less(indices, 0), build.add(indices, length), indices), 0)
-    codes = build.gather(data, [indices], axis)
+    quantized = build.gather(data, [indices], axis)
 
     def spread(x: Value, what: str) -> Value:
         x = call.region.conform(x, shape, what)
@@ -152,10 +161,10 @@ def gather_blocks(
             return build.gather(x, [build.div(indices, block)], axis)
         place = blocked if blocked < axis else blocked + indices.rank - 1
         x = repeated(build.gather(x, [indices], axis), place, block)
-        return build.slice_axis(x, place, 0, codes.shape[place])
+        return build.slice_axis(x, place, 0, quantized.shape[place])
 
     zero = spread(zero, "the zero points") if zero.rank else zero
     factors = widen(spread(scales, "the scales"))
-    y = build.mul(build.cast(codes, factors.dtype), factors) if is_float else _dequantized(codes, zero, factors)
+    y = build.mul(build.cast(quantized, factors.dtype), factors) if is_float else _dequantized(quantized, zero, factors)
     is_inside = build.reshape(is_inside, indices.shape + (1,) * (data.rank - 1 - axis))
     return build.where(is_inside, build.cast(y, scales.dtype), 0)

@@ -1,4 +1,4 @@
-"""ONNX Runtime's fused activations, normalisations and products."""
+"""ONNX Runtime's fused activations, normalisations and matmuls."""
 
 from collections.abc import Sequence
 from functools import reduce
@@ -79,19 +79,19 @@ def embed_layer_normalization(
     input_ids: Value,
     segment_ids: Value | None,
     words: Value,
-    places: Value,
+    positions: Value,
     segments: Value | None,
     gamma: Value,
     beta: Value,
     mask: Value | None = None,
     position_ids: Value | None = None,
 ) -> list[Value]:
-    rows = [widen(x) for x in looked_up([words, places, segments], input_ids, position_ids, segment_ids)]
+    rows = [widen(x) for x in embedding_rows([words, positions, segments], input_ids, position_ids, segment_ids)]
     y, lengths, total = embedded(call, rows, widen(gamma), widen(beta), mask)
     return [build.cast(y, words.dtype), lengths, build.cast(total, words.dtype)]
 
 
-def looked_up(
+def embedding_rows(
     tables: Sequence[Value | None], input_ids: Value, position_ids: Value | None, segment_ids: Value | None
 ) -> list[Value]:
     """Rows of the tables of words, positions and perhaps segments."""

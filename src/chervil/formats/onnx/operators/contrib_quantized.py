@@ -4,7 +4,7 @@ from typing import Any
 
 from chervil.formats.building.common import onto, widen
 from chervil.formats.onnx.operators.contrib import INT, INTS, contrib, standard, standard_results
-from chervil.formats.onnx.operators.contrib_fused import WINDOW, embedded, looked_up, plus
+from chervil.formats.onnx.operators.contrib_fused import WINDOW, embedded, embedding_rows, plus
 from chervil.formats.onnx.registry import OnnxCall
 from chervil.ir import build
 from chervil.ir.dtypes import FLOAT32
@@ -104,7 +104,7 @@ def embed(
     input_ids: Value,
     segment_ids: Value | None,
     words: Value,
-    places: Value,
+    positions: Value,
     segments: Value | None,
     gamma: Value,
     beta: Value,
@@ -113,7 +113,7 @@ def embed(
 ) -> list[Value]:
     """The parameters are the scales of the five quantised tensors, then their zero points."""
     expect(len(parameters) == 10, f"the number of inputs is {len(parameters) + 8}, but must be 18")
-    rows = looked_up([words, places, segments], input_ids, None, segment_ids)
+    rows = embedding_rows([words, positions, segments], input_ids, None, segment_ids)
     triples = zip([*[*rows, None][:3], gamma, beta], parameters[:5], parameters[5:])
     *reals, gamma, beta = (_real(call, x, scale, zero) for x, scale, zero in triples if x and scale)
     expect(len(reals) == len(rows), "a scale is missing")
@@ -160,9 +160,8 @@ def matmul_to_float(
     bias: Value | None = None,
 ) -> Value:
     sums = standard(call, "MatMulInteger", a, b, a_zero and build.reshape(a_zero, ()), b_zero)
-    return build.cast(
-        plus(_scaled(sums, build.mul(widen(a_scale), widen(b_scale))), bias and widen(bias)), a_scale.dtype
-    )
+    y = _scaled(sums, build.mul(widen(a_scale), widen(b_scale)))
+    return build.cast(plus(y, bias and widen(bias)), a_scale.dtype)
 
 
 @contrib("DynamicQuantizeMatMul")

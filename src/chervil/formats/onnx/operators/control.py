@@ -58,19 +58,19 @@ def _batched_scan(call: OnnxCall, lengths: Value | None, *operands: Value) -> li
     """Opset 8 scans each item of a batch, up to a length of its own. Zeros fill the rest of the stacks."""
     states = len(operands) - call.positive("num_scan_inputs")
     expect_rank(operands[-1], 2)
-    batch, longest = operands[-1].shape[:2]
+    batch, max_length = operands[-1].shape[:2]
     for i, x in enumerate(operands):
-        expected = (batch,) if i < states else (batch, longest)
+        expected = (batch,) if i < states else (batch, max_length)
         call.region.conform(x, expected + x.shape[len(expected) :], "a batched input")
     lengths = lengths and call.region.conform(lengths, [batch], "sequence_lens")
     attributes = {name.replace("directions", "scan_input_directions"): x for name, x in call.attributes.items()}
 
     def item(inner: Region, carried: list[Value]) -> list[Value]:
         own = [build.gather(inner.capture(x), carried) for x in operands]
-        length = inner.size(build.gather(inner.capture(lengths), carried), "a length") if lengths else longest
+        length = inner.size(build.gather(inner.capture(lengths), carried), "a length") if lengths else max_length
         own[states:] = [build.slice_axis(x, 0, 0, length) for x in own[states:]]
         results = _scan(replace(call, region=inner, attributes=attributes), own)
-        filled = [build.pad(x, [(0, longest - length), *[(0, 0)] * (x.rank - 1)]) for x in results[states:]]
+        filled = [build.pad(x, [(0, max_length - length), *[(0, 0)] * (x.rank - 1)]) for x in results[states:]]
         return results[:states] + filled
 
     return flow.scan(call.region, batch, [], item)

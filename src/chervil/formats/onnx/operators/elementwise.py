@@ -5,7 +5,7 @@ from functools import partial, reduce
 
 import numpy as np
 
-from chervil.formats.building.arithmetic import ACTIVATIONS, floor_mod, raised, sign_of
+from chervil.formats.building.arithmetic import ACTIVATIONS, floor_mod, power_of, sign_of
 from chervil.formats.building.common import at_most, both, clamp, onto
 from chervil.formats.building.strings import pairwise
 from chervil.formats.onnx.registry import OnnxCall, operator
@@ -14,9 +14,9 @@ from chervil.ir.build import add, div, elementwise, equal, less, maximum, minimu
 from chervil.ir.dtypes import BOOL, FLOAT64
 from chervil.ir.graph import Value
 
-_NAMESAKES = "Abs Neg Sqrt Exp Log1p Tanh Sigmoid Sin Cos Tan Asin Acos Atan Sinh Cosh Asinh Acosh Atanh"
+_SAME_NAME = "Abs Neg Sqrt Exp Log1p Tanh Sigmoid Sin Cos Tan Asin Acos Atan Sinh Cosh Asinh Acosh Atanh"
 _DIRECT = {
-    **{name: name.lower() for name in f"{_NAMESAKES} Add Sub Mul Div And Or Xor Not Where".split()},
+    **{name: name.lower() for name in f"{_SAME_NAME} Add Sub Mul Div And Or Xor Not Where".split()},
     **{f"Bitwise{name}": name.lower() for name in ("And", "Or", "Xor", "Not")},
     "Equal": "eq",
     "Less": "lt",
@@ -30,7 +30,7 @@ _FORMULAS: Mapping[str, Callable[..., Value]] = {
     "IsNaN": build.is_nan,
     "Max": lambda *operands: reduce(maximum, operands),
     "Min": lambda *operands: reduce(minimum, operands),
-    "Pow": raised,
+    "Pow": power_of,
     "PRelu": lambda x, slope: where(less(x, 0), mul(x, onto(slope, x.shape)), x),
     "Reciprocal": lambda x: div(1, x),
     "Relu": lambda x: maximum(x, 0),

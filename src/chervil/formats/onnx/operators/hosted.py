@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from chervil.errors import ModelError
 from chervil.formats.building.common import at_most, axis_of, expect_rank, merged, widen
 from chervil.formats.building.converters import optional
-from chervil.formats.building.indexing import extremes
+from chervil.formats.building.indexing import top_k_of
 from chervil.formats.onnx.parse import bits_of, supported_type
 from chervil.formats.onnx.registry import OnnxCall, operator
 from chervil.ir import build, dims, dtypes, ops
@@ -27,7 +27,7 @@ def _expect_floats(*operands: Value) -> None:
 @operator("TopK", note=f"{_NOTE} NaN counts as the largest.")
 def top_k(call: OnnxCall, x: Value, k: Value | None = None) -> list[Value]:
     axis, count = axis_of(call["axis"], x.rank), call.region.size(k, "k") if k else call.positive("k")
-    return extremes(call.region, x, axis, count, largest=bool(call.get("largest", 1)))
+    return top_k_of(call.region, x, axis, count, largest=bool(call.get("largest", 1)))
 
 
 @operator("Unique", note=_NOTE)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from chervil.formats.building import indexing
 from chervil.formats.building.common import (
     axis_of,
     coordinates,
@@ -12,13 +13,6 @@ from chervil.formats.building.common import (
     take_along,
     unsqueezed,
     widen,
-)
-from chervil.formats.building.indexing import (
-    gather_tuples,
-    index_tuples,
-    reversed_sequences,
-    true_coordinates,
-    true_positions,
 )
 from chervil.formats.onnx.registry import OnnxCall, operator
 from chervil.ir import build, dims, dtypes
@@ -40,7 +34,7 @@ def gather_elements(call: OnnxCall, x: Value, indices: Value) -> Value:
 
 @operator("GatherND")
 def gather_nd(call: OnnxCall, x: Value, indices: Value) -> Value:
-    return gather_tuples(call.region, x, indices, call.get("batch_dims", 0))
+    return indexing.gather_tuples(call.region, x, indices, call.get("batch_dims", 0))
 
 
 def _scatter(call: OnnxCall, x: Value, updates: Value, indices: Sequence[Value]) -> Value:
@@ -65,7 +59,7 @@ def scatter_elements(call: OnnxCall, x: Value, indices: Value, updates: Value) -
 
 @operator("ScatterND")
 def scatter_nd(call: OnnxCall, x: Value, indices: Value, updates: Value) -> Value:
-    if tuples := index_tuples(call.region, indices, x.rank):
+    if tuples := indexing.index_tuples(call.region, indices, x.rank):
         return _scatter(call, x, updates, tuples)
     whole = _scatter(call, build.with_rank(x, x.rank + 1), updates, [full(indices.shape[:-1], 0, INT64)])
     return build.reshape(whole, x.shape)
@@ -100,12 +94,12 @@ def reverse_sequence(call: OnnxCall, x: Value, lengths: Value) -> Value:
     expect_rank(x, 2)
     time = call.choice("time_axis", (0, 1))
     call.choice("batch_axis", [1 - time])
-    return build.move_axis(reversed_sequences(build.move_axis(x, time, 0), lengths), 0, time)
+    return build.move_axis(indexing.reversed_sequences(build.move_axis(x, time, 0), lengths), 0, time)
 
 
 @operator("NonZero")
 def non_zero(call: OnnxCall, x: Value) -> Value:
-    return true_coordinates(call.region, x)
+    return indexing.true_coordinates(call.region, x)
 
 
 @operator("Compress")
@@ -113,7 +107,7 @@ def compress(call: OnnxCall, x: Value, condition: Value) -> Value:
     expect_rank(condition, 1, 1)
     x, axis = (x, axis_of(call["axis"], x.rank)) if "axis" in call.attributes else (merged(x, 0), 0)
     condition = build.slice_axis(condition, 0, 0, dims.minimum(condition.shape[0], x.shape[axis]))
-    return build.gather(x, [true_positions(call.region, condition)], axis)
+    return build.gather(x, [indexing.true_positions(call.region, condition)], axis)
 
 
 @operator("MaxUnpool")

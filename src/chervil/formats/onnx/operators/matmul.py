@@ -1,4 +1,4 @@
-"""Matrix products and Einsum."""
+"""MatMul, Gemm and Einsum."""
 
 from chervil.formats.building.common import expect_rank, onto
 from chervil.formats.building.matmul import einsum, matmul

@@ -19,9 +19,8 @@ def dequantize_packed(call: OnnxCall, x: Value) -> Value:
         raise UnsupportedError(f"the format {call['format']!r} is not supported")
     (elements, size, _), shape, dtype = gguf.FORMATS[kind], call["shape"], supported_type(call["output_dtype"])
     expect(x.dtype == "uint8" and dtypes.is_float(dtype), f"cannot dequantise {x.type} to {dtype.name}")
-    expect(
-        min(shape, default=-1) >= 0 and shape[-1] % elements == 0, f"shape {list(shape)} is not rows of whole blocks"
-    )
+    is_blocked = min(shape, default=-1) >= 0 and shape[-1] % elements == 0
+    expect(is_blocked, f"shape {list(shape)} is not rows of whole blocks")
     count = math.prod(shape)
     x = call.region.conform(x, [count // elements * size], "the packed bytes")
     if (data := call.region.folder.static(x)) is None:

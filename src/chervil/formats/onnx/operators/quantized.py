@@ -17,14 +17,13 @@ _UINT8: DType = np.dtype(np.uint8)
 
 
 def _spread(call: OnnxCall, parameter: Value, x: Value) -> Value:
-    """Line up a scale or a zero point that holds for the tensor, for each place on an axis, or for each block."""
+    """Align a per-tensor, per-axis or per-block scale or zero point with `x`."""
     if not call.get("block_size") or parameter.type.size == 1:
         return along(parameter, call.get("axis", 1) if x.rank > 1 else 0, x)
     axis = axis_of(call["axis"], x.rank)
     expect(parameter.rank == x.rank, f"blocks of {x.type} cannot have parameters {parameter.type}")
-    return onto(
-        build.slice_axis(repeated(parameter, axis, call.positive("block_size")), axis, 0, x.shape[axis]), x.shape
-    )
+    expanded = repeated(parameter, axis, call.positive("block_size"))
+    return onto(build.slice_axis(expanded, axis, 0, x.shape[axis]), x.shape)
 
 
 def _quantized(call: OnnxCall, scaled: Value, zero: Value | None, dtype: DType) -> Value:

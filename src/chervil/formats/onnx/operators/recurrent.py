@@ -1,4 +1,4 @@
-"""RNN, GRU, LSTM and DynamicQuantizeLSTM: one product over all the inputs, then a loop over time."""
+"""RNN, GRU, LSTM and DynamicQuantizeLSTM: one matmul over all the inputs, then a loop over time."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -39,12 +39,12 @@ _ACTIVATIONS: Mapping[str, tuple[Callable[..., Value], Sequence[float]]] = {
 }
 
 
-def _product(call: OnnxCall, x: Value, weights: Value, quantization: Sequence[Value]) -> Value:
+def _matmul(call: OnnxCall, x: Value, weights: Value, quantization: Sequence[Value]) -> Value:
     return dynamic_matmul(call, x, weights, *quantization) if quantization else build.matmul(x, weights)
 
 
 @dataclass(frozen=True)
-class _Cell:
+class _RecurrentCell:
     """One direction. Each step maps the projected input and the states to the next states."""
 
     call: OnnxCall
@@ -63,8 +63,8 @@ class _Cell:
         return self.activations[position](x if limit is None else clamp(x, -limit, limit))
 
     def recurrence(self, h: Value, position: int, count: int) -> Value:
-        product = _product(self.call, h, self.gate(self.weights, position, count), self.quantization)
-        return add(product, self.gate(self.bias, position, count))
+        y = _matmul(self.call, h, self.gate(self.weights, position, count), self.quantization)
+        return add(y, self.gate(self.bias, position, count))
 
     def rnn(self, x: Value, h: Value) -> list[Value]:
         return [self.activate(0, add(x, self.recurrence(h, 0, 1)))]
@@ -79,23 +79,22 @@ class _Cell:
     def lstm(self, x: Value, h: Value, c: Value) -> list[Value]:
         gates = add(x, self.recurrence(h, 0, 4))
 
-        def opening(position: int, cell: Value) -> Value:
+        def activated(position: int, cell: Value) -> Value:
             gate = self.gate(gates, position)
-            return self.activate(
-                0, add(gate, mul(cell, self.gate(self.peepholes, position))) if self.peepholes else gate
-            )
+            gate = add(gate, mul(cell, self.gate(self.peepholes, position))) if self.peepholes else gate
+            return self.activate(0, gate)
 
-        entering = opening(0, c)
-        keeping = sub(1, entering) if self.call["input_forget"] else opening(2, c)
-        c = add(mul(keeping, c), mul(entering, self.activate(1, self.gate(gates, 3))))
-        return [mul(opening(1, c), self.activations[2](c)), c]
+        input_gate = activated(0, c)
+        forget_gate = sub(1, input_gate) if self.call["input_forget"] else activated(2, c)
+        c = add(mul(forget_gate, c), mul(input_gate, self.activate(1, self.gate(gates, 3))))
+        return [mul(activated(1, c), self.activations[2](c)), c]
 
 
 # The step, the number of gates and of states, and the default activations.
 _KINDS: Mapping[str, tuple[Callable[..., list[Value]], int, int, tuple[str, ...]]] = {
-    "RNN": (_Cell.rnn, 1, 1, ("Tanh",)),
-    "GRU": (_Cell.gru, 3, 1, ("Sigmoid", "Tanh")),
-    "LSTM": (_Cell.lstm, 4, 2, ("Sigmoid", "Tanh", "Tanh")),
+    "RNN": (_RecurrentCell.rnn, 1, 1, ("Tanh",)),
+    "GRU": (_RecurrentCell.gru, 3, 1, ("Sigmoid", "Tanh")),
+    "LSTM": (_RecurrentCell.lstm, 4, 2, ("Sigmoid", "Tanh", "Tanh")),
 }
 
 
@@ -162,8 +161,8 @@ def _layer(
 
     quantization = [given(p, "a scale or zero point", *[gates * hidden] * (p.rank - 1)) for p in quantization]
     if quantization and lengths:  # steps that no sequence reaches have no part in the inputs' scale
-        longest = build.reshape(build.reduce("max", lengths, [0]), ())
-        x = build.where(build.less(build.iota(x.shape[0], 0, 3), longest), x, 0)
+        max_length = build.reshape(build.reduce("max", lengths, [0]), ())
+        x = build.where(build.less(build.iota(x.shape[0], 0, 3), max_length), x, 0)
 
     def turned(sequence: Value, is_backward: bool) -> Value:
         if not is_backward:
@@ -176,15 +175,15 @@ def _layer(
         input_bias, own_bias = (picked(picked(bias, 0, side), 0, half) for half in range(2))
         own_peepholes = peepholes and picked(given(peepholes, "P", 3 * hidden), 0, side)
         own = [picked(parameter, 0, side) for parameter in quantization]
-        cell = _Cell(call, hidden, activations[side * len(names) :], weights, own_bias, own_peepholes, own[2:])
-        projected = add(_product(call, turned(x, is_backward), input_weights, own[:2]), input_bias)
+        cell = _RecurrentCell(call, hidden, activations[side * len(names) :], weights, own_bias, own_peepholes, own[2:])
+        projected = add(_matmul(call, turned(x, is_backward), input_weights, own[:2]), input_bias)
         *last, history = _run(cell, projected, [picked(state, 0, side) for state in states], lengths)
         results.append([resized(turned(history, is_backward), 1, 1, batch), *(build.with_rank(s, 3) for s in last)])
     y, *finals = (build.concat(parts, 0 if position else 1) for position, parts in enumerate(zip(*results)))
     return [build.move_axis(y, 2, 0) if layout else y, *(build.move_axis(state, 0, layout) for state in finals)]
 
 
-def _run(cell: _Cell, projected: Value, initial: list[Value], lengths: Value | None) -> list[Value]:
+def _run(cell: _RecurrentCell, projected: Value, initial: list[Value], lengths: Value | None) -> list[Value]:
     """The last states, then the outputs of all steps. A sequence that has ended keeps its states and gives zeros."""
     step, region = _KINDS[cell.call.op][0], cell.call.region
     if projected.shape[0] == 1 and not lengths:

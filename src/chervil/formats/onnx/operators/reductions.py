@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 from chervil.formats.building.common import absolute, axes_of, axis_of, expect_rank, merged, resized
-from chervil.formats.building.reductions import log_softmax, position_of, running
+from chervil.formats.building.reductions import arg_reduce, log_softmax, prefix_scan
 from chervil.formats.onnx.registry import OnnxCall, operator
 from chervil.ir import build, dtypes, ops
 from chervil.ir.composites import Softmax
@@ -57,7 +57,7 @@ def reduction(call: OnnxCall, x: Value, axes: Value | None = None) -> Value:
 @operator("ArgMax", "ArgMin", note="NaN counts as the extreme, as in NumPy.")
 def arg_extreme(call: OnnxCall, x: Value) -> Value:
     axis = axis_of(call["axis"], x.rank)
-    result = position_of("max" if call.op == "ArgMax" else "min", x, axis, bool(call.get("select_last_index")))
+    result = arg_reduce("max" if call.op == "ArgMax" else "min", x, axis, bool(call.get("select_last_index")))
     call.region.require(result.type.size, "at_most", x.type.size, "the number of results of a search")
     return result if call["keepdims"] else resized(result, axis)
 
@@ -66,11 +66,11 @@ def arg_extreme(call: OnnxCall, x: Value) -> Value:
 def cumulative(call: OnnxCall, x: Value, axis_value: Value) -> Value:
     (axis,) = axes_of(call.region.ints(build.reshape(axis_value, ()), "axis"), x.rank)
     function: ops.Reduction = "add" if call.op == "CumSum" else "mul"
-    return running(function, x, axis, call["exclusive"], call["reverse"])
+    return prefix_scan(function, x, axis, call["exclusive"], call["reverse"])
 
 
 def _hardmax(x: Value, axis: int) -> Value:
-    return build.cast(build.equal(build.iota(x.shape[axis], axis, x.rank), position_of("max", x, axis, False)), x.dtype)
+    return build.cast(build.equal(build.iota(x.shape[axis], axis, x.rank), arg_reduce("max", x, axis, False)), x.dtype)
 
 
 _ALONG_AXIS: dict[str, Callable[[Value, int], Value]] = {

@@ -22,7 +22,7 @@ from chervil.formats.building.common import (
     widen,
 )
 from chervil.formats.building.converters import optional
-from chervil.formats.building.interpolation import as_float, blended, tap_weights, taps_around
+from chervil.formats.building.interpolation import as_float, interpolate, tap_weights, taps_around
 from chervil.formats.building.region import Region
 from chervil.formats.onnx.registry import OnnxCall, operator
 from chervil.ir import build, dims, dtypes
@@ -42,7 +42,7 @@ _TIE = 1e-6
 
 
 @dataclass(frozen=True)
-class _Axis:
+class _ResizedAxis:
     """How one axis is resized."""
 
     axis: int
@@ -84,7 +84,7 @@ def resize(call: OnnxCall, x: Value, *others: Value | None) -> Value:
 
 def _resized_axes(
     call: OnnxCall, x: Value, roi: Value | None, scales: Value | None, sizes: Value | None
-) -> list[_Axis]:
+) -> list[_ResizedAxis]:
     region, axes = call.region, axes_of(call.get("axes") or range(x.rank), x.rank)
     olds = [x.shape[axis] for axis in axes]
     scales, sizes, roi = (a if a and region.fixed(a.shape, "a length") != [0] else None for a in (scales, sizes, roi))
@@ -102,7 +102,7 @@ def _resized_axes(
         raise ModelError("it needs either scales or sizes")
     roi = roi and build.reshape(build.cast(roi, FLOAT32), (2, len(axes)))
     crops = [[picked(picked(roi, 0, end), 0, i) for end in range(2)] if roi else [] for i in range(len(axes))]
-    return list(map(_Axis, axes, olds, news, factors, crops))
+    return list(map(_ResizedAxis, axes, olds, news, factors, crops))
 
 
 def _factors(region: Region, scales: Value, axes: Sequence[int], rank: int) -> list[Value]:
@@ -139,7 +139,7 @@ def _ratio(new: Dim, old: Dim) -> Value:
     return as_float(whole) if isinstance(whole, int) and whole * old == new else div(as_float(new), as_float(old))
 
 
-def _source(axis: _Axis, transform: str, is_exact: bool) -> Value:
+def _source(axis: _ResizedAxis, transform: str, is_exact: bool) -> Value:
     """The coordinate in the input of each place in the output. With `is_exact`, its last bit matters."""
     place, is_single = build.cast(build.iota(axis.new), FLOAT32), at_most(as_float(axis.new), 1)
     last = as_float(axis.old - 1)
@@ -161,7 +161,7 @@ def _source(axis: _Axis, transform: str, is_exact: bool) -> Value:
     return where(is_single, 0, source) if transform == "pytorch_half_pixel" else source
 
 
-def _nearest(call: OnnxCall, x: Value, axis: _Axis, source: Value, transform: str) -> Value:
+def _nearest(call: OnnxCall, x: Value, axis: _ResizedAxis, source: Value, transform: str) -> Value:
     scale = call.region.folder.static(axis.scale)
     rounding = call.choice("nearest_mode", _ROUNDINGS, "floor")
     repeats = rounding == "floor" if transform == "asymmetric" else "round" in rounding and transform.endswith("pixel")
@@ -177,7 +177,7 @@ def _nearest(call: OnnxCall, x: Value, axis: _Axis, source: Value, transform: st
     return build.gather(x, [clamp(build.cast(place, INT64), 0, axis.old - 1)], axis.axis)
 
 
-def _interpolated(call: OnnxCall, x: Value, axis: _Axis, source: Value) -> Value:
+def _interpolated(call: OnnxCall, x: Value, axis: _ResizedAxis, source: Value) -> Value:
     cubic = call.get("cubic_coeff_a", -0.75) if call["mode"] == "cubic" else None
     support = 1 if cubic is None else 2
     radius, squeeze = _antialiasing(call.region, axis, support) if call.get("antialias") else (support, None)
@@ -193,10 +193,10 @@ def _interpolated(call: OnnxCall, x: Value, axis: _Axis, source: Value) -> Value
         stays = build.equal(axis.scale, 1)
         places = where(stays, build.cast(build.iota(axis.new, 0, 2), FLOAT32), places)
         weights = where(stays, 0.5 / support, weights)
-    return blended(x, axis.axis, places, weights)
+    return interpolate(x, axis.axis, places, weights)
 
 
-def _antialiasing(region: Region, axis: _Axis, support: int) -> tuple[Dim, Value | None]:
+def _antialiasing(region: Region, axis: _ResizedAxis, support: int) -> tuple[Dim, Value | None]:
     """The radius of the filter in the input, and the factor on its distances, which is None for 1."""
     if (scale := region.folder.static(axis.scale)) is not None:
         return (math.ceil(support / float(scale)), axis.scale) if 0 < scale < 1 else (support, None)
@@ -260,25 +260,24 @@ def roi_align(call: OnnxCall, x: Value, boxes: Value, images: Value) -> Value:
         extent = sub(end, start) if transform == "half_pixel" else build.maximum(sub(end, start), 1)
         start, step = sub(start, 0.5) if transform == "half_pixel" else start, div(extent, bins)
         count = elementwise("ceil", step)
-        if (most := call["sampling_ratio"]) > 0:
-            count = full(step.shape, most, step.dtype)
+        if (limit := call["sampling_ratio"]) > 0:
+            count = full(step.shape, limit, step.dtype)
         else:  # as many samples as the largest box needs; the spare ones get no weight
-            most = call.region.size(build.cast(build.maximum(build.reduce("max", count, [0]), 1), INT64), "samples")
-        place, sample = (build.cast(build.iota(n, axis, 3), x.dtype) for axis, n in ((1, bins), (2, most)))
+            limit = call.region.size(build.cast(build.maximum(build.reduce("max", count, [0]), 1), INT64), "samples")
+        place, sample = (build.cast(build.iota(n, axis, 3), x.dtype) for axis, n in ((1, bins), (2, limit)))
         source = add(add(start, mul(place, step)), div(mul(add(sample, 0.5), step), count))
         is_sample = build.less(sample, count)
         places, distances = taps_around(clamp(where(is_sample, source, 0), 0, size - 1), 1)
         inside = both(at_most(-1, source), at_most(source, size))
-        weights = where(resized(inside, 2, most, 1), tap_weights(distances, None), 0)
-        shape = (*images.shape, *[1] * 3 * i, bins, most, 2, *[1] * 3 * (1 - i))
+        weights = where(resized(inside, 2, limit, 1), tap_weights(distances, None), 0)
+        shape = (*images.shape, *[1] * 3 * i, bins, limit, 2, *[1] * 3 * (1 - i))
         indices.append(build.reshape(clamp(build.cast(places, INT64), 0, size - 1), shape))
         factors.append(build.reshape(weights, (*shape, 1)))
-        counts.append((count, build.reshape(is_sample, (*images.shape, *[1] * (3 * i + 1), most, *[1] * (5 - 3 * i)))))
+        counts.append((count, build.reshape(is_sample, (*images.shape, *[1] * (3 * i + 1), limit, *[1] * (5 - 3 * i)))))
     (rows, in_rows), (columns, in_columns) = counts
     y = mul(build.gather(build.move_axis(x, 1, -1), indices), mul(*factors))
-    y = build.reduce(
-        "add" if is_mean else "max", where(both(in_rows, in_columns), y, 0 if is_mean else -np.inf), [2, 3, 5, 6]
-    )
+    y = where(both(in_rows, in_columns), y, 0 if is_mean else -np.inf)
+    y = build.reduce("add" if is_mean else "max", y, [2, 3, 5, 6])
     y = build.move_axis(build.reshape(y, (*y.shape[:2], y.shape[4], y.shape[7])), 3, 1)
     samples = resized(mul(build.maximum(rows, 0), build.maximum(columns, 0)), 1, 1, 1)
     return where(build.less(0, samples), div(y, samples) if is_mean else y, 0)
@@ -305,8 +304,8 @@ def max_roi_pool(call: OnnxCall, x: Value, boxes: Value) -> Value:
             clamp(build.cast(add(elementwise(rounding, mul(add(place, edge), step)), start), INT64), 0, size)
             for edge, rounding in enumerate(("floor", "ceil"))
         )
-        most = call.region.size(build.maximum(build.reduce("max", sub(high, low), range(5)), 1), "a bin's size")
-        cells = add(low, build.iota(most, 2 + 2 * i, 5))
+        limit = call.region.size(build.maximum(build.reduce("max", sub(high, low), range(5)), 1), "a bin's size")
+        cells = add(low, build.iota(limit, 2 + 2 * i, 5))
         indices.append(build.maximum(build.minimum(cells, sub(high, 1)), 0))  # a smaller bin repeats its last cell
         masks.append(build.less(low, high))
     y, is_filled = build.reduce("max", build.gather(build.move_axis(x, 1, -1), indices), [2, 4]), both(*masks)

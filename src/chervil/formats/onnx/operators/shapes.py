@@ -17,7 +17,7 @@ from chervil.formats.building.common import (
     unsqueezed,
 )
 from chervil.formats.building.region import Region
-from chervil.formats.building.shapes import bordered, counted, reshaped, sliced, squeezed, tiled
+from chervil.formats.building.shapes import arange, pad_with_mode, reshaped, sliced, squeezed, tiled
 from chervil.formats.onnx.parse import supported_type
 from chervil.formats.onnx.registry import OnnxCall, operator
 from chervil.ir import build, dims, dtypes
@@ -59,7 +59,7 @@ def trilu(call: OnnxCall, x: Value, k: Value | None = None) -> Value:
 
 @operator("Range")
 def range_(call: OnnxCall, *operands: Value) -> Value:
-    return counted(call.region, *operands)
+    return arange(call.region, *operands)
 
 
 @operator("Shape")
@@ -227,7 +227,7 @@ def pad(
     if mode == "constant":
         fill = fill or (call.region.tensor(np.array("", object)) if x.dtype == dtypes.OBJECT else None)
         return pad_or_crop(x, pairs, build.reshape(fill, ()) if fill and fill.type.size != 0 else call.get("value", 0))
-    return bordered(x, pairs, mode)
+    return pad_with_mode(x, pairs, mode)
 
 
 @operator("DepthToSpace")

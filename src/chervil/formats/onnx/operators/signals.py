@@ -45,16 +45,14 @@ def stft(
     region.require(1, "at_most", hop, "frame_step")
     starts = build.mul(build.iota((x.shape[1] - length) // hop + 1, 0, 2), hop)
     frames = build.gather(x, [build.add(starts, build.iota(length, 1, 2))], 1)
-    return _transformed(
-        call, build.mul(frames, build.reshape(window, (length, 1))) if window else frames, length, False
-    )
+    frames = build.mul(frames, build.reshape(window, (length, 1))) if window else frames
+    return _transformed(call, frames, length, False)
 
 
 @operator("MelWeightMatrix", note=_NOTE)
 def mel_weight_matrix(call: OnnxCall, *operands: Value) -> Value:
     bands, length = (call.region.size(x, what) for x, what in zip(operands, ("num_mel_bins", "dft_length")))
-    scalars = [build.reshape(x, ()) for x in operands[:3]] + [
-        build.cast(build.reshape(x, ()), FLOAT32) for x in operands[3:]
-    ]
+    scalars = [build.reshape(x, ()) for x in operands]
+    scalars[3:] = [build.cast(x, FLOAT32) for x in scalars[3:]]
     (weights,) = call.region.host("mel_weights", scalars, [(FLOAT32, (length // 2 + 1, bands))])
     return build.cast(weights, supported_type(call["output_datatype"]))

@@ -6,16 +6,17 @@ from dataclasses import dataclass, replace
 from itertools import product
 
 from chervil.errors import ModelError, UnsupportedError
-from chervil.formats.building.common import absolute, both, clamp, expect_rank, full, pad_or_crop, picked, resized
-from chervil.formats.building.windows import (
-    assumed_at_most,
-    cropped,
-    halves,
-    locally_normalized,
-    overlapped,
-    same_padded,
-    spans_of,
-    with_room,
+from chervil.formats.building import windows
+from chervil.formats.building.common import (
+    absolute,
+    both,
+    clamp,
+    expect_rank,
+    full,
+    pad_or_crop,
+    picked,
+    resized,
+    unsqueezed,
 )
 from chervil.formats.onnx.operators.casts import range_of
 from chervil.formats.onnx.registry import OnnxCall, operator
@@ -30,7 +31,7 @@ _AUTO_PADS = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
 
 
 def _per_axis(call: OnnxCall, name: str, count: int, default: int) -> tuple[int, ...]:
-    """The default is also the least value."""
+    """The default is also the minimum."""
     numbers = tuple(call.get(name) or [default] * count)
     if len(numbers) != count or min(numbers, default=default) < default:
         raise ModelError(f"attribute {name!r} is {list(numbers)}, but needs {count} numbers of at least {default}")
@@ -49,7 +50,7 @@ def _stated_window(call: OnnxCall, count: int) -> Window:
 
 def _window(call: OnnxCall, space: Shape, taps: Sequence[int]) -> Window:
     window, mode = _stated_window(call, len(space)), _auto_pad(call)
-    return same_padded(window, space, taps, mode == "SAME_UPPER") if mode.startswith("SAME") else window
+    return windows.same_padded(window, space, taps, mode == "SAME_UPPER") if mode.startswith("SAME") else window
 
 
 def _weight_shape(call: OnnxCall, x: Value, w: Value) -> list[int]:
@@ -83,8 +84,8 @@ def conv(call: OnnxCall, x: Value, w: Value, bias: Value | None = None) -> Value
 def conv_transpose(call: OnnxCall, x: Value, w: Value, bias: Value | None = None) -> Value:
     (channels, _, *taps), groups = _weight_shape(call, x, w), call.positive("group")
     count, window = len(taps), _stated_window(call, len(taps))
-    strides, spans = window.strides, spans_of(taps, window)
-    y = overlapped(_with_channels(call, x, channels), w, window, groups)
+    strides, spans = window.strides, windows.spans_of(taps, window)
+    y = windows.transposed_conv(_with_channels(call, x, channels), w, window, groups)
 
     mode, wanted = _auto_pad(call), call.get("output_shape", ())[-count:]
     expect(len(wanted) in (0, count), f"output_shape does not fit {x.type}")
@@ -94,7 +95,7 @@ def conv_transpose(call: OnnxCall, x: Value, w: Value, bias: Value | None = None
         before, after = window.pads[i]
         if wanted or mode.startswith("SAME"):
             total = natural - (wanted[i] if wanted else x.shape[2 + i] * strides[i])
-            before = halves(dims.maximum(total, 0), mode == "SAME_UPPER")[0]
+            before = windows.halves(dims.maximum(total, 0), mode == "SAME_UPPER")[0]
             after = (total if wanted else dims.maximum(total, 0)) - before
         crops.append((-before, natural - after - y.shape[2 + i]))
     return _biased(call, pad_or_crop(y, crops), bias)
@@ -124,9 +125,7 @@ def deform_conv(
         weights = build.mul(weights, build.where(is_inside, build.sub(1, absolute(build.sub(near, source))), 0))
         indices.append(clamp(build.cast(near, INT64), 0, size - 1))
     pixels = build.gather(build.move_axis(resized(x, 1, bands, x.shape[1] // bands), 2, -1), indices)
-    samples = build.reduce(
-        "add", build.mul(pixels, build.reshape(weights, (*weights.shape, 1))), range(rank - count, rank)
-    )
+    samples = build.reduce("add", build.mul(pixels, unsqueezed(weights, -1)), range(rank - count, rank))
     samples = build.reshape(samples, (batch, bands, area, dims.product(space), x.shape[1] // bands))
     samples = build.mul(samples, build.reshape(mask, (*samples.shape[:4], 1))) if mask else samples
     columns = build.reshape(build.move_axis(samples, 4, 2), (batch, groups, members * area, dims.product(space)))
@@ -148,7 +147,7 @@ class _Pooling:
         return ops.Pool(function, (1, 1, *self.taps), whole)
 
     def reduce(self, function: ops.Reduction, x: Value) -> Value:
-        return cropped(build.apply(self.op(function), x), self.counts)
+        return windows.cropped(build.apply(self.op(function), x), self.counts)
 
 
 def _pooling(call: OnnxCall, x: Value) -> _Pooling:
@@ -158,19 +157,21 @@ def _pooling(call: OnnxCall, x: Value) -> _Pooling:
     stated = _window(call, space, taps)
     pads, has_gaps = [], False
     for size, (before, after), stride, dilation, span in zip(
-        space, stated.pads, stated.strides, stated.dilations, spans_of(taps, stated)
+        space, stated.pads, stated.strides, stated.dilations, windows.spans_of(taps, stated)
     ):
-        room = size + before + after
+        padded_size = size + before + after
         if _auto_pad(call).startswith("SAME"):
             pass
         elif call.get("ceil_mode"):  # the last window must start before the padding at the end
             after = dims.minimum(after + stride - 1, span - 1)
-        elif span > 1 and not assumed_at_most(region, span, room, "a window and its padded input"):
-            after += (stride - 1) * dims.less(room, span)  # ONNX Runtime rounds the number of positions towards 0
+        elif span > 1 and not windows.assumed_at_most(region, span, padded_size, "a window and its padded input"):
+            after += (stride - 1) * dims.less(
+                padded_size, span
+            )  # ONNX Runtime rounds the number of positions towards 0
         pads.append((before, after))
         if dilation > 1 and before != 0:
-            has_gaps |= not assumed_at_most(region, dilation, size, "a window's dilation and its input")
-    return _Pooling(taps, stated, *with_room(region, replace(stated, pads=tuple(pads)), space, taps), has_gaps)
+            has_gaps |= not windows.assumed_at_most(region, dilation, size, "a window's dilation and its input")
+    return _Pooling(taps, stated, *windows.pad_to_fit(region, replace(stated, pads=tuple(pads)), space, taps), has_gaps)
 
 
 @operator("MaxPool", note=f"Indices for windows that cover up to {_MAX_INDEXED_TAPS:,} elements.")
@@ -218,9 +219,9 @@ def average_pool(call: OnnxCall, x: Value) -> Value:
         return build.div(sums, math.prod(pooling.taps))
     cells = pooling.reduce("add", ones)
     if call.get("count_include_pad") and max(stated.dilations) > 1:
-        rooms = zip(ones.shape[2:], spans_of(pooling.taps, stated))
-        misfits = build.sizes([dims.total(dims.less(room, span) for room, span in rooms)], ())
-        cells = build.where(build.equal(misfits, 0), math.prod(pooling.taps), cells)
+        pairs = zip(ones.shape[2:], windows.spans_of(pooling.taps, stated))
+        too_small = build.sizes([dims.total(dims.less(padded_size, span) for padded_size, span in pairs)], ())
+        cells = build.where(build.equal(too_small, 0), math.prod(pooling.taps), cells)
     return build.div(sums, build.maximum(cells, 1) if pooling.has_gaps else cells)
 
 
@@ -234,7 +235,7 @@ def lp_pool(call: OnnxCall, x: Value) -> Value:
 def local_response_normalization(call: OnnxCall, x: Value) -> Value:
     expect_rank(x, 2)
     size = call.positive("size")
-    return locally_normalized(x, 1, size, call["bias"], call["alpha"] / size, call["beta"])
+    return windows.local_response_norm(x, 1, size, call["bias"], call["alpha"] / size, call["beta"])
 
 
 @operator("Col2Im")

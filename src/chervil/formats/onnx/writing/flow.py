@@ -29,23 +29,25 @@ def branch(scope: Scope, node: Node, op: control.If) -> Sequence[Value]:
 
 
 def loop(scope: Scope, node: Node, op: control.Loop) -> Sequence[Value]:
-    """It also carries the number of passes so far, which a Loop does not give back."""
+    """It also carries the number of iterations so far, which a Loop does not give back."""
     going, initial, captured = node.inputs[0], node.inputs[1 : 1 + op.carried], node.inputs[1 + op.carried :]
     scope.write_all(captured)
     has_count = is_counted(node)
-    number, holds, passes = (build.parameter("", dtype, ()) for dtype in (INT64, BOOL, INT64))
+    number, holds, iteration = (build.parameter("", dtype, ()) for dtype in (INT64, BOOL, INT64))
     carried = [build.parameter("", x.dtype, x.shape) for x in node.types[: op.carried]]
 
     def fill(inner: Scope) -> list[Value]:
         inner.bind(carried, op.free)
         again, *results = inner.inline(op.body, [*carried, *captured])
-        return [holds if has_count else again, build.add(passes, 1), *results]
+        return [holds if has_count else again, build.add(iteration, 1), *results]
 
-    whole = Native("Loop", (passes.type, *node.types), {}, {"body": Body([number, holds, passes, *carried], fill)})
+    whole = Native(
+        "Loop", (iteration.type, *node.types), {}, {"body": Body([number, holds, iteration, *carried], fill)}
+    )
     limits = (build.sizes([op.trips], ()), build.constant(True)) if has_count else (build.constant(_ENDLESS), going)
     trips, *results = Node(whole, [*limits, build.constant(0, INT64), *initial]).outputs
     scope.bind(results, op.free)
     if not has_count:
         scope.assign(op.trips, trips)
-    # After no pass at all, a runtime does not know the other sizes of a stack.
+    # After zero iterations, a runtime does not know the other sizes of a stack.
     return [*results[: op.carried], *(reshape_literally(x, x.shape) for x in results[op.carried :])]

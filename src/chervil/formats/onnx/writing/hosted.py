@@ -25,9 +25,9 @@ def call(node: Node, host: Host) -> Sequence[Value]:
             rows = build.cast(rows, dtypes.FLOAT64 if dtypes.is_float(widen(rows).dtype) else dtypes.INT64)
             types = shaped(rows, (*result.shape, rows.shape[1])), *node.types
             return Node(Native("Unique", types, {"axis": 0, "sorted": int(given["ascending"])}), (rows,)).outputs[1:]
-        case "non_max_suppression", (boxes, scores, most, *limits):
+        case "non_max_suppression", (boxes, scores, max_boxes, *limits):
             floats = [build.cast(x, FLOAT32) for x in (boxes, scores, *limits)]
-            operands = *floats[:2], *(build.reshape(x, (1,)) for x in (most, *floats[2:]))
+            operands = *floats[:2], *(build.reshape(x, (1,)) for x in (max_boxes, *floats[2:]))
             return [native("NonMaxSuppression", result, *operands, center_point_box=int(given["centred"]))]
         case "bit_cast", (x,) if x.dtype.itemsize == result.dtype.itemsize:
             return [bit_cast(x, result.dtype)]
@@ -41,9 +41,8 @@ def call(node: Node, host: Host) -> Sequence[Value]:
         case "random", _:
             seed = {} if given.get("seed") is None else {"seed": float(given["seed"])}
             like, name = full(result.shape, 0, result.dtype), f"Random{given['distribution'].title()}Like"
-            return [
-                build.apply(Native(name, (result,), {"dtype": element_type(result.dtype), **seed}, is_pure=False), like)
-            ]
+            attributes = {"dtype": element_type(result.dtype), **seed}
+            return [build.apply(Native(name, (result,), attributes, is_pure=False), like)]
     raise UnsupportedError(f"the host function {host.function}")
 
 

@@ -97,9 +97,9 @@ def _floored(scope: Scope, x: Value, low: Value) -> Value | None:
 
 def _capped(scope: Scope, x: Value, high: Value) -> Value | None:
     for inner, low in _with_constant(x) if x.op == _MAX and scope.is_read_once(x) else ():
-        least, most = _number(low), _number(high)
-        if least is not None and most is not None and least <= most:
-            return native("Clip", x.type, inner, *(build.constant(n, x.dtype) for n in (least, most)))
+        minimum, maximum = _number(low), _number(high)
+        if minimum is not None and maximum is not None and minimum <= maximum:
+            return native("Clip", x.type, inner, *(build.constant(n, x.dtype) for n in (minimum, maximum)))
     return None
 
 

@@ -31,7 +31,7 @@ def write(graph: Graph) -> dict[str, bytes]:
     graph = channels_first(with_counted_trips(graph))
     inputs, names = dict(zip(input_names(graph), graph.inputs)), Names([*input_names(graph), *output_names(graph)])
     outputs = [_output_name(name, x, inputs, names) for name, x in zip(output_names(graph), graph.outputs)]
-    main = _Graph(model := _Model(names))
+    main = _GraphWriter(model := _ModelState(names))
     for name, x in inputs.items():
         main.declare(x, name)
     main.bind(graph.inputs)
@@ -82,14 +82,14 @@ def _add_weights(model: onnx.ModelProto, arrays: Mapping[str, Array]) -> dict[st
 
 
 @dataclass
-class _Model:
+class _ModelState:
     names: Names
     constants: dict[object, tuple[str, Array]] = field(default_factory=dict)  # by their place in memory
     opset: int = FIRST_OPSET
 
 
-class _Graph(Scope):
-    def __init__(self, model: _Model, parent: _Graph | None = None) -> None:
+class _GraphWriter(Scope):
+    def __init__(self, model: _ModelState, parent: _GraphWriter | None = None) -> None:
         super().__init__(parent)
         self._model = model
         self._nodes: list[onnx.NodeProto] = []
@@ -101,7 +101,7 @@ class _Graph(Scope):
     def size_of(self, x: Value, axis: int) -> Value:
         return native("Shape", TensorType(INT64, (1,)), x, start=axis, end=axis + 1)
 
-    def insist(self, holds: Value, message: str) -> None:
+    def emit_assertion(self, holds: Value, message: str) -> None:
         """ONNX has no assertion, so this is a 0 that is gathered from out of range unless the condition holds."""
         index = build.cast(build.elementwise("not", holds), INT64)
         with originating(message):  # a runtime's error names the node
@@ -159,7 +159,7 @@ class _Graph(Scope):
         return x
 
     def _region(self, body: Body) -> onnx.GraphProto:
-        inner, fresh = _Graph(self._model, self), self._model.names.fresh
+        inner, fresh = _GraphWriter(self._model, self), self._model.names.fresh
         inputs = {fresh("carried"): x for x in body.parameters}
         for name, x in inputs.items():
             inner.declare(x, name)

@@ -70,5 +70,5 @@ def scatter(node: Node, function: ops.Reduction | None) -> Value:
 
 
 def only_nans(x: Value) -> Value:
-    """0 elsewhere. ONNX leaves open what NaN does to a least or a largest element, but not what it does to a sum."""
+    """0 elsewhere. ONNX leaves open what NaN does to a minimum or a maximum, but not what it does to a sum."""
     return build.where(build.equal(x, x), 0, x)

@@ -96,7 +96,7 @@ def _computed_as(node: Node, dtype: DType) -> Value:
 
 
 def _in_order(node: Node) -> Value:
-    """With its top bit turned over, a uint64 has the same place among the int64s."""
+    """With its top bit flipped, a uint64 orders correctly as an int64."""
     top = int(np.iinfo(INT64).min)
     data = 2 if isinstance(node.op, ops.Scatter) else 1
     operands = [*(build.elementwise("xor", build.cast(x, INT64), top) for x in node.inputs[:data]), *node.inputs[data:]]
@@ -109,9 +109,8 @@ def _reduce(result: TensorType, function: ops.Reduction, x: Value, axes: Sequenc
         # ONNX Runtime reduces integers as floats, which round and do not wrap. Its running sums are exact.
         for axis in axes:
             pads = [(int(i == axis), 0) for i in range(x.rank)]
-            running = build.apply(
-                ops.Cumulative(function, axis), build.pad(x, pads, dtypes.identity_of(function, x.dtype))
-            )
+            padded = build.pad(x, pads, dtypes.identity_of(function, x.dtype))
+            running = build.apply(ops.Cumulative(function, axis), padded)
             x = build.slice_axis(running, axis, x.shape[axis], 1)
         return x
     y = native(_REDUCTIONS[function], result, x, build.sizes(axes))

@@ -15,23 +15,23 @@ _BYTES = ("int8", "uint8")
 _INT8, _UINT8 = map(dtypes.from_name, _BYTES)
 # On x86 without VNNI, ONNX Runtime adds pairs of uint8 x int8 products in a saturating int16. These weights fit it.
 _MAX_REDUCED_WEIGHT = 64
-_MAX_INTEGER_DEPTH = 2**31 // 255**2
+_MAX_INTEGER_K = 2**31 // 255**2
 # ONNX Runtime propagates DequantizeLinear through these.
 _PROPAGATING = (ops.Reshape, ops.Transpose, ops.Slice, ops.Pool)
 
 
 @dataclass(frozen=True)
 class _Centred:
-    """Codes less a zero point, which has their type and lines up with them."""
+    """Quantised values minus a zero point, which has their type and broadcasts to them."""
 
-    codes: Value
+    values: Value
     zero: Value
 
 
 def _centred(x: Value, kinds: tuple[str, ...] = _BYTES) -> _Centred | None:
     """Of an int32 or a float32."""
     if isinstance(x.op, ops.Transpose) and (inner := _centred(x.node.inputs[0], kinds)):
-        return _Centred(transposed(inner.codes, x.op.perm), transposed(inner.zero, x.op.perm))
+        return _Centred(transposed(inner.values, x.op.perm), transposed(inner.zero, x.op.perm))
     if x.op == ops.Cast(FLOAT32) and x.node.inputs[0].dtype == INT32:
         x = x.node.inputs[0]
     whole, zero = x.node.inputs if x.op == ops.Elementwise("sub") else (x, build.constant(0))
@@ -39,8 +39,8 @@ def _centred(x: Value, kinds: tuple[str, ...] = _BYTES) -> _Centred | None:
         return None
     for name in kinds:
         dtype = dtypes.from_name(name)
-        if (codes := _narrowed(whole, dtype)) and (point := _narrowed(zero, dtype)):
-            return _Centred(codes, point)
+        if (values := _narrowed(whole, dtype)) and (point := _narrowed(zero, dtype)):
+            return _Centred(values, point)
     return None
 
 
@@ -51,8 +51,8 @@ def _uncentred(x: Value, axis: int | None = None) -> _Centred | None:
     zero = -array.min(initial=0, keepdims=True).astype(np.int64)
     if axis is not None and array.max(initial=0) + zero > 255:
         zero = -array.min(tuple(i for i in range(x.rank) if i != axis % x.rank), initial=0, keepdims=True)
-    codes, point = (_narrowed(build.constant(y), _UINT8) for y in (array + zero, zero))
-    return _Centred(codes, point) if codes and point else None
+    values, point = (_narrowed(build.constant(y), _UINT8) for y in (array + zero, zero))
+    return _Centred(values, point) if values and point else None
 
 
 def _constant(x: Value) -> Array | None:
@@ -63,19 +63,19 @@ def _constant(x: Value) -> Array | None:
 
 
 def _narrowed(x: Value, dtype: DType) -> Value | None:
-    """The same numbers in a type of codes."""
+    """The same numbers in a quantised type."""
     if isinstance(x.op, ops.Reshape) and (inner := _narrowed(x.node.inputs[0], dtype)):
         return build.reshape(inner, x.shape)
     if isinstance(x.op, ops.Cast):
         return x.node.inputs[0] if x.node.inputs[0].dtype == dtype else None
     if (array := array_of(x)) is None:
         return None
-    codes = scalars.cast(array, dtype)
-    return build.constant(codes) if np.array_equal(scalars.widened(codes), array) else None
+    values = scalars.cast(array, dtype)
+    return build.constant(values) if np.array_equal(scalars.widened(values), array) else None
 
 
 def dequantization(scope: Scope, y: Value) -> Value | None:
-    """None also where ONNX Runtime would take it as permission to change a product's result."""
+    """None also where ONNX Runtime would take it as permission to change a matmul's result."""
     if (found := _dequantization(y)) is None or array_of(found.node.inputs[0]) is not None:
         return found
     readers = [y]
@@ -88,23 +88,23 @@ def dequantization(scope: Scope, y: Value) -> Value | None:
     return found
 
 
-def _may_be_fused(product: Value) -> bool:
-    """Whether ONNX Runtime can be left to make an integer product of a float one.
+def _may_be_fused(y: Value) -> bool:
+    """Whether ONNX Runtime can be left to turn a float matmul or convolution into an integer one.
 
     It would quantise float weights for that, and take any vector of scales for those of the output channels. It would
-    also saturate with a signed second operand in the products that our optimiser leaves: those too deep for int32.
+    also saturate with a signed second operand in those that our optimiser leaves, whose K is too large for int32.
     """
-    a, b = product.node.inputs
+    a, b = y.node.inputs
     if not (left := _behind_views(a)) or not (right := _behind_views(b)):
         return False
-    (_, a_axis), (dtype, b_axis), is_conv = left, right, isinstance(product.op, ops.Conv)
+    (_, a_axis), (dtype, b_axis), is_conv = left, right, isinstance(y.op, ops.Conv)
     if a_axis is not None or b_axis not in (None, 0 if is_conv else b.rank - 1):
         return False
-    return dtype == _UINT8 or dims.at_most(dims.product(b.shape[1:]) if is_conv else b.shape[-2], _MAX_INTEGER_DEPTH)
+    return dtype == _UINT8 or dims.at_most(dims.product(b.shape[1:]) if is_conv else b.shape[-2], _MAX_INTEGER_K)
 
 
 def _behind_views(x: Value) -> tuple[DType, int | None] | None:
-    """For a dequantised tensor: the type of its codes, and the axis that its scale varies along (-1 if unknown)."""
+    """For a dequantised tensor: its quantised type, and the axis that its scale varies along (-1 if unknown)."""
     views = []
     while isinstance(x.op, _PROPAGATING):
         views.append(x.op)
@@ -122,7 +122,7 @@ def _dequantization(y: Value) -> Value | None:
     for x, scale in (y.node.inputs, y.node.inputs[::-1]) if y.op == ops.Elementwise("mul") else ():
         is_data = x.dtype == FLOAT32 and x.shape == y.shape and array_of(x) is None
         if is_data and (found := _centred(x, (*_BYTES, "int4", "uint4"))):
-            return _linear("DequantizeLinear", y, found.codes, _constant(scale), _constant(found.zero))
+            return _linear("DequantizeLinear", y, found.values, _constant(scale), _constant(found.zero))
     return None
 
 
@@ -153,37 +153,37 @@ def _linear(name: str, y: Value, x: Value, scale: Array | None, zero: Array | No
 
 
 def integer_operands(a: Value, b: Value, axis: int | None = None, *, is_matmul: bool = False) -> list[Value] | None:
-    """For a product of bytes: their codes, then their zero points. That of `b` may vary along the axis.
+    """For an 8-bit matmul or convolution: the quantised operands, then their zero points. `b`'s may be per-axis.
 
-    Both get one signedness, since ONNX Runtime's mixed products saturate. Only reduced-range weights keep theirs.
+    Both get one signedness, since ONNX Runtime's mixed kernels saturate. Only reduced-range weights keep theirs.
     """
     if a.dtype != INT32:
         return None
     left, right = _centred(a) or _uncentred(a), _centred(b) or _uncentred(b, axis)
     if not left or not right:
         return None
-    if left.codes.dtype != right.codes.dtype and not (is_matmul and _is_reduced_range(right.codes)):
-        left, right = (_flipped(left), right) if array_of(left.codes) is not None else (left, _flipped(right))
+    if left.values.dtype != right.values.dtype and not (is_matmul and _is_reduced_range(right.values)):
+        left, right = (_flipped(left), right) if array_of(left.values) is not None else (left, _flipped(right))
     first, second = _zero_point(left, None), _zero_point(right, axis)
-    return [left.codes, right.codes, first, second] if first and second else None
+    return [left.values, right.values, first, second] if first and second else None
 
 
-def _is_reduced_range(codes: Value) -> bool:
-    if codes.dtype != _INT8 or (array := array_of(codes)) is None:
+def _is_reduced_range(values: Value) -> bool:
+    if values.dtype != _INT8 or (array := array_of(values)) is None:
         return False
     return max(-int(array.min(initial=0)), int(array.max(initial=0))) <= _MAX_REDUCED_WEIGHT
 
 
 def _flipped(x: _Centred) -> _Centred:
     """The same differences, between bytes of the other signedness."""
-    dtype, offset = (_UINT8, 128) if x.codes.dtype == _INT8 else (_INT8, -128)
+    dtype, offset = (_UINT8, 128) if x.values.dtype == _INT8 else (_INT8, -128)
 
-    def shifted(codes: Value) -> Value:
-        if (array := _constant(codes)) is not None:
+    def shifted(values: Value) -> Value:
+        if (array := _constant(values)) is not None:
             return build.constant((array.view(_UINT8) ^ 128).view(dtype))
-        return build.cast(build.add(build.cast(codes, INT32), offset), dtype)
+        return build.cast(build.add(build.cast(values, INT32), offset), dtype)
 
-    return _Centred(shifted(x.codes), shifted(x.zero))
+    return _Centred(shifted(x.values), shifted(x.zero))
 
 
 def _zero_point(x: _Centred, axis: int | None) -> Value | None:

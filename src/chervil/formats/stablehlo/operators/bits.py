@@ -76,7 +76,7 @@ def shift(call: HloCall, x: Value, count: Value) -> Value:
 
 
 def _ones(x: Value) -> Value:
-    """Neighbouring counts are summed in fields that double in width, and a product sums the bytes."""
+    """Neighbouring counts are summed in fields that double in width, and a multiplication sums the bytes."""
     width = width_of(x.dtype)
     every = (1 << width) - 1
     for step in (1, 2, 4):

@@ -196,8 +196,8 @@ def convert(call: HloCall, x: Value) -> Value:
     if dtypes.is_integer(x.dtype) and not x.rank and (size := call.region.folder.symbolic(x)) is not None:
         x = x if isinstance(size.item(), int) else build.sizes([size.item()], ())
     if is_real(x.dtype) and dtypes.is_narrow(call.dtype) and not is_real(call.dtype):  # saturates, as wider ones do
-        least = 0 if "uint" in call.dtype.name else -(1 << (width_of(call.dtype) - 1))
-        x = clamp(widen(x), least, least + (1 << width_of(call.dtype)) - 1)
+        low = 0 if "uint" in call.dtype.name else -(1 << (width_of(call.dtype) - 1))
+        x = clamp(widen(x), low, low + (1 << width_of(call.dtype)) - 1)
     return cast(x, call.dtype)
 
 

@@ -11,7 +11,7 @@ from chervil.formats.building.region import FAR, Region
 from chervil.formats.stablehlo.convert import HloCall, operator
 from chervil.formats.stablehlo.operators.reductions import plain_reductions
 from chervil.formats.stablehlo.operators.shapes import placed
-from chervil.formats.stablehlo.program import Block
+from chervil.formats.stablehlo.program import HloBlock
 from chervil.ir import build, dims, dtypes, ops
 from chervil.ir.dims import Dim
 from chervil.ir.dtypes import INT64
@@ -104,9 +104,8 @@ def torch_index_select(call: HloCall, x: Value, indices: Value) -> Value:
     found = _windows(x, starts, [1 if i in starts else size for i, size in enumerate(x.shape)], indices.shape)
     found = build.reshape(found, (*indices.shape, *x.shape[shared:axis], *x.shape[axis + 1 :]))
     between = range(indices.rank, indices.rank + axis - shared)
-    return build.transpose(
-        found, [*range(shared), *between, *range(shared, indices.rank), *range(between.stop, found.rank)]
-    )
+    order = [*range(shared), *between, *range(shared, indices.rank), *range(between.stop, found.rank)]
+    return build.transpose(found, order)
 
 
 @operator("scatter")
@@ -147,7 +146,7 @@ def scatter(call: HloCall, *operands: Value) -> list[Value]:
 
 
 def scattered(
-    call: HloCall, body: Block, tables: Sequence[Value], updates: Sequence[Value], rows: Value
+    call: HloCall, body: HloBlock, tables: Sequence[Value], updates: Sequence[Value], rows: Value
 ) -> list[Value]:
     """Each row of the updates is combined with a row of the tables, or dropped if its number is one past the last."""
     count, height = len(tables), tables[0].shape[0]
@@ -170,14 +169,16 @@ def _combined(table: Value, updates: Value, rows: Value, function: ops.Reduction
     return build.scatter(table, updates, [rows], function)
 
 
-def _updated(call: HloCall, body: Block, tables: Sequence[Value], updates: Sequence[Value], rows: Value) -> list[Value]:
+def _updated(
+    call: HloCall, body: HloBlock, tables: Sequence[Value], updates: Sequence[Value], rows: Value
+) -> list[Value]:
     """For rows that do not repeat."""
     combined = call.lifted(body, [*(build.gather(x, [rows]) for x in tables), *updates])
     return [build.scatter(x, y, [rows]) for x, y in zip(tables, combined)]
 
 
 def _in_rounds(
-    call: HloCall, body: Block, tables: Sequence[Value], updates: Sequence[Value], rows: Value
+    call: HloCall, body: HloBlock, tables: Sequence[Value], updates: Sequence[Value], rows: Value
 ) -> list[Value]:
     """Each round gives every row the first of the updates that still wait for it."""
     (count,), spare = rows.shape, tables[0].shape[0] - 1

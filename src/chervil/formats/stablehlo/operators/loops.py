@@ -16,23 +16,23 @@ _MAX_UNROLLED = 64
 
 @dataclass(frozen=True)
 class _Scan:
-    """A loop that counts from 0 to `trips`. Each pass only writes one row of the `stacks`: by position, its step."""
+    """A loop from 0 to `trips` that writes one row of each stack an iteration. `stacks` maps position to step."""
 
     trips: Dim
     stacks: Mapping[int, int]
-    has_layers: bool  # whether each pass multiplies by weights of its own
+    has_layers: bool  # whether each iteration multiplies by weights of its own
 
 
 @operator("while")
 def while_(call: HloCall, *operands: Value) -> Sequence[Value]:
     test, body = call.operation.regions
-    # StableHLO carries all that the body reads. What it only hands on stays outside, where constants and sizes fold.
+    # StableHLO carries all that the body reads. Loop invariants stay outside, where constants and sizes fold.
     changing = [i for i, (before, after) in enumerate(zip(body.arguments, body.results)) if before is not after]
     scan = _as_scan(call, operands, changing)
     stacks = scan.stacks if scan else {}
     carried = [i for i in changing if i not in stacks]
 
-    def one_pass(inside: HloCall, values: Sequence[Value]) -> list[Value]:
+    def iteration(inside: HloCall, values: Sequence[Value]) -> list[Value]:
         """(condition, *carried, *rows of the stacks)"""
         given = dict(zip(carried, values)) | {i: full(operands[i].shape, 0, operands[i].dtype) for i in stacks}
         results = inside.run(body, _arguments(call, inside.region, operands, given))
@@ -43,13 +43,13 @@ def while_(call: HloCall, *operands: Value) -> Sequence[Value]:
     if scan and scan.has_layers and isinstance(scan.trips, int) and scan.trips <= _MAX_UNROLLED:
         history = []  # unrolled, each layer's weights are a constant that is packed once
         for _ in range(scan.trips):
-            _, *results = one_pass(call, values)
+            _, *results = iteration(call, values)
             values = results[: len(carried)]
             history.append([build.reshape(row, (1, *row.shape)) for row in results[len(carried) :]])
         values += [build.concat(rows, 0) for rows in zip(*history)]
     else:
         (going,) = call.run(test, operands)
-        values = flow.loop(call.region, going, values, lambda inner, own: one_pass(call.inside(inner), own))
+        values = flow.loop(call.region, going, values, lambda inner, own: iteration(call.inside(inner), own))
     found = dict(zip([*carried, *stacks], values))
     for i, step in stacks.items():
         stack = build.reshape(found[i], operands[i].shape)
@@ -68,7 +68,7 @@ def _known(region: Region, x: Value) -> Dim | None:
 
 
 def _as_scan(call: HloCall, operands: Sequence[Value], changing: Sequence[int]) -> _Scan | None:
-    """Found by a trial pass in which the counter is a symbol."""
+    """Found by a trial iteration in which the counter is a symbol."""
     test, body = call.operation.regions
     comparison = test.producer(test.results[0])
     if not comparison or comparison.attributes.get("comparison_direction") != "LT":
@@ -93,15 +93,14 @@ def _as_scan(call: HloCall, operands: Sequence[Value], changing: Sequence[int]) 
         node = results[i].node
         if node.op != ops.Scatter(None) or len(node.inputs) != 3 or given[i] in (*node.inputs[1:], *results):
             return None
-        is_alone = (
-            graph.users.get(given[i]) == [node] and not graph.users[results[i]] and results.count(results[i]) == 1
-        )
+        is_read = graph.users.get(given[i]) != [node] or graph.users[results[i]]
+        is_alone = not is_read and results.count(results[i]) == 1
         is_whole = node.inputs[1].shape == (1, *given[i].shape[1:]) and given[i].shape[0] == trips
         row = _known(trial, node.inputs[2]) if is_alone and is_whole else None
         return 1 if row == number else -1 if row == trips - 1 - number else None
 
-    products = (node for node in graph.nodes if isinstance(node.op, ops.MatMul | ops.Conv))
-    has_layers = any(_is_sliced_by(node.inputs[1], number) for node in products)
+    layers = (node for node in graph.nodes if isinstance(node.op, ops.MatMul | ops.Conv))
+    has_layers = any(_is_sliced_by(node.inputs[1], number) for node in layers)
     return _Scan(trips, {i: step for i in changing if (step := step_of(i))}, has_layers)
 
 

@@ -1,4 +1,4 @@
-"""Products of tensors."""
+"""dot_general, dot and einsum."""
 
 from collections.abc import Sequence
 from typing import TypeAlias
@@ -14,8 +14,8 @@ from chervil.ir.graph import Value
 _Axes: TypeAlias = Sequence[int]
 
 
-def factors(a: Value, b: Value, result: DType) -> tuple[Value, Value]:
-    """Both in the type in which the products are summed, from which a cast leads to the result's."""
+def promoted(a: Value, b: Value, result: DType) -> tuple[Value, Value]:
+    """Both operands in the accumulator's type, which is then cast to the result's."""
     types = {a.dtype, b.dtype, result}
     if len(types) == 1 and not dtypes.is_narrow(result) and result != BOOL:
         return a, b
@@ -39,33 +39,33 @@ def dot_general(call: HloCall, a: Value, b: Value) -> Value:
 
     # `jnp.einsum` orders operands as it likes. Weights belong on the right, where they are packed once.
     if suits_the_left(a, left[1]) >= suits_the_left(b, right[1]):
-        return _product(call, a, b, *left, *right)
-    y = _product(call, b, a, *right, *left)
+        return _contract(call, a, b, *left, *right)
+    y = _contract(call, b, a, *right, *left)
     shared, middle = len(left[0]), b.rank - len(right[1])
     return build.transpose(y, [*range(shared), *range(middle, y.rank), *range(shared, middle)])
 
 
 @operator("dot")
 def dot(call: HloCall, a: Value, b: Value) -> Value:
-    return _product(call, a, b, [], [a.rank - 1], [], [0])
+    return _contract(call, a, b, [], [a.rank - 1], [], [0])
 
 
-def _product(
+def _contract(
     call: HloCall, a: Value, b: Value, a_batch: _Axes, a_inner: _Axes, b_batch: _Axes, b_inner: _Axes
 ) -> Value:
-    """[*batch, *rows, *columns]. The rows keep their own axes, as they do in a model that multiplies by `matmul`."""
-    rows = [axis for axis in range(a.rank) if axis not in (*a_batch, *a_inner)]
-    columns = [axis for axis in range(b.rank) if axis not in (*b_batch, *b_inner)]
-    batch, heights, depth = ([a.shape[axis] for axis in axes] for axes in (a_batch, rows, a_inner))
-    widths, start = [b.shape[axis] for axis in columns], len(batch)
-    a, b = factors(a, b, call.dtype)
-    a = merged(build.transpose(a, [*a_batch, *rows, *a_inner]), start + len(rows))
-    b = call.region.conform(build.transpose(b, [*b_batch, *b_inner, *columns]), (*batch, *depth, *widths), "an operand")
-    b = merged(merged(b, start + len(depth)), start, start + len(depth))
-    a = a if rows else build.reshape(a, (*batch, 1, a.shape[-1]))
+    """[*batch, *M, *N]. The axes of M stay separate, as they do in a model that uses `matmul`."""
+    m_axes = [axis for axis in range(a.rank) if axis not in (*a_batch, *a_inner)]
+    n_axes = [axis for axis in range(b.rank) if axis not in (*b_batch, *b_inner)]
+    batch, m, k = ([a.shape[axis] for axis in axes] for axes in (a_batch, m_axes, a_inner))
+    n, start = [b.shape[axis] for axis in n_axes], len(batch)
+    a, b = promoted(a, b, call.dtype)
+    a = merged(build.transpose(a, [*a_batch, *m_axes, *a_inner]), start + len(m_axes))
+    b = call.region.conform(build.transpose(b, [*b_batch, *b_inner, *n_axes]), (*batch, *k, *n), "an operand")
+    b = merged(merged(b, start + len(k)), start, start + len(k))
+    a = a if m_axes else build.reshape(a, (*batch, 1, a.shape[-1]))
     b = build.reshape(b, (*batch, *[1] * (a.rank - b.rank), *b.shape[-2:])) if batch else b
-    y = build.matmul(a, b) if depth else build.mul(a, build.with_rank(b, a.rank))
-    return build.cast(build.reshape(y, (*batch, *heights, *widths)), call.dtype)
+    y = build.matmul(a, b) if k else build.mul(a, build.with_rank(b, a.rank))
+    return build.cast(build.reshape(y, (*batch, *m, *n)), call.dtype)
 
 
 @operator("einsum", "unary_einsum", widened=True)

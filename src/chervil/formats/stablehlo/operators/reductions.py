@@ -7,10 +7,10 @@ from itertools import product
 import numpy as np
 
 from chervil.formats.building.common import along, merged, widen
-from chervil.formats.building.reductions import position_of
+from chervil.formats.building.reductions import arg_reduce
 from chervil.formats.stablehlo.convert import HloCall, operator
 from chervil.formats.stablehlo.operators.bits import is_real
-from chervil.formats.stablehlo.program import Block, Name
+from chervil.formats.stablehlo.program import HloBlock, SsaValue
 from chervil.ir import build, dtypes, ops
 from chervil.ir.dtypes import BOOL
 from chervil.ir.graph import Value
@@ -26,7 +26,7 @@ _ON_BOOLS: dict[str, ops.Reduction] = {
 }
 
 
-def plain_reductions(body: Block) -> list[ops.Reduction] | None:
+def plain_reductions(body: HloBlock) -> list[ops.Reduction] | None:
     """If each result is a primitive reduction of its own two arguments."""
     count, found = len(body.results), []
     for result, *pair in zip(body.results, body.arguments, body.arguments[count:]):
@@ -44,7 +44,7 @@ def started(call: HloCall, function: ops.Reduction, x: Value, initial: Value) ->
     return x if known == dtypes.identity_of(function, x.dtype) else build.elementwise(function, initial, x)
 
 
-def accumulated(x: Value, like: Name) -> Value:
+def accumulated(x: Value, like: SsaValue) -> Value:
     """In the type that the body of a reduction declares, or in one that can hold it."""
     x = build.cast(x, like.dtype)
     return widen(x) if dtypes.is_narrow(x.dtype) else x
@@ -65,7 +65,7 @@ def folded(call: HloCall, combine: Callable[[list[Value]], Sequence[Value]], row
     return [build.reshape(x, x.shape[:-1]) for x in rows]
 
 
-def reduced(call: HloCall, body: Block, rows: Sequence[Value], initial: Sequence[Value]) -> list[Value]:
+def reduced(call: HloCall, body: HloBlock, rows: Sequence[Value], initial: Sequence[Value]) -> list[Value]:
     """Along the last axis, by any body."""
     if call.region.fixed(rows[0].shape[-1:], "the length of a reduction by this function") == [0]:
         return [build.broadcast(build.cast(x, y.dtype), rows[0].shape[:-1]) for x, y in zip(initial, body.results)]
@@ -87,7 +87,7 @@ def reduce(call: HloCall, *operands: Value) -> list[Value]:
     if half == 2 and len(axes) == 1 and _counts_along(inputs[1], axes[0]) and (function := _searched(call, body)):
         x, length = accumulated(inputs[0], body.results[0]), inputs[0].shape[axes[0]]
         call.region.assume(1, length, "the length of a search")
-        best = build.reduce(function, x, axes), position_of(function, x, axes[0], last=False)
+        best = build.reduce(function, x, axes), arg_reduce(function, x, axes[0], last=False)
         return call.lifted(body, [*initial, *(build.reshape(y, shape) for y in best)])
     return reduced(call, body, [merged(build.transpose(x, kept + axes), len(kept)) for x in inputs], initial)
 
@@ -103,7 +103,7 @@ def _counts_along(x: Value, axis: int) -> bool:
     return x.op == ops.Iota(length) and line.shape[axis] == length != 0
 
 
-def _searched(call: HloCall, body: Block) -> ops.Reduction | None:
+def _searched(call: HloCall, body: HloBlock) -> ops.Reduction | None:
     """Whether a body on (value, index) keeps the first largest or smallest value, with NaN ahead of all.
 
     If it only compares and selects, values with values and indices with indices, then a few cases show all it does.

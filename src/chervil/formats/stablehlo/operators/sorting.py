@@ -2,7 +2,7 @@
 
 from chervil.formats.building import flow
 from chervil.formats.building.common import at_most, both, take_along, widen
-from chervil.formats.building.indexing import extremes
+from chervil.formats.building.indexing import top_k_of
 from chervil.formats.building.region import Region
 from chervil.formats.stablehlo.convert import HloCall, operator
 from chervil.formats.stablehlo.operators.bits import is_real, ordinal
@@ -51,5 +51,5 @@ def top_k(call: HloCall, x: Value, count: Value | None = None) -> list[Value]:
     options = {"k": None, **call.operation.attributes, **call.get("mhlo.attributes", {})}
     k = int(options["k"]) if count is None else call.region.size(count, "k")
     keys = ordinal(x) if is_real(x.dtype) else widen(x)
-    _, indices = extremes(call.region, keys, x.rank - 1, k, options.get("largest", True))
+    _, indices = top_k_of(call.region, keys, x.rank - 1, k, options.get("largest", True))
     return [take_along(x, indices, x.rank - 1), build.cast(indices, call.operation.results[1].dtype)]

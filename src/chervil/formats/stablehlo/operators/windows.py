@@ -5,14 +5,14 @@ from collections.abc import Sequence
 import numpy as np
 
 from chervil.formats.building.common import flipped, full, merged, pad_or_crop, resized
-from chervil.formats.building.reductions import running
-from chervil.formats.building.windows import overlapped
+from chervil.formats.building.reductions import prefix_scan
+from chervil.formats.building.windows import transposed_conv
 from chervil.formats.stablehlo.convert import HloCall, operator
 from chervil.formats.stablehlo.operators.indexing import scattered
-from chervil.formats.stablehlo.operators.matmul import factors
+from chervil.formats.stablehlo.operators.matmul import promoted
 from chervil.formats.stablehlo.operators.reductions import accumulated, folded, plain_reductions, reduced, started
 from chervil.formats.stablehlo.operators.shapes import dilated, placed
-from chervil.formats.stablehlo.program import Block
+from chervil.formats.stablehlo.program import HloBlock
 from chervil.ir import build, dims, dtypes, ops
 from chervil.ir.dims import Dim, Shape
 from chervil.ir.dtypes import BOOL, INT64
@@ -56,7 +56,7 @@ def _padded(call: HloCall, x: Value, window: Window, fill: build.Operand = 0) ->
 @operator("convolution", "dynamic_conv")
 def convolution(call: HloCall, x: Value, w: Value, padding: Value | None = None) -> Value:
     numbers, count = call["dimension_numbers"], x.rank - 2
-    x, w = factors(x, w, call.dtype)
+    x, w = promoted(x, w, call.dtype)
     x_axes = numbers.input_batch_dimension, numbers.input_feature_dimension
     w_axes = numbers.kernel_output_feature_dimension, numbers.kernel_input_feature_dimension
     x = build.transpose(x, [*x_axes, *numbers.input_spatial_dimensions])
@@ -98,7 +98,7 @@ def _transposed(x: Value, w: Value, window: Window, gaps: Sequence[int], groups:
     starts = [(taps - 1) * step - pair[0] for taps, step, pair in zip(w.shape[2:], window.dilations, window.pads)]
     w = flipped(w, *range(2, w.rank))
     w = merged(build.move_axis(resized(w, 0, groups, w.shape[0] // groups), 2, 1), 0, 2)
-    y = overlapped(x, w, Window(tuple(gaps), window.dilations, window.pads), groups)
+    y = transposed_conv(x, w, Window(tuple(gaps), window.dilations, window.pads), groups)
     return pad_or_crop(y, [(-start, start + size - own) for start, size, own in zip([0, 0, *starts], shape, y.shape)])
 
 
@@ -133,7 +133,7 @@ def dynamic_reduce_window(call: HloCall, *operands: Value) -> list[Value]:
 
 
 def _reduce_windows(
-    call: HloCall, body: Block, operands: Sequence[Value], taps: Sequence[Dim], window: Window, gaps: Sequence[int]
+    call: HloCall, body: HloBlock, operands: Sequence[Value], taps: Sequence[Dim], window: Window, gaps: Sequence[int]
 ) -> list[Value]:
     half = len(operands) // 2
     inputs, initial = call.alike(operands[:half]), operands[half:]
@@ -156,7 +156,7 @@ def _pooled(call: HloCall, function: ops.Reduction, x: Value, taps: Sequence[Dim
     if len(moving) == 1 and max(window.strides + window.dilations) == 1:  # JAX's running sums
         size, pads = x.shape[moving[0]], window.pads[moving[0]]
         if taps[moving[0]] == size and pads in ((size - 1, 0), (0, size - 1)):
-            return running(function, x, moving[0], exclusive=False, reverse=pads[0] == 0)
+            return prefix_scan(function, x, moving[0], exclusive=False, reverse=pads[0] == 0)
     x, window = _padded(call, x, window, dtypes.identity_of(function, x.dtype))
     return build.apply(ops.Pool(function, tuple(call.region.fixed(taps, "a window's sizes")), window), x)
 

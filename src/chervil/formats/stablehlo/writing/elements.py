@@ -68,15 +68,14 @@ def elementwise(graph: Graph, node: Node, function: str) -> Value:
     if function == "atan":
         return _mapped("atan2", x, build.constant(1, x.dtype))
     if function == "erf" and not dims.symbols_of(*x.shape):  # a consumer that knows the name has a faster way
-        return native(
-            "composite", kind, x, name='"chlo.erf"', version="1 : i32", decomposition=functions.FORMULAS["erf"]
-        )
+        formula = functions.FORMULAS["erf"]
+        return native("composite", kind, x, name='"chlo.erf"', version="1 : i32", decomposition=formula)
     return functions.FORMULAS[function](x)
 
 
 def cast(x: Value, dtype: dtypes.DType) -> Value:
     if dtypes.name_of(dtype) == "float8_e8m0fnu":
-        raise UnsupportedError("a cast to float8_e8m0fnu, whose least value XLA turns into NaN")
+        raise UnsupportedError("a cast to float8_e8m0fnu, whose minimum XLA turns into NaN")
     return functions.cast(x, dtype, lambda y, to: native("convert", typed(y, to), y))
 
 

@@ -25,7 +25,7 @@ def branch(scope: Scope, node: Node, op: control.If) -> Sequence[Value]:
 
 
 def loop(scope: Scope, node: Node, op: control.Loop) -> Sequence[Value]:
-    """It carries (condition, passes so far, *carried, *stacks). Where the count is known, the stacks have their whole
+    """It carries (condition, iteration, *carried, *stacks). Where the count is known, the stacks have their whole
     size from the start. Otherwise they grow, which only a consumer with dynamic shapes can do.
     """
     going, initial, captured = node.inputs[0], node.inputs[1 : 1 + op.carried], node.inputs[1 + op.carried :]
@@ -33,7 +33,7 @@ def loop(scope: Scope, node: Node, op: control.Loop) -> Sequence[Value]:
     types, has_count = (TensorType(BOOL, ()), TensorType(INT64, ()), *node.types), is_counted(node)
     empty = [full((op.trips if has_count else 0, *x.shape[1:]), 0, x.dtype) for x in node.types[op.carried :]]
     tested, state = ([build.parameter("", x.dtype, x.shape) for x in types] for _ in range(2))
-    passes, carried, stacks = state[1], state[2 : 2 + op.carried], state[2 + op.carried :]
+    iteration, carried, stacks = state[1], state[2 : 2 + op.carried], state[2 + op.carried :]
 
     def test(inner: Scope) -> list[Value]:
         return [build.less(tested[1], op.trips) if has_count else tested[0]]
@@ -42,13 +42,12 @@ def loop(scope: Scope, node: Node, op: control.Loop) -> Sequence[Value]:
         inner.bind(carried, op.free)
         again, *results = inner.inline(op.body, [*carried, *captured])
         rows = [build.reshape(x, (1, *x.shape)) for x in results[op.carried :]]
-        grown = map(partial(_stored, passes) if has_count else _appended, stacks, rows)
-        return list(map(_as_declared, [again, build.add(passes, 1), *results[: op.carried], *grown], types))
+        grown = map(partial(_stored, iteration) if has_count else _appended, stacks, rows)
+        return list(map(_as_declared, [again, build.add(iteration, 1), *results[: op.carried], *grown], types))
 
     start = map(_as_declared, [going, build.constant(0, INT64), *initial, *empty], types)
-    _, trips, *results = Node(
-        Native("while", types, {}, {"": Body(tested, test), "do": Body(state, fill)}), start
-    ).outputs
+    whole = Native("while", types, {}, {"": Body(tested, test), "do": Body(state, fill)})
+    _, trips, *results = Node(whole, start).outputs
     scope.bind(results, op.free)
     if not has_count:
         scope.assign(op.trips, trips)
@@ -58,9 +57,8 @@ def loop(scope: Scope, node: Node, op: control.Loop) -> Sequence[Value]:
 def _stored(position: Value, stack: Value, row: Value) -> Value:
     if stack.shape[0] == 0:
         return stack
-    return native(
-        "dynamic_update_slice", stack.type, stack, row, position, *[build.constant(0, INT64)] * (row.rank - 1)
-    )
+    zeros = [build.constant(0, INT64)] * (row.rank - 1)
+    return native("dynamic_update_slice", stack.type, stack, row, position, *zeros)
 
 
 def _appended(stack: Value, row: Value) -> Value:

@@ -19,8 +19,8 @@ _MIN_WEIGHT = 1 << 12  # in bytes
 
 def module_text(graph: Graph, weights: list[Array] | None = None) -> str:
     """With `weights`, the large constants are put there and become further arguments of `main`."""
-    graph, module = with_counted_trips(graph), _Module(weights)
-    main = _Block(module)
+    graph, module = with_counted_trips(graph), _ModuleText(weights)
+    main = _BlockWriter(module)
     arguments = _named(main.parameters(graph.inputs), "arg_info", input_names(graph))
     main.bind(graph.inputs)
     ending = main.ending("func.return", main.inline(graph, graph.inputs))
@@ -41,7 +41,7 @@ def _indented(lines: Sequence[str]) -> list[str]:
 
 
 @dataclass
-class _Module:
+class _ModuleText:
     weights: list[Array] | None
     weight_arguments: list[str] = field(default_factory=list)
     functions: dict[tuple[str, TensorType], str] = field(default_factory=dict)
@@ -49,8 +49,8 @@ class _Module:
     numbers: count[int] = field(default_factory=count)
 
 
-class _Block(Scope):
-    def __init__(self, module: _Module, parent: _Block | None = None) -> None:
+class _BlockWriter(Scope):
+    def __init__(self, module: _ModuleText, parent: _BlockWriter | None = None) -> None:
         super().__init__(parent)
         self._module = module
         self.lines: list[str] = []
@@ -62,7 +62,7 @@ class _Block(Scope):
         size = native("get_dimension_size", TensorType(dtypes.INT32, ()), x, dimension=f"{axis} : i64")
         return build.reshape(build.cast(size, dtypes.INT64), (1,))
 
-    def insist(self, holds: Value, message: str) -> None:
+    def emit_assertion(self, holds: Value, message: str) -> None:
         """As JAX does, so that the tools which refine its shapes check this too."""
         attributes = {"call_target_name": '"shape_assertion"', "has_side_effect": "true"}
         assertion = Native("custom_call", (), {**attributes, "error_message": syntax.string(message)})
@@ -102,7 +102,7 @@ class _Block(Scope):
         return f'"{operator}"({names}) : ({types}) -> ()'
 
     def _region(self, body: Body) -> list[str]:
-        inner = _Block(self._module, self)
+        inner = _BlockWriter(self._module, self)
         parameters = inner.parameters(body.parameters)
         ending = inner.ending("stablehlo.return", body.fill(inner))
         return [f"^entry({', '.join(parameters)}):"] * bool(parameters) + _indented([*inner.lines, ending])
@@ -111,7 +111,7 @@ class _Block(Scope):
         module = self._module
         if (name, kind) not in module.functions:
             symbol = module.functions[name, kind] = f"@decomposition{len(module.functions)}"
-            inner, x = _Block(module), build.parameter("x", kind.dtype, kind.shape)
+            inner, x = _BlockWriter(module), build.parameter("x", kind.dtype, kind.shape)
             head = f"func.func private {symbol}({inner.parameters([x])[0]}) -> {syntax.tensor_type(kind)} {{"
             inner.bind([x])
             ending = inner.ending("func.return", [formula(x)])

@@ -39,9 +39,8 @@ def integers(numbers: Iterable[Dim]) -> str:
 
 def string(text: str) -> str:
     raw = text.encode(errors="replace")
-    return (
-        '"' + "".join(chr(byte) if 32 <= byte < 127 and byte not in b'"\\' else f"\\{byte:02X}" for byte in raw) + '"'
-    )
+    escaped = (chr(byte) if 32 <= byte < 127 and byte not in b'"\\' else f"\\{byte:02X}" for byte in raw)
+    return '"' + "".join(escaped) + '"'
 
 
 def dense(array: Array) -> str:

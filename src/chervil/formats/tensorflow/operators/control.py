@@ -12,7 +12,7 @@ from chervil.formats.building.region import Region
 from chervil.formats.building.unranked import Unranked, elements_of
 from chervil.formats.tensorflow import xla_call_module
 from chervil.formats.tensorflow.operators.lists import Hint, TensorList, WasRead
-from chervil.formats.tensorflow.program import CALLS, LOOPS, Function
+from chervil.formats.tensorflow.program import CALLS, LOOPS, TfFunction
 from chervil.formats.tensorflow.registry import Handle, Item, TfCall, operator
 from chervil.ir import build
 from chervil.ir.dtypes import BOOL, INT32
@@ -62,13 +62,12 @@ def if_(call: TfCall, condition: Value, *operands: Item) -> list[Item]:
 
 @operator("Case", "StatelessCase", takes_handles=True)
 def case(call: TfCall, index: Value, *operands: Item) -> list[Item]:
-    return _choose(
-        call, call.region, build.cast(build.reshape(elements_of(index), ()), INT32), call["branches"], operands
-    )
+    index = build.cast(build.reshape(elements_of(index), ()), INT32)
+    return _choose(call, call.region, index, call["branches"], operands)
 
 
 def _choose(
-    call: TfCall, region: Region, index: Value, branches: Sequence[Function], operands: Sequence[Item], first: int = 0
+    call: TfCall, region: Region, index: Value, branches: Sequence[TfFunction], operands: Sequence[Item], first: int = 0
 ) -> list[Item]:
     """The last branch also serves every index that is out of range."""
     if first == len(branches) - 1:
@@ -95,7 +94,7 @@ def while_(call: TfCall, *operands: Item) -> list[Item]:
         raise ModelError(f"its condition or its body does not fit {len(operands)} values")
     read: dict[int, Hint] = {}
     while True:
-        loop = _Loop(call, operands, read)
+        loop = _WhileLoop(call, operands, read)
         try:
             return loop.results()
         except WasRead as error:
@@ -104,10 +103,10 @@ def while_(call: TfCall, *operands: Item) -> list[Item]:
             read[next(i for i, mark in loop.marks.items() if mark is error.hidden)] = error.hint
 
 
-class _Loop:
+class _WhileLoop:
     """Sorts the values of a While into three kinds.
 
-    Those that the body only hands on are captured, so that weights stay constants. Lists that it only writes have
+    Those that the body only passes through are captured, so that weights stay constants. Lists that it only writes have
     their writes stacked, and done at once after the loop. The rest is carried, as are the lists in `read`.
     """
 
@@ -151,7 +150,7 @@ class _Loop:
 
 
 def _as_one(result: Item, mark: object) -> list[Value]:
-    """The items, and then any places, of all the writes of one pass."""
+    """The items, and then any places, of all the writes of one iteration."""
     if not isinstance(result, TensorList) or result.hidden is not mark:
         raise WasRead(mark, None)
     places = [write.places for write in result.writes if write.places]

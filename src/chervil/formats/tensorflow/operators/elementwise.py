@@ -6,7 +6,7 @@ from functools import partial, reduce
 
 import numpy as np
 
-from chervil.formats.building.arithmetic import ACTIVATIONS, expm1, floor_mod, raised, sign_of, softplus
+from chervil.formats.building.arithmetic import ACTIVATIONS, expm1, floor_mod, power_of, sign_of, softplus
 from chervil.formats.building.common import absolute, both, clamp, full, logical_not, resized, widen
 from chervil.formats.building.strings import pairwise
 from chervil.formats.tensorflow.idioms import ERFC_OF_GELU
@@ -17,9 +17,9 @@ from chervil.ir.dtypes import BOOL, INT32, OBJECT
 from chervil.ir.graph import Value
 from chervil.ir.ops import expect
 
-_NAMESAKES = "Abs Neg Sqrt Exp Log Log1p Erf Tanh Sigmoid Sin Cos Tan Asin Acos Atan Sinh Cosh Asinh Acosh Atanh"
+_SAME_NAME = "Abs Neg Sqrt Exp Log Log1p Erf Tanh Sigmoid Sin Cos Tan Asin Acos Atan Sinh Cosh Asinh Acosh Atanh"
 _PRIMITIVES = {
-    **{name: name.lower() for name in f"{_NAMESAKES} Add Sub Mul Div Floor Ceil".split()},
+    **{name: name.lower() for name in f"{_SAME_NAME} Add Sub Mul Div Floor Ceil".split()},
     **{f"{kind}{name}": name.lower() for kind in ("Bitwise", "Logical") for name in ("And", "Or")},
     "AddV2": "add",
     "RealDiv": "div",
@@ -93,7 +93,7 @@ _FORMULAS: Mapping[str, Callable[..., Value]] = {
     "LeftShift": partial(_shift, "shl"),
     "MulNoNan": lambda a, b: _unless_zero(b, mul(a, b)),
     "OnesLike": lambda x: full(x.shape, 1, x.dtype),
-    "Pow": raised,
+    "Pow": power_of,
     "Reciprocal": lambda x: div(1, x),
     "Relu": lambda x: maximum(x, 0),
     "Relu6": lambda x: clamp(x, 0, 6),
@@ -188,14 +188,14 @@ def bucketize(call: TfCall, x: Value) -> Value:
 
 @operator("FakeQuantWithMinMaxArgs", "FakeQuantWithMinMaxVars", "FakeQuantWithMinMaxVarsPerChannel")
 def fake_quant(call: TfCall, x: Value, *bounds: Value) -> Value:
-    """The range is nudged so that 0 has a code."""
+    """The range is nudged so that 0 is exactly representable."""
     low, high = bounds or (build.constant(call.get(name, limit), x.dtype) for name, limit in (("min", -6), ("max", 6)))
     first, last = int(call.get("narrow_range", False)), 2 ** call.get("num_bits", 8) - 1
     scale = div(sub(high, low), last - first)
     zero = _half_up(clamp(sub(first, div(low, scale)), first, last))
     low, high = mul(sub(first, zero), scale), mul(sub(last, zero), scale)
-    codes = _half_up(mul(sub(clamp(x, low, high), low), div(1, scale)))
-    return _unless_zero(scale, add(mul(codes, scale), low))
+    steps = _half_up(mul(sub(clamp(x, low, high), low), div(1, scale)))
+    return _unless_zero(scale, add(mul(steps, scale), low))
 
 
 def _half_up(x: Value) -> Value:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from chervil.formats.building import indexing
 from chervil.formats.building.common import (
     at_most,
     axis_of,
@@ -14,13 +15,6 @@ from chervil.formats.building.common import (
     pad_or_crop,
     resized,
     unsqueezed,
-)
-from chervil.formats.building.indexing import (
-    extremes,
-    gather_tuples,
-    index_tuples,
-    reversed_sequences,
-    true_coordinates,
 )
 from chervil.formats.tensorflow.registry import TfCall, operator
 from chervil.ir import build, dtypes, ops
@@ -52,7 +46,7 @@ def gather(call: TfCall, x: Value, indices: Value, axis_value: Value | None = No
 
 @operator("GatherNd", "ResourceGatherNd")
 def gather_nd(call: TfCall, x: Value, indices: Value) -> Value:
-    return gather_tuples(call.region, x, _signed(indices))
+    return indexing.gather_tuples(call.region, x, _signed(indices))
 
 
 @operator(*(f"TensorScatter{name}" for name in ("Update", "Add", "Sub", "Min", "Max")))
@@ -60,21 +54,23 @@ def tensor_scatter(call: TfCall, x: Value, indices: Value, updates: Value) -> Va
     kind = call.op.removeprefix("TensorScatter")
     if kind == "Sub":
         kind, updates = "Add", build.elementwise("neg", updates)
-    return build.scatter(x, updates, index_tuples(call.region, indices, x.rank), _REDUCTIONS.get(kind))
+    return build.scatter(x, updates, indexing.index_tuples(call.region, indices, x.rank), _REDUCTIONS.get(kind))
 
 
 @operator("ScatterNd")
 def scatter_nd(call: TfCall, indices: Value, updates: Value, shape: Value) -> Value:
     zeros = full(call.region.sizes(shape, "the shape"), 0, updates.dtype)
     function: ops.Reduction = "max" if updates.dtype == dtypes.BOOL else "add"
-    return build.scatter(zeros, updates, index_tuples(call.region, indices, zeros.rank), function)
+    return build.scatter(zeros, updates, indexing.index_tuples(call.region, indices, zeros.rank), function)
 
 
 @operator("SparseToDense")
 def sparse_to_dense(call: TfCall, indices: Value, shape: Value, values: Value, default: Value) -> Value:
     dense = build.broadcast(build.reshape(default, ()), call.region.sizes(shape, "the shape"))
     rows = indices if indices.rank == 2 else build.reshape(indices, (indices.type.size, 1))
-    return build.scatter(dense, build.broadcast(values, rows.shape[:1]), index_tuples(call.region, rows, dense.rank))
+    return build.scatter(
+        dense, build.broadcast(values, rows.shape[:1]), indexing.index_tuples(call.region, rows, dense.rank)
+    )
 
 
 @operator("OneHot")
@@ -87,21 +83,21 @@ def one_hot(call: TfCall, indices: Value, depth: Value, on: Value, off: Value) -
 
 @operator("Where")
 def where(call: TfCall, x: Value) -> Value:
-    return build.move_axis(true_coordinates(call.region, x), 0, 1)
+    return build.move_axis(indexing.true_coordinates(call.region, x), 0, 1)
 
 
 @operator("ReverseSequence")
 def reverse_sequence(call: TfCall, x: Value, lengths: Value) -> Value:
     first = [axis_of(call["seq_dim"], x.rank), axis_of(call.get("batch_dim", 0), x.rank)]
     order = [*first, *(axis for axis in range(x.rank) if axis not in first)]
-    y = reversed_sequences(build.transpose(x, order), build.cast(lengths, INT64))
+    y = indexing.reversed_sequences(build.transpose(x, order), build.cast(lengths, INT64))
     return build.transpose(y, [order.index(axis) for axis in range(x.rank)])
 
 
 @operator("TopKV2", results=["values", "indices"])
 def top_k(call: TfCall, x: Value, k: Value) -> list[Value]:
     expect_rank(x, 1)
-    values, indices = extremes(call.region, x, x.rank - 1, call.region.size(k, "k"))
+    values, indices = indexing.top_k_of(call.region, x, x.rank - 1, call.region.size(k, "k"))
     return [values, build.cast(indices, call.get("index_type", INT32))]
 
 
@@ -181,8 +177,8 @@ def ragged_to_dense(call: TfCall, shape: Value, values: Value, default: Value, *
     wanted = region.ints(shape, "the shape") if shape.rank else [-1] * (values.rank + 1)
     expect(all(n in (-1, own) for n, own in zip(wanted[2:], values.shape[1:], strict=True)), "the values do not fit")
     rows, width = wanted[0] if wanted[0] >= 0 else height, wanted[1]
-    longest = width if width >= 0 else region.size(build.maximum(build.reduce("max", lengths, [0]), 0), "a length")
+    max_length = width if width >= 0 else region.size(build.maximum(build.reduce("max", lengths, [0]), 0), "a length")
     starts, lengths = (resized(pad_or_crop(x, [(0, rows - height)]), 1, 1) for x in (starts, lengths))
-    column = build.iota(longest, 1, 2)
+    column = build.iota(max_length, 1, 2)
     places = build.where(build.less(column, lengths), build.add(starts, column), values.shape[0])
     return build.gather(build.concat([values, build.broadcast(default, (1, *values.shape[1:]))], 0), [places])

@@ -34,7 +34,7 @@ class WasRead(Exception):
 
 @dataclass(frozen=True, eq=False)
 class TensorList(Handle):
-    """Writes wait until the list is read. A loop can so collect them, and need not copy the list on each pass."""
+    """Writes wait until the list is read. A loop can so collect them, and need not copy the list on each iteration."""
 
     dtype: DType
     length: Dim  # before the writes
@@ -42,7 +42,7 @@ class TensorList(Handle):
     items: Value | None = None  # before the writes; None is all zeros
     writes: Sequence[Write] = ()
     grows: bool = False  # whether a write past the end makes it longer
-    hidden: object = None  # set inside a loop that hopes that its body only writes
+    hidden: object = None  # set inside a loop that is built on the assumption that its body only writes
 
     @classmethod
     def of(cls, items: Value, grows: bool = False) -> TensorList:

@@ -1,4 +1,4 @@
-"""Reductions, products and the softmax family."""
+"""Reductions, matmuls and the softmax family."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,7 +7,7 @@ import ml_dtypes
 
 from chervil.formats.building.common import axis_of, expect_rank, resized, widen
 from chervil.formats.building.matmul import einsum
-from chervil.formats.building.reductions import log_softmax, position_of, running
+from chervil.formats.building.reductions import arg_reduce, log_softmax, prefix_scan
 from chervil.formats.tensorflow.registry import TfCall, operator
 from chervil.ir import build, dtypes, ops
 from chervil.ir.composites import Softmax
@@ -45,7 +45,7 @@ def arg_extreme(call: TfCall, x: Value, axis_value: Value) -> Value:
         finfo: Any = ml_dtypes.finfo
         start = float(finfo(x.dtype).max) * (-1 if call.op == "ArgMax" else 1)
         x = build.where(build.less(start, x) if call.op == "ArgMax" else build.less(x, start), x, start)
-    found = position_of("max" if call.op == "ArgMax" else "min", x, axis, last=False)
+    found = arg_reduce("max" if call.op == "ArgMax" else "min", x, axis, last=False)
     call.region.require(found.type.size, "at_most", x.type.size, "the number of results of a search")
     return build.cast(resized(found, axis), call.get("output_type", INT64))
 
@@ -53,7 +53,7 @@ def arg_extreme(call: TfCall, x: Value, axis_value: Value) -> Value:
 @operator("Cumsum", "Cumprod")
 def cumulative(call: TfCall, x: Value, axis: Value) -> Value:
     function: ops.Reduction = "add" if call.op == "Cumsum" else "mul"
-    return running(function, x, call.axis(axis, x.rank), call.get("exclusive", False), call.get("reverse", False))
+    return prefix_scan(function, x, call.axis(axis, x.rank), call.get("exclusive", False), call.get("reverse", False))
 
 
 @operator("Softmax")

@@ -20,7 +20,7 @@ from chervil.formats.building.common import (
     widen,
 )
 from chervil.formats.building.region import FAR
-from chervil.formats.building.shapes import bordered, counted, reshaped, sliced, squeezed, tiled
+from chervil.formats.building.shapes import arange, pad_with_mode, reshaped, sliced, squeezed, tiled
 from chervil.formats.tensorflow.registry import Item, TfCall, operator
 from chervil.ir import build, dims, dtypes
 from chervil.ir.dims import Dim
@@ -67,7 +67,7 @@ def fill(call: TfCall, shape: Value, value: Value) -> Value:
 @operator("Range")
 def range_(call: TfCall, start: Value, limit: Value, step: Value) -> Value:
     if not dtypes.is_float(start.dtype):
-        return counted(call.region, start, limit, step)
+        return arange(call.region, start, limit, step)
     # The length is rounded in the operands' own type: from 0 to 1 by 0.01 it is 100, but 101 in float64.
     first, last, stride = (build.reshape(widen(x), ()) for x in (start, limit, step))
     expect(call.region.folder.static(stride) != 0, "the step of a range cannot be 0")
@@ -225,7 +225,7 @@ def pad(call: TfCall, x: Value, amounts: Value, fill: Value | None = None) -> Va
 
 @operator("MirrorPad")
 def mirror_pad(call: TfCall, x: Value, amounts: Value) -> Value:
-    return bordered(x, _pairs(call, amounts, x.rank), call.choice("mode", ("REFLECT", "SYMMETRIC")).lower())
+    return pad_with_mode(x, _pairs(call, amounts, x.rank), call.choice("mode", ("REFLECT", "SYMMETRIC")).lower())
 
 
 @operator("DepthToSpace", "SpaceToDepth")
@@ -257,9 +257,8 @@ def batch_to_space(call: TfCall, x: Value, block: Value, crops: Value) -> Value:
     sides = call.region.ints(block, "the block")
     count = len(sides)
     x = resized(x, 0, *sides, x.shape[0] // dims.product(sides))
-    x = build.transpose(
-        x, [count, *(a for i in range(count) for a in (count + 1 + i, i)), *range(2 * count + 1, x.rank)]
-    )
+    interleaved = [axis for i in range(count) for axis in (count + 1 + i, i)]
+    x = build.transpose(x, [count, *interleaved, *range(2 * count + 1, x.rank)])
     for axis, (before, after) in enumerate(_pairs(call, crops, count), 1):
         x = merged(x, axis, axis + 2)
         x = build.slice_axis(x, axis, before, x.shape[axis] - before - after)

@@ -16,19 +16,19 @@ from chervil.ir.ops import expect
 
 
 @dataclass(frozen=True, eq=False)
-class Table(Handle):
+class LookupTable(Handle):
     keys: Array
     values: Array
 
 
 @operator(*TABLES)
-def table(call: TfCall) -> Table:
+def table(call: TfCall) -> LookupTable:
     expect(call["keys"].ndim == 1 and call["keys"].shape == call["values"].shape, "its keys and values do not pair up")
-    return Table(call["keys"], call["values"])
+    return LookupTable(call["keys"], call["values"])
 
 
 @operator("LookupTableFindV2", takes_handles=True)
-def find(call: TfCall, table: Table, keys: Value, default: Value) -> Value:
+def find(call: TfCall, table: LookupTable, keys: Value, default: Value) -> Value:
     expect(keys.dtype == table.keys.dtype, f"the keys are {keys.type}, but the table's are {table.keys.dtype}")
     known = {str(key): position for position, key in enumerate(table.keys.tolist())}
     (places,) = call.region.host("look_up", [keys], [(INT64, keys.shape)], positions=known)
@@ -36,7 +36,7 @@ def find(call: TfCall, table: Table, keys: Value, default: Value) -> Value:
 
 
 @operator("LookupTableSizeV2", takes_handles=True)
-def size(call: TfCall, table: Table) -> Value:
+def size(call: TfCall, table: LookupTable) -> Value:
     return build.constant(len(set(table.keys.tolist())), INT64)
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from chervil.formats.building.common import along, expect_rank, full, merged, pad_or_crop, resized, widen
-from chervil.formats.building.windows import cropped, locally_normalized, overlapped, same_padded, with_room
+from chervil.formats.building.windows import cropped, local_response_norm, pad_to_fit, same_padded, transposed_conv
 from chervil.formats.tensorflow.registry import TfCall, operator
 from chervil.ir import build, ops
 from chervil.ir.dims import Dim
@@ -83,7 +83,7 @@ def conv_transpose(call: TfCall, shape: Value, w: Value, x: Value) -> Value:
     window = _spatial_window(call, sizes, taps)
     space = _space(sizes, axis)
     x = call.region.conform(x, _around(window.positions(space, tuple(taps)), x.shape[0], channels, axis), "the input")
-    y = overlapped(x, _outputs_first(w), window, outputs // members, channels_last=axis != 1)
+    y = transposed_conv(x, _outputs_first(w), window, outputs // members, channels_last=axis != 1)
     ends = zip(window.pads, space, _space(y.shape, axis))
     crops = [(-before, size + before - whole) for (before, _), size, whole in ends]
     return pad_or_crop(y, _around(crops, (0, 0), (0, 0), axis))
@@ -95,7 +95,7 @@ def pool(call: TfCall, x: Value, *options: Value) -> Value:
     given = {name: call.region.ints(option, name) for name, option in zip(("ksize", "strides"), options)}
     call = replace(call, attributes={**call.attributes, **given})
     taps = tuple(call["ksize"])
-    window, counts = with_room(call.region, _window(call, x.shape, taps), x.shape, taps)
+    window, counts = pad_to_fit(call.region, _window(call, x.shape, taps), x.shape, taps)
     if call.op.startswith("Max"):
         return cropped(build.apply(ops.Pool("max", taps, window), x), counts)
     op, wide = ops.Pool("add", taps, window), widen(x)
@@ -132,4 +132,4 @@ def batch_norm(call: TfCall, x: Value, scale: Value, shift: Value, mean: Value, 
 def local_response_normalization(call: TfCall, x: Value) -> Value:
     size = 2 * call.get("depth_radius", 5) + 1
     terms = call.get("bias", 1), call.get("alpha", 1), call.get("beta", 0.5)
-    return build.cast(locally_normalized(widen(x), x.rank - 1, size, *terms), x.dtype)
+    return build.cast(local_response_norm(widen(x), x.rank - 1, size, *terms), x.dtype)
