@@ -6,7 +6,7 @@ from gpus import lacking
 
 import chervil
 from chervil.formats.model import Signature
-from chervil.formats.tflite import read_model
+from chervil.formats.tflite import parse
 from chervil.ir.evaluate import evaluate
 from chervil.ir.graph import TensorType
 
@@ -30,7 +30,7 @@ NEED_SCALES = set(
 def evaluated(model, feed):
     """The reader's graph in NumPy, which is far cheaper than compiling thousands of models."""
     signature = Signature({name: TensorType(x.dtype, x.shape) for name, x in feed.items()})
-    return evaluate(read_model(memoryview(packed(model)), None, "model").graph(signature), list(feed.values()))
+    return evaluate(parse.read(memoryview(packed(model)), None, "model").graph(signature), list(feed.values()))
 
 
 def compiled(model, feed, device="cpu"):

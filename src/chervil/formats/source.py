@@ -33,13 +33,13 @@ Reader: TypeAlias = Callable[[memoryview, Callable[[str], memoryview], str], Mod
 _READERS = {
     "onnx": ("onnx", "read_model"),
     "onnx_with_kernels": ("cuda.operators", "read_model"),
-    "tensorflow": ("tensorflow", "read_graph_def"),
-    "saved_model": ("tensorflow", "read_saved_model"),
-    "tflite": ("tflite", "read_model"),
-    "stablehlo": ("stablehlo", "read_model"),
-    "nnef": ("nnef", "read_model"),
-    "nnef_quantized": ("nnef", "read_quantized_model"),
-    "nnef_archive": ("nnef", "read_archive"),
+    "tensorflow": ("tensorflow.frozen", "read"),
+    "saved_model": ("tensorflow.saved_model", "read"),
+    "tflite": ("tflite.parse", "read"),
+    "stablehlo": ("stablehlo.model", "StablehloModel"),
+    "nnef": ("nnef.model", "NnefModel"),
+    "nnef_quantized": ("nnef.model", "read_quantized"),
+    "nnef_archive": ("nnef.model", "read_archive"),
 }
 # Some exporters write a file for each tensor. Those beyond this count are opened again by name.
 _MAX_OPEN_FILES = 16

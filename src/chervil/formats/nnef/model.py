@@ -13,6 +13,7 @@ from chervil.formats.building.validate import Validator
 from chervil.formats.detect import text_of
 from chervil.formats.model import NeedsSizes, NeedsValues, Signature, TensorInfo
 from chervil.formats.nnef import tensors
+from chervil.formats.nnef.archive import TarArchive
 from chervil.formats.nnef.evaluation import BUILT_IN, Evaluator, Scope, assigned
 from chervil.formats.nnef.operations import tract_core  # importing the package registers all operations
 from chervil.formats.nnef.registry import DTYPES, OPERATIONS, bound, describe, dtype_of, tensor
@@ -29,14 +30,14 @@ class NnefModel:
     """A variable that the graph updates is an optional input, so that a state can carry it from run to run."""
 
     def __init__(
-        self, text: memoryview, quantization: memoryview | None, open_file: Callable[[str], memoryview], label: str
+        self, text: memoryview, open_file: Callable[[str], memoryview], label: str, quant: memoryview | None = None
     ) -> None:
         self._label, self._open_file = label, open_file
         self._files: dict[str, tuple[Array, bool]] = {}
         with self._blaming():
             self._document = document = parse_document(text_of(text))
             with blaming("graph.quant"):
-                self._quantization = parse_quantization(text_of(quantization)) if quantization else {}
+                self._quantization = parse_quantization(text_of(quant)) if quant else {}
             has_extension = any(word.startswith("tract_") for words in document.extensions for word in words)
             self._is_tract = has_extension or "tract_core_properties" in document.fragments
             self._makers = _makers(document.body, may_repeat=self._is_tract)
@@ -219,6 +220,18 @@ class NnefModel:
                 raise ModelError(f"{place}: this `external` is not among the graph's inputs")
             elif name not in OPERATIONS and name not in BUILT_IN and name != "variable":
                 validator.note(f"operation {printable(name)}", place)
+
+
+def read_quantized(data: memoryview, open_external: Callable[[str], memoryview], label: str) -> NnefModel:
+    """From the bytes of a graph.nnef that has a graph.quant beside it."""
+    return NnefModel(data, open_external, label, open_external("graph.quant"))
+
+
+def read_archive(data: memoryview, open_external: Callable[[str], memoryview], label: str) -> NnefModel:
+    """From a tar archive of a model's folder, which may be compressed."""
+    archive = TarArchive(data, label)
+    quant = archive.read("graph.quant") if "graph.quant" in archive else None
+    return NnefModel(archive.read("graph.nnef"), archive.read, label, quant)
 
 
 def _makers(body: Sequence[Assignment], may_repeat: bool) -> dict[str, Assignment]:

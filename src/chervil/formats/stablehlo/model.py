@@ -1,6 +1,6 @@
 """A StableHLO module as a `Model`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
@@ -59,9 +59,11 @@ class HloModule:
 
 
 class StablehloModel:
+    """From text, MLIR bytecode, a portable artifact or a serialised export of JAX. Each holds its own weights."""
+
     optional_inputs: Sequence[TensorInfo] = ()
 
-    def __init__(self, data: memoryview, label: str) -> None:
+    def __init__(self, data: memoryview, open_external: Callable[[str], memoryview], label: str) -> None:
         self._label = label
         with blaming(label):
             data, platforms = exported.unwrapped(data) if exported.is_exported(data) else (data, [])

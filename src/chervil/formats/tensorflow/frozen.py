@@ -1,8 +1,9 @@
 """A frozen GraphDef. It does not say which nodes are its inputs and outputs, so they are told from its shape."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from chervil.errors import ModelError
+from chervil.formats.building.messages import blaming
 from chervil.formats.model import TensorInfo
 from chervil.formats.tensorflow import protos
 from chervil.formats.tensorflow.frames import make_functional
@@ -21,7 +22,13 @@ _INITIALIZERS = ("Assign", "InitializeTable", "LookupTableImport")
 _SCALAR_PLACEHOLDERS = 22
 
 
-def read(data: memoryview, label: str) -> ProgramModel:
+def read(data: memoryview, open_external: Callable[[str], memoryview], label: str) -> ProgramModel:
+    """The graph may be binary or text."""
+    with blaming(label):
+        return _parsed(data, label)
+
+
+def _parsed(data: memoryview, label: str) -> ProgramModel:
     graph = protos.graph_def(data)
     nodes = protos.FunctionLibrary(graph.library.function).nodes(graph.node)
     outputs = _outputs(nodes)

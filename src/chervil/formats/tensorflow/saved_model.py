@@ -5,6 +5,7 @@ from functools import cache
 from typing import Any
 
 from chervil.errors import ModelError, UnsupportedError
+from chervil.formats.building.messages import blaming
 from chervil.formats.model import TensorInfo
 from chervil.formats.tensorflow import protos
 from chervil.formats.tensorflow.checkpoint import Checkpoint
@@ -18,17 +19,19 @@ _INIT_SIGNATURE = "__saved_model_init_op"
 _INIT_COLLECTIONS = ("saved_model_main_op", "legacy_init_op")
 
 
-def read(data: memoryview, open_external: Callable[[str], memoryview], label: str, wanted: str) -> ProgramModel:
-    meta = _serving_graph(data)
-    names = [name for name in meta.signature_def if not name.startswith("__saved_model")]
-    signature = meta.signature_def[chosen_signature(names, wanted, label)]
-    nodes = protos.FunctionLibrary(meta.graph_def.library.function).nodes(meta.graph_def.node)
-    make_functional(nodes)
-    _initialize(meta, nodes, open_external)
-    (inputs, input_ports), (outputs, output_ports) = _ports(signature.inputs), _ports(signature.outputs)
-    if not outputs:
-        raise ModelError("the signature has no outputs")
-    return with_state(ProgramModel(label, nodes, inputs, outputs, input_ports, output_ports))
+def read(data: memoryview, open_external: Callable[[str], memoryview], label: str, signature: str = "") -> ProgramModel:
+    """From saved_model.pb or saved_model.pbtxt. The variables stay views of what `open_external` returns."""
+    with blaming(label):
+        meta = _serving_graph(data)
+        names = [name for name in meta.signature_def if not name.startswith("__saved_model")]
+        chosen = meta.signature_def[chosen_signature(names, signature, label)]
+        nodes = protos.FunctionLibrary(meta.graph_def.library.function).nodes(meta.graph_def.node)
+        make_functional(nodes)
+        _initialize(meta, nodes, open_external)
+        (inputs, input_ports), (outputs, output_ports) = _ports(chosen.inputs), _ports(chosen.outputs)
+        if not outputs:
+            raise ModelError("the signature has no outputs")
+        return with_state(ProgramModel(label, nodes, inputs, outputs, input_ports, output_ports))
 
 
 def _serving_graph(data: memoryview) -> Any:

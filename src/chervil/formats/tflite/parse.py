@@ -5,12 +5,13 @@ between nodes that dequantise and quantise.
 """
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
 from chervil.errors import ModelError, UnsupportedError
 from chervil.formats.building import limits
+from chervil.formats.building.messages import blaming
 from chervil.formats.building.validate import Opaque
 from chervil.formats.model import TensorInfo
 from chervil.formats.tensorflow.initializers import Initializer
@@ -46,12 +47,14 @@ _MODEL_EXTRA_SLOTS = 2  # the external buffers and their groups: a tensor that r
 _OPTIONAL = -1
 
 
-def read(data: memoryview, label: str, wanted: str) -> ProgramModel:
-    try:
-        return _File(data).model(label, wanted)
-    except (struct.error, AttributeError, LookupError, OverflowError, TypeError, ValueError) as error:
-        # A flatbuffer is a web of offsets, and its accessors check none of them beforehand.
-        raise ModelError(f"this TFLite file is truncated or damaged ({error})") from None
+def read(data: memoryview, open_external: Callable[[str], memoryview], label: str, signature: str = "") -> ProgramModel:
+    """Weights stay views of `data`."""
+    with blaming(label):
+        try:
+            return _File(data).model(label, signature)
+        except (struct.error, AttributeError, LookupError, OverflowError, TypeError, ValueError) as error:
+            # A flatbuffer is a web of offsets, and its accessors check none of them beforehand.
+            raise ModelError(f"this TFLite file is truncated or damaged ({error})") from None
 
 
 class _File:
