@@ -110,9 +110,8 @@ class Evaluator:
         try:
             return self._operator(x.form, x.head, parts)
         except (TypeError, ValueError, ArithmeticError, IndexError) as error:
-            raise ModelError(
-                f"cannot apply {x.head or '[]'} to {' and '.join(map(describe, parts))}: {error}"
-            ) from None
+            operands = " and ".join(map(describe, parts))
+            raise ModelError(f"cannot apply {x.head or '[]'} to {operands}: {error}") from None
 
     def called(self, x: Expression, scope: Scope, *first: Any) -> Any:
         """The result of a call, with `first` before its own arguments."""
@@ -122,7 +121,7 @@ class Evaluator:
         positional, named = arguments[:count], dict(zip(x.keywords, arguments[count:]))
         generic = scope.get("?") if x.generic == "?" else x.generic
         if (fragment := self.fragments.get(x.head)) and fragment.body is not None:
-            results = tuple(self._expanded(x.head, generic, positional, named).values())
+            results = tuple(self.expanded(x.head, generic, positional, named).values())
             return results[0] if len(results) == 1 else results
         with blaming(x.head):
             if x.head in BUILT_IN:
@@ -172,9 +171,9 @@ class Evaluator:
         if name not in self.fragments:
             raise ModelError(f"there is no fragment {name!r}")
         named = {key: argument(key) for key in self.fragments[name].parameters}
-        return replace(self, region=region)._expanded(name, None, [], named)
+        return replace(self, region=region).expanded(name, None, [], named)
 
-    def _expanded(
+    def expanded(
         self, name: str, generic: str | None, positional: Sequence[Any], named: Mapping[str, Any]
     ) -> dict[str, Any]:
         fragment = self.fragments[name]

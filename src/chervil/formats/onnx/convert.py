@@ -54,12 +54,12 @@ class OnnxScope:
                 if any(node.outputs[len(results) :]):
                     raise ModelError(f"it lists {len(node.outputs)} outputs, but gives {len(results)}")
             self.values.update(zip(node.outputs, results))
-        found = [self.region.stored(value) for value in map(self._lookup, outputs) if value]
+        found = [self.region.stored(value) for value in map(self.lookup, outputs) if value]
         if len(found) < len(outputs):
             raise ModelError(f"one of the outputs {list(outputs)} has no value")
         return found
 
-    def _lookup(self, name: str) -> Value | None:
+    def lookup(self, name: str) -> Value | None:
         if not name or name in self.values:
             return self.values[name] if name else None
         if name in self.graph.initializers:
@@ -68,13 +68,13 @@ class OnnxScope:
             value: Value | None = self.region.tensor(tensor)
         elif self.parent is None:
             raise ModelError(f"nothing defines {name!r}")
-        elif value := self.parent._lookup(name):
+        elif value := self.parent.lookup(name):
             value = self.region.reach(value, self.parent.region)
         self.values[name] = value
         return value
 
     def _convert(self, node: NodeDef, origin: str) -> Sequence[Value]:
-        operands = list(map(self._lookup, node.inputs))
+        operands = list(map(self.lookup, node.inputs))
         while operands and operands[-1] is None:
             operands.pop()
         resolved = {name: self.arguments.get(a.reference) if a.reference else a for name, a in node.attributes.items()}

@@ -95,15 +95,15 @@ class HloScope:
                 nullcontext() if operation.op == "func.call" else blaming(operation),
                 nullcontext() if self.is_lifted else originating(str(operation)),
             ):
-                results = self.convert(operation, list(map(self._lookup, operation.operands)))
+                results = self.convert(operation, list(map(self.lookup, operation.operands)))
                 expect(len(results) == len(operation.results), f"it gives {len(results)} results")
                 self.values.update(zip(operation.results, map(self.as_declared, results, operation.results)))
-        return list(map(self._lookup, block.results))
+        return list(map(self.lookup, block.results))
 
-    def _lookup(self, name: SsaValue) -> Value:
+    def lookup(self, name: SsaValue) -> Value:
         if name not in self.values:
             assert self.parent is not None  # MLIR has verified that each value is defined
-            value = self.parent._lookup(name)
+            value = self.parent.lookup(name)
             self.values[name] = value if self.parent.region is self.region else self.region.capture(value)
         return self.values[name]
 

@@ -13,6 +13,7 @@ from chervil.formats.tensorflow.registry import TfCall, operator
 from chervil.formats.tflite import integer_norm, recurrence
 from chervil.formats.tflite.fixed_point import ONE, rescaled, shifted, sigmoid_table, tanh_table
 from chervil.formats.tflite.operators import activate
+from chervil.formats.tflite.recurrence import dense, time_first
 from chervil.formats.tflite.schema import Quantization
 from chervil.ir import build
 from chervil.ir.build import add, elementwise, mul, sub
@@ -57,11 +58,7 @@ def bidirectional_lstm(call: TfCall, *given: Value | None) -> list[Value]:
             return [operands[i] for i in both][is_backward * len(both) // 2 :][: len(both) // 2]
 
         second, weights = operands[_SECOND_INPUT], [w for w in own(_SECOND_WEIGHTS) if w]
-        extra = (
-            recurrence.dense(recurrence.time_first(call, second), build.concat(weights, 0))
-            if second and weights
-            else None
-        )
+        extra = dense(time_first(call, second), build.concat(weights, 0)) if second and weights else None
         x = second if second and is_backward and not weights else operands[0]
         inputs = optional([x, *own(_BOTH_PARAMETERS), *own(_BOTH_STATES)], _END)
         return _layer(call, _RealCell, inputs, extra, is_backward)
@@ -80,7 +77,7 @@ def _layer(
     """`extra` is added to the projected input."""
     positions = 0, _WEIGHTS + _OUTPUT_GATE, _RECURRENT + _OUTPUT_GATE, _OUTPUT, _STATE
     x, weights, recurrent, output, state = required(operands, positions)
-    projected = kind(call, [recurrence.time_first(call, x), *operands[1:]]).projected()
+    projected = kind(call, [time_first(call, x), *operands[1:]]).projected()
 
     def step(region: Region, x_step: Value, states: Sequence[Value]) -> Sequence[Value]:
         is_used = [i >= _RECURRENT and i not in (_OUTPUT, _STATE) for i in range(_END)]
@@ -103,7 +100,7 @@ def _basic(call: TfCall, x: Value, output: Value, weights: Value, bias: Value, s
         return [build.slice_axis(sums, 1, i * width, width) for i in range(4)]
 
     if x.dtype != np.uint8:
-        sums = add(recurrence.dense(joined, weights), bias)
+        sums = add(dense(joined, weights), bias)
         i, g, f, o = (elementwise("tanh" if n == 1 else "sigmoid", y) for n, y in enumerate(gates(sums)))
         state = add(mul(i, g), mul(f, state))
         return [mul(o, elementwise("tanh", state)), state, joined, sums]
@@ -115,7 +112,7 @@ def _basic(call: TfCall, x: Value, output: Value, weights: Value, bias: Value, s
     quantizations: Sequence[Quantization] = call["quantizations"]
     expect(quantizations[-3].scale.item() == 2**-11, f"the state cannot have the scale {quantizations[-3].scale[0]}")
     centred = sub(build.cast(weights, INT32), int(quantizations[2].zero.item()))
-    sums = add(recurrence.dense(sub(build.cast(joined, INT32), 128), centred), bias)
+    sums = add(dense(sub(build.cast(joined, INT32), 128), centred), bias)
     fraction, exponent = math.frexp(quantizations[3].scale.item() * 2**_GATE_BITS)
     shift = min(max(31 - exponent, 1), 62)
     half = (1 << shift - 1) + 2**30 * (shift > 31)  # as in `rescaled`, but ties go up in both roundings
@@ -158,9 +155,7 @@ class _RealCell(_LstmCell):
         if all(w.rank == 2 for w in weights):
             sums = add(projected, build.matmul(output, self.matrix(_RECURRENT)))
         else:  # a vector is the diagonal of a matrix
-            sums = add(
-                projected, build.concat([(mul if w.rank == 1 else recurrence.dense)(output, w) for w in weights], 1)
-            )
+            sums = add(projected, build.concat([(mul if w.rank == 1 else dense)(output, w) for w in weights], 1))
 
         def gate(number: int, seen: Value) -> Value:
             y = self.part(sums, number)
@@ -235,7 +230,7 @@ class _IntegerCell(_LstmCell):
         hidden, zero = rescaled(opened, float(np.float32(2**-30) / self._scale(_HIDDEN))), self._zero(_HIDDEN)
         if not (projection := self.operands[_PROJECTION]):
             return _byte(add(hidden, zero)), state
-        sums = recurrence.dense(add(_byte(sub(hidden, zero)), zero), projection)  # here LiteRT negates the zero point
+        sums = dense(add(_byte(sub(hidden, zero)), zero), projection)  # here LiteRT negates the zero point
         bias = self.operands[_PROJECTION_BIAS]
         factor = self._scale(_PROJECTION) * self._scale(_HIDDEN) / self._scale(_OUTPUT)
         output = _byte(add(rescaled(add(sums, bias) if bias else sums, float(factor)), self._zero(_OUTPUT)))

@@ -18,21 +18,18 @@ from chervil.formats.tensorflow.initializers import Initializer
 from chervil.formats.tensorflow.model import ProgramModel, chosen_signature, declared
 from chervil.formats.tensorflow.program import TfFunction, TfNode, TfPort
 from chervil.formats.tensorflow.variables import with_state
-from chervil.formats.tflite import integers, lstm, mediapipe, operators, quantization, recurrence, rnn, variables
-from chervil.formats.tflite.schema import (
-    UNREAD,
-    TensorDef,
-    builtin_of,
-    custom_options_of,
-    each,
-    flexbuffers,
-    name_in,
-    numbers,
-    options_of,
-    tensor_of,
-    tflite,
-    unread,
+from chervil.formats.tflite import (
+    integers,
+    lstm,
+    mediapipe,
+    operators,
+    quantization,
+    recurrence,
+    rnn,
+    schema,
+    variables,
 )
+from chervil.formats.tflite.schema import TensorDef, each, flexbuffers, numbers, tflite, unread
 from chervil.formats.tflite.tf_aliases import SUBGRAPHS, TF_ALIASES, attributes_of
 from chervil.ir.dtypes import FLOAT32
 
@@ -111,7 +108,7 @@ class _Subgraph:
 
     def __init__(self, file: _File, table: Any) -> None:
         self._file, self.table = file, table
-        self.tensors = [tensor_of(x, file.table, file.data, table) for x in each(table, "Tensors")]
+        self.tensors = [schema.tensor_of(x, file.table, file.data, table) for x in each(table, "Tensors")]
         self._taken: set[str] = set()
         self.names = [self._unused(x.name or f"tensor_{i}") for i, x in enumerate(self.tensors)]
         self.nodes: dict[str, TfNode] = {}
@@ -153,10 +150,13 @@ class _Subgraph:
         return self._reals[index]
 
     def _operator(self, operator: Any) -> None:
-        builtin, options = builtin_of(_at(self._file.opcodes, operator.OpcodeIndex())), options_of(operator)
+        builtin, options = (
+            schema.builtin_of(_at(self._file.opcodes, operator.OpcodeIndex())),
+            schema.options_of(operator),
+        )
         if builtin == "CALL_ONCE":
-            if UNREAD in options:
-                raise UnsupportedError(f"{options[UNREAD].what} is not supported")
+            if schema.UNREAD in options:
+                raise UnsupportedError(f"{options[schema.UNREAD].what} is not supported")
             self._file.initializer.run(self._file.subgraph(options["init_subgraph_index"]).function)
             return
         inputs, outputs = numbers(operator, "Inputs").tolist(), numbers(operator, "Outputs").tolist()
@@ -201,7 +201,7 @@ class _Subgraph:
         as_stored = in_integers or builtin in _ON_INTEGERS
         if builtin == "CUSTOM":
             name = self._file.opcodes[operator.OpcodeIndex()].CustomCode().decode()
-            op, attributes = _custom(name, custom_options_of(operator, self._file.data))
+            op, attributes = _custom(name, schema.custom_options_of(operator, self._file.data))
             attributes, as_stored = attributes | options, name.startswith("Flex")
         else:
             last_type = results and (FLOAT32 if results[-1].quantization and not as_stored else results[-1].dtype)
@@ -211,7 +211,7 @@ class _Subgraph:
             attributes["defect"] = Opaque(what)
         activation = options.get("fused_activation_function", 0)
         if builtin not in _ON_INTEGERS and not operators.can_fuse(builtin, activation, given):
-            what = f"{builtin} with the fused activation {name_in('ActivationFunctionType', activation)}"
+            what = f"{builtin} with the fused activation {schema.name_in('ActivationFunctionType', activation)}"
             attributes["defect"] = Opaque(what)
         return op, attributes, as_stored
 

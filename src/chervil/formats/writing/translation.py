@@ -63,9 +63,9 @@ class Scope:
 
     def __init__(self, parent: Self | None = None) -> None:
         self.refusals: Refusals = parent.refusals if parent else Refusals()
-        self._names: ChainMap[Node, Sequence[str]] = parent._names.new_child() if parent else ChainMap()
-        self._alike: ChainMap[Hashable, Sequence[str]] = parent._alike.new_child() if parent else ChainMap()
-        self._sizes: ChainMap[Dim, Value] = parent._sizes.new_child() if parent else ChainMap()
+        self.names: ChainMap[Node, Sequence[str]] = parent.names.new_child() if parent else ChainMap()
+        self.emitted: ChainMap[Hashable, Sequence[str]] = parent.emitted.new_child() if parent else ChainMap()
+        self.sizes: ChainMap[Dim, Value] = parent.sizes.new_child() if parent else ChainMap()
         self.graph = Graph((), ())  # the one that is inlined here
 
     def translate(self, node: Node) -> Value | Sequence[Value]:
@@ -85,18 +85,18 @@ class Scope:
         raise NotImplementedError
 
     def declare(self, parameter: Value, name: str) -> None:
-        self._names[parameter.node] = [name]
+        self.names[parameter.node] = [name]
 
     def bind(self, values: Sequence[Value], free: Sequence[Symbol] | None = None) -> None:
         """Symbols that are sizes of these values get their values: those in `free`, or else all."""
         for x in reversed(values):
             for axis, size in enumerate(x.shape):
                 if isinstance(size, Symbol) and (free is None or size in free):
-                    self._sizes[size] = self.size_of(x, axis)
+                    self.sizes[size] = self.size_of(x, axis)
 
     def assign(self, symbol: Symbol, number: Value) -> None:
         self.write_all([number])
-        self._sizes[symbol] = build.reshape(number, (1,))
+        self.sizes[symbol] = build.reshape(number, (1,))
 
     def inline(self, graph: Graph, operands: Sequence[Value]) -> Sequence[Value]:
         """Write a graph's effects, and return its outputs. Only one graph may be inlined in a scope."""
@@ -122,19 +122,19 @@ class Scope:
     def write(self, root: Node) -> Sequence[str]:
         stack, restated = [root], dict[Node, Sequence[Value]]()
         while stack:
-            if (node := stack[-1]) in self._names:
+            if (node := stack[-1]) in self.names:
                 stack.pop()
                 continue
             is_final = isinstance(node.op, Native | ops.Constant)
             if not is_final and node not in restated:
                 restated[node] = self._restated(node)
             needed = node.inputs if is_final else restated[node]
-            if waiting := [x.node for x in reversed(needed) if x.node not in self._names]:
+            if waiting := [x.node for x in reversed(needed) if x.node not in self.names]:
                 stack += waiting
             else:
-                names = [self._names[x.node][x.index] for x in needed]
-                self._names[node] = self._emitted(node, names) if is_final else names
-        return self._names[root]
+                names = [self.names[x.node][x.index] for x in needed]
+                self.names[node] = self._emitted(node, names) if is_final else names
+        return self.names[root]
 
     def _emitted(self, node: Node, operands: Sequence[str]) -> Sequence[str]:
         key: Hashable = node
@@ -142,10 +142,10 @@ class Scope:
             key = node.op.name, node.types, repr(node.op.attributes), *operands
         elif isinstance(node.op, ops.Constant) and node.op.array.nbytes <= _MAX_SHARED_BYTES:
             key = node.types, node.op.array.tobytes()
-        if key not in self._alike:
+        if key not in self.emitted:
             is_refused = isinstance(node.op, Native) and not node.op.name
-            self._alike[key] = [""] * len(node.types) if is_refused else self.emit(node, operands)
-        return self._alike[key]
+            self.emitted[key] = [""] * len(node.types) if is_refused else self.emit(node, operands)
+        return self.emitted[key]
 
     def _restated(self, node: Node) -> Sequence[Value]:
         with originating(*node.origin), self.refusals.catching(node):
@@ -154,7 +154,7 @@ class Scope:
             return [build.reshape(new, old.shape) for new, old in zip(results, node.types, strict=True)]
         # The walk goes on, to find what else is lacking.
         stand_in = Node(Native("", node.types), node.inputs)
-        self._sizes.update(dict.fromkeys(node.op.binds, build.constant([0])))
+        self.sizes.update(dict.fromkeys(node.op.binds, build.constant([0])))
         return stand_in.outputs
 
     def _common(self, node: Node) -> Value | Sequence[Value]:
@@ -187,9 +187,9 @@ class Scope:
         if isinstance(size, int):
             return build.constant([size], dtypes.INT64)
         if isinstance(size, Symbol):
-            if size not in self._sizes:
+            if size not in self.sizes:
                 raise UnsupportedError(f"the size {str(size)!r}, which is not by itself a size of any input")
-            return self._sizes[size]
+            return self.sizes[size]
         if not isinstance(size, Call):
             terms: list[list[Dim]] = [[*atoms, *[k] * (k != 1 or not atoms)] for atoms, k in size.terms.items()]
             return reduce(build.add, (reduce(build.mul, map(self._size, term)) for term in terms))

@@ -76,9 +76,8 @@ class IndexRanges:
         for call in (x for x in quotients(index) if axes_of(x) and not axes_of(x.args[1])):
             # The algebra writes a remainder as a - b * (a // b), whose parts move together.
             a, b = call.args
-            weight = dims.from_terms(
-                {tuple(x for x in m if x != call): c for m, c in dims.terms_of(index).items() if call in m}
-            )
+            terms = {tuple(x for x in m if x != call): c for m, c in dims.terms_of(index).items() if call in m}
+            weight = dims.from_terms(terms)
             factor = -weight // b
             if factor != 0 and factor * b == -weight and not axes_of(factor) and dims.at_most(0, factor):
                 rest = index - factor * (a - b * call)
@@ -98,9 +97,8 @@ class IndexRanges:
         weights: dict[dims.Monomial, Dim] = {}
         for monomial, coefficient in dims.terms_of(index).items():
             moving = tuple(x for x in monomial if axes_of(x))
-            weights[moving] = weights.get(moving, 0) + coefficient * dims.product(
-                x for x in monomial if x not in moving
-            )
+            fixed = dims.product(x for x in monomial if x not in moving)
+            weights[moving] = weights.get(moving, 0) + coefficient * fixed
         total = weights.pop((), 0)
         for moving, weight in weights.items():
             rises = self.at_most(0, weight)

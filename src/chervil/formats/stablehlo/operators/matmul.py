@@ -20,12 +20,9 @@ def promoted(a: Value, b: Value, result: DType) -> tuple[Value, Value]:
     if len(types) == 1 and not dtypes.is_narrow(result) and result != BOOL:
         return a, b
     wide = [dtypes.compute_type(dtype) for dtype in types]
-    dtype = max(FLOAT32, *filter(is_real, wide), key=_size) if any(map(is_real, wide)) else max(INT32, *wide, key=_size)
+    reals = [dtype for dtype in wide if is_real(dtype)]
+    dtype = max([FLOAT32, *reals] if reals else [INT32, *wide], key=lambda dtype: dtype.itemsize)
     return build.cast(a, dtype), build.cast(b, dtype)
-
-
-def _size(dtype: DType) -> int:
-    return dtype.itemsize
 
 
 @operator("dot_general")

@@ -5,17 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from chervil.formats.building import indexing
-from chervil.formats.building.common import (
-    at_most,
-    axis_of,
-    both,
-    expect_rank,
-    full,
-    merged,
-    pad_or_crop,
-    resized,
-    unsqueezed,
-)
+from chervil.formats.building.common import at_most, axis_of, both, expect_rank, full, merged, pad_or_crop, resized
 from chervil.formats.tensorflow.registry import TfCall, operator
 from chervil.ir import build, dtypes, ops
 from chervil.ir.dims import Dim
@@ -68,15 +58,14 @@ def scatter_nd(call: TfCall, indices: Value, updates: Value, shape: Value) -> Va
 def sparse_to_dense(call: TfCall, indices: Value, shape: Value, values: Value, default: Value) -> Value:
     dense = build.broadcast(build.reshape(default, ()), call.region.sizes(shape, "the shape"))
     rows = indices if indices.rank == 2 else build.reshape(indices, (indices.type.size, 1))
-    return build.scatter(
-        dense, build.broadcast(values, rows.shape[:1]), indexing.index_tuples(call.region, rows, dense.rank)
-    )
+    values = build.broadcast(values, rows.shape[:1])
+    return build.scatter(dense, values, indexing.index_tuples(call.region, rows, dense.rank))
 
 
 @operator("OneHot")
 def one_hot(call: TfCall, indices: Value, depth: Value, on: Value, off: Value) -> Value:
     axis = axis_of(call.get("axis", -1), indices.rank + 1)
-    index = unsqueezed(build.cast(indices, INT64), axis)
+    index = build.reshape(build.cast(indices, INT64), (*indices.shape[:axis], 1, *indices.shape[axis:]))
     hot = build.equal(index, build.iota(call.region.size(depth, "the depth"), axis, index.rank))
     return build.where(hot, build.reshape(on, ()), build.reshape(off, ()))
 
