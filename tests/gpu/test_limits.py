@@ -8,10 +8,13 @@ import numpy as np
 import pytest
 from kernel_harness import OnGpu, check, compile_for, graph_of, noise, on_each, on_each_kind, weights
 
+from chervil.deploy.web import BACKENDS
+from chervil.devices.gpu.driver import DISCRETE_GPU_TUNING
 from chervil.errors import DeviceError, InputError
 from chervil.ir import build, composites, control, ops
 from chervil.ir.dims import Symbol
 from chervil.ir.graph import Graph, Node
+from chervil.lower import lower
 
 M, N = Symbol("m"), Symbol("n")
 LONG = 300_000  # Debian's lavapipe ends a thread's loops after 65,535 iterations, silently
@@ -69,6 +72,20 @@ def test_attention_in_vectors(on, head_size, width):
     sizes = [{M: 1, N: 203}, {M: 70, N: 9}]
     compiled = check(lambda *x: build.apply(composites.Attention(0.2), *x), *shapes, on=on, sizes=sizes)
     assert (set(compiled.labels) == {"attention"}) == (head_size != N)
+
+
+@pytest.mark.parametrize("unfuses", [False, True])
+def test_unfused_attention_does_not_follow_from_min_workgroups(unfuses):
+    tuning = dataclasses.replace(DISCRETE_GPU_TUNING, unfuses_attention=unfuses, min_workgroups=0 if unfuses else 128)
+    graph = graph_of(lambda x: build.apply(composites.Attention(0.2), x, x, x), (2, 64, 16))
+    plan = lower(graph, dataclasses.replace(BACKENDS["webgpu"].target, tuning=tuning)).plan
+    assert any(launch.label.startswith("matmul") for launch in plan.launches) == unfuses
+
+
+def test_a_tuning_is_clamped_to_a_power_of_two_within_the_workgroup_limit():
+    tuning = DISCRETE_GPU_TUNING.clamped(48)
+    assert (tuning.threads_m, tuning.threads_n, tuning.threads_per_row, tuning.workgroup_size) == (2, 16, 32, 32)
+    assert DISCRETE_GPU_TUNING.clamped(1024) == DISCRETE_GPU_TUNING
 
 
 @pytest.mark.parametrize("on", ["browser"])

@@ -71,9 +71,8 @@ def _needs_python(graph: Graph) -> Iterator[str]:
 
 
 def _build(backend: WebBackend, graph: Graph, packer: Packer) -> tuple[Plan, BackendCode]:
-    target = backend.target
     if obstacles := dict.fromkeys(backend.obstacles(graph)):
         raise UnsupportedError(listed(obstacles, 32))
-    planner = Planner(prepare(graph, target, packer), target)
+    planner = Planner(prepare(graph, backend.target, packer), backend.target)
     plan = planner.plan()
     return plan, backend.compile(list(planner.kernels.values()))

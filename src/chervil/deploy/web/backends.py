@@ -12,7 +12,7 @@ from chervil.ir.graph import Graph, Node, describe_origin
 from chervil.ir.host import Host
 from chervil.ir.kernel import Kernel
 from chervil.ir.target import FragmentShaderTarget, GpuTarget, Target, Tuning
-from chervil.lower.select.partition import obstacle
+from chervil.lower.schedules.kinds import schedules_for
 
 # Those in chervil-host.js.
 _HOST_FUNCTIONS = ("top_k", "non_max_suppression", "random")
@@ -64,13 +64,12 @@ class WebBackend:
 
     def _obstacle(self, node: Node) -> str | None:
         if not isinstance(node.op, Host):
-            return obstacle(node, self.target) if isinstance(self.target, GpuTarget) else None
+            return schedules_for(self.target).unsupported(node)
         return None if node.op.function in _HOST_FUNCTIONS else f"{node.op.function}, which runs in Python"
 
 
 def _modules(kernels: Sequence[Kernel]) -> BackendCode:
-    targets = map(wasm.wasm_target, (True, False))
-    files = {f"kernels-{x.isa}.wasm": wasm.compile_module(kernels, x) for x in targets}
+    files = {f"kernels-{x.isa}.wasm": wasm.compile_module(kernels, x) for x in map(wasm.wasm_target, (True, False))}
     max_arguments = max((len(x.buffers + x.sizes) for x in kernels), default=0)
     return BackendCode({"firstBuffer": wasm.FIRST_BUFFER, "maxArguments": max_arguments}, files)
 

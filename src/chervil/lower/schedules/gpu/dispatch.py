@@ -9,13 +9,13 @@ from chervil.lower.fusion import Group
 from chervil.lower.schedules.context import Scheduled
 from chervil.lower.schedules.gpu import attention, depthwise, elementwise, matmul, reductions, scatter, texels
 from chervil.lower.schedules.gpu.grid import GpuContext
-from chervil.lower.schedules.gpu.select_matmul import TiledMatMul, from_conv, from_matmul
+from chervil.lower.schedules.gpu.select_matmul import GpuMatMul, from_conv, from_matmul
 from chervil.lower.schedules.gpu.splitting import split_weights
 from chervil.lower.select import im2col, views
 from chervil.lower.select.selector import Selector
 
 _SCHEDULES: dict[type[Op], Callable[[GpuContext], Iterator[Scheduled]]] = {
-    TiledMatMul: matmul.schedule,
+    GpuMatMul: matmul.schedule,
     im2col.Depthwise: depthwise.schedule,
     composites.Attention: attention.schedule,
     composites.Softmax: reductions.along_rows,

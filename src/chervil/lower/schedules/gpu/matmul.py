@@ -1,4 +1,4 @@
-"""The kernels of `TiledMatMul`. A workgroup computes a block of the result, and each thread a register tile of that.
+"""The kernels of `GpuMatMul`. A workgroup computes a block of the result, and each thread a register tile of that.
 
 Small matmuls use split-K within a workgroup, to keep the GPU occupied.
 """
@@ -17,7 +17,7 @@ from chervil.lower.schedules.context import Scheduled
 from chervil.lower.schedules.gpu import grid
 from chervil.lower.schedules.gpu.builder import GpuBuilder
 from chervil.lower.schedules.gpu.grid import GpuContext, Rounds
-from chervil.lower.schedules.gpu.select_matmul import TiledMatMul
+from chervil.lower.schedules.gpu.select_matmul import GpuMatMul
 from chervil.lower.schedules.size_estimates import estimate
 from chervil.lower.select import views
 
@@ -27,10 +27,10 @@ _MIN_SPLITS = 4
 
 
 class Gemm:
-    """The operands and sizes of a `TiledMatMul`. M and K may each span several axes, as in an implicit GEMM."""
+    """The operands and sizes of a `GpuMatMul`. M and K may each span several axes, as in an implicit GEMM."""
 
     def __init__(self, node: Node) -> None:
-        assert isinstance(node.op, TiledMatMul)
+        assert isinstance(node.op, GpuMatMul)
         self.op, (self.a, self.packed_b, *self.scale_and_offset) = node.op, node.inputs
         rank, shape = self.packed_b.rank - 3, node.output.shape
         self.batch, self.m_shape, self.k_shape = shape[:rank], shape[rank:-1], self.a.shape[-self.op.k_rank :]
@@ -104,8 +104,8 @@ class _OutputBlock:
                 self.e.finish([*self.panel[:-1], *m_index, n], total.get(), mask)
 
 
-class _RegisterTile:
-    """One thread's accumulators: tile_m rows of tile_n vectors."""
+class _ThreadTile:
+    """One thread's register tile: accumulators for tile_m rows of tile_n vectors."""
 
     def __init__(self, b: GpuBuilder, dtype: DType, t: Tuning) -> None:
         zero = b.constant(0, dtype, t.lanes)
@@ -123,7 +123,7 @@ def _block_kernel(context: GpuContext, gemm: Gemm) -> Scheduled:
     """Each thread runs over the whole of K."""
     t = gemm.op.tiling
     e, b = context.start(t.lanes, t.threads_m * t.threads_n)
-    tile = _RegisterTile(b, gemm.dtype, t)
+    tile = _ThreadTile(b, gemm.dtype, t)
     *batch, m_block, n_block = b.task(*gemm.blocks(t.block_m))
     thread_m, thread_n = b.unflatten(b.thread, (t.threads_m, t.threads_n))
     rows = [thread_m * t.tile_m + i for i in range(t.tile_m)]
@@ -137,7 +137,7 @@ def _block_kernel(context: GpuContext, gemm: Gemm) -> Scheduled:
     return Scheduled(e, gemm.block_count, gemm.flops // rounds.count, rounds.count)
 
 
-def _direct_main_loop(context: GpuContext, block: _OutputBlock, tile: _RegisterTile, is_active: Reg | None) -> Rounds:
+def _direct_main_loop(context: GpuContext, block: _OutputBlock, tile: _ThreadTile, is_active: Reg | None) -> Rounds:
     """Each thread loads its own operands from global memory."""
     b, steps = block.b, block.gemm.k_steps
     rounds, m_indices = Rounds(context, block.e, b, dims.product(steps)), [block.m_index(row) for row in block.rows]
@@ -151,7 +151,7 @@ def _direct_main_loop(context: GpuContext, block: _OutputBlock, tile: _RegisterT
     return rounds
 
 
-def _direct_step(block: _OutputBlock, tile: _RegisterTile, m_indices: Sequence[Index], step: Index) -> None:
+def _direct_step(block: _OutputBlock, tile: _ThreadTile, m_indices: Sequence[Index], step: Index) -> None:
     """One of the `k_steps`, unrolled."""
     b, gemm = block.b, block.gemm
     taps, first = step[:-1], step[-1] * gemm.k_unroll
@@ -163,7 +163,7 @@ def _direct_step(block: _OutputBlock, tile: _RegisterTile, m_indices: Sequence[I
         tile.microkernel(a_scalars, [block.load_b(flatten(k_index, gemm.k_shape), column) for column in block.columns])
 
 
-def _shared_main_loop(context: GpuContext, block: _OutputBlock, tile: _RegisterTile, is_active: Reg | None) -> Rounds:
+def _shared_main_loop(context: GpuContext, block: _OutputBlock, tile: _ThreadTile, is_active: Reg | None) -> Rounds:
     """The workgroup copies block_k of each operand to shared memory, from which each element is read many times."""
     b, t, shared = block.b, block.gemm.op.tiling, _SharedTiles(block)
     rounds = Rounds(context, block.e, b, dims.ceildiv(block.gemm.k, t.block_k), t.block_k // t.lanes + 1)
@@ -207,7 +207,7 @@ class _SharedTiles:
                 value.set(self._block.load_b(b.alias(k_block * t.block_k + k, gemm.k), vector * t.lanes))
             b.store(self._b_tile, k * t.block_n + vector * t.lanes + b.along, value.get())
 
-    def multiply(self, tile: _RegisterTile) -> None:
+    def multiply(self, tile: _ThreadTile) -> None:
         b, t = self._b, self._t
         with b.loop(0, t.block_k // t.lanes) as step:
             k = step * t.lanes
@@ -246,7 +246,7 @@ def _split_k_kernel(context: GpuContext, gemm: Gemm, t: Tuning) -> Scheduled:
     """A workgroup takes tile_m rows of part of a panel. The threads of a column take the steps of K in turn."""
     splits, steps = t.threads_m, dims.product(gemm.k_steps)
     e, b = context.start(t.lanes, splits * t.threads_n)
-    tile, blocks = _RegisterTile(b, gemm.dtype, t), (*gemm.blocks(t.tile_m), gemm.op.tiling.threads_n // t.threads_n)
+    tile, blocks = _ThreadTile(b, gemm.dtype, t), (*gemm.blocks(t.tile_m), gemm.op.tiling.threads_n // t.threads_n)
     *batch, m_block, n_block, part = b.task(*blocks)
     split, thread_n = b.unflatten(b.thread, (splits, t.threads_n))
     columns = [(part * t.threads_n + thread_n) * t.lanes]
@@ -260,7 +260,7 @@ def _split_k_kernel(context: GpuContext, gemm: Gemm, t: Tuning) -> Scheduled:
     return Scheduled(e, dims.product(blocks), gemm.flops)
 
 
-def _reduce_splits(block: _OutputBlock, tile: _RegisterTile, t: Tuning, split: Dim, thread_n: Dim) -> None:
+def _reduce_splits(block: _OutputBlock, tile: _ThreadTile, t: Tuning, split: Dim, thread_n: Dim) -> None:
     """Adds the partial sums in a fixed order, through shared memory. The splits take the rows in turn."""
     b, dtype, splits = block.b, block.gemm.dtype, t.threads_m
     partial_sums = b.shared(dtype, t.tile_m * b.workgroup_size * t.lanes)

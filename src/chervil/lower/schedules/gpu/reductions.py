@@ -105,7 +105,7 @@ class RowThreads:
         return b.load(shared, b.thread - self.thread)
 
 
-class Reduction:
+class FlatReduction:
     """The elements of a `Reduce` node's input that make each element of its result, with the reduced axes flattened."""
 
     def __init__(self, node: Node) -> None:
@@ -142,7 +142,7 @@ class Reduction:
 
 
 def reduce(context: GpuContext) -> Iterator[Scheduled]:
-    r, shape, tuning = Reduction(context.anchor), context.anchor.output.shape, context.target.tuning
+    r, shape, tuning = FlatReduction(context.anchor), context.anchor.output.shape, context.target.tuning
     if not r.axes or dims.at_most(r.extent, _MAX_SERIAL_LENGTH) or not context.is_contiguous(r.x, r.axes[-1]):
         yield elementwise.map_kernel(context, shape, r.serial)
         return

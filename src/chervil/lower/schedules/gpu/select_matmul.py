@@ -1,4 +1,4 @@
-"""Turns matmuls and dense convolutions into `TiledMatMul`: chooses the tiling, and packs B into panels for it.
+"""Turns matmuls and dense convolutions into `GpuMatMul`: chooses the tiling, and packs B into panels for it.
 
 A convolution is an implicit GEMM: A is an im2col view of the input, which is never stored.
 """
@@ -15,7 +15,7 @@ from chervil.lower.select import im2col, views, weights
 
 
 @dataclass(frozen=True)
-class TiledMatMul(views.ReadsPadding):
+class GpuMatMul(views.ReadsPadding):
     """A [*batch, *M, *K] times the packed B [*batch, panels, K, block_n] is [*batch, *M, N].
 
     A quantised B comes with scales and offsets, which have a row for each `group_size` steps of K.
@@ -55,7 +55,7 @@ def from_conv(conv: ops.Conv, x: Value, w: Value, target: GpuTarget) -> Value:
 
 def _tiled(kind: str, a: Value, k_rank: int, b: Value, target: GpuTarget) -> Value:
     t = _tiling(target, a.dtype, dims.product(a.shape[b.rank - 2 : -k_rank]), b.shape[-1])
-    op, matrices = TiledMatMul(kind, k_rank, b.shape[-1], t, b.dtype), [weights.min_bytes(b)]
+    op, matrices = GpuMatMul(kind, k_rank, b.shape[-1], t, b.dtype), [weights.min_bytes(b)]
     if blocks := weights.quantized(b):
         op = replace(op, kind=f"{kind}_dequantizing", group_size=blocks.length)
         matrices = [build.constant(x) for x in (blocks.codes, blocks.scales, blocks.offsets)]

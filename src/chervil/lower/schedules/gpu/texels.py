@@ -16,8 +16,8 @@ from chervil.lower.schedules.gpu import grid
 from chervil.lower.schedules.gpu.builder import GpuBuilder
 from chervil.lower.schedules.gpu.grid import GpuContext
 from chervil.lower.schedules.gpu.matmul import Gemm
-from chervil.lower.schedules.gpu.reductions import PartialReduce, Reduction
-from chervil.lower.schedules.gpu.select_matmul import TiledMatMul
+from chervil.lower.schedules.gpu.reductions import FlatReduction, PartialReduce
+from chervil.lower.schedules.gpu.select_matmul import GpuMatMul
 from chervil.lower.select.im2col import Depthwise
 
 TEXEL_BYTES = 16
@@ -60,12 +60,12 @@ def schedule(context: GpuContext) -> Iterator[Scheduled]:
 class _TexelElements(Elements):
     def _derive(self, value: Value, index: Index, mask: Reg | None, known: Known) -> Reg:
         match value.op:
-            case TiledMatMul():
+            case GpuMatMul():
                 return self._matmul(Gemm(value.node), index)
             case Depthwise(window):
                 return self._depthwise(window, value.node, index)
             case ops.Reduce():
-                return self._reduce(Reduction(value.node), index)
+                return self._reduce(FlatReduction(value.node), index)
             case ops.Cumulative() as cumulative:
                 return self._cumulative(cumulative, value.node.inputs[0], index)
             case ops.Scatter(function):
@@ -104,7 +104,7 @@ class _TexelElements(Elements):
             total.set(element.fma(self.at(w, [*taps, channel]), total.get()))
         return total.get()
 
-    def _reduce(self, r: Reduction, index: Index) -> Reg:
+    def _reduce(self, r: FlatReduction, index: Index) -> Reg:
         b, first = self.builder, r.chunk(index)[0]
         length = dims.minimum(r.extent - first, r.op.length) if isinstance(r.op, PartialReduce) else r.extent
 
