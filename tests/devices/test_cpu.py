@@ -19,12 +19,12 @@ from chervil.ir.dims import Symbol
 from chervil.lower import lower
 
 
-def product(x):
+def two_matmuls(x):
     return build.matmul(build.elementwise("tanh", build.matmul(x, weights(96, 200))), weights(200, 64))
 
 
 def test_callers_with_any_number_of_threads_get_the_same_bits():
-    compiled = Compiled(graph_of(product, (Symbol("n"), 96)))
+    compiled = Compiled(graph_of(two_matmuls, (Symbol("n"), 96)))
     inputs = [noise((rows, 96)) for rows in (1, 40, 333, 900)]
     expected = [compiled.run([x])[0] for x in inputs]
 
@@ -36,13 +36,13 @@ def test_callers_with_any_number_of_threads_get_the_same_bits():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
-def test_workers_sleep_when_there_is_no_run():
-    compiled = Compiled(graph_of(product, (900, 96)))
+def test_pool_threads_sleep_when_there_is_no_run():
+    compiled = Compiled(graph_of(two_matmuls, (900, 96)))
 
     def look():
-        """Each worker's state, and how often it has left a core. One that polls would raise the counts."""
-        workers = [thread.native_id for thread in threading.enumerate() if thread.name.startswith("chervil-")]
-        statuses = [Path(f"/proc/self/task/{worker}/status").read_text() for worker in workers]
+        """Each pool thread's state, and how often it has left a core. One that polls would raise the counts."""
+        ids = [thread.native_id for thread in threading.enumerate() if thread.name.startswith("chervil-")]
+        statuses = [Path(f"/proc/self/task/{each}/status").read_text() for each in ids]
         return [re.findall(r"(?:State|ctxt_switches):\s+(\w+)", status) for status in statuses]
 
     def asleep():
@@ -51,7 +51,7 @@ def test_workers_sleep_when_there_is_no_run():
             time.sleep(0.1)
             if before == look() and {state for state, *_ in before} == {"S"}:
                 return before
-        pytest.fail("the workers are still awake")
+        pytest.fail("the pool's threads are still awake")
 
     compiled.run([noise((900, 96))], 4)
     first = asleep()
@@ -59,12 +59,12 @@ def test_workers_sleep_when_there_is_no_run():
     assert sum(old != new for old, new in zip(first, asleep())) >= 3  # the run woke them
 
 
-def test_the_measured_bandwidth_reads_every_word():
+def test_the_measured_bandwidth_reads_every_element():
     target = Cpu().target
     library = llvm.Library([llvm.compile_object(peak._reading_source(), target)], ["read_lines"], target)
     read = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64)(library.address("read_lines"))
-    words = np.random.default_rng(0).integers(1 << 40, size=peak._STREAMS * 5 * 8)
-    assert read(words.ctypes.data, 5) == words.sum()
+    values = np.random.default_rng(0).integers(1 << 40, size=peak._STREAMS * 5 * 8)
+    assert read(values.ctypes.data, 5) == values.sum()
 
 
 @pytest.mark.parametrize(

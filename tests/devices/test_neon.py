@@ -47,18 +47,18 @@ def test_every_schedule(on, tmp_path, tool):
 
 
 @pytest.mark.parametrize(("on", "isa"), [("aarch64", "neon"), ("aarch64", "neondot"), ("armv7", "neon")])
-def test_products_of_bytes(on, isa, tmp_path, tool):
-    codes = np.random.default_rng(0).choice(np.array([-128, -1, 127], np.int8), (37, 70))
+def test_int8_matmul(on, isa, tmp_path, tool):
+    w = np.random.default_rng(0).choice(np.array([-128, -1, 127], np.int8), (37, 70))
 
-    def product(x):
-        return build.matmul(build.sub(build.cast(x, np.int32), 9), build.cast(build.constant(codes), np.int32))
+    def matmul(x):
+        return build.matmul(build.sub(build.cast(x, np.int32), 9), build.cast(build.constant(w), np.int32))
 
-    x = codes.T.view(np.uint8).copy()
-    (got,) = run_on(Machine(on, tool, tmp_path), graph_of(product, (N, 37), dtype=np.uint8), [x], isa)
-    np.testing.assert_array_equal(got, (x.astype(int) - 9) @ codes)
+    x = w.T.view(np.uint8).copy()
+    (got,) = run_on(Machine(on, tool, tmp_path), graph_of(matmul, (N, 37), dtype=np.uint8), [x], isa)
+    np.testing.assert_array_equal(got, (x.astype(int) - 9) @ w)
 
 
-def test_products_of_bfloat16(tmp_path, tool):
+def test_bfloat16_matmul(tmp_path, tool):
     w = weights(37, 70)
     graph = graph_of(lambda x: build.matmul(x, w), (N, 37))
     (x,) = inputs_for(graph, {N: 13})

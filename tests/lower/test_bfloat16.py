@@ -1,4 +1,4 @@
-"""Products of bfloat16 pairs: each set's schedule in the host's instructions, and its real assembly."""
+"""bfloat16 matmuls: each set's schedule in the host's instructions, and its real assembly."""
 
 import re
 from dataclasses import replace

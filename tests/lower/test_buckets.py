@@ -10,7 +10,7 @@ from chervil.ir.dims import Symbol
 
 
 def conv(x, w, groups=1, stride=1):
-    x = build.pad(x, [(0, 0), (1, 0), (1, 0), (0, 0)])  # no picture is empty
+    x = build.pad(x, [(0, 0), (1, 0), (1, 0), (0, 0)])  # no image is empty
     return build.apply(ops.Conv(ops.Window((1, stride), (1, 1), ((1, 1), (1, 1))), groups, True), x, w)
 
 

@@ -1,4 +1,4 @@
-"""Products of 8-bit integers, and of weights that are stored narrower than they are used."""
+"""Matmuls of 8-bit integers, and of weights that are stored narrower than they are used."""
 
 import gpus
 import ml_dtypes
@@ -14,7 +14,7 @@ M = Symbol("m")
 every_machine = on_each_kind("avx512vnni", "avx512", "avxvnni", "avx2", "sse2")
 
 
-def codes(shape, dtype, seed=0):
+def quantized(shape, dtype, seed=0):
     """Mostly the extremes, whose neighbouring products overflow 16 bits."""
     info, rng = ml_dtypes.iinfo(dtype), np.random.default_rng(seed)
     return np.asarray(rng.integers(3 * info.min - info.max, 4 * info.max, shape).clip(info.min, info.max)).astype(dtype)
@@ -31,10 +31,10 @@ def centred(x, zero=None):
 )
 def test_integer_matmul(on, left, right, zero):
     x, x_zero = build.parameter("x", left, (M, 37)), build.parameter("zero", left, ())
-    w = centred(build.constant(codes((37, 70), right)), build.constant(np.full(70, zero, right)))
+    w = centred(build.constant(quantized((37, 70), right)), build.constant(np.full(70, zero, right)))
     compiled = compile_for(Graph((x, x_zero), (build.matmul(centred(x, x_zero), w),)), on)
     for rows in (0, 1, 7, 31):
-        compiled.check([codes((rows, 37), left, 1), codes((), left, rows)])
+        compiled.check([quantized((rows, 37), left, 1), quantized((), left, rows)])
     assert on in gpus.KINDS or compiled.labels[-1].startswith("matmul_int8")
     assert compiled.lowered.plan.constants[0].itemsize <= 4 // (1 + (on in gpus.KINDS))
 
@@ -43,8 +43,8 @@ def test_integer_matmul(on, left, right, zero):
 @pytest.mark.parametrize("limit", [64, 65])
 def test_weights_of_reduced_range_do_not_saturate(on, limit):
     x = build.parameter("x", np.uint8, (7, 64))
-    w = build.constant(codes((64, 40), np.int8).clip(-limit, limit))
-    compile_for(Graph((x,), (build.matmul(centred(x), centred(w)),)), on).check([codes((7, 64), np.uint8, 1)])
+    w = build.constant(quantized((64, 40), np.int8).clip(-limit, limit))
+    compile_for(Graph((x,), (build.matmul(centred(x), centred(w)),)), on).check([quantized((7, 64), np.uint8, 1)])
 
 
 @every_machine
@@ -52,8 +52,8 @@ def test_integer_matmul_of_two_inputs_with_a_zero_point_for_each_row(on):
     shapes = [(2, 5, M), (2, 5, 1), (2, M, 19)]
     a, zero, b = (build.parameter("", np.uint8, shape) for shape in shapes)
     compiled = compile_for(Graph((a, zero, b), (build.matmul(centred(a, zero), centred(b)),)), on)
-    for depth in (0, 1, 6, 33):
-        compiled.check([codes([depth if n == M else n for n in shape], np.uint8) for shape in shapes])
+    for k in (0, 1, 6, 33):
+        compiled.check([quantized([k if n == M else n for n in shape], np.uint8) for shape in shapes])
     assert on in gpus.KINDS or compiled.labels[-1] == "matmul_int8"
 
 
@@ -62,21 +62,21 @@ def test_integer_matmul_of_two_inputs_with_a_zero_point_for_each_row(on):
 def test_integer_convolution_pads_with_the_zero_point(on, channels, outputs, groups):
     x = build.parameter("x", np.int8, (2, channels, 6, M))
     op = ops.Conv(ops.Window((2, 1), (1, 1), ((1, 1), (2, 0))), groups)
-    w = centred(build.constant(codes((outputs, channels // groups, 3, 3), np.int8)))
+    w = centred(build.constant(quantized((outputs, channels // groups, 3, 3), np.int8)))
     compiled = compile_for(Graph((x,), (build.apply(op, centred(x, build.constant(-7, np.int8)), w),)), on)
-    compiled.check([codes((2, channels, 6, 11), np.int8)])
+    compiled.check([quantized((2, channels, 6, 11), np.int8)])
     kind = "conv_depthwise" if groups == 12 else "conv" if on in gpus.KINDS else "conv_int8"
     assert any(label.startswith(kind) for label in compiled.labels)
 
 
 def test_wider_integers_do_not_take_the_8_bit_kernel():
-    w = build.constant(codes((9, 9), np.int16).astype(np.int32))
+    w = build.constant(quantized((9, 9), np.int16).astype(np.int32))
     assert "matmul" in check(lambda x: build.matmul(centred(x), w), (4, 9), dtype=np.int8).labels
 
 
 def dequantized(shape, dtype):
     grain = (*shape[:-1], 1)
-    whole = centred(build.constant(codes(shape, dtype)), build.constant(codes(grain, dtype, 1)))
+    whole = centred(build.constant(quantized(shape, dtype)), build.constant(quantized(grain, dtype, 1)))
     return build.mul(build.cast(whole, np.float32), build.constant(noise(grain)))
 
 

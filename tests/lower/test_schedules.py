@@ -45,8 +45,8 @@ def test_matmul_by_weights(on, m, k, n):
 
 
 @every_device
-def test_a_deep_product_of_few_or_many_rows(on):
-    """A card shares the depth out until the rows fill it."""
+def test_matmul_with_a_large_k_and_any_m(on):
+    """A discrete GPU uses split-K until M alone keeps it occupied."""
     counts = [{M: m} for m in (0, 1, 9, 64, 65, 300)]
     check(lambda a: biased_relu(build.matmul(a, weights(260, 36))), (M, 260), on=on, sizes=counts)
 
@@ -78,10 +78,10 @@ def test_matmul_whose_batches_broadcast_either_way(on):
 
 @every_device
 def test_matmul_reads_views_where_they_lie(on):
-    def product(a):
+    def matmul(a):
         return build.matmul(build.slice_axis(build.transpose(a, (2, 0, 1)), 2, 18, 9, -2), weights(9, 20))
 
-    assert check(product, (3, 19, 5), on=on).labels == ["matmul"]
+    assert check(matmul, (3, 19, 5), on=on).labels == ["matmul"]
 
 
 @every_device
@@ -145,7 +145,7 @@ def test_depthwise_convolution(on, shape, taps, options):
 
 @every_device
 @pytest.mark.parametrize("stride", [1, 2])
-def test_depthwise_convolution_of_any_picture(on, stride):
+def test_depthwise_convolution_of_any_image(on, stride):
     rows = [(1, 1 + width % 4, width) for width in (0, 1, 2, 5, 6, 7, 8, 13, 14, 15, 17, 31, 40)] + [(2, 0, 3)]
     check(
         lambda x: conv(x, weights(11, 1, 3, 3), stride, pad=(2, 2), groups=11), (L, M, N, 11), sizes=sizes(*rows), on=on
@@ -167,7 +167,7 @@ def test_winograd_convolution(isa, shape, outputs, pad, label):
     assert compiled.labels == [f"{label} add max"]
 
 
-def test_winograd_convolution_of_any_picture():
+def test_winograd_convolution_of_any_image():
     rows = [(1, 1, 1), (0, 5, 5), (1, 2, 9), (3, 13, 4), (2, 33, 41)]
     compiled = check(
         lambda x: build.add(conv(x, weights(24, 24, 3, 3), pad=(1, 1)), x), (L, M, N, 24), sizes=sizes(*rows)
@@ -190,7 +190,7 @@ def test_attention(on, bias):
 
 
 @pytest.mark.parametrize("on", ["opencl-card"])
-def test_a_card_keeps_small_scores_in_memory(on):
+def test_a_discrete_gpu_keeps_small_scores_in_memory(on):
     shapes = (2, 40, 8), (2, 33, 8), (2, 33, 12), (1, 40, 33)
     assert "softmax" in " ".join(check(lambda *x: build.apply(composites.Attention(0.3), *x), *shapes, on=on).labels)
 

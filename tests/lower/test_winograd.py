@@ -43,21 +43,21 @@ def assert_local(got, x, w=WEIGHTS, pads=SAME):
     np.testing.assert_array_less(np.abs(got[finite] - wanted[finite]), np.nextafter(3e-5 * terms[finite], np.inf))
 
 
-def hard_pictures(height, width):
+def hard_images(height, width):
     """A batch in which every kind of trouble visits every place of a patch, the corners and the edges."""
     rng, plain = np.random.default_rng(0), noise((height, width, CHANNELS))
-    pictures = [plain, plain * 0, plain * 1e-25, plain * 3e36]  # the last overflows only in the transforms
+    images = [plain, plain * 0, plain * 1e-25, plain * 3e36]  # the last overflows only in the transforms
     places = [(i % height, j % width) for i in range(-1, 5) for j in range(-1, 5)]
     for number, (i, j) in enumerate(places):
         for value in (np.nan, np.inf, -np.inf, 1e3, -1e6, 3e37):
-            pictures.append(plain.copy())
-            pictures[-1][i, j, rng.integers(CHANNELS) if number % 3 or abs(value) > 1e6 else slice(None)] = value
+            images.append(plain.copy())
+            images[-1][i, j, rng.integers(CHANNELS) if number % 3 or abs(value) > 1e6 else slice(None)] = value
         for scale in (1, 1e-30):
-            pictures.append(plain * scale)
-            pictures[-1][i : i + 3, j : j + 3] = 0
-            pictures.append(plain * 0)
-            pictures[-1][i, j] = plain[i, j] * scale
-    return np.stack(pictures)
+            images.append(plain * scale)
+            images[-1][i : i + 3, j : j + 3] = 0
+            images.append(plain * 0)
+            images[-1][i, j] = plain[i, j] * scale
+    return np.stack(images)
 
 
 @pytest.mark.parametrize("patch", [2, 4])
@@ -66,7 +66,7 @@ def test_an_output_depends_only_on_its_window(isa, pads, patch):
     compiled = Compiled(layer(patch=patch, pads=pads), isa)
     assert compiled.labels == [f"conv_winograd{patch}"]
     for height, width in ((9, 11), (3, 6)):
-        x = hard_pictures(height, width)
+        x = hard_images(height, width)
         (got,) = compiled.run_fenced([x], 1, 1)
         assert_local(got, x, pads=pads)
         np.testing.assert_array_equal(compiled.run_fenced([x], 0, 3)[0], got)
@@ -76,7 +76,7 @@ def test_an_output_depends_only_on_its_window(isa, pads, patch):
 
 @pytest.mark.parametrize("on", ["host", "aarch64"])
 def test_an_export_is_guarded(on, tmp_path, tool):
-    machine, x = Machine(on, tool, tmp_path), hard_pictures(7, 6)
+    machine, x = Machine(on, tool, tmp_path), hard_images(7, 6)
     for ((got,),) in machine.run([(exported(layer(patch=n), machine.triple, f"m{n}"), [[x]]) for n in (2, 4)]):
         assert_local(got, x)
 
@@ -160,7 +160,7 @@ def test_structured_weights_are_convolved_directly_whatever_tuning_chose(kind):
 def test_unused_filters_and_channels_and_a_few_zeros_do_not_count_as_structure():
     w = with_filter(0) * (np.arange(CHANNELS) > 3)[:, None, None]
     w[1, 5, 0] = 0
-    compiled, x = Compiled(layer(w)), hard_pictures(6, 6)[:40]
+    compiled, x = Compiled(layer(w)), hard_images(6, 6)[:40]
     assert compiled.labels == ["conv_winograd4"]
     finite = np.isfinite(x).all(axis=(1, 2, 3))
     (got,) = compiled.run([x])
