@@ -23,13 +23,13 @@ def lacks_erf(node):
 
 
 def labels(parts):
-    return [" ".join(node.op.label for node in part.subgraph.nodes) for part in parts]
+    return [" ".join(node.op.label for node in subgraph.nodes) for subgraph, _ in parts]
 
 
 def test_parallel_branches_share_one_fallback():
     parts = list(partition(BRANCHES, lacks_erf))
     assert labels(parts) == ["neg abs", "erf erf", "exp add"]
-    assert [part.fallback for part in parts] == [None, CpuFallback(("no erf",), ("a", "b")), None]
+    assert [fallback for _, fallback in parts] == [None, CpuFallback(("no erf",), ("a", "b")), None]
 
 
 def test_without_reordering_the_cuts_follow_the_graph():
@@ -38,7 +38,7 @@ def test_without_reordering_the_cuts_follow_the_graph():
 
 def test_a_node_may_go_to_the_cpu_without_a_reason():
     parts = list(partition(BRANCHES, lambda node: "" if node.op.label == "exp" else lacks_erf(node)))
-    assert labels(parts) == ["neg abs", "erf exp erf", "add"] and parts[1].fallback.reasons == ("no erf",)
+    assert labels(parts) == ["neg abs", "erf exp erf", "add"] and parts[1][1].reasons == ("no erf",)
 
 
 def test_a_node_waits_for_the_size_that_a_fallback_computes():
@@ -58,9 +58,8 @@ def test_the_subgraphs_in_turn_compute_the_graph(seed, reorder):
 
     graph = (sample := random_graph(seed, symbolic=False, regions=False)).graph
     arrays = dict(zip(graph.inputs, inputs := sample.inputs({})))
-    for part in partition(graph, unsupported, reorder=reorder):
-        subgraph = part.subgraph
-        assert part.fallback or not any(map(unsupported, subgraph.nodes))
+    for subgraph, fallback in partition(graph, unsupported, reorder=reorder):
+        assert fallback or not any(map(unsupported, subgraph.nodes))
         body = subgraph.to_graph([build.parameter("", x.dtype, x.shape) for x in subgraph.inputs])
         arrays.update(zip(subgraph.outputs, evaluate(body, [arrays[x] for x in subgraph.inputs])))
     results = [arrays[x] if x in arrays else np.asarray(x.op.array) for x in graph.outputs]

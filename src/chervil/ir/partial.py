@@ -15,7 +15,7 @@ from chervil.ir import build, dims, dtypes, ops, scalars
 from chervil.ir.dims import Dim, Expr
 from chervil.ir.dtypes import BOOL, INT64, Array, DType
 from chervil.ir.evaluate import evaluate_node
-from chervil.ir.graph import Check, Node, TensorType, Value
+from chervil.ir.graph import Check, Node, TensorType, Value, sorted_nodes
 
 # The maximum size of a tensor of dims, and of one that is computed from constants.
 SMALL = 128
@@ -101,8 +101,8 @@ class Folder:
     def static(self, value: Value) -> Array | None:
         if not self.is_static(value):
             return None
-        for x in _pending(value, _NodesOf(self._arrays), lambda x: x.node.inputs):
-            self._arrays[x.node] = _evaluated(x.node, [self._arrays[operand.node] for operand in x.node.inputs])
+        for node in sorted_nodes([value.node], skip=self._arrays):
+            self._arrays[node] = _evaluated(node, [self._arrays[x.node] for x in node.inputs])
         return self._arrays[value.node]
 
     def symbolic(self, value: Value) -> Array | None:
@@ -122,11 +122,11 @@ class Folder:
         return self._elements[value]
 
     def is_static(self, value: Value) -> bool:
-        for x in _pending(value, _NodesOf(self._is_static), lambda x: x.node.inputs):
-            shapes_known = not x.node.checks and not dims.symbols_of(*x.shape)
-            closed = shapes_known and not x.op.is_effect and not isinstance(x.op, ops.Input)
-            closed = closed and not (isinstance(x.op, ops.Sizes) and dims.symbols_of(*x.op.elements))
-            self._is_static[x.node] = closed and all(self._is_static[operand.node] for operand in x.node.inputs)
+        for node in sorted_nodes([value.node], skip=self._is_static):
+            may_vary = node.op.is_effect or isinstance(node.op, ops.Input) or node.checks
+            elements = node.op.elements if isinstance(node.op, ops.Sizes) else ()
+            closed = not may_vary and not dims.symbols_of(*node.output.shape, *elements)
+            self._is_static[node] = closed and all(self._is_static[x.node] for x in node.inputs)
         return self._is_static[value.node]
 
     def _operands(self, x: Value) -> Sequence[Value]:
@@ -236,16 +236,6 @@ class Folder:
             self._assume(check)
             return True
         return bool(verdict)
-
-
-@dataclass(frozen=True)
-class _NodesOf:
-    """The values of some nodes."""
-
-    nodes: Container[Node]
-
-    def __contains__(self, value: object) -> bool:
-        return isinstance(value, Value) and value.node in self.nodes
 
 
 def _pending(root: Value, done: Container[Value], operands: Callable[[Value], Sequence[Value]]) -> Iterator[Value]:

@@ -1,8 +1,8 @@
 """Cuts a graph into subgraphs for a device, and CPU fallbacks for the nodes that the device cannot run."""
 
 from collections.abc import Callable, Container, Iterator
-from dataclasses import dataclass
 from itertools import groupby
+from typing import TypeAlias
 
 from chervil.ir import dims, ops
 from chervil.ir.dims import Symbol
@@ -12,12 +12,8 @@ from chervil.ir.rewrite import Subgraph, extract_subgraph
 
 # They launch nothing, so they join whichever side is running.
 _EITHER_SIDE = (*ops.GENERATORS, ops.Require, ops.ReadSize, ops.Keep)
-
-
-@dataclass(frozen=True)
-class Partition:
-    subgraph: Subgraph
-    fallback: CpuFallback | None  # None on the device
+# A subgraph, and the record of its fallback if it is on the CPU.
+Partition: TypeAlias = tuple[Subgraph, CpuFallback | None]
 
 
 def partition(graph: Graph, unsupported: Callable[[Node], str | None], *, reorder: bool = True) -> Iterator[Partition]:
@@ -32,7 +28,7 @@ def partition(graph: Graph, unsupported: Callable[[Node], str | None], *, reorde
     for stage, run in groupby(sorted(nodes, key=stages.__getitem__) if reorder else nodes, stages.__getitem__):
         subgraph = extract_subgraph(graph, run)
         on_cpu = {node: reasons[node] for node in subgraph.nodes if node in reasons}
-        yield Partition(subgraph, fallback_of(on_cpu) if stage % 2 else None)
+        yield subgraph, fallback_of(on_cpu) if stage % 2 else None
 
 
 def fallback_of(reasons: dict[Node, str]) -> CpuFallback:

@@ -9,12 +9,8 @@ from chervil.ir import dtypes
 from chervil.ir.dtypes import BOOL, Array, DType
 
 
-def _erfc(x: Array) -> Array:
-    return np.fromiter(map(math.erfc, x.ravel().tolist()), np.float64, x.size).reshape(x.shape)
-
-
-def _erf(x: Array) -> Array:
-    return np.fromiter(map(math.erf, x.ravel().tolist()), np.float64, x.size).reshape(x.shape)
+def _mapped(function: Callable[[float], float], x: Array) -> Array:
+    return np.fromiter(map(function, x.ravel().tolist()), np.float64, x.size).reshape(x.shape)
 
 
 def _divide(a: Array, b: Array) -> Array:
@@ -27,9 +23,9 @@ _FUNCTIONS: dict[str, Callable[..., Array]] = {
     **{f"a{name}": getattr(np, f"arc{name}") for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
     **{name: getattr(np, f"bitwise_{name}") for name in ("and", "or", "xor", "not")},
     "round": np.rint,
-    "erf": _erf,
+    "erf": lambda x: _mapped(math.erf, x),
     "sigmoid": lambda x: np.exp(np.minimum(x, 0)) / (1 + np.exp(-np.abs(x))),
-    "gelu": lambda x: 0.5 * x * _erfc(np.asarray(x / -math.sqrt(2))),
+    "gelu": lambda x: 0.5 * x * _mapped(math.erfc, np.asarray(x / -math.sqrt(2))),
     "gelu_tanh": lambda x: 0.5 * x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x))),
     "neg": np.negative,
     "sub": np.subtract,

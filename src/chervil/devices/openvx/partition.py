@@ -33,14 +33,12 @@ class Partition:
         graph = _with_plain_weights(channels_first(graph))
         matches, reasons = _cover(graph, self._route)
         covered = {node for match in matches.values() for node in match.nodes}
+        on_cpu = {node: reasons.get(node, "") for node in graph.nodes if node.inputs and node not in covered}
         rewriter = Rewriter()
-        for part in partition(
-            graph, lambda node: reasons.get(node, "") if node.inputs and node not in covered else None
-        ):
-            nodes = part.subgraph.nodes
-            self._add_calls(graph, [matches[node] for node in nodes if node in matches], rewriter)
-            left = [node for node in nodes if node not in covered]
-            if working := {x: reasons.get(x, "") for x in left if x.inputs and not isinstance(x.op, _FREE)}:
+        for part, _ in partition(graph, on_cpu.get):
+            self._add_calls(graph, [matches[node] for node in part.nodes if node in matches], rewriter)
+            left = [node for node in part.nodes if node not in covered]
+            if working := {x: on_cpu[x] for x in left if x in on_cpu and not isinstance(x.op, _FREE)}:
                 self.fallbacks.append(fallback_of(working))
             for node in left:
                 rewriter.copy(node, map_regions(node.op, self._split))

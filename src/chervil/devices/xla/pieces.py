@@ -69,9 +69,9 @@ def _with_only_control_flow(graph: Graph) -> Graph:
 
 
 def cut(graph: Graph) -> Iterator[Piece | Node]:
-    for part in partition(graph, lambda node: None if _suits_xla(node) else fallback_reason(node) or "", reorder=False):
-        subgraph = part.subgraph
-        yield from subgraph.nodes if part.fallback else [Piece(subgraph.nodes, subgraph.inputs, subgraph.outputs)]
+    on_cpu = {node: fallback_reason(node) or "" for node in graph.nodes if not _suits_xla(node)}
+    for part, fallback in partition(graph, on_cpu.get, reorder=False):
+        yield from part.nodes if fallback else [Piece(part.nodes, part.inputs, part.outputs)]
 
 
 def fallback_reason(node: Node) -> str | None:

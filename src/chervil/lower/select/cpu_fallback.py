@@ -43,14 +43,14 @@ def with_cpu_fallbacks(graph: Graph, unsupported: Callable[[Node], str | None], 
         return graph
     reasons = dict.fromkeys(_between(graph, reasons), "") | reasons
     rewriter = Rewriter()
-    for part in partition(graph, reasons.get):
-        if part.fallback:
-            found.append(part.fallback)
+    for part, fallback in partition(graph, reasons.get):
+        if fallback:
+            found.append(fallback)
             # The device finishes all that the fallback reads before it starts, so there is one transfer.
-            ready = (x for x in part.subgraph.inputs if not isinstance(x.op, ops.GENERATORS))
+            ready = (x for x in part.inputs if not isinstance(x.op, ops.GENERATORS))
             rewriter.effects.append(Node(ops.Keep(), rewriter.mapped(ready), ()))
         # A Host operator is a step of its own in any plan.
-        for is_region, run in groupby(part.subgraph.nodes, lambda x: x in reasons and not isinstance(x.op, Host)):
+        for is_region, run in groupby(part.nodes, lambda x: x in reasons and not isinstance(x.op, Host)):
             if is_region:
                 subgraph = extract_subgraph(graph, run, shared=ops.GENERATORS)
                 call = Node(_on_cpu(subgraph), rewriter.mapped(subgraph.inputs), origin_of(subgraph.nodes))
