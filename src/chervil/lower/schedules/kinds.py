@@ -5,7 +5,10 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+from chervil.ir import ops
+from chervil.ir.dtypes import FLOAT64
 from chervil.ir.graph import Node, TensorType, Value
+from chervil.ir.host import Host
 from chervil.ir.launch import RunKernel
 from chervil.ir.target import CpuTarget, GpuTarget, Target
 from chervil.lower.fusion import Group
@@ -13,7 +16,6 @@ from chervil.lower.plan.kernel_calls import KernelCall
 from chervil.lower.schedules.context import Scheduled
 from chervil.lower.schedules.cpu import dispatch as cpu
 from chervil.lower.schedules.gpu import dispatch as gpu
-from chervil.lower.select.partition import obstacle
 
 
 def _schedule_simt(op: RunKernel, operands: Sequence[TensorType], target: Target) -> KernelCall:
@@ -44,11 +46,34 @@ def _gpu(target: GpuTarget) -> Schedules:
     return Schedules(
         select=partial(gpu.SELECTOR, target=target),
         schedule=partial(gpu.schedule, target=target),
-        unsupported=partial(obstacle, target=target),
+        unsupported=partial(_unsupported_on_gpu, target=target),
         host=target.host,
         max_buffers=target.max_buffers,
         has_32_bit_indices=True,
         has_one_arena=False,
+    )
+
+
+def _unsupported_on_gpu(node: Node, target: GpuTarget) -> str | None:
+    if isinstance(node.op, Host):
+        return f"no kernel does {node.op.function!r}"
+    if isinstance(node.op, RunKernel):
+        from chervil.lower.schedules.simt.needs import Needs
+
+        return Needs(node.op).obstacle(target)
+    # Fusion can cut any other kernel down. This one also binds its result and the fault buffer.
+    if isinstance(node.op, ops.Gather | ops.Scatter) and _stored_operands(node) + 2 > target.max_buffers:
+        return f"the device binds only {target.max_buffers} buffers"
+    moves = isinstance(node.op, (*ops.MOVES, *ops.GENERATORS, ops.Input)) or node.op == ops.Elementwise("where")
+    if target.has_float64 or moves or node.op.is_effect:
+        return None
+    return "the device has no float64" if any(x.dtype == FLOAT64 for x in (*node.inputs, node.output)) else None
+
+
+def _stored_operands(node: Node) -> int:
+    sources = {ops.under_views(x)[0] for x in node.inputs}
+    return sum(
+        not isinstance(x.op, ops.Iota) and not (isinstance(x.op, ops.Constant) and x.type.size == 1) for x in sources
     )
 
 
