@@ -59,7 +59,7 @@ def lifted_and_launched(body, grid=(3, 2), block=(8, 2), n=21):
 @pytest.mark.parametrize(
     "body",
     [
-        # A product, a transpose by division, and vectors.
+        # A matmul, a transpose by division, and vectors.
         "if (i < n) { float s = 1; for (int k = 0; k < 7; k++) s += x[j * 7 + k] * x[k * n + i]; y[j * n + i] = s; }",
         "if (j == 0 && i < n) y[i % 7 * 3 + i / 7] = x[i]; if (j == 1) ((float4*)z)[i] = ((float4*)x)[23 - i];",
         """float* p = y + i;

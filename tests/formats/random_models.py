@@ -65,7 +65,7 @@ class Maker:
         return self.wrapped(helper.make_graph(self.nodes, "random", inputs, results, self.constants))
 
     def grow(self, steps):
-        recipes = [self.pointwise, self.binary, self.view, self.sliced, self.sized, self.reduced, self.product]
+        recipes = [self.pointwise, self.binary, self.view, self.sliced, self.sized, self.reduced, self.matmul]
         recipes += [self.windowed, self.indexed, self.integral, self.view, self.binary, self.normalized]
         recipes += [self.quantized, self.quantized, self.masked, self.rotated]
         recipes += [self.branch, self.loop, self.scan] * (self.depth < 2)
@@ -210,7 +210,7 @@ class Maker:
         scores = self.binary(scores) if self.between(0, 1) else scores
         return self.op("MatMul", self.op("Softmax", scores, axis=self.pick([-1, -1, -2])), x)
 
-    def product(self, x):
+    def matmul(self, x):
         self.axis(x)
         inner = self.shape(x)[-1]
         if inner % 2 or self.between(0, 1):
@@ -264,7 +264,7 @@ class Maker:
     def quantized(self, x):
         parameters = self.pick([0.25, 0.5, 2**-6]), self.pick([np.uint8(0), np.uint8(131), np.int8(0), np.int8(-7)])
         x = self.op("DequantizeLinear", self.op("QuantizeLinear", x, *parameters), *parameters)
-        follower = self.pick([self.view, self.sliced, self.windowed, self.product, self.pointwise, None, None])
+        follower = self.pick([self.view, self.sliced, self.windowed, self.matmul, self.pointwise, None, None])
         if follower:
             return follower(x)
         self.axis(x)

@@ -226,7 +226,7 @@ def test_a_sign_binds_tighter_than_a_sum(tmp_path):
     assert_close([y, y2], [3 - v, -(v * v)])
 
 
-def test_signed_codes_reach_one_further_down(tmp_path):
+def test_signed_quantized_values_reach_one_further_down(tmp_path):
     """Khronos's parser reads the `-r - 1.0` in this operation's definition as `-(r - 1.0)`."""
     body = "y = zero_point_linear_quantize(x, 2, 0.11, bits = 4, signed = true, symmetric = false);"
     (y,), (x,) = evaluated(model(tmp_path, body))

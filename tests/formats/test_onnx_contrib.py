@@ -9,7 +9,7 @@ import chervil
 from chervil.ir import ops
 
 
-def codes(dtype, *shape):
+def quantized(dtype, *shape):
     info = ml_dtypes.iinfo(dtype)
     return np.random.default_rng(shape).integers(info.min, info.max, shape, endpoint=True).astype(dtype)
 
@@ -107,7 +107,7 @@ def test_fused_gemm(activation, parameters):
 
 
 def triple(dtype, *shape, scale=0.03):
-    return Free(codes(dtype, *shape), "batch"), np.float32(scale), codes(dtype, 1)[0] // 2
+    return Free(quantized(dtype, *shape), "batch"), np.float32(scale), quantized(dtype, 1)[0] // 2
 
 
 @pytest.mark.parametrize("dtype", ["u1", "i1"])
@@ -144,9 +144,11 @@ def test_quantized_combinations(dtype):
 @pytest.mark.parametrize("has_segments", [False, True])
 @pytest.mark.parametrize("dtype", ["u1", "i1"])
 def test_quantized_embedding(dtype, has_segments):
-    ids, segment_ids = (Free(codes("u1", n, 10)[0].reshape(2, 5).astype("i4") % n, "batch sequence") for n in (11, 2))
-    tensors = [codes(dtype, *shape) for shape in ((11, 16), (9, 16), (2, 16), (16,))]
-    groups = [*tensors, tensors[3][::-1]], list(abs(normal(5)) / 50), list(codes(dtype, 5))
+    ids, segment_ids = (
+        Free(quantized("u1", n, 10)[0].reshape(2, 5).astype("i4") % n, "batch sequence") for n in (11, 2)
+    )
+    tensors = [quantized(dtype, *shape) for shape in ((11, 16), (9, 16), (2, 16), (16,))]
+    groups = [*tensors, tensors[3][::-1]], list(abs(normal(5)) / 50), list(quantized(dtype, 5))
     for group in () if has_segments else groups:
         group[2] = None
     operands = ids, segment_ids if has_segments else None, *groups[0], segment_ids, *groups[1], *groups[2]
@@ -154,28 +156,28 @@ def test_quantized_embedding(dtype, has_segments):
 
 
 def test_channels_last_windows():
-    x, weights = triple("u1", 2, 7, 6, 4), (codes("i1", 5, 4, 3, 3) // 2, abs(normal(5)) / 99, np.int8(0))
+    x, weights = triple("u1", 2, 7, 6, 4), (quantized("i1", 5, 4, 3, 3) // 2, abs(normal(5)) / 99, np.int8(0))
     result = np.float32(0.3), np.uint8(100)
-    agree("QLinearConv", *x, *weights, *result, codes("i2", 5).astype("i4"), channels_last=1, pads=[1, 0, 1, 0])
+    agree("QLinearConv", *x, *weights, *result, quantized("i2", 5).astype("i4"), channels_last=1, pads=[1, 0, 1, 0])
     agree("NhwcMaxPool", x[0], kernel_shape=[3, 2], strides=[2, 2], pads=[1, 0, 1, 0])
 
 
 @pytest.mark.parametrize("dtype", ["u1", "i1", "u2", "i2"])
 @pytest.mark.parametrize("shape", [(), (6,)])
 def test_quantize_and_dequantize(shape, dtype):
-    parameters, attributes = (abs(normal(*shape)) / 50, codes(dtype, *shape)), {"axis": 2} if shape else {}
+    parameters, attributes = (abs(normal(*shape)) / 50, quantized(dtype, *shape)), {"axis": 2} if shape else {}
     agree("QuantizeLinear", tokens(6), *parameters, **attributes)
-    agree("DequantizeLinear", Free(codes(dtype, 2, 5, 6), "batch"), *parameters, **attributes)
+    agree("DequantizeLinear", Free(quantized(dtype, 2, 5, 6), "batch"), *parameters, **attributes)
 
 
 @pytest.mark.parametrize("shape", [(), (7,)])
-def test_quantized_products(shape):
+def test_quantized_matmuls(shape):
     # Weights of 7 bits, since ONNX Runtime's sums saturate on processors without VNNI.
-    b, b_scale, b_zero = codes("i1", 20, 7) // 2, abs(normal(*shape)) / 50, codes("i1", *shape) // 9
+    b, b_scale, b_zero = quantized("i1", 20, 7) // 2, abs(normal(*shape)) / 50, quantized("i1", *shape) // 9
     a, a_scale, a_zero = triple("u1", 3, 20)
     gemm = a, a_scale, a_zero, b, b_scale, b_zero
     agree("QGemm", *gemm)
-    agree("QGemm", *gemm, codes("i2", 7).astype("i4"), np.float32(0.2), np.uint8(99), alpha=0.7)
+    agree("QGemm", *gemm, quantized("i2", 7).astype("i4"), np.float32(0.2), np.uint8(99), alpha=0.7)
     agree("QGemm", Free(a.array.T.copy()), a_scale, a_zero, b.T, b_scale, b_zero, transA=1, transB=1)
     agree("MatMulIntegerToFloat", a, b, a_scale, b_scale)
     agree("MatMulIntegerToFloat", a, b, a_scale, b_scale, a_zero, b_zero, normal(7))
@@ -185,8 +187,8 @@ def test_quantized_products(shape):
 
 def blocks(bits, depth, columns=6, block=16, dtype="f4"):
     count = -(-depth // block)
-    weights = codes("u1", columns, count, block * bits // 8), normal(columns, count, dtype=dtype) / 2**bits
-    zero_points = {"packed": codes("u1", columns, -(-count * bits // 8)), "float": normal(columns, count, seed=1)}
+    weights = quantized("u1", columns, count, block * bits // 8), normal(columns, count, dtype=dtype) / 2**bits
+    zero_points = {"packed": quantized("u1", columns, -(-count * bits // 8)), "float": normal(columns, count, seed=1)}
     return weights, zero_points, {"K": depth, "N": columns, "bits": bits, "block_size": block}
 
 
@@ -214,8 +216,8 @@ def test_weights_stay_quantised():
 @pytest.mark.parametrize("bits", [2, 4, 8])
 def test_gather_of_packed_blocks(bits, has_zero):
     indices = Free(np.array([[0, 8, -1], [-9, 3, 3]]), "batch sequence")
-    zero = codes("u1", 9, -(-3 * bits // 8)) if has_zero else None
-    agree("GatherBlockQuantized", codes("u1", 9, 6 * bits), indices, normal(9, 3), zero, bits=bits, block_size=16)
+    zero = quantized("u1", 9, -(-3 * bits // 8)) if has_zero else None
+    agree("GatherBlockQuantized", quantized("u1", 9, 6 * bits), indices, normal(9, 3), zero, bits=bits, block_size=16)
 
 
 @pytest.mark.parametrize("dtype", [ml_dtypes.int4, ml_dtypes.uint4])
@@ -224,13 +226,13 @@ def test_gather_of_four_bit_blocks(gathered, blocked, dtype):
     shape = (20, 3) if blocked else (2, 40)
     indices = Free(np.array([[0, 19, -1], [-20, 17, 3]], "i4"), "batch sequence")
     attributes = {"gather_axis": gathered, "quantize_axis": blocked, "block_size": 16}
-    for zero in (None, codes(dtype, *shape)):
-        agree("GatherBlockQuantized", codes(dtype, 20, 40), indices, normal(*shape), zero, **attributes)
+    for zero in (None, quantized(dtype, *shape)):
+        agree("GatherBlockQuantized", quantized(dtype, 20, 40), indices, normal(*shape), zero, **attributes)
 
 
 def test_gather_of_blocks_gives_zeros_out_of_range():
     indices = Free(np.array([9, 2, -10]), "n")
-    agree("GatherBlockQuantized", codes("u1", 9, 16), indices, normal(9, 2), block_size=16)
+    agree("GatherBlockQuantized", quantized("u1", 9, 16), indices, normal(9, 2), block_size=16)
 
 
 def test_what_is_not_implemented_is_refused():

@@ -7,7 +7,7 @@ import pytest
 from formats.contrib_support import Free, assert_agrees, model_of, normal, run
 from formats.onnx_support import run as evaluate
 from formats.onnx_support import run_onnxruntime
-from formats.test_onnx_contrib import blocks, codes, triple
+from formats.test_onnx_contrib import blocks, quantized, triple
 from formats.test_onnx_contrib_attention import DEPTH, GROUPED, HEADS, grouped, scores, tables, tokens
 from onnxruntime.capi.onnxruntime_pybind11_state import get_all_operator_schema
 
@@ -56,8 +56,10 @@ def test_fused_gemm(activation):
     )
 
 
-def test_a_quantized_product_without_a_zero_point_gives_floats():
-    agree("QGemm", *triple("u1", 3, 20), codes("i1", 20, 7) // 2, np.float32(0.02), np.int8(0), None, np.float32(0.2))
+def test_a_quantized_matmul_without_a_zero_point_gives_floats():
+    agree(
+        "QGemm", *triple("u1", 3, 20), quantized("i1", 20, 7) // 2, np.float32(0.02), np.int8(0), None, np.float32(0.2)
+    )
 
 
 def test_quantized_pools():
@@ -165,7 +167,7 @@ def test_a_quantized_cache(bits, dtype, kind):
     options = {**GROUPED, "k_quant_type": kind, "v_quant_type": kind, "kv_cache_bit_width": bits}
     for step, answer in [((2, 3, [5]), run), ((1, 8, [5]), evaluate), ((3, 0, [3]), evaluate)]:
         operands = grouped(*step)
-        operands[3] = operands[4] = Free(codes(dtype, 1, 2, step[1], DEPTH * bits // 8), "batch _ past")
+        operands[3] = operands[4] = Free(quantized(dtype, 1, 2, step[1], DEPTH * bits // 8), "batch _ past")
         agree(GQA, *operands, *[None] * 5, scale, scale * 2, **options, answer=answer)
 
 

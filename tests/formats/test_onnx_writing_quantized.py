@@ -1,6 +1,6 @@
 """Converted quantised models, as ONNX Runtime runs them with its default optimisations.
 
-Its mixed-sign products saturate only on x86 without VNNI, so the operands' types are checked as well as the results.
+Its mixed-sign matmuls saturate only on x86 without VNNI, so the operands' types are checked as well as the results.
 """
 
 import itertools
@@ -27,7 +27,7 @@ LAYERS = {
 }
 
 
-def codes(dtype, shape, seed=0):
+def quantized(dtype, shape, seed=0):
     return np.random.default_rng(seed).integers(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype, endpoint=True)
 
 
@@ -69,9 +69,11 @@ def test_a_qdq_layer_has_one_signedness(activations, weights, layer, zero):
     count = weight_shape[axis]
     scale, point = np.float32(1 / 128), middle(weights, 3 * (zero == "offset"))
     if zero == "per channel":
-        scale, point = 2 ** -(np.arange(count, dtype=np.float32) % 3 + 6), codes(weights, count, 2)
+        scale, point = 2 ** -(np.arange(count, dtype=np.float32) % 3 + 6), quantized(weights, count, 2)
     body = f"{DEQUANTIZE} v = DequantizeLinear<axis = {axis}>(w, ws, wz) y = {op}(d, v)"
-    written = converted(model_of(shape, body, activations, w=codes(weights, weight_shape), ws=scale, wz=point), shape)
+    written = converted(
+        model_of(shape, body, activations, w=quantized(weights, weight_shape), ws=scale, wz=point), shape
+    )
     is_integer_operator = op == "MatMul" or zero != "per channel"  # ONNX Runtime's ConvInteger has one zero point
     assert operand_types(written) == [(activations, activations)] * is_integer_operator
 
@@ -81,7 +83,7 @@ def test_a_qdq_layer_has_one_signedness(activations, weights, layer, zero):
 def test_a_qoperator_layer_has_one_signedness(activations, weights, layer):
     op, shape, weight_shape, _ = LAYERS[layer]
     body = f"{QUANTIZE} p = QLinear{op}(q, s, z, w, s, wz, t, zz) y = DequantizeLinear(p, t, zz)"
-    given = {"w": codes(weights, weight_shape), "wz": middle(weights), "zz": middle(activations)}
+    given = {"w": quantized(weights, weight_shape), "wz": middle(weights), "zz": middle(activations)}
     written = converted(model_of(shape, body, activations, **given), shape)
     assert operand_types(written) == [(activations, activations)]
 
@@ -91,27 +93,29 @@ def test_a_qoperator_layer_has_one_signedness(activations, weights, layer):
 def test_dynamic_quantization_has_one_signedness(weights, layer):
     op, shape, weight_shape, _ = LAYERS[layer]
     body = f"q, a, b = DynamicQuantizeLinear(x) p = {op}Integer(q, w, b, wz) f = Cast<to = 1>(p) y = Mul(f, a)"
-    written = converted(model_of(shape, body, "uint8", w=codes(weights, weight_shape), wz=middle(weights)), shape)
+    written = converted(model_of(shape, body, "uint8", w=quantized(weights, weight_shape), wz=middle(weights)), shape)
     assert operand_types(written) == [("uint8", "uint8")]
 
 
 @pytest.mark.parametrize(("largest", "expected"), [(64, "int8"), (65, "uint8")])
 def test_reduced_range_weights_stay_signed(largest, expected):
     body = f"{DEQUANTIZE} v = DequantizeLinear(w, s) y = MatMul(d, v)"
-    model = model_of((6, 32), body, "uint8", w=np.where(codes("int8", (32, 8)) < 0, -largest, largest).astype("int8"))
+    model = model_of(
+        (6, 32), body, "uint8", w=np.where(quantized("int8", (32, 8)) < 0, -largest, largest).astype("int8")
+    )
     assert operand_types(converted(model, (6, 32))) == [("uint8", expected)]
 
 
 @pytest.mark.parametrize(("activations", "weights"), PAIRS)
 def test_weights_may_come_first(activations, weights):
     body = f"{DEQUANTIZE} v = DequantizeLinear(w, s, wz) y = MatMul(v, d)"
-    model = model_of((32, 6), body, activations, w=codes(weights, (8, 32)), wz=middle(weights))
+    model = model_of((32, 6), body, activations, w=quantized(weights, (8, 32)), wz=middle(weights))
     assert operand_types(converted(model, (32, 6))) == [(activations, activations)]
 
 
 @pytest.mark.parametrize(("first", "second"), PAIRS)
 @pytest.mark.parametrize("depth", [32, "n"])
-def test_a_product_of_two_activations(first, second, depth):
+def test_a_matmul_of_two_activations(first, second, depth):
     body = f"{DEQUANTIZE} r = Transpose(x) p = QuantizeLinear(r, s, zz) e = DequantizeLinear(p, s, zz) y = MatMul(d, e)"
     written = converted(model_of((6, depth), body, first, zz=middle(second)), (6, 32))
     assert operand_types(written) == [(first, first)] * (depth == 32)
@@ -121,7 +125,7 @@ def test_a_product_of_two_activations(first, second, depth):
 def test_weights_of_more_than_8_bits_are_not_quantized_by_the_consumer(weights):
     _, shape, weight_shape, _ = LAYERS["conv"]
     body = f"{DEQUANTIZE} {weights} c = Conv(d, w) p = QuantizeLinear(c, t, z) y = DequantizeLinear(p, t, z)"
-    whole = codes("int16", weight_shape) // 32
+    whole = quantized("int16", weight_shape) // 32
     converted(model_of(shape, body, "uint8", f=whole / np.float32(1024), i=whole, ws=np.float32(1 / 1024)), shape)
 
 
@@ -131,9 +135,9 @@ def test_weights_of_more_than_8_bits_are_not_quantized_by_the_consumer(weights):
 def test_scales_along_either_axis_of_square_weights(optimize, product, axis):
     body = f"{DEQUANTIZE} v = DequantizeLinear<axis = {axis}>(w, ws, wz) y = {product}"
     given = {
-        "w": codes("uint8", (160, 160)),
+        "w": quantized("uint8", (160, 160)),
         "ws": 2 ** -(np.arange(160, dtype="f") % 3 + 6),
-        "wz": codes("uint8", 160),
+        "wz": quantized("uint8", 160),
     }
     converted(model_of((160, 160), body, "uint8", **given), (160, 160), optimize)
 
@@ -142,7 +146,11 @@ def test_scales_along_either_axis_of_square_weights(optimize, product, axis):
 def test_a_graph_as_it_was_read_keeps_its_pairs_per_channel(dtype):
     _, shape, weight_shape, _ = LAYERS["conv"]
     body = f"{DEQUANTIZE} v = DequantizeLinear<axis = 0>(w, ws, wz) y = Conv(d, v)"
-    given = {"w": codes(dtype, weight_shape), "ws": 2 ** -np.arange(6, 14, dtype=np.float32), "wz": codes(dtype, 8)}
+    given = {
+        "w": quantized(dtype, weight_shape),
+        "ws": 2 ** -np.arange(6, 14, dtype=np.float32),
+        "wz": quantized(dtype, 8),
+    }
     written = converted(model_of(shape, body, dtype, **given), shape, lambda graph: graph)
     assert [x.op_type for x in written.graph.node] == ["QuantizeLinear", "DequantizeLinear", "DequantizeLinear", "Conv"]
     assert operand_types(written, "DequantizeLinear") == [(dtype, "float32")] * 2

@@ -172,7 +172,7 @@ def test_a_scattered_window_keeps_the_part_that_is_inside():
     assert got.tolist() == [2, 0, 0, 0, 3]
 
 
-def test_products():
+def test_matmuls():
     def function(a, b, codes):
         specifications = "bij,bjk->bik", "bij,cjk->kicb", "bij,bjk->b", "bij,bjk->jkib"
         whole = lax.dot_general(codes, codes, (((1,), (1,)), ((), ())), preferred_element_type=jnp.int32)

@@ -219,16 +219,16 @@ def report(*arguments):
     return json.loads(result.stdout)
 
 
-def test_the_commands_take_these_formats_and_pictures_with_channels_last(files, tmp_path):
+def test_the_commands_take_these_formats_and_images_with_channels_last(files, tmp_path):
     from PIL import Image
 
     pixels = np.random.default_rng(0).integers(0, 256, (16, 16, 3), np.uint8)
-    Image.fromarray(pixels).save(picture := tmp_path / "picture.png")
-    report("run", files / "blocks" / SAVED, "--input", picture, "--output", tmp_path / "out.npz")
+    Image.fromarray(pixels).save(image := tmp_path / "picture.png")
+    report("run", files / "blocks" / SAVED, "--input", image, "--output", tmp_path / "out.npz")
     (expected,) = oracle.litert(files / "blocks" / LITE, [pixels[None] / np.float32(255)])
     np.testing.assert_allclose(np.load(tmp_path / "out.npz")["output_0"], expected, atol=1e-4)
     assert report("inspect", files / "blocks" / FROZEN)["operators"]["after"]["conv"] == 6
-    assert report("verify", files / "blocks" / LITE, "--input", picture)["against"] == "litert"
+    assert report("verify", files / "blocks" / LITE, "--input", image)["against"] == "litert"
     assert report("verify", files / "several#rows", "--against", "evaluator")["agrees"]
     runtimes = report("bench", files / "several.tflite#rows", "--against=litert", "--seconds=0.01")["runtimes"]
     assert [(x["name"], x["error"]) for x in runtimes] == [("chervil", None), ("litert", 0)]

@@ -27,7 +27,7 @@ def reals(*shape):
     return RANDOM.uniform(-1, 1, shape).astype(np.float32)
 
 
-def codes(dtype, *shape):
+def quantized(dtype, *shape):
     return RANDOM.integers(np.iinfo(dtype).min + 1, np.iinfo(dtype).max, shape, dtype, endpoint=True)
 
 
@@ -132,7 +132,10 @@ def test_operators_that_the_converter_seldom_writes():
 @pytest.mark.parametrize("dtype", [np.int8, np.uint8])
 def test_quantised_operators_round_as_litert_does(dtype):
     file, middle = File(), 128 * (dtype == np.uint8)
-    x, other = file.input(codes(dtype, 2, 6, 7, 8), 0.02, middle - 9), file.input(codes(dtype, 7, 8), 0.013, middle + 4)
+    x, other = (
+        file.input(quantized(dtype, 2, 6, 7, 8), 0.02, middle - 9),
+        file.input(quantized(dtype, 7, 8), 0.013, middle + 4),
+    )
 
     def result(scale=0.11, zero=middle - 30):
         return [file.tensor(dtype, [1] * 4, scale, zero)]
@@ -141,7 +144,7 @@ def test_quantised_operators_round_as_litert_does(dtype):
         """int8 has a scale for each channel, and uint8 has a zero point."""
         scale = 0.004 if middle else RANDOM.uniform(0.002, 0.006, shape[axis]).astype(np.float32)
         bias = file.constant(RANDOM.integers(-9000, 9000, shape[axis], np.int32), scale * np.float32(0.02))
-        return file.constant(codes(dtype, *shape), scale, middle and 121, 0 if middle else axis), bias
+        return file.constant(quantized(dtype, *shape), scale, middle and 121, 0 if middle else axis), bias
 
     steps = {"strideH": 2, "strideW": 1}
     file.apply("CONV_2D", [x, *parameters(5, 3, 2, 8)], result(), "Conv2D", **steps, fusedActivationFunction=3)
@@ -162,7 +165,7 @@ def test_quantised_operators_round_as_litert_does(dtype):
 
 def test_other_quantised_operators_are_within_a_step():
     file = File()
-    x = file.input(codes(np.int8, 2, 5, 6, 8), 0.03, 7)
+    x = file.input(quantized(np.int8, 2, 5, 6, 8), 0.03, 7)
     for name, scale, zero in (("LOGISTIC", 1 / 256, -128), ("TANH", 1 / 128, 0), ("HARD_SWISH", 0.02, -90)):
         file.apply(name, [x], [file.tensor(np.int8, (), scale, zero)])
     file.apply("MUL", [x, x], [file.tensor(np.int8, (), 0.05, -128)], "Mul")
@@ -174,7 +177,7 @@ def test_other_quantised_operators_are_within_a_step():
 def test_weights_of_four_bits():
     file, nibbles = File(), RANDOM.integers(-7, 8, (6, 8)).astype(np.int8)
     packed = nibbles.ravel()[::2] & 15 | nibbles.ravel()[1::2] << 4
-    x, w = file.input(codes(np.int8, 3, 8), 0.02, 5), file.tensor("int4", (6, 8), 0.1, content=packed)
+    x, w = file.input(quantized(np.int8, 3, 8), 0.02, 5), file.tensor("int4", (6, 8), 0.1, content=packed)
     file.apply("FULLY_CONNECTED", [x, w, -1], [file.tensor(np.int8, (), 0.05)], "FullyConnected")
     file.check(tolerance=1, reference=True)
 
@@ -205,18 +208,20 @@ def test_lstm(variant, integers):
 
     def weights(*shape, dtype=np.int8):
         return (
-            file.constant(codes(dtype, *shape), 0.7 / np.iinfo(dtype).max) if integers else file.constant(reals(*shape))
+            file.constant(quantized(dtype, *shape), 0.7 / np.iinfo(dtype).max)
+            if integers
+            else file.constant(reals(*shape))
         )
 
     def bias(size):
-        return file.constant(codes(np.int16, size).astype(np.int32) // 4, 5e-5) if integers else weights(size)
+        return file.constant(quantized(np.int16, size).astype(np.int32) // 4, 5e-5) if integers else weights(size)
 
     def state(size, dtype, *quantization):
         own = (dtype, (2, size), *quantization) if integers else (np.float32, (2, size))
         return file.tensor(*own, isVariable=True)
 
     shape = (9, 2, 5) if is_major else (2, 9, 5)
-    x = file.input(codes(np.int8, *shape), 0.01, 3) if integers else file.input(reals(*shape))
+    x = file.input(quantized(np.int8, *shape), 0.01, 3) if integers else file.input(reals(*shape))
     operands = [x, *(weights(cells, n) for n in (5, width) for _ in range(4))]
     operands += [weights(cells, dtype=np.int16) if variant in ("coupled", "normalized") else -1 for _ in range(3)]
     operands += [bias(cells) for _ in range(4)]

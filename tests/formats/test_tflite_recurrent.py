@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from formats.tflite_steps import File, check_steps, codes, litert_steps, reals, seeded  # noqa: F401
+from formats.tflite_steps import File, check_steps, litert_steps, quantized, reals, seeded  # noqa: F401
 
 import chervil
 
@@ -17,13 +17,13 @@ def weights(file, form, *shape, dtype=np.int8):
     if form == "float":
         return file.constant(reals(*shape) * 0.6)
     dtype = dtype if form == "integer" else np.int8
-    stored = codes(dtype, *shape)
+    stored = quantized(dtype, *shape)
     return file.constant(stored.view(np.uint8) if "uint8" in form else stored, 0.6 / np.iinfo(dtype).max)
 
 
 def bias(file, form, size):
     return (
-        file.constant(codes(np.int16, size).astype(np.int32) // 4, 1e-4)
+        file.constant(quantized(np.int16, size).astype(np.int32) // 4, 1e-4)
         if form == "integer"
         else file.constant(reals(size))
     )
@@ -35,7 +35,7 @@ def state(file, form, size, *quantized, batch=BATCH):
 
 
 def sequence(file, form, *shape):
-    return file.input(codes(np.int8, *shape), 0.01, 3) if form == "integer" else file.input(reals(*shape))
+    return file.input(quantized(np.int8, *shape), 0.01, 3) if form == "integer" else file.input(reals(*shape))
 
 
 def parameters(file, form, features, width=CELLS):
@@ -107,13 +107,13 @@ def test_the_basic_lstm_kernel(form, is_fed):
 
     def fed(kind, size):
         dtype, *quantization = kinds[kind]
-        return file.input(codes(dtype, BATCH, size) if quantization else reals(BATCH, size), *quantization)
+        return file.input(quantized(dtype, BATCH, size) if quantization else reals(BATCH, size), *quantization)
 
     x = fed(0, FEATURES)
     output, cell = (fed(kind, CELLS) if is_fed else tensor(kind, CELLS, isVariable=True) for kind in (0, 1))
     if form == "integer":
-        matrix = file.constant(codes(np.uint8, 4 * CELLS, width), 0.01, 120)
-        offsets = file.constant(codes(np.int16, 4 * CELLS).astype(np.int32) // 4, 0.01 / 128)
+        matrix = file.constant(quantized(np.uint8, 4 * CELLS, width), 0.01, 120)
+        offsets = file.constant(quantized(np.int16, 4 * CELLS).astype(np.int32) // 4, 0.01 / 128)
     else:
         matrix, offsets = file.constant(reals(4 * CELLS, width)), file.constant(reals(4 * CELLS))
     results = [tensor(0, CELLS), tensor(1, CELLS), tensor(0, width), tensor(2, 4 * CELLS)]

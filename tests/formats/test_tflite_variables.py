@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from formats.tflite_steps import File, check_steps, codes, reals, seeded, subgraph_of  # noqa: F401
+from formats.tflite_steps import File, check_steps, quantized, reals, seeded, subgraph_of  # noqa: F401
 
 import chervil
 
@@ -82,7 +82,7 @@ def test_a_quantised_ring_buffer():
     file = initialized(
         ring=lambda start: inner(start, "QUANTIZE", [start.constant(reals(1, 3))], np.int8, (1, 3), None, quantization)
     )
-    x, ring = file.input(codes(np.int8, 1, 1), *quantization), handle(file, "ring")
+    x, ring = file.input(quantized(np.int8, 1, 1), *quantization), handle(file, "ring")
     past = inner(file, "READ_VARIABLE", [ring], np.int8, (1, 3), None, quantization)
     window = file.apply(
         "CONCATENATION", [past, x], [file.tensor(np.int8, SHAPE, *quantization)], "Concatenation", axis=1

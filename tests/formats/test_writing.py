@@ -40,7 +40,7 @@ def test_random_graphs_on_onnx_runtime(focus, seed):
     run = on_onnx_runtime(chervil.optimize(case.graph) if seed % 2 else case.graph)
     for number, sizes in enumerate(SIZES):
         inputs = case.inputs(sizes, special=number % 2 and not has_nan_left_open(case.graph))
-        with suppress(*[InvalidArgument] * (0 in sizes.values())):  # it refuses to convolve an empty picture
+        with suppress(*[InvalidArgument] * (0 in sizes.values())):  # it refuses to convolve an empty image
             assert_close(run(inputs), evaluate(case.graph, inputs))
 
 

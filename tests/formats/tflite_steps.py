@@ -2,11 +2,11 @@
 
 import numpy as np
 import pytest
-from formats.test_tflite import RANDOM, File, codes, reals
+from formats.test_tflite import RANDOM, File, quantized, reals
 
 import chervil
 
-__all__ = ["File", "check_steps", "codes", "litert_steps", "reals", "seeded", "subgraph_of"]
+__all__ = ["File", "check_steps", "litert_steps", "quantized", "reals", "seeded", "subgraph_of"]
 
 
 @pytest.fixture(autouse=True)
@@ -42,7 +42,7 @@ def litert_steps(file, feeds, delegated=False):
 def check_steps(file, tolerance=1e-5, steps=4, device="cpu", delegated=False):
     """The first step has the file's own feed. Integers may differ by `tolerance` steps."""
     others = [
-        [reals(*x.shape) if x.dtype.kind == "f" else codes(x.dtype, *x.shape) for x in file.feed]
+        [reals(*x.shape) if x.dtype.kind == "f" else quantized(x.dtype, *x.shape) for x in file.feed]
         for _ in range(steps - 1)
     ]
     feeds, engine = [file.feed, *others], chervil.compile(bytes(file), device)

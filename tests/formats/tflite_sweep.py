@@ -356,7 +356,7 @@ def windows(k):
             yield Case("RESIZE_BILINEAR", [x(1, 3, 4, 2), constant(size)], [y()], options)
 
 
-def products(k):
+def matmuls(k):
     x, y, steps = k.x, k.y, {"strideH": 2, "strideW": 1}
     for activation, per_channel in ((0, True), (1, False), (2, True), (3, False)):
         fused = {"fusedActivationFunction": activation}
@@ -430,4 +430,4 @@ def hybrid(k):
     yield Case("EMBEDDING_LOOKUP", [constant([2, 0]), weights(3, 4)], [y])
 
 
-FAMILIES = [movement, selection, pointwise, conversion, reduction, windows, products, hybrid]
+FAMILIES = [movement, selection, pointwise, conversion, reduction, windows, matmuls, hybrid]

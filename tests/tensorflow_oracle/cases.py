@@ -240,13 +240,13 @@ MATRIX, STACK = reals(4, 5), reals(2, 1, 5, 4)
 
 
 @case(reals(3, 4), reals(3, 2, 4))
-def products(tf, a, b):
+def matmuls(tf, a, b):
     plain = [tf.nn.relu(a @ MATRIX + MATRIX[0]), tf.matmul(a, a, transpose_a=True), tf.matmul(a, a, transpose_b=True)]
     return [*plain, b @ MATRIX, tf.matmul(b, STACK, adjoint_b=True), tf.matmul(b, b, adjoint_a=True)]
 
 
 @case(reals(3, 2, 4), whole(2, 3, 3, dtype=np.int8), **ONLY_TF)
-def rare_products(tf, x, codes):
+def rare_matmuls(tf, x, codes):
     sums = [tf.einsum("abc,cd->abd", x, MATRIX), tf.einsum("...qd,...kd->...qk", x, x), tf.einsum("abc->ca", x)]
     others = [tf.raw_ops.BatchMatMul(x=x, y=x, adj_y=True), tf.matmul(codes, codes, output_type=tf.int32)]
     return [*sums, *others, tf.math.reduce_euclidean_norm(x, 1), tf.math.cumprod(x, -1, True), tf.reduce_sum(x, [])]
