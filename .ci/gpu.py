@@ -17,7 +17,7 @@ import time
 from pathlib import Path
 
 CHECKOUT = Path(__file__).resolve().parents[1]
-PEERS = ("tinygrad", "dawn-python", "onnxruntime-ep-webgpu")
+BASELINES = ("tinygrad", "dawn-python", "onnxruntime-ep-webgpu")
 NO_CARD = 2
 
 
@@ -107,7 +107,7 @@ def main():
     if not cards:
         report.add("**No card was found. Everything here ran on software drivers.**\n\n")
     # Not every peer has a wheel for every platform. PyTorch is large, and of use only on a card.
-    for peer in (*PEERS, *[options.torch] * bool(cards)):
+    for peer in (*BASELINES, *[options.torch] * bool(cards)):
         if not install(python, *shlex.split(peer)):
             report.add(f"The peer `{peer}` could not be installed.\n\n")
     report.run("Devices", "chervil", "devices")

@@ -77,7 +77,7 @@ def main(arguments=None):
     parser.add_argument("--folder", type=Path, help="your own models: NAME/model.onnx beside NAME/CASE.npz")
     parser.add_argument("--threads", type=numbers, default=[1, 2], help="as 1,2")
     parser.add_argument("--case", dest="case_names", metavar="CASES", type=words, help="only these, as b1,b1s128")
-    choices = f"of {','.join(baselines.PEERS)}, or for gpu, of {','.join(gpu.PEERS)}"
+    choices = f"of {','.join(baselines.BASELINES)}, or for gpu, of {','.join(gpu.BASELINES)}"
     parser.add_argument("--against", dest="peers", type=words, help=choices)
     parser.add_argument("--device", dest="devices", type=words, help="for gpu, as webgpu,opencl; by default, all")
     parser.add_argument("--tune", action="store_true", help="for gpu: compile with tune=True")
@@ -91,10 +91,10 @@ def main(arguments=None):
         parser.error(f"{options['folder']} holds no NAME/model.onnx")
     if chosen != "gpu" and (options["devices"] or options["tune"]):
         parser.error("--device and --tune are for the measure gpu")
-    options["peers"] = options["peers"] or list(gpu.PEERS if chosen == "gpu" else baselines.PEERS)
+    options["peers"] = options["peers"] or list(gpu.BASELINES if chosen == "gpu" else baselines.BASELINES)
     baselines.require("onnxruntime")
     for peer in options["peers"]:
-        baselines.require(peer, gpu.PEERS if chosen == "gpu" else baselines.PEERS)
+        baselines.require(peer, gpu.BASELINES if chosen == "gpu" else baselines.BASELINES)
     print(f"Chervil {chervil.__version__} on {Cpu().target.description}")
     rows = []
     with tempfile.TemporaryDirectory() as scratch:

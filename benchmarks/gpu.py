@@ -10,12 +10,12 @@ import onnx
 
 import chervil
 from benchmarks import cases
-from chervil.cli.agreement import GPU_TOLERANCE, largest_error
+from chervil.cli.agreement import GPU_TOLERANCE, max_error
 from chervil.cli.baselines import Runner, RuntimeFailed, take_turns
 from chervil.devices import resolve
 from chervil.devices.gpu.discovery import open_driver
 
-PEERS = ("tinygrad", "onnxruntime", "pytorch")
+BASELINES = ("tinygrad", "onnxruntime", "pytorch")
 _SCRIPTS = Path(__file__).parent / "gpu_peers"
 
 
@@ -84,7 +84,7 @@ def _race(case, device, expected, settings):
         for title, options in runtimes.items():
             try:
                 runner = stack.enter_context(Runner(title, case.model, [case.feed], **options))
-                errors[title], runners[title] = largest_error(runner.outputs(), expected), runner
+                errors[title], runners[title] = max_error(runner.outputs(), expected), runner
             except RuntimeFailed as failure:
                 print(f"{case} on {device.name}: {failure}", file=sys.stderr)
                 absent[title] = "failed"

@@ -17,7 +17,7 @@ import onnx
 
 import chervil
 from benchmarks import cases, networks
-from chervil.cli.agreement import largest_error
+from chervil.cli.agreement import max_error
 from chervil.cli.baselines import Runner, RuntimeFailed, take_turns
 from chervil.cli.subprocess_runner import RUNTIMES, open_onnxruntime, time_runs, wait_until_idle
 from chervil.devices import open_device
@@ -134,7 +134,7 @@ def decoding(settings):
         medians = {title: statistics.median(own) for title, own in times.items()}
         row = {"Model": case.model.parent.name, "Threads": threads, "Past": settings.past}
         row |= {f"{title}, ms": _ms(seconds) for title, seconds in medians.items()}
-        error = _difference(largest_error(last["State"], last["onnxruntime"]), case.model)
+        error = _difference(max_error(last["State"], last["onnxruntime"]), case.model)
         yield row | {"Speed-up": _ratio(medians["onnxruntime"], medians["State"]), "Difference": error}
 
 
@@ -308,7 +308,7 @@ def _race(runtimes, model, feeds, threads, seconds):
         pair = [runners.get(title) for title in runtimes][:2]
         error = "-"
         if len(pair) == 2 and all(pair):
-            errors = (largest_error(*(x.outputs(index) for x in pair)) for index in range(len(feeds)))
+            errors = (max_error(*(x.outputs(index) for x in pair)) for index in range(len(feeds)))
             error = _difference(max(errors), model)
         latencies = take_turns(list(runners.values()), seconds) if runners else []
     return {title: latency.median for title, latency in zip(runners, latencies)}, error

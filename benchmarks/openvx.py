@@ -10,6 +10,7 @@ from PIL import Image
 
 import chervil
 from benchmarks.__main__ import print_table
+from chervil.api.engine import compiled_model
 from chervil.devices.openvx.steps import pieces_of
 from chervil.runtime.cache.serialize import plan_from_record
 
@@ -33,13 +34,13 @@ def rows(model, paths, logits, settings):
             engine = chervil.compile(model, "openvx", precision=precision, calibration=calibration, **options)
             began, (got,) = time.perf_counter(), engine.run(feed).values()
             seconds, (right,) = time.perf_counter() - began, cpu.run(feed).values()
-            plan, _ = plan_from_record(engine._default.record, engine._default.blobs)
+            plan, _ = plan_from_record(compiled_model(engine).default.record, compiled_model(engine).default.blobs)
             networks = [piece.network for _, piece in pieces_of(plan)]
             yield {
                 "Setting": setting,
                 "Picture": Path(path).name,
                 "OpenVX graphs": len(networks),
-                "Run twice": engine._default.executable.session.verifications - len(networks),
+                "Run twice": compiled_model(engine).default.executable.session.verifications - len(networks),
                 "Convolutions in them": sum(rule.endswith("convolution") for x in networks for rule in x.rules),
                 "Detours": len(plan.fallbacks),
                 "Top label, and the CPU's": f"{got.argmax()}, {right.argmax()}",

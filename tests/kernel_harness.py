@@ -10,6 +10,7 @@ import pytest
 from systems import forbid_page
 
 from chervil.devices.cpu import Cpu, executable, frame, host
+from chervil.devices.executable import RunContext
 from chervil.ir import build, dims, dtypes
 from chervil.ir.evaluate import evaluate
 from chervil.ir.graph import Graph
@@ -86,7 +87,7 @@ class Compiled:
         return [launch.label for launch in self.lowered.plan.launches]
 
     def run(self, inputs, threads=1):
-        return self.executable.run(inputs, threads)
+        return self.executable.run(inputs, RunContext(threads))
 
     def run_fenced(self, inputs, side, threads):
         plan = self._apart.plan
@@ -99,7 +100,7 @@ class Compiled:
             mock.patch.object(frame, "allocate", lambda nbytes: fenced(nbytes, side)),
             mock.patch.object(executable, "np", mock.Mock(empty=empty)),
         ):
-            return self.cpu.load(plan, self._code).run([fenced_copy(x, side) for x in inputs], threads)
+            return self.cpu.load(plan, self._code).run([fenced_copy(x, side) for x in inputs], RunContext(threads))
 
     def check(self, inputs, tolerance=2e-5):
         expected = evaluate(self.graph, inputs)

@@ -14,7 +14,7 @@ from benchmarks import cases, networks
 from benchmarks import gpu as measure
 from benchmarks.__main__ import main
 from benchmarks.measures import MEASURES
-from chervil.cli.agreement import largest_error
+from chervil.cli.agreement import max_error
 from chervil.cli.subprocess_runner import open_onnxruntime
 
 
@@ -76,7 +76,7 @@ def test_gpu_counts_only_peers_that_are_right(opencl, folder, tmp_path, monkeypa
     (tmp_path / "peer.py").write_text(PEER)
     ways = ("slow", "wrong", "refuses", "dies")
     peers = [(way, {"numpy": "numpy"}, "peer", {"way": way}) for way in ways] + [("absent", {"no_such": "it"}, "", {})]
-    monkeypatch.setattr(measure, "PEERS", (*ways, "absent"))
+    monkeypatch.setattr(measure, "BASELINES", (*ways, "absent"))
     monkeypatch.setattr(measure, "_SCRIPTS", tmp_path)
     monkeypatch.setattr(measure, "_peers", lambda device, case: peers)
     ours, slow, wrong, *others = gpu_rows(folder, capsys, "--device=opencl")
@@ -86,7 +86,7 @@ def test_gpu_counts_only_peers_that_are_right(opencl, folder, tmp_path, monkeypa
 
 
 def test_gpu_fails_when_chervil_is_wrong(opencl, folder, monkeypatch, capsys):
-    monkeypatch.setattr(measure, "largest_error", lambda got, expected: 1.0)
+    monkeypatch.setattr(measure, "max_error", lambda got, expected: 1.0)
     with pytest.raises(SystemExit, match="wrong answer"):
         gpu_rows(folder, capsys, "--device=opencl", "--against=onnxruntime")
 
@@ -112,7 +112,7 @@ def test_tinygrad_reads_each_new_input(opencl, folder, lacking):
     feeds, script = [case.feed, {"x": -case.feed["x"]}], str(measure._SCRIPTS / "tinygrad_jit.py")
     with measure.Runner("tinygrad", case.model, feeds, script, back_end="CL", description=opencl.description) as runner:
         for index, feed in enumerate(feeds):
-            assert largest_error(runner.outputs(index), open_onnxruntime(str(case.model))(feed)) < 1e-5
+            assert max_error(runner.outputs(index), open_onnxruntime(str(case.model))(feed)) < 1e-5
 
 
 @pytest.mark.parametrize("network", [networks.mobilenetv2, networks.resnet50, lambda: networks.vit(layers=1)])
@@ -123,4 +123,4 @@ def test_pytorch_runs_the_same_network(network, tmp_path, lacking):
     run = runpy.run_path(str(measure._SCRIPTS / "pytorch_eager.py"))["open_model"](path, None)
     for sign in (1, -1):
         feed = {"pixel_values": sign * cases.images(1)["pixel_values"]}
-        assert largest_error(run(feed), open_onnxruntime(path)(feed)) < 1e-4
+        assert max_error(run(feed), open_onnxruntime(path)(feed)) < 1e-4

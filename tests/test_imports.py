@@ -1,20 +1,40 @@
-"""Imports go one way, and other runtimes stay out of the compiler."""
+"""Imports go one way, between packages and between files, and other runtimes stay out of the compiler."""
 
 import ast
+from graphlib import CycleError, TopologicalSorter
 from importlib.util import resolve_name
 from pathlib import Path
 
 import pytest
 
+from chervil.devices import KINDS
+
 SOURCE = Path(__file__).resolve().parents[1] / "src"
 # Each may import from itself and from those before it. "" is the package's own __init__.
 LAYERS = [
-    *("version", "errors", "ir", "formats", "passes", "lower", "devices", "runtime"),
+    *("version", "errors", "ir", "formats", "passes", "lower", "devices", "runtime", "eager", "api"),
     *("", "deploy", "compat", "onnxruntime", "onnx_backend", "ray", "cli", "__main__"),
 ]
-PEERS = ("onnxruntime", "openvino", "torch", "tensorflow", "ai_edge_litert", "jax", "nnef", "tract", "onnx.reference")
+BASELINES = (
+    "onnxruntime",
+    "openvino",
+    "torch",
+    "tensorflow",
+    "ai_edge_litert",
+    "jax",
+    "nnef",
+    "tract",
+    "onnx.reference",
+)
+# The stages inside a package, in the same way.
+STAGES = {
+    "lower": ["select", "fusion", "codegen", "schedules", "plan"],
+    "runtime": ["options", "request", "compile", "cache", "run", "model", "calibration"],
+}
 # device="xla" is XLA itself, by the user's choice.
 ALLOWED = {("chervil/devices/xla/backend.py", "jax")}
+# ONNX Runtime's own word for host memory.
+ORT_DEVICE_NAMES = {"chervil/compat/values.py": {"cpu"}}
 
 
 def imported(text, package):
@@ -34,15 +54,75 @@ def faults(path, text):
         top, second, *_ = [*name.split("."), ""]
         if top == "chervil" and LAYERS.index(second if second in LAYERS else "") > LAYERS.index(layer):
             yield f"{path} imports {name}, which is below it"
-        is_peer = any(f"{name}.".startswith(f"{peer}.") for peer in PEERS)
-        if is_peer and layer != "cli" and (path.as_posix(), top) not in ALLOWED:
+        stages, own = STAGES.get(layer, []), path.parts[-1 if len(path.parts) < 3 else 2].removesuffix(".py")
+        later = stages[stages.index(own) + 1 :] if own in stages else []
+        if any(f"{name}.".startswith(f"chervil.{layer}.{stage}.") for stage in later):
+            yield f"{path} imports {name}, which is a later stage"
+        is_baseline = any(f"{name}.".startswith(f"{other}.") for other in BASELINES)
+        if is_baseline and layer != "cli" and (path.as_posix(), top) not in ALLOWED:
             yield f"{path} imports {name}, which is only an oracle"
 
 
-def test_imports_go_one_way():
-    files = sorted(SOURCE.glob("chervil/**/*.py"))
-    assert files
-    assert [fault for file in files for fault in faults(file.relative_to(SOURCE), file.read_text("utf-8"))] == []
+def cycle_in(texts):
+    """Some cycle of modules, or None. Imports inside functions and for type checking count too."""
+    modules = {".".join(path.with_suffix("").parts).removesuffix(".__init__"): path for path in texts}
+
+    def module_of(name):
+        return name if name in modules or not name else module_of(name.rpartition(".")[0])
+
+    needs = {
+        module: set(map(module_of, imported(texts[path], ".".join(path.parts[:-1])))) - {"", module}
+        for module, path in modules.items()
+    }
+    try:
+        TopologicalSorter(needs).prepare()
+    except CycleError as error:
+        return error.args[1]
+    return None
+
+
+@pytest.fixture(scope="module")
+def texts():
+    found = {file.relative_to(SOURCE): file.read_text("utf-8") for file in sorted(SOURCE.glob("chervil/**/*.py"))}
+    assert found
+    return found
+
+
+def test_imports_go_one_way(texts):
+    assert [fault for path, text in texts.items() for fault in faults(path, text)] == []
+
+
+def test_files_have_no_cycle(texts):
+    assert cycle_in(texts) is None
+
+
+@pytest.mark.parametrize(
+    "text", ["import p.a", "from p import a", "from p.a import f", "def f():\n    from . import a"]
+)
+def test_a_cycle_is_found(text):
+    texts = {Path("p/__init__.py"): "", Path("p/a.py"): "from p.b import g", Path("p/b.py"): "import p.c"}
+    assert cycle_in({**texts, Path("p/c.py"): ""}) is None
+    assert set(cycle_in({**texts, Path("p/c.py"): text})) == {"p.a", "p.b", "p.c"}
+
+
+def test_an_import_of_a_later_stage_is_found():
+    text = "from chervil.runtime.cache.disk import Cache"
+    assert len(list(faults(Path("chervil/runtime/request/inputs.py"), text))) == 1
+    assert not list(faults(Path("chervil/runtime/run/router.py"), text))
+
+
+def test_only_devices_asks_which_device_it_has(texts):
+    """Elsewhere, nothing is compared with a device's name, and no device's own folder is imported."""
+    names = {*KINDS, "webgl"}
+    for path, text in texts.items():
+        if path.parts[1] not in ("devices", "deploy"):  # an export is for a named platform
+            compared = [
+                x for node in ast.walk(ast.parse(text)) if isinstance(node, ast.Compare) for x in ast.walk(node)
+            ]
+            found = {x.value for x in compared if isinstance(x, ast.Constant)} & names
+            folders = tuple(f"chervil.devices.{name}." for name in names - {"cpu"})
+            found |= {x for x in imported(text, ".".join(path.parts[:-1])) if f"{x}.".startswith(folders)}
+            assert found <= ORT_DEVICE_NAMES.get(path.as_posix(), set()), path
 
 
 @pytest.mark.parametrize(

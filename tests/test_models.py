@@ -7,6 +7,7 @@ import pytest
 
 import chervil
 from benchmarks import cases, networks
+from chervil.api.engine import compiled_model
 from chervil.cli.subprocess_runner import open_onnxruntime
 
 MODELS = {
@@ -75,7 +76,7 @@ def test_runs_wholly_on_a_gpu(name, path, budget, on):
     for key, array in chervil.compile(path).run(feed).items():
         np.testing.assert_allclose(outputs[key], array, 0, 1e-4 * np.abs(array).max(), strict=True)
     assert engine.stats.peak_device_bytes <= (budget or np.inf)
-    assert not budget or engine._device.allocator.uploaded_bytes > 2 * budget
+    assert not budget or compiled_model(engine).device.allocator.uploaded_bytes > 2 * budget
 
 
 @pytest.mark.parametrize("name", ["resnet50", "mobilenetv2", "vit"])

@@ -2,13 +2,12 @@
 
 from typing import TYPE_CHECKING
 
-from chervil.api.engine import Engine
+from chervil.api.engine import Engine, State
 
 # The runtime imports the subpackage `devices`, so the function is bound after it and keeps the name.
 from chervil.api.functions import compile, devices, load, optimize, read, write
 from chervil.errors import ChervilError, DeviceError, InputError, ModelError, UnsupportedError
 from chervil.ir.graph import Graph
-from chervil.runtime.run.state import State
 from chervil.version import __version__
 
 if TYPE_CHECKING:

@@ -48,7 +48,7 @@ def test_a_saved_engine_keeps_its_ranges_when_another_option_changes(report):
     assert "matmul_int8" not in str(report("inspect", "m.chv", "--precision", "exact")["kernels"])
 
 
-def test_pictures_calibrate(model, report):
+def test_images_calibrate(model, report):
     model("(float[1, 3, 2, 2] x) => (float[1, 3, 2, 2] y) <float[2, 2] w = {1, 2, 3, 4}> { y = MatMul(x, w) }")
     Image.fromarray((X[:3] * 12).astype(np.uint8).reshape(2, 2, 3)).save("p.png")
     result = report("verify", "m.onnx", "-i", "p.png", "--std", "0.1", "--precision", "int8", "--calibration", "p.png")

@@ -41,7 +41,7 @@ def test_an_inner_tensor(model, cli):
     assert np.load("s.npy").tolist() == [[-99, 2.5]]
 
 
-def test_a_picture_with_its_flags(model, report):
+def test_an_image_with_its_flags(model, report):
     model("(float[n, 3, h, w] x) => (float[n, 3, 1, 1] y) { y = GlobalAveragePool(x) }")
     Image.new("RGB", (9, 7), (255, 51, 0)).save("p.png")
     result = report("run", "m.onnx", "-i", "p.png", "--image-size", "4x6", "--mean", "0.2,0,0", "--std", "1/255")
@@ -162,7 +162,7 @@ def test_a_warning_is_one_line_on_stderr(model, cli, monkeypatch):
 
 
 def test_a_fault_of_our_own_has_no_traceback(cli, monkeypatch):
-    monkeypatch.setattr("chervil.cli.devices.survey", lambda: 1 / 0)
+    monkeypatch.setattr("chervil.cli.devices.discover_devices", lambda: 1 / 0)
     assert cli("devices", status=1).stderr.startswith("error: a fault in Chervil: ZeroDivisionError")
 
 

@@ -18,6 +18,7 @@ import pyarrow.parquet as pq
 import pytest
 from typer.testing import CliRunner
 
+from chervil.api.engine import compiled_model
 from chervil.cli import terminal
 from chervil.cli.app import app
 
@@ -144,8 +145,8 @@ def test_map_batches_compiles_once_and_survives_a_death(cluster, tmp_path):
     class Watched(chervil.ray.predictor("m.onnx", columns={"total": "sum"}, inputs={"spins": 1})):
         def __init__(self):
             super().__init__()
-            has_compiled = self.engine._archive is None  # and was not spared by this machine's cache
-            (tmp_path / f"worker {os.getpid()}").write_text(f"{has_compiled} {self.engine._threads}")
+            has_compiled = compiled_model(self.engine).archive is None  # and was not spared by this machine's cache
+            (tmp_path / f"worker {os.getpid()}").write_text(f"{has_compiled} {compiled_model(self.engine).threads}")
 
         def __call__(self, batch):
             results = super().__call__(batch)
@@ -181,7 +182,7 @@ def test_a_predictor_takes_an_engine_and_each_form_of_batch(cluster):
         run = predictor()
         arrays = {name: table[name].to_numpy() for name in table.column_names}
         return (
-            run.engine._threads,
+            compiled_model(run.engine).threads,
             run(table)["total"].to_pylist(),
             run(table.to_pandas())["total"],
             run(arrays)["total"],

@@ -12,6 +12,7 @@ from compat.models import OBJECTS, SHIFT, SHIFTED, X, errors_of, model
 
 import chervil
 from chervil import onnxruntime as ours
+from chervil.runtime.model import CompiledModel
 
 NEGATE_SCALAR = model("(float x) => (float y) { y = Neg(x) }")
 COUNT = model("""
@@ -224,13 +225,13 @@ def test_threads_and_arena_shrinkage_reach_the_engine(monkeypatch):
     for asked, used in ((3, 3), (0, chervil.devices()[0].threads), (-1, chervil.devices()[0].threads)):
         options.intra_op_num_threads = asked
         session = ours.InferenceSession(SHIFT, options)
-        assert session._engine._threads == used
-    monkeypatch.setattr(chervil.Engine, "release", lambda engine: releases.append(engine))
+        assert session._model.threads == used
+    monkeypatch.setattr(CompiledModel, "release", lambda engine: releases.append(engine))
     session.run(None, {"x": X}, run_options)
     assert not releases
     run_options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
     session.run(None, {"x": X}, run_options)
-    assert releases == [session._engine]
+    assert releases == [session._model]
 
 
 @pytest.mark.parametrize(("name", "value"), [("enable_profiling", True), ("optimized_model_filepath", "out.onnx")])

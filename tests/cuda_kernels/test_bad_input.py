@@ -204,7 +204,7 @@ def test_a_launch_changes_only_what_it_writes_to():
     array = np.zeros(8, ">f4")
     saxpy.launch(2, 32, 4, 1.0, y, array[::2])
     assert array.tolist() == [-11, 0, -32, 0, -23, 0, 44, 0]
-    assert saxpy._engine.cache_info().currsize == 2  # other sizes and numbers need no other plan
+    assert saxpy._compiled.cache_info().currsize == 2  # other sizes and numbers need no other plan
 
 
 TOOLKIT = """#include <cuda_fp16.h>

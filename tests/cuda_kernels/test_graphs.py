@@ -13,6 +13,7 @@ from selection import seeds
 
 import chervil
 from chervil import InputError, UnsupportedError
+from chervil.api.engine import compiled_model
 from chervil.formats.cuda.lifting import NotLifted, lift
 from chervil.ir import build
 from chervil.ir.evaluate import evaluate
@@ -155,7 +156,7 @@ def test_custom_operators_in_a_model(tmp_path, monkeypatch):
     for batch in (1, 3, 50):
         check_model(engine, batch)
     assert engine.stats.compilations == 1
-    labels = [x.label for x in engine._explain().lowered.plan.launches]
+    labels = [x.label for x in compiled_model(engine).explain().lowered.plan.launches]
     assert labels[0] == "add add gelu" and labels.count("cuda_kernel") == 1
     check_model(engine, 0)
 
@@ -182,7 +183,7 @@ def test_a_lifted_operator_serves_dynamic_sizes():
         "example", "Smooth", inputs=["in"], outputs={"out": "in.shape"}, **sizes
     )
     engine = chervil.compile(model, operators=[smooth])
-    assert len(engine._explain().lowered.plan.launches) == 1
+    assert len(compiled_model(engine).explain().lowered.plan.launches) == 1
     for shape, plans in (((19, 21), 1), ((3, 3), 1), ((2, 5), 2), ((0, 4), 2)):
         x, y = noise(shape), np.zeros(shape, np.float32)
         y[1:-1, 1:-1] = (x[1:-1, :-2] + x[1:-1, 2:] + x[:-2, 1:-1] + x[2:, 1:-1]) / 4

@@ -22,6 +22,7 @@ from kernel_harness import assert_close, graph_of, inputs_for, noise
 import chervil
 from benchmarks import networks
 from chervil.devices import resolve
+from chervil.devices.executable import RunContext
 from chervil.devices.gpu import Gpu
 from chervil.devices.gpu.driver import DeviceArray, OutOfMemory, Shader
 from chervil.errors import DeviceError
@@ -103,7 +104,7 @@ def test_no_driver_says_what_to_install(no_gpu):
 
 def test_a_missing_extra_says_what_to_install():
     hidden = "cuda=None, wgpu=None"  # Mesa's Vulkan driver may write to stderr
-    script = f"import sys, chervil.api.functions as api; sys.modules.update({hidden}); print(api.survey()[1]['cuda'])"
+    script = f"import sys, chervil.api.functions as api; sys.modules.update({hidden}); print(api.discover_devices()[1]['cuda'])"
     assert "pip install 'chervil[cuda]'" in python(script)
 
 
@@ -371,7 +372,7 @@ def test_the_consumers_stream_waits_for_the_result(driver, stream):
         stream = int(driver.api.cuStreamCreate(1)[1]) if stream == "own" else stream
     (x,) = inputs_for(DOUBLING)
     executable = loaded(driver)
-    (result,) = executable.run_on_device([x], 1, None, [True])
+    (result,) = executable.run([x], RunContext(keep_on_device=[True]))
     view = consumed(driver.to_dlpack(result, stream, True))
     assert np.isnan(view).all()  # nothing has waited yet
     with driver:
@@ -398,7 +399,7 @@ def test_an_import_is_borrowed_until_the_work_on_it_is_done(driver, versioned):
     memory, pending = driver.api.contexts[0].memory[array.block.handle.address], []
     weakref.finalize(producer.array, lambda: pending.append(memory.users))
     del producer
-    (result,) = executable.run_on_device([array], 1, None, [True])
+    (result,) = executable.run([array], RunContext(keep_on_device=[True]))
     assert alive() is not None and memory.users == 1
     del array
     assert_close(np.asarray(result), x + x)
@@ -490,7 +491,7 @@ def test_the_real_bindings_take_the_launchers_arguments(no_gpu):
 
     api = mock.Mock(wraps=StandIn())
     driver, (x,) = open_on(api), inputs_for(DOUBLING)
-    (result,) = loaded(driver).run_on_device([x], 1, None, [True])
+    (result,) = loaded(driver).run([x], RunContext(keep_on_device=[True]))
     driver.to_dlpack(result, None, True)
     with driver:
         driver.copy(result.block, driver.allocate(64), 4, 8)

@@ -5,6 +5,7 @@ import pytest
 from kernel_harness import assert_close, check, graph_of, noise, weights
 
 import chervil
+from chervil.api.engine import compiled_model
 from chervil.devices.cpu import search
 from chervil.ir import build, ops
 from chervil.ir.dims import Symbol
@@ -48,7 +49,7 @@ def test_a_search_takes_the_fastest_once_for_each_kind_of_layer_and_is_kept(tmp_
         return 0.5 if candidate == Choice(patch=2) else 1.0
 
     def labels(engine):
-        return {timing.launch.label.split()[0] for timing in engine._profile(feed)}
+        return {timing.launch.label.split()[0] for timing in compiled_model(engine).profile(feed)}
 
     monkeypatch.setattr(search._Timer, "ratio", ratio)
     graph, feed = graph_of(network, (N, 16, 16, 32)), {"x0": noise((2, 16, 16, 32))}

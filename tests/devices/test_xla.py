@@ -16,8 +16,9 @@ from selection import seeds
 from typer.testing import CliRunner
 
 import chervil
+from chervil.api.engine import compiled_model
 from chervil.cli.app import app
-from chervil.devices.xla.backend import Backend
+from chervil.devices.xla.backend import XlaBackend
 from chervil.ir.evaluate import evaluate
 
 COUNTING = """(float[4] x, int64[3] places, bool negate) => (float y) <int64 three = {3}, float zero = {0}> {
@@ -46,11 +47,11 @@ def calls(monkeypatch):
     seen = {"compile": [], "upload": []}
     for name, arguments in seen.items():
 
-        def noted(self, first, original=getattr(Backend, name), arguments=arguments):  # noqa: B008
+        def noted(self, first, original=getattr(XlaBackend, name), arguments=arguments):  # noqa: B008
             arguments.append(first)
             return original(self, first)
 
-        monkeypatch.setattr(Backend, name, noted)
+        monkeypatch.setattr(XlaBackend, name, noted)
     return seen
 
 
@@ -193,7 +194,7 @@ def test_the_commands(tmp_path):
     shown = report("inspect", "--show", "code")
     assert "stablehlo.dot_general" in shown["text"] and [x["device"] for x in shown["kernels"]] == ["xla"]
     assert "HloModule" in report("inspect", "--show", "assembly")["text"]
-    (timing,) = chervil.compile(path, "xla")._profile({"x": random(1, 128)})
+    (timing,) = compiled_model(chervil.compile(path, "xla")).profile({"x": random(1, 128)})
     assert timing.seconds > 0 and timing.flops >= 2 * 128 * 128
 
 

@@ -10,6 +10,7 @@ from formats.stablehlo_support import assert_agree, exported, results_of
 from google.protobuf import text_format
 
 import chervil
+from chervil.api.engine import compiled_model
 from chervil.formats.tensorflow import protos
 
 BIG = FEED["big"]
@@ -38,7 +39,7 @@ def test_jax_layers_are_recognised(dtype):
 
     x = noise(3, 8).astype(jnp.dtype(dtype))
     engine = chervil.compile(exported(function, x).serialize())
-    rules = {name.removeprefix("recognise_") for name, _ in engine._explain().rules}
+    rules = {name.removeprefix("recognise_") for name, _ in compiled_model(engine).explain().rules}
     assert rules >= {"rms_norm", "gelu_tanh", "softmax", "attention"}
     assert "gelu_erfc" in rules or jax.__version_info__ >= (0, 11)  # later ones write a short polynomial for 16 bits
     assert_agree(results_of(engine, x), [y.astype(dtype) for y in function(x.astype(np.float32))])

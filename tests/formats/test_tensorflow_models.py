@@ -14,6 +14,7 @@ from typer.testing import CliRunner
 
 import chervil
 from benchmarks.keras_models import APPLICATIONS
+from chervil.api.engine import compiled_model
 from chervil.cli.app import app
 from chervil.passes import optimize
 
@@ -28,7 +29,7 @@ def files(tmp_path_factory):
 
 def operators_in(engine, model):
     """After optimisation, with the type of each one's result."""
-    graph = optimize(chervil.read(model), engine._device.target)
+    graph = optimize(chervil.read(model), compiled_model(engine).device.target)
     return Counter((node.op.label, x.dtype.name) for node in graph.nodes for x in node.types)
 
 

@@ -1,6 +1,7 @@
 """Finding, choosing, losing and tuning devices, and engines on them."""
 
 import dataclasses
+import itertools
 import multiprocessing
 import os
 import subprocess
@@ -14,9 +15,11 @@ from kernel_harness import assert_close, graph_of, noise, weights
 from systems import not_on_windows
 
 import chervil
+from chervil.api.engine import compiled_model
 from chervil.devices.gpu import discovery, search
 from chervil.errors import DeviceError
 from chervil.ir import build
+from chervil.ir.composites import Softmax
 from chervil.ir.dims import Symbol
 from chervil.ir.evaluate import evaluate
 
@@ -84,7 +87,7 @@ def test_a_lost_device_is_an_error_and_can_be_opened_again(monkeypatch):
     monkeypatch.setattr(discovery, "_drivers", {})
     engine = chervil.compile(GRAPH, "webgpu")
     assert answers_right(engine)
-    engine._device.driver.device.destroy()
+    compiled_model(engine).device.driver.device.destroy()
     for rows in (3, 4):
         with pytest.raises(DeviceError, match=r"was lost: .*Compile or load the model again"):
             answers_right(engine, rows)
@@ -148,14 +151,37 @@ def test_tuning_leaves_a_bad_start_and_is_kept(kind, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(search._Probe, "_measure", measure)
         engine = chervil.compile(GRAPH, kind, tune=True, cache_dir=tmp_path / "cache")
-    tuning = engine._device.target.tuning
+    tuning = compiled_model(engine).device.target.tuning
     assert (tuning.rows, tuning.staged) == (6, 0) and answers_right(engine)
 
     monkeypatch.setattr(search, "search", None)
     engine.save(tmp_path / "model.chv")
-    assert chervil.compile(GRAPH, kind, tune=True, cache_dir=tmp_path / "cache")._device.target.tuning == tuning
-    assert chervil.load(tmp_path / "model.chv", cache_dir=tmp_path / "empty")._device.target.tuning == tuning
-    assert chervil.compile(GRAPH, kind, cache_dir=tmp_path / "cache")._device.target.tuning == start
+    assert (
+        compiled_model(chervil.compile(GRAPH, kind, tune=True, cache_dir=tmp_path / "cache")).device.target.tuning
+        == tuning
+    )
+    assert (
+        compiled_model(chervil.load(tmp_path / "model.chv", cache_dir=tmp_path / "empty")).device.target.tuning
+        == tuning
+    )
+    assert compiled_model(chervil.compile(GRAPH, kind, cache_dir=tmp_path / "cache")).device.target.tuning == start
+
+
+@gpus.rotate
+@pytest.mark.parametrize("kind", gpus.KINDS)
+def test_a_run_that_keeps_its_state_on_the_device_can_be_cancelled(kind):
+    gpus.driver_for(kind)
+    graph = graph_of(lambda x, y: build.apply(Softmax(1), build.matmul(build.add(x, y), weights(8, 8))), (3, 8), (3, 8))
+    model, feed = compiled_model(chervil.compile(graph, kind)), {"x1": noise((3, 8))}
+    state, asked = model.state({"output_0": "x0"}), []
+    model.run(feed, state, stop=lambda: asked.append(True))
+    assert len(asked) > 2  # before the run, and after each launch
+    before = np.asarray(state.held[0]["x0"])
+    for stops_at in range(1, len(asked) + 1):
+        with pytest.raises(DeviceError, match="told to stop"):
+            model.run(feed, state, stop=map(stops_at.__eq__, itertools.count(1)).__next__)
+    model.run(feed, state)
+    assert_close(np.asarray(state.held[0]["x0"]), evaluate(graph, [before, feed["x1"]])[0])
 
 
 @pytest.mark.parametrize("kind", ["opencl"])

@@ -10,6 +10,7 @@ import pytest
 from kernel_harness import OnGpu, assert_close, graph_of, inputs_for, noise, on_each_kind
 
 import chervil
+from chervil.api.engine import compiled_model
 from chervil.devices.gpu.driver import OutOfMemory
 from chervil.errors import DeviceError, InputError, UnsupportedError
 from chervil.ir import build, ops
@@ -158,7 +159,9 @@ def test_the_plans_of_one_engine_share_its_weights_and_its_budget(gpu):
     for rows in (100, 120, 90):
         feed = {"x0": noise((rows, 96))}
         assert bounded.run(feed)["output_0"].tobytes() == free.run(feed)["output_0"].tobytes()
-    assert free._device.allocator.uploaded_bytes == 4 * 96 * 96 * 4 * (1 + (free._device.target.tuning.across > 1) / 3)
+    assert compiled_model(free).device.allocator.uploaded_bytes == 4 * 96 * 96 * 4 * (
+        1 + (compiled_model(free).device.target.tuning.across > 1) / 3
+    )
     assert bounded.stats.peak_device_bytes <= 300_000 < free.stats.peak_device_bytes
 
 

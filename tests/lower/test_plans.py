@@ -15,6 +15,7 @@ from kernel_harness import (
 )
 
 from chervil.deploy.web.backends import BACKENDS
+from chervil.devices.executable import profile
 from chervil.errors import DeviceError, InputError
 from chervil.ir import build, composites, control, dims, hosted, ops
 from chervil.ir.dims import Symbol
@@ -151,7 +152,7 @@ def test_a_size_from_data_is_checked_before_memory_is_taken(on):
 @every_device
 def test_a_profile_counts_the_work_at_the_true_sizes(on):
     compiled = compile_for(graph_of(lambda x: layers(x, 2), (N, 64)), on)
-    timings = compiled.executable.profile([noise((7, 64))], 2)
+    timings = profile(compiled.executable, [noise((7, 64))], 2)
     assert [timing.flops for timing in timings] == [2 * 7 * 64 * 64] * 2
 
 

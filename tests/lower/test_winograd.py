@@ -7,6 +7,7 @@ from kernel_harness import Compiled, graph_of, noise
 from native_programs import Machine, exported
 
 import chervil
+from chervil.api.engine import compiled_model
 from chervil.devices.cpu import host, search
 from chervil.formats.chv import Archive
 from chervil.formats.files import OpenFile
@@ -197,7 +198,7 @@ def model():
 
 
 def uses_winograd(engine):
-    return any("winograd" in timing.launch.label for timing in engine._profile(FEED))
+    return any("winograd" in timing.launch.label for timing in compiled_model(engine).profile(FEED))
 
 
 def test_the_option_is_in_the_cache_key_and_in_a_saved_file(tmp_path):
@@ -208,7 +209,7 @@ def test_the_option_is_in_the_cache_key_and_in_a_saved_file(tmp_path):
         # A file with the default does not name it, like those from before the option.
         assert ("winograd" in Archive(OpenFile.open(path)).index["options"]) != winograd
         loaded = chervil.load(path, cache_dir=tmp_path / "empty")
-        assert loaded._options.winograd == uses_winograd(loaded) == winograd
+        assert compiled_model(loaded).options.winograd == uses_winograd(loaded) == winograd
 
 
 def test_tuning_obeys_the_option(tmp_path, monkeypatch):

@@ -15,6 +15,7 @@ from typer.testing import CliRunner
 
 import chervil
 from chervil.api import functions
+from chervil.api.engine import compiled_model
 from chervil.cli.app import app
 from chervil.devices.openvx.partition import whole
 from chervil.devices.openvx.process import find_library
@@ -42,7 +43,7 @@ def with_a_cpu_fallback():
 
 
 def session_of(engine):
-    return engine._default.executable.session
+    return compiled_model(engine).default.executable.session
 
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("exact", 1e-5), ("q7.8", 0.05)])
@@ -173,7 +174,7 @@ def test_options_of_other_devices_are_refused(stand_in, options):
 def test_eager_operators_call_the_driver(driver, recwarn):
     a, b = noise(3, 4), noise(1, 4)
     x, y = chervil.tensor(a, device="openvx"), chervil.tensor(b, device="openvx")
-    opened = x._view.handler.session
+    opened = x._view.handler.accelerator.session
     for _ in range(2):
         before = opened.verifications
         z = ((x + y) * 2 - x[::-1]).tanh()
@@ -201,7 +202,7 @@ def test_eager_operators_by_import(real, function, recwarn):
 
 
 def test_commands_show_the_device_and_the_split(stand_in, tmp_path, monkeypatch):
-    monkeypatch.setattr(functions, "GPU_KINDS", ())  # these take seconds to start
+    monkeypatch.setattr(functions, "KINDS", ["cpu", "openvx"])  # the others take seconds to start
     monkeypatch.setattr(backend, "backends", list)
 
     def invoke(*arguments):

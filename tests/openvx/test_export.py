@@ -8,6 +8,7 @@ import pytest
 from openvx.support import conv, error_of, feed_for, given, graph_of, named, small_cnn, weights
 
 import chervil
+from chervil.api.engine import compiled_model
 from chervil.deploy.export_model import ExportModel
 from chervil.deploy.folder import write_folder
 from chervil.deploy.openvx import export
@@ -51,7 +52,7 @@ def test_a_small_cnn_in_q78_gives_the_engines_answer(driver, program, tmp_path):
     got = outputs_of(run, tmp_path, graph, feed)
     assert error_of(got, graph, feed) < 0.05 and run("--check").returncode == 0
     engine = chervil.compile(graph, "openvx", precision="q7.8")
-    is_same_graph = "average pooling" in engine._device.target.distrusted
+    is_same_graph = "average pooling" in compiled_model(engine).device.target.distrusted
     np.testing.assert_allclose(got["y"], engine.run(feed)["y"], atol=0 if is_same_graph else 0.01)
     (feed["x"] * 1000).tofile(tmp_path / "x0")
     assert "node 'first': a value is out of range" in run("x0", "z").stderr and not (tmp_path / "z").exists()

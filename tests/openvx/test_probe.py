@@ -6,6 +6,7 @@ import pytest
 from openvx.support import error_of, feed_for, small_cnn
 
 import chervil
+from chervil.api.engine import compiled_model
 from chervil.devices.openvx import device, examples, probe, process
 from chervil.devices.openvx.session import Session
 
@@ -19,7 +20,7 @@ def test_wrong_answers_and_crashes_are_found_once_and_avoided(faulty, tmp_path, 
     library, graph = faulty("wrong-add softmax-crashes no-floats"), small_cnn()
     with pytest.warns(RuntimeWarning, match="add: the driver gives wrong answers.*softmax: .*crashed.*last words"):
         engine = chervil.compile(graph, "openvx", precision="q7.8", cache_dir=tmp_path)
-    assert engine._device.target.distrusted == ("softmax", "add")
+    assert compiled_model(engine).device.target.distrusted == ("softmax", "add")
     assert error_of(engine.run(feed := feed_for(graph)), graph, feed) < 0.03
     with pytest.raises(chervil.DeviceError, match=r"in float32: .*VX_ERROR_NOT_SUPPORTED.* precision='q7.8'"):
         chervil.compile(graph, "openvx", cache_dir=tmp_path)

@@ -12,6 +12,7 @@ from runtime.models import agrees, counts, dense, expected, finish, python, rand
 from systems import not_on_windows
 
 import chervil
+from chervil.api.engine import compiled_model
 from chervil.ir import plan
 from chervil.ir.dims import Symbol
 from chervil.ir.graph import Check
@@ -52,7 +53,7 @@ def test_the_key_holds_what_changes_a_plan_and_no_more():
 
 
 def test_another_instruction_set_misses(monkeypatch, lacking):
-    if not chervil.compile(dense())._device.target.isa.startswith("avx"):
+    if not compiled_model(chervil.compile(dense())).device.target.isa.startswith("avx"):
         lacking("needs a CPU that runs two instruction sets")
     monkeypatch.setenv("CHERVIL_CPU_ISA", "sse2")
     assert compiled() == (1, 0)

@@ -9,8 +9,9 @@ from runtime.models import agrees, assert_same, counts, dense, expected, python,
 from systems import not_on_windows
 
 import chervil
+from chervil.api.engine import compiled_model
 from chervil.formats.files import write_atomically
-from chervil.runtime.compile.compiler import reporting
+from chervil.runtime.compile.progress import reporting
 
 FEEDS = [{"x": random(rows, 128, seed=rows)} for rows in (1, 2, 3, 5, 8, 13, 21, 30)]
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
@@ -101,7 +102,7 @@ def test_a_timeout_or_a_stop_ends_an_endless_loop():
         engine.run({"x": x, "go": True}, timeout=0.05)
     answers = iter([False, False, True])
     with pytest.raises(chervil.DeviceError, match="told to stop"):
-        engine._run({"x": x, "go": True}, stop=lambda: next(answers))
+        compiled_model(engine).run({"x": x, "go": True}, stop=lambda: next(answers))
     assert_same(engine.run({"x": x, "go": False}, timeout=60), {"y": x})
 
 

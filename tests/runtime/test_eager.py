@@ -17,7 +17,7 @@ from runtime.test_tensors import device, traffic
 import chervil
 from chervil import InputError, UnsupportedError
 from chervil.devices.gpu.discovery import open_driver
-from chervil.eager import compiled, handlers
+from chervil.eager import compiled, handlers, registry
 
 __all__ = ["device"]
 
@@ -30,7 +30,7 @@ INTEGERS = np.array([0, 1, -1, 2, -2, 3, 7, -7, 31, 100, -(2**31), 2**31 - 1], n
 @pytest.fixture
 def fresh(monkeypatch):
     """Handlers that have loaded nothing yet."""
-    monkeypatch.setattr(handlers, "_handlers", {})
+    monkeypatch.setattr(registry, "_open", {})
 
 
 def close(got, wanted, tolerance=1e-5):
@@ -338,8 +338,8 @@ def test_views_are_read_in_place(gpu):
 
 
 def test_memory_stays_bounded_and_the_disk_cache_serves(fresh, monkeypatch):
-    monkeypatch.setattr(compiled, "MAX_FORMS", 2)
-    handler, loaded = handlers.open_handler("cpu"), weakref.WeakSet()
+    monkeypatch.setattr(compiled, "MAX_LOADED_OPERATORS", 2)
+    handler, loaded = registry.open_handler("cpu"), weakref.WeakSet()
     execute = handler._execute
     monkeypatch.setattr(handler, "_execute", lambda *args: loaded.add(args[1]) or execute(*args))
     for function in (op.add, op.sub, op.mul, op.truediv) * 2:

@@ -7,6 +7,7 @@ import pytest
 from float16_models import CASES, FEED, WEIGHTS, assert_right, expected, model_of, noise, pieces
 
 import chervil
+from chervil.api.engine import compiled_model
 from chervil.ir import dtypes, ops
 from chervil.ir.evaluate import evaluate
 from chervil.lower.select.prepare import prepare
@@ -75,7 +76,7 @@ LAYERS |= {"last": [-1], "split": [1, -1, HEADS, 48], "join": [-1, WIDTH]}
 @pytest.mark.parametrize("device", ["cpu", "opencl"])
 def test_a_decoder_keeps_its_weights_and_its_cache_in_16_bits(device):
     engine = compiled(model_of(DECODER, LAYERS), device)
-    stages = engine._explain()
+    stages = compiled_model(engine).explain()
     assert {"recognise_rms_norm", "recognise_attention", "merge_parallel_matmuls"} <= {x for x, _ in stages.rules}
     assert sum(x.nbytes for x in stages.lowered.plan.constants) < 1.1 * 4 * WIDTH * WIDTH * 2
     copies = [x.output for x in stages.lowered.graph.nodes if len(x.types) == 1 and "past" in str(x.output.shape[-2:])]
@@ -107,7 +108,7 @@ def test_every_kind_of_weight_stays_in_16_bits(device, dtype):
     shapes = {"table": (512, 64), "filters": (64, 64, 3, 3), "taps": (64, 1, 19, 19), "shifts": (16, 64, 6, 6)}
     weights = {name: noise(*shape) for name, shape in shapes.items()}
     engine = compiled(model_of(text, weights, dtypes.from_name(dtype)), device)
-    large = [x for x in engine._explain().lowered.plan.constants if x.nbytes > 1024]
+    large = [x for x in compiled_model(engine).explain().lowered.plan.constants if x.nbytes > 1024]
     assert (len(large), {x.itemsize for x in large}) == (5, {2})
 
 

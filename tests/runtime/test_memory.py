@@ -8,6 +8,7 @@ import pytest
 from runtime.models import agrees, counts, dense, model, node, python, random, size_sensitive, written
 
 import chervil
+from chervil.api.engine import compiled_model
 from chervil.runtime.cache import plan_store
 
 needs_proc = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
@@ -80,7 +81,7 @@ def test_plans_in_memory_are_bounded_but_warmed_and_busy_ones_stay(monkeypatch):
     for length in range(2, 10):
         agrees(engine, proto, x=random(1, length))
         agrees(engine, proto, x=random(1, 1))
-        alive.update(entry.executable for entry in engine._store.entries.values() if entry.executable)
+        alive.update(entry.executable for entry in compiled_model(engine).store.entries.values() if entry.executable)
         assert len(alive) <= 2 + 3
     for shape in [(2, 2), (3, 3), (1, 1)]:
         agrees(engine, proto, x=random(*shape))
@@ -113,7 +114,9 @@ def test_a_dropped_engine_goes_at_once_and_closes_its_files(tmp_path):
     descriptors = len(os.listdir("/proc/self/fd"))
     engine = chervil.compile(path)
     engine.run({"x": random(2, 128)})
-    blobs = [weakref.ref(blob) for entry in engine._store.entries.values() for blob in entry.blobs.values()]
+    blobs = [
+        weakref.ref(blob) for entry in compiled_model(engine).store.entries.values() for blob in entry.blobs.values()
+    ]
     assert blobs
     assert all(blob().ctypes.data % 64 == 0 and blob().dtype == np.uint8 for blob in blobs)
     del engine

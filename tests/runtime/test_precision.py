@@ -12,6 +12,7 @@ from kernel_harness import assert_close, noise
 
 import chervil
 from chervil import InputError, UnsupportedError
+from chervil.api.engine import compiled_model
 from chervil.devices.cpu import host
 
 
@@ -38,7 +39,7 @@ def cost(engine, model, feed):
 
 
 def labels(engine):
-    return [launch.label for launch in engine._explain().lowered.plan.launches]
+    return [launch.label for launch in compiled_model(engine).explain().lowered.plan.launches]
 
 
 def test_layers_reach_the_integer_kernel_and_requantise_in_its_epilogue():
@@ -191,7 +192,7 @@ class TestOnGpus:
         engine = chervil.compile(LAYERS, gpu, precision="fp16")
         x = np.rint(FEED["x"] * 4)  # so that the first sums are exact in any order
         assert_close(engine.run({"x": x})["y"], halved(np.maximum(x @ halved(W), 0)) @ halved(V), 1e-5)
-        plan = engine._explain().lowered.plan
+        plan = compiled_model(engine).explain().lowered.plan
         assert {x.itemsize for x in plan.constants} == {2}
         assert len({x.buffers for x in plan.launches}) == 2  # a card has two kernels for each product
 
@@ -203,7 +204,7 @@ class TestOnGpus:
         model = model_of(text, table=noise((2000, 16)), w=noise((8, 8, 3, 3)), taps=noise((8, 1, 3, 3)))
         engine = chervil.compile(model, gpu, precision="fp16")
         assert 1e-5 < cost(engine, model, {"i": np.arange(48).reshape(1, 8, 6) * 40}) < 2e-3
-        assert {x.itemsize for x in engine._explain().lowered.plan.constants} == {2}
+        assert {x.itemsize for x in compiled_model(engine).explain().lowered.plan.constants} == {2}
 
     def test_fp16_keeps_what_needs_the_range(self, gpu):
         text = """(float[n, 48] x, int64[n, 1] i) => (float[n, 32] a, float[n, 32] b, float[n, 64] c) {

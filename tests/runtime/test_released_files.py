@@ -7,6 +7,7 @@ import pytest
 from runtime.models import random
 
 import chervil
+from chervil.api.engine import compiled_model
 from chervil.formats import source
 from chervil.formats.chv import Archive
 from chervil.formats.files import OpenFile
@@ -45,4 +46,4 @@ def test_int8_ranges_still_find_their_layers(name):
     feed = {"x": stored["x"]}
     # The weights' grid depends on the instruction set, so the answers agree only to the quantisation error.
     np.testing.assert_allclose(engine.run(feed)["y"], stored["y"], 0, 0.08, strict=True)
-    assert sum("int8" in launch.label for launch in engine._explain(feed).lowered.plan.launches) == 3
+    assert sum("int8" in launch.label for launch in compiled_model(engine).explain(feed).lowered.plan.launches) == 3

@@ -6,7 +6,8 @@ from runtime.models import agrees, assert_same, counts, dense, expected, model, 
 
 import chervil
 from chervil import InputError
-from chervil.runtime.compile.compiler import reporting
+from chervil.api.engine import compiled_model
+from chervil.runtime.compile.progress import reporting
 
 
 def test_the_public_names():
@@ -195,20 +196,22 @@ def test_a_bad_timeout_is_refused(timeout):
 def test_the_stages_and_the_profile_describe_the_plan_that_runs():
     engine, feed = chervil.compile(dense()), {"x": random(4, 128)}
     engine.warmup({"x": (4, 128)})
-    assert engine._explain(feed).source.inputs[0].shape == (4, 128)
-    assert str(engine._explain().optimized.inputs[0].type) == "float32[n, 128]"
-    launches = engine._explain(feed).lowered.plan.launches
-    assert [timing.launch.label for timing in engine._profile(feed)] == [launch.label for launch in launches]
+    assert compiled_model(engine).explain(feed).source.inputs[0].shape == (4, 128)
+    assert str(compiled_model(engine).explain().optimized.inputs[0].type) == "float32[n, 128]"
+    launches = compiled_model(engine).explain(feed).lowered.plan.launches
+    assert [timing.launch.label for timing in compiled_model(engine).profile(feed)] == [
+        launch.label for launch in launches
+    ]
 
 
 def test_a_skipped_rule_does_not_fire_and_does_not_share_plans():
     nodes = [node("Transpose", ["x"], ["t"]), node("Transpose", ["t"], ["y"])]
     engine = chervil.compile(model(nodes, {"x": ["n", 3]}, {"y": None}))
-    fired = {rule for rule, _ in engine._explain().rules}
-    without = engine._without(fired)
+    fired = {rule for rule, _ in compiled_model(engine).explain().rules}
+    without = compiled_model(engine).without(fired)
     assert fired
-    assert not fired & {rule for rule, _ in without._explain().rules}
-    assert counts(without) == (1, 0)
+    assert not fired & {rule for rule, _ in without.explain().rules}
+    assert counts(chervil.Engine(without)) == (1, 0)
 
 
 def test_progress_is_reported_only_while_compiling():

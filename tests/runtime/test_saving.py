@@ -14,6 +14,7 @@ from systems import IS_WINDOWS, make_pipe, needs_links, not_on_windows
 
 import chervil
 from chervil import ModelError
+from chervil.api.engine import compiled_model
 from chervil.formats.chv import Archive, write_chv
 from chervil.formats.files import OpenFile
 
@@ -124,7 +125,7 @@ def test_another_release_or_cpu_compiles_again_unless_told_not_to(saved, change,
 
 
 def test_code_for_a_lesser_cpu_runs_when_nothing_may_be_compiled(tmp_path, monkeypatch, lacking):
-    if not chervil.compile(dense())._device.target.isa.startswith("avx"):
+    if not compiled_model(chervil.compile(dense())).device.target.isa.startswith("avx"):
         lacking("needs a CPU that runs two instruction sets")
     with monkeypatch.context() as patch:
         patch.setenv("CHERVIL_CPU_ISA", "sse2")

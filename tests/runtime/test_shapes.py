@@ -4,6 +4,7 @@ from runtime.models import agrees, assert_same, counts, dense, model, node, pair
 
 import chervil
 from chervil import InputError
+from chervil.api.engine import compiled_model
 from chervil.ir import build, ops
 from chervil.ir.dims import Symbol
 from chervil.ir.graph import Check, Graph, Node
@@ -129,7 +130,7 @@ def test_warmup_builds_static_plans_and_runs_build_nothing():
     for rows, shape in [(2, "[2, 3]"), (5, "[5, 3]"), (3, "[n, 3]")]:
         feed = {"a": random(rows, 3), "b": random(rows, 3, seed=1)}
         agrees(engine, proto, **feed)
-        assert str(engine._explain(feed).source.inputs[1].type) == f"float32{shape}"
+        assert str(compiled_model(engine).explain(feed).source.inputs[1].type) == f"float32{shape}"
     assert counts(engine) == (3, 0)
     for bad, message in [({}, "how large input 'a'"), ({"a": (2,)}, "rank 1"), (3, "must map"), ([(2, 3)], "must map")]:
         with pytest.raises(InputError, match=message):
@@ -206,7 +207,7 @@ def test_a_singleton_is_built_on_inputs_that_carry_shapes_and_on_no_others():
     for ids, shape, plans in [([0], [2, 3], 2), ([4], [2, 3], 2), ([4], [3, 2], 3), ([1, 2], [4, 3], 3)]:
         agrees(engine, proto, ids=np.array(ids), shape=np.array(shape))
         assert counts(engine) == (plans, 0)
-    assert engine._explain({"ids": [0], "shape": [3, 2]}).optimized.outputs[0].shape == (3, 2)
+    assert compiled_model(engine).explain({"ids": [0], "shape": [3, 2]}).optimized.outputs[0].shape == (3, 2)
 
 
 def test_a_graph_keeps_its_own_relations_and_bounds():

@@ -87,14 +87,14 @@ def test_the_past_is_not_copied():
     assert state["past_key"].shape == (2, 2, 8, 350)
 
 
-def test_the_room_grows_geometrically():
+def test_the_capacity_grows_geometrically():
     engine = chervil.compile(decoder())
-    state, rooms = engine.state(PAIRS), set()
+    state, capacities = engine.state(PAIRS), set()
     for seed in range(1000):
         engine.run(tokens(1, seed), state=state)
-        rooms.add(state._held[1]["past_value"][1].shape[2])
-    assert len(rooms) <= 5
-    assert max(rooms) <= 2000
+        capacities.add(state._carried.held[1]["past_value"][1].shape[2])
+    assert len(capacities) <= 5
+    assert max(capacities) <= 2000
 
 
 def test_a_failed_run_leaves_the_state_as_it_was():

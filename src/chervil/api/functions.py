@@ -6,15 +6,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from chervil.api.engine import Engine, Settings
-from chervil.devices import GPU_KINDS, resolve
+from chervil.api.engine import Engine
+from chervil.devices import KINDS, accepts_budget, discover, open_device, resolve
 from chervil.errors import DeviceError, ModelError, UnsupportedError, listed
 from chervil.formats.chv import Archive
 from chervil.formats.files import OpenFile
 from chervil.formats.source import ModelLike, Source, open_source
 from chervil.ir.graph import Graph
 from chervil.runtime.calibration import ranges_for
-from chervil.runtime.options import Buckets, Options, Shapes, checked_path, checked_threads
+from chervil.runtime.model import CompiledModel
+from chervil.runtime.options import Buckets, Options, Settings, Shapes, checked_path, checked_threads
 from chervil.runtime.request.dynamic_graph import generic_graph
 
 if TYPE_CHECKING:
@@ -63,7 +64,7 @@ def compile(
     settings = _settings(threads, cache_dir, may_compile=True)
     source = _opened(model, operators)
     options.ranges = ranges_for(source, calibration, options, settings)
-    return Engine(source, options, settings)
+    return Engine(CompiledModel(source, options, settings))
 
 
 def load(
@@ -84,9 +85,11 @@ def load(
     if unknown := saved.keys() - Options.__dataclass_fields__.keys():
         raise UnsupportedError(f"{archive.label} uses options that this release lacks: {listed(sorted(unknown))}")
     options = Options(**saved if device is None else {**saved, "device": device})
-    if device in ("cpu", "cpu:0"):  # the budget was for a GPU
+    if device is not None and not accepts_budget(device):  # the budget was for a GPU
         options.memory_budget = None
-    return Engine(Source.from_archive(archive), options, settings, archive)._rewarm(archive.index["warmed"])
+    return Engine(
+        CompiledModel(Source.from_archive(archive), options, settings, archive).rewarm(archive.index["warmed"])
+    )
 
 
 def read(model: ModelLike, shapes: Shapes | None = None, *, operators: Sequence["CudaOperator"] = ()) -> Graph:
@@ -115,34 +118,18 @@ def write(graph: Graph, path: str | os.PathLike[str]) -> None:
 
 def devices() -> list[DeviceInfo]:
     """The devices that `compile` can use on this machine."""
-    return survey()[0]
+    return discover_devices()[0]
 
 
-def survey() -> tuple[list[DeviceInfo], dict[str, str]]:
+def discover_devices() -> tuple[list[DeviceInfo], dict[str, str]]:
     """The devices, and for each kind that has none, how to get one."""
-    from chervil.devices.cpu import Cpu
-    from chervil.devices.gpu.discovery import adapters
-    from chervil.devices.openvx.process import find_library
-    from chervil.devices.xla.backend import backends
-
-    cpu, missing = Cpu(), {}
-    found = [DeviceInfo("cpu", f"{cpu.target.cpu}, {cpu.target.isa}", cpu.default_threads())]
-    for kind in GPU_KINDS:
+    found, missing, threads = list[DeviceInfo](), {}, open_device("cpu").default_threads()
+    for kind in KINDS:
         try:
-            for number, x in enumerate(adapters(kind)):
-                found.append(DeviceInfo(resolve(f"{kind}:{number}"), x.description, found[0].threads, x.is_software))
+            for number, x in enumerate(discover(kind)):
+                found.append(DeviceInfo(resolve(f"{kind}:{number}"), x.description, threads, x.is_software))
         except DeviceError as error:
             missing[kind] = str(error)
-    try:
-        library = find_library()
-        found.append(DeviceInfo("openvx", library.description, found[0].threads, library.is_software))
-    except DeviceError as error:
-        missing["openvx"] = str(error)
-    try:
-        for number, backend in enumerate(backends()):
-            found.append(DeviceInfo(resolve(f"xla:{number}"), backend.description, found[0].threads))
-    except DeviceError as error:
-        missing["xla"] = str(error)
     return found, missing
 
 

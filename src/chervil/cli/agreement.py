@@ -46,7 +46,7 @@ def compare(
     return differences
 
 
-def largest_error(got: Mapping[str, Any], expected: Mapping[str, Any]) -> float:
+def max_error(got: Mapping[str, Any], expected: Mapping[str, Any]) -> float:
     return max((difference.error for difference in compare(got, expected)), default=0.0)
 
 

@@ -16,15 +16,15 @@ from chervil.cli import subprocess_runner
 from chervil.errors import ChervilError, InputError
 from chervil.ir.dtypes import Array
 
-PEERS = ("onnxruntime", "openvino")
-# The peers that read each format.
+BASELINES = ("onnxruntime", "openvino")
+# The baselines that read each format.
 READERS: Mapping[str, Sequence[str]] = {
-    "onnx": PEERS,
+    "onnx": BASELINES,
     "saved_model": ("tensorflow",),
     "tensorflow": ("tensorflow",),
     "tflite": ("litert",),
 }
-_PACKAGES = {"litert": "ai_edge_litert", **{name: name for name in (*PEERS, "tensorflow")}}
+_PACKAGES = {"litert": "ai_edge_litert", **{name: name for name in (*BASELINES, "tensorflow")}}
 _TURN_SECONDS = 0.25
 
 
@@ -40,7 +40,7 @@ def is_installed(runtime: str) -> bool:
     return runtime not in _PACKAGES or find_spec(_PACKAGES[runtime]) is not None
 
 
-def require(runtime: str, choices: Sequence[str] = PEERS) -> None:
+def require(runtime: str, choices: Sequence[str] = BASELINES) -> None:
     if not choices:
         raise InputError(f"{runtime} cannot read a model in this format; `chervil convert` writes it as ONNX")
     if runtime not in choices:
@@ -53,7 +53,7 @@ def require(runtime: str, choices: Sequence[str] = PEERS) -> None:
 class Runner:
     """A model that is open in a new process, which has answered the first feed.
 
-    A runtime that the worker lacks comes from `script`, a Python file with a function `open_model(path, **options)`.
+    A runtime that is not built in comes from `script`, a Python file with a function `open_model(path, **options)`.
     """
 
     def __init__(
@@ -88,9 +88,9 @@ class Runner:
         self._ask("rest")
 
     def memory(self) -> tuple[int, int]:
-        """Resident bytes, now and at their most."""
-        now, most = self._ask("memory")
-        return now, most
+        """Resident bytes, now and at their peak."""
+        now, peak = self._ask("memory")
+        return now, peak
 
     def close(self) -> None:
         self._process.kill()

@@ -7,16 +7,17 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict
 
-from chervil import Engine
+from chervil.api.engine import Engine, compiled_model
 from chervil.cli import baselines, subprocess_runner, terminal
-from chervil.cli.agreement import largest_error
+from chervil.cli.agreement import max_error
 from chervil.cli.baselines import Runner
-from chervil.cli.engines import first_run, model_path, start_peer
+from chervil.cli.engines import first_run, model_path, start_baseline
 from chervil.cli.feeds import FeedOptions
 from chervil.cli.placement import Placement, describe_device
 from chervil.cli.resizing import open_resized
 from chervil.cli.terminal import Report, duration
-from chervil.devices.device import Timing
+from chervil.devices import capabilities_of
+from chervil.devices.executable import Timing
 from chervil.errors import InputError
 from chervil.ir.dtypes import Array
 
@@ -27,26 +28,27 @@ def report(model: str, options: FeedOptions, against: Sequence[str], seconds: fl
     if not 0 < seconds < math.inf:
         raise InputError(f"--seconds must be a positive number, not {seconds}")
     engine = open_resized(placement, model, options.shapes)
-    for peer in against:
-        baselines.require(peer, baselines.READERS.get(engine._source.format, ()))
-    threads = engine._threads
+    compiled = compiled_model(engine)
+    for baseline in against:
+        baselines.require(baseline, baselines.READERS.get(compiled.source.format, ()))
+    threads = compiled.threads
     feed, outputs = first_run(engine, options)
     peak_bytes = engine.stats.peak_device_bytes
     engine.release()  # the timed process needs the device's memory
     terminal.stage("starting each runtime")
     with ExitStack() as stack:
-        others = [stack.enter_context(start_peer(peer, engine, feed, threads=threads)) for peer in against]
+        others = [stack.enter_context(start_baseline(baseline, engine, feed, threads=threads)) for baseline in against]
         ours = asdict(placement)  # with the same threads as every other runtime
         ours |= {"threads": threads, "quiet": True, "cache_dir": stack.enter_context(tempfile.TemporaryDirectory())}
-        ours["shapes"] = engine._options.shapes and {name: list(x) for name, x in engine._options.shapes.items()}
+        ours["shapes"] = compiled.options.shapes and {name: list(x) for name, x in compiled.options.shapes.items()}
         cold = Runner("chervil", model_path(engine), [feed.arrays], **ours)
         cold.close()
         runners = [stack.enter_context(Runner("chervil", model_path(engine), [feed.arrays], **ours)), *others]
-        errors = [None, *(largest_error(outputs, runner.outputs()) for runner in runners[1:])]
+        errors = [None, *(max_error(outputs, runner.outputs()) for runner in runners[1:])]
         terminal.stage("timing")
         latencies = baselines.take_turns(runners, seconds)
     terminal.stage("profiling")
-    peak = engine._device.peak_flops(threads)
+    peak = compiled.device.peak_flops(threads)
     return {
         "model": model,
         "device": describe_device(engine),
@@ -67,7 +69,7 @@ def report(model: str, options: FeedOptions, against: Sequence[str], seconds: fl
             for runner, latency, error in zip(runners, latencies, errors)
         ],
         "peak_gflops": peak / 1e9,
-        "peak_gbytes_per_second": engine._device.peak_bandwidth(threads) / 1e9,
+        "peak_gbytes_per_second": compiled.device.peak_bandwidth(threads) / 1e9,
         "kernels": _profile(engine, feed.arrays, seconds / 4, peak),
     }
 
@@ -86,9 +88,9 @@ def show(report: Report) -> None:
     for row, x in zip(rows[1:], others):
         row += [f"{x['median_seconds'] / ours['median_seconds']:.2f}x", f"{x['error']:.1e}"]
     terminal.table(headers[: len(rows[-1])], rows)
-    on_gpu = ours["device"] != "cpu"
+    on_gpu = not capabilities_of(ours["device"]).is_host
     if on_gpu and others:
-        terminal.say(f"Only Chervil ran on {ours['device']}. The speed-up is over a peer on the CPU.\n", "yellow")
+        terminal.say(f"Only Chervil ran on {ours['device']}. The speed-up is over a baseline on the CPU.\n", "yellow")
     kernels = report["kernels"]
     total = sum(x["seconds"] for x in kernels) or 1
     profile: list[Sequence[object]] = [
@@ -114,11 +116,11 @@ def _profile(engine: Engine, feed: Mapping[str, Array], seconds: float, peak: fl
     """Each kernel's median over several runs, slowest first."""
     runs: list[list[Timing]] = []
     engine.run(feed)
-    subprocess_runner.time_runs(lambda: runs.append(engine._profile(feed)), min(seconds, 0.5))
+    subprocess_runner.time_runs(lambda: runs.append(compiled_model(engine).profile(feed)), min(seconds, 0.5))
     by_kernel: dict[str, list[tuple[Timing, float]]] = {}
     for samples in zip(*runs):
         median = statistics.median(sample.seconds for sample in samples)
-        launch = samples[0].launch  # a GPU's detour to the CPU has only a label
+        launch = samples[0].launch  # a CPU fallback has only a label
         by_kernel.setdefault(launch.kernel or launch.label, []).append((samples[0], median))
     kernels: list[Report] = []
     for name, launches in by_kernel.items():

@@ -4,6 +4,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
+from chervil.api.engine import compiled_model
 from chervil.cli import terminal
 from chervil.cli.engines import fixed_shapes
 from chervil.cli.placement import Placement, describe_device
@@ -20,7 +21,7 @@ def report(model: str, output: Path, shapes: Sequence[str], buckets: Sequence[st
     start = time.perf_counter()
     ladders = dict(map(_ladder, buckets))
     engine = placement.open(model, shapes=fixed_shapes(model, shapes), buckets=ladders or None)
-    if isinstance(kept := engine._options.buckets, dict):  # a .chv file brings its own
+    if isinstance(kept := compiled_model(engine).options.buckets, dict):  # a .chv file brings its own
         ladders = ladders or kept
     if ladders and "pow2" not in ladders.values():
         engine.warmup()

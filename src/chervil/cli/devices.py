@@ -1,13 +1,13 @@
 """`chervil devices`."""
 
-from chervil.api.functions import survey
+from chervil.api.functions import discover_devices
 from chervil.cli import terminal
 from chervil.cli.terminal import Report
-from chervil.devices import is_xla, resolve
+from chervil.devices import device_class, resolve
 
 
 def report() -> Report:
-    found, missing = survey()
+    found, missing = discover_devices()
     return {
         "devices": [
             {"name": x.name, "description": x.description, "threads": x.threads, "software": x.is_software}
@@ -29,10 +29,6 @@ def show(report: Report) -> None:
 
 
 def _kind(device: Report) -> str:
-    if device["name"] == "cpu":
-        return f"CPU, {device['threads']} thread{'s' * (device['threads'] > 1)}"
-    if is_xla(device["name"]):
-        return "XLA"
-    if device["software"]:
-        return "software driver"
-    return "OpenVX" if device["name"] == "openvx" else "GPU"
+    kind = device_class(device["name"])
+    threads = f", {device['threads']} thread{'s' * (device['threads'] > 1)}" * kind.capabilities.is_host
+    return "software driver" if device["software"] else kind.title.split()[-1] + threads

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from chervil import Engine
+from chervil.api.engine import Engine, compiled_model
 from chervil.cli.baselines import Runner
 from chervil.cli.feeds import Feed, FeedOptions, make_feed
 from chervil.cli.shapes import with_shapes
@@ -29,7 +29,8 @@ def fixed_shapes(model: str, flags: Sequence[str]) -> Shapes | None:
 
 
 def feed_for(engine: Engine, options: FeedOptions) -> Feed:
-    optional = [info for name, info in engine._inputs.accepted.items() if name not in engine._inputs.required]
+    inputs = compiled_model(engine).inputs
+    optional = [info for name, info in inputs.accepted.items() if name not in inputs.required]
     return make_feed(engine.inputs, optional, options)
 
 
@@ -47,13 +48,13 @@ def first_run(engine: Engine, options: FeedOptions) -> tuple[Feed, dict[str, Arr
 
 def model_path(engine: Engine) -> Path:
     """What Chervil opens to get the same model again."""
-    path, signature = engine._source.path, engine._source.signature
+    path, signature = compiled_model(engine).source.path, compiled_model(engine).source.signature
     assert path is not None
     return Path(f"{path}#{signature}") if signature and not is_chv(path) else path
 
 
-def start_peer(runtime: str, engine: Engine, feed: Feed, **options: Any) -> Runner:
-    source = engine._source
+def start_baseline(runtime: str, engine: Engine, feed: Feed, **options: Any) -> Runner:
+    source = compiled_model(engine).source
     assert source.path is not None
     if is_chv(source.path):
         raise InputError(f"other runtimes cannot read {source.label}; give the file that it was made from")

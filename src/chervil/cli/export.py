@@ -41,13 +41,13 @@ def report(
         raise InputError(f"--isa is for native targets, not for {target}")
     given = {"shapes": fixed_shapes(model, shapes), "outputs": tensors or None, "precision": placement.precision}
     options = _with_saved(model, {**given, "calibration": placement.calibration, "winograd": placement.winograd})
-    subject = ExportModel(model, name=name, **options)
-    files = import_module(f"chervil.deploy.{package}").export(subject, *arguments)
+    exported = ExportModel(model, name=name, **options)
+    files = import_module(f"chervil.deploy.{package}").export(exported, *arguments)
     write_folder(folder, files)
     return {
         "target": target,
-        "name": subject.name,
-        "precision": subject.precision.name,
+        "name": exported.name,
+        "precision": exported.precision.name,
         "folder": str(folder),
         "files": [{"name": file, "bytes": len(data)} for file, data in files.items()],
         "seconds": time.perf_counter() - start,

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from chervil.cli import shapes
-from chervil.cli.images import PictureOptions, open_picture, picture_array
+from chervil.cli.images import ImageOptions, image_array, open_image
 from chervil.cli.results import describe, type_name
 from chervil.errors import InputError, listed
 from chervil.formats.model import TensorInfo
@@ -28,7 +28,7 @@ _WORDS = ("a", "cat", "sat", "on", "the", "mat")
 class FeedOptions:
     inputs: Sequence[str] = ()
     shapes: Sequence[str] = ()
-    picture: PictureOptions = field(default_factory=PictureOptions)
+    image: ImageOptions = field(default_factory=ImageOptions)
 
 
 @dataclass
@@ -56,7 +56,7 @@ def make_feed(required: Sequence[TensorInfo], optional: Sequence[TensorInfo], op
     for argument in options.inputs:
         name, text = split_argument(argument, list(inputs))
         default = inputs[name] if name is not None else inputs[required[0].name] if len(required) == 1 else None
-        for info, array, source in _read(text, default, inputs if name is None else {}, options.picture):
+        for info, array, source in _read(text, default, inputs if name is None else {}, options.image):
             if info.name in feed.arrays:
                 raise InputError(f"input {info.name!r} is given twice")
             feed.add(info, array, source)
@@ -86,7 +86,7 @@ def split_argument(argument: str, names: Sequence[str]) -> tuple[str | None, str
 
 
 def _read(
-    text: str, default: TensorInfo | None, by_name: dict[str, TensorInfo], options: PictureOptions
+    text: str, default: TensorInfo | None, by_name: dict[str, TensorInfo], options: ImageOptions
 ) -> Iterator[tuple[TensorInfo, Any, str]]:
     """What one argument gives. An archive's members are matched with `by_name`; all else is for `default`."""
     content = _load(text)
@@ -112,14 +112,14 @@ def _read(
         yield default, *_converted(content, default, text)
         return
     try:
-        array, treatment = picture_array(content, default, options)
+        array, treatment = image_array(content, default, options)
     except (InputError, ValueError, OverflowError) as error:
         raise InputError(f"{text}: {error}") from None
     yield default, array, f"{text} ({treatment})"
 
 
 def _load(text: str) -> Any:
-    """An array, a dict of arrays or a picture. The content decides, not the file's name."""
+    """An array, a dict of arrays or an image. The content decides, not the file's name."""
     if not os.path.exists(text) and re.fullmatch(r'[-+.\deE]+|true|false|\s*["\[].*["\]]\s*', text, re.DOTALL):
         try:
             return np.array(json.loads(text))
@@ -135,13 +135,13 @@ def _load(text: str) -> Any:
         elif data.startswith((b"PK\x03\x04", b"PK\x05\x06")):
             content = dict(np.load(BytesIO(data), allow_pickle=False))
         else:
-            content = open_picture(BytesIO(data))
+            content = open_image(BytesIO(data))
     except Exception as error:  # the decoders raise many kinds of error for a damaged file
         if "allow_pickle" in str(error):
             raise InputError(f"{text} holds pickled objects, which are never loaded; save plain arrays") from None
         raise InputError(f"{text} is damaged or too large: {error}") from None
     if content is None or (isinstance(content, dict) and any(isinstance(x, bytes) for x in content.values())):
-        raise InputError(f"{text} is not a .npy file, a .npz file or a picture of a known format")
+        raise InputError(f"{text} is not a .npy file, a .npz file or an image of a known format")
     return content
 
 

@@ -1,4 +1,4 @@
-"""Picture files as model inputs."""
+"""Image files as model inputs."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,61 +15,61 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
-# Not every format of Pillow's: some start other programs, and some claim files that are no pictures.
+# Not every format of Pillow's: some start other programs, and some claim files that are no images.
 _FORMATS = ("PNG", "JPEG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF", "JPEG2000")
 _PNG_DEPTH_OFFSET = 24  # in IHDR, which is the first chunk
 
 
 @dataclass(frozen=True)
-class PictureOptions:
+class ImageOptions:
     size: tuple[int, int] | None = None  # height and width
     mean: Sequence[float] = (0.0,)
     std: Sequence[float] = (1.0,)
 
 
-def open_picture(file: BinaryIO) -> "Image | None":
-    """The first frame, upright, or None when the file is no picture."""
+def open_image(file: BinaryIO) -> "Image | None":
+    """The first frame, upright, or None when the file is no image."""
     from PIL import Image, ImageOps, UnidentifiedImageError
 
     Image.init()
     try:
-        picture = Image.open(file, formats=[name for name in _FORMATS if name in Image.OPEN])
+        image = Image.open(file, formats=[name for name in _FORMATS if name in Image.OPEN])
     except UnidentifiedImageError:
         return None
-    if picture.format == "PNG" and "transparency" in picture.info:
-        _apply_color_key(picture, file)
-    return ImageOps.exif_transpose(picture)
+    if image.format == "PNG" and "transparency" in image.info:
+        _apply_color_key(image, file)
+    return ImageOps.exif_transpose(image)
 
 
-def _apply_color_key(picture: "Image", file: BinaryIO) -> None:
+def _apply_color_key(image: "Image", file: BinaryIO) -> None:
     """Pillow scales a PNG's samples to 8 bits, but not the one colour that is transparent."""
     from PIL import Image
 
     file.seek(_PNG_DEPTH_OFFSET)
-    depth, key = file.read(1)[0], picture.info["transparency"]
-    if picture.mode == "L" and key < 2**depth:
-        picture.info["transparency"] = key * 255 // (2**depth - 1)
-    elif picture.mode == "RGB" and depth == 16:
-        high, low = np.asarray(picture, np.uint16), Image.open(file, formats=["PNG"])
+    depth, key = file.read(1)[0], image.info["transparency"]
+    if image.mode == "L" and key < 2**depth:
+        image.info["transparency"] = key * 255 // (2**depth - 1)
+    elif image.mode == "RGB" and depth == 16:
+        high, low = np.asarray(image, np.uint16), Image.open(file, formats=["PNG"])
         low.tile = [tile._replace(args="RGB;16L") for tile in low.tile]  # read as little-endian, it keeps the low bytes
-        del picture.info["transparency"]
-        picture.putalpha(Image.fromarray(((high << 8 | np.asarray(low)) != key).any(-1)))
+        del image.info["transparency"]
+        image.putalpha(Image.fromarray(((high << 8 | np.asarray(low)) != key).any(-1)))
 
 
-def picture_array(picture: "Image", info: TensorInfo, options: PictureOptions) -> tuple[Array, str]:
-    """The picture as the input takes it, and what was done to it."""
+def image_array(image: "Image", info: TensorInfo, options: ImageOptions) -> tuple[Array, str]:
+    """The image as the input takes it, and what was done to it."""
     shape = (None, 3, None, None) if info.shape is None else info.shape
     channels, last = _channels(shape, info)
     declared = shape[-3:-1] if last else shape[-2:]
-    wanted = options.size or (picture.height, picture.width)
+    wanted = options.size or (image.height, image.width)
     height, width = (fixed if isinstance(fixed, int) else free for fixed, free in zip(declared, wanted))
     if options.size not in (None, (height, width)):
-        raise InputError(f"input {info.name!r} takes pictures of {height}x{width}, not {wanted[0]}x{wanted[1]}")
-    pixels, scale = _scaled(_pixels(picture, channels, height, width), info, options)
+        raise InputError(f"input {info.name!r} takes images of {height}x{width}, not {wanted[0]}x{wanted[1]}")
+    pixels, scale = _scaled(_pixels(image, channels, height, width), info, options)
     pixels = pixels if last else pixels.transpose(2, 0, 1) if len(shape) > 2 else pixels[..., 0]
     batch = tuple(size if isinstance(size, int) else 1 for size in shape[:-3])
-    size = f"{picture.height}x{picture.width}"
-    size += "" if (height, width) == (picture.height, picture.width) else f" resized to {height}x{width}"
+    size = f"{image.height}x{image.width}"
+    size += "" if (height, width) == (image.height, image.width) else f" resized to {height}x{width}"
     return np.array(np.broadcast_to(pixels, batch + pixels.shape), order="C"), f"{size}, {_MODES[channels]}, {scale}"
 
 
@@ -86,35 +86,35 @@ def _channels(shape: Sequence[int | str | None], info: TensorInfo) -> tuple[int,
         if "channel" in str(last).lower():
             return 3, True
         if not isinstance(first, int):
-            # Of three axes, a free one before a fixed height and width is a batch of grey pictures.
+            # Of three axes, a free one before a fixed height and width is a batch of grey images.
             return (1 if len(shape) == 3 and isinstance(last, int) else 3), False
     raise InputError(f"input {info.name!r} has shape {list(shape)}, which is not that of 1, 3 or 4 colour planes")
 
 
-def _pixels(picture: "Image", channels: int, height: int, width: int) -> Array:
+def _pixels(image: "Image", channels: int, height: int, width: int) -> Array:
     """[height, width, channels], from 0 to 1."""
     from PIL import Image
 
-    if picture.mode == "F" or picture.mode.startswith("I"):
-        return _deep_grey_pixels(picture, channels, height, width)
-    if picture.has_transparency_data and channels < 4:
-        picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
-    picture = picture.convert(_MODES[channels]).resize((width, height), Image.Resampling.BILINEAR)
-    return np.asarray(picture, np.float32).reshape(height, width, channels) / 255
+    if image.mode == "F" or image.mode.startswith("I"):
+        return _deep_grey_pixels(image, channels, height, width)
+    if image.has_transparency_data and channels < 4:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    image = image.convert(_MODES[channels]).resize((width, height), Image.Resampling.BILINEAR)
+    return np.asarray(image, np.float32).reshape(height, width, channels) / 255
 
 
-def _deep_grey_pixels(picture: "Image", channels: int, height: int, width: int) -> Array:
+def _deep_grey_pixels(image: "Image", channels: int, height: int, width: int) -> Array:
     """Of more than 8 bits, which Pillow's own conversions would clip at 255."""
     from PIL import Image
 
     def resized(plane: Array) -> Array:
         return np.asarray(Image.fromarray(plane).resize((width, height), Image.Resampling.BILINEAR))
 
-    white, levels = 1 if picture.mode == "F" else 65535, np.asarray(picture)
+    white, levels = 1 if image.mode == "F" else 65535, np.asarray(image)
     grey = levels.astype(np.float32) / white
     if not 0 <= grey.min() <= grey.max() <= 1:
         raise InputError(f"its values are not all from 0 to {white}; save them as a .npy file instead")
-    is_opaque = levels != picture.info.get("transparency", -1)
+    is_opaque = levels != image.info.get("transparency", -1)
     if channels < 4:
         return np.stack([resized(np.where(is_opaque, grey, 1))] * channels, -1)
     # As Pillow resizes RGBA, a transparent pixel lends its neighbours no colour.
@@ -123,7 +123,7 @@ def _deep_grey_pixels(picture: "Image", channels: int, height: int, width: int) 
     return np.stack([grey, grey, grey, alpha], -1)
 
 
-def _scaled(pixels: Array, info: TensorInfo, options: PictureOptions) -> tuple[Array, str]:
+def _scaled(pixels: Array, info: TensorInfo, options: ImageOptions) -> tuple[Array, str]:
     normalised = any(options.mean) or set(options.std) != {1}
     if dtypes.is_float(info.dtype):
         if {len(options.mean), len(options.std)} - {1, pixels.shape[-1]}:

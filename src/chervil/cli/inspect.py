@@ -4,13 +4,14 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
 
+from chervil.api.engine import compiled_model
 from chervil.cli import terminal
 from chervil.cli.engines import feed_for, fixed_shapes
 from chervil.cli.feeds import FeedOptions
 from chervil.cli.placement import Placement, describe_device
 from chervil.cli.results import describe
 from chervil.cli.terminal import Report
-from chervil.devices.openvx.steps import pieces_of
+from chervil.devices import capabilities_of
 from chervil.errors import InputError, UnsupportedError, listed
 from chervil.ir import ops
 from chervil.ir.dims import INTERNAL_NAME
@@ -25,14 +26,15 @@ def report(model: str, options: FeedOptions, view: str | None, only: str | None,
     from chervil.ir.text import format_graph
 
     engine = placement.open(model, shapes=fixed_shapes(model, options.shapes))
+    compiled = compiled_model(engine)
     feed = feed_for(engine, options) if options.inputs else None
     try:
-        stages = engine._explain(feed.arrays if feed else None)
+        stages = compiled.explain(feed.arrays if feed else None)
     except (InputError, UnsupportedError):
         if feed:
             raise
         feed = feed_for(engine, options)  # this model compiles only once it has seen a request
-        stages = engine._explain(feed.arrays)
+        stages = compiled.explain(feed.arrays)
     plan = stages.lowered.plan
     kernels = [kernel for kernel in stages.lowered.kernels if kernel.name.startswith(only or "")]
     if only is not None and not kernels:
@@ -41,18 +43,18 @@ def report(model: str, options: FeedOptions, view: str | None, only: str | None,
     launches: dict[str, list[Launch]] = {}
     for launch in (step for step in _steps(plan) if isinstance(step, Launch)):
         launches.setdefault(launch.kernel, []).append(launch)
-    on_driver = dict(pieces_of(plan))
+    on_driver = compiled.device.subgraphs(plan)
     hosted = [x for x in _steps(plan) if isinstance(x, CallHost) and x not in on_driver]
     text = None
     if view in ("graph", "optimized"):
         text = format_graph(stages.source if view == "graph" else stages.optimized)
         text = re.sub(f' name="{INTERNAL_NAME.pattern}"', "", text)
     elif view == "ir":
-        if any(x.kind == "xla" for x in kernels):
-            raise InputError("XLA's kernels are StableHLO, with no kernel IR; use --show code")
+        if compiled.device.capabilities.has_own_compiler:
+            raise InputError(f"{compiled.device.title} compiles the graph itself, with no kernel IR; use --show code")
         text = "\n".join(map(format_kernel, kernels))
     elif view:
-        text = "\n".join(map(engine._device.render if view == "code" else engine._device.assembly, kernels))
+        text = "\n".join(map(compiled.device.render if view == "code" else compiled.device.assembly, kernels))
     return {
         "device": describe_device(engine),
         "inputs": list(map(describe, engine.inputs)),
@@ -63,15 +65,12 @@ def report(model: str, options: FeedOptions, view: str | None, only: str | None,
         "kernels": [
             {
                 "name": x.name,
-                "device": engine.device if x.kind == engine._device.target.kind else "cpu",
+                "device": engine.device if x.kind == compiled.device.target.kind else "cpu",
                 "launches": [{"operators": y.label, "nodes": y.origin} for y in launches.get(x.name, [])],
             }
             for x in kernels
         ],
-        "openvx_graphs": [
-            {"route": "nnef" if x.files else "vx_khr_nn", "rules": Counter(x.rules), "nodes": x.origin}
-            for x, _ in on_driver.values()
-        ],
+        "openvx_graphs": list(on_driver.values()),
         "host_steps": [{"function": x.function, "nodes": x.origin} for x in hosted],
         "detours": [{"reasons": x.reasons, "nodes": x.origin} for x in plan.fallbacks],
         "weight_bytes": sum(array.nbytes for array in plan.constants),
@@ -112,11 +111,12 @@ def show(report: Report) -> None:
         terminal.table(["Host step (NumPy)", "Source nodes"], steps)
     if fallbacks := list(enumerate(report["detours"], 1)):
         reasons = [(number, "; ".join(x["reasons"]), listed(x["nodes"], _MAX_NODES)) for number, x in fallbacks]
-        terminal.table([">Detour to the CPU", "Reasons", "Source nodes"], reasons)
+        terminal.table([">CPU fallback", "Reasons", "Source nodes"], reasons)
     terminal.show_device(report["device"])
     launches, megabytes = sum(len(x["launches"]) for x in kernels), report["weight_bytes"] / 1e6
     totals = f"Kernels: {len(kernels)}. Launches: {launches}. Weights: {megabytes:.1f} MB."
-    terminal.say(totals if report["device"]["name"] == "cpu" else f"{totals} Detours to the CPU: {len(fallbacks)}.")
+    is_host = capabilities_of(report["device"]["name"]).is_host
+    terminal.say(totals if is_host else f"{totals} CPU fallbacks: {len(fallbacks)}.")
 
 
 def _counted(counts: Mapping[str, int]) -> str:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Self
 
 from chervil.cli.terminal import Report, duration, printable, short_name, size, type_text
+from chervil.devices import capabilities_of
 from chervil.errors import InputError
 from chervil.formats.files import write_atomically
 
@@ -41,7 +42,7 @@ circle:hover { fill-opacity: 1 }
 """
 _NOTES = (
     "Operations are counted as the model states them, so a Winograd convolution, which does fewer, can pass the peak."
-    " So can a product of integers, since the peak is that of float32.",
+    " So can a matmul of integers, since the peak is that of float32.",
     "Bytes are the sizes of a kernel's buffers, not measured traffic. Data that is in a cache, or a buffer of which"
     " only a part is read, can put a kernel above the slope; data that is read twice counts once.",
     "Both limits were measured just after the runs, on the same device with the same threads: the peak by a loop of"
@@ -83,7 +84,7 @@ def _summary(report: Report) -> Iterator[_Markup]:
     yield _tag(
         "p",
         f"Device: {device['name']} ({device['description']}){', a software driver' * device['software']}. ",
-        f"{'Threads' if device['name'] == 'cpu' else 'Threads on the CPU'}: {report['threads']}. ",
+        f"{'Threads' if capabilities_of(device['name']).is_host else 'Threads on the CPU'}: {report['threads']}. ",
         f"Peak device memory: {size(report['peak_device_bytes'])}.",
     )
     if inputs := [f"{x['name']} {type_text(x)} ({x['source']})" for x in report["inputs"]]:
@@ -91,7 +92,7 @@ def _summary(report: Report) -> Iterator[_Markup]:
 
 
 def _runtimes(report: Report) -> Iterator[_Markup]:
-    ours, *peers = report["runtimes"]
+    ours, *baselines = report["runtimes"]
     slowest = max(x["median_seconds"] for x in report["runtimes"])
     rows = [
         [
@@ -103,13 +104,13 @@ def _runtimes(report: Report) -> Iterator[_Markup]:
     ]
     headers = ["Runtime", "Device", "", ">Median", ">99th", ">Runs", ">Start"]
     yield _tag("h2", "Runtimes")
-    yield _table(headers + [">Chervil's speed-up", ">Difference"] * bool(peers), rows)
+    yield _table(headers + [">Chervil's speed-up", ">Difference"] * bool(baselines), rows)
     cold = duration(report["cold_start_seconds"])
     yield _tag(
         "p", f"Start is from process start to first answer. Chervil's has a warm cache; a cold one takes {cold}."
     )
-    if peers and ours["device"] != "cpu":
-        yield _tag("p", f"Only Chervil ran on {ours['device']}. The speed-up is over a peer on the CPU.")
+    if baselines and not capabilities_of(ours["device"]).is_host:
+        yield _tag("p", f"Only Chervil ran on {ours['device']}. The speed-up is over a baseline on the CPU.")
 
 
 def _profile(report: Report, colours: dict[str, str]) -> Iterator[_Markup]:
@@ -143,12 +144,12 @@ def _roofline(report: Report, colours: dict[str, str]) -> Iterator[_Markup]:
     notes = list(_NOTES)
     if absent := [x["seconds"] for number, x in enumerate(kernels, 1) if number not in placed]:
         count = f"{len(absent)} of {len(kernels)} kernels, with {sum(absent) / total:.1%} of the time"
-        notes.insert(0, f"Not drawn: {count}. Operations are counted only in products, convolutions and attention.")
+        notes.insert(0, f"Not drawn: {count}. Operations are counted only in matmuls, convolutions and attention.")
     yield _tag("ul", *(_tag("li", note) for note in notes))
 
 
 @dataclass(frozen=True)
-class _Axis:
+class _PlotAxis:
     """Logarithmic, from 10**low at the pixel `start` to 10**high at `end`."""
 
     low: float
@@ -174,8 +175,8 @@ class _Axis:
 def _plot(kernels: dict[int, Report], total: float, peak: float, bandwidth: float, colours: dict[str, str]) -> _Markup:
     ridge = peak / bandwidth
     intensities = [x["flops"] / x["bytes"] for x in kernels.values()]
-    across = _Axis.around([*intensities, ridge / 8, ridge * 4], _LEFT, _RIGHT)
-    up = _Axis.around([*(x["gflops"] for x in kernels.values()), peak, bandwidth * 10**across.low], _BOTTOM, _TOP)
+    across = _PlotAxis.around([*intensities, ridge / 8, ridge * 4], _LEFT, _RIGHT)
+    up = _PlotAxis.around([*(x["gflops"] for x in kernels.values()), peak, bandwidth * 10**across.low], _BOTTOM, _TOP)
     parts = [*_grid(across, up), *_roof(across, up, peak, bandwidth)]
     numbers: dict[tuple[float, float], int] = {}
     slowest = max((x["seconds"] for x in kernels.values()), default=0)
@@ -196,7 +197,7 @@ def _plot(kernels: dict[int, Report], total: float, peak: float, bandwidth: floa
     return _tag("svg", *parts, viewBox=f"0 0 {_WIDTH} {_HEIGHT}", role="img", aria_label="Roofline plot")
 
 
-def _grid(across: _Axis, up: _Axis) -> Iterator[_Markup]:
+def _grid(across: _PlotAxis, up: _PlotAxis) -> Iterator[_Markup]:
     for tick in across.ticks():
         yield _tag("path", d=f"M{across.place(tick):.1f} {_TOP}V{_BOTTOM}", class_="grid")
         yield _tag("text", f"{tick:g}", x=across.place(tick), y=_BOTTOM + 18)
@@ -207,7 +208,7 @@ def _grid(across: _Axis, up: _Axis) -> Iterator[_Markup]:
     yield _tag("text", "GFLOP/s", transform=f"translate(14 {(_TOP + _BOTTOM) / 2}) rotate(-90)")
 
 
-def _roof(across: _Axis, up: _Axis, peak: float, bandwidth: float) -> Iterator[_Markup]:
+def _roof(across: _PlotAxis, up: _PlotAxis, peak: float, bandwidth: float) -> Iterator[_Markup]:
     foot, corner, top = up.place(bandwidth * 10**across.low), across.place(peak / bandwidth), up.place(peak)
     yield _tag("polyline", points=f"{_LEFT},{foot:.1f} {corner:.1f},{top:.1f} {_RIGHT},{top:.1f}", class_="roof")
     angle = math.degrees(math.atan2(top - foot, corner - _LEFT))

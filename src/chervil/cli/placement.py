@@ -5,10 +5,9 @@ from dataclasses import asdict, dataclass
 from fractions import Fraction
 from typing import Any
 
-from chervil import Engine
+from chervil.api.engine import Engine, compiled_model
 from chervil.cli.subprocess_runner import open_engine
 from chervil.cli.terminal import Report
-from chervil.ir.target import CpuTarget
 
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 
@@ -46,20 +45,5 @@ def in_flags(message: str) -> str:
 
 
 def describe_device(engine: Engine) -> Report:
-    if (target := engine._device.target).kind == "xla":
-        return {"name": engine.device, "description": target.description, "software": False}
-    if target.kind == "openvx":
-        from chervil.devices.openvx.process import find_library
-
-        return {
-            "name": engine.device,
-            "description": find_library().description,
-            "software": find_library().is_software,
-        }
-    if isinstance(target, CpuTarget):
-        return {"name": "cpu", "description": f"{target.cpu}, {target.isa}", "software": False}
-    from chervil.devices.gpu.discovery import adapters
-
-    kind, _, number = engine.device.partition(":")
-    adapter = adapters(kind)[int(number or 0)]
-    return {"name": engine.device, "description": adapter.description, "software": adapter.is_software}
+    hardware = compiled_model(engine).device.hardware
+    return {"name": engine.device, "description": hardware.description, "software": hardware.is_software}

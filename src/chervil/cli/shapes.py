@@ -79,7 +79,7 @@ def _guess(shape: Sequence[int | str | None], axis: int) -> int:
         return 0  # with an empty past, a decoder's total length is that of its new tokens
     if axis == 0 and len(shape) > 1 and not re.search("seq|len|time|height", name):
         return 1
-    picture = len(shape) == 4 and (3 in (shape[1], shape[3]) or not any(isinstance(n, int) for n in shape[2:]))
-    if "channel" in name or (picture and axis == 1 and not isinstance(shape[3], int)):
+    image = len(shape) == 4 and (3 in (shape[1], shape[3]) or not any(isinstance(n, int) for n in shape[2:]))
+    if "channel" in name or (image and axis == 1 and not isinstance(shape[3], int)):
         return 3
-    return 224 if picture or name in ("height", "width") else 16
+    return 224 if image or name in ("height", "width") else 16

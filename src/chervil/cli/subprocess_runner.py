@@ -1,6 +1,6 @@
 """Runs one model in one runtime, on request, in a process of its own.
 
-This file is started as a script and imports nothing of Chervil's until asked, so that a peer's start-up time and
+This file is started as a script and imports nothing of Chervil's until asked, so that a baseline's start-up time and
 memory are its own.
 """
 
@@ -24,6 +24,7 @@ Run: TypeAlias = Callable[[Arrays], Arrays]
 def open_engine(model: str, **options: Any) -> "Engine":
     """A .chv file is loaded with the code in it, unless an option asks for other code."""
     import chervil
+    from chervil.devices import accepts_budget
     from chervil.formats.chv import Archive, is_chv
     from chervil.formats.files import OpenFile
     from chervil.runtime.compile.precision import Ranges
@@ -37,7 +38,7 @@ def open_engine(model: str, **options: Any) -> "Engine":
         return chervil.load(model, **changed)
     if options.keys() & {"shapes", "buckets"}:  # the old ones might contradict the new
         saved |= {"shapes": None, "buckets": None}
-    if options.get("device") in ("cpu", "cpu:0"):  # the budget was for a GPU
+    if "device" in options and not accepts_budget(options["device"]):  # the budget was for a GPU
         saved["memory_budget"] = None
     if (ranges := saved.pop("ranges", None)) is not None and (saved | options)["precision"] == saved["precision"]:
         saved["calibration"] = Ranges(ranges)
@@ -207,7 +208,7 @@ def wait_until_idle() -> None:
             return
 
 
-class Session:
+class _Server:
     """The requests that the parent may make."""
 
     def open(self, runtime: str, script: str | None, path: str, options: dict[str, Any], feeds: list[Arrays]) -> None:
@@ -230,7 +231,7 @@ class Session:
         wait_until_idle()
 
     def memory(self) -> tuple[int, int]:
-        """Resident bytes, now and at their most. Only Linux tells."""
+        """Resident bytes, now and at their peak. Only Linux tells."""
         fields = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
         return 1024 * int(fields["VmRSS"].split()[0]), 1024 * int(fields["VmHWM"].split()[0])
 
@@ -239,11 +240,11 @@ def serve() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends this process
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # whatever a runtime prints stays out of the replies
-    session = Session()
+    server = _Server()
     while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
         method, arguments = pickle.load(sys.stdin.buffer)
         try:
-            reply = pickle.dumps((getattr(session, method)(*arguments), None))
+            reply = pickle.dumps((getattr(server, method)(*arguments), None))
         except Exception as error:
             reply = pickle.dumps((None, " ".join(str(error).split()) or type(error).__name__))
         replies.write(reply)

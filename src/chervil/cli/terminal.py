@@ -16,7 +16,7 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 from rich.table import Table
 from rich.text import Text
 
-from chervil.runtime.compile.compiler import reporting
+from chervil.runtime.compile.progress import reporting
 from chervil.runtime.request.inputs import show
 
 # What a command found. --json prints it as it is, so its keys are public.

@@ -9,10 +9,10 @@ from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from chervil import Engine
+from chervil.api.engine import Engine, compiled_model
 from chervil.cli import baselines, cost, terminal
 from chervil.cli.agreement import Difference, compare
-from chervil.cli.engines import first_run, model_path, start_peer
+from chervil.cli.engines import first_run, model_path, start_baseline
 from chervil.cli.feeds import Feed, FeedOptions
 from chervil.cli.placement import Placement, describe_device
 from chervil.cli.resizing import open_resized
@@ -21,6 +21,7 @@ from chervil.errors import ChervilError, InputError
 from chervil.ir import ops
 from chervil.ir.dtypes import Array
 from chervil.ir.evaluate import evaluate
+from chervil.runtime.model import CompiledModel
 
 if TYPE_CHECKING:
     from onnx import NodeProto
@@ -39,15 +40,16 @@ def report(
     if tolerance is not None and not tolerance >= 0:
         raise InputError(f"--tolerance must be 0 or more, not {tolerance}")
     engine = open_resized(placement, model, options.shapes)
-    is_onnx = engine._source.format == "onnx"
-    oracles = [*(_ONNX_ORACLES if is_onnx else baselines.READERS.get(engine._source.format, ())), _EVALUATOR]
+    compiled = compiled_model(engine)
+    is_onnx = compiled.source.format == "onnx"
+    oracles = [*(_ONNX_ORACLES if is_onnx else baselines.READERS.get(compiled.source.format, ())), _EVALUATOR]
     if oracle:
         baselines.require(oracle, oracles)
-    if engine._options.precision != "exact":
+    if compiled.options.precision != "exact":
         return _cost_report(engine, options, oracle, tolerance, placement)
     oracle, path = oracle or next(filter(baselines.is_installed, oracles)), model_path(engine)
     feed, outputs = first_run(engine, options)
-    differ = partial(compare, tolerance=tolerance, on_gpu=engine.device != "cpu")
+    differ = partial(compare, tolerance=tolerance, on_gpu=not compiled.device.capabilities.is_host)
     ask = partial(_answer, oracle, engine, feed)
 
     def differences_in(tensors: Sequence[str]) -> list[Difference]:
@@ -55,7 +57,7 @@ def report(
         got = replace(placement, strict=None).open(str(path), outputs=tensors).run(feed.arrays)
         return differ(got, ask(tensors))
 
-    def agrees(variant: Engine) -> bool:
+    def agrees(variant: CompiledModel) -> bool:
         return all(x.agrees for x in differ(variant.run(feed.arrays), expected))
 
     expected = ask()
@@ -91,12 +93,12 @@ def report(
 def _answer(oracle: str, engine: Engine, feed: Feed, tensors: Sequence[str] = ()) -> dict[str, Array]:
     terminal.stage(f"running {oracle}")
     if oracle == _EVALUATOR:
-        graph = engine._explain(feed.arrays).source
+        graph = compiled_model(engine).explain(feed.arrays).source
         inputs = [feed.arrays[x.op.name] for x in graph.inputs if isinstance(x.op, ops.Input)]
         return dict(zip(graph.output_names, evaluate(graph, inputs)))
     # An oracle's own rewrites could be what is wrong.
     options: dict[str, Any] = {"optimize": False} if oracle == "onnxruntime" else {}
-    with start_peer(oracle, engine, feed, **options | ({"outputs": tensors} if tensors else {})) as runner:
+    with start_baseline(oracle, engine, feed, **options | ({"outputs": tensors} if tensors else {})) as runner:
         return runner.outputs()
 
 
@@ -104,13 +106,13 @@ def _cost_report(
     engine: Engine, options: FeedOptions, oracle: str | None, tolerance: float | None, placement: Placement
 ) -> Report:
     """A difference is expected here, so nothing is searched for."""
-    precision, path = engine._options.precision, model_path(engine)
+    precision, path = compiled_model(engine).options.precision, model_path(engine)
     feed, outputs = first_run(engine, options)
     if oracle:
         exact = _answer(oracle, engine, feed)
     else:
         on_cpu = Placement("cpu", placement.threads, precision="exact")
-        exact = on_cpu.open(str(path), shapes=engine._options.shapes).run(feed.arrays)
+        exact = on_cpu.open(str(path), shapes=compiled_model(engine).options.shapes).run(feed.arrays)
     costs = cost.costs(outputs, exact, precision, tolerance)
     return {
         "device": describe_device(engine),
@@ -202,14 +204,14 @@ def _read_by(node: "NodeProto") -> Iterator[str]:
             yield from _read_by(inner)
 
 
-def _guilty_rules(engine: Engine, feed: Mapping[str, Array], agrees: Callable[[Engine], bool]) -> list[str]:
+def _guilty_rules(engine: Engine, feed: Mapping[str, Array], agrees: Callable[[CompiledModel], bool]) -> list[str]:
     """Rules that suffice to change the result, of which each is needed. Empty if it is wrong without any."""
     from chervil.passes import RULE_NAMES
 
     def breaks(allowed: Sequence[str]) -> bool:
-        return not agrees(engine._without(set(RULE_NAMES).difference(allowed)))
+        return not agrees(compiled_model(engine).without(set(RULE_NAMES).difference(allowed)))
 
-    suspects = list(dict.fromkeys(name for name, _ in engine._explain(feed).rules))
+    suspects = list(dict.fromkeys(name for name, _ in compiled_model(engine).explain(feed).rules))
     guilty: list[str] = []
     while suspects and not breaks(guilty):
         # The shortest run of suspects that breaks the result ends in one that is needed.

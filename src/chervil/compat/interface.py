@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from chervil.compat import elements
 from chervil.compat.errors import InvalidProtobuf, Unsupported
-from chervil.compat.options import SessionOptions
+from chervil.compat.options import Config
 from chervil.errors import ModelError
 from chervil.formats.model import TensorInfo
 from chervil.formats.source import Source
@@ -51,7 +51,7 @@ class ModelMetadata:
 class Interface:
     """The model's declarations, with the options' sizes put in. They are cached, since importing onnx is slow."""
 
-    def __init__(self, source: Source, options: SessionOptions) -> None:
+    def __init__(self, source: Source, config: Config) -> None:
         cache, key = Cache(None, 1), f"{source.format} {source.main.digest} interface"
         if (record := cache.get(key)) is None:
             cache.put(key, record := _read(source), {})
@@ -64,7 +64,7 @@ class Interface:
         self.output_names = [port["name"] for port in record["outputs"]]
         for port in record["inputs"]:
             declared = port["shape"] or []
-            shape = [_overridden(size, meaning, options) for size, meaning in zip(declared, port["denotations"])]
+            shape = [_overridden(size, meaning, config) for size, meaning in zip(declared, port["denotations"])]
             if shape != declared:
                 self.fixed_shapes[port["name"]] = [size if isinstance(size, int) else None for size in shape]
             ports = self.initializers if port["has_default"] else self.inputs
@@ -91,9 +91,9 @@ class Interface:
         return outputs
 
 
-def _overridden(size: Size, denotation: str, options: SessionOptions) -> Size:
-    by_name = options._sizes_by_name.get(size, size) if isinstance(size, str) else size
-    chosen = options._sizes_by_denotation.get(denotation.lower(), by_name) if denotation else by_name
+def _overridden(size: Size, denotation: str, config: Config) -> Size:
+    by_name = config.sizes_by_name.get(size, size) if isinstance(size, str) else size
+    chosen = config.sizes_by_denotation.get(denotation.lower(), by_name) if denotation else by_name
     if isinstance(by_name, int) and chosen != by_name:
         raise ModelError(f"the override of {denotation!r} is {chosen}, but an axis so denoted has the size {by_name}")
     return chosen

@@ -32,6 +32,15 @@ class ExecutionOrder(IntEnum):
     MEMORY_EFFICIENT = 2
 
 
+@dataclass
+class Config:
+    """What the options' methods set."""
+
+    entries: dict[str, str] = field(default_factory=dict)
+    sizes_by_name: dict[str, int] = field(default_factory=dict)
+    sizes_by_denotation: dict[str, int] = field(default_factory=dict)
+
+
 @dataclass(slots=True, eq=False)  # slots make a misspelt option an error
 class SessionOptions:
     intra_op_num_threads: int = 0
@@ -53,21 +62,19 @@ class SessionOptions:
     logid: str = ""
     profile_file_prefix: str = "onnxruntime_profile_"
 
-    _entries: dict[str, str] = field(default_factory=dict, init=False)
-    _sizes_by_name: dict[str, int] = field(default_factory=dict, init=False)
-    _sizes_by_denotation: dict[str, int] = field(default_factory=dict, init=False)
+    _config: Config = field(default_factory=Config, init=False)
 
     def add_free_dimension_override_by_name(self, name: str, size: int, /) -> None:
-        self._sizes_by_name[name] = operator.index(size)
+        self._config.sizes_by_name[name] = operator.index(size)
 
     def add_free_dimension_override_by_denotation(self, denotation: str, size: int, /) -> None:
-        self._sizes_by_denotation[denotation.lower()] = operator.index(size)
+        self._config.sizes_by_denotation[denotation.lower()] = operator.index(size)
 
     def add_session_config_entry(self, key: str, value: str, /) -> None:
-        self._entries[key] = value
+        self._config.entries[key] = value
 
     def get_session_config_entry(self, key: str, /) -> str:
-        return _entry(self._entries, key)
+        return _entry(self._config.entries, key)
 
     def register_custom_ops_library(self, path: str, /) -> NoReturn:
         raise Unsupported(f"cannot load the custom operators of {path!r}: they are built against ONNX Runtime itself")
@@ -76,14 +83,6 @@ class SessionOptions:
         raise Unsupported("SessionOptions cannot supply weights: keep them in the model, or make them inputs")
 
     add_external_initializers = add_external_initializers_from_files_in_memory = add_initializer
-
-    def _expect_supported(self) -> None:
-        if self.enable_profiling:
-            raise Unsupported("enable_profiling is not supported; `chervil bench` times each kernel")
-        if self.optimized_model_filepath:
-            raise Unsupported("optimized_model_filepath is not supported; compiled models are cached without it")
-        if self._entries.get("session.disable_cpu_ep_fallback") == "1":
-            raise Unsupported("session.disable_cpu_ep_fallback is set, but the CPU is the only provider")
 
 
 @dataclass(slots=True, eq=False)
@@ -95,16 +94,29 @@ class RunOptions:
     log_verbosity_level: int = 0
     logid: str = ""
 
-    _entries: dict[str, str] = field(default_factory=dict, init=False)
+    _config: Config = field(default_factory=Config, init=False)
 
     def add_run_config_entry(self, key: str, value: str, /) -> None:
-        self._entries[key] = value
+        self._config.entries[key] = value
 
     def get_run_config_entry(self, key: str, /) -> str:
-        return _entry(self._entries, key)
+        return _entry(self._config.entries, key)
 
     def add_active_adapter(self, adapter: Any, /) -> NoReturn:
         raise Unsupported("LoRA adapters are not supported: give their weights as inputs")
+
+
+def config_of(options: SessionOptions | RunOptions) -> Config:
+    return options._config  # noqa: SLF001
+
+
+def expect_supported(options: SessionOptions) -> None:
+    if options.enable_profiling:
+        raise Unsupported("enable_profiling is not supported; `chervil bench` times each kernel")
+    if options.optimized_model_filepath:
+        raise Unsupported("optimized_model_filepath is not supported; compiled models are cached without it")
+    if config_of(options).entries.get("session.disable_cpu_ep_fallback") == "1":
+        raise Unsupported("session.disable_cpu_ep_fallback is set, but the CPU is the only provider")
 
 
 def check_providers(providers: Providers, provider_options: Sequence[dict[Any, Any]] | None) -> None:

@@ -1,22 +1,30 @@
-"""InferenceSession: ONNX Runtime's calls and conventions over an Engine."""
+"""InferenceSession: ONNX Runtime's calls and conventions over a compiled model."""
 
 import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
-from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from chervil.api.engine import Engine, Settings
 from chervil.compat import errors
 from chervil.compat.interface import Interface, ModelMetadata, NodeArg
-from chervil.compat.options import CPU_PROVIDER, Providers, RunOptions, SessionOptions, check_providers
-from chervil.compat.values import IOBinding, OrtValue
+from chervil.compat.options import (
+    CPU_PROVIDER,
+    Providers,
+    RunOptions,
+    SessionOptions,
+    check_providers,
+    config_of,
+    expect_supported,
+)
+from chervil.compat.values import IOBinding, OrtValue, content_of
 from chervil.errors import ChervilError, InputError, ModelError, listed
 from chervil.formats.source import Source, open_source
-from chervil.runtime.options import Options, checked_threads
+from chervil.runtime.model import CompiledModel
+from chervil.runtime.options import Options, Settings, checked_threads
 
 _SHRINK_ARENA = "memory.enable_memory_arena_shrinkage"
 
@@ -36,19 +44,19 @@ class InferenceSession:
             given = f"{type(sess_options).__module__}.{type(sess_options).__name__}"
             raise TypeError(f"sess_options must be a chervil.onnxruntime.SessionOptions, not a {given}")
         self._options = options = deepcopy(sess_options or SessionOptions())
-        options._expect_supported()
+        expect_supported(options)
         check_providers(providers, provider_options)
         source = _opened(path_or_bytes)
         self._model_path = None if isinstance(path_or_bytes, bytes) else os.fspath(path_or_bytes)  # clients read it
         try:
-            self._interface = interface = Interface(source, options)
+            self._interface = interface = Interface(source, config_of(options))
             threads = checked_threads(max(options.intra_op_num_threads, 0) or None)
-            self._engine = Engine(source, Options(shapes=interface.fixed_shapes or None), Settings(threads))
+            self._model = CompiledModel(source, Options(shapes=interface.fixed_shapes or None), Settings(threads))
         except errors.InvalidProtobuf:
             raise
         except ChervilError as error:
             raise errors.translated(error) from None
-        self._outputs = interface.outputs({info.name: info for info in self._engine.outputs})
+        self._outputs = interface.outputs({info.name: info for info in self._model.outputs()})
         self._output_types = {port.name: port.type for port in self._outputs}
         self._free_scalars()
 
@@ -71,7 +79,7 @@ class InferenceSession:
                 feed = self._converted(feed)
                 break
         try:
-            results = self._engine._run(feed) if run_options is None else self._run_watched(feed, run_options)
+            results = self._model.run(feed) if run_options is None else self._run_watched(feed, run_options)
         except ChervilError as error:
             raise self._explained(error, feed) from None
         return [results[name] for name in output_names]
@@ -110,13 +118,7 @@ class InferenceSession:
         return IOBinding(self)
 
     def run_with_iobinding(self, iobinding: IOBinding, run_options: RunOptions | None = None) -> None:
-        if not iobinding._outputs:
-            raise errors.InvalidCall("no output is bound")
-        try:
-            results = self.run_with_ort_values(list(iobinding._outputs), iobinding._inputs, run_options)
-        except ChervilError as error:
-            raise errors.InvalidCall(str(error)) from error
-        iobinding._deliver(results)
+        iobinding._run(partial(self.run_with_ort_values, run_options=run_options))  # noqa: SLF001
 
     def get_inputs(self) -> list[NodeArg]:
         return list(self._interface.inputs)
@@ -159,17 +161,14 @@ class InferenceSession:
 
     def _free_scalars(self) -> None:
         """ONNX Runtime reads a declared rank of 0 as an unknown rank, and clients rely on it to pass [x] for x."""
-        inputs = self._engine._inputs
-        for name in self._interface.scalars:
-            if name in inputs.declared and inputs.declared[name].kind == "tensor":
-                inputs.declared[name] = inputs.accepted[name] = replace(inputs.declared[name], shape=None)
+        self._model.inputs.accept_any_rank(self._interface.scalars)
 
     def _converted(self, feed: Mapping[str, Any]) -> dict[str, Any]:
         """None stands for an input that is not given, and a list is cast to the input's type whatever it holds."""
-        converted, declared = {}, self._engine._inputs.declared
+        converted, declared = {}, self._model.inputs.declared
         for name, value in feed.items():
             if isinstance(value, OrtValue):
-                value = value._content
+                value = content_of(value)
             elif isinstance(value, list) and name in declared and declared[name].kind == "tensor":
                 try:
                     value = np.array(value, declared[name].dtype)
@@ -181,10 +180,10 @@ class InferenceSession:
 
     def _run_watched(self, feed: Mapping[str, Any], options: RunOptions) -> Mapping[str, Any]:
         try:
-            return self._engine._run(feed, stop=lambda: options.terminate)
+            return self._model.run(feed, stop=lambda: options.terminate)
         finally:
-            if options._entries.get(_SHRINK_ARENA):
-                self._engine.release()
+            if config_of(options).entries.get(_SHRINK_ARENA):
+                self._model.release()
 
     def _expect_complete(self, feed: Mapping[str, Any]) -> None:
         required = (port.name for port in self._interface.inputs if not port.type.startswith("optional"))
@@ -194,7 +193,7 @@ class InferenceSession:
     def _explained(self, error: ChervilError, feed: Mapping[str, Any]) -> ChervilError:
         """ONNX Runtime's class tells a feed that breaks the declarations from one on which a node fails."""
         self._expect_complete(feed)
-        inputs = self._engine._inputs
+        inputs = self._model.inputs
         try:
             inputs.expect_shapes({name: array.shape for name, array in zip(*inputs.arrays(feed))})
         except InputError:

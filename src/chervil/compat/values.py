@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from copy import deepcopy
 from typing import Any
 
@@ -12,6 +12,7 @@ import numpy as np
 
 from chervil.compat import elements
 from chervil.compat.errors import InvalidCall
+from chervil.errors import ChervilError
 from chervil.ir.dtypes import Array
 
 
@@ -99,11 +100,15 @@ class OrtValue:
         return self.numpy().__dlpack_device__()
 
 
+def content_of(value: OrtValue) -> Array | list[Array] | None:
+    return value._content  # noqa: SLF001
+
+
 class IOBinding:
     """Bound inputs are read where they lie at each run, and results are copied into the outputs' bound memory."""
 
     def __init__(self, session: Any) -> None:
-        self._input_names: Collection[str] = session._engine._inputs.declared
+        self._input_names: Collection[str] = session._model.inputs.declared  # noqa: SLF001
         self._inputs: dict[str, Any] = {}
         self._outputs: dict[str, OrtValue | None] = {}  # None leaves the memory to the run
         self._results: dict[str, OrtValue] = {}
@@ -147,7 +152,7 @@ class IOBinding:
         return list(self._results.values())
 
     def copy_outputs_to_cpu(self) -> list[Any]:
-        return [deepcopy(value._content) for value in self._results.values()]
+        return [deepcopy(content_of(value)) for value in self._results.values()]
 
     def clear_binding_inputs(self) -> None:
         self._inputs.clear()
@@ -161,9 +166,14 @@ class IOBinding:
 
     synchronize_outputs = synchronize_inputs
 
-    def _deliver(self, values: Sequence[OrtValue]) -> None:
+    def _run(self, run: Callable[[list[str], dict[str, Any]], list[OrtValue]]) -> None:
         """Nothing is written unless every result fits its place."""
-        results = dict(zip(self._outputs, values))
+        if not self._outputs:
+            raise InvalidCall("no output is bound")
+        try:
+            results = dict(zip(self._outputs, run(list(self._outputs), self._inputs)))
+        except ChervilError as error:
+            raise InvalidCall(str(error)) from error
         placed = {name: target for name, target in self._outputs.items() if target is not None}
         for name, target in placed.items():
             array, place = results[name].numpy(), target.numpy()

@@ -1,10 +1,10 @@
 """The model that is being exported, on its way to a graph or a plan for a machine that is not this one."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from chervil.api.engine import Settings
 from chervil.deploy.names import file_stem
 from chervil.errors import InputError, UnsupportedError, listed
 from chervil.formats.source import ModelLike, open_source
@@ -15,9 +15,10 @@ from chervil.ir.target import Target
 from chervil.lower import Lowered, lower
 from chervil.passes import optimize
 from chervil.runtime.calibration import ranges_for
-from chervil.runtime.compile.compiler import current_progress
-from chervil.runtime.compile.precision import Precision, Ranges
-from chervil.runtime.options import Options, Shapes
+from chervil.runtime.compile.pipeline import Pipeline
+from chervil.runtime.compile.precision import Precision, Ranges, expect_precision
+from chervil.runtime.compile.progress import report_progress
+from chervil.runtime.options import Options, Settings, Shapes
 from chervil.runtime.request.dynamic_graph import generic_graph
 
 
@@ -53,21 +54,18 @@ class ExportModel:
 
         A `cautious` graph has fewer checks that are only assumed, and may be slower.
         """
-        graph = generic_graph(self._model, self.label, self._options, "exported", cautious)
-        current_progress()("optimising", 0, 0)
-        if target is None:
-            return optimize(graph)
-        return self.precision.after_rules(optimize(self.precision.before_rules(graph, target), target))
+        read = partial(self._read, cautious)
+        if target is not None:
+            return Pipeline(target, self.precision).optimize(read)
+        report_progress("optimising")
+        return optimize(read())
 
     def lowered(self, target: Target) -> Lowered:
         """The kernels and the plan. The caller checks the precision, and the plan with `expect_standalone`."""
-        graph = self.optimized(target)
-        current_progress()("lowering", 0, 0)
-        return lower(graph, self.precision.target(target))
+        return Pipeline(target, self.precision).compile(self._read, lower)[0]
 
     def expect_precision(self, target: str, *allowed: str) -> None:
-        if (name := self.precision.name) not in allowed:
-            raise UnsupportedError(f"precision={name!r} is not for {target}, which takes {', '.join(allowed)}")
+        expect_precision(self.precision.name, allowed, target)
 
     def expect_standalone(self, plan: Plan, target: str) -> None:
         """Refuses, all at once, whatever would need Python at run time."""
@@ -78,3 +76,6 @@ class ExportModel:
         lacking += [describe_cpu_fallbacks(plan)] if plan.fallbacks else []
         if lacking:
             raise UnsupportedError(f"{self.label} needs what {target} lacks: {listed(dict.fromkeys(lacking), 32)}")
+
+    def _read(self, cautious: bool = False) -> Graph:
+        return generic_graph(self._model, self.label, self._options, "exported", cautious)

@@ -1,70 +1,79 @@
-"""Devices. Each is a target, a renderer, a compiler, an allocator and a launcher."""
+"""Devices. Each is a folder with a `Device` subclass, and one entry in `KINDS`."""
 
 import re
-from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, TypeAlias
+from dataclasses import dataclass
+from importlib import import_module
 
-from chervil.devices.device import Device
+from chervil.devices.device import Capabilities, Device, Hardware, OpenOptions
 from chervil.errors import DeviceError, UnsupportedError
 
-GPU_KINDS = ("webgpu", "opencl", "cuda")
 
-# Gives the JSON that a function finds, or found earlier under the same key.
-Keep: TypeAlias = Callable[[str, Callable[[], dict[str, Any]]], dict[str, Any]]
+@dataclass(frozen=True)
+class Kind:
+    device_class: str  # "module:Class", imported on first use
+    is_numbered: bool = False  # a machine may have several, as "cuda:1"
+    auto_rank: int = 0  # "auto" takes the real device of the highest rank, and none of rank 0
+    auto_needs: str = ""  # a distribution without which "auto" tries it last
+
+
+KINDS = {
+    "cpu": Kind("chervil.devices.cpu:Cpu"),
+    "webgpu": Kind("chervil.devices.gpu:Gpu", is_numbered=True, auto_rank=2),
+    "opencl": Kind("chervil.devices.gpu:Gpu", is_numbered=True, auto_rank=1),
+    # Another package may have brought CUDA's bindings without its compiler.
+    "cuda": Kind("chervil.devices.gpu:Gpu", is_numbered=True, auto_rank=3, auto_needs="nvidia-cuda-nvrtc"),
+    "openvx": Kind("chervil.devices.openvx.device:OpenVx"),
+    "xla": Kind("chervil.devices.xla.device:Xla", is_numbered=True),
+}
 
 
 def resolve(name: str) -> str:
-    """The one name of a device: "cpu", or a kind with its number unless that is 0."""
+    """The canonical name of a device: its kind, with its number unless that is 0."""
     if name == "auto":
-        from chervil.devices.gpu.discovery import adapters
-
         for kind in _fastest_first():
             with suppress(DeviceError):
-                if not adapters(kind)[0].is_software:  # which the CPU's own kernels always beat
+                if not discover(kind)[0].is_software:  # which the CPU's own kernels always beat
                     return kind
         return "cpu"
     match = re.fullmatch(r"([a-z]+)(?::([0-9]{1,9}))?", name)
-    if not match or not (match[1] in (*GPU_KINDS, "xla") or name in ("cpu", "cpu:0", "openvx", "openvx:0")):
-        kinds = ", ".join(map(repr, ("cpu", *GPU_KINDS, "openvx", "xla")))
-        raise DeviceError(f"there is no device {name!r}; this release has {kinds} and 'auto'")
+    if not match or match[1] not in KINDS or not (KINDS[match[1]].is_numbered or match[2] in (None, "0")):
+        raise DeviceError(f"there is no device {name!r}; this release has {', '.join(map(repr, KINDS))} and 'auto'")
     return f"{match[1]}:{number}" if (number := int(match[2] or 0)) else match[1]
 
 
-def _fastest_first() -> tuple[str, ...]:
-    """Another package may have brought CUDA's bindings without its compiler."""
+def device_class(name: str) -> type[Device]:
+    """For a canonical name."""
+    module, _, attribute = KINDS[name.partition(":")[0]].device_class.partition(":")
+    found: type[Device] = getattr(import_module(module), attribute)
+    return found
+
+
+def capabilities_of(name: str) -> Capabilities:
+    """Those of the kind, without opening a device."""
+    return device_class(resolve(name)).capabilities
+
+
+def discover(kind: str) -> list[Hardware]:
+    return device_class(kind).discover(kind)
+
+
+def accepts_budget(name: str) -> bool:
+    """The name "auto" does, and ignores it where it leads to a device that takes none."""
+    return name == "auto" or capabilities_of(name).has_memory_budget
+
+
+def open_device(name: str, options: OpenOptions | None = None) -> Device:
+    options, found = options or OpenOptions(), device_class(canonical := resolve(name))
+    if options.memory_budget is not None and not accepts_budget(name):
+        raise UnsupportedError(f"memory_budget is not supported on {found.title}; it bounds the memory of a GPU")
+    return found.open(canonical, options)
+
+
+def _fastest_first() -> list[str]:
     from importlib.metadata import distributions
 
-    return ("cuda", "webgpu", "opencl") if any(distributions(name="nvidia-cuda-nvrtc")) else GPU_KINDS
+    def rank(kind: Kind) -> int:
+        return kind.auto_rank if not kind.auto_needs or any(distributions(name=kind.auto_needs)) else 0
 
-
-def is_xla(name: str) -> bool:
-    return name.partition(":")[0] == "xla"
-
-
-def open_device(
-    name: str, memory_budget: int | None = None, precision: str = "exact", keep: Keep = lambda key, find: find()
-) -> Device:
-    """`keep` remembers what is found out about a driver, which for OpenVX depends on the precision."""
-    if (resolved := resolve(name)) == "openvx":
-        from chervil.devices.openvx.device import OpenVx
-
-        if memory_budget is not None:
-            raise UnsupportedError("memory_budget is not supported on OpenVX; it bounds the memory of a GPU")
-        return OpenVx(precision == "q7.8", keep)
-    if is_xla(resolved):
-        from chervil.devices.xla.device import Xla
-
-        if memory_budget is not None:
-            raise UnsupportedError("memory_budget is not supported on XLA, which manages its own memory")
-        return Xla(resolved)
-    if resolved != "cpu":
-        from chervil.devices.gpu import Gpu
-        from chervil.devices.gpu.discovery import open_driver
-
-        return Gpu(open_driver(resolved), memory_budget)
-    if memory_budget is not None and name != "auto":
-        raise UnsupportedError("memory_budget is not supported on the CPU; it bounds the memory of a GPU")
-    from chervil.devices.cpu import Cpu
-
-    return Cpu()
+    return sorted((name for name, kind in KINDS.items() if kind.auto_rank), key=lambda name: -rank(KINDS[name]))

@@ -1,134 +1,158 @@
-"""What the runtime needs from a device, and what the devices' executables have in common."""
+"""What the runtime needs from a device. A subclass overrides what differs from a plain device on host memory."""
 
-from collections.abc import Callable, Sequence
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from time import perf_counter
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeAlias
 
-import numpy as np
-
-from chervil.errors import DeviceError, InputError
-from chervil.ir import dims
-from chervil.ir.dims import Dim, Symbol
-from chervil.ir.dtypes import INT64, OBJECT, Array
-from chervil.ir.plan import Launch, Plan, Port
+from chervil.devices.executable import Executable, OnDevice
+from chervil.errors import UnsupportedError
+from chervil.ir.plan import CallHost, Plan
 from chervil.ir.target import Target
 
 if TYPE_CHECKING:
+    from chervil.ir.dtypes import Array
     from chervil.ir.graph import Graph
     from chervil.ir.kernel import Kernel
     from chervil.lower import Lowered
 
+# Gives the JSON that a function finds, or found earlier under the same key.
+Memoize: TypeAlias = Callable[[str, Callable[[], dict[str, Any]]], dict[str, Any]]
+# Gets the work done and the total.
+Progress: TypeAlias = Callable[[int, int], None]
+
 
 @dataclass(frozen=True)
-class Timing:
-    """One launch in one run, summed over the passes of a loop."""
+class Capabilities:
+    """What the runtime may ask of a device. What generated code may use is in its `Target`."""
 
-    launch: Launch
-    seconds: float
-    flops: int
-    traffic: int
+    precisions: tuple[str, ...] = ("exact",)
+    is_host: bool = False  # the CPU itself, so nothing is a fallback
+    needs_static_shapes: bool = False
+    has_buckets: bool = True
+    has_memory_budget: bool = False
+    sets_threads: bool = True
+    appends_in_place: bool = False  # to a KV cache
+    has_own_compiler: bool = False  # it takes no kernel IR, so a CUDA kernel must be lifted to graph operators
+    # Where eager tensors live. "offloaded" ones are the host's, and `Device.offload` gets each operator.
+    tensors: Literal["host", "device", "offloaded"] | None = None
 
 
-class Executable(Protocol):
-    """A loaded plan. Any number of threads may run it at once."""
+@dataclass(frozen=True)
+class Hardware:
+    description: str
+    is_software: bool = False  # a driver that emulates its device on the CPU
+
+
+@dataclass(frozen=True)
+class OpenOptions:
+    memory_budget: int | None = None
+    precision: str = "exact"
+    memoize: Memoize = lambda key, find: find()  # for what is slow to find out about a driver
+
+
+@dataclass(frozen=True)
+class TuneOptions:
+    """A search may end elsewhere each time and sum in another order, so its result is memoised."""
+
+    threads: int
+    memoize: Memoize
+    progress: Progress
+    may_search: bool
+    saved_target: dict[str, Any] | None  # of the saved engine that is being loaded
+
+
+class Device(ABC):
+    title: ClassVar[str]  # for messages, as in "not supported on XLA"
+    capabilities = Capabilities()
+    name: str  # canonical
+    target: Target
+    # DLPack's (device type, number) of its memory. None means that other libraries reach it only through the host.
+    dlpack_device: tuple[int, int] | None = None
+
+    @classmethod
+    @abstractmethod
+    def discover(cls, kind: str) -> list[Hardware]:
+        """At least one, in the order of their numbers. Otherwise a DeviceError says what to install."""
+
+    @classmethod
+    @abstractmethod
+    def open(cls, name: str, options: OpenOptions) -> Device: ...
+
+    @classmethod
+    def connection(cls, name: str) -> Hashable:
+        """Equal for devices that can share tensors."""
+        return name
 
     @property
-    def peak_bytes(self) -> int:
-        """The most working memory that it has held, constants aside."""
-
-    def run(
-        self,
-        inputs: Sequence[Array],
-        threads: int,
-        timeout: float | None = None,
-        stop: Callable[[], bool] | None = None,
-    ) -> list[Array]:
-        """The inputs are C-contiguous, aligned, and have the types of the plan's ports: the caller checks that.
-
-        Raises CheckFailed, InputError for an index out of range, and DeviceError for memory or time that ran out.
-        It looks at the clock and asks `stop`, whose yes is a DeviceError too, between launches and within loops.
-        """
-
-    def profile(self, inputs: Sequence[Array], threads: int) -> list[Timing]: ...
-
-    def release(self) -> None:
-        """Give back the working memory that no run is using."""
-
-
-class Device(Protocol):
-    @property
-    def target(self) -> Target: ...
-
-    @property
-    def name(self) -> str:
-        """What `open_device` takes."""
+    def hardware(self) -> Hardware:
+        kind, _, number = self.name.partition(":")
+        return self.discover(kind)[int(number or 0)]
 
     @property
     def peak_bytes(self) -> int | None:
         """The most memory that its executables have held together, if the device counts that itself."""
+        return None
 
-    def default_threads(self) -> int: ...
+    def default_threads(self) -> int:
+        from chervil.devices.cpu.host import usable_cores
 
-    def lower(self, graph: "Graph", target: Target) -> "Lowered":
-        """The plan and its kernels. A device that takes a graph whole, or tunes it, does that here.
+        return usable_cores()
 
-        `target` is the device's own, as the precision has changed it.
-        """
+    def tuned(self, options: TuneOptions) -> Device:
+        raise UnsupportedError(f"tune is not supported on {self.name!r}, whose kernels are not Chervil's")
 
-    def render(self, kernel: "Kernel") -> str:
-        """The source that the device's compiler is given."""
+    def lower(self, graph: Graph, target: Target) -> Lowered:
+        """`target` is the device's own, with the user's numerics. A device that takes graphs whole overrides this."""
+        from chervil.lower import lower
 
-    def assembly(self, kernel: "Kernel") -> str: ...
+        return lower(graph, target)
 
-    def compile(self, kernels: Sequence["Kernel"], progress: Callable[[int, int], None] | None = None) -> bytes:
-        """Machine code for the kernels. `progress` gets the number done and the total."""
+    @abstractmethod
+    def compile(self, kernels: Sequence[Kernel], progress: Progress | None = None) -> bytes: ...
 
+    @abstractmethod
     def load(self, plan: Plan, code: bytes) -> Executable:
         """The executable reads the plan's constants where they lie, and keeps them alive."""
 
+    # For tensors
+
+    def shares_memory(self, other: Device) -> bool:
+        return self.name == other.name
+
+    def from_dlpack(self, producer: Any) -> OnDevice:
+        """The memory of an object on `dlpack_device`."""
+        raise NotImplementedError
+
+    def synchronize(self) -> None:  # noqa: B027
+        """Wait for the work that runs have queued."""
+
+    def offload(self, graph: Graph) -> Callable[[Sequence[Array]], Array] | str:
+        """A function that runs one eager operator's graph, or the reason why the CPU must."""
+        raise NotImplementedError
+
+    def release(self) -> None:  # noqa: B027
+        """Free what the functions from `offload` hold. They set it up again on their next call."""
+
+    # For `inspect` and `bench`
+
+    def render(self, kernel: Kernel) -> str:
+        """The source that the device's compiler is given."""
+        raise UnsupportedError(f"the device {self.name!r} does not show its code")
+
+    def assembly(self, kernel: Kernel) -> str:
+        raise UnsupportedError(f"the device {self.name!r} does not show its machine code")
+
+    def subgraphs(self, plan: Plan) -> Mapping[CallHost, dict[str, Any]]:
+        """The host steps that are calls of the device's driver, each described as JSON."""
+        return {}
+
     def peak_flops(self, threads: int) -> float:
         """The measured float32 multiply-add rate, in operations a second."""
+        raise UnsupportedError(f"the device {self.name!r} does not measure its peak")
 
     def peak_bandwidth(self, threads: int) -> float:
         """The measured rate of reading its memory, in bytes a second."""
-
-
-class Objects(list[Any]):
-    """The strings, sequences and optionals of one run. Kernels see each as its position here."""
-
-    def handles(self, array: Array) -> Array:
-        self.extend(array.flat)
-        return np.arange(len(self) - array.size, len(self), dtype=INT64).reshape(array.shape)
-
-    def of(self, handles: Array) -> Array:
-        return np.fromiter((self[handle] for handle in handles.flat), OBJECT, handles.size).reshape(handles.shape)
-
-
-def sizes_of(ports: Sequence[Port], shapes: Sequence[tuple[int, ...]]) -> dict[Symbol, int]:
-    """The symbols' values. The kernels' safety rests on this check, so it is not left to the caller alone."""
-    sizes: dict[Dim, int] = {}
-    for port, shape in zip(ports, shapes, strict=True):
-        fits = len(shape) == port.type.rank
-        for size, given in zip(port.type.shape, shape):
-            low, high = dims.bounds(size)
-            fits = fits and sizes.setdefault(size, given) == given and low <= given <= high
-        if not fits:
-            raise InputError(f"input {port.name!r} must be {port.type}, not {list(shape)}")
-    return {symbol: size for symbol, size in sizes.items() if isinstance(symbol, Symbol)}
-
-
-def watcher(
-    timeout: float | None, stop: Callable[[], bool] | None, clock: Callable[[], float] = perf_counter
-) -> Callable[..., None]:
-    """A function that raises once a run that starts now must end."""
-    began = clock()
-
-    def watch(*_: object) -> None:
-        if timeout is not None and clock() - began > timeout:
-            raise DeviceError(f"the run passed its timeout of {timeout} s")
-        if stop is not None and stop():
-            raise DeviceError("the run was told to stop")
-
-    watch()
-    return watch
+        raise UnsupportedError(f"the device {self.name!r} does not measure its peak")

@@ -10,8 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from chervil.devices.device import Device, Executable
-from chervil.eager.operator_key import Form, layout_of
+from chervil.devices.device import Device
+from chervil.devices.executable import Executable
+from chervil.eager.operator_key import OperatorKey, layout_of
 from chervil.eager.protocol import Handler
 from chervil.eager.views import Ints, View, merged_axes, row_major
 from chervil.formats.files import Blob
@@ -25,7 +26,7 @@ from chervil.runtime.compile.compiler import Compiler
 from chervil.runtime.options import Options
 from chervil.runtime.request.signatures import Variant
 
-MAX_FORMS = 256
+MAX_LOADED_OPERATORS = 256
 # Only the last operator that needed more working memory than this keeps it.
 MAX_IDLE_BYTES = 1 << 18
 
@@ -36,13 +37,13 @@ _BITS: dict[int, DType] = {size: np.dtype(f"uint{8 * size}") for size in (1, 2, 
 
 class CompiledHandler(Handler):
     def __init__(self, device: Device) -> None:
-        self.name, self._threads = device.name, device.default_threads()
+        self.device, self.name, self._threads = device, device.name, device.default_threads()
         self.compilations = self.cache_hits = 0
-        self._loaded = lru_cache(MAX_FORMS)(self._load)
+        self._loaded = lru_cache(MAX_LOADED_OPERATORS)(self._load)
 
-    @abstractmethod
     def _open(self) -> Device:
-        """For one form."""
+        """The device of one operator key."""
+        return self.device
 
     @abstractmethod
     def _execute(self, device: Any, executable: Any, inputs: list[Any], work: int) -> Any:
@@ -69,21 +70,21 @@ class CompiledHandler(Handler):
         return self._over_axes("softmax", "softmax", dtype, [x], (axis,), dtype, x.shape)
 
     def matmul(self, dtype: DType, a: View, b: View) -> View:
-        (rows, depth), columns = a.shape[-2:], b.shape[-1]
+        (m, k), n = a.shape[-2:], b.shape[-1]
         # Leading axes along which only `a` moves may be more of its rows.
         *batch, last = merged_axes(a.shape[:-1], (a.strides[:-1], (*b.strides[:-2], 0))) or [(False, 1, (1, 0))]
         if last[2][1]:
             batch, last = [*batch, last], (False, 1, (1, 0))
-        arguments, first = [*(size for _, size, _ in batch), last[1], depth, columns], len(batch)
-        a_strides = [*(steps[0] for *_, steps in (*batch, last)), a.strides[-1] if depth > 1 else 1]
-        b_strides = [*(steps[1] for *_, steps in batch), b.strides[-2] if depth > 1 else 1]
-        b_strides.append(b.strides[-1] if columns > 1 else 1)
+        arguments, first = [*(size for _, size, _ in batch), last[1], k, n], len(batch)
+        a_strides = [*(steps[0] for *_, steps in (*batch, last)), a.strides[-1] if k > 1 else 1]
+        b_strides = [*(steps[1] for *_, steps in batch), b.strides[-2] if k > 1 else 1]
+        b_strides.append(b.strides[-1] if n > 1 else 1)
         layouts = (
             layout_of(a.dtype, range(first + 2), a_strides, arguments),
             layout_of(b.dtype, (*range(first), first + 1, first + 2), b_strides, arguments),
         )
-        form, shape = Form("matmul", "matmul", dtype, (), layouts), (*a.shape[:-2], rows, columns)
-        return self._run(form, (a, b), arguments, a.size * columns // 8, dtype, shape)
+        key, shape = OperatorKey("matmul", "matmul", dtype, (), layouts), (*a.shape[:-2], m, n)
+        return self._run(key, (a, b), arguments, a.size * n // 8, dtype, shape)
 
     def gather(self, x: View, axis: int, indices: Sequence[View]) -> View:
         end, bits = axis + len(indices), _BITS[x.dtype.itemsize]
@@ -95,29 +96,29 @@ class CompiledHandler(Handler):
         layouts = [layout_of(bits, range(len(own)), [stride for _, _, (stride,) in own], arguments)]
         for index, strides in zip(indices, zip(*(steps for *_, steps in picked))):
             layouts.append(layout_of(index.dtype, places, strides, arguments))
-        form = Form("gather", "index", bits, (len(before),), tuple(layouts))
+        key = OperatorKey("gather", "index", bits, (len(before),), tuple(layouts))
         shape = (*x.shape[:axis], *indices[0].shape, *x.shape[end:])
-        return self._run(form, (x, *indices), arguments, math.prod(shape), x.dtype, shape)
+        return self._run(key, (x, *indices), arguments, math.prod(shape), x.dtype, shape)
 
     def _over_axes(
         self, family: str, function: str, dtype: DType, operands: Sequence[View], axes: Ints, result: DType, shape: Ints
     ) -> View:
         """For operands of one shape."""
         whole = operands[0].shape
-        form, arguments = _merged_form(family, function, dtype, whole, axes, *[(x.dtype, x.strides) for x in operands])
-        return self._run(form, operands, arguments, math.prod(whole), result, shape)
+        key, arguments = _merged_key(family, function, dtype, whole, axes, *[(x.dtype, x.strides) for x in operands])
+        return self._run(key, operands, arguments, math.prod(whole), result, shape)
 
     def _run(
-        self, form: Form, operands: Sequence[View], arguments: Sequence[int], work: int, dtype: DType, shape: Ints
+        self, key: OperatorKey, operands: Sequence[View], arguments: Sequence[int], work: int, dtype: DType, shape: Ints
     ) -> View:
         inputs = [x.storage for x in operands]
         inputs += map(_carrier, arguments)
         inputs += [_carrier(x.offset) for x in operands]
-        return View(self, self._execute(*self._loaded(form), inputs, work), dtype, shape, row_major(shape))
+        return View(self, self._execute(*self._loaded(key), inputs, work), dtype, shape, row_major(shape))
 
-    def _load(self, form: Form) -> tuple[Device, Executable]:
+    def _load(self, key: OperatorKey) -> tuple[Device, Executable]:
         device = self._open()
-        compiler = Compiler(_Operator(form), device, skipped_rules=(), strict=False)
+        compiler = Compiler(_OperatorSource(key), device, skipped_rules=(), strict=False)
         store = PlanStore(compiler, Options(self.name), Cache(None, self._threads), None)
         entry = store.plan(Variant(Signature({})))
         assert entry.executable is not None, entry.record
@@ -126,16 +127,16 @@ class CompiledHandler(Handler):
         return device, entry.executable
 
 
-class _Operator(Source):
-    """A form as a model's source and as the model. The cache knows it by its text, so a hit builds no graph."""
+class _OperatorSource(Source):
+    """A key as a model's source and as the model. The cache knows it by its text, so a hit builds no graph."""
 
     inputs: Sequence[TensorInfo] = ()
     optional_inputs: Sequence[TensorInfo] = ()
     outputs: Sequence[TensorInfo] = ()
 
-    def __init__(self, form: Form) -> None:
-        super().__init__("operator", f"the eager operator {form.function!r}", Blob.of_bytes(repr(form).encode()))
-        self._form = form
+    def __init__(self, key: OperatorKey) -> None:
+        super().__init__("operator", f"the eager operator {key.function!r}", Blob.of_bytes(repr(key).encode()))
+        self._key = key
 
     def model(self) -> Model:
         return self
@@ -146,13 +147,13 @@ class _Operator(Source):
     def graph(self, signature: Signature) -> Graph:
         from chervil.eager.graphs import graph_of
 
-        return graph_of(self._form)
+        return graph_of(self._key)
 
 
 @lru_cache(maxsize=1024)
-def _merged_form(
+def _merged_key(
     family: str, function: str, dtype: DType, shape: Ints, axes: Ints, *operands: tuple[DType, Ints]
-) -> tuple[Form, Ints]:
+) -> tuple[OperatorKey, Ints]:
     merged = merged_axes(shape, [strides for _, strides in operands], axes)
     works_on_axes = family in ("reduce", "softmax")
     if not any(is_marked == works_on_axes for is_marked, _, _ in merged):
@@ -164,7 +165,7 @@ def _merged_form(
         layout_of(own, range(len(sizes)), strides, arguments) for (own, _), strides in zip(operands, zip(*steps))
     ]
     marked = tuple(axis for axis, is_marked in enumerate(marks) if is_marked)
-    return Form(family, function, dtype, marked, tuple(layouts)), tuple(arguments)
+    return OperatorKey(family, function, dtype, marked, tuple(layouts)), tuple(arguments)
 
 
 @lru_cache(maxsize=1024)

@@ -12,9 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from chervil.api.engine import Engine, Settings
-from chervil.devices import is_xla
-from chervil.eager.tensor import Tensor, tensor
+from chervil.devices import capabilities_of, device_class, resolve
+from chervil.eager.tensor import Tensor, assign, tensor, view_of, wrapper_for
 from chervil.errors import InputError, ModelError, UnsupportedError
 from chervil.formats.building.messages import blaming
 from chervil.formats.cuda import launching
@@ -26,9 +25,10 @@ from chervil.ir.dims import Dim, Symbol
 from chervil.ir.dtypes import BOOL
 from chervil.ir.graph import Graph, Node, TensorType
 from chervil.ir.launch import RunKernel
-from chervil.runtime.options import Options, checked_path
+from chervil.runtime.model import CompiledModel
+from chervil.runtime.options import Options, Settings, checked_path
 
-_MAX_ENGINES = 16
+_MAX_COMPILED = 16
 _NAME = re.compile(r"[A-Za-z_][\w:]*(\s*<[^;{}\n]*>)?")
 
 
@@ -75,7 +75,7 @@ class CudaKernel:
     def __init__(self, program: simt.Program) -> None:
         self._program, self._encoded = program, simt.encode(program)
         self._written = program.written
-        self._engine = lru_cache(_MAX_ENGINES)(_compile)
+        self._compiled = lru_cache(_MAX_COMPILED)(_compile)
 
     def __repr__(self) -> str:
         return f"<CudaKernel {launching.signature(self._program)}>"
@@ -108,7 +108,7 @@ class CudaKernel:
                 raise InputError("it writes to no tensor, so a launch would do nothing")
             for position, result in zip(op.written, self._run(op, operands, device)):
                 if isinstance(target := operands[position], Tensor):
-                    target._view = tensor(result, target.device).reshape(target.shape)._view
+                    assign(target, tensor(result, target.device).reshape(target.shape))
                 elif target is not None:
                     target[...] = np.asarray(result).reshape(target.shape)
 
@@ -162,27 +162,31 @@ class CudaKernel:
     def _run(self, op: RunKernel, operands: Sequence[Any], device: str) -> Iterable[Any]:
         feed = {f"x{n}": np.empty(0, np.uint8) if x is None else x.reshape(-1) for n, x in enumerate(operands)}
         types = [TensorType(x.dtype.newbyteorder("="), x.shape) for x in feed.values()]
-        if is_xla(device):
-            return self._engine(device, op, tuple(zip(feed, types))).run(feed).values()
+        if capabilities_of(device).has_own_compiler:
+            return self._compiled(device, op, tuple(zip(feed, types))).run(feed).values()
         op, sizes = _generalized(op)
         inputs = [(name, replace(x, shape=(Symbol(f"{name}_size"),))) for name, x in zip(feed, types)]
         inputs += [(x.name, TensorType(BOOL, (x, 0))) for x in sizes]  # a plan learns its symbols from shapes
         feed |= {x.name: np.empty((size, 0), BOOL) for x, size in sizes.items()}
-        return self._engine(device, op, tuple(inputs)).run(feed, as_tensors=True).values()
+        model = self._compiled(device, op, tuple(inputs))
+        return model.run(feed, wrap=wrapper_for(model.device)).values()
 
 
-def _compile(device: str, op: RunKernel, types: Sequence[tuple[str, TensorType]]) -> Engine:
+def _compile(device: str, op: RunKernel, types: Sequence[tuple[str, TensorType]]) -> CompiledModel:
     inputs = tuple(build.parameter(name, x.dtype, x.shape) for name, x in types)
     operands = inputs[: max(op.operand_of.values()) + 1]
-    if is_xla(device):
+    if capabilities_of(device).has_own_compiler:
         try:
             graph = Graph(inputs, tuple(lift(op, operands)[0]))
         except NotLifted as obstacle:
-            raise UnsupportedError(f"XLA runs only a kernel that can become graph operators, but {obstacle}") from None
+            problem = f"{device_class(resolve(device)).title} runs only a kernel that can become graph operators"
+            raise UnsupportedError(f"{problem}, but {obstacle}") from None
     else:
         node = Node(op, operands, ())
         graph = Graph(inputs, node.outputs, effects=(node,))
-    return Engine(replace(open_source(graph), label=f"the kernel {op.program.name!r}"), Options(device), Settings())
+    return CompiledModel(
+        replace(open_source(graph), label=f"the kernel {op.program.name!r}"), Options(device), Settings()
+    )
 
 
 def _flattened(arguments: Sequence[Any]) -> Iterator[Any]:
@@ -201,7 +205,7 @@ def _expect_writable(x: Any, op: RunKernel, position: int) -> None:
     name = next(op.program.spaces[space].name for space, operand in op.operand_of.items() if operand == position)
     if isinstance(x, np.ndarray) and not x.flags.writeable:
         raise InputError(f"it writes to {name!r}, whose array is read-only")
-    if isinstance(x, Tensor) and x.size and not (x._view.is_row_major and x.size == x._view.storage.shape[0]):
+    if isinstance(x, Tensor) and x.size and not (view_of(x).is_row_major and x.size == view_of(x).storage.shape[0]):
         problem = "a slice, transpose or broadcast of another tensor, which would not get the new values"
         raise InputError(f"it writes to {name!r}, but that is {problem}")
 

@@ -1,9 +1,9 @@
-"""The graph of an eager operator's form."""
+"""The graph of an eager operator's key."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial, reduce
 
-from chervil.eager.operator_key import Form, Layout
+from chervil.eager.operator_key import Layout, OperatorKey
 from chervil.ir import build, composites, dtypes, ops
 from chervil.ir.build import add, div, elementwise, equal, less, mul, sub, where
 from chervil.ir.dims import Dim, Shape, Symbol
@@ -12,19 +12,19 @@ from chervil.ir.graph import Graph, Value, originating
 from chervil.lower.select.views import Windows
 
 
-def graph_of(form: Form) -> Graph:
+def graph_of(key: OperatorKey) -> Graph:
     """Its inputs are each operand's storage, and then for each argument an empty tensor of the shape [argument, 0].
 
     The arguments are the sizes, each operand's open strides, and each operand's offset.
     """
-    count = 1 + max(axis for layout in form.operands for axis in layout.axes)
+    count = 1 + max(axis for layout in key.operands for axis in layout.axes)
     sizes, strides = [Symbol(f"size{axis}", low=1) for axis in range(count)], list[Symbol]()
-    offsets = [Symbol(f"offset{n}") for n in range(len(form.operands))]
-    storages = [build.parameter(f"x{n}", x.dtype, [Symbol(f"length{n}")]) for n, x in enumerate(form.operands)]
-    shapes = [tuple(sizes[axis] for axis in layout.axes) for layout in form.operands]
-    with originating(form.function):
-        operands = [_strided(*each, strides) for each in zip(storages, form.operands, shapes, offsets)]
-        result = FAMILIES[form.family](form, operands, shapes)
+    offsets = [Symbol(f"offset{n}") for n in range(len(key.operands))]
+    storages = [build.parameter(f"x{n}", x.dtype, [Symbol(f"length{n}")]) for n, x in enumerate(key.operands)]
+    shapes = [tuple(sizes[axis] for axis in layout.axes) for layout in key.operands]
+    with originating(key.function):
+        operands = [_strided(*each, strides) for each in zip(storages, key.operands, shapes, offsets)]
+        result = FAMILIES[key.family](key, operands, shapes)
     arguments = [build.parameter(symbol.name, BOOL, (symbol, 0)) for symbol in (*sizes, *strides, *offsets)]
     return Graph((*storages, *arguments), (result,), ("result",))
 
@@ -44,38 +44,38 @@ def _strided(x: Value, layout: Layout, shape: Shape, offset: Symbol, strides: li
     return build.reshape(x, [1 if step == "0" else size for size, step in zip(shape, layout.steps)])
 
 
-def _widened(form: Form, operands: Sequence[Value]) -> list[Value]:
-    return [build.cast(build.cast(x, form.dtype), dtypes.compute_type(form.dtype)) for x in operands]
+def _widened(key: OperatorKey, operands: Sequence[Value]) -> list[Value]:
+    return [build.cast(build.cast(x, key.dtype), dtypes.compute_type(key.dtype)) for x in operands]
 
 
-def _elementwise(form: Form, operands: Sequence[Value], shapes: Sequence[Shape]) -> Value:
-    result = ELEMENTWISE[form.function](*_widened(form, operands))
-    return build.broadcast(result if result.dtype == BOOL else build.cast(result, form.dtype), shapes[0])
+def _elementwise(key: OperatorKey, operands: Sequence[Value], shapes: Sequence[Shape]) -> Value:
+    result = ELEMENTWISE[key.function](*_widened(key, operands))
+    return build.broadcast(result if result.dtype == BOOL else build.cast(result, key.dtype), shapes[0])
 
 
-def _where(form: Form, operands: Sequence[Value], shapes: Sequence[Shape]) -> Value:
+def _where(key: OperatorKey, operands: Sequence[Value], shapes: Sequence[Shape]) -> Value:
     return build.broadcast(where(*operands), shapes[0])
 
 
-def _reduce(form: Form, operands: Sequence[Value], shapes: Sequence[Shape]) -> Value:
-    x = build.broadcast(reduce(mul, _widened(form, operands)), shapes[0])
-    result = build.mean(x, form.axes) if form.function == "mean" else build.reduce(_REDUCE[form.function], x, form.axes)
-    return build.cast(result, form.dtype)
+def _reduce(key: OperatorKey, operands: Sequence[Value], shapes: Sequence[Shape]) -> Value:
+    x = build.broadcast(reduce(mul, _widened(key, operands)), shapes[0])
+    result = build.mean(x, key.axes) if key.function == "mean" else build.reduce(_REDUCE[key.function], x, key.axes)
+    return build.cast(result, key.dtype)
 
 
-def _softmax(form: Form, operands: Sequence[Value], shapes: Sequence[Shape]) -> Value:
-    return build.apply(composites.Softmax(*form.axes), build.broadcast(build.cast(operands[0], form.dtype), shapes[0]))
+def _softmax(key: OperatorKey, operands: Sequence[Value], shapes: Sequence[Shape]) -> Value:
+    return build.apply(composites.Softmax(*key.axes), build.broadcast(build.cast(operands[0], key.dtype), shapes[0]))
 
 
-def _matmul(form: Form, operands: Sequence[Value], shapes: Sequence[Shape]) -> Value:
-    a, b = (build.broadcast(build.cast(x, form.dtype), x.shape[:-2] + s[-2:]) for x, s in zip(operands, shapes))
+def _matmul(key: OperatorKey, operands: Sequence[Value], shapes: Sequence[Shape]) -> Value:
+    a, b = (build.broadcast(build.cast(x, key.dtype), x.shape[:-2] + s[-2:]) for x, s in zip(operands, shapes))
     product = build.matmul(a, b)
     return build.broadcast(product, shapes[0][:-2] + product.shape[-2:])
 
 
-def _gather(form: Form, operands: Sequence[Value], shapes: Sequence[Shape]) -> Value:
+def _gather(key: OperatorKey, operands: Sequence[Value], shapes: Sequence[Shape]) -> Value:
     x, *indices = map(build.broadcast, operands, shapes)
-    return build.gather(x, [i if i.dtype.kind == "i" else build.cast(i, INT64) for i in indices], *form.axes)
+    return build.gather(x, [i if i.dtype.kind == "i" else build.cast(i, INT64) for i in indices], *key.axes)
 
 
 def _differs(a: Value, b: Value | Dim) -> Value:

@@ -1,4 +1,4 @@
-"""The handlers of the CPU and of GPUs, one for each device and process."""
+"""The handlers of tensors in the host's memory and in a GPU's."""
 
 from __future__ import annotations
 
@@ -7,58 +7,32 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from chervil.devices import GPU_KINDS, resolve
-from chervil.devices.cpu import Cpu
-from chervil.devices.device import Executable
+from chervil.devices.device import Device
+from chervil.devices.executable import Executable, RunContext
 from chervil.devices.gpu import Gpu
-from chervil.devices.gpu.discovery import open_driver
-from chervil.devices.gpu.driver import DeviceArray, Driver, OutOfMemory
+from chervil.devices.gpu.driver import DeviceArray, OutOfMemory
 from chervil.eager.compiled import MAX_IDLE_BYTES, CompiledHandler
-from chervil.eager.protocol import Handler
 from chervil.eager.views import View, row_major
-from chervil.errors import DeviceError, InputError, UnsupportedError
+from chervil.errors import DeviceError
 from chervil.ir.dtypes import Array
 
 if TYPE_CHECKING:
     from chervil.devices.gpu.executable import GpuExecutable
 
-_MIN_SHARED_WORK = 1 << 15  # less does not repay waking the pool
+_MIN_PARALLEL_WORK = 1 << 15  # less does not repay waking the pool
 # A freed block stays until the work that uses it is done, so the host may not run too far ahead of a GPU.
 _MAX_QUEUED_BYTES = 1 << 28
 _MIN_COUNTED_BYTES = 1 << 16
-
-_handlers: dict[Driver | None, Handler] = {}
-
-
-def open_handler(device: object) -> Handler:
-    if not isinstance(device, str):
-        raise InputError(f"device must be a name such as 'cpu', not {device!r:.80}")
-    name = device if device == "cpu" else resolve(device)
-    if name == "openvx":
-        from chervil.eager.openvx import open_openvx
-
-        return open_openvx()
-    if name.partition(":")[0] not in ("cpu", *GPU_KINDS):
-        raise UnsupportedError(f"{name!r} runs whole models and holds no Tensors; use the CPU or a GPU's own device")
-    return handler_of(None if name == "cpu" else open_driver(name))
+_SERIAL = RunContext()
 
 
-def handler_of(driver: Driver | None) -> Handler:
-    """Without a driver, the CPU's."""
-    if (handler := _handlers.get(driver)) is None:
-        for lost in [x for x in list(_handlers) if x and x.loss]:
-            _handlers.pop(lost, None)
-        handler = _handlers.setdefault(driver, GpuHandler(driver) if driver else CpuHandler())
-    return handler
-
-
-class CpuHandler(CompiledHandler):
+class HostHandler(CompiledHandler):
     """Its storage is a flat array, of whatever type."""
 
-    def __init__(self) -> None:
-        self._device = Cpu()
+    def __init__(self, device: Device) -> None:
+        super().__init__(device)
+        self._parallel = RunContext(self._threads)
         self._holder: Executable | None = None
-        super().__init__(self._device)
 
     def upload(self, array: Array) -> View:
         return self.adopt(_copied(array))
@@ -79,12 +53,10 @@ class CpuHandler(CompiledHandler):
     def dense(self, x: View) -> Array:
         return self.host_view(x) if x.is_row_major else self.download(x)
 
-    def _open(self) -> Cpu:
-        return self._device
-
-    def _execute(self, device: Cpu, executable: Executable, inputs: list[Any], work: int) -> Array:
+    def _execute(self, device: Device, executable: Executable, inputs: list[Any], work: int) -> Array:
         try:
-            return executable.run(inputs, self._threads if work >= _MIN_SHARED_WORK else 1)[0].reshape(-1)
+            result: Array = executable.run(inputs, self._parallel if work >= _MIN_PARALLEL_WORK else _SERIAL)[0]
+            return result.reshape(-1)
         finally:
             if executable.peak_bytes > MAX_IDLE_BYTES:
                 last, self._holder = self._holder, executable
@@ -95,13 +67,16 @@ class CpuHandler(CompiledHandler):
 class GpuHandler(CompiledHandler):
     """Its storage is a flat DeviceArray, of whatever type."""
 
-    driver: Driver
-
-    def __init__(self, driver: Driver) -> None:
-        self.driver = driver
+    def __init__(self, device: Device) -> None:
+        assert isinstance(device, Gpu)
+        super().__init__(device)
+        self.driver, self._context = device.driver, RunContext(self._threads, keep_on_device=(True,))
         self._holder: tuple[Gpu, GpuExecutable] | None = None
         self._queued_bytes = 0
-        super().__init__(self._open())
+
+    @property
+    def is_lost(self) -> bool:
+        return self.driver.loss is not None
 
     def upload(self, array: Array) -> View:
         with self.driver as driver:
@@ -129,14 +104,14 @@ class GpuHandler(CompiledHandler):
 
     def _execute(self, device: Gpu, executable: GpuExecutable, inputs: list[Any], work: int) -> DeviceArray:
         try:
-            (result,) = executable.run_on_device(inputs, self._threads, None, (True,))
+            (result,) = executable.run(inputs, self._context)
         finally:
             if device.allocator.taken_bytes > MAX_IDLE_BYTES:
                 last, self._holder = self._holder, (device, executable)
                 if last is not None and last[1] is not executable:
                     self._queued_bytes += last[0].allocator.taken_bytes
                     with last[0].allocator.lock:  # `release` would wait for the device
-                        last[1].drop_working_memory()
+                        last[1].workspace.drop_working_memory()
         assert isinstance(result, DeviceArray)
         return self._queued(result)
 
@@ -144,8 +119,7 @@ class GpuHandler(CompiledHandler):
         self._queued_bytes += max(result.block.nbytes, _MIN_COUNTED_BYTES)
         if self._queued_bytes > _MAX_QUEUED_BYTES:
             self._queued_bytes = 0
-            with self.driver:
-                self.driver.finish()
+            self.device.synchronize()
         return DeviceArray(result.block, result.dtype, (math.prod(result.shape),))
 
 

@@ -15,7 +15,7 @@ class Layout(NamedTuple):
     steps: str
 
 
-class Form(NamedTuple):
+class OperatorKey(NamedTuple):
     family: str
     function: str
     dtype: DType

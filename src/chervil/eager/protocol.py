@@ -4,13 +4,11 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from chervil.devices.device import Device
 from chervil.eager.views import Ints, View
 from chervil.ir.dtypes import Array, DType
-
-if TYPE_CHECKING:
-    from chervil.devices.gpu.driver import Driver
 
 
 class Handler(ABC):
@@ -21,7 +19,11 @@ class Handler(ABC):
     """
 
     name: str
-    driver: Driver | None = None
+    device: Device
+
+    @property
+    def is_lost(self) -> bool:
+        return False
 
     @abstractmethod
     def upload(self, array: Array) -> View:

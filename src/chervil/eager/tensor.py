@@ -8,13 +8,15 @@ from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 
-from chervil.eager import dlpack, indexing, intake, operators, views
-from chervil.eager.handlers import open_handler
+from chervil.devices.device import Device
+from chervil.devices.executable import Data
+from chervil.eager import dlpack, indexing, operators, transfer, views
 from chervil.eager.operators import Operand
 from chervil.eager.promotion import checked_dtype
 from chervil.eager.protocol import Handler
+from chervil.eager.registry import open_handler
 from chervil.eager.views import Ints, View
-from chervil.errors import InputError
+from chervil.errors import InputError, UnsupportedError
 from chervil.ir.dtypes import Array, DType, name_of
 from chervil.runtime.request.inputs import show
 
@@ -90,7 +92,7 @@ class Tensor:
 
     def to(self, device: str) -> Tensor:
         """The same values on that device."""
-        view = intake.moved(self._view, open_handler(device))
+        view = transfer.moved(self._view, open_handler(device))
         return self if view is self._view else Tensor(view)
 
     def numpy(self) -> Array:
@@ -131,6 +133,13 @@ class Tensor:
     ) -> Any:
         return dlpack.export(self._view, stream, max_version, dl_device, copy)
 
+    def __chervil_input__(self, device: Device | None) -> Data:
+        """As a model's input. What is in that device's memory stays there."""
+        handler = self._view.handler
+        is_there = device is not None and handler.device.shares_memory(device)
+        dense: Data = handler.dense(self._view) if is_there else np.asarray(self)
+        return dense
+
     def __reduce__(self) -> tuple[Any, ...]:
         return tensor, (self.numpy(), self.device)
 
@@ -160,7 +169,7 @@ class Tensor:
         return isinstance(found := self == value, Tensor) and bool(found.any())
 
     def __getitem__(self, key: Any) -> Tensor:
-        parts = [x._view if isinstance(x, Tensor) else x for x in (key if isinstance(key, tuple) else (key,))]
+        parts = [view_of(x) if isinstance(x, Tensor) else x for x in (key if isinstance(key, tuple) else (key,))]
         return Tensor(indexing.indexed(self._view, parts))
 
     def __setitem__(self, key: Any, value: Any) -> NoReturn:
@@ -244,6 +253,24 @@ class Tensor:
         return Tensor(operators.reduce(function, self._view, axes, keepdims))
 
 
+def view_of(x: Tensor) -> View:
+    return x._view  # noqa: SLF001
+
+
+def assign(x: Tensor, values: Tensor) -> None:
+    """For the launch of a CUDA kernel, the only thing that changes a tensor."""
+    x._view = view_of(values)  # noqa: SLF001
+
+
+def wrapper_for(device: Device) -> Callable[[Data], Tensor]:
+    """Makes tensors of a model's outputs on this device."""
+    if device.capabilities.tensors is None:
+        problem = f"as_tensors is not supported on {device.title}, which holds no Tensors"
+        raise UnsupportedError(f"{problem}; its outputs are arrays")
+    handler = open_handler(device.name)
+    return lambda output: Tensor(handler.adopt(output))
+
+
 def tensor(data: Any, device: str = "cpu", dtype: Any = None) -> Tensor:
     """The values of an array, a number, nested lists, a Tensor or any DLPack producer, on a device.
 
@@ -251,32 +278,32 @@ def tensor(data: Any, device: str = "cpu", dtype: Any = None) -> Tensor:
     """
     handler, wanted = open_handler(device), None if dtype is None else checked_dtype(dtype)
     if not isinstance(data, Tensor):
-        return Tensor(intake.taken(data, handler, wanted))
+        return Tensor(transfer.taken(data, handler, wanted))
     if wanted is None or wanted == data.dtype:
-        return Tensor(intake.moved(data._view, handler))
-    if data._view.handler is handler:
+        return Tensor(transfer.moved(view_of(data), handler))
+    if view_of(data).handler is handler:
         return data.astype(wanted)
-    return Tensor(intake.taken(np.asarray(data), handler, wanted))
+    return Tensor(transfer.taken(np.asarray(data), handler, wanted))
 
 
 def where(condition: Any, a: Any, b: Any) -> Tensor:
     """The elements of `a` where the condition holds, else those of `b`. At least one of the three is a Tensor."""
-    handler = next((x._view.handler for x in (condition, a, b) if isinstance(x, Tensor)), None)
+    handler = next((view_of(x).handler for x in (condition, a, b) if isinstance(x, Tensor)), None)
     if handler is None:
         raise InputError("where needs a Tensor among its operands, to know the device")
     test, *choices = (_expect_operand(x, handler) for x in (condition, a, b))
-    return Tensor(operators.where(test if isinstance(test, View) else intake.taken(bool(test), handler), *choices))
+    return Tensor(operators.where(test if isinstance(test, View) else transfer.taken(bool(test), handler), *choices))
 
 
 def _operand(value: Any, handler: Handler) -> Operand | None:
     if isinstance(value, Tensor):
-        return value._view
+        return view_of(value)
     if isinstance(value, np.generic):  # else `x * np.sqrt(2)` would be float64
         value = value.item()
     for kind in (float, bool, int):
         if isinstance(value, kind):
             return kind(value)
-    return intake.taken(value, handler) if isinstance(value, np.ndarray | list | tuple) else None
+    return transfer.taken(value, handler) if isinstance(value, np.ndarray | list | tuple) else None
 
 
 def _expect_operand(value: Any, handler: Handler) -> Operand:

@@ -270,11 +270,32 @@ def substitute(dim: Dim, values: Mapping[Symbol, Dim]) -> Dim:
     return from_terms(terms)
 
 
-def evaluate(dim: Dim, values: Mapping[Symbol, int]) -> int:
-    result = substitute(dim, values)
-    if not isinstance(result, int):
-        raise KeyError(f"no value for a symbol in {result}")
-    return result
+_ON_INTS: dict[str, Callable[..., int]] = {
+    "floordiv": lambda a, b: a // b if b else 0,
+    "min": min,
+    "max": max,
+    "broadcast": lambda *sizes: next((size for size in sizes if size != 1), 1),
+}
+
+
+def evaluate(
+    dim: Dim, values: Mapping[Symbol, int], memo: dict[Dim, int] | None = None, fixed: frozenset[Symbol] = frozenset()
+) -> int:
+    """Raises KeyError for a symbol without a value. `memo` keeps the parts that depend only on the `fixed` symbols."""
+    if isinstance(dim, int):
+        return dim
+    if isinstance(dim, Symbol):
+        return values[dim]
+    if memo is None or (value := memo.get(dim)) is None:
+        if isinstance(dim, Call):
+            value = _ON_INTS[dim.function](*(evaluate(x, values, memo, fixed) for x in dim.args))
+        else:
+            value = sum(
+                c * math.prod(evaluate(x, values, memo, fixed) for x in atoms) for atoms, c in dim.terms.items()
+            )
+        if memo is not None and dim.symbols <= fixed:
+            memo[dim] = value
+    return value
 
 
 def stride_of(dim: Dim, symbol: Symbol) -> Dim | None:

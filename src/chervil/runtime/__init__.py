@@ -1,1 +1,1 @@
-"""The engine: it picks a plan for each request, and finds that plan in memory, on disk or by compiling."""
+"""The runtime. `model.py` ties its stages together: `request/`, `compile/`, `cache/` and `run/`, in import order."""

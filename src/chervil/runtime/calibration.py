@@ -2,18 +2,19 @@
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from copy import deepcopy
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from chervil.api.engine import Engine, Settings
 from chervil.errors import InputError
 from chervil.formats.source import Source
 from chervil.ir import dtypes
 from chervil.ir.dtypes import Array
 from chervil.runtime.compile.precision import Ranges
-from chervil.runtime.options import Options
+from chervil.runtime.model import CompiledModel
+from chervil.runtime.options import Options, Settings
 
 
 def ranges_for(source: Source, feeds: Any, options: Options, settings: Settings) -> Ranges | None:
@@ -35,25 +36,27 @@ def calibrate(source: Source, feeds: Any, options: Options, settings: Settings) 
         raise InputError(f"precision='int8' needs calibration data: {example}")
     if isinstance(feeds, Mapping | str | bytes | np.ndarray) or not isinstance(feeds, Iterable):
         raise InputError(f"calibration must be {example}, not {type(feeds).__name__}")
-    engine = with_state = None
+    model = with_state = None
     ends: dict[str, Array] = {}
     sums: dict[str, Array] = {}
     for number, feed in enumerate(feeds):
-        if engine is None:
-            engine = Engine(source, Options(outputs=options.outputs), replace(settings, finds_ranges=options.precision))
-            if any(info.is_streaming for info in engine._inputs.variables):
-                with_state = _streaming(Engine(source, Options(outputs=options.outputs), settings))
+        if model is None:
+            model = CompiledModel(
+                source, Options(outputs=options.outputs), replace(settings, finds_ranges=options.precision)
+            )
+            if any(info.is_streaming for info in model.inputs.variables):
+                with_state = _streaming(CompiledModel(source, Options(outputs=options.outputs), settings))
         try:
-            for function, layer, rows in _statistics(engine, with_state(feed) if with_state else feed):
+            for function, layer, rows in _statistics(model, with_state(feed) if with_state else feed):
                 found, join = (ends, np.maximum) if function == "max" else (sums, np.add)
                 found[layer] = join(found[layer], rows) if layer in found else rows.astype(np.float64)
         except InputError as error:
             raise InputError(f"calibration feed {number}: {error}") from None
-    if engine is None:
+    if model is None:
         raise InputError("the calibration data is empty; it needs at least one feed")
     reached = [layer for layer, (_, lengths) in sums.items() if lengths.all()]  # some branch may never have been taken
     if not sums:
-        problem = "has no product or dense convolution with constant float weights"
+        problem = "has no matmul or dense convolution with constant float weights"
         warnings.warn(
             f"precision={options.precision!r} changes nothing: {source.label} {problem}", RuntimeWarning, stacklevel=3
         )
@@ -62,23 +65,23 @@ def calibrate(source: Source, feeds: Any, options: Options, settings: Settings) 
     return Ranges.of({x: np.stack([-ends[x][0], ends[x][1], sums[x][0] / sums[x][1]]) for x in reached})
 
 
-def _streaming(engine: Engine) -> Callable[[Any], dict[str, Any]]:
+def _streaming(model: CompiledModel) -> Callable[[Any], dict[str, Any]]:
     """Takes feeds as consecutive steps, and adds to each the variables that the earlier ones left."""
-    state = engine.state()
+    state = model.state()
 
     def with_state(feed: Any) -> dict[str, Any]:
-        before = dict(state)
-        engine.run(feed, state=state)
+        before = deepcopy(state.held[0])
+        model.run(feed, state)
         return {**before, **feed}
 
     return with_state
 
 
-def _statistics(engine: Engine, feed: Any) -> Iterator[tuple[str, str, Array]]:
-    for name, array in zip(*engine._inputs.arrays(feed)):
+def _statistics(model: CompiledModel, feed: Any) -> Iterator[tuple[str, str, Array]]:
+    for name, array in zip(*model.inputs.arrays(feed)):
         if dtypes.is_float(array.dtype) and not np.isfinite(np.asarray(array)).all():
             raise InputError(f"input {name!r} holds NaN or an infinity")
-    for name, rows in engine._run(feed).items():
+    for name, rows in model.run(feed).items():
         function, layer, *_ = name.split()
         if function == "add" and not np.isfinite(rows).all():
             raise InputError("it leads to NaN or an infinity inside the model")

@@ -1,13 +1,12 @@
 """The arguments of `compile`, checked and in one plain form."""
 
 import os
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any, Literal, TypeAlias
 
-from chervil.errors import InputError, UnsupportedError
+from chervil.errors import InputError
 
 Shapes: TypeAlias = Mapping[str, Sequence[int | None]]
 Ladder: TypeAlias = Sequence[int] | Literal["pow2"]
@@ -47,12 +46,15 @@ class Options:
         self.buckets = None if self.buckets is None else _checked_buckets(self.buckets)
 
 
-def expect_for_xla(options: Options, threads: int | None, default_threads: int) -> None:
-    if options.buckets:
-        raise UnsupportedError("buckets are not supported on XLA, which compiles for each shape; warmup takes shapes")
-    if threads not in (None, default_threads):
-        advice = "it takes every core in the process's affinity mask"
-        warnings.warn(f"threads={threads} does not reach XLA: {advice}", RuntimeWarning, stacklevel=4)
+@dataclass(frozen=True)
+class Settings:
+    """What belongs to this process and machine, and is not saved."""
+
+    threads: int | None = None
+    cache_dir: str | None = None
+    may_compile: bool = True
+    skipped_rules: tuple[str, ...] = ()
+    finds_ranges: str = ""  # the precision whose calibration the model serves
 
 
 def checked_threads(threads: Any) -> int | None:
@@ -115,5 +117,5 @@ def _items(value: Any) -> list[Any] | None:
     return list(value) if is_list else None
 
 
-def _is_count(value: Any, least: int) -> bool:
-    return isinstance(value, Integral) and not isinstance(value, bool) and least <= int(value) <= _MAX_SIZE
+def _is_count(value: Any, minimum: int) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool) and minimum <= int(value) <= _MAX_SIZE

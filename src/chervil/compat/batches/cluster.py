@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 
 from chervil.compat.batches.rows import Result, RowRunner, Rows, Wiring
 from chervil.compat.batches.workers import Job
+from chervil.devices import capabilities_of
 from chervil.errors import ChervilError, DeviceError, InputError
 
 # isort: split
@@ -65,11 +66,14 @@ class ClusterMapper:
         self.compilations: dict[str, int] = {}  # by worker
         self._arguments = ray.put(job), ray.put(wiring), batch_size
         self._needs = {"CPU": threads}
-        if job.options.device.partition(":")[0] not in ("cpu", "auto") and ray.cluster_resources().get("GPU"):
+        device = job.options.device  # each worker resolves "auto" for itself
+        if device != "auto" and not capabilities_of(device).is_host and ray.cluster_resources().get("GPU"):
             self._needs["GPU"] = 1
         machines = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        if 0 < (most := max(machine.get("CPU", 0) for machine in machines)) < threads:
-            raise InputError(f"each worker is to have {threads} threads, but no machine has more than {most:.0f} CPUs")
+        if 0 < (max_cpus := max(machine.get("CPU", 0) for machine in machines)) < threads:
+            raise InputError(
+                f"each worker is to have {threads} threads, but no machine has more than {max_cpus:.0f} CPUs"
+            )
         resources = {"num_cpus": threads, "num_gpus": self._needs.get("GPU", 0)}
         self._task: Any = ray.remote(**resources, max_calls=0, max_retries=_RETRIES)(run_rows)
 

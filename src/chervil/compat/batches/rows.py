@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from chervil.api.engine import Engine
+from chervil.api.engine import Engine, compiled_model
 from chervil.errors import InputError, UnsupportedError, listed
 from chervil.formats.model import TensorInfo
 from chervil.ir import dims, dtypes
@@ -48,7 +48,7 @@ class Ports:
 
     @classmethod
     def of(cls, engine: Engine) -> "Ports":
-        optional = [info for info in engine._inputs.accepted.values() if info not in engine.inputs]
+        optional = [info for info in compiled_model(engine).inputs.accepted.values() if info not in engine.inputs]
         return cls(engine.inputs, optional, [info.name for info in engine.outputs])
 
     @property
@@ -93,7 +93,7 @@ class RowRunner:
 
     def __init__(self, engine: Engine, wiring: Wiring, batch_size: int) -> None:
         self.engine, self._wiring, self._batch_size = engine, wiring, batch_size
-        self._inputs = engine._inputs.accepted
+        self._inputs = compiled_model(engine).inputs.accepted
 
     def __call__(self, columns: Mapping[str, Rows]) -> dict[str, Result]:
         """From each input's rows, to each output's under the name of its column."""
@@ -132,7 +132,7 @@ class RowRunner:
 
     def _follows(self, output: TensorInfo, stacked: Sequence[str]) -> bool:
         """Whether an output's first axis, and no other, is that of these inputs."""
-        plan, fixed = self.engine._default, self._fixed_batch(stacked)
+        plan, fixed = compiled_model(self.engine).default, self._fixed_batch(stacked)
         if not output.shape or not stacked:
             return False
         if fixed or plan is None or plan.variant is None:
@@ -188,7 +188,7 @@ class RowRunner:
 
     def _result(self, info: TensorInfo, rows: list[Array], is_split: bool) -> Result:
         # Without a plan for all sizes, only the model's word says what they are, and exporters get that wrong.
-        is_known = self.engine._default is not None
+        is_known = compiled_model(self.engine).default is not None
         shape = tuple(size if is_known and isinstance(size, int) else None for size in info.shape or ())[is_split:]
         if rows and not is_known:
             shape = (None,) * rows[0].ndim

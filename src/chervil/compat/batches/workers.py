@@ -12,16 +12,18 @@ from typing import Any
 
 import numpy as np
 
-from chervil.api.engine import Engine, Settings
+from chervil.api.engine import Engine, compiled_model
 from chervil.compat.batches.rows import Ports
 from chervil.devices import open_device
+from chervil.devices.device import OpenOptions
 from chervil.errors import DeviceError, InputError, UnsupportedError
 from chervil.formats.chv import Archive, is_chv
 from chervil.formats.files import Blob, OpenFile
 from chervil.formats.source import ModelLike, Source, open_source
 from chervil.ir.dtypes import Array
 from chervil.runtime.calibration import ranges_for
-from chervil.runtime.options import Options
+from chervil.runtime.model import CompiledModel
+from chervil.runtime.options import Options, Settings
 from chervil.version import __version__
 
 try:
@@ -33,7 +35,7 @@ except ImportError as error:
 _LEASE_SECONDS = 10.0
 
 
-class Board:
+class Coordinator:
     """An actor that knows, for each kind of worker, who is compiling or what was compiled."""
 
     def __init__(self) -> None:
@@ -68,31 +70,35 @@ class Job:
         self._format, self._label, self._locations = source.format, source.label, list(source.external)
         self._version = __version__
         self._files = ray.put([np.frombuffer(blob.read(), np.uint8) for blob in source.blobs])
-        self._board: Any = ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=-1)(Board).remote()
+        self._coordinator: Any = ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=-1)(Coordinator).remote()
 
     def engine(self) -> Engine:
         """In a worker. It has as many threads as Ray granted CPUs."""
         if self._version != __version__:
             raise DeviceError(f"a worker has Chervil {__version__}, but the driver has {self._version}")
         settings = Settings(threads=max(1, int(ray.get_runtime_context().get_assigned_resources().get("CPU", 1))))
-        kind, worker = str(open_device(self.options.device, self.options.memory_budget).target), os.urandom(16)
-        while (answer := ray.get(self._board.claim.remote(kind, worker))) is False:
+        kind, worker = (
+            str(open_device(self.options.device, OpenOptions(self.options.memory_budget)).target),
+            os.urandom(16),
+        )
+        while (answer := ray.get(self._coordinator.claim.remote(kind, worker))) is False:
             time.sleep(0.2)
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
             path, saved = Path(folder, "engine.chv"), None
             if answer is not True:
                 answer.tofile(path)
                 archive = Archive(OpenFile.open(path))  # it stays open when its name is gone
-                return Engine(replace(Source.from_archive(archive), label=self._label), self.options, settings, archive)
+                source = replace(Source.from_archive(archive), label=self._label)
+                return Engine(CompiledModel(source, self.options, settings, archive))
             try:
                 with self._renewing(kind, worker):
                     main, *external = (Blob.of_bytes(data.data) for data in ray.get(self._files))
                     source = Source(self._format, self._label, main, dict(zip(self._locations, external)))
-                    engine = Engine(source, self.options, settings)
+                    engine = Engine(CompiledModel(source, self.options, settings))
                     engine.save(path)
                     saved = np.fromfile(path, np.uint8)
             finally:
-                ray.get(self._board.finish.remote(kind, saved))
+                ray.get(self._coordinator.finish.remote(kind, saved))
         return engine
 
     @contextmanager
@@ -101,7 +107,7 @@ class Job:
 
         def renew() -> None:
             while not is_done.wait(_LEASE_SECONDS / 10):
-                self._board.claim.remote(kind, worker)
+                self._coordinator.claim.remote(kind, worker)
 
         (thread := threading.Thread(target=renew, daemon=True)).start()
         try:
@@ -117,7 +123,7 @@ def _resolved(model: "ModelLike | Engine", options: dict[str, Any]) -> tuple[Sou
     if unknown := options.keys() - (Options.__dataclass_fields__.keys() - {"ranges"}):
         raise InputError(f"{min(unknown)!r} is not an option for Ray's workers; their threads follow num_cpus")
     if isinstance(model, Engine):
-        source, kept = model._source, asdict(model._options)
+        source, kept = compiled_model(model).source, asdict(compiled_model(model).options)
     else:
         source = open_source(model)
         if source.path and is_chv(source.path):

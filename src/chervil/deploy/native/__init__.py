@@ -11,12 +11,11 @@ from chervil.deploy.native.header import header
 from chervil.deploy.native.platforms import Platform, platform_for
 from chervil.deploy.native.tables import Status, Tables, text_constant
 from chervil.deploy.native.weights import Weights
-from chervil.devices.cpu import llvm, pool, program
+from chervil.devices.cpu import Cpu, llvm, pool, program
 from chervil.devices.cpu.render import render
 from chervil.errors import UnsupportedError
 from chervil.lower import Lowered
-from chervil.runtime.compile.compiler import current_progress
-from chervil.runtime.compile.precision import expect_precision
+from chervil.runtime.compile.progress import report_progress
 
 _FIXED_REGISTERS = ("MAILBOX", "THREADS", "STEPPING", "FAULT", "FAULT_ADDRESS")
 _PRIVATE = re.compile(r"^define (?:internal )?([^{\n]*?)(?: #0)? \{$", re.MULTILINE)
@@ -24,8 +23,7 @@ _PRIVATE = re.compile(r"^define (?:internal )?([^{\n]*?)(?: #0)? \{$", re.MULTIL
 
 def export(model: ExportModel, triple: str, isa: str | None = None) -> dict[str, bytes]:
     platform = platform_for(triple, isa)
-    model.expect_precision(triple, "exact", "int8", "bf16")
-    expect_precision(model.precision.name, platform.target)
+    model.expect_precision(f"{triple} ({platform.target.isa})", *Cpu(platform.target).capabilities.precisions)
     lowered = model.lowered(platform.target)
     model.expect_standalone(lowered.plan, triple)
     return files_of(lowered, platform, model.name)
@@ -35,7 +33,7 @@ def files_of(lowered: Lowered, platform: Platform, name: str) -> dict[str, bytes
     weights = Weights.of(lowered.plan.constants)
     if len(weights.data) > platform.max_bytes:
         raise UnsupportedError(f"the weights take {len(weights.data)} bytes, more than a 32-bit process can hold")
-    current_progress()("generating code", 0, 0)
+    report_progress("generating code")
     # Only kernels use the instruction set, so that the rest can refuse a processor that lacks it.
     baseline = replace(platform.target, features=platform.baseline)
     return {

@@ -19,7 +19,7 @@ from chervil.ir.graph import Graph
 from chervil.ir.plan import Plan
 from chervil.lower.plan.planner import Planner
 from chervil.lower.select.prepare import prepare
-from chervil.runtime.compile.compiler import current_progress
+from chervil.runtime.compile.progress import report_progress
 from chervil.version import __version__
 
 _RUNTIME = ("load", "adapters", "errors", "files", "plan", "tensors", "host", "demo", "images")
@@ -38,7 +38,7 @@ def bundle(graph: Graph, name: str, label: str, backends: Collection[str] = BACK
     built: dict[str, tuple[Plan, BackendCode]] = {}
     lacking: dict[str, str] = {}
     for done, backend in enumerate(backends):
-        current_progress()("generating code", done, len(backends))
+        report_progress("generating code", done, len(backends))
         try:
             built[backend] = _build(BACKENDS[backend], wide, packer)
         except UnsupportedError as error:

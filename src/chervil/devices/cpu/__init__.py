@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from chervil.devices.cpu import host, llvm, pool
 from chervil.devices.cpu.executable import Calls, CpuExecutable
+from chervil.devices.device import Capabilities, Device, Hardware, OpenOptions, Progress, TuneOptions
 from chervil.ir.plan import Plan
 from chervil.ir.target import CpuTarget, Target
 
@@ -19,22 +21,38 @@ if TYPE_CHECKING:
 _KERNELS_PER_OBJECT = 16
 
 
-class Cpu:
+class Cpu(Device):
     """Its code is a sequence of object files, each after its length in 8 bytes. The first is the interpreter."""
 
-    name = "cpu"
-    peak_bytes = None
+    title, name = "the CPU", "cpu"
+    capabilities = Capabilities(("exact", "int8"), is_host=True, appends_in_place=True, tensors="host")
+    target: CpuTarget
 
-    def __init__(self, target: CpuTarget | None = None) -> None:
-        self.target = target or host.host_target()
+    def __init__(self, target: CpuTarget | None = None, tuning: TuneOptions | None = None) -> None:
+        self.target, self._tuning = target or host.host_target(), tuning
+        if self.target.has_bfloat16_dot:
+            self.capabilities = replace(self.capabilities, precisions=("exact", "int8", "bf16"))
 
-    def default_threads(self) -> int:
-        return host.usable_cores()
+    @classmethod
+    def discover(cls, kind: str) -> list[Hardware]:
+        target = host.host_target()
+        return [Hardware(f"{target.cpu}, {target.isa}")]
+
+    @classmethod
+    def open(cls, name: str, options: OpenOptions) -> Cpu:
+        return cls()
+
+    def tuned(self, options: TuneOptions) -> Cpu:
+        """Its plans are tuned layer by layer, as they are built."""
+        return Cpu(self.target, options)
 
     def lower(self, graph: Graph, target: Target) -> Lowered:
-        from chervil.lower import lower
+        assert isinstance(target, CpuTarget)
+        if self._tuning and target.numerics.precision != "bf16":  # the search times no bfloat16 kernel
+            from chervil.devices.cpu.tuning import with_choices
 
-        return lower(graph, target)
+            graph = with_choices(graph, Cpu(target), self._tuning)
+        return super().lower(graph, target)
 
     def render(self, kernel: Kernel) -> str:
         return self._source([kernel])
@@ -42,7 +60,7 @@ class Cpu:
     def assembly(self, kernel: Kernel) -> str:
         return llvm.assembly(self.render(kernel), self.target)
 
-    def compile(self, kernels: Sequence[Kernel], progress: Callable[[int, int], None] | None = None) -> bytes:
+    def compile(self, kernels: Sequence[Kernel], progress: Progress | None = None) -> bytes:
         objects = [_machine_object(self.target)]
         for start in range(0, len(kernels), _KERNELS_PER_OBJECT):
             objects.append(llvm.compile_object(self._source(kernels[start : start + _KERNELS_PER_OBJECT]), self.target))

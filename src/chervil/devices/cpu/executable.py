@@ -9,22 +9,19 @@ from chervil.devices.cpu import llvm, program
 from chervil.devices.cpu.frame import Frame, address
 from chervil.devices.cpu.pool import MAX_THREADS, Pool
 from chervil.devices.cpu.program import Program
-from chervil.devices.device import Timing, sizes_of, watcher
+from chervil.devices.executable import RunContext, host_launch, sizes_of
 from chervil.errors import DeviceError, InputError
 from chervil.ir import dims
-from chervil.ir.dims import Symbol
+from chervil.ir.dims import Dim, Symbol
 from chervil.ir.dtypes import INT64, OBJECT, Array
 from chervil.ir.graph import CheckFailed
-from chervil.ir.plan import CallHost, Launch, Plan
+from chervil.ir.plan import CallHost, Plan
 
 _POLL_SECONDS = 0.02
 _BRIEF_SECONDS = 0.001
 
-# Called after each host step, now and then in a loop, and after each launch when stepping,
-# with the step's position and its seconds.
-Watch = Callable[[Frame, int, float], None]
-# The host's steps that another device takes, each as a function of its operands.
-Calls = Mapping[CallHost, Callable[[Sequence[Array]], Sequence[Array]]]
+# The host steps that another device takes, each as a function of its operands.
+Calls = Mapping[CallHost, Callable[[Sequence[Array], RunContext], Sequence[Array]]]
 
 
 class CpuExecutable:
@@ -43,53 +40,27 @@ class CpuExecutable:
         self._brief_for: object = None
         self._idle: list[Frame] = []
 
-    def run(
-        self,
-        inputs: Sequence[Array],
-        threads: int,
-        timeout: float | None = None,
-        stop: Callable[[], bool] | None = None,
-    ) -> list[Array]:
-        if timeout is None and stop is None:
-            return self._run(inputs, threads, None)
-        began, watch = perf_counter(), watcher(timeout, stop)
+    def run(self, inputs: Sequence[Array], context: RunContext) -> list[Array]:
+        if not context.is_cancellable:
+            return self._run(inputs, context, stepping=context.timings is not None)
+        context.check()
         # Stopping after each launch would double the time of a tiny run, which is over too soon to need it.
-        shapes = [x.shape for x in inputs]
-        outputs = self._run(inputs, threads, watch, stepping=shapes != self._brief_for)
+        began, shapes = perf_counter(), [x.shape for x in inputs]
+        outputs = self._run(inputs, context, stepping=shapes != self._brief_for or context.timings is not None)
         self._brief_for = shapes if perf_counter() - began < _BRIEF_SECONDS else None
         return outputs
-
-    def profile(self, inputs: Sequence[Array], threads: int) -> list[Timing]:
-        timings: dict[int, Timing] = {}
-
-        def watch(frame: Frame, position: int, seconds: float) -> None:
-            match self._program.events[position]:
-                case program.Launched(launch):
-                    pass
-                case program.Hosted(call):
-                    launch = Launch("", (), (), 1, f"host_{call.function}", call.origin, 0, 0)
-                case _:
-                    return
-            if not dims.evaluate(launch.tasks, self._sizes(frame, dims.symbols_of(launch.tasks))):
-                return
-            counts = launch.flops, launch.traffic
-            flops, traffic = (dims.evaluate(count, self._sizes(frame, dims.symbols_of(count))) for count in counts)
-            old = timings.get(position, Timing(launch, 0, 0, 0))
-            timings[position] = Timing(launch, old.seconds + seconds, old.flops + flops, old.traffic + traffic)
-
-        self._run(inputs, threads, watch, stepping=True)
-        return list(timings.values())
 
     def release(self) -> None:
         self._idle.clear()
 
-    def _run(self, inputs: Sequence[Array], threads: int, watch: Watch | None, stepping: bool = False) -> list[Array]:
+    def _run(self, inputs: Sequence[Array], context: RunContext, stepping: bool) -> list[Array]:
+        """When `stepping`, the interpreter returns after each launch."""
         try:
             frame = self._idle.pop()
         except IndexError:
             frame = Frame(self._program, self._pool.board)
         try:
-            if threads > 1:
+            if (threads := context.threads) > 1:
                 self._pool.wake(threads := min(threads, MAX_THREADS))
             registers, request = frame.registers, (threads, [x.shape for x in inputs])
             if request != frame.set_up_for:
@@ -105,7 +76,7 @@ class CpuExecutable:
                 outputs.append(array := np.empty(shape, dtype))
                 registers[register] = address(array)
             registers[program.STEPPING] = stepping
-            self._execute(frame, self._program.start, watch)
+            self._execute(frame, self._program.start, context)
             if self._all_placed:
                 return outputs
             ports = zip(self._plan.outputs, self._program.output_shapes)
@@ -121,12 +92,12 @@ class CpuExecutable:
         for symbol, size in sizes_of(self._plan.inputs, [x.shape for x in inputs]).items():
             registers[self._program.symbols[symbol]] = size
         registers[program.THREADS] = threads
-        self._execute(frame, 0, None)
+        self._execute(frame, 0, RunContext())
         frame.output_shapes = [[registers[size] for size in shape] for shape in self._placed_shapes]
         frame.grow_arena(registers[self._program.arena_bytes])
         self.peak_bytes = max(self.peak_bytes, frame.nbytes)
 
-    def _execute(self, frame: Frame, position: int, watch: Watch | None) -> None:
+    def _execute(self, frame: Frame, position: int, context: RunContext) -> None:
         registers, events = frame.registers, self._program.events
         registers[program.FAULT] = registers[program.PASSES] = passes = 0
         polled = resumed = perf_counter()
@@ -142,27 +113,43 @@ class CpuExecutable:
                     frame.grow(buffer, registers[nbytes])
                     self.peak_bytes = max(self.peak_bytes, frame.nbytes)
                 case program.Hosted():
-                    self._call_host(frame, event)
+                    self._call_host(frame, event, context)
                 case program.Poll():
                     passes = 2 * passes + 1 if perf_counter() - polled < _POLL_SECONDS else passes // 2
                     registers[program.PASSES], polled = passes, perf_counter()
                 case None:
                     raise InputError("the inputs lead to a size that does not fit 64 bits")
-            if watch:
-                watch(frame, position, perf_counter() - resumed)
+            if context.timings is not None:
+                self._record(frame, position, perf_counter() - resumed, context)
+            context.check()
             self._pool.wake(registers[program.THREADS])
             position, resumed = position + 1, perf_counter()
 
-    def _call_host(self, frame: Frame, event: program.Hosted) -> None:
+    def _call_host(self, frame: Frame, event: program.Hosted, context: RunContext) -> None:
         call, sizes = event.call, self._sizes(frame, event.symbols)
         operands = [frame.read(port.buffer, port.type.dtype, shape) for port, shape in zip(call.inputs, event.shapes)]
         elsewhere = self._calls.get(call) if self._calls else None
-        results = elsewhere(operands) if elsewhere else event.op.call(operands, sizes, call.origin)
+        results = elsewhere(operands, context) if elsewhere else event.op.call(operands, sizes, call.origin)
         for port, array in zip(call.outputs, results):
             frame.write(port.buffer, array)
         for symbol in call.free:
             frame.registers[self._program.symbols[symbol]] = sizes[symbol]
         self.peak_bytes = max(self.peak_bytes, frame.nbytes)
+
+    def _record(self, frame: Frame, position: int, seconds: float, context: RunContext) -> None:
+        match self._program.events[position]:
+            case program.Launched(launch):
+                pass
+            case program.Hosted(call):
+                launch = host_launch(f"host_{call.function}", call.origin)
+            case _:
+                return
+
+        def value(dim: Dim) -> int:
+            return dims.evaluate(dim, self._sizes(frame, dims.symbols_of(dim)))
+
+        if value(launch.tasks):
+            context.record(position, launch, seconds, value(launch.flops), value(launch.traffic))
 
     def _sizes(self, frame: Frame, symbols: frozenset[Symbol]) -> dict[Symbol, int]:
         return {symbol: frame.registers[self._program.symbols[symbol]] for symbol in symbols}

@@ -7,7 +7,7 @@ import numpy as np
 
 from chervil.devices.cpu import program
 from chervil.devices.cpu.program import Program
-from chervil.devices.device import Objects
+from chervil.devices.executable import Objects
 from chervil.ir.dtypes import INT64, OBJECT, Array, DType
 from chervil.ir.plan import allocate
 

@@ -7,7 +7,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from chervil.devices.cpu import Cpu
+from chervil.devices.device import Device
+from chervil.devices.executable import RunContext, profile
 from chervil.ir import build, dims, dtypes, ops
 from chervil.ir.dims import Symbol
 from chervil.ir.graph import Graph, Node, TypeMismatch
@@ -46,7 +47,7 @@ def sizes_to_time(node: Node) -> tuple[int, ...] | None:
     return shape if math.prod(shape) <= _MAX_INPUT_SIZE and multiply_adds >= _MIN_MULTIPLY_ADDS else None
 
 
-def search(cpu: Cpu, node: Node, shape: Sequence[int], threads: int) -> Choice:
+def search(cpu: Device, node: Node, shape: Sequence[int], threads: int) -> Choice:
     moves: list[tuple[str, Sequence[int]]] = [
         ("vectors", (2, 3) if cpu.target.vector_registers <= 16 else (2, 3, 4)),
         ("block_eighths", (1, 4)),
@@ -62,7 +63,7 @@ def search(cpu: Cpu, node: Node, shape: Sequence[int], threads: int) -> Choice:
 
 
 class _Timer:
-    def __init__(self, cpu: Cpu, node: Node, shape: Sequence[int], threads: int) -> None:
+    def __init__(self, cpu: Device, node: Node, shape: Sequence[int], threads: int) -> None:
         self._cpu, self._node, self._threads = cpu, node, threads
         self._input = np.random.default_rng(0).standard_normal(shape).astype(node.inputs[0].dtype)
         self._other_data = np.ones(_EVICTING_BYTES, np.uint8)
@@ -85,12 +86,12 @@ class _Timer:
         self._kernels[choice] = names = tuple(kernel.name for kernel in lowered.kernels)
         if names not in self._runs:
             executable = self._cpu.load(lowered.plan, self._cpu.compile(lowered.kernels))
-            executable.run([self._input], self._threads)
+            executable.run([self._input], RunContext(self._threads))
 
             def seconds() -> float:
                 # In a model, a layer finds its input in the cache and its weights out of it.
                 self._other_data[::64].max()
-                return sum(timing.seconds for timing in executable.profile([self._input.copy()], self._threads))
+                return sum(timing.seconds for timing in profile(executable, [self._input.copy()], self._threads))
 
             self._runs[names] = seconds
         return self._runs[names]

@@ -3,48 +3,81 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from chervil.devices.cpu import Cpu
-from chervil.devices.gpu.driver import Driver, Shader
+from chervil.devices.device import Capabilities, Device, Hardware, OpenOptions, Progress, TuneOptions
+from chervil.devices.gpu import discovery
+from chervil.devices.gpu.driver import DeviceArray, Driver, Shader
 from chervil.devices.gpu.executable import GpuExecutable
 from chervil.devices.gpu.memory import WEIGHT_SHARE, Allocator
 from chervil.ir.plan import Plan
-from chervil.ir.target import GpuTarget as GpuTarget
-from chervil.ir.target import Target, Tuning
+from chervil.ir.target import GpuTarget, Tuning
 
 if TYPE_CHECKING:
-    from chervil.ir.graph import Graph
+    from chervil.ir.graph import Graph as Graph
     from chervil.ir.kernel import Kernel
-    from chervil.lower import Lowered
+    from chervil.lower import Lowered as Lowered
 
-_MIN_PIECE = 1 << 16
+_MIN_WEIGHT_CHUNK_BYTES = 1 << 16
 
 
-class Gpu:
-    """One engine's use of a driver. Its code is a line of JSON for the shaders, then the CPU's code for the detours."""
+class Gpu(Device):
+    """One model's use of a driver. Its code is a line of JSON for the shaders, then that of the CPU fallbacks."""
+
+    title = "a GPU"
+    capabilities = Capabilities(("exact", "fp16", "int8"), has_memory_budget=True, tensors="device")
+    target: GpuTarget
 
     def __init__(self, driver: Driver, budget: int | None = None, tuning: Tuning | None = None) -> None:
         self.name, self.driver, self.allocator = driver.name, driver, Allocator(driver, budget)
         largest = driver.target.max_weight_bytes
         if self.allocator.limit is not None:
-            largest = min(largest, max(self.allocator.limit // WEIGHT_SHARE, _MIN_PIECE))
+            largest = min(largest, max(self.allocator.limit // WEIGHT_SHARE, _MIN_WEIGHT_CHUNK_BYTES))
         self.target = replace(driver.target, max_weight_bytes=largest, tuning=tuning or driver.target.tuning)
-        self._cpu = Cpu(self.target.host)
+        self.dlpack_device, self._cpu = driver.dlpack_device, Cpu(self.target.host)
+
+    @classmethod
+    def discover(cls, kind: str) -> list[Hardware]:
+        return [Hardware(x.description, x.is_software) for x in discovery.adapters(kind)]
+
+    @classmethod
+    def open(cls, name: str, options: OpenOptions) -> Gpu:
+        return cls(cls.connection(name), options.memory_budget)
+
+    @classmethod
+    def connection(cls, name: str) -> Driver:
+        return discovery.open_driver(name)
 
     @property
     def peak_bytes(self) -> int:
         return self.allocator.peak_bytes
 
-    def default_threads(self) -> int:
-        return self._cpu.default_threads()
+    def tuned(self, options: TuneOptions) -> Gpu:
+        def search() -> dict[str, Any]:
+            from chervil.devices.gpu.search import search
 
-    def lower(self, graph: Graph, target: Target) -> Lowered:
-        from chervil.lower import lower
+            return asdict(search(self.driver, options.progress))
 
-        return lower(graph, target)
+        if (saved := options.saved_target) and self.target.can_run(saved):
+            found = saved["tuning"]
+        elif options.may_search:
+            found = options.memoize(f"tuning {self.driver.target}", search)
+        else:
+            return self
+        return Gpu(self.driver, self.allocator.budget, Tuning(**found))
+
+    def shares_memory(self, other: Device) -> bool:
+        return isinstance(other, Gpu) and other.driver is self.driver
+
+    def from_dlpack(self, producer: Any) -> DeviceArray:
+        return self.driver.from_dlpack(producer)
+
+    def synchronize(self) -> None:
+        with self.driver:
+            self.driver.finish()
 
     def render(self, kernel: Kernel) -> str:
         return self.driver.render(kernel) if kernel.kind != "cpu" else self._cpu.render(kernel)
@@ -52,7 +85,7 @@ class Gpu:
     def assembly(self, kernel: Kernel) -> str:
         return self.driver.assembly(kernel) if kernel.kind != "cpu" else self._cpu.assembly(kernel)
 
-    def compile(self, kernels: Sequence[Kernel], progress: Callable[[int, int], None] | None = None) -> bytes:
+    def compile(self, kernels: Sequence[Kernel], progress: Progress | None = None) -> bytes:
         shaders = []
         for kernel in (x for x in kernels if x.kind != "cpu"):
             shaders.append(asdict(self.shader(kernel)))

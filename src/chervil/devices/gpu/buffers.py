@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from chervil.devices.device import Objects
+from chervil.devices.executable import Objects
 from chervil.devices.gpu.driver import Block, DeviceArray, rounded
 from chervil.devices.gpu.memory import Allocator, Weight
 from chervil.ir.dtypes import INT64, OBJECT, Array, DType
@@ -14,7 +14,7 @@ from chervil.ir.plan import Plan
 
 
 @dataclass(slots=True)
-class _Slot:
+class _Contents:
     nbytes: int = 0  # that its next use needs
     block: Block | None = None
     is_on_device: bool = False
@@ -22,14 +22,14 @@ class _Slot:
     is_borrowed: bool = False  # the block is the caller's
 
 
-class Buffers:
+class DeviceBuffers:
     """Call its methods inside `with driver:`."""
 
     def __init__(self, plan: Plan, allocator: Allocator) -> None:
         self._allocator, self._driver = allocator, allocator.driver
         places = ((n, x.place) for n, x in enumerate(plan.buffers) if x.kind == "constant")
         self.weights = {n: allocator.weight(plan.constants[place]) for n, place in places if isinstance(place, int)}
-        self._slots = {n: _Slot() for n in range(len(plan.buffers)) if n not in self.weights}
+        self._slots = {n: _Contents() for n in range(len(plan.buffers)) if n not in self.weights}
         self._objects = Objects()
 
     def size(self, buffer: int, nbytes: int) -> None:
@@ -128,7 +128,7 @@ class Buffers:
         array = data[:nbytes].view(INT64 if dtype == OBJECT else dtype).reshape(shape)
         return self._objects.of(array) if dtype == OBJECT else array
 
-    def _on_device(self, slot: _Slot, weights: Sequence[Weight], keep: int = 0) -> Block:
+    def _on_device(self, slot: _Contents, weights: Sequence[Weight], keep: int = 0) -> Block:
         if slot.block is None or slot.block.nbytes < slot.nbytes:
             old, nbytes = slot.block if keep and slot.is_on_device else None, slot.nbytes
             if slot.block and self._allocator.budget is None:  # what has grown once may grow at every step

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
+from chervil.devices.executable import OnDevice
 from chervil.errors import ChervilError, DeviceError
 from chervil.ir.dtypes import Array, DType
 from chervil.ir.target import GpuTarget, Tuning
@@ -84,12 +85,15 @@ class Block:
 
 
 @dataclass(frozen=True)
-class DeviceArray:
+class DeviceArray(OnDevice):
     """A tensor in row-major order at the start of a block. Nothing writes to it."""
 
     block: Block
     dtype: DType
     shape: tuple[int, ...]
+
+    def reshape(self, shape: tuple[int, ...]) -> DeviceArray:
+        return replace(self, shape=shape)
 
     def __array__(self, dtype: None = None, copy: bool | None = None) -> Array:
         with self.block.driver as driver:

@@ -1,4 +1,4 @@
-"""One engine's memory on a GPU. Weights go there when they are first needed, and leave when room is short."""
+"""One model's memory on a GPU. Weights go there when they are first needed, and are evicted when memory is short."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ class Weight:
 class Allocator:
     """It counts each block from its allocation until it is freed, or handed to the caller as a result.
 
-    Runs of one engine take turns, by `lock`, and call this inside `with driver:`.
+    Runs of one model take turns, by `lock`, and call this inside `with driver:`.
     """
 
     def __init__(self, driver: Driver, budget: int | None) -> None:
@@ -55,7 +55,7 @@ class Allocator:
         return self._weights.setdefault((array.ctypes.data, array.nbytes), Weight(array))
 
     def resident(self, weight: Weight, beside: Collection[Weight]) -> Block:
-        """The weight on the device. Room is not made at the cost of those `beside` it."""
+        """The weight on the device. Those `beside` it are not evicted for it."""
         if weight.block is None:
             block = self.take(weight.data.size, beside)
             self.driver.write(block, weight.data)
@@ -72,14 +72,14 @@ class Allocator:
                 and self._taken + size > self.limit
                 and size <= self.driver.target.max_buffer_bytes
             ):
-                self._make_room(self.limit - size, keep)
-                self.expect_room(self._taken + size)
+                self._evict(self.limit - size, keep)
+                self.expect_capacity(self._taken + size)
             try:
                 block = self.driver.allocate(nbytes)
                 break
             except OutOfMemory:
                 before = self._taken
-                self._make_room(before - max(size, before // 8), keep)
+                self._evict(before - max(size, before // 8), keep)
                 if self._taken == before:
                     problem = f"the run needs at least {before + size:,} bytes"
                     raise DeviceError(f"{self.driver.target.description} is out of memory: {problem}") from None
@@ -92,25 +92,25 @@ class Allocator:
     def hand_over(self, block: Block) -> None:
         self._taken -= self._counted.pop(weakref.ref(block), 0)
 
-    def expect_room(self, nbytes: int) -> None:
+    def expect_capacity(self, nbytes: int) -> None:
         if self.limit is None or nbytes <= self.limit:
             return
         if self.limit != self.budget:
             problem = f"the run needs at least {nbytes:,} bytes, with its weights streamed"
             raise DeviceError(f"{self.driver.target.description} has {self.limit:,} bytes of memory, but {problem}")
-        # With a larger budget, weights are cut into larger pieces.
+        # With a larger budget, weights are cut into larger chunks.
         enough = -(-nbytes * WEIGHT_SHARE // (WEIGHT_SHARE - 2) // 10**4) * 10**4
         problem = f"the run needs {nbytes:,} bytes at once, with its weights streamed; try memory_budget={enough}"
         raise DeviceError(f"a memory_budget of {self.budget:,} bytes is too small: {problem}")
 
-    def _make_room(self, most: int, keep: Collection[Weight]) -> None:
-        """Free what can go until `most` bytes are taken: other plans' working memory first, then weights."""
+    def _evict(self, limit: int, keep: Collection[Weight]) -> None:
+        """Free what can go until `limit` bytes are taken: other plans' working memory first, then weights."""
         for holder in list(self.holders):
-            if holder is not self.running and self.taken_bytes > most:
+            if holder is not self.running and self.taken_bytes > limit:
                 holder.drop_working_memory()
         # A run reads its weights in a cycle, so the one that was used last is needed last.
         idle = [x for x in self._weights.values() if x.block is not None and x not in keep]
-        excess = self.taken_bytes - most
+        excess = self.taken_bytes - limit
         for weight in sorted(idle, key=lambda weight: -weight.last_used):
             if excess > 0:
                 excess -= rounded(weight.data.size)

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from chervil.devices.executable import RunContext, profile
 from chervil.devices.gpu import Gpu
 from chervil.devices.gpu.driver import DISCRETE_GPU_TUNING, Driver
 from chervil.errors import DeviceError
@@ -93,5 +94,5 @@ class _Probe:
         gpu = Gpu(self._driver, tuning=tuning)
         lowered = lower(self._graph, gpu.target)
         executable = gpu.load(lowered.plan, gpu.compile(lowered.kernels))
-        results = executable.run(self._inputs, 1)
-        return min(sum(x.seconds for x in executable.profile(self._inputs, 1)) for _ in range(_REPEATS)), results
+        results = executable.run(self._inputs, RunContext(1))
+        return min(sum(x.seconds for x in profile(executable, self._inputs, 1)) for _ in range(_REPEATS)), results

@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from chervil.devices import Keep
 from chervil.devices.cpu import Cpu
-from chervil.devices.device import Timing, watcher
+from chervil.devices.device import Capabilities, Device, Hardware, Memoize, OpenOptions, Progress
+from chervil.devices.executable import RunContext
 from chervil.devices.openvx.network import Piece
-from chervil.devices.openvx.process import Library, Watch, find_library
+from chervil.devices.openvx.process import Library, find_library
 from chervil.devices.openvx.session import Session, nnef_container
 from chervil.devices.openvx.steps import pieces_of, with_weights
 from chervil.errors import DeviceError
 from chervil.ir.dtypes import Array
-from chervil.ir.plan import Plan
+from chervil.ir.plan import CallHost, Plan
 from chervil.ir.target import CpuTarget, Target
 
 if TYPE_CHECKING:
@@ -30,7 +30,6 @@ if TYPE_CHECKING:
 _VITAL = ("convolution", "multiply")
 
 _probed: dict[str, dict[str, str]] = {}
-_watch: ContextVar[Watch] = ContextVar("watch", default=lambda: None)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,15 +47,17 @@ class OpenVxTarget(Target):
         return {*self.distrusted} <= {*saved["distrusted"]} and self.host.can_run({"kind": "cpu", **saved["host"]})
 
 
-class OpenVx:
+class OpenVx(Device):
     """Its kernels and its code are the CPU's."""
 
-    name = "openvx"
-    peak_bytes = None
+    title, name = "OpenVX", "openvx"
+    capabilities = Capabilities(("exact", "q7.8"), needs_static_shapes=True, tensors="offloaded")
+    target: OpenVxTarget
 
-    def __init__(self, is_fixed: bool, keep: Keep) -> None:
+    def __init__(self, is_fixed: bool, memoize: Memoize) -> None:
         self.library, self._cpu = find_library(), Cpu()
-        route, self._faults = _choose_route(self.library, is_fixed, keep)
+        self.session = Session(self.library)  # of the offloaded operators
+        route, self._faults = _choose_route(self.library, is_fixed, memoize)
         description = f"{self.library.description} on {self._cpu.target.description}"
         self.target = OpenVxTarget(
             description=description, host=self._cpu.target, route=route, distrusted=tuple(self._faults)
@@ -67,8 +68,18 @@ class OpenVx:
 
         return route_of(self.target.route, self._faults, magnitudes)
 
-    def default_threads(self) -> int:
-        return self._cpu.default_threads()
+    @classmethod
+    def discover(cls, kind: str) -> list[Hardware]:
+        library = find_library()
+        return [Hardware(library.description, library.is_software)]
+
+    @classmethod
+    def open(cls, name: str, options: OpenOptions) -> OpenVx:
+        return cls(options.precision == "q7.8", options.memoize)
+
+    @classmethod
+    def connection(cls, name: str) -> Library:
+        return find_library()
 
     def lower(self, graph: Graph, target: Target) -> Lowered:
         from chervil.devices.openvx.partition import Partition
@@ -88,11 +99,30 @@ class OpenVx:
     def assembly(self, kernel: Kernel) -> str:
         return self._cpu.assembly(kernel)
 
-    def compile(self, kernels: Sequence[Kernel], progress: Callable[[int, int], None] | None = None) -> bytes:
+    def compile(self, kernels: Sequence[Kernel], progress: Progress | None = None) -> bytes:
         return self._cpu.compile(kernels, progress)
 
     def load(self, plan: Plan, code: bytes) -> OpenVxExecutable:
         return OpenVxExecutable(plan, code, self._cpu, Session(self.library))
+
+    def subgraphs(self, plan: Plan) -> Mapping[CallHost, dict[str, Any]]:
+        return {
+            step: {"route": "nnef" if x.files else "vx_khr_nn", "rules": Counter(x.rules), "nodes": x.origin}
+            for step, (x, _) in pieces_of(plan)
+        }
+
+    def offload(self, graph: Graph) -> Callable[[Sequence[Array]], Array] | str:
+        from chervil.devices.openvx.builder import Declined
+        from chervil.devices.openvx.partition import whole
+
+        try:
+            piece, order = whole(graph, self.route())
+        except Declined as declined:
+            return str(declined)
+        return lambda arrays: self.session.run(piece, [arrays[n] for n in order], lambda: None)[0]
+
+    def release(self) -> None:
+        self.session.close()
 
     def peak_flops(self, threads: int) -> float:
         """The CPU's: OpenVX has no way to ask for the device's."""
@@ -106,39 +136,26 @@ class OpenVxExecutable:
     def __init__(self, plan: Plan, code: bytes, cpu: Cpu, session: Session) -> None:
         self.session, pieces = session, dict(pieces_of(plan))
         for piece in pieces.values():
-            session.verify(piece, _watch.get())
+            session.verify(piece, lambda: None)
         self._outer = cpu.load(plan, code, {step: partial(_process, session, piece) for step, piece in pieces.items()})
 
     @property
     def peak_bytes(self) -> int:
         return self._outer.peak_bytes
 
-    def run(
-        self,
-        inputs: Sequence[Array],
-        threads: int,
-        timeout: float | None = None,
-        stop: Callable[[], bool] | None = None,
-    ) -> list[Array]:
-        token = _watch.set(watcher(timeout, stop))
-        try:
-            return self._outer.run(inputs, threads, timeout, stop)
-        finally:
-            _watch.reset(token)
-
-    def profile(self, inputs: Sequence[Array], threads: int) -> list[Timing]:
-        return self._outer.profile(inputs, threads)
+    def run(self, inputs: Sequence[Array], context: RunContext) -> list[Array]:
+        return self._outer.run(inputs, context)
 
     def release(self) -> None:
         self._outer.release()
         self.session.close()
 
 
-def _process(session: Session, piece: Piece, operands: Sequence[Array]) -> list[Array]:
-    return session.run(piece, operands, _watch.get())
+def _process(session: Session, piece: Piece, operands: Sequence[Array], context: RunContext) -> list[Array]:
+    return session.run(piece, operands, context.check)
 
 
-def _choose_route(library: Library, is_fixed: bool, keep: Keep) -> tuple[str, dict[str, str]]:
+def _choose_route(library: Library, is_fixed: bool, memoize: Memoize) -> tuple[str, dict[str, str]]:
     """The first that works, and its faults."""
     problems = []
     for route in ["q7.8"] if is_fixed else ["nnef", "float32"]:
@@ -146,7 +163,7 @@ def _choose_route(library: Library, is_fixed: bool, keep: Keep) -> tuple[str, di
         if extension not in library.extensions:
             problems.append(f"it lacks the extension {extension}")
             continue
-        faults = _faults(library, route, keep)
+        faults = _faults(library, route, memoize)
         if (rule := next((rule for rule in _VITAL if rule in faults), None)) is None:
             return route, faults
         problems.append(f"on a {rule} by {extension}, {faults[rule]}")
@@ -155,12 +172,12 @@ def _choose_route(library: Library, is_fixed: bool, keep: Keep) -> tuple[str, di
     raise DeviceError(f"the OpenVX library {library.path!r} ({library.implementation}) {problem}{advice}")
 
 
-def _faults(library: Library, route: str, keep: Keep) -> dict[str, str]:
+def _faults(library: Library, route: str, memoize: Memoize) -> dict[str, str]:
     def probe() -> dict[str, dict[str, str]]:
         from chervil.devices.openvx.probe import faults_of
 
         return {"faults": _probed[key] if key in _probed else faults_of(Session(library), route)}
 
     key = f"probe {library} {route} {nnef_container()}"
-    _probed[key] = keep(key, probe)["faults"]
+    _probed[key] = memoize(key, probe)["faults"]
     return _probed[key]

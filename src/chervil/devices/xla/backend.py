@@ -19,18 +19,18 @@ _MAX_MESSAGE_LENGTH = 400
 
 
 @dataclass(frozen=True, eq=False)
-class Weight:
+class XlaWeight:
     array: Array  # held, so that no other array comes to have its address
     buffer: Any
 
 
-class Backend:
+class XlaBackend:
     """One of XLA's devices."""
 
     def __init__(self, jax: Any, device: Any) -> None:
         self._jax, self._device, self._client = jax, device, device.client
         self._process, self._lock = os.getpid(), threading.Lock()
-        self._weights: WeakValueDictionary[object, Weight] = WeakValueDictionary()
+        self._weights: WeakValueDictionary[object, XlaWeight] = WeakValueDictionary()
         self.is_cpu: bool = device.platform == "cpu"
         self.description = f"XLA on {'the CPU' if self.is_cpu else device.device_kind}, jaxlib {jax.lib.__version__}"
         # What else decides whether a compiled program may be used again.
@@ -56,12 +56,12 @@ class Backend:
         with self._failing(DeviceError, "take an array"), self._jax.enable_x64(True):
             return self._jax.device_put(np.asarray(array, order="C"), self._device)
 
-    def weight(self, array: Array) -> Weight:
+    def weight(self, array: Array) -> XlaWeight:
         """One copy on the device, for as long as some program holds it."""
         key = array.ctypes.data, array.dtype, array.shape, array.strides
         with self._lock:
             if (weight := self._weights.get(key)) is None:
-                weight = self._weights[key] = Weight(array, self.upload(array))
+                weight = self._weights[key] = XlaWeight(array, self.upload(array))
         return weight
 
     def execute(self, program: Any, buffers: Sequence[Any]) -> list[Any]:
@@ -102,7 +102,7 @@ class Backend:
 
 
 @cache
-def backends() -> list[Backend]:
+def backends() -> list[XlaBackend]:
     """The devices of jax's default platform, which JAX_PLATFORMS chooses."""
     try:
         import jax
@@ -111,12 +111,12 @@ def backends() -> list[Backend]:
         advice = f"install Chervil with its extra: {sys.executable} -m pip install 'chervil[xla]'"
         raise DeviceError(f"the device 'xla' lacks a package ({error}); {advice}") from None
     try:
-        return [Backend(jax, device) for device in jax.local_devices()]
+        return [XlaBackend(jax, device) for device in jax.local_devices()]
     except (RuntimeError, AssertionError) as error:  # jax asserts when no platform that it was asked for is there
         raise DeviceError(f"XLA cannot start: {error or 'JAX_PLATFORMS names no platform that is here'}") from None
 
 
-def open_backend(name: str) -> Backend:
+def open_backend(name: str) -> XlaBackend:
     """For a resolved name."""
     found, number = backends(), int(name.partition(":")[2] or 0)
     if number >= len(found):

@@ -12,8 +12,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from chervil.devices.cpu import host
-from chervil.devices.xla.backend import open_backend
-from chervil.devices.xla.executable import Schedule, XlaExecutable, launch_of, name_of
+from chervil.devices.device import Capabilities, Device, Hardware, OpenOptions, Progress
+from chervil.devices.xla.backend import backends, open_backend
+from chervil.devices.xla.executable import XlaExecutable, XlaSteps, launch_of, name_of
 from chervil.devices.xla.pieces import fallback_reason
 from chervil.formats.stablehlo.writing.module import module_text
 from chervil.formats.writing.names import input_names, output_names
@@ -44,12 +45,13 @@ class _Module(Kernel):
     text: str = ""
 
 
-class Xla:
+class Xla(Device):
     """A plan's launches only tell people what runs: the graph's text is its last constant, and the graph's arrays are
     the others. Its code is a line of JSON with the length of each compiled program, then the programs.
     """
 
-    peak_bytes = None
+    title = "XLA"
+    capabilities = Capabilities(needs_static_shapes=True, has_buckets=False, sets_threads=False, has_own_compiler=True)
 
     def __init__(self, name: str) -> None:
         self.name, self.backend = name, open_backend(name)
@@ -57,16 +59,21 @@ class Xla:
             device=name, description=self.backend.description, host=host.host_target(), client=self.backend.identity
         )
 
-    def default_threads(self) -> int:
-        return host.usable_cores()
+    @classmethod
+    def discover(cls, kind: str) -> list[Hardware]:
+        return [Hardware(backend.description) for backend in backends()]
+
+    @classmethod
+    def open(cls, name: str, options: OpenOptions) -> Xla:
+        return cls(name)
 
     def lower(self, graph: Graph, target: Target) -> Lowered:
         from chervil.lower import Lowered
 
         arrays: list[Array] = []
         text = format_graph(graph, arrays)
-        schedule, unused = Schedule(parse_graph(text, arrays)), Register(0, INT64, 1)
-        texts = {piece: piece.source({}).text for piece in schedule.fixed_pieces()}
+        steps, unused = XlaSteps(parse_graph(text, arrays)), Register(0, INT64, 1)
+        texts = {piece: piece.source({}).text for piece in steps.fixed_pieces()}
         modules = {x: _Module(name_of(x), unused, unused, (), (), (), (), kind="xla", text=x) for x in texts.values()}
         plan = Plan(
             inputs=tuple(Port(name, x.type, 0) for name, x in zip(input_names(graph), graph.inputs)),
@@ -77,7 +84,7 @@ class Xla:
             arena_bytes=0,
             steps=tuple(launch_of(modules[x].name, piece) for piece, x in texts.items()),
             fallbacks=tuple(
-                CpuFallback((why,), x.origin) for x in schedule if isinstance(x, Node) and (why := fallback_reason(x))
+                CpuFallback((why,), x.origin) for x in steps if isinstance(x, Node) and (why := fallback_reason(x))
             ),
         )
         return Lowered(graph, tuple(modules.values()), plan)
@@ -90,7 +97,7 @@ class Xla:
         """The HLO that XLA's passes leave."""
         return "\n".join(module.to_string() for module in self.backend.compile(self.render(kernel)).hlo_modules())
 
-    def compile(self, kernels: Sequence[Kernel], progress: Callable[[int, int], None] | None = None) -> bytes:
+    def compile(self, kernels: Sequence[Kernel], progress: Progress | None = None) -> bytes:
         programs = {}
         for kernel in kernels:
             programs[kernel.name] = self.backend.serialize(self.backend.compile(self.render(kernel)))
@@ -102,18 +109,18 @@ class Xla:
     def load(self, plan: Plan, code: bytes) -> XlaExecutable:
         stream, (*arrays, text) = BytesIO(code), plan.constants
         programs = {name: stream.read(length) for name, length in json.loads(stream.readline()).items()}
-        schedule = Schedule(parse_graph(text.tobytes().decode(), arrays))
-        return XlaExecutable(self.backend, schedule, plan.inputs, programs)
+        steps = XlaSteps(parse_graph(text.tobytes().decode(), arrays))
+        return XlaExecutable(self.backend, steps, plan.inputs, programs)
 
     def peak_flops(self, threads: int) -> float:
         side = 1024 if self.backend.is_cpu else 8192
-        return 2 * side**3 / self._least_seconds(lambda x: build.matmul(x, x), side)
+        return 2 * side**3 / self._min_seconds(lambda x: build.matmul(x, x), side)
 
     def peak_bandwidth(self, threads: int) -> float:
-        side = 8192  # more than a card's caches hold
-        return 4 * side**2 / self._least_seconds(lambda x: build.reduce("add", x, [1]), side)
+        side = 8192  # more than a GPU's caches hold
+        return 4 * side**2 / self._min_seconds(lambda x: build.reduce("add", x, [1]), side)
 
-    def _least_seconds(self, work: Callable[[Value], Value], side: int) -> float:
+    def _min_seconds(self, work: Callable[[Value], Value], side: int) -> float:
         x = build.parameter("x", FLOAT32, (side, side))
         program = self.backend.compile(module_text(Graph((x,), (work(x),))))
         square, times = self.backend.upload(np.ones((side, side), FLOAT32)), []

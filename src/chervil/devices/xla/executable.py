@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from time import perf_counter
 from typing import Any
 
 import numpy as np
 
-from chervil.devices.device import Timing, sizes_of, watcher
-from chervil.devices.xla.backend import Backend, Weight
+from chervil.devices.executable import RunContext, sizes_of
+from chervil.devices.xla.backend import XlaBackend, XlaWeight
 from chervil.devices.xla.faults import Site, expect_no_fault
 from chervil.devices.xla.pieces import Piece, cut, has_type
 from chervil.formats.files import digest_of
@@ -34,7 +34,7 @@ def launch_of(name: str, piece: Piece) -> Launch:
     return Launch(name, (), (), 1, f"{len(piece.nodes)} in one program", origin, 0, 0)
 
 
-class Schedule:
+class XlaSteps:
     """The steps of a graph, and those of each region that Python enters."""
 
     def __init__(self, graph: Graph) -> None:
@@ -59,55 +59,42 @@ class Schedule:
 
 
 @dataclass(frozen=True)
-class _Program:
+class _LoadedModule:
     loaded: Any
     launch: Launch
-    weights: Sequence[Weight]
+    weights: Sequence[XlaWeight]
     sites: Sequence[Site]
 
 
 class XlaExecutable:
-    def __init__(self, backend: Backend, schedule: Schedule, ports: Sequence[Port], code: Mapping[str, bytes]) -> None:
-        self._backend, self._schedule, self._ports = backend, schedule, ports
-        self._programs = _Programs(backend, schedule, code)
+    def __init__(self, backend: XlaBackend, steps: XlaSteps, ports: Sequence[Port], code: Mapping[str, bytes]) -> None:
+        self._backend, self._steps, self._ports = backend, steps, ports
+        self._programs = _Programs(backend, steps, code)
 
     @property
     def peak_bytes(self) -> int:
         return self._programs.peak_bytes
 
-    def run(
-        self,
-        inputs: Sequence[Array],
-        threads: int,
-        timeout: float | None = None,
-        stop: Callable[[], bool] | None = None,
-    ) -> list[Array]:
-        return self._answers(inputs, _Run(self._backend, self._schedule, self._programs, timeout, stop))
-
-    def profile(self, inputs: Sequence[Array], threads: int) -> list[Timing]:
-        self._answers(inputs, run := _Run(self._backend, self._schedule, self._programs, None, None))
-        return [
-            Timing(program.launch, seconds, *(calls * amount for amount in self._backend.cost(program.loaded)))
-            for program, calls, seconds in run.spent.values()
-        ]
+    def run(self, inputs: Sequence[Array], context: RunContext) -> list[Array]:
+        run, sizes = (
+            _XlaRun(self._backend, self._steps, self._programs, context),
+            sizes_of(self._ports, [x.shape for x in inputs]),
+        )
+        return list(map(np.array, run.graph(self._steps.graph, inputs, sizes)))
 
     def release(self) -> None:
         """XLA frees a run's memory when the run ends."""
-
-    def _answers(self, inputs: Sequence[Array], run: _Run) -> list[Array]:
-        sizes = sizes_of(self._ports, [x.shape for x in inputs])
-        return list(map(np.array, run.graph(self._schedule.graph, inputs, sizes)))
 
 
 class _Programs:
     """Each piece's program for the sizes that it has met."""
 
-    def __init__(self, backend: Backend, schedule: Schedule, code: Mapping[str, bytes]) -> None:
+    def __init__(self, backend: XlaBackend, steps: XlaSteps, code: Mapping[str, bytes]) -> None:
         self._backend, self._lock, self.peak_bytes = backend, threading.Lock(), 0
-        self._fixed = {piece: self._make(piece, (), code) for piece in schedule.fixed_pieces()}
-        self._recent: dict[tuple[Piece, tuple[int, ...]], _Program] = {}
+        self._fixed = {piece: self._make(piece, (), code) for piece in steps.fixed_pieces()}
+        self._recent: dict[tuple[Piece, tuple[int, ...]], _LoadedModule] = {}
 
-    def find(self, piece: Piece, sizes: Sizes) -> _Program:
+    def find(self, piece: Piece, sizes: Sizes) -> _LoadedModule:
         if piece in self._fixed:
             return self._fixed[piece]
         key = piece, tuple(sizes[symbol] for symbol in piece.symbols)
@@ -118,29 +105,19 @@ class _Programs:
                 del self._recent[next(iter(self._recent))]
         return program
 
-    def _make(self, piece: Piece, sizes: Sequence[int], code: Mapping[str, bytes]) -> _Program:
+    def _make(self, piece: Piece, sizes: Sequence[int], code: Mapping[str, bytes]) -> _LoadedModule:
         source, backend = piece.source(dict(zip(piece.symbols, sizes))), self._backend
         name = name_of(source.text)
         loaded = backend.deserialize(code[name]) if name in code else backend.compile(source.text)
         self.peak_bytes = max(self.peak_bytes, backend.working_bytes(loaded))
-        return _Program(loaded, launch_of(name, piece), list(map(backend.weight, source.weights)), source.sites)
+        return _LoadedModule(loaded, launch_of(name, piece), list(map(backend.weight, source.weights)), source.sites)
 
 
-class _Run:
+class _XlaRun:
     """Its tensors are NumPy's or XLA's, whichever made them."""
 
-    def __init__(
-        self,
-        backend: Backend,
-        schedule: Schedule,
-        programs: _Programs,
-        timeout: float | None,
-        stop: Callable[[], bool] | None,
-    ) -> None:
-        self._backend, self._schedule, self._programs = backend, schedule, programs
-        self._compiling = 0.0
-        self._watch = watcher(timeout, stop, lambda: perf_counter() - self._compiling)
-        self.spent: dict[str, tuple[_Program, int, float]] = {}
+    def __init__(self, backend: XlaBackend, steps: XlaSteps, programs: _Programs, context: RunContext) -> None:
+        self._backend, self._steps, self._programs, self._context = backend, steps, programs, context
 
     def graph(self, graph: Graph, inputs: Sequence[Any], sizes: Sizes) -> list[Any]:
         tensors = dict(zip(graph.inputs, inputs))
@@ -148,8 +125,8 @@ class _Run:
         def found(values: Sequence[Value]) -> list[Any]:
             return [x.op.array if isinstance(x.op, ops.Constant) else tensors[x] for x in values]
 
-        self._watch()
-        for step in self._schedule.steps[graph]:
+        self._context.check()
+        for step in self._steps.steps[graph]:
             operands = found(step.inputs)
             if isinstance(step, Piece):
                 results = self._piece(step, operands, sizes)
@@ -159,7 +136,7 @@ class _Run:
             else:
                 results = evaluate_node(step, list(map(np.asarray, operands)), sizes)
             tensors.update(zip(step.outputs, results))
-            self._watch()
+            self._context.check()
         return found(graph.outputs)
 
     def _piece(self, piece: Piece, operands: Sequence[Any], sizes: Sizes) -> list[Any]:
@@ -169,11 +146,12 @@ class _Run:
             return []
         began = perf_counter()
         program = self._programs.find(piece, sizes)
-        self._compiling += (ready := perf_counter()) - began
+        self._context.began += (ready := perf_counter()) - began  # compiling does not count against the timeout
         buffers = [*map(self._backend.upload, operands), *(weight.buffer for weight in program.weights)]
         results = self._backend.execute(program.loaded, buffers)
         if program.sites:
             expect_no_fault(program.sites, np.asarray(results.pop()))
-        _, calls, seconds = self.spent.get(program.launch.kernel, (program, 0, 0.0))
-        self.spent[program.launch.kernel] = program, calls + 1, seconds + perf_counter() - ready
+        if self._context.timings is not None:
+            seconds, launch = perf_counter() - ready, program.launch
+            self._context.record(launch.kernel, launch, seconds, *self._backend.cost(program.loaded))
         return results

@@ -118,9 +118,9 @@ class Cache:
                     write_atomically(self._blob_path(digest), [bytes_of(blob)])
                     added.append(digest)
             write_atomically(path, [_checksum(path, text), b"\n", text])
-            self._make_room(size)
+            self._evict(size)
         except OSError as error:
-            self._remove(added)  # on a full disk, the user needs the room more
+            self._remove(added)  # on a full disk, the user needs the space more
             _warn_once(str(self.folder), f"cannot write to the cache {str(self.folder)!r} ({error.strerror})")
 
     def _read(self, digest: str, destination: Array) -> bool:
@@ -135,7 +135,7 @@ class Cache:
             with suppress(OSError):
                 self._blob_path(digest).unlink()
 
-    def _make_room(self, added: int) -> None:
+    def _evict(self, added: int) -> None:
         """Remove the files that were used longest ago until the rest fit, and those that a killed writer left."""
         account = self.folder, self.limit
         _allowance[account] = _allowance.get(account, 0) - added
@@ -191,7 +191,7 @@ def _on_disk(size: int) -> int:
     return size + _DISK_BLOCK - size % _DISK_BLOCK
 
 
-def kept(cache: Cache | None, key: str, find: Callable[[], Record]) -> Record:
+def memoized(cache: Cache | None, key: str, find: Callable[[], Record]) -> Record:
     """What `find` gives, which takes long enough to be worth a record."""
     if cache is None or (record := cache.get(key)) is None:
         record = find()

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import NamedTuple
 
-from chervil.devices.device import Executable
+from chervil.devices.executable import Executable
 from chervil.errors import ModelError, UnsupportedError
 from chervil.formats.chv import Archive
 from chervil.formats.model import NeedsSizes, NeedsValues, TensorInfo
@@ -28,11 +28,11 @@ from chervil.runtime.request.signatures import Variant, show_sizes
 MAX_ENTRIES = 32
 
 
-class Growth(NamedTuple):
+class InPlaceGrowth(NamedTuple):
     """Inputs that a plan appends to in place, and that have the same length. Inputs are given by position."""
 
     length: Dim  # after the run
-    stores: Sequence[tuple[int, int]]  # each input and its axis
+    caches: Sequence[tuple[int, int]]  # each input and its axis
     symbols: Sequence[tuple[Symbol, int, int]]  # the input and axis that give each symbol of `length`
 
 
@@ -46,7 +46,7 @@ class Entry:
     executable: Executable | None = None
     outputs: Mapping[str, TensorType] = field(default_factory=dict)
     names: tuple[str, ...] = ()  # of the results; a model may list an output twice
-    growths: Sequence[Growth] = ()
+    growths: Sequence[InPlaceGrowth] = ()
     gives_objects: bool = False
     unranked: tuple[str, ...] = ()  # the outputs whose rank depends on data
     has_run: bool = False
@@ -211,7 +211,7 @@ def _speculation(graph: Graph, variant: Variant) -> Record:
     return {"observed": variant.signature.observed} if any(node.speculates for node in graph.effects) else {}
 
 
-def _growth(variant: Variant, length: Dim, stores: Sequence[tuple[int, int]]) -> Growth:
+def _growth(variant: Variant, length: Dim, caches: Sequence[tuple[int, int]]) -> InPlaceGrowth:
     types = variant.signature.types.values()
     places = {size: (position, axis) for position, x in enumerate(types) for axis, size in enumerate(x.shape)}
-    return Growth(length, stores, [(symbol, *places[symbol]) for symbol in symbols_of(length)])
+    return InPlaceGrowth(length, caches, [(symbol, *places[symbol]) for symbol in symbols_of(length)])

@@ -44,15 +44,18 @@ def save(path: Path, store: PlanStore, options: Mapping[str, Any], warmed: Seque
         raise ChervilError(f"cannot save to {str(path)!r}: {error.strerror}") from None
 
 
+def saved_target(archive: Archive) -> dict[str, Any] | None:
+    """Only the release that wrote a target knows its fields."""
+    return archive.index["target"] if archive.index["compiler"] == compiler_identity() else None
+
+
 def fits(archive: Archive, device: Device, must: bool) -> bool:
     """Whether to use the file's plans. If they `must` serve, code for a lesser CPU will do, and else it is an error."""
-    compiler = archive.index["compiler"]
-    if compiler != compiler_identity():
+    if (target := saved_target(archive)) is None:
         if must:
-            problem = f"was compiled by {compiler}, but this is {compiler_identity()}"
+            problem = f"was compiled by {archive.index['compiler']}, but this is {compiler_identity()}"
             raise UnsupportedError(f"{archive.label} {problem}; load it with compile=True")
         return False
-    target = archive.index["target"]
     if must and not device.target.can_run(target):
         problem = f"was compiled for {target['description']}, and cannot run on {device.target.description}"
         raise DeviceError(f"{archive.label} {problem}; load it with compile=True")

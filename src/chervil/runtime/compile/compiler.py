@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING
 
 from chervil.devices.device import Device
 from chervil.errors import UnsupportedError
@@ -18,7 +16,9 @@ from chervil.ir import dims, dtypes
 from chervil.ir.graph import Graph, TensorType, sorted_nodes
 from chervil.ir.plan import Plan, describe_cpu_fallbacks
 from chervil.runtime.cache.blobs import trim_memory
+from chervil.runtime.compile.pipeline import Pipeline
 from chervil.runtime.compile.precision import EXACT, Precision
+from chervil.runtime.compile.progress import report_progress
 from chervil.runtime.request.signatures import Variant
 
 if TYPE_CHECKING:
@@ -26,28 +26,9 @@ if TYPE_CHECKING:
     from chervil.passes.engine import Observer
     from chervil.passes.in_place import Group
 
-# Gets a stage's name, the work done and the total, which is 0 when unknown.
-Progress: TypeAlias = Callable[[str, int, int], None]
-
 _MAX_SHAPE_LENGTH = 16
 # Trimming takes tens of milliseconds, which a small model would not repay.
-_MIN_TRIMMED = 4 << 20
-
-_progress: ContextVar[Progress] = ContextVar("progress", default=lambda stage, done, total: None)
-
-
-@contextmanager
-def reporting(progress: Progress) -> Iterator[None]:
-    """Tell `progress` about the plans that are built inside."""
-    token = _progress.set(progress)
-    try:
-        yield
-    finally:
-        _progress.reset(token)
-
-
-def current_progress() -> Progress:
-    return _progress.get()
+_MIN_TRIMMED_BYTES = 4 << 20
 
 
 @dataclass(frozen=True)
@@ -59,7 +40,7 @@ class Stages:
 
 
 class Compiler(threading.local):
-    """It holds the parsed model only between `model` and `rest`, and for each thread apart."""
+    """It holds the parsed model only between `model` and `release`, and for each thread apart."""
 
     def __init__(
         self, source: Source, device: Device, skipped_rules: tuple[str, ...], strict: bool, precision: Precision = EXACT
@@ -72,7 +53,7 @@ class Compiler(threading.local):
     def model(self) -> Model:
         model = self._model
         if model is None:
-            _progress.get()("reading", 0, 0)
+            report_progress("reading")
             self._has_worked = True
             model = self._model = self.source.model()
         return model
@@ -85,12 +66,10 @@ class Compiler(threading.local):
 
     def needs_sizes(self, variant: Variant) -> bool:
         """Whether the device compiles only for fixed sizes, and these are not."""
-        return self.device.target.kind in ("xla", "openvx") and not variant.is_static
+        return self.device.capabilities.needs_static_shapes and not variant.is_static
 
-    def build(
-        self, variant: Variant, see: Callable[[Graph], None] = lambda graph: None
-    ) -> tuple[Plan, bytes, list[Group]]:
-        lowered, groups = self._lower(variant, see)
+    def build(self, variant: Variant, on_graph: Callable[[Graph], None]) -> tuple[Plan, bytes, list[Group]]:
+        lowered, groups = self._lower(variant, on_graph)
         plan, kernels = lowered.plan, lowered.kernels
         del lowered
         if plan.fallbacks and self._strict:
@@ -99,7 +78,7 @@ class Compiler(threading.local):
                 f"{self.source.label} {problem}. It needs the CPU for {describe_cpu_fallbacks(plan)}"
             )
         self._trim()
-        return plan, self.device.compile(kernels, partial(_progress.get(), "generating code")), groups
+        return plan, self.device.compile(kernels, partial(report_progress, "generating code")), groups
 
     def stages(self, variant: Variant) -> Stages:
         graphs: list[Graph] = []
@@ -107,35 +86,29 @@ class Compiler(threading.local):
         lowered, _ = self._lower(variant, graphs.append, lambda *firing: rules.append(firing))
         return Stages(graphs[0], graphs[1], rules, lowered)
 
-    def rest(self) -> None:
+    def release(self) -> None:
         self._model = None
         if self._has_worked:
             self._has_worked = False
             self._trim()
-            _progress.get()("done", 0, 0)
+            report_progress("done")
 
     def _lower(
-        self, variant: Variant, keep: Callable[[Graph], None] = lambda graph: None, observer: Observer | None = None
+        self, variant: Variant, on_graph: Callable[[Graph], None], on_rule: Observer | None = None
     ) -> tuple[Lowered, list[Group]]:
-        """`keep` gets the graph as read, and then as optimised."""
-        from chervil.passes import optimize
-        from chervil.passes.in_place import grow_in_place
+        def read() -> Graph:
+            graph, self._model = self.graph(variant), None  # the parsed weights go before the passes copy them
+            return graph
 
         if self.needs_sizes(variant):
             raise NeedsSizes
-        report, target = _progress.get(), self.device.target
-        keep(graph := self.graph(variant))
-        self._model = None  # each stage's weights go before the next stage copies them
-        report("optimising", 0, 0)
-        graph = self.precision.before_rules(graph, target)
-        keep(graph := self.precision.after_rules(optimize(graph, target, observer=observer, skip=self.skipped_rules)))
-        growing = {y: x for y, x in variant.state if x in variant.signature.types and x not in variant.signature.values}
-        graph, groups = grow_in_place(graph, growing)
-        report("lowering", 0, 0)
-        return self.device.lower(graph, self.precision.target(target)), groups
+        signature = variant.signature
+        growing = {y: x for y, x in variant.state if x in signature.types and x not in signature.values}
+        pipeline = Pipeline(self.device.target, self.precision, self.skipped_rules, on_graph, on_rule)
+        return pipeline.compile(read, self.device.lower, growing)
 
     def _trim(self) -> None:
-        if sum(blob.size for blob in self.source.blobs) >= _MIN_TRIMMED:
+        if sum(blob.size for blob in self.source.blobs) >= _MIN_TRIMMED_BYTES:
             trim_memory()
 
 

@@ -1,10 +1,10 @@
-"""Which precisions a device gives, and what each does to the graph and the target."""
+"""What each precision does to the graph, and what it lets lowering do."""
 
 from __future__ import annotations
 
 import base64
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,11 +13,17 @@ from chervil.errors import UnsupportedError
 from chervil.formats.files import digest_of
 from chervil.ir.dtypes import Array
 from chervil.ir.graph import Graph
-from chervil.ir.target import CpuTarget, GpuTarget, Numerics, Target
+from chervil.ir.target import Numerics, Target
+
+_NEEDS = {
+    "fp16": "is for GPUs",
+    "bf16": "needs a CPU with AVX512-BF16 or Arm's BF16 instructions",
+    "q7.8": "is for OpenVX",
+}
 
 
 class Ranges(dict[str, str]):
-    """What calibration found, as a saved engine holds it: each layer's least, largest and mean inputs, in base64."""
+    """What calibration found, as a saved engine holds it: each layer's minimum, maximum and mean inputs, in base64."""
 
     @staticmethod
     def of(arrays: Mapping[str, Array]) -> Ranges:
@@ -30,18 +36,10 @@ class Ranges(dict[str, str]):
         return {layer: float(np.abs(x[:2]).max()) for layer, x in self.arrays().items()}
 
 
-def expect_precision(name: str, target: Target) -> None:
-    if target.kind == "openvx" and name not in ("exact", "q7.8"):
-        raise UnsupportedError(f"precision={name!r} is not for OpenVX, which takes 'exact' and 'q7.8'")
-    if name == "q7.8" and target.kind != "openvx":
-        raise UnsupportedError(f"precision='q7.8' is for OpenVX, and the device is {target.device!r}")
-    if name != "exact" and target.kind == "xla":
-        raise UnsupportedError(f"precision={name!r} is not for XLA, which runs a model in its own types")
-    if name == "fp16" and not isinstance(target, GpuTarget):
-        raise UnsupportedError("precision='fp16' is for GPUs, and the device is the CPU")
-    if name == "bf16" and not (isinstance(target, CpuTarget) and "bf16" in target.features):
-        need = "needs a CPU with AVX512-BF16 or Arm's BF16 instructions"
-        raise UnsupportedError(f"precision='bf16' {need}, and the device is {target.description}")
+def expect_precision(name: str, allowed: Sequence[str], where: str) -> None:
+    if name not in allowed:
+        problem = f"precision={name!r} is not for {where}, which takes {', '.join(map(repr, allowed))}"
+        raise UnsupportedError(f"{problem}. It {_NEEDS[name]}" if name in _NEEDS else problem)
 
 
 @dataclass(frozen=True)
@@ -71,9 +69,11 @@ class Precision:
 
         return store_in_halves(graph) if self.name == "fp16" else graph
 
-    def target(self, target: Target) -> Target:
-        magnitudes = tuple(self.ranges.magnitudes().items()) if self.name == "q7.8" else ()
-        return target.with_numerics(Numerics(self.name, self.winograd, magnitudes))
+    @property
+    def numerics(self) -> Numerics:
+        return Numerics(
+            self.name, self.winograd, tuple(self.ranges.magnitudes().items()) if self.name == "q7.8" else ()
+        )
 
 
 EXACT = Precision("exact", Ranges())

@@ -2,25 +2,21 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from copy import copy, deepcopy
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard
+from typing import Any, TypeAlias
 
 import numpy as np
 
+from chervil.devices.device import Device
+from chervil.devices.executable import Data, OnDevice
 from chervil.errors import InputError, listed
 from chervil.formats.model import TensorInfo
 from chervil.ir import dtypes
 from chervil.ir.dtypes import Array
 from chervil.runtime.options import Shapes
 
-if TYPE_CHECKING:
-    from chervil.devices.gpu.driver import DeviceArray, Driver
-
-# An input or an output, on the host or on the engine's GPU.
-Data: TypeAlias = "Array | DeviceArray"
 # The shape of each input of one request, in the order of the plan's inputs.
 Sizes: TypeAlias = Mapping[str, tuple[int, ...]]
 
@@ -33,14 +29,14 @@ class Inputs:
         required: Sequence[TensorInfo],
         optional: Sequence[TensorInfo],
         fixed: Shapes | None,
-        driver: Driver | None = None,
+        device: Device | None = None,
     ) -> None:
-        self._driver = driver
+        self._device = device
         self.required = tuple(info.name for info in required)
         self.declared = {info.name: info for info in (*required, *optional)}
         self.accepted = dict(self.declared)
         self._dtypes = {name: info.dtype for name, info in self.declared.items()}
-        self._required = frozenset(self.required)
+        self.required_set = frozenset(self.required)
         self.expect_known(fixed or {})
         for name, shape in (fixed or {}).items():
             self.accepted[name] = self.overridden(name, shape)
@@ -49,7 +45,7 @@ class Inputs:
 
     def arrays(self, feed: Mapping[str, Any], without: Collection[str] = ()) -> tuple[tuple[str, ...], list[Data]]:
         """The names that a request gives, and its arrays as a device takes them. Shapes are not checked here."""
-        names = self.required if type(feed) is dict and feed.keys() == self._required else self._names(feed, without)
+        names = self.required if type(feed) is dict and feed.keys() == self.required_set else self._names(feed, without)
         arrays = []
         for name in names:
             array: Any = feed.get(name)
@@ -63,9 +59,14 @@ class Inputs:
     def requiring(self, names: Collection[str]) -> Inputs:
         """The same inputs, but these optional ones must be given."""
         other = copy(self)
-        other.required = tuple(name for name in self.declared if name in self._required or name in names)
-        other._required = frozenset(other.required)
+        other.required = tuple(name for name in self.declared if name in self.required_set or name in names)
+        other.required_set = frozenset(other.required)
         return other
+
+    def accept_any_rank(self, names: Iterable[str]) -> None:
+        for name in names:
+            if name in self.declared and self.declared[name].kind == "tensor":
+                self.declared[name] = self.accepted[name] = replace(self.declared[name], shape=None)
 
     def narrowed(self, name: str, shape: Sequence[int | None]) -> TensorInfo:
         """The input with these sizes, where None leaves an axis as it is. Raises InputError if they do not fit."""
@@ -100,12 +101,12 @@ class Inputs:
             self.narrowed(name, shape)
 
     def completed(self, shapes: Shapes) -> Sizes:
-        """A whole request from some of its shapes. An axis that is left out takes the size of its namesake.
+        """A whole request from some of its shapes. An axis that is left out takes the size of another with its name.
 
         From now on, runs may give a resizable input the shape that it has here.
         """
         self.expect_known(shapes)
-        names = [name for name in self.accepted if name in self._required or name in shapes]
+        names = [name for name in self.accepted if name in self.required_set or name in shapes]
         infos = {x: self.overridden(x, shapes[x]) if x in shapes else self.accepted[x] for x in names}
         known = self.named_sizes(infos.values())
         sizes = {}
@@ -125,7 +126,7 @@ class Inputs:
     def expect_known(self, names: Iterable[str]) -> None:
         if unknown := [name for name in names if name not in self.declared]:
             expected = listed(describe(self.accepted[name]) for name in self.required) or "no input"
-            optional = listed(repr(name) for name in self.declared if name not in self._required)
+            optional = listed(repr(name) for name in self.declared if name not in self.required_set)
             raise InputError(
                 f"the model has no input {listed(map(repr, unknown))}; it takes {expected}"
                 + (f", and optionally {optional}" if optional else "")
@@ -134,8 +135,8 @@ class Inputs:
     def _taken(self, info: TensorInfo, value: Any) -> Data:
         if not isinstance(value, np.ndarray) and not info.dtype.hasobject:
             if hasattr(value, "__dlpack__"):
-                value = _from_dlpack(info, value, self._driver)
-            if self._driver is not None and is_on_device(value):
+                value = _from_dlpack(info, value, self._device)
+            if isinstance(value, OnDevice):
                 if value.dtype != info.dtype:
                     raise _wrong_type(info, value.dtype.name)
                 return value
@@ -164,9 +165,11 @@ def describe(info: TensorInfo) -> str:
     return f"{info.name!r} ({info.dtype.name}{' of any shape' if info.shape is None else show(info.shape)})"
 
 
-def is_on_device(value: object) -> TypeGuard[DeviceArray]:
-    module = sys.modules.get("chervil.devices.gpu.driver")  # a CPU's engine never imports it
-    return module is not None and isinstance(value, module.DeviceArray)
+def is_borrowed(value: object) -> bool:
+    """Whether it is another library's tensor, whose memory may change once the run returns."""
+    return (
+        hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray) and not hasattr(value, "__chervil_input__")
+    )
 
 
 def unboxed(array: Data) -> Any:
@@ -192,11 +195,14 @@ def _with_sizes(info: TensorInfo, shape: Sequence[int | None]) -> TensorInfo:
     return replace(info, shape=tuple(old if new is None else new for old, new in zip(before, shape)))
 
 
-def _from_dlpack(info: TensorInfo, value: Any, driver: Driver | None) -> Data:
-    from chervil.eager.tensor_io import as_input
+def _from_dlpack(info: TensorInfo, value: Any, device: Device | None) -> Data:
+    from chervil.runtime.request import dlpack
 
     try:
-        return as_input(value, driver)
+        if hasattr(value, "__chervil_input__"):  # a Tensor
+            data: Data = value.__chervil_input__(device)
+            return data
+        return dlpack.borrow(value, device)
     except InputError as error:
         raise InputError(f"input {describe(info)}: {error}") from None
 

@@ -10,6 +10,7 @@ from typing import TypeAlias
 
 import numpy as np
 
+from chervil.devices.executable import Data
 from chervil.errors import InputError, listed
 from chervil.formats.files import bytes_of, digest_of
 from chervil.formats.model import Signature, TensorInfo
@@ -17,7 +18,7 @@ from chervil.ir import dims
 from chervil.ir.dims import Dim, Symbol
 from chervil.ir.graph import CheckFailed, TensorType, describe_origin
 from chervil.runtime.options import Ladder, Options
-from chervil.runtime.request.inputs import Data, Inputs, Sizes, show
+from chervil.runtime.request.inputs import Inputs, Sizes, show
 from chervil.runtime.request.speculation import Observed
 
 # Each axis of each input: its size, the name that the model gives it, or None.
@@ -189,8 +190,8 @@ def _unnamed(shape: Sequence[int | str | None]) -> tuple[int | None, ...]:
 
 
 def _bucket(ladder: Ladder, size: int) -> int | None:
-    """The least capacity that holds `size`. The bucket 1 is the literal 1, so it does not hold 0."""
-    least = size or 2
+    """The smallest capacity that holds `size`. The bucket 1 is the literal 1, so it does not hold 0."""
+    needed = size or 2
     if isinstance(ladder, str):
-        return 1 << (least - 1).bit_length()
-    return next((capacity for capacity in ladder if capacity >= least), None)
+        return 1 << (needed - 1).bit_length()
+    return next((capacity for capacity in ladder if capacity >= needed), None)

@@ -1,4 +1,4 @@
-"""Leads a request to its plan, narrowing the signature until the model can be built for it."""
+"""Routes a request to its plan, narrowing the signature until the model can be built for it."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -8,11 +8,12 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from chervil.devices.executable import Data
 from chervil.errors import ChervilError, InputError, ModelError, UnsupportedError, listed
 from chervil.ir.graph import CheckFailed, describe_origin
 from chervil.runtime.cache.plan_store import Entry, PlanStore
 from chervil.runtime.options import Options
-from chervil.runtime.request.inputs import Data, Inputs, Sizes
+from chervil.runtime.request.inputs import Inputs, Sizes
 from chervil.runtime.request.signatures import Pairs, Signatures, Variant, explain_failure, show_sizes
 from chervil.runtime.request.speculation import learned, merged
 
@@ -22,7 +23,7 @@ Request: TypeAlias = tuple[Any, ...]
 Route: TypeAlias = tuple[str, tuple[tuple[int, bytes], ...]]
 
 # Counted in shapes, since a decoder's request has dozens.
-_MAX_REMEMBERED = 4096
+_MAX_CACHED_ROUTES = 4096
 
 
 class Router:
@@ -123,9 +124,9 @@ class Router:
         try:
             entry = self._settle(variant, dict(zip(names, shapes)), dict(zip(names, arrays)))
         finally:
-            self._store.compiler.rest()
+            self._store.compiler.release()
         variant = entry.variant or variant
-        if len(self._routes) * len(names) >= _MAX_REMEMBERED:
+        if len(self._routes) * len(names) >= _MAX_CACHED_ROUTES:
             self._routes.clear()
         contents = tuple((names.index(name), array.tobytes()) for name, array in variant.signature.values.items())
         self._routes[names, *shapes] = variant.key, contents

@@ -5,70 +5,54 @@ from __future__ import annotations
 import math
 import threading
 import warnings
-from collections.abc import Iterator, Mapping
-from copy import deepcopy
+from collections.abc import Mapping
 from itertools import count
 from typing import Any
 
 import numpy as np
 
+from chervil.devices.executable import Data
 from chervil.errors import DeviceError, InputError, listed
 from chervil.ir import dims, dtypes
 from chervil.ir.dims import Call, Dim, Symbol
 from chervil.ir.dtypes import Array
 from chervil.ir.plan import allocate
 from chervil.runtime.cache.plan_store import Entry
-from chervil.runtime.request.inputs import Data, Inputs, describe, is_on_device
+from chervil.runtime.request.inputs import Inputs, describe
 from chervil.runtime.run.router import Router
 
-_MIN_ROOM = 64
+_MIN_CAPACITY = 64
 
 
-class State(Mapping[str, Any]):
-    """Made by `Engine.state`. As a mapping it gives a copy of each tensor, under the name of its input."""
+class CarriedState:
+    """The tensors behind a `chervil.State`, by input name."""
 
     def __init__(self, pairs: Mapping[str, str], inputs: Inputs, default: Entry | None, router: Router) -> None:
-        self._pairs, self._inputs, self._default, self._router = dict(pairs), inputs, default, router
-        self._busy = threading.Lock()
+        self.pairs, self.inputs, self.default, self.router = dict(pairs), inputs, default, router
+        self.busy = threading.Lock()
         self.reset()
 
     def reset(self) -> None:
-        """Forget everything, so that the next run is a first one."""
-        # Each input's value, and for one that grows in place, its axis and the store of which the value is a view.
-        self._held: tuple[dict[str, Any], dict[str, tuple[int, Array]]] = {}, {}
+        # Each input's value, and for one that grows in place, its axis and the KV cache of which the value is a view.
+        self.held: tuple[dict[str, Any], dict[str, tuple[int, Array]]] = {}, {}
 
-    def __getitem__(self, name: str) -> Any:
-        value = self._held[0][name]
-        return np.asarray(value) if is_on_device(value) else deepcopy(value)
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._held[0]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._held[0])
-
-    def __len__(self) -> int:
-        return len(self._held[0])
-
-    __eq__, __hash__ = object.__eq__, object.__hash__
-
-    def _first_values(self, feed: Mapping[str, Any]) -> dict[str, Any]:
+    def first_values(self, feed: Mapping[str, Any]) -> dict[str, Any]:
         """Empty along an axis that grows, and otherwise zeros of the size that the feed implies."""
-        lacking = {output: name for output, name in self._pairs.items() if name not in feed}
-        given = dict(zip(*self._inputs.arrays(feed, without=lacking.values())))
-        shapes = {name: self._inputs.narrowed(name, array.shape).shape or () for name, array in given.items()}
+        lacking = {output: name for output, name in self.pairs.items() if name not in feed}
+        given = dict(zip(*self.inputs.arrays(feed, without=lacking.values())))
+        shapes = {name: self.inputs.narrowed(name, array.shape).shape or () for name, array in given.items()}
         sizes = {
             symbol: size
             for name, shape in shapes.items()
-            for symbol, size in zip(_symbolic_shape(name, self._inputs, self._default) or (), shape)
+            for symbol, size in zip(_symbolic_shape(name, self.inputs, self.default) or (), shape)
             if isinstance(symbol, Symbol) and isinstance(size, int)
         }
         values: dict[str, Any] = {}
         for output, name in lacking.items():
-            info, before = self._inputs.accepted[name], _symbolic_shape(name, self._inputs, self._default)
-            if info.kind == "tensor" and name not in self._inputs.required:
+            info, before = self.inputs.accepted[name], _symbolic_shape(name, self.inputs, self.default)
+            if info.kind == "tensor" and name not in self.inputs.required:
                 continue  # the model's default serves
-            after = self._default.outputs[output].shape if self._default else before
+            after = self.default.outputs[output].shape if self.default else before
             shape = [_first_size(old, new, sizes) for old, new in zip(before or (), after or ())]
             if info.kind != "tensor":
                 values[name] = [] if info.kind == "sequence" else None
@@ -79,50 +63,50 @@ class State(Mapping[str, Any]):
         return values
 
 
-class Step:
-    """One run with a state, which changes only in `finish`. A plan writes to a store only beyond its length."""
+class StateStep:
+    """One run with a state, which changes only in `finish`. A plan writes to a KV cache only beyond its length."""
 
-    def __init__(self, state: State, feed: Mapping[str, Any]) -> None:
+    def __init__(self, state: CarriedState, feed: Mapping[str, Any]) -> None:
         self._state = state
         if not isinstance(feed, Mapping):
-            state._inputs.arrays(feed)  # raises
-        values, stores = state._held
-        values = values or state._first_values(feed)
-        self._stores = {name: store for name, store in stores.items() if name not in feed} if stores else stores
-        # A view of a store is not contiguous, and would be copied.
-        whole = {name: store for name, (_, store) in self._stores.items()}
-        self.names, self.arrays = state._inputs.arrays({**values, **whole, **feed})
+            state.inputs.arrays(feed)  # raises
+        values, caches = state.held
+        values = values or state.first_values(feed)
+        self._caches = {name: cache for name, cache in caches.items() if name not in feed} if caches else caches
+        # A view of a cache is not contiguous, and would be copied.
+        whole = {name: cache for name, (_, cache) in self._caches.items()}
+        self.names, self.arrays = state.inputs.arrays({**values, **whole, **feed})
         if whole:
             self.arrays = [values[name] if name in whole else x for name, x in zip(self.names, self.arrays)]
 
     def arrange(self, entry: Entry) -> list[Data]:
-        """The plan's inputs: a store with enough room for each tensor that it grows, then the groups' lengths."""
+        """The plan's inputs: a cache with enough capacity for each tensor that it grows, then the groups' lengths."""
         arrays: list[Any] = list(self.arrays)  # only a plan for the host grows any
         self._values: dict[str, Any] = {}
         self._grown: dict[str, tuple[int, Array]] = {}
         for growth in entry.growths:
-            first, axis = growth.stores[0]
+            first, axis = growth.caches[0]
             before = self.arrays[first].shape[axis]
             sizes = {symbol: self.arrays[at].shape[axis] for symbol, at, axis in growth.symbols}
             length = max(dims.evaluate(growth.length, sizes), before)  # less would fail one of the plan's checks
-            held = [self._stores.get(self.names[at], (None, arrays[at])) for at, _ in growth.stores]
-            rooms = {x.shape[axis] if own == axis else -1 for (own, x), (_, axis) in zip(held, growth.stores)}
-            fits = len(rooms) == 1 and min(rooms) >= length
-            for (at, axis), (_, store) in zip(growth.stores, held):
-                arrays[at] = store if fits else _with_room(arrays[at], axis, max(2 * length, _MIN_ROOM))
+            held = [self._caches.get(self.names[at], (None, arrays[at])) for at, _ in growth.caches]
+            capacities = {x.shape[axis] if own == axis else -1 for (own, x), (_, axis) in zip(held, growth.caches)}
+            fits = len(capacities) == 1 and min(capacities) >= length
+            for (at, axis), (_, cache) in zip(growth.caches, held):
+                arrays[at] = cache if fits else _with_capacity(arrays[at], axis, max(2 * length, _MIN_CAPACITY))
                 self._grown[self.names[at]] = axis, arrays[at]
                 self._values[self.names[at]] = arrays[at][(slice(None),) * axis + (slice(length),)]
             arrays.append(np.empty((before, 0), bool))
-        for name in self._stores.keys() - self._grown.keys():
+        for name in self._caches.keys() - self._grown.keys():
             at = self.names.index(name)
             arrays[at] = arrays[at].copy()
         return arrays
 
     def finish(self, outputs: dict[str, Any]) -> dict[str, Any]:
-        for output, name in self._state._pairs.items():
+        for output, name in self._state.pairs.items():
             if output in outputs:
                 self._values[name] = outputs.pop(output)
-        self._state._held = self._values, self._grown
+        self._state.held = self._values, self._grown
         return outputs
 
 
@@ -195,12 +179,12 @@ def _first_size(before: Dim | None, after: Dim | None, sizes: Mapping[Symbol, in
     return size if isinstance(size, int) and size >= 0 else None
 
 
-def _with_room(array: Array, axis: int, room: int) -> Array:
-    shape = (*array.shape[:axis], room, *array.shape[axis + 1 :])
+def _with_capacity(array: Array, axis: int, capacity: int) -> Array:
+    shape = (*array.shape[:axis], capacity, *array.shape[axis + 1 :])
     try:
         block = allocate(math.prod(shape) * array.itemsize)
     except (MemoryError, ValueError) as error:
         raise DeviceError(f"the state needs more memory than there is: {error}") from None
-    store: Array = np.ndarray(shape, array.dtype, block)
-    store[(slice(None),) * axis + (slice(array.shape[axis]),)] = array
-    return store
+    cache: Array = np.ndarray(shape, array.dtype, block)
+    cache[(slice(None),) * axis + (slice(array.shape[axis]),)] = array
+    return cache

@@ -3,7 +3,7 @@ import pytest
 from PIL import Image
 
 from chervil.cli.feeds import FeedOptions, make_feed
-from chervil.cli.images import PictureOptions
+from chervil.cli.images import ImageOptions
 from chervil.errors import InputError
 from chervil.formats.model import TensorInfo
 
@@ -14,11 +14,11 @@ PLANES = ("n", 3, "h", "w")
 
 @pytest.fixture
 def read(tmp_path):
-    def read(picture, shape=PLANES, dtype=np.float32, name="p.png", saving=None, **options):
-        picture = Image.fromarray(picture) if isinstance(picture, np.ndarray) else picture
-        picture.save(tmp_path / name, **saving or {})
+    def read(image, shape=PLANES, dtype=np.float32, name="p.png", saving=None, **options):
+        image = Image.fromarray(image) if isinstance(image, np.ndarray) else image
+        image.save(tmp_path / name, **saving or {})
         infos = [TensorInfo("x", np.dtype(dtype), shape)]
-        return make_feed(infos, [], FeedOptions([str(tmp_path / name)], [], PictureOptions(**options))).arrays["x"]
+        return make_feed(infos, [], FeedOptions([str(tmp_path / name)], [], ImageOptions(**options))).arrays["x"]
 
     return read
 
@@ -96,7 +96,7 @@ def test_size_and_normalisation(read):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"shape": (1, 3, 8, 8), "size": (4, 4)}, "takes pictures of 8x8"),
+        ({"shape": (1, 3, 8, 8), "size": (4, 4)}, "takes images of 8x8"),
         ({"shape": (1, 784)}, "colour planes"),
         ({"shape": (1, 7, 8, 8)}, "colour planes"),
         ({"mean": (1, 2)}, "each of 3 channels"),
@@ -109,7 +109,7 @@ def test_misfits_are_named(read, arguments, message):
         read(RGB, **arguments)
 
 
-def test_a_truncated_picture_is_refused(tmp_path):
+def test_a_truncated_image_is_refused(tmp_path):
     path = tmp_path / "p.jpg"
     Image.fromarray(RGB).resize((200, 200)).save(path)
     path.write_bytes(path.read_bytes()[:-500])

@@ -4,13 +4,15 @@ from typing import Any
 
 import numpy as np
 
-from chervil.eager import dlpack, operators
+from chervil.devices.executable import OnDevice
+from chervil.eager import operators
 from chervil.eager.promotion import checked_dtype
 from chervil.eager.protocol import Handler
 from chervil.eager.views import View
 from chervil.errors import InputError
 from chervil.ir import dtypes, scalars
 from chervil.ir.dtypes import FLOAT32, FLOAT64, Array, DType
+from chervil.runtime.request import dlpack
 
 
 def moved(x: View, handler: Handler) -> View:
@@ -22,21 +24,15 @@ def moved(x: View, handler: Handler) -> View:
 
 def taken(data: Any, handler: Handler, dtype: DType | None = None) -> View:
     is_foreign = not isinstance(data, np.ndarray) and hasattr(data, "__dlpack__")
-    found = dlpack.borrow(data, handler) if is_foreign else data
-    if not isinstance(found, View):
+    found = dlpack.borrow(data, handler.device) if is_foreign else data
+    if not isinstance(found, OnDevice):
         return handler.upload(_array(found, dtype))
-    if not found.size:
-        return operators.empty(handler, dtype or found.dtype, found.shape)
-    own = handler.copy(found) if dtype is None or dtype == found.dtype else operators.cast(found, dtype)
-    wait_for(handler)
+    view = handler.adopt(found)
+    if not view.size:
+        return operators.empty(handler, dtype or view.dtype, view.shape)
+    own = handler.copy(view) if dtype is None or dtype == view.dtype else operators.cast(view, dtype)
+    handler.device.synchronize()  # the owner may change its memory once this returns
     return own
-
-
-def wait_for(handler: Handler) -> None:
-    """Until the device has read the memory that it borrowed, which its owner may then change."""
-    if handler.driver is not None:
-        with handler.driver as driver:
-            driver.finish()
 
 
 def _array(data: Any, dtype: DType | None) -> Array:

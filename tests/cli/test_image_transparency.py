@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from chervil.cli.images import PictureOptions, open_picture, picture_array
+from chervil.cli.images import ImageOptions, image_array, open_image
 from chervil.formats.model import TensorInfo
 from chervil.ir.hosted.numeric import decode_image
 
@@ -27,7 +27,7 @@ def png(samples, kind, depth, **chunks):
 
 def pixels(data, channels, size=None):
     info = TensorInfo("x", np.dtype("float32"), (1, channels, "h", "w"))
-    return picture_array(open_picture(io.BytesIO(data)), info, PictureOptions(size))[0][0].reshape(channels, -1).T
+    return image_array(open_image(io.BytesIO(data)), info, ImageOptions(size))[0][0].reshape(channels, -1).T
 
 
 def assert_shows(data, colours, alpha, tolerance=1.01 / 255):
@@ -79,7 +79,7 @@ def test_16_bit_grey_keeps_its_precision_and_is_composited_before_resizing():
     np.testing.assert_allclose(pixels(data, 4, (1, 1)), [[*[1000 / 65535] * 3, 0.5]], 1e-6)
 
 
-def test_transparency_turns_with_the_picture():
+def test_transparency_turns_with_the_image():
     exif = Image.Exif()
     exif[0x0112] = 2  # mirrored
     chunks = {"tRNS": struct.pack(">3H", 1, 2, 3), "eXIf": exif.tobytes().removeprefix(b"Exif\0\0")}
@@ -91,8 +91,8 @@ def test_transparency_turns_with_the_picture():
     [("GIF", "RGBA"), ("WEBP", "RGBA"), *((x, mode) for x in ("TIFF", "JPEG2000") for mode in ("LA", "RGBA"))],
 )
 def test_other_formats(form, mode):
-    picture = Image.fromarray(np.uint8([[[0, 0], [51, 255]]])).convert(mode)
-    picture.save(file := io.BytesIO(), form, lossless=True, exact=True)
+    image = Image.fromarray(np.uint8([[[0, 0], [51, 255]]])).convert(mode)
+    image.save(file := io.BytesIO(), form, lossless=True, exact=True)
     assert_shows(file.getvalue(), [0, 0.2], [0, 1])
 
 

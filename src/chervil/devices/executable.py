@@ -1,0 +1,123 @@
+"""A loaded plan, the context of one run of it, and what the devices' interpreters share."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from time import perf_counter
+from typing import Any, Protocol, TypeAlias
+
+import numpy as np
+
+from chervil.errors import DeviceError, InputError
+from chervil.ir import dims
+from chervil.ir.dims import Dim, Symbol
+from chervil.ir.dtypes import INT64, OBJECT, Array, DType
+from chervil.ir.plan import Launch, Port
+
+
+class OnDevice(ABC):
+    """A row-major tensor in a device's own memory. `np.asarray` downloads it."""
+
+    dtype: DType
+    shape: tuple[int, ...]
+
+    @abstractmethod
+    def reshape(self, shape: tuple[int, ...]) -> "OnDevice": ...
+
+
+# An input or an output.
+Data: TypeAlias = Array | OnDevice
+
+
+@dataclass(frozen=True)
+class Timing:
+    """One launch in one run, summed over the iterations of a loop."""
+
+    launch: Launch
+    seconds: float
+    flops: int
+    traffic: int
+
+
+class RunContext:
+    """What belongs to one run. The timeout counts from when this is made.
+
+    `keep_on_device` has a flag for each output, or none. A profiled run fills `timings`.
+    """
+
+    __slots__ = ("began", "is_cancellable", "keep_on_device", "stop", "threads", "timeout", "timings")
+
+    def __init__(
+        self,
+        threads: int = 1,
+        timeout: float | None = None,
+        stop: Callable[[], bool] | None = None,
+        keep_on_device: Sequence[bool] = (),
+        profile: bool = False,
+    ) -> None:
+        self.threads, self.timeout, self.stop, self.keep_on_device = threads, timeout, stop, keep_on_device
+        self.is_cancellable, self.began = timeout is not None or stop is not None, perf_counter()
+        self.timings: dict[Hashable, Timing] | None = {} if profile else None
+
+    def check(self) -> None:
+        """Raises once the run must end. An executable calls it between launches and inside loops."""
+        if self.timeout is not None and perf_counter() - self.began > self.timeout:
+            raise DeviceError(f"the run passed its timeout of {self.timeout} s")
+        if self.stop is not None and self.stop():
+            raise DeviceError("the run was told to stop")
+
+    def record(self, key: Hashable, launch: Launch, seconds: float, flops: int, traffic: int) -> None:
+        assert self.timings is not None
+        old = self.timings.get(key, Timing(launch, 0, 0, 0))
+        self.timings[key] = Timing(launch, old.seconds + seconds, old.flops + flops, old.traffic + traffic)
+
+
+class Executable(Protocol):
+    """A loaded plan. Any number of threads may run it at once, so it holds no state of a run."""
+
+    @property
+    def peak_bytes(self) -> int:
+        """The most working memory that it has held, constants aside."""
+
+    def run(self, inputs: Sequence[Any], context: RunContext) -> list[Any]:
+        """The inputs are `Data`: C-contiguous, aligned, and of the types of the plan's ports. The caller checks that.
+
+        Raises CheckFailed, InputError for an index out of range, and DeviceError for memory or time that ran out.
+        """
+
+    def release(self) -> None:
+        """Give back the working memory that no run is using."""
+
+
+def profile(executable: Executable, inputs: Sequence[Data], threads: int) -> list[Timing]:
+    executable.run(inputs, context := RunContext(threads, profile=True))
+    return list((context.timings or {}).values())
+
+
+def host_launch(label: str, origin: tuple[str, ...]) -> Launch:
+    """Stands in a profile for a step that is no kernel."""
+    return Launch("", (), (), 1, label, origin, 0, 0)
+
+
+class Objects(list[Any]):
+    """The strings, sequences and optionals of one run. Kernels see each as its position here."""
+
+    def handles(self, array: Array) -> Array:
+        self.extend(array.flat)
+        return np.arange(len(self) - array.size, len(self), dtype=INT64).reshape(array.shape)
+
+    def of(self, handles: Array) -> Array:
+        return np.fromiter((self[handle] for handle in handles.flat), OBJECT, handles.size).reshape(handles.shape)
+
+
+def sizes_of(ports: Sequence[Port], shapes: Sequence[tuple[int, ...]]) -> dict[Symbol, int]:
+    """The symbols' values. The kernels' safety rests on this check, so it is not left to the caller alone."""
+    sizes: dict[Dim, int] = {}
+    for port, shape in zip(ports, shapes, strict=True):
+        fits = len(shape) == port.type.rank
+        for size, given in zip(port.type.shape, shape):
+            low, high = dims.bounds(size)
+            fits = fits and sizes.setdefault(size, given) == given and low <= given <= high
+        if not fits:
+            raise InputError(f"input {port.name!r} must be {port.type}, not {list(shape)}")
+    return {symbol: size for symbol, size in sizes.items() if isinstance(symbol, Symbol)}

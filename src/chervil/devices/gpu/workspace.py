@@ -1,0 +1,67 @@
+"""What a GPU executable lends to each run in turn: its working memory, and what the last input shapes decided."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from chervil.devices.gpu.buffers import DeviceBuffers
+from chervil.devices.gpu.driver import Batch, Block, rounded
+from chervil.devices.gpu.memory import Allocator
+from chervil.ir.dims import Dim, Symbol
+from chervil.ir.plan import Launch, Plan
+
+_FAULT_BYTES = 32
+
+
+@dataclass(frozen=True)
+class Replay:
+    """Consecutive launches as one batch, whose blocks are those of the buffers and then the fault record."""
+
+    batch: Batch
+    buffers: list[int]
+    starts_written: list[bool]
+    written: list[int]
+    checks_indices: bool
+
+
+class ShapeCache:
+    """What follows from the inputs' shapes alone. Launches are keyed by their identity."""
+
+    def __init__(self, sizes: dict[Symbol, int]) -> None:
+        self.sizes, self.symbols = sizes, frozenset(sizes)
+        self.shapes: list[tuple[int, ...]] | None = None  # once their checks have passed
+        self.values: dict[Dim, int] = {}
+        self.arguments: dict[int, list[int]] = {}
+        self.replays: dict[int, Replay] = {}
+
+
+class Workspace:
+    def __init__(self, plan: Plan, allocator: Allocator) -> None:
+        self._plan, self._allocator = plan, allocator
+        self.buffers, self.cache = DeviceBuffers(plan, allocator), ShapeCache({})
+        self.faults: Block | None = None
+        allocator.holders.add(self)
+
+    def reserve(self, buffer_bytes: dict[int, int], input_bytes: Sequence[int]) -> None:
+        """Raises if a run with these sizes cannot fit the budget."""
+        for buffer, nbytes in buffer_bytes.items():
+            self.buffers.size(buffer, nbytes)
+        if self._allocator.budget is not None:
+            self.drop_working_memory()  # it may be larger than these sizes need
+            weights = self.buffers.weights
+            reads = ([weights[n].data.size for n in x.buffers if n in weights] for x in self._plan.launches)
+            at_once = [*buffer_bytes.values(), *input_bytes, _FAULT_BYTES, *max(reads, key=sum, default=[])]
+            self._allocator.expect_capacity(sum(map(rounded, at_once)))
+
+    def fault_record(self, launch: Launch) -> Block:
+        if self.faults is None:
+            weights = self.buffers.weights
+            block = self._allocator.take(_FAULT_BYTES, [weights[n] for n in launch.buffers if n in weights])
+            self._allocator.driver.write(block, np.zeros(_FAULT_BYTES, np.uint8))
+            self.faults = block
+        return self.faults
+
+    def drop_working_memory(self) -> None:
+        self.buffers.drop()
+        self.faults = None
