@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
-"""Runs the GPU tests and benchmarks on this machine's cards, beside PyTorch, and writes a report to send in.
+"""Runs the GPU tests and benchmarks on this machine's GPUs, beside PyTorch, and writes a report to send in.
 
-It needs only Python 3.11 or later and the card's driver. Packages go to an environment of its own, which is kept for
+It needs only Python 3.11 or later and the GPU's driver. Packages go to an environment of its own, which is kept for
 the next run. Nothing is sent anywhere.
 """
 
@@ -92,11 +92,11 @@ def main():
     options = parse_arguments()
     python = prepare(options.environment)
     found = find_gpus(python)
-    cards = [x["name"] for x in found if not x["software"]]
-    if not found or not (cards or options.allow_software):
+    real = [x["name"] for x in found if not x["software"]]
+    if not found or not (real or options.allow_software):
         subprocess.run([python, "-m", "chervil", "devices"])
-        problem = "only software drivers were found, whose times say nothing of a card" if found else "no GPU was found"
-        advice = "Install the card's driver" + (", or give --allow-software to go on." if found else ".")
+        problem = "only software drivers were found, whose times say nothing of a GPU" if found else "no GPU was found"
+        advice = "Install the GPU's driver" + (", or give --allow-software to go on." if found else ".")
         print(f"\nerror: {problem}. {advice}", file=sys.stderr)
         return NO_CARD
     if not install(python, "--editable", ".[test]"):
@@ -104,17 +104,17 @@ def main():
     report = Report(options.report, python)
     report.add(f"{time.strftime('%Y-%m-%d')}, revision {revision()}\n\n")
     report.add(f"{platform.platform()}, Python {platform.python_version()}\n\n")
-    if not cards:
-        report.add("**No card was found. Everything here ran on software drivers.**\n\n")
-    # Not every peer has a wheel for every platform. PyTorch is large, and of use only on a card.
-    for peer in (*BASELINES, *[options.torch] * bool(cards)):
+    if not real:
+        report.add("**No real GPU was found. Everything here ran on software drivers.**\n\n")
+    # Not every peer has a wheel for every platform. PyTorch is large, and of use only on a GPU.
+    for peer in (*BASELINES, *[options.torch] * bool(real)):
         if not install(python, *shlex.split(peer)):
             report.add(f"The peer `{peer}` could not be installed.\n\n")
     report.run("Devices", "chervil", "devices")
     report.run("Packages", "pip", "list")
-    selection = ["-m", "gpu", *["--exhaustive"] * bool(cards)]  # a card is rare, so it gets every case
+    selection = ["-m", "gpu", *["--exhaustive"] * bool(real)]  # a GPU is rare, so it gets every case
     report.run("Tests", "pytest", *selection, "-q", "--tb=short", *shlex.split(options.tests))
-    devices = ",".join(cards or [x["name"] for x in found])
+    devices = ",".join(real or [x["name"] for x in found])
     report.run("Benchmark", "benchmarks", "gpu", *options.models, "--device", devices, *shlex.split(options.benchmark))
     report.add(f"\n## Result\n\n{'Failed: ' + ', '.join(report.failures) if report.failures else 'Passed'}.\n")
     print(f"\nThe report is in {options.report}. Read it, and send it in whether it passed or not.")

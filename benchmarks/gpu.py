@@ -16,7 +16,7 @@ from chervil.devices import resolve
 from chervil.devices.gpu.discovery import open_driver
 
 BASELINES = ("tinygrad", "onnxruntime", "pytorch")
-_SCRIPTS = Path(__file__).parent / "gpu_peers"
+_SCRIPTS = Path(__file__).parent / "gpu_baselines"
 
 
 def gpu(settings):

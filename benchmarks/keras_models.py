@@ -7,7 +7,7 @@ import numpy as np
 APPLICATIONS = ("MobileNetV2", "ResNet50", "EfficientNetB0")
 
 
-def pictures(count, size=224, seed=0):
+def images(count, size=224, seed=0):
     """Smooth random images from -1 to 1. Plain noise averages out, so that all would get the same logits."""
     random = np.random.default_rng(seed)
     coarse = random.uniform(-0.8, 0.8, (count, 4, 4, 3)).repeat(size // 4, 1).repeat(size // 4, 2)
@@ -24,7 +24,7 @@ def application(name, size=224, **options):
     for layer in model.layers:
         if isinstance(layer, keras.layers.BatchNormalization):
             layer.momentum = 0.0
-    model(pictures(8, size, seed=1), training=True)
+    model(images(8, size, seed=1), training=True)
     return model
 
 

@@ -17,7 +17,7 @@ from chervil.runtime.cache.serialize import plan_from_record
 SETTINGS = ("float32", "q7.8", "calibrated")  # the last is Q7.8, calibrated on the other images
 
 
-def picture(path):
+def image(path):
     """As Keras's MobileNets take it."""
     pixels = np.asarray(Image.open(path).convert("RGB").resize((224, 224), Image.Resampling.BILINEAR), np.float32)
     return pixels[None] / 127.5 - 1
@@ -25,7 +25,7 @@ def picture(path):
 
 def rows(model, paths, logits, settings):
     cpu = chervil.compile(model, outputs=logits)
-    feeds = [{cpu.inputs[0].name: picture(path)} for path in paths]
+    feeds = [{cpu.inputs[0].name: image(path)} for path in paths]
     options = {"shapes": {cpu.inputs[0].name: (1, 224, 224, 3)}, "outputs": logits}
     for setting in settings:
         for path, feed in zip(paths, feeds):
@@ -38,11 +38,11 @@ def rows(model, paths, logits, settings):
             networks = [piece.network for _, piece in pieces_of(plan)]
             yield {
                 "Setting": setting,
-                "Picture": Path(path).name,
+                "Image": Path(path).name,
                 "OpenVX graphs": len(networks),
                 "Run twice": compiled_model(engine).default.executable.session.verifications - len(networks),
                 "Convolutions in them": sum(rule.endswith("convolution") for x in networks for rule in x.rules),
-                "Detours": len(plan.fallbacks),
+                "CPU fallbacks": len(plan.fallbacks),
                 "Top label, and the CPU's": f"{got.argmax()}, {right.argmax()}",
                 "Cosine": f"{(got * right).sum() / np.linalg.norm(got) / np.linalg.norm(right):.4f}",
                 "Largest error": f"{np.abs(got - right).max():.2g} of {np.abs(right).max():.2g}",
@@ -53,9 +53,9 @@ def rows(model, paths, logits, settings):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser("python -m benchmarks.openvx", description=__doc__)
     parser.add_argument("model", help="it takes [1, 224, 224, 3], from -1 to 1")
-    parser.add_argument("pictures", nargs="+")
+    parser.add_argument("images", nargs="+")
     parser.add_argument("--logits", metavar="TENSOR", help="the tensor before the softmax, if the model ends in one")
     parser.add_argument("--setting", action="append", choices=SETTINGS, help="by default, all")
     arguments = parser.parse_args()
     warnings.filterwarnings("ignore", ".*does not run wholly")
-    print_table(rows(arguments.model, arguments.pictures, arguments.logits, arguments.setting or SETTINGS))
+    print_table(rows(arguments.model, arguments.images, arguments.logits, arguments.setting or SETTINGS))

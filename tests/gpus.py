@@ -19,7 +19,7 @@ from chervil.errors import DeviceError
 
 KINDS = ("webgpu", "opencl", "cuda")
 # Each kind with its own tuning. "browser" is WebGPU with a discrete GPU's tuning and a browser's limits.
-MACHINES = ("webgpu", "browser", "opencl", "opencl-card", "cuda")
+MACHINES = ("webgpu", "browser", "opencl", "opencl-discrete", "cuda")
 # For tests of code that the drivers share. Building shaders is slow, so each case runs on one GPU by default.
 rotate = pytest.mark.rotate(*MACHINES)
 
@@ -44,7 +44,7 @@ def _running_test():
 
 
 @cache
-def has_cuda_card():
+def has_cuda_gpu():
     try:
         return bool(adapters("cuda"))
     except DeviceError:
@@ -72,10 +72,10 @@ def _show_cuda_stand_in():
 
 
 def driver_for(machine):
-    if machine == "cuda" and not has_cuda_card():
+    if machine == "cuda" and not has_cuda_gpu():
         _show_cuda_stand_in()
     try:
-        return _browser() if machine == "browser" else open_driver(machine.removesuffix("-card"))
+        return _browser() if machine == "browser" else open_driver(machine.removesuffix("-discrete"))
     except DeviceError as error:
         lacking(str(error))
 

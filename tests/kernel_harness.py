@@ -15,7 +15,6 @@ from chervil.ir import build, dims, dtypes
 from chervil.ir.evaluate import evaluate
 from chervil.ir.graph import Graph
 from chervil.lower import lower
-from chervil.lower.plan import memory, planner
 
 
 def fenced(nbytes, side):
@@ -48,15 +47,6 @@ def cpu_for(isa=None):
     )
 
 
-def lower_apart(graph, target):
-    """Lower with each buffer in memory of its own, so that each can be fenced."""
-    with (
-        mock.patch.object(planner._Region, "_fits_arena", return_value=False),
-        mock.patch.object(memory.Buffers, "give_back"),
-    ):
-        return lower(graph, target)
-
-
 def on_each(*isas):
     """Runs a test with each of these instruction sets, and on the GPUs in rotation, as its argument `on`."""
     return lambda test: gpus.rotate(pytest.mark.parametrize("on", [*isas, *gpus.MACHINES])(test))
@@ -78,7 +68,7 @@ def compile_for(graph, machine=None):
 class Compiled:
     def __init__(self, graph, isa=None):
         self.graph, self.cpu = graph, cpu_for(isa)
-        self.lowered, self._apart = lower(graph, self.cpu.target), lower_apart(graph, self.cpu.target)
+        self.lowered, self._apart = (lower(graph, self.cpu.target, separate_buffers=x) for x in (False, True))
         self._code = self.cpu.compile(self.lowered.kernels)
         self.executable = self.cpu.load(self.lowered.plan, self._code)
 

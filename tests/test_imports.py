@@ -28,13 +28,13 @@ BASELINES = (
 )
 # The stages inside a package, in the same way.
 STAGES = {
-    "lower": ["select", "fusion", "codegen", "schedules", "plan"],
+    "lower": ["size_estimates", "select", "fusion", "codegen", "schedules", "prepare", "plan"],
     "runtime": ["options", "request", "compile", "cache", "run", "model", "calibration"],
 }
 # device="xla" is XLA itself, by the user's choice.
 ALLOWED = {("chervil/devices/xla/backend.py", "jax")}
-# ONNX Runtime's own word for host memory.
-ORT_DEVICE_NAMES = {"chervil/compat/values.py": {"cpu"}}
+# Here "cpu" is no device of ours, but ONNX Runtime's host memory, JAX's platform, or a kind of kernel.
+OTHER_CPUS = ("chervil/compat/values.py", "chervil/formats/stablehlo/model.py", "chervil/ir/kernel/verify.py")
 
 
 def imported(text, package):
@@ -122,7 +122,7 @@ def test_only_devices_asks_which_device_it_has(texts):
             found = {x.value for x in compared if isinstance(x, ast.Constant)} & names
             folders = tuple(f"chervil.devices.{name}." for name in names - {"cpu"})
             found |= {x for x in imported(text, ".".join(path.parts[:-1])) if f"{x}.".startswith(folders)}
-            assert found <= ORT_DEVICE_NAMES.get(path.as_posix(), set()), path
+            assert found <= ({"cpu"} if path.as_posix() in OTHER_CPUS else set()), path
 
 
 @pytest.mark.parametrize(

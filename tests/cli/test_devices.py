@@ -31,11 +31,11 @@ def command(*arguments):
 
 
 def test_devices_marks_software_drivers(cli, report, monkeypatch):
-    cards = []
-    monkeypatch.setattr(discovery, "adapters", lambda kind: [Adapter(f"a {kind}", kind not in cards, None)])
+    real = []
+    monkeypatch.setattr(discovery, "adapters", lambda kind: [Adapter(f"a {kind}", kind not in real, None)])
     assert [x["software"] for x in report("devices")["devices"][:4]] == [False, True, True, True]
     assert "auto chooses cpu" in (text := cli("devices").stdout) and "software driver  " in text
-    cards.append("opencl")
+    real.append("opencl")
     assert report("devices")["auto"] == "opencl"
 
 

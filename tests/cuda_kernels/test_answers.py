@@ -76,11 +76,11 @@ def test_nvrtc_accepts_the_source(names):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("names", [TWELVE, TOGETHER, LANGUAGE], ids=["twelve", "together", "language"])
-def test_a_card_gives_the_same_for_the_original(case_named, names):
-    if not gpus.has_cuda_card():
-        pytest.skip("there is no CUDA card")
+def test_a_gpu_gives_the_same_for_the_original(case_named, names):
+    if not gpus.has_cuda_gpu():
+        pytest.skip("there is no CUDA GPU")
     driver = gpus.driver_for("cuda")
-    image, symbols = compiled_by_nvrtc(file_of(next(iter(names))), names, driver._card.capability)
+    image, symbols = compiled_by_nvrtc(file_of(next(iter(names))), names, driver._gpu.capability)
     for name, symbol in zip(names, symbols):
         case = case_named(name)
         ((position, _),) = case.expected.items()
@@ -108,7 +108,7 @@ __device__ float widen_float16(unsigned short x) { return __half2float(__ushort_
 
 
 def run_plan_from_source(graph, inputs):
-    """Lowers a graph for a CUDA card, and launches the CUDA that it prints on the CPU."""
+    """Lowers a graph for a CUDA GPU, and launches the CUDA that it prints on the CPU."""
     gpu = gpus.gpu_for("cuda")
     lowered = lower(graph, gpu.target)
     table, kernels = lowered.plan, {x.name: x for x in lowered.kernels}

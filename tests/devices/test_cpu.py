@@ -61,7 +61,7 @@ def test_pool_threads_sleep_when_there_is_no_run():
 
 def test_the_measured_bandwidth_reads_every_element():
     target = Cpu().target
-    library = llvm.Library([llvm.compile_object(peak._reading_source(), target)], ["read_lines"], target)
+    library = llvm.JitLibrary([llvm.compile_object(peak._reading_source(), target)], ["read_lines"], target)
     read = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64)(library.address("read_lines"))
     values = np.random.default_rng(0).integers(1 << 40, size=peak._STREAMS * 5 * 8)
     assert read(values.ctypes.data, 5) == values.sum()

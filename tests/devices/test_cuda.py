@@ -58,7 +58,7 @@ def driver():
 
 @pytest.fixture
 def no_gpu():
-    if gpus.has_cuda_card():
+    if gpus.has_cuda_gpu():
         pytest.skip("this machine has a CUDA GPU")
 
 
@@ -104,8 +104,8 @@ def test_no_driver_says_what_to_install(no_gpu):
 
 def test_a_missing_extra_says_what_to_install():
     hidden = "cuda=None, wgpu=None"  # Mesa's Vulkan driver may write to stderr
-    script = f"import sys, chervil.api.functions as api; sys.modules.update({hidden}); print(api.discover_devices()[1]['cuda'])"
-    assert "pip install 'chervil[cuda]'" in python(script)
+    script = f"import sys, chervil.api.functions as api; sys.modules.update({hidden})"
+    assert "pip install 'chervil[cuda]'" in python(f"{script}; print(api.discover_devices()[1]['cuda'])")
 
 
 def test_a_missing_compiler_says_what_to_install(monkeypatch):

@@ -26,14 +26,14 @@ def oclgrind_log(tool, folder, machine, fault=""):
     return log.read_text()  # it exits with 0 whatever it finds
 
 
-@pytest.mark.parametrize("machine", ["opencl", "opencl-card"])
+@pytest.mark.parametrize("machine", ["opencl", "opencl-discrete"])
 def test_oclgrind_finds_nothing(tool, tmp_path, machine):
     assert oclgrind_log(tool, tmp_path, machine)[:3000] == ""
 
 
 @pytest.mark.parametrize(("fault", "finding"), [("race", "data race"), ("stray", "Invalid read")])
 def test_oclgrind_finds_a_planted_fault(tool, tmp_path, fault, finding):
-    assert finding in oclgrind_log(tool, tmp_path, "opencl-card", fault)
+    assert finding in oclgrind_log(tool, tmp_path, "opencl-discrete", fault)
 
 
 ERRORS = """async (shaders) => {

@@ -7,6 +7,7 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import gpus
 import numpy as np
@@ -16,7 +17,7 @@ from systems import not_on_windows
 
 import chervil
 from chervil.api.engine import compiled_model
-from chervil.devices.gpu import discovery, search
+from chervil.devices.gpu import Gpu, discovery, search
 from chervil.errors import DeviceError
 from chervil.ir import build
 from chervil.ir.composites import Softmax
@@ -68,12 +69,12 @@ def test_devices_have_numbers(kind):
         chervil.compile(GRAPH, f"{kind}:99")
 
 
-@pytest.mark.parametrize(("cards", "chosen"), [((), "cpu"), (("opencl",), "opencl"), (("webgpu", "opencl"), "webgpu")])
-def test_auto_takes_a_card_but_never_a_software_driver(cards, chosen, monkeypatch):
+@pytest.mark.parametrize(("real", "chosen"), [((), "cpu"), (("opencl",), "opencl"), (("webgpu", "opencl"), "webgpu")])
+def test_auto_takes_a_real_gpu_but_never_a_software_driver(real, chosen, monkeypatch):
     for kind in ("webgpu", "opencl"):
         gpus.driver_for(kind)
     found = {
-        x: [dataclasses.replace(discovery.adapters(x)[0], is_software=x not in cards)] for x in ("webgpu", "opencl")
+        x: [dataclasses.replace(discovery.adapters(x)[0], is_software=x not in real)] for x in ("webgpu", "opencl")
     }
     monkeypatch.setattr(
         discovery, "_adapters", {**found, "cuda": [dataclasses.replace(found["opencl"][0], is_software=True)]}
@@ -144,15 +145,15 @@ def test_tuning_leaves_a_bad_start_and_is_kept(kind, tmp_path, monkeypatch):
     driver = gpus.driver_for(kind)
 
     def measure(probe, tuning):
-        return 1 / tuning.rows + tuning.staged, [np.array([1.0 + (tuning.rows == 8)])]
+        return 1 / tuning.tile_m + tuning.block_k, [np.array([1.0 + (tuning.tile_m == 8)])]
 
-    start = dataclasses.replace(driver.target.tuning, rows=2, staged=16)
+    start = dataclasses.replace(driver.target.tuning, tile_m=2, block_k=16)
     monkeypatch.setattr(driver, "target", dataclasses.replace(driver.target, tuning=start))
     with monkeypatch.context() as patch:
         patch.setattr(search._Probe, "_measure", measure)
         engine = chervil.compile(GRAPH, kind, tune=True, cache_dir=tmp_path / "cache")
     tuning = compiled_model(engine).device.target.tuning
-    assert (tuning.rows, tuning.staged) == (6, 0) and answers_right(engine)
+    assert (tuning.tile_m, tuning.block_k) == (6, 0) and answers_right(engine)
 
     monkeypatch.setattr(search, "search", None)
     engine.save(tmp_path / "model.chv")
@@ -187,5 +188,6 @@ def test_a_run_that_keeps_its_state_on_the_device_can_be_cancelled(kind):
 @pytest.mark.parametrize("kind", ["opencl"])
 def test_the_tuning_probes_run(kind):
     driver = gpus.driver_for(kind)
-    for layers in (search._products, search._others):
-        assert 0 < search._Probe(driver, layers).seconds(dataclasses.replace(driver.target.tuning, lanes=4)) < np.inf
+    for layers in (search._matmuls, search._others):
+        probe = search._Probe(driver, partial(Gpu, driver, None), layers)
+        assert 0 < probe.seconds(dataclasses.replace(driver.target.tuning, lanes=4)) < np.inf

@@ -160,7 +160,7 @@ def test_the_plans_of_one_engine_share_its_weights_and_its_budget(gpu):
         feed = {"x0": noise((rows, 96))}
         assert bounded.run(feed)["output_0"].tobytes() == free.run(feed)["output_0"].tobytes()
     assert compiled_model(free).device.allocator.uploaded_bytes == 4 * 96 * 96 * 4 * (
-        1 + (compiled_model(free).device.target.tuning.across > 1) / 3
+        1 + (compiled_model(free).device.target.tuning.threads_n > 1) / 3
     )
     assert bounded.stats.peak_device_bytes <= 300_000 < free.stats.peak_device_bytes
 

@@ -63,7 +63,7 @@ def test_the_register_tile_uses_the_instruction_and_stays_in_registers(isa, inst
 def test_an_engine_rounds_only_when_asked():
     w, x = weights(40, 24), noise((9, 40))
     graph = replace(graph_of(lambda x: build.matmul(x, w), (M, 40)), output_names=("y",))
-    with mock.patch("chervil.api.engine.expect_precision"):
+    with mock.patch("chervil.runtime.model.expect_precision"):
         rough, exact = (chervil.compile(graph, precision=name).run({"x0": x})["y"] for name in ("bf16", "exact"))
     assert_close(rough, rounded(x) @ rounded(w.op.array), 2e-6)
     assert_close(exact, x @ w.op.array, 2e-6)

@@ -189,7 +189,7 @@ def test_attention(on, bias):
     assert check(attend, *shapes, on=on, sizes=rows).labels[-1] == "attention"
 
 
-@pytest.mark.parametrize("on", ["opencl-card"])
+@pytest.mark.parametrize("on", ["opencl-discrete"])
 def test_a_discrete_gpu_keeps_small_scores_in_memory(on):
     shapes = (2, 40, 8), (2, 33, 8), (2, 33, 12), (1, 40, 33)
     assert "softmax" in " ".join(check(lambda *x: build.apply(composites.Attention(0.3), *x), *shapes, on=on).labels)

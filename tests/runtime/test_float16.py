@@ -10,7 +10,7 @@ import chervil
 from chervil.api.engine import compiled_model
 from chervil.ir import dtypes, ops
 from chervil.ir.evaluate import evaluate
-from chervil.lower.select.prepare import prepare
+from chervil.lower.prepare import prepare
 from chervil.passes import optimize
 from chervil.passes.in_place import grow_in_place
 

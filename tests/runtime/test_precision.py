@@ -194,7 +194,7 @@ class TestOnGpus:
         assert_close(engine.run({"x": x})["y"], halved(np.maximum(x @ halved(W), 0)) @ halved(V), 1e-5)
         plan = compiled_model(engine).explain().lowered.plan
         assert {x.itemsize for x in plan.constants} == {2}
-        assert len({x.buffers for x in plan.launches}) == 2  # a card has two kernels for each product
+        assert len({x.buffers for x in plan.launches}) == 2  # a discrete GPU has two kernels for each matmul
 
     def test_fp16_convolutions_and_lookups(self, gpu):
         text = """(int64[1, 8, 6] i) => (float[1, 8, 6, 16] y) {

@@ -96,7 +96,7 @@ def profile(executable: Executable, inputs: Sequence[Data], threads: int) -> lis
 
 def host_launch(label: str, origin: tuple[str, ...]) -> Launch:
     """Stands in a profile for a step that is no kernel."""
-    return Launch("", (), (), 1, label, origin, 0, 0)
+    return Launch("", label=label, origin=origin)
 
 
 class Objects(list[Any]):

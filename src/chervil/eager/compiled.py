@@ -13,13 +13,14 @@ import numpy as np
 from chervil.devices.device import Device
 from chervil.devices.executable import Executable
 from chervil.eager.operator_key import OperatorKey, layout_of
-from chervil.eager.protocol import Handler
-from chervil.eager.views import Ints, View, merged_axes, row_major
+from chervil.eager.protocol import Handler, Ints, View
+from chervil.eager.views import merged_axes
 from chervil.formats.files import Blob
 from chervil.formats.model import Model, Signature, TensorInfo
 from chervil.formats.source import Source
 from chervil.ir.dtypes import BOOL, Array, DType
 from chervil.ir.graph import Graph
+from chervil.ir.strides import row_major
 from chervil.runtime.cache.disk import Cache
 from chervil.runtime.cache.plan_store import PlanStore
 from chervil.runtime.compile.compiler import Compiler

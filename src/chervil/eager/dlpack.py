@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from chervil.eager.protocol import Handler
-from chervil.eager.views import View
+from chervil.eager.protocol import Handler, View
 from chervil.ir import dtypes
 from chervil.ir.dtypes import name_of
 from chervil.runtime.request.dlpack import HOST, NUMPY_HAS_VERSIONS, TYPE_CODES, type_code

@@ -12,9 +12,10 @@ from chervil.devices.executable import Executable, RunContext
 from chervil.devices.gpu import Gpu
 from chervil.devices.gpu.driver import DeviceArray, OutOfMemory
 from chervil.eager.compiled import MAX_IDLE_BYTES, CompiledHandler
-from chervil.eager.views import View, row_major
+from chervil.eager.protocol import View
 from chervil.errors import DeviceError
 from chervil.ir.dtypes import Array
+from chervil.ir.strides import row_major
 
 if TYPE_CHECKING:
     from chervil.devices.gpu.executable import GpuExecutable

@@ -8,7 +8,7 @@ import numpy as np
 
 from chervil.eager import operators, views
 from chervil.eager.promotion import checked_dtype
-from chervil.eager.views import View
+from chervil.eager.protocol import View
 from chervil.errors import InputError, UnsupportedError
 from chervil.ir.dtypes import BOOL, INT64, name_of
 from chervil.runtime.request.inputs import show

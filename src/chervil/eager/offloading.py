@@ -11,7 +11,7 @@ from chervil.devices import open_device
 from chervil.devices.device import Device
 from chervil.eager.handlers import HostHandler
 from chervil.eager.operator_key import OperatorKey
-from chervil.eager.views import Ints, View
+from chervil.eager.protocol import Ints, View
 from chervil.ir.dtypes import Array, DType
 from chervil.ir.graph import Graph, TensorType, originating
 

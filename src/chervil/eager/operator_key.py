@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from chervil.eager.views import Ints
+from chervil.eager.protocol import Ints
 from chervil.ir.dtypes import DType
 
 

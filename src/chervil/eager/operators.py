@@ -9,11 +9,11 @@ import numpy as np
 
 from chervil.eager import views
 from chervil.eager.promotion import working_type
-from chervil.eager.protocol import Handler
-from chervil.eager.views import Ints, View
+from chervil.eager.protocol import Handler, Ints, View
 from chervil.errors import DeviceError, InputError
 from chervil.ir import dtypes
 from chervil.ir.dtypes import BOOL, DType, name_of
+from chervil.ir.strides import row_major
 from chervil.runtime.request.inputs import show
 
 # A number is exactly a bool, an int or a float.
@@ -83,7 +83,7 @@ def reduce(function: str, x: View, axes: Ints | None, keepdims: bool) -> View:
     shape = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape) if keepdims or axis not in axes)
     if 0 not in x.shape:
         result = x.handler.reduce({"any": "max", "all": "min"}.get(function, function), dtype, [x], axes)
-        return result.laid_out(shape, views.row_major(shape)) if keepdims else result
+        return result.laid_out(shape, row_major(shape)) if keepdims else result
     if function in ("max", "min") and any(x.shape[axis] == 0 for axis in axes):
         raise InputError(f"there is no {function} of no elements, as along the axes {show(axes)} of {show(x.shape)}")
     return _full(x.handler, math.nan if function == "mean" else function == "all", dtype, shape)
@@ -126,7 +126,7 @@ def reshape(x: View, sizes: Ints) -> View:
     if min(shape, default=0) < 0 or math.prod(shape) != x.size:
         raise InputError(f"cannot reshape {show(x.shape)} to {show(sizes)}")
     view = views.reshaped(x, views.checked_shape(shape))
-    return x.handler.copy(x).laid_out(shape, views.row_major(shape)) if view is None else view
+    return x.handler.copy(x).laid_out(shape, row_major(shape)) if view is None else view
 
 
 def transpose(x: View, axes: Ints | None) -> View:

@@ -1,14 +1,40 @@
-"""What a device must supply for eager mode."""
+"""What a device must supply for eager mode, and the strided views that its operators take."""
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 from chervil.devices.device import Device
-from chervil.eager.views import Ints, View
 from chervil.ir.dtypes import Array, DType
+from chervil.ir.strides import row_major
+
+Ints: TypeAlias = tuple[int, ...]
+
+
+class View(NamedTuple):
+    """Element `index` is element `offset + index · strides` of the storage, which is flat and never written to."""
+
+    handler: Handler
+    storage: Any
+    dtype: DType
+    shape: Ints
+    strides: Ints
+    offset: int = 0
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def is_row_major(self) -> bool:
+        pairs = zip(self.shape, self.strides, row_major(self.shape))
+        return 0 in self.shape or all(size == 1 or own == dense for size, own, dense in pairs)
+
+    def laid_out(self, shape: Sequence[int], strides: Sequence[int], moved: int = 0) -> View:
+        return View(self.handler, self.storage, self.dtype, tuple(shape), tuple(strides), self.offset + moved)
 
 
 class Handler(ABC):

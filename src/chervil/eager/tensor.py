@@ -13,9 +13,8 @@ from chervil.devices.executable import Data
 from chervil.eager import dlpack, indexing, operators, transfer, views
 from chervil.eager.operators import Operand
 from chervil.eager.promotion import checked_dtype
-from chervil.eager.protocol import Handler
+from chervil.eager.protocol import Handler, Ints, View
 from chervil.eager.registry import open_handler
-from chervil.eager.views import Ints, View
 from chervil.errors import InputError, UnsupportedError
 from chervil.ir.dtypes import Array, DType, name_of
 from chervil.runtime.request.inputs import show

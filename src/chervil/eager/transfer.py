@@ -7,8 +7,7 @@ import numpy as np
 from chervil.devices.executable import OnDevice
 from chervil.eager import operators
 from chervil.eager.promotion import checked_dtype
-from chervil.eager.protocol import Handler
-from chervil.eager.views import View
+from chervil.eager.protocol import Handler, View
 from chervil.errors import InputError
 from chervil.ir import dtypes, scalars
 from chervil.ir.dtypes import FLOAT32, FLOAT64, Array, DType

@@ -1,51 +1,16 @@
 """Strided views of a device's storage. Nothing here touches an element."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
+from chervil.eager.protocol import Ints, View
 from chervil.errors import InputError
-from chervil.ir.dtypes import DType
+from chervil.ir.strides import row_major
 from chervil.runtime.request.inputs import show
-
-if TYPE_CHECKING:
-    from chervil.eager.protocol import Handler
-
-Ints: TypeAlias = tuple[int, ...]
 
 _MAX_AXES = 64  # as in NumPy, which must be able to hold any tensor
 _MAX_ELEMENTS = 2**59
-
-
-class View(NamedTuple):
-    """Element `index` is element `offset + index · strides` of the storage, which is flat and never written to."""
-
-    handler: Handler
-    storage: Any
-    dtype: DType
-    shape: Ints
-    strides: Ints
-    offset: int = 0
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    @property
-    def is_row_major(self) -> bool:
-        pairs = zip(self.shape, self.strides, row_major(self.shape))
-        return 0 in self.shape or all(size == 1 or own == dense for size, own, dense in pairs)
-
-    def laid_out(self, shape: Sequence[int], strides: Sequence[int], moved: int = 0) -> View:
-        return View(self.handler, self.storage, self.dtype, tuple(shape), tuple(strides), self.offset + moved)
-
-
-@lru_cache(maxsize=1024)
-def row_major(shape: Ints) -> Ints:
-    return tuple(math.prod(size or 1 for size in shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 def checked_shape(shape: Ints) -> Ints:

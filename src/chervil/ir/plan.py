@@ -47,13 +47,13 @@ class Launch:
     """Runs tasks 0 to `tasks` - 1 of a kernel, in any order and on any threads."""
 
     kernel: str
-    buffers: tuple[int, ...]
-    sizes: tuple[Dim, ...]
-    tasks: Dim  # workgroups, on a GPU
-    label: str  # the operators inside, for people
-    origin: tuple[str, ...]  # the source model's nodes inside
-    flops: Dim  # of the operators as the model states them, whatever the algorithm
-    traffic: Dim  # bytes of the buffers
+    buffers: tuple[int, ...] = ()
+    sizes: tuple[Dim, ...] = ()
+    tasks: Dim = 1  # workgroups, on a GPU
+    label: str = ""  # the operators inside, for people
+    origin: tuple[str, ...] = ()  # the source model's nodes inside
+    flops: Dim = 0  # of the operators as the model states them, whatever the algorithm
+    traffic: Dim = 0  # bytes of the buffers
     faults: tuple[tuple[str, ...], ...] = ()  # the origin of each place that checks an index
     index_ranges: tuple[Dim, ...] = ()  # on a GPU, the numbers of elements that indices count through
     trip_count: Dim = 0  # on a GPU that limits them, the maximum loop iterations of one thread

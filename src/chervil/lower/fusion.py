@@ -14,8 +14,8 @@ from typing import NamedTuple
 from chervil.ir import ops
 from chervil.ir.composites import AlongAxis
 from chervil.ir.graph import Graph, Node, Value
-from chervil.lower.schedules.size_estimates import estimate
 from chervil.lower.select.views import VIEWS, ReadsPadding, Stored, Words, is_upcast
+from chervil.lower.size_estimates import estimate
 
 _POINTWISE = (ops.Elementwise, ops.Cast, ops.Bitcast)
 _FREE = (*VIEWS, ops.Pad, ops.Iota, ops.Sizes)  # cheaper to repeat than to store

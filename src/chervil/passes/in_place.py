@@ -10,10 +10,10 @@ from chervil.ir.rewrite import rebuild
 from chervil.passes.checks import keep_checks
 
 # Caches that grow alike: their length after the run, and each one's position among the inputs and its axis.
-Group: TypeAlias = tuple[Dim, list[tuple[int, int]]]
+KvCacheGroup: TypeAlias = tuple[Dim, list[tuple[int, int]]]
 
 
-def grow_in_place(graph: Graph, pairs: Mapping[str, str]) -> tuple[Graph, list[Group]]:
+def grow_in_place(graph: Graph, pairs: Mapping[str, str]) -> tuple[Graph, list[KvCacheGroup]]:
     """For each pair of an output and an input with output = concat(input, ...), append to the input instead.
 
     That output goes, and that input becomes a cache with spare capacity along the axis. The caches of a group have the

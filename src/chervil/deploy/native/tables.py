@@ -5,7 +5,7 @@ from dataclasses import replace
 from enum import IntEnum
 
 from chervil.devices.cpu import program
-from chervil.devices.cpu.program import Program
+from chervil.devices.cpu.program import MachineProgram
 from chervil.ir import dims
 from chervil.ir.dims import Symbol
 from chervil.ir.graph import Check, describe_origin
@@ -60,7 +60,7 @@ class Tables:
     def __init__(self, plan: Plan, offsets: Sequence[int], max_bytes: int) -> None:
         self._own_checks: dict[Check, tuple[Status, str]] = {}
         self._plan = plan = _with_owned_outputs(self._with_checked_inputs(plan, max_bytes))
-        self._program = code = Program(plan, lambda kernel: 0)
+        self._program = code = MachineProgram(plan, lambda kernel: 0)
         self._registers = code.registers.tolist()
         self._texts: dict[str, str] = {}
         self._arena_capacity = self._register()
@@ -145,12 +145,12 @@ class Tables:
                 return [self._event(Status.OK)]
             case program.End():  # of the setup
                 return [self._event(_GROW_EMPTY, code.arena_bytes, program.ARENA, self._arena_capacity, lacks_memory)]
-            case program.Growth(buffer, size):
+            case program.BufferGrowth(buffer, size):
                 return [self._event(_GROW, size, code.addresses[buffer], code.capacities[buffer], lacks_memory)]
-            case program.Failure(check, left, right):
+            case program.CheckFailure(check, left, right):
                 status, text = self._own_checks.get(check) or _explained(check)
                 return [self._event(status, left, right, text=text)]
-            case program.Faulted(launch):  # one for each site
+            case program.IndexFault(launch):  # one for each site
                 texts = (launch.describe_fault(site + 1, _A, _B) for site in range(len(launch.faults)))
                 return [self._event(Status.ERROR_INDEX, program.FAULT + 1, program.FAULT + 2, text=x) for x in texts]
         assert isinstance(event, program.Poll)

@@ -27,16 +27,16 @@ _TOLERANCES = {"q7.8": 0.25, "nnef": 1e-3}
 _MAX_KNOWN = 1024  # elements of each output
 
 
-def export(subject: ExportModel) -> dict[str, bytes]:
+def export(model: ExportModel) -> dict[str, bytes]:
     """In float32, the driver imports NNEF files. In Q7.8, the source makes vx_khr_nn nodes and holds the weights."""
-    subject.expect_precision("OpenVX", "exact", "q7.8")
-    route, found = "q7.8" if subject.precision.name == "q7.8" else "nnef", subject.precision.ranges.magnitudes()
-    graph, name = subject.optimized(), subject.name
+    model.expect_precision("OpenVX", "exact", "q7.8")
+    route, found = "q7.8" if model.precision.name == "q7.8" else "nnef", model.precision.ranges.magnitudes()
+    graph, name = model.optimized(), model.name
     ports = dict(zip(_port_names(graph), zip((*input_names(graph), *output_names(graph)), _ports(graph))))
     if free := [f"{label!r} {x.type}" for label, x in zip(input_names(graph), graph.inputs) if _is_free(x)]:
         raise InputError(f"OpenVX needs known sizes; fix those of {listed(free)} with --shape")
     split = Partition(graph, route_of(route, dict.fromkeys(UNPORTABLE[route], "not every driver has it"), found))
-    _expect_whole(subject.label, graph, split, route)
+    _expect_whole(model.label, graph, split, route)
 
     summary = f"{comment_text(name)} for OpenVX 1.3, in {'Q7.8' if route == 'q7.8' else 'float32'}. Written by Chervil."
     kinds = ["const float"] * len(graph.inputs) + ["float"] * len(graph.outputs)

@@ -17,8 +17,7 @@ from chervil.formats.files import digest_of
 from chervil.ir import dtypes
 from chervil.ir.graph import Graph
 from chervil.ir.plan import Plan
-from chervil.lower.plan.planner import Planner
-from chervil.lower.select.prepare import prepare
+from chervil.lower import lower
 from chervil.runtime.compile.progress import report_progress
 from chervil.version import __version__
 
@@ -73,6 +72,5 @@ def _needs_python(graph: Graph) -> Iterator[str]:
 def _build(backend: WebBackend, graph: Graph, packer: Packer) -> tuple[Plan, BackendCode]:
     if obstacles := dict.fromkeys(backend.obstacles(graph)):
         raise UnsupportedError(listed(obstacles, 32))
-    planner = Planner(prepare(graph, backend.target, packer), backend.target)
-    plan = planner.plan()
-    return plan, backend.compile(list(planner.kernels.values()))
+    lowered = lower(graph, backend.target, pack=packer)
+    return lowered.plan, backend.compile(lowered.kernels)

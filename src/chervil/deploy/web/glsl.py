@@ -45,11 +45,11 @@ class _GlslPrinter(ShaderPrinter):
         read = [x for x in source.buffers if x not in self.written]
         lines = [
             f"// {source.name}",
-            f"uniform ivec4 words[{-(-len(self.arguments) // 4)}];",
+            f"uniform ivec4 arguments[{-(-len(self.arguments) // 4)}];",
             *([f"uniform usampler2D memories[{len(read)}];"] if read else []),
             *(f"#define m{x.number} memories[{position}]" for position, x in enumerate(read)),
             f"void work(int {self.name(source.task)}) {{",
-            *(f"  int {name} = words[{n // 4}][{n % 4}];" for n, name in enumerate(self.arguments)),
+            *(f"  int {name} = arguments[{n // 4}][{n % 4}];" for n, name in enumerate(self.arguments)),
             f"  if ({self.name(source.task)} >= tasks) return;",
             *(f"  {self.type(x.dtype, x.lanes)} v{x.number};" for x in source.variables),
         ]

@@ -11,8 +11,9 @@ from chervil.formats.files import bytes_of, digest_of
 from chervil.ir import ops
 from chervil.ir.dtypes import Array
 from chervil.ir.graph import Node, Value
-from chervil.lower.schedules.size_estimates import estimate
+from chervil.ir.strides import row_major
 from chervil.lower.select import weights
+from chervil.lower.size_estimates import estimate
 
 _ALIGNMENT = 16
 _FILE_BYTES = 64 << 20  # a file takes no further weight beyond this; hosts and browsers limit their sizes
@@ -57,8 +58,8 @@ def _pads_with_zeros(node: Node) -> bool:
 
 def _move(node: Node) -> Move:
     """A strided copy of `shape` into `length` zeros. Each side is an offset, then the strides."""
-    old, new = ([estimate(size) for size in x.shape] for x in (node.inputs[0], node.output))
-    shape, source, destination = new, [0, *_strides(old)], [0, *_strides(new)]
+    old, new = (tuple(map(estimate, x.shape)) for x in (node.inputs[0], node.output))
+    shape, source, destination = new, [0, *row_major(old)], [0, *row_major(new)]
     match node.op:
         case ops.Transpose(perm):
             source[1:] = [source[1 + axis] for axis in perm]
@@ -73,10 +74,6 @@ def _move(node: Node) -> Move:
     axes = [axis for axis, size in enumerate(shape) if size != 1]
     source, destination = ([side[0], *(side[1 + axis] for axis in axes)] for side in (source, destination))
     return {"length": math.prod(new), "shape": [shape[axis] for axis in axes], "from": source, "to": destination}
-
-
-def _strides(shape: Sequence[int]) -> list[int]:
-    return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
 
 
 def ship(constants: Mapping[str, Sequence[Array]], packer: Packer) -> tuple[dict[str, bytes], dict[str, list[Any]]]:

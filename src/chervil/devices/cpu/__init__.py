@@ -70,7 +70,7 @@ class Cpu(Device):
 
     def load(self, plan: Plan, code: bytes, calls: Calls | None = None) -> CpuExecutable:
         machine, *objects = split_objects(code)
-        library = llvm.Library(objects, {launch.kernel for launch in plan.launches}, self.target)
+        library = llvm.JitLibrary(objects, {launch.kernel for launch in plan.launches}, self.target)
         executable = CpuExecutable(plan, library, pool.shared_pool(machine, self.target), calls)
         if sum(constant.nbytes for constant in plan.constants) >= llvm.LARGE_WEIGHTS:
             llvm.drop_pages()  # those of the linker, before the arena comes

@@ -6,9 +6,9 @@ from time import perf_counter
 import numpy as np
 
 from chervil.devices.cpu import llvm, program
-from chervil.devices.cpu.frame import Frame, address
-from chervil.devices.cpu.pool import MAX_THREADS, Pool
-from chervil.devices.cpu.program import Program
+from chervil.devices.cpu.frame import RunFrame, address
+from chervil.devices.cpu.pool import MAX_THREADS, ThreadPool
+from chervil.devices.cpu.program import MachineProgram
 from chervil.devices.executable import RunContext, host_launch, sizes_of
 from chervil.errors import DeviceError, InputError
 from chervil.ir import dims
@@ -25,10 +25,10 @@ Calls = Mapping[CallHost, Callable[[Sequence[Array], RunContext], Sequence[Array
 
 
 class CpuExecutable:
-    def __init__(self, plan: Plan, library: llvm.Library, pool: Pool, calls: Calls | None = None) -> None:
+    def __init__(self, plan: Plan, library: llvm.JitLibrary, pool: ThreadPool, calls: Calls | None = None) -> None:
         self.peak_bytes = 0
         self._plan, self._library, self._pool, self._calls = plan, library, pool, calls or {}
-        self._program = code = Program(plan, library.address)
+        self._program = code = MachineProgram(plan, library.address)
         self._inputs = [code.addresses[port.buffer] for port in plan.inputs]
         self._takes_objects = any(port.type.dtype == OBJECT for port in plan.inputs)
         # Kernels write outputs in place. If one's size or objects are found by the run, all are copied after it.
@@ -38,7 +38,7 @@ class CpuExecutable:
         self._placed_shapes = list(placed.values())
         self._all_placed = len(placed) == len(plan.outputs) and all(port.type.dtype != OBJECT for port in placed)
         self._brief_for: object = None
-        self._idle: list[Frame] = []
+        self._idle: list[RunFrame] = []
 
     def run(self, inputs: Sequence[Array], context: RunContext) -> list[Array]:
         if not context.is_cancellable:
@@ -58,7 +58,7 @@ class CpuExecutable:
         try:
             frame = self._idle.pop()
         except IndexError:
-            frame = Frame(self._program, self._pool.board)
+            frame = RunFrame(self._program, self._pool.mailbox)
         try:
             if (threads := context.threads) > 1:
                 self._pool.wake(threads := min(threads, MAX_THREADS))
@@ -87,7 +87,7 @@ class CpuExecutable:
             frame.objects.clear()
             self._idle.append(frame)
 
-    def _set_up(self, frame: Frame, inputs: Sequence[Array], threads: int) -> None:
+    def _set_up(self, frame: RunFrame, inputs: Sequence[Array], threads: int) -> None:
         registers = frame.registers
         for symbol, size in sizes_of(self._plan.inputs, [x.shape for x in inputs]).items():
             registers[self._program.symbols[symbol]] = size
@@ -97,7 +97,7 @@ class CpuExecutable:
         frame.grow_arena(registers[self._program.arena_bytes])
         self.peak_bytes = max(self.peak_bytes, frame.nbytes)
 
-    def _execute(self, frame: Frame, position: int, context: RunContext) -> None:
+    def _execute(self, frame: RunFrame, position: int, context: RunContext) -> None:
         registers, events = frame.registers, self._program.events
         registers[program.FAULT] = registers[program.PASSES] = passes = 0
         polled = resumed = perf_counter()
@@ -105,14 +105,14 @@ class CpuExecutable:
             match event:
                 case program.Launched():
                     pass
-                case program.Failure(check, left, right):
+                case program.CheckFailure(check, left, right):
                     raise CheckFailed(check, registers[left], registers[right])
-                case program.Faulted(launch):
+                case program.IndexFault(launch):
                     raise InputError(launch.describe_fault(*registers[program.FAULT : program.FAULT + 3]))
-                case program.Growth(buffer, nbytes):
+                case program.BufferGrowth(buffer, nbytes):
                     frame.grow(buffer, registers[nbytes])
                     self.peak_bytes = max(self.peak_bytes, frame.nbytes)
-                case program.Hosted():
+                case program.HostCall():
                     self._call_host(frame, event, context)
                 case program.Poll():
                     passes = 2 * passes + 1 if perf_counter() - polled < _POLL_SECONDS else passes // 2
@@ -125,7 +125,7 @@ class CpuExecutable:
             self._pool.wake(registers[program.THREADS])
             position, resumed = position + 1, perf_counter()
 
-    def _call_host(self, frame: Frame, event: program.Hosted, context: RunContext) -> None:
+    def _call_host(self, frame: RunFrame, event: program.HostCall, context: RunContext) -> None:
         call, sizes = event.call, self._sizes(frame, event.symbols)
         operands = [frame.read(port.buffer, port.type.dtype, shape) for port, shape in zip(call.inputs, event.shapes)]
         elsewhere = self._calls.get(call) if self._calls else None
@@ -136,11 +136,11 @@ class CpuExecutable:
             frame.registers[self._program.symbols[symbol]] = sizes[symbol]
         self.peak_bytes = max(self.peak_bytes, frame.nbytes)
 
-    def _record(self, frame: Frame, position: int, seconds: float, context: RunContext) -> None:
+    def _record(self, frame: RunFrame, position: int, seconds: float, context: RunContext) -> None:
         match self._program.events[position]:
             case program.Launched(launch):
                 pass
-            case program.Hosted(call):
+            case program.HostCall(call):
                 launch = host_launch(f"host_{call.function}", call.origin)
             case _:
                 return
@@ -151,5 +151,5 @@ class CpuExecutable:
         if value(launch.tasks):
             context.record(position, launch, seconds, value(launch.flops), value(launch.traffic))
 
-    def _sizes(self, frame: Frame, symbols: frozenset[Symbol]) -> dict[Symbol, int]:
+    def _sizes(self, frame: RunFrame, symbols: frozenset[Symbol]) -> dict[Symbol, int]:
         return {symbol: frame.registers[self._program.symbols[symbol]] for symbol in symbols}

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from chervil.devices.cpu import program
-from chervil.devices.cpu.program import Program
+from chervil.devices.cpu.program import MachineProgram
 from chervil.devices.executable import Objects
 from chervil.ir.dtypes import INT64, OBJECT, Array, DType
 from chervil.ir.plan import allocate
@@ -22,8 +22,8 @@ def address(array: Array) -> int:
     return _Data(id(array) + _DATA_OFFSET).value or 0
 
 
-class Frame:
-    def __init__(self, code: Program, mailbox: int) -> None:
+class RunFrame:
+    def __init__(self, code: MachineProgram, mailbox: int) -> None:
         array = code.registers.copy()
         self.address = address(array)
         self.registers = array.data  # a memoryview reads and writes ints faster

@@ -39,7 +39,7 @@ def assembly(source: str, target: CpuTarget) -> str:
     return str(machine.emit_assembly(_module(source, machine)))
 
 
-class Library:
+class JitLibrary:
     """Object files, linked into this process for as long as this lives."""
 
     def __init__(self, objects: Sequence[bytes], names: Iterable[str], target: CpuTarget) -> None:

@@ -20,7 +20,7 @@ _READ_TRIALS = 8
 
 def peak_flops(target: CpuTarget, threads: int) -> float:
     lanes, chains = target.vector_bytes // 4, target.vector_registers * 3 // 4
-    library = llvm.Library([llvm.compile_object(_spinning_source(lanes, chains), target)], ["spin"], target)
+    library = llvm.JitLibrary([llvm.compile_object(_spinning_source(lanes, chains), target)], ["spin"], target)
     spin = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(library.address("spin"))
 
     def best_rate(_: int) -> float:
@@ -36,7 +36,7 @@ def peak_flops(target: CpuTarget, threads: int) -> float:
 
 
 def peak_bandwidth(target: CpuTarget, threads: int) -> float:
-    library = llvm.Library([llvm.compile_object(_reading_source(), target)], ["read_lines"], target)
+    library = llvm.JitLibrary([llvm.compile_object(_reading_source(), target)], ["read_lines"], target)
     read = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64)(library.address("read_lines"))
     lines = _READ_BYTES // (threads * _STREAMS * 64) | 1  # odd, so that the streams use different sets of a cache
     parts = np.split(allocate(threads * _STREAMS * lines * 64), threads)

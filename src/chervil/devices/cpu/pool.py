@@ -26,15 +26,15 @@ def machine_source(target: CpuTarget) -> str:
     return f"{source}\ndeclare void {hint.replace(' 1)', ')')}\n"
 
 
-class Pool:
+class ThreadPool:
     def __init__(self, machine: bytes, target: CpuTarget) -> None:
-        self._library = llvm.Library([machine], ["execute", "serve"], target)
+        self._library = llvm.JitLibrary([machine], ["execute", "serve"], target)
         int64 = ctypes.c_int64
         self.execute = ctypes.CFUNCTYPE(int64, int64, int64)(self._library.address("execute"))
         self._serve = ctypes.CFUNCTYPE(None, int64, int64, int64)(self._library.address("serve"))
         self._storage = np.zeros(MAILBOX_SLOTS + 16, np.int64)
         self._mailbox = self._storage[-self._storage.ctypes.data % 128 // 8 :]
-        self.board = self._mailbox.ctypes.data
+        self.mailbox = self._mailbox.ctypes.data
         self._reset()
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._reset)
@@ -67,11 +67,11 @@ class Pool:
 
     def _work(self, number: int, wakeup: threading.Lock) -> None:
         while wakeup.acquire():
-            self._serve(self.board, number, _MAX_SPINS)
+            self._serve(self.mailbox, number, _MAX_SPINS)
 
 
-_pools: dict[None, Pool] = {}
+_pools: dict[None, ThreadPool] = {}
 
 
-def shared_pool(machine: bytes, target: CpuTarget) -> Pool:
-    return _pools.get(None) or _pools.setdefault(None, Pool(machine, target))
+def shared_pool(machine: bytes, target: CpuTarget) -> ThreadPool:
+    return _pools.get(None) or _pools.setdefault(None, ThreadPool(machine, target))

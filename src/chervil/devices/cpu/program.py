@@ -35,20 +35,20 @@ CODE, MAILBOX, THREADS, STEPPING, FAULT, _, _, FAULT_ADDRESS, ARENA, PASSES, _AR
 
 
 @dataclass(frozen=True)
-class Failure:
+class CheckFailure:
     check: Check
     left: int  # registers
     right: int
 
 
 @dataclass(frozen=True)
-class Growth:
+class BufferGrowth:
     buffer: int
     nbytes: int  # a register
 
 
 @dataclass(frozen=True)
-class Faulted:
+class IndexFault:
     launch: plan.Launch
 
 
@@ -58,7 +58,7 @@ class Launched:
 
 
 @dataclass(frozen=True)
-class Hosted:
+class HostCall:
     call: plan.CallHost
     shapes: list[list[int]]  # registers
     symbols: frozenset[Symbol]  # that the results' sizes are made of
@@ -73,10 +73,10 @@ class End:
     pass
 
 
-Event = Failure | Growth | Faulted | Launched | Hosted | Poll | End
+Event = CheckFailure | BufferGrowth | IndexFault | Launched | HostCall | Poll | End
 
 
-class Program:
+class MachineProgram:
     """Setup starts at instruction 0, and the run at `start`. `events` says why the machine stops where it does."""
 
     def __init__(self, source: Plan, kernel_address: Callable[[str], int]) -> None:
@@ -197,7 +197,7 @@ class Program:
                 read = MachineOp.READ_FLAG if itemsize == 1 else MachineOp.READ_INT64
                 self._emit(read, self._size(symbol), self.addresses[buffer], 0)
             case plan.Allocate(buffer, nbytes):
-                growth = Growth(buffer, self._size(nbytes))
+                growth = BufferGrowth(buffer, self._size(nbytes))
                 self._stop_unless_at_most(growth.nbytes, self.capacities[buffer], growth)
             case plan.Copy(source, destination, offset, nbytes):
                 address = self._fold(MachineOp.ADD, [self.addresses[destination], self._size(offset)])
@@ -207,7 +207,7 @@ class Program:
                 for symbol in needed:
                     self._size(symbol)
                 op = Host(step.function, step.attributes, tuple(port.type for port in outputs), step.free)
-                self._stop(Hosted(step, [[self._size(size) for size in x.type.shape] for x in inputs], needed, op))
+                self._stop(HostCall(step, [[self._size(size) for size in x.type.shape] for x in inputs], needed, op))
             case plan.Branch(condition, then_steps, else_steps):
                 otherwise = self._jump(self._size(condition), zero)
                 self._steps(then_steps)
@@ -231,11 +231,11 @@ class Program:
         self.events[len(self._code)] = Launched(launch)
         self._emit(MachineOp.LAUNCH, _ARGUMENTS, kernel, tasks)
         if launch.faults:
-            self._stop_unless_at_most(FAULT, self._size(0), Faulted(launch))
+            self._stop_unless_at_most(FAULT, self._size(0), IndexFault(launch))
 
     def _check(self, check: Check) -> None:
         left, right = self._size(check.left), self._size(check.right)
-        failure = Failure(check, left, right)
+        failure = CheckFailure(check, left, right)
         if check.relation == "broadcasts_to":
             left = self._fold(MachineOp.BROADCAST, [left, right])
         self._stop_unless_at_most(left, right, failure)

@@ -12,6 +12,7 @@ from chervil.devices.executable import RunContext, profile
 from chervil.ir import build, dims, dtypes, ops
 from chervil.ir.dims import Symbol
 from chervil.ir.graph import Graph, Node, TypeMismatch
+from chervil.ir.target import CpuTarget
 from chervil.lower import lower
 from chervil.lower.schedules.cpu import winograd
 from chervil.lower.schedules.cpu.choices import Choice, Chosen
@@ -48,6 +49,7 @@ def sizes_to_time(node: Node) -> tuple[int, ...] | None:
 
 
 def search(cpu: Device, node: Node, shape: Sequence[int], threads: int) -> Choice:
+    assert isinstance(cpu.target, CpuTarget)
     moves: list[tuple[str, Sequence[int]]] = [
         ("vectors", (2, 3) if cpu.target.vector_registers <= 16 else (2, 3, 4)),
         ("block_eighths", (1, 4)),

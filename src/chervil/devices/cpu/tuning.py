@@ -6,8 +6,8 @@ from chervil.devices.cpu.search import search, sizes_to_time
 from chervil.devices.device import Device, TuneOptions
 from chervil.ir import ops
 from chervil.ir.graph import Graph, Node, Value
+from chervil.ir.rewrite import rebuild
 from chervil.lower.schedules.cpu.choices import Choice, Chosen
-from chervil.passes.engine import rebuild
 
 
 def with_choices(graph: Graph, cpu: Device, options: TuneOptions) -> Graph:
@@ -15,8 +15,6 @@ def with_choices(graph: Graph, cpu: Device, options: TuneOptions) -> Graph:
     numbers, found = {node: number for number, node in enumerate(shapes)}, dict[str, Choice]()
 
     def visit(node: Node, inputs: tuple[Value, ...]) -> Value | Node | None:
-        if node.op.regions:
-            return Node(node.op.with_regions([with_choices(x, cpu, options) for x in node.op.regions]), inputs)
         if node not in shapes or not isinstance(node.op, ops.MatMul | ops.Conv):
             return None
         options.progress(numbers[node], len(shapes))
@@ -28,4 +26,4 @@ def with_choices(graph: Graph, cpu: Device, options: TuneOptions) -> Graph:
             )
         return Node(Chosen(node.op, found[key]), inputs).output
 
-    return rebuild(graph, visit)
+    return rebuild(graph, visit, regions=lambda region: with_choices(region, cpu, options))

@@ -1,7 +1,6 @@
 """DLPack capsules for CUDA memory, of version 1 and of the form before it. Nothing here touches the device."""
 
 import ctypes
-import math
 from collections.abc import Callable
 from contextlib import suppress
 from ctypes import POINTER, c_char_p, c_int, c_int32, c_int64, c_uint8, c_uint16, c_uint32, c_uint64, c_void_p
@@ -12,6 +11,7 @@ import numpy as np
 
 from chervil.ir import dtypes
 from chervil.ir.dtypes import DType
+from chervil.ir.strides import row_major
 
 CUDA = 2  # the device type
 _VERSION = (1, 1)
@@ -70,10 +70,6 @@ class TensorView:
     def is_contiguous(self) -> bool:
         axes = zip(self.shape, self.strides, row_major(self.shape))
         return all(size == 1 or stride == wanted for size, stride, wanted in axes)
-
-
-def row_major(shape: tuple[int, ...]) -> tuple[int, ...]:
-    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 def export(view: TensorView, owner: object, versioned: bool) -> object:

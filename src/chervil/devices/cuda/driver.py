@@ -21,6 +21,7 @@ from chervil.devices.gpu import driver
 from chervil.devices.gpu.driver import Adapter, Batch, Block, DeviceArray, Driver, OutOfMemory, Shader
 from chervil.errors import DeviceError
 from chervil.ir.dtypes import Array
+from chervil.ir.strides import row_major
 from chervil.ir.target import GpuTarget
 
 if TYPE_CHECKING:
@@ -248,7 +249,7 @@ class CudaDriver(Driver):
     def to_dlpack(self, array: DeviceArray, stream: int | None, versioned: bool) -> object:
         if stream is not None and (not isinstance(stream, int) or stream < _NO_WAIT):
             raise ValueError(f"stream must be None, -1 or the number of a CUDA stream, not {stream!r}")
-        memory, strides = array.block.handle, dlpack.row_major(array.shape)
+        memory, strides = array.block.handle, row_major(array.shape)
         view = dlpack.TensorView(memory.address, self._gpu.ordinal, array.dtype, array.shape, strides)
         capsule = dlpack.export(view, array.block, versioned)
         with self:

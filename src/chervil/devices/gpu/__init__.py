@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Sequence
 from dataclasses import asdict, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from chervil.devices.cpu import Cpu
@@ -17,9 +18,7 @@ from chervil.ir.plan import Plan
 from chervil.ir.target import GpuTarget, Tuning
 
 if TYPE_CHECKING:
-    from chervil.ir.graph import Graph as Graph
     from chervil.ir.kernel import Kernel
-    from chervil.lower import Lowered as Lowered
 
 _MIN_WEIGHT_CHUNK_BYTES = 1 << 16
 
@@ -59,7 +58,7 @@ class Gpu(Device):
         def search() -> dict[str, Any]:
             from chervil.devices.gpu.search import search
 
-            return asdict(search(self.driver, options.progress))
+            return asdict(search(self.driver, partial(Gpu, self.driver, None), options.progress))
 
         if (saved := options.saved_target) and self.target.can_run(saved):
             found = saved["tuning"]
@@ -88,17 +87,11 @@ class Gpu(Device):
     def compile(self, kernels: Sequence[Kernel], progress: Progress | None = None) -> bytes:
         shaders = []
         for kernel in (x for x in kernels if x.kind != "cpu"):
-            shaders.append(asdict(self.shader(kernel)))
+            shaders.append(asdict(Shader.of(kernel, self.driver.compile(kernel))))
             if progress:
                 progress(len(shaders), len(kernels))
         for_cpu = [x for x in kernels if x.kind == "cpu"]
         return json.dumps(shaders).encode() + b"\n" + (self._cpu.compile(for_cpu) if for_cpu else b"")
-
-    def shader(self, kernel: Kernel) -> Shader:
-        from chervil.devices.gpu.printer import has_faults, written
-
-        writes = [memory in written(kernel) for memory in kernel.buffers] + [True] * has_faults(kernel)
-        return Shader(kernel.name, self.driver.compile(kernel), kernel.workgroup_size, writes, 2 + len(kernel.sizes))
 
     def load(self, plan: Plan, code: bytes) -> GpuExecutable:
         table, _, for_cpu = code.partition(b"\n")
@@ -110,9 +103,9 @@ class Gpu(Device):
     def peak_flops(self, threads: int) -> float:
         from chervil.devices.gpu.peak import peak_flops
 
-        return peak_flops(self)
+        return peak_flops(self.driver, self.target)
 
     def peak_bandwidth(self, threads: int) -> float:
         from chervil.devices.gpu.peak import peak_bandwidth
 
-        return peak_bandwidth(self)
+        return peak_bandwidth(self.driver, self.target, self.allocator.limit)

@@ -6,9 +6,9 @@ from time import perf_counter
 
 import numpy as np
 
-from chervil.devices.gpu import Gpu
 from chervil.devices.gpu.driver import Block, Driver, Shader
 from chervil.ir.dtypes import FLOAT32
+from chervil.ir.target import GpuTarget
 from chervil.lower.codegen.builder import Reg
 from chervil.lower.schedules.gpu.builder import GpuBuilder
 
@@ -20,9 +20,8 @@ _READS = 16  # by each thread
 _MAX_LAUNCHES = 256
 
 
-def peak_flops(gpu: Gpu) -> float:
-    tuning, driver = gpu.target.tuning, gpu.driver
-    b = GpuBuilder(tuning.lanes, tuning.threads_m * tuning.threads_n, gpu.target)
+def peak_flops(driver: Driver, target: GpuTarget) -> float:
+    b = GpuBuilder(target.tuning.lanes, target.tuning.threads_m * target.tuning.threads_n, target)
     seed = b.index(b.global_thread + b.along).cast(FLOAT32)
     chains = [b.variable(seed + float(n)) for n in range(_CHAINS)]
     with b.loop(0, _TRIPS):
@@ -35,14 +34,13 @@ def peak_flops(gpu: Gpu) -> float:
     return 2 * b.workgroup_size * b.lanes * _CHAINS * _TRIPS * rate
 
 
-def peak_bandwidth(gpu: Gpu) -> float:
-    tuning, driver = gpu.target.tuning, gpu.driver
-    b = GpuBuilder(tuning.lanes, tuning.workgroup_size, gpu.target)
+def peak_bandwidth(driver: Driver, target: GpuTarget, max_bytes: int | None) -> float:
+    b = GpuBuilder(target.tuning.lanes, target.tuning.workgroup_size, target)
     data, row = b.buffer("data", FLOAT32), b.workgroup_size * b.lanes
     start = b.workgroup * _READS * row + b.thread * b.lanes + b.along  # so that the loads coalesce
     first, *rest = (b.load(data, start + n * row) for n in range(_READS))
     shader, each = _finish(driver, b, "bandwidth", sum(rest, first)), 4 * row * _READS  # bytes for a workgroup
-    workgroups = max(min(_READ_BYTES, gpu.target.max_buffer_bytes, gpu.allocator.limit or _READ_BYTES) // each, 1)
+    workgroups = max(min(_READ_BYTES, target.max_buffer_bytes, max_bytes or _READ_BYTES) // each, 1)
     with driver:
         blocks = [driver.allocate(workgroups * each), driver.allocate(4)]
         # Not a constant, which a GPU may compress. Bytes below 64 make small positive floats.

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from chervil.devices.device import Device, Progress
 from chervil.devices.executable import RunContext, profile
-from chervil.devices.gpu import Gpu
 from chervil.devices.gpu.driver import DISCRETE_GPU_TUNING, Driver
 from chervil.errors import DeviceError
 from chervil.ir import build, composites, ops
@@ -32,7 +32,7 @@ def _convolved(x: Value, outputs: int, taps: int, groups: int = 1) -> Value:
     return build.maximum(build.apply(ops.Conv(window, groups, channels_last=True), x, w), 0)
 
 
-def _products(x: Value) -> Sequence[Value]:
+def _matmuls(x: Value) -> Sequence[Value]:
     return _convolved(x, 384, 1), _convolved(x, 64, 3)
 
 
@@ -41,9 +41,9 @@ def _others(x: Value) -> Sequence[Value]:
     return _convolved(x, _IMAGE[-1], 3, _IMAGE[-1]), rows, build.exp(x)
 
 
-def search(driver: Driver, progress: Callable[[int, int], None]) -> Tuning:
+def search(driver: Driver, device_with: Callable[[Tuning], Device], progress: Progress) -> Tuning:
     best = driver.target.tuning
-    matmuls, others = _Probe(driver, _products), _Probe(driver, _others)
+    matmuls, others = _Probe(driver, device_with, _matmuls), _Probe(driver, device_with, _others)
     # Shared tiles pay only with a workgroup of the right shape, so the two change together.
     shared = [(DISCRETE_GPU_TUNING.threads_m, DISCRETE_GPU_TUNING.threads_n, 16), (16, 16, 16)]
     direct = [(1, 1, 0), (8, 1, 0), (32, 1, 0), (8, 8, 0), (4, 32, 0)]
@@ -66,9 +66,11 @@ def search(driver: Driver, progress: Callable[[int, int], None]) -> Tuning:
 
 
 class _Probe:
-    def __init__(self, driver: Driver, layers: Callable[[Value], Sequence[Value]]) -> None:
+    def __init__(
+        self, driver: Driver, device_with: Callable[[Tuning], Device], layers: Callable[[Value], Sequence[Value]]
+    ) -> None:
         x = build.parameter("x", FLOAT32, (Symbol("batch"), *_IMAGE))
-        self._driver, self._graph = driver, Graph((x,), tuple(layers(x)))
+        self._driver, self._device_with, self._graph = driver, device_with, Graph((x,), tuple(layers(x)))
         self._known: dict[Tuning, float] = {}
         for batch in _BATCHES:
             self._inputs = [np.random.default_rng(1).standard_normal((batch, *_IMAGE), FLOAT32)]
@@ -91,7 +93,7 @@ class _Probe:
         return self._known[tuning]
 
     def _measure(self, tuning: Tuning) -> tuple[float, list[Array]]:
-        gpu = Gpu(self._driver, tuning=tuning)
+        gpu = self._device_with(tuning)
         lowered = lower(self._graph, gpu.target)
         executable = gpu.load(lowered.plan, gpu.compile(lowered.kernels))
         results = executable.run(self._inputs, RunContext(1))

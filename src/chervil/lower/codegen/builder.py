@@ -17,6 +17,7 @@ from chervil.ir.dims import Call, Dim, Symbol
 from chervil.ir.dtypes import BOOL, INT64, DType
 from chervil.ir.kernel import Access, Kernel, Memory, Opcode, Register, Statement, Variable
 from chervil.ir.kernel.verify import verified
+from chervil.ir.strides import unflatten
 
 Operand: TypeAlias = "Reg | float"
 _RESULT_TYPES: dict[str, DType] = {
@@ -63,7 +64,7 @@ class Reg:
     def fma(self, factor: Operand, addend: Operand) -> Reg:
         return self.builder.compute(Opcode.FMA, self, factor, addend)
 
-    def apply(self, opcode: str, *others: Operand) -> Reg:
+    def apply(self, opcode: Opcode, *others: Operand) -> Reg:
         return self.builder.compute(opcode, self, *others)
 
     def cast(self, dtype: DType) -> Reg:
@@ -158,21 +159,19 @@ class Builder:
             self._constants[key] = Reg(self, Register(0, dtype, lanes, literal), 0)
         return self._constants[key]
 
-    def compute(self, opcode: str, *operands: Operand, dtype: DType | None = None) -> Reg:
+    def compute(self, opcode: Opcode, *operands: Operand, dtype: DType | None = None) -> Reg:
         common = next(x.dtype for x in reversed(operands) if isinstance(x, Reg))
         registers = [x if isinstance(x, Reg) else self.constant(x, common) for x in operands]
         lanes = max(x.lanes for x in registers)
         dtype = _RESULT_TYPES.get(opcode, common) if dtype is None else dtype
         return self.pure(opcode, tuple(x.splat(lanes) for x in registers), dtype, lanes)
 
-    def pure(self, opcode: str, operands: tuple[Reg, ...], dtype: DType, lanes: int) -> Reg:
+    def pure(self, opcode: Opcode, operands: tuple[Reg, ...], dtype: DType, lanes: int) -> Reg:
         depth = max((x.depth for x in operands), default=0)
         scope, key = self._scopes[depth], (opcode, operands, dtype, lanes)
         if key not in scope.known:
             result = scope.known[key] = self.fresh(dtype, lanes, depth)
-            scope.statements.append(
-                kernel.Compute(result.register, Opcode(opcode), tuple(x.register for x in operands))
-            )
+            scope.statements.append(kernel.Compute(result.register, opcode, tuple(x.register for x in operands)))
         return scope.known[key]
 
     def variable(self, initial: Reg, lanes: int | None = None) -> Var:
@@ -373,21 +372,3 @@ def both(*conditions: Reg | None) -> Reg | None:
     """The conjunction, where None stands for true."""
     given = sorted((x for x in conditions if x is not None), key=lambda x: (x.lanes, x.depth))
     return reduce(Reg.__and__, given) if given else None
-
-
-def flatten(index: Sequence[Dim], shape: Sequence[Dim]) -> Dim:
-    flat: Dim = 0
-    for position, size in zip(index, shape):
-        flat = flat * size + position
-    return flat
-
-
-def unflatten(flat: Dim, shape: Sequence[Dim]) -> list[Dim]:
-    """The inverse of `flatten`, for a `flat` that is in range."""
-    index: list[Dim] = []
-    outer: Dim = 0
-    for axis, size in enumerate(shape):
-        upto = outer if size == 1 else flat // dims.product(shape[axis + 1 :])
-        index.append(upto - outer * size)
-        outer = upto
-    return index

@@ -1,15 +1,22 @@
 """What the operators that only move elements do at each index. A schedule assigns the indices to threads."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
+from typing import TypeAlias
 
 from chervil.ir import ops
 from chervil.ir.dims import Dim, Shape
 from chervil.ir.graph import Node, Value
+from chervil.ir.strides import flatten
 from chervil.lower.codegen import functions
-from chervil.lower.codegen.builder import Reg, flatten
+from chervil.lower.codegen.builder import Reg
 from chervil.lower.codegen.elements import Elements, Index
-from chervil.lower.schedules.context import Body, replaced
+
+Body: TypeAlias = Callable[[Elements, Index, Reg | None], object]
+
+
+def replaced(index: Index, axis: int, position: Dim) -> list[Dim]:
+    return [*index[:axis], position, *index[axis + 1 :]]
 
 
 def copy(x: Value) -> tuple[Shape, Body]:

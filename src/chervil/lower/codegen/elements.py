@@ -11,9 +11,10 @@ from chervil.ir.dims import Dim, Symbol
 from chervil.ir.dtypes import INT64, DType
 from chervil.ir.graph import Node, Value
 from chervil.ir.kernel import Fault, Memory
+from chervil.ir.strides import flatten
 from chervil.ir.target import Target
 from chervil.lower.codegen import functions, narrow_types
-from chervil.lower.codegen.builder import Builder, Reg, both, flatten
+from chervil.lower.codegen.builder import Builder, Reg, both
 from chervil.lower.fusion import Group
 from chervil.lower.select import views
 

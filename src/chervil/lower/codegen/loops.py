@@ -8,7 +8,7 @@ from chervil.ir.dims import Dim, Shape
 from chervil.ir.dtypes import DType
 from chervil.lower.codegen import functions
 from chervil.lower.codegen.builder import Builder, Reg, both
-from chervil.lower.schedules.size_estimates import estimate
+from chervil.lower.size_estimates import estimate
 
 _MAX_CHAIN_LENGTH = 512  # rounding errors grow with the number of additions into one sum
 UNROLLED = 4

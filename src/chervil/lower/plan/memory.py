@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from chervil.ir import dims
 from chervil.ir.dims import Dim, Symbol
 from chervil.ir.plan import ALIGNMENT, Assign, Buffer
-from chervil.lower.schedules.size_estimates import estimate
+from chervil.lower.size_estimates import estimate
 
 
 @dataclass

@@ -24,7 +24,6 @@ from chervil.ir.plan import (
     CallCpu,
     CallHost,
     Copy,
-    Launch,
     Plan,
     Port,
     Read,
@@ -34,12 +33,12 @@ from chervil.ir.plan import (
 from chervil.ir.target import Target
 from chervil.lower.codegen.elements import Scratch
 from chervil.lower.fusion import fuse
-from chervil.lower.plan.kernel_calls import KernelCall
 from chervil.lower.plan.memory import Buffers
 from chervil.lower.plan.scheduler import Scheduler
+from chervil.lower.schedules.context import KernelCall
 from chervil.lower.schedules.kinds import schedules_for
-from chervil.lower.schedules.size_estimates import capacity
 from chervil.lower.select.cpu_fallback import OnCpu
+from chervil.lower.size_estimates import capacity
 
 
 def nbytes(tensor: TensorType) -> Dim:
@@ -171,19 +170,12 @@ class _Region:
     def _launch(self, call: KernelCall, values: Sequence[Value]) -> None:
         self._planner.kernels.setdefault(call.kernel.name, call.kernel)
         scratch = {key: self._take(key.size * key.dtype.itemsize) for key in call.buffers if isinstance(key, Scratch)}
-        launch = Launch(
-            kernel=call.kernel.name,
+        launch = replace(
+            call.launch,
             buffers=tuple(self._place(values[key]) if isinstance(key, int) else scratch[key] for key in call.buffers),
-            sizes=call.sizes,
-            tasks=call.tasks,
-            label=call.label,
             origin=origin_of(values[number].node for number in call.computed),
-            flops=call.flops,
             traffic=dims.total(nbytes(values[key].type) for key in call.buffers if isinstance(key, int)),
             faults=tuple(values[number].node.origin for number in call.faults),
-            index_ranges=call.index_ranges,
-            trip_count=call.trip_count,
-            fault_messages=call.fault_messages,
         )
         if call.rounds == 1:
             self.steps.append(launch)

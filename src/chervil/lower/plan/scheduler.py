@@ -1,16 +1,16 @@
 """Schedules groups into kernels. Equal groups, such as a model's repeated layers, are scheduled once."""
 
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from chervil.errors import UnsupportedError
 from chervil.ir import ops
 from chervil.ir.graph import Node, Value, describe_origin
+from chervil.ir.plan import Launch
 from chervil.ir.target import Target
 from chervil.lower.codegen.elements import Scratch
 from chervil.lower.fusion import Group
-from chervil.lower.plan.kernel_calls import KernelCall
-from chervil.lower.schedules.context import Scheduled
+from chervil.lower.schedules.context import KernelCall, Scheduled
 from chervil.lower.schedules.kinds import schedules_for
 from chervil.lower.select.views import VIEWS, Stored, Windows
 
@@ -37,8 +37,8 @@ class Scheduler:
             self._cache[key] = tuple(self._call(group, launch, numbers) for launch in launches)
         return GroupCalls(list(numbers), self._cache[key])
 
-    def _call(self, group: Group, launch: Scheduled, numbers: dict[Value, int]) -> KernelCall:
-        e, b, limit = launch.elements, launch.elements.builder, self._schedules.max_buffers
+    def _call(self, group: Group, body: Scheduled, numbers: dict[Value, int]) -> KernelCall:
+        e, b, limit = body.elements, body.elements.builder, self._schedules.max_buffers
         if limit is not None and (count := len(b.buffers) + bool(e.faults)) > limit:
             problem = f"needs {count} buffers in one kernel, and {self._target.description} binds {limit}"
             raise UnsupportedError(f"{describe_origin(group.root.node.origin)} {problem}")
@@ -46,20 +46,17 @@ class Scheduler:
         labels = [node.op.label for node in [x for x in nodes if not isinstance(x.op, VIEWS)] or nodes] or ["copy"]
         # No index counts through a view of windows, and buffers have their own limit.
         counted = [x for x in nodes if not _shows_windows(x)] if self._schedules.has_32_bit_indices else []
+        kernel, ranges = b.finish(labels[0]), tuple(dict.fromkeys(x.output.type.size for x in counted))
+        launch = Launch(kernel.name, sizes=tuple(b.sizes), tasks=body.tasks, label=" ".join(labels), flops=body.flops)
         return KernelCall(
-            kernel=b.finish(labels[0]),
-            label=" ".join(labels),
+            kernel=kernel,
+            launch=replace(launch, index_ranges=ranges, trip_count=b.trip_count),
             buffers=tuple(
                 numbers[x] if isinstance(x, Value) else x for x in b.buffers if isinstance(x, Scratch | Value)
             ),
-            sizes=tuple(b.sizes),
-            tasks=launch.tasks,
-            flops=launch.flops,
             computed=tuple(numbers[node.output] for node in e.nodes),
             faults=tuple(numbers[node.output] for node in e.faults),
-            rounds=launch.rounds,
-            index_ranges=tuple(dict.fromkeys(x.output.type.size for x in counted)),
-            trip_count=b.trip_count,
+            rounds=body.rounds,
         )
 
 

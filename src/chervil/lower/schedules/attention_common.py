@@ -9,10 +9,10 @@ def biased(op: composites.Attention, score: Reg, bias: Reg) -> Reg:
     return bias.equals(0.0).select(score, bias) if op.masks else score + bias
 
 
-def share(op: composites.Attention, total: Reg) -> Reg:
+def normalizer(op: composites.Attention, total: Reg) -> Reg:
     """The factor that turns exponentials into attention weights. Without keys it is 0."""
     return (total > 0.0 if op.nan_to_zero else ~total.equals(0.0)).select(1.0 / total, 0.0)
 
 
-def kept(op: composites.Attention, exponential: Reg) -> Reg:
+def without_nan(op: composites.Attention, exponential: Reg) -> Reg:
     return exponential.apply(Opcode.MAX, 0.0) if op.nan_to_zero else exponential

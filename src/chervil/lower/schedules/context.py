@@ -1,18 +1,20 @@
 """What a schedule is given, and what it gives back."""
 
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeAlias, TypeVar
 
 from chervil.ir import dims
 from chervil.ir.dims import Dim, Shape, Symbol
 from chervil.ir.graph import Node, Op, Value
+from chervil.ir.kernel import Kernel
+from chervil.ir.plan import Launch
+from chervil.ir.strides import unflatten
 from chervil.ir.target import CpuTarget, Target
-from chervil.lower.codegen.builder import Builder, Reg, unflatten
-from chervil.lower.codegen.elements import Elements, Index
+from chervil.lower.codegen.builder import Builder
+from chervil.lower.codegen.data_movement import Body
+from chervil.lower.codegen.elements import Elements, Scratch
 from chervil.lower.fusion import Group
 
-Body: TypeAlias = Callable[[Elements, Index, Reg | None], object]
 _Op = TypeVar("_Op", bound=Op)
 _Target = TypeVar("_Target", bound=Target)
 
@@ -54,7 +56,6 @@ class ScheduleContext(Generic[_Target]):
 
 
 CpuContext: TypeAlias = ScheduleContext[CpuTarget]
-Work: TypeAlias = ScheduleContext[Target]
 
 
 @dataclass(frozen=True)
@@ -67,8 +68,16 @@ class Scheduled:
     rounds: Dim = 1
 
 
-def replaced(index: Sequence[Dim], axis: int, position: Dim) -> list[Dim]:
-    return [*index[:axis], position, *index[axis + 1 :]]
+@dataclass(frozen=True)
+class KernelCall:
+    """A launch that has no buffers and no origins yet. Numbers refer to the values of its group."""
+
+    kernel: Kernel
+    launch: Launch
+    buffers: tuple[int | Scratch, ...]
+    computed: tuple[int, ...]
+    faults: tuple[int, ...]
+    rounds: Dim = 1
 
 
 def _any_index(shape: Shape) -> list[Dim]:

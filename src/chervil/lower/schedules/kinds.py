@@ -12,8 +12,7 @@ from chervil.ir.host import Host
 from chervil.ir.launch import RunKernel
 from chervil.ir.target import CpuTarget, GpuTarget, Target
 from chervil.lower.fusion import Group
-from chervil.lower.plan.kernel_calls import KernelCall
-from chervil.lower.schedules.context import Scheduled
+from chervil.lower.schedules.context import KernelCall, Scheduled
 from chervil.lower.schedules.cpu import dispatch as cpu
 from chervil.lower.schedules.gpu import dispatch as gpu
 

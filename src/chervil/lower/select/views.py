@@ -8,7 +8,7 @@ from chervil.ir import build, dims, ops
 from chervil.ir.dims import Dim, Shape, Symbol
 from chervil.ir.dtypes import FLOAT32, INT32, DType, is_16_bit_float
 from chervil.ir.graph import Node, Op, TensorType, Value
-from chervil.lower.codegen.builder import flatten, unflatten
+from chervil.ir.strides import flatten, unflatten
 
 
 @dataclass(frozen=True)

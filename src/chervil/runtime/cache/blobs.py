@@ -1,7 +1,5 @@
 """Where an engine's constants live."""
 
-import ctypes
-import gc
 import mmap
 import sys
 from collections.abc import Callable, Mapping
@@ -66,14 +64,3 @@ def _private_memory(nbytes: int) -> mmap.mmap:
     if sys.platform == "win32":
         return mmap.mmap(-1, nbytes)
     return mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
-
-
-def trim_memory() -> None:
-    """Give Linux back what only compiling needs: the freed part of the C heap, and the resident pages of LLVM."""
-    from chervil.devices.cpu import llvm
-
-    gc.collect()
-    llvm.drop_pages()
-    if sys.platform == "linux":
-        with suppress(AttributeError, OSError):  # only glibc has it
-            ctypes.CDLL(None).malloc_trim(0)

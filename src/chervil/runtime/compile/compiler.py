@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import ctypes
+import gc
+import sys
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
@@ -15,7 +19,6 @@ from chervil.formats.source import Source
 from chervil.ir import dims, dtypes
 from chervil.ir.graph import Graph, TensorType, sorted_nodes
 from chervil.ir.plan import Plan, describe_cpu_fallbacks
-from chervil.runtime.cache.blobs import trim_memory
 from chervil.runtime.compile.pipeline import Pipeline
 from chervil.runtime.compile.precision import EXACT, Precision
 from chervil.runtime.compile.progress import report_progress
@@ -24,7 +27,7 @@ from chervil.runtime.request.signatures import Variant
 if TYPE_CHECKING:
     from chervil.lower import Lowered
     from chervil.passes.engine import Observer
-    from chervil.passes.in_place import Group
+    from chervil.passes.in_place import KvCacheGroup
 
 _MAX_SHAPE_LENGTH = 16
 # Trimming takes tens of milliseconds, which a small model would not repay.
@@ -68,7 +71,7 @@ class Compiler(threading.local):
         """Whether the device compiles only for fixed sizes, and these are not."""
         return self.device.capabilities.needs_static_shapes and not variant.is_static
 
-    def build(self, variant: Variant, on_graph: Callable[[Graph], None]) -> tuple[Plan, bytes, list[Group]]:
+    def build(self, variant: Variant, on_graph: Callable[[Graph], None]) -> tuple[Plan, bytes, list[KvCacheGroup]]:
         lowered, groups = self._lower(variant, on_graph)
         plan, kernels = lowered.plan, lowered.kernels
         del lowered
@@ -95,7 +98,7 @@ class Compiler(threading.local):
 
     def _lower(
         self, variant: Variant, on_graph: Callable[[Graph], None], on_rule: Observer | None = None
-    ) -> tuple[Lowered, list[Group]]:
+    ) -> tuple[Lowered, list[KvCacheGroup]]:
         def read() -> Graph:
             graph, self._model = self.graph(variant), None  # the parsed weights go before the passes copy them
             return graph
@@ -108,8 +111,15 @@ class Compiler(threading.local):
         return pipeline.compile(read, self.device.lower, growing)
 
     def _trim(self) -> None:
+        """Give Linux back what only compiling needs: the freed part of the C heap, and the resident pages of LLVM."""
         if sum(blob.size for blob in self.source.blobs) >= _MIN_TRIMMED_BYTES:
-            trim_memory()
+            from chervil.devices.cpu import llvm
+
+            gc.collect()
+            llvm.drop_pages()
+            if sys.platform == "linux":
+                with suppress(AttributeError, OSError):  # only glibc has it
+                    ctypes.CDLL(None).malloc_trim(0)
 
 
 def _shape_inputs(graph: Graph) -> list[str]:

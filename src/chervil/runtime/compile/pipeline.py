@@ -14,7 +14,7 @@ from chervil.runtime.compile.progress import report_progress
 if TYPE_CHECKING:
     from chervil.lower import Lowered
     from chervil.passes.engine import Observer
-    from chervil.passes.in_place import Group
+    from chervil.passes.in_place import KvCacheGroup
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Pipeline:
         read: Callable[[], Graph],
         lower: Callable[[Graph, Target], Lowered],
         kv_caches: Mapping[str, str] | None = None,
-    ) -> tuple[Lowered, list[Group]]:
+    ) -> tuple[Lowered, list[KvCacheGroup]]:
         """`kv_caches` pairs outputs with the inputs that they may grow in place; the groups are those that do."""
         from chervil.passes.in_place import grow_in_place
 

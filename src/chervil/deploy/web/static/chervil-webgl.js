@@ -67,7 +67,7 @@ function linked(gl, program) {
   gl.useProgram(program);
   const units = Int32Array.from({ length: 16 }, (_, unit) => unit);
   gl.uniform1iv(gl.getUniformLocation(program, "memories"), units);
-  return { program, location: gl.getUniformLocation(program, "words") };
+  return { program, location: gl.getUniformLocation(program, "arguments") };
 }
 
 class WebGl {

@@ -12,7 +12,7 @@ from chervil.lower.codegen.builder import Reg, Var, both
 from chervil.lower.schedules import attention_common
 from chervil.lower.schedules.context import CpuContext, Scheduled
 from chervil.lower.schedules.cpu import tasks, tiles
-from chervil.lower.schedules.size_estimates import estimate
+from chervil.lower.size_estimates import estimate
 
 _QUERY_VECTORS = 2
 _MAX_PREFETCHED_KEYS, _MAX_PREFETCHED_HEAD_DIM = 256, 128
@@ -48,7 +48,7 @@ class _OneQuery(_AttentionKernel):
             self.scores.store([0, key], self._dot(key))
         maximum = loops.reduce_row(b, "max", self.dtype, self.keys, self._score)
         total = loops.reduce_row(b, "add", self.dtype, self.keys, lambda key, _: self._exponential(key, maximum))
-        normalizer, vectors = attention_common.share(op, total), 8 if isinstance(self.value_dim, int) else 1
+        normalizer, vectors = attention_common.normalizer(op, total), 8 if isinstance(self.value_dim, int) else 1
         with b.loop(0, dims.ceildiv(self.value_dim, vectors * b.lanes)) as panel:
             for columns in tiles.panel_columns(b, panel, vectors, self.value_dim):
                 self._values(columns, normalizer)
@@ -72,7 +72,7 @@ class _OneQuery(_AttentionKernel):
 
     def _exponential(self, key: Dim, maximum: Reg) -> Reg:
         exponential = functions.exp_nonpositive(self.scores.load(0, key) - maximum)
-        self.scores.store([0, key], attention_common.kept(self.op, exponential))
+        self.scores.store([0, key], attention_common.without_nan(self.op, exponential))
         return exponential
 
     def _values(self, columns: tiles.Columns, normalizer: Reg) -> None:
@@ -158,9 +158,9 @@ class _ManyQueries(_AttentionKernel):
             for lane, maximum, total in zip(self.lanes, maxima, totals):
                 exponential = functions.exp_nonpositive(self.scores.load(key, lane) - maximum)
                 total.set(total.get() + exponential)
-                self.scores.store([key, lane], attention_common.kept(self.op, exponential))
+                self.scores.store([key, lane], attention_common.without_nan(self.op, exponential))
         for lane, total in zip(self.lanes, totals):
-            self.normalizers.store([lane], attention_common.share(self.op, total.get()))
+            self.normalizers.store([lane], attention_common.normalizer(self.op, total.get()))
 
     def _prefetch_next_head(self, key: Dim, is_last_block: Reg | None) -> None:
         """A short head takes as long to load as to compute, so the next is loaded while the exponentials run."""

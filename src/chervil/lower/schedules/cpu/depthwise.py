@@ -8,8 +8,8 @@ from chervil.lower.codegen import functions, loops
 from chervil.lower.codegen.builder import Reg
 from chervil.lower.schedules.context import CpuContext, Scheduled
 from chervil.lower.schedules.cpu import tasks
-from chervil.lower.schedules.size_estimates import estimate
 from chervil.lower.select.im2col import Depthwise
+from chervil.lower.size_estimates import estimate
 
 
 def schedule(context: CpuContext) -> Iterator[Scheduled]:

@@ -4,9 +4,10 @@ from collections.abc import Iterator
 
 from chervil.ir import dims, dtypes
 from chervil.ir.dims import Dim, Shape
+from chervil.ir.strides import unflatten
 from chervil.lower.codegen import data_movement, loops
-from chervil.lower.codegen.builder import unflatten
-from chervil.lower.schedules.context import Body, CpuContext, Scheduled
+from chervil.lower.codegen.data_movement import Body
+from chervil.lower.schedules.context import CpuContext, Scheduled
 from chervil.lower.schedules.cpu import tasks
 
 

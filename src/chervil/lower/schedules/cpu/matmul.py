@@ -9,14 +9,15 @@ from chervil.ir.dims import Dim
 from chervil.ir.dtypes import INT32
 from chervil.ir.graph import Op, TensorType
 from chervil.ir.kernel import Opcode
+from chervil.ir.strides import flatten
 from chervil.ir.target.cpu import DOT_INT16, Microkernel
 from chervil.lower.codegen import loops
-from chervil.lower.codegen.builder import Reg, flatten
+from chervil.lower.codegen.builder import Reg
 from chervil.lower.codegen.elements import Index
 from chervil.lower.schedules.context import CpuContext, Scheduled
 from chervil.lower.schedules.cpu import tasks, tiles
-from chervil.lower.schedules.size_estimates import estimate
 from chervil.lower.select import im2col
+from chervil.lower.size_estimates import estimate
 
 _MIN_TASK_MULTIPLY_ADDS = 1 << 17
 

@@ -7,11 +7,13 @@ from chervil.ir import composites, dims, dtypes, ops
 from chervil.ir.dims import Dim
 from chervil.ir.graph import Value
 from chervil.ir.kernel import Opcode
-from chervil.lower.codegen.builder import Reg, unflatten
+from chervil.ir.strides import unflatten
+from chervil.lower.codegen.builder import Reg
+from chervil.lower.codegen.data_movement import replaced
 from chervil.lower.codegen.elements import Elements, Index
 from chervil.lower.codegen.functions import elementwise, exp_nonpositive
 from chervil.lower.codegen.loops import reduce_axis, reduce_row, reduce_together, vectors
-from chervil.lower.schedules.context import CpuContext, Scheduled, replaced
+from chervil.lower.schedules.context import CpuContext, Scheduled
 from chervil.lower.schedules.cpu import tasks
 from chervil.lower.schedules.cpu.elementwise import map_over
 

@@ -7,7 +7,8 @@ from chervil.ir.dims import Dim, Shape
 from chervil.ir.dtypes import DType
 from chervil.ir.kernel import Memory
 from chervil.ir.plan import THREADS
-from chervil.lower.codegen.builder import Builder, Reg, flatten
+from chervil.ir.strides import flatten
+from chervil.lower.codegen.builder import Builder, Reg
 from chervil.lower.codegen.elements import Elements, Index
 from chervil.lower.codegen.loops import block
 

@@ -12,7 +12,7 @@ from chervil.ir.kernel import Opcode
 from chervil.ir.target import CpuTarget
 from chervil.lower.codegen import loops
 from chervil.lower.codegen.builder import Builder, Reg, both
-from chervil.lower.schedules.size_estimates import estimate
+from chervil.lower.size_estimates import estimate
 
 Columns: TypeAlias = Sequence[tuple[Dim, Reg | None]]  # each vector's index along N, and its mask
 

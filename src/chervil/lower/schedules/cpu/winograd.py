@@ -22,8 +22,8 @@ from chervil.lower.codegen.builder import Reg, both
 from chervil.lower.schedules.context import CpuContext, Scheduled
 from chervil.lower.schedules.cpu import tasks, tiles, winograd_guard
 from chervil.lower.schedules.cpu.choices import Choice
-from chervil.lower.schedules.size_estimates import estimate
 from chervil.lower.select import views
+from chervil.lower.size_estimates import estimate
 
 _Tap: TypeAlias = tuple[Dim, Reg | None]  # a row or column to read, and whether it is real and not padding
 

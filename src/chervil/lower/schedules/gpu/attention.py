@@ -20,7 +20,7 @@ from chervil.lower.schedules.gpu import grid
 from chervil.lower.schedules.gpu.builder import GpuBuilder
 from chervil.lower.schedules.gpu.grid import GpuContext
 from chervil.lower.schedules.gpu.reductions import RowThreads
-from chervil.lower.schedules.size_estimates import estimate
+from chervil.lower.size_estimates import estimate
 
 _MAX_HEAD_SIZE = 256  # more would not stay in registers
 _MAX_QUERY_IN_REGISTERS = 64  # a longer query is loaded again for each step
@@ -81,7 +81,7 @@ def _split_keys(e: Elements, b: GpuBuilder, node: Node) -> Dim:
     row, partial_sums = RowThreads(b, splits, heads), b.shared(softmax.dtype, splits * width)
     rescale = functions.exp_nonpositive(softmax.maximum.get() - row.all_reduce("max", softmax.maximum.get()))
     for n, accumulator in enumerate(softmax.accumulators):
-        rescaled = accumulator.get() * attention_common.kept(softmax.op, rescale)
+        rescaled = accumulator.get() * attention_common.without_nan(softmax.op, rescale)
         b.store(partial_sums, b.thread * width + n * b.lanes + b.along, rescaled)
     total = row.all_reduce("add", softmax.total.get() * rescale)  # its barriers cover the partial sums too
     for column, _ in row.vectors(width):
@@ -119,7 +119,7 @@ class _OnlineSoftmax:
     def epilogue(self, column: Dim, weighted: Reg, total: Reg) -> None:
         if not self.op.nan_to_zero:  # the total is 0 when every key is masked, where softmax gives NaN
             total = (total.equals(0.0) & (self._b.index(self._k.shape[-2]) > 0)).select(math.nan, total)
-        self._e.finish([*self._head, self._query, column], weighted * attention_common.share(self.op, total))
+        self._e.finish([*self._head, self._query, column], weighted * attention_common.normalizer(self.op, total))
 
     def _update(self, keys: Sequence[Dim]) -> None:
         q_vectors = self._q_vectors or self._load_query()
@@ -127,7 +127,7 @@ class _OnlineSoftmax:
         self.maximum.set(new := reduce(lambda high, x: x.apply(Opcode.MAX, high), scores, old))
         rescale, *exponentials = (functions.exp_nonpositive(x - new) for x in (old, *scores))
         self.total.set(sum(exponentials, self.total.get() * rescale))
-        rescale, *exponentials = (attention_common.kept(self.op, x) for x in (rescale, *exponentials))
+        rescale, *exponentials = (attention_common.without_nan(self.op, x) for x in (rescale, *exponentials))
         for n, accumulator in enumerate(self.accumulators):
             result = accumulator.get() * rescale
             for key, exponential in zip(keys, exponentials):

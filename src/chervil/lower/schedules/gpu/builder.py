@@ -44,9 +44,9 @@ class GpuBuilder(Builder):
         old, (access, _) = self.fresh(value.dtype), self._access(memory, offset, None)
         self.emit(kernel.Atomic(old.register, kernel.AtomicOp.MAX, access, (value.register,)))
 
-    def pure(self, opcode: str, operands: tuple[Reg, ...], dtype: DType, lanes: int) -> Reg:
+    def pure(self, opcode: Opcode, operands: tuple[Reg, ...], dtype: DType, lanes: int) -> Reg:
         if not self._has_library and dtype.kind == "f" and opcode in elementary.FUNCTIONS:
-            return elementary.FUNCTIONS[Opcode(opcode)](*operands)
+            return elementary.FUNCTIONS[opcode](*operands)
         return super().pure(opcode, operands, dtype, lanes)
 
     def int64(self, dim: Dim) -> Reg:

@@ -9,8 +9,8 @@ from chervil.lower.codegen.elements import Elements, Index
 from chervil.lower.schedules.context import Scheduled
 from chervil.lower.schedules.gpu import grid
 from chervil.lower.schedules.gpu.grid import GpuContext
-from chervil.lower.schedules.size_estimates import estimate
 from chervil.lower.select.im2col import Depthwise
+from chervil.lower.size_estimates import estimate
 
 
 def schedule(context: GpuContext) -> Iterator[Scheduled]:

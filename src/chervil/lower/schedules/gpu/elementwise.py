@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 
 from chervil.ir import dims
+from chervil.ir.strides import unflatten
 from chervil.lower.codegen import data_movement
-from chervil.lower.codegen.builder import unflatten
-from chervil.lower.schedules.context import Body, Scheduled
+from chervil.lower.codegen.data_movement import Body
+from chervil.lower.schedules.context import Scheduled
 from chervil.lower.schedules.gpu import grid
 from chervil.lower.schedules.gpu.grid import GpuContext
 

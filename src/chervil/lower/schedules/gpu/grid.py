@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from chervil.ir import dims
 from chervil.ir.dims import Dim, Shape
@@ -11,17 +11,14 @@ from chervil.ir.target import GpuTarget, Tuning
 from chervil.lower.codegen import loops
 from chervil.lower.codegen.builder import Reg, Var
 from chervil.lower.codegen.elements import Elements
-from chervil.lower.schedules.context import Scheduled, Work
+from chervil.lower.schedules.context import ScheduleContext, Scheduled
 from chervil.lower.schedules.gpu.builder import GpuBuilder
-from chervil.lower.schedules.size_estimates import estimate
+from chervil.lower.size_estimates import estimate
 
 _LOAD_LANES = 4  # of a GPU's widest load; a device with more lanes has vector arithmetic too
 
 
-@dataclass(frozen=True)
-class GpuContext(Work):
-    target: GpuTarget
-
+class GpuContext(ScheduleContext[GpuTarget]):
     def start(self, lanes: int, workgroup_size: int | None = None) -> tuple[Elements, GpuBuilder]:
         b = GpuBuilder(lanes, workgroup_size or self.target.tuning.workgroup_size, self.target)
         return Elements(self.group, self.in_memory, self.target, b), b

@@ -10,16 +10,17 @@ from chervil.ir import dims, dtypes
 from chervil.ir.dims import Dim, Shape
 from chervil.ir.dtypes import INT32, DType
 from chervil.ir.graph import Node
+from chervil.ir.strides import flatten, unflatten
 from chervil.ir.target import GpuTarget, Tuning
-from chervil.lower.codegen.builder import Reg, Var, both, flatten, unflatten
+from chervil.lower.codegen.builder import Reg, Var, both
 from chervil.lower.codegen.elements import Elements, Index
 from chervil.lower.schedules.context import Scheduled
 from chervil.lower.schedules.gpu import grid
 from chervil.lower.schedules.gpu.builder import GpuBuilder
 from chervil.lower.schedules.gpu.grid import GpuContext, Rounds
 from chervil.lower.schedules.gpu.select_matmul import GpuMatMul
-from chervil.lower.schedules.size_estimates import estimate
 from chervil.lower.select import views
+from chervil.lower.size_estimates import estimate
 
 _K_UNROLL = 4
 _SPLIT_K_THREADS = 256

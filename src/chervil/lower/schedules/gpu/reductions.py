@@ -10,15 +10,17 @@ from chervil.ir.dims import Dim, Shape
 from chervil.ir.dtypes import DType
 from chervil.ir.graph import Node, TensorType, Value
 from chervil.ir.kernel import Opcode
+from chervil.ir.strides import unflatten
 from chervil.ir.target import GpuTarget
 from chervil.lower.codegen import functions, loops
-from chervil.lower.codegen.builder import Reg, both, unflatten
+from chervil.lower.codegen.builder import Reg, both
+from chervil.lower.codegen.data_movement import replaced
 from chervil.lower.codegen.elements import Elements, Index
-from chervil.lower.schedules.context import Scheduled, replaced
+from chervil.lower.schedules.context import Scheduled
 from chervil.lower.schedules.gpu import elementwise, grid
 from chervil.lower.schedules.gpu.builder import GpuBuilder
 from chervil.lower.schedules.gpu.grid import GpuContext, Rounds
-from chervil.lower.schedules.size_estimates import estimate
+from chervil.lower.size_estimates import estimate
 
 _MAX_UNROLLED = 9  # elements, as in a pooling window
 _MAX_SERIAL_LENGTH = 32  # too short to share among threads

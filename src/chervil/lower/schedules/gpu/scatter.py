@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from chervil.ir import build, dims, ops
 from chervil.ir.dtypes import INT32
 from chervil.ir.graph import TensorType, Value
+from chervil.ir.strides import flatten
 from chervil.lower.codegen import data_movement
-from chervil.lower.codegen.builder import flatten
 from chervil.lower.schedules.context import Scheduled
 from chervil.lower.schedules.gpu import grid
 from chervil.lower.schedules.gpu.elementwise import map_kernel

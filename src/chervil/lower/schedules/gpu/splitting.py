@@ -7,8 +7,8 @@ from functools import reduce
 from chervil.ir import build, ops
 from chervil.ir.dtypes import INT64
 from chervil.ir.graph import Op, Value
-from chervil.lower.schedules.size_estimates import estimate
 from chervil.lower.select import views, weights
+from chervil.lower.size_estimates import estimate
 
 _PANEL = 64  # shards of a multiple of so many columns need little padding
 

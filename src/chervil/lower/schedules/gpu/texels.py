@@ -10,8 +10,9 @@ from chervil.ir.dims import Dim
 from chervil.ir.graph import Node, Value
 from chervil.lower.codegen import functions, loops, narrow_types
 from chervil.lower.codegen.builder import Reg, both
+from chervil.lower.codegen.data_movement import replaced
 from chervil.lower.codegen.elements import Elements, Index, Known
-from chervil.lower.schedules.context import Scheduled, replaced
+from chervil.lower.schedules.context import Scheduled
 from chervil.lower.schedules.gpu import grid
 from chervil.lower.schedules.gpu.builder import GpuBuilder
 from chervil.lower.schedules.gpu.grid import GpuContext

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from chervil.ir import dims
 from chervil.ir.graph import TensorType
 from chervil.ir.launch import RunKernel
+from chervil.ir.plan import Launch
 from chervil.ir.target import GpuTarget, Target
 from chervil.lower.codegen.elements import Scratch
-from chervil.lower.plan.kernel_calls import KernelCall
+from chervil.lower.schedules.context import KernelCall
 from chervil.lower.schedules.simt.blocks import CpuBlock, GpuBlock
 from chervil.lower.schedules.simt.needs import Needs
 
@@ -21,5 +22,6 @@ def schedule(op: RunKernel, operands: Sequence[TensorType], target: Target) -> K
     b, messages = block.b, tuple(block.faults.messages) or ("",)  # it has a `Fault` even if nothing can go wrong
     faults = (len(operands),) * len(messages)
     buffers = tuple(key for key in b.buffers if isinstance(key, int | Scratch))
-    written, tasks = b.finish(op.label), dims.product(op.grid)
-    return KernelCall(written, op.label, buffers, tuple(b.sizes), tasks, 0, faults[:1], faults, 1, (), 0, messages)
+    kernel, tasks = b.finish(op.label), dims.product(op.grid)
+    launch = Launch(kernel.name, sizes=tuple(b.sizes), tasks=tasks, label=op.label, fault_messages=messages)
+    return KernelCall(kernel, launch, buffers, faults[:1], faults)

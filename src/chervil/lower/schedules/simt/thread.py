@@ -13,9 +13,10 @@ from chervil.ir.dtypes import BOOL, INT32, DType
 from chervil.ir.graph import TensorType
 from chervil.ir.kernel import Opcode
 from chervil.ir.simt import UINT32, Choose, Compute, Fail, Local, Number, Operand, Statement, Touch, While
+from chervil.ir.strides import unflatten
 from chervil.ir.target import Target
 from chervil.lower.codegen import functions, narrow_types
-from chervil.lower.codegen.builder import Builder, Reg, Var, unflatten
+from chervil.lower.codegen.builder import Builder, Reg, Var
 from chervil.lower.schedules.simt.memory import AccessWriter, FaultRecorder, Location, reinterpreted
 from chervil.lower.schedules.simt.needs import Allocation, Needs, is_move, unsigned
 from chervil.lower.schedules.simt.phases import RANK

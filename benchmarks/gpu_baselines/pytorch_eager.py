@@ -42,11 +42,11 @@ def _find(description):
         return torch.device("cpu")
     if "Apple" in description and torch.backends.mps.is_available():
         return torch.device("mps")
-    cards = [torch.cuda.get_device_name(number) for number in range(torch.cuda.device_count())]
-    for number, card in enumerate(cards):
-        if card in description:
+    gpus = [torch.cuda.get_device_name(number) for number in range(torch.cuda.device_count())]
+    for number, gpu in enumerate(gpus):
+        if gpu in description:
             return torch.device("cuda", number)
-    raise RuntimeError(f"PyTorch {torch.__version__} does not see this card; it sees {', '.join(cards) or 'none'}")
+    raise RuntimeError(f"PyTorch {torch.__version__} does not see this GPU; it sees {', '.join(gpus) or 'none'}")
 
 
 def _translate(model, fed, held, device):
