@@ -17,7 +17,7 @@ from chervil.devices.gpu.driver import Adapter
 from chervil.formats.source import Source
 
 # No GPU has a kernel for Unique, and WebGPU has no float64.
-DETOUR = """(float[n, 4] x) => (float[k] y) {
+WITH_FALLBACK = """(float[n, 4] x) => (float[k] y) {
     [power] a = Exp(x)
     [widen] b = Cast<to = 11>(a)
     [round] c = Floor(b)
@@ -65,14 +65,14 @@ def test_run_names_its_device(gpu, model, cli, report):
 
 @pytest.mark.parametrize("name", ["run", "bench", "verify", "compile"])
 def test_strict_refuses_a_detour(gpu, model, cli, name):
-    model(DETOUR)
+    model(WITH_FALLBACK)
     flags = ["-o", "m.chv"] if name == "compile" else []
     message = cli(name, "m.onnx", "--device", gpu, "--strict", *flags, status=1).stderr
     assert "as --strict asks" in message and "'distinct'" in message
 
 
-def test_inspect_shows_detours_and_both_kinds_of_kernel(gpu, model, cli, report):
-    model(DETOUR)
+def test_inspect_shows_cpu_fallbacks_and_both_kinds_of_kernel(gpu, model, cli, report):
+    model(WITH_FALLBACK)
     result = report("inspect", "m.onnx", "--device", gpu)
     (fallback,) = result["detours"]
     assert "distinct" in fallback["nodes"] and "power" not in fallback["nodes"]
@@ -81,7 +81,7 @@ def test_inspect_shows_detours_and_both_kinds_of_kernel(gpu, model, cli, report)
     places = {node: x["device"] for x in result["kernels"] for launch in x["launches"] for node in launch["nodes"]}
     assert places["power"] == gpu
     text = cli("inspect", "m.onnx", "--device", gpu).stdout
-    assert fallback["reasons"][0] in text and "Detours to the CPU: 1." in text
+    assert fallback["reasons"][0] in text and "CPU fallbacks: 1." in text
     code = cli("inspect", "m.onnx", "--device", gpu, "--show", "code").stdout
     assert {"webgpu": "@compute", "opencl": "__kernel", "cuda": "__global__"}[gpu] in code
     if gpu == "webgpu":
@@ -122,16 +122,16 @@ def test_flags_change_only_their_own_option_of_a_saved_file(gpu, model, cli, rep
         result = report("run", "m.chv", *flags)
         assert (result["device"]["name"], result["outputs"][0]["shape"]) == (device, [5000, 2])
     assert "too small" in cli("run", "m.chv", "--memory-budget", "1kB", status=1).stderr
-    model(DETOUR)
+    model(WITH_FALLBACK)
     assert "warning: " in cli("compile", "m.onnx", "-o", "m.chv", "--device", gpu).stderr
     assert "--strict" in cli("run", "m.chv", "--strict", status=1).stderr
 
 
 def test_tune_is_saved(gpu, model, cli, report, monkeypatch):
-    from chervil.runtime import tuning
+    from chervil.devices.gpu import Gpu
 
     tuned = []
-    monkeypatch.setattr(tuning, "tuned", lambda device, *_: tuned.append(device.name) or device)
+    monkeypatch.setattr(Gpu, "tuned", lambda device, *_: tuned.append(device.name) or device)
     model()
     cli("compile", "m.onnx", "-o", "m.chv", "--device", gpu)
     assert tuned == []
@@ -158,9 +158,9 @@ def test_verify_allows_a_gpu_more(gpu, model, report, monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize("driver", ["opencl"])
-def test_bench_says_that_its_peers_ran_on_the_cpu(driver, model, report, capfd):
+def test_bench_says_that_its_baselines_ran_on_the_cpu(driver, model, report, capfd):
     gpus.driver_for(driver)
-    model(DETOUR)
+    model(WITH_FALLBACK)
     result = report("bench", "m.onnx", "--device", driver, "--against=onnxruntime", "--seconds=0.02", "--shape=n=1000")
     assert [(x["name"], x["device"]) for x in result["runtimes"]] == [("chervil", driver), ("onnxruntime", "cpu")]
     assert result["peak_device_bytes"] >= 2 * 1000 * 4 * 4
@@ -168,4 +168,4 @@ def test_bench_says_that_its_peers_ran_on_the_cpu(driver, model, report, capfd):
     bench.show(result)
     text, from_workers = capfd.readouterr()
     assert "Warning" not in from_workers
-    assert "a peer on the CPU" in text and "Peak device memory: " in text
+    assert "a baseline on the CPU" in text and "Peak device memory: " in text

@@ -71,7 +71,7 @@ def test_bench_takes_the_precision_and_writes_a_page(report):
         (INT8[2:], "only for --precision int8"),
         ((*INT8, "absent"), "no file or folder 'absent'"),
         ((*INT8, "empty"), "holds no files"),
-        (("--precision", "fp16"), "--precision fp16 is for GPUs"),
+        (("--precision", "fp16"), "--precision fp16 is not for the CPU"),
     ],
 )
 def test_errors(cli, flags, message):

@@ -198,12 +198,16 @@ def test_a_predictor_takes_an_engine_and_each_form_of_batch(cluster):
 def test_another_worker_compiles_when_the_first_falls_silent(monkeypatch):
     from chervil.compat.batches import workers
 
-    board, now = workers.Board(), [0.0]
+    coordinator, now = workers.Coordinator(), [0.0]
     monkeypatch.setattr(workers, "time", type("Clock", (), {"monotonic": staticmethod(lambda: now[0])}))
-    assert [board.claim("avx2", b"a"), board.claim("avx2", b"b"), board.claim("neon", b"c")] == [True, False, True]
+    assert [coordinator.claim("avx2", b"a"), coordinator.claim("avx2", b"b"), coordinator.claim("neon", b"c")] == [
+        True,
+        False,
+        True,
+    ]
     now[0] = 8
-    assert board.claim("neon", b"c")
+    assert coordinator.claim("neon", b"c")
     now[0] = 16
-    assert [board.claim("avx2", b"b"), board.claim("neon", b"d")] == [True, False]
-    board.finish("avx2", saved := np.zeros(1))
-    assert board.claim("avx2", b"a") is saved
+    assert [coordinator.claim("avx2", b"b"), coordinator.claim("neon", b"d")] == [True, False]
+    coordinator.finish("avx2", saved := np.zeros(1))
+    assert coordinator.claim("avx2", b"a") is saved

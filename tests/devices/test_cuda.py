@@ -166,7 +166,7 @@ def test_a_known_gpu_gets_a_cubin_and_a_newer_one_ptx(capability):
     image = base64.b64decode(driver.compile(kernel))
     assert image.startswith(b"\x7fELF") == (capability < 190)
     assert f".target sm_{min(capability, max(compiler._capabilities()))}\n" in driver.assembly(kernel)
-    assert_close(*loaded(driver).run([x], 1), x + x)
+    assert_close(*loaded(driver).run([x], RunContext()), x + x)
 
 
 def test_code_is_not_shared_between_architectures_or_drivers():
@@ -247,7 +247,11 @@ def test_the_benchmark_networks_compile_and_their_matmuls_fit_in_registers(name,
 def test_a_lost_device_stays_lost_and_says_to_restart(driver):
     executable, (x,) = loaded(driver), inputs_for(DOUBLING)
     queue_source(driver, "m[4] = 1;", upload(driver, np.zeros(4, np.int32)).block)
-    for attempt in (lambda: executable.run([x], 1), lambda: executable.run([x], 1), lambda: open_on(driver.api)):
+    for attempt in (
+        lambda: executable.run([x], RunContext()),
+        lambda: executable.run([x], RunContext()),
+        lambda: open_on(driver.api),
+    ):
         with pytest.raises(DeviceError, match=r"was lost: \w+ gave CUDA_ERROR_LAUNCH_FAILED.*restart the process$"):
             attempt()
         assert driver.api.current is None
@@ -257,7 +261,7 @@ def test_an_error_that_is_not_sticky_leaves_the_device_usable(driver):
     with pytest.raises(DeviceError, match="failed: cuModuleLoadData gave CUDA_ERROR_INVALID_IMAGE"), driver:
         driver.programs([Shader("damaged", "AAAA", 1, [], 2)])
     (x,) = inputs_for(DOUBLING)
-    assert_close(*loaded(driver).run([x], 1), x + x)
+    assert_close(*loaded(driver).run([x], RunContext()), x + x)
 
 
 def test_running_out_of_memory_is_survived(driver):
@@ -266,9 +270,9 @@ def test_running_out_of_memory_is_survived(driver):
     with pytest.raises(OutOfMemory), driver:
         driver.allocate(101)
     with pytest.raises(DeviceError, match="out of memory: the run needs at least 192 bytes"):
-        executable.run([x], 1)
+        executable.run([x], RunContext())
     driver.api.free_memory += 100
-    assert_close(*executable.run([x], 1), x + x)
+    assert_close(*executable.run([x], RunContext()), x + x)
 
 
 def test_memory_and_modules_are_freed_after_the_work_that_uses_them(driver):
@@ -294,7 +298,7 @@ def test_threads_share_two_gpus_and_keep_their_own_context():
         api.cuCtxPushCurrent(api.cuDevicePrimaryCtxRetain(2)[1])  # as another library would
         for executable in executables * 3:
             x = noise((3, 8), seed=seed)
-            assert_close(*executable.run([x], 1), x + x)
+            assert_close(*executable.run([x], RunContext()), x + x)
             assert api.current is api.contexts[2]
         api.cuCtxPopCurrent()
         assert api.current is None
@@ -498,7 +502,7 @@ def test_the_real_bindings_take_the_launchers_arguments(no_gpu):
     np.asarray(result)
     both = loaded(driver, graph_of(lambda x: (build.add(x, x), build.mul(x, x)), x.shape))
     for _ in range(3):
-        both.run([x], 1)
+        both.run([x], RunContext())
     driver._programs.clear()
     del result, both
     gc.collect()

@@ -15,7 +15,7 @@ from kernel_harness import (
 )
 
 from chervil.deploy.web.backends import BACKENDS
-from chervil.devices.executable import profile
+from chervil.devices.executable import RunContext, profile
 from chervil.errors import DeviceError, InputError
 from chervil.ir import build, composites, control, dims, hosted, ops
 from chervil.ir.dims import Symbol
@@ -121,7 +121,7 @@ def test_a_loop_whose_values_grow(on, limit):
 def test_a_timeout_ends_a_loop_that_would_not(on):
     compiled = counting_loop(on)
     with pytest.raises(DeviceError, match="timeout"):
-        compiled.executable.run([np.array(2**62)], 1, timeout=0.05)
+        compiled.executable.run([np.array(2**62)], RunContext(timeout=0.05))
     assert compiled.run([np.array(3)])[0] == 3
 
 

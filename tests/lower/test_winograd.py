@@ -227,7 +227,7 @@ def test_tuning_obeys_the_option(tmp_path, monkeypatch):
 
 
 def test_the_option_reaches_what_a_gpu_leaves_to_the_cpu(gpu):
-    target = chervil.compile(graph_of(build.exp, (1,)), gpu)._device.target
+    target = compiled_model(chervil.compile(graph_of(build.exp, (1,)), gpu)).device.target
     for winograd in (True, False):
         cpu = Precision("exact", Ranges(), winograd=winograd).target(target).host
         assert ("conv_winograd4" in labels_of(layer(), cpu)) == winograd

@@ -34,7 +34,7 @@ def test_wrong_answers_and_crashes_are_found_once_and_avoided(faulty, tmp_path, 
     with pytest.warns(RuntimeWarning, match="the driver gives wrong answers"):
         assert as_in_a_new_process().stats.cache_hits == 1
     os.utime(library, (0, 0))  # as an update of the driver would
-    assert as_in_a_new_process()._device.target.distrusted == ()
+    assert compiled_model(as_in_a_new_process()).device.target.distrusted == ()
 
 
 def test_a_driver_that_hides_overflow_is_not_trusted(faulty, monkeypatch):

@@ -39,7 +39,7 @@ def write_lite(folder, name, feeds, types=(), operators=(), ends=None):
 
 
 def applications(root):
-    feeds = [keras_models.pictures(1, seed=2), keras_models.pictures(2, seed=3)]
+    feeds = [keras_models.images(1, seed=2), keras_models.images(2, seed=3)]
     for name in keras_models.APPLICATIONS:
         write(keras_models.application(name), root / name, feeds)
     write(keras_models.lstm_classifier(), root / "lstm", [whole(1, 20, low=0, high=100) for _ in range(2)])
@@ -51,7 +51,7 @@ def mobilenet(root):
         model = keras_models.dequantized_mobilenet_v2(TRAINED)
     else:
         model = keras_models.application("MobileNetV2", size=96, alpha=0.35)
-    pixels = np.rint((keras_models.pictures(1, model.input_shape[1]) + 1) * 127.5) / 127.5 - 1  # as a file holds them
+    pixels = np.rint((keras_models.images(1, model.input_shape[1]) + 1) * 127.5) / 127.5 - 1  # as a file holds them
     write(model, root / "mobilenet", [pixels], [SAVED])
     if TRAINED.exists():
         # Keras's cache, as it would be after a download. Keras has no class for the background.
@@ -75,7 +75,7 @@ def blocks(root):
     x = layers.AveragePooling2D(2)(x + layers.Dropout(0.2)(layers.Conv2D(16, 1)(y)))
     x = layers.Conv2DTranspose(8, 3, 2, "same")(x)
     model = keras.Model(picture, layers.Dense(10)(layers.Flatten()(x)))
-    feeds = [keras_models.pictures(count, 16, seed=count) for count in (1, 8)]
+    feeds = [keras_models.images(count, 16, seed=count) for count in (1, 8)]
     model(feeds[1], training=True)
     write(model, folder := root / "blocks", feeds)
     sets = tf.lite.OpsSet
