@@ -14,8 +14,8 @@ import pytest
 
 from chervil.devices.gpu import Gpu, discovery
 from chervil.devices.gpu.discovery import adapters, open_driver
-from chervil.devices.gpu.driver import DISCRETE_GPU_TUNING
 from chervil.errors import DeviceError
+from chervil.ir.target.gpu import DISCRETE_GPU_TUNING
 
 KINDS = ("webgpu", "opencl", "cuda")
 # Each kind with its own tuning. "browser" is WebGPU with a discrete GPU's tuning and a browser's limits.

@@ -37,7 +37,8 @@ try:
     from cuda.bindings import driver as real
     from cuda_stand_in import Misuse, StandIn, open_on
 
-    from chervil.devices.cuda import compiler, dlpack
+    from chervil.devices import dlpack
+    from chervil.devices.cuda import compiler
     from chervil.devices.cuda.driver import adapters
 except ImportError:
     gpus.need_cuda_stand_in()
@@ -311,7 +312,7 @@ def test_threads_share_two_gpus_and_keep_their_own_context():
 
 
 def relabelled(capsule, device_type):
-    dlpack._contents(capsule).tensor.device_type = device_type
+    dlpack.contents(capsule).tensor.device_type = device_type
     return capsule
 
 
@@ -325,7 +326,7 @@ class Producer:
         if options and not self.versioned:
             raise TypeError("unexpected keyword")
         self.stream, capsule = stream, relabelled(self.array.__dlpack__(**options), 2)
-        self.change(dlpack._contents(capsule))
+        self.change(dlpack.contents(capsule))
         return capsule
 
 
@@ -338,7 +339,7 @@ def foreign(driver, values):
 
 
 def consumed(capsule):
-    tensor = dlpack._contents(capsule).tensor
+    tensor = dlpack.contents(capsule).tensor
     assert (tensor.device_type, tensor.device_id) == (2, 0)
     capsules = [relabelled(capsule, 1)]
     return np.from_dlpack(type("Offer", (), {"__dlpack__": lambda *_, **__: capsules.pop()})())
@@ -351,7 +352,7 @@ def test_an_export_shares_memory_until_its_consumer_is_done(driver, versioned, s
     array = upload(driver, values := noise(shape, dtype))
     address, capsule = array.block.handle.address, driver.to_dlpack(array, None, versioned)
     assert ('"dltensor_versioned"' if versioned else '"dltensor"') in repr(capsule)
-    assert dlpack._contents(capsule).tensor.data == (address if values.size else None)
+    assert dlpack.contents(capsule).tensor.data == (address if values.size else None)
     view = consumed(capsule)
     del array, capsule
     free_discarded(driver)
@@ -442,7 +443,7 @@ def test_an_import_follows_its_byte_offset(driver):
 def test_types_that_numpy_lacks_go_there_and_back(driver, dtype, code):
     array = upload(driver, noise((5,)).astype(dtype))
     capsule = driver.to_dlpack(array, None, True)
-    assert dlpack._contents(capsule).tensor.code == code
+    assert dlpack.contents(capsule).tensor.code == code
     back = driver.from_dlpack(mock.Mock(__dlpack__=lambda **_: capsule))
     assert (back.dtype, back.block.handle.address) == (array.dtype, array.block.handle.address)
     with pytest.raises(BufferError, match="unused DLPack capsule"):

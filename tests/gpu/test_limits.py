@@ -9,11 +9,11 @@ import pytest
 from kernel_harness import OnGpu, check, compile_for, graph_of, noise, on_each, on_each_kind, weights
 
 from chervil.deploy.web import BACKENDS
-from chervil.devices.gpu.driver import DISCRETE_GPU_TUNING
 from chervil.errors import DeviceError, InputError
 from chervil.ir import build, composites, control, ops
 from chervil.ir.dims import Symbol
 from chervil.ir.graph import Graph, Node
+from chervil.ir.target.gpu import DISCRETE_GPU_TUNING
 from chervil.lower import lower
 
 M, N = Symbol("m"), Symbol("n")

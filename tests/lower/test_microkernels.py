@@ -22,7 +22,7 @@ def int8_matmul(microkernels, weight):
     w = build.constant(np.full((16, 16), weight, np.int32))
     graph = graph_of(lambda x: build.matmul(build.cast(x, np.int32), w), (30, 16), dtype=np.uint8)
     body = lower(graph, replace(AVX2, microkernels=microkernels)).kernels[-1].body
-    opcodes = (x.function for x in kernel.walk(body) if isinstance(x, kernel.Compute))
+    opcodes = (x.opcode for x in kernel.walk(body) if isinstance(x, kernel.Compute))
     return [x for x in opcodes if x in {dot.opcode for dot in DOTS}]
 
 

@@ -1,7 +1,5 @@
 """`Engine` and `State`."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from copy import deepcopy

@@ -87,9 +87,8 @@ def load(
     options = Options(**saved if device is None else {**saved, "device": device})
     if device is not None and not accepts_budget(device):  # the budget was for a GPU
         options.memory_budget = None
-    return Engine(
-        CompiledModel(Source.from_archive(archive), options, settings, archive).rewarm(archive.index["warmed"])
-    )
+    model = CompiledModel(Source.from_archive(archive), options, settings, archive)
+    return Engine(model.rewarm(archive.index["warmed"]))
 
 
 def read(model: ModelLike, shapes: Shapes | None = None, *, operators: Sequence["CudaOperator"] = ()) -> Graph:

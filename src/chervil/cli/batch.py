@@ -59,11 +59,8 @@ def _on_a_cluster(request: Request, placement: Placement, table: "Table") -> Rep
     from chervil.compat.batches.cluster import ClusterMapper, connected
     from chervil.compat.batches.workers import Job
 
-    options = {
-        name: x
-        for name, x in (asdict(placement) | {"outputs": request.tensors, "threads": None}).items()
-        if x is not None
-    }
+    given = asdict(placement) | {"outputs": request.tensors, "threads": None}
+    options = {name: x for name, x in given.items() if x is not None}
     with connected(str(request.address)):
         job = Job(request.model, options)
         wiring = _wiring(request, job.ports)

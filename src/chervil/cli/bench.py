@@ -11,10 +11,9 @@ from chervil.api.engine import Engine, compiled_model
 from chervil.cli import baselines, subprocess_runner, terminal
 from chervil.cli.agreement import max_error
 from chervil.cli.baselines import Runner
-from chervil.cli.engines import first_run, model_path, start_baseline
+from chervil.cli.engines import first_run, model_path, open_resized, start_baseline
 from chervil.cli.feeds import FeedOptions
 from chervil.cli.placement import Placement, describe_device
-from chervil.cli.resizing import open_resized
 from chervil.cli.terminal import Report, duration
 from chervil.devices import capabilities_of
 from chervil.devices.executable import Timing

@@ -7,7 +7,8 @@ from typing import Any
 from chervil.api.engine import Engine, compiled_model
 from chervil.cli.baselines import Runner
 from chervil.cli.feeds import Feed, FeedOptions, make_feed
-from chervil.cli.shapes import with_shapes
+from chervil.cli.placement import Placement
+from chervil.cli.shapes import fits, with_shapes
 from chervil.errors import InputError, listed
 from chervil.formats.chv import is_chv
 from chervil.formats.source import open_source
@@ -26,6 +27,16 @@ def fixed_shapes(model: str, flags: Sequence[str]) -> Shapes | None:
     pairs = zip(declared, with_shapes(declared, flags))
     changed = [new for old, new in pairs if new != old or (old.update and old.name in named)]
     return {info.name: [size if isinstance(size, int) else None for size in info.shape or ()] for info in changed}
+
+
+def open_resized(placement: Placement, model: str, flags: Sequence[str], **options: Any) -> Engine:
+    """At the sizes that --shape gives, where the model's format lets them override the declared ones."""
+    engine = placement.open(model, **options)
+    inputs = list(compiled_model(engine).inputs.accepted.values())
+    pairs = zip(inputs, with_shapes(inputs, flags))
+    shapes = {old.name: new.shape for old, new in pairs if old.is_resizable and not fits(old, new.shape or ())}
+    fixed = compiled_model(engine).options.shapes or {}
+    return placement.open(model, shapes={**fixed, **shapes}, **options) if shapes else engine
 
 
 def feed_for(engine: Engine, options: FeedOptions) -> Feed:

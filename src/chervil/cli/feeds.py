@@ -180,9 +180,8 @@ def _fill(info: TensorInfo, shape: tuple[int, ...]) -> tuple[Any, str]:
         return random.random(shape, np.float32).astype(info.dtype), "seeded values from 0 to 1"
     # Bytes are pixels or quantised numbers. Wider integers may index a table, and tables have two rows or more.
     high = int(np.iinfo(info.dtype).max) if info.dtype.name in ("uint8", "int8") else 1
-    return random.integers(0, high, shape, np.uint8, endpoint=True).astype(
-        info.dtype
-    ), f"seeded values from 0 to {high}"
+    values = random.integers(0, high, shape, np.uint8, endpoint=True)
+    return values.astype(info.dtype), f"seeded values from 0 to {high}"
 
 
 def _names(names: Iterable[str]) -> str:

@@ -9,10 +9,9 @@ from pathlib import Path
 import numpy as np
 
 from chervil.cli import terminal
-from chervil.cli.engines import first_run
+from chervil.cli.engines import first_run, open_resized
 from chervil.cli.feeds import FeedOptions
 from chervil.cli.placement import Placement, describe_device
-from chervil.cli.resizing import open_resized
 from chervil.cli.results import flattened, type_name
 from chervil.cli.terminal import Report
 from chervil.errors import InputError
@@ -26,11 +25,7 @@ _MAX_IN_FULL = 8
 
 
 def report(
-    model: str,
-    options: FeedOptions,
-    tensors: Sequence[str] | None,
-    output: Path | None,
-    placement: Placement,
+    model: str, options: FeedOptions, tensors: Sequence[str] | None, output: Path | None, placement: Placement
 ) -> Report:
     if output and output.suffix.lower() not in (".npz", ".npy"):
         raise InputError(f"--output {output}: the name must end in .npz or .npy")

@@ -12,10 +12,9 @@ from typing import TYPE_CHECKING, Any
 from chervil.api.engine import Engine, compiled_model
 from chervil.cli import baselines, cost, terminal
 from chervil.cli.agreement import Difference, compare
-from chervil.cli.engines import first_run, model_path, start_baseline
+from chervil.cli.engines import first_run, model_path, open_resized, start_baseline
 from chervil.cli.feeds import Feed, FeedOptions
 from chervil.cli.placement import Placement, describe_device
-from chervil.cli.resizing import open_resized
 from chervil.cli.terminal import Report
 from chervil.errors import ChervilError, InputError
 from chervil.ir import ops
@@ -31,11 +30,7 @@ _EVALUATOR = "evaluator"
 
 
 def report(
-    model: str,
-    options: FeedOptions,
-    oracle: str | None,
-    tolerance: float | None,
-    placement: Placement,
+    model: str, options: FeedOptions, oracle: str | None, tolerance: float | None, placement: Placement
 ) -> Report:
     if tolerance is not None and not tolerance >= 0:
         raise InputError(f"--tolerance must be 0 or more, not {tolerance}")

@@ -1,16 +1,11 @@
-"""SessionOptions, RunOptions and the choice of providers."""
+"""SessionOptions and RunOptions."""
 
 import operator
-import warnings
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, NoReturn
 
 from chervil.compat.errors import InvalidCall, Unsupported
-
-CPU_PROVIDER = "CPUExecutionProvider"
-Providers: TypeAlias = Sequence[str | tuple[str, dict[Any, Any]]] | None
 
 
 class GraphOptimizationLevel(IntEnum):
@@ -117,27 +112,6 @@ def expect_supported(options: SessionOptions) -> None:
         raise Unsupported("optimized_model_filepath is not supported; compiled models are cached without it")
     if config_of(options).entries.get("session.disable_cpu_ep_fallback") == "1":
         raise Unsupported("session.disable_cpu_ep_fallback is set, but the CPU is the only provider")
-
-
-def check_providers(providers: Providers, provider_options: Sequence[dict[Any, Any]] | None) -> None:
-    """Warn of each provider that the session will not use. Like ONNX Runtime's, it then runs on the CPU."""
-    if providers is None:
-        return
-    if isinstance(providers, str):
-        providers = [providers]
-    if not isinstance(providers, Sequence):
-        raise ValueError(f"providers must be a list, not {providers!r}")
-    if provider_options is not None and len(provider_options) != len(providers):
-        raise ValueError("providers and provider_options must have the same length")
-    for provider in providers:
-        match provider:
-            case str(name) | (str(name), dict()):
-                if name != CPU_PROVIDER:
-                    # Clients filter and match this warning by ONNX Runtime's opening words.
-                    problem = f"Specified provider {name!r} is not in available provider names"
-                    warnings.warn(f"{problem}. The model runs on the CPU, with {CPU_PROVIDER!r}.", stacklevel=3)
-            case _:
-                raise ValueError(f"a provider must be a name or a (name, options) pair, not {provider!r}")
 
 
 def _entry(entries: dict[str, str], key: str) -> str:

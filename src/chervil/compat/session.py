@@ -10,16 +10,9 @@ from typing import Any
 import numpy as np
 
 from chervil.compat import errors
+from chervil.compat.environment import CPU_PROVIDER, Providers, check_providers
 from chervil.compat.interface import Interface, ModelMetadata, NodeArg
-from chervil.compat.options import (
-    CPU_PROVIDER,
-    Providers,
-    RunOptions,
-    SessionOptions,
-    check_providers,
-    config_of,
-    expect_supported,
-)
+from chervil.compat.options import RunOptions, SessionOptions, config_of, expect_supported
 from chervil.compat.values import IOBinding, OrtValue, content_of
 from chervil.errors import ChervilError, InputError, ModelError, listed
 from chervil.formats.source import Source, open_source

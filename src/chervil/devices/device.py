@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeAlias
 
 from chervil.devices.executable import Executable, OnDevice
 from chervil.errors import UnsupportedError
+from chervil.ir.dtypes import Array
+from chervil.ir.graph import Graph
 from chervil.ir.plan import CallHost, Plan
 from chervil.ir.target import Target
 
 if TYPE_CHECKING:
-    from chervil.ir.dtypes import Array
-    from chervil.ir.graph import Graph
     from chervil.ir.kernel import Kernel
     from chervil.lower import Lowered
 

@@ -1,7 +1,5 @@
 """A handler that runs each operator as a small model, through the same compiler, kernels and cache as any other."""
 
-from __future__ import annotations
-
 import math
 from abc import abstractmethod
 from collections.abc import Sequence

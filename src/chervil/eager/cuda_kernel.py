@@ -184,9 +184,8 @@ def _compile(device: str, op: RunKernel, types: Sequence[tuple[str, TensorType]]
     else:
         node = Node(op, operands, ())
         graph = Graph(inputs, node.outputs, effects=(node,))
-    return CompiledModel(
-        replace(open_source(graph), label=f"the kernel {op.program.name!r}"), Options(device), Settings()
-    )
+    source = replace(open_source(graph), label=f"the kernel {op.program.name!r}")
+    return CompiledModel(source, Options(device), Settings())
 
 
 def _flattened(arguments: Sequence[Any]) -> Iterator[Any]:

@@ -2,10 +2,11 @@
 
 from typing import Any
 
+from chervil.devices.dlpack import TYPE_CODES, contents
 from chervil.eager.protocol import Handler, View
 from chervil.ir import dtypes
 from chervil.ir.dtypes import name_of
-from chervil.runtime.request.dlpack import HOST, NUMPY_HAS_VERSIONS, TYPE_CODES, type_code
+from chervil.runtime.request.dlpack import HOST, NUMPY_HAS_VERSIONS
 
 
 def device_of(handler: Handler) -> tuple[int, int]:
@@ -39,7 +40,7 @@ def export(
     host = host.view(f"uint{8 * host.itemsize}") if name in TYPE_CODES else host
     capsule = host.__dlpack__(max_version=max_version, copy=copy) if is_versioned else host.__dlpack__()
     if name in TYPE_CODES:
-        type_code(capsule).value = TYPE_CODES[name]
+        contents(capsule).tensor.code = TYPE_CODES[name]
     return capsule
 
 

@@ -1,9 +1,7 @@
 """The handlers of tensors in the host's memory and in a GPU's."""
 
-from __future__ import annotations
-
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -11,14 +9,12 @@ from chervil.devices.device import Device
 from chervil.devices.executable import Executable, RunContext
 from chervil.devices.gpu import Gpu
 from chervil.devices.gpu.driver import DeviceArray, OutOfMemory
+from chervil.devices.gpu.executable import GpuExecutable
 from chervil.eager.compiled import MAX_IDLE_BYTES, CompiledHandler
 from chervil.eager.protocol import View
 from chervil.errors import DeviceError
 from chervil.ir.dtypes import Array
 from chervil.ir.strides import row_major
-
-if TYPE_CHECKING:
-    from chervil.devices.gpu.executable import GpuExecutable
 
 _MIN_PARALLEL_WORK = 1 << 15  # less does not repay waking the pool
 # A freed block stays until the work that uses it is done, so the host may not run too far ahead of a GPU.

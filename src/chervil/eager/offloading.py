@@ -44,9 +44,8 @@ class OffloadingHandler(HostHandler):
         return self.adopt(result.storage.reshape([n for axis, n in enumerate(result.shape) if axis not in axes]))
 
     def softmax(self, dtype: DType, x: View, axis: int) -> View:
-        return self._on_driver(OperatorKey("softmax", "softmax", dtype, (axis,), ()), [x]) or super().softmax(
-            dtype, x, axis
-        )
+        result = self._on_driver(OperatorKey("softmax", "softmax", dtype, (axis,), ()), [x])
+        return result or super().softmax(dtype, x, axis)
 
     def matmul(self, dtype: DType, a: View, b: View) -> View:
         return self._on_driver(OperatorKey("matmul", "matmul", dtype, (), ()), (a, b)) or super().matmul(dtype, a, b)

@@ -7,6 +7,9 @@ from typing import Literal, Protocol
 from chervil.ir.dtypes import Array, DType
 from chervil.ir.graph import Graph, TensorType
 
+# One node is built for at most this many ranks or values that come from data.
+MAX_CASES = 32
+
 
 @dataclass(frozen=True)
 class TensorInfo:

@@ -151,6 +151,26 @@ exp = partial(elementwise, "exp")
 sqrt = partial(elementwise, "sqrt")
 
 
+def clamp(x: Value, low: Operand, high: Operand) -> Value:
+    return minimum(maximum(x, low), high)
+
+
+def both(a: Value, b: Value) -> Value:
+    return elementwise("and", a, b)
+
+
+def logical_not(x: Value) -> Value:
+    return elementwise("not", x)
+
+
+def at_most(a: Operand, b: Operand) -> Value:
+    return elementwise("le", a, b)
+
+
+def absolute(x: Value) -> Value:
+    return elementwise("abs", x)
+
+
 def is_nan(x: Value) -> Value:
     return elementwise("not", equal(x, x))
 

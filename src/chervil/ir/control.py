@@ -1,7 +1,5 @@
 """Operators that hold regions: branches and loops."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar

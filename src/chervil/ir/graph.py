@@ -16,8 +16,6 @@ from chervil.ir.dtypes import DType, name_of
 
 # An output whose rank depends on data has trailing axes of size 1. Its rank is the first size of the output so named.
 RANK_SUFFIX = "\0rank"
-# One node is built for at most this many ranks or values that come from data.
-MAX_CASES = 32
 
 
 class TypeMismatch(ModelError):
@@ -36,6 +34,10 @@ class TensorType:
     @property
     def size(self) -> Dim:
         return dims.product(self.shape)
+
+    @property
+    def nbytes(self) -> Dim:
+        return self.size * self.dtype.itemsize
 
     def __str__(self) -> str:
         return f"{name_of(self.dtype)}[{', '.join(map(str, self.shape))}]"
@@ -75,12 +77,10 @@ class Check:
         if self.error:
             return self.what
         left, right = (isinstance(size, dims.Expr) and size.is_internal for size in (self.left, self.right))
-        sides = (
-            "a size from data" if left else self.left,
-            ("another" if left else "a size from data") if right else self.right,
-        )
+        first = "a size from data" if left else self.left
+        second = ("another" if left else "a size from data") if right else self.right
         verb = {"equals": "equal", "at_most": "be at most", "broadcasts_to": "be 1 or"}[self.relation]
-        return f"{self.what}: {sides[0]} must {verb} {sides[1]}"
+        return f"{self.what}: {first} must {verb} {second}"
 
 
 class CheckFailed(Exception):

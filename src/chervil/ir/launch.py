@@ -1,7 +1,5 @@
 """The operator that runs a hand-written kernel."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property

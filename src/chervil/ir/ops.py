@@ -4,8 +4,6 @@ Axes are never negative. Where operands "line up", each is a scalar or has the r
 is the result's or the literal 1; a size that may or may not be 1 goes through `Broadcast` first.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Literal, TypeAlias

@@ -1,7 +1,5 @@
 """What is known of a value before a run: its content, or its elements as dims."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction

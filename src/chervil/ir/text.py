@@ -13,8 +13,6 @@ An operator is the name of its class in lower case, and its attributes are its d
 nested as operands, and does not need the result types. An array of objects is always written out.
 """
 
-from __future__ import annotations
-
 import json
 import re
 import sys

@@ -25,5 +25,5 @@ def lower(graph: Graph, target: Target, *, pack: Packer = constant_of, separate_
     fallbacks: list[CpuFallback] = []
     prepared = prepare(with_cpu_fallbacks(graph, schedules_for(target).unsupported, fallbacks), target, pack)
     planner = Planner(prepared, target, separate_buffers=separate_buffers)
-    plan = replace(planner.plan(), fallbacks=tuple(fallbacks))
+    plan = replace(planner.run(), fallbacks=tuple(fallbacks))
     return Lowered(prepared, tuple(planner.kernels.values()), plan)

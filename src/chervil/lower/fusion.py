@@ -4,8 +4,6 @@ An anchor is an operator with a loop nest of its own. A kernel has at most one, 
 that take each of the anchor's elements while it is in a register. All other operators are functions of an index.
 """
 
-from __future__ import annotations
-
 import heapq
 from collections.abc import Iterator
 from dataclasses import dataclass, field

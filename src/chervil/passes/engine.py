@@ -1,7 +1,5 @@
 """The rewrite engine: it rebuilds a graph from its inputs up, and applies rules until none fires."""
 
-from __future__ import annotations
-
 import inspect
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
@@ -10,7 +8,6 @@ from typing import TypeAlias
 
 from chervil.ir import ops
 from chervil.ir.graph import Graph, Node, TypeMismatch, Value, origin_of, originating
-from chervil.ir.rewrite import rebuild as rebuild
 from chervil.ir.rewrite import same_type, with_inputs
 from chervil.passes.constants import is_small
 from chervil.passes.patterns import Kind, Match, Pattern, kind_of

@@ -50,7 +50,7 @@ def _folded(root: Value) -> Value | None:
     if not all(isinstance(x.op, ops.Constant) for x in operands) or dims.symbols_of(*root.shape):
         return None
     held = sum(stored(array_of(as_given(x))).size * x.dtype.itemsize for x in set(root.node.inputs))
-    if not is_small(root.type) and not dims.at_most(root.type.size * root.dtype.itemsize, held):
+    if not is_small(root.type) and not dims.at_most(root.type.nbytes, held):
         return None
     try:
         arrays = [array_of(x).astype(y.dtype, copy=False) for x, y in zip(operands, root.node.inputs)]

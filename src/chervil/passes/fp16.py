@@ -20,7 +20,7 @@ _MAX_EXACT_INTEGER = 2048
 _NORMALIZING = (composites.Softmax, composites.Normalize)
 
 
-def store_in_halves(graph: Graph) -> Graph:
+def store_in_float16(graph: Graph) -> Graph:
     weights = _weights(graph)
     activations = _activations(graph, weights)
     halves: dict[Value, Value] = {}  # the old values that have a float16 form
@@ -57,7 +57,7 @@ def store_in_halves(graph: Graph) -> Graph:
             halves[node.output] = build.cast(result, _FLOAT16)
         return result
 
-    return rebuild(graph, visit, regions=store_in_halves)
+    return rebuild(graph, visit, regions=store_in_float16)
 
 
 def _is_layer(op: Op) -> bool:

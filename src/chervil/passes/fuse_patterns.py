@@ -8,25 +8,10 @@ from typing import Any
 
 from chervil.ir import build, composites, dtypes, ops
 from chervil.ir.graph import Value
+from chervil.passes import patterns
 from chervil.passes.constants import number_in
 from chervil.passes.engine import rule
-from chervil.passes.patterns import (
-    Attention,
-    Cast,
-    Function,
-    Is,
-    MatMul,
-    Near,
-    Normalize,
-    Once,
-    Operand,
-    Pattern,
-    Reduce,
-    Softmax,
-    Splat,
-    Upcast,
-    names,
-)
+from chervil.passes.patterns import Function, Is, Near, Once, Operand, Pattern, Splat, names
 
 x, q, keys, v, dots, weights, guard, scaled = names("x q keys v dots weights guard scaled")
 bias, second_bias, softmax = names("bias second_bias softmax")
@@ -43,13 +28,13 @@ def Product(a: Pattern, b: Pattern, c: Operand) -> Pattern:
 
 def Mean(of: Pattern) -> Pattern:
     """The rule must ask `_is_mean` whether the sum is divided by the right number."""
-    total = Reduce(of, Is("add"), axes)
+    total = patterns.Reduce(of, Is("add"), axes)
     return total / count | total * Splat(share)
 
 
 def Rounded(of: Pattern) -> Pattern:
     """The model casts the value to 16 bits. The rule must be sure that it does not overflow there."""
-    return Upcast(Cast(of))
+    return patterns.Upcast(patterns.Cast(of))
 
 
 _erf = Function("erf", x / Near(math.sqrt(2)) | x * Near(math.sqrt(0.5)))
@@ -148,7 +133,7 @@ def recognise_rms_norm(
     return build.apply(composites.Normalize(axes[0], epsilon, centred=False), x)
 
 
-@rule(Normalize(x - Mean(x), axis, epsilon, centred))
+@rule(patterns.Normalize(x - Mean(x), axis, epsilon, centred))
 def recognise_layer_norm(
     root: Value,
     x: Value,
@@ -165,7 +150,7 @@ def recognise_layer_norm(
     return build.apply(composites.Normalize(axis, epsilon), x)
 
 
-@rule(Cast(Once(wide @ Normalize(Cast(x), axis, epsilon))))
+@rule(patterns.Cast(Once(wide @ patterns.Normalize(patterns.Cast(x), axis, epsilon))))
 def normalize_in_float32(root: Value, wide: Value, x: Value, epsilon: float) -> Value | None:
     """A normalisation that is cast up to float64 and down to 16 bits, as PyTorch exports one, is done in float32."""
     fits = dtypes.compute_type(x.dtype) == dtypes.FLOAT32 and epsilon >= 2**-100
@@ -180,12 +165,7 @@ _fast_spread = Function("sqrt", (Function("max", _moments, 0) | _moments) + Spla
 
 @rule((x - Mean(x)) / _fast_spread | (x - Mean(x)) * (1 / _fast_spread))
 def recognise_moments_norm(
-    root: Value,
-    x: Value,
-    axes: tuple[int, ...],
-    epsilon: float,
-    count: Value | None = None,
-    share: float | None = None,
+    root: Value, x: Value, axes: tuple[int, ...], epsilon: float, count: Value | None = None, share: float | None = None
 ) -> Value | None:
     """A layer normalisation whose variance is mean(x * x) - mean(x) ** 2 is `Normalize` too."""
     if x.type != root.type or not _is_mean(x, axes, count, share) or not 0 <= epsilon < math.inf:
@@ -200,8 +180,8 @@ def normalize_before_scale(root: Value, centred: Value, scaled: Value, inverse: 
     return build.mul(build.mul(centred, inverse), scale) if is_outer else None
 
 
-_exponentials = Function("exp", x - Reduce(x, Is("max"), axes))
-_total = Reduce(_exponentials, Is("add"), axes)
+_exponentials = Function("exp", x - patterns.Reduce(x, Is("max"), axes))
+_total = patterns.Reduce(_exponentials, Is("add"), axes)
 
 
 @rule(_exponentials / (_total | Rounded(_total)))
@@ -211,15 +191,19 @@ def recognise_softmax(x: Value, axes: tuple[int, ...]) -> Value | None:
 
 
 _keys = keys * Splat(key_factor) | keys / Splat(key_divisor) | keys
-_dots = Once(dots @ MatMul(q, _keys))
+_dots = Once(dots @ patterns.MatMul(q, _keys))
 _scores = Once(_dots * Splat(factor) | _dots / Splat(divisor)) | _dots
 _biased = Once(_scores + bias)
-_softmax = softmax @ Softmax(_biased | Once(_biased + second_bias) | _scores, axis)
-_weights = weights @ (_softmax | Cast(Once(_softmax)))
+_softmax = softmax @ patterns.Softmax(_biased | Once(_biased + second_bias) | _scores, axis)
+_weights = weights @ (_softmax | patterns.Cast(Once(_softmax)))
 _guarded = guard @ Function("where", Function("not", Function("eq", weights, weights)), 0, Once(_weights, readers=2))
 
 
-@rule(MatMul(Once(_softmax | _guarded | Upcast(Once(_weights | _guarded | Cast(Once(_guarded))))), v))
+@rule(
+    patterns.MatMul(
+        Once(_softmax | _guarded | patterns.Upcast(Once(_weights | _guarded | patterns.Cast(Once(_guarded))))), v
+    )
+)
 def recognise_attention(
     root: Value,
     q: Value,
@@ -255,10 +239,10 @@ def recognise_attention(
 
 
 _masked = masked @ (Function("where", mask, _scores, Splat(fill)) | Function("where", mask, Splat(fill), _scores))
-_masked_softmax = Once(softmax @ Softmax(Once(_masked), axis))
+_masked_softmax = Once(softmax @ patterns.Softmax(Once(_masked), axis))
 
 
-@rule(MatMul(_masked_softmax | Once(Rounded(_masked_softmax)), v))
+@rule(patterns.MatMul(_masked_softmax | Once(Rounded(_masked_softmax)), v))
 def recognise_masked_attention(masked: Value, mask: Value, fill: float, parts: Mapping[str, Any]) -> Value | None:
     """So is one whose scores a `where` replaces by a negative number, where `mask_as_bias` cannot add it instead."""
     if not fill < 0:
@@ -270,7 +254,7 @@ def recognise_masked_attention(masked: Value, mask: Value, fill: float, parts: M
 _scaled = scaled @ (x * Splat(factor) | x / Splat(divisor))
 
 
-@rule(Attention(_scaled, keys) | Attention(q, _scaled))
+@rule(patterns.Attention(_scaled, keys) | patterns.Attention(q, _scaled))
 def scale_in_attention(root: Value, scaled: Value, x: Value, factor: float = 1, divisor: float = 1) -> Value | None:
     """A constant factor or divisor of the queries or the keys joins the attention's scale."""
     assert isinstance(root.op, composites.Attention)

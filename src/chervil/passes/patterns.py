@@ -26,6 +26,10 @@ class Match(NamedTuple):
     nodes: tuple[Node, ...]  # those that the pattern looked into, each after its operands
 
 
+def _binary(function: str) -> Callable[[Pattern, Operand], Pattern]:
+    return lambda left, right: Function(function, left, right)
+
+
 class Pattern:
     def match(self, subject: Any, found: Match) -> Iterator[Match]:
         """Every way to extend `found` so that this pattern describes `subject`, a value or an attribute."""
@@ -35,32 +39,18 @@ class Pattern:
         """The `kind_of` each operator that can match, or None for all."""
         return None
 
-    def __add__(self, other: Operand) -> Pattern:
-        return Function("add", self, other)
-
-    def __sub__(self, other: Operand) -> Pattern:
-        return Function("sub", self, other)
-
-    def __mul__(self, other: Operand) -> Pattern:
-        return Function("mul", self, other)
-
-    def __truediv__(self, other: Operand) -> Pattern:
-        return Function("div", self, other)
+    __add__ = __radd__ = _binary("add")
+    __mul__ = __rmul__ = _binary("mul")
+    __sub__, __truediv__, __pow__ = _binary("sub"), _binary("div"), _binary("pow")
 
     def __rtruediv__(self, other: Operand) -> Pattern:
         return Function("div", other, self)
-
-    def __pow__(self, other: Operand) -> Pattern:
-        return Function("pow", self, other)
 
     def __or__(self, other: Pattern) -> Pattern:
         return Either(self, other)
 
     def __matmul__(self, other: Pattern) -> Pattern:
         return Both(other, self)
-
-    __radd__ = __add__
-    __rmul__ = __mul__
 
 
 def kind_of(op: Op) -> Kind:

@@ -1,7 +1,5 @@
 """Chains of reshapes and transposes. Where they can, they end as one reshape and then one transpose."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import TypeAlias
 

@@ -41,9 +41,8 @@ def calibrate(source: Source, feeds: Any, options: Options, settings: Settings) 
     sums: dict[str, Array] = {}
     for number, feed in enumerate(feeds):
         if model is None:
-            model = CompiledModel(
-                source, Options(outputs=options.outputs), replace(settings, finds_ranges=options.precision)
-            )
+            watching = replace(settings, finds_ranges=options.precision)
+            model = CompiledModel(source, Options(outputs=options.outputs), watching)
             if any(info.is_streaming for info in model.inputs.variables):
                 with_state = _streaming(CompiledModel(source, Options(outputs=options.outputs), settings))
         try:

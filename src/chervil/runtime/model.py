@@ -46,9 +46,8 @@ class CompiledModel:
         cache = Cache(settings.cache_dir, self.threads) if settings.may_compile else None
         if options.tune:
             progress, saved = partial(report_progress, "tuning"), saving.saved_target(archive) if archive else None
-            self.device = self.device.tuned(
-                TuneOptions(self.threads, partial(memoized, cache), progress, bool(cache), saved)
-            )
+            tuning = TuneOptions(self.threads, partial(memoized, cache), progress, bool(cache), saved)
+            self.device = self.device.tuned(tuning)
         precision = Precision(options.precision, Ranges(options.ranges or {}), settings.finds_ranges, options.winograd)
         self._compiler = Compiler(source, self.device, settings.skipped_rules, options.strict, precision)
         self._warmed: list[Sizes | None] = []

@@ -77,10 +77,8 @@ class Job:
         if self._version != __version__:
             raise DeviceError(f"a worker has Chervil {__version__}, but the driver has {self._version}")
         settings = Settings(threads=max(1, int(ray.get_runtime_context().get_assigned_resources().get("CPU", 1))))
-        kind, worker = (
-            str(open_device(self.options.device, OpenOptions(self.options.memory_budget)).target),
-            os.urandom(16),
-        )
+        kind = str(open_device(self.options.device, OpenOptions(self.options.memory_budget)).target)
+        worker = os.urandom(16)
         while (answer := ray.get(self._coordinator.claim.remote(kind, worker))) is False:
             time.sleep(0.2)
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:

@@ -10,7 +10,6 @@ from chervil.ir import dims
 from chervil.ir.dims import Symbol
 from chervil.ir.graph import Check, describe_origin
 from chervil.ir.plan import Allocate, Assign, Buffer, Plan, Port
-from chervil.lower.plan.planner import nbytes
 
 # In a message, these stand for the values of the event's two registers.
 _A, _B = "\x01", "\x02"
@@ -116,7 +115,7 @@ class Tables:
                 else:
                     other = first_uses[size] if isinstance(size, Symbol) else ""
                     expect(Check(found, "equals", size), Status.ERROR_SHAPE, f"{wrong} {_A}{other}")
-            size = nbytes(port.type)
+            size = port.type.nbytes
             expect(Check(size, "at_most", max_bytes), Status.ERROR_SHAPE, f"{name} cannot have {_A} bytes")
             has_data = Check(dims.minimum(size, 1), "at_most", _has_data(number))
             expect(has_data, Status.ERROR_ARGUMENT, f"the data of {name} is null")
@@ -202,7 +201,7 @@ def _with_owned_outputs(plan: Plan) -> Plan:
     """The engine allocates its outputs, since a caller cannot know the sizes of all."""
     placed: dict[int, Port] = {x.buffer: x for x in plan.outputs if plan.buffers[x.buffer].kind == "output"}
     buffers = tuple(Buffer("heap") if number in placed else buffer for number, buffer in enumerate(plan.buffers))
-    allocations = [Allocate(number, nbytes(port.type)) for number, port in placed.items()]
+    allocations = [Allocate(number, port.type.nbytes) for number, port in placed.items()]
     return replace(plan, buffers=buffers, steps=(*allocations, *plan.steps))
 
 

@@ -6,12 +6,13 @@ from typing import Any
 
 from chervil.deploy.web import glsl
 from chervil.devices.cpu import wasm
-from chervil.devices.gpu.driver import DISCRETE_GPU_TUNING, Shader
+from chervil.devices.gpu.driver import Shader
 from chervil.devices.webgpu import render as wgsl
 from chervil.ir.graph import Graph, Node, describe_origin
 from chervil.ir.host import Host
 from chervil.ir.kernel import Kernel
 from chervil.ir.target import FragmentShaderTarget, GpuTarget, Target, Tuning
+from chervil.ir.target.gpu import DISCRETE_GPU_TUNING
 from chervil.lower.schedules.kinds import schedules_for
 
 # Those in chervil-host.js.

@@ -30,7 +30,7 @@ def _reservations(source: Plan) -> Iterator[plan.Allocate]:
         yield plan.Allocate(number, buffer.nbytes or end - buffer.place)
     for port in source.outputs:
         if source.buffers[port.buffer].kind == "output":
-            yield plan.Allocate(port.buffer, port.type.size * port.type.dtype.itemsize)
+            yield plan.Allocate(port.buffer, port.type.nbytes)
 
 
 class _PlanEncoder:

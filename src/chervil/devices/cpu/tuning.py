@@ -21,9 +21,8 @@ def with_choices(graph: Graph, cpu: Device, options: TuneOptions) -> Graph:
         operands = [(x.type, x.op.label) for x in node.inputs[1:]]
         key = f"tuning {cpu.target} {options.threads} {node.op} {shapes[node]} {operands}"
         if key not in found:
-            found[key] = Choice(
-                **options.memoize(key, lambda: asdict(search(cpu, node, shapes[node], options.threads)))
-            )
+            fields = options.memoize(key, lambda: asdict(search(cpu, node, shapes[node], options.threads)))
+            found[key] = Choice(**fields)
         return Node(Chosen(node.op, found[key]), inputs).output
 
     return rebuild(graph, visit, regions=lambda region: with_choices(region, cpu, options))

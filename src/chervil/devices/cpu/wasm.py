@@ -63,7 +63,7 @@ class _WasmFunction(Function):
 
     def __init__(self, source: Kernel, target: CpuTarget, declarations: dict[str, None]) -> None:
         statements = list(kernel.walk(source.body))
-        self._sums = {x.result: x.operands for x in statements if isinstance(x, Compute) and x.function is Opcode.ADD}
+        self._sums = {x.result: x.operands for x in statements if isinstance(x, Compute) and x.opcode is Opcode.ADD}
         self._kept = {x.value for x in statements if isinstance(x, kernel.Set)}
         self._bases: dict[tuple[str, int, Register], str] = {}
         self._numbers = count(1_000_000)  # for registers that the kernel lacks

@@ -15,14 +15,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from cuda.bindings import driver as bindings
 
+from chervil.devices import dlpack
 from chervil.devices.cpu.host import host_target
-from chervil.devices.cuda import dlpack
 from chervil.devices.gpu import driver
 from chervil.devices.gpu.driver import Adapter, Batch, Block, DeviceArray, Driver, OutOfMemory, Shader
 from chervil.errors import DeviceError
 from chervil.ir.dtypes import Array
 from chervil.ir.strides import row_major
-from chervil.ir.target import GpuTarget
+from chervil.ir.target.gpu import DISCRETE_GPU_TUNING, GpuTarget
 
 if TYPE_CHECKING:
     from chervil.devices.cuda.compiler import Compiled
@@ -139,7 +139,7 @@ class CudaDriver(Driver):
         target = GpuTarget(
             device="cuda",
             description=gpu.description,
-            tuning=driver.DISCRETE_GPU_TUNING,
+            tuning=DISCRETE_GPU_TUNING,
             host=host_target(),
             max_buffers=32,
             max_workgroup_size=1024,
@@ -167,11 +167,6 @@ class CudaDriver(Driver):
         finally:
             if self._entries.pushed.pop():
                 self.api.cuCtxPopCurrent()
-
-    def render(self, kernel: Kernel) -> str:
-        from chervil.devices.cuda.render import render
-
-        return render(kernel)
 
     def compile(self, kernel: Kernel) -> str:
         return base64.b64encode(self._compiled(kernel).image).decode()

@@ -90,10 +90,8 @@ class DeviceBuffers:
         for buffer, dtype, shape in wanted:
             sizes[buffer] = max(sizes[buffer], math.prod(shape) * dtype.itemsize)
         away = {buffer: nbytes for buffer, nbytes in sizes.items() if self._on_host(buffer, nbytes) is None}
-        parts = [
-            *zip(self.blocks(list(away), [False] * len(away)), away.values()),
-            *([(also, also.nbytes)] if also else []),
-        ]
+        parts = list(zip(self.blocks(list(away), [False] * len(away)), away.values()))
+        parts += [(also, also.nbytes)] if also else []
         found = self._driver.read(parts) if parts else []
         for buffer, data in zip(away, found):
             self._slots[buffer].data = data

@@ -9,24 +9,20 @@ from abc import ABC, abstractmethod
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from importlib import import_module
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
 from chervil.devices.executable import OnDevice
 from chervil.errors import ChervilError, DeviceError
 from chervil.ir.dtypes import Array, DType
-from chervil.ir.target import GpuTarget, Tuning
+from chervil.ir.target import GpuTarget
 
 if TYPE_CHECKING:
     from chervil.ir.kernel import Kernel
 
 FORKED = "a GPU driver that was opened before a fork cannot be used after it; start processes with 'spawn'"
 MAX_BUFFER_BYTES = 2**31 - 16  # indices have 32 bits
-# 128-bit loads, and 64 x 64 x 16 blocks in shared memory: the usual shapes.
-DISCRETE_GPU_TUNING = Tuning(
-    lanes=4, tile_m=8, tile_n=1, threads_m=8, threads_n=16, block_k=16,
-    threads_per_row=128, workgroup_size=128, pixels_per_thread=4, min_workgroups=128, unfuses_attention=True,
-)  # fmt: skip
 _MAX_CACHED_PROGRAMS = 1024
 
 
@@ -171,9 +167,9 @@ class Driver(ABC):
             self._programs.popitem(last=False)
         return found
 
-    @abstractmethod
     def render(self, kernel: Kernel) -> str:
-        """The kernel's source."""
+        """The kernel's source, from the kind's `render.py`, which a warm start does not import."""
+        return str(import_module(f"chervil.devices.{self.target.device}.render").render(kernel))
 
     def compile(self, kernel: Kernel) -> str:
         """What the cache keeps of a kernel: its source, unless the device has a compiler apart from its driver."""

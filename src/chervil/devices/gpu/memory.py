@@ -1,7 +1,5 @@
 """One model's memory on a GPU. Weights go there when they are first needed, and are evicted when memory is short."""
 
-from __future__ import annotations
-
 import threading
 import weakref
 from collections.abc import Collection
@@ -65,13 +63,9 @@ class Allocator:
         return weight.block
 
     def take(self, nbytes: int, keep: Collection[Weight]) -> Block:
-        size = rounded(nbytes)
+        is_allowed = (size := rounded(nbytes)) <= self.driver.target.max_buffer_bytes
         while True:
-            if (
-                self.limit is not None
-                and self._taken + size > self.limit
-                and size <= self.driver.target.max_buffer_bytes
-            ):
+            if self.limit is not None and self._taken + size > self.limit and is_allowed:
                 self._evict(self.limit - size, keep)
                 self.expect_capacity(self._taken + size)
             try:

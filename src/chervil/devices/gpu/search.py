@@ -9,13 +9,14 @@ import numpy as np
 
 from chervil.devices.device import Device, Progress
 from chervil.devices.executable import RunContext, profile
-from chervil.devices.gpu.driver import DISCRETE_GPU_TUNING, Driver
+from chervil.devices.gpu.driver import Driver
 from chervil.errors import DeviceError
 from chervil.ir import build, composites, ops
 from chervil.ir.dims import Symbol
 from chervil.ir.dtypes import FLOAT32, Array
 from chervil.ir.graph import Graph, Value
 from chervil.ir.target import Tuning
+from chervil.ir.target.gpu import DISCRETE_GPU_TUNING
 from chervil.lower import lower
 
 _IMAGE = (14, 14, 192)

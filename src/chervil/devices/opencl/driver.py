@@ -12,18 +12,11 @@ import numpy as np
 import pyopencl as cl
 
 from chervil.devices.cpu.host import host_target
-from chervil.devices.gpu.driver import (
-    DISCRETE_GPU_TUNING,
-    MAX_BUFFER_BYTES,
-    Adapter,
-    Block,
-    Driver,
-    OutOfMemory,
-    Shader,
-)
+from chervil.devices.gpu.driver import MAX_BUFFER_BYTES, Adapter, Block, Driver, OutOfMemory, Shader
 from chervil.errors import DeviceError
 from chervil.ir.dtypes import Array
 from chervil.ir.target import GpuTarget, Tuning
+from chervil.ir.target.gpu import DISCRETE_GPU_TUNING
 
 if TYPE_CHECKING:
     from chervil.ir.kernel import Kernel

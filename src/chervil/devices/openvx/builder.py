@@ -3,8 +3,6 @@
 In Q7.8 a tensor holds each value times a scale of its own. That is 1, unless calibration has found the values' size.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple

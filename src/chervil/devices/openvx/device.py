@@ -89,9 +89,8 @@ class OpenVx(Device):
         split = Partition(graph, self.route(dict(target.numerics.magnitudes)))
         # What is left takes the CPU's own layout.
         lowered = self._cpu.lower(optimize(split.graph, host), host)
-        return replace(
-            lowered, plan=with_weights(replace(lowered.plan, fallbacks=tuple(split.fallbacks)), split.pieces)
-        )
+        plan = replace(lowered.plan, fallbacks=tuple(split.fallbacks))
+        return replace(lowered, plan=with_weights(plan, split.pieces))
 
     def render(self, kernel: Kernel) -> str:
         return self._cpu.render(kernel)

@@ -3,8 +3,6 @@
 A rule takes the builder, the names of its pattern, and `root` for the whole match. Images have their channels first.
 """
 
-from __future__ import annotations
-
 import inspect
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -19,23 +17,9 @@ from chervil.devices.openvx.windows import FLOOR, fit_convolution, fit_pooling, 
 from chervil.ir import build, ops
 from chervil.ir.dtypes import Array
 from chervil.ir.graph import Value
+from chervil.passes import patterns
 from chervil.passes.constants import array_of, number_in
-from chervil.passes.patterns import (
-    Apply,
-    Const,
-    Conv,
-    Function,
-    Is,
-    MatMul,
-    Once,
-    Pattern,
-    Reduce,
-    Reshape,
-    Softmax,
-    Splat,
-    Transpose,
-    names,
-)
+from chervil.passes.patterns import Const, Function, Is, Once, Pattern, Splat, names
 
 x, y, w, bias, layer, flat, bound, axis, perm = names("x y w bias layer flat bound axis perm")
 
@@ -74,15 +58,15 @@ def _biased(pattern: Pattern) -> Pattern:
 
 
 def _pooled(function: str) -> Pattern:
-    return Apply((ops.Pool,), (x,), (("function", Is(function)),)) | Reduce(x, Is(function))
+    return patterns.Apply((ops.Pool,), (x,), (("function", Is(function)),)) | patterns.Reduce(x, Is(function))
 
 
-@rule(_biased(Conv(x, Const(w))))
+@rule(_biased(patterns.Conv(x, Const(w))))
 def convolution(b: VxBuilder, layer: Value, x: Value, w: Value, bias: Value | None = None) -> VxValue:
     return _convolved(b, layer, x, array_of(w), _by_channel(bias, 1, layer))
 
 
-@rule(_biased(MatMul(Once(flat @ Reshape(x)), Const(w))))
+@rule(_biased(patterns.MatMul(Once(flat @ patterns.Reshape(x)), Const(w))))
 def flattening_product(
     b: VxBuilder, layer: Value, flat: Value, x: Value, w: Value, bias: Value | None = None
 ) -> VxValue:
@@ -90,7 +74,7 @@ def flattening_product(
     return fully_connected(b, layer, x, w, bias)
 
 
-@rule(_biased(MatMul(x, Const(w))))
+@rule(_biased(patterns.MatMul(x, Const(w))))
 def fully_connected(b: VxBuilder, layer: Value, x: Value, w: Value, bias: Value | None = None) -> VxValue:
     expect(math.prod(shape_of(w)[:-2]) == 1 and w.rank <= x.rank, "vx_khr_nn has no matmul with a stack of weights")
     weights, biases = array_of(w).reshape(shape_of(w)[-2:]).T, _by_channel(bias, layer.rank - 1, layer)
@@ -149,7 +133,7 @@ def tanh(b: VxBuilder, x: Value) -> VxValue:
     return b.activation("HYPERBOLIC_TAN", b.tensor(x, 1))
 
 
-@rule(Softmax(x, axis))
+@rule(patterns.Softmax(x, axis))
 def softmax(b: VxBuilder, x: Value, axis: int) -> VxValue:
     expect(axis == min(x.rank - 1, 1), "vx_khr_nn takes a softmax only over the channels")
     return b.node("vxSoftmaxLayer", [held := b.limited(b.tensor(x, 1), _MAX_LOGIT * ONE)], held.shape, 1)
@@ -186,7 +170,7 @@ def minimum_or_maximum(b: VxBuilder, root: Value, x: Value, y: Value) -> VxValue
     return b.combine("Subtract", first, excess) if root.op.label == "min" else b.combine("Add", excess, second)
 
 
-@rule(Transpose(x, perm))
+@rule(patterns.Transpose(x, perm))
 def transpose(b: VxBuilder, x: Value, perm: tuple[int, ...]) -> VxValue:
     held = b.tensor(x)
     for pair in _swaps(perm):

@@ -1,7 +1,5 @@
 """Finds the OpenVX library, and talks to the process that holds it."""
 
-from __future__ import annotations
-
 import os
 import signal
 import subprocess

@@ -1,7 +1,5 @@
 """The two ways onto a driver. Each says which operators it takes, and makes networks of them."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """Runs networks on a driver. Each is verified once, and in Q7.8 every run is checked for overflow."""
 
-from __future__ import annotations
-
 import os
 import tempfile
 import threading

@@ -1,25 +1,21 @@
 """Finds WebGPU adapters, and queues work on one. Launches wait in a list, to go in one submission."""
 
-from __future__ import annotations
-
 import os
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import wgpu
 
 from chervil.devices.cpu.host import host_target
-from chervil.devices.gpu.driver import DISCRETE_GPU_TUNING, Adapter, Block, Driver, OutOfMemory, Shader, rounded
+from chervil.devices.gpu.driver import Adapter, Block, Driver, OutOfMemory, Shader, rounded
 from chervil.errors import DeviceError
 from chervil.ir.dtypes import Array
 from chervil.ir.target import GpuTarget, Tuning
-
-if TYPE_CHECKING:
-    from chervil.ir.kernel import Kernel
+from chervil.ir.target.gpu import DISCRETE_GPU_TUNING
 
 _NO_DRIVER = (
     "no Vulkan, Metal or DirectX 12 adapter was found; install your GPU's driver, or for one that runs on the CPU, "
@@ -144,11 +140,6 @@ class WebGpuDriver(Driver):
             self._marker = self.allocate(4)
             if _is_software(adapter):
                 self.target = replace(target, max_trip_count=self._max_trip_count())
-
-    def render(self, kernel: Kernel) -> str:
-        from chervil.devices.webgpu.render import render
-
-        return render(kernel)
 
     def write(self, block: Block, data: Array) -> None:
         # A write goes before the whole of the next submission.

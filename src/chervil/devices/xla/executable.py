@@ -1,7 +1,5 @@
 """Runs a graph's pieces on XLA, and the steps between them in Python."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -19,7 +17,7 @@ from chervil.formats.writing.loops import with_counted_trips
 from chervil.ir import ops
 from chervil.ir.dtypes import Array
 from chervil.ir.evaluate import Sizes, evaluate_node
-from chervil.ir.graph import Graph, Node, Value
+from chervil.ir.graph import Graph, Node, Value, origin_of
 from chervil.ir.plan import Launch, Port
 
 _MAX_PROGRAMS = 256  # of those that are compiled for sizes from data
@@ -30,8 +28,7 @@ def name_of(text: str) -> str:
 
 
 def launch_of(name: str, piece: Piece) -> Launch:
-    origin = tuple(dict.fromkeys(each for node in piece.nodes for each in node.origin))
-    return Launch(name, (), (), 1, f"{len(piece.nodes)} in one program", origin, 0, 0)
+    return Launch(name, label=f"{len(piece.nodes)} in one program", origin=origin_of(piece.nodes))
 
 
 class XlaSteps:
@@ -76,10 +73,8 @@ class XlaExecutable:
         return self._programs.peak_bytes
 
     def run(self, inputs: Sequence[Array], context: RunContext) -> list[Array]:
-        run, sizes = (
-            _XlaRun(self._backend, self._steps, self._programs, context),
-            sizes_of(self._ports, [x.shape for x in inputs]),
-        )
+        run = _XlaRun(self._backend, self._steps, self._programs, context)
+        sizes = sizes_of(self._ports, [x.shape for x in inputs])
         return list(map(np.array, run.graph(self._steps.graph, inputs, sizes)))
 
     def release(self) -> None:

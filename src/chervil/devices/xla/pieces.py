@@ -4,8 +4,6 @@ XLA needs every size beforehand. So Python reads each size that comes from data,
 sizes or trip counts do; the next subgraph is then compiled for what it found.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property

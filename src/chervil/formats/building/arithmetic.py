@@ -4,10 +4,10 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from chervil.formats.building.common import absolute, clamp, widen
+from chervil.formats.building.common import widen
 from chervil.formats.building.region import Region
 from chervil.ir import build, dims, dtypes
-from chervil.ir.build import add, div, elementwise, equal, less, maximum, minimum, mul, sub, where
+from chervil.ir.build import absolute, add, clamp, div, elementwise, equal, less, maximum, minimum, mul, sub, where
 from chervil.ir.dtypes import FLOAT64
 from chervil.ir.graph import Value
 

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from chervil.formats.building.common import at_most, expect_rank, flipped, merged, onto, repeated, resized, widen
+from chervil.formats.building.common import expect_rank, flipped, merged, onto, repeated, resized, widen
 from chervil.formats.building.region import Region
 from chervil.ir import build
+from chervil.ir.build import at_most
 from chervil.ir.composites import Attention
 from chervil.ir.dims import Dim
 from chervil.ir.dtypes import BOOL, INT64, DType

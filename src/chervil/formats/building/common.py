@@ -98,32 +98,3 @@ def pad_or_crop(x: Value, pads: Sequence[tuple[Dim, Dim]], fill: Operand = 0) ->
     for axis, (before, after) in enumerate(pads):
         result = build.slice_axis(result, axis, dims.maximum(-before, 0), x.shape[axis] + before + after)
     return result
-
-
-def clamp(x: Value, low: Operand, high: Operand) -> Value:
-    return build.minimum(build.maximum(x, low), high)
-
-
-def both(a: Value, b: Value) -> Value:
-    return build.elementwise("and", a, b)
-
-
-def logical_not(x: Value) -> Value:
-    return build.elementwise("not", x)
-
-
-def at_most(a: Operand, b: Operand) -> Value:
-    return build.elementwise("le", a, b)
-
-
-def absolute(x: Value) -> Value:
-    return build.elementwise("abs", x)
-
-
-def take_along(x: Value, indices: Value, axis: int) -> Value:
-    return build.gather(x, coordinates(indices, axis))
-
-
-def coordinates(indices: Value, axis: int) -> list[Value]:
-    """The position of each element of `indices`, with the element itself in place of one coordinate."""
-    return [indices if i == axis else build.iota(size, i, indices.rank) for i, size in enumerate(indices.shape)]

@@ -13,10 +13,11 @@ from chervil.errors import ModelError, UnsupportedError
 from chervil.formats.building import flow
 from chervil.formats.building.region import Cases, Fork, Question, Region
 from chervil.formats.building.unranked import Unranked, elements_of
+from chervil.formats.model import MAX_CASES
 from chervil.ir import build, dims, dtypes
 from chervil.ir.dims import Dim
 from chervil.ir.dtypes import FLOAT32, DType
-from chervil.ir.graph import MAX_CASES, Value
+from chervil.ir.graph import Value
 
 Operands: TypeAlias = Sequence[Value | None]
 Convert: TypeAlias = Callable[[Region, Operands], Sequence[Value]]

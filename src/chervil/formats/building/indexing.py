@@ -1,6 +1,6 @@
 """Selections of elements by index, by mask and by rank."""
 
-from chervil.formats.building.common import expect_rank, full, merged, picked, take_along
+from chervil.formats.building.common import expect_rank, full, merged, picked
 from chervil.formats.building.region import Region
 from chervil.ir import build, dims, ops
 from chervil.ir.dims import Dim
@@ -63,3 +63,12 @@ def top_k_of(region: Region, x: Value, axis: int, count: Dim, largest: bool = Tr
     (found,) = region.host("top_k", [rows, build.sizes([count], ())], [result], largest=largest)
     indices = build.move_axis(found, -1, axis)
     return [take_along(x, indices, axis), indices]
+
+
+def take_along(x: Value, indices: Value, axis: int) -> Value:
+    return build.gather(x, coordinates(indices, axis))
+
+
+def coordinates(indices: Value, axis: int) -> list[Value]:
+    """The position of each element of `indices`, with the element itself in place of one coordinate."""
+    return [indices if i == axis else build.iota(size, i, indices.rank) for i, size in enumerate(indices.shape)]

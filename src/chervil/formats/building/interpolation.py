@@ -1,8 +1,8 @@
 """Linear and cubic interpolation."""
 
-from chervil.formats.building.common import absolute, at_most, clamp, resized
+from chervil.formats.building.common import resized
 from chervil.ir import build
-from chervil.ir.build import add, elementwise, mul, sub, where
+from chervil.ir.build import absolute, add, at_most, clamp, elementwise, mul, sub, where
 from chervil.ir.dims import Dim
 from chervil.ir.dtypes import FLOAT32, INT64
 from chervil.ir.graph import Value

@@ -17,22 +17,11 @@ from chervil.errors import ChervilError, UnsupportedError
 from chervil.formats.building import limits
 from chervil.formats.building.contents import Contents
 from chervil.formats.building.unranked import Unranked
-from chervil.formats.model import NeedsSizes, NeedsValues
+from chervil.formats.model import MAX_CASES, NeedsSizes, NeedsValues
 from chervil.ir import build, dims, dtypes, ops
 from chervil.ir.dims import Dim, Symbol
 from chervil.ir.dtypes import BOOL, INT64, OBJECT, Array, DType
-from chervil.ir.graph import (
-    MAX_CASES,
-    Check,
-    Graph,
-    Node,
-    Op,
-    TensorType,
-    Value,
-    current_origin,
-    describe_origin,
-    sorted_nodes,
-)
+from chervil.ir.graph import Check, Graph, Node, Op, TensorType, Value, current_origin, describe_origin, sorted_nodes
 from chervil.ir.host import Host
 from chervil.ir.partial import SMALL, Folder, Unknown
 

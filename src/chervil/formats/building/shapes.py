@@ -3,9 +3,10 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from chervil.formats.building.common import absolute, axis_of, clamp, expect_rank, widen
+from chervil.formats.building.common import axis_of, expect_rank, widen
 from chervil.formats.building.region import FAR, Region
 from chervil.ir import build, dims, dtypes, ops
+from chervil.ir.build import absolute, clamp
 from chervil.ir.dims import Dim
 from chervil.ir.dtypes import FLOAT64, INT64
 from chervil.ir.graph import Value, current_origin, describe_origin

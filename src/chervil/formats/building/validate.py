@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
-from chervil.errors import UnsupportedError
+from chervil.errors import UnsupportedError, listed
 from chervil.formats.building import limits
 
 _MAX_PLACES_SHOWN = 5
@@ -34,11 +34,6 @@ class Validator:
 
     def finish(self, node_count: int = 0) -> None:
         if self._places:
-            lines = (f"\n  {what}: {_listed(places)}" for what, places in self._places.items())
+            lines = (f"\n  {what}: {listed(places, _MAX_PLACES_SHOWN)}" for what, places in self._places.items())
             raise UnsupportedError(f"the model needs what Chervil does not support:{''.join(lines)}")
         limits.check_nodes(node_count)
-
-
-def _listed(places: list[str]) -> str:
-    more = f" and {len(places) - _MAX_PLACES_SHOWN} more" if len(places) > _MAX_PLACES_SHOWN else ""
-    return ", ".join(places[:_MAX_PLACES_SHOWN]) + more

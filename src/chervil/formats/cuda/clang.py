@@ -1,7 +1,5 @@
 """libclang: parsing, its errors, and the questions that its Python binding cannot ask."""
 
-from __future__ import annotations
-
 import ctypes
 import os
 import re

@@ -1,7 +1,5 @@
 """C++ expressions. Inside the translator, an UnsupportedError holds only the name of the construct."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import partial

@@ -1,7 +1,5 @@
 """The formulas of a custom operator, such as "ceildiv(x.size, 256)". They are data: nothing here runs Python code."""
 
-from __future__ import annotations
-
 import ast
 import keyword
 import operator

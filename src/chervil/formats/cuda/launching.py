@@ -1,7 +1,5 @@
 """Checks what a launch is given, whether by a caller or by a node of a model."""
 
-from __future__ import annotations
-
 import math
 import numbers
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """C++ objects and calls: declarations, initialisers, constructors and functions, which are all written out in place."""
 
-from __future__ import annotations
-
 import re
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
@@ -20,12 +18,7 @@ from chervil.ir.dtypes import BOOL, INT64
 from chervil.ir.simt import UINT32, Fail, Local, Meet, Number, Parameter, Space
 
 _PRIMITIVE = "__chervil_"
-_BUILT_IN = {
-    "threadIdx": simt.THREAD,
-    "blockIdx": simt.BLOCK,
-    "blockDim": simt.BLOCK_SHAPE,
-    "gridDim": simt.GRID_SHAPE,
-}
+_BUILT_IN = {"threadIdx": simt.THREAD, "blockIdx": simt.BLOCK, "blockDim": simt.BLOCK_SHAPE, "gridDim": simt.GRID_SHAPE}
 _MAX_CALL_DEPTH = 40
 
 

@@ -1,7 +1,5 @@
 """Carries constants and copies forward through a program."""
 
-from __future__ import annotations
-
 import math
 from collections import Counter
 from collections.abc import Iterator

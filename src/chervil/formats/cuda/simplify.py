@@ -1,7 +1,5 @@
 """Turns the writer's program into a plain one: objects become variables, and each access learns its space."""
 
-from __future__ import annotations
-
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """CUDA C++ to a `simt.Program`. Each `break`, `continue` and `return` sets a flag that later statements test."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack

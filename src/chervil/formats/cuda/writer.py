@@ -1,7 +1,5 @@
 """Writes a program in which every C++ object is memory. `simplify` then makes variables of what it can."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass

@@ -1,10 +1,9 @@
 """JAX's `//`, `%` and `max` on sizes. Folded step by step, a few strided layers would make huge dims of them."""
 
 from chervil.formats.building.arithmetic import sign_of
-from chervil.formats.building.common import both
 from chervil.formats.building.region import Region
 from chervil.ir import build, dims, dtypes, ops
-from chervil.ir.build import Operand, elementwise, less, where
+from chervil.ir.build import Operand, both, elementwise, less, where
 from chervil.ir.dims import Dim
 from chervil.ir.graph import Value
 

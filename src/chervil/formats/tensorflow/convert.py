@@ -51,11 +51,8 @@ class Conversion:
         if node.op in _PASS_THROUGH:
             return self._convert(node, region, operands)
         tensors = [x for x in operands if not isinstance(x, Handle)]
-        if (
-            len(tensors) == len(operands)
-            and not node.is_complex
-            and not node.op.startswith(("TensorList", "TensorArray"))
-        ):
+        is_list = node.op.startswith(("TensorList", "TensorArray"))
+        if len(tensors) == len(operands) and not node.is_complex and not is_list:
             return dispatch(region, tensors, convert)
         # A handle cannot leave a branch.
         return self._convert(node, region, [ranked(region, x) if isinstance(x, Value) else x for x in operands])

@@ -2,10 +2,9 @@
 
 import numpy as np
 
-from chervil.formats.building.common import clamp
 from chervil.formats.tflite.fixed_point import ONE, rescaled, shifted
 from chervil.ir import build
-from chervil.ir.build import add, div, elementwise, less, mul, sub
+from chervil.ir.build import add, clamp, div, elementwise, less, mul, sub
 from chervil.ir.dims import Dim
 from chervil.ir.dtypes import INT32, INT64
 from chervil.ir.graph import Value

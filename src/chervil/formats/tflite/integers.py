@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from chervil.formats.building.common import along, clamp, expect_rank, full
+from chervil.formats.building.common import along, expect_rank, full
 from chervil.formats.building.interpolation import interpolate, tap_weights, taps_around
 from chervil.formats.tensorflow.operators import images, shapes, windows
 from chervil.formats.tensorflow.registry import OPERATORS, Item, TfCall, operator
@@ -19,7 +19,7 @@ from chervil.formats.tflite.quantization import LAYERS
 from chervil.formats.tflite.schema import Quantization, TensorDef
 from chervil.formats.tflite.tf_aliases import TF_ALIASES
 from chervil.ir import build, dims, dtypes
-from chervil.ir.build import add, elementwise, mul
+from chervil.ir.build import add, clamp, elementwise, mul
 from chervil.ir.dtypes import FLOAT32, INT32
 from chervil.ir.graph import Value
 from chervil.ir.ops import expect

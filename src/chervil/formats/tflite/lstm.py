@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from chervil.errors import UnsupportedError
-from chervil.formats.building.common import clamp, expect_rank
+from chervil.formats.building.common import expect_rank
 from chervil.formats.building.converters import optional, required
 from chervil.formats.building.region import Region
 from chervil.formats.tensorflow.registry import TfCall, operator
@@ -16,7 +16,7 @@ from chervil.formats.tflite.operators import activate
 from chervil.formats.tflite.recurrence import dense, time_first
 from chervil.formats.tflite.schema import Quantization
 from chervil.ir import build
-from chervil.ir.build import add, elementwise, mul, sub
+from chervil.ir.build import add, clamp, elementwise, mul, sub
 from chervil.ir.composites import Normalize
 from chervil.ir.dtypes import INT32, INT64
 from chervil.ir.graph import Value

@@ -6,13 +6,14 @@ from typing import Any
 
 from chervil.errors import ModelError, UnsupportedError
 from chervil.formats.building import limits
-from chervil.formats.building.common import along, clamp, expect_rank, merged, picked, resized
+from chervil.formats.building.common import along, expect_rank, merged, picked, resized
 from chervil.formats.building.reductions import arg_reduce
 from chervil.formats.building.windows import halves
 from chervil.formats.tensorflow.operators import windows
 from chervil.formats.tensorflow.registry import TfCall, operator
 from chervil.formats.tflite.schema import TensorDef
 from chervil.ir import build, dims
+from chervil.ir.build import clamp
 from chervil.ir.dims import Dim
 from chervil.ir.dtypes import INT32
 from chervil.ir.graph import Value

@@ -5,18 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 
 from chervil.formats.building.arithmetic import ACTIVATIONS, floor_mod
-from chervil.formats.building.common import (
-    absolute,
-    along,
-    at_most,
-    axis_of,
-    both,
-    clamp,
-    expect_rank,
-    merged,
-    picked,
-    resized,
-)
+from chervil.formats.building.common import along, axis_of, expect_rank, merged, picked, resized
 from chervil.formats.building.reductions import nan_arg_reduce
 from chervil.formats.building.shapes import reshaped
 from chervil.formats.tensorflow.operators import images, strings, windows
@@ -24,7 +13,7 @@ from chervil.formats.tensorflow.operators.elementwise import floor_division
 from chervil.formats.tensorflow.registry import TfCall, operator
 from chervil.formats.tflite.schema import Quantization, TensorDef
 from chervil.ir import build, dtypes
-from chervil.ir.build import add, div, elementwise, mul, sub
+from chervil.ir.build import absolute, add, at_most, both, clamp, div, elementwise, mul, sub
 from chervil.ir.dtypes import FLOAT32, INT32, INT64, Array, DType
 from chervil.ir.graph import Value
 

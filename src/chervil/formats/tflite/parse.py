@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 from chervil.errors import ModelError, UnsupportedError
 from chervil.formats.building import limits
+from chervil.formats.building.converters import import_converters
 from chervil.formats.building.messages import blaming
 from chervil.formats.building.validate import Opaque
 from chervil.formats.model import TensorInfo
@@ -18,22 +19,12 @@ from chervil.formats.tensorflow.initializers import Initializer
 from chervil.formats.tensorflow.model import ProgramModel, chosen_signature, declared
 from chervil.formats.tensorflow.program import TfFunction, TfNode, TfPort
 from chervil.formats.tensorflow.variables import with_state
-from chervil.formats.tflite import (
-    integers,
-    lstm,
-    mediapipe,
-    operators,
-    quantization,
-    recurrence,
-    rnn,
-    schema,
-    variables,
-)
+from chervil.formats.tflite import integers, mediapipe, operators, quantization, recurrence, schema, variables
 from chervil.formats.tflite.schema import TensorDef, each, flexbuffers, numbers, tflite, unread
 from chervil.formats.tflite.tf_aliases import SUBGRAPHS, TF_ALIASES, attributes_of
 from chervil.ir.dtypes import FLOAT32
 
-__all__ = ["lstm", "read", "rnn"]  # the two modules register their operators
+import_converters("chervil.formats.tflite")
 
 T = TypeVar("T")
 
@@ -150,20 +141,16 @@ class _Subgraph:
         return self._reals[index]
 
     def _operator(self, operator: Any) -> None:
-        builtin, options = (
-            schema.builtin_of(_at(self._file.opcodes, operator.OpcodeIndex())),
-            schema.options_of(operator),
-        )
+        builtin = schema.builtin_of(_at(self._file.opcodes, operator.OpcodeIndex()))
+        options = schema.options_of(operator)
         if builtin == "CALL_ONCE":
             if schema.UNREAD in options:
                 raise UnsupportedError(f"{options[schema.UNREAD].what} is not supported")
             self._file.initializer.run(self._file.subgraph(options["init_subgraph_index"]).function)
             return
         inputs, outputs = numbers(operator, "Inputs").tolist(), numbers(operator, "Outputs").tolist()
-        given, inner = (
-            [None if i == _OPTIONAL else _at(self.tensors, i) for i in x]
-            for x in (inputs, numbers(operator, "Intermediates").tolist())
-        )
+        between = numbers(operator, "Intermediates").tolist()
+        given, inner = ([None if i == _OPTIONAL else _at(self.tensors, i) for i in x] for x in (inputs, between))
         given, results = quantization.as_applied(builtin, given, [_at(self.tensors, i) for i in outputs])
         tensors = [*given, *inner, *results]
         op, attributes, as_stored = self._converter(operator, builtin, options, given, results)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from chervil.formats.building.common import clamp, expect_rank, merged, picked, resized
+from chervil.formats.building.common import expect_rank, merged, picked, resized
 from chervil.formats.building.converters import required
 from chervil.formats.building.region import Region
 from chervil.formats.tensorflow.registry import TfCall, operator
@@ -12,7 +12,7 @@ from chervil.formats.tflite import recurrence
 from chervil.formats.tflite.fixed_point import rescaled
 from chervil.formats.tflite.operators import activate, centred
 from chervil.ir import build
-from chervil.ir.build import add, mul
+from chervil.ir.build import add, clamp, mul
 from chervil.ir.dtypes import INT32
 from chervil.ir.graph import Value
 from chervil.ir.ops import expect

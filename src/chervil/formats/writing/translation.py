@@ -1,7 +1,5 @@
 """Walks a graph for a writer, whose rules lower each operator to simpler ones and finally to the format's own."""
 
-from __future__ import annotations
-
 from collections import ChainMap
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field

@@ -49,10 +49,6 @@ class Compute:
     opcode: Opcode
     operands: tuple[Register, ...]
 
-    @property
-    def function(self) -> Opcode:
-        return self.opcode
-
 
 @dataclass(frozen=True)
 class Access:

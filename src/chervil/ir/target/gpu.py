@@ -39,6 +39,13 @@ class Tuning:
         return replace(self, threads_m=m, threads_n=n, threads_per_row=per_row, workgroup_size=size)
 
 
+# 128-bit loads, and 64 x 64 x 16 blocks in shared memory: the usual shapes.
+DISCRETE_GPU_TUNING = Tuning(
+    lanes=4, tile_m=8, tile_n=1, threads_m=8, threads_n=16, block_k=16,
+    threads_per_row=128, workgroup_size=128, pixels_per_thread=4, min_workgroups=128, unfuses_attention=True,
+)  # fmt: skip
+
+
 @dataclass(frozen=True, kw_only=True)
 class GpuTarget(Target):
     kind = "gpu"

@@ -1,7 +1,5 @@
 """One element of a value as a function of its index: the lowering that every schedule and device shares."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial

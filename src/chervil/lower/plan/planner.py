@@ -7,29 +7,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from chervil.ir import control, dims, ops
+from chervil.ir import control, dims, ops, plan
 from chervil.ir.dims import Dim, Symbol
 from chervil.ir.dtypes import Array
 from chervil.ir.graph import Check, Graph, Node, TensorType, Value, origin_of
 from chervil.ir.host import Host
 from chervil.ir.kernel import Kernel
 from chervil.ir.launch import RunKernel
-from chervil.ir.plan import (
-    ROUND,
-    THREADS,
-    Allocate,
-    Assign,
-    Branch,
-    Buffer,
-    CallCpu,
-    CallHost,
-    Copy,
-    Plan,
-    Port,
-    Read,
-    Step,
-    While,
-)
+from chervil.ir.plan import ROUND, THREADS, Buffer, Plan, Port, Step
 from chervil.ir.target import Target
 from chervil.lower.codegen.elements import Scratch
 from chervil.lower.fusion import fuse
@@ -39,10 +24,6 @@ from chervil.lower.schedules.context import KernelCall
 from chervil.lower.schedules.kinds import schedules_for
 from chervil.lower.select.cpu_fallback import OnCpu
 from chervil.lower.size_estimates import capacity
-
-
-def nbytes(tensor: TensorType) -> Dim:
-    return tensor.size * tensor.dtype.itemsize
 
 
 class Planner:
@@ -61,7 +42,7 @@ class Planner:
         self._constant_buffers: dict[Node, int] = {}
         self._symbols = 0
 
-    def plan(self) -> Plan:
+    def run(self) -> Plan:
         graph = self.graph
         inputs = [self.buffers.fixed(Buffer("input", position)) for position in range(len(graph.inputs))]
         speculates = any(node.speculates for node in graph.effects)
@@ -133,7 +114,7 @@ class _Region:
                 if isinstance(node.op, ops.Append):
                     self.places[node.output] = self.places[node.inputs[0]]
                 elif node.output not in self.places:
-                    self.places[node.output] = self._take(nbytes(node.output.type))
+                    self.places[node.output] = self._take(node.output.type.nbytes)
                 for call in work[node].calls:
                     self._launch(call, work[node].values)
             for place in sorted(self.places[value] for value in dying.get(node, ()) if value in self.places):
@@ -156,7 +137,7 @@ class _Region:
         if self._fits_arena(size) and not self._planner.separate_buffers:
             return self._buffers.take(capacity(size), in_arena=True)
         place = self._buffers.take(size, in_arena=False)
-        self.steps.append(Allocate(place, size))
+        self.steps.append(plan.Allocate(place, size))
         return place
 
     def _check(self, checks: Sequence[Check]) -> None:
@@ -174,15 +155,15 @@ class _Region:
             call.launch,
             buffers=tuple(self._place(values[key]) if isinstance(key, int) else scratch[key] for key in call.buffers),
             origin=origin_of(values[number].node for number in call.computed),
-            traffic=dims.total(nbytes(values[key].type) for key in call.buffers if isinstance(key, int)),
+            traffic=dims.total(values[key].type.nbytes for key in call.buffers if isinstance(key, int)),
             faults=tuple(values[number].node.origin for number in call.faults),
         )
         if call.rounds == 1:
             self.steps.append(launch)
         else:
             left = self._planner.symbol()
-            again = While(left, (launch, Assign((ROUND, left), (ROUND + 1, left - 1))))
-            self.steps += [Assign((ROUND, left), (0, call.rounds)), again]
+            again = plan.While(left, (launch, plan.Assign((ROUND, left), (ROUND + 1, left - 1))))
+            self.steps += [plan.Assign((ROUND, left), (0, call.rounds)), again]
         for place in scratch.values():
             self._buffers.give_back(place)
 
@@ -193,9 +174,9 @@ class _Region:
         match node.op:
             case ops.ReadSize(symbol):
                 unchecked = planner.symbol()
-                self.steps.append(Read(unchecked, operands[0], 8))
+                self.steps.append(plan.Read(unchecked, operands[0], 8))
                 self._check([replace(check, origin=node.origin) for check in ops.bounds_checks(unchecked, symbol)])
-                self.steps.append(Assign((symbol,), (unchecked,)))
+                self.steps.append(plan.Assign((symbol,), (unchecked,)))
             case control.If() as op:
                 self._branch(node, op, operands)
             case control.Loop() as op:
@@ -206,17 +187,17 @@ class _Region:
                 for result, position in zip(node.outputs, op.written):  # `prepare` made each a copy for this node alone
                     self.places[result] = self.places.pop(node.inputs[position])
             case Host(function, attributes, _, free):
-                self.steps.append(CallHost(function, attributes, *self._ports(node, operands), free, node.origin))
+                self.steps.append(plan.CallHost(function, attributes, *self._ports(node, operands), free, node.origin))
             case OnCpu(graph, symbols):
-                inner = Planner(graph, planner.schedules.host, planner, planner.separate_buffers).plan()
-                self.steps.append(CallCpu(replace(inner, constants=()), symbols, *self._ports(node, operands)))
+                inner = Planner(graph, planner.schedules.host, planner, planner.separate_buffers).run()
+                self.steps.append(plan.CallCpu(replace(inner, constants=()), symbols, *self._ports(node, operands)))
 
     def _ports(self, node: Node, operands: Sequence[int]) -> tuple[tuple[Port, ...], tuple[Port, ...]]:
         inputs = tuple(Port("", value.type, place) for value, place in zip(node.inputs, operands))
         return inputs, tuple(Port("", result, place) for result, place in zip(node.types, self._results(node)))
 
     def _results(self, node: Node) -> list[int]:
-        places = [self._buffers.take(nbytes(result), in_arena=False) for result in node.types]
+        places = [self._buffers.take(result.nbytes, in_arena=False) for result in node.types]
         self.places.update(zip(node.outputs, places))
         return places
 
@@ -228,22 +209,22 @@ class _Region:
             sources = [(region.places[value], value.type) for value in graph.outputs]
             branches.append((*region.steps, *_handed_over(sources, results, op.results, op.free)))
             region.close(graph)
-        self.steps += [Read(condition, operands[0], 1), Branch(condition, *branches)]
+        self.steps += [plan.Read(condition, operands[0], 1), plan.Branch(condition, *branches)]
 
     def _loop(self, node: Node, op: control.Loop, operands: Sequence[int]) -> None:
         condition, results, count = self._planner.symbol(), self._results(node), op.carried
         carried, declared = results[:count], node.types[:count]
         region = _Region(self._planner, op.body, [*carried, *operands[1 + count :]], {})
         going, *sources = [(region.places[value], value.type) for value in op.body.outputs]
-        body = [*region.steps, Read(condition, going[0], 1)]
+        body = [*region.steps, plan.Read(condition, going[0], 1)]
         for (source, tensor), stack in zip(sources[count:], results[count:]):
-            size = nbytes(tensor)
-            body += [Allocate(stack, (op.trips + 1) * size), Copy(source, stack, op.trips * size, size)]
-        body += [*_handed_over(sources[:count], carried, declared, op.free), Assign((op.trips,), (op.trips + 1,))]
+            size = tensor.nbytes
+            body += [plan.Allocate(stack, (op.trips + 1) * size), plan.Copy(source, stack, op.trips * size, size)]
+        body += [*_handed_over(sources[:count], carried, declared, op.free), plan.Assign((op.trips,), (op.trips + 1,))]
         region.close(op.body)
         initial = list(zip(operands[1:], control.types_of(node.inputs[1:])))[:count]
-        self.steps += [*_handed_over(initial, carried, declared, op.free), Assign((op.trips,), (0,))]
-        self.steps += [Read(condition, operands[0], 1), While(condition, tuple(body))]
+        self.steps += [*_handed_over(initial, carried, declared, op.free), plan.Assign((op.trips,), (0,))]
+        self.steps += [plan.Read(condition, operands[0], 1), plan.While(condition, tuple(body))]
 
     def close(self, graph: Graph) -> None:
         for value in graph.outputs:
@@ -259,7 +240,7 @@ def _handed_over(
     """Copy values into a region's results, and give the free symbols of their types the sizes that they have."""
     steps: list[Step] = []
     for (source, tensor), place in zip(sources, places):
-        steps += [Allocate(place, nbytes(tensor)), Copy(source, place, 0, nbytes(tensor))]
+        steps += [plan.Allocate(place, tensor.nbytes), plan.Copy(source, place, 0, tensor.nbytes)]
     pairs = control.bindings(types, [tensor for _, tensor in sources])
     bound = {symbol: size for symbol, size in pairs if isinstance(symbol, Symbol) and symbol in free}
-    return [*steps, Assign(tuple(bound), tuple(bound.values()))]
+    return [*steps, plan.Assign(tuple(bound), tuple(bound.values()))]

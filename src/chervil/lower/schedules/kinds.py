@@ -36,9 +36,8 @@ class Schedules:
 
 
 def _cpu(target: CpuTarget) -> Schedules:
-    return Schedules(
-        select=partial(cpu.SELECTOR, target=target), schedule=partial(cpu.schedule, target=target), host=target
-    )
+    select, schedule = partial(cpu.SELECTOR, target=target), partial(cpu.schedule, target=target)
+    return Schedules(select=select, schedule=schedule, host=target)
 
 
 def _gpu(target: GpuTarget) -> Schedules:

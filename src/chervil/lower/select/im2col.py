@@ -42,7 +42,7 @@ def depthwise(conv: ops.Conv, x: Value, w: Value) -> Value:
 
 
 @dataclass(frozen=True)
-class ConvAsProduct:
+class ImplicitGemm:
     """A channels-last convolution as an implicit GEMM: [groups, *M, *taps, channels] times [groups, K, N]."""
 
     conv: ops.Conv
@@ -58,7 +58,7 @@ class ConvAsProduct:
         return (0, 0), *self.conv.window.pads, (0, 0)
 
     @property
-    def depth_rank(self) -> int:
+    def k_rank(self) -> int:
         return self.w.rank - 1
 
     def left(self, padded: Value) -> Value:
@@ -81,10 +81,10 @@ def matrices(a: Value, b: Value) -> tuple[Value, Value]:
     return build.with_rank(a, max(a.rank, b.rank)), build.reshape(b, b.shape[:batch] + b.shape[-2:])
 
 
-def product_type(a: TensorType, b: TensorType, depth_rank: int, columns: Dim) -> TensorType:
+def result_type(a: TensorType, b: TensorType, k_rank: int, columns: Dim) -> TensorType:
     """Of [*batch, *M, *K] times the packed [*batch, panels, K, panel width]."""
     batch = ops.lined_up(a.shape[: b.rank - 3], b.shape[:-3])
-    return TensorType(a.dtype, (*batch, *a.shape[b.rank - 3 : -depth_rank], columns))
+    return TensorType(a.dtype, (*batch, *a.shape[b.rank - 3 : -k_rank], columns))
 
 
 def pooled(pool: ops.Pool, x: Value, shape: Shape) -> Value:

@@ -66,7 +66,7 @@ def min_bytes(b: Value) -> Value:
 class QuantizedBlocks:
     """[..., K, N] weights as quantised values, with a scale and an offset for each `length` steps of K."""
 
-    codes: Array  # uint8
+    integers: Array  # uint8
     scales: Array
     offsets: Array
     length: int
@@ -80,23 +80,24 @@ def quantized(b: Value) -> QuantizedBlocks | None:
         return None
     for whole, scale in (factors, factors[::-1]):
         if isinstance(whole.op, ops.Cast) and not dtypes.is_float(whole.node.inputs[0].dtype):
-            codes, zero = operands_of(whole.node.inputs[0], "sub") or (whole.node.inputs[0], build.constant(0))
-            while isinstance(codes.op, ops.Cast) and codes.dtype == dtypes.INT32:
-                codes = codes.node.inputs[0]
-            parts = [constant_of(through(chain, build.broadcast(x, source.shape))) for x in (codes, zero, scale)]
+            integers, zero = operands_of(whole.node.inputs[0], "sub") or (whole.node.inputs[0], build.constant(0))
+            while isinstance(integers.op, ops.Cast) and integers.dtype == dtypes.INT32:
+                integers = integers.node.inputs[0]
+            parts = [constant_of(through(chain, build.broadcast(x, source.shape))) for x in (integers, zero, scale)]
             arrays = [part for part in parts if part is not None]
-            if len(arrays) == 3 and dtypes.is_code(codes.dtype):
+            if len(arrays) == 3 and dtypes.is_code(integers.dtype):
                 return _blocks(*arrays)
     return None
 
 
-def _blocks(codes: Array, zeros: Array, scales: Array) -> QuantizedBlocks | None:
-    k = codes.shape[-2]
+def _blocks(integers: Array, zeros: Array, scales: Array) -> QuantizedBlocks | None:
+    k = integers.shape[-2]
     changes = (scales[..., 1:, :] != scales[..., :-1, :]) | (zeros[..., 1:, :] != zeros[..., :-1, :])
-    length = int(np.gcd.reduce([k, *np.flatnonzero(np.moveaxis(changes, -2, 0).any(tuple(range(1, codes.ndim)))) + 1]))
+    changes_at = np.moveaxis(changes, -2, 0).any(tuple(range(1, integers.ndim)))
+    length = int(np.gcd.reduce([k, *np.flatnonzero(changes_at) + 1]))
     if length < min(8, k) or not np.isfinite(scales).all():
         return None
-    codes = codes.astype(np.int16)
-    lowest, scales = int(codes.min()), scales[..., ::length, :]
+    integers = integers.astype(np.int16)
+    lowest, scales = int(integers.min()), scales[..., ::length, :]
     offsets = ((lowest - zeros[..., ::length, :].astype(np.float64)) * scales).astype(FLOAT32)
-    return QuantizedBlocks((codes - lowest).astype(np.uint8), np.ascontiguousarray(scales), offsets, length)
+    return QuantizedBlocks((integers - lowest).astype(np.uint8), np.ascontiguousarray(scales), offsets, length)

@@ -101,9 +101,8 @@ class PlanStore:
         self._find(f"check {outputs!a}", make).is_pinned = True
 
     def has(self, variant: Variant) -> bool:
-        return variant.key in self.entries or (
-            self.archive is not None and variant.key in self.archive.index["records"]
-        )
+        saved = self.archive.index["records"] if self.archive else ()
+        return variant.key in self.entries or variant.key in saved
 
     def peak_bytes(self) -> int:
         if (counted := self.compiler.device.peak_bytes) is not None:

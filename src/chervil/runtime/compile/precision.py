@@ -65,15 +65,14 @@ class Precision:
         return int8.quantize(graph, self.ranges.arrays(), target) if self.name == "int8" else graph
 
     def after_rules(self, graph: Graph) -> Graph:
-        from chervil.passes.fp16 import store_in_halves
+        from chervil.passes.fp16 import store_in_float16
 
-        return store_in_halves(graph) if self.name == "fp16" else graph
+        return store_in_float16(graph) if self.name == "fp16" else graph
 
     @property
     def numerics(self) -> Numerics:
-        return Numerics(
-            self.name, self.winograd, tuple(self.ranges.magnitudes().items()) if self.name == "q7.8" else ()
-        )
+        magnitudes = self.ranges.magnitudes() if self.name == "q7.8" else {}
+        return Numerics(self.name, self.winograd, tuple(magnitudes.items()))
 
 
 EXACT = Precision("exact", Ranges())

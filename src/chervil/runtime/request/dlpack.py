@@ -1,12 +1,12 @@
 """Reads other libraries' tensors by the array API's DLPack protocol. NumPy takes the capsules of host memory."""
 
-import ctypes
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from chervil.devices.device import Device
+from chervil.devices.dlpack import TYPE_CODES, contents
 from chervil.devices.executable import Data
 from chervil.errors import InputError
 from chervil.ir import dtypes
@@ -17,24 +17,7 @@ HOST = (1, 0)
 _HOST_TYPES = (1, 3, 11)  # plain, and pinned by CUDA or ROCm
 NUMPY_HAS_VERSIONS = np.lib.NumpyVersion(np.__version__) >= "2.1.0"
 _UNSIGNED = 1
-# The codes of the types that NumPy lacks, which pass through it as unsigned integers.
-TYPE_CODES = {
-    "bfloat16": 4,
-    "float8_e4m3fn": 10,
-    "float8_e4m3fnuz": 11,
-    "float8_e5m2": 12,
-    "float8_e5m2fnuz": 13,
-    "float8_e8m0fnu": 14,
-}
-# Where the type's code lies in a DLTensor, and where that starts in the structure that each kind of capsule holds.
-_CODE_OFFSET = 20
-_TENSOR_OFFSETS = {b"dltensor": 0, b"dltensor_versioned": 32}
 _REFUSALS = (BufferError, TypeError, ValueError, RuntimeError)
-
-_capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
-_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
-)
 
 
 def borrow(producer: Any, reader: Device | None) -> Data:
@@ -55,15 +38,14 @@ def _on_host(producer: Any, is_there: bool) -> Array:
         with suppress(TypeError):  # a type that NumPy lacks
             return np.asarray(producer)
     try:
-        capsule = producer.__dlpack__(
-            max_version=(1, 0) if NUMPY_HAS_VERSIONS else None, **{} if is_there else {"dl_device": HOST}
-        )
+        moving = {} if is_there else {"dl_device": HOST}
+        capsule = producer.__dlpack__(max_version=(1, 0) if NUMPY_HAS_VERSIONS else None, **moving)
     except TypeError:  # a producer from before these arguments
         capsule = producer.__dlpack__()
-    code = type_code(capsule)
-    name = next((name for name, known in TYPE_CODES.items() if known == code.value), None)
+    tensor = contents(capsule).tensor
+    name = next((name for name, known in TYPE_CODES.items() if known == tensor.code), None)
     if name:
-        code.value = _UNSIGNED
+        tensor.code = _UNSIGNED
     array = np.from_dlpack(_Exported(capsule))
     return array.view(dtypes.from_name(name)) if name else array
 
@@ -74,9 +56,3 @@ class _Exported:
 
     def __dlpack__(self, /, **_: Any) -> Any:
         return self._capsule
-
-
-def type_code(capsule: Any) -> ctypes.c_uint8:
-    if (name := _capsule_name(capsule)) not in _TENSOR_OFFSETS:
-        raise BufferError(f"its capsule is named {name!r}")
-    return ctypes.c_uint8.from_address(_capsule_pointer(capsule, name) + _TENSOR_OFFSETS[name] + _CODE_OFFSET)

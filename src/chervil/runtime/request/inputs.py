@@ -127,10 +127,8 @@ class Inputs:
         if unknown := [name for name in names if name not in self.declared]:
             expected = listed(describe(self.accepted[name]) for name in self.required) or "no input"
             optional = listed(repr(name) for name in self.declared if name not in self.required_set)
-            raise InputError(
-                f"the model has no input {listed(map(repr, unknown))}; it takes {expected}"
-                + (f", and optionally {optional}" if optional else "")
-            )
+            takes = expected + (f", and optionally {optional}" if optional else "")
+            raise InputError(f"the model has no input {listed(map(repr, unknown))}; it takes {takes}")
 
     def _taken(self, info: TensorInfo, value: Any) -> Data:
         if not isinstance(value, np.ndarray) and not info.dtype.hasobject:

@@ -5,7 +5,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeAlias
 
 from chervil.errors import UnsupportedError
-from chervil.ir.graph import MAX_CASES, CheckFailed, describe_origin
+from chervil.formats.model import MAX_CASES
+from chervil.ir.graph import CheckFailed, describe_origin
 
 # The values that each site has had, the latest last.
 Observed: TypeAlias = Mapping[str, tuple[int, ...]]

@@ -1,7 +1,5 @@
 """Tensors that each run hands to the next."""
 
-from __future__ import annotations
-
 import math
 import threading
 import warnings

@@ -1,7 +1,5 @@
 """The positions at which a store runs, as a box of axes, and its elements as a block of a tensor."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise, permutations

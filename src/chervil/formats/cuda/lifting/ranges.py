@@ -1,7 +1,5 @@
 """What indices can be, as the threads and the loops' steps run along their axes."""
 
-from __future__ import annotations
-
 from collections.abc import Collection
 from itertools import count
 

@@ -1,7 +1,5 @@
 """Terms as tensors over a box: the graph operators that do what the threads would."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
 

@@ -3,8 +3,6 @@
 Threads that have no barrier may run in any order, so each sees the tensors as they were, and its own stores.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import combinations, count
@@ -48,7 +46,7 @@ class Tracer:
         for x, argument in zip(op.program.parameters, op.arguments):
             dtype, value = x.variable.dtype, argument
             if x.space is not None:
-                value = (tensor := operands[op.operand_of[x.space]]).size * tensor.dtype.itemsize
+                value = operands[op.operand_of[x.space]].nbytes
             if not dtypes.is_integer(dtype):
                 self._state[x.variable] = terms.number(np.array(value, f"i{dtype.itemsize}").view(dtype), dtype)
             else:
@@ -171,17 +169,10 @@ class Tracer:
 
         slack = self._slack(test_at(endless := ranges.axis(None)))
         assert isinstance(endless, Symbol)
-        fall, max_slack = (
-            dims.stride_of(-slack, endless),
-            ranges.extreme(dims.substitute(slack, {endless: 0}), high=True),
-        )
-        if (
-            fall is None
-            or max_slack is None
-            or axes_of(fall)
-            or not ranges.at_most(1, fall)
-            or not ranges.at_most(0, max_slack)
-        ):
+        fall = dims.stride_of(-slack, endless)
+        max_slack = ranges.extreme(dims.substitute(slack, {endless: 0}), high=True)
+        is_falling = fall is not None and not axes_of(fall) and ranges.at_most(1, fall)
+        if fall is None or max_slack is None or not (is_falling and ranges.at_most(0, max_slack)):
             raise NotLifted("the end of a loop is not a bound on its counter")
         terms.is_guessing, trips = was_guessing, max_slack // fall + 1
         if test_at(last := ranges.axis(trips + 1)) is not terms.holds(dims.substitute(slack, {endless: last})):
@@ -225,11 +216,8 @@ class Tracer:
         steps, sums = {}, {}
         for y, old in unknown.items():
             new = after[y]
-            if (
-                new
-                and new.function == old.function == "index"
-                and not dims.symbols_of(new.detail - old.detail) & stand_ins
-            ):
+            are_indices = new and new.function == old.function == "index"
+            if new and are_indices and not dims.symbols_of(new.detail - old.detail) & stand_ins:
                 steps[y] = new.detail - old.detail
             elif new and y.dtype != BOOL and (old.function == "index" or new.uses(old)) and _is_read_first(y, x):
                 sums[y] = terms.make("carried", (), y.dtype, next(self._counter))

@@ -7,10 +7,9 @@ from functools import reduce
 import numpy as np
 
 from chervil.formats.building.arithmetic import ACTIVATIONS, power_of, sign_of, softplus
-from chervil.formats.building.common import absolute
 from chervil.formats.nnef.registry import OPERATIONS, NnefCall, dtype_of, operation, tensor
 from chervil.ir import build, dtypes, ops
-from chervil.ir.build import Operand
+from chervil.ir.build import Operand, absolute
 from chervil.ir.graph import Value
 
 

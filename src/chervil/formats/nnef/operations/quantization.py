@@ -4,10 +4,10 @@ import numpy as np
 
 from chervil.errors import UnsupportedError
 from chervil.formats.building.arithmetic import sign_of
-from chervil.formats.building.common import absolute
 from chervil.formats.nnef.operations.pointwise import clamp, combined, log2, rounded
 from chervil.formats.nnef.registry import operation, tensor
 from chervil.ir import build, dtypes
+from chervil.ir.build import absolute
 from chervil.ir.graph import Value
 from chervil.ir.ops import expect
 

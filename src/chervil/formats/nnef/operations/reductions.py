@@ -3,11 +3,12 @@
 from collections.abc import Callable
 from functools import partial
 
-from chervil.formats.building.common import absolute, axes_of, merged
+from chervil.formats.building.common import axes_of, merged
 from chervil.formats.building.reductions import moments, nan_arg_reduce
 from chervil.formats.nnef.operations.pointwise import aligned, combined, of_one_type
 from chervil.formats.nnef.registry import OPERATIONS, Ints, operation
 from chervil.ir import build, ops
+from chervil.ir.build import absolute
 from chervil.ir.composites import Softmax
 from chervil.ir.graph import Value
 

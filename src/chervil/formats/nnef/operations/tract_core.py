@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from chervil.errors import UnsupportedError
 from chervil.formats.building.arithmetic import ACTIVATIONS, power_of
-from chervil.formats.building.common import axis_of, coordinates, take_along
-from chervil.formats.building.indexing import gather_tuples, index_tuples, top_k_of
+from chervil.formats.building.common import axis_of
+from chervil.formats.building.indexing import coordinates, gather_tuples, index_tuples, take_along, top_k_of
 from chervil.formats.building.matmul import einsum
 from chervil.formats.building.reductions import log_softmax
 from chervil.formats.building.shapes import arange

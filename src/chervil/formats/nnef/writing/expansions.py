@@ -5,10 +5,11 @@ from functools import partial
 
 import numpy as np
 
-from chervil.formats.building.common import both, logical_not, merged
+from chervil.formats.building.common import merged
 from chervil.formats.writing.expansions import pool_by_taps
 from chervil.formats.writing.functions import FORMULAS
 from chervil.ir import build, composites, dims, dtypes, ops
+from chervil.ir.build import both, logical_not
 from chervil.ir.dims import Dim
 from chervil.ir.graph import Node, Value
 

@@ -5,10 +5,10 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from chervil.formats.building.common import absolute, at_most, both, clamp
 from chervil.formats.onnx.parse import supported_type
 from chervil.formats.onnx.registry import OnnxCall, operator
 from chervil.ir import build, dtypes
+from chervil.ir.build import absolute, at_most, both, clamp
 from chervil.ir.dtypes import FLOAT32, OBJECT, DType
 from chervil.ir.graph import Value
 

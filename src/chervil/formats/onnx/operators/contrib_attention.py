@@ -6,13 +6,14 @@ from functools import reduce
 from typing import Any
 
 from chervil.formats.building import attention
-from chervil.formats.building.common import at_most, both, expect_rank, merged, onto, picked, resized, split
+from chervil.formats.building.common import expect_rank, merged, onto, picked, resized, split
 from chervil.formats.onnx.operators.casts import range_of
 from chervil.formats.onnx.operators.contrib import INT, INTS, contrib, refuse, standard_results
 from chervil.formats.onnx.operators.contrib_fused import plus
 from chervil.formats.onnx.operators.contrib_quantized import matmul_to_float
 from chervil.formats.onnx.registry import OnnxCall
 from chervil.ir import build, dims
+from chervil.ir.build import at_most, both
 from chervil.ir.dims import Dim
 from chervil.ir.dtypes import INT64
 from chervil.ir.graph import Value

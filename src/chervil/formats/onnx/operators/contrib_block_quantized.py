@@ -2,21 +2,12 @@
 
 import numpy as np
 
-from chervil.formats.building.common import (
-    at_most,
-    axis_of,
-    both,
-    expect_rank,
-    merged,
-    repeated,
-    resized,
-    unsqueezed,
-    widen,
-)
+from chervil.formats.building.common import axis_of, expect_rank, merged, repeated, resized, unsqueezed, widen
 from chervil.formats.onnx.operators.contrib import INT, contrib, refuse, standard
 from chervil.formats.onnx.operators.contrib_fused import plus
 from chervil.formats.onnx.registry import OnnxCall
 from chervil.ir import build, dims, dtypes
+from chervil.ir.build import at_most, both
 from chervil.ir.dtypes import INT32, INT64
 from chervil.ir.graph import Value
 from chervil.ir.ops import expect

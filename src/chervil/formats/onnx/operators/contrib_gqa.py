@@ -8,24 +8,14 @@ import numpy as np
 
 from chervil.errors import ModelError
 from chervil.formats.building import attention
-from chervil.formats.building.common import (
-    absolute,
-    both,
-    clamp,
-    expect_rank,
-    merged,
-    onto,
-    pad_or_crop,
-    picked,
-    resized,
-    take_along,
-    widen,
-)
+from chervil.formats.building.common import expect_rank, merged, onto, pad_or_crop, picked, resized, widen
+from chervil.formats.building.indexing import take_along
 from chervil.formats.building.region import Region
 from chervil.formats.onnx.operators.contrib import FLOAT, INT, contrib, refuse, standard
 from chervil.formats.onnx.operators.contrib_attention import attend, split_last
 from chervil.formats.onnx.registry import OnnxCall
 from chervil.ir import build, dims
+from chervil.ir.build import absolute, both, clamp
 from chervil.ir.dims import Dim
 from chervil.ir.dtypes import FLOAT32, INT64, DType
 from chervil.ir.graph import Value

@@ -6,12 +6,13 @@ from dataclasses import replace
 from chervil.errors import ModelError
 from chervil.formats.building import flow
 from chervil.formats.building.branches import either
-from chervil.formats.building.common import axis_of, both, expect_rank, flipped
+from chervil.formats.building.common import axis_of, expect_rank, flipped
 from chervil.formats.building.dispatch import ranked
 from chervil.formats.building.region import Region
 from chervil.formats.building.unranked import elements_of
 from chervil.formats.onnx.registry import OnnxCall, operator
 from chervil.ir import build
+from chervil.ir.build import both
 from chervil.ir.dtypes import BOOL, INT64, DType
 from chervil.ir.graph import Value
 from chervil.ir.ops import expect

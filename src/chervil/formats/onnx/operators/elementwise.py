@@ -6,11 +6,11 @@ from functools import partial, reduce
 import numpy as np
 
 from chervil.formats.building.arithmetic import ACTIVATIONS, floor_mod, power_of, sign_of
-from chervil.formats.building.common import at_most, both, clamp, onto
+from chervil.formats.building.common import onto
 from chervil.formats.building.strings import pairwise
 from chervil.formats.onnx.registry import OnnxCall, operator
 from chervil.ir import build, dtypes
-from chervil.ir.build import add, div, elementwise, equal, less, maximum, minimum, mul, where
+from chervil.ir.build import add, at_most, both, clamp, div, elementwise, equal, less, maximum, minimum, mul, where
 from chervil.ir.dtypes import BOOL, FLOAT64
 from chervil.ir.graph import Value
 

@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 
 from chervil.errors import ModelError
-from chervil.formats.building.common import at_most, axis_of, expect_rank, merged, widen
+from chervil.formats.building.common import axis_of, expect_rank, merged, widen
 from chervil.formats.building.converters import optional
 from chervil.formats.building.indexing import top_k_of
 from chervil.formats.onnx.parse import bits_of, supported_type
 from chervil.formats.onnx.registry import OnnxCall, operator
 from chervil.ir import build, dims, dtypes, ops
+from chervil.ir.build import at_most
 from chervil.ir.composites import Softmax
 from chervil.ir.dims import Dim
 from chervil.ir.dtypes import BOOL, FLOAT32, INT64, DType

@@ -3,17 +3,8 @@
 from collections.abc import Sequence
 
 from chervil.formats.building import indexing
-from chervil.formats.building.common import (
-    axis_of,
-    coordinates,
-    expect_rank,
-    full,
-    merged,
-    picked,
-    take_along,
-    unsqueezed,
-    widen,
-)
+from chervil.formats.building.common import axis_of, expect_rank, full, merged, picked, unsqueezed, widen
+from chervil.formats.building.indexing import coordinates, take_along
 from chervil.formats.onnx.registry import OnnxCall, operator
 from chervil.ir import build, dims, dtypes
 from chervil.ir.dtypes import BOOL, INT64

@@ -1,11 +1,12 @@
 """Batch, layer, group and other normalisations."""
 
-from chervil.formats.building.common import absolute, along, axis_of, expect_rank, merged, onto, repeated, widen
+from chervil.formats.building.common import along, axis_of, expect_rank, merged, onto, repeated, widen
 from chervil.formats.building.reductions import moments
 from chervil.formats.onnx.operators.reductions import norm
 from chervil.formats.onnx.parse import supported_type
 from chervil.formats.onnx.registry import OnnxCall, operator
 from chervil.ir import build, dims
+from chervil.ir.build import absolute
 from chervil.ir.composites import Normalize
 from chervil.ir.graph import Value
 

@@ -2,13 +2,14 @@
 
 import numpy as np
 
-from chervil.formats.building.common import along, axis_of, clamp, onto, repeated, widen
+from chervil.formats.building.common import along, axis_of, onto, repeated, widen
 from chervil.formats.building.matmul import matmul
 from chervil.formats.onnx.operators.casts import range_of, to_narrow_float
 from chervil.formats.onnx.operators.windows import conv
 from chervil.formats.onnx.parse import supported_type
 from chervil.formats.onnx.registry import OnnxCall, operator
 from chervil.ir import build, dtypes
+from chervil.ir.build import clamp
 from chervil.ir.dtypes import FLOAT32, INT32, DType
 from chervil.ir.graph import Value
 from chervil.ir.ops import expect

@@ -8,7 +8,7 @@ from typing import TypeAlias
 from chervil.errors import ModelError
 from chervil.formats.building import flow
 from chervil.formats.building.arithmetic import ACTIVATIONS
-from chervil.formats.building.common import clamp, expect_rank, flipped, full, picked, resized
+from chervil.formats.building.common import expect_rank, flipped, full, picked, resized
 from chervil.formats.building.converters import optional
 from chervil.formats.building.indexing import reversed_sequences
 from chervil.formats.building.region import Region
@@ -16,7 +16,7 @@ from chervil.formats.onnx.operators.contrib import FLOAT, FLOATS, INT, STRINGS, 
 from chervil.formats.onnx.operators.contrib_quantized import dynamic_matmul
 from chervil.formats.onnx.registry import OnnxCall, operator
 from chervil.ir import build
-from chervil.ir.build import add, mul, sub
+from chervil.ir.build import add, clamp, mul, sub
 from chervil.ir.dims import Dim
 from chervil.ir.dtypes import INT64
 from chervil.ir.graph import Value

@@ -5,10 +5,11 @@ from functools import partial
 
 import numpy as np
 
-from chervil.formats.building.common import absolute, axes_of, axis_of, expect_rank, merged, resized
+from chervil.formats.building.common import axes_of, axis_of, expect_rank, merged, resized
 from chervil.formats.building.reductions import arg_reduce, log_softmax, prefix_scan
 from chervil.formats.onnx.registry import OnnxCall, operator
 from chervil.ir import build, dtypes, ops
+from chervil.ir.build import absolute
 from chervil.ir.composites import Softmax
 from chervil.ir.graph import Value
 from chervil.ir.ops import expect

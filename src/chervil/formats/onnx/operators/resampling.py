@@ -8,25 +8,13 @@ from functools import reduce
 import numpy as np
 
 from chervil.errors import ModelError
-from chervil.formats.building.common import (
-    absolute,
-    at_most,
-    axes_of,
-    both,
-    clamp,
-    expect_rank,
-    full,
-    picked,
-    repeated,
-    resized,
-    widen,
-)
+from chervil.formats.building.common import axes_of, expect_rank, full, picked, repeated, resized, widen
 from chervil.formats.building.converters import optional
 from chervil.formats.building.interpolation import as_float, interpolate, tap_weights, taps_around
 from chervil.formats.building.region import Region
 from chervil.formats.onnx.registry import OnnxCall, operator
 from chervil.ir import build, dims, dtypes
-from chervil.ir.build import add, div, elementwise, mul, sub, where
+from chervil.ir.build import absolute, add, at_most, both, clamp, div, elementwise, mul, sub, where
 from chervil.ir.dims import Dim
 from chervil.ir.dtypes import FLOAT32, FLOAT64, INT64
 from chervil.ir.graph import Value

@@ -6,21 +6,13 @@ from itertools import permutations
 import numpy as np
 
 from chervil.errors import ModelError
-from chervil.formats.building.common import (
-    at_most,
-    axes_of,
-    axis_of,
-    expect_rank,
-    pad_or_crop,
-    resized,
-    split,
-    unsqueezed,
-)
+from chervil.formats.building.common import axes_of, axis_of, expect_rank, pad_or_crop, resized, split, unsqueezed
 from chervil.formats.building.region import Region
 from chervil.formats.building.shapes import arange, pad_with_mode, reshaped, sliced, squeezed, tiled
 from chervil.formats.onnx.parse import supported_type
 from chervil.formats.onnx.registry import OnnxCall, operator
 from chervil.ir import build, dims, dtypes
+from chervil.ir.build import at_most
 from chervil.ir.dims import Dim, Shape
 from chervil.ir.dtypes import FLOAT32, INT64
 from chervil.ir.graph import Value

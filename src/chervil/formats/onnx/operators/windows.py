@@ -7,20 +7,11 @@ from itertools import product
 
 from chervil.errors import ModelError, UnsupportedError
 from chervil.formats.building import windows
-from chervil.formats.building.common import (
-    absolute,
-    both,
-    clamp,
-    expect_rank,
-    full,
-    pad_or_crop,
-    picked,
-    resized,
-    unsqueezed,
-)
+from chervil.formats.building.common import expect_rank, full, pad_or_crop, picked, resized, unsqueezed
 from chervil.formats.onnx.operators.casts import range_of
 from chervil.formats.onnx.registry import OnnxCall, operator
 from chervil.ir import build, dims, dtypes, ops
+from chervil.ir.build import absolute, both, clamp
 from chervil.ir.dims import Dim, Shape
 from chervil.ir.dtypes import INT64
 from chervil.ir.graph import Value

@@ -5,10 +5,10 @@ import math
 import numpy as np
 
 from chervil.errors import UnsupportedError
-from chervil.formats.building.common import both, resized, widen
+from chervil.formats.building.common import resized, widen
 from chervil.formats.stablehlo.convert import HloCall, operator
 from chervil.ir import build, dtypes, ops
-from chervil.ir.build import add, cast, constant, elementwise, less, mul, sub, where
+from chervil.ir.build import add, both, cast, constant, elementwise, less, mul, sub, where
 from chervil.ir.dtypes import BOOL, DType
 from chervil.ir.graph import Value
 

@@ -9,14 +9,14 @@ import numpy as np
 
 from chervil.errors import UnsupportedError
 from chervil.formats.building.arithmetic import expm1, sign_of
-from chervil.formats.building.common import absolute, at_most, both, clamp, widen
+from chervil.formats.building.common import widen
 from chervil.formats.stablehlo.convert import HloCall, operator
 from chervil.formats.stablehlo.operators.bits import is_real, ordinal, signed_bits, width_of
 from chervil.formats.stablehlo.operators.shapes import placed
 from chervil.formats.stablehlo.parse import expansion
 from chervil.formats.stablehlo.size_idioms import floored, larger, unequal
 from chervil.ir import build, dtypes, ops
-from chervil.ir.build import add, cast, div, elementwise, equal, less, mul, sub, where
+from chervil.ir.build import absolute, add, at_most, both, cast, clamp, div, elementwise, equal, less, mul, sub, where
 from chervil.ir.dtypes import BOOL, FLOAT64
 from chervil.ir.graph import Value
 

@@ -6,13 +6,14 @@ from functools import reduce
 import numpy as np
 
 from chervil.formats.building import flow
-from chervil.formats.building.common import at_most, both, clamp, full, merged, picked, widen
+from chervil.formats.building.common import full, merged, picked, widen
 from chervil.formats.building.region import FAR, Region
 from chervil.formats.stablehlo.convert import HloCall, operator
 from chervil.formats.stablehlo.operators.reductions import plain_reductions
 from chervil.formats.stablehlo.operators.shapes import placed
 from chervil.formats.stablehlo.program import HloBlock
 from chervil.ir import build, dims, dtypes, ops
+from chervil.ir.build import at_most, both, clamp
 from chervil.ir.dims import Dim
 from chervil.ir.dtypes import INT64
 from chervil.ir.graph import Value

@@ -1,13 +1,13 @@
 """Sorting by any comparator, and the largest elements."""
 
 from chervil.formats.building import flow
-from chervil.formats.building.common import at_most, both, take_along, widen
-from chervil.formats.building.indexing import top_k_of
+from chervil.formats.building.common import widen
+from chervil.formats.building.indexing import take_along, top_k_of
 from chervil.formats.building.region import Region
 from chervil.formats.stablehlo.convert import HloCall, operator
 from chervil.formats.stablehlo.operators.bits import is_real, ordinal
 from chervil.ir import build
-from chervil.ir.build import elementwise, equal, less, where
+from chervil.ir.build import at_most, both, elementwise, equal, less, where
 from chervil.ir.dtypes import INT32, INT64
 from chervil.ir.graph import Value
 

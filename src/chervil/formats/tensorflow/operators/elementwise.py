@@ -7,7 +7,7 @@ from functools import partial, reduce
 import numpy as np
 
 from chervil.formats.building.arithmetic import ACTIVATIONS, expm1, floor_mod, power_of, sign_of, softplus
-from chervil.formats.building.common import absolute, both, clamp, full, logical_not, resized, widen
+from chervil.formats.building.common import full, resized, widen
 from chervil.formats.building.strings import pairwise
 from chervil.formats.tensorflow.idioms import ERFC_OF_GELU
 from chervil.formats.tensorflow.registry import TfCall, operator
@@ -53,7 +53,7 @@ def _atan2(y: Value, x: Value) -> Value:
     def is_negative(z: Value) -> Value:
         return less(where(equal(z, 0), div(1, z), z), 0)  # -0.0 too
 
-    across, up = absolute(x), absolute(y)
+    across, up = build.absolute(x), build.absolute(y)
     angle = where(equal(up, 0), up, elementwise("atan", where(equal(up, across), 1, div(up, across))))
     angle = where(build.is_nan(x), x, where(is_negative(x), sub(math.pi, angle), angle))
     return where(is_negative(y), elementwise("neg", angle), angle)
@@ -71,14 +71,14 @@ def _erfc(x: Value) -> Value:
 
 
 def _shift(function: str, x: Value, count: Value) -> Value:
-    return elementwise(function, x, clamp(count, 0, 8 * x.dtype.itemsize - 1))
+    return elementwise(function, x, build.clamp(count, 0, 8 * x.dtype.itemsize - 1))
 
 
 _FORMULAS: Mapping[str, Callable[..., Value]] = {
     **{name: partial(elementwise, function) for name, function in _PRIMITIVES.items()},
     "AddN": lambda *terms: reduce(add, terms),
     "Atan2": _atan2,
-    "ClipByValue": clamp,
+    "ClipByValue": build.clamp,
     "DivNoNan": lambda a, b: _unless_zero(b, div(a, b)),
     "Elu": lambda x: ACTIVATIONS["Elu"](x, 1),
     "Erfc": _erfc,
@@ -87,8 +87,8 @@ _FORMULAS: Mapping[str, Callable[..., Value]] = {
     "Greater": lambda a, b: less(b, a),
     "GreaterEqual": lambda a, b: elementwise("le", b, a),
     "Inv": lambda x: div(1, x),
-    "IsFinite": lambda x: less(absolute(build.rounded(x)), np.inf),
-    "IsInf": lambda x: equal(absolute(build.rounded(x)), np.inf),
+    "IsFinite": lambda x: less(build.absolute(build.rounded(x)), np.inf),
+    "IsInf": lambda x: equal(build.absolute(build.rounded(x)), np.inf),
     "IsNan": build.is_nan,
     "LeftShift": partial(_shift, "shl"),
     "MulNoNan": lambda a, b: _unless_zero(b, mul(a, b)),
@@ -96,7 +96,7 @@ _FORMULAS: Mapping[str, Callable[..., Value]] = {
     "Pow": power_of,
     "Reciprocal": lambda x: div(1, x),
     "Relu": lambda x: maximum(x, 0),
-    "Relu6": lambda x: clamp(x, 0, 6),
+    "Relu6": lambda x: build.clamp(x, 0, 6),
     "RightShift": partial(_shift, "shr"),
     "Round": lambda x: x if dtypes.is_integer(x.dtype) else elementwise("round", x),
     "Rsqrt": lambda x: div(1, build.sqrt(x)),
@@ -124,7 +124,7 @@ def formula(call: TfCall, *operands: Value) -> Value:
 @operator("Equal", "NotEqual")
 def equality(call: TfCall, a: Value, b: Value) -> Value:
     same = pairwise(call.region, "string_equal", BOOL, a, b) if a.dtype == OBJECT else equal(a, b)
-    return same if call.op == "Equal" else logical_not(same)
+    return same if call.op == "Equal" else build.logical_not(same)
 
 
 @operator("FloorMod")
@@ -141,7 +141,7 @@ def floor_division(call: TfCall, a: Value, b: Value) -> Value:
         sizes = np.asarray(left // right, object)
         return build.cast(build.sizes(list(sizes.flat), sizes.shape), a.dtype)
     rest = elementwise("rem", a, b)
-    rounded_up = both(logical_not(equal(rest, 0)), elementwise("xor", less(rest, 0), less(b, 0)))
+    rounded_up = build.both(build.logical_not(equal(rest, 0)), elementwise("xor", less(rest, 0), less(b, 0)))
     return sub(div(a, b), build.cast(rounded_up, a.dtype))
 
 
@@ -182,7 +182,7 @@ def bitcast(call: TfCall, x: Value) -> Value:
 @operator("Bucketize")
 def bucketize(call: TfCall, x: Value) -> Value:
     limits = call["boundaries"] if dtypes.is_float(x.dtype) else np.ceil(call["boundaries"])
-    passed = logical_not(less(resized(x, x.rank, 1), build.constant(limits, x.dtype)))
+    passed = build.logical_not(less(resized(x, x.rank, 1), build.constant(limits, x.dtype)))
     return build.reshape(build.reduce("add", build.cast(passed, INT32), [x.rank]), x.shape)
 
 
@@ -192,9 +192,9 @@ def fake_quant(call: TfCall, x: Value, *bounds: Value) -> Value:
     low, high = bounds or (build.constant(call.get(name, limit), x.dtype) for name, limit in (("min", -6), ("max", 6)))
     first, last = int(call.get("narrow_range", False)), 2 ** call.get("num_bits", 8) - 1
     scale = div(sub(high, low), last - first)
-    zero = _half_up(clamp(sub(first, div(low, scale)), first, last))
+    zero = _half_up(build.clamp(sub(first, div(low, scale)), first, last))
     low, high = mul(sub(first, zero), scale), mul(sub(last, zero), scale)
-    steps = _half_up(mul(sub(clamp(x, low, high), low), div(1, scale)))
+    steps = _half_up(mul(sub(build.clamp(x, low, high), low), div(1, scale)))
     return _unless_zero(scale, add(mul(steps, scale), low))
 
 

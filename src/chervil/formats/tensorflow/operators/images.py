@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 
 from chervil.errors import UnsupportedError
-from chervil.formats.building.common import at_most, both, clamp, expect_rank, merged, picked, repeated, resized, widen
+from chervil.formats.building.common import expect_rank, merged, picked, repeated, resized, widen
 from chervil.formats.building.interpolation import as_float, interpolate, tap_weights, taps_around
 from chervil.formats.building.region import Region
 from chervil.formats.tensorflow.registry import TfCall, operator
 from chervil.ir import build, dims
-from chervil.ir.build import add, div, elementwise, mul, sub, where
+from chervil.ir.build import add, at_most, both, clamp, div, elementwise, mul, sub, where
 from chervil.ir.dims import Dim
 from chervil.ir.dtypes import FLOAT32, INT32, INT64
 from chervil.ir.graph import Value

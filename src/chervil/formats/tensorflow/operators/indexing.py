@@ -5,9 +5,10 @@ from collections.abc import Mapping
 import numpy as np
 
 from chervil.formats.building import indexing
-from chervil.formats.building.common import at_most, axis_of, both, expect_rank, full, merged, pad_or_crop, resized
+from chervil.formats.building.common import axis_of, expect_rank, full, merged, pad_or_crop, resized
 from chervil.formats.tensorflow.registry import TfCall, operator
 from chervil.ir import build, dtypes, ops
+from chervil.ir.build import at_most, both
 from chervil.ir.dims import Dim
 from chervil.ir.dtypes import INT32, INT64
 from chervil.ir.graph import Value

@@ -5,24 +5,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from chervil.errors import InputError
-from chervil.formats.building.common import (
-    at_most,
-    axes_of,
-    axis_of,
-    both,
-    expect_rank,
-    flipped,
-    merged,
-    picked,
-    resized,
-    split,
-    unsqueezed,
-    widen,
-)
+from chervil.formats.building import common
 from chervil.formats.building.region import FAR
 from chervil.formats.building.shapes import arange, pad_with_mode, reshaped, sliced, squeezed, tiled
 from chervil.formats.tensorflow.registry import Item, TfCall, operator
 from chervil.ir import build, dims, dtypes
+from chervil.ir.build import at_most, both
 from chervil.ir.dims import Dim
 from chervil.ir.dtypes import INT32, INT64, OBJECT
 from chervil.ir.graph import Value
@@ -69,7 +57,7 @@ def range_(call: TfCall, start: Value, limit: Value, step: Value) -> Value:
     if not dtypes.is_float(start.dtype):
         return arange(call.region, start, limit, step)
     # The length is rounded in the operands' own type: from 0 to 1 by 0.01 it is 100, but 101 in float64.
-    first, last, stride = (build.reshape(widen(x), ()) for x in (start, limit, step))
+    first, last, stride = (build.reshape(common.widen(x), ()) for x in (start, limit, step))
     expect(call.region.folder.static(stride) != 0, "the step of a range cannot be 0")
     steps = build.elementwise("ceil", build.div(build.sub(last, first), stride))
     length = call.region.size(build.maximum(build.cast(steps, INT64), 0), "the length of a range")
@@ -78,7 +66,7 @@ def range_(call: TfCall, start: Value, limit: Value, step: Value) -> Value:
 
 @operator("Reshape")
 def reshape(call: TfCall, x: Value, shape: Value) -> Value:
-    return reshaped(call.region, x, merged(shape, 0))
+    return reshaped(call.region, x, common.merged(shape, 0))
 
 
 @operator("Squeeze")
@@ -88,12 +76,14 @@ def squeeze(call: TfCall, x: Value) -> Value:
 
 @operator("ExpandDims")
 def expand_dims(call: TfCall, x: Value, axis: Value) -> Value:
-    return unsqueezed(x, call.axis(axis, x.rank + 1))
+    return common.unsqueezed(x, call.axis(axis, x.rank + 1))
 
 
 @operator("Transpose")
 def transpose(call: TfCall, x: Value, order: Value) -> Value:
-    expect(len(axes := axes_of(call.region.ints(order, "the permutation"), x.rank)) == x.rank, "an axis is missing")
+    expect(
+        len(axes := common.axes_of(call.region.ints(order, "the permutation"), x.rank)) == x.rank, "an axis is missing"
+    )
     return build.transpose(x, axes)
 
 
@@ -124,14 +114,14 @@ def concat(call: TfCall, *operands: Value) -> Value:
 
 @operator("Pack")
 def pack(call: TfCall, *parts: Value) -> Value:
-    axis = axis_of(call.get("axis", 0), parts[0].rank + 1)
-    return build.concat([unsqueezed(x, axis) for x in parts], axis)
+    axis = common.axis_of(call.get("axis", 0), parts[0].rank + 1)
+    return build.concat([common.unsqueezed(x, axis) for x in parts], axis)
 
 
 @operator("Unpack")
 def unpack(call: TfCall, x: Value) -> list[Value]:
-    axis = axis_of(call.get("axis", 0), x.rank)
-    return [resized(part, axis) for part in _parts(call, x, axis, [1] * call["num"])]
+    axis = common.axis_of(call.get("axis", 0), x.rank)
+    return [common.resized(part, axis) for part in _parts(call, x, axis, [1] * call["num"])]
 
 
 @operator("Split")
@@ -150,7 +140,7 @@ def split_v(call: TfCall, x: Value, lengths: Value, axis_value: Value) -> list[V
 
 def _parts(call: TfCall, x: Value, axis: int, sizes: Sequence[Dim]) -> list[Value]:
     call.region.require(dims.total(sizes), "equals", x.shape[axis], "the sum of the sizes of the parts")
-    return split(x, axis, sizes)
+    return common.split(x, axis, sizes)
 
 
 @operator("Slice")
@@ -181,13 +171,15 @@ def strided_slice(call: TfCall, x: Value, begin: Value, end: Value, strides: Val
         if marks("ellipsis", i):
             axis += unnamed
         elif marks("new_axis", i):
-            x, axis = unsqueezed(x, axis), axis + 1
+            x, axis = common.unsqueezed(x, axis), axis + 1
         elif marks("shrink_axis", i):
-            x = picked(x, axis, first if region.usually(0, first) else first + x.shape[axis] * dims.less(first, 0))
+            x = common.picked(
+                x, axis, first if region.usually(0, first) else first + x.shape[axis] * dims.less(first, 0)
+            )
         else:
             is_length = call.get("offset")  # only in TFLite: `last` is counted from `first`
             if step < 0:  # counted from the other end, the bounds are clamped as in Python
-                x, first, last = flipped(x, axis), -1 - first, -last if is_length else -1 - last
+                x, first, last = common.flipped(x, axis), -1 - first, -last if is_length else -1 - last
             first = 0 if marks("begin", i) else first
             if is_length:
                 first += x.shape[axis] * dims.less(first, 0)
@@ -199,14 +191,14 @@ def strided_slice(call: TfCall, x: Value, begin: Value, end: Value, strides: Val
 
 @operator("ReverseV2")
 def reverse(call: TfCall, x: Value, axes: Value) -> Value:
-    return flipped(x, *axes_of(call.region.ints(axes, "the axes"), x.rank))
+    return common.flipped(x, *common.axes_of(call.region.ints(axes, "the axes"), x.rank))
 
 
 @operator("Roll")
 def roll(call: TfCall, x: Value, shifts: Value, axes: Value) -> Value:
     amounts = call.region.sizes(shifts, "the shifts", signed=True)
     for amount, number in zip(amounts, call.region.ints(axes, "the axes"), strict=True):
-        axis = axis_of(number, x.rank)
+        axis = common.axis_of(number, x.rank)
         cut = dims.mod(-amount, dims.maximum(size := x.shape[axis], 1))
         x = build.concat([build.slice_axis(x, axis, cut, size - cut), build.slice_axis(x, axis, 0, cut)], axis)
     return x
@@ -230,7 +222,7 @@ def mirror_pad(call: TfCall, x: Value, amounts: Value) -> Value:
 
 @operator("DepthToSpace", "SpaceToDepth")
 def blocks(call: TfCall, x: Value) -> Value:
-    expect_rank(x, 4, 4)
+    common.expect_rank(x, 4, 4)
     channels = call.choice("data_format", ("NHWC", "NCHW"), "NHWC").index("C")
     x, b = build.move_axis(x, channels, 3), call["block_size"]
     n, h, w, c = x.shape
@@ -249,18 +241,20 @@ def space_to_batch(call: TfCall, x: Value, block: Value, amounts: Value) -> Valu
     x = build.pad(x, [(0, 0), *_pairs(call, amounts, count), *[(0, 0)] * len(rest)])
     x = build.reshape(x, (x.shape[0], *(n for size, b in zip(x.shape[1:], sides) for n in (size // b, b)), *rest))
     end = 1 + 2 * count
-    return merged(build.transpose(x, [*range(2, end, 2), 0, *range(1, end, 2), *range(end, x.rank)]), 0, count + 1)
+    return common.merged(
+        build.transpose(x, [*range(2, end, 2), 0, *range(1, end, 2), *range(end, x.rank)]), 0, count + 1
+    )
 
 
 @operator("BatchToSpaceND")
 def batch_to_space(call: TfCall, x: Value, block: Value, crops: Value) -> Value:
     sides = call.region.ints(block, "the block")
     count = len(sides)
-    x = resized(x, 0, *sides, x.shape[0] // dims.product(sides))
+    x = common.resized(x, 0, *sides, x.shape[0] // dims.product(sides))
     interleaved = [axis for i in range(count) for axis in (count + 1 + i, i)]
     x = build.transpose(x, [count, *interleaved, *range(2 * count + 1, x.rank)])
     for axis, (before, after) in enumerate(_pairs(call, crops, count), 1):
-        x = merged(x, axis, axis + 2)
+        x = common.merged(x, axis, axis + 2)
         x = build.slice_axis(x, axis, before, x.shape[axis] - before - after)
     return x
 
@@ -272,7 +266,7 @@ def _diagonals(rows: Dim, columns: Dim) -> Value:
 
 @operator("MatrixBandPart")
 def band_part(call: TfCall, x: Value, lower: Value, upper: Value) -> Value:
-    expect_rank(x, 2)
+    common.expect_rank(x, 2)
     diagonal = build.cast(_diagonals(*x.shape[-2:]), lower.dtype)
 
     def within(distance: Value, limit: Value) -> Value:
@@ -299,4 +293,4 @@ def set_diag(call: TfCall, x: Value, diagonal: Value, k: Value | None = None) ->
 
 def _with_diagonal(diagonal: Value, rows: Dim, columns: Dim, others: build.Operand) -> Value:
     row = build.pad(diagonal, [*[(0, 0)] * (diagonal.rank - 1), (0, columns - diagonal.shape[-1])])
-    return build.where(build.equal(_diagonals(rows, columns), 0), unsqueezed(row, row.rank - 1), others)
+    return build.where(build.equal(_diagonals(rows, columns), 0), common.unsqueezed(row, row.rank - 1), others)

@@ -4,13 +4,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from chervil.errors import UnsupportedError
-from chervil.formats.building.common import absolute, expect_rank, full, pad_or_crop, picked
+from chervil.formats.building.common import expect_rank, full, pad_or_crop, picked
 from chervil.formats.building.converters import Registry
 from chervil.formats.building.region import Region
 from chervil.formats.tensorflow.program import ComplexType
 from chervil.formats.tensorflow.registry import OPERATORS, Converter, Handle, Item, TfCall
 from chervil.ir import build, dtypes
-from chervil.ir.build import add, div, elementwise, mul, sub
+from chervil.ir.build import absolute, add, div, elementwise, mul, sub
 from chervil.ir.dims import Dim
 from chervil.ir.dtypes import OBJECT
 from chervil.ir.graph import Value

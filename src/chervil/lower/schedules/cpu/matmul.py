@@ -38,7 +38,7 @@ class CpuMatMul(Op):
     block_bytes: int  # of B, that stay in the core's cache while the rows of A stream past
 
     def infer(self, *inputs: TensorType) -> TensorType:
-        return im2col.product_type(inputs[0], inputs[1], self.k_rank, self.n)
+        return im2col.result_type(inputs[0], inputs[1], self.k_rank, self.n)
 
     @property
     def label(self) -> str:

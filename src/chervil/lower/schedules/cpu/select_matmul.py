@@ -39,8 +39,8 @@ def from_conv(conv: ops.Conv, x: Value, w: Value, target: CpuTarget, choice: Cho
 
 def _implicit_gemm(conv: ops.Conv, x: Value, w: Value, target: CpuTarget, choice: Choice) -> Value:
     """The im2col matrix is a view, so nothing is copied but a padded input."""
-    gemm = im2col.ConvAsProduct(conv, x.type, w.type)
-    layer = _MatMulBuilder("conv", gemm.depth_rank, target, choice)
+    gemm = im2col.ImplicitGemm(conv, x.type, w.type)
+    layer = _MatMulBuilder("conv", gemm.k_rank, target, choice)
     if narrow := dot_operands.narrowed(x, w, target):
         a = gemm.left(dot_operands.a_words(build.pad(narrow.a, gemm.pads, narrow.zero), conv.groups, narrow.zero))
         return gemm.result(layer.on_integers(a, gemm.right(im2col.filled(w, 1, narrow.microkernel.k_per_word)), narrow))
@@ -63,7 +63,7 @@ class _MatMulBuilder:
         blocks = weights.quantized(b)
         if blocks is None or (self.k_rank > 1 and blocks.length != b.shape[-2]):
             return self.apply("", FMA, a, weights.narrowest(b))
-        values = blocks.codes
+        values = blocks.integers
         if self.k_rank == 1:
             a = build.reshape(a, (*a.shape[:-1], a.shape[-1] // blocks.length, blocks.length))
             if blocks.length % loops.UNROLLED == 0 and values.max() < 16:

@@ -62,9 +62,8 @@ class GpuBuilder(Builder):
         outer = self._repeats
         count = 0 if outer == 0 else dims.maximum(dims.minimum(*filter(self._is_uniform, counts)), 0)
         self.trip_count += outer * (count + 1)
-        self._repeats = outer * (
-            count + 1
-        )  # the iteration that ends a loop may enter those inside it, with no thread active
+        # The iteration that ends a loop may enter those inside it, with no thread active.
+        self._repeats = outer * (count + 1)
         with super().loop(start, stop, extent) as position:
             yield position
         self._repeats = outer

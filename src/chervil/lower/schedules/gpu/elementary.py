@@ -157,9 +157,8 @@ def _rem(x: Reg, y: Reg) -> Reg:
     subnormal = (times(power, a) << (low - 1).at_most(31).cast(_UINT32)).cast(INT32)
     size = (size.equals(0) | ((size >> 23) + low <= 150)).select(subnormal, scaled).bitcast(FLOAT32)
     defined = (abs(x) < math.inf) & y.equals(y) & ~b.equals(0)
-    return defined.select(
-        ((x.bitcast(INT32) & 0x7FFFFFFF) < (y.bitcast(INT32) & 0x7FFFFFFF)).select(x, with_sign_of(x, size)), math.nan
-    )
+    is_smaller = (x.bitcast(INT32) & 0x7FFFFFFF) < (y.bitcast(INT32) & 0x7FFFFFFF)
+    return defined.select(is_smaller.select(x, with_sign_of(x, size)), math.nan)
 
 
 FUNCTIONS: dict[Opcode, Callable[..., Reg]] = {

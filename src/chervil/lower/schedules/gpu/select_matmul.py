@@ -29,7 +29,7 @@ class GpuMatMul(views.ReadsPadding):
     group_size: int = 0
 
     def infer(self, *inputs: TensorType) -> TensorType:
-        return replace(im2col.product_type(inputs[0], inputs[1], self.k_rank, self.n), dtype=self.dtype)
+        return replace(im2col.result_type(inputs[0], inputs[1], self.k_rank, self.n), dtype=self.dtype)
 
     @property
     def label(self) -> str:
@@ -44,13 +44,13 @@ def from_matmul(a: Value, b: Value, target: GpuTarget) -> Value:
 
 
 def from_conv(conv: ops.Conv, x: Value, w: Value, target: GpuTarget) -> Value:
-    gemm = im2col.ConvAsProduct(conv, x.type, w.type)
+    gemm = im2col.ImplicitGemm(conv, x.type, w.type)
     x = views.before_upcast(x)
     padded = build.pad(x, gemm.pads)
     # Filling a shared tile tests each element for padding once. Without one the test would be in the innermost loop.
     if padded is not x and not target.tuning.block_k:
         padded = views.stored(padded)
-    return gemm.result(_tiled("conv", gemm.left(padded), gemm.depth_rank, gemm.right(w), target))
+    return gemm.result(_tiled("conv", gemm.left(padded), gemm.k_rank, gemm.right(w), target))
 
 
 def _tiled(kind: str, a: Value, k_rank: int, b: Value, target: GpuTarget) -> Value:
@@ -58,7 +58,7 @@ def _tiled(kind: str, a: Value, k_rank: int, b: Value, target: GpuTarget) -> Val
     op, matrices = GpuMatMul(kind, k_rank, b.shape[-1], t, b.dtype), [weights.min_bytes(b)]
     if blocks := weights.quantized(b):
         op = replace(op, kind=f"{kind}_dequantizing", group_size=blocks.length)
-        matrices = [build.constant(x) for x in (blocks.codes, blocks.scales, blocks.offsets)]
+        matrices = [build.constant(x) for x in (blocks.integers, blocks.scales, blocks.offsets)]
     return build.apply(op, a, *(views.stored(im2col.packed(x, t.block_n)) for x in matrices))
 
 

@@ -15,7 +15,7 @@ _PANEL = 64  # shards of a multiple of so many columns need little padding
 
 def split_weights(op: Op, inputs: Sequence[Value], limit: int) -> Value | None:
     """The result from smaller weights, or None. A shard that is still too large is split again along another axis."""
-    large = [_nbytes(x) > limit and weights.is_constant(x) for x in inputs]
+    large = [estimate(x.type.nbytes) > limit and weights.is_constant(x) for x in inputs]
     match op:
         case ops.MatMul() if any(large):
             return _matmul(inputs[0], inputs[1], int(large[1]), limit)
@@ -26,14 +26,10 @@ def split_weights(op: Op, inputs: Sequence[Value], limit: int) -> Value | None:
     return None
 
 
-def _nbytes(x: Value) -> int:
-    return estimate(x.type.size) * x.dtype.itemsize
-
-
 def _shards(x: Value, axis: int, limit: int, unit: int = 1) -> Iterator[tuple[int, int]]:
     """The start and the length of each, in multiples of `unit`."""
     size = estimate(x.shape[axis])
-    step = max(limit * size // _nbytes(x) // unit, 1) * unit
+    step = max(limit * size // estimate(x.type.nbytes) // unit, 1) * unit
     step -= step % _PANEL if step > _PANEL and unit == 1 else 0
     return ((start, min(step, size - start)) for start in range(0, size, step))
 
@@ -74,7 +70,7 @@ def _conv(conv: ops.Conv, x: Value, w: Value, limit: int) -> Value | None:
 def _gather(table: Value, indices: Sequence[Value], axis: int, limit: int) -> Value:
     indexed = range(axis, axis + len(indices))
     free = max((n for n in range(table.rank) if n not in indexed), key=lambda n: estimate(table.shape[n]), default=None)
-    if free is not None and _nbytes(table) <= limit * estimate(table.shape[free]):
+    if free is not None and estimate(table.type.nbytes) <= limit * estimate(table.shape[free]):
         shards = (views.stored(build.slice_axis(table, free, *x)) for x in _shards(table, free, limit))
         parts = [build.gather(shard, indices, axis) for shard in shards]
         return build.concat(parts, free if free < axis else free + parts[0].rank - table.rank)

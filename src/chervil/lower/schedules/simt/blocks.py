@@ -1,7 +1,5 @@
 """Runs the phases of one block, on a GPU and on a CPU."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Sequence
 from functools import partial

@@ -1,7 +1,5 @@
 """A hand-written kernel's accesses. Each is bounds-checked, and a bad one touches nothing and fails the run."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from functools import reduce
 from operator import or_

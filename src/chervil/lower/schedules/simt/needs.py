@@ -1,7 +1,5 @@
 """What a hand-written kernel needs of a device: the layout of its memory, and what rules a GPU out."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass

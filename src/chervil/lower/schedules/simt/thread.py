@@ -1,7 +1,5 @@
 """Writes what one thread does between two barriers."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -30,7 +28,7 @@ class ThreadWriter(ABC):
     def __init__(self, needs: Needs, operands: Sequence[TensorType], b: Builder, target: Target) -> None:
         self.needs, self.b, self._target = needs, b, target
         self.faults = FaultRecorder(b)
-        self.nbytes = [x.size * x.dtype.itemsize for x in operands]
+        self.nbytes = [x.nbytes for x in operands]
         self.rank: Dim = 0
         self._accesses = AccessWriter(b, self.faults, target.has_float_atomics)
         self.steps = b.variable(b.constant(0, INT32))
@@ -119,9 +117,8 @@ class ThreadWriter(ABC):
         with b.when((taken & (_STEPS_PER_POLL - 1)) < cost):
             b.emit(kernel.HasFault((has_fault := b.fresh(BOOL)).register))
             with b.when(taken >= MAX_STEPS):
-                self.faults.report(
-                    self.faults.site(f"{place}: the loop has not ended after {MAX_STEPS // cost:,} steps")
-                )
+                problem = f"{place}: the loop has not ended after {MAX_STEPS // cost:,} steps"
+                self.faults.report(self.faults.site(problem))
             with b.when(has_fault | (taken >= MAX_STEPS)):
                 self.faults.stop_quietly()
 

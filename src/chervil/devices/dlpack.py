@@ -1,4 +1,4 @@
-"""DLPack capsules for CUDA memory, of version 1 and of the form before it. Nothing here touches the device."""
+"""DLPack's capsules, of version 1 and of the form before it, and how CUDA memory is lent and borrowed in them."""
 
 import ctypes
 from collections.abc import Callable
@@ -25,6 +25,8 @@ _TYPES = {
     "bool": (6, 8),
     **{f"float8_{x}": (code, 8) for code, x in enumerate(("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu"), 10)},
 }
+# The codes of the types that NumPy lacks, which pass through it as unsigned integers.
+TYPE_CODES = {name: code for name, (code, _) in _TYPES.items() if "float8" in name or name == "bfloat16"}
 _NAMES = {code: name for name, code in _TYPES.items()}
 # A capsule keeps the pointer to its name, so these must stay alive.
 _USED = {b"dltensor": b"used_dltensor", b"dltensor_versioned": b"used_dltensor_versioned"}
@@ -84,7 +86,7 @@ def export(view: TensorView, owner: object, versioned: bool) -> object:
     carrier = np.empty(0, np.uint8).view(_Carrier)
     carrier.kept = (owner, shape, strides)
     capsule = _capsule_of(carrier, versioned)
-    managed = _contents(capsule)
+    managed = contents(capsule)
     if isinstance(managed, _Versioned):
         managed.major, managed.minor = _VERSION
         managed.flags = _READ_ONLY
@@ -96,7 +98,7 @@ def export(view: TensorView, owner: object, versioned: bool) -> object:
 def borrow(producer: Any, ordinal: int, stream: int) -> tuple[TensorView, Callable[[], None]]:
     """The producer's memory, ready for work on the stream, and the function to call once when that work is done."""
     capsule = _capsule_of(producer, versioned=True, stream=stream)
-    managed = _contents(capsule)
+    managed = contents(capsule)
     view = _view(managed, ordinal)  # if this refuses, the capsule is still unused, and calls the deleter itself
     _rename_capsule(capsule, _USED[_capsule_name(capsule)])
 
@@ -114,7 +116,7 @@ def _capsule_of(producer: Any, versioned: bool, **arguments: int) -> object:
     return producer.__dlpack__(**arguments)
 
 
-def _contents(capsule: object) -> _Legacy | _Versioned:
+def contents(capsule: object) -> _Legacy | _Versioned:
     if type(capsule).__name__ != "PyCapsule" or (name := _capsule_name(capsule)) not in _USED:
         raise BufferError(f"__dlpack__ must give an unused DLPack capsule, not {capsule!r}")
     return (_Legacy if name == b"dltensor" else _Versioned).from_address(_capsule_pointer(capsule, name))
