@@ -229,5 +229,5 @@ def test_tuning_obeys_the_option(tmp_path, monkeypatch):
 def test_the_option_reaches_what_a_gpu_leaves_to_the_cpu(gpu):
     target = compiled_model(chervil.compile(graph_of(build.exp, (1,)), gpu)).device.target
     for winograd in (True, False):
-        cpu = Precision("exact", Ranges(), winograd=winograd).target(target).host
+        cpu = target.with_numerics(Precision("exact", Ranges(), winograd=winograd).numerics).host
         assert ("conv_winograd4" in labels_of(layer(), cpu)) == winograd

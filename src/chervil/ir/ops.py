@@ -357,7 +357,7 @@ class MatMul(Op):
         return TensorType(common_dtype(a, b), (*lined_up(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1]))
 
     def checks(self, *inputs: TensorType) -> Iterator[Check]:
-        yield Check(inputs[0].shape[-1], "equals", inputs[1].shape[-2], "the inner sizes of a matrix product")
+        yield Check(inputs[0].shape[-1], "equals", inputs[1].shape[-2], "the inner sizes of a matmul")
 
 
 @dataclass(frozen=True)
