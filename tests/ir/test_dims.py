@@ -83,6 +83,7 @@ def test_substitution_in_steps_and_json_keep_the_value(seed):
     for _ in range(60):
         dim, plain = expression(source, 3)
         copy = dims.from_json(json.loads(json.dumps(dims.to_json(dim))))
+        assert copy == dim
         for point, value in samples(source, plain):
             assert dims.evaluate(dims.substitute(dim, {B: point[B], C: point[C]}), point) == value, (dim, point)
             assert dims.evaluate(copy, point) == value, (dim, point)

@@ -84,7 +84,7 @@ def test_a_warm_start_imports_no_part_of_the_compiler(tmp_path):
         chervil.compile(sys.argv[1]).run({"x": np.ones((3, 128), "f")})
         chervil.compile(sys.argv[1], buckets="pow2").run({"x": np.ones((3, 128), "f")})
         chervil.compile(sys.argv[2]).run({"x": np.ones((2, 3, 4), "f"), "axes": [1]})
-        heavy = "onnx chervil.passes chervil.lower filelock rich typer huggingface_hub".split()
+        heavy = "onnx chervil.passes chervil.lower chervil.ir.target.gpu filelock rich typer huggingface_hub".split()
         print(*(name for name in heavy if name in sys.modules))
     """
     paths = written(dense(), tmp_path / "dense.onnx"), written(summing(), tmp_path / "summing.onnx")

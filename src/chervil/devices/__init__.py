@@ -2,15 +2,14 @@
 
 import re
 from contextlib import suppress
-from dataclasses import dataclass
 from importlib import import_module
+from typing import NamedTuple
 
 from chervil.devices.device import Capabilities, Device, Hardware, OpenOptions
 from chervil.errors import DeviceError, UnsupportedError
 
 
-@dataclass(frozen=True)
-class Kind:
+class Kind(NamedTuple):
     device_class: str  # "module:Class", imported on first use
     is_numbered: bool = False  # a machine may have several, as "cuda:1"
     auto_rank: int = 0  # "auto" takes the real device of the highest rank, and none of rank 0

@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, TypeAlias
 
 from chervil.devices.executable import Executable, OnDevice
 from chervil.errors import UnsupportedError
@@ -40,21 +40,18 @@ class Capabilities:
     tensors: Literal["host", "device", "offloaded"] | None = None
 
 
-@dataclass(frozen=True)
-class Hardware:
+class Hardware(NamedTuple):
     description: str
     is_software: bool = False  # a driver that emulates its device on the CPU
 
 
-@dataclass(frozen=True)
-class OpenOptions:
+class OpenOptions(NamedTuple):
     memory_budget: int | None = None
     precision: str = "exact"
     memoize: Memoize = lambda key, find: find()  # for what is slow to find out about a driver
 
 
-@dataclass(frozen=True)
-class TuneOptions:
+class TuneOptions(NamedTuple):
     """A search may end elsewhere each time and sum in another order, so its result is memoised."""
 
     threads: int

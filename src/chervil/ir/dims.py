@@ -13,7 +13,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import fields, is_dataclass
 from functools import lru_cache, reduce
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 Monomial: TypeAlias = "tuple[Atom, ...]"
 Terms: TypeAlias = "dict[Monomial, int]"
@@ -341,7 +341,7 @@ def from_json(data: Any) -> Dim:
     if kind == "symbol":
         return Symbol(rest[0], rest[1], None if rest[2] is None else from_json(rest[2]))
     if kind == "sum":
-        return total(product(map(from_json, term)) for term in rest)
+        return from_terms({cast(Monomial, tuple(sorted(map(from_json, xs), key=_key))): c for c, *xs in rest})
     return Call(kind, tuple(map(from_json, rest)))  # it was simplified before it was written
 
 

@@ -11,8 +11,8 @@ from chervil.devices.webgpu import render as wgsl
 from chervil.ir.graph import Graph, Node, describe_origin
 from chervil.ir.host import Host
 from chervil.ir.kernel import Kernel
-from chervil.ir.target import FragmentShaderTarget, GpuTarget, Target, Tuning
-from chervil.ir.target.gpu import DISCRETE_GPU_TUNING
+from chervil.ir.target import Target
+from chervil.ir.target.gpu import DISCRETE_GPU_TUNING, FragmentShaderTarget, GpuTarget, Tuning
 from chervil.lower.schedules.kinds import schedules_for
 
 # Those in chervil-host.js.

@@ -15,7 +15,7 @@ from chervil.devices.gpu.driver import DeviceArray, Driver, Shader
 from chervil.devices.gpu.executable import GpuExecutable
 from chervil.devices.gpu.memory import WEIGHT_SHARE, Allocator
 from chervil.ir.plan import Plan
-from chervil.ir.target import GpuTarget, Tuning
+from chervil.ir.target.gpu import GpuTarget, Tuning
 
 if TYPE_CHECKING:
     from chervil.ir.kernel import Kernel

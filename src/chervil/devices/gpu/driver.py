@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, Self
 from chervil.devices.executable import OnDevice
 from chervil.errors import ChervilError, DeviceError
 from chervil.ir.dtypes import Array, DType
-from chervil.ir.target import GpuTarget
+from chervil.ir.target.gpu import GpuTarget
 
 if TYPE_CHECKING:
     from chervil.ir.kernel import Kernel

@@ -8,7 +8,7 @@ import numpy as np
 
 from chervil.devices.gpu.driver import Block, Driver, Shader
 from chervil.ir.dtypes import FLOAT32
-from chervil.ir.target import GpuTarget
+from chervil.ir.target.gpu import GpuTarget
 from chervil.lower.codegen.builder import Reg
 from chervil.lower.schedules.gpu.builder import GpuBuilder
 

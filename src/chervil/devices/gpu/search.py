@@ -15,8 +15,7 @@ from chervil.ir import build, composites, ops
 from chervil.ir.dims import Symbol
 from chervil.ir.dtypes import FLOAT32, Array
 from chervil.ir.graph import Graph, Value
-from chervil.ir.target import Tuning
-from chervil.ir.target.gpu import DISCRETE_GPU_TUNING
+from chervil.ir.target.gpu import DISCRETE_GPU_TUNING, Tuning
 from chervil.lower import lower
 
 _IMAGE = (14, 14, 192)

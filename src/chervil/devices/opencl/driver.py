@@ -15,8 +15,7 @@ from chervil.devices.cpu.host import host_target
 from chervil.devices.gpu.driver import MAX_BUFFER_BYTES, Adapter, Block, Driver, OutOfMemory, Shader
 from chervil.errors import DeviceError
 from chervil.ir.dtypes import Array
-from chervil.ir.target import GpuTarget, Tuning
-from chervil.ir.target.gpu import DISCRETE_GPU_TUNING
+from chervil.ir.target.gpu import DISCRETE_GPU_TUNING, GpuTarget, Tuning
 
 if TYPE_CHECKING:
     from chervil.ir.kernel import Kernel

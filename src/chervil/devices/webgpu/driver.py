@@ -14,8 +14,7 @@ from chervil.devices.cpu.host import host_target
 from chervil.devices.gpu.driver import Adapter, Block, Driver, OutOfMemory, Shader, rounded
 from chervil.errors import DeviceError
 from chervil.ir.dtypes import Array
-from chervil.ir.target import GpuTarget, Tuning
-from chervil.ir.target.gpu import DISCRETE_GPU_TUNING
+from chervil.ir.target.gpu import DISCRETE_GPU_TUNING, GpuTarget, Tuning
 
 _NO_DRIVER = (
     "no Vulkan, Metal or DirectX 12 adapter was found; install your GPU's driver, or for one that runs on the CPU, "

@@ -2,6 +2,5 @@
 
 from chervil.ir.target.base import Numerics, Target
 from chervil.ir.target.cpu import CpuTarget
-from chervil.ir.target.gpu import FragmentShaderTarget, GpuTarget, Tuning
 
-__all__ = ["CpuTarget", "FragmentShaderTarget", "GpuTarget", "Numerics", "Target", "Tuning"]
+__all__ = ["CpuTarget", "Numerics", "Target"]  # not `gpu`'s, which would slow the CPU's start

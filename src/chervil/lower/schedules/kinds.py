@@ -10,7 +10,8 @@ from chervil.ir.dtypes import FLOAT64
 from chervil.ir.graph import Node, TensorType, Value
 from chervil.ir.host import Host
 from chervil.ir.launch import RunKernel
-from chervil.ir.target import CpuTarget, GpuTarget, Target
+from chervil.ir.target import CpuTarget, Target
+from chervil.ir.target.gpu import GpuTarget
 from chervil.lower.fusion import Group
 from chervil.lower.schedules.context import KernelCall, Scheduled
 from chervil.lower.schedules.cpu import dispatch as cpu

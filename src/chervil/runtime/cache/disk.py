@@ -48,7 +48,7 @@ def compiler_identity() -> str:
         subfolders[:] = sorted(set(subfolders) - {"__pycache__", "cli"})
         for name in sorted(names):
             if not name.startswith("."):  # not all of the source is Python
-                with open(os.path.join(folder, name), "rb") as file:
+                with open(os.path.join(folder, name), "rb", buffering=0) as file:
                     digests.append(digest_of(file.read()))
     return f"chervil {__version__} ({digest_of(''.join(digests).encode())[:16]}), llvmlite {llvmlite.__version__}"
 

@@ -10,7 +10,7 @@ from chervil.ir import composites, dims, dtypes
 from chervil.ir.dims import Dim
 from chervil.ir.graph import Node, Value
 from chervil.ir.kernel import Opcode
-from chervil.ir.target import GpuTarget
+from chervil.ir.target.gpu import GpuTarget
 from chervil.lower.codegen import functions
 from chervil.lower.codegen.builder import Reg
 from chervil.lower.codegen.elements import Elements, Index

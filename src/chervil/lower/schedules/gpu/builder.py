@@ -8,7 +8,7 @@ from chervil.ir import dims, kernel
 from chervil.ir.dims import Atom, Call, Dim, Monomial
 from chervil.ir.dtypes import INT32, INT64, DType
 from chervil.ir.kernel import Memory, Opcode
-from chervil.ir.target import GpuTarget
+from chervil.ir.target.gpu import GpuTarget
 from chervil.lower.codegen.builder import Builder, Reg
 from chervil.lower.schedules.gpu import elementary
 

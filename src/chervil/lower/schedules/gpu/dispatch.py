@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from chervil.ir import build, composites, dtypes, ops
 from chervil.ir.graph import Node, Op, Value
-from chervil.ir.target import GpuTarget
+from chervil.ir.target.gpu import GpuTarget
 from chervil.lower.fusion import Group
 from chervil.lower.schedules.context import Scheduled
 from chervil.lower.schedules.gpu import attention, depthwise, elementwise, matmul, reductions, scatter, texels

@@ -7,7 +7,7 @@ from dataclasses import replace
 from chervil.ir import dims
 from chervil.ir.dims import Dim, Shape
 from chervil.ir.plan import ROUND
-from chervil.ir.target import GpuTarget, Tuning
+from chervil.ir.target.gpu import GpuTarget, Tuning
 from chervil.lower.codegen import loops
 from chervil.lower.codegen.builder import Reg, Var
 from chervil.lower.codegen.elements import Elements

@@ -11,7 +11,7 @@ from chervil.ir.dims import Dim, Shape
 from chervil.ir.dtypes import INT32, DType
 from chervil.ir.graph import Node
 from chervil.ir.strides import flatten, unflatten
-from chervil.ir.target import GpuTarget, Tuning
+from chervil.ir.target.gpu import GpuTarget, Tuning
 from chervil.lower.codegen.builder import Reg, Var, both
 from chervil.lower.codegen.elements import Elements, Index
 from chervil.lower.schedules.context import Scheduled

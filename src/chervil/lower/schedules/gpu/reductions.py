@@ -11,7 +11,7 @@ from chervil.ir.dtypes import DType
 from chervil.ir.graph import Node, TensorType, Value
 from chervil.ir.kernel import Opcode
 from chervil.ir.strides import unflatten
-from chervil.ir.target import GpuTarget
+from chervil.ir.target.gpu import GpuTarget
 from chervil.lower.codegen import functions, loops
 from chervil.lower.codegen.builder import Reg, both
 from chervil.lower.codegen.data_movement import replaced

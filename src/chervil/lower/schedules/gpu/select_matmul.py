@@ -9,7 +9,7 @@ from chervil.ir import build, dims, dtypes, ops
 from chervil.ir.dims import Dim
 from chervil.ir.dtypes import DType
 from chervil.ir.graph import TensorType, Value
-from chervil.ir.target import GpuTarget, Tuning
+from chervil.ir.target.gpu import GpuTarget, Tuning
 from chervil.lower.schedules.gpu import grid
 from chervil.lower.select import im2col, views, weights
 

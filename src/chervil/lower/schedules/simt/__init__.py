@@ -6,7 +6,8 @@ from chervil.ir import dims
 from chervil.ir.graph import TensorType
 from chervil.ir.launch import RunKernel
 from chervil.ir.plan import Launch
-from chervil.ir.target import GpuTarget, Target
+from chervil.ir.target import Target
+from chervil.ir.target.gpu import GpuTarget
 from chervil.lower.codegen.elements import Scratch
 from chervil.lower.schedules.context import KernelCall
 from chervil.lower.schedules.simt.blocks import CpuBlock, GpuBlock

@@ -10,7 +10,8 @@ from chervil.ir.graph import TensorType
 from chervil.ir.kernel import Access, Memory
 from chervil.ir.plan import ALIGNMENT, THREADS
 from chervil.ir.simt import Local
-from chervil.ir.target import GpuTarget, Target
+from chervil.ir.target import Target
+from chervil.ir.target.gpu import GpuTarget
 from chervil.lower.codegen import narrow_types
 from chervil.lower.codegen.builder import Builder, Reg, Var
 from chervil.lower.codegen.elements import Scratch

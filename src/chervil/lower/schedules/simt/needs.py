@@ -10,7 +10,7 @@ from chervil.ir import dtypes, simt
 from chervil.ir.dtypes import BOOL, FLOAT64, DType
 from chervil.ir.launch import RunKernel
 from chervil.ir.simt import Touch
-from chervil.ir.target import GpuTarget
+from chervil.ir.target.gpu import GpuTarget
 from chervil.lower.codegen import narrow_types
 from chervil.lower.schedules.simt.phases import PhaseSplitter, loops, regions
 
