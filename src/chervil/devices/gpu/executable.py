@@ -52,7 +52,7 @@ class GpuExecutable:
             elif isinstance(step, plan.CallCpu):
                 self.fallbacks[id(step)] = load_on_cpu(replace(step.plan, constants=source.constants))
         if not dims.symbols_of(*(size for port in source.inputs for size in port.type.shape)):
-            _Run(self, self.workspace, RunContext()).reserve()  # a budget that is too small shows at once
+            _Run(self, RunContext()).reserve()  # a budget that is too small shows at once
         with self.driver:
             self.programs = self.driver.programs(list(shaders.values()))
 
@@ -65,7 +65,7 @@ class GpuExecutable:
             context.check()
         try:
             self.allocator.running = self.workspace
-            return _Run(self, self.workspace, context).outputs(inputs)
+            return _Run(self, context).outputs(inputs)
         except MemoryError as error:
             raise DeviceError(f"the run needs more memory than there is: {error}") from None
         except BaseException:
@@ -87,7 +87,8 @@ class GpuExecutable:
 
 
 class _Run:
-    def __init__(self, executable: GpuExecutable, workspace: Workspace, context: RunContext) -> None:
+    def __init__(self, executable: GpuExecutable, context: RunContext) -> None:
+        workspace = executable.workspace
         self._executable, self._plan, self._driver = executable, executable.plan, executable.driver
         self._workspace, self._buffers, self._context = workspace, workspace.buffers, context
         self._cache, self._sizes = workspace.cache, dict(workspace.cache.sizes)

@@ -114,7 +114,6 @@ class Builder:
     kind, workgroup_size = "cpu", 1
     index_type: DType = INT64
     calls_lane_by_lane = True  # to the C library, which is slow
-    has_narrow_indices = False  # whether a launch must check that its tensors' sizes fit an index
     trip_count: Dim = 0  # of all one thread's loops, if the target limits them
 
     def __init__(self, lanes: int) -> None:

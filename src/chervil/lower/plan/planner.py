@@ -182,7 +182,9 @@ class _Region:
             case control.Loop() as op:
                 self._loop(node, op, operands)
             case RunKernel() as op:
-                call = planner.schedules.schedule_hand_written(op, control.types_of(node.inputs), planner.target)
+                from chervil.lower.schedules import simt  # few models need it
+
+                call = simt.schedule(op, control.types_of(node.inputs), planner.target)
                 self._launch(call, [*node.inputs, node.output])
                 for result, position in zip(node.outputs, op.written):  # `prepare` made each a copy for this node alone
                     self.places[result] = self.places.pop(node.inputs[position])

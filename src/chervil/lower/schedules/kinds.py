@@ -7,28 +7,21 @@ from typing import Any
 
 from chervil.ir import ops
 from chervil.ir.dtypes import FLOAT64
-from chervil.ir.graph import Node, TensorType, Value
+from chervil.ir.graph import Node, Value
 from chervil.ir.host import Host
 from chervil.ir.launch import RunKernel
 from chervil.ir.target import CpuTarget, Target
 from chervil.ir.target.gpu import GpuTarget
 from chervil.lower.fusion import Group
-from chervil.lower.schedules.context import KernelCall, Scheduled
+from chervil.lower.schedules.context import Scheduled
 from chervil.lower.schedules.cpu import dispatch as cpu
 from chervil.lower.schedules.gpu import dispatch as gpu
-
-
-def _schedule_simt(op: RunKernel, operands: Sequence[TensorType], target: Target) -> KernelCall:
-    from chervil.lower.schedules import simt  # few models need it
-
-    return simt.schedule(op, operands, target)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Schedules:
     select: Callable[[Node, Sequence[Value]], Value | None]  # see `Selector`
     schedule: Callable[[Group, set[Value]], Iterable[Scheduled]]  # for a group, and the values that are in memory
-    schedule_hand_written: Callable[[RunKernel, Sequence[TensorType], Target], KernelCall] = _schedule_simt
     unsupported: Callable[[Node], str | None] = lambda node: None  # why a node must fall back to `host`
     host: Target
     max_buffers: int | None = None  # that one kernel may bind

@@ -18,7 +18,6 @@ _HALF = 2**31
 class GpuBuilder(Builder):
     index_type = INT32
     calls_lane_by_lane = False
-    has_narrow_indices = True
 
     def __init__(self, lanes: int, workgroup_size: int, target: GpuTarget) -> None:
         super().__init__(lanes)
