@@ -10,7 +10,7 @@ from typing import Self
 
 from chervil.cli.terminal import Report, duration, printable, short_name, size, type_text
 from chervil.devices import capabilities_of
-from chervil.errors import InputError
+from chervil.errors import InputError, listed
 from chervil.formats.files import write_atomically
 
 _WIDTH, _HEIGHT = 1000, 480
@@ -88,7 +88,7 @@ def _summary(report: Report) -> Iterator[_Markup]:
         f"Peak device memory: {size(report['peak_device_bytes'])}.",
     )
     if inputs := [f"{x['name']} {type_text(x)} ({x['source']})" for x in report["inputs"]]:
-        yield _tag("p", f"Inputs: {_some(inputs)}.")
+        yield _tag("p", f"Inputs: {listed(inputs, _MAX_NODES)}.")
 
 
 def _runtimes(report: Report) -> Iterator[_Markup]:
@@ -122,7 +122,7 @@ def _profile(report: Report, colours: dict[str, str]) -> Iterator[_Markup]:
             *(duration(x["seconds"]), f"{x['seconds'] / total:.1%}", x["launches"]),
             *([f"{x['gflops']:.1f}", f"{x['share_of_peak']:.0%}"] if x["flops"] else ["-", "-"]),
             f"{x['gbytes_per_second']:.1f}" if x["bytes"] else "-",
-            _tag("span", x["operators"], title=f"Nodes: {_some(x['nodes'])}"),
+            _tag("span", x["operators"], title=f"Nodes: {listed(x['nodes'], _MAX_NODES)}"),
         ]
         for number, x in enumerate(kernels, 1)
     ]
@@ -187,7 +187,7 @@ def _plot(kernels: dict[int, Report], total: float, peak: float, bandwidth: floa
             f"{number}. {short_name(kernel['name'])}: {kernel['operators']}",
             f"{duration(kernel['seconds'])}, {kernel['seconds'] / total:.1%} of the time",
             f"{kernel['gflops']:.3g} GFLOP/s at {intensity:.3g} operations a byte",
-            f"Nodes: {_some(kernel['nodes'])}",
+            f"Nodes: {listed(kernel['nodes'], _MAX_NODES)}",
         )
         radius, colour = max(20 * math.sqrt(kernel["seconds"] / slowest), 3), colours.get(_kind(kernel), _GREY)
         parts.append(_tag("circle", _tag("title", title), cx=x, cy=y, r=radius, fill=colour))
@@ -221,11 +221,6 @@ def _roof(across: _PlotAxis, up: _PlotAxis, peak: float, bandwidth: float) -> It
 
 def _kind(kernel: Report) -> str:
     return str(kernel["name"]).rpartition("_")[0] or str(kernel["name"])
-
-
-def _some(names: Sequence[str]) -> str:
-    more = len(names) - _MAX_NODES
-    return ", ".join(names[:_MAX_NODES]) + f" and {more} more" * (more > 0)
 
 
 def _bar(share: float, colour: str) -> _Markup:

@@ -79,7 +79,7 @@ def _gather(key: OperatorKey, operands: Sequence[Value], shapes: Sequence[Shape]
 
 
 def _differs(a: Value, b: Value | Dim) -> Value:
-    return elementwise("not", equal(a, b))
+    return build.logical_not(equal(a, b))
 
 
 def _rounded_up(rest: Value, b: Value) -> Value:

@@ -75,7 +75,7 @@ def expand_half_power(root: Value, x: Value, number: float) -> Value | None:
     """The powers 0.5 and -0.5 are a square root and its reciprocal, with pow's own results at -inf and -0."""
     if abs(number) != 0.5:
         return None
-    result = build.where(build.equal(x, -math.inf), math.inf, build.elementwise("abs", build.sqrt(x)))
+    result = build.where(build.equal(x, -math.inf), math.inf, build.absolute(build.sqrt(x)))
     return build.broadcast(result if number > 0 else build.div(1, result), root.shape)
 
 

@@ -45,4 +45,4 @@ def watcher(graph: Graph) -> Callable[[Node, tuple[Value, ...]], Iterator[tuple[
 def _column(x: Value) -> Value:
     """A mask's infinities never reach a driver."""
     flat = build.reshape(x, (x.type.size, 1))
-    return build.where(build.less(build.elementwise("abs", flat), 2.0**64), flat, 0)
+    return build.where(build.less(build.absolute(flat), 2.0**64), flat, 0)

@@ -27,7 +27,7 @@ def either(region: Region, condition: Value, arm: Arm) -> list[Value]:
             # The branch that does not fit these sizes may be the one that is not taken.
             if not (isinstance(error, TypeMismatch) or inner.has_speculated):
                 raise
-            flow.probe(region, condition if outcome else build.elementwise("not", condition), inner)
+            flow.probe(region, condition if outcome else build.logical_not(condition), inner)
             errors[outcome] = error
     if errors:
         return _fitting_branch(region, condition, arm, errors)

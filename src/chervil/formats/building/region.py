@@ -401,7 +401,7 @@ class Region:
             symbol = self._symbols[element] = self.fresh("size", None if signed else 0)
             flat = build.reshape(build.cast(value, INT64), [value.type.size])
             number = build.reshape(build.slice_axis(flat, 0, position, 1), ())
-            self.effect(ops.ReadSize(symbol), build.minimum(build.maximum(number, -FAR), FAR) if signed else number)
+            self.effect(ops.ReadSize(symbol), build.clamp(number, -FAR, FAR) if signed else number)
             self.sources.read[symbol] = number
         return self._symbols[element]
 

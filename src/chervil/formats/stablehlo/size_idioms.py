@@ -9,7 +9,7 @@ from chervil.ir.graph import Value
 
 
 def unequal(a: Value, b: Operand) -> Value:
-    return elementwise("not", build.equal(a, b))
+    return build.logical_not(build.equal(a, b))
 
 
 def floored(region: Region, choice: Value) -> Value | None:

@@ -95,7 +95,7 @@ def _gelu_tanh(x: Value) -> Value:
 
 def _atan_by_float32(x: Value) -> Value:
     """One step of Newton's method on sin(y) - x * cos(y), whose error is the cube of the one before."""
-    x = build.minimum(build.maximum(x, -(2.0**60)), 2.0**60)
+    x = build.clamp(x, -(2.0**60), 2.0**60)
     y = build.cast(_atan(build.cast(x, dtypes.FLOAT32)), x.dtype)
     sin, cos = build.elementwise("sin", y), build.elementwise("cos", y)
     return add(y, div(sub(mul(x, cos), sin), add(cos, mul(x, sin))))
@@ -147,7 +147,7 @@ def cast(x: Value, dtype: DType, raw: Callable[[Value, DType], Value]) -> Value:
     if x.dtype != source or dtype != target:
         return build.cast(build.cast(build.cast(x, source), target), dtype)
     if dtype == dtypes.BOOL:
-        return build.elementwise("not", equal(x, 0))
+        return build.logical_not(equal(x, 0))
     if not (dtypes.is_float(source) and dtypes.is_integer(dtype)):
         return raw(x, dtype)
     low, high = np.iinfo(dtype).min, np.iinfo(dtype).max

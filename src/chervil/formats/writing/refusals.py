@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from chervil.errors import UnsupportedError
+from chervil.errors import UnsupportedError, listed
 from chervil.ir.graph import Node
 
 _MAX_NAMED = 3
@@ -35,7 +35,4 @@ class Refusals:
 
 
 def _places(names: list[str]) -> str:
-    if not names:
-        return ""
-    more = f" and {len(names) - _MAX_NAMED} more" if len(names) > _MAX_NAMED else ""
-    return f" (node{'s' * (len(names) > 1)} {', '.join(map(repr, names[:_MAX_NAMED]))}{more})"
+    return f" (node{'s' * (len(names) > 1)} {listed(map(repr, names), _MAX_NAMED)})" if names else ""

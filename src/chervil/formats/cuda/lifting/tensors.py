@@ -45,7 +45,7 @@ class Tensors:
             case "index":
                 return build.cast(self.index(self._meaning(x.detail)), x.dtype)
             case "holds":
-                return build.elementwise("le", 0, self.index(self._meaning(x.detail)))
+                return build.at_most(0, self.index(self._meaning(x.detail)))
             case "read":
                 return self._read(self._operands[x.detail], *x.operands)
             case "sum":

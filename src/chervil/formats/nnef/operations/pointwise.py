@@ -80,7 +80,7 @@ _BINARY: Mapping[str, Callable[[Value, Value], Value] | str] = {
     "pow": lambda x, y: power_of(*aligned(x, y)),
     "gt": lambda x, y: combined("lt", y, x),
     "ge": lambda x, y: combined("le", y, x),
-    "ne": lambda x, y: build.elementwise("not", combined("eq", x, y)),
+    "ne": lambda x, y: build.logical_not(combined("eq", x, y)),
 }
 for _name, _unary in _UNARY.items():
     register_unary(_name, _unary)

@@ -30,7 +30,7 @@ def zero_point_linear_quantize(
     if dtypes.is_float(x.dtype):
         low, high = (int(symmetric) - levels // 2, levels // 2 - 1) if signed else (0, levels - 1)
         shifted = combined("add", rounded(combined("div", x, scale)), zero_point)
-        x = build.minimum(build.maximum(shifted, low), high)
+        x = build.clamp(shifted, low, high)
         if bits <= 8:  # as bytes, so that the rules find integer matmuls
             x = build.cast(x, np.int8 if signed else np.uint8)
     wide = dtypes.INT32 if x.dtype.itemsize == 1 else dtypes.FLOAT32

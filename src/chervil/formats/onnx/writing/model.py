@@ -103,7 +103,7 @@ class _GraphWriter(Scope):
 
     def emit_assertion(self, holds: Value, message: str) -> None:
         """ONNX has no assertion, so this is a 0 that is gathered from out of range unless the condition holds."""
-        index = build.cast(build.elementwise("not", holds), INT64)
+        index = build.cast(build.logical_not(holds), INT64)
         with originating(message):  # a runtime's error names the node
             self._conditions.append(native("Gather", index.type, build.constant([0], INT64), index))
 

@@ -110,6 +110,6 @@ def reduce_precision(call: HloCall, x: Value) -> Value:
         bits = elementwise("and", add(bits, half), -(1 << dropped))
     y = widen(reinterpreted(bits, x.dtype))
     if call["exponent_bits"] < own.nexp:
-        bias, size = (1 << (call["exponent_bits"] - 1)) - 1, elementwise("abs", y)
+        bias, size = (1 << (call["exponent_bits"] - 1)) - 1, build.absolute(y)
         y = where(less(size, 2.0 ** (1 - bias)), mul(y, 0), where(less(size, 2.0 ** (bias + 1)), y, mul(y, math.inf)))
     return where(build.is_nan(widen(x)), x, cast(y, x.dtype))

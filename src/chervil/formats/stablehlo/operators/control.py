@@ -46,7 +46,7 @@ def case(call: HloCall, selector: Value) -> Sequence[Value]:
         ]
         return flow.branch(outer.region, is_early, arms)
 
-    index = selector if call.op == "case" else build.cast(build.elementwise("not", selector), "int32")
+    index = selector if call.op == "case" else build.cast(build.logical_not(selector), "int32")
     return from_branch(call, index, 0, len(blocks))
 
 

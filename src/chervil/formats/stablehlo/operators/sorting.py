@@ -36,7 +36,7 @@ def sort(call: HloCall, *operands: Value) -> list[Value]:
             call.inside(inner).lifted(call.operation.regions[0], [y for pair in pairs for y in pair[::step]])
             for step in (1, -1)
         )
-        order = where(elementwise("or", behind, both(elementwise("not", ahead), less(b, a))), others, order)
+        order = where(elementwise("or", behind, both(build.logical_not(ahead), less(b, a))), others, order)
         is_merged = at_most(distance, 1)
         run = where(is_merged, build.add(run, run), run)
         return [less(run, length), order, run, where(is_merged, run, elementwise("shr", distance, 1))]

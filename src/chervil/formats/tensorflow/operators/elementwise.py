@@ -85,7 +85,7 @@ _FORMULAS: Mapping[str, Callable[..., Value]] = {
     ERFC_OF_GELU: lambda x, factor: add(elementwise("erf", mul(x, factor)), 1),
     "Expm1": expm1,
     "Greater": lambda a, b: less(b, a),
-    "GreaterEqual": lambda a, b: elementwise("le", b, a),
+    "GreaterEqual": lambda a, b: build.at_most(b, a),
     "Inv": lambda x: div(1, x),
     "IsFinite": lambda x: less(build.absolute(build.rounded(x)), np.inf),
     "IsInf": lambda x: equal(build.absolute(build.rounded(x)), np.inf),

@@ -79,7 +79,7 @@ def _gather(table: Value, indices: Sequence[Value], axis: int, limit: int) -> Va
     checked = views.stored(build.gather(build.iota(table.shape[along]), [indices[along - axis]]))
     result = None
     for start, length in _shards(table, along, limit):
-        nearest = build.minimum(build.maximum(build.sub(checked, start), 0), length - 1)
+        nearest = build.clamp(build.sub(checked, start), 0, length - 1)
         local = [nearest if n == along else build.cast(index, INT64) for n, index in zip(indexed, indices)]
         found = build.gather(views.stored(build.slice_axis(table, along, start, length)), local, axis)
         earlier = build.reshape(build.less(checked, start), checked.shape + (1,) * (table.rank - indexed.stop))
