@@ -5,9 +5,6 @@ from functools import partial
 
 from chervil.ir import composites, dims, dtypes, ops
 from chervil.ir.dims import Dim
-from chervil.ir.graph import Value
-from chervil.ir.kernel import Opcode
-from chervil.ir.strides import unflatten
 from chervil.lower.codegen.builder import Reg
 from chervil.lower.codegen.data_movement import replaced
 from chervil.lower.codegen.elements import Elements, Index
@@ -16,6 +13,7 @@ from chervil.lower.codegen.loops import reduce_axis, reduce_row, reduce_together
 from chervil.lower.schedules.context import CpuContext, Scheduled
 from chervil.lower.schedules.cpu import tasks
 from chervil.lower.schedules.cpu.elementwise import map_over
+from chervil.lower.schedules.reduction_common import Reduction, normalized
 
 _MAX_STRIP_VECTORS = 8
 _SHORT_COLUMN = 32
@@ -37,9 +35,8 @@ def cumulative(context: CpuContext) -> Iterator[Scheduled]:
 
 
 def schedule(context: CpuContext) -> Iterator[Scheduled]:
-    op, (x,), shape = context.anchor_op(ops.Reduce), context.anchor.inputs, context.anchor.output.shape
-    reduction = _Reduction(op, x)
-    axes, size, lanes = reduction.axes, dims.product(reduction.shape), context.target.lanes(dtypes.FLOAT32)
+    reduction, shape = _CpuReduction(context.anchor), context.anchor.output.shape
+    x, axes, size, lanes = reduction.x, reduction.axes, reduction.extent, context.target.lanes(dtypes.FLOAT32)
     # Down long columns, one vector at a time would use half of each cache line and defeat prefetching.
     is_long = axes and not dims.at_most(size, _SHORT_COLUMN)
     count = next((n for n in range(_MAX_STRIP_VECTORS, 1, -1) if is_long and shape[-1] % (n * lanes) == 0), 0)
@@ -53,13 +50,8 @@ def schedule(context: CpuContext) -> Iterator[Scheduled]:
         yield Scheduled(e, tasks.for_rows(e.builder, shape, size, partial(reduction.along_rows, e)))
 
 
-class _Reduction:
+class _CpuReduction(Reduction):
     """Three ways to vectorise a reduction. Each writes the results at an index."""
-
-    def __init__(self, op: ops.Reduce, x: Value) -> None:
-        self.function, self.x, self.dtype = op.function, x, dtypes.compute_type(x.dtype)
-        self.axes = [axis for axis in op.axes if x.shape[axis] != 1]
-        self.shape = [x.shape[axis] for axis in self.axes]
 
     def down_columns(self, e: Elements, index: Index, mask: Reg | None) -> None:
         """One result in each lane."""
@@ -67,15 +59,10 @@ class _Reduction:
 
     def down_strip(self, count: int, lanes: int, e: Elements, index: Index, mask: Reg | None) -> None:
         """One result in each lane of several neighbouring vectors."""
-
-        def read(place: Index, position: Dim) -> Reg:
-            inner = dict(zip(self.axes, unflatten(position, self.shape)))
-            return e.at(self.x, [inner.get(axis, i) for axis, i in enumerate(place)], mask)
-
         *outer, strip, lane = index
         places = [[*outer, (strip * count + n) * lanes + lane] for n in range(count)]
-        reads = [partial(read, place) for place in places]
-        totals = reduce_together(e.builder, self.function, self.dtype, dims.product(self.shape), reads, e.builder.lanes)
+        reads = [partial(self.read, e, place, mask=mask) for place in places]
+        totals = reduce_together(e.builder, self.op.function, self.dtype, self.extent, reads, e.builder.lanes)
         for place, total in zip(places, totals):
             e.finish(place, total, mask)
 
@@ -86,7 +73,7 @@ class _Reduction:
             def read(position: Dim, mask: Reg | None) -> Reg:
                 return e.at(self.x, replaced(start, self.axes[-1], position), mask)
 
-            return reduce_row(e.builder, self.function, self.dtype, self.shape[-1], read)
+            return reduce_row(e.builder, self.op.function, self.dtype, self.shape[-1], read)
 
         e.finish(index, self._loops(e, self.axes[:-1], index, 1, row))
 
@@ -96,7 +83,7 @@ class _Reduction:
 
         if not axes:
             return read(index)
-        return reduce_axis(e.builder, self.function, self.dtype, self.x.shape[axes[0]], inner, lanes)
+        return reduce_axis(e.builder, self.op.function, self.dtype, self.x.shape[axes[0]], inner, lanes)
 
 
 def softmax(context: CpuContext) -> Iterator[Scheduled]:
@@ -120,18 +107,10 @@ def normalize(context: CpuContext) -> Iterator[Scheduled]:
     e = context.elements(context.target.lanes(dtype))
     b = e.builder
 
-    def mean(read: Callable[[Dim, Reg | None], Reg]) -> Reg:
-        return reduce_row(b, "add", dtype, length, read) / b.index(length).cast(dtype)
-
     def normalize_row(index: Index) -> None:
-        centre = mean(lambda i, mask: e.at(x, [*index, i], mask)) if op.centred else None
-
-        def deviation(i: Dim, mask: Reg | None) -> Reg:
-            element = e.at(x, [*index, i], mask)
-            return element if centre is None else element - centre
-
-        scale = 1.0 / (mean(lambda i, mask: (d := deviation(i, mask)) * d) + op.epsilon).apply(Opcode.SQRT)
+        summed = partial(reduce_row, b, "add", dtype, length)
+        result = normalized(op, length, summed, lambda i, mask: e.at(x, [*index, i], mask))
         for i, mask in vectors(b, length):
-            e.finish([*index, i], deviation(i, mask) * scale, mask)
+            e.finish([*index, i], result(i, mask), mask)
 
     yield Scheduled(e, tasks.for_rows(b, x.shape[:-1], length, normalize_row))

@@ -1,16 +1,13 @@
 """Reductions, softmax, normalisation and running sums. Several threads share a long row, through shared memory."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import TypeAlias
 
 from chervil.ir import build, composites, dims, dtypes, ops
 from chervil.ir.dims import Dim, Shape
 from chervil.ir.dtypes import DType
-from chervil.ir.graph import Node, TensorType, Value
-from chervil.ir.kernel import Opcode
-from chervil.ir.strides import unflatten
+from chervil.ir.graph import TensorType, Value
 from chervil.ir.target.gpu import GpuTarget
 from chervil.lower.codegen import functions, loops
 from chervil.lower.codegen.builder import Reg, both
@@ -20,6 +17,7 @@ from chervil.lower.schedules.context import Scheduled
 from chervil.lower.schedules.gpu import elementwise, grid
 from chervil.lower.schedules.gpu.builder import GpuBuilder
 from chervil.lower.schedules.gpu.grid import GpuContext, Rounds
+from chervil.lower.schedules.reduction_common import Reduction, RowReader, normalized
 from chervil.lower.size_estimates import estimate
 
 _MAX_UNROLLED = 9  # elements, as in a pooling window
@@ -27,8 +25,6 @@ _MAX_SERIAL_LENGTH = 32  # too short to share among threads
 _MAX_ONE_PASS_LENGTH = 8192  # a longer reduction takes two passes, which keeps more threads busy
 _CHUNK = 4096  # a multiple of any threads_per_row times its lanes
 _MAX_ROW_LENGTH = 1 << 16
-
-_RowReader: TypeAlias = Callable[[Dim, Reg | None], Reg]  # from a position and a mask
 
 
 @dataclass(frozen=True)
@@ -76,7 +72,7 @@ class RowThreads:
         with self.b.loop(0, dims.ceildiv(extent, self._size * self.b.lanes)) as step:
             yield from grid.vector_at(self.b, (step * self._size + self.thread) * self.b.lanes, extent)
 
-    def reduce(self, function: str, dtype: DType, extent: Dim, read: _RowReader, chunk: Shape = ()) -> Reg:
+    def reduce(self, function: str, dtype: DType, extent: Dim, read: RowReader, chunk: Shape = ()) -> Reg:
         """Gives every thread the reduction of the row, or of the `chunk` that has this start and length."""
         b, (first, length) = self.b, chunk or (0, extent)
         identity = b.constant(dtypes.identity_of(function, dtype), dtype, b.lanes)
@@ -107,20 +103,7 @@ class RowThreads:
         return b.load(shared, b.thread - self.thread)
 
 
-class FlatReduction:
-    """The elements of a `Reduce` node's input that make each element of its result, with the reduced axes flattened."""
-
-    def __init__(self, node: Node) -> None:
-        assert isinstance(node.op, ops.Reduce)
-        self.op, (self.x,), self.dtype = node.op, node.inputs, dtypes.compute_type(node.inputs[0].dtype)
-        self.axes = [axis for axis in self.op.axes if self.x.shape[axis] != 1]
-        self.shape = [self.x.shape[axis] for axis in self.axes]
-        self.extent = dims.product(self.shape)
-
-    def read(self, e: Elements, index: Index, position: Dim, mask: Reg | None = None) -> Reg:
-        inner = dict(zip(self.axes, unflatten(position, self.shape)))
-        return e.at(self.x, [inner.get(axis, i) for axis, i in enumerate(index[len(index) - self.x.rank :])], mask)
-
+class GpuReduction(Reduction):
     def chunk(self, index: Index) -> tuple[Dim, Dim]:
         """The first position and the count. The last chunk may reach past the extent."""
         if isinstance(self.op, PartialReduce):
@@ -144,7 +127,7 @@ class FlatReduction:
 
 
 def reduce(context: GpuContext) -> Iterator[Scheduled]:
-    r, shape, tuning = FlatReduction(context.anchor), context.anchor.output.shape, context.target.tuning
+    r, shape, tuning = GpuReduction(context.anchor), context.anchor.output.shape, context.target.tuning
     if not r.axes or dims.at_most(r.extent, _MAX_SERIAL_LENGTH) or not context.is_contiguous(r.x, r.axes[-1]):
         yield elementwise.map_kernel(context, shape, r.serial)
         return
@@ -165,15 +148,17 @@ def along_rows(context: GpuContext) -> Iterator[Scheduled]:
     def read(i: Dim, mask: Reg | None) -> Reg:
         return e.at(x, [*row.index, i], mask)
 
-    passes = partial(_normalize, op) if isinstance(op, composites.Normalize) else _softmax
-    result = passes(row, dtype, length, read)
+    if isinstance(op, composites.Normalize):
+        result = normalized(op, length, partial(row.reduce, "add", dtype, length), read)
+    else:
+        result = _softmax(row, dtype, length, read)
     with b.when(row.is_active):
         for i, mask in row.vectors(length):
             e.finish([*row.index, i], result(i, mask), mask)
     yield Scheduled(e, row.workgroups * dims.minimum(length, 1))
 
 
-def _softmax(row: RowThreads, dtype: DType, length: Dim, read: _RowReader) -> _RowReader:
+def _softmax(row: RowThreads, dtype: DType, length: Dim, read: RowReader) -> RowReader:
     maximum = row.reduce("max", dtype, length, read)
 
     def exponential(i: Dim, mask: Reg | None) -> Reg:
@@ -181,16 +166,6 @@ def _softmax(row: RowThreads, dtype: DType, length: Dim, read: _RowReader) -> _R
 
     scale = 1.0 / row.reduce("add", dtype, length, exponential)
     return lambda i, mask: exponential(i, mask) * scale
-
-
-def _normalize(op: composites.Normalize, row: RowThreads, dtype: DType, length: Dim, read: _RowReader) -> _RowReader:
-    def mean(of: _RowReader) -> Reg:
-        return row.reduce("add", dtype, length, of) / row.b.index(length).cast(dtype)
-
-    centre = mean(read) if op.centred else None
-    deviation: _RowReader = read if centre is None else lambda i, mask: read(i, mask) - centre
-    scale = 1.0 / (mean(lambda i, mask: (d := deviation(i, mask)) * d) + op.epsilon).apply(Opcode.SQRT)
-    return lambda i, mask: deviation(i, mask) * scale
 
 
 def _start_rows(context: GpuContext, lanes: int, rows: Shape, length: Dim) -> tuple[Elements, GpuBuilder, RowThreads]:

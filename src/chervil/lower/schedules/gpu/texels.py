@@ -17,7 +17,7 @@ from chervil.lower.schedules.gpu import grid
 from chervil.lower.schedules.gpu.builder import GpuBuilder
 from chervil.lower.schedules.gpu.grid import GpuContext
 from chervil.lower.schedules.gpu.matmul import Gemm
-from chervil.lower.schedules.gpu.reductions import FlatReduction, PartialReduce
+from chervil.lower.schedules.gpu.reductions import GpuReduction, PartialReduce
 from chervil.lower.schedules.gpu.select_matmul import GpuMatMul
 from chervil.lower.select.im2col import Depthwise
 
@@ -66,7 +66,7 @@ class _TexelElements(Elements):
             case Depthwise(window):
                 return self._depthwise(window, value.node, index)
             case ops.Reduce():
-                return self._reduce(FlatReduction(value.node), index)
+                return self._reduce(GpuReduction(value.node), index)
             case ops.Cumulative() as cumulative:
                 return self._cumulative(cumulative, value.node.inputs[0], index)
             case ops.Scatter(function):
@@ -105,7 +105,7 @@ class _TexelElements(Elements):
             total.set(element.fma(self.at(w, [*taps, channel]), total.get()))
         return total.get()
 
-    def _reduce(self, r: FlatReduction, index: Index) -> Reg:
+    def _reduce(self, r: GpuReduction, index: Index) -> Reg:
         b, first = self.builder, r.chunk(index)[0]
         length = dims.minimum(r.extent - first, r.op.length) if isinstance(r.op, PartialReduce) else r.extent
 
