@@ -12,7 +12,20 @@ from chervil.devices import KINDS
 SOURCE = Path(__file__).resolve().parents[1] / "src"
 # Each may import from itself and from those before it. "" is the package's own __init__.
 LAYERS = [
-    *("version", "errors", "ir", "formats", "passes", "lower", "devices", "runtime", "eager", "api"),
+    *(
+        "version",
+        "errors",
+        "frozen",
+        "forking",
+        "ir",
+        "formats",
+        "passes",
+        "lower",
+        "devices",
+        "runtime",
+        "eager",
+        "api",
+    ),
     *("", "deploy", "compat", "onnxruntime", "onnx_backend", "ray", "cli", "__main__"),
 ]
 BASELINES = (

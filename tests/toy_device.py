@@ -38,7 +38,7 @@ class Toy(Device):
     def open(cls, name, options):
         return cls(name)
 
-    def lower(self, graph, target):
+    def lower(self, graph, target, on_kernel):
         if lacking := {x.op.label for x in graph.nodes if x.inputs} - {*FUNCTIONS, "broadcast", "reshape"}:
             raise UnsupportedError(f"the toy lacks {sorted(lacking)}")
         text = format_graph(graph, arrays := [])
@@ -47,7 +47,10 @@ class Toy(Device):
         constants = (np.frombuffer(text.encode(), np.uint8), *(np.asarray(x, order="C") for x in arrays))
         return Lowered(graph, (), Plan(inputs, outputs, (), constants, (), 0, ()))
 
-    def compile(self, kernels, progress=None):
+    def generate(self, kernel):
+        raise AssertionError("the toy has no kernels")
+
+    def link(self, parts):
         return b"no code"
 
     def load(self, plan, code):

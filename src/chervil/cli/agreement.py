@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from chervil.cli.results import flattened
 from chervil.errors import listed
+from chervil.frozen import frozen
 from chervil.ir import dtypes
 from chervil.ir.dtypes import Array
 from chervil.ir.scalars import widened
@@ -17,7 +17,7 @@ from chervil.ir.scalars import widened
 GPU_TOLERANCE = 1e-3
 
 
-@dataclass(frozen=True)
+@frozen
 class Difference:
     """`error` is the largest difference as a share of the largest finite expected value."""
 

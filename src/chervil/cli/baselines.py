@@ -6,7 +6,6 @@ import sys
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Any, Self
 
@@ -14,6 +13,7 @@ import numpy as np
 
 from chervil.cli import subprocess_runner
 from chervil.errors import ChervilError, InputError
+from chervil.frozen import frozen
 from chervil.ir.dtypes import Array
 
 BASELINES = ("onnxruntime", "openvino")
@@ -116,7 +116,7 @@ class Runner:
         return result
 
 
-@dataclass(frozen=True)
+@frozen
 class Latency:
     median: float
     p99: float

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -14,12 +14,13 @@ from chervil.cli.terminal import Report
 from chervil.compat.batches.rows import Ports, RowRunner, Wiring
 from chervil.errors import InputError
 from chervil.formats.building.messages import blaming
+from chervil.frozen import frozen
 
 if TYPE_CHECKING:
     from chervil.compat.batches.parquet import Mapper, Table
 
 
-@dataclass(frozen=True)
+@frozen
 class Request:
     model: str
     table: Path

@@ -17,6 +17,7 @@ from chervil.cli.images import ImageOptions, image_array, open_image
 from chervil.cli.results import describe, type_name
 from chervil.errors import InputError, listed
 from chervil.formats.model import TensorInfo
+from chervil.frozen import frozen
 from chervil.ir import dtypes
 from chervil.ir.dtypes import Array
 from chervil.ir.scalars import widened
@@ -24,7 +25,7 @@ from chervil.ir.scalars import widened
 _WORDS = ("a", "cat", "sat", "on", "the", "mat")
 
 
-@dataclass(frozen=True)
+@frozen
 class FeedOptions:
     inputs: Sequence[str] = ()
     shapes: Sequence[str] = ()

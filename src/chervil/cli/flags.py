@@ -3,7 +3,6 @@
 import inspect
 import re
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
 from fractions import Fraction
 from functools import wraps
 from typing import Annotated, Any
@@ -18,6 +17,7 @@ from chervil.cli.images import ImageOptions
 from chervil.cli.placement import Placement, parse_bytes
 from chervil.cli.shapes import parse_sizes
 from chervil.errors import InputError
+from chervil.frozen import frozen
 
 _MODEL = re.compile(r"hf:.*|.*\.(onnx|chv|tflite|pb|pbtxt|mlir)", re.IGNORECASE)
 
@@ -69,7 +69,7 @@ Shapes = Annotated[
 ]
 
 
-@dataclass(frozen=True)
+@frozen
 class Flags:
     inputs: Annotated[
         list[str] | None,

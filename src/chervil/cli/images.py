@@ -1,13 +1,13 @@
 """Image files as model inputs."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, BinaryIO
 
 import numpy as np
 
 from chervil.errors import InputError
 from chervil.formats.model import TensorInfo
+from chervil.frozen import frozen
 from chervil.ir import dtypes
 from chervil.ir.dtypes import Array
 
@@ -20,7 +20,7 @@ _FORMATS = ("PNG", "JPEG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF", "JPEG200
 _PNG_DEPTH_OFFSET = 24  # in IHDR, which is the first chunk
 
 
-@dataclass(frozen=True)
+@frozen
 class ImageOptions:
     size: tuple[int, int] | None = None  # height and width
     mean: Sequence[float] = (0.0,)

@@ -4,7 +4,6 @@ import html
 import math
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
@@ -12,6 +11,7 @@ from chervil.cli.terminal import Report, duration, printable, short_name, size, 
 from chervil.devices import capabilities_of
 from chervil.errors import InputError, listed
 from chervil.formats.files import write_atomically
+from chervil.frozen import frozen
 
 _WIDTH, _HEIGHT = 1000, 480
 _LEFT, _RIGHT, _TOP, _BOTTOM = 64, 984, 12, 428
@@ -148,7 +148,7 @@ def _roofline(report: Report, colours: dict[str, str]) -> Iterator[_Markup]:
     yield _tag("ul", *(_tag("li", note) for note in notes))
 
 
-@dataclass(frozen=True)
+@frozen
 class _PlotAxis:
     """Logarithmic, from 10**low at the pixel `start` to 10**high at `end`."""
 

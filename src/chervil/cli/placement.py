@@ -1,18 +1,19 @@
 """The flags that say where and how a model runs, and what they led to."""
 
 import re
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from fractions import Fraction
 from typing import Any
 
 from chervil.api.engine import Engine, compiled_model
 from chervil.cli.subprocess_runner import open_engine
 from chervil.cli.terminal import Report
+from chervil.frozen import frozen
 
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 
 
-@dataclass(frozen=True)
+@frozen
 class Placement:
     """Arguments of `chervil.compile`. None keeps the default, or what a .chv file was saved with."""
 

@@ -16,7 +16,7 @@ from chervil.runtime.cache.disk import Cache
 from chervil.runtime.cache.serialize import Record
 
 if TYPE_CHECKING:
-    import onnx
+    from chervil.formats.onnx import protos
 
 Size: TypeAlias = int | str | None
 _NO_VERSION = 2**63 - 1  # what ONNX Runtime reports for a model without one
@@ -49,7 +49,7 @@ class ModelMetadata:
 
 
 class Interface:
-    """The model's declarations, with the options' sizes put in. They are cached, since importing onnx is slow."""
+    """The model's declarations, with the options' sizes put in. They are cached for a warm start."""
 
     def __init__(self, source: Source, config: Config) -> None:
         cache, key = Cache(None, 1), f"{source.format} {source.main.digest} interface"
@@ -100,7 +100,7 @@ def _overridden(size: Size, denotation: str, config: Config) -> Size:
 
 
 def _read(source: Source) -> Record:
-    from chervil.formats.onnx.parse import parse_model, text
+    from chervil.formats.onnx.parse import parse_model
 
     if source.format != "onnx":
         raise Unsupported(f"{source.label} holds no ONNX model; open it with chervil.load")
@@ -114,21 +114,21 @@ def _read(source: Source) -> Record:
     inputs = [port for port in graph.input if model.ir_version >= 4 or port.name not in defaults]
     branches = _branch_outputs(graph)
     return {
-        "inputs": [{"name": text(x.name), "has_default": x.name in defaults, **_port(x.type)} for x in inputs],
-        "outputs": [{"name": text(x.name), **_output(x, branches.get(x.name, []))} for x in graph.output],
+        "inputs": [{"name": x.name, "has_default": x.name in defaults, **_port(x.type)} for x in inputs],
+        "outputs": [{"name": x.name, **_output(x, branches.get(x.name, []))} for x in graph.output],
         "metadata": {
-            "producer_name": text(model.producer_name),
-            "graph_name": text(graph.name),
-            "graph_description": text(graph.doc_string),
-            "domain": text(model.domain),
-            "description": text(model.doc_string),
-            "version": model.model_version if model.HasField("model_version") else _NO_VERSION,
-            "custom_metadata_map": {text(entry.key): text(entry.value) for entry in model.metadata_props},
+            "producer_name": model.producer_name,
+            "graph_name": graph.name,
+            "graph_description": graph.doc_string,
+            "domain": model.domain,
+            "description": model.doc_string,
+            "version": _NO_VERSION if model.model_version is None else model.model_version,
+            "custom_metadata_map": {entry.key: entry.value for entry in model.metadata_props},
         },
     }
 
 
-def _branch_outputs(graph: onnx.GraphProto) -> dict[str, list[onnx.ValueInfoProto]]:
+def _branch_outputs(graph: protos.GraphProto) -> dict[str, list[protos.ValueInfoProto]]:
     """How the branches declare each result of an If."""
     return {
         name: declarations
@@ -138,7 +138,7 @@ def _branch_outputs(graph: onnx.GraphProto) -> dict[str, list[onnx.ValueInfoProt
     }
 
 
-def _output(declared: onnx.ValueInfoProto, branches: list[onnx.ValueInfoProto]) -> dict[str, Any]:
+def _output(declared: protos.ValueInfoProto, branches: list[protos.ValueInfoProto]) -> dict[str, Any]:
     """An unnamed axis takes the name that both branches give it."""
     port, shapes = _port(declared.type), [_port(branch.type)["shape"] or [] for branch in branches]
     if port["shape"] and len(shapes) == 2 and len(port["shape"]) == len(shapes[0]) == len(shapes[1]):
@@ -148,21 +148,20 @@ def _output(declared: onnx.ValueInfoProto, branches: list[onnx.ValueInfoProto]) 
     return port
 
 
-def _port(declared: onnx.TypeProto) -> dict[str, Any]:
+def _port(declared: protos.TypeProto) -> dict[str, Any]:
     """The type is empty when it is not declared."""
-    from chervil.formats.onnx.parse import text
 
-    def size(dim: onnx.TensorShapeProto.Dimension) -> Size:
-        return dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else text(dim.dim_param) or None
+    def size(dim: protos.Dimension) -> Size:
+        return dim.dim_value if dim.dim_value >= 0 else dim.dim_param or None
 
-    if declared.HasField("sequence_type"):
+    if declared.sequence_type:
         return {"type": f"seq({_port(declared.sequence_type.elem_type)['type']})", "shape": None, "denotations": []}
-    if declared.HasField("optional_type"):
+    if declared.optional_type:
         content = _port(declared.optional_type.elem_type)
         return {**content, "type": f"optional({content['type']})"}
     tensor = declared.tensor_type
     return {
         "type": elements.tensor_type(tensor.elem_type) if tensor.elem_type else "",
-        "shape": list(map(size, tensor.shape.dim)) if tensor.HasField("shape") else None,
-        "denotations": [text(dim.denotation) for dim in tensor.shape.dim],
+        "shape": list(map(size, tensor.shape.dim)) if tensor.shape else None,
+        "denotations": [dim.denotation for dim in tensor.shape.dim] if tensor.shape else [],
     }

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, TypeAlias
 
 from chervil.devices.executable import Executable, OnDevice
 from chervil.errors import UnsupportedError
+from chervil.frozen import frozen
 from chervil.ir.dtypes import Array
 from chervil.ir.graph import Graph
 from chervil.ir.plan import CallHost, Plan
@@ -22,9 +22,10 @@ if TYPE_CHECKING:
 Memoize: TypeAlias = Callable[[str, Callable[[], dict[str, Any]]], dict[str, Any]]
 # Gets the work done and the total.
 Progress: TypeAlias = Callable[[int, int], None]
+OnKernel: TypeAlias = Callable[["Kernel"], None]
 
 
-@dataclass(frozen=True)
+@frozen
 class Capabilities:
     """What the runtime may ask of a device. What generated code may use is in its `Target`."""
 
@@ -101,14 +102,29 @@ class Device(ABC):
     def tuned(self, options: TuneOptions) -> Device:
         raise UnsupportedError(f"tune is not supported on {self.name!r}, whose kernels are not Chervil's")
 
-    def lower(self, graph: Graph, target: Target) -> Lowered:
-        """`target` is the device's own, with the user's numerics. A device that takes graphs whole overrides this."""
+    def lower(self, graph: Graph, target: Target, on_kernel: OnKernel) -> Lowered:
+        """`target` is the device's own, with the user's numerics. A device that takes graphs whole overrides this.
+
+        `on_kernel` may be given each kernel early, so that its code is generated meanwhile. The plan's constants may
+        be strided views of the graph's.
+        """
         from chervil.lower import lower
 
-        return lower(graph, target)
+        return lower(graph, target, on_kernel=on_kernel, copies_constants=False)
 
     @abstractmethod
-    def compile(self, kernels: Sequence[Kernel], progress: Progress | None = None) -> bytes: ...
+    def generate(self, kernel: Kernel) -> Callable[[], bytes]:
+        """Does the part that needs the GIL, and returns the rest, which gives the kernel's code on any thread."""
+
+    @abstractmethod
+    def link(self, parts: Sequence[tuple[Kernel, bytes]]) -> bytes:
+        """The code that `load` takes."""
+
+    def start_compiler(self) -> None:  # noqa: B027
+        """Work for `link` that no kernel decides, which a thread does while the model is optimised."""
+
+    def compile(self, kernels: Sequence[Kernel]) -> bytes:
+        return self.link([(kernel, self.generate(kernel)()) for kernel in kernels])
 
     @abstractmethod
     def load(self, plan: Plan, code: bytes) -> Executable:

@@ -4,11 +4,11 @@ import ctypes
 from collections.abc import Callable
 from contextlib import suppress
 from ctypes import POINTER, c_char_p, c_int, c_int32, c_int64, c_uint8, c_uint16, c_uint32, c_uint64, c_void_p
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from chervil.frozen import frozen
 from chervil.ir import dtypes
 from chervil.ir.dtypes import DType
 from chervil.ir.strides import row_major
@@ -60,7 +60,7 @@ class _Carrier(np.ndarray[Any, Any]):
     kept: object
 
 
-@dataclass(frozen=True)
+@frozen
 class TensorView:
     address: int  # of the first element
     ordinal: int  # of the GPU

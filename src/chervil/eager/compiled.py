@@ -117,7 +117,7 @@ class CompiledHandler(Handler):
 
     def _load(self, key: OperatorKey) -> tuple[Device, Executable]:
         device = self._open()
-        compiler = Compiler(_OperatorSource(key), device, skipped_rules=(), strict=False)
+        compiler = Compiler(_OperatorSource(key), device, skipped_rules=(), strict=False, is_quiet=True)
         store = PlanStore(compiler, Options(self.name), Cache(None, self._threads), None)
         entry = store.plan(Variant(Signature({})))
         assert entry.executable is not None, entry.record
@@ -137,7 +137,7 @@ class _OperatorSource(Source):
         super().__init__("operator", f"the eager operator {key.function!r}", Blob.of_bytes(repr(key).encode()))
         self._key = key
 
-    def model(self) -> Model:
+    def model(self, read: object = None) -> Model:
         return self
 
     def check(self, outputs: Sequence[str] | None = None) -> None:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import os
 import stat
+import time
 import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -16,6 +16,7 @@ from blake3 import blake3
 
 from chervil.errors import ModelError
 from chervil.formats import system
+from chervil.frozen import frozen
 from chervil.ir.dtypes import Array
 
 Bytes: TypeAlias = bytes | memoryview
@@ -25,8 +26,11 @@ _CHUNK = 1 << 18
 _MAX_IN_MEMORY = 4 << 20
 
 
-def digest_of(data: Bytes) -> str:
-    return blake3(data).hexdigest()
+def digest_of(*parts: Bytes) -> str:
+    hasher = blake3()
+    for part in parts:
+        hasher.update(part)
+    return hasher.hexdigest()
 
 
 def bytes_of(array: Array) -> memoryview:
@@ -82,7 +86,7 @@ class OpenFile:
     def __init__(self, descriptor: int, path: Path | None) -> None:
         self.descriptor, self.path = descriptor, path
         weakref.finalize(self, os.close, descriptor).atexit = False
-        self.status = os.fstat(descriptor)
+        self.status, self.opened_ns = os.fstat(descriptor), time.time_ns()
 
     @classmethod
     def open(cls, path: Path) -> OpenFile:
@@ -107,6 +111,15 @@ class OpenFile:
             chunk = np.empty(min(_CHUNK, size - start), np.uint8).data
             yield chunk[: system.read_at(self.descriptor, offset + start, chunk)]
 
+    def digest(self, offset: int, size: int) -> str:
+        hasher = blake3()
+        try:
+            for chunk in self.chunks(offset, size):
+                hasher.update(chunk)
+        except OSError as error:
+            raise ModelError(f"cannot read {str(self.path)!r}: {error.strerror}") from None
+        return hasher.hexdigest()
+
     def head(self, size: int) -> bytes:
         return b"".join(self.chunks(0, size))
 
@@ -115,36 +128,32 @@ def stamp(status: os.stat_result) -> tuple[int, ...]:
     return status.st_ino, status.st_size, status.st_mtime_ns
 
 
-@dataclass(frozen=True)
+@frozen
 class Blob:
     """Bytes in memory or in a file. Each read checks them, so a file that has changed is never taken for the old."""
 
-    place: bytes | OpenFile | Path
+    place: bytes | OpenFile | Path | tuple[Array, ...]  # arrays lie one after the other
     size: int
     digest: str
     offset: int = 0
+    is_checked: bool = False  # whether the digest was computed from this open file
 
     @classmethod
     def of_file(cls, file: OpenFile) -> Blob:
-        hasher = blake3()
-        try:
-            for chunk in file.chunks(0, file.status.st_size):
-                hasher.update(chunk)
-        except OSError as error:
-            raise ModelError(f"cannot read {str(file.path)!r}: {error.strerror}") from None
-        return cls(file, file.status.st_size, hasher.hexdigest())
+        return cls(file, file.status.st_size, file.digest(0, file.status.st_size), is_checked=True)
 
     @classmethod
-    def of_bytes(cls, data: Bytes) -> Blob:
+    def of_bytes(cls, *parts: Bytes) -> Blob:
         """Large data goes to an unnamed file, if the disk has space for one."""
-        if len(data) > _MAX_IN_MEMORY:
+        size, digest = sum(map(len, parts)), digest_of(*parts)
+        if size > _MAX_IN_MEMORY:
             import tempfile
 
             with suppress(OSError), tempfile.TemporaryFile() as file:
-                file.write(data)
+                file.writelines(parts)
                 file.flush()
-                return cls(OpenFile(os.dup(file.fileno()), None), len(data), digest_of(data))
-        return cls(bytes(data), len(data), digest_of(data))
+                return cls(OpenFile(os.dup(file.fileno()), None), size, digest, is_checked=True)
+        return cls(b"".join(parts), size, digest)
 
     @property
     def path(self) -> Path | None:
@@ -153,7 +162,9 @@ class Blob:
         return self.place if isinstance(self.place, Path) else None
 
     def read(self) -> memoryview:
-        """A copy, not a mapping: touching the mapping of a file that was cut short ends the process."""
+        """A copy, which outlives any change to the file."""
+        if isinstance(self.place, tuple):
+            return memoryview(b"".join(map(bytes_of, self.place)))
         if isinstance(self.place, bytes):
             return memoryview(self.place)
         file = self.place if isinstance(self.place, OpenFile) else OpenFile.open(self.place)
@@ -162,9 +173,17 @@ class Blob:
             digest = read_into(file.descriptor, self.offset, data)
         except OSError as error:
             raise ModelError(f"cannot read {str(self.path)!r}: {error.strerror}") from None
+        self._expect(digest)
+        return data.toreadonly()
+
+    def verify(self) -> None:
+        """The check of `read`, for a file that is open."""
+        assert isinstance(self.place, OpenFile)
+        self._expect(self.place.digest(self.offset, self.size))
+
+    def _expect(self, digest: str) -> None:
         if digest != self.digest:
             raise ModelError(f"{str(self.path)!r} is damaged, or has changed since it was opened")
-        return data.toreadonly()
 
     def __reduce__(self) -> tuple[Any, ...]:
         if isinstance(self.place, Path) or (isinstance(self.place, OpenFile) and self.place.is_at_path()):

@@ -3,12 +3,12 @@
 import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields, is_dataclass, replace
+from operator import is_
 from typing import Any
 
 import numpy as np
 
 from chervil.errors import InputError, ModelError, UnsupportedError
-from chervil.formats.files import bytes_of
 from chervil.formats.model import Model, Signature, TensorInfo
 from chervil.ir import build, dims, dtypes, ops
 from chervil.ir.dims import Dim, Expr, Symbol
@@ -18,25 +18,25 @@ from chervil.ir.rewrite import Rewriter
 from chervil.ir.text import format_graph, parse_graph
 
 
-def write_graph(graph: Graph) -> tuple[bytes, dict[str, bytes]]:
-    """The main file and the external ones."""
+def write_graph(graph: Graph) -> tuple[bytes, tuple[dtypes.Array, ...]]:
+    """The main file, and the parts of the external one."""
     arrays: list[dtypes.Array] = []
     text = format_graph(graph, arrays)
-    table, parts, end = [], list[bytes | memoryview](), 0
+    table, parts, end = [], list[dtypes.Array](), 0
     for array in arrays:
         table.append([array.dtype.name, array.shape, end])
-        parts += [bytes_of(array), bytes(-array.nbytes % ALIGNMENT)]
+        parts += [array, np.zeros(-array.nbytes % ALIGNMENT, np.uint8)]
         end += array.nbytes + len(parts[-1])
-    return json.dumps({"text": text, "arrays": table}).encode(), {"arrays": b"".join(parts)}
+    return json.dumps({"text": text, "arrays": table}).encode(), tuple(parts)
 
 
 def read_graph(data: memoryview, open_external: Callable[[str], memoryview]) -> Model:
     document, weights = json.loads(bytes(data)), open_external("arrays")
     arrays = [np.ndarray(shape, dtypes.from_name(dtype), weights, start) for dtype, shape, start in document["arrays"]]
-    return _GraphModel(parse_graph(document["text"], arrays))
+    return GraphModel(parse_graph(document["text"], arrays))
 
 
-class _GraphModel:
+class GraphModel:
     optional_inputs: Sequence[TensorInfo] = ()
 
     def __init__(self, graph: Graph) -> None:
@@ -87,11 +87,13 @@ class Resizer:
                 self.sizes[symbol] = Symbol(symbol.name, symbol.low, self(symbol.high))
             return dims.substitute(item, self.sizes)
         if isinstance(item, tuple):
-            return tuple(map(self, item))
+            return item if all(map(is_, item, parts := tuple(map(self, item)))) else parts
         if isinstance(item, Graph):
             return self.graph(item, [Node(self(x.op), (), x.node.origin).output for x in item.inputs])
         if is_dataclass(item) and not isinstance(item, type):
-            return replace(item, **{field.name: self(getattr(item, field.name)) for field in fields(item)})
+            old = {field.name: getattr(item, field.name) for field in fields(item)}
+            new = {name: self(value) for name, value in old.items()}
+            return item if all(map(is_, old.values(), new.values())) else replace(item, **new)
         return item
 
     def graph(self, graph: Graph, inputs: Sequence[Value]) -> Graph:

@@ -5,11 +5,12 @@ from __future__ import annotations
 import posixpath
 import re
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from urllib.parse import unquote
 
 from chervil.errors import ModelError
+from chervil.frozen import frozen
 
 # As in the Hub's own hf:// paths, a revision's slashes are written %2F, except in the likes of refs/pr/1.
 _ADDRESS = re.compile(r"hf:([^/@]+/[^/@]+)(?:@(refs/[^/]+/[^/]+|[^/]+))?+/(.+)")
@@ -19,7 +20,7 @@ class _NotOnHub(ModelError):
     """The Hub answered that the revision has no such file."""
 
 
-@dataclass(frozen=True)
+@frozen
 class HubFile:
     repository: str
     revision: str | None

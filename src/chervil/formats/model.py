@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
+from chervil.frozen import frozen
 from chervil.ir.dtypes import Array, DType
 from chervil.ir.graph import Graph, TensorType
 
@@ -36,7 +37,7 @@ class TensorInfo:
         return cls(name, x.dtype, tuple(sizes))
 
 
-@dataclass(frozen=True)
+@frozen
 class Signature:
     """What one graph is built for.
 

@@ -6,6 +6,7 @@ import json
 import os
 import posixpath
 import sys
+import weakref
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
@@ -16,7 +17,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from chervil.errors import ModelError, UnsupportedError
 from chervil.formats.chv import Archive, has_magic
 from chervil.formats.detect import HEAD_BYTES, format_of, main_file
-from chervil.formats.files import Blob, OpenFile, digest_of, exists
+from chervil.formats.files import Blob, OpenFile, bytes_of, digest_of, exists
 from chervil.formats.hub import HubFile
 from chervil.formats.model import Model
 from chervil.ir.graph import Graph
@@ -70,17 +71,17 @@ class Source:
     def blobs(self) -> list[Blob]:
         return [self.main, *self.external.values()]
 
-    def model(self) -> Model:
-        read_external = cache(lambda location: self._external(location).read())
+    def model(self, read: Callable[[Blob], memoryview] = Blob.read) -> Model:
+        read_external = cache(lambda location: read(self._external(location)))
         if self.format in _READERS:
             module, function = _READERS[self.format]
             found = getattr(import_module(f"chervil.formats.{module}"), function)
-            read: Reader = partial(found, signature=self.signature) if self.signature else found
-            return read(self.main.read(), read_external, self.label)
+            reader: Reader = partial(found, signature=self.signature) if self.signature else found
+            return reader(read(self.main), read_external, self.label)
         if self.format == "graph":
             from chervil.formats.graph import read_graph
 
-            return read_graph(self.main.read(), read_external)
+            return read_graph(read(self.main), read_external)
         raise UnsupportedError(f"{self.label} holds a model in the format {self.format!r}, which this release lacks")
 
     def attach(self, locations: Iterable[str]) -> None:
@@ -119,6 +120,34 @@ class Source:
         return self.external[location]
 
 
+class _GraphSource(Source):
+    """While the caller holds the graph it is compiled as it is, and its text only names it in the cache.
+
+    After that its arrays move to a file, so that the engine does not keep a second copy of the weights in memory.
+    """
+
+    def __init__(self, graph: Graph) -> None:
+        from chervil.formats.graph import write_graph
+
+        text, arrays = write_graph(graph)
+        blob = Blob(arrays, sum(x.nbytes for x in arrays), digest_of(*map(bytes_of, arrays)))
+        super().__init__("graph", "the graph", Blob.of_bytes(text), {"arrays": blob})
+        self._graph = weakref.ref(graph, partial(_move_to_file, weakref.ref(self)))
+
+    def model(self, read: Callable[[Blob], memoryview] = Blob.read) -> Model:
+        from chervil.formats.graph import GraphModel
+
+        return super().model(read) if (graph := self._graph()) is None else GraphModel(graph)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Source, (self.format, self.label, self.main, self.external)
+
+
+def _move_to_file(reference: weakref.ref[_GraphSource], graph: object) -> None:
+    if (source := reference()) and isinstance(arrays := source.external["arrays"].place, tuple):
+        source.external["arrays"] = Blob.of_bytes(*map(bytes_of, arrays))
+
+
 def open_source(model: ModelLike) -> Source:
     """A path may end in #SIGNATURE, unless a file has that whole name."""
     path, _, signature = (os.fsdecode(model) if isinstance(model, str | os.PathLike) else "").rpartition("#")
@@ -141,10 +170,7 @@ def _open(model: ModelLike) -> Source:
         data = bytes(model)
         return Source(format_of(data[:HEAD_BYTES], "the model"), "the model", Blob.of_bytes(data))
     if isinstance(model, Graph):
-        from chervil.formats.graph import write_graph
-
-        text, external = write_graph(model)
-        return Source("graph", "the graph", Blob.of_bytes(text), {k: Blob.of_bytes(v) for k, v in external.items()})
+        return _GraphSource(model)
     if "onnx" in sys.modules and isinstance(model, sys.modules["onnx"].ModelProto):
         try:
             data = model.SerializeToString()

@@ -1,7 +1,6 @@
 """Functions that make graph nodes. They broadcast as NumPy does, and skip a view that would change nothing."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from contextvars import ContextVar
 from functools import partial
 from typing import Any, TypeAlias
@@ -11,7 +10,7 @@ import numpy as np
 from chervil.ir import dims, ops
 from chervil.ir.dims import Dim, Expr, Shape
 from chervil.ir.dtypes import FLOAT32, INT64, DType, is_16_bit_float
-from chervil.ir.graph import Node, Op, TensorType, Value
+from chervil.ir.graph import Node, Op, TensorType, Value, setting
 
 # A number or a dim takes the element type of the value beside it.
 Operand: TypeAlias = Value | float | Expr
@@ -20,7 +19,7 @@ _implicit: ContextVar[bool] = ContextVar("implicit", default=False)
 
 
 def apply(op: Op, *inputs: Value) -> Value:
-    return Node(op, inputs).output
+    return Node(op, inputs).result(0)
 
 
 def parameter(name: str, dtype: Any, shape: Sequence[Dim]) -> Value:
@@ -52,14 +51,9 @@ def iota(length: Dim, axis: int = 0, rank: int = 1) -> Value:
     return reshape(apply(ops.Iota(length)), [length if i == axis else 1 for i in range(rank)])
 
 
-@contextmanager
-def implicit_casts(enabled: bool = True) -> Iterator[None]:
+def implicit_casts(enabled: bool = True) -> setting[bool]:
     """Mark the casts to 16-bit floats that are made inside as a converter's own, which the model did not ask for."""
-    token = _implicit.set(enabled)
-    try:
-        yield
-    finally:
-        _implicit.reset(token)
+    return setting(_implicit, enabled)
 
 
 def cast(x: Value, dtype: Any) -> Value:
@@ -121,6 +115,8 @@ def broadcast_shape(*shapes: Shape) -> Shape:
 
 def line_up(*values: Value, keep: int = 0) -> list[Value]:
     """Make the values line up, apart from their last `keep` axes."""
+    if not keep and len({x.shape for x in values} - {()}) < 2:
+        return list(values)
     shape = broadcast_shape(*(x.shape[: x.rank - keep] for x in values))
 
     def lined(x: Value) -> Value:
@@ -193,5 +189,5 @@ def mean(x: Value, axes: Sequence[int]) -> Value:
 
 def matmul(a: Value, b: Value) -> Value:
     """Both operands have at least two axes."""
-    ops.expect(a.rank >= 2 and b.rank >= 2, f"cannot multiply {a.type} by {b.type}")
+    ops.expect(a.rank >= 2 and b.rank >= 2, "cannot multiply {} by {}", a.type, b.type)
     return apply(ops.MatMul(), *line_up(a, b, keep=2))

@@ -1,8 +1,8 @@
 """Operators that carry their own decomposition, so that a device may take them whole or decomposed."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
+from chervil.frozen import frozen
 from chervil.ir import build, dtypes
 from chervil.ir.graph import Check, Op, TensorType, Value
 from chervil.ir.ops import common_dtype, expect, expect_axis, lined_up
@@ -14,18 +14,18 @@ class Composite(Op):
         raise NotImplementedError
 
 
-@dataclass(frozen=True)
+@frozen
 class AlongAxis(Composite):
     axis: int
 
     def infer(self, *inputs: TensorType) -> TensorType:
         (x,) = inputs
         expect_axis(self.axis, x)
-        expect(dtypes.is_float(x.dtype), f"{self.label} does not take {x.dtype.name}")
+        expect(dtypes.is_float(x.dtype), "{} does not take {}", self.label, x.dtype)
         return x
 
 
-@dataclass(frozen=True)
+@frozen
 class Softmax(AlongAxis):
     def decompose(self, *inputs: Value) -> Value:
         x = _widened(inputs[0])
@@ -33,7 +33,7 @@ class Softmax(AlongAxis):
         return build.cast(build.div(exponentials, build.reduce("add", exponentials, [self.axis])), inputs[0].dtype)
 
 
-@dataclass(frozen=True)
+@frozen
 class Normalize(AlongAxis):
     """Layer normalisation without its scale and shift; RMS normalisation when not `centred`."""
 
@@ -48,7 +48,7 @@ class Normalize(AlongAxis):
         return build.cast(build.div(x, spread), inputs[0].dtype)
 
 
-@dataclass(frozen=True)
+@frozen
 class Attention(Composite):
     """softmax(q @ k.T * scale + bias) @ v, for operands (q, k, v) or (q, k, v, bias).
 
@@ -64,7 +64,9 @@ class Attention(Composite):
 
     def infer(self, *inputs: TensorType) -> TensorType:
         q, k, v, *bias = inputs
-        expect(q.rank == k.rank == v.rank >= 2 and dtypes.is_float(q.dtype), f"cannot attend with {q}, {k} and {v}")
+        expect(
+            q.rank == k.rank == v.rank >= 2 and dtypes.is_float(q.dtype), "cannot attend with {}, {} and {}", q, k, v
+        )
         scores = (*q.shape[:-1], k.shape[-2])
         expect(lined_up(scores, *(x.shape for x in bias)) == scores, "the bias is larger than the attention scores")
         common_dtype(q, *(x for x in inputs if dtypes.compute_type(x.dtype) != q.dtype))

@@ -1,9 +1,10 @@
 """Operators that hold regions: branches and loops."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import ClassVar
 
+from chervil.frozen import frozen
 from chervil.ir.dims import Dim, Symbol
 from chervil.ir.dtypes import BOOL
 from chervil.ir.graph import Graph, Op, TensorType, Value
@@ -28,7 +29,7 @@ def _expect_fit(declared: Sequence[TensorType], actual: Sequence[TensorType], fr
     expect(fits, f"expected ({', '.join(map(str, declared))}) but got ({', '.join(map(str, actual))})")
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class If(Op):
     """For operands (condition, *captured), runs one branch on `captured`.
 
@@ -60,7 +61,7 @@ class If(Op):
         return self.free
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Loop(Op):
     """For operands (condition, *carried, *captured), runs the body while the condition holds.
 

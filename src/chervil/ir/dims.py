@@ -3,6 +3,8 @@
 A `Dim` is an int or a polynomial over atoms: symbols, and calls of floordiv, min, max and broadcast. Results are
 canonical, so `==` tells whether two dims are known to be equal. `a % b` is kept as `a - b * (a // b)`, which lets
 an index that was split by one reshape cancel against the next. Division by zero gives zero.
+
+Expressions are interned, so comparing and hashing them costs no more than for any object.
 """
 
 from __future__ import annotations
@@ -10,54 +12,86 @@ from __future__ import annotations
 import hashlib
 import math
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import threading
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import fields, is_dataclass
 from functools import lru_cache, reduce
-from typing import Any, TypeAlias, cast
+from operator import attrgetter
+from typing import Any, Self, TypeAlias, TypeVar, cast
+from weakref import WeakValueDictionary
+
+from chervil.forking import at_fork
 
 Monomial: TypeAlias = "tuple[Atom, ...]"
 Terms: TypeAlias = "dict[Monomial, int]"
 
+_E = TypeVar("_E", bound="Expr")
+
+_MEMO_SIZE = 1 << 13
 _MAX_KEY_LENGTH = 160
 _MAX_TERMS_SEARCHED = 24  # the search for a proof takes a high power of their number
 # The symbols that the compiler makes. Their names mean nothing to a user, so a size that holds one prints as "?".
 INTERNAL_NAME = re.compile(r"\$(?:\$[\w.]+|(?:size|trips|pass|room)\d+'*|passes|rows|round|threads)")
 
 
+_interned: WeakValueDictionary[Hashable, Any] = WeakValueDictionary()
+_interning = threading.RLock()
+
+
+def _unlock() -> None:
+    global _interning
+    _interning = threading.RLock()
+
+
+at_fork(after_in_child=_unlock)
+
+
+def _intern(identity: Hashable, made: _E) -> _E:
+    with _interning:
+        return cast(_E, _interned.setdefault(identity, made))
+
+
 class Expr:
-    """A sum of terms, each an integer times a product of atoms. Immutable."""
+    """A sum of terms, each an integer times a product of atoms. Immutable.
 
-    __slots__ = ("cached_bounds", "key", "symbols", "terms")
+    `weight` counts the atoms in it as it would be written out, with those inside calls.
+    """
 
-    def __init__(self, terms: Terms, key: str, symbols: frozenset[Symbol]) -> None:
-        self.terms = terms
-        self.key = key if len(key) <= _MAX_KEY_LENGTH else "#" + hashlib.blake2s(key.encode()).hexdigest()
-        self.symbols = symbols
-        self.cached_bounds: tuple[float, float] | None = None
+    __slots__ = ("__weakref__", "cached_bounds", "cached_key", "symbols", "terms", "weight")
+    terms: Terms
+    symbols: frozenset[Symbol]
+    weight: int
+    cached_bounds: tuple[float, float] | None
+    cached_key: str
 
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Expr) and self.key == other.key
+    @property
+    def key(self) -> str:
+        """Text that tells all sizes apart, and orders them alike in every process."""
+        if not self.cached_key:
+            terms = (f"{c}*{'*'.join(map(_atom_key, monomial))}" for monomial, c in self.terms.items())
+            self.cached_key = _shortened("+".join(terms))
+        return self.cached_key
 
-    def __hash__(self) -> int:
-        return hash(self.key)
+    def __reduce__(self) -> tuple[Any, ...]:
+        return from_json, (to_json(self),)
 
     def __add__(self, other: Dim) -> Dim:
-        return _add(self, other) if isinstance(other, int | Expr) else NotImplemented
+        return _combine(self, other, 1) if isinstance(other, _DIM_TYPES) else NotImplemented
+
+    def __sub__(self, other: Dim) -> Dim:
+        return _combine(self, other, -1) if isinstance(other, _DIM_TYPES) else NotImplemented
 
     def __mul__(self, other: Dim) -> Dim:
-        return _multiply(self, other) if isinstance(other, int | Expr) else NotImplemented
+        return _multiply(self, other) if isinstance(other, _DIM_TYPES) else NotImplemented
 
     __radd__ = __add__
     __rmul__ = __mul__
 
     def __neg__(self) -> Dim:
-        return self * -1
-
-    def __sub__(self, other: Dim) -> Dim:
-        return self + -other
+        return _multiply(self, -1)
 
     def __rsub__(self, other: Dim) -> Dim:
-        return -self + other
+        return _combine(other, self, -1) if isinstance(other, _DIM_TYPES) else NotImplemented
 
     def __floordiv__(self, other: Dim) -> Dim:
         return floordiv(self, other)
@@ -94,25 +128,36 @@ Dim: TypeAlias = int | Expr
 Shape: TypeAlias = tuple[Dim, ...]
 
 
+_DIM_TYPES = (int, Expr)
+
+
 class Atom(Expr):
     """An expression that the polynomial form does not look into."""
 
     __slots__ = ()
 
-    def __init__(self, key: str, symbols: frozenset[Symbol]) -> None:
-        super().__init__({}, key, symbols)
-        self.terms = {(self,): 1}
+    @classmethod
+    def _made(cls, key: str, weight: int) -> Self:
+        atom = object.__new__(cls)
+        atom.terms, atom.weight, atom.cached_bounds, atom.cached_key = {(atom,): 1}, weight, None, _shortened(key)
+        return atom
 
 
 class Symbol(Atom):
     """An unknown integer from `low` to `high` inclusive; None leaves that side open. The name is any text."""
 
     __slots__ = ("high", "low", "name")
+    name: str
+    low: int | None
+    high: Dim | None
 
-    def __init__(self, name: str, low: int | None = 0, high: Dim | None = None) -> None:
-        super().__init__(f"{name!r}[{low},{_key(high)}]", frozenset())
-        self.name, self.low, self.high = name, low, high
-        self.symbols = frozenset((self,))
+    def __new__(cls, name: str, low: int | None = 0, high: Dim | None = None) -> Symbol:
+        symbol: Symbol | None = _interned.get((name, low, high))
+        if symbol is not None:
+            return symbol
+        symbol = cls._made(f"{name!r}[{low},{_key(high)}]", 1)
+        symbol.name, symbol.low, symbol.high, symbol.symbols = name, low, high, frozenset((symbol,))
+        return _intern((name, low, high), symbol)
 
     def _text(self) -> str:
         return self.name
@@ -122,10 +167,16 @@ class Call(Atom):
     """One of the `FUNCTIONS`, applied to dims on which it does not simplify."""
 
     __slots__ = ("args", "function")
+    function: str
+    args: Shape
 
-    def __init__(self, function: str, args: Shape) -> None:
-        super().__init__(f"{function}({','.join(map(_key, args))})", symbols_of(*args))
-        self.function, self.args = function, args
+    def __new__(cls, function: str, args: Shape) -> Call:
+        call: Call | None = _interned.get((function, args))
+        if call is not None:
+            return call
+        call = cls._made(f"{function}({','.join(map(_key, args))})", 1 + sum(map(weight_of, args)))
+        call.function, call.args, call.symbols = function, args, symbols_of(*args)
+        return _intern((function, args), call)
 
     def _text(self) -> str:
         if self.function == "floordiv":
@@ -134,7 +185,14 @@ class Call(Atom):
 
 
 def symbols_of(*dims: Dim) -> frozenset[Symbol]:
-    return frozenset().union(*(dim.symbols for dim in dims if isinstance(dim, Expr)))
+    found: frozenset[Symbol] = frozenset()
+    if parts := [dim.symbols for dim in dims if isinstance(dim, Expr)]:
+        return parts[0] if len(parts) == 1 else found.union(*parts)
+    return found
+
+
+def weight_of(dim: Dim) -> int:
+    return dim.weight if isinstance(dim, Expr) else 0
 
 
 def symbols_in(item: object) -> Iterator[Symbol]:
@@ -171,20 +229,34 @@ def product(dims: Iterable[Dim]) -> Dim:
     return result
 
 
+def dot(left: Iterable[Dim], right: Iterable[Dim]) -> Dim:
+    """The sum of the products of pairs."""
+    terms: Terms = {}
+    for a, b in zip(left, right):
+        _accumulate(terms, a, b)
+    return from_terms(terms)
+
+
 def from_terms(terms: Terms) -> Dim:
-    kept = sorted((term for term in terms.items() if term[1]), key=lambda term: _monomial_order(term[0]))
-    if not kept:
-        return 0
-    first, coefficient = kept[0]
-    if not first:
-        return coefficient
-    if len(kept) == 1 and len(first) == 1 and coefficient == 1:
-        return first[0]
-    key = "+".join(f"{c}*{'*'.join(atom.key for atom in monomial)}" for monomial, c in kept)
-    return Expr(dict(kept), key, frozenset().union(*(atom.symbols for monomial, _ in kept for atom in monomial)))
+    if 0 in terms.values():
+        terms = {monomial: c for monomial, c in terms.items() if c}
+    if len(terms) < 2:
+        monomial, coefficient = next(iter(terms.items()), ((), 0))
+        if not monomial:
+            return coefficient
+        if len(monomial) == 1 and coefficient == 1:
+            return monomial[0]
+    expr: Expr | None = _interned.get(identity := frozenset(terms.items()))
+    if expr is not None:
+        return expr
+    expr, atoms = object.__new__(Expr), [atom for monomial in terms for atom in monomial]
+    expr.terms = {monomial: terms[monomial] for monomial in sorted(terms, key=_monomial_order)}
+    expr.symbols, expr.weight = frozenset().union(*map(_atom_symbols, atoms)), sum(map(_atom_weight, atoms))
+    expr.cached_bounds, expr.cached_key = None, ""
+    return _intern(identity, expr)
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=_MEMO_SIZE)
 def floordiv(a: Dim, b: Dim) -> Dim:
     if a == 0 or b == 0:
         return 0
@@ -215,16 +287,20 @@ def truncdiv(a: Dim, b: Dim) -> Dim:
     return sign * floordiv(maximum(a, -a), maximum(b, -b))
 
 
+@lru_cache(maxsize=_MEMO_SIZE, typed=True)
 def minimum(*dims: Dim) -> Dim:
     return _extreme("min", dims, at_most)
 
 
+@lru_cache(maxsize=_MEMO_SIZE, typed=True)
 def maximum(*dims: Dim) -> Dim:
     return _extreme("max", dims, lambda a, b: at_most(b, a))
 
 
 def broadcast(*dims: Dim) -> Dim:
     """The size of an axis where `dims` meet. The caller checks that each is 1 or the result."""
+    if len(distinct := set(dims) - {1}) < 2:
+        return next(iter(distinct), 1)
     sizes = [dim for dim in _flatten("broadcast", dims) if dim != 1]
     # min(n, 512) is 1 only when n is, so beside n it never decides the result.
     sizes = [d for d in sizes if not any(_is_capped(d, other) for other in sizes)]
@@ -257,7 +333,7 @@ FUNCTIONS: dict[str, Callable[..., Dim]] = {
 
 
 def substitute(dim: Dim, values: Mapping[Symbol, Dim]) -> Dim:
-    if isinstance(dim, int) or not any(symbol in values for symbol in dim.symbols):
+    if isinstance(dim, int) or values.keys().isdisjoint(dim.symbols):
         return dim
     if isinstance(dim, Symbol):
         return values[dim]
@@ -265,8 +341,8 @@ def substitute(dim: Dim, values: Mapping[Symbol, Dim]) -> Dim:
         return FUNCTIONS[dim.function](*(substitute(arg, values) for arg in dim.args))
     terms: Terms = {}
     for monomial, coefficient in dim.terms.items():
-        for part, factor in terms_of(product(substitute(atom, values) for atom in monomial)).items():
-            terms[part] = terms.get(part, 0) + coefficient * factor
+        factors = [substitute(atom, values) for atom in monomial]
+        _accumulate(terms, factors[0] if len(factors) == 1 else product(factors), coefficient)
     return from_terms(terms)
 
 
@@ -300,8 +376,10 @@ def evaluate(
 
 def stride_of(dim: Dim, symbol: Symbol) -> Dim | None:
     """How much `dim` grows with each step of `symbol`, or None when that is not the same for every step."""
+    if isinstance(dim, int) or symbol not in dim.symbols:
+        return 0
     stride: Terms = {}
-    for monomial, coefficient in terms_of(dim).items():
+    for monomial, coefficient in dim.terms.items():
         holders = [atom for atom in monomial if symbol in atom.symbols]
         if holders == [symbol]:
             stride[tuple(atom for atom in monomial if atom != symbol)] = coefficient
@@ -321,7 +399,8 @@ def bounds(dim: Dim) -> tuple[float, float]:
 
 def at_most(a: Dim, b: Dim) -> bool:
     """Whether a <= b is proven. False means unknown."""
-    return _is_nonnegative(b - a, 4)
+    (a_low, a_high), (b_low, b_high) = bounds(a), bounds(b)
+    return a_high <= b_low or (a_low <= b_high and _is_nonnegative(b - a, 4))
 
 
 def to_json(dim: Dim) -> Any:
@@ -345,6 +424,13 @@ def from_json(data: Any) -> Dim:
     return Call(kind, tuple(map(from_json, rest)))  # it was simplified before it was written
 
 
+_atom_key, _atom_symbols, _atom_weight = attrgetter("cached_key"), attrgetter("symbols"), attrgetter("weight")
+
+
+def _shortened(key: str) -> str:
+    return key if len(key) <= _MAX_KEY_LENGTH else "#" + hashlib.blake2s(key.encode()).hexdigest()
+
+
 def _key(dim: Dim | None) -> str:
     return dim.key if isinstance(dim, Expr) else str(dim)
 
@@ -359,21 +445,41 @@ def _is_capped(dim: Dim, size: Dim) -> bool:
     return all(arg == size or bounds(arg)[0] > 1 for arg in dim.args)
 
 
-def _monomial_order(monomial: Monomial) -> tuple[int, list[str]]:
-    return -len(monomial), [atom.key for atom in monomial]
+@lru_cache(maxsize=_MEMO_SIZE)
+def _monomial_order(monomial: Monomial) -> tuple[Any, ...]:
+    return -len(monomial), *map(_atom_key, monomial)
 
 
-@lru_cache(maxsize=4096)
-def _add(a: Expr, b: Dim) -> Dim:
-    return a if b == 0 else total((a, b))
+def _accumulate(terms: Terms, a: Dim, b: Dim) -> None:
+    """Adds a * b."""
+    if isinstance(a, int):
+        a, b = b, a
+    if not isinstance(b, int):
+        a, b = _multiply(a, b), 1
+    if isinstance(a, int):
+        terms[()] = terms.get((), 0) + a * b
+    else:
+        for monomial, coefficient in a.terms.items():
+            terms[monomial] = terms.get(monomial, 0) + coefficient * b
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=_MEMO_SIZE)
+def _combine(a: Dim, b: Dim, sign: int) -> Dim:
+    if b == 0:
+        return a
+    terms = dict(terms_of(a))
+    _accumulate(terms, b, sign)
+    return from_terms(terms)
+
+
+@lru_cache(maxsize=_MEMO_SIZE)
 def _multiply(a: Expr, b: Dim) -> Dim:
+    if isinstance(b, int):
+        return a if b == 1 else from_terms({monomial: c * b for monomial, c in a.terms.items()})
     terms: Terms = {}
     for left, x in a.terms.items():
-        for right, y in terms_of(b).items():
-            monomial = tuple(sorted(left + right, key=_key))
+        for right, y in b.terms.items():
+            monomial = tuple(sorted(left + right, key=_atom_key)) if left and right else left + right
             terms[monomial] = terms.get(monomial, 0) + x * y
     return from_terms(terms)
 
@@ -448,8 +554,11 @@ def _find_bounds(dim: Expr) -> tuple[float, float]:
     if isinstance(dim, Symbol):
         return -math.inf if dim.low is None else dim.low, math.inf if dim.high is None else bounds(dim.high)[1]
     if not isinstance(dim, Call):
-        ranges = [reduce(_times, [bounds(c), *map(bounds, monomial)]) for monomial, c in dim.terms.items()]
-        return sum(low for low, _ in ranges), sum(high for _, high in ranges)
+        low = high = cast(float, 0)
+        for monomial, c in dim.terms.items():
+            least, most = reduce(_times, map(bounds, monomial)) if monomial else (1, 1)
+            low, high = (low + c * least, high + c * most) if c > 0 else (low + c * most, high + c * least)
+        return low, high
     lows, highs = zip(*map(bounds, dim.args))
     if dim.function == "min":
         return min(lows), min(highs)
@@ -463,7 +572,7 @@ def _find_bounds(dim: Expr) -> tuple[float, float]:
     return (min(lows[0], 0), max(highs[0], 0)) if lows[1] >= 0 else (-math.inf, math.inf)
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=_MEMO_SIZE)
 def _is_nonnegative(dim: Dim, depth: int) -> bool:
     low, high = bounds(dim)
     if low >= 0 or high < 0 or depth == 0 or len(terms_of(dim)) > _MAX_TERMS_SEARCHED:
@@ -471,13 +580,13 @@ def _is_nonnegative(dim: Dim, depth: int) -> bool:
     # Move one atom to a symbolic bound, in the direction that makes the whole smaller.
     for monomial, coefficient in terms_of(dim).items():
         for position, atom in enumerate(monomial):
-            weight = from_terms({monomial[:position] + monomial[position + 1 :]: coefficient})
-            if bounds(weight)[1] <= 0:
-                limits = _symbolic_limits(atom, "min")
-            else:
-                limits = _symbolic_limits(atom, "max") if bounds(weight)[0] >= 0 else ()
-            if any(_is_nonnegative(dim + weight * (limit - atom), depth - 1) for limit in limits):
-                return True
+            upper, lower = _symbolic_limits(atom, "min"), _symbolic_limits(atom, "max")
+            if upper or lower:
+                factor = from_terms({monomial[:position] + monomial[position + 1 :]: coefficient})
+                least, most = bounds(factor)
+                for limit in upper if most <= 0 else lower if least >= 0 else ():
+                    if _is_nonnegative(dot((dim, factor, factor), (1, limit, -atom)), depth - 1):
+                        return True
     return False
 
 

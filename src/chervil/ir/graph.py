@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
-from functools import cached_property
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Generic, Literal, TypeVar
+from weakref import ref
 
 from chervil.errors import ModelError
+from chervil.forking import cached_property
+from chervil.frozen import frozen
 from chervil.ir import dims
 from chervil.ir.dims import Dim, Shape, Symbol
 from chervil.ir.dtypes import DType, name_of
@@ -17,12 +18,14 @@ from chervil.ir.dtypes import DType, name_of
 # An output whose rank depends on data has trailing axes of size 1. Its rank is the first size of the output so named.
 RANK_SUFFIX = "\0rank"
 
+_T = TypeVar("_T")
+
 
 class TypeMismatch(ModelError):
     """Operands do not fit an operator. Front ends add the name of the source node."""
 
 
-@dataclass(frozen=True)
+@frozen
 class TensorType:
     dtype: DType
     shape: Shape
@@ -43,7 +46,7 @@ class TensorType:
         return f"{name_of(self.dtype)}[{', '.join(map(str, self.shape))}]"
 
 
-@dataclass(frozen=True)
+@frozen
 class Check:
     """A relation between two sizes that a run needs. "broadcasts_to" holds when left is 1 or right.
 
@@ -125,14 +128,22 @@ class Op:
 _origin: ContextVar[tuple[str, ...]] = ContextVar("origin", default=())
 
 
-@contextmanager
-def originating(*names: str) -> Iterator[None]:
+class setting(Generic[_T]):
+    """Gives a context variable a value for the length of a `with` block, at a third of a generator's cost."""
+
+    def __init__(self, variable: ContextVar[_T], value: _T) -> None:
+        self._variable, self._value = variable, value
+
+    def __enter__(self) -> None:
+        self._token = self._variable.set(self._value)
+
+    def __exit__(self, *exception: object) -> None:
+        self._variable.reset(self._token)
+
+
+def originating(*names: str) -> setting[tuple[str, ...]]:
     """Mark the nodes made inside as coming from these nodes of the source model."""
-    token = _origin.set(tuple(dict.fromkeys(names)))
-    try:
-        yield
-    finally:
-        _origin.reset(token)
+    return setting(_origin, tuple(dict.fromkeys(names)) if len(names) > 1 else names)
 
 
 def current_origin() -> tuple[str, ...]:
@@ -140,7 +151,7 @@ def current_origin() -> tuple[str, ...]:
 
 
 def origin_of(nodes: Iterable[Node]) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(name for node in nodes for name in node.origin))
+    return tuple({name: None for node in nodes for name in node.origin})
 
 
 def describe_origin(origin: Sequence[str]) -> str:
@@ -152,7 +163,7 @@ def describe_origin(origin: Sequence[str]) -> str:
 class Node:
     """One application of an operator. It keeps the checks that could not be decided when it was made."""
 
-    __slots__ = ("checks", "inputs", "op", "origin", "types")
+    __slots__ = ("_values", "checks", "inputs", "op", "origin", "types")
 
     def __init__(self, op: Op, inputs: Iterable[Value], origin: tuple[str, ...] | None = None) -> None:
         self.op = op
@@ -162,11 +173,21 @@ class Node:
         results = op.infer(*operands)
         self.types = results if isinstance(results, tuple) else (results,)
         checks = list(op.checks(*operands))
-        if not op.is_effect:
-            known = {size for operand in operands for size in operand.shape}
-            fresh = (size for result in self.types for size in result.shape if size not in known)
-            checks += [Check(0, "at_most", size, "the size of a result") for size in fresh]
-        self.checks = tuple(self._undecided(checks))
+        for result in () if op.is_effect else self.types:
+            for size in result.shape:
+                if dims.bounds(size)[0] < 0 and not any(size in operand.shape for operand in operands):
+                    checks.append(Check(0, "at_most", size, "the size of a result"))
+        self.checks = tuple(self._undecided(checks)) if checks else ()
+        self._values: dict[int, ref[Value]] = {}
+
+    def on(self, inputs: tuple[Value, ...]) -> Node:
+        """Its operator on other operands. If their types are the same, nothing is inferred again."""
+        if [x.type for x in inputs] != [x.type for x in self.inputs]:
+            return Node(self.op, inputs, self.origin)
+        return _inferred(self.op, inputs, self.origin, self.types, self.checks)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _inferred, (self.op, self.inputs, self.origin, self.types, self.checks)
 
     def _undecided(self, checks: Iterable[Check]) -> Iterator[Check]:
         for check in checks:
@@ -178,11 +199,17 @@ class Node:
 
     @property
     def outputs(self) -> tuple[Value, ...]:
-        return tuple(Value(self, index) for index in range(len(self.types)))
+        return (self.result(0),) if len(self.types) == 1 else tuple(map(self.result, range(len(self.types))))
+
+    def result(self, index: int) -> Value:
+        """The same object for as long as anything holds it, so that values are compared by identity."""
+        if index not in self._values or (value := self._values[index]()) is None:
+            self._values[index] = ref(value := Value(self, index))
+        return value
 
     @property
     def output(self) -> Value:
-        return Value(self, 0)
+        return self.result(0)
 
     @property
     def speculates(self) -> bool:
@@ -194,36 +221,28 @@ class Node:
         return f"<{self.op.label} -> {', '.join(map(str, self.types))}>"
 
 
-class Value:
-    """One result of a node. Nodes do not point back at it, so dropped weights are freed without the collector."""
+def _inferred(
+    op: Op, inputs: tuple[Value, ...], origin: tuple[str, ...], types: tuple[TensorType, ...], checks: tuple[Check, ...]
+) -> Node:
+    node = object.__new__(Node)
+    node.op, node.inputs, node.origin, node.types, node.checks = op, inputs, origin, types, checks
+    node._values = {}
+    return node
 
-    __slots__ = ("index", "node", "type")
+
+class Value:
+    """One result of a node, which holds it only weakly, so that dropped weights are freed without the collector."""
+
+    __slots__ = ("__weakref__", "dtype", "index", "node", "op", "rank", "shape", "type")
 
     def __init__(self, node: Node, index: int) -> None:
-        self.node, self.index = node, index
+        """Only `Node.result` calls this."""
+        self.node, self.index, self.op = node, index, node.op
         self.type: TensorType = node.types[index]
+        self.dtype, self.shape, self.rank = self.type.dtype, self.type.shape, len(self.type.shape)
 
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Value) and self.node is other.node and self.index == other.index
-
-    def __hash__(self) -> int:
-        return hash(self.node) + self.index
-
-    @property
-    def op(self) -> Op:
-        return self.node.op
-
-    @property
-    def dtype(self) -> DType:
-        return self.type.dtype
-
-    @property
-    def shape(self) -> Shape:
-        return self.type.shape
-
-    @property
-    def rank(self) -> int:
-        return len(self.type.shape)
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Node.result, (self.node, self.index)
 
     def __repr__(self) -> str:
         return f"<{self.op.label}: {self.type}>"
@@ -280,10 +299,11 @@ def sorted_nodes(roots: Iterable[Node], skip: Container[Node] = ()) -> Iterator[
         seen.add(root)
         while stack:
             node, operands = stack[-1]
-            unseen = next((x.node for x in operands if x.node not in seen and x.node not in skip), None)
-            if unseen is None:
+            for operand in operands:
+                if (source := operand.node) not in seen and source not in skip:
+                    seen.add(source)
+                    stack.append((source, iter(source.inputs)))
+                    break
+            else:
                 stack.pop()
                 yield node
-            else:
-                seen.add(unseen)
-                stack.append((unseen, iter(unseen.inputs)))

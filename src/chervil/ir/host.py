@@ -2,20 +2,20 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
 
 from chervil.errors import InputError
+from chervil.forking import cached_property
+from chervil.frozen import frozen
 from chervil.ir import dims
 from chervil.ir.dims import Symbol
 from chervil.ir.dtypes import Array
 from chervil.ir.graph import Op, TensorType, describe_origin
 
 
-@dataclass(frozen=True)
+@frozen
 class Host(Op):
     """Calls a function of `hosted.FUNCTIONS` with the operands and, as keywords, the attributes: a JSON object.
 

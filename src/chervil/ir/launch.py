@@ -1,16 +1,16 @@
 """The operator that runs a hand-written kernel."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import cached_property
 from typing import ClassVar
 
+from chervil.forking import cached_property
+from chervil.frozen import frozen
 from chervil.ir import dims, ops, simt
 from chervil.ir.dims import Shape
 from chervil.ir.graph import Check, Op, TensorType
 
 
-@dataclass(frozen=True)
+@frozen
 class RunKernel(Op):
     """Runs a `simt.Program` on a grid. The results are the operands that it writes to, as it leaves them.
 

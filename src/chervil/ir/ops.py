@@ -5,9 +5,10 @@ is the result's or the literal 1; a size that may or may not be 1 goes through `
 """
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from functools import cache
 from typing import ClassVar, Literal, TypeAlias
 
+from chervil.frozen import frozen
 from chervil.ir import dims, dtypes
 from chervil.ir.dims import Dim, Shape, Symbol
 from chervil.ir.dtypes import BOOL, INT64, Array, DType, name_of
@@ -35,18 +36,21 @@ SIGNATURES: dict[str, tuple[int, str]] = {
 }
 
 
-def expect(condition: object, message: str) -> None:
+def expect(condition: object, message: str, *parts: object) -> None:
+    """The message is a template for `parts`, if there are any, so that they are formatted only on failure."""
     if not condition:
-        raise TypeMismatch(message)
+        raise TypeMismatch(message.format(*parts) if parts else message)
 
 
 def common_dtype(*operands: TensorType) -> DType:
-    expect(len({x.dtype for x in operands}) == 1, f"element types differ: {', '.join(map(str, operands))}")
+    if len({x.dtype for x in operands}) != 1:
+        raise TypeMismatch(f"element types differ: {', '.join(map(str, operands))}")
     return operands[0].dtype
 
 
 def lined_up(*shapes: Shape) -> Shape:
-    shaped = [shape for shape in shapes if shape]
+    if len(shaped := set(shapes) - {()}) < 2:
+        return next(iter(shaped), ())
     choices = [set(sizes) - {1} for sizes in zip(*shaped)]
     if len({len(shape) for shape in shaped}) > 1 or any(len(sizes) > 1 for sizes in choices):
         raise TypeMismatch(f"shapes do not line up: {', '.join(str(list(shape)) for shape in shapes)}")
@@ -54,9 +58,10 @@ def lined_up(*shapes: Shape) -> Shape:
 
 
 def expect_axis(axis: int, x: TensorType) -> None:
-    expect(0 <= axis < x.rank, f"axis {axis} is out of range for {x}")
+    expect(0 <= axis < x.rank, "axis {} is out of range for {}", axis, x)
 
 
+@cache
 def _kind(dtype: DType) -> str:
     return "f" if dtypes.is_float(dtype) else "b" if dtype == BOOL else "i" if dtypes.is_integer(dtype) else "o"
 
@@ -65,7 +70,7 @@ def _expect_reduction(function: str, x: TensorType) -> None:
     expect(_kind(x.dtype) in SIGNATURES[function][1], f"{function} does not take {name_of(x.dtype)}")
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Input(Op):
     name: str
     type: TensorType
@@ -74,7 +79,7 @@ class Input(Op):
         return self.type
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Constant(Op):
     """The array is never written to, and may be a strided view."""
 
@@ -84,7 +89,7 @@ class Constant(Op):
         return TensorType(self.array.dtype, self.array.shape)
 
 
-@dataclass(frozen=True)
+@frozen
 class Sizes(Op):
     """A small int64 tensor whose elements, in row-major order, are dims."""
 
@@ -96,7 +101,7 @@ class Sizes(Op):
         return TensorType(INT64, self.shape)
 
 
-@dataclass(frozen=True)
+@frozen
 class Iota(Op):
     """The int64 vector 0, 1, ..., length - 1."""
 
@@ -106,7 +111,7 @@ class Iota(Op):
         return TensorType(INT64, (self.length,))
 
 
-@dataclass(frozen=True)
+@frozen
 class Elementwise(Op):
     """One of `SIGNATURES`, on operands that line up.
 
@@ -131,7 +136,7 @@ class Elementwise(Op):
         return self.function
 
 
-@dataclass(frozen=True)
+@frozen
 class Cast(Op):
     """Integers wrap. A float goes to an integer by truncation and saturates, with 0 for NaN.
 
@@ -148,7 +153,7 @@ class Cast(Op):
         return TensorType(self.dtype, inputs[0].shape)
 
 
-@dataclass(frozen=True)
+@frozen
 class Bitcast(Op):
     """A float's bits as a signed integer of its size, or back. Below 32 bits, a NaN may become another NaN."""
 
@@ -157,11 +162,11 @@ class Bitcast(Op):
     def infer(self, *inputs: TensorType) -> TensorType:
         integer, real = sorted((self.dtype, inputs[0].dtype), key=lambda dtype: dtype.kind != "i")
         fits = integer.kind == "i" and dtypes.is_float(dtypes.compute_type(real)) and integer.itemsize == real.itemsize
-        expect(fits, f"cannot take the bits of {inputs[0]} as {name_of(self.dtype)}")
+        expect(fits, "cannot take the bits of {} as {}", inputs[0], name_of(self.dtype))
         return TensorType(self.dtype, inputs[0].shape)
 
 
-@dataclass(frozen=True)
+@frozen
 class Reshape(Op):
     shape: Shape
 
@@ -172,7 +177,7 @@ class Reshape(Op):
         yield Check(inputs[0].size, "equals", dims.product(self.shape), "the number of elements in a reshape")
 
 
-@dataclass(frozen=True)
+@frozen
 class Transpose(Op):
     """Axis i of the result is axis perm[i] of the operand."""
 
@@ -180,25 +185,26 @@ class Transpose(Op):
 
     def infer(self, *inputs: TensorType) -> TensorType:
         (x,) = inputs
-        expect(sorted(self.perm) == list(range(x.rank)), f"{list(self.perm)} does not permute the axes of {x}")
+        expect(sorted(self.perm) == list(range(x.rank)), "{} does not permute the axes of {}", list(self.perm), x)
         return TensorType(x.dtype, tuple(x.shape[axis] for axis in self.perm))
 
 
-@dataclass(frozen=True)
+@frozen
 class Broadcast(Op):
     """Repeats each axis of size 1, static or not, to reach a shape of the same rank."""
 
     shape: Shape
 
     def infer(self, *inputs: TensorType) -> TensorType:
-        expect(inputs[0].rank == len(self.shape), f"{inputs[0]} cannot broadcast to {list(self.shape)}")
+        expect(inputs[0].rank == len(self.shape), "{} cannot broadcast to {}", inputs[0], list(self.shape))
         return TensorType(inputs[0].dtype, self.shape)
 
     def checks(self, *inputs: TensorType) -> Iterable[Check]:
-        return (Check(old, "broadcasts_to", new, "broadcast sizes") for old, new in zip(inputs[0].shape, self.shape))
+        pairs = zip(inputs[0].shape, self.shape)
+        return (Check(old, "broadcasts_to", new, "broadcast sizes") for old, new in pairs if old not in (1, new))
 
 
-@dataclass(frozen=True)
+@frozen
 class Slice(Op):
     """Element i along each axis is the operand's element start + step * i."""
 
@@ -208,7 +214,7 @@ class Slice(Op):
 
     def infer(self, *inputs: TensorType) -> TensorType:
         (x,) = inputs
-        expect(len(self.starts) == len(self.steps) == len(self.shape) == x.rank, f"the slice does not fit {x}")
+        expect(len(self.starts) == len(self.steps) == len(self.shape) == x.rank, "the slice does not fit {}", x)
         expect(all(self.steps), "a slice's step cannot be 0")
         return TensorType(x.dtype, self.shape)
 
@@ -225,7 +231,7 @@ class Slice(Op):
 VIEWS = (Reshape, Transpose, Slice, Broadcast)
 
 
-@dataclass(frozen=True)
+@frozen
 class Pad(Op):
     """Adds (before, after) copies of the second operand, a scalar, around each axis. Amounts are not negative."""
 
@@ -233,19 +239,20 @@ class Pad(Op):
 
     def infer(self, *inputs: TensorType) -> TensorType:
         x, fill = inputs
-        expect(len(self.pads) == x.rank and not fill.shape, f"the padding does not fit {x}")
+        expect(len(self.pads) == x.rank and not fill.shape, "the padding does not fit {}", x)
         return TensorType(common_dtype(x, fill), tuple(n + a + b for n, (a, b) in zip(x.shape, self.pads)))
 
     def checks(self, *inputs: TensorType) -> Iterable[Check]:
         return _padding_checks(self.pads)
 
 
-@dataclass(frozen=True)
+@frozen
 class Concat(Op):
     axis: int
 
     def infer(self, *inputs: TensorType) -> TensorType:
-        expect(len({x.rank for x in inputs}) == 1, f"ranks differ: {', '.join(map(str, inputs))}")
+        if len({x.rank for x in inputs}) != 1:
+            raise TypeMismatch(f"ranks differ: {', '.join(map(str, inputs))}")
         expect_axis(self.axis, inputs[0])
         shape = list(inputs[0].shape)
         shape[self.axis] = dims.total(x.shape[self.axis] for x in inputs)
@@ -258,7 +265,7 @@ class Concat(Op):
                     yield Check(first, "equals", other, f"axis {axis} of concatenated tensors")
 
 
-@dataclass(frozen=True)
+@frozen
 class Append(Op):
     """For (cache, new): the cache with `new` at `start` along the axis, written in place, as for a KV cache.
 
@@ -281,12 +288,12 @@ class Append(Op):
 
 
 def _indexed_shape(x: TensorType, axis: int, indices: Sequence[TensorType]) -> Shape:
-    expect(indices and axis >= 0 and axis + len(indices) <= x.rank, f"too many indices for {x}")
+    expect(indices and axis >= 0 and axis + len(indices) <= x.rank, "too many indices for {}", x)
     expect(all(index.dtype.kind == "i" for index in indices), "indices must be signed integers")
     return x.shape[:axis] + lined_up(*(index.shape for index in indices)) + x.shape[axis + len(indices) :]
 
 
-@dataclass(frozen=True)
+@frozen
 class Gather(Op):
     """x[:, ..., i, j, ...] as in NumPy, for operands (x, i, j, ...): the indices line up and start at `axis`.
 
@@ -299,7 +306,7 @@ class Gather(Op):
         return TensorType(inputs[0].dtype, _indexed_shape(inputs[0], self.axis, inputs[1:]))
 
 
-@dataclass(frozen=True)
+@frozen
 class Scatter(Op):
     """A copy of x with x[i, j, ...] replaced by, or combined with, the updates, for (x, updates, i, j, ...).
 
@@ -310,7 +317,7 @@ class Scatter(Op):
 
     def infer(self, *inputs: TensorType) -> TensorType:
         x, updates, *indices = inputs
-        expect(len(_indexed_shape(x, 0, indices)) == updates.rank, f"updates {updates} do not fit the indices")
+        expect(len(_indexed_shape(x, 0, indices)) == updates.rank, "updates {} do not fit the indices", updates)
         if self.function:
             _expect_reduction(self.function, x)
         return TensorType(common_dtype(x, updates), x.shape)
@@ -320,7 +327,7 @@ class Scatter(Op):
         return (Check(given, "equals", needed, "the shape of scattered updates") for given, needed in pairs)
 
 
-@dataclass(frozen=True)
+@frozen
 class Reduce(Op):
     """Reduced axes stay, with size 1."""
 
@@ -330,11 +337,11 @@ class Reduce(Op):
     def infer(self, *inputs: TensorType) -> TensorType:
         (x,) = inputs
         _expect_reduction(self.function, x)
-        expect(list(self.axes) == sorted(set(self.axes) & set(range(x.rank))), f"bad axes {list(self.axes)} for {x}")
+        expect(list(self.axes) == sorted(set(self.axes) & set(range(x.rank))), "bad axes {} for {}", list(self.axes), x)
         return TensorType(x.dtype, tuple(1 if axis in self.axes else n for axis, n in enumerate(x.shape)))
 
 
-@dataclass(frozen=True)
+@frozen
 class Cumulative(Op):
     """The running reduction along an axis, each element included in its own result."""
 
@@ -347,20 +354,20 @@ class Cumulative(Op):
         return inputs[0]
 
 
-@dataclass(frozen=True)
+@frozen
 class MatMul(Op):
     """[..., m, k] times [..., k, n]. The leading axes line up; either operand may have none."""
 
     def infer(self, *inputs: TensorType) -> TensorType:
         a, b = inputs
-        expect(a.rank >= 2 and b.rank >= 2 and _kind(a.dtype) in "if", f"cannot multiply {a} by {b}")
+        expect(a.rank >= 2 and b.rank >= 2 and _kind(a.dtype) in "if", "cannot multiply {} by {}", a, b)
         return TensorType(common_dtype(a, b), (*lined_up(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1]))
 
     def checks(self, *inputs: TensorType) -> Iterator[Check]:
         yield Check(inputs[0].shape[-1], "equals", inputs[1].shape[-2], "the inner sizes of a matmul")
 
 
-@dataclass(frozen=True)
+@frozen
 class Window:
     """How a sliding window moves: one entry for each axis that it covers."""
 
@@ -392,7 +399,7 @@ def _padding_checks(pads: Pads) -> Iterable[Check]:
     return (Check(0, "at_most", amount, "an amount of padding") for pair in pads for amount in pair)
 
 
-@dataclass(frozen=True)
+@frozen
 class Conv(Op):
     """Cross-correlation with zero padding.
 
@@ -406,7 +413,7 @@ class Conv(Op):
 
     def infer(self, *inputs: TensorType) -> TensorType:
         x, w = inputs
-        expect(x.rank == w.rank >= 3 and _kind(x.dtype) in "if" and self.groups > 0, f"cannot convolve {x} with {w}")
+        expect(x.rank == w.rank >= 3 and _kind(x.dtype) in "if" and self.groups > 0, "cannot convolve {} with {}", x, w)
         space = self.window.positions(self.space(x.shape), w.shape[2:])
         shape = (*space, w.shape[0]) if self.channels_last else (w.shape[0], *space)
         return TensorType(common_dtype(x, w), (x.shape[0], *shape))
@@ -422,7 +429,7 @@ class Conv(Op):
         return shape[1:-1] if self.channels_last else shape[2:]
 
 
-@dataclass(frozen=True)
+@frozen
 class Pool(Op):
     """Reduces a window that covers every axis, so it has no layout. Padding holds the reduction's identity."""
 
@@ -455,7 +462,7 @@ class Pool(Op):
         return tuple(taps), Window(window.strides, window.dilations, tuple(pads))
 
 
-@dataclass(frozen=True)
+@frozen
 class Require(Op):
     """A check that no operator carries."""
 
@@ -469,7 +476,7 @@ class Require(Op):
         yield self.check
 
 
-@dataclass(frozen=True)
+@frozen
 class Keep(Op):
     """Has its operands computed although no output reads them."""
 
@@ -479,7 +486,7 @@ class Keep(Op):
         return ()
 
 
-@dataclass(frozen=True)
+@frozen
 class ReadSize(Op):
     """Binds a symbol to the value of an int64 scalar, which must lie within the symbol's bounds."""
 
@@ -487,7 +494,7 @@ class ReadSize(Op):
     is_effect: ClassVar[bool] = True
 
     def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:
-        expect(inputs[0] == TensorType(INT64, ()), f"a size must be an int64 scalar, not {inputs[0]}")
+        expect(inputs[0] == TensorType(INT64, ()), "a size must be an int64 scalar, not {}", inputs[0])
         return ()
 
     @property

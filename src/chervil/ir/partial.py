@@ -1,7 +1,6 @@
 """What is known of a value before a run: its content, or its elements as dims."""
 
 from collections.abc import Callable, Container, Iterator, Sequence
-from dataclasses import dataclass
 from fractions import Fraction
 from functools import partial, reduce
 from typing import Any, TypeAlias
@@ -9,6 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from chervil.errors import InputError
+from chervil.frozen import frozen
 from chervil.ir import build, dims, dtypes, ops, scalars
 from chervil.ir.dims import Dim, Expr
 from chervil.ir.dtypes import BOOL, INT64, Array, DType
@@ -22,7 +22,7 @@ _MAX_FOLDED = 1 << 24
 _ASSUMABLE = 1 << 24
 
 
-@dataclass(frozen=True)
+@frozen
 class Unknown:
     """An element that only a run can tell, by the first value that holds it and its row-major position there."""
 
@@ -30,7 +30,7 @@ class Unknown:
     position: int
 
 
-@dataclass(frozen=True)
+@frozen
 class _Ratio:
     """A float. A `rounded` one is only the float nearest to the ratio, which still has its floor and its ceiling."""
 

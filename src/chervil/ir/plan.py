@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 import numpy as np
 
 from chervil.errors import listed
+from chervil.frozen import frozen
 from chervil.ir.dims import Dim, Symbol
 from chervil.ir.dtypes import Array
 from chervil.ir.graph import Check, TensorType, describe_origin
@@ -21,7 +21,7 @@ ROUND = Symbol("$round")
 ALIGNMENT = 64
 
 
-@dataclass(frozen=True)
+@frozen
 class Buffer:
     """`place` is a position in the plan's inputs, outputs or constants, or an offset into the arena.
 
@@ -33,7 +33,7 @@ class Buffer:
     nbytes: Dim = 0  # in the arena
 
 
-@dataclass(frozen=True)
+@frozen
 class Port:
     """A tensor that the host sees. Each size of the plan's inputs is an int or a symbol."""
 
@@ -42,7 +42,7 @@ class Port:
     buffer: int
 
 
-@dataclass(frozen=True)
+@frozen
 class Launch:
     """Runs tasks 0 to `tasks` - 1 of a kernel, in any order and on any threads."""
 
@@ -70,7 +70,7 @@ class Launch:
         return f"{describe_origin(origin)}: {message}" if origin else message
 
 
-@dataclass(frozen=True)
+@frozen
 class Assign:
     """Gives symbols new values, all at once."""
 
@@ -78,7 +78,7 @@ class Assign:
     values: tuple[Dim, ...]
 
 
-@dataclass(frozen=True)
+@frozen
 class Read:
     """Gives a symbol the value of the scalar in a buffer: an int64, or a bool when `itemsize` is 1."""
 
@@ -87,7 +87,7 @@ class Read:
     itemsize: int
 
 
-@dataclass(frozen=True)
+@frozen
 class Allocate:
     """Makes a heap buffer at least this large, keeping its contents."""
 
@@ -95,7 +95,7 @@ class Allocate:
     nbytes: Dim
 
 
-@dataclass(frozen=True)
+@frozen
 class Copy:
     source: int
     destination: int
@@ -103,7 +103,7 @@ class Copy:
     nbytes: Dim
 
 
-@dataclass(frozen=True)
+@frozen
 class CallHost:
     """A `Host` operator. Its results go to heap buffers."""
 
@@ -115,7 +115,7 @@ class CallHost:
     origin: tuple[str, ...]
 
 
-@dataclass(frozen=True)
+@frozen
 class CallCpu:
     """A GPU's CPU fallback: a plan for the host, with the outer plan's constants. Its results go to heap buffers.
 
@@ -128,14 +128,14 @@ class CallCpu:
     outputs: tuple[Port, ...]
 
 
-@dataclass(frozen=True)
+@frozen
 class Branch:
     condition: Symbol
     then_steps: tuple[Step, ...]
     else_steps: tuple[Step, ...]
 
 
-@dataclass(frozen=True)
+@frozen
 class While:
     """Runs its steps while the condition is not 0."""
 
@@ -146,7 +146,7 @@ class While:
 Step: TypeAlias = Launch | Check | Assign | Read | Allocate | Copy | CallHost | CallCpu | Branch | While
 
 
-@dataclass(frozen=True)
+@frozen
 class CpuFallback:
     """Work that a device leaves to the CPU, with no launch of its own in between."""
 
@@ -154,7 +154,7 @@ class CpuFallback:
     origin: tuple[str, ...]
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Plan:
     """`setup` depends on the inputs' sizes alone, so it runs only when they change, before memory is allocated."""
 

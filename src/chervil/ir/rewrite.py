@@ -1,9 +1,10 @@
 """Copies graphs with changes. Graphs are immutable, so every pass, lowering stage and partitioner is built on this."""
 
 from collections.abc import Callable, Container, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import TypeAlias
 
+from chervil.frozen import frozen
 from chervil.ir import ops
 from chervil.ir.graph import Graph, Node, Op, Value, originating, sorted_nodes
 
@@ -20,7 +21,7 @@ class Rewriter:
 
     def mapped(self, values: Iterable[Value]) -> tuple[Value, ...]:
         """A value that nothing replaces stands for itself."""
-        return tuple(self.values.get(x, x) for x in values)
+        return tuple([self.values.get(x, x) for x in values])
 
     def add(self, node: Node, replaces: Iterable[Value]) -> Node:
         self.values.update(zip(replaces, node.outputs))
@@ -76,7 +77,7 @@ def rebuild_value(value: Value, visitor: Visitor, skip: Container[Node]) -> Valu
     return rewriter.values.get(value, value)
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Subgraph:
     """Some nodes of a graph in topological order, the values that they read, and those that the rest reads of them."""
 
@@ -101,13 +102,14 @@ def extract_subgraph(graph: Graph, nodes: Iterable[Node], shared: tuple[type[Op]
 
 
 def map_regions(op: Op, function: Callable[[Graph], Graph]) -> Op:
-    return op.with_regions([function(region) for region in op.regions])
+    return op.with_regions([function(region) for region in op.regions]) if op.regions else op
 
 
 def with_inputs(node: Node, inputs: tuple[Value, ...], op: Op | None = None) -> Node:
     """The node on other operands, and with another operator if one is given. It is itself if nothing changes."""
-    op = op or node.op
-    return node if op is node.op and inputs == node.inputs else Node(op, inputs, node.origin)
+    if op is not None and op is not node.op:
+        return Node(op, inputs, node.origin)
+    return node if inputs == node.inputs else node.on(inputs)
 
 
 def same_type(name: str, old: Value, new: Value) -> Value:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import fields, is_dataclass
 from functools import lru_cache
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from chervil.errors import ModelError
+from chervil.frozen import frozen
 from chervil.ir import dtypes, ops, scalars
 from chervil.ir.dtypes import BOOL, DType
 
@@ -19,7 +20,7 @@ WARP = 32
 _VERSION = 1
 
 
-@dataclass(frozen=True)
+@frozen
 class Local:
     """A variable of one thread."""
 
@@ -30,7 +31,7 @@ class Local:
         return self.number
 
 
-@dataclass(frozen=True)
+@frozen
 class Number:
     value: float
     dtype: DType
@@ -43,7 +44,7 @@ THREAD, BLOCK, BLOCK_SHAPE, GRID_SHAPE = (tuple(Local(3 * n + axis, UINT32) for 
 FIRST_FREE = 12
 
 
-@dataclass(frozen=True)
+@frozen
 class Space:
     """Memory: a "buffer", or an array that is "shared" by a block or "private" to a thread.
 
@@ -55,7 +56,7 @@ class Space:
     nbytes: int = 0
 
 
-@dataclass(frozen=True)
+@frozen
 class Parameter:
     """A number, or with a `space` a pointer, whose variable holds the buffer's size in bytes. An empty one is null."""
 
@@ -66,7 +67,7 @@ class Parameter:
     is_global: bool = False  # a __device__ or __constant__ variable
 
 
-@dataclass(frozen=True)
+@frozen
 class Compute:
     """One of the graph's elementwise functions, "fma", "cast" or "bitcast". 16-bit floats are only cast and moved."""
 
@@ -75,7 +76,7 @@ class Compute:
     operands: tuple[Operand, ...]
 
 
-@dataclass(frozen=True)
+@frozen
 class Touch:
     """A memory access: a "load", a "store" or an `AtomicOp`'s name.
 
@@ -93,7 +94,7 @@ class Touch:
         return (self.result or self.operands[-1]).dtype
 
 
-@dataclass(frozen=True)
+@frozen
 class Meet:
     """A collective: "block_barrier" or "warp_barrier", "block_sum" or "warp_sum", or "warp_shuffle" of (value, lane).
 
@@ -107,19 +108,19 @@ class Meet:
     place: str
 
 
-@dataclass(frozen=True)
+@frozen
 class Fail:
     message: str
 
 
-@dataclass(frozen=True)
+@frozen
 class Choose:
     condition: Operand
     then: Body
     otherwise: Body = ()
 
 
-@dataclass(frozen=True)
+@frozen
 class While:
     """`head` comes before each test of the condition."""
 
@@ -134,7 +135,7 @@ Statement: TypeAlias = Simple | Fail | Choose | While
 Body: TypeAlias = tuple[Statement, ...]
 
 
-@dataclass(frozen=True)
+@frozen
 class Program:
     name: str
     parameters: tuple[Parameter, ...]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 
 from chervil.ir import dims
-from chervil.ir.dims import Dim
+from chervil.ir.dims import Dim, Shape
 
 
 @lru_cache(maxsize=1024)
@@ -15,18 +15,20 @@ def row_major(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def flatten(index: Sequence[Dim], shape: Sequence[Dim]) -> Dim:
-    flat: Dim = 0
-    for position, size in zip(index, shape):
-        flat = flat * size + position
-    return flat
+    return dims.dot(index, _strides(tuple(shape[: len(index)])))
+
+
+@lru_cache(maxsize=1024)
+def _strides(shape: Shape) -> Shape:
+    return tuple(dims.product(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 def unflatten(flat: Dim, shape: Sequence[Dim]) -> list[Dim]:
     """The inverse of `flatten`, for a `flat` that is in range."""
     index: list[Dim] = []
     outer: Dim = 0
-    for axis, size in enumerate(shape):
-        upto = outer if size == 1 else flat // dims.product(shape[axis + 1 :])
+    for size, stride in zip(shape, _strides(tuple(shape))):
+        upto = outer if size == 1 else flat // stride
         index.append(upto - outer * size)
         outer = upto
     return index

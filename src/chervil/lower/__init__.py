@@ -1,7 +1,11 @@
 """From a graph to kernels and a plan."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import replace
 
+import numpy as np
+
+from chervil.frozen import frozen
 from chervil.ir.graph import Graph
 from chervil.ir.kernel import Kernel
 from chervil.ir.plan import CpuFallback, Plan
@@ -13,17 +17,31 @@ from chervil.lower.select.cpu_fallback import with_cpu_fallbacks
 from chervil.lower.select.weights import constant_of
 
 
-@dataclass(frozen=True)
+@frozen
 class Lowered:
     graph: Graph  # as scheduled
     kernels: tuple[Kernel, ...]
     plan: Plan
 
 
-def lower(graph: Graph, target: Target, *, pack: Packer = constant_of, separate_buffers: bool = False) -> Lowered:
-    """With `separate_buffers` there is no arena and no buffer is reused, so that a checker can guard each one."""
+def lower(
+    graph: Graph,
+    target: Target,
+    *,
+    pack: Packer = constant_of,
+    on_kernel: Callable[[Kernel], None] = lambda kernel: None,
+    copies_constants: bool = True,
+    separate_buffers: bool = False,
+) -> Lowered:
+    """`on_kernel` gets each kernel as soon as it is written. A caller that copies the plan's constants to their final
+    place turns `copies_constants` off, and gets strided views.
+
+    With `separate_buffers` there is no arena and no buffer is reused, so that a checker can guard each one.
+    """
     fallbacks: list[CpuFallback] = []
     prepared = prepare(with_cpu_fallbacks(graph, schedules_for(target).unsupported, fallbacks), target, pack)
-    planner = Planner(prepared, target, separate_buffers=separate_buffers)
+    planner = Planner(prepared, target, on_kernel, separate_buffers=separate_buffers)
     plan = replace(planner.run(), fallbacks=tuple(fallbacks))
+    if copies_constants:
+        plan = replace(plan, constants=tuple(np.require(x, requirements=["C", "A"]) for x in plan.constants))
     return Lowered(prepared, tuple(planner.kernels.values()), plan)

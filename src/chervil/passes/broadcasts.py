@@ -5,7 +5,7 @@ from chervil.ir.dims import Shape
 from chervil.ir.graph import Value
 from chervil.passes.constants import array_of, is_implicit_upcast, number_in
 from chervil.passes.engine import rule
-from chervil.passes.patterns import AnyOf, Broadcast, Reshape, Slice, Transpose, names
+from chervil.passes.patterns import CONSTANTS, AnyOf, Broadcast, Reshape, Slice, Transpose, names
 
 x, wide, perm, starts, steps = names("x wide perm starts steps")
 
@@ -16,14 +16,14 @@ def merge_broadcasts(root: Value, x: Value) -> Value:
     return build.broadcast(x, root.shape)
 
 
-@rule(AnyOf(ops.Elementwise, ops.Cast, ops.Bitcast))
+@rule(AnyOf(ops.Elementwise, ops.Cast, ops.Bitcast, reading=(ops.Broadcast,)))
 def sink_broadcast(root: Value) -> Value | None:
     """f(broadcast(x)) is broadcast(f(x)), and the broadcast goes if another operand has the full size."""
     operands = tuple(map(_narrowed, root.node.inputs))
     return None if operands == root.node.inputs else build.broadcast(build.apply(root.op, *operands), root.shape)
 
 
-@rule(AnyOf(ops.Elementwise))
+@rule(AnyOf(ops.Elementwise, reading=CONSTANTS))
 def shrink_uniform_operand(root: Value) -> Value | None:
     """A constant operand that is filled with one number is a scalar."""
     operands = tuple(_first_element(x) if x.rank and number_in(x) is not None else x for x in root.node.inputs)

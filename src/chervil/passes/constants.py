@@ -40,7 +40,7 @@ def max_abs(array: Array) -> float:
 
 def is_implicit_upcast(value: Value) -> bool:
     """Whether this is a 16-bit operand of arithmetic that was moved to float32."""
-    return value.op == ops.Cast(dtypes.FLOAT32, implicit=True)
+    return isinstance(value.op, ops.Cast) and value.op.implicit and value.dtype == dtypes.FLOAT32
 
 
 def as_given(value: Value) -> Value:

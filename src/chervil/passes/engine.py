@@ -1,16 +1,17 @@
 """The rewrite engine: it rebuilds a graph from its inputs up, and applies rules until none fires."""
 
 import inspect
-from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import TypeAlias
+from dataclasses import replace
+from functools import lru_cache
+from typing import TypeAlias, cast
 
+from chervil.frozen import frozen
 from chervil.ir import ops
 from chervil.ir.graph import Graph, Node, TypeMismatch, Value, origin_of, originating
 from chervil.ir.rewrite import same_type, with_inputs
 from chervil.passes.constants import is_small
-from chervil.passes.patterns import Kind, Match, Pattern, kind_of
+from chervil.passes.patterns import Kind, Match, Pattern, Readers, kind_of
 
 Origin: TypeAlias = tuple[str, ...]
 Observer: TypeAlias = Callable[[str, Origin], None]
@@ -21,15 +22,18 @@ _MAX_FIRINGS_PER_NODE = 32
 # Without a limit, merging a long chain node by node would copy its names a quadratic number of times.
 _MAX_ORIGINS = 32
 
+# Gives the rules that may match an operator of one kind on operands of others.
+_Index: TypeAlias = Callable[[Kind, tuple[Kind, ...]], Sequence["Rule"]]
 
-@dataclass(frozen=True)
+
+@frozen(eq=False)
 class Rule:
     name: str
     pattern: Pattern
     replacement: Callable[..., Value | None]
     parameters: frozenset[str]
 
-    def apply(self, root: Value, readers: Mapping[Value, int]) -> tuple[Value, Origin] | None:
+    def apply(self, root: Value, readers: Readers) -> tuple[Value, Origin] | None:
         for match in self.pattern.match(root, Match(readers, {"root": root}, ())):
             origin = joined_origin(match.nodes or [root.node])
             try:
@@ -42,7 +46,7 @@ class Rule:
         return None
 
     def replaced(self, parts: Mapping[str, object]) -> Value | None:
-        return self.replacement(**{k: v for k, v in {**parts, "parts": parts}.items() if k in self.parameters})
+        return self.replacement(**{k: parts.get(k, parts) for k in self.parameters if k in parts or k == "parts"})
 
 
 def rule(pattern: Pattern) -> Callable[[Callable[..., Value | None]], Rule]:
@@ -64,33 +68,39 @@ def joined_origin(nodes: Iterable[Node]) -> Origin:
 
 def rewrite(graph: Graph, rules: Sequence[Rule], observer: Observer) -> Graph:
     """Apply rules, the earlier first, to a fixed point. Equal nodes merge and dead ones go. Regions are left alone."""
-    index: dict[Kind, list[Rule]] = {}
-    for each in rules:
-        for kind in each.pattern.kinds() or ():
-            index.setdefault(kind, []).append(each)
     fuel = _MAX_FIRINGS_PER_NODE * len(graph.nodes)
+    readers = Readers(graph)
     for _ in range(_MAX_SWEEPS):
-        sweep = _Sweep(graph, index, observer, fuel)
+        sweep = _Sweep(readers, _index(tuple(rules)), observer, fuel)
         result = sweep.run(graph)
         if (result.outputs, result.effects) == (graph.outputs, graph.effects):
             break
-        graph, fuel = result, sweep.fuel
+        graph, fuel, readers = result, sweep.fuel, Readers(result)
+        # Every rule was tried on every node, so another sweep can differ only by its counts of readers.
+        if not any(0 < readers[value] <= limit for value, limit in sweep.readers.refused):
+            break
     return graph
 
 
-def count_readers(graph: Graph) -> Counter[Value]:
-    """How many nodes read each value. Being an output counts as one."""
-    readers = Counter(value for node in graph.nodes for value in set(node.inputs))
-    readers.update(set(graph.outputs))
-    return readers
+@lru_cache(maxsize=16)
+def _index(rules: tuple[Rule, ...]) -> _Index:
+    by_kind: dict[Kind, list[Rule]] = {}
+    for each in rules:
+        for kind in each.pattern.kinds() or ():
+            by_kind.setdefault(kind, []).append(each)
+
+    def candidates(kind: Kind, operands: tuple[Kind, ...]) -> Sequence[Rule]:
+        return [each for each in by_kind.get(kind, ()) if each.pattern.admits(kind, operands)]
+
+    return cast(_Index, lru_cache(4096)(candidates))
 
 
 class _Sweep:
     """One pass over a graph. A rule sees only settled operands, and what it makes is settled in its turn."""
 
-    def __init__(self, graph: Graph, rules: Mapping[Kind, Sequence[Rule]], observer: Observer, fuel: int) -> None:
+    def __init__(self, readers: Readers, rules: _Index, observer: Observer, fuel: int) -> None:
         self.rules, self.observer, self.fuel = rules, observer, fuel
-        self.readers = count_readers(graph)
+        self.readers = readers
         self.settled: dict[Node, Node | Value] = {}
         self.known: dict[Hashable, Node] = {}
         self.replacements: dict[Node, Value] = {}
@@ -111,7 +121,7 @@ class _Sweep:
         result = self.settled[value.node]
         if isinstance(result, Value):
             return result
-        return value if result is value.node else Value(result, value.index)
+        return value if result is value.node else result.result(value.index)
 
     def _advance(self, node: Node) -> list[Node]:
         """Settle a node, or return the nodes that must be settled before it."""
@@ -147,7 +157,8 @@ class _Sweep:
         self.readers[value] += self.readers[node.output]
 
     def _fire(self, value: Value) -> Value | None:
-        for each in self.rules.get(kind_of(value.op), ()) if self.fuel > 0 else ():
+        operands = tuple([kind_of(x.op) for x in value.node.inputs])
+        for each in self.rules(kind_of(value.op), operands) if self.fuel > 0 else ():
             if fired := each.apply(value, self.readers):
                 self.fuel -= 1
                 self.observer(each.name, fired[1])

@@ -8,7 +8,7 @@ from chervil.ir.graph import CheckFailed, Value
 from chervil.ir.partial import folded_sizes
 from chervil.passes.constants import array_of, as_given, is_implicit_upcast, is_small, stored
 from chervil.passes.engine import rule
-from chervil.passes.patterns import AnyOf, Cast, Const, Upcast, names
+from chervil.passes.patterns import CONSTANTS, AnyOf, Cast, Const, Upcast, names
 
 (x,) = names("x")
 
@@ -16,9 +16,11 @@ _ARITHMETIC = (*ops.VIEWS, ops.Elementwise, ops.Cast, ops.Concat, ops.Gather, op
 _OTHERS = (ops.Sizes, ops.Iota, ops.Bitcast, ops.Scatter, ops.Cumulative, ops.MatMul, ops.Conv, ops.Pool)
 
 
-@rule(AnyOf(*_ARITHMETIC, *_OTHERS, composites.Softmax, composites.Normalize, composites.Attention))
+@rule(AnyOf(*_ARITHMETIC, *_OTHERS, composites.Softmax, composites.Normalize, composites.Attention, reading=CONSTANTS))
 def fold_constants(root: Value) -> Value | None:
     """An operator on constants is a constant, unless that is large and takes more memory than they do."""
+    if not all(isinstance(as_given(x).op, ops.Constant) for x in root.node.inputs):
+        return None
     return None if root.dtype == dtypes.OBJECT or _widens_weights(root) or is_implicit_upcast(root) else _folded(root)
 
 
@@ -68,13 +70,14 @@ def expose_broadcast(root: Value) -> Value | None:
     return build.broadcast(build.constant(stored(array)), root.shape)
 
 
-@rule(AnyOf(*_ARITHMETIC))
+@rule(AnyOf(*_ARITHMETIC, reading=(ops.Sizes, ops.Cast)))
 def fold_sizes(root: Value) -> Value | None:
     """Exact arithmetic on a few sizes and constants is one tensor of size expressions."""
     sources = (x.node.inputs[0] if isinstance(x.op, ops.Cast) else x for x in root.node.inputs)
-    symbolic = any(isinstance(x.op, ops.Sizes) for x in sources)
+    if not any(isinstance(x.op, ops.Sizes) for x in sources):
+        return None
     plain = all(dtypes.name_of(x.dtype) in dtypes.NAMES for x in (root, *root.node.inputs))
-    return folded_sizes(root.node) if symbolic and plain else None
+    return folded_sizes(root.node) if plain else None
 
 
 RULES = (fold_constants, fold_sizes, expose_broadcast)

@@ -5,11 +5,11 @@ Both steps work on the graph as it was read, so a layer has the same name in eve
 
 import hashlib
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
 
 import numpy as np
 
 from chervil.errors import InputError
+from chervil.frozen import frozen
 from chervil.ir import build, dims, dtypes, ops
 from chervil.ir.dtypes import FLOAT32, INT32, Array
 from chervil.ir.evaluate import evaluate
@@ -22,7 +22,7 @@ _MIN_CHANNELS = 5  # with fewer, as in an image's first layer or a depthwise one
 _NAMING_WEIGHTS = 256
 
 
-@dataclass(frozen=True)
+@frozen
 class _Layer:
     node: Node
     weights: Array

@@ -6,12 +6,14 @@ matches a constant that is filled with it, `a | b` matches either, and `name @ p
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import fields, is_dataclass
 from typing import Any, NamedTuple, TypeAlias
 
+from chervil.frozen import frozen
 from chervil.ir import composites, dtypes, ops
-from chervil.ir.graph import Node, Op, Value
+from chervil.ir.graph import Graph, Node, Op, Value
 from chervil.passes.constants import as_given, is_implicit_upcast, is_small, number_in
 
 _COMMUTATIVE = frozenset(("add", "mul", "min", "max", "and", "or", "xor", "eq"))
@@ -19,9 +21,26 @@ _COMMUTATIVE = frozenset(("add", "mul", "min", "max", "and", "or", "xor", "eq"))
 Kind: TypeAlias = str | type[Op]  # an elementwise function, or any other operator
 Operand: TypeAlias = "Pattern | float"
 
+CONSTANTS: tuple[Kind, ...] = (ops.Constant, ops.Cast)  # a 16-bit one stands under an implicit cast
+
+
+class Readers(Counter[Value]):
+    """How many nodes read each value. `refused` has each count that kept a pattern from matching."""
+
+    def __init__(self, graph: Graph) -> None:
+        """Being an output counts as one."""
+        super().__init__([value for node in graph.nodes for value in set(node.inputs)])
+        self.update(set(graph.outputs))
+        self.refused: set[tuple[Value, int]] = set()
+
+    def at_most(self, value: Value, limit: int) -> bool:
+        if self[value] > limit:
+            self.refused.add((value, limit))
+        return self[value] <= limit
+
 
 class Match(NamedTuple):
-    readers: Mapping[Value, int]
+    readers: Readers
     names: Mapping[str, Any]
     nodes: tuple[Node, ...]  # those that the pattern looked into, each after its operands
 
@@ -38,6 +57,10 @@ class Pattern:
     def kinds(self) -> set[Kind] | None:
         """The `kind_of` each operator that can match, or None for all."""
         return None
+
+    def admits(self, kind: Kind, operands: tuple[Kind, ...]) -> bool:
+        """False if no operator of this kind matches on operands of these. The engine remembers the answer."""
+        return _may_be(self, kind)
 
     __add__ = __radd__ = _binary("add")
     __mul__ = __rmul__ = _binary("mul")
@@ -57,7 +80,11 @@ def kind_of(op: Op) -> Kind:
     return op.function if isinstance(op, ops.Elementwise) else type(op)
 
 
-@dataclass(frozen=True)
+def _may_be(pattern: Pattern, kind: Kind) -> bool:
+    return kind in (pattern.kinds() or (kind,))
+
+
+@frozen
 class Capture(Pattern):
     """Anything. The rule gets it as the argument of this name."""
 
@@ -74,7 +101,7 @@ def names(text: str) -> list[Capture]:
     return [Capture(name) for name in text.split()]
 
 
-@dataclass(frozen=True)
+@frozen
 class Is(Pattern):
     """An attribute with this value."""
 
@@ -85,7 +112,7 @@ class Is(Pattern):
             yield found
 
 
-@dataclass(frozen=True)
+@frozen
 class Either(Pattern):
     first: Pattern
     second: Pattern
@@ -98,8 +125,11 @@ class Either(Pattern):
         first, second = self.first.kinds(), self.second.kinds()
         return first | second if first and second else None
 
+    def admits(self, kind: Kind, operands: tuple[Kind, ...]) -> bool:
+        return self.first.admits(kind, operands) or self.second.admits(kind, operands)
 
-@dataclass(frozen=True)
+
+@frozen
 class Both(Pattern):
     first: Pattern
     second: Pattern
@@ -111,8 +141,11 @@ class Both(Pattern):
     def kinds(self) -> set[Kind] | None:
         return self.first.kinds()
 
+    def admits(self, kind: Kind, operands: tuple[Kind, ...]) -> bool:
+        return self.first.admits(kind, operands)
 
-@dataclass(frozen=True)
+
+@frozen
 class Once(Pattern):
     """A value with no readers but those in the pattern, so that replacing them repeats no work and no weight.
 
@@ -124,11 +157,14 @@ class Once(Pattern):
 
     def match(self, subject: Value, found: Match) -> Iterator[Match]:
         cheap = isinstance(subject.op, ops.Constant) and is_small(subject.type)
-        if cheap or found.readers.get(subject, 0) <= self.readers:
+        if cheap or found.readers.at_most(subject, self.readers):
             yield from self.pattern.match(subject, found)
 
+    def kinds(self) -> set[Kind] | None:
+        return self.pattern.kinds()
 
-@dataclass(frozen=True)
+
+@frozen
 class Const(Pattern):
     """A constant, as a value."""
 
@@ -138,8 +174,11 @@ class Const(Pattern):
         if isinstance(subject.op, ops.Constant):
             yield from self.pattern.match(subject, found)
 
+    def kinds(self) -> set[Kind]:
+        return {ops.Constant}
 
-@dataclass(frozen=True)
+
+@frozen
 class Upcast(Pattern):
     """A 16-bit value with which the model goes on computing, as float32."""
 
@@ -154,7 +193,7 @@ class Upcast(Pattern):
         return {ops.Cast}
 
 
-@dataclass(frozen=True)
+@frozen
 class Splat(Pattern):
     """A constant that is filled with one number, as that number."""
 
@@ -164,8 +203,11 @@ class Splat(Pattern):
         if (number := number_in(subject)) is not None:
             yield from self.pattern.match(number, found)
 
+    def kinds(self) -> set[Kind]:
+        return set(CONSTANTS)
 
-@dataclass(frozen=True)
+
+@frozen
 class Literal(Pattern):
     """A constant that is filled with this number; when `rounded`, to within the precision of its type."""
 
@@ -183,33 +225,46 @@ class Literal(Pattern):
             if number == float(as_given(subject).dtype.type(self.number)) or abs(number / self.number - 1) <= slack:
                 yield found
 
+    def kinds(self) -> set[Kind]:
+        return set(CONSTANTS)
+
 
 def Near(number: float) -> Pattern:
     return Literal(number, rounded=True)
 
 
-@dataclass(frozen=True)
+@frozen
 class Apply(Pattern):
     """An operator of one of these kinds. Operands beyond those that have a pattern may be anything."""
 
     accepted: tuple[Kind, ...]
     operands: tuple[Pattern, ...] = ()
     attributes: tuple[tuple[str, Pattern], ...] = ()
+    reading: tuple[Kind, ...] = ()  # a hint for `admits`: some operand is of one of these kinds, if it has any
 
     def match(self, subject: Value, found: Match) -> Iterator[Match]:
         node = subject.node
         kind = kind_of(node.op)
         if kind not in self.accepted or len(self.operands) > len(node.inputs):
             return
+        if not self.operands and not self.attributes:
+            yield Match(found.readers, found.names, (*found.nodes, node))
+            return
         attributes = [(pattern, getattr(node.op, name)) for name, pattern in self.attributes]
         # Were x * x to match twice, each square in a pattern would double the time that a near miss takes.
-        swaps = kind in _COMMUTATIVE and self.operands and node.inputs[0] != node.inputs[1]
+        swaps = kind in _COMMUTATIVE and node.inputs[0] != node.inputs[1]
         for inputs in (node.inputs, node.inputs[::-1]) if swaps else (node.inputs,):
             for match in _match_all([*zip(self.operands, inputs), *attributes], found):
                 yield Match(match.readers, match.names, (*match.nodes, node))
 
     def kinds(self) -> set[Kind]:
         return set(self.accepted)
+
+    def admits(self, kind: Kind, operands: tuple[Kind, ...]) -> bool:
+        if kind not in self.accepted or (self.reading and operands and set(operands).isdisjoint(self.reading)):
+            return False
+        orders = (operands, operands[::-1]) if kind in _COMMUTATIVE else (operands,)
+        return any(all(map(_may_be, self.operands, order)) for order in orders)
 
 
 def _match_all(pairs: list[tuple[Pattern, Any]], found: Match) -> Iterator[Match]:
@@ -229,10 +284,10 @@ def Function(function: str, *operands: Operand) -> Pattern:
     return Apply((function,), _patterns(operands))
 
 
-def AnyOf(*operators: type[Op]) -> Pattern:
-    """Any of these operators, whatever its operands and attributes."""
+def AnyOf(*operators: type[Op], reading: tuple[Kind, ...] = ()) -> Pattern:
+    """Any of these operators. With `reading`, a rule is tried only where some operand is of one of those kinds."""
     functions = ops.SIGNATURES if ops.Elementwise in operators else ()
-    return Apply((*operators, *functions))
+    return Apply((*operators, *functions), reading=reading)
 
 
 def _operator(op: type[Op], operands: int) -> Callable[..., Pattern]:

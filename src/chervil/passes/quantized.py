@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
+from chervil.frozen import frozen
 from chervil.ir import build, dims, dtypes, ops, scalars
 from chervil.ir.dtypes import FLOAT32, INT32, DType, is_code
 from chervil.ir.graph import Value
@@ -21,7 +22,7 @@ _MAX_ROUND_TRIP_LENGTH = 12
 _MIN_SCALE, _MAX_SCALE = 2.0**-60, 2.0**40
 
 
-@dataclass(frozen=True)
+@frozen
 class _Dequantized:
     """cast(int32(quantized) - zero, dtype) * scale, where the quantised values are integers of at most 8 bits."""
 

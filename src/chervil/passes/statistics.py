@@ -1,9 +1,10 @@
 """Makes a graph report on the values inside it, for calibration."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import TypeAlias
 
+from chervil.frozen import frozen
 from chervil.ir import build, dims, dtypes, ops
 from chervil.ir.control import If, Loop
 from chervil.ir.dtypes import FLOAT32
@@ -16,7 +17,7 @@ _REDUCTIONS: Sequence[ops.Reduction] = ("min", "max", "add")
 Watcher: TypeAlias = Callable[[Graph], Callable[[Node, tuple[Value, ...]], Iterable[tuple[str, Value, int]]]]
 
 
-@dataclass(frozen=True)
+@frozen
 class _Statistic:
     """Two rows with a column for each channel, and the function that joins those of several runs of the layer."""
 

@@ -7,6 +7,7 @@ from numbers import Integral
 from typing import Any, Literal, TypeAlias
 
 from chervil.errors import InputError
+from chervil.frozen import frozen
 
 Shapes: TypeAlias = Mapping[str, Sequence[int | None]]
 Ladder: TypeAlias = Sequence[int] | Literal["pow2"]
@@ -46,7 +47,7 @@ class Options:
         self.buckets = None if self.buckets is None else _checked_buckets(self.buckets)
 
 
-@dataclass(frozen=True)
+@frozen
 class Settings:
     """What belongs to this process and machine, and is not saved."""
 

@@ -1,10 +1,11 @@
 """The triples that an export takes, and the instruction sets of each."""
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from chervil.devices.cpu import host, llvm
 from chervil.errors import InputError
+from chervil.frozen import frozen
 from chervil.ir.target import CpuTarget
 
 # By architecture and system: the triple that LLVM is given, with the oldest release unless the user names one.
@@ -44,7 +45,7 @@ _EXAMPLES = (
 _BASELINES = {"x86_64": "+sse2", "aarch64": "+neon", "armv7": "+vfp3d16,-neon"}
 
 
-@dataclass(frozen=True)
+@frozen
 class Platform:
     architecture: str
     system: str  # linux, android, apple or windows

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
 from chervil.formats.files import bytes_of, digest_of
+from chervil.frozen import frozen
 from chervil.ir.dtypes import Array
 from chervil.ir.plan import ALIGNMENT
 
@@ -18,7 +18,7 @@ _HEADER = struct.Struct("<8sQQ32s8x")
 _WORDS_AT_A_TIME = 1 << 18
 
 
-@dataclass(frozen=True)
+@frozen
 class Weights:
     data: bytes
     offsets: Sequence[int]  # of each constant; equal ones share theirs

@@ -1,13 +1,14 @@
 """The three back ends: what each can do, and its kernels in its own language."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, field, replace
 from typing import Any
 
 from chervil.deploy.web import glsl
 from chervil.devices.cpu import wasm
 from chervil.devices.gpu.driver import Shader
 from chervil.devices.webgpu import render as wgsl
+from chervil.frozen import frozen
 from chervil.ir.graph import Graph, Node, describe_origin
 from chervil.ir.host import Host
 from chervil.ir.kernel import Kernel
@@ -44,13 +45,13 @@ _WEBGL = FragmentShaderTarget(
 )
 
 
-@dataclass(frozen=True)
+@frozen
 class BackendCode:
     table: Any  # joins the plan's JSON
     files: dict[str, bytes] = field(default_factory=dict)
 
 
-@dataclass(frozen=True)
+@frozen
 class WebBackend:
     target: Target
     compile: Callable[[Sequence[Kernel]], BackendCode]

@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from chervil.formats.files import bytes_of, digest_of
+from chervil.frozen import frozen
 from chervil.ir import ops
 from chervil.ir.dtypes import Array
 from chervil.ir.graph import Node, Value
@@ -21,7 +21,7 @@ _FILE_BYTES = 64 << 20  # a file takes no further weight beyond this; hosts and 
 Move = dict[str, Any]
 
 
-@dataclass(frozen=True)
+@frozen
 class _Recipe:
     packed: Array  # kept alive, so that its id is not reused
     source: Array

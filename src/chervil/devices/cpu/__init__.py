@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from chervil.devices.cpu import host, llvm, pool
 from chervil.devices.cpu.executable import Calls, CpuExecutable
-from chervil.devices.device import Capabilities, Device, Hardware, OpenOptions, Progress, TuneOptions
+from chervil.devices.device import Capabilities, Device, Hardware, OnKernel, OpenOptions, TuneOptions
 from chervil.ir.plan import Plan
 from chervil.ir.target import CpuTarget, Target
 
@@ -17,8 +17,6 @@ if TYPE_CHECKING:
     from chervil.ir.graph import Graph
     from chervil.ir.kernel import Kernel
     from chervil.lower import Lowered
-
-_KERNELS_PER_OBJECT = 16
 
 
 class Cpu(Device):
@@ -46,26 +44,30 @@ class Cpu(Device):
         """Its plans are tuned layer by layer, as they are built."""
         return Cpu(self.target, options)
 
-    def lower(self, graph: Graph, target: Target) -> Lowered:
+    def lower(self, graph: Graph, target: Target, on_kernel: OnKernel) -> Lowered:
         assert isinstance(target, CpuTarget)
         if self._tuning and target.numerics.precision != "bf16":  # the search times no bfloat16 kernel
             from chervil.devices.cpu.tuning import with_choices
 
             graph = with_choices(graph, Cpu(target), self._tuning)
-        return super().lower(graph, target)
+        return super().lower(graph, target, on_kernel)
 
     def render(self, kernel: Kernel) -> str:
-        return self._source([kernel])
+        from chervil.devices.cpu.render import render
+
+        return render([kernel], self.target)
 
     def assembly(self, kernel: Kernel) -> str:
         return llvm.assembly(self.render(kernel), self.target)
 
-    def compile(self, kernels: Sequence[Kernel], progress: Progress | None = None) -> bytes:
-        objects = [_machine_object(self.target)]
-        for start in range(0, len(kernels), _KERNELS_PER_OBJECT):
-            objects.append(llvm.compile_object(self._source(kernels[start : start + _KERNELS_PER_OBJECT]), self.target))
-            if progress:
-                progress(min(start + _KERNELS_PER_OBJECT, len(kernels)), len(kernels))
+    def generate(self, kernel: Kernel) -> Callable[[], bytes]:
+        return llvm.object_job(self.render(kernel), self.target)
+
+    def start_compiler(self) -> None:
+        _machine_object(self.target)
+
+    def link(self, parts: Sequence[tuple[Kernel, bytes]]) -> bytes:
+        objects = [_machine_object(self.target), *(code for _, code in parts)]
         return b"".join(len(data).to_bytes(8, "little") + data for data in objects)
 
     def load(self, plan: Plan, code: bytes, calls: Calls | None = None) -> CpuExecutable:
@@ -85,11 +87,6 @@ class Cpu(Device):
         from chervil.devices.cpu.peak import peak_bandwidth
 
         return peak_bandwidth(self.target, threads)
-
-    def _source(self, kernels: Sequence[Kernel]) -> str:
-        from chervil.devices.cpu.render import render
-
-        return render(kernels, self.target)
 
 
 def split_objects(code: bytes) -> Iterator[bytes]:

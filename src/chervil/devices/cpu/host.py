@@ -4,6 +4,7 @@ import functools
 import math
 import os
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 from chervil.devices.cpu import llvm, system
@@ -69,7 +70,9 @@ def host_target() -> CpuTarget:
     if isa not in available:
         raise DeviceError(f"CHERVIL_CPU_ISA is {isa!r}, but this processor runs only {', '.join(available)}")
     cache = system.private_cache_bytes() or _DEFAULT_CACHE_BYTES
-    return target_for(isa, triple, cpu, min(max(cache, _DEFAULT_CACHE_BYTES // 2), 4 * _DEFAULT_CACHE_BYTES))
+    target = target_for(isa, triple, cpu, min(max(cache, _DEFAULT_CACHE_BYTES // 2), 4 * _DEFAULT_CACHE_BYTES))
+    # Unrolling costs compile time. It gains nothing where one step's FMAs leave issue slots for the loop's counters.
+    return replace(target, unroll=1 if target.vector_bytes == 64 or cpu.startswith("znver") else 2)
 
 
 def usable_cores() -> int:

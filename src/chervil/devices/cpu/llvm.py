@@ -3,19 +3,24 @@
 import ctypes
 import functools
 import mmap
+import os
 import re
 import sys
+import threading
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import llvmlite.binding as binding
 
 from chervil.errors import DeviceError
+from chervil.forking import at_fork
 from chervil.ir.target import CpuTarget
 
 # From this size of weights on, dropping LLVM's pages is worth the milliseconds that it takes to fetch them again.
 LARGE_WEIGHTS = 16 << 20
+_MAX_EMITTING = 64  # threads at once
 _C_MATH = "acos acosh asin asinh atan atanh ceil cos cosh erf exp floor fmod log log1p pow rint sin sinh tan tanh"
 _READ_ONLY_MAPPING = rb"(?m)^(\w+)-(\w+) r-.p .*/libllvmlite\.so\n(?:.*\n)*?Anonymous: +(\d+) kB"
 
@@ -30,12 +35,16 @@ def host() -> tuple[str, str, set[str]]:
 
 
 def compile_object(source: str, target: CpuTarget) -> bytes:
-    machine = _machine(target)
-    return bytes(machine.emit_object(_module(source, machine)))
+    return object_job(source, target)()
+
+
+def object_job(source: str, target: CpuTarget) -> Callable[[], bytes]:
+    """Parses the source, and returns the slow part, which any number of threads may run at once."""
+    return partial(_emit, _module(source, _machines.of(target)), target)
 
 
 def assembly(source: str, target: CpuTarget) -> str:
-    machine = _machine(target)
+    machine = _machines.of(target)
     return str(machine.emit_assembly(_module(source, machine)))
 
 
@@ -119,6 +128,43 @@ def _windows_c_math() -> dict[str, int]:
     return {name: ctypes.cast(library[name], ctypes.c_void_p).value or 0 for name in names}
 
 
+class _Machines(threading.local):
+    """A target machine keeps tables that take milliseconds to build, and serves one thread at a time."""
+
+    def __init__(self) -> None:
+        self.of = functools.cache(_machine)
+
+
+def _emit(module: Any, target: CpuTarget) -> bytes:
+    """`emit_object` without llvmlite's lock. That guards LLVM's global context, and each module here has its own."""
+    machine, library = _machines.of(target), binding.ffi.lib
+    with binding.ffi.OutputString() as error:
+        with _emitting:
+            buffer = library.LLVMPY_TargetMachineEmitToMemory._cfn(machine, module, 1, error)
+        if not buffer:
+            raise DeviceError(f"LLVM could not generate code: {error}")
+    code = ctypes.string_at(library.LLVMPY_GetBufferStart(buffer), library.LLVMPY_GetBufferSize(buffer))
+    library.LLVMPY_DisposeMemoryBuffer(buffer)
+    return code
+
+
+def _before_fork() -> None:
+    """Wait until no other thread is inside LLVM, where it may hold a lock that the child would need."""
+    with _forking:
+        for _ in range(_MAX_EMITTING):
+            _emitting.acquire()
+    binding.ffi.lib._lock._lock.acquire()
+
+
+def _after_fork(is_child: bool) -> None:
+    global _emitting, _forking
+    binding.ffi.lib._lock._lock.release()
+    if is_child:
+        _emitting, _forking = threading.Semaphore(_MAX_EMITTING), threading.Lock()
+    else:
+        _emitting.release(_MAX_EMITTING)
+
+
 def _machine(target: CpuTarget) -> Any:
     _initialize(target.triple != _process_triple())
     architecture = binding.Target.from_triple(target.triple)
@@ -132,7 +178,8 @@ def _machine(target: CpuTarget) -> Any:
 def _module(source: str, machine: Any) -> Any:
     module = binding.parse_assembly(source, binding.create_context())  # its own context, which is freed with it
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
-    module.verify()
+    if os.environ.get("CHERVIL_VERIFY_KERNELS"):
+        module.verify()
     # Kernels arrive vectorised and unrolled. They need only their variables in registers.
     passes = binding.create_new_module_pass_manager()
     passes.add_always_inliner_pass()
@@ -140,3 +187,7 @@ def _module(source: str, machine: Any) -> Any:
     passes.add_simplify_cfg_pass()
     passes.run(module, binding.create_pass_builder(machine, binding.create_pipeline_tuning_options(speed_level=1)))
     return module
+
+
+_machines, _emitting, _forking = _Machines(), threading.Semaphore(_MAX_EMITTING), threading.Lock()
+at_fork(before=_before_fork, after_in_parent=partial(_after_fork, False), after_in_child=partial(_after_fork, True))

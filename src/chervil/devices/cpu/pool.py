@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import os
 import sys
 import threading
 from pathlib import Path
@@ -10,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from chervil.devices.cpu import llvm
+from chervil.forking import at_fork
 from chervil.ir.target import CpuTarget
 
 MAX_THREADS = 256
@@ -36,8 +36,7 @@ class ThreadPool:
         self._mailbox = self._storage[-self._storage.ctypes.data % 128 // 8 :]
         self.mailbox = self._mailbox.ctypes.data
         self._reset()
-        if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=self._reset)
+        at_fork(after_in_child=self._reset)
 
     def wake(self, threads: int) -> None:
         """A run does not wait for its threads: it steals the tasks of any that is late."""

@@ -1,13 +1,13 @@
 """Translates a plan into the instructions of machine.ll: an opcode, a target and two registers each."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from enum import IntEnum
 from functools import reduce
 
 import numpy as np
 
 from chervil.errors import UnsupportedError
+from chervil.frozen import frozen
 from chervil.ir import dims, plan
 from chervil.ir.dims import Call, Dim, Symbol
 from chervil.ir.graph import Check
@@ -34,30 +34,30 @@ class MachineOp(IntEnum):
 CODE, MAILBOX, THREADS, STEPPING, FAULT, _, _, FAULT_ADDRESS, ARENA, PASSES, _ARGUMENTS = range(11)
 
 
-@dataclass(frozen=True)
+@frozen
 class CheckFailure:
     check: Check
     left: int  # registers
     right: int
 
 
-@dataclass(frozen=True)
+@frozen
 class BufferGrowth:
     buffer: int
     nbytes: int  # a register
 
 
-@dataclass(frozen=True)
+@frozen
 class IndexFault:
     launch: plan.Launch
 
 
-@dataclass(frozen=True)
+@frozen
 class Launched:
     launch: plan.Launch
 
 
-@dataclass(frozen=True)
+@frozen
 class HostCall:
     call: plan.CallHost
     shapes: list[list[int]]  # registers
@@ -97,8 +97,8 @@ class MachineProgram:
             self._step(step)
         self.arena_bytes = self._size(source.arena_bytes)
         offsets = {n: self._size(x.place) for n, x in enumerate(source.buffers) if x.kind == "arena"}
-        launches = (step for step in source.steps if isinstance(step, plan.Launch))
-        for dim in (*(step.tasks for step in launches), *(size for x in source.outputs for size in x.type.shape)):
+        launched = (x for step in source.steps if isinstance(step, plan.Launch) for x in (step.tasks, *step.sizes))
+        for dim in (*launched, *(size for x in source.outputs for size in x.type.shape)):
             if dims.symbols_of(dim) <= self._given:
                 self._size(dim)
         self._stop(End())

@@ -7,6 +7,7 @@ A kernel is `void name(i64* arguments, i64 task, i64 thread)`. The arguments are
 import struct
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 
 from chervil.ir import dtypes, kernel
 from chervil.ir.dtypes import BOOL, FLOAT32, INT32, INT64, DType
@@ -56,6 +57,7 @@ def render(kernels: Sequence[Kernel], target: CpuTarget) -> str:
     return "\n".join([*functions, *declarations, f"attributes #0 = {{ {attributes} }}", ""])
 
 
+@cache
 def type_of(dtype: DType, lanes: int = 1) -> str:
     scalar = "i1" if dtype == BOOL else _FLOATS.get(dtypes.name_of(dtype)) or f"i{8 * dtype.itemsize}"
     return _vector(scalar, lanes)
@@ -65,6 +67,7 @@ def _vector(scalar: str, lanes: int) -> str:
     return scalar if lanes == 1 else f"<{lanes} x {scalar}>"
 
 
+@cache
 def _stored_type(dtype: DType, lanes: int = 1) -> str:
     return _vector("i8", lanes) if dtype == BOOL else type_of(dtype, lanes)
 
@@ -85,8 +88,17 @@ def _typed(register: Register) -> str:
     return f"{type_of(register.dtype, register.lanes)} {name_of(register)}"
 
 
+@cache
 def _type_class(dtype: DType) -> int:
     return 0 if dtypes.is_float(dtype) else 1 if dtype.kind == "i" else 2
+
+
+@cache
+def _mangled(intrinsic: str, *overloads: str) -> str:
+    name = ".".join(["llvm", intrinsic, *(x.replace("<", "v").replace(" x ", "").replace(">", "") for x in overloads)])
+    for long, short in (("half", "f16"), ("float", "f32"), ("double", "f64"), ("ptr", "p0")):
+        name = name.replace(long, short)
+    return name
 
 
 class Function:
@@ -126,11 +138,7 @@ class Function:
         return f"call {result} @{callee}({', '.join(' '.join(argument) for argument in arguments)})"
 
     def _intrinsic(self, result: str, name: str, overloads: Sequence[str], *arguments: tuple[str, str]) -> str:
-        suffixes = (x.replace("<", "v").replace(" x ", "").replace(">", "") for x in overloads)
-        mangled = ".".join(["llvm", name, *suffixes])
-        for long, short in (("half", "f16"), ("float", "f32"), ("double", "f64"), ("ptr", "p0")):
-            mangled = mangled.replace(long, short)
-        return self._call(result, mangled, *arguments)
+        return self._call(result, _mangled(name, *overloads), *arguments)
 
     def _statements(self, statements: Sequence[Statement]) -> None:
         for statement in statements:
@@ -169,8 +177,11 @@ class Function:
 
     def _loop(self, loop: kernel.For) -> None:
         name, before, counter = self._fresh(), self._block, name_of(loop.counter)
-        enters = self._value(f"icmp slt {_typed(loop.start)}, {name_of(loop.stop)}")
-        self._emit(f"br i1 {enters}, label %{name}.body, label %{name}.end")
+        if loop.start.literal is not None and loop.stop.literal is not None and loop.start.literal < loop.stop.literal:
+            self._emit(f"br label %{name}.body")
+        else:
+            enters = self._value(f"icmp slt {_typed(loop.start)}, {name_of(loop.stop)}")
+            self._emit(f"br i1 {enters}, label %{name}.body, label %{name}.end")
         self._label(f"{name}.body")
         self._emit(f"{counter} = phi i64 [{name_of(loop.start)}, %{before}], [%{name}.next, %{name}.step]")
         self._statements(loop.body)
@@ -247,8 +258,7 @@ class Function:
 
     # Arithmetic
 
-    def _compute(self, result: Register, function: str, operands: Sequence[Register]) -> str:
-        opcode = Opcode(function)
+    def _compute(self, result: Register, opcode: Opcode, operands: Sequence[Register]) -> str:
         kind, lanes = type_of(result.dtype, result.lanes), result.lanes
         if opcode == Opcode.LANE:
             return f"bitcast {kind} {_list(INT64, range(lanes))} to {kind}"
@@ -256,6 +266,8 @@ class Function:
         type_class = _type_class(last.dtype)
         if opcode in _BINARY:
             return f"{_BINARY[opcode][type_class]} {_typed(first)}, {name_of(last)}"
+        if opcode in _INTRINSICS and not type_class:
+            return self._intrinsic(kind, _INTRINSICS[opcode], [kind], *[(kind, name_of(x)) for x in operands])
         match opcode:
             case Opcode.WHERE:
                 return f"select {', '.join(map(_typed, operands))}"
@@ -298,8 +310,6 @@ class Function:
             case Opcode.ANY:
                 mask = type_of(BOOL, first.lanes)
                 return self._intrinsic("i1", "vector.reduce.or", [mask], (mask, name_of(first)))
-        if opcode in _INTRINSICS:
-            return self._intrinsic(kind, _INTRINSICS[opcode], [kind], *((kind, name_of(x)) for x in operands))
         return self._library(opcode, operands)
 
     def _dot(self, opcode: Opcode, operands: Sequence[Register]) -> str:

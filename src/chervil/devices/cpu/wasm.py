@@ -82,39 +82,39 @@ class _WasmFunction(Function):
             self._bases[key] = self._value(f"freeze ptr {super()._address(Access(access.memory, varying))}")
         return self._value(f"getelementptr inbounds nuw i8, ptr {self._bases[key]}, i32 {offset}")
 
-    def _compute(self, result: Register, function: str, operands: Sequence[Register]) -> str:
+    def _compute(self, result: Register, opcode: Opcode, operands: Sequence[Register]) -> str:
         kind = type_of(result.dtype, result.lanes)
         is_whole = result.lanes * result.dtype.itemsize == _VECTOR_BYTES
         # LLVM makes a comparison and a select the relaxed minimum or maximum, which may lose a NaN.
-        if function in (Opcode.MIN, Opcode.MAX, Opcode.WHERE) and result.dtype.kind == "f" and result.lanes > 1:
-            return self._choose(result, function, operands) if is_whole else self._by_lane(result, function, operands)
-        if function is Opcode.DOT_INT16 and is_whole:
+        if opcode in (Opcode.MIN, Opcode.MAX, Opcode.WHERE) and result.dtype.kind == "f" and result.lanes > 1:
+            return self._choose(result, opcode, operands) if is_whole else self._by_lane(result, opcode, operands)
+        if opcode is Opcode.DOT_INT16 and is_whole:
             halves = [("<8 x i16>", self._value(f"bitcast {kind} {name_of(x)} to <8 x i16>")) for x in operands[:2]]
             products = self._value(self._call(kind, "llvm.wasm.dot", *halves))
             instruction = f"add {kind} {name_of(operands[2])}, {products}"
         else:
-            instruction = super()._compute(result, function, operands)
-        if function in (Opcode.FMA, Opcode.DOT_INT16) and is_whole and result in self._kept:
+            instruction = super()._compute(result, opcode, operands)
+        if opcode in (Opcode.FMA, Opcode.DOT_INT16) and is_whole and result in self._kept:
             # LLVM would move each step of a sum next to the following one, and so keep far more operands alive.
             return f'call {kind} asm sideeffect "", "=r,0"({kind} {self._value(instruction)})'
         return instruction
 
-    def _choose(self, result: Register, function: str, operands: Sequence[Register]) -> str:
+    def _choose(self, result: Register, opcode: Opcode, operands: Sequence[Register]) -> str:
         kind, names = type_of(result.dtype, result.lanes), [name_of(x) for x in operands]
-        if function is not Opcode.WHERE:
-            return self._intrinsic(kind, f"wasm.p{function}", [kind], (kind, names[1]), (kind, names[0]))
+        if opcode is not Opcode.WHERE:
+            return self._intrinsic(kind, f"wasm.p{opcode}", [kind], (kind, names[1]), (kind, names[0]))
         bits = f"<{result.lanes} x i{8 * result.dtype.itemsize}>"
         mask = self._value(f"sext <{result.lanes} x i1> {names[0]} to {bits}")
         choices = [(bits, self._value(f"bitcast {kind} {name} to {bits}")) for name in names[1:]]
         chosen = self._value(self._intrinsic(bits, "wasm.bitselect", [bits], *choices, (bits, mask)))
         return f"bitcast {bits} {chosen} to {kind}"
 
-    def _by_lane(self, result: Register, function: str, operands: Sequence[Register]) -> str:
+    def _by_lane(self, result: Register, opcode: Opcode, operands: Sequence[Register]) -> str:
         kind, vector = type_of(result.dtype, result.lanes), "poison"
         for lane in range(result.lanes):
             scalars = [Register(next(self._numbers), x.dtype, 1) for x in operands]
             for scalar, x in zip(scalars, operands):
                 self._emit(f"{name_of(scalar)} = extractelement {type_of(x.dtype, x.lanes)} {name_of(x)}, i32 {lane}")
-            element = self._value(super()._compute(scalars[-1], function, scalars))
+            element = self._value(super()._compute(scalars[-1], opcode, scalars))
             vector = self._value(f"insertelement {kind} {vector}, {type_of(result.dtype)} {element}, i32 {lane}")
         return f"bitcast {kind} {vector} to {kind}"

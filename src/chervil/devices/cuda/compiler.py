@@ -2,20 +2,20 @@
 
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
 from cuda.bindings import nvrtc
 
 from chervil.errors import DeviceError
+from chervil.frozen import frozen
 
 # Each operation rounds as IEEE 754 says. The kernel's own `fma` is the only fused one.
 _EXACT = ("--fmad=false", "--prec-div=true", "--prec-sqrt=true", "--ftz=false")
 _OPTIONS = ("--std=c++17", "--minimal", "--disable-warnings", *_EXACT)
 
 
-@dataclass(frozen=True)
+@frozen
 class Compiled:
     image: bytes  # what a driver loads: a cubin, or PTX with its closing zero
     ptx: str

@@ -20,6 +20,7 @@ from chervil.devices.cpu.host import host_target
 from chervil.devices.gpu import driver
 from chervil.devices.gpu.driver import Adapter, Batch, Block, DeviceArray, Driver, OutOfMemory, Shader
 from chervil.errors import DeviceError
+from chervil.frozen import frozen
 from chervil.ir.dtypes import Array
 from chervil.ir.strides import row_major
 from chervil.ir.target.gpu import DISCRETE_GPU_TUNING, GpuTarget
@@ -50,7 +51,7 @@ def _call(api: Any, function: str, *arguments: object) -> Any:
     return results[0] if results else None
 
 
-@dataclass(frozen=True)
+@frozen
 class _GpuInfo:
     ordinal: int
     device: Any
@@ -103,7 +104,7 @@ class _Resource:
     is_exported: bool = False  # so other libraries' streams may use it
 
 
-@dataclass(frozen=True)
+@frozen
 class _LoadedKernel:
     function: Any
     workgroup_size: int

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from chervil.devices.cpu import Cpu
-from chervil.devices.device import Capabilities, Device, Hardware, OpenOptions, Progress, TuneOptions
+from chervil.devices.device import Capabilities, Device, Hardware, OpenOptions, TuneOptions
 from chervil.devices.gpu import discovery
 from chervil.devices.gpu.driver import DeviceArray, Driver, Shader
 from chervil.devices.gpu.executable import GpuExecutable
@@ -84,14 +84,15 @@ class Gpu(Device):
     def assembly(self, kernel: Kernel) -> str:
         return self.driver.assembly(kernel) if kernel.kind != "cpu" else self._cpu.assembly(kernel)
 
-    def compile(self, kernels: Sequence[Kernel], progress: Progress | None = None) -> bytes:
-        shaders = []
-        for kernel in (x for x in kernels if x.kind != "cpu"):
-            shaders.append(asdict(Shader.of(kernel, self.driver.compile(kernel))))
-            if progress:
-                progress(len(shaders), len(kernels))
-        for_cpu = [x for x in kernels if x.kind == "cpu"]
-        return json.dumps(shaders).encode() + b"\n" + (self._cpu.compile(for_cpu) if for_cpu else b"")
+    def generate(self, kernel: Kernel) -> Callable[[], bytes]:
+        if kernel.kind == "cpu":
+            return self._cpu.generate(kernel)
+        return lambda: json.dumps(asdict(Shader.of(kernel, self.driver.compile(kernel)))).encode()
+
+    def link(self, parts: Sequence[tuple[Kernel, bytes]]) -> bytes:
+        shaders = b",".join(code for kernel, code in parts if kernel.kind != "cpu")
+        for_cpu = [(kernel, code) for kernel, code in parts if kernel.kind == "cpu"]
+        return b"[" + shaders + b"]\n" + (self._cpu.link(for_cpu) if for_cpu else b"")
 
     def load(self, plan: Plan, code: bytes) -> GpuExecutable:
         table, _, for_cpu = code.partition(b"\n")

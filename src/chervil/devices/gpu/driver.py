@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from chervil.devices.executable import OnDevice
 from chervil.errors import ChervilError, DeviceError
+from chervil.frozen import frozen
 from chervil.ir.dtypes import Array, DType
 from chervil.ir.target.gpu import GpuTarget
 
@@ -26,14 +27,14 @@ MAX_BUFFER_BYTES = 2**31 - 16  # indices have 32 bits
 _MAX_CACHED_PROGRAMS = 1024
 
 
-@dataclass(frozen=True)
+@frozen
 class Adapter:
     description: str
     is_software: bool
     open: Callable[[str], Driver]  # takes the device's name
 
 
-@dataclass(frozen=True)
+@frozen
 class Shader:
     """A kernel as a driver takes it.
 
@@ -80,7 +81,7 @@ class Block:
         self.driver.discard(self.handle)
 
 
-@dataclass(frozen=True)
+@frozen
 class DeviceArray(OnDevice):
     """A tensor in row-major order at the start of a block. Nothing writes to it."""
 

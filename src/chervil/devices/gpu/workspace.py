@@ -1,20 +1,20 @@
 """What a GPU executable lends to each run in turn: its working memory, and what the last input shapes decided."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
 from chervil.devices.gpu.buffers import DeviceBuffers
 from chervil.devices.gpu.driver import Batch, Block, rounded
 from chervil.devices.gpu.memory import Allocator
+from chervil.frozen import frozen
 from chervil.ir.dims import Dim, Symbol
 from chervil.ir.plan import Launch, Plan
 
 _FAULT_BYTES = 32
 
 
-@dataclass(frozen=True)
+@frozen
 class Replay:
     """Consecutive launches as one batch, whose blocks are those of the buffers and then the fault record."""
 

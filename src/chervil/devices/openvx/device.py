@@ -4,18 +4,19 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from chervil.devices.cpu import Cpu
-from chervil.devices.device import Capabilities, Device, Hardware, Memoize, OpenOptions, Progress
+from chervil.devices.device import Capabilities, Device, Hardware, Memoize, OnKernel, OpenOptions
 from chervil.devices.executable import RunContext
 from chervil.devices.openvx.network import Piece
 from chervil.devices.openvx.process import Library, find_library
 from chervil.devices.openvx.session import Session, nnef_container
 from chervil.devices.openvx.steps import pieces_of, with_weights
 from chervil.errors import DeviceError
+from chervil.frozen import frozen
 from chervil.ir.dtypes import Array
 from chervil.ir.plan import CallHost, Plan
 from chervil.ir.target import CpuTarget, Target
@@ -32,7 +33,7 @@ _VITAL = ("convolution", "multiply")
 _probed: dict[str, dict[str, str]] = {}
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class OpenVxTarget(Target):
     kind = "openvx"
     device: str = "openvx"
@@ -81,14 +82,14 @@ class OpenVx(Device):
     def connection(cls, name: str) -> Library:
         return find_library()
 
-    def lower(self, graph: Graph, target: Target) -> Lowered:
+    def lower(self, graph: Graph, target: Target, on_kernel: OnKernel) -> Lowered:
         from chervil.devices.openvx.partition import Partition
         from chervil.passes import optimize
 
         host = self._cpu.target.with_numerics(target.numerics)
         split = Partition(graph, self.route(dict(target.numerics.magnitudes)))
         # What is left takes the CPU's own layout.
-        lowered = self._cpu.lower(optimize(split.graph, host), host)
+        lowered = self._cpu.lower(optimize(split.graph, host), host, on_kernel)
         plan = replace(lowered.plan, fallbacks=tuple(split.fallbacks))
         return replace(lowered, plan=with_weights(plan, split.pieces))
 
@@ -98,8 +99,11 @@ class OpenVx(Device):
     def assembly(self, kernel: Kernel) -> str:
         return self._cpu.assembly(kernel)
 
-    def compile(self, kernels: Sequence[Kernel], progress: Progress | None = None) -> bytes:
-        return self._cpu.compile(kernels, progress)
+    def generate(self, kernel: Kernel) -> Callable[[], bytes]:
+        return self._cpu.generate(kernel)
+
+    def link(self, parts: Sequence[tuple[Kernel, bytes]]) -> bytes:
+        return self._cpu.link(parts)
 
     def load(self, plan: Plan, code: bytes) -> OpenVxExecutable:
         return OpenVxExecutable(plan, code, self._cpu, Session(self.library))

@@ -6,7 +6,6 @@ A rule takes the builder, the names of its pattern, and `root` for the whole mat
 import inspect
 import math
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,7 @@ import numpy as np
 from chervil.devices.openvx.builder import Declined, VxBuilder, VxValue, dimension_of, expect, is_constant, shape_of
 from chervil.devices.openvx.network import ONE
 from chervil.devices.openvx.windows import FLOOR, fit_convolution, fit_pooling, spatial_window
+from chervil.frozen import frozen
 from chervil.ir import build, ops
 from chervil.ir.dtypes import Array
 from chervil.ir.graph import Value
@@ -29,7 +29,7 @@ _MAX_LOGIT = 80  # a driver need not subtract the largest before it takes exp in
 _MAX_POOLING_WEIGHTS = 1 << 18
 
 
-@dataclass(frozen=True)
+@frozen
 class NodeRule:
     name: str
     pattern: Pattern

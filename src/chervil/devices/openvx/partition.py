@@ -1,6 +1,6 @@
 """Gives a driver the largest subgraphs that a route takes. Each becomes one call in a graph for the CPU."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from chervil.devices.openvx.builder import Declined, expect, is_constant
 from chervil.devices.openvx.network import Piece
@@ -14,7 +14,7 @@ from chervil.ir.graph import Graph, Node, Value
 from chervil.ir.partition import fallback_of, partition
 from chervil.ir.plan import CpuFallback
 from chervil.ir.rewrite import Rewriter, extract_subgraph, map_regions, rebuild, with_inputs
-from chervil.passes.engine import count_readers
+from chervil.passes.patterns import Readers
 
 # They compute nothing, so they are no CPU fallback.
 _FREE = (ops.Reshape, ops.Require, ops.ReadSize, ops.Keep)
@@ -73,7 +73,7 @@ def whole(graph: Graph, route: Route) -> tuple[Piece, list[int]]:
 
 def _cover(graph: Graph, route: Route) -> tuple[dict[Node, RuleMatch], dict[Node, str]]:
     """The matches by their last nodes, and why other nodes have none."""
-    readers = count_readers(graph)
+    readers = Readers(graph)
     matches: dict[Node, RuleMatch] = {}
     reasons: dict[Node, str] = {}
     covered: set[Node] = set()
@@ -98,7 +98,7 @@ def _leave_epilogues(graph: Graph, matches: dict[Node, RuleMatch], on_cpu: set[N
             on_cpu.update(matches.pop(node).nodes)
 
 
-def _match(node: Node, route: Route, readers: Mapping[Value, int]) -> RuleMatch:
+def _match(node: Node, route: Route, readers: Readers) -> RuleMatch:
     expect(not isinstance(node.op, control.If | control.Loop), "OpenVX has no branch and no loop")
     expect(not node.op.is_effect, f"OpenVX has no {getattr(node.op, 'function', node.op.label)}")
     expect(_is_static(node), "OpenVX needs sizes that are known before the run")

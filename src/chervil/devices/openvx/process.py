@@ -10,12 +10,12 @@ import time
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import cache
 from typing import IO, Any, TypeAlias
 
 from chervil.devices.openvx import api
 from chervil.errors import DeviceError
+from chervil.frozen import frozen
 
 # Raises when the wait for the driver must end.
 Watch: TypeAlias = Callable[[], None]
@@ -30,7 +30,7 @@ class Refusal(DeviceError):
     """The driver failed a request or died of it. The message is a clause about the driver."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Library:
     path: str
     implementation: str

@@ -10,7 +10,7 @@ from chervil.devices.openvx.network import Piece
 from chervil.formats.nnef.writing import obstacle
 from chervil.ir.dtypes import FLOAT32, name_of
 from chervil.ir.graph import Node, Value, origin_of
-from chervil.passes.patterns import Match
+from chervil.passes.patterns import Match, Readers
 
 # The lowest limits of any known driver, which is Khronos's sample.
 MAX_NODES, MAX_PARAMETERS = 256, 15
@@ -34,7 +34,7 @@ class Route(ABC):
         self.faults = faults
 
     @abstractmethod
-    def match(self, node: Node, readers: Mapping[Value, int]) -> RuleMatch:
+    def match(self, node: Node, readers: Readers) -> RuleMatch:
         """For a pure node with known sizes. Raises Declined."""
 
     @abstractmethod
@@ -51,7 +51,7 @@ class Route(ABC):
 class Import(Route):
     rules = tuple(imports.RULES)
 
-    def match(self, node: Node, readers: Mapping[Value, int]) -> RuleMatch:
+    def match(self, node: Node, readers: Readers) -> RuleMatch:
         for x in (*node.inputs, node.output):
             expect(imports.takes(x), f"OpenVX computes in float32, not in {name_of(x.dtype)}")
         rules = [name for name, describes in imports.RULES.items() if describes(node)]
@@ -78,7 +78,7 @@ class Nodes(Route):
         super().__init__(faults)
         self.is_fixed, self._magnitudes = is_fixed, magnitudes
 
-    def match(self, node: Node, readers: Mapping[Value, int]) -> RuleMatch:
+    def match(self, node: Node, readers: Readers) -> RuleMatch:
         for x in (*node.inputs, node.output):
             expect(x.dtype == FLOAT32 or is_constant(x), f"vx_khr_nn stands in for float32, not for {name_of(x.dtype)}")
         reason = f"vx_khr_nn has no {node.op.label}"

@@ -13,6 +13,7 @@ import wgpu
 from chervil.devices.cpu.host import host_target
 from chervil.devices.gpu.driver import Adapter, Block, Driver, OutOfMemory, Shader, rounded
 from chervil.errors import DeviceError
+from chervil.frozen import frozen
 from chervil.ir.dtypes import Array
 from chervil.ir.target.gpu import DISCRETE_GPU_TUNING, GpuTarget, Tuning
 
@@ -96,7 +97,7 @@ class _BufferHandle:
     bind_groups: set[tuple[Any, ...]] = field(default_factory=set)  # the keys of those that hold it
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class _Pipeline:
     pipeline: Any
     layout: Any

@@ -5,7 +5,6 @@ import sys
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from functools import cache
 from typing import Any
 from weakref import WeakValueDictionary
@@ -13,12 +12,13 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from chervil.errors import ChervilError, DeviceError, UnsupportedError
+from chervil.frozen import frozen
 from chervil.ir.dtypes import Array
 
 _MAX_MESSAGE_LENGTH = 400
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class XlaWeight:
     array: Array  # held, so that no other array comes to have its address
     buffer: Any

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from io import BytesIO
 from time import perf_counter
 from typing import TYPE_CHECKING
@@ -12,12 +11,13 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from chervil.devices.cpu import host
-from chervil.devices.device import Capabilities, Device, Hardware, OpenOptions, Progress
+from chervil.devices.device import Capabilities, Device, Hardware, OnKernel, OpenOptions
 from chervil.devices.xla.backend import backends, open_backend
 from chervil.devices.xla.executable import XlaExecutable, XlaSteps, launch_of, name_of
 from chervil.devices.xla.pieces import fallback_reason
 from chervil.formats.stablehlo.writing.module import module_text
 from chervil.formats.writing.names import input_names, output_names
+from chervil.frozen import frozen
 from chervil.ir import build
 from chervil.ir.dtypes import FLOAT32, INT64, Array
 from chervil.ir.graph import Graph, Node, Value
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from chervil.lower import Lowered
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class XlaTarget(Target):
     kind = "xla"
     narrows_activations: bool = True
@@ -38,7 +38,7 @@ class XlaTarget(Target):
     client: str  # its version, its flags and the device's number
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class _Module(Kernel):
     """A kernel that is a whole StableHLO module, and has no statements."""
 
@@ -67,7 +67,7 @@ class Xla(Device):
     def open(cls, name: str, options: OpenOptions) -> Xla:
         return cls(name)
 
-    def lower(self, graph: Graph, target: Target) -> Lowered:
+    def lower(self, graph: Graph, target: Target, on_kernel: OnKernel) -> Lowered:
         from chervil.lower import Lowered
 
         arrays: list[Array] = []
@@ -97,14 +97,12 @@ class Xla(Device):
         """The HLO that XLA's passes leave."""
         return "\n".join(module.to_string() for module in self.backend.compile(self.render(kernel)).hlo_modules())
 
-    def compile(self, kernels: Sequence[Kernel], progress: Progress | None = None) -> bytes:
-        programs = {}
-        for kernel in kernels:
-            programs[kernel.name] = self.backend.serialize(self.backend.compile(self.render(kernel)))
-            if progress:
-                progress(len(programs), len(kernels))
-        table = json.dumps({name: len(data) for name, data in programs.items()})
-        return b"".join([table.encode(), b"\n", *programs.values()])
+    def generate(self, kernel: Kernel) -> Callable[[], bytes]:
+        return lambda: self.backend.serialize(self.backend.compile(self.render(kernel)))
+
+    def link(self, parts: Sequence[tuple[Kernel, bytes]]) -> bytes:
+        table = json.dumps({kernel.name: len(code) for kernel, code in parts})
+        return b"".join([table.encode(), b"\n", *(code for _, code in parts)])
 
     def load(self, plan: Plan, code: bytes) -> XlaExecutable:
         stream, (*arrays, text) = BytesIO(code), plan.constants

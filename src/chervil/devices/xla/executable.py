@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from time import perf_counter
 from typing import Any
 
@@ -14,6 +13,7 @@ from chervil.devices.xla.faults import Site, expect_no_fault
 from chervil.devices.xla.pieces import Piece, cut, has_type
 from chervil.formats.files import digest_of
 from chervil.formats.writing.loops import with_counted_trips
+from chervil.frozen import frozen
 from chervil.ir import ops
 from chervil.ir.dtypes import Array
 from chervil.ir.evaluate import Sizes, evaluate_node
@@ -55,7 +55,7 @@ class XlaSteps:
                 self._add(region)
 
 
-@dataclass(frozen=True)
+@frozen
 class _LoadedModule:
     loaded: Any
     launch: Launch

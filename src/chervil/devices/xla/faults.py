@@ -1,12 +1,13 @@
 """Finds indices out of range. XLA would clamp them, or drop their updates, and say nothing."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
 from chervil.errors import InputError
 from chervil.formats.writing.functions import array_of
+from chervil.frozen import frozen
 from chervil.ir import build, control, dims, ops
 from chervil.ir.dtypes import INT64, Array
 from chervil.ir.graph import Graph, Node, Value
@@ -15,7 +16,7 @@ from chervil.ir.rewrite import rebuild
 _LOWEST = np.iinfo(INT64).min
 
 
-@dataclass(frozen=True)
+@frozen
 class Site:
     origin: tuple[str, ...]
     size: int

@@ -5,16 +5,17 @@ sizes or trip counts do; the next subgraph is then compiled for what it found.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import replace
 
 from chervil.devices.xla.faults import Site, watching_indices
+from chervil.forking import cached_property
 from chervil.formats.graph import Resizer
 from chervil.formats.stablehlo.writing.elements import is_decisive_division
 from chervil.formats.stablehlo.writing.module import module_text
 from chervil.formats.stablehlo.writing.operators import is_expressible
 from chervil.formats.writing.expansions import computed_as, conv_by_taps
 from chervil.formats.writing.loops import is_counted
+from chervil.frozen import frozen
 from chervil.ir import build, control, dims, dtypes, ops
 from chervil.ir.dims import Symbol
 from chervil.ir.dtypes import Array
@@ -27,7 +28,7 @@ from chervil.ir.rewrite import Subgraph, rebuild
 _MAX_TRIPS = 1 << 16
 
 
-@dataclass(frozen=True)
+@frozen
 class StableHloModule:
     """A StableHLO module. It takes a subgraph's inputs and then `weights`. If it has `sites`, a last result tells which
     of them met an index out of range.

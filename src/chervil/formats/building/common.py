@@ -23,7 +23,7 @@ def axes_of(axes: Sequence[int], rank: int) -> list[int]:
 
 def expect_rank(x: Value, low: int, high: int | None = None) -> None:
     wanted = f"at least {low}" if high is None else low if low == high else f"{low} to {high}"
-    expect(low <= x.rank <= (x.rank if high is None else high), f"{x.type} must have rank {wanted}")
+    expect(low <= x.rank <= (x.rank if high is None else high), "{} must have rank {}", x.type, wanted)
 
 
 def widen(x: Value) -> Value:
@@ -36,7 +36,7 @@ def full(shape: Sequence[Dim], number: float, dtype: dtypes.DType) -> Value:
 
 def onto(x: Value, shape: Sequence[Dim]) -> Value:
     """Align `x` for one-way broadcasting to a shape. Its axes of size 1 stay so."""
-    expect(x.rank <= len(shape), f"{x.type} cannot broadcast to {list(shape)}")
+    expect(x.rank <= len(shape), "{} cannot broadcast to {}", x.type, list(shape))
     if not x.rank:
         return x
     x = build.with_rank(x, len(shape))

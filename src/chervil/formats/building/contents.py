@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
+from chervil.frozen import frozen
 from chervil.ir.dims import Dim
 from chervil.ir.dtypes import DType
 from chervil.ir.graph import TypeMismatch
 
 
-@dataclass(frozen=True)
+@frozen
 class Contents:
     """What is known of the tensors in a sequence or an optional. None stands for a size, or a rank, that varies."""
 

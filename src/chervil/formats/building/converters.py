@@ -5,7 +5,6 @@ subclasses `NodeCall`, registers its converters in a `Registry`, and calls `Node
 """
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from importlib import import_module
 from pkgutil import iter_modules
 from typing import Any, ClassVar, TypeVar
@@ -16,6 +15,7 @@ from chervil.errors import ChervilError, ModelError
 from chervil.formats.building.common import axis_of, widen
 from chervil.formats.building.region import Region
 from chervil.formats.building.unranked import elements_of
+from chervil.frozen import frozen
 from chervil.ir import build
 from chervil.ir.graph import TypeMismatch, Value
 
@@ -48,7 +48,7 @@ def import_converters(package: str) -> None:
         import_module(f"{package}.{module.name}")
 
 
-@dataclass(frozen=True)
+@frozen
 class NodeCall:
     """One node, as its converter sees it. Indexing gives an attribute."""
 

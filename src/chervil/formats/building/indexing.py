@@ -19,7 +19,7 @@ def index_tuples(region: Region, indices: Value, max_length: int) -> list[Value]
 
 def gather_tuples(region: Region, x: Value, indices: Value, batch: int = 0) -> Value:
     """GatherND. The first `batch` axes of `x` and of `indices` are batch axes."""
-    expect(0 <= batch < min(x.rank, indices.rank), f"batch_dims is {batch} for {x.type} and {indices.type}")
+    expect(0 <= batch < min(x.rank, indices.rank), "batch_dims is {} for {} and {}", batch, x.type, indices.type)
     indices = region.conform(indices, x.shape[:batch] + indices.shape[batch:], "the indices")
     leading = [build.iota(x.shape[axis], axis, indices.rank - 1) for axis in range(batch)]
     tuples = index_tuples(region, indices, x.rank - batch)

@@ -3,11 +3,11 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from chervil.errors import ModelError
 from chervil.formats.building.common import resized
 from chervil.formats.building.region import Region
+from chervil.frozen import frozen
 from chervil.ir import build, dims
 from chervil.ir.dims import Dim
 from chervil.ir.graph import Value
@@ -16,13 +16,13 @@ from chervil.ir.ops import expect
 
 def matmul(a: Value, b: Value) -> Value:
     """As in NumPy: either operand may be a vector."""
-    expect(a.rank and b.rank, f"cannot multiply {a.type} by {b.type}")
+    expect(a.rank and b.rank, "cannot multiply {} by {}", a.type, b.type)
     result = build.matmul(build.with_rank(a, 2), b if b.rank > 1 else build.reshape(b, (*b.shape, 1)))
     result = resized(result, result.rank - 2) if a.rank == 1 else result
     return resized(result, result.rank - 1) if b.rank == 1 else result
 
 
-@dataclass(frozen=True)
+@frozen
 class _Labelled:
     """A tensor with a label for each axis. Axes under an ellipsis have the labels ".0", ".1", ... from the right."""
 
@@ -62,7 +62,7 @@ def _labels(part: str, hidden: int) -> list[str]:
 
 
 def _without_repeats(region: Region, x: Value, labels: Sequence[str]) -> _Labelled:
-    expect(len(labels) == x.rank, f"the equation gives {len(labels)} labels to {x.type}")
+    expect(len(labels) == x.rank, "the equation gives {} labels to {}", len(labels), x.type)
     sizes = dict(zip(labels, x.shape))
     if len(sizes) < x.rank:
         x = region.conform(x, [sizes[label] for label in labels], "a diagonal's tensor")

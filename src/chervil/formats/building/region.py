@@ -207,7 +207,7 @@ class Region:
 
     def conform(self, x: Value, shape: Sequence[Dim], what: str) -> Value:
         """`x`, which must have this shape, with these expressions as its sizes."""
-        ops.expect(x.rank == len(shape), f"{what} is {x.type}, but must have shape {list(shape)}")
+        ops.expect(x.rank == len(shape), "{} is {}, but must have shape {}", what, x.type, list(shape))
         for own, size in zip(x.shape, shape):
             self.require(own, "equals", size, f"a size of {what}")
         return build.reshape(x, shape)
@@ -218,7 +218,7 @@ class Region:
 
     def sizes(self, value: Value, what: str, signed: bool = False) -> list[Dim]:
         """The elements of an integer tensor as dims. Those that come from data are read into fresh symbols."""
-        ops.expect(dtypes.is_integer(value.dtype), f"{what} must be integers, not {value.dtype.name}")
+        ops.expect(dtypes.is_integer(value.dtype), "{} must be integers, not {}", what, value.dtype)
         value = build.reshape(value, self.fixed(value.shape, f"the length of {what}"))
         if (elements := self.folder.elements(value)) is None:
             raise UnsupportedError(f"{what} is {value.type}, too long for tensors of at most {limits.MAX_AXES} axes")
@@ -253,8 +253,8 @@ class Region:
         return np.array(self._chosen(question, sizes, range(len(sizes)), value), value.dtype).reshape(shape)
 
     def ints(self, value: Value, what: str) -> list[int]:
-        ops.expect(dtypes.is_integer(value.dtype), f"{what} must be integers, not {value.dtype.name}")
-        ops.expect(not dims.at_most(SMALL + 1, value.type.size), f"{what} is {value.type}, which is too long")
+        ops.expect(dtypes.is_integer(value.dtype), "{} must be integers, not {}", what, value.dtype)
+        ops.expect(not dims.at_most(SMALL + 1, value.type.size), "{} is {}, which is too long", what, value.type)
         return [int(number) for number in self.constant(value, what).flat]
 
     def fixed(self, shape: Sequence[Dim], what: str) -> list[int]:

@@ -1,13 +1,13 @@
 """Tensors whose rank depends on data. The IR has none, so each is a tensor of the highest rank, and a rank."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TypeAlias
+from typing import NoReturn, TypeAlias
 
 from chervil.errors import UnsupportedError
 from chervil.ir import build
 from chervil.ir.dims import Dim
-from chervil.ir.dtypes import INT32, DType
-from chervil.ir.graph import TensorType, Value
+from chervil.ir.dtypes import INT32
+from chervil.ir.graph import Value
 
 # The shape for each possible rank. None stands for the size of that axis in the padded tensor.
 Shapes: TypeAlias = Mapping[int, tuple[Dim | None, ...]]
@@ -22,21 +22,13 @@ class Unranked(Value):
     __slots__ = ("actual_rank", "padded", "shapes")
 
     def __init__(self, padded: Value, actual_rank: Dim, shapes: Shapes) -> None:
-        self.node, self.index = padded.node, padded.index
+        self.node, self.index, self.op, self.dtype = padded.node, padded.index, padded.op, padded.dtype
         self.padded, self.actual_rank, self.shapes = padded, actual_rank, shapes
 
-    def __eq__(self, other: object) -> bool:
-        return self is other
-
-    __hash__ = object.__hash__
-
-    @property
-    def type(self) -> TensorType:  # type: ignore[override]
+    def __getattr__(self, name: str) -> NoReturn:
+        if name not in ("type", "shape", "rank"):
+            raise AttributeError(name)
         raise UnsupportedError(f"a tensor whose rank depends on data ({self.ranks}) is not supported here")
-
-    @property
-    def dtype(self) -> DType:
-        return self.padded.dtype
 
     @property
     def ranks(self) -> str:

@@ -1,15 +1,15 @@
 """The base of the check that each front end makes before it converts, so that one error lists all that is missing."""
 
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
 
 from chervil.errors import UnsupportedError, listed
 from chervil.formats.building import limits
+from chervil.frozen import frozen
 
 _MAX_PLACES_SHOWN = 5
 
 
-@dataclass(frozen=True)
+@frozen
 class Opaque:
     """Stands for a tensor, type or attribute that the IR cannot hold. It is an error only where an output needs it."""
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, field, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from chervil.formats.cuda.formulas import formula_of, value_of
 from chervil.formats.files import Blob
 from chervil.formats.model import Model
 from chervil.formats.source import Source
+from chervil.frozen import frozen
 from chervil.ir import build, dims, dtypes, simt
 from chervil.ir.dims import Dim, Expr
 from chervil.ir.graph import Value
@@ -28,7 +29,7 @@ _FORMAT, _VERSION = "onnx_with_kernels", 1
 _MODEL = "\0model"  # no file of weights has such a name
 
 
-@dataclass(frozen=True)
+@frozen
 class CudaOperator:
     """Made by `CudaKernel.as_operator`. Its fields are stored in .chv files, and sizes and arguments are formulas."""
 

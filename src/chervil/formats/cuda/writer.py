@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from itertools import count
 from typing import NamedTuple, TypeAlias
 
 from chervil.errors import UnsupportedError
 from chervil.formats.cuda import layout
 from chervil.formats.cuda.clang import Type
+from chervil.frozen import frozen
 from chervil.ir import simt
 from chervil.ir.dtypes import BOOL, INT64, DType
 from chervil.ir.simt import Choose, Compute, Local, Number, Operand, Space, Statement, Touch, While
@@ -20,7 +20,7 @@ _MAX_UNROLLED = 64
 _MAX_STATEMENTS = 400_000
 
 
-@dataclass(frozen=True)
+@frozen
 class Tag(Number):
     """The number of a space, as a value."""
 

@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -11,6 +10,7 @@ from chervil.errors import ModelError
 from chervil.formats.building import limits
 from chervil.formats.building.converters import AnyConverter, NodeCall, Registry
 from chervil.formats.building.region import Region
+from chervil.frozen import frozen
 from chervil.ir import build, dtypes
 from chervil.ir.dims import Dim, Expr
 from chervil.ir.dtypes import DType
@@ -24,7 +24,7 @@ Tuples: TypeAlias = Sequence[tuple[Any, ...]]
 DTYPES: Mapping[str, DType] = {"scalar": dtypes.FLOAT32, "integer": dtypes.INT64, "logical": dtypes.BOOL}
 
 
-@dataclass(frozen=True)
+@frozen
 class NnefCall(NodeCall):
     """What an operation gets as its parameter `call`, if it has one. The attributes are the named arguments."""
 

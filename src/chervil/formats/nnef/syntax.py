@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, Literal, NoReturn, TypeAlias, TypeVar
 
 from chervil.errors import ModelError, UnsupportedError
+from chervil.frozen import frozen
 
 T = TypeVar("T")
 
@@ -25,7 +25,7 @@ _LEVELS = (("in",), ("&&", "||"), ("<", ">", "<=", ">=", "==", "!="), ("+", "-")
 _PRECEDENCE = {mark: level for level, marks in enumerate(_LEVELS) for mark in marks}
 
 
-@dataclass(frozen=True)
+@frozen
 class Expression:
     """`head` is a literal's value, a name, an operator, the names that a "for" binds, or what a call calls.
 
@@ -47,7 +47,7 @@ class Expression:
         return [x.head for x in self.walk() if x.form == "name"]
 
 
-@dataclass(frozen=True)
+@frozen
 class Assignment:
     target: Expression
     value: Expression
@@ -57,13 +57,13 @@ class Assignment:
         return f"line {self.line} ({', '.join(map(repr, self.target.names()))})"
 
 
-@dataclass(frozen=True)
+@frozen
 class FragmentParameter:
     default: Expression | None = None
     tensor_depth: int | None = None  # for a tensor, how many arrays lie around it
 
 
-@dataclass(frozen=True)
+@frozen
 class Fragment:
     parameters: Mapping[str, FragmentParameter]
     results: Sequence[str]
@@ -71,7 +71,7 @@ class Fragment:
     generic: str | None = None  # the default for its "?"
 
 
-@dataclass(frozen=True)
+@frozen
 class Document:
     extensions: Sequence[Sequence[str]]  # the words of each
     fragments: Mapping[str, Fragment]

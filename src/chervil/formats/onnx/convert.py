@@ -7,9 +7,6 @@ from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import takewhile
-from typing import Any
-
-import onnx
 
 from chervil.errors import ModelError, UnsupportedError
 from chervil.formats.building import limits
@@ -20,7 +17,6 @@ from chervil.formats.building.unranked import elements_of
 from chervil.formats.building.validate import Opaque
 from chervil.formats.onnx import registry
 from chervil.formats.onnx.definitions import Attribute, FunctionDef, FunctionKey, GraphDef, NodeDef
-from chervil.formats.onnx.parse import ProtoParser
 from chervil.ir import build, dtypes
 from chervil.ir.graph import TypeMismatch, Value, originating
 
@@ -106,7 +102,9 @@ class OnnxScope:
         operands: Operands,
     ) -> Sequence[Value]:
         if version.operator.convert is None:
-            body = _standard_body(version, self.opsets[""], node, operands, attributes)
+            from chervil.formats.onnx.bodies import standard_body  # it imports onnx
+
+            body = standard_body(self.opsets[""], node, operands, attributes)
             if not body.body.nodes:
                 region.fixed([size for x in operands if x for size in x.shape], "the sizes of its inputs")
                 raise TypeMismatch("the standard does not define it for these inputs and attributes")
@@ -144,37 +142,3 @@ class OnnxScope:
         scope.customs = {} if is_standard else self.customs
         defined = list(takewhile(body.producers.__contains__, body.outputs))  # the standard leaves out unwanted ones
         return scope.run(body.schedule.nodes, defined)
-
-
-def _standard_body(
-    version: registry.Version,
-    opset: int,
-    node: NodeDef,
-    operands: Sequence[Value | None],
-    attributes: Mapping[str, Attribute],
-) -> FunctionDef:
-    """It has no nodes when the standard does not define one for these types."""
-    schema: Any = version.schema  # its methods for function bodies have no type stubs
-    contextual = schema.has_context_dependent_function
-    prefix = "context_dependent_function" if contextual else "function"
-    offered = getattr(schema, f"{prefix}_opset_versions")
-    chosen = max((number for number in offered if number <= opset), default=min(offered))
-    context: tuple[object, ...] = ()
-    if contextual:
-        proto = onnx.helper.make_node(node.key[1], ["x" if x else "" for x in operands], node.outputs)
-        for name, attribute in attributes.items():
-            kind = onnx.AttributeProto.AttributeType.Value(attribute.kind)
-            proto.attribute.append(onnx.helper.make_attribute(name, attribute.value, attr_type=kind))
-        context = proto.SerializeToString(), [_type_proto(x).SerializeToString() for x in operands]
-    try:
-        serialised = getattr(schema, f"get_{prefix}_with_opset_version")(chosen, *context)
-    except (RuntimeError, ValueError, onnx.shape_inference.InferenceError) as error:
-        raise TypeMismatch(f"the standard does not define it for these inputs and attributes ({error})") from error
-    return ProtoParser().function(onnx.FunctionProto.FromString(serialised), {"": chosen})
-
-
-def _type_proto(x: Value | None) -> onnx.TypeProto:
-    if x is None:
-        return onnx.TypeProto()
-    shape = [size if isinstance(size, int) else None for size in x.shape]
-    return onnx.helper.make_tensor_type_proto(onnx.helper.np_dtype_to_tensor_dtype(x.dtype), shape)

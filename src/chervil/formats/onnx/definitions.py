@@ -3,26 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import cached_property
+from dataclasses import field
 from typing import Any, TypeAlias
 
 from chervil.errors import ModelError
+from chervil.forking import cached_property
 from chervil.formats.building.messages import printable
 from chervil.formats.building.validate import Opaque
+from chervil.frozen import frozen
 from chervil.ir.dtypes import Array
 
 FunctionKey: TypeAlias = tuple[str, str, str]  # domain, name, overload
 
 
-@dataclass(frozen=True)
+@frozen
 class Attribute:
     kind: str  # a name in AttributeProto.AttributeType
     value: Any
     reference: str = ""  # in a function, the caller's attribute that gives the value
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class NodeDef:
     name: str
     key: FunctionKey
@@ -42,7 +43,7 @@ class NodeDef:
         return f"node {self.name!r} ({printable(self.key[1])})"
 
 
-@dataclass(frozen=True)
+@frozen
 class NodeOrder:
     """The nodes that some outputs reach, each after those that it reads, and a reader of each name from outside."""
 
@@ -50,7 +51,7 @@ class NodeOrder:
     free: Mapping[str, NodeDef | str]
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class GraphDef:
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
@@ -97,7 +98,7 @@ class GraphDef:
         return NodeOrder(list(listed if is_sorted else finished), free)
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class FunctionDef:
     """A function, or the model itself."""
 

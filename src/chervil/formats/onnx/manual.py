@@ -5,6 +5,7 @@ import textwrap
 from chervil.formats.building import limits
 from chervil.formats.onnx import registry
 from chervil.formats.onnx.operators import OPERATORS
+from chervil.formats.onnx.schemas import NEWEST_OPSET
 from chervil.ir import dtypes
 
 _PAGE = """\
@@ -12,7 +13,7 @@ _PAGE = """\
 
 `python -m chervil.formats.onnx.manual > docs/operators.md` writes this page from the code.
 
-Chervil reads the default domain from opset 1 to {registry.NEWEST_OPSET}, each version of an \
+Chervil reads the default domain from opset 1 to {newest}, each version of an \
 operator with its own meaning, and functions that are
 local to a model. Only the nodes that the requested outputs depend on must be supported. One `UnsupportedError`
 lists every operator and element type that is not, with the names of its nodes.
@@ -85,7 +86,7 @@ Complex numbers, maps, sparse tensors, and other operators of other domains.
 def page() -> str:
     return _PAGE.format(
         limits=limits,
-        registry=registry,
+        newest=NEWEST_OPSET,
         types=", ".join(dtypes.NAMES),
         narrow=textwrap.fill(", ".join(dtypes.NARROW_NAMES), 119),
         supported="\n".join(f"| {name} | {OPERATORS[name].note} |" for name in sorted(OPERATORS)),

@@ -3,15 +3,13 @@
 from collections.abc import Callable, Sequence
 from functools import cache
 
-import onnx
-
 from chervil.errors import InputError, ModelError, UnsupportedError
 from chervil.formats.building.messages import blaming, unknown_tensor
 from chervil.formats.building.model_graph import model_graph, parameters
 from chervil.formats.building.region import Region
 from chervil.formats.building.validate import Opaque
 from chervil.formats.model import Signature, TensorInfo
-from chervil.formats.onnx import operators, parse, registry
+from chervil.formats.onnx import operators, parse, protos, registry
 from chervil.formats.onnx.convert import OnnxScope
 from chervil.formats.onnx.definitions import FunctionDef, NodeOrder
 from chervil.formats.onnx.validate import OnnxValidator
@@ -32,16 +30,15 @@ class OnnxModel:
         self._label, self._customs = label, customs or {}
         with blaming(label):
             proto = parse.parse_model(data)
-            parser, opsets = parse.ProtoParser(data, cache(open_external)), parse.opsets(proto.opset_import)
+            parser, opsets = parse.ProtoParser(cache(open_external)), parse.opsets(proto.opset_import)
             if 0 < proto.ir_version < 3:  # before opsets were listed
                 opsets.setdefault("", 1)
             self._main = FunctionDef(parser.graph(proto.graph), opsets)
             self._functions = {
-                (parse.domain(f.domain), parse.text(f.name), parse.text(f.overload)): parser.function(f, opsets)
-                for f in proto.functions
+                (parse.domain(f.domain), f.name, f.overload): parser.function(f, opsets) for f in proto.functions
             }
             self._inputs = [_declared(port) for port in proto.graph.input]
-            self._types = {parse.text(port.name): parse.declared_type(port.type) for port in proto.graph.input}
+            self._types = {port.name: parse.declared_type(port.type) for port in proto.graph.input}
             self.outputs: Sequence[TensorInfo] = [_declared(port) for port in proto.graph.output]
             if len(self._types) < len(self._inputs):
                 raise ModelError("two inputs have the same name")
@@ -106,16 +103,16 @@ class OnnxModel:
         return parameters(signature)
 
 
-def _declared(port: onnx.ValueInfoProto) -> TensorInfo:
+def _declared(port: protos.ValueInfoProto) -> TensorInfo:
     """The element type is also `object` when it is unsupported or not declared."""
 
-    def size(dim: onnx.TensorShapeProto.Dimension) -> int | str | None:
-        if dim.HasField("dim_value"):
-            return dim.dim_value if dim.dim_value >= 0 else None
-        return None if dim.dim_param in ("", "?") else parse.text(dim.dim_param)
+    def size(dim: protos.Dimension) -> int | str | None:
+        if dim.dim_value >= 0:
+            return dim.dim_value
+        return None if dim.dim_param in ("", "?") else dim.dim_param
 
-    name, (kind, inside), tensor = parse.text(port.name), parse.declared_type(port.type), port.type.tensor_type
+    name, (kind, inside), tensor = port.name, parse.declared_type(port.type), port.type.tensor_type
     if kind != "tensor" and not isinstance(inside, Opaque):
         return TensorInfo(name, OBJECT, (), "sequence" if kind == "sequence" else "optional")
-    shape = tuple(map(size, tensor.shape.dim)) if tensor.HasField("shape") else None
+    shape = tuple(map(size, tensor.shape.dim)) if tensor.shape else None
     return TensorInfo(name, OBJECT if isinstance(inside, Opaque) else inside.dtype, shape)

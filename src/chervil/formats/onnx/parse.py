@@ -1,14 +1,11 @@
-"""From protobuf messages to definitions. Nothing that is returned keeps a message alive."""
+"""From protobuf messages to definitions."""
 
 import math
 import re
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import onnx
-from google.protobuf.message import DecodeError  # type: ignore[import-untyped,unused-ignore]
 
 from chervil.errors import ModelError, UnsupportedError
 from chervil.formats.building import limits
@@ -16,25 +13,29 @@ from chervil.formats.building.contents import Contents
 from chervil.formats.building.messages import blaming
 from chervil.formats.building.validate import Opaque
 from chervil.formats.detect import unknown_format
-from chervil.formats.onnx import wire
+from chervil.formats.onnx import protos
 from chervil.formats.onnx.definitions import Attribute, FunctionDef, GraphDef, NodeDef
+from chervil.formats.protobuf import varints
+from chervil.frozen import frozen
 from chervil.ir import dtypes
 from chervil.ir.dtypes import Array, DType
 
-_TYPE_NAMES = {number: name.lower() for name, number in onnx.TensorProto.DataType.items() if number}
+_TYPE_NAMES = {number: name.lower() for number, name in enumerate(protos.DATA_TYPES) if number}
 # The IR's name for each of the standard's.
 _RENAMED = {"float": "float32", "double": "float64", "string": "object", **{name: name for name in dtypes.NAMES}}
 _RENAMED |= {re.sub(r"_|(?<=e8m0)fnu|(?<=[46]_e\dm\d)fn", "", name): name for name in dtypes.NARROW_NAMES}
-_ATTRIBUTE_KINDS = {number: name for name, number in onnx.AttributeProto.AttributeType.items()}
+_ATTRIBUTE_KINDS = dict(enumerate(protos.ATTRIBUTE_TYPES))
+# Where a tensor without raw data has its elements, if not in int32_data.
+_DATA_FIELDS = {"float32": "float", "float64": "double", "int64": "int64", "uint32": "uint64", "uint64": "uint64"}
 
 
-def parse_model(data: memoryview) -> onnx.ModelProto:
+def parse_model(data: memoryview) -> protos.ModelProto:
     try:
-        model: onnx.ModelProto = onnx.ModelProto.FromString(wire.without_weights(data))
-        if model.HasField("graph"):
+        model = protos.ModelProto.parse(data)
+        if "graph" in vars(model):
             return model
         cause = "it holds no graph"
-    except (ValueError, DecodeError) as error:
+    except ValueError as error:
         cause = str(error)
     if bytes(data[:1]) == b"\x08":
         raise ModelError(f"the model is truncated or damaged: {cause}")
@@ -51,17 +52,17 @@ def bits_of(dtype: DType) -> int:
     return int(re.findall(r"\d", dtype.name)[0]) if dtypes.is_narrow(dtype) else 8 * dtype.itemsize
 
 
-def declared_type(declared: onnx.TypeProto) -> tuple[str, Contents | Opaque]:
+def declared_type(declared: protos.TypeProto) -> tuple[str, Contents | Opaque]:
     """The outermost kind, "tensor", "sequence" or "optional", and the tensors inside. Only their rank is trusted."""
-    kinds = []
+    kinds: list[str] = []
     for kind in ("optional", "sequence"):
-        if declared.WhichOneof("value") == f"{kind}_type":
+        if declared.kind == kind:
             kinds.append(kind)
             declared = getattr(declared, f"{kind}_type").elem_type
-    kinds.append((declared.WhichOneof("value") or "undeclared").removesuffix("_type"))
+    kinds.append(declared.kind)
     tensor = declared.tensor_type
     dtype = element_type(tensor.elem_type) if kinds[-1] == "tensor" else Opaque(f"type {' of '.join(kinds)}")
-    shape = (None,) * len(tensor.shape.dim) if tensor.HasField("shape") else None
+    shape = (None,) * len(tensor.shape.dim) if tensor.shape else None
     return kinds[0], dtype if isinstance(dtype, Opaque) else Contents("sequence" in kinds, dtype, shape)
 
 
@@ -71,55 +72,49 @@ def supported_type(number: int) -> DType:
     return dtype
 
 
-def text(name: str | bytes) -> str:
-    """Protobuf gives bytes for a string that is not UTF-8."""
-    return name if isinstance(name, str) else name.decode(errors="backslashreplace")
-
-
-def opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
+def opsets(imports: Iterable[protos.OperatorSetIdProto]) -> dict[str, int]:
     return {domain(entry.domain): entry.version for entry in imports}
 
 
 def domain(name: str) -> str:
-    return "" if name == "ai.onnx" else text(name)
+    return "" if name == "ai.onnx" else name
 
 
 def _no_external(location: str) -> memoryview:
     raise ModelError(f"the external data {location!r} cannot be opened here")
 
 
-@dataclass(frozen=True)
+@frozen
 class ProtoParser:
-    data: memoryview = memoryview(b"")  # noqa: RUF009
     open_external: Callable[[str], memoryview] = _no_external
 
-    def graph(self, graph: onnx.GraphProto) -> GraphDef:
+    def graph(self, graph: protos.GraphProto) -> GraphDef:
         initializers: dict[str, Array | Opaque] = {}
         for tensor in graph.initializer:
-            with blaming(f"initializer {text(tensor.name)!r}"):
-                initializers[text(tensor.name)] = self.tensor(tensor)
-        initializers |= {text(sparse.values.name): Opaque("sparse tensor") for sparse in graph.sparse_initializer}
-        inputs, outputs = (tuple(text(port.name) for port in ports) for ports in (graph.input, graph.output))
+            with blaming(f"initializer {tensor.name!r}"):
+                initializers[tensor.name] = self.tensor(tensor)
+        initializers |= {sparse.values.name: Opaque("sparse tensor") for sparse in graph.sparse_initializer}
+        inputs, outputs = (tuple(port.name for port in ports) for ports in (graph.input, graph.output))
         return GraphDef(inputs, outputs, tuple(map(self.node, graph.node)), initializers)
 
-    def function(self, function: onnx.FunctionProto, outer_opsets: dict[str, int]) -> FunctionDef:
-        inputs, outputs = tuple(map(text, function.input)), tuple(map(text, function.output))
+    def function(self, function: protos.FunctionProto, outer_opsets: dict[str, int]) -> FunctionDef:
+        inputs, outputs = tuple(function.input), tuple(function.output)
         body = GraphDef(inputs, outputs, tuple(map(self.node, function.node)))
-        defaults = {text(attribute.name): self.attribute(attribute) for attribute in function.attribute_proto}
+        defaults = {attribute.name: self.attribute(attribute) for attribute in function.attribute_proto}
         return FunctionDef(body, outer_opsets | opsets(function.opset_import), defaults)
 
-    def node(self, node: onnx.NodeProto) -> NodeDef:
-        op, outputs = text(node.op_type), tuple(map(text, node.output))
-        name = text(node.name) or f"{op}:{next(filter(None, outputs), '')}"
+    def node(self, node: protos.NodeProto) -> NodeDef:
+        op, outputs = node.op_type, tuple(node.output)
+        name = node.name or f"{op}:{next(filter(None, outputs), '')}"
         with blaming(f"node {name!r}"):
-            attributes = {text(attribute.name): self.attribute(attribute) for attribute in node.attribute}
-        key = domain(node.domain), op, text(node.overload)
-        return NodeDef(name, key, tuple(map(text, node.input)), outputs, attributes)
+            attributes = {attribute.name: self.attribute(attribute) for attribute in node.attribute}
+        key = domain(node.domain), op, node.overload
+        return NodeDef(name, key, tuple(node.input), outputs, attributes)
 
-    def attribute(self, attribute: onnx.AttributeProto) -> Attribute:
-        kind = _ATTRIBUTE_KINDS[attribute.type] if attribute.type else _inferred_kind(attribute)
+    def attribute(self, attribute: protos.AttributeProto) -> Attribute:
+        kind = (attribute.type and _ATTRIBUTE_KINDS.get(attribute.type)) or _inferred_kind(attribute)
         if attribute.ref_attr_name:
-            return Attribute(kind, None, text(attribute.ref_attr_name))
+            return Attribute(kind, None, attribute.ref_attr_name)
         value: Any
         match kind:
             case "FLOAT" | "INT":
@@ -127,7 +122,7 @@ class ProtoParser:
             case "FLOATS" | "INTS":
                 value = tuple(attribute.floats if kind == "FLOATS" else attribute.ints)
             case "STRING" | "STRINGS":
-                value = text(attribute.s) if kind == "STRING" else tuple(map(text, attribute.strings))
+                value = attribute.s if kind == "STRING" else tuple(attribute.strings)
             case "TENSOR":
                 value = self.tensor(attribute.t)
             case "GRAPH":
@@ -138,7 +133,7 @@ class ProtoParser:
                 value = Opaque(f"attribute of kind {kind.lower()}")
         return Attribute(kind, value)
 
-    def tensor(self, tensor: onnx.TensorProto) -> Array | Opaque:
+    def tensor(self, tensor: protos.TensorProto) -> Array | Opaque:
         shape = tuple(tensor.dims)
         if min(shape, default=0) < 0 or not tensor.data_type:
             raise ModelError(f"a tensor has shape {list(shape)} and element type number {tensor.data_type}")
@@ -149,8 +144,8 @@ class ProtoParser:
         if dtype == dtypes.OBJECT:
             if len(tensor.string_data) != count:
                 raise ModelError(f"shape {list(shape)} needs {count:,} strings, but has {len(tensor.string_data):,}")
-            return np.array(list(map(text, tensor.string_data)), object).reshape(shape)
-        bits = 8 if bits == 6 and tensor.int32_data else bits  # there, 6-bit floats are not packed
+            return np.array(tensor.string_data, object).reshape(shape)
+        bits = 8 if bits == 6 and any(tensor.int32_data) else bits  # there, 6-bit floats are not packed
         needed = -(-count * bits // 8)
         content = self._content(tensor, dtype, needed)
         if len(content) != needed:
@@ -159,25 +154,19 @@ class ProtoParser:
         array = (_unpacked(stored, bits)[:count] if bits < 8 else stored).view(dtype).reshape(shape)
         return np.asarray(array.view(np.uint8) != 0) if dtype == dtypes.BOOL else array
 
-    def _content(self, tensor: onnx.TensorProto, dtype: DType, needed: int) -> memoryview:
-        entries = [(text(entry.key), text(entry.value)) for entry in tensor.external_data]
-        if tensor.data_location == onnx.TensorProto.EXTERNAL:
-            return self._external(dict(entries), needed)
-        cuts = [value.split() for key, value in entries if key == wire.CUT]
-        if not all(len(cut) == 3 and all(map(_is_count, cut)) for cut in cuts):
-            raise ModelError(f"the external-data key {wire.CUT!r} is reserved")
-        raw, floats = (
-            [self.data[int(start) : int(stop)] for number, start, stop in cuts if int(number) == wanted]
-            for wanted in (wire.RAW_DATA, wire.FLOAT_DATA)
-        )
-        if raw or tensor.HasField("raw_data"):
-            return raw[-1] if raw else memoryview(tensor.raw_data)
-        if floats and dtype == dtypes.FLOAT32:
-            return floats[0] if len(floats) == 1 else memoryview(b"".join(floats))
-        field = onnx.helper.tensor_dtype_to_field(tensor.data_type)
-        numbers = np.array(getattr(tensor, field), {"float_data": "f4"}.get(field, field.removesuffix("_data")))
-        # Types of up to 16 bits are stored as their bits.
-        return memoryview(numbers.astype(f"u{dtype.itemsize}" if dtype.itemsize <= 2 else dtype).tobytes())
+    def _content(self, tensor: protos.TensorProto, dtype: DType, needed: int) -> memoryview:
+        if tensor.data_location == protos.EXTERNAL:
+            return self._external({entry.key: entry.value for entry in tensor.external_data}, needed)
+        if tensor.raw_data is not None:
+            return tensor.raw_data
+        runs: list[memoryview] = getattr(tensor, f"{_DATA_FIELDS.get(dtypes.name_of(dtype), 'int32')}_data")
+        stored = runs[0] if len(runs) == 1 else memoryview(b"".join(runs))
+        if dtype in (dtypes.FLOAT32, dtypes.FLOAT64):
+            return stored
+        try:
+            return varints(stored).astype(f"u{dtype.itemsize}").view(np.uint8).data  # each is an element's bits
+        except ValueError as error:
+            raise ModelError(f"its data is damaged: {error}") from None
 
     def _external(self, entries: dict[str, str], needed: int) -> memoryview:
         location = entries.get("location")
@@ -191,11 +180,11 @@ class ProtoParser:
         return content[int(offset) : stop]
 
 
-def _inferred_kind(attribute: onnx.AttributeProto) -> str:
+def _inferred_kind(attribute: protos.AttributeProto) -> str:
     """IR version 1 has no field for the kind."""
     kinds = {"f": "FLOAT", "i": "INT", "s": "STRING", "t": "TENSOR", "g": "GRAPH"}
     kinds |= {name: name.upper() for name in ("floats", "ints", "strings")}
-    return next((kinds[field.name] for field, _ in attribute.ListFields() if field.name in kinds), "UNDEFINED")
+    return next((kind for name, kind in kinds.items() if name in vars(attribute)), "UNDEFINED")
 
 
 def _unpacked(stored: Array, bits: int) -> Array:

@@ -1,31 +1,28 @@
 """The table of operators, and what a converter is given."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from dataclasses import replace
+from functools import lru_cache
 from typing import Any, TypeAlias
 
-import onnx
-
 from chervil.errors import ModelError, UnsupportedError
+from chervil.forking import cached_property
 from chervil.formats.building.converters import NodeCall, Registry
 from chervil.formats.building.region import Region
 from chervil.formats.building.validate import Opaque
 from chervil.formats.onnx.definitions import Attribute, GraphDef
-from chervil.formats.onnx.parse import ProtoParser
+from chervil.formats.onnx.schemas import NEWEST_OPSET, Schema, newest_installed_opset, schema_of
+from chervil.frozen import frozen
 from chervil.ir.graph import TypeMismatch, Value
-
-NEWEST_OPSET = 29
 
 Converter: TypeAlias = Callable[..., Value | Sequence[Value]]
 # A user's operator, by domain and type. It takes the operands and the values of the attributes.
 Customs: TypeAlias = Mapping[
     tuple[str, str], Callable[[Region, Sequence[Value | None], Mapping[str, Any]], list[Value]]
 ]
-_OPTIONAL = onnx.defs.OpSchema.FormalParameterOption.Optional
 
 
-@dataclass(frozen=True)
+@frozen
 class OnnxOperator:
     """A converter for every version of an operator. The note goes into docs/operators.md.
 
@@ -44,22 +41,21 @@ operator = OPERATORS.register
 UPGRADES: Registry[tuple[int, Converter]] = Registry(lambda convert, before: (before, convert))
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Version:
     """An operator as one opset defines it."""
 
     operator: OnnxOperator
-    schema: onnx.defs.OpSchema
+    schema: Schema
 
     @cached_property
     def kinds(self) -> Mapping[str, str]:
-        attributes: Mapping[str, Any] = self.schema.attributes
-        return {name: attribute.type.name for name, attribute in attributes.items()}
+        return {name: kind for name, (kind, *_) in self.schema.attributes.items()}
 
     @cached_property
     def defaults(self) -> Mapping[str, Attribute]:
-        protos = {name: attribute.default_value for name, attribute in self.schema.attributes.items()}
-        return {name: ProtoParser().attribute(proto) for name, proto in protos.items() if proto.type}
+        given = ((name, *row) for name, row in self.schema.attributes.items() if len(row) > 1)
+        return {name: Attribute(kind, tuple(x) if isinstance(x, list) else x) for name, kind, x in given}
 
     def check_ports(self, operands: Sequence[Value | None], results: int) -> None:
         schema = self.schema
@@ -72,15 +68,15 @@ class Version:
                 raise ModelError(f"the number of {what} is {count}, but must be {bound}")
         for position in (position for position, x in enumerate(operands) if x is None):
             formal = schema.inputs[min(position, len(schema.inputs) - 1)]
-            if formal.option != _OPTIONAL:
-                raise ModelError(f"its input {formal.name} is missing")
+            if not formal.endswith("?"):
+                raise ModelError(f"its input {formal.rstrip('@')} is missing")
 
     def check_holders(self, is_holder: Sequence[bool]) -> None:
         """Sequences and optionals look like scalars in the IR, so only the schema can refuse them."""
         for position in (position for position, found in enumerate(is_holder) if found):
             formal = self.schema.inputs[min(position, len(self.schema.inputs) - 1)]
-            if all(name.startswith("tensor") for name in formal.types):
-                raise TypeMismatch(f"its input {formal.name} must be a tensor")
+            if "@" not in formal:
+                raise TypeMismatch(f"its input {formal.rstrip('?')} must be a tensor")
 
     def checked_attributes(self, given: Mapping[str, Attribute]) -> dict[str, Attribute]:
         """With the defaults. Names that start with an underscore are exporters' notes."""
@@ -105,16 +101,15 @@ def find(op: str, opset: int, domain: str = "") -> Version | str:
     """An operator, or a description of what is unsupported. The opset is that of the default domain."""
     if domain:
         return EXTENSIONS.get((domain, op), f"{domain}.{op}")
-    if ("", op) in EXTENSIONS and 0 < opset <= NEWEST_OPSET and not onnx.defs.has(op, opset, ""):
+    if ("", op) in EXTENSIONS and 0 < opset <= NEWEST_OPSET and not schema_of(op, opset):
         return EXTENSIONS["", op]
-    newest = onnx.defs.onnx_opset_version()
     if op not in OPERATORS:
         return op
-    if not 0 < opset <= newest:
-        return f"{op} of opset {opset} (the newest known is {min(newest, NEWEST_OPSET)})"
-    if not onnx.defs.has(op, opset, ""):
+    # A later opset serves for the operators that it leaves as they are, which only a later `onnx` can tell.
+    if opset < 1 or (opset > NEWEST_OPSET and opset > newest_installed_opset()):
+        return f"{op} of opset {opset} (the newest known is {NEWEST_OPSET})"
+    if (schema := schema_of(op, opset)) is None:
         return f"{op}, which opset {opset} does not have"
-    schema = onnx.defs.get_schema(op, opset, "")
     if schema.since_version > NEWEST_OPSET:
         return f"{op} of version {schema.since_version} (opsets 1 to {NEWEST_OPSET} work)"
     if op in UPGRADES and schema.since_version < UPGRADES[op][0]:
@@ -126,7 +121,7 @@ def values_of(attributes: Mapping[str, Attribute]) -> dict[str, Any]:
     return {name: attribute.value for name, attribute in attributes.items()}
 
 
-@dataclass(frozen=True)
+@frozen
 class OnnxCall(NodeCall):
     """The attributes include the schema's defaults."""
 

@@ -12,13 +12,14 @@ from chervil.formats.building.converters import NodeCall, Registry
 from chervil.formats.building.messages import blaming
 from chervil.formats.building.region import Region
 from chervil.formats.stablehlo.program import HloBlock, HloFunction, HloOperation, SsaValue
+from chervil.frozen import frozen
 from chervil.ir import build, dtypes, ops
 from chervil.ir.dtypes import DType
 from chervil.ir.graph import TypeMismatch, Value, originating
 from chervil.ir.ops import expect
 
 
-@dataclass(frozen=True)
+@frozen
 class HloOperator:
     """A `pointwise` one works on any operands that broadcast. A `widened` one gets them in their compute type."""
 
@@ -41,7 +42,7 @@ def callees(operation: HloOperation) -> Sequence[str]:
     return [*filter(None, named), *operation.attributes.get("called_computations", ())]
 
 
-@dataclass(frozen=True)
+@frozen
 class HloCall(NodeCall):
     operation: HloOperation
     scope: HloScope

@@ -3,11 +3,12 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import cache, cached_property
+from functools import cache
 from pathlib import PurePath
 from typing import Any
 
 from chervil.errors import ChervilError, ModelError, UnsupportedError
+from chervil.forking import cached_property
 from chervil.formats.building import limits
 from chervil.formats.building.messages import blaming, printable
 from chervil.formats.detect import text_of

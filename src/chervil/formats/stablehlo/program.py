@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
+from chervil.frozen import frozen
 from chervil.ir.dtypes import OBJECT, DType
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class SsaValue:
     """An SSA value. A dynamic size or rank is None. A type that Chervil lacks is spelled out in `foreign`."""
 
@@ -18,7 +18,7 @@ class SsaValue:
     foreign: str = ""
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class HloOperation:
     """`op` has no prefix for StableHLO's own operators. A custom call's is its target, as in "@Sharding"."""
 
@@ -33,7 +33,7 @@ class HloOperation:
         return f"{self.op} at {self.place}"
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class HloBlock:
     arguments: Sequence[SsaValue]
     operations: Sequence[HloOperation]
@@ -49,7 +49,7 @@ class HloBlock:
                 yield from region.walk()
 
 
-@dataclass(frozen=True)
+@frozen
 class HloPort:
     """What a function says of an argument or a result. `constant` names one of JAX's sizes, or its platform."""
 
@@ -57,7 +57,7 @@ class HloPort:
     constant: str = ""
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class HloFunction:
     body: HloBlock
     arguments: Sequence[HloPort]

@@ -115,7 +115,7 @@ def _varints(data: memoryview, position: int, count: int) -> tuple[list[int], in
 
 
 def _message(data: memoryview) -> dict[int, memoryview]:
-    return {number: data[start:end] for number, _, start, end in fields(data, 0, len(data))}
+    return {tag >> 3: data[start:end] for tag, start, end in fields(data, 0, len(data))}
 
 
 def _number(message: dict[int, memoryview], field: int) -> int:

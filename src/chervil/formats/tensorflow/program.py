@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from chervil.errors import ModelError
+from chervil.forking import cached_property
 from chervil.formats.building.messages import printable
 from chervil.formats.building.validate import Opaque
+from chervil.frozen import frozen
 from chervil.ir.dtypes import Array, DType
 
 CALLS = ("PartitionedCall", "StatefulPartitionedCall")
@@ -25,7 +26,7 @@ class TfPort(NamedTuple):
     number: int = 0
 
 
-@dataclass(frozen=True)
+@frozen
 class ComplexType(Opaque):
     """A complex element type, or a constant of one. Only some operators take it."""
 

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import TypeAlias
 
 from chervil.errors import UnsupportedError
 from chervil.formats.building.converters import NodeCall, Registry
 from chervil.formats.building.region import Region
 from chervil.formats.tensorflow.program import TfFunction
+from chervil.frozen import frozen
 from chervil.ir.graph import Value
 
 
@@ -24,7 +24,7 @@ Item: TypeAlias = Value | Handle
 Converter: TypeAlias = Callable[..., Item | Sequence[Item]]
 
 
-@dataclass(frozen=True)
+@frozen
 class TfOperator:
     convert: Converter
     results: Sequence[str] = ()  # where there are several, functions refer to them by these names
@@ -35,7 +35,7 @@ OPERATORS = Registry(TfOperator)
 operator = OPERATORS.register
 
 
-@dataclass(frozen=True)
+@frozen
 class TfCall(NodeCall):
     """SavedModels leave out the attributes that are at their default."""
 

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache
 from itertools import pairwise
 from typing import Any
@@ -14,6 +14,7 @@ from chervil.errors import UnsupportedError
 from chervil.formats.building import limits
 from chervil.formats.building.validate import Opaque
 from chervil.formats.tensorflow.program import ComplexType
+from chervil.frozen import frozen
 from chervil.ir import dtypes
 from chervil.ir.dtypes import OBJECT, Array, DType
 
@@ -45,7 +46,7 @@ _BUILTIN_CODE_SLOT, _EXTERNAL_BUFFER_SLOT = 3, 10
 _INDEX_VECTORS = {1: tflite.Int32Vector, 2: tflite.Uint16Vector, 3: tflite.Uint8Vector}
 
 
-@dataclass(frozen=True)
+@frozen
 class Quantization:
     """A real number is (quantised value - zero) * scale. Each has one element, or one for each index along the axis."""
 
@@ -56,7 +57,7 @@ class Quantization:
     as_signed: bool = False  # the tensor is declared as uint8, but holds int8
 
 
-@dataclass(frozen=True)
+@frozen
 class TensorDef:
     name: str
     dtype: DType | Opaque

@@ -2,7 +2,7 @@
 
 from collections import ChainMap
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import reduce
 from itertools import groupby
 from typing import Any, Self
@@ -11,6 +11,7 @@ from chervil.errors import UnsupportedError
 from chervil.formats.writing import expansions
 from chervil.formats.writing.functions import array_of
 from chervil.formats.writing.refusals import Refusals
+from chervil.frozen import frozen
 from chervil.ir import build, dims, dtypes, ops
 from chervil.ir.dims import Call, Dim, Symbol
 from chervil.ir.dtypes import DType
@@ -20,7 +21,7 @@ _MAX_USUAL_SIZE = 1 << 28
 _MAX_SHARED_BYTES = 256
 
 
-@dataclass(frozen=True)
+@frozen
 class Body:
     """A region of a native operator. `fill` gives its results, and may read any value of the scopes around it."""
 
@@ -28,7 +29,7 @@ class Body:
     fill: Callable[[Any], Sequence[Value]]
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Native(Op):
     """An operator of the format."""
 

@@ -1,21 +1,20 @@
 """GGUF's block formats. Each function takes blocks as rows of bytes, and is laid out as the format's struct is."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from functools import partial
 
-import ml_dtypes
 import numpy as np
 
-from chervil.ir.dtypes import FLOAT32, Array
+from chervil.frozen import frozen
+from chervil.ir.dtypes import FLOAT32, Array, from_name
 
 __all__ = ["dequantize_gguf"]
 
 _IQ4 = np.array([-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113], np.int8)
-_TWICE_FP4 = (np.arange(16, dtype=np.uint8).view(ml_dtypes.float4_e2m1fn).astype(FLOAT32) * 2).astype(np.int8)
+_TWICE_FP4 = np.array([0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12], np.int8)
 
 
-@dataclass(frozen=True)
+@frozen
 class Groups:
     """Quantised values * scales + offsets. A row has one block's values, or a scale and an offset for each group."""
 
@@ -91,7 +90,7 @@ def _mxfp4(blocks: Array) -> Groups:
 
 def _nvfp4(blocks: Array) -> Groups:
     """The scales are unsigned E4M3, in which 127 is 0, and 255 is the number that NaN's bits would be."""
-    scales = np.nan_to_num((blocks[:, :4] & 127).view(ml_dtypes.float8_e4m3fn).astype(FLOAT32), nan=480)
+    scales = np.nan_to_num((blocks[:, :4] & 127).view(from_name("float8_e4m3fn")).astype(FLOAT32), nan=480)
     return Groups(_TWICE_FP4[_fields(blocks[:, 4:], 4, 8)], np.where(blocks[:, :4] == 127, 0, scales / 2))
 
 

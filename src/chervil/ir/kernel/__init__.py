@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import TypeAlias
 
+from chervil.frozen import frozen
 from chervil.ir.dtypes import DType
 from chervil.ir.kernel.opcodes import AtomicOp as AtomicOp
 from chervil.ir.kernel.opcodes import Opcode as Opcode
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Register:
     """Written once. A constant has the same `literal` in every lane, and is never written."""
 
@@ -22,10 +22,10 @@ class Register:
 
     def __repr__(self) -> str:
         name = f"r{self.number}" if self.literal is None else repr(self.literal)
-        return f"{name}:{self.dtype.str}x{self.lanes}"
+        return f"{name}:{self.dtype.kind}{self.dtype.itemsize}x{self.lanes}"
 
 
-@dataclass(frozen=True)
+@frozen
 class Memory:
     """A buffer argument or, with a length, an array: one that the threads of a workgroup share, or a private one."""
 
@@ -34,14 +34,14 @@ class Memory:
     length: int = 0
 
 
-@dataclass(frozen=True)
+@frozen
 class Variable:
     number: int
     dtype: DType
     lanes: int
 
 
-@dataclass(frozen=True)
+@frozen
 class Compute:
     """A pure function of its operands."""
 
@@ -50,7 +50,7 @@ class Compute:
     operands: tuple[Register, ...]
 
 
-@dataclass(frozen=True)
+@frozen
 class Access:
     """Consecutive elements from a scalar offset, or one for each lane of a vector. Masked-off lanes are untouched."""
 
@@ -60,7 +60,7 @@ class Access:
     is_aligned: bool = False  # a scalar offset that is a multiple of the lanes
 
 
-@dataclass(frozen=True)
+@frozen
 class Load:
     """Masked-off lanes read as 0."""
 
@@ -68,13 +68,13 @@ class Load:
     access: Access
 
 
-@dataclass(frozen=True)
+@frozen
 class Store:
     access: Access
     value: Register
 
 
-@dataclass(frozen=True)
+@frozen
 class Atomic:
     """Updates one integer of the memory's type, and gives its old value. It orders no other access.
 
@@ -87,14 +87,14 @@ class Atomic:
     operands: tuple[Register, ...]
 
 
-@dataclass(frozen=True)
+@frozen
 class Barrier:
     """Only on GPUs. All threads of a workgroup wait here, and then see what the others stored in shared memory."""
 
     covers_buffers: bool = False  # and in buffers
 
 
-@dataclass(frozen=True)
+@frozen
 class UniformLoad:
     """Only on GPUs. A barrier, then a load from shared memory. Control flow around barriers may use its result."""
 
@@ -102,26 +102,26 @@ class UniformLoad:
     access: Access
 
 
-@dataclass(frozen=True)
+@frozen
 class Prefetch:
     """A hint, which may point anywhere."""
 
     access: Access
 
 
-@dataclass(frozen=True)
+@frozen
 class Get:
     result: Register
     variable: Variable
 
 
-@dataclass(frozen=True)
+@frozen
 class Set:
     variable: Variable
     value: Register
 
 
-@dataclass(frozen=True)
+@frozen
 class For:
     counter: Register
     start: Register
@@ -129,7 +129,7 @@ class For:
     body: tuple[Statement, ...]
 
 
-@dataclass(frozen=True)
+@frozen
 class DoWhile:
     """Runs its body, and again while the condition holds, which the body computes."""
 
@@ -137,13 +137,13 @@ class DoWhile:
     body: tuple[Statement, ...]
 
 
-@dataclass(frozen=True)
+@frozen
 class When:
     condition: Register
     body: tuple[Statement, ...]
 
 
-@dataclass(frozen=True)
+@frozen
 class Fault:
     """Records an index that is out of range, unless the run has one already. Sites count from 1."""
 
@@ -152,7 +152,7 @@ class Fault:
     size: Register
 
 
-@dataclass(frozen=True)
+@frozen
 class HasFault:
     """Whether the run has recorded a fault, in a kernel that can record one."""
 
@@ -164,7 +164,7 @@ Communication: TypeAlias = Atomic | UniformLoad | HasFault  # whose results depe
 Statement: TypeAlias = Compute | Load | Store | Barrier | Prefetch | Get | Set | Nest | Fault | Communication
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Kernel:
     """The name ends in a hash of the contents, so equal kernels have the same name.
 

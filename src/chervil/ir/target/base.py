@@ -1,11 +1,13 @@
 """What every target tells the passes and lowering."""
 
 import json
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from typing import Any, ClassVar, Self
 
+from chervil.frozen import frozen
 
-@dataclass(frozen=True)
+
+@frozen
 class Numerics:
     """What the user lets lowering do to the arithmetic."""
 
@@ -14,7 +16,7 @@ class Numerics:
     magnitudes: tuple[tuple[str, float], ...] = ()  # what calibration found for Q7.8: see passes/magnitudes.py
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class Target:
     """`kind` picks the schedules. A device with a compiler of its own has a kind that lowering does not know."""
 

@@ -1,13 +1,14 @@
 """A CPU as a target, and the matmul microkernels that one can have."""
 
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any
 
+from chervil.frozen import frozen
 from chervil.ir.dtypes import DType, compute_type
 from chervil.ir.target.base import Target
 
 
-@dataclass(frozen=True)
+@frozen
 class Microkernel:
     """The step of a matmul's register tile: it adds `k_per_word` products to each 32-bit lane of a sum."""
 
@@ -27,7 +28,7 @@ DOT_UINT8 = Microkernel("dot_uint8", 4, "uint8")  # VNNI
 DOT_UINT8_SMALL = Microkernel("dot_uint8_small", 4, "uint8", (-64, 64), needs_temporaries=True)
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class CpuTarget(Target):
     kind = "cpu"
     cache_line_bytes = 64
@@ -44,6 +45,7 @@ class CpuTarget(Target):
     cache_bytes: int  # the largest cache that a core has to itself
     microkernels: tuple[Microkernel, ...] = ()  # fastest first, beyond FMA and DOT_INT16, which every CPU runs
     allows_winograd: bool = True
+    unroll: int = 4  # steps of K in one iteration of a full register tile's loop
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "description", f"{self.isa} ({self.cpu}, {self.triple})")

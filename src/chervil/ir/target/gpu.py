@@ -1,13 +1,14 @@
 """A GPU as a target."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, Self
 
+from chervil.frozen import frozen
 from chervil.ir.target.base import Numerics, Target
 from chervil.ir.target.cpu import CpuTarget
 
 
-@dataclass(frozen=True)
+@frozen
 class Tuning:
     """The choices of the GPU schedules. They change speed and the order of sums, and nothing else."""
 
@@ -46,7 +47,7 @@ DISCRETE_GPU_TUNING = Tuning(
 )  # fmt: skip
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class GpuTarget(Target):
     kind = "gpu"
     narrows_activations: bool = True
@@ -70,7 +71,7 @@ class GpuTarget(Target):
         return saved | free == self.to_json() | free and self.host.can_run({"kind": "cpu", **saved["host"]})
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class FragmentShaderTarget(GpuTarget):
     """A GPU behind fragment shaders. A thread writes only its own texel, and shares nothing with the others."""
 

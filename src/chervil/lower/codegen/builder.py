@@ -5,17 +5,18 @@ A pure computation goes to the outermost scope that has its operands, and is wri
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import reduce
+from functools import partial, reduce
+from operator import attrgetter
 from typing import Any, TypeAlias
 
 from chervil.ir import dims, dtypes, kernel
 from chervil.ir.dims import Call, Dim, Symbol
 from chervil.ir.dtypes import BOOL, INT64, DType
 from chervil.ir.kernel import Access, Kernel, Memory, Opcode, Register, Statement, Variable
+from chervil.ir.kernel.naming import named
 from chervil.ir.kernel.verify import verified
 from chervil.ir.strides import unflatten
 
@@ -23,6 +24,7 @@ Operand: TypeAlias = "Reg | float"
 _RESULT_TYPES: dict[str, DType] = {
     x: dtypes.from_name(r) for x in Opcode if (r := x.signature.result) not in ("T", "U", "index")
 }
+_depth, _register, _lanes_and_depth = attrgetter("depth"), attrgetter("register"), attrgetter("lanes", "depth")
 
 
 def _unary(opcode: Opcode) -> Callable[[Reg], Reg]:
@@ -129,6 +131,8 @@ class Builder:
         self._bound: dict[Symbol, Reg] = {}
         self._aliases: dict[Symbol, Dim] = {}
         self._indices: dict[Dim, Reg] = {}
+        self._sums: dict[Hashable, Reg] = {}
+        self._vector_symbols: set[Symbol] = set()
         self._constants: dict[Hashable, Reg] = {}
         self._task, self._thread = self.fresh(self.index_type), self.fresh(self.index_type)
         self.thread: Dim = self.bind(self._thread)
@@ -136,9 +140,8 @@ class Builder:
     def finish(self, label: str) -> Kernel:
         sizes, body = tuple(size.register for size in self.sizes.values()), tuple(self._scopes[0].statements)
         contents = (tuple(self.buffers.values()), sizes, tuple(self._variables), body, self.kind, self.workgroup_size)
-        name = f"{label}_{hashlib.blake2s(repr(contents).encode(), digest_size=12).hexdigest()}"
         arrays = tuple(self._shared), tuple(self._private)
-        return verified(Kernel(name, self._task.register, self._thread.register, *contents, *arrays))
+        return verified(named(Kernel(label, self._task.register, self._thread.register, *contents, *arrays)))
 
     # Registers
 
@@ -149,6 +152,9 @@ class Builder:
         self._scopes[-1].statements.append(statement)
 
     def constant(self, number: Any, dtype: DType, lanes: int = 1) -> Reg:
+        given = (number or repr(number), dtype, lanes, None)  # the zeros are equal, yet differ
+        if (known := self._constants.get(given)) is not None:
+            return known
         if dtypes.is_float(dtype):
             literal = float(dtype.type(number))
         else:
@@ -156,22 +162,23 @@ class Builder:
         key = (repr(literal), dtype, lanes)
         if key not in self._constants:
             self._constants[key] = Reg(self, Register(0, dtype, lanes, literal), 0)
-        return self._constants[key]
+        return self._constants.setdefault(given, self._constants[key])
 
     def compute(self, opcode: Opcode, *operands: Operand, dtype: DType | None = None) -> Reg:
-        common = next(x.dtype for x in reversed(operands) if isinstance(x, Reg))
-        registers = [x if isinstance(x, Reg) else self.constant(x, common) for x in operands]
-        lanes = max(x.lanes for x in registers)
-        dtype = _RESULT_TYPES.get(opcode, common) if dtype is None else dtype
-        return self.pure(opcode, tuple(x.splat(lanes) for x in registers), dtype, lanes)
+        lanes = 1
+        for x in operands:
+            if isinstance(x, Reg):
+                common, lanes = x.dtype, x.lanes if x.lanes > lanes else lanes
+        registers = [x.splat(lanes) if isinstance(x, Reg) else self.constant(x, common, lanes) for x in operands]
+        return self.pure(opcode, tuple(registers), _RESULT_TYPES.get(opcode, common) if dtype is None else dtype, lanes)
 
     def pure(self, opcode: Opcode, operands: tuple[Reg, ...], dtype: DType, lanes: int) -> Reg:
-        depth = max((x.depth for x in operands), default=0)
+        depth = max(map(_depth, operands)) if operands else 0
         scope, key = self._scopes[depth], (opcode, operands, dtype, lanes)
-        if key not in scope.known:
-            result = scope.known[key] = self.fresh(dtype, lanes, depth)
-            scope.statements.append(kernel.Compute(result.register, opcode, tuple(x.register for x in operands)))
-        return scope.known[key]
+        if (result := scope.known.get(key)) is None:
+            result = scope.known[key] = Reg(self, Register(self._next(), dtype, lanes), depth)
+            scope.statements.append(kernel.Compute(result.register, opcode, tuple(map(_register, operands))))
+        return result
 
     def variable(self, initial: Reg, lanes: int | None = None) -> Var:
         self._variables.append(Variable(self._next(), initial.dtype, lanes or initial.lanes))
@@ -185,6 +192,8 @@ class Builder:
         """A symbol for an index register whose value is not negative, and below `extent`."""
         symbol = self._symbol(extent)
         self._bound[symbol] = register
+        if register.lanes > 1:
+            self._vector_symbols.add(symbol)
         return symbol
 
     def alias(self, dim: Dim, extent: Dim) -> Dim:
@@ -226,28 +235,34 @@ class Builder:
             self._indices[dim] = self._compute_index(dim)
         return self._indices[dim]
 
+    def _is_uniform(self, dim: Dim) -> bool:
+        """Whether it is the same for the whole launch."""
+        symbols = dims.symbols_of(self.resolve(dim))
+        return self.lane not in symbols and self._bound.keys().isdisjoint(symbols)
+
+    def _size(self, dim: Dim) -> Reg:
+        """The launch computes it, and passes it in."""
+        self.sizes[dim] = self.fresh(self.index_type, depth=0)
+        return self.sizes[dim]
+
     def _compute_index(self, dim: Dim) -> Reg:
         if isinstance(dim, int):
             return self.constant(dim, self.index_type)
+        if dim is self.lane:
+            return self.pure(Opcode.LANE, (), self.index_type, self.lanes) if self.lanes > 1 else self._index(0)
         if isinstance(dim, Symbol):
-            return self._symbol_register(dim)
+            return self._bound[dim] if dim in self._bound else self._size(dim)
         if isinstance(dim, Call):
-            return self._call(dim)
-        terms = [self._fold(Opcode.MUL, [c] * (c != 1) + [*monomial]) for monomial, c in dim.terms.items() if monomial]
+            return self._size(dim) if self._is_uniform(dim) else self._call(dim)
         # Outer terms first, so that their sum leaves the loop; the constant last, where it costs nothing.
-        total = reduce(Reg.__add__, sorted(terms, key=lambda term: (term.lanes, term.depth)))
+        terms = tuple(dim.terms.items())[: -1 if () in dim.terms else None]
+        if (total := self._sums.get(terms)) is None:
+            products = [self._fold(Opcode.MUL, [c] * (c != 1) + [*monomial]) for monomial, c in terms]
+            total = self._sums[terms] = reduce(Reg.__add__, sorted(products, key=_lanes_and_depth))
         return total + dim.terms[()] if () in dim.terms else total
 
     def _fold(self, opcode: Opcode, operands: Sequence[Dim]) -> Reg:
-        ordered = sorted(map(self._index, operands), key=lambda operand: operand.depth)
-        return reduce(lambda left, right: left.apply(opcode, right), ordered)
-
-    def _symbol_register(self, symbol: Symbol) -> Reg:
-        if symbol == self.lane:
-            return self.pure(Opcode.LANE, (), self.index_type, self.lanes) if self.lanes > 1 else self._index(0)
-        if symbol not in self._bound:  # a size, which the launch passes in
-            self._bound[symbol] = self.sizes[symbol] = self.fresh(self.index_type, depth=0)
-        return self._bound[symbol]
+        return reduce(partial(self.compute, opcode), sorted(map(self._index, operands), key=_depth))
 
     def _call(self, call: Call) -> Reg:
         if call.function in ("min", "max"):
@@ -299,7 +314,7 @@ class Builder:
 
     def _access(self, memory: Memory, offset: Dim, mask: Reg | None) -> tuple[Access, int]:
         offset = self.resolve(offset)
-        varying = any(self._bound[s].lanes > 1 for s in dims.symbols_of(offset) if s in self._bound)
+        varying = self._vector_symbols and self._vector_symbols & dims.symbols_of(offset)
         stride = None if varying else dims.stride_of(offset, self.lane)
         if stride == 0:
             return Access(memory, self._index(offset).register), 1
@@ -348,7 +363,7 @@ class Builder:
             for strand in waiting[first : first + together]:
                 strand()
                 for turn, statement in enumerate(statements[start + len(turns) :]):
-                    turns.append(max([turn, *(ready.get(register, 0) for register in kernel.reads(statement))]))
+                    turns.append(max([turn, *[ready.get(register, 0) for register in kernel.reads(statement)]]))
                     ready[getattr(statement, "result", None)] = turns[-1]
             if all(isinstance(x, kernel.Compute | kernel.Load | kernel.Store) for x in statements[start:]):
                 statements[start:] = [x for _, x in sorted(zip(turns, statements[start:]), key=lambda pair: pair[0])]
@@ -369,5 +384,5 @@ class Builder:
 
 def both(*conditions: Reg | None) -> Reg | None:
     """The conjunction, where None stands for true."""
-    given = sorted((x for x in conditions if x is not None), key=lambda x: (x.lanes, x.depth))
+    given = sorted((x for x in conditions if x is not None), key=_lanes_and_depth)
     return reduce(Reg.__and__, given) if given else None

@@ -1,9 +1,9 @@
 """One element of a value as a function of its index: the lowering that every schedule and device shares."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
 from functools import partial
 
+from chervil.frozen import frozen
 from chervil.ir import dims, ops
 from chervil.ir.dims import Dim, Symbol
 from chervil.ir.dtypes import INT64, DType
@@ -20,7 +20,7 @@ Index = Sequence[Dim]
 Known = dict[tuple[Value, tuple[Dim, ...] | None], Reg]  # an index of None stands for any
 
 
-@dataclass(frozen=True)
+@frozen
 class Scratch:
     """The key of a buffer that lives for one launch."""
 

@@ -31,22 +31,22 @@ def each(b: Builder, extent: Dim) -> Iterator[Dim]:
             yield position
 
 
-def unrolled(b: Builder, extent: Dim) -> Iterator[Dim]:
-    """0 to `extent`, a few at a time."""
-    if (whole := extent // UNROLLED) != 0:
+def unrolled(b: Builder, extent: Dim, factor: int = UNROLLED) -> Iterator[Dim]:
+    """0 to `extent`, `factor` at a time."""
+    if (whole := extent // factor) != 0:
         with b.loop(0, whole) as group:
-            yield from (b.alias(group * UNROLLED + part, extent) for part in range(UNROLLED))
-    for rest in each(b, extent - whole * UNROLLED):
-        yield b.alias(whole * UNROLLED + rest, extent)
+            yield from (b.alias(group * factor + part, extent) for part in range(factor))
+    for rest in each(b, extent - whole * factor):
+        yield b.alias(whole * factor + rest, extent)
 
 
-def nest(b: Builder, shape: Shape) -> Iterator[tuple[int, list[Dim]]]:
+def nest(b: Builder, shape: Shape, factor: int = UNROLLED) -> Iterator[tuple[int, list[Dim]]]:
     """Each index of `shape`, with the last axis unrolled. The number counts the copies of the body."""
     if len(shape) == 1:
-        yield from enumerate([position] for position in unrolled(b, shape[0]))
+        yield from enumerate([position] for position in unrolled(b, shape[0], factor))
     else:
         with b.loop(0, shape[0]) as position:
-            yield from ((copy, [position, *rest]) for copy, rest in nest(b, shape[1:]))
+            yield from ((copy, [position, *rest]) for copy, rest in nest(b, shape[1:], factor))
 
 
 def vectors(b: Builder, extent: Dim, first: Dim = 0, count: Dim | None = None) -> Iterator[tuple[Dim, Reg | None]]:

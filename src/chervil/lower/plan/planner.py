@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-
-import numpy as np
 
 from chervil.ir import control, dims, ops, plan
 from chervil.ir.dims import Dim, Symbol
@@ -30,10 +28,15 @@ class Planner:
     """What the regions of one graph share."""
 
     def __init__(
-        self, graph: Graph, target: Target, outer: Planner | None = None, separate_buffers: bool = False
+        self,
+        graph: Graph,
+        target: Target,
+        on_kernel: Callable[[Kernel], None],
+        outer: Planner | None = None,
+        separate_buffers: bool = False,
     ) -> None:
         self.graph, self.target, self.separate_buffers = graph, target, separate_buffers
-        self.schedules, self.scheduler = schedules_for(target), Scheduler(target)
+        self.schedules, self.scheduler = schedules_for(target), Scheduler(target, on_kernel)
         self.buffers = Buffers(keeps_sizes=not self.schedules.has_one_arena, reuses=not separate_buffers)
         self.kernels: dict[str, Kernel] = outer.kernels if outer else {}
         self.setup: dict[Check, None] = {}
@@ -72,7 +75,7 @@ class Planner:
         assert isinstance(node.op, ops.Constant)
         if node not in self._constant_buffers:
             self._constant_buffers[node] = self.buffers.fixed(Buffer("constant", len(self.constants)))
-            self.constants.append(np.require(node.op.array, requirements=["C", "A"]))
+            self.constants.append(node.op.array)
         return self._constant_buffers[node]
 
     def symbol(self) -> Symbol:
@@ -191,7 +194,9 @@ class _Region:
             case Host(function, attributes, _, free):
                 self.steps.append(plan.CallHost(function, attributes, *self._ports(node, operands), free, node.origin))
             case OnCpu(graph, symbols):
-                inner = Planner(graph, planner.schedules.host, planner, planner.separate_buffers).run()
+                inner = Planner(
+                    graph, planner.schedules.host, planner.scheduler.on_kernel, planner, planner.separate_buffers
+                ).run()
                 self.steps.append(plan.CallCpu(replace(inner, constants=()), symbols, *self._ports(node, operands)))
 
     def _ports(self, node: Node, operands: Sequence[int]) -> tuple[tuple[Port, ...], tuple[Port, ...]]:

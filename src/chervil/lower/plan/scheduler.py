@@ -1,11 +1,13 @@
 """Schedules groups into kernels. Equal groups, such as a model's repeated layers, are scheduled once."""
 
-from collections.abc import Hashable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Hashable
+from dataclasses import replace
 
 from chervil.errors import UnsupportedError
+from chervil.frozen import frozen
 from chervil.ir import ops
 from chervil.ir.graph import Node, Value, describe_origin
+from chervil.ir.kernel import Kernel
 from chervil.ir.plan import Launch
 from chervil.ir.target import Target
 from chervil.lower.codegen.elements import Scratch
@@ -15,7 +17,7 @@ from chervil.lower.schedules.kinds import schedules_for
 from chervil.lower.select.views import VIEWS, Stored, Windows
 
 
-@dataclass(frozen=True)
+@frozen
 class GroupCalls:
     values: list[Value]
     calls: tuple[KernelCall, ...]
@@ -26,14 +28,14 @@ class GroupCalls:
 
 
 class Scheduler:
-    def __init__(self, target: Target) -> None:
-        self._target, self._schedules = target, schedules_for(target)
+    def __init__(self, target: Target, on_kernel: Callable[[Kernel], None]) -> None:
+        self._target, self._schedules, self.on_kernel = target, schedules_for(target), on_kernel
         self._cache: dict[Hashable, tuple[KernelCall, ...]] = {}
 
     def calls(self, group: Group, in_memory: set[Value]) -> GroupCalls:
         numbers, key = _cache_key(group, in_memory)
         if key not in self._cache:
-            launches = [] if 0 in group.root.shape else list(self._schedules.schedule(group, in_memory))
+            launches = [] if 0 in group.root.shape else self._schedules.schedule(group, in_memory)
             self._cache[key] = tuple(self._call(group, launch, numbers) for launch in launches)
         return GroupCalls(list(numbers), self._cache[key])
 
@@ -47,6 +49,7 @@ class Scheduler:
         # No index counts through a view of windows, and buffers have their own limit.
         counted = [x for x in nodes if not _shows_windows(x)] if self._schedules.has_32_bit_indices else []
         kernel, ranges = b.finish(labels[0]), tuple(dict.fromkeys(x.output.type.size for x in counted))
+        self.on_kernel(kernel)
         launch = Launch(kernel.name, sizes=tuple(b.sizes), tasks=body.tasks, label=" ".join(labels), flops=body.flops)
         return KernelCall(
             kernel=kernel,

@@ -1,8 +1,8 @@
 """What a schedule is given, and what it gives back."""
 
-from dataclasses import dataclass
 from typing import Generic, TypeAlias, TypeVar
 
+from chervil.frozen import frozen
 from chervil.ir import dims
 from chervil.ir.dims import Dim, Shape, Symbol
 from chervil.ir.graph import Node, Op, Value
@@ -19,7 +19,7 @@ _Op = TypeVar("_Op", bound=Op)
 _Target = TypeVar("_Target", bound=Target)
 
 
-@dataclass(frozen=True)
+@frozen
 class ScheduleContext(Generic[_Target]):
     group: Group
     in_memory: set[Value]
@@ -58,7 +58,7 @@ class ScheduleContext(Generic[_Target]):
 CpuContext: TypeAlias = ScheduleContext[CpuTarget]
 
 
-@dataclass(frozen=True)
+@frozen
 class Scheduled:
     """A kernel whose body is written. It is launched `rounds` times, with `plan.ROUND` counting them."""
 
@@ -68,7 +68,7 @@ class Scheduled:
     rounds: Dim = 1
 
 
-@dataclass(frozen=True)
+@frozen
 class KernelCall:
     """A launch that has no buffers and no origins yet. Numbers refer to the values of its group."""
 

@@ -1,24 +1,28 @@
 """All that lowering needs to know about each kind of target. The shared stages read only a `Schedules`."""
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any
+from __future__ import annotations
 
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from chervil.frozen import frozen
 from chervil.ir import ops
 from chervil.ir.dtypes import FLOAT64
 from chervil.ir.graph import Node, Value
 from chervil.ir.host import Host
 from chervil.ir.launch import RunKernel
 from chervil.ir.target import CpuTarget, Target
-from chervil.ir.target.gpu import GpuTarget
 from chervil.lower.fusion import Group
 from chervil.lower.schedules.context import Scheduled
 from chervil.lower.schedules.cpu import dispatch as cpu
-from chervil.lower.schedules.gpu import dispatch as gpu
+
+if TYPE_CHECKING:
+    from chervil.ir.target.gpu import GpuTarget
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class Schedules:
     select: Callable[[Node, Sequence[Value]], Value | None]  # see `Selector`
     schedule: Callable[[Group, set[Value]], Iterable[Scheduled]]  # for a group, and the values that are in memory
@@ -35,6 +39,8 @@ def _cpu(target: CpuTarget) -> Schedules:
 
 
 def _gpu(target: GpuTarget) -> Schedules:
+    from chervil.lower.schedules.gpu import dispatch as gpu
+
     return Schedules(
         select=partial(gpu.SELECTOR, target=target),
         schedule=partial(gpu.schedule, target=target),
@@ -70,6 +76,8 @@ def _stored_operands(node: Node) -> int:
 
 
 def _fragment(target: GpuTarget) -> Schedules:
+    from chervil.lower.schedules.gpu import dispatch as gpu
+
     select, schedule = partial(gpu.FRAGMENT_SELECTOR, target=target), partial(gpu.schedule_fragment, target=target)
     return replace(_gpu(target), select=select, schedule=schedule)
 

@@ -1,10 +1,11 @@
 """Moves what a target cannot run into regions that are lowered for its host."""
 
 from collections.abc import Callable, Container, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import groupby
 from typing import ClassVar
 
+from chervil.frozen import frozen
 from chervil.ir import build, dims, ops
 from chervil.ir.dims import Symbol
 from chervil.ir.dtypes import INT64
@@ -17,7 +18,7 @@ from chervil.ir.rewrite import Rewriter, Subgraph, extract_subgraph, map_regions
 _CHEAP = (*ops.MOVES, ops.Elementwise, ops.Cast, ops.Bitcast)
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class OnCpu(Op):
     """Runs a graph, which takes the symbols as int64 scalars and then the operands, with sizes of its own."""
 

@@ -1,7 +1,6 @@
 """Restates convolutions (by im2col), matmuls and pooling as views of their operands, as the schedules take them."""
 
-from dataclasses import dataclass
-
+from chervil.frozen import frozen
 from chervil.ir import build, dims, dtypes, ops
 from chervil.ir.dims import Dim, Shape
 from chervil.ir.graph import Op, TensorType, Value
@@ -11,7 +10,7 @@ _MAX_TAPS_PER_ROW = 32  # they are unrolled
 _MIN_DYNAMIC_TAPS = 16  # a smaller pool window keeps its static loop, even if it may exceed a dynamic input
 
 
-@dataclass(frozen=True)
+@frozen
 class Depthwise(Op):
     """[batch, height, width, channels] with the weights [tap rows, tap columns, channels]."""
 
@@ -41,7 +40,7 @@ def depthwise(conv: ops.Conv, x: Value, w: Value) -> Value:
     return build.reshape(result, (result.shape[0], *result.shape[2:])) if rank == 3 else result
 
 
-@dataclass(frozen=True)
+@frozen
 class ImplicitGemm:
     """A channels-last convolution as an implicit GEMM: [groups, *M, *taps, channels] times [groups, K, N]."""
 

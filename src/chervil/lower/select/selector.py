@@ -1,10 +1,10 @@
 """The part of instruction selection that every kind of target shares."""
 
 from collections.abc import Callable, Container, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Generic, TypeVar
 
+from chervil.frozen import frozen
 from chervil.ir import build, ops
 from chervil.ir.composites import AlongAxis, Composite
 from chervil.ir.graph import Node, Op, Value
@@ -15,7 +15,7 @@ from chervil.lower.select import im2col
 T = TypeVar("T", bound=Target)
 
 
-@dataclass(frozen=True)
+@frozen
 class Selector(Generic[T]):
     """Both functions take a node and its new operands, and return its result, or None if they do not apply.
 

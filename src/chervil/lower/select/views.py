@@ -1,9 +1,9 @@
 """Views: operators that only say which element of their operand an index means."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import reduce
 
+from chervil.frozen import frozen
 from chervil.ir import build, dims, ops
 from chervil.ir.dims import Dim, Shape, Symbol
 from chervil.ir.dtypes import FLOAT32, INT32, DType, is_16_bit_float
@@ -11,7 +11,7 @@ from chervil.ir.graph import Node, Op, TensorType, Value
 from chervil.ir.strides import flatten, unflatten
 
 
-@dataclass(frozen=True)
+@frozen
 class Windows(Op):
     """Every position of a window over a padded operand: the result is [*positions, *taps]."""
 
@@ -24,7 +24,7 @@ class Windows(Op):
         return TensorType(inputs[0].dtype, self.positions + self.taps)
 
 
-@dataclass(frozen=True)
+@frozen
 class Stored(Op):
     """Its operand, written to memory of its own."""
 
@@ -32,7 +32,7 @@ class Stored(Op):
         return inputs[0]
 
 
-@dataclass(frozen=True)
+@frozen
 class Words(Op):
     """The memory of its operand, whose last axis is a whole number of words, read as 32-bit numbers."""
 

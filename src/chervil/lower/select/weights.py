@@ -1,9 +1,8 @@
 """Finds out what a matmul's right operand holds, so that it can be stored in the fewest bytes."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
+from chervil.frozen import frozen
 from chervil.ir import build, dims, dtypes, ops
 from chervil.ir.dtypes import FLOAT32, Array
 from chervil.ir.evaluate import evaluate
@@ -45,12 +44,18 @@ def operands_of(value: Value, function: str) -> tuple[Value, ...] | None:
 def narrowest(b: Value) -> Value:
     """`b` in 16 bits if it was cast from them, or if bfloat16 loses nothing, as with a model that was trained so."""
     b = before_upcast(b)
-    source, _ = ops.under_views(b)
+    return build.cast(b, dtypes.from_name("bfloat16")) if upper_halves(b) else b
+
+
+def upper_halves(b: Value) -> Value | None:
+    """The bfloat16 bits of large float32 weights, if those lose nothing. They are a view, as uint16."""
+    source, chain = ops.under_views(b)
     if b.dtype != FLOAT32 or not isinstance(source.op, ops.Constant) or source.op.array.nbytes < _MIN_BYTES:
-        return b
+        return None
     bits = source.op.array.view(np.uint32)
-    exact = not (bits.flat[:64] & 0xFFFF).any() and not np.bitwise_or.reduce(bits, None) & 0xFFFF
-    return build.cast(b, dtypes.from_name("bfloat16")) if exact else b
+    if (bits.flat[:64] & 0xFFFF).any() or np.bitwise_or.reduce(bits, None) & 0xFFFF:
+        return None
+    return through(chain, build.constant(bits[..., None].view(np.uint16)[..., 1]))
 
 
 def min_bytes(b: Value) -> Value:
@@ -62,7 +67,7 @@ def min_bytes(b: Value) -> Value:
     return build.constant(array.astype(next(fitting, np.int32)))
 
 
-@dataclass(frozen=True)
+@frozen
 class QuantizedBlocks:
     """[..., K, N] weights as quantised values, with a scale and an offset for each `length` steps of K."""
 

@@ -4,6 +4,7 @@ import mmap
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from typing import TypeVar
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -13,6 +14,7 @@ from chervil.ir.dtypes import Array
 from chervil.ir.plan import ALIGNMENT
 
 _HUGE_PAGE = 2 << 20
+_Key = TypeVar("_Key")
 
 
 class BlobPool:
@@ -21,21 +23,24 @@ class BlobPool:
     def __init__(self) -> None:
         self._blobs: WeakValueDictionary[str, Array] = WeakValueDictionary()
 
+    def __len__(self) -> int:
+        return len(self._blobs)
+
     def share(self, blobs: Mapping[str, Array]) -> None:
+        for blob in blobs.values():
+            blob.flags.writeable = False
         self._blobs.update(blobs)
 
     def gather(self, sizes: Mapping[str, int], fill: Callable[[dict[str, Array]], None]) -> dict[str, Array]:
         """The blobs with these digests. `fill` writes those that are not here yet, or raises."""
         present = {digest: blob for digest in sizes if (blob := self._blobs.get(digest)) is not None}
-        missing = _allocate({digest: size for digest, size in sizes.items() if digest not in present})
+        missing = allocate_blobs({digest: size for digest, size in sizes.items() if digest not in present})
         fill(missing)
-        for blob in missing.values():
-            blob.flags.writeable = False
         self.share(missing)
         return present | missing
 
 
-def _allocate(sizes: Mapping[str, int]) -> dict[str, Array]:
+def allocate_blobs(sizes: Mapping[_Key, int]) -> dict[_Key, Array]:
     """Aligned parts of one block. Weights stream from memory on every run, and huge pages save TLB misses."""
     from chervil.devices.cpu import llvm
 
@@ -54,8 +59,8 @@ def _allocate(sizes: Mapping[str, int]) -> dict[str, Array]:
         with suppress(OSError):  # a kernel without transparent huge pages
             block.madvise(mmap.MADV_HUGEPAGE, offset, total - total % _HUGE_PAGE)  # the rest would not fill one
     parts = {}
-    for (digest, size), step in zip(sizes.items(), padded):
-        parts[digest] = np.frombuffer(block, np.uint8, size, offset)
+    for (key, size), step in zip(sizes.items(), padded):
+        parts[key] = np.frombuffer(block, np.uint8, size, offset)
         offset += step
     return parts
 

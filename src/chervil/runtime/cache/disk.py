@@ -12,8 +12,9 @@ import time
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
+from typing import TypeAlias
 
 from chervil.errors import InputError
 from chervil.formats.files import bytes_of, digest_of, read_into, write_atomically
@@ -31,6 +32,14 @@ _OWN_FILE = r"[0-9a-f]{64}\.(record|blob)|\.chervil-[0-9a-f]{16}\.tmp"
 _warned: set[str] = set()
 # How much this process may add to a folder before it measures the folder again.
 _allowance: dict[tuple[Path, int], int] = {}
+
+
+_Runner: TypeAlias = Callable[[Iterable[Callable[[], None]]], None]
+
+
+def _run_in_turn(jobs: Iterable[Callable[[], None]]) -> None:
+    for job in jobs:
+        job()
 
 
 class Damaged(Exception):
@@ -55,7 +64,7 @@ def compiler_identity() -> str:
 
 class Cache:
     def __init__(self, folder: str | None, threads: int) -> None:
-        self._threads = threads
+        self.threads = threads
         folder = folder or os.environ.get("CHERVIL_CACHE_DIR") or _user_folder()
         self.folder = Path(os.path.abspath(os.path.expanduser(folder or "")), "plans")
         limit = os.environ.get("CHERVIL_CACHE_LIMIT") or str(_DEFAULT_LIMIT)
@@ -90,7 +99,7 @@ class Cache:
                         whole.add(digest)
 
         # Reading and hashing are most of a warm start, and release the GIL.
-        count = min(self._threads, _MAX_READERS, sum(blob.size for blob in blobs.values()) // _BYTES_PER_READER)
+        count = min(self.threads, _MAX_READERS, sum(blob.size for blob in blobs.values()) // _BYTES_PER_READER)
         helpers = []
         with suppress(RuntimeError):  # a container may allow no more threads
             for _ in range(count - 1):
@@ -103,20 +112,32 @@ class Cache:
             self._remove(damaged)
             raise Damaged
 
-    def put(self, key: str, record: Record, blobs: Blobs) -> None:
+    def put(self, key: str, record: Record, blobs: Blobs, run: _Runner = _run_in_turn) -> None:
+        """`run` may write the blobs on several threads."""
+        if not self.limit:
+            return
         path, text = self._record_path(key), json.dumps(record).encode()
         size = sum(map(_on_disk, [len(text), *(blob.size for blob in blobs.values())]))
         if size > self.limit:
             return
-        added = []
+        added: list[str] = []
+        errors: list[OSError] = []
+
+        def write(digest: str) -> None:
+            with suppress(OSError):
+                return os.utime(self._blob_path(digest))
+            try:
+                if not errors:
+                    write_atomically(self._blob_path(digest), [bytes_of(blobs[digest])])
+                    added.append(digest)
+            except OSError as error:
+                errors.append(error)
+
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
-            for digest, blob in blobs.items():
-                try:
-                    os.utime(self._blob_path(digest))
-                except OSError:
-                    write_atomically(self._blob_path(digest), [bytes_of(blob)])
-                    added.append(digest)
+            run([partial(write, digest) for digest in blobs])
+            if errors:
+                raise errors[0]
             write_atomically(path, [_checksum(path, text), b"\n", text])
             self._evict(size)
         except OSError as error:

@@ -6,23 +6,29 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import count
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from chervil.devices.executable import Executable
 from chervil.errors import ModelError, UnsupportedError
 from chervil.formats.chv import Archive
 from chervil.formats.model import NeedsSizes, NeedsValues, TensorInfo
 from chervil.ir.dims import Dim, Symbol, symbols_of
-from chervil.ir.dtypes import OBJECT, Array
+from chervil.ir.dtypes import OBJECT
 from chervil.ir.graph import RANK_SUFFIX, Graph, TensorType, TypeMismatch
 from chervil.ir.plan import describe_cpu_fallbacks
 from chervil.runtime.cache.blobs import BlobPool
 from chervil.runtime.cache.disk import Cache, Damaged
-from chervil.runtime.cache.serialize import Blobs, Record, decode, encode, plan_from_record, plan_to_record
+from chervil.runtime.cache.serialize import Blobs, Record, decode, encode, plan_from_record
 from chervil.runtime.compile.compiler import Compiler
 from chervil.runtime.options import Options
 from chervil.runtime.request.signatures import Variant, show_sizes
+
+if TYPE_CHECKING:
+    from chervil.runtime.compile.workers import Workers
+
+_Maker: TypeAlias = Callable[["Workers"], tuple[Record, Blobs]]
 
 # Beside those that are pinned.
 MAX_ENTRIES = 32
@@ -71,7 +77,7 @@ class PlanStore:
         # Which weight files a model has is known only from its main file, so that alone names the first record.
         source = compiler.source
         self._scope = f"{source.kind} {source.main.digest}"
-        declared = self._find("declared", self._declare)
+        declared = self._find("declared", lambda _: self._declare())
         declared.is_pinned = True
         try:
             source.attach(declared.record["external"])
@@ -85,16 +91,16 @@ class PlanStore:
 
     def plan(self, variant: Variant) -> Entry:
         """The plan, or a record without one that says what the signature lacks or why it does not fit."""
-        return self._find(variant.key, lambda: self._compile(variant), variant)
+        return self._find(variant.key, partial(self._compile, variant), variant)
 
     def outline(self, variant: Variant) -> Entry:
         """Like `plan`, but it stops when the types of the outputs are known."""
-        return self._find(f"outline {variant.key}", lambda: self._outline(variant), variant)
+        return self._find(f"outline {variant.key}", lambda _: self._outline(variant), variant)
 
     def check(self, outputs: Sequence[str] | None) -> None:
         """Raise the errors that no signature would cure."""
 
-        def make() -> tuple[Record, Blobs]:
+        def make(workers: object) -> tuple[Record, Blobs]:
             self.compiler.model().check(outputs)
             return {"checked": True}, {}
 
@@ -113,7 +119,7 @@ class PlanStore:
         self._peak_bytes = max(self._peak_bytes, sum(constants.values()) + working)
         return self._peak_bytes
 
-    def _find(self, key: str, make: Callable[[], tuple[Record, Blobs]], variant: Variant | None = None) -> Entry:
+    def _find(self, key: str, make: _Maker, variant: Variant | None = None) -> Entry:
         entry = self.entries.get(key)
         if entry is None:
             # A lock for each process: a fork may copy one that another thread holds.
@@ -138,22 +144,27 @@ class PlanStore:
         self.cache_hits += entry is not None and "plan" in entry.record
         return entry
 
-    def _make(self, key: str, make: Callable[[], tuple[Record, Blobs]], variant: Variant | None) -> Entry:
+    def _make(self, key: str, make: _Maker, variant: Variant | None) -> Entry:
         if self.cache is None:
             shapes = {name: x.shape for name, x in variant.signature.types.items()} if variant else {}
             problem = f"holds no plan for {show_sizes(shapes)}"
             raise UnsupportedError(f"{self.compiler.source.label} {problem}, and was loaded with compile=False")
+        from chervil.devices.cpu.host import usable_cores
+        from chervil.runtime.compile.workers import Workers
+
         blobs: Blobs = {}
-        try:
-            record, blobs = make()
-        except NeedsValues as need:
-            record = {"needs_values": need.names}
-        except NeedsSizes:
-            record = {"needs_sizes": True}
-        except TypeMismatch as error:
-            # The same model may come under another name next time.
-            record = {"mismatch": str(error).removeprefix(f"{self.compiler.source.label}: ")}
-        self.cache.put(f"{self._scope} {key}", record, blobs)
+        with Workers(min(self.cache.threads, usable_cores())) as workers:
+            try:
+                record, blobs = make(workers)
+            except NeedsValues as need:
+                record = {"needs_values": need.names}
+            except NeedsSizes:
+                record = {"needs_sizes": True}
+            except TypeMismatch as error:
+                # The same model may come under another name next time.
+                record = {"mismatch": str(error).removeprefix(f"{self.compiler.source.label}: ")}
+            self.compiler.files.expect_unchanged()
+            self.cache.put(f"{self._scope} {key}", record, blobs, workers.finish)
         return Entry(record, blobs)
 
     def _admit(self, key: str, entry: Entry) -> None:
@@ -191,18 +202,17 @@ class PlanStore:
         outputs = [(name, x.type) for name, x in zip(graph.output_names, graph.outputs)]
         return {"outputs": encode(outputs), **_speculation(graph, variant)}, {}
 
-    def _compile(self, variant: Variant) -> tuple[Record, Blobs]:
+    def _compile(self, variant: Variant, workers: "Workers") -> tuple[Record, Blobs]:
+        from chervil.runtime.cache.building import build_plan
+
+        def on_graph(graph: Graph) -> None:
+            notes.update(_speculation(graph, variant))
+
+        assert self.cache is not None
         notes: Record = {}
-        plan, code, groups = self.compiler.build(variant, lambda graph: notes.update(_speculation(graph, variant)))
-        record, blobs = plan_to_record(plan, code)
-        record |= {"groups": encode(groups), **notes}
-
-        def fill(missing: dict[str, Array]) -> None:
-            for digest, destination in missing.items():
-                destination[:] = blobs[digest]
-
+        record, blobs = build_plan(self.compiler, variant, on_graph, self.cache, self._pool, workers)
         self.compilations += 1
-        return record, self._pool.gather(record["blobs"], fill)
+        return record | notes, blobs
 
 
 def _speculation(graph: Graph, variant: Variant) -> Record:

@@ -1,12 +1,12 @@
 """What the compiler produces, as JSON records that name blobs by their digests."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import fields, is_dataclass, replace
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from chervil.formats.files import bytes_of, digest_of
+from chervil.formats.files import bytes_of
 from chervil.formats.model import TensorInfo
 from chervil.ir import dims, dtypes, plan
 from chervil.ir.dtypes import Array
@@ -57,28 +57,19 @@ def decode(encoded: Any) -> Any:
     return visit(data)
 
 
-def plan_to_record(plan: Plan, code: bytes) -> tuple[Record, Blobs]:
-    blobs: dict[str, Array] = {}
+def is_shared(constant: Array) -> bool:
+    """Whether it is a blob of its own."""
+    return constant.nbytes >= _MIN_SHARED
 
-    def add(data: Any) -> str:
-        blobs[digest := digest_of(data)] = np.frombuffer(data, np.uint8)
-        return digest
 
-    small = bytearray()
-    constants = []
-    for array in plan.constants:
-        if array.nbytes >= _MIN_SHARED:
-            constants.append((add(bytes_of(array)), 0, array.dtype.name, array.shape))
-        else:
-            constants.append(("", len(small), array.dtype.name, array.shape))
+def lay_out(constants: Sequence[Array]) -> tuple[list[list[Any]], bytes]:
+    """Each one's digest, offset, type and shape, and the blob of the small ones. The digests are still empty."""
+    rows, small = [], bytearray()
+    for array in constants:
+        rows.append(["", 0 if is_shared(array) else len(small), dtypes.name_of(array.dtype), array.shape])
+        if not is_shared(array):
             small += bytes(bytes_of(array)) + bytes(-array.nbytes % ALIGNMENT)
-    record = {
-        "plan": encode(replace(plan, constants=())),
-        "constants": constants,
-        "small": add(small),
-        "code": add(code),
-    }
-    return {**record, "blobs": {digest: blob.size for digest, blob in blobs.items()}}, blobs
+    return rows, bytes(small)
 
 
 def plan_from_record(record: Record, blobs: Blobs) -> tuple[Plan, bytes]:

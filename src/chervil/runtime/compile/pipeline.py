@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from chervil.frozen import frozen
 from chervil.ir.graph import Graph
 from chervil.ir.target import Target
 from chervil.runtime.compile.precision import Precision
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from chervil.passes.in_place import KvCacheGroup
 
 
-@dataclass(frozen=True)
+@frozen
 class Pipeline:
     """It calls `read` for the graph, so that no caller holds one stage's weights while the next copies them."""
 

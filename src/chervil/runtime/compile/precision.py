@@ -5,12 +5,12 @@ from __future__ import annotations
 import base64
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
 from chervil.errors import UnsupportedError
 from chervil.formats.files import digest_of
+from chervil.frozen import frozen
 from chervil.ir.dtypes import Array
 from chervil.ir.graph import Graph
 from chervil.ir.target import Numerics, Target
@@ -42,7 +42,7 @@ def expect_precision(name: str, allowed: Sequence[str], where: str) -> None:
         raise UnsupportedError(f"{problem}. It {_NEEDS[name]}" if name in _NEEDS else problem)
 
 
-@dataclass(frozen=True)
+@frozen
 class Precision:
     name: str
     ranges: Ranges

@@ -3,8 +3,7 @@
 import json
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import replace
 from itertools import product
 from typing import TypeAlias
 
@@ -12,8 +11,10 @@ import numpy as np
 
 from chervil.devices.executable import Data
 from chervil.errors import InputError, listed
+from chervil.forking import cached_property
 from chervil.formats.files import bytes_of, digest_of
 from chervil.formats.model import Signature, TensorInfo
+from chervil.frozen import frozen
 from chervil.ir import dims
 from chervil.ir.dims import Dim, Symbol
 from chervil.ir.graph import CheckFailed, TensorType, describe_origin
@@ -28,7 +29,7 @@ Pairs: TypeAlias = tuple[tuple[str, str], ...]
 _MAX_CHOICES = 256
 
 
-@dataclass(frozen=True)
+@frozen
 class Variant:
     """What one plan is built for. A `singleton` is also built on the contents of inputs that carry shapes.
 

@@ -1,10 +1,10 @@
 """The positions at which a store runs, as a box of axes, and its elements as a block of a tensor."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from itertools import pairwise, permutations
 
 from chervil.formats.cuda.lifting.ranges import IndexRanges, NotLifted, axes_of, extent_of, quotients
+from chervil.frozen import frozen
 from chervil.ir import dims
 from chervil.ir.dims import Dim, Expr, Shape, Symbol
 
@@ -86,7 +86,7 @@ class Box:
         return True
 
 
-@dataclass(frozen=True)
+@frozen
 class SubTensor:
     """The part of a tensor, reshaped to `whole`, that begins at `starts`. It may have a last axis of size 1."""
 

@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator
-from dataclasses import dataclass
 from functools import reduce
 from typing import Any
 
 import numpy as np
 
 from chervil.formats.cuda.lifting.ranges import IndexRanges, NotLifted, axes_of, quotients
+from chervil.frozen import frozen
 from chervil.ir import dims, dtypes, simt
 from chervil.ir.dims import Dim
 from chervil.ir.dtypes import BOOL, DType
 from chervil.ir.simt import Number
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Term:
     """An elementwise function or a "cast" of its operands, or one of these, by what `detail` is:
 

@@ -4,13 +4,13 @@ Threads that have no barrier may run in any order, so each sees the tensors as t
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import combinations, count
 
 import numpy as np
 
 from chervil.formats.cuda.lifting.ranges import NotLifted, axes_of
 from chervil.formats.cuda.lifting.terms import Term, Terms
+from chervil.frozen import frozen
 from chervil.ir import dims, dtypes, simt
 from chervil.ir.dims import Dim, Symbol
 from chervil.ir.dtypes import BOOL, DType
@@ -24,7 +24,7 @@ _MAX_STATEMENTS = 20_000
 State = dict[Local | tuple[int, int], Term | None]
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class TracedAccess:
     operand: int
     index: Term

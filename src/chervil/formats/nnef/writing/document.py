@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from itertools import count
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
 from chervil.formats.writing.names import Names
+from chervil.frozen import frozen
 
 Kind: TypeAlias = Literal["scalar", "integer", "logical"]
 
@@ -20,7 +21,7 @@ _KEYWORDS = (
 _TYPED = ("external", "variable", "cast")
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Statement:
     """One statement. An operand is a tensor, a number, or a list of tensors."""
 

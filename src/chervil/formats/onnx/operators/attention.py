@@ -3,20 +3,18 @@
 import math
 
 import numpy as np
-import onnx
 
 from chervil.formats.building import attention
 from chervil.formats.building.common import expect_rank, onto, widen
 from chervil.formats.onnx.parse import supported_type
 from chervil.formats.onnx.registry import EXTENSIONS, OnnxCall, OnnxOperator, Version, operator
+from chervil.formats.onnx.schemas import PREVIEW, schema_of
 from chervil.ir import build
 from chervil.ir.composites import Softmax
 from chervil.ir.dims import Dim, Shape
 from chervil.ir.dtypes import DType
 from chervil.ir.graph import Value
 from chervil.ir.ops import expect
-
-_PREVIEW = "ai.onnx.preview"
 
 
 @operator("Attention", note="Softmax is computed in at least float32, whatever `softmax_precision` says.")
@@ -80,9 +78,8 @@ def flex_attention(call: OnnxCall, q: Value, k: Value, v: Value) -> Value:
     return build.cast(build.matmul(weights, build.cast(v, precision)), q.dtype)
 
 
-if onnx.defs.has("FlexAttention", _PREVIEW):
-    _schema = onnx.defs.get_schema("FlexAttention", 1, _PREVIEW)
-    EXTENSIONS[_PREVIEW, "FlexAttention"] = Version(OnnxOperator(flex_attention), _schema)
+if _schema := schema_of("FlexAttention", 1, PREVIEW):
+    EXTENSIONS[PREVIEW, "FlexAttention"] = Version(OnnxOperator(flex_attention), _schema)
 
 
 def _bias(

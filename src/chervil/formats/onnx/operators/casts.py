@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from chervil.formats.onnx.parse import supported_type
@@ -35,6 +34,8 @@ def cast(call: OnnxCall, x: Value, like: Value | None = None) -> Value:
 
 def range_of(dtype: DType) -> tuple[float, float]:
     """The minimum and the maximum finite number."""
+    import ml_dtypes  # it is slow to import, and only these types need it
+
     describe: Any = ml_dtypes.iinfo if "int" in dtype.name else ml_dtypes.finfo
     return float(describe(dtype).min), float(describe(dtype).max)
 

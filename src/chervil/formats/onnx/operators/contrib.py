@@ -6,19 +6,21 @@ from dataclasses import replace
 from types import NoneType
 from typing import Any, get_args
 
-import onnx
+import numpy as np
 
 from chervil.errors import UnsupportedError
 from chervil.formats.building.converters import AnyConverter
 from chervil.formats.onnx import registry
 from chervil.formats.onnx.definitions import Attribute
 from chervil.formats.onnx.registry import OnnxCall, OnnxOperator, Version
+from chervil.formats.onnx.schemas import Schema
 from chervil.ir.graph import Value
 
 _MAX_OPTIONAL = 16  # a schema cannot say that the members of a list of inputs may be left out
-_Schema: Any = onnx.defs.OpSchema  # its constructors have no type stubs
-INT, FLOAT, STRING = _Schema.AttrType.INT, _Schema.AttrType.FLOAT, _Schema.AttrType.STRING
-INTS, FLOATS, STRINGS = _Schema.AttrType.INTS, _Schema.AttrType.FLOATS, _Schema.AttrType.STRINGS
+_MAX_VARIADIC = 2**31 - 1
+# An attribute without a default is declared by its kind.
+INT, FLOAT, STRING, INTS, FLOATS, STRINGS = int, float, str, list[int], list[float], list[str]
+_KINDS = {INT: "INT", FLOAT: "FLOAT", STRING: "STRING", INTS: "INTS", FLOATS: "FLOATS", STRINGS: "STRINGS"}
 
 
 class _Extension(Version):
@@ -43,27 +45,27 @@ def contrib(
     """Register a converter. Its parameters are the operator's inputs; an attribute has a default, or only a kind."""
 
     def register(convert: AnyConverter) -> AnyConverter:
-        options = _Schema.FormalParameterOption
-
-        def port(name: str, option: Any) -> Any:
-            return _Schema.FormalParameter(name, "tensor(float)", param_option=option)  # the converter checks types
-
-        inputs = []
+        inputs, needed, most = [], 0, 0
         for x in list(inspect.signature(convert).parameters.values())[1:]:
             is_many, is_optional = x.kind == x.VAR_POSITIONAL, NoneType in get_args(x.annotation)
-            option = options.Optional if is_optional else options.Variadic if is_many else options.Single
-            inputs += [port(x.name, option)] * (_MAX_OPTIONAL if is_many and is_optional else 1)
-        results = [port(f"y{i}", options.Optional if i else options.Single) for i in range(outputs)]
-        attributes = [
-            _Schema.Attribute(name, x if isinstance(x, _Schema.AttrType) else onnx.helper.make_attribute(name, x))
-            for name, x in declared.items()
-        ]
+            inputs += [x.name + "?" * is_optional] * (_MAX_OPTIONAL if is_many and is_optional else 1)
+            needed = needed if is_optional else len(inputs)
+            most = _MAX_VARIADIC if is_many and not is_optional else len(inputs)
+        schema = Schema(1, needed, most, 1, outputs, inputs, {name: _attribute(x) for name, x in declared.items()})
         for name in names:
-            schema = _Schema(name, domain, 1, inputs=inputs, outputs=results, attributes=attributes)
             registry.EXTENSIONS[domain, name] = _Extension(OnnxOperator(convert, widened, note), schema)
         return convert
 
     return register
+
+
+def _attribute(declared: Any) -> tuple[Any, ...]:
+    if isinstance(declared, list | tuple):
+        rows = list(map(_attribute, declared))
+        return f"{rows[0][0]}S", [default for _, default in rows]
+    if type(declared) not in _KINDS:
+        return (_KINDS[declared],)
+    return _KINDS[type(declared)], float(np.float32(declared)) if isinstance(declared, float) else declared
 
 
 def refuse(**features: object) -> None:

@@ -1,7 +1,6 @@
 """ONNX Runtime's GroupQueryAttention and its KV caches. Inside, tensors are [batch, heads, tokens, head_dim]."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import reduce
 
 import numpy as np
@@ -14,6 +13,7 @@ from chervil.formats.building.region import Region
 from chervil.formats.onnx.operators.contrib import FLOAT, INT, contrib, refuse, standard
 from chervil.formats.onnx.operators.contrib_attention import attend, split_last
 from chervil.formats.onnx.registry import OnnxCall
+from chervil.frozen import frozen
 from chervil.ir import build, dims
 from chervil.ir.build import absolute, both, clamp
 from chervil.ir.dims import Dim
@@ -24,7 +24,7 @@ from chervil.ir.ops import expect
 _MISS = "the distance by which seqlens_k and total_sequence_length miss the keys"
 
 
-@dataclass(frozen=True)
+@frozen
 class _Positions:
     """Positions in each row's whole sequence, as [batch, 1, 1, 1]."""
 

@@ -1,11 +1,11 @@
 """Upgrades the nodes of opsets 1 to 6 whose attributes, inputs or broadcasting differ from those of opset 7."""
 
 import numpy as np
-import onnx
 
 from chervil.errors import ModelError
 from chervil.formats.building.common import along, axis_of, expect_rank, onto
 from chervil.formats.onnx.operators.contrib import standard, standard_results
+from chervil.formats.onnx.protos import DATA_TYPES
 from chervil.formats.onnx.registry import UPGRADES, OnnxCall
 from chervil.ir import build, dims
 from chervil.ir.dtypes import INT64
@@ -53,10 +53,9 @@ def upsample(call: OnnxCall, x: Value) -> Value:
 
 @UPGRADES.register("Cast", before=6)
 def cast(call: OnnxCall, x: Value) -> Value:
-    numbers = dict(onnx.TensorProto.DataType.items())
-    if (name := call["to"].upper()) not in numbers:
+    if (name := call["to"].upper()) not in DATA_TYPES:
         raise ModelError(f"attribute 'to' is {call['to']!r}, which is not an element type")
-    return standard(call, "Cast", x, opset=_TARGET, to=numbers[name])
+    return standard(call, "Cast", x, opset=_TARGET, to=DATA_TYPES.index(name))
 
 
 @UPGRADES.register("Clip", before=6)

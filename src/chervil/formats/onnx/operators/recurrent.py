@@ -1,7 +1,7 @@
 """RNN, GRU, LSTM and DynamicQuantizeLSTM: one matmul over all the inputs, then a loop over time."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import TypeAlias
 
@@ -15,6 +15,7 @@ from chervil.formats.building.region import Region
 from chervil.formats.onnx.operators.contrib import FLOAT, FLOATS, INT, STRINGS, contrib
 from chervil.formats.onnx.operators.contrib_quantized import dynamic_matmul
 from chervil.formats.onnx.registry import OnnxCall, operator
+from chervil.frozen import frozen
 from chervil.ir import build
 from chervil.ir.build import add, clamp, mul, sub
 from chervil.ir.dims import Dim
@@ -43,7 +44,7 @@ def _matmul(call: OnnxCall, x: Value, weights: Value, quantization: Sequence[Val
     return dynamic_matmul(call, x, weights, *quantization) if quantization else build.matmul(x, weights)
 
 
-@dataclass(frozen=True)
+@frozen
 class _RecurrentCell:
     """One direction. Each step maps the projected input and the states to the next states."""
 

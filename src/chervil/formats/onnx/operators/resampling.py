@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import reduce
 
 import numpy as np
@@ -13,6 +12,7 @@ from chervil.formats.building.converters import optional
 from chervil.formats.building.interpolation import as_float, interpolate, tap_weights, taps_around
 from chervil.formats.building.region import Region
 from chervil.formats.onnx.registry import OnnxCall, operator
+from chervil.frozen import frozen
 from chervil.ir import build, dims, dtypes
 from chervil.ir.build import absolute, add, at_most, both, clamp, div, elementwise, mul, sub, where
 from chervil.ir.dims import Dim
@@ -29,7 +29,7 @@ _ROUNDINGS = ("round_prefer_floor", "round_prefer_ceil", "floor", "ceil")
 _TIE = 1e-6
 
 
-@dataclass(frozen=True)
+@frozen
 class _ResizedAxis:
     """How one axis is resized."""
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import product
 
 from chervil.errors import ModelError, UnsupportedError
@@ -10,6 +10,7 @@ from chervil.formats.building import windows
 from chervil.formats.building.common import expect_rank, full, pad_or_crop, picked, resized, unsqueezed
 from chervil.formats.onnx.operators.casts import range_of
 from chervil.formats.onnx.registry import OnnxCall, operator
+from chervil.frozen import frozen
 from chervil.ir import build, dims, dtypes, ops
 from chervil.ir.build import absolute, both, clamp
 from chervil.ir.dims import Dim, Shape
@@ -124,7 +125,7 @@ def deform_conv(
     return _biased(call, build.reshape(y, (batch, outputs, *space)), bias)
 
 
-@dataclass(frozen=True)
+@frozen
 class _Pooling:
     taps: tuple[int, ...]
     stated: Window

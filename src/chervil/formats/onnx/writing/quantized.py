@@ -1,11 +1,10 @@
 """Finds quantisation among the graph's casts and arithmetic, so that weights stay small in a consumer's memory."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from chervil.formats.writing.functions import array_of
 from chervil.formats.writing.translation import Native, Scope, native
+from chervil.frozen import frozen
 from chervil.ir import build, dims, dtypes, ops, scalars
 from chervil.ir.dtypes import FLOAT32, INT32, Array, DType
 from chervil.ir.graph import Value
@@ -20,7 +19,7 @@ _MAX_INTEGER_K = 2**31 // 255**2
 _PROPAGATING = (ops.Reshape, ops.Transpose, ops.Slice, ops.Pool)
 
 
-@dataclass(frozen=True)
+@frozen
 class _Centred:
     """Quantised values minus a zero point, which has their type and broadcasts to them."""
 

@@ -1,12 +1,12 @@
 """`while`, with the scans that JAX spells by it."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
 from chervil.formats.building import flow
 from chervil.formats.building.common import flipped, full, resized
 from chervil.formats.building.region import Region
 from chervil.formats.stablehlo.convert import HloCall, operator
+from chervil.frozen import frozen
 from chervil.ir import build, dims, dtypes, ops
 from chervil.ir.dims import Dim, Symbol
 from chervil.ir.graph import Graph, Value
@@ -14,7 +14,7 @@ from chervil.ir.graph import Graph, Value
 _MAX_UNROLLED = 64
 
 
-@dataclass(frozen=True)
+@frozen
 class _Scan:
     """A loop from 0 to `trips` that writes one row of each stack an iteration. `stacks` maps position to step."""
 

@@ -1,12 +1,11 @@
 """Resizing, cropping, and non-maximum suppression. Images are [batch, height, width, channels]."""
 
-from dataclasses import dataclass
-
 from chervil.errors import UnsupportedError
 from chervil.formats.building.common import expect_rank, merged, picked, repeated, resized, widen
 from chervil.formats.building.interpolation import as_float, interpolate, tap_weights, taps_around
 from chervil.formats.building.region import Region
 from chervil.formats.tensorflow.registry import TfCall, operator
+from chervil.frozen import frozen
 from chervil.ir import build, dims
 from chervil.ir.build import add, at_most, both, clamp, div, elementwise, mul, sub, where
 from chervil.ir.dims import Dim
@@ -97,7 +96,7 @@ def non_max_suppression(call: TfCall, boxes: Value, scores: Value, max_boxes: Va
     return [*results, build.scalar(count, INT32)]
 
 
-@dataclass(frozen=True)
+@frozen
 class Detections:
     """A fixed number of slots for each image, of which the first `counts` are filled. The rest hold zeros."""
 

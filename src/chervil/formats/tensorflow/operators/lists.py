@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple, TypeAlias
 
 from chervil.errors import UnsupportedError
 from chervil.formats.building.common import expect_rank, full, merged
 from chervil.formats.building.region import Region
 from chervil.formats.tensorflow.registry import Handle, TfCall, operator
+from chervil.frozen import frozen
 from chervil.ir import build, dims
 from chervil.ir.dims import Dim
 from chervil.ir.dtypes import INT32, INT64, DType
@@ -32,7 +33,7 @@ class WasRead(Exception):
         self.hidden, self.hint = hidden, hint
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class TensorList(Handle):
     """Writes wait until the list is read. A loop can so collect them, and need not copy the list on each iteration."""
 

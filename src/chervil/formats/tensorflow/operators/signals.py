@@ -1,7 +1,7 @@
 """Fourier transforms, which run on the host, and the complex numbers between them and a model's real outputs."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from chervil.errors import UnsupportedError
 from chervil.formats.building.common import expect_rank, full, pad_or_crop, picked
@@ -9,6 +9,7 @@ from chervil.formats.building.converters import Registry
 from chervil.formats.building.region import Region
 from chervil.formats.tensorflow.program import ComplexType
 from chervil.formats.tensorflow.registry import OPERATORS, Converter, Handle, Item, TfCall
+from chervil.frozen import frozen
 from chervil.ir import build, dtypes
 from chervil.ir.build import absolute, add, div, elementwise, mul, sub
 from chervil.ir.dims import Dim
@@ -17,7 +18,7 @@ from chervil.ir.graph import Value
 from chervil.ir.ops import expect
 
 
-@dataclass(frozen=True)
+@frozen
 class Complex(Handle):
     real: Value
     imag: Value

@@ -1,6 +1,5 @@
 """Strings and lookup tables, as the text layers of Keras use them. They run on the host."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -9,13 +8,14 @@ from chervil.formats.building.common import expect_rank
 from chervil.formats.building.strings import checked_pattern, expect_strings
 from chervil.formats.tensorflow.initializers import TABLES
 from chervil.formats.tensorflow.registry import Handle, TfCall, operator
+from chervil.frozen import frozen
 from chervil.ir import build
 from chervil.ir.dtypes import BOOL, FLOAT32, INT64, OBJECT, Array, DType
 from chervil.ir.graph import Value
 from chervil.ir.ops import expect
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class LookupTable(Handle):
     keys: Array
     values: Array

@@ -142,7 +142,9 @@ class _ManyQueries(_AttentionKernel):
 
     def _scores(self, first: Dim, count: Dim, keys: Sequence[Dim], maxima: Sequence[Var]) -> None:
         b, load_k, load_q = self.b, self.packed_k.load, self.packed_q.load
-        sums = tiles.microkernel(b, self.dtype, keys, self.lanes, (self.head_dim,), load_k, load_q)
+        sums = tiles.microkernel(
+            b, self.dtype, keys, self.lanes, (self.head_dim,), load_k, load_q, unroll=self.target.unroll
+        )
         for key, row in zip(keys, sums):
             for lane, score, maximum in zip(self.lanes, row, maxima):
                 for x in self.bias:
@@ -172,7 +174,16 @@ class _ManyQueries(_AttentionKernel):
 
     def _values(self, first: Dim, rows: Sequence[Dim], panel: Dim, columns: tiles.Columns) -> None:
         b, lanes, load_v = self.b, tiles.lane_columns(self.b, len(columns)), partial(self.packed_v.load, panel)
-        sums = tiles.microkernel(b, self.dtype, rows, lanes, (self.keys,), lambda q, k: self.scores.load(k, q), load_v)
+        sums = tiles.microkernel(
+            b,
+            self.dtype,
+            rows,
+            lanes,
+            (self.keys,),
+            lambda q, k: self.scores.load(k, q),
+            load_v,
+            unroll=self.target.unroll,
+        )
         for row, totals in zip(rows, sums):
             normalizer = self.normalizers.load(row)
             for (column, mask), total in zip(columns, totals):

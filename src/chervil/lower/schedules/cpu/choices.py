@@ -1,14 +1,14 @@
 """What tuning may decide for one layer on a CPU, in place of the schedules' heuristics."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
 
+from chervil.frozen import frozen
 from chervil.ir import build, ops
 from chervil.ir.composites import Composite
 from chervil.ir.graph import Check, TensorType, Value
 
 
-@dataclass(frozen=True)
+@frozen
 class Choice:
     """0 leaves a choice to the heuristic."""
 
@@ -17,7 +17,7 @@ class Choice:
     patch: int = 0  # the side of Winograd's patches, or 1 to convolve directly
 
 
-@dataclass(frozen=True)
+@frozen
 class Chosen(Composite):
     """A matmul or a channels-last convolution, with what tuning chose for it."""
 

@@ -3,10 +3,9 @@
 A word has the type of the sums, int32 or float32, so the register tile serves as it is. No integer sum saturates.
 """
 
-from dataclasses import dataclass
-
 import numpy as np
 
+from chervil.frozen import frozen
 from chervil.ir import build, dtypes, ops
 from chervil.ir.dtypes import FLOAT32, INT32, Array
 from chervil.ir.graph import Value
@@ -14,7 +13,7 @@ from chervil.ir.target.cpu import DOT_INT16, CpuTarget, Microkernel
 from chervil.lower.select import im2col, views, weights
 
 
-@dataclass(frozen=True)
+@frozen
 class Narrowed:
     """An int32 A in the microkernel's type: `a - zero` is the original, so padding must be `zero`."""
 

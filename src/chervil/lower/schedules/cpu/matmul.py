@@ -1,12 +1,13 @@
 """Matmuls, and dense convolutions as implicit GEMM: one schedule, whose A operand is any strided view."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 
+from chervil.forking import cached_property
+from chervil.frozen import frozen
 from chervil.ir import dims
 from chervil.ir.dims import Dim
-from chervil.ir.dtypes import INT32
+from chervil.ir.dtypes import FLOAT32, INT32, UINT16
 from chervil.ir.graph import Op, TensorType
 from chervil.ir.kernel import Opcode
 from chervil.ir.strides import flatten
@@ -22,12 +23,12 @@ from chervil.lower.size_estimates import estimate
 _MIN_TASK_MULTIPLY_ADDS = 1 << 17
 
 
-@dataclass(frozen=True)
+@frozen
 class CpuMatMul(Op):
     """A [*batch, *M, *K] times the packed B [*batch, panels, K, NR] is [*batch, *M, N].
 
     A quantised B comes with scales and offsets, each with one row for all of K or for each step of K's first axis.
-    If it has only K / 2 rows, each byte holds two 4-bit values.
+    If it has only K / 2 rows, each byte holds two 4-bit values. Beside a float32 A, uint16 holds bfloat16's bits.
     """
 
     kind: str
@@ -75,7 +76,7 @@ class _MatMulKernel:
 
     def __init__(self, context: CpuContext, op: CpuMatMul, dequantizes_once: bool) -> None:
         self.op, self.e, self.dequantizes_once = op, context.elements(op.tile.lanes), dequantizes_once
-        self.cache_bytes = context.target.cache_bytes
+        self.cache_bytes, self.unroll = context.target.cache_bytes, context.target.unroll
         self.b, self.columns = self.e.builder, tiles.lane_columns(self.e.builder, op.tile.vectors)
         self.a, self.packed, *self.scales_and_offsets = context.anchor.inputs
         shape, rank = context.anchor.output.shape, self.packed.rank - 3
@@ -114,7 +115,10 @@ class _MatMulKernel:
         if self.dequantizes_once:
             load_b = partial(self._scratch.load, panel - self.first_panel)
         prefetch, opcode = self._prefetcher(row_tile, panel, rows[-1]), Opcode(self.op.microkernel.opcode)
-        return tiles.microkernel(b, dtype, rows, self.columns, self.k_shape, self._load_a, load_b, prefetch, opcode)
+        unroll = self.unroll if self.k_per_byte == 1 else loops.UNROLLED
+        return tiles.microkernel(
+            b, dtype, rows, self.columns, self.k_shape, self._load_a, load_b, prefetch, opcode, unroll
+        )
 
     def _load_a(self, row: Index, *k: Dim) -> Reg:
         return self.e.at(self.a, [*self.a_matrix, *row, *k])
@@ -127,6 +131,8 @@ class _MatMulKernel:
             return self._dequantize(element.cast(INT32), panel, index[0], flat_k, column)
         if self.op.microkernel == DOT_INT16 and element.dtype.itemsize == 2:  # weights that are stored as int8
             return self.b.compute(Opcode.WIDEN_BYTES, element, dtype=INT32)
+        if element.dtype == UINT16 and self.a.dtype == FLOAT32:
+            return (element.cast(INT32) << 16).bitcast(FLOAT32)
         return element
 
     def _dequantize(self, value: Reg, panel: Dim, k_block: Dim, flat_k: Dim, column: Dim) -> Reg:

@@ -1,8 +1,8 @@
 """Packs weights that arrive with each run, as a JAX function's do, reading them in memory order."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
+from chervil.frozen import frozen
 from chervil.ir import build, dims, ops
 from chervil.ir.graph import Op, TensorType, Value
 from chervil.lower.codegen import loops
@@ -13,7 +13,7 @@ from chervil.lower.select import im2col, views
 _ROWS = 8  # as many streams as a hardware prefetcher follows
 
 
-@dataclass(frozen=True)
+@frozen
 class PackPanels(Op):
     """`im2col.packed`. A plain copy would go down each panel, and so use a few bytes of every page at a time."""
 

@@ -1,7 +1,8 @@
 """Instruction selection for matmuls and convolutions: chooses the algorithm, microkernel and tile, and packs B."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
+from chervil.frozen import frozen
 from chervil.ir import build, dims, dtypes, ops
 from chervil.ir.graph import Value
 from chervil.ir.target.cpu import DOT_BFLOAT16, FMA, CpuTarget, Microkernel
@@ -50,7 +51,7 @@ def _implicit_gemm(conv: ops.Conv, x: Value, w: Value, target: CpuTarget, choice
     return gemm.result(layer.on_fma(gemm.left(_padded(_widened(x), gemm.pads)), gemm.right(w)))
 
 
-@dataclass(frozen=True)
+@frozen
 class _MatMulBuilder:
     """Multiplies A [*batch, *M, *K] by B [*batch, K, N] on each kind of microkernel."""
 
@@ -62,7 +63,7 @@ class _MatMulBuilder:
     def on_fma(self, a: Value, b: Value) -> Value:
         blocks = weights.quantized(b)
         if blocks is None or (self.k_rank > 1 and blocks.length != b.shape[-2]):
-            return self.apply("", FMA, a, weights.narrowest(b))
+            return self.apply("", FMA, a, weights.upper_halves(b) or views.before_upcast(b))
         values = blocks.integers
         if self.k_rank == 1:
             a = build.reshape(a, (*a.shape[:-1], a.shape[-1] // blocks.length, blocks.length))

@@ -1,10 +1,11 @@
 """The MR x NR register tile and its microkernel: MR rows of A times a panel of B. Every dense schedule uses them."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import reduce
 from typing import TypeAlias
 
+from chervil.frozen import frozen
 from chervil.ir import dims, dtypes
 from chervil.ir.dims import Dim, Shape
 from chervil.ir.dtypes import DType
@@ -17,9 +18,10 @@ from chervil.lower.size_estimates import estimate
 Columns: TypeAlias = Sequence[tuple[Dim, Reg | None]]  # each vector's index along N, and its mask
 
 _MAX_MR = 8  # each row needs an address register
+_MIN_OVERLAPPED_TILES = 32
 
 
-@dataclass(frozen=True)
+@frozen
 class RegisterTile:
     mr: int
     vectors: int
@@ -45,7 +47,10 @@ def choose_tile(target: CpuTarget, dtype: DType, n: Dim, vectors: int = 0) -> Re
 
 
 class RowTiles:
-    """Cuts M into tiles of two heights that differ by one, so that there is no short, slow remainder tile."""
+    """Cuts M into tiles of two heights that differ by one, so that there is no short, slow remainder tile.
+
+    A large M has one height, which halves the code, and its last tile computes a few rows of the one before again.
+    """
 
     def __init__(self, m: Dim, mr: int, with_gemv: bool = False) -> None:
         """`with_gemv` adds a variant for a dynamic M that turns out to be 1, as when decoding."""
@@ -53,13 +58,22 @@ class RowTiles:
         self.height = -(-m // max(-(-m // mr), 1)) if isinstance(m, int) else mr
         self._taller = dims.maximum(m - self.count * (self.height - 1), 0)
         # With a small M even the shorter tiles overshoot. They then compute the last row again.
-        self._exact = isinstance(m, int) or dims.at_most((mr - 1) ** 2, m)
-        min_m = dims.substitute(m, dict.fromkeys(dims.symbols_of(m), 1))
-        self._with_gemv = with_gemv and not self._exact and min_m == 1
+        min_m = _least_positive(m)
+        self._exact = isinstance(m, int) or min_m >= (mr - 1) ** 2
+        self._overlaps = min_m >= _MIN_OVERLAPPED_TILES * mr
+        at_ones = dims.substitute(m, dict.fromkeys(dims.symbols_of(m), 1))
+        self._with_gemv = with_gemv and not self._exact and at_ones == 1
 
     def each(self, b: Builder, first: Dim = 0, stop: Dim | None = None) -> Iterator[tuple[Dim, list[Dim]]]:
         """A tile's number and its rows, for the tiles from `first` to below `stop`."""
         m, stop = self._m, self.count if stop is None else stop
+        if self._overlaps:
+            with b.loop(first, stop, self.count) as number:
+                start = number * self.height
+                if m % self.height != 0:
+                    start = b.bind(b.index(dims.minimum(start, m - self.height)))
+                yield number, [b.alias(start + row, m) for row in range(self.height)]
+            return
         if self._taller != 0:
             with b.loop(first, dims.minimum(stop, self._taller), self._taller) as number:
                 yield number, [b.alias(number * self.height + row, m) for row in range(self.height)]
@@ -74,6 +88,11 @@ class RowTiles:
             if is_gemv is not None:
                 with b.when(is_gemv):
                     yield 0, [0]
+
+
+def _least_positive(size: Dim) -> float:
+    """A lower bound for when it is not 0: a multiple of 49 is then at least 49."""
+    return max(dims.bounds(size)[0], math.gcd(*dims.terms_of(size).values()))
 
 
 def lane_columns(b: Builder, vectors: int) -> list[Dim]:
@@ -91,13 +110,14 @@ def microkernel(
     load_b: Callable[..., Reg],
     prefetch: Callable[[Sequence[Dim]], None] | None = None,
     opcode: Opcode = Opcode.FMA,
+    unroll: int = 1,
 ) -> list[list[Reg]]:
     """For each row and column, the sum over K of the scalar load_a(row, *k) times the vector load_b(*k, column)."""
     mr, vectors, zero = len(rows), len(columns), b.constant(0, dtypes.compute_type(dtype), b.lanes)
     chains = max(min(8 // (mr * vectors), loops.UNROLLED), 1)  # a small tile has too few sums to hide their latency
     accumulators = [[[b.variable(zero) for _ in range(chains)] for _ in range(vectors)] for _ in range(mr)]
 
-    for copy, k in loops.nest(b, k_shape):
+    for copy, k in loops.nest(b, k_shape, loops.UNROLLED if chains > 1 else unroll):
         b_vectors = [load_b(*k, column) for column in columns]
         if prefetch and (copy % 2 == 0 or mr == 1 or vectors * b.lanes > 32):
             prefetch(k)

@@ -5,12 +5,12 @@ A patch that `winograd_guard` finds unsafe keeps its pixels there instead, and i
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import TypeAlias
 
 import numpy as np
 
+from chervil.frozen import frozen
 from chervil.ir import build, dims, ops
 from chervil.ir.dims import Dim
 from chervil.ir.dtypes import BOOL, FLOAT32, Array
@@ -73,7 +73,7 @@ def _output_transform(m: Sequence[Reg]) -> list[Reg]:
     ]
 
 
-@dataclass(frozen=True)
+@frozen
 class Winograd(Op):
     """Convolves [batch, height, width, channels].
 
@@ -153,6 +153,7 @@ class _WinogradKernel:
         self.b, self.weights, self.out_size = self.e.builder, self.e.memory(w), context.anchor.output.shape[1:3]
         self.chunks, self.points, self.panels, self.channels, _ = w.op.array.shape
         self.chunk_n, self.lanes = self.panels * self.tile.nr, tiles.lane_columns(self.b, self.tile.vectors)
+        self.unroll = context.target.unroll
         self.patch_grid = (self.x.shape[0], *(dims.ceildiv(size, self.op.size) for size in self.out_size))
 
         b, patches = self.b, dims.product(self.patch_grid)
@@ -236,7 +237,8 @@ class _WinogradKernel:
             # Each tile prefetches an equal part of the next point's weights.
             part = (row_tile * self.panels + panel) * (panel_size // self.tile_count)
             ahead, load_a = b.bind(b.index((first + self.panels) * panel_size + part)), partial(self.inputs.load, point)
-            sums = tiles.microkernel(b, FLOAT32, patches, self.lanes, (self.channels,), load_a, load_b, prefetch)
+            k_shape, unroll = (self.channels,), self.unroll
+            sums = tiles.microkernel(b, FLOAT32, patches, self.lanes, k_shape, load_a, load_b, prefetch, unroll=unroll)
             for patch, totals in zip(patches, sums):
                 self._store_sums(point, patch, panel, totals)
 

@@ -67,15 +67,11 @@ class GpuBuilder(Builder):
             yield position
         self._repeats = outer
 
-    def _is_uniform(self, dim: Dim) -> bool:
-        return not any(x == self.lane or x in self._bound for x in dims.symbols_of(self.resolve(dim)))
-
     def _compute_index(self, dim: Dim) -> Reg:
         if isinstance(dim, int) and -_HALF <= dim < _HALF:
             return self.constant(dim, INT32)
         if isinstance(dim, int) or self._is_uniform(dim):  # the launch refuses one that does not fit
-            self.sizes[dim] = self.fresh(INT32, depth=0)
-            return self.sizes[dim]
+            return self._size(dim)
         if isinstance(dim, Atom):
             return super()._compute_index(dim)
         factors: dict[Monomial, Dim] = {}

@@ -4,8 +4,9 @@ Small matmuls use split-K within a workgroup, to keep the GPU occupied.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
+from chervil.frozen import frozen
 from chervil.ir import dims, dtypes
 from chervil.ir.dims import Dim, Shape
 from chervil.ir.dtypes import INT32, DType
@@ -69,7 +70,7 @@ def schedule(context: GpuContext) -> Iterator[Scheduled]:
         yield grid.only_if(1 - is_split, _block_kernel(context, gemm))
 
 
-@dataclass(frozen=True)
+@frozen
 class _OutputBlock:
     """A workgroup's block of the result, as one thread sees it: the loads from global memory, and the epilogue."""
 

@@ -1,9 +1,9 @@
 """Reductions, softmax, normalisation and running sums. Several threads share a long row, through shared memory."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import partial
 
+from chervil.frozen import frozen
 from chervil.ir import build, composites, dims, dtypes, ops
 from chervil.ir.dims import Dim, Shape
 from chervil.ir.dtypes import DType
@@ -27,7 +27,7 @@ _CHUNK = 4096  # a multiple of any threads_per_row times its lanes
 _MAX_ROW_LENGTH = 1 << 16
 
 
-@dataclass(frozen=True)
+@frozen
 class PartialReduce(ops.Reduce):
     """The first of two passes: reduces chunks of `length` elements. The result's extra first axis counts them."""
 

@@ -1,8 +1,8 @@
 """Scatter, with the result that applying its updates in order would give."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
+from chervil.frozen import frozen
 from chervil.ir import build, dims, ops
 from chervil.ir.dtypes import INT32
 from chervil.ir.graph import TensorType, Value
@@ -14,7 +14,7 @@ from chervil.lower.schedules.gpu.elementwise import map_kernel
 from chervil.lower.schedules.gpu.grid import GpuContext, Rounds
 
 
-@dataclass(frozen=True)
+@frozen
 class LastUpdate(ops.Scatter):
     """From a scatter's indices: for each destination, 1 plus the row-major number of its last update, or 0 for none."""
 

@@ -3,8 +3,9 @@
 A convolution is an implicit GEMM: A is an im2col view of the input, which is never stored.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
+from chervil.frozen import frozen
 from chervil.ir import build, dims, dtypes, ops
 from chervil.ir.dims import Dim
 from chervil.ir.dtypes import DType
@@ -14,7 +15,7 @@ from chervil.lower.schedules.gpu import grid
 from chervil.lower.select import im2col, views, weights
 
 
-@dataclass(frozen=True)
+@frozen
 class GpuMatMul(views.ReadsPadding):
     """A [*batch, *M, *K] times the packed B [*batch, panels, K, block_n] is [*batch, *M, N].
 

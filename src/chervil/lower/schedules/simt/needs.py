@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
+from chervil.frozen import frozen
 from chervil.ir import dtypes, simt
 from chervil.ir.dtypes import BOOL, FLOAT64, DType
 from chervil.ir.launch import RunKernel
@@ -15,7 +15,7 @@ from chervil.lower.codegen import narrow_types
 from chervil.lower.schedules.simt.phases import PhaseSplitter, loops, regions
 
 
-@dataclass(frozen=True)
+@frozen
 class Allocation:
     """A memory space as the kernel IR holds it. Parameters that are given one tensor share an allocation."""
 

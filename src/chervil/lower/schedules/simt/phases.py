@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from itertools import count
 from typing import TypeAlias
 
+from chervil.frozen import frozen
 from chervil.ir import simt
 from chervil.ir.dtypes import BOOL, INT64, DType
 from chervil.ir.simt import UINT32, WARP, Body, Choose, Compute, Fail, Local, Meet, Number, Operand, Space, Touch, While
@@ -25,12 +26,12 @@ class ParallelRegion:
     statements: list[simt.Statement]
 
 
-@dataclass(frozen=True)
+@frozen
 class BlockBarrier:
     covers_buffers: bool
 
 
-@dataclass(frozen=True)
+@frozen
 class CollectiveLoop:
     """A loop that the whole block stays in while `continues` holds for any thread after the head."""
 
