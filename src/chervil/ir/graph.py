@@ -99,6 +99,9 @@ class Op:
 
     # An effect runs in the order of `Graph.effects`, whether or not its results are read.
     is_effect: ClassVar[bool] = False
+    # The attributes that a shared kernel may take as arguments: sizes, where 0 and 1 are special, and other numbers.
+    shape_fields: ClassVar[tuple[str, ...]] = ()
+    number_fields: ClassVar[tuple[str, ...]] = ()
 
     def infer(self, *inputs: TensorType) -> TensorType | tuple[TensorType, ...]:
         """The result types. Raises TypeMismatch on a wrong rank, element type or attribute."""

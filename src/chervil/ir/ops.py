@@ -169,6 +169,7 @@ class Bitcast(Op):
 @frozen
 class Reshape(Op):
     shape: Shape
+    shape_fields = ("shape",)
 
     def infer(self, *inputs: TensorType) -> TensorType:
         return TensorType(inputs[0].dtype, self.shape)
@@ -194,6 +195,7 @@ class Broadcast(Op):
     """Repeats each axis of size 1, static or not, to reach a shape of the same rank."""
 
     shape: Shape
+    shape_fields = ("shape",)
 
     def infer(self, *inputs: TensorType) -> TensorType:
         expect(inputs[0].rank == len(self.shape), "{} cannot broadcast to {}", inputs[0], list(self.shape))
@@ -211,6 +213,7 @@ class Slice(Op):
     starts: Shape
     steps: tuple[int, ...]
     shape: Shape
+    shape_fields = ("starts", "shape")
 
     def infer(self, *inputs: TensorType) -> TensorType:
         (x,) = inputs

@@ -101,6 +101,21 @@ def _mangled(intrinsic: str, *overloads: str) -> str:
     return name
 
 
+def _loop_invariants(statements: Sequence[Statement], depths: dict[Register, int], depth: int) -> set[Register]:
+    """The sums that are added to an index in a loop further in. `depths` gains the depth of each sum.
+
+    They are frozen, which costs no instruction. LLVM's strength reduction would try every regrouping of their terms.
+    """
+    found: set[Register] = set()
+    for x in statements:
+        if type(x) is kernel.Compute and x.opcode is Opcode.ADD and x.result.lanes == 1 and x.result.dtype == INT64:
+            found.update(y for y in x.operands if depths.get(y, depth) < depth)
+            depths[x.result] = depth
+        elif isinstance(x, kernel.Nest):
+            found |= _loop_invariants(x.body, depths, depth + isinstance(x, kernel.For))
+    return found
+
+
 class Function:
     def __init__(self, source: Kernel, target: CpuTarget, declarations: dict[str, None]) -> None:
         self._features = target.features.replace("+", "").split(",")
@@ -108,6 +123,7 @@ class Function:
         parameters = f"ptr %arguments, {_typed(source.task)}, {_typed(source.thread)}"
         self._lines = [f"define void @{source.name}({parameters}) #0 {{"]
         self._count = 0
+        self._invariants = _loop_invariants(source.body, {}, 0)
         self._label("entry")
         for variable in source.variables:
             self._emit(f"%v{variable.number} = alloca {type_of(variable.dtype, variable.lanes)}")
@@ -143,6 +159,9 @@ class Function:
     def _statements(self, statements: Sequence[Statement]) -> None:
         for statement in statements:
             match statement:
+                case kernel.Compute(result, opcode, operands) if result in self._invariants:
+                    value = self._value(self._compute(result, opcode, operands))
+                    self._emit(f"{name_of(result)} = freeze i64 {value}")
                 case kernel.Compute(result, opcode, operands):
                     self._emit(f"{name_of(result)} = {self._compute(result, opcode, operands)}")
                 case kernel.Get(result, kernel.Variable(number, dtype, lanes)):

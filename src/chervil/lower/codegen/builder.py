@@ -143,6 +143,10 @@ class Builder:
         arrays = tuple(self._shared), tuple(self._private)
         return verified(named(Kernel(label, self._task.register, self._thread.register, *contents, *arrays)))
 
+    def close(self) -> None:
+        """Its registers refer back to it, and would keep it and the graph's weights until the collector runs."""
+        vars(self).clear()
+
     # Registers
 
     def fresh(self, dtype: DType, lanes: int = 1, depth: int | None = None) -> Reg:

@@ -15,7 +15,7 @@ from chervil.ir.launch import RunKernel
 from chervil.ir.plan import ROUND, THREADS, Buffer, Plan, Port, Step
 from chervil.ir.target import Target
 from chervil.lower.codegen.elements import Scratch
-from chervil.lower.fusion import fuse
+from chervil.lower.fusion import Fusion, fuse
 from chervil.lower.plan.memory import Buffers
 from chervil.lower.plan.scheduler import Scheduler
 from chervil.lower.schedules.context import KernelCall
@@ -44,9 +44,12 @@ class Planner:
         self.constants: list[Array] = outer.constants if outer else []
         self._constant_buffers: dict[Node, int] = {}
         self._symbols = 0
+        self.fusions: dict[Graph, Fusion] = {}
 
     def run(self) -> Plan:
         graph = self.graph
+        self._fuse(graph)
+        self.calls = self.scheduler.schedule(self.fusions)
         inputs = [self.buffers.fixed(Buffer("input", position)) for position in range(len(graph.inputs))]
         speculates = any(node.speculates for node in graph.effects)
         outputs = {
@@ -66,6 +69,14 @@ class Planner:
             arena_bytes,
             tuple(region.steps),
         )
+
+    def _fuse(self, graph: Graph) -> None:
+        # A kernel also binds its result, and may need scratch and the fault buffer.
+        limit = self.schedules.max_buffers
+        self.fusions[graph] = fuse(graph, None if limit is None else limit - 3)
+        for node in graph.effects:
+            for region in () if isinstance(node.op, OnCpu) else node.op.regions:
+                self._fuse(region)
 
     def is_given(self, *sizes: Dim) -> bool:
         """Whether the inputs' sizes decide these."""
@@ -92,12 +103,8 @@ class _Region:
         self._planner, self._buffers = planner, planner.buffers
         self._is_top = graph is planner.graph
         self._checked: set[Check] = set()
-        # A kernel also binds its result, and may need scratch and the fault buffer.
-        limit = planner.schedules.max_buffers
-        self._fusion = fuse(graph, None if limit is None else limit - 3)
-
-        groups, in_memory = self._fusion.groups, self._fusion.in_memory
-        work = {root.node: planner.scheduler.calls(group, in_memory) for root, group in groups.items()}
+        self._fusion = planner.fusions[graph]
+        work = {root.node: planner.calls[graph][root] for root in self._fusion.groups}
         last_reader: dict[Value, Node] = {}
         for node in graph.nodes:
             if node in work or node.op.is_effect:

@@ -1,5 +1,6 @@
 """What a schedule is given, and what it gives back."""
 
+from contextlib import closing
 from typing import Generic, TypeAlias, TypeVar
 
 from chervil.frozen import frozen
@@ -13,6 +14,7 @@ from chervil.ir.target import CpuTarget, Target
 from chervil.lower.codegen.builder import Builder
 from chervil.lower.codegen.data_movement import Body
 from chervil.lower.codegen.elements import Elements, Scratch
+from chervil.lower.codegen.narrow_types import register_type
 from chervil.lower.fusion import Group
 
 _Op = TypeVar("_Op", bound=Op)
@@ -43,16 +45,23 @@ class ScheduleContext(Generic[_Target]):
         for split in axes:
             e, position = self.elements(1), Symbol("$$position", 0, dims.product(shape[split:]) - 1)
             body(e, [*_any_index(shape[:split]), *unflatten(position, shape[split:])], None)
-            if e.is_contiguous(position):
+            if _is_contiguous(e, position):
                 return split, True
         return max(axes, default=0), False
+
+    def has_contiguous_epilogue(self) -> bool:
+        """Whether the epilogue's accesses are plain vectors along the anchor's last axis."""
+        e, result = self.elements(1), self.anchor.output
+        index = _any_index(result.shape)
+        e.finish(index, e.builder.fresh(register_type(result.dtype)))
+        return _is_contiguous(e, index[-1]) or result.shape[-1] == 1
 
     def is_contiguous(self, x: Value, axis: int) -> bool:
         """Whether all that `x` is computed from is contiguous or constant along this axis."""
         e, index = self.elements(1), _any_index(x.shape)
         e.at(x, index)
         position = index[axis]
-        return isinstance(position, Symbol) and e.is_contiguous(position)
+        return _is_contiguous(e, position)
 
 
 CpuContext: TypeAlias = ScheduleContext[CpuTarget]
@@ -78,6 +87,11 @@ class KernelCall:
     computed: tuple[int, ...]
     faults: tuple[int, ...]
     rounds: Dim = 1
+
+
+def _is_contiguous(trial: Elements, position: Dim) -> bool:
+    with closing(trial.builder):
+        return isinstance(position, Symbol) and trial.is_contiguous(position)
 
 
 def _any_index(shape: Shape) -> list[Dim]:

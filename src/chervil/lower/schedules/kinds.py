@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from chervil.frozen import frozen
 from chervil.ir import ops
 from chervil.ir.dtypes import FLOAT64
-from chervil.ir.graph import Node, Value
+from chervil.ir.graph import Node, Op, Value
 from chervil.ir.host import Host
 from chervil.ir.launch import RunKernel
 from chervil.ir.target import CpuTarget, Target
@@ -26,6 +26,8 @@ if TYPE_CHECKING:
 class Schedules:
     select: Callable[[Node, Sequence[Value]], Value | None]  # see `Selector`
     schedule: Callable[[Group, set[Value]], Iterable[Scheduled]]  # for a group, and the values that are in memory
+    # An anchor's operator with all that its sizes decide, if anchors that differ only in sizes may share a kernel.
+    shareable: Callable[[Node], Op | None] = lambda node: None
     unsupported: Callable[[Node], str | None] = lambda node: None  # why a node must fall back to `host`
     host: Target
     max_buffers: int | None = None  # that one kernel may bind
@@ -35,7 +37,7 @@ class Schedules:
 
 def _cpu(target: CpuTarget) -> Schedules:
     select, schedule = partial(cpu.SELECTOR, target=target), partial(cpu.schedule, target=target)
-    return Schedules(select=select, schedule=schedule, host=target)
+    return Schedules(select=select, schedule=schedule, shareable=partial(cpu.shareable, target=target), host=target)
 
 
 def _gpu(target: GpuTarget) -> Schedules:

@@ -18,7 +18,8 @@ class Windows(Op):
     positions: Shape
     taps: Shape
     strides: Shape
-    dilations: tuple[int, ...]
+    dilations: Shape
+    shape_fields, number_fields = ("positions", "taps", "strides"), ("dilations",)
 
     def infer(self, *inputs: TensorType) -> TensorType:
         return TensorType(inputs[0].dtype, self.positions + self.taps)

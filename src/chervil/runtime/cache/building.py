@@ -59,32 +59,33 @@ class _Weights:
     """Holds the only references to the sources, and drops each when it is packed."""
 
     def __init__(self, sources: dict[int, Array], compiler: Compiler) -> None:
-        # The largest go first, while little else is resident.
-        self._sources = dict(sorted(sources.items(), key=lambda item: -item[1].nbytes))
+        self._sources = sources
         self._drop_pages, self._unreleased = compiler.files.drop_pages, 0
         self.nbytes = sum(x.nbytes for x in sources.values())
         self.digests: dict[int, str] = {}
 
     def pack(self, pool: BlobPool, workers: Workers) -> dict[str, Array]:
-        if self.nbytes > _RELEASE_BYTES:
-            gc.collect(1)  # the kernels' builders are cycles, which hold the graph
+        if self.nbytes > 4 * _RELEASE_BYTES:
+            gc.collect(1)  # a front end's objects are cycles, which hold its graph
         self._release(self.nbytes)
         samples = {(x.dtype, x.shape, x.flat[:: x.size // _SAMPLES].tobytes()) for x in self._sources.values()}
         if not pool and len(samples) == len(self._sources):
             places = allocate_blobs({number: x.nbytes for number, x in self._sources.items()})
-            workers.finish(partial(self._copy, *item) for item in places.items())
+            workers.finish(self._copies(places))
             blobs = {self.digests[number]: place for number, place in places.items()}
             pool.share(blobs)
             return blobs
         # Some may be stored already, which only their digests can tell.
         workers.finish(partial(self._hash, number) for number in self._sources)
         numbers = {self.digests[number]: number for number in self._sources}
-
-        def jobs(missing: dict[str, Array]) -> Iterator[Callable[[], None]]:
-            return (partial(self._copy, numbers[digest], place) for digest, place in missing.items())
-
         sizes = {digest: self._sources[number].nbytes for digest, number in numbers.items()}
-        return pool.gather(sizes, lambda missing: workers.finish(jobs(missing)))
+        return pool.gather(
+            sizes, lambda missing: workers.finish(self._copies({numbers[k]: x for k, x in missing.items()}))
+        )
+
+    def _copies(self, places: dict[int, Array]) -> Iterator[Callable[[], None]]:
+        """The largest go first, while little else is resident."""
+        return (partial(self._copy, *item) for item in sorted(places.items(), key=lambda item: -item[1].size))
 
     def _hash(self, number: int) -> None:
         self.digests[number] = digest_of(bytes_of(self._sources[number]))

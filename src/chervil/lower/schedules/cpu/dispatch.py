@@ -34,6 +34,10 @@ def schedule(group: Group, in_memory: set[Value], target: CpuTarget) -> Iterator
     return elementwise.schedule(context) if group.anchor is None else _SCHEDULES[type(group.anchor.op)](context)
 
 
+def shareable(anchor: Node, target: CpuTarget) -> Op | None:
+    return matmul.shareable(anchor, target) if isinstance(anchor.op, matmul.CpuMatMul) else None
+
+
 def _select(node: Node, inputs: Sequence[Value], target: CpuTarget) -> Value | None:
     op, choice = (node.op.layer, node.op.choice) if isinstance(node.op, Chosen) else (node.op, Choice())
     match op:

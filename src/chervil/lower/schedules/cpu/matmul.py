@@ -1,17 +1,19 @@
 """Matmuls, and dense convolutions as implicit GEMM: one schedule, whose A operand is any strided view."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
+from typing import Literal
 
 from chervil.forking import cached_property
 from chervil.frozen import frozen
 from chervil.ir import dims
 from chervil.ir.dims import Dim
 from chervil.ir.dtypes import FLOAT32, INT32, UINT16
-from chervil.ir.graph import Op, TensorType
+from chervil.ir.graph import Node, Op, TensorType
 from chervil.ir.kernel import Opcode
 from chervil.ir.strides import flatten
-from chervil.ir.target.cpu import DOT_INT16, Microkernel
+from chervil.ir.target.cpu import DOT_INT16, CpuTarget, Microkernel
 from chervil.lower.codegen import loops
 from chervil.lower.codegen.builder import Reg
 from chervil.lower.codegen.elements import Index
@@ -21,6 +23,8 @@ from chervil.lower.select import im2col
 from chervil.lower.size_estimates import estimate
 
 _MIN_TASK_MULTIPLY_ADDS = 1 << 17
+_MAX_BLOCK_M, _UNLIMITED = 64, 1 << 30
+_FEW_PANELS = 4
 
 
 @frozen
@@ -37,6 +41,15 @@ class CpuMatMul(Op):
     microkernel: Microkernel
     tile: tiles.RegisterTile
     block_bytes: int  # of B, that stay in the core's cache while the rows of A stream past
+    # What `planned` decides from the sizes.
+    block_n: Dim = 1  # the panels of one task
+    min_block_m: Dim = 1  # its row tiles
+    max_block_m: Dim = 1
+    prefetched: Literal["a", "b", None] = None
+    with_gemv: bool = False
+    last_panel: Dim | None = None  # its columns, if it is not full
+    is_planned: bool = False
+    shape_fields, number_fields = ("n",), ("block_n", "min_block_m", "max_block_m")
 
     def infer(self, *inputs: TensorType) -> TensorType:
         return im2col.result_type(inputs[0], inputs[1], self.k_rank, self.n)
@@ -53,22 +66,54 @@ def schedule(context: CpuContext) -> Iterator[Scheduled]:
     large_m = dims.less(3 * op.tile.mr, dims.product(result.shape[packed.rank - 3 : -1])) if scales else 0
     for dequantizes_once, chosen in ((False, 1 - large_m), (True, large_m)):
         if chosen != 0:
-            kernel = _MatMulKernel(context, op, dequantizes_once)
+            own = op if op.is_planned else planned(context.anchor, context.target, dequantizes_once)
+            kernel = _MatMulKernel(context, own, dequantizes_once)
             yield Scheduled(kernel.e, chosen * kernel.write(), chosen * flops)
 
 
-def _cache_blocking(op: CpuMatMul, rows: tiles.RowTiles, panels: Dim, batch: Dim, panel: TensorType) -> tuple[Dim, int]:
-    """block_m and block_n: the row tiles and the panels of one task."""
-    size, count = max(estimate(panel.size), 1), max(estimate(panels), 1)
+def planned(anchor: Node, target: CpuTarget, dequantizes_once: bool = False) -> CpuMatMul:
+    """The operator with its cache blocking and prefetching."""
+    op, (a, packed, *_) = anchor.op, anchor.inputs
+    assert isinstance(op, CpuMatMul)
+    k_shape, m = a.shape[-op.k_rank :], dims.product(anchor.output.shape[packed.rank - 3 : -1])
+    panel = (
+        TensorType(a.dtype, (*k_shape, op.tile.nr)) if dequantizes_once else TensorType(packed.dtype, packed.shape[-2:])
+    )
+    size, count = max(estimate(panel.size), 1), max(estimate(packed.shape[-3]), 1)
     n_blocks = -(-count // max(op.block_bytes // (size * panel.dtype.itemsize), 1))
-    block_n = -(-count // n_blocks)
-    m_blocks = dims.maximum(dims.ceildiv(tasks.WANTED_TASKS, dims.maximum(batch * dims.ceildiv(panels, block_n), 1)), 1)
+    block_n, rows = -(-count // n_blocks), tiles.RowTiles(m, op.tile.mr)
     min_block_m = -(-_MIN_TASK_MULTIPLY_ADDS // (size * block_n * rows.height))
-    if n_blocks > 1:  # a block of A is read once for each block of B, so it must stay in the shared cache
-        min_block_m = max(min_block_m, 8)
-        m_blocks = dims.maximum(m_blocks, dims.ceildiv(rows.count, 64))
-    m_blocks = dims.maximum(dims.minimum(m_blocks, rows.count // min_block_m), 1)
-    return dims.maximum(dims.ceildiv(rows.count, m_blocks), 1), block_n
+    a_bytes, b_bytes = (estimate(x.type.size) * x.dtype.itemsize for x in (a, packed))
+    streams_a = a_bytes > target.cache_bytes and all(size == 1 for size in k_shape[:-1])
+    return replace(
+        op,
+        block_n=block_n,
+        # A block of A is read once for each block of B, so it must stay in the shared cache.
+        min_block_m=max(min_block_m, 8) if n_blocks > 1 else min_block_m,
+        max_block_m=_MAX_BLOCK_M if n_blocks > 1 else _UNLIMITED,
+        prefetched="b" if b_bytes > target.cache_bytes // 4 else "a" if streams_a else None,
+        with_gemv=rows.may_be_one_row and not dequantizes_once,
+        last_panel=op.n % op.tile.nr or None,
+        is_planned=True,
+    )
+
+
+def shareable(anchor: Node, target: CpuTarget) -> CpuMatMul | None:
+    """A small static M has tiles of its own height, and quantised weights have blocks of their own length."""
+    op, (_, packed, *scales) = planned(anchor, target), anchor.inputs
+    m = dims.product(anchor.output.shape[packed.rank - 3 : -1])
+    is_small = isinstance(m, int) and m <= (op.tile.mr - 1) ** 2
+    return None if scales or is_small or not isinstance(op.n, int) else op
+
+
+def _block_m(op: CpuMatMul, row_tiles: Dim, panels: Dim, batch: Dim) -> Dim:
+    """The row tiles of one task."""
+    others = dims.maximum(batch * dims.ceildiv(panels, op.block_n), 1)
+    m_blocks = dims.ceildiv(tasks.WANTED_TASKS, others)
+    if op.max_block_m != _UNLIMITED:
+        m_blocks = dims.maximum(m_blocks, dims.ceildiv(row_tiles, op.max_block_m))
+    m_blocks = dims.maximum(dims.minimum(m_blocks, row_tiles // op.min_block_m), 1)
+    return dims.maximum(dims.ceildiv(row_tiles, m_blocks), 1)
 
 
 class _MatMulKernel:
@@ -76,7 +121,7 @@ class _MatMulKernel:
 
     def __init__(self, context: CpuContext, op: CpuMatMul, dequantizes_once: bool) -> None:
         self.op, self.e, self.dequantizes_once = op, context.elements(op.tile.lanes), dequantizes_once
-        self.cache_bytes, self.unroll = context.target.cache_bytes, context.target.unroll
+        self.unroll, self.has_gathers = context.target.unroll, not context.has_contiguous_epilogue()
         self.b, self.columns = self.e.builder, tiles.lane_columns(self.e.builder, op.tile.vectors)
         self.a, self.packed, *self.scales_and_offsets = context.anchor.inputs
         shape, rank = context.anchor.output.shape, self.packed.rank - 3
@@ -86,9 +131,8 @@ class _MatMulKernel:
         self.panels, self.panel_size = self.packed.shape[-3], stored.size
         self.k_per_byte = 2 if self.scales_and_offsets and dequantized.size != stored.size else 1
 
-        self.rows = tiles.RowTiles(dims.product(self.m_shape), op.tile.mr, with_gemv=not dequantizes_once)
-        panel = dequantized if dequantizes_once else stored
-        self.block_m, self.block_n = _cache_blocking(op, self.rows, self.panels, dims.product(batch), panel)
+        self.rows = tiles.RowTiles(dims.product(self.m_shape), op.tile.mr, op.with_gemv)
+        self.block_m, self.block_n = _block_m(op, self.rows.count, self.panels, dims.product(batch)), op.block_n
         self.grid = (*batch, dims.ceildiv(self.rows.count, self.block_m), dims.ceildiv(self.panels, self.block_n))
         *self.matrix, self.m_block, self.n_block = self.b.task(*self.grid)
         matrices = ([0 if n == 1 else i for i, n in zip(self.matrix, x.shape)] for x in (self.a, self.packed))
@@ -107,7 +151,7 @@ class _MatMulKernel:
         for number, flat_rows in self.rows.each(b, first, dims.minimum(first + self.block_m, self.rows.count)):
             rows = [b.unflatten(row, self.m_shape) for row in flat_rows]
             with loops.block(b, self.n_block, self.block_n, self.panels) as panel:
-                self._epilogue(rows, panel, self._multiply(number - first, rows, panel))
+                self._epilogue(flat_rows[0], rows, panel, self._multiply(number - first, rows, panel))
         return dims.product(self.grid)
 
     def _multiply(self, row_tile: Dim, rows: Sequence[Index], panel: Dim) -> list[list[Reg]]:
@@ -149,20 +193,48 @@ class _MatMulKernel:
     def _prefetcher(self, row_tile: Dim, panel: Dim, last_row: Index) -> Callable[[Index], None] | None:
         """If B does not stay in the cache, each tile prefetches an equal part of its next block. Else A's next rows."""
         e, b, k_shape = self.e, self.b, self.k_shape
-        a_bytes, b_bytes = (estimate(x.type.size) * x.dtype.itemsize for x in (self.a, self.packed))
-        part = (row_tile * self.block_n + panel - self.first_panel) * (self.panel_size // self.block_m)
-        start = b.bind(b.index(self.b_start + (self.first_panel + self.block_n) * self.panel_size + part))
-        if b_bytes > self.cache_bytes // 4:
+        if self.op.prefetched == "b":
+            part = (row_tile * self.block_n + panel - self.first_panel) * (self.panel_size // self.block_m)
+            start = b.bind(b.index(self.b_start + (self.first_panel + self.block_n) * self.panel_size + part))
             return lambda k: b.prefetch(e.memory(self.packed), start + flatten(k, k_shape) * self.prefetch_stride)
-        if a_bytes > self.cache_bytes and all(size == 1 for size in k_shape[:-1]):
+        if self.op.prefetched == "a":
             row = [*self.a_matrix, *last_row, *[0] * len(k_shape)]
             return lambda k: e.prefetch(self.a, row, dims.product(k_shape) + flatten(k, k_shape) * self.op.tile.mr)
         return None
 
-    def _epilogue(self, rows: Sequence[Index], panel: Dim, sums: Sequence[Sequence[Reg]]) -> None:
-        for columns in tiles.panel_columns(self.b, panel, self.op.tile.vectors, self.op.n):
-            self.e.finish_all(
-                ([*self.matrix, *row, column], total, mask)
-                for row, totals in zip(rows, sums)
-                for (column, mask), total in zip(columns, totals)
-            )
+    def _epilogue(self, first_row: Dim, rows: Sequence[Index], panel: Dim, sums: Sequence[Sequence[Reg]]) -> None:
+        """Only the common case is unrolled: a full panel, or the only one, whose accesses are plain vectors."""
+        b, n, nr = self.b, self.op.n, self.op.tile.nr
+        is_full = None if n % nr == 0 else b.holds(((panel + 1) * nr, n))
+        is_unrolled = not self.has_gathers and (is_full is None or (isinstance(n, int) and n < _FEW_PANELS * nr))
+        if is_unrolled:
+            for columns in tiles.panel_columns(b, panel, self.op.tile.vectors, n):
+                self._finish_unrolled(rows, columns, sums)
+        elif self.has_gathers or is_full is None:
+            self._finish_in_loop(first_row, panel, sums)
+        else:
+            with b.when(is_full):
+                self._finish_unrolled(rows, [(b.alias(panel * nr + x, n), None) for x in self.columns], sums)
+            with b.when(~is_full):
+                self._finish_in_loop(first_row, panel, sums)
+
+    def _finish_unrolled(self, rows: Sequence[Index], columns: tiles.Columns, sums: Sequence[Sequence[Reg]]) -> None:
+        self.e.finish_all(
+            ([*self.matrix, *row, column], total, mask)
+            for row, totals in zip(rows, sums)
+            for (column, mask), total in zip(columns, totals)
+        )
+
+    def _finish_in_loop(self, first_row: Dim, panel: Dim, sums: Sequence[Sequence[Reg]]) -> None:
+        b, n, tile, m = self.b, self.op.n, self.op.tile, dims.product(self.m_shape)
+        (spilled,) = tasks.scratch_arrays(self.e, sums[0][0].dtype, (tile.mr, tile.nr), name="tile")
+        for row, totals in enumerate(sums):
+            for column, total in zip(self.columns, totals):
+                spilled.store([row, column], total)
+        start, left = panel * tile.nr, n - panel * tile.nr
+        with b.loop(0, dims.minimum(len(sums), m - first_row), len(sums)) as offset:
+            index = [*self.matrix, *b.unflatten(b.alias(first_row + offset, m), self.m_shape)]
+            with b.loop(0, dims.minimum(dims.ceildiv(left, b.lanes), tile.vectors), tile.vectors) as vector:
+                lanes = vector * b.lanes + b.lane
+                mask = None if n % b.lanes == 0 else b.holds((lanes + 1, left))
+                self.e.finish([*index, b.alias(start + lanes, n)], spilled.load(offset, lanes), mask)

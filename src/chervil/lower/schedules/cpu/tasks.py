@@ -48,10 +48,12 @@ class ScratchArray:
         return self._start + flatten(index, self._shape) + index[0] * self._skew
 
 
-def scratch_arrays(e: Elements, dtype: DType, *shapes: Shape, skew: int = 0) -> Iterator[ScratchArray]:
+def scratch_arrays(
+    e: Elements, dtype: DType, *shapes: Shape, skew: int = 0, name: str = "arrays"
+) -> Iterator[ScratchArray]:
     """Row-major arrays in one buffer. In those of rank 3, `skew` elements of padding follow each plane."""
     skews = [skew if len(shape) == 3 else 0 for shape in shapes]
     sizes = [dims.product(shape) + shape[0] * padding for shape, padding in zip(shapes, skews)]
-    memory, start = e.scratch("arrays", dtype, dims.total(sizes) * THREADS), e.builder.thread * dims.total(sizes)
+    memory, start = e.scratch(name, dtype, dims.total(sizes) * THREADS), e.builder.thread * dims.total(sizes)
     for n, shape in enumerate(shapes):
         yield ScratchArray(e.builder, memory, start + dims.total(sizes[:n]), shape, skews[n])

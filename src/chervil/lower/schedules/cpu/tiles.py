@@ -61,8 +61,11 @@ class RowTiles:
         min_m = _least_positive(m)
         self._exact = isinstance(m, int) or min_m >= (mr - 1) ** 2
         self._overlaps = min_m >= _MIN_OVERLAPPED_TILES * mr
-        at_ones = dims.substitute(m, dict.fromkeys(dims.symbols_of(m), 1))
-        self._with_gemv = with_gemv and not self._exact and at_ones == 1
+        self._with_gemv = with_gemv and not self._exact
+
+    @property
+    def may_be_one_row(self) -> bool:
+        return not self._exact and dims.substitute(self._m, dict.fromkeys(dims.symbols_of(self._m), 1)) == 1
 
     def each(self, b: Builder, first: Dim = 0, stop: Dim | None = None) -> Iterator[tuple[Dim, list[Dim]]]:
         """A tile's number and its rows, for the tiles from `first` to below `stop`."""
@@ -92,7 +95,10 @@ class RowTiles:
 
 def _least_positive(size: Dim) -> float:
     """A lower bound for when it is not 0: a multiple of 49 is then at least 49."""
-    return max(dims.bounds(size)[0], math.gcd(*dims.terms_of(size).values()))
+    if len(terms := dims.terms_of(size)) != 1:
+        return max(dims.bounds(size)[0], math.gcd(*terms.values()))
+    ((atoms, coefficient),) = terms.items()
+    return abs(coefficient) * math.prod(max(dims.bounds(atom)[0], 1) for atom in atoms)
 
 
 def lane_columns(b: Builder, vectors: int) -> list[Dim]:

@@ -29,6 +29,7 @@ _Tap: TypeAlias = tuple[Dim, Reg | None]  # a row or column to read, and whether
 
 _MIN_CHANNELS = 16
 _MAX_CHUNK_N = 64  # output channels that go through the output transform together
+_COLUMNS = 768  # of weights that are transformed at a time: few enough that NumPy's BLAS starts no threads
 _SKEW = 16  # elements between planes, which keeps them out of each other's cache sets
 
 # F(2x2) interpolates at 0, 1, -1 and infinity, and F(4x4) at 0, +-_NEAR, +-_FAR and infinity. These have less than
@@ -120,7 +121,7 @@ def from_conv(conv: ops.Conv, x: Value, w: Value, target: CpuTarget, choice: Cho
 
 
 def _panels(w: Array, nr: int) -> Array:
-    filled = np.pad(w.reshape(*w.shape[:2], 9), ((0, -len(w) % nr), (0, 0), (0, 0)))
+    filled = np.pad(w, ((0, -len(w) % nr), (0, 0), (0, 0), (0, 0))) if len(w) % nr else w
     return np.ascontiguousarray(filled.reshape(-1, nr, w.shape[1], 9).transpose(0, 3, 2, 1))
 
 
@@ -129,8 +130,10 @@ def _transformed(plain: Array, size: int) -> Array:
     per_chunk = max(n for n in range(1, max(_MAX_CHUNK_N // nr, 1) + 1) if panels % n == 0)
     transform = np.kron(_FILTER[size], _FILTER[size])
     result = np.empty((panels // per_chunk, len(transform), per_chunk, channels, nr), FLOAT32)
-    for panel, taps in enumerate(plain):
-        result[panel // per_chunk, :, panel % per_chunk] = np.tensordot(transform, taps, 1)
+    flat = result.reshape(*result.shape[:3], -1)
+    for panel, taps in enumerate(plain.reshape(panels, 9, -1)):
+        for part in (slice(start, start + _COLUMNS) for start in range(0, channels * nr, _COLUMNS)):
+            flat[panel // per_chunk, :, panel % per_chunk, part] = transform @ taps[:, part]
     return result
 
 

@@ -16,6 +16,7 @@ from chervil.lower.codegen import functions, loops
 from chervil.lower.codegen.builder import Builder, Reg, both
 
 _MAX_RANGE = 32  # of magnitudes in a patch. ResNet-50's activations reach about 16.
+_SAMPLED_CHANNELS = 8
 _MAX_SCALE_RATIO = 2.0**40  # between input channels
 _MAX_MAGNITUDE = 2.0**100  # leaves headroom for the transforms' gain, so that nothing overflows only in them
 
@@ -23,10 +24,19 @@ _MAX_MAGNITUDE = 2.0**100  # leaves headroom for the transforms' gain, so that n
 def accepts(w: Array) -> bool:
     """Whether no filter of [outputs, channels, 3, 3] has a structure that the transforms' rounding would break."""
     kernels = w.reshape(*w.shape[:2], 9)
-    if not 2.0**-64 < np.abs(kernels).max() < 2.0**64:  # nor NaN
+    largest = np.maximum(kernels.max(axis=(1, 2)), -kernels.min(axis=(1, 2)))
+    if not 2.0**-64 < largest.max() < 2.0**64:  # nor NaN
         return False
-    used = kernels.any(axis=(0, 2))  # zeros stay exact where they fill an input channel, or a filter
-    return not any(_is_structured(taps[used].T.copy()) for taps in kernels if taps.any())
+    zeros = kernels == 0
+    used = ~zeros.all(axis=0).all(axis=1)  # zeros stay exact where they fill an input channel, or a filter
+    # A few channels clear nearly every filter of a trained layer.
+    some = np.ascontiguousarray(kernels[:, np.flatnonzero(used)[:_SAMPLED_CHANNELS]].T)
+    is_clear = ((some.min(axis=0) < 0) & (some.max(axis=0) > 0)).any(axis=0)
+    is_clear &= np.abs(some).max(axis=1).min(axis=0) * 2**12 >= largest
+    is_clear &= (np.rint(some * 256) != some * 256).any(axis=(0, 1))
+    if zeros.any():
+        is_clear &= 16 * np.count_nonzero(zeros[:, used], axis=(1, 2)) < 9 * used.sum()
+    return not any(_is_structured(taps[used].T.copy()) for taps in kernels[~is_clear & (largest > 0)])
 
 
 def _is_structured(taps: Array) -> bool:
@@ -44,7 +54,7 @@ def channel_scales(w: Array) -> Array:
 
     Each is at least 1, so that no pixel underflows to 0, and so large that a scaled pixel bounds a sum over channels.
     """
-    largest = np.abs(w).max(axis=(0, 2, 3))
+    largest = np.maximum(w.max(axis=0), -w.min(axis=0)).max(axis=(1, 2))
     relative = np.maximum(largest / largest.max() * _MAX_SCALE_RATIO, 1)
     return np.asarray(relative * max(largest.max() * len(largest), 1), FLOAT32)
 
