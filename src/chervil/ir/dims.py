@@ -13,10 +13,11 @@ import hashlib
 import math
 import re
 import threading
+import zlib
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import fields, is_dataclass
-from functools import lru_cache, reduce
-from operator import attrgetter
+from functools import lru_cache, partial, reduce
+from operator import attrgetter, gt
 from typing import Any, Self, TypeAlias, TypeVar, cast
 from weakref import WeakValueDictionary
 
@@ -28,8 +29,10 @@ Terms: TypeAlias = "dict[Monomial, int]"
 _E = TypeVar("_E", bound="Expr")
 
 _MEMO_SIZE = 1 << 13
+_MAX_WEIGHT, _MAX_TERMS, _MAX_DIVISOR = 256, 32, 1 << 32
 _MAX_KEY_LENGTH = 160
-_MAX_TERMS_SEARCHED = 24  # the search for a proof takes a high power of their number
+# The search for a proof takes the number of atoms to the power of its depth.
+_DEPTH, _MAX_TERMS_SEARCHED, _MAX_WEIGHT_SEARCHED = 4, 24, 48
 # The symbols that the compiler makes. Their names mean nothing to a user, so a size that holds one prints as "?".
 INTERNAL_NAME = re.compile(r"\$(?:\$[\w.]+|(?:size|trips|pass|room)\d+'*|passes|rows|round|threads)")
 
@@ -57,12 +60,13 @@ class Expr:
     `weight` counts the atoms in it as it would be written out, with those inside calls.
     """
 
-    __slots__ = ("__weakref__", "cached_bounds", "cached_key", "symbols", "terms", "weight")
+    __slots__ = ("__weakref__", "cached_bounds", "cached_key", "cached_samples", "symbols", "terms", "weight")
     terms: Terms
     symbols: frozenset[Symbol]
     weight: int
     cached_bounds: tuple[float, float] | None
     cached_key: str
+    cached_samples: tuple[int, ...] | None
 
     @property
     def key(self) -> str:
@@ -140,6 +144,7 @@ class Atom(Expr):
     def _made(cls, key: str, weight: int) -> Self:
         atom = object.__new__(cls)
         atom.terms, atom.weight, atom.cached_bounds, atom.cached_key = {(atom,): 1}, weight, None, _shortened(key)
+        atom.cached_samples = None
         return atom
 
 
@@ -174,7 +179,10 @@ class Call(Atom):
         call: Call | None = _interned.get((function, args))
         if call is not None:
             return call
-        call = cls._made(f"{function}({','.join(map(_key, args))})", 1 + sum(map(weight_of, args)))
+        # Divisions of divisions merge, and their divisors would outgrow 64 bits.
+        is_huge = function == "floordiv" and isinstance(args[1], int) and args[1] > _MAX_DIVISOR
+        weight = sum(map(weight_of, args), _MAX_WEIGHT if is_huge else 1)
+        call = cls._made(f"{function}({','.join(map(_key, args))})", weight)
         call.function, call.args, call.symbols = function, args, symbols_of(*args)
         return _intern((function, args), call)
 
@@ -193,6 +201,11 @@ def symbols_of(*dims: Dim) -> frozenset[Symbol]:
 
 def weight_of(dim: Dim) -> int:
     return dim.weight if isinstance(dim, Expr) else 0
+
+
+def is_short(dim: Dim) -> bool:
+    """Whether it may be built on. Whatever makes sizes of sizes must stop where they are not."""
+    return not isinstance(dim, Expr) or (dim.weight <= _MAX_WEIGHT and len(dim.terms) <= _MAX_TERMS)
 
 
 def symbols_in(item: object) -> Iterator[Symbol]:
@@ -252,7 +265,7 @@ def from_terms(terms: Terms) -> Dim:
     expr, atoms = object.__new__(Expr), [atom for monomial in terms for atom in monomial]
     expr.terms = {monomial: terms[monomial] for monomial in sorted(terms, key=_monomial_order)}
     expr.symbols, expr.weight = frozenset().union(*map(_atom_symbols, atoms)), sum(map(_atom_weight, atoms))
-    expr.cached_bounds, expr.cached_key = None, ""
+    expr.cached_bounds, expr.cached_key, expr.cached_samples = None, "", None
     return _intern(identity, expr)
 
 
@@ -332,16 +345,19 @@ FUNCTIONS: dict[str, Callable[..., Dim]] = {
 }
 
 
-def substitute(dim: Dim, values: Mapping[Symbol, Dim]) -> Dim:
+def substitute(dim: Dim, values: Mapping[Symbol, Dim], done: dict[Dim, Dim] | None = None) -> Dim:
     if isinstance(dim, int) or values.keys().isdisjoint(dim.symbols):
         return dim
     if isinstance(dim, Symbol):
         return values[dim]
+    done = {} if done is None else done
     if isinstance(dim, Call):
-        return FUNCTIONS[dim.function](*(substitute(arg, values) for arg in dim.args))
+        if dim not in done:
+            done[dim] = FUNCTIONS[dim.function](*[substitute(arg, values, done) for arg in dim.args])
+        return done[dim]
     terms: Terms = {}
     for monomial, coefficient in dim.terms.items():
-        factors = [substitute(atom, values) for atom in monomial]
+        factors = [substitute(atom, values, done) for atom in monomial]
         _accumulate(terms, factors[0] if len(factors) == 1 else product(factors), coefficient)
     return from_terms(terms)
 
@@ -397,31 +413,36 @@ def bounds(dim: Dim) -> tuple[float, float]:
     return dim.cached_bounds
 
 
-def at_most(a: Dim, b: Dim) -> bool:
+def at_most(a: Dim, b: Dim, through_division: bool = True) -> bool:
     """Whether a <= b is proven. False means unknown."""
     (a_low, a_high), (b_low, b_high) = bounds(a), bounds(b)
-    return a_high <= b_low or (a_low <= b_high and _is_nonnegative(b - a, 4))
+    if a_high <= b_low or a_low > b_high or any(map(gt, _samples(a), _samples(b))):
+        return a_high <= b_low
+    gap = b - a
+    return _is_nonnegative(gap, _DEPTH if weight_of(gap) <= _MAX_WEIGHT_SEARCHED else 2, through_division)
 
 
-def to_json(dim: Dim) -> Any:
+def to_json(dim: Dim, part: Callable[[Dim], Any] | None = None) -> Any:
+    """`part` writes the dims inside it, if they are not to be nested."""
+    part = part or to_json
     if isinstance(dim, int):
         return dim
     if isinstance(dim, Symbol):
-        return ["symbol", dim.name, dim.low, None if dim.high is None else to_json(dim.high)]
+        return ["symbol", dim.name, dim.low, None if dim.high is None else part(dim.high)]
     if isinstance(dim, Call):
-        return [dim.function, *map(to_json, dim.args)]
-    return ["sum", *([c, *map(to_json, monomial)] for monomial, c in dim.terms.items())]
+        return [dim.function, *map(part, dim.args)]
+    return ["sum", *([c, *map(part, monomial)] for monomial, c in dim.terms.items())]
 
 
-def from_json(data: Any) -> Dim:
+def from_json(data: Any, part: Callable[[Any], Dim] | None = None) -> Dim:
     if isinstance(data, int):
         return data
-    kind, *rest = data
+    part, (kind, *rest) = part or from_json, data
     if kind == "symbol":
-        return Symbol(rest[0], rest[1], None if rest[2] is None else from_json(rest[2]))
+        return Symbol(rest[0], rest[1], None if rest[2] is None else part(rest[2]))
     if kind == "sum":
-        return from_terms({cast(Monomial, tuple(sorted(map(from_json, xs), key=_key))): c for c, *xs in rest})
-    return Call(kind, tuple(map(from_json, rest)))  # it was simplified before it was written
+        return from_terms({cast(Monomial, tuple(sorted(map(part, xs), key=_key))): c for c, *xs in rest})
+    return Call(kind, tuple(map(part, rest)))  # it was simplified before it was written
 
 
 _atom_key, _atom_symbols, _atom_weight = attrgetter("cached_key"), attrgetter("symbols"), attrgetter("weight")
@@ -508,9 +529,11 @@ def _long_division(a: Dim, b: Dim) -> tuple[Dim, Dim]:
 
 
 def _divide_rest(a: Dim, b: Dim) -> Dim:
-    if a == 0 or (at_most(0, a) and at_most(a + 1, b)):
+    # The types in a stored graph must be inferred as they were, so this proves no more than it ever did.
+    proven = partial(at_most, through_division=False)
+    if a == 0 or (proven(0, a) and proven(a + 1, b)):
         return 0
-    if len(terms_of(b)) == 1 and at_most(0, b):
+    if len(terms_of(b)) == 1 and proven(0, b):
         ((factors, divisor),) = terms_of(b).items()
         # (g*x + y) // (g*n) is x // n while 0 <= y < g.
         for monomial, coefficient in terms_of(a).items():
@@ -518,13 +541,13 @@ def _divide_rest(a: Dim, b: Dim) -> Dim:
             common = from_terms({shared: math.gcd(coefficient, divisor)})
             if common != 1 and common != b:
                 x, y = _long_division(a, common)
-                if x != 0 and at_most(0, common) and (y == 0 or (at_most(0, y) and at_most(y + 1, common))):
+                if x != 0 and proven(0, common) and (y == 0 or (proven(0, y) and proven(y + 1, common))):
                     return floordiv(x, floordiv(b, common))
         offset = terms_of(a).get((), 0)
         inner = a - offset
         if isinstance(inner, Call) and inner.function == "floordiv":
             numerator, denominator = inner.args
-            if at_most(1 if offset else 0, denominator):
+            if proven(1 if offset else 0, denominator):
                 return floordiv(numerator + offset * denominator, denominator * b)
     return Call("floordiv", (a, b))
 
@@ -573,10 +596,12 @@ def _find_bounds(dim: Expr) -> tuple[float, float]:
 
 
 @lru_cache(maxsize=_MEMO_SIZE)
-def _is_nonnegative(dim: Dim, depth: int) -> bool:
+def _is_nonnegative(dim: Dim, depth: int, through_division: bool) -> bool:
     low, high = bounds(dim)
     if low >= 0 or high < 0 or depth == 0 or len(terms_of(dim)) > _MAX_TERMS_SEARCHED:
         return low >= 0
+    if min(_samples(dim), default=0) < 0:
+        return False
     # Move one atom to a symbolic bound, in the direction that makes the whole smaller.
     for monomial, coefficient in terms_of(dim).items():
         for position, atom in enumerate(monomial):
@@ -585,9 +610,34 @@ def _is_nonnegative(dim: Dim, depth: int) -> bool:
                 factor = from_terms({monomial[:position] + monomial[position + 1 :]: coefficient})
                 least, most = bounds(factor)
                 for limit in upper if most <= 0 else lower if least >= 0 else ():
-                    if _is_nonnegative(dot((dim, factor, factor), (1, limit, -atom)), depth - 1):
+                    if _is_nonnegative(dot((dim, factor, factor), (1, limit, -atom)), depth - 1, through_division):
                         return True
+    # k * (a // k) is from a - k + 1 to a, which bounds a remainder. The outermost division goes first.
+    divisions = [(x[0], c) for x, c in terms_of(dim).items() if len(x) == 1 and _is_call(x[0], "floordiv")]
+    if divisions and through_division:
+        atom, c = max(divisions, key=lambda term: term[0].weight)
+        a, k = cast(Call, atom).args
+        if isinstance(k, int):
+            return _is_nonnegative(dot((dim, atom, a - (k - 1) * (c > 0), k - 1), (k, -c * k, c, 1)), depth - 1, True)
     return False
+
+
+def _samples(dim: Dim) -> tuple[int, ...]:
+    """Its values at a few points within the symbols' bounds, which refute most false claims without a search."""
+    if isinstance(dim, int):
+        return dim, dim, dim
+    if dim.cached_samples is None:
+        if isinstance(dim, Symbol):
+            low, mixed = -3 if dim.low is None else dim.low, zlib.crc32(dim.cached_key.encode())
+            highs = (low + 1000 + mixed % 1000,) * 3 if dim.high is None else _samples(dim.high)
+            chosen = tuple(map(min, highs, (low + (dim.high is None), math.inf, low + mixed % 97)))
+            dim.cached_samples = cast(tuple[int, ...], chosen) if min(highs, default=low) >= low else ()
+        elif isinstance(dim, Call):
+            dim.cached_samples = tuple(map(_ON_INTS[dim.function], *map(_samples, dim.args)))
+        else:
+            terms = (map(math.prod, zip((c, c, c), *map(_samples, atoms))) for atoms, c in dim.terms.items())
+            dim.cached_samples = tuple(map(sum, zip(*terms)))
+    return dim.cached_samples
 
 
 def _symbolic_limits(atom: Atom, function: str) -> Shape:

@@ -255,7 +255,7 @@ def _is_small(x: TensorType) -> bool:
 def _is_simple(dim: Dim) -> bool:
     """Far from overflow, and short: repeated products would otherwise grow without end."""
     terms = dim.terms if isinstance(dim, Expr) else {}
-    return len(terms) <= 32 and all(len(monomial) <= 8 and abs(c) < 1 << 48 for monomial, c in terms.items())
+    return dims.is_short(dim) and all(len(monomial) <= 8 and abs(c) < 1 << 48 for monomial, c in terms.items())
 
 
 def _ratio_of(number: float) -> _Ratio | None:

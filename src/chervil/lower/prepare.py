@@ -3,14 +3,16 @@
 from collections.abc import Callable, Hashable
 from dataclasses import replace
 from functools import partial
-from typing import TypeAlias
+from typing import ClassVar, TypeAlias
 
 import numpy as np
 
+from chervil.frozen import frozen
 from chervil.ir import build, ops
 from chervil.ir.composites import Attention
+from chervil.ir.dims import Dim, Symbol
 from chervil.ir.dtypes import Array
-from chervil.ir.graph import Graph, Node, Value, originating
+from chervil.ir.graph import Graph, Node, Op, TensorType, Value, originating
 from chervil.ir.launch import RunKernel
 from chervil.ir.rewrite import Rewriter, map_regions, rebuild_value, with_inputs
 from chervil.ir.target import Target
@@ -22,6 +24,22 @@ from chervil.lower.select.cpu_fallback import OnCpu
 Packer: TypeAlias = Callable[[Value], Array | None]
 
 
+@frozen
+class Define(Op):
+    """A `ReadSize` of an expression, which the plan computes without a kernel."""
+
+    symbol: Symbol
+    size: Dim
+    is_effect: ClassVar[bool] = True
+
+    def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:
+        return ()
+
+    @property
+    def binds(self) -> tuple[Symbol, ...]:
+        return (self.symbol,)
+
+
 def prepare(graph: Graph, target: Target, pack: Packer = weights.constant_of) -> Graph:
     schedules, rewriter, merger = schedules_for(target), Rewriter(), _Merger(pack)
     for node in graph.nodes:
@@ -30,7 +48,9 @@ def prepare(graph: Graph, target: Target, pack: Packer = weights.constant_of) ->
             for position in node.op.written if isinstance(node.op, RunKernel) else ():
                 inputs[position] = views.stored(inputs[position])
             selected = None if node.op.is_effect or not inputs else _select(node, inputs, schedules)
-        if selected is None:
+        if isinstance(node.op, ops.ReadSize) and isinstance(inputs[0].op, ops.Sizes):
+            rewriter.effects.append(Node(Define(node.op.symbol, *inputs[0].op.elements), (), node.origin))
+        elif selected is None:
             inside = schedules.host if isinstance(node.op, OnCpu) else target
             op = map_regions(node.op, partial(prepare, target=inside, pack=pack))
             rewriter.add(merger.keep(with_inputs(node, tuple(inputs), op)), node.outputs)

@@ -11,11 +11,13 @@ _MAX_BUCKET = 1 << 24
 
 def estimate(dim: Dim) -> int:
     """The value at each bucket's capacity, and at a typical size for other symbols."""
+    if isinstance(dim, int):
+        return dim
     guesses = {}
     for symbol in dims.symbols_of(dim):
         low, high = dims.bounds(symbol)
         guesses[symbol] = int(high if high <= _MAX_BUCKET else max(low, _TYPICAL_SIZE))
-    return dims.evaluate(dim, guesses)
+    return dims.evaluate(dim, guesses, {}, dims.symbols_of(dim))
 
 
 def capacity(dim: Dim) -> Dim:

@@ -29,11 +29,11 @@ def drop_whole_slice(root: Value, x: Value, starts: Shape, steps: tuple[int, ...
 @rule(Slice(Slice(x, inner_starts, inner_steps), starts, steps))
 def merge_slices(
     root: Value, x: Value, inner_starts: Shape, inner_steps: tuple[int, ...], starts: Shape, steps: tuple[int, ...]
-) -> Value:
+) -> Value | None:
     """Two slices are one."""
     starts = tuple(first + step * start for first, step, start in zip(inner_starts, inner_steps, starts))
     steps = tuple(1 if count == 1 else a * b for a, b, count in zip(inner_steps, steps, root.shape))
-    return build.apply(ops.Slice(starts, steps, root.shape), x)
+    return build.apply(ops.Slice(starts, steps, root.shape), x) if all(map(dims.is_short, starts)) else None
 
 
 @rule(Slice(Transpose(x, perm)))

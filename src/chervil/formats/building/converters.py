@@ -13,6 +13,7 @@ import numpy as np
 
 from chervil.errors import ChervilError, ModelError
 from chervil.formats.building.common import axis_of, widen
+from chervil.formats.building.long_sizes import with_short_sizes
 from chervil.formats.building.region import Region
 from chervil.formats.building.unranked import elements_of
 from chervil.frozen import frozen
@@ -101,7 +102,8 @@ class NodeCall:
         except self.invalid_node_errors as error:
             types = ", ".join(str(elements_of(x).type) for x in operands if isinstance(x, Value))
             raise TypeMismatch(f"its attributes do not fit its inputs {types} ({error})") from error
-        return list(found) if isinstance(found, Iterable) else [found]
+        results = found if isinstance(found, Iterable) else [found]
+        return [with_short_sizes(self.region, x) if type(x) is Value else x for x in results]
 
 
 def optional(operands: Sequence[Value | None], count: int) -> list[Value | None]:

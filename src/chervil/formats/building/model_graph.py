@@ -49,6 +49,7 @@ def top_region(signature: Signature, inputs: Mapping[str, Value], speculates: bo
     region.sources.observed = signature.observed if speculates else None
     region.sources.inputs.update(inputs.values())
     region.sources.symbols.update(dims.symbols_of(*(size for x in inputs.values() for size in x.shape)))
+    region.sources.names.update(symbol.name for symbol in region.sources.symbols)
     return region
 
 

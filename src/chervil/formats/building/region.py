@@ -61,7 +61,8 @@ class Sources:
     """What the regions of one model share: where each value comes from, and running counts."""
 
     inputs: set[Value] = field(default_factory=set)
-    symbols: set[Symbol] = field(default_factory=set)  # of the signature
+    symbols: set[Symbol] = field(default_factory=set)  # of the signature, and those that name sizes made of them
+    names: set[str] = field(default_factory=set)  # of the signature's symbols
     outer: dict[Value, Value] = field(default_factory=dict)  # what a region's captured input stands for
     read: dict[Symbol, Value] = field(default_factory=dict)
     contents: dict[Value, Contents] = field(default_factory=dict)  # of each sequence and optional
@@ -82,6 +83,7 @@ class Region:
         self.effects: list[Node] = []
         self.captured: dict[Value, Value] = {}  # from the parent's value to the input that stands for it
         self.counts: dict[Value, Dim] = {}  # how many elements of a mask are true
+        self.names: dict[Dim, Symbol] = {}
         self.folder = Folder(self._require)
         self.members: dict[Value, Sequence[Value]] = {}  # of sequences that are placeholders, until `stored`
         self.cases: Cases | None = None  # while `dispatch` converts a node here
@@ -148,12 +150,12 @@ class Region:
             self._stored[value] = self.holding(made, self.sources.contents[value])
         return self._stored.get(value, value)
 
-    def fresh(self, hint: str, low: int | None = 0) -> Symbol:
+    def fresh(self, hint: str, low: int | None = 0, high: int | None = None) -> Symbol:
         while True:
             self.sources.count += 1
             name = f"${hint}{self.sources.count}"
-            if all(symbol.name != name for symbol in self.sources.symbols):
-                return Symbol(name, low)
+            if name not in self.sources.names:
+                return Symbol(name, low, high)
 
     def capture(self, outer: Value) -> Value:
         """The parent's value as this region sees it. Constants and sizes are made again, so that they still fold."""
@@ -231,10 +233,18 @@ class Region:
         return self.sizes(build.reshape(value, ()), what, signed)[0]
 
     def named(self, size: Dim) -> Symbol:
-        """A fresh symbol with this value, which keeps the products of long expressions short."""
-        self.effect(ops.ReadSize(symbol := self.fresh("size")), value := build.sizes([size], ()))
-        self.sources.read[symbol] = value
-        return symbol
+        """A symbol with this value, which is not negative. It keeps the expressions that are built on it short."""
+        region: Region | None = self
+        while region and size not in region.names:
+            region = region.parent
+        if region is None:
+            low, high = dims.bounds(size)
+            symbol = self.fresh("size", int(max(low, 0)), None if math.isinf(high) else int(high))
+            if self.parent is None and not self.is_from_data(size):
+                self.sources.symbols.add(symbol)
+            self.effect(ops.ReadSize(symbol), value := build.sizes([size], ()))
+            self.sources.read[symbol], self.names[size] = value, symbol
+        return (region or self).names[size]
 
     def constant(self, value: Value, what: str) -> Array:
         """The content. Integers from data are chosen, as by `choose`."""

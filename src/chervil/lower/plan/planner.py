@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import takewhile
 
 from chervil.ir import control, dims, ops, plan
 from chervil.ir.dims import Dim, Symbol
@@ -18,6 +19,7 @@ from chervil.lower.codegen.elements import Scratch
 from chervil.lower.fusion import Fusion, fuse
 from chervil.lower.plan.memory import Buffers
 from chervil.lower.plan.scheduler import Scheduler
+from chervil.lower.prepare import Define
 from chervil.lower.schedules.context import KernelCall
 from chervil.lower.schedules.kinds import schedules_for
 from chervil.lower.select.cpu_fallback import OnCpu
@@ -40,7 +42,12 @@ class Planner:
         self.buffers = Buffers(keeps_sizes=not self.schedules.has_one_arena, reuses=not separate_buffers)
         self.kernels: dict[str, Kernel] = outer.kernels if outer else {}
         self.setup: dict[Check, None] = {}
-        self.given = dims.symbols_of(THREADS, *(size for value in graph.inputs for size in value.shape))
+        self.given = set(dims.symbols_of(THREADS, *(size for value in graph.inputs for size in value.shape)))
+        self.defined: dict[Node, plan.Assign] = {}  # in the setup
+        for node in takewhile(lambda node: not node.speculates, graph.effects):
+            if isinstance(node.op, Define) and self.is_given(node.op.size):
+                self.defined[node] = plan.Assign((node.op.symbol,), (node.op.size,))
+                self.given.add(node.op.symbol)
         self.constants: list[Array] = outer.constants if outer else []
         self._constant_buffers: dict[Node, int] = {}
         self._symbols = 0
@@ -65,7 +72,7 @@ class Planner:
             tuple(Port(name, x.type, region.places[x]) for name, x in zip(names, graph.outputs)),
             buffers,
             tuple(self.constants),
-            (*self.setup, *offsets),
+            (*self.defined.values(), *self.setup, *offsets),
             arena_bytes,
             tuple(region.steps),
         )
@@ -187,6 +194,11 @@ class _Region:
                 self.steps.append(plan.Read(unchecked, operands[0], 8))
                 self._check([replace(check, origin=node.origin) for check in ops.bounds_checks(unchecked, symbol)])
                 self.steps.append(plan.Assign((symbol,), (unchecked,)))
+            case Define(symbol, size):
+                checks = (x for x in ops.bounds_checks(size, symbol) if not x.decided())
+                self._check([replace(check, origin=node.origin) for check in checks])
+                if node not in planner.defined:
+                    self.steps.append(plan.Assign((symbol,), (size,)))
             case control.If() as op:
                 self._branch(node, op, operands)
             case control.Loop() as op:

@@ -24,25 +24,31 @@ _CLASSES = {x.__name__: x for x in (*vars(plan).values(), TensorInfo) if isinsta
 
 def encode(value: Any) -> tuple[Any, list[Any]]:
     """JSON for nested tuples and dataclasses, and a table of the expressions in them, each of which stands once."""
-    table: dict[dims.Expr, int] = {}
+    numbers: dict[dims.Expr, int] = {}
+    table: list[Any] = []
 
     def visit(x: Any) -> Any:
+        if type(x) in (int, str):
+            return x
         if isinstance(x, dims.Expr):
-            return {"dim": table.setdefault(x, len(table))}
+            if x not in numbers:
+                table.append(dims.to_json(x, visit))
+                numbers[x] = len(numbers)
+            return {"dim": numbers[x]}
         if isinstance(x, np.dtype):
-            return {"dtype": x.name}
+            return {"dtype": dtypes.name_of(x)}
         if isinstance(x, tuple | list):
             return [visit(item) for item in x]
         if is_dataclass(x):
             return {type(x).__name__: [visit(getattr(x, field.name)) for field in fields(x)]}
         return x.item() if isinstance(x, np.generic) else x
 
-    return visit(value), [dims.to_json(dim) for dim in table]
+    return visit(value), table
 
 
 def decode(encoded: Any) -> Any:
     data, expressions = encoded
-    table = [dims.from_json(expression) for expression in expressions]
+    table: list[dims.Dim] = []
 
     def visit(x: Any) -> Any:
         if type(x) is list:
@@ -54,6 +60,8 @@ def decode(encoded: Any) -> Any:
             return table[content]
         return dtypes.from_name(content) if kind == "dtype" else _CLASSES[kind](*visit(content))
 
+    for expression in expressions:
+        table.append(dims.from_json(expression, visit))
     return visit(data)
 
 
