@@ -8,6 +8,7 @@ import numpy as np
 from chervil.devices.device import Capabilities, Device, Hardware
 from chervil.devices.executable import host_launch
 from chervil.errors import UnsupportedError
+from chervil.frozen import frozen
 from chervil.ir import ops
 from chervil.ir.plan import Plan, Port
 from chervil.ir.target import Target
@@ -18,7 +19,7 @@ FUNCTIONS = {"matmul": np.matmul, "add": np.add, "max": np.maximum}
 executed = []
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class ToyTarget(Target):
     kind = "toy"
 

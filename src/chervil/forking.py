@@ -2,11 +2,13 @@
 
 import os
 import sys
+import time
 from collections.abc import Callable
-from importlib import import_module
 from typing import Any, Generic, TypeVar
 
 _T = TypeVar("_T")
+_LAZY_PACKAGES = ("chervil", "llvmlite", "ml_dtypes", "onnx")
+_MAX_WAIT_SECONDS = 5
 
 
 def at_fork(**handlers: Callable[[], object]) -> None:
@@ -29,13 +31,13 @@ class cached_property(Generic[_T]):
 
 
 def _finish_imports() -> None:
-    """The compiler is imported on first use, and a module's lock is held meanwhile. Importing it waits for that."""
-    finished: set[str] = set()
-    while names := {name for name in list(sys.modules) if name.startswith("chervil.")} - finished:
-        for name in names:
-            if sys.modules.get(name) is not None:
-                import_module(name)
-        finished |= names
+    """The compiler is imported on first use, and a module's lock is held meanwhile.
+
+    The wait is bounded, since that import may need a lock that another library has already taken for the fork.
+    """
+    deadline, locks = time.monotonic() + _MAX_WAIT_SECONDS, vars(sys.modules["_frozen_importlib"])["_module_locks"]
+    while any(name.partition(".")[0] in _LAZY_PACKAGES for name in list(locks)) and time.monotonic() < deadline:
+        time.sleep(0.001)
 
 
 at_fork(before=_finish_imports)

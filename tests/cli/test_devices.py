@@ -144,7 +144,7 @@ def test_tune_is_saved(gpu, model, cli, report, monkeypatch):
 def test_verify_allows_a_gpu_more(gpu, model, report, monkeypatch, tmp_path):
     from chervil.formats import onnx
 
-    def misread(source):
+    def misread(source, read=None):
         data = bytes(source.main.read()).replace(np.float32(3).tobytes(), np.float32(3.001).tobytes())
         return onnx.read_model(data, lambda location: b"", source.label)
 

@@ -70,7 +70,7 @@ def test_a_rule_that_opens_the_way_is_named_too(model, cli, broken_rule):
 def test_a_faulty_operator_is_not_blamed_on_a_rule(model, cli, monkeypatch):
     from chervil.formats import onnx
 
-    def misread(source):
+    def misread(source, read=None):
         return onnx.read_model(bytes(source.main.read()).replace(b"Sin", b"Cos"), lambda location: b"", source.label)
 
     model(CHAIN)

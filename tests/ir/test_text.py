@@ -6,6 +6,7 @@ import pytest
 from random_graphs import SIZES, random_graph
 
 from chervil.errors import ModelError
+from chervil.formats.files import Blob
 from chervil.formats.graph import read_graph, write_graph
 from chervil.formats.model import Signature
 from chervil.ir import build, dims, dtypes, ops
@@ -72,8 +73,8 @@ def test_objects_are_written_out():
     words = np.array([["", 'a "b"\n'], ["é\ud800", "1"]] * 9, object)
     nested = np.fromiter([None, (np.float32([1, 2]), np.arange(40))], object)
     graph = Graph((), tuple(map(build.constant, (words, nested, np.array("alone", object), words[:0]))))
-    data, files = write_graph(graph)
-    copy = read_graph(memoryview(data), lambda name: memoryview(files[name])).graph(Signature({}))
+    data, arrays = write_graph(graph)
+    copy = read_graph(memoryview(data), lambda name: Blob.of_arrays(arrays).read()).graph(Signature({}))
     assert [x.type for x in copy.outputs] == [x.type for x in graph.outputs]
     np.testing.assert_equal([x.op.array.tolist() for x in copy.outputs], [x.op.array.tolist() for x in graph.outputs])
 

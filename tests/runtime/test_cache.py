@@ -39,6 +39,10 @@ def compilations_in(output):
     return int(count)
 
 
+def kernel_files(folder):
+    return [path for path in folder.iterdir() if b'\n{"code": ' in path.read_bytes()]
+
+
 def size_of(folder):
     return sum(path.stat().st_size for path in folder.iterdir())
 
@@ -79,23 +83,24 @@ def test_a_model_with_the_same_size_and_time_misses(tmp_path):
     agrees(chervil.compile(path), dense(seed=2), x=X)
 
 
-def test_a_warm_start_imports_no_part_of_the_compiler(tmp_path):
+def test_a_cold_start_imports_only_the_compiler_and_a_warm_one_not_even_that(tmp_path):
     code = """
         chervil.compile(sys.argv[1]).run({"x": np.ones((3, 128), "f")})
         chervil.compile(sys.argv[1], buckets="pow2").run({"x": np.ones((3, 128), "f")})
         chervil.compile(sys.argv[2]).run({"x": np.ones((2, 3, 4), "f"), "axes": [1]})
-        heavy = "onnx chervil.passes chervil.lower chervil.ir.target.gpu filelock rich typer huggingface_hub".split()
+        heavy = "onnx ml_dtypes google.protobuf filelock rich typer huggingface_hub".split()
+        heavy += "chervil.passes chervil.lower chervil.ir.target.gpu".split()
         print(*(name for name in heavy if name in sys.modules))
     """
     paths = written(dense(), tmp_path / "dense.onnx"), written(summing(), tmp_path / "summing.onnx")
-    assert python(code, *paths).startswith("onnx chervil.passes chervil.lower")
+    assert python(code, *paths) == "chervil.passes chervil.lower"
     assert python(code, *paths) == ""
 
 
 @pytest.mark.parametrize("damage", ["flipped", "cut", "emptied", "removed", "swapped"])
 def test_a_damaged_file_is_rebuilt(cache, damage):
     compiled()
-    files = {path: path.read_bytes() for path in sorted(cache.iterdir())}
+    files = {path: path.read_bytes() for path in sorted(cache.iterdir()) if path not in kernel_files(cache)}
     assert len(files) >= 4
     for path, data in files.items():
         middle = len(data) // 2

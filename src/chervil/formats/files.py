@@ -26,11 +26,8 @@ _CHUNK = 1 << 18
 _MAX_IN_MEMORY = 4 << 20
 
 
-def digest_of(*parts: Bytes) -> str:
-    hasher = blake3()
-    for part in parts:
-        hasher.update(part)
-    return hasher.hexdigest()
+def digest_of(data: Bytes) -> str:
+    return blake3(data).hexdigest()
 
 
 def bytes_of(array: Array) -> memoryview:
@@ -132,7 +129,7 @@ def stamp(status: os.stat_result) -> tuple[int, ...]:
 class Blob:
     """Bytes in memory or in a file. Each read checks them, so a file that has changed is never taken for the old."""
 
-    place: bytes | OpenFile | Path | tuple[Array, ...]  # arrays lie one after the other
+    place: bytes | OpenFile | Path | tuple[Array, ...]
     size: int
     digest: str
     offset: int = 0
@@ -143,17 +140,29 @@ class Blob:
         return cls(file, file.status.st_size, file.digest(0, file.status.st_size), is_checked=True)
 
     @classmethod
-    def of_bytes(cls, *parts: Bytes) -> Blob:
-        """Large data goes to an unnamed file, if the disk has space for one."""
-        size, digest = sum(map(len, parts)), digest_of(*parts)
-        if size > _MAX_IN_MEMORY:
+    def of_bytes(cls, data: Bytes) -> Blob:
+        return cls.of_arrays((np.frombuffer(data, np.uint8),)).stored()
+
+    @classmethod
+    def of_arrays(cls, arrays: tuple[Array, ...]) -> Blob:
+        """Their bytes one after the other, without a copy."""
+        hasher = blake3()
+        for array in arrays:
+            hasher.update(bytes_of(array))
+        return cls(arrays, sum(array.nbytes for array in arrays), hasher.hexdigest())
+
+    def stored(self) -> Blob:
+        """Without its arrays. Large data goes to an unnamed file, if the disk has space for one."""
+        if isinstance(self.place, tuple) and self.size > _MAX_IN_MEMORY:
             import tempfile
 
             with suppress(OSError), tempfile.TemporaryFile() as file:
-                file.writelines(parts)
+                file.writelines(map(bytes_of, self.place))
                 file.flush()
-                return cls(OpenFile(os.dup(file.fileno()), None), size, digest, is_checked=True)
-        return cls(b"".join(parts), size, digest)
+                return Blob(OpenFile(os.dup(file.fileno()), None), self.size, self.digest, is_checked=True)
+        return (
+            Blob(b"".join(map(bytes_of, self.place)), self.size, self.digest) if isinstance(self.place, tuple) else self
+        )
 
     @property
     def path(self) -> Path | None:

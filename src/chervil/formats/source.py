@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from chervil.errors import ModelError, UnsupportedError
 from chervil.formats.chv import Archive, has_magic
 from chervil.formats.detect import HEAD_BYTES, format_of, main_file
-from chervil.formats.files import Blob, OpenFile, bytes_of, digest_of, exists
+from chervil.formats.files import Blob, OpenFile, digest_of, exists
 from chervil.formats.hub import HubFile
 from chervil.formats.model import Model
 from chervil.ir.graph import Graph
@@ -57,6 +57,10 @@ class Source:
     path: Path | None = None
     locate: Callable[[str], Path] | None = None
     signature: str = ""  # the one that was asked for, in a format that may hold several
+    original: weakref.ref[Graph] | None = None  # what `main` describes, for as long as the caller holds it
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"original": None}
 
     @property
     def kind(self) -> str:
@@ -79,9 +83,10 @@ class Source:
             reader: Reader = partial(found, signature=self.signature) if self.signature else found
             return reader(read(self.main), read_external, self.label)
         if self.format == "graph":
-            from chervil.formats.graph import read_graph
+            from chervil.formats.graph import GraphModel, read_graph
 
-            return read_graph(read(self.main), read_external)
+            graph = self.original and self.original()
+            return GraphModel(graph) if graph else read_graph(read(self.main), read_external)
         raise UnsupportedError(f"{self.label} holds a model in the format {self.format!r}, which this release lacks")
 
     def attach(self, locations: Iterable[str]) -> None:
@@ -120,34 +125,6 @@ class Source:
         return self.external[location]
 
 
-class _GraphSource(Source):
-    """While the caller holds the graph it is compiled as it is, and its text only names it in the cache.
-
-    After that its arrays move to a file, so that the engine does not keep a second copy of the weights in memory.
-    """
-
-    def __init__(self, graph: Graph) -> None:
-        from chervil.formats.graph import write_graph
-
-        text, arrays = write_graph(graph)
-        blob = Blob(arrays, sum(x.nbytes for x in arrays), digest_of(*map(bytes_of, arrays)))
-        super().__init__("graph", "the graph", Blob.of_bytes(text), {"arrays": blob})
-        self._graph = weakref.ref(graph, partial(_move_to_file, weakref.ref(self)))
-
-    def model(self, read: Callable[[Blob], memoryview] = Blob.read) -> Model:
-        from chervil.formats.graph import GraphModel
-
-        return super().model(read) if (graph := self._graph()) is None else GraphModel(graph)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Source, (self.format, self.label, self.main, self.external)
-
-
-def _move_to_file(reference: weakref.ref[_GraphSource], graph: object) -> None:
-    if (source := reference()) and isinstance(arrays := source.external["arrays"].place, tuple):
-        source.external["arrays"] = Blob.of_bytes(*map(bytes_of, arrays))
-
-
 def open_source(model: ModelLike) -> Source:
     """A path may end in #SIGNATURE, unless a file has that whole name."""
     path, _, signature = (os.fsdecode(model) if isinstance(model, str | os.PathLike) else "").rpartition("#")
@@ -170,7 +147,7 @@ def _open(model: ModelLike) -> Source:
         data = bytes(model)
         return Source(format_of(data[:HEAD_BYTES], "the model"), "the model", Blob.of_bytes(data))
     if isinstance(model, Graph):
-        return _GraphSource(model)
+        return _from_graph(model)
     if "onnx" in sys.modules and isinstance(model, sys.modules["onnx"].ModelProto):
         try:
             data = model.SerializeToString()
@@ -178,6 +155,21 @@ def _open(model: ModelLike) -> Source:
             raise ModelError(f"cannot serialise the model ({error}); save it with external data instead") from None
         return Source("onnx", "the model", Blob.of_bytes(data))
     raise ModelError(f"expected a path, bytes, an onnx.ModelProto or a Graph, but got {type(model).__name__}")
+
+
+def _from_graph(graph: Graph) -> Source:
+    """The graph is compiled as it is, and its text only names it in the cache.
+
+    When the caller drops it, its arrays move to a file, so that the engine holds the weights in memory only once.
+    """
+    from chervil.formats.graph import write_graph
+
+    def move_to_file(_: object) -> None:
+        external["arrays"] = external["arrays"].stored()
+
+    text, arrays = write_graph(graph)
+    external = {"arrays": Blob.of_arrays(arrays)}
+    return Source("graph", "the graph", Blob.of_bytes(text), external, original=weakref.ref(graph, move_to_file))
 
 
 def _from_file(path: Path, label: str, locate: Callable[[str], Path], has: Callable[[str], bool]) -> Source:

@@ -28,7 +28,7 @@ Terms: TypeAlias = "dict[Monomial, int]"
 
 _E = TypeVar("_E", bound="Expr")
 
-_MEMO_SIZE = 1 << 13
+_MEMO_SIZE = 1 << 11
 _MAX_WEIGHT, _MAX_TERMS, _MAX_DIVISOR = 256, 32, 1 << 32
 _MAX_KEY_LENGTH = 160
 # The search for a proof takes the number of atoms to the power of its depth.

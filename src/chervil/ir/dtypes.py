@@ -44,6 +44,7 @@ def name_of(dtype: DType) -> str:
     return dtype.name
 
 
+@cache
 def is_float(dtype: DType) -> bool:
     return name_of(dtype) in _FLOATS
 
@@ -52,6 +53,7 @@ def is_16_bit_float(dtype: DType) -> bool:
     return name_of(dtype) in _FLOATS[:2]
 
 
+@cache
 def is_narrow(dtype: DType) -> bool:
     return name_of(dtype) in NARROW_NAMES
 
@@ -65,6 +67,7 @@ def is_code(dtype: DType) -> bool:
     return dtype.itemsize == 1 and is_integer(compute_type(dtype))
 
 
+@cache
 def compute_type(dtype: DType) -> DType:
     """The type in which arithmetic on stored values of `dtype` is done."""
     if is_narrow(dtype) and "int" in name_of(dtype):

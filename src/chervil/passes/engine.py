@@ -1,6 +1,5 @@
 """The rewrite engine: it rebuilds a graph from its inputs up, and applies rules until none fires."""
 
-import inspect
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
@@ -55,9 +54,12 @@ def rule(pattern: Pattern) -> Callable[[Callable[..., Value | None]], Rule]:
     `parts` is all of those by name. The function returns the replacement, or None when its guards do not hold.
     """
     assert pattern.kinds(), "the outermost pattern must name an operator"
-    return lambda function: Rule(
-        function.__name__, pattern, function, frozenset(inspect.signature(function).parameters)
-    )
+
+    def make(function: Callable[..., Value | None]) -> Rule:
+        code = function.__code__
+        return Rule(function.__name__, pattern, function, frozenset(code.co_varnames[: code.co_argcount]))
+
+    return make
 
 
 def joined_origin(nodes: Iterable[Node]) -> Origin:

@@ -8,7 +8,8 @@ import re
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -40,11 +41,12 @@ def compile_object(source: str, target: CpuTarget) -> bytes:
 
 def object_job(source: str, target: CpuTarget) -> Callable[[], bytes]:
     """Parses the source, and returns the slow part, which any number of threads may run at once."""
-    return partial(_emit, _module(source, _machines.of(target)), target)
+    with _borrowed_machine(target) as machine:
+        return partial(_emit, _module(source, machine), target)
 
 
 def assembly(source: str, target: CpuTarget) -> str:
-    machine = _machines.of(target)
+    machine = _machine(target)
     return str(machine.emit_assembly(_module(source, machine)))
 
 
@@ -128,17 +130,22 @@ def _windows_c_math() -> dict[str, int]:
     return {name: ctypes.cast(library[name], ctypes.c_void_p).value or 0 for name in names}
 
 
-class _Machines(threading.local):
+@contextmanager
+def _borrowed_machine(target: CpuTarget) -> Iterator[Any]:
     """A target machine keeps tables that take milliseconds to build, and serves one thread at a time."""
-
-    def __init__(self) -> None:
-        self.of = functools.cache(_machine)
+    idle = _idle_machines.setdefault(target.triple + target.features, [])
+    try:
+        machine = idle.pop()
+    except IndexError:
+        machine = _machine(target)
+    yield machine
+    idle.append(machine)
 
 
 def _emit(module: Any, target: CpuTarget) -> bytes:
     """`emit_object` without llvmlite's lock. That guards LLVM's global context, and each module here has its own."""
-    machine, library = _machines.of(target), binding.ffi.lib
-    with binding.ffi.OutputString() as error:
+    library = binding.ffi.lib
+    with _borrowed_machine(target) as machine, binding.ffi.OutputString() as error:
         with _emitting:
             buffer = library.LLVMPY_TargetMachineEmitToMemory._cfn(machine, module, 1, error)
         if not buffer:
@@ -189,5 +196,6 @@ def _module(source: str, machine: Any) -> Any:
     return module
 
 
-_machines, _emitting, _forking = _Machines(), threading.Semaphore(_MAX_EMITTING), threading.Lock()
+_idle_machines: dict[str, list[Any]] = {}
+_emitting, _forking = threading.Semaphore(_MAX_EMITTING), threading.Lock()
 at_fork(before=_before_fork, after_in_parent=partial(_after_fork, False), after_in_child=partial(_after_fork, True))

@@ -216,8 +216,9 @@ class PlanStore:
 
 
 def _speculation(graph: Graph, variant: Variant) -> Record:
-    """Only the record of a graph that speculates has the field "observed"."""
-    return {"observed": variant.signature.observed} if any(node.speculates for node in graph.effects) else {}
+    """The field "observed" is only for a graph that speculates, or whose observations proved to be all there can be."""
+    observed = variant.signature.observed
+    return {"observed": observed} if observed or any(node.speculates for node in graph.effects) else {}
 
 
 def _growth(variant: Variant, length: Dim, caches: Sequence[tuple[int, int]]) -> InPlaceGrowth:

@@ -76,10 +76,11 @@ class Compiler(threading.local):
         return model
 
     def log(self, message: str) -> None:
-        import logging
+        if "logging" in sys.modules:  # or else no handler can be listening
+            import logging
 
-        level = logging.DEBUG if self._is_quiet else logging.INFO
-        logging.getLogger("chervil").log(level, "%s: %s", self.source.label, message)
+            level = logging.DEBUG if self._is_quiet else logging.INFO
+            logging.getLogger("chervil").log(level, "%s: %s", self.source.label, message)
 
     def graph(self, variant: Variant) -> Graph:
         graph = self.model().graph(variant.signature)
