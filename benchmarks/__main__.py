@@ -84,7 +84,7 @@ def main(arguments=None):
     parser.add_argument("--seconds", type=float, default=2, help="of timing, for each runtime and case")
     parser.add_argument("--requests", type=int, default=200, help="for ragged")
     parser.add_argument("--past", type=int, default=2048, help="tokens, for decoding")
-    parser.add_argument("--nodes", type=numbers, default=[10, 1000, 10000], help="for scaling")
+    parser.add_argument("--nodes", type=numbers, default=[10, 5000, 50000], help="for scaling")
     options = vars(parser.parse_intermixed_args(arguments))
     chosen = options.pop("measure")
     if options["folder"] and not any(options["folder"].glob("*/model.onnx")):

@@ -83,23 +83,24 @@ def ragged(settings):
 
 
 def startup(settings):
-    """From process start to first answer: with an empty cache, with a warm one, and with ONNX Runtime."""
+    """From process start to first answer, and the peak memory. Cold is with an empty cache. The best of three."""
     for case, threads in settings.each("resnet50", "mobilenetv2", "vit", "minilm", first_case=True):
-        with tempfile.TemporaryDirectory() as cache:
-            cold, *later = (seconds for seconds, _ in _starts(case, threads, cache, rounds=5))
-        warm, peer = statistics.median(later[::2]), statistics.median(later[1::2])
-        yield _row(case, threads) | {
-            "Cold, s": f"{cold:.2f}",
-            "Warm, s": f"{warm:.3f}",
-            "onnxruntime, s": f"{peer:.3f}",
-        }
+        starts = {title: [] for title in ("Cold", "Warm", *settings.peers)}
+        for _ in range(3):
+            with tempfile.TemporaryDirectory() as cache:
+                for title, found in starts.items():
+                    runtime, options = (title, {}) if title in settings.peers else ("chervil", {"cache_dir": cache})
+                    with Runner(runtime, case.model, [case.feed], threads=threads, **options) as runner:
+                        found.append((runner.start_seconds, runner.memory()[1]))
+        best = {title: min(found) for title, found in starts.items()}
+        yield _row(case, threads) | {title: f"{s:.2f} s, {size / 1e6:.0f} MB" for title, (s, size) in best.items()}
 
 
 def memory(settings):
     """Resident memory after a run, in the process that compiled the model and in one that found it in the cache."""
     for case, threads in settings.each("resnet50", "mobilenetv2", "vit", "minilm"):
         with tempfile.TemporaryDirectory() as cache:
-            resident = [size for _, size in _starts(case, threads, cache, rounds=1)]
+            resident = list(_resident(case, threads, cache))
             engine = chervil.compile(case.model, threads=threads, cache_dir=cache)
             engine.run(case.feed)
         planned = engine.stats.peak_device_bytes
@@ -177,7 +178,7 @@ def crowded(settings):
 def scaling(settings):
     """From process start to first answer with an empty cache, and the peak memory, as a graph grows."""
     feed = {"x": np.ones((2, 32), np.float32)}
-    for network, nodes in product((networks.layers, networks.tangle), settings.nodes):
+    for network, nodes in product((networks.layers, networks.tangle, networks.crops), settings.nodes):
         with tempfile.TemporaryDirectory() as folder:
             onnx.save(network(nodes), f"{folder}/model.onnx")
             with Runner("chervil", f"{folder}/model.onnx", [feed], threads=1, cache_dir=f"{folder}/cache") as runner:
@@ -280,12 +281,12 @@ def _join(runners, group):
     return False
 
 
-def _starts(case, threads, cache, rounds):
-    """The time to a first answer, and the memory then: from cold, then warm and ONNX Runtime in turn."""
+def _resident(case, threads, cache):
+    """The memory after a first answer: from cold, from warm, and with ONNX Runtime."""
     ours = ("chervil", {"cache_dir": cache})
-    for runtime, options in [ours] + [ours, ("onnxruntime", {})] * rounds:
+    for runtime, options in [ours, ours, ("onnxruntime", {})]:
         with Runner(runtime, case.model, [case.feed], threads=threads, **options) as runner:
-            yield runner.start_seconds, runner.memory()[0]
+            yield runner.memory()[0]
 
 
 def _against_generic(case, threads, settings, title, **options):

@@ -197,3 +197,15 @@ def tangle(nodes, width=32):
         values.append(getattr(net, squash)(getattr(net, join)(values[-1], net.random.choice(values[-8:]))))
     net.output("y", values[-1], ("batch", width))
     return net.model()
+
+
+def crops(nodes, width=32):
+    """Each size is computed from the one before, and mentions it twice."""
+    net = Builder()
+    x = net.input("x", ("batch", width))
+    for _ in range(nodes // 8):
+        rows = net.size(x, 0)
+        x = net.Slice(x, [0], net.Sub(rows, net.Div(rows, [4])), [0])
+        x = net.Tanh(net.Pad(x, [1, 0, 2, 0], 0.5))
+    net.output("y", x, (None, width))
+    return net.model()

@@ -40,6 +40,7 @@ def cpu_for(isa=None):
     if isa is None:
         return Cpu(native)
     target = host.target_for(isa, native.triple, native.cpu)
+    target = dataclasses.replace(target, unroll={32: 2, 64: 1}.get(target.vector_bytes, target.unroll))  # each is used
     return Cpu(
         target
         if isa in host.instruction_sets()

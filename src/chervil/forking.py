@@ -2,17 +2,17 @@
 
 import os
 import sys
-import time
+import threading
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any, Generic, TypeVar
 
 _T = TypeVar("_T")
-_LAZY_PACKAGES = ("chervil", "llvmlite", "ml_dtypes", "onnx")
-_MAX_WAIT_SECONDS = 5
+_MAX_UNLOCKED_CALLS = 64
 
 
 def at_fork(**handlers: Callable[[], object]) -> None:
-    """`os.register_at_fork`, where there is one. The `before` handlers run in reverse, so this file's is last."""
+    """`os.register_at_fork`, where there is one."""
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(**handlers)
 
@@ -30,14 +30,48 @@ class cached_property(Generic[_T]):
         return value
 
 
-def _finish_imports() -> None:
-    """The compiler is imported on first use, and a module's lock is held meanwhile.
+class _LlvmGuard:
+    """A fork waits until no other thread is inside LLVM, which has locks of its own."""
 
-    The wait is bounded, since that import may need a lock that another library has already taken for the fork.
-    """
-    deadline, locks = time.monotonic() + _MAX_WAIT_SECONDS, vars(sys.modules["_frozen_importlib"])["_module_locks"]
-    while any(name.partition(".")[0] in _LAZY_PACKAGES for name in list(locks)) and time.monotonic() < deadline:
-        time.sleep(0.001)
+    def __init__(self) -> None:
+        self._reset()
+        at_fork(before=self._close, after_in_parent=self._open, after_in_child=self._reset_in_child)
+
+    def _reset(self) -> None:
+        self.unlocked_calls = threading.Semaphore(_MAX_UNLOCKED_CALLS)  # those that do without llvmlite's lock
+        self._forking, self._held = threading.Lock(), ExitStack()
+
+    def _close(self) -> None:
+        self._forking.acquire()
+        self._held.callback(self._forking.release)
+        for _ in range(_MAX_UNLOCKED_CALLS):
+            self._held.enter_context(self.unlocked_calls)
+        if lock := _llvmlite_lock():
+            self._held.enter_context(lock._lock)
+
+    def _open(self) -> None:
+        self._held.pop_all().close()
+
+    def _reset_in_child(self) -> None:
+        self._reset()
+        if lock := _llvmlite_lock():
+            lock._lock = threading.RLock()
 
 
-at_fork(before=_finish_imports)
+def _llvmlite_lock() -> Any:
+    library = getattr(sys.modules.get("llvmlite.binding.ffi"), "lib", None)
+    return library and library._lock
+
+
+def _forget_unfinished_imports() -> None:
+    """The compiler is imported on first use. A module that another thread had begun would stay locked."""
+    locks = sys.modules["_frozen_importlib"]._module_locks
+    for name, reference in list(locks.items()):
+        if (lock := reference()) is not None and lock.owner != threading.get_ident():
+            del locks[name]
+            if getattr(getattr(sys.modules.get(name), "__spec__", None), "_initializing", False):
+                del sys.modules[name]
+
+
+llvm_guard = _LlvmGuard()
+at_fork(after_in_child=_forget_unfinished_imports)

@@ -2,7 +2,9 @@
 
 import json
 import operator
+import pickle
 import random
+from concurrent.futures import ThreadPoolExecutor
 from itertools import product
 
 import pytest
@@ -133,3 +135,29 @@ def test_stride_of():
     assert dims.stride_of(B, A) == 0
     assert dims.stride_of(A * A, A) is None
     assert dims.stride_of(A // 2, A) is None
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_proofs_about_remainders_are_sound(seed):
+    source, proven = random.Random(seed), 0
+    for _ in range(300):
+        k, m, shift = source.choice([2, 3, 7]), source.choice([2, 4, 7]), source.randint(-8, 8)
+        inner = source.choice([A, C, 2 * A + B, A - C, A // m, (k - A % k)])
+        dim = source.choice([1, -1, 2]) * (inner % k) + source.choice([0, A - m * (A // m), A // m - A, D]) + shift
+        if dims.at_most(0, dim):
+            proven += dims.bounds(dim)[0] < 0
+            assert all(dims.evaluate(dim, point) >= 0 for point in POINTS), dim
+    assert proven > 30
+
+
+def test_padding_to_a_multiple_and_cropping_gives_the_size_back():
+    assert dims.minimum(A, A + (7 - A % 7) % 7) is A
+
+
+def test_equal_sizes_are_one_object_on_every_thread_and_after_pickling():
+    def sizes(_):
+        return [(Symbol(f"s{n}") + 1) // 3 * A for n in range(3000)]
+
+    with ThreadPoolExecutor(4) as pool:
+        first, *others = pool.map(sizes, range(4))
+    assert all(a is b for other in [*others, pickle.loads(pickle.dumps(first))] for a, b in zip(first, other))

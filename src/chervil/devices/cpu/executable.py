@@ -1,5 +1,6 @@
 """Runs a plan: gives it memory, starts the native interpreter, and answers when that stops for the host."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from time import perf_counter
 
@@ -15,10 +16,11 @@ from chervil.ir import dims
 from chervil.ir.dims import Dim, Symbol
 from chervil.ir.dtypes import INT64, OBJECT, Array
 from chervil.ir.graph import CheckFailed
-from chervil.ir.plan import CallHost, Plan
+from chervil.ir.plan import CallHost, Plan, allocate
 
 _POLL_SECONDS = 0.02
 _BRIEF_SECONDS = 0.001
+_MAX_HEAP_BLOCK = 31 << 20
 
 # The host steps that another device takes, each as a function of its operands.
 Calls = Mapping[CallHost, Callable[[Sequence[Array], RunContext], Sequence[Array]]]
@@ -26,7 +28,7 @@ Calls = Mapping[CallHost, Callable[[Sequence[Array], RunContext], Sequence[Array
 
 class CpuExecutable:
     def __init__(self, plan: Plan, library: llvm.JitLibrary, pool: ThreadPool, calls: Calls | None = None) -> None:
-        self.peak_bytes = 0
+        self.peak_bytes = self._output_bytes = 0
         self._plan, self._library, self._pool, self._calls = plan, library, pool, calls or {}
         self._program = code = MachineProgram(plan, library.address)
         self._inputs = [code.addresses[port.buffer] for port in plan.inputs]
@@ -94,6 +96,10 @@ class CpuExecutable:
         registers[program.THREADS] = threads
         self._execute(frame, 0, RunContext())
         frame.output_shapes = [[registers[size] for size in shape] for shape in self._placed_shapes]
+        nbytes = sum(dtype.itemsize * math.prod(shape) for (dtype, _), shape in zip(self._placed, frame.output_shapes))
+        if self._output_bytes < min(nbytes, _MAX_HEAP_BLOCK):
+            # glibc keeps twice the largest block that was freed. With less, many outputs would fault in at each run.
+            self._output_bytes = allocate(min(nbytes, _MAX_HEAP_BLOCK)).size
         frame.grow_arena(registers[self._program.arena_bytes])
         self.peak_bytes = max(self.peak_bytes, frame.nbytes)
 

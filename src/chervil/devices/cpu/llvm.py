@@ -6,7 +6,6 @@ import mmap
 import os
 import re
 import sys
-import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -16,14 +15,15 @@ from typing import Any
 import llvmlite.binding as binding
 
 from chervil.errors import DeviceError
-from chervil.forking import at_fork
+from chervil.forking import llvm_guard
 from chervil.ir.target import CpuTarget
 
 # From this size of weights on, dropping LLVM's pages is worth the milliseconds that it takes to fetch them again.
 LARGE_WEIGHTS = 16 << 20
-_MAX_EMITTING = 64  # threads at once
 _C_MATH = "acos acosh asin asinh atan atanh ceil cos cosh erf exp floor fmod log log1p pow rint sin sinh tan tanh"
 _READ_ONLY_MAPPING = rb"(?m)^(\w+)-(\w+) r-.p .*/libllvmlite\.so\n(?:.*\n)*?Anonymous: +(\d+) kB"
+
+_idle_machines: dict[str, list[Any]] = {}
 
 
 def host() -> tuple[str, str, set[str]]:
@@ -146,30 +146,13 @@ def _emit(module: Any, target: CpuTarget) -> bytes:
     """`emit_object` without llvmlite's lock. That guards LLVM's global context, and each module here has its own."""
     library = binding.ffi.lib
     with _borrowed_machine(target) as machine, binding.ffi.OutputString() as error:
-        with _emitting:
+        with llvm_guard.unlocked_calls:
             buffer = library.LLVMPY_TargetMachineEmitToMemory._cfn(machine, module, 1, error)
         if not buffer:
             raise DeviceError(f"LLVM could not generate code: {error}")
     code = ctypes.string_at(library.LLVMPY_GetBufferStart(buffer), library.LLVMPY_GetBufferSize(buffer))
     library.LLVMPY_DisposeMemoryBuffer(buffer)
     return code
-
-
-def _before_fork() -> None:
-    """Wait until no other thread is inside LLVM, where it may hold a lock that the child would need."""
-    with _forking:
-        for _ in range(_MAX_EMITTING):
-            _emitting.acquire()
-    binding.ffi.lib._lock._lock.acquire()
-
-
-def _after_fork(is_child: bool) -> None:
-    global _emitting, _forking
-    binding.ffi.lib._lock._lock.release()
-    if is_child:
-        _emitting, _forking = threading.Semaphore(_MAX_EMITTING), threading.Lock()
-    else:
-        _emitting.release(_MAX_EMITTING)
 
 
 def _machine(target: CpuTarget) -> Any:
@@ -194,8 +177,3 @@ def _module(source: str, machine: Any) -> Any:
     passes.add_simplify_cfg_pass()
     passes.run(module, binding.create_pass_builder(machine, binding.create_pipeline_tuning_options(speed_level=1)))
     return module
-
-
-_idle_machines: dict[str, list[Any]] = {}
-_emitting, _forking = threading.Semaphore(_MAX_EMITTING), threading.Lock()
-at_fork(before=_before_fork, after_in_parent=partial(_after_fork, False), after_in_child=partial(_after_fork, True))

@@ -97,7 +97,10 @@ class _Run:
 
     def outputs(self, inputs: Sequence[Array | DeviceArray]) -> list[Any]:
         if (shapes := [x.shape for x in inputs]) != self._cache.shapes:
-            self._cache = self._workspace.cache = ShapeCache(sizes_of(self._plan.inputs, shapes))
+            sizes = sizes_of(self._plan.inputs, shapes)
+            for step in (step for step in self._plan.setup if isinstance(step, plan.Assign)):
+                sizes.update(zip(step.symbols, [dims.evaluate(value, sizes) for value in step.values]))
+            self._cache = self._workspace.cache = ShapeCache(sizes)
             self._sizes = dict(self._cache.sizes)
             self._steps([step for step in self._plan.setup if isinstance(step, Check)])
             self.reserve()
