@@ -1,4 +1,4 @@
-"""Groups that differ only in sizes, such as a network's pointwise convolutions, are a family and share one kernel.
+"""Groups that differ only in sizes and scalars, as pointwise convolutions do, are a family and share one kernel.
 
 It is scheduled for a generic group, which has a symbol wherever the members' sizes differ. A schedule relies only on
 the bounds and the divisibility of sizes, and each symbol's hold for all members.
@@ -33,12 +33,8 @@ def family_key(member: Member) -> Hashable:
     numbers = {value: number for number, value in enumerate(member.values)}
     key: list[Hashable] = []
     for value, part in zip(member.values, member.parts):
-        if part is None:
-            assert isinstance(value.op, ops.Constant)
-            key.append((value.type, value.op.array.tobytes()))
-        else:
-            blank = _with_sizes(part, lambda size, is_shape: size if is_shape and size in (0, 1) else -1)
-            key.append((blank, *(numbers[x] for x in (value.node.inputs if isinstance(part, Op) else ()))))
+        blank = _with_sizes(part or value.type, lambda size, is_shape: size if is_shape and size in (0, 1) else -1)
+        key.append((blank, part is None, *(numbers[x] for x in (value.node.inputs if isinstance(part, Op) else ()))))
     return tuple(key)
 
 
@@ -61,7 +57,11 @@ def generalise(members: Sequence[Member]) -> Generic | None:
 
     first, columns = members[0], zip(*map(_sizes_of, members))
     parts = [x and _with_sizes(x, lambda size, is_shape: generic(next(columns))) for x in first.parts]
-    new = {old: old for old, part in zip(first.values, parts) if part is None}
+    new: dict[Value, Value] = {}
+    for part, (old, *others) in zip(parts, zip(*(x.values for x in members))):
+        if part is None:  # a literal that differs, such as a quantised layer's scale, is read from memory
+            is_common = len({x.op.array.tobytes() for x in (old, *others) if isinstance(x.op, ops.Constant)}) == 1
+            new[old] = old if is_common else build.parameter("", old.dtype, old.shape)
     new |= {
         old: build.parameter("", x.dtype, x.shape) for old, x in zip(first.values, parts) if isinstance(x, TensorType)
     }

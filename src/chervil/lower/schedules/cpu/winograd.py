@@ -213,18 +213,20 @@ class _WinogradKernel:
         return functions.zero_unless(both(y[1], x[1]), self.e.at(self.x, [image, y[0], x[0], channel], mask))
 
     def _transform_input(self, patch: Dim, image: Dim, top: Dim, left: Dim) -> Reg:
-        """Returns whether the guard finds the patch safe."""
-        ys, xs = ([self._tap(axis, start + n) for n in range(self.span)] for axis, start in enumerate((top, left)))
-        magnitudes = winograd_guard.Magnitudes(self.b, self.op.size)
-        for channel, mask in loops.vectors(self.b, self.channels):
-            scale, columns = self.e.at(self.scales, [channel], mask), []
-            for j, x in enumerate(xs):
+        """Down each column, and then along each row in place. Returns whether the guard finds the patch safe."""
+        b, span, ys = self.b, self.span, [self._tap(0, top + n) for n in range(self.span)]
+        magnitudes = winograd_guard.Magnitudes(b, self.op.size)
+        with b.loop(0, span) as j, magnitudes.column(j) as measure:
+            x = self._tap(1, left + j)
+            for channel, mask in loops.vectors(b, self.channels):
                 pixels = [self._pixel(image, y, x, channel, mask) for y in ys]
-                magnitudes.add(j, pixels, scale)
-                columns.append(_input_transform(pixels))
-            for i, row in enumerate(zip(*columns)):
-                for j, element in enumerate(_input_transform(row)):
-                    self.inputs.store([i * self.span + j, patch, channel], element)
+                measure(pixels, self.e.at(self.scales, [channel], mask))
+                for i, element in enumerate(_input_transform(pixels)):
+                    self.inputs.store([i * span + j, patch, channel], element)
+        with b.loop(0, span) as row, b.loop(0, dims.ceildiv(self.channels, b.lanes)) as vector:
+            places = [[row * span + n, patch, vector * b.lanes + b.lane] for n in range(span)]
+            for place, element in zip(places, _input_transform([self.inputs.load(*place) for place in places])):
+                self.inputs.store(place, element)
         halves = (self.b.holds((start + self.op.size // 2 + 1, n)) for start, n in zip((top, left), self.out_size))
         return magnitudes.are_safe(*halves)
 
@@ -257,14 +259,18 @@ class _WinogradKernel:
 
     def _transform_output(self, chunk: Dim, patch: Dim) -> None:
         b, span, (height, width), (image, top, left) = self.b, self.span, self.out_size, self._corner(patch)
-        for column, channel, mask in self._columns(chunk):
-            columns = ([self.outputs.load(i * span + j, patch, column) for i in range(span)] for j in range(span))
-            for i, row in enumerate(zip(*map(_output_transform, columns))):
-                with b.when(b.holds((top + i + 1, height))):
-                    for j, element in enumerate(_output_transform(row)):
-                        with b.when(b.holds((left + j + 1, width))):
-                            at = b.alias(top + i, height), b.alias(left + j, width)
-                            self.e.finish([image, *at, channel], element, mask)
+        with b.loop(0, span) as j:
+            for column, _, _ in self._columns(chunk):
+                places = [[i * span + j, patch, column] for i in range(span)]
+                for place, element in zip(places, _output_transform([self.outputs.load(*place) for place in places])):
+                    self.outputs.store(place, element)
+        with b.loop(0, dims.minimum(height - top, self.op.size), self.op.size) as row:
+            for column, channel, mask in self._columns(chunk):
+                sums = [self.outputs.load(row * span + n, patch, column) for n in range(span)]
+                for n, element in enumerate(_output_transform(sums)):
+                    with b.when(b.holds((left + n + 1, width))):
+                        at = b.alias(top + row, height), b.alias(left + n, width)
+                        self.e.finish([image, *at, channel], element, mask)
 
     # For a patch that is not safe, the planes hold pixels instead.
 

@@ -5,15 +5,17 @@ output's error scales with the largest pixel of its whole patch. Weights whose r
 are convolved directly, and so is a patch whose largest pixel is far above some window's.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import product
 
 import numpy as np
 
+from chervil.ir.dims import Dim
 from chervil.ir.dtypes import FLOAT32, INT32, Array
 from chervil.ir.kernel import Opcode
 from chervil.lower.codegen import functions, loops
-from chervil.lower.codegen.builder import Builder, Reg, both
+from chervil.lower.codegen.builder import Builder, Reg, Var, both
 
 _MAX_RANGE = 32  # of magnitudes in a patch. ResNet-50's activations reach about 16.
 _SAMPLED_CHANNELS = 8
@@ -67,20 +69,28 @@ class Magnitudes:
     """
 
     def __init__(self, b: Builder, size: int) -> None:
-        self._half = size // 2
+        self._b, self._half = b, size // 2
         self._border, *self._quadrants = (b.variable(b.constant(0, INT32, b.lanes)) for _ in range(5))
 
-    def add(self, column: int, pixels: Sequence[Reg], scale: Reg) -> None:
-        """Takes a vector of channels for each pixel of a column."""
-        half, side = self._half, (column - 1) // self._half
-        if side in (0, 1):
-            parts = [pixels[:: 2 * half + 1], pixels[1 : 1 + half], pixels[1 + half : -1]]
-            regions = list(zip((self._border, *self._quadrants[side::2]), parts))
-        else:
-            regions = [(self._border, pixels)]
-        for peak, part in regions:
-            largest = loops.tree("max", [x.bitcast(INT32) & 0x7FFFFFFF for x in part])
-            peak.set(peak.get().apply(Opcode.MAX, (largest.bitcast(FLOAT32) * scale).bitcast(INT32)))
+    @contextmanager
+    def column(self, number: Dim) -> Iterator[Callable[[Sequence[Reg], Reg], None]]:
+        """Yields a function that takes a vector of channels for each pixel of this column, and their scale."""
+
+        def measure(pixels: Sequence[Reg], scale: Reg) -> None:
+            for peak, part in zip(peaks, (pixels[:: 2 * half + 1], pixels[1 : 1 + half], pixels[1 + half : -1])):
+                largest = loops.tree("max", [x.bitcast(INT32) & 0x7FFFFFFF for x in part])
+                _raise(peak, (largest.bitcast(FLOAT32) * scale).bitcast(INT32))
+
+        b, half = self._b, self._half
+        peaks = [b.variable(b.constant(0, INT32, b.lanes)) for _ in range(3)]
+        yield measure
+        ends, *inner = (peak.get() for peak in peaks)
+        is_left, is_right = (b.holds((1 + side * half, number), (number, (side + 1) * half)) for side in range(2))
+        assert is_left and is_right
+        _raise(self._border, ends)
+        _raise(self._border, functions.zero_unless(~(is_left | is_right), loops.tree("max", inner)))
+        for quadrant, (peak, is_inside) in zip(self._quadrants, product(inner, (is_left, is_right))):
+            _raise(quadrant, functions.zero_unless(is_inside, peak))
 
     def are_safe(self, has_bottom: Reg | None, has_right: Reg | None) -> Reg:
         """A patch at the edge may have no outputs in its bottom or right half. None stands for true."""
@@ -91,3 +101,7 @@ class Magnitudes:
             is_near = (peak.bitcast(FLOAT32) * _MAX_RANGE >= largest).any()
             safe = safe & (is_near if (needed := both(*halves)) is None else is_near | ~needed)
         return safe
+
+
+def _raise(peak: Var, value: Reg) -> None:
+    peak.set(peak.get().apply(Opcode.MAX, value))
