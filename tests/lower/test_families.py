@@ -43,6 +43,24 @@ def test_taps_and_dilations_are_arguments(on):
     assert kernels_of(compiled, "conv") == (3, 1)
 
 
+@every_isa
+@pytest.mark.parametrize("outputs", [(128, 256, 128), (131, 133, 141)])
+def test_winograd_convolutions_share_a_kernel(on, outputs):
+    def layers(*inputs):
+        return tuple(layer(x, n, 3) for x, n in zip(inputs, outputs))
+
+    shapes = (N, 6, 9, 16), (N, 8, 7, 19), (N, 7, 6, 24)
+    launches, kernels = kernels_of(check(layers, *shapes, on=on, sizes=[{N: 1}, {N: 2}]), "conv_winograd")
+    assert kernels < launches == 3
+
+
+def test_scalars_that_differ_are_arguments():
+    def layers(x):
+        return tuple(build.minimum(build.mul(layer(x, 64, 1), scale), limit) for scale, limit in ((2, 3), (5, 0.5)))
+
+    assert kernels_of(check(layers, (2, 6, 6, 8)), "conv") == (2, 1)
+
+
 def test_what_decides_the_code_keeps_layers_apart():
     def layers(x, y):
         return layer(x, 64, 1), build.exp(build.mul(layer(y, 64, 1), 0.1)), layer(y, 67, 1), layer(y, 64, 1, stride=2)

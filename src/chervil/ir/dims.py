@@ -19,7 +19,7 @@ from dataclasses import fields, is_dataclass
 from functools import lru_cache, partial, reduce
 from operator import attrgetter, gt
 from typing import Any, Self, TypeAlias, TypeVar, cast
-from weakref import WeakValueDictionary
+from weakref import ref
 
 from chervil.forking import at_fork
 
@@ -37,21 +37,39 @@ _DEPTH, _MAX_TERMS_SEARCHED, _MAX_WEIGHT_SEARCHED = 4, 24, 48
 INTERNAL_NAME = re.compile(r"\$(?:\$[\w.]+|(?:size|trips|pass|room)\d+'*|passes|rows|round|threads)")
 
 
-_interned: WeakValueDictionary[Hashable, Any] = WeakValueDictionary()
-_interning = threading.RLock()
+class _InternTable:
+    """Weak references, of which the dead are swept out whenever their number has doubled.
+
+    A `WeakValueDictionary` runs Python code for each death, and would make a new size cost half as much again.
+    """
+
+    def __init__(self) -> None:
+        self.references: dict[Hashable, ref[Any]] = {}
+        self._limit = _MEMO_SIZE
+        self._unlock()
+        at_fork(after_in_child=self._unlock)
+
+    def add(self, identity: Hashable, made: _E) -> _E:
+        """`made`, unless another thread was first."""
+        with self._lock:
+            known: _E | None = self.references.get(identity, _nothing)()
+            if known is not None:
+                return known
+            self.references[identity] = ref(made)
+            if len(self.references) > self._limit:
+                self.references = {key: x for key, x in list(self.references.items()) if x() is not None}
+                self._limit = 2 * len(self.references) + _MEMO_SIZE
+        return made
+
+    def _unlock(self) -> None:
+        self._lock = threading.RLock()
 
 
-def _unlock() -> None:
-    global _interning
-    _interning = threading.RLock()
+def _nothing() -> None:
+    return None
 
 
-at_fork(after_in_child=_unlock)
-
-
-def _intern(identity: Hashable, made: _E) -> _E:
-    with _interning:
-        return cast(_E, _interned.setdefault(identity, made))
+_interned = _InternTable()
 
 
 class Expr:
@@ -157,12 +175,12 @@ class Symbol(Atom):
     high: Dim | None
 
     def __new__(cls, name: str, low: int | None = 0, high: Dim | None = None) -> Symbol:
-        symbol: Symbol | None = _interned.get((name, low, high))
+        symbol: Symbol | None = _interned.references.get((name, low, high), _nothing)()
         if symbol is not None:
             return symbol
         symbol = cls._made(f"{name!r}[{low},{_key(high)}]", 1)
         symbol.name, symbol.low, symbol.high, symbol.symbols = name, low, high, frozenset((symbol,))
-        return _intern((name, low, high), symbol)
+        return _interned.add((name, low, high), symbol)
 
     def _text(self) -> str:
         return self.name
@@ -176,7 +194,7 @@ class Call(Atom):
     args: Shape
 
     def __new__(cls, function: str, args: Shape) -> Call:
-        call: Call | None = _interned.get((function, args))
+        call: Call | None = _interned.references.get((function, args), _nothing)()
         if call is not None:
             return call
         # Divisions of divisions merge, and their divisors would outgrow 64 bits.
@@ -184,7 +202,7 @@ class Call(Atom):
         weight = sum(map(weight_of, args), _MAX_WEIGHT if is_huge else 1)
         call = cls._made(f"{function}({','.join(map(_key, args))})", weight)
         call.function, call.args, call.symbols = function, args, symbols_of(*args)
-        return _intern((function, args), call)
+        return _interned.add((function, args), call)
 
     def _text(self) -> str:
         if self.function == "floordiv":
@@ -259,14 +277,14 @@ def from_terms(terms: Terms) -> Dim:
             return coefficient
         if len(monomial) == 1 and coefficient == 1:
             return monomial[0]
-    expr: Expr | None = _interned.get(identity := frozenset(terms.items()))
+    expr: Expr | None = _interned.references.get(identity := frozenset(terms.items()), _nothing)()
     if expr is not None:
         return expr
     expr, atoms = object.__new__(Expr), [atom for monomial in terms for atom in monomial]
     expr.terms = {monomial: terms[monomial] for monomial in sorted(terms, key=_monomial_order)}
     expr.symbols, expr.weight = frozenset().union(*map(_atom_symbols, atoms)), sum(map(_atom_weight, atoms))
     expr.cached_bounds, expr.cached_key, expr.cached_samples = None, "", None
-    return _intern(identity, expr)
+    return _interned.add(identity, expr)
 
 
 @lru_cache(maxsize=_MEMO_SIZE)
@@ -357,8 +375,11 @@ def substitute(dim: Dim, values: Mapping[Symbol, Dim], done: dict[Dim, Dim] | No
         return done[dim]
     terms: Terms = {}
     for monomial, coefficient in dim.terms.items():
-        factors = [substitute(atom, values, done) for atom in monomial]
-        _accumulate(terms, factors[0] if len(factors) == 1 else product(factors), coefficient)
+        factor: Dim = 1
+        for atom in monomial:
+            new = values.get(atom, atom) if type(atom) is Symbol else substitute(atom, values, done)
+            factor = new if factor == 1 else factor * new
+        _accumulate(terms, factor, coefficient)
     return from_terms(terms)
 
 
@@ -396,11 +417,12 @@ def stride_of(dim: Dim, symbol: Symbol) -> Dim | None:
         return 0
     stride: Terms = {}
     for monomial, coefficient in dim.terms.items():
-        holders = [atom for atom in monomial if symbol in atom.symbols]
-        if holders == [symbol]:
-            stride[tuple(atom for atom in monomial if atom != symbol)] = coefficient
-        elif holders:
-            return None
+        for position, atom in enumerate(monomial):
+            if symbol in atom.symbols:
+                others = monomial[:position] + monomial[position + 1 :]
+                if atom is not symbol or symbol in symbols_of(*others):
+                    return None
+                stride[others] = coefficient
     return from_terms(stride)
 
 

@@ -5,6 +5,7 @@ A pure computation goes to the outermost scope that has its operands, and is wri
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -322,8 +323,8 @@ class Builder:
         stride = None if varying else dims.stride_of(offset, self.lane)
         if stride == 0:
             return Access(memory, self._index(offset).register), 1
-        start = self._index(offset - self.lane if stride == 1 else offset)
-        aligned = stride == 1 and all(c % self.lanes == 0 for c in dims.terms_of(offset - self.lane).values())
+        start = self._index(first := offset - self.lane if stride == 1 else offset)
+        aligned = stride == 1 and math.gcd(*dims.terms_of(first).values()) % self.lanes == 0
         active = None if mask is None else mask.splat(self.lanes).register
         return Access(memory, start.register, active, aligned), self.lanes
 

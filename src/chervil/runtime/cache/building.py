@@ -37,7 +37,7 @@ def build_plan(
     rows, small = lay_out(plan.constants)
     weights = _Weights({n: x for n, x in enumerate(plan.constants) if is_shared(x)}, compiler)
     plan = replace(plan, constants=())
-    reused = f"{len(kernels) - store.generated:,} of {len(kernels):,} kernels were in the cache"
+    reused = f"{len(kernels) - len(store.generated):,} of {len(kernels):,} kernels were in the cache"
     compiler.log(f"{reused}; packing {weights.nbytes / 1e6:,.0f} MB of weights")
     code = store.linked(kernels)
     blobs = weights.pack(pool, workers)

@@ -18,7 +18,7 @@ class KernelStore:
         self._device, self._cache, self._workers = device, cache, workers
         self._scope = f"kernel {device.target}"
         self._code: dict[str, bytes | None] = {}
-        self.generated = 0
+        self.generated: list[str] = []
 
     def request(self, kernel: Kernel) -> None:
         if kernel.name in self._code:
@@ -26,7 +26,7 @@ class KernelStore:
         record = self._cache.get(f"{self._scope} {kernel.name}")
         self._code[kernel.name] = None if record is None else base64.b64decode(record["code"])
         if record is None:
-            self.generated += 1
+            self.generated.append(kernel.name)
             self._workers.submit(partial(self._generate, kernel.name, self._device.generate(kernel)))
 
     def linked(self, kernels: Sequence[Kernel]) -> bytes:
@@ -37,8 +37,9 @@ class KernelStore:
 
         report()
         self._workers.finish(on_job=report)
+        for name in self.generated:  # not by the workers, where each system call would end in a wait for the GIL
+            self._cache.put(f"{self._scope} {name}", {"code": base64.b64encode(self._code[name] or b"").decode()}, {})
         return self._device.link([(kernel, self._code[kernel.name] or b"") for kernel in kernels])
 
     def _generate(self, name: str, job: Callable[[], bytes]) -> None:
-        code = self._code[name] = job()
-        self._cache.put(f"{self._scope} {name}", {"code": base64.b64encode(code).decode()}, {})
+        self._code[name] = job()

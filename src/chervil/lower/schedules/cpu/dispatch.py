@@ -35,6 +35,8 @@ def schedule(group: Group, in_memory: set[Value], target: CpuTarget) -> Iterator
 
 
 def shareable(anchor: Node, target: CpuTarget) -> Op | None:
+    if isinstance(anchor.op, winograd.Winograd):
+        return anchor.op
     return matmul.shareable(anchor, target) if isinstance(anchor.op, matmul.CpuMatMul) else None
 
 

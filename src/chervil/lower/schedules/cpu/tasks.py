@@ -7,7 +7,6 @@ from chervil.ir.dims import Dim, Shape
 from chervil.ir.dtypes import DType
 from chervil.ir.kernel import Memory
 from chervil.ir.plan import THREADS
-from chervil.ir.strides import flatten
 from chervil.lower.codegen.builder import Builder, Reg
 from chervil.lower.codegen.elements import Elements, Index
 from chervil.lower.codegen.loops import block
@@ -35,7 +34,8 @@ class ScratchArray:
     """An array that each thread has to itself."""
 
     def __init__(self, b: Builder, memory: Memory, start: Dim, shape: Shape, skew: int) -> None:
-        self._b, self._memory, self._start, self._shape, self._skew = b, memory, start, shape, skew
+        self._b, self._memory, self._start = b, memory, start
+        self._strides = (1, *(dims.product(shape[axis + 1 :]) + skew * (axis == 0) for axis in range(len(shape))))
 
     def load(self, *index: Dim, mask: Reg | None = None) -> Reg:
         return self._b.load(self._memory, self._offset(index), mask)
@@ -45,7 +45,7 @@ class ScratchArray:
         return value
 
     def _offset(self, index: Index) -> Dim:
-        return self._start + flatten(index, self._shape) + index[0] * self._skew
+        return dims.dot((self._start, *index), self._strides)
 
 
 def scratch_arrays(

@@ -84,8 +84,11 @@ class Winograd(Op):
 
     size: int
     pads: ops.Pads
-    outputs: int
+    outputs: Dim
     tile: tiles.RegisterTile
+    max_block_m: int  # the patches of one task
+    has_whole_chunks: bool
+    shape_fields = ("outputs",)
 
     def infer(self, *inputs: TensorType) -> TensorType:
         x = inputs[0]
@@ -115,8 +118,11 @@ def from_conv(conv: ops.Conv, x: Value, w: Value, target: CpuTarget, choice: Cho
     patches = dims.product(dims.ceildiv(size, 4) for size in x.shape[1:3])
     size = 4 if (estimate(patches) if isinstance(patches, int) else 49) * 2048 >= outputs * channels else 2
     tile = tiles.choose_tile(target, FLOAT32, outputs, choice.vectors)
-    op, plain = Winograd(choice.patch or size, conv.window.pads, outputs, tile), _panels(w.op.array, tile.nr)
-    arrays = _transformed(plain, op.size), plain, winograd_guard.channel_scales(w.op.array)
+    size, plain = choice.patch or size, _panels(w.op.array, tile.nr)
+    arrays = _transformed(plain, size), plain, winograd_guard.channel_scales(w.op.array)
+    # Weights that come from memory must be shared by more patches.
+    max_block_m = tile.mr * (4 if arrays[0].nbytes < 6 * target.cache_bytes else 9)
+    op = Winograd(size, conv.window.pads, outputs, tile, max_block_m, outputs % tile.nr == 0)
     return build.apply(op, views.with_even_steps(x, contiguous=True), *map(build.constant, arrays))
 
 
@@ -151,24 +157,22 @@ class _WinogradKernel:
 
     def __init__(self, context: CpuContext) -> None:
         self.op, (self.x, w, self.plain, self.scales) = context.anchor_op(Winograd), context.anchor.inputs
-        assert isinstance(w.op, ops.Constant)
         self.tile, self.e, self.span = self.op.tile, context.elements(self.op.tile.lanes), self.op.size + 2
         self.b, self.weights, self.out_size = self.e.builder, self.e.memory(w), context.anchor.output.shape[1:3]
-        self.chunks, self.points, self.panels, self.channels, _ = w.op.array.shape
+        self.chunks, self.points, self.panels, self.channels, _ = w.shape
         self.chunk_n, self.lanes = self.panels * self.tile.nr, tiles.lane_columns(self.b, self.tile.vectors)
         self.unroll = context.target.unroll
         self.patch_grid = (self.x.shape[0], *(dims.ceildiv(size, self.op.size) for size in self.out_size))
 
         b, patches = self.b, dims.product(self.patch_grid)
-        # Weights that come from memory must be shared by more patches.
-        max_block_m = self.tile.mr * (4 if w.op.array.nbytes < 6 * context.target.cache_bytes else 9)
+        max_block_m = self.op.max_block_m
         block_m, self.block_n = _blocking(patches, max_block_m, self.chunks)
         self.grid = dims.ceildiv(patches, block_m), dims.ceildiv(self.chunks, dims.maximum(self.block_n, 1))
         m_block, self.n_block = b.task(*self.grid)
         self.first = b.bind(b.index(m_block * block_m))
         self.count = b.bind(b.index(dims.minimum(patches - self.first, block_m)), max_block_m + 1)
 
-        planes = ((self.points, max_block_m, n) for n in (-(-self.channels // b.lanes) * b.lanes, self.chunk_n))
+        planes = ((self.points, max_block_m, n) for n in (dims.ceildiv(self.channels, b.lanes) * b.lanes, self.chunk_n))
         arrays = tasks.scratch_arrays(self.e, FLOAT32, *planes, (-(-max_block_m // _SKEW) * _SKEW,), skew=_SKEW)
         self.inputs, self.outputs, self.safe_flags = arrays
 
@@ -254,7 +258,7 @@ class _WinogradKernel:
     def _columns(self, chunk: Dim) -> Iterator[tuple[Dim, Dim, Reg | None]]:
         """Each vector of a chunk: its column there, its output channel and its mask."""
         n, size, first = self.op.outputs, self.chunk_n, chunk * self.chunk_n
-        for column, mask in loops.vectors(self.b, dims.minimum(n - first, size) if n % size else size):
+        for column, mask in loops.vectors(self.b, size if self.op.has_whole_chunks else dims.minimum(n - first, size)):
             yield column, self.b.alias(first + column, n), mask
 
     def _transform_output(self, chunk: Dim, patch: Dim) -> None:
@@ -303,7 +307,7 @@ class _WinogradKernel:
                 self.e.finish([image, *at, channel], self.outputs.load(i * self.span + j, patch, column), mask)
 
 
-def _blocking(patches: Dim, max_block_m: int, chunks: int) -> tuple[Dim, Dim]:
+def _blocking(patches: Dim, max_block_m: int, chunks: Dim) -> tuple[Dim, Dim]:
     """block_m and block_n: the patches and the chunks of one task."""
     m_blocks = dims.ceildiv(patches, max_block_m)
     few = dims.less(m_blocks, 2 * THREADS)  # then threads split the output channels, and each transforms the input
