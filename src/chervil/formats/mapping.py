@@ -8,8 +8,8 @@ from contextlib import suppress
 from chervil.formats.files import Blob, OpenFile
 
 _MIN_MAPPED_BYTES = 4 << 20
-# A write this soon after the last may leave the timestamps as they were, on a file system with coarse ones.
-_COARSE_NS = 2_000_000_000
+# A write this soon after the last may leave the timestamps as they were: one tick, and FAT's two seconds.
+_TICK_NS, _COARSE_NS = 20_000_000, 2_000_000_000
 
 
 class MappedBlobs:
@@ -34,7 +34,8 @@ class MappedBlobs:
         self._mapped.append((blob, file, mapping))
         _lease(file, is_wanted=True)
         stamp, opened = _stamp(os.fstat(file.descriptor)), file.status
-        is_settled = file.opened_ns - opened.st_ctime_ns > _COARSE_NS or opened.st_ctime_ns % 1_000_000 != 0
+        precision = _TICK_NS if opened.st_ctime_ns % 1_000_000 else _COARSE_NS
+        is_settled = file.path is None or file.opened_ns - opened.st_ctime_ns > precision
         if not (blob.is_checked and is_settled and stamp == _stamp(opened)):
             blob.verify()
         self._stamps[file] = stamp

@@ -120,8 +120,9 @@ def _described(group: Group, in_memory: set[Value]) -> tuple[Member, Hashable]:
 def _with_sizes(call: KernelCall, sizes: Mapping[Symbol, Dim]) -> KernelCall:
     launch, own = call.launch, partial(dims.substitute, values=sizes)
     launch = replace(launch, sizes=tuple(map(own, launch.sizes)), tasks=own(launch.tasks), flops=own(launch.flops))
+    launch = replace(launch, index_ranges=tuple(map(own, launch.index_ranges)), trip_count=own(launch.trip_count))
     buffers = tuple(replace(x, size=own(x.size)) if isinstance(x, Scratch) else x for x in call.buffers)
-    return replace(call, launch=launch, buffers=buffers)
+    return replace(call, launch=launch, buffers=buffers, rounds=own(call.rounds))
 
 
 def _shows_windows(node: Node) -> bool:

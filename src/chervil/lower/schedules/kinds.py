@@ -46,6 +46,7 @@ def _gpu(target: GpuTarget) -> Schedules:
     return Schedules(
         select=partial(gpu.SELECTOR, target=target),
         schedule=partial(gpu.schedule, target=target),
+        shareable=gpu.shareable,
         unsupported=partial(_unsupported_on_gpu, target=target),
         host=target.host,
         max_buffers=target.max_buffers,
@@ -81,7 +82,7 @@ def _fragment(target: GpuTarget) -> Schedules:
     from chervil.lower.schedules.gpu import dispatch as gpu
 
     select, schedule = partial(gpu.FRAGMENT_SELECTOR, target=target), partial(gpu.schedule_fragment, target=target)
-    return replace(_gpu(target), select=select, schedule=schedule)
+    return replace(_gpu(target), select=select, schedule=schedule, shareable=lambda node: None)
 
 
 KINDS: dict[str, Callable[[Any], Schedules]] = {"cpu": _cpu, "gpu": _gpu, "fragment": _fragment}

@@ -34,6 +34,10 @@ def schedule(group: Group, in_memory: set[Value], target: GpuTarget) -> Iterator
     return elementwise.schedule(context) if group.anchor is None else _SCHEDULES[type(group.anchor.op)](context)
 
 
+def shareable(anchor: Node) -> Op | None:
+    return anchor.op if isinstance(anchor.op, GpuMatMul) and matmul.is_shareable(anchor) else None
+
+
 def _expand(node: Node, inputs: Sequence[Value], target: GpuTarget) -> Value | None:
     match node.op:
         case composites.AlongAxis(axis) as composite if not reductions.fits_one_kernel(inputs[0].shape[axis], target):

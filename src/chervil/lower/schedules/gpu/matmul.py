@@ -70,6 +70,12 @@ def schedule(context: GpuContext) -> Iterator[Scheduled]:
         yield grid.only_if(1 - is_split, _block_kernel(context, gemm))
 
 
+def is_shareable(node: Node) -> bool:
+    """Not with a tuning that has split-K, whose tiles follow the sizes; nor where K decides how far to unroll."""
+    gemm = Gemm(node)
+    return not (gemm.op.tiling.min_workgroups or gemm.scale_and_offset) and gemm.k_shape[-1] % _K_UNROLL == 0
+
+
 @frozen
 class _OutputBlock:
     """A workgroup's block of the result, as one thread sees it: the loads from global memory, and the epilogue."""

@@ -28,6 +28,7 @@ class GpuMatMul(views.ReadsPadding):
     tiling: Tuning
     dtype: DType  # of the result, which may be wider than the operands
     group_size: int = 0
+    shape_fields = ("n",)
 
     def infer(self, *inputs: TensorType) -> TensorType:
         return replace(im2col.result_type(inputs[0], inputs[1], self.k_rank, self.n), dtype=self.dtype)
