@@ -57,9 +57,13 @@ class _InternTable:
                 return known
             self.references[identity] = ref(made)
             if len(self.references) > self._limit:
-                self.references = {key: x for key, x in list(self.references.items()) if x() is not None}
-                self._limit = 2 * len(self.references) + _MEMO_SIZE
+                self.sweep()
         return made
+
+    def sweep(self) -> None:
+        with self._lock:
+            self.references = {key: x for key, x in list(self.references.items()) if x() is not None}
+            self._limit = 2 * len(self.references) + _MEMO_SIZE
 
     def _unlock(self) -> None:
         self._lock = threading.RLock()
@@ -442,6 +446,13 @@ def at_most(a: Dim, b: Dim, through_division: bool = True) -> bool:
         return a_high <= b_low
     gap = b - a
     return _is_nonnegative(gap, _DEPTH if weight_of(gap) <= _MAX_WEIGHT_SEARCHED else 2, through_division)
+
+
+def clear_memos() -> None:
+    """For the end of a compilation. They hold some 40,000 objects, which every full garbage collection would walk."""
+    for memoized in (floordiv, minimum, maximum, _monomial_order, _combine, _multiply, _is_nonnegative):
+        memoized.cache_clear()
+    _interned.sweep()
 
 
 def to_json(dim: Dim, part: Callable[[Dim], Any] | None = None) -> Any:

@@ -34,7 +34,7 @@ class Rule:
 
     def apply(self, root: Value, readers: Readers) -> tuple[Value, Origin] | None:
         for match in self.pattern.match(root, Match(readers, {"root": root}, ())):
-            origin = joined_origin(match.nodes or [root.node])
+            origin = joined_origin(match.nodes) if len(match.nodes) > 1 else root.node.origin
             try:
                 with originating(*origin):
                     result = self.replaced({**match.names, "matched": match.nodes})

@@ -16,7 +16,7 @@ _ARITHMETIC = (*ops.VIEWS, ops.Elementwise, ops.Cast, ops.Concat, ops.Gather, op
 _OTHERS = (ops.Sizes, ops.Iota, ops.Bitcast, ops.Scatter, ops.Cumulative, ops.MatMul, ops.Conv, ops.Pool)
 
 
-@rule(AnyOf(*_ARITHMETIC, *_OTHERS, composites.Softmax, composites.Normalize, composites.Attention, reading=CONSTANTS))
+@rule(AnyOf(*_ARITHMETIC, *_OTHERS, composites.Softmax, composites.Normalize, composites.Attention, only=CONSTANTS))
 def fold_constants(root: Value) -> Value | None:
     """An operator on constants is a constant, unless that is large and takes more memory than they do."""
     if not all(isinstance(as_given(x).op, ops.Constant) for x in root.node.inputs):
@@ -70,7 +70,7 @@ def expose_broadcast(root: Value) -> Value | None:
     return build.broadcast(build.constant(stored(array)), root.shape)
 
 
-@rule(AnyOf(*_ARITHMETIC, reading=(ops.Sizes, ops.Cast)))
+@rule(AnyOf(*_ARITHMETIC, reading=(ops.Sizes, ops.Cast), only=(ops.Sizes, *CONSTANTS)))
 def fold_sizes(root: Value) -> Value | None:
     """Exact arithmetic on a few sizes and constants is one tensor of size expressions."""
     sources = (x.node.inputs[0] if isinstance(x.op, ops.Cast) else x for x in root.node.inputs)

@@ -240,7 +240,9 @@ class Apply(Pattern):
     accepted: tuple[Kind, ...]
     operands: tuple[Pattern, ...] = ()
     attributes: tuple[tuple[str, Pattern], ...] = ()
-    reading: tuple[Kind, ...] = ()  # a hint for `admits`: some operand is of one of these kinds, if it has any
+    # Hints for `admits`: some operand is of one of these kinds, and every operand is.
+    reading: tuple[Kind, ...] = ()
+    only: tuple[Kind, ...] = ()
 
     def match(self, subject: Value, found: Match) -> Iterator[Match]:
         node = subject.node
@@ -261,7 +263,9 @@ class Apply(Pattern):
         return set(self.accepted)
 
     def admits(self, kind: Kind, operands: tuple[Kind, ...]) -> bool:
-        if kind not in self.accepted or (self.reading and operands and set(operands).isdisjoint(self.reading)):
+        if kind not in self.accepted or (self.reading and set(operands).isdisjoint(self.reading)):
+            return False
+        if self.only and not set(operands) <= set(self.only):
             return False
         orders = (operands, operands[::-1]) if kind in _COMMUTATIVE else (operands,)
         return any(all(map(_may_be, self.operands, order)) for order in orders)
@@ -284,10 +288,10 @@ def Function(function: str, *operands: Operand) -> Pattern:
     return Apply((function,), _patterns(operands))
 
 
-def AnyOf(*operators: type[Op], reading: tuple[Kind, ...] = ()) -> Pattern:
-    """Any of these operators. With `reading`, a rule is tried only where some operand is of one of those kinds."""
+def AnyOf(*operators: type[Op], reading: tuple[Kind, ...] = (), only: tuple[Kind, ...] = ()) -> Pattern:
+    """Any of these operators. A rule is tried where some operand's kind is in `reading`, and every one's in `only`."""
     functions = ops.SIGNATURES if ops.Elementwise in operators else ()
-    return Apply((*operators, *functions), reading=reading)
+    return Apply((*operators, *functions), reading=reading, only=only)
 
 
 def _operator(op: type[Op], operands: int) -> Callable[..., Pattern]:

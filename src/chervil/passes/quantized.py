@@ -20,6 +20,7 @@ a, b, x = names("a b x")
 _MAX_ROUND_TRIP_LENGTH = 12
 # The product of two such scales is a normal float32, even when it is multiplied by any int32.
 _MIN_SCALE, _MAX_SCALE = 2.0**-60, 2.0**40
+_DEQUANTIZING = ("mul", "sub", ops.Cast)  # what the last step of a dequantisation may be
 
 
 @frozen
@@ -104,7 +105,7 @@ def multiply_as_integers(root: Value, a: Value, b: Value) -> Value | None:
     return build.mul(build.cast(sums, FLOAT32), build.mul(first, second))
 
 
-@rule(AnyOf(ops.Transpose, ops.Reshape, ops.Slice, ops.Gather))
+@rule(AnyOf(ops.Transpose, ops.Reshape, ops.Slice, ops.Gather, reading=_DEQUANTIZING))
 def move_codes(root: Value) -> Value | None:
     """A transpose, reshape, slice or gather of a dequantised tensor is done on its quantised values."""
     source, *indices = root.node.inputs
@@ -141,7 +142,7 @@ def _moved_parameter(root: Value, parameter: Value) -> Value | None:
     return None
 
 
-@rule(AnyOf(ops.Pad))
+@rule(AnyOf(ops.Pad, reading=_DEQUANTIZING))
 def pad_codes(root: Value) -> Value | None:
     """Zeros around a dequantised tensor are zero points around its quantised values."""
     assert isinstance(root.op, ops.Pad)
@@ -155,7 +156,7 @@ def pad_codes(root: Value) -> Value | None:
     return replace(dq, quantized=build.apply(root.op, dq.quantized, zero)).value
 
 
-@rule(AnyOf(ops.Concat))
+@rule(AnyOf(ops.Concat, reading=_DEQUANTIZING))
 def concatenate_codes(root: Value) -> Value | None:
     """Tensors that are dequantised alike are concatenated while still quantised."""
     assert isinstance(root.op, ops.Concat)
@@ -166,7 +167,7 @@ def concatenate_codes(root: Value) -> Value | None:
     return replace(parts[0], quantized=build.apply(root.op, *(part.quantized for part in parts))).value
 
 
-@rule(AnyOf(ops.Pool))
+@rule(AnyOf(ops.Pool, reading=_DEQUANTIZING))
 def pool_codes(root: Value) -> Value | None:
     """With a positive scale, max and min pooling are done on the quantised values."""
     pool, (source,) = root.op, root.node.inputs

@@ -119,6 +119,7 @@ class Compiler(threading.local):
         self.files.close()
         if (began := self._began) is not None:
             self._began = None
+            dims.clear_memos()
             if sum(blob.size for blob in self.source.blobs) >= _MIN_TRIMMED_BYTES:
                 from chervil.devices.cpu import llvm
 
