@@ -9,6 +9,7 @@ from kernel_harness import graph_of, inputs_for
 from native_programs import MACHINES, Export, Machine, exported
 from random_graphs import FOCUS, SIZES, assert_close, random_graph
 
+import chervil
 from benchmarks import cases, networks
 from chervil.cli.subprocess_runner import open_onnxruntime
 from chervil.deploy.export_model import ExportModel
@@ -47,6 +48,9 @@ def graphs_with_feeds(on):
     for number in range(len(kinds) if on != "host" else 2):
         case = random_graph(1000 * list(MACHINES).index(on) + number, **kinds[number])
         yield case.graph, [case.inputs(sizes) for sizes in SIZES]
+    if on == "host":  # its sizes are so long that the plan names them
+        graph = chervil.read(networks.crops(120))
+        yield graph, [inputs_for(graph, {Symbol("batch"): rows}) for rows in (2, 90)]
     if on == "wine":
         graph = graph_of(large_frame, (N,))
         yield graph, [inputs_for(graph, {N: 20_000})]

@@ -60,3 +60,9 @@ def test_mobilenet_on_webgpu(page):
 @pytest.mark.parametrize("backend", ["wasm", "plain", exhaustive("webgpu"), exhaustive("webgl")])
 def test_minilm(page, minilm, minilm_files, backend):  # noqa: F811
     assert_agrees(page, minilm_files, backend, minilm, [cases.sentences(2, 5), cases.sentences(1, 1)])
+
+
+def test_sizes_that_the_plan_names(page, tmp_path):
+    onnx.save(networks.crops(120), path := tmp_path / "model.onnx")
+    feeds = [{"x": np.linspace(-2, 2, rows * 32, dtype="f").reshape(rows, 32)} for rows in (2, 90)]
+    assert_agrees(page, web.export(ExportModel(path, name="model")), "wasm", path, feeds)
