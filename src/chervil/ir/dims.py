@@ -12,21 +12,17 @@ from __future__ import annotations
 import hashlib
 import math
 import re
-import threading
 import zlib
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import fields, is_dataclass
 from functools import lru_cache, partial, reduce
 from operator import attrgetter, gt
-from typing import Any, Self, TypeAlias, TypeVar, cast
-from weakref import ref
+from typing import Any, Self, TypeAlias, cast
 
-from chervil.forking import at_fork
+from chervil.ir.interning import InternTable, nothing
 
 Monomial: TypeAlias = "tuple[Atom, ...]"
 Terms: TypeAlias = "dict[Monomial, int]"
-
-_E = TypeVar("_E", bound="Expr")
 
 _MEMO_SIZE = 1 << 11
 _MAX_WEIGHT, _MAX_TERMS, _MAX_DIVISOR = 256, 32, 1 << 32
@@ -37,43 +33,7 @@ _DEPTH, _MAX_TERMS_SEARCHED, _MAX_WEIGHT_SEARCHED = 4, 24, 48
 INTERNAL_NAME = re.compile(r"\$(?:\$[\w.]+|(?:size|trips|pass|room)\d+'*|passes|rows|round|threads)")
 
 
-class _InternTable:
-    """Weak references, of which the dead are swept out whenever their number has doubled.
-
-    A `WeakValueDictionary` runs Python code for each death, and would make a new size cost half as much again.
-    """
-
-    def __init__(self) -> None:
-        self.references: dict[Hashable, ref[Any]] = {}
-        self._limit = _MEMO_SIZE
-        self._unlock()
-        at_fork(after_in_child=self._unlock)
-
-    def add(self, identity: Hashable, made: _E) -> _E:
-        """`made`, unless another thread was first."""
-        with self._lock:
-            known: _E | None = self.references.get(identity, _nothing)()
-            if known is not None:
-                return known
-            self.references[identity] = ref(made)
-            if len(self.references) > self._limit:
-                self.sweep()
-        return made
-
-    def sweep(self) -> None:
-        with self._lock:
-            self.references = {key: x for key, x in list(self.references.items()) if x() is not None}
-            self._limit = 2 * len(self.references) + _MEMO_SIZE
-
-    def _unlock(self) -> None:
-        self._lock = threading.RLock()
-
-
-def _nothing() -> None:
-    return None
-
-
-_interned = _InternTable()
+_interned = InternTable()
 
 
 class Expr:
@@ -179,7 +139,7 @@ class Symbol(Atom):
     high: Dim | None
 
     def __new__(cls, name: str, low: int | None = 0, high: Dim | None = None) -> Symbol:
-        symbol: Symbol | None = _interned.references.get((name, low, high), _nothing)()
+        symbol: Symbol | None = _interned.references.get((name, low, high), nothing)()
         if symbol is not None:
             return symbol
         symbol = cls._made(f"{name!r}[{low},{_key(high)}]", 1)
@@ -198,7 +158,7 @@ class Call(Atom):
     args: Shape
 
     def __new__(cls, function: str, args: Shape) -> Call:
-        call: Call | None = _interned.references.get((function, args), _nothing)()
+        call: Call | None = _interned.references.get((function, args), nothing)()
         if call is not None:
             return call
         # Divisions of divisions merge, and their divisors would outgrow 64 bits.
@@ -281,7 +241,7 @@ def from_terms(terms: Terms) -> Dim:
             return coefficient
         if len(monomial) == 1 and coefficient == 1:
             return monomial[0]
-    expr: Expr | None = _interned.references.get(identity := frozenset(terms.items()), _nothing)()
+    expr: Expr | None = _interned.references.get(identity := frozenset(terms.items()), nothing)()
     if expr is not None:
         return expr
     expr, atoms = object.__new__(Expr), [atom for monomial in terms for atom in monomial]

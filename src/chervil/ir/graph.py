@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, ClassVar, Generic, Literal, TypeVar
 from weakref import ref
 
@@ -14,6 +15,7 @@ from chervil.frozen import frozen
 from chervil.ir import dims
 from chervil.ir.dims import Dim, Shape, Symbol
 from chervil.ir.dtypes import DType, name_of
+from chervil.ir.interning import nothing
 
 # An output whose rank depends on data has trailing axes of size 1. Its rank is the first size of the output so named.
 RANK_SUFFIX = "\0rank"
@@ -206,8 +208,10 @@ class Node:
 
     def result(self, index: int) -> Value:
         """The same object for as long as anything holds it, so that values are compared by identity."""
-        if index not in self._values or (value := self._values[index]()) is None:
-            self._values[index] = ref(value := Value(self, index))
+        values = self._values
+        while (value := values.get(index, nothing)()) is None:
+            made = Value(self, index)
+            values.setdefault(index, ref(made, partial(values.pop, index)))  # of two threads, the first wins
         return value
 
     @property
