@@ -49,6 +49,7 @@ def _init(cls: Any) -> FunctionType:
     code = _init_code(len(names)).replace(co_varnames=("self", *names), co_names=names)
     function = FunctionType(code, {}, "__init__", tuple(dropwhile(lambda x: x is MISSING, defaults)))
     function.__qualname__ = f"{cls.__qualname__}.__init__"
+    function.__annotations__ = {x.name: x.type for x in fields(cls)}
     return function
 
 
