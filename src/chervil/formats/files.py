@@ -153,16 +153,16 @@ class Blob:
 
     def stored(self) -> Blob:
         """Without its arrays. Large data goes to an unnamed file, if the disk has space for one."""
-        if isinstance(self.place, tuple) and self.size > _MAX_IN_MEMORY:
+        if not isinstance(self.place, tuple):
+            return self
+        if self.size > _MAX_IN_MEMORY:
             import tempfile
 
             with suppress(OSError), tempfile.TemporaryFile() as file:
                 file.writelines(map(bytes_of, self.place))
                 file.flush()
                 return Blob(OpenFile(os.dup(file.fileno()), None), self.size, self.digest, is_checked=True)
-        return (
-            Blob(b"".join(map(bytes_of, self.place)), self.size, self.digest) if isinstance(self.place, tuple) else self
-        )
+        return Blob(b"".join(map(bytes_of, self.place)), self.size, self.digest)
 
     @property
     def path(self) -> Path | None:

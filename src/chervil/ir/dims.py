@@ -522,7 +522,7 @@ def _long_division(a: Dim, b: Dim) -> tuple[Dim, Dim]:
 
 
 def _divide_rest(a: Dim, b: Dim) -> Dim:
-    # The types in a stored graph must be inferred as they were, so this proves no more than it ever did.
+    # A stronger proof would simplify further, and change the types that are inferred for a stored graph.
     proven = partial(at_most, through_division=False)
     if a == 0 or (proven(0, a) and proven(a + 1, b)):
         return 0

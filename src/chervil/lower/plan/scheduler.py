@@ -33,7 +33,6 @@ class GroupCalls:
 class Scheduler:
     def __init__(self, target: Target, on_kernel: Callable[[Kernel], None]) -> None:
         self._target, self._schedules, self.on_kernel = target, schedules_for(target), on_kernel
-        self._cache: dict[Hashable, tuple[KernelCall, ...]] = {}
 
     def schedule(self, fusions: Mapping[Graph, Fusion]) -> dict[Graph, dict[Value, GroupCalls]]:
         """The calls of every group, by its region and its root."""
@@ -44,16 +43,17 @@ class Scheduler:
                 member, key = _described(group, fusion.in_memory)
                 found[graph][root] = member.values, key
                 distinct.setdefault(key, (member, fusion.in_memory))
+        scheduled: dict[Hashable, tuple[KernelCall, ...]] = {}
         for family in self._families({key: member for key, (member, _) in distinct.items()}):
             if len(family) > 1 and (generic := generalise(list(family.values()))):
                 calls = self._calls(generic.group, generic.values, generic.in_memory)
                 for key, sizes in zip(family, generic.sizes):
-                    self._cache[key] = tuple(_with_sizes(call, sizes) for call in calls)
+                    scheduled[key] = tuple(_with_sizes(call, sizes) for call in calls)
         for key, (member, in_memory) in distinct.items():
-            if key not in self._cache:
-                self._cache[key] = self._calls(member.group, member.values, in_memory)
+            if key not in scheduled:
+                scheduled[key] = self._calls(member.group, member.values, in_memory)
         return {
-            graph: {root: GroupCalls(values, self._cache[key]) for root, (values, key) in roots.items()}
+            graph: {root: GroupCalls(values, scheduled[key]) for root, (values, key) in roots.items()}
             for graph, roots in found.items()
         }
 
