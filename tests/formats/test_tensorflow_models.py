@@ -1,10 +1,13 @@
 """Whole TensorFlow and TFLite models: their answers, their kernels, their signatures, and files that are at fault."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
+import warnings
 from collections import Counter
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -186,7 +189,7 @@ def test_variables_of_another_save_are_refused(files, tmp_path):
         chervil.compile(f"{model}#double")
 
 
-@pytest.mark.parametrize("part", [FROZEN, LITE, *(f"{SAVED}/{name}" for name in ("*.pb", "*/*.index", "*/*.data*"))])
+@pytest.mark.parametrize("part", [LITE, *(f"{SAVED}/{name}" for name in ("*.pb", "*/*.index", "*/*.data*"))])
 def test_a_truncated_file_is_refused(files, tmp_path, part):
     folder = shutil.copytree(files / "lstm", tmp_path / "lstm")
     file = max(folder.glob(part), key=lambda path: path.stat().st_size)
@@ -195,6 +198,60 @@ def test_a_truncated_file_is_refused(files, tmp_path, part):
         file.write_bytes(whole[: int(len(whole) * share)])
         with pytest.raises(chervil.ModelError, match=r"lstm.*truncated"):
             chervil.compile(folder / part.split("/")[0])
+
+
+def graph_def(file):
+    from tensorboard.compat.proto.graph_pb2 import GraphDef
+
+    return GraphDef.FromString(file.read_bytes())
+
+
+def test_a_frozen_graph_that_ends_inside_a_node_is_refused(files):
+    whole, graph = (files / "lstm" / FROZEN).read_bytes(), graph_def(files / "lstm" / FROZEN)
+    for count in range(1, len(graph.node), 20):
+        with pytest.raises(chervil.ModelError, match="truncated or damaged"):
+            chervil.compile(whole[: type(graph)(node=graph.node[:count]).ByteSize() + 5])
+
+
+@pytest.mark.parametrize(
+    ("kept", "error", "symptom"),
+    [
+        ("x:Placeholder w:Const a:Neg(x)", None, "nothing reads node 'w'.*its outputs are 'a'"),
+        ("x:Placeholder done:NoOp(^b) a:Neg(x)", None, "the node 'b' is missing.*its outputs are 'a'"),
+        ("x:Placeholder a:Mul(x,w)", chervil.ModelError, "the node 'w' is missing"),
+        ("x:Placeholder a:Enter(x)", chervil.UnsupportedError, "nothing reads node 'a'"),
+    ],
+)
+def test_a_frozen_graph_that_ends_between_nodes_is_called_truncated(tmp_path, kept, error, symptom):
+    attributes = {
+        "Placeholder": 'attr { key: "dtype" value { type: DT_FLOAT } }',
+        "Const": 'attr { key: "value" value { tensor { dtype: DT_FLOAT float_val: 2 } } }',
+    }
+    text = ""
+    for name, op, inputs in re.findall(r"(\w+):(\w+)(?:\((\S+)\))?", kept):
+        reads = " ".join(f'input: "{x}"' for x in inputs.split(",") if x)
+        text += f'node {{ name: "{name}" op: "{op}" {reads} {attributes.get(op, "")} }}\n'
+    (tmp_path / "cut.pbtxt").write_text(text)
+    (tmp_path / "whole.pbtxt").write_text(text + "versions { producer: 27 }")
+
+    def told(name):
+        with warnings.catch_warnings(record=True) as caught, pytest.raises(error) if error else nullcontext() as raised:
+            warnings.simplefilter("always")
+            assert chervil.compile(tmp_path / name).run(X)["a"].tolist() == [[-1, -2, -3]]
+        return str(raised.value) if error else "".join(str(x.message) for x in caught)
+
+    assert re.search(f"cut.pbtxt .it may be truncated.*{symptom}", told("cut.pbtxt"))
+    assert "truncated" not in told("whole.pbtxt")
+
+
+@pytest.mark.filterwarnings("error:.*truncated")
+def test_a_whole_frozen_graph_needs_no_versions(files, tmp_path):
+    """`remove_training_nodes` drops them."""
+    graph = graph_def(files / "blocks" / FROZEN)
+    graph.ClearField("versions")
+    (tmp_path / FROZEN).write_bytes(graph.SerializeToString())
+    shutil.copy(files / "blocks" / f"{FROZEN}.npz", tmp_path)
+    oracle.assert_agrees(tmp_path / FROZEN, 1e-4)
 
 
 def test_running_needs_no_tensorflow_and_a_missing_extra_says_what_to_install(files):

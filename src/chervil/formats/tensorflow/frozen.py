@@ -1,8 +1,9 @@
 """A frozen GraphDef. It does not say which nodes are its inputs and outputs, so they are told from its shape."""
 
-from collections.abc import Callable, Mapping
+import warnings
+from collections.abc import Callable, Iterator, Mapping
 
-from chervil.errors import ModelError
+from chervil.errors import ModelError, listed
 from chervil.formats.building.messages import blaming
 from chervil.formats.model import TensorInfo
 from chervil.formats.tensorflow import protos
@@ -17,6 +18,7 @@ _NO_OUTPUTS = (
     *("Const", "Placeholder", "PlaceholderWithDefault", "NoOp", "Assert", "PrintV2", "Exit", "Switch"),
     *("ReadVariableOp", "VarIsInitializedOp", "SaveV2", *VARIABLES),
 )
+_NEVER_LAST = ("Const", "Enter", "Switch", "TensorArrayV3")
 _INITIALIZERS = ("Assign", "InitializeTable", "LookupTableImport")
 # Before this version, a placeholder's empty shape meant that it was unknown.
 _SCALAR_PLACEHOLDERS = 22
@@ -25,12 +27,25 @@ _SCALAR_PLACEHOLDERS = 22
 def read(data: memoryview, open_external: Callable[[str], memoryview], label: str) -> ProgramModel:
     """The graph may be binary or text."""
     with blaming(label):
-        return _parsed(data, label)
+        graph = protos.graph_def(data)
+        nodes = protos.FunctionLibrary(graph.library.function).nodes(graph.node)
+    # A file that ends between two nodes is valid protobuf. It lacks `versions`, but so do some tools' whole files.
+    if symptom := not graph.HasField("versions") and next(_symptoms_of_truncation(nodes), ""):
+        label += f" (it may be truncated: it has no `versions`, and {symptom})"
+    with blaming(label):
+        model = _model(nodes, graph.versions.producer, label)
+    if symptom:
+        warnings.warn(f"{label}: its outputs are {listed(map(repr, model.named_ports))}", RuntimeWarning, stacklevel=2)
+    return model
 
 
-def _parsed(data: memoryview, label: str) -> ProgramModel:
-    graph = protos.graph_def(data)
-    nodes = protos.FunctionLibrary(graph.library.function).nodes(graph.node)
+def _symptoms_of_truncation(nodes: Mapping[str, TfNode]) -> Iterator[str]:
+    awaited = _awaited(nodes)
+    yield from (f"the node {name!r} is missing" for name in sorted(awaited - nodes.keys()))
+    yield from (f"nothing reads {x}" for x in nodes.values() if x.op in _NEVER_LAST and x.name not in awaited)
+
+
+def _model(nodes: dict[str, TfNode], producer: int, label: str) -> ProgramModel:
     outputs = _outputs(nodes)
     make_functional(nodes)
     reached = list(in_order(nodes, (port.node for port in outputs.values()), (), False))
@@ -44,7 +59,7 @@ def _parsed(data: memoryview, label: str) -> ProgramModel:
     def placeholders(op: str) -> list[TensorInfo]:
         used = set(reached)
         found = [node for node in nodes.values() if node.op == op and node in used]
-        return [_placeholder(node, graph.versions.producer < _SCALAR_PLACEHOLDERS) for node in found]
+        return [_placeholder(node, producer < _SCALAR_PLACEHOLDERS) for node in found]
 
     required, optional = placeholders("Placeholder"), placeholders("PlaceholderWithDefault")
     ports = {info.name: TfPort(info.name) for info in required + optional}
@@ -52,9 +67,13 @@ def _parsed(data: memoryview, label: str) -> ProgramModel:
     return ProgramModel(label, nodes, required, infos, ports, outputs, optional_inputs=optional)
 
 
+def _awaited(nodes: Mapping[str, TfNode]) -> set[str]:
+    return {name for node in nodes.values() for name in (*(x.node for x in node.inputs if x), *node.controls)}
+
+
 def _outputs(nodes: Mapping[str, TfNode]) -> dict[str, TfPort]:
     """The results of the nodes that nothing waits for."""
-    awaited = {name for node in nodes.values() for name in (*(x.node for x in node.inputs if x), *node.controls)}
+    awaited = _awaited(nodes)
     outputs: dict[str, TfPort] = {}
     for node in nodes.values():
         if node.name not in awaited and node.op not in _NO_OUTPUTS and not node.op.startswith(_INITIALIZERS):
