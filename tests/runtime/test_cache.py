@@ -8,7 +8,20 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from runtime.models import agrees, counts, dense, expected, finish, python, random, start_python, summing, written
+from runtime.models import (
+    agrees,
+    counts,
+    dense,
+    expected,
+    finish,
+    model,
+    node,
+    python,
+    random,
+    start_python,
+    summing,
+    written,
+)
 from systems import not_on_windows
 
 import chervil
@@ -88,11 +101,14 @@ def test_a_cold_start_imports_only_the_compiler_and_a_warm_one_not_even_that(tmp
         chervil.compile(sys.argv[1]).run({"x": np.ones((3, 128), "f")})
         chervil.compile(sys.argv[1], buckets="pow2").run({"x": np.ones((3, 128), "f")})
         chervil.compile(sys.argv[2]).run({"x": np.ones((2, 3, 4), "f"), "axes": [1]})
+        chervil.compile(sys.argv[3]).run({"x": np.ones((1, 1, 4, 4), "f")})
         heavy = "onnx ml_dtypes google.protobuf filelock rich typer huggingface_hub".split()
         heavy += "chervil.passes chervil.lower chervil.ir.target.gpu".split()
         print(*(name for name in heavy if name in sys.modules))
     """
-    paths = written(dense(), tmp_path / "dense.onnx"), written(summing(), tmp_path / "summing.onnx")
+    pool = node("MaxPool", ["x"], ["y"], kernel_shape=[2, 2], dilations=[5, 5], pads=[1, 1, 1, 1])
+    pooling = model([pool], {"x": [1, 1, 4, 4]}, {"y": None})  # its result is float32's lowest number
+    paths = [written(x, tmp_path / f"{n}.onnx") for n, x in enumerate((dense(), summing(), pooling))]
     assert python(code, *paths) == "chervil.passes chervil.lower"
     assert python(code, *paths) == ""
 

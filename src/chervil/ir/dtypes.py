@@ -80,6 +80,27 @@ def bits_of(dtype: DType) -> int:
     return int(name_of(dtype).partition("int")[2])
 
 
+def integer_range(dtype: DType) -> tuple[int, int]:
+    """The minimum and the maximum of an integer type, or of bool."""
+    bits = 1 if dtype == BOOL else bits_of(dtype)
+    return (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1) if name_of(dtype).startswith("int") else (0, 2**bits - 1)
+
+
+def float_info(dtype: DType) -> "np.finfo[Any]":
+    if dtype.type in (np.float16, np.float32, np.float64):
+        return np.finfo(dtype)
+    import ml_dtypes  # it is slow to import
+
+    return ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
+
+
+def finite_range(dtype: DType) -> tuple[float, float]:
+    if "int" in name_of(dtype):
+        low, high = integer_range(dtype)
+        return float(low), float(high)
+    return float(float_info(dtype).min), float(float_info(dtype).max)
+
+
 def identity_of(function: str, dtype: DType) -> float:
     """The result of reducing nothing with "add", "mul", "min" or "max"."""
     if function in ("add", "mul"):

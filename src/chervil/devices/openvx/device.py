@@ -102,6 +102,9 @@ class OpenVx(Device):
     def generate(self, kernel: Kernel) -> Callable[[], bytes]:
         return self._cpu.generate(kernel)
 
+    def start_compiler(self) -> None:
+        self._cpu.start_compiler()
+
     def link(self, parts: Sequence[tuple[Kernel, bytes]]) -> bytes:
         return self._cpu.link(parts)
 

@@ -10,7 +10,7 @@ import numpy as np
 from chervil.errors import InputError
 from chervil.ir import dims, dtypes, simt
 from chervil.ir.dims import Dim, Expr
-from chervil.ir.dtypes import BOOL, DType, name_of
+from chervil.ir.dtypes import DType, name_of
 from chervil.ir.simt import Parameter, Program
 
 # CUDA's own limits.
@@ -60,15 +60,11 @@ def bits_of(parameter: Parameter, given: Any) -> int:
     if dtypes.is_float(dtype) and isinstance(value, int | float):
         with np.errstate(over="ignore"):
             return int(np.array(float(value), dtype).view(f"i{dtype.itemsize}"))
-    low, high = range_of(dtype) if not dtypes.is_float(dtype) else (0, -1)
+    low, high = dtypes.integer_range(dtype) if not dtypes.is_float(dtype) else (0, -1)
     if not isinstance(value, int) or not low <= value <= high:
         shown = repr(value) if isinstance(value, int | float) else f"a {type(value).__name__}"
         raise InputError(f"{parameter.name!r} takes a number of the type {name_of(dtype)}, not {shown:.80}")
     return int(value)
-
-
-def range_of(dtype: DType) -> tuple[int, int]:
-    return (0, 1) if dtype == BOOL else (int(np.iinfo(dtype).min), int(np.iinfo(dtype).max))
 
 
 def signature(program: Program) -> str:

@@ -106,7 +106,7 @@ def _number(region: Region, parameter: simt.Parameter, value: Any) -> Dim:
         return launching.bits_of(parameter, value)
     if not dtypes.is_integer(dtype := parameter.variable.dtype):
         return launching.bits_of(parameter, region.fixed([value], f"the argument {parameter.name!r}")[0])
-    low, high = launching.range_of(dtype)
+    low, high = dtypes.integer_range(dtype)
     region.require(max(low, -(2**62)), "at_most", value, f"the argument {parameter.name!r}")
     region.require(value, "at_most", min(high, 2**62), f"the argument {parameter.name!r}")
     return value

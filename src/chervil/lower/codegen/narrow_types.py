@@ -90,9 +90,7 @@ class _FloatFormat:
     """A float of a sign, an exponent and a fraction. ml_dtypes knows which encodings are special."""
 
     def __init__(self, dtype: DType) -> None:
-        import ml_dtypes
-
-        info, self._dtype = ml_dtypes.finfo(dtype), dtype  # type: ignore[no-untyped-call]
+        info, self._dtype = dtypes.float_info(dtype), dtype
         self.fraction_bits, self.bias, self.sign = int(info.nmant), 1 - int(info.minexp), 1 << (int(info.bits) - 1)
         self.max_finite, self.overflow = self.encode(float(info.max)), self.encode(math.inf)
 

@@ -22,14 +22,6 @@ def is_integer(dtype: DType) -> bool:
     return dtypes.is_integer(dtypes.compute_type(dtype))
 
 
-def range_of(dtype: DType) -> Bounds:
-    """What an integer or bool may hold."""
-    if dtype == dtypes.BOOL:
-        return 0, 1
-    bits = dtypes.bits_of(dtype)
-    return (0, 2**bits - 1) if dtypes.name_of(dtype).startswith("u") else (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
-
-
 def bounds_of(array: dtypes.Array) -> Bounds:
     wide = array.astype(dtypes.compute_type(array.dtype), copy=False)
     return int(np.min(wide)), int(np.max(wide))
@@ -44,7 +36,7 @@ def result_bounds(node: Node, operands: Sequence[Bounds | None]) -> Bounds | Non
 
     Moving and choosing keep their meaning when a large integer is rounded. Arithmetic does not, nor may it wrap.
     """
-    op, limits = node.op, range_of(node.types[0].dtype)
+    op, limits = node.op, dtypes.integer_range(node.types[0].dtype)
     known = [x for x in operands if x is not None]
     function = getattr(op, "function", None)
     if isinstance(op, ops.Cast):

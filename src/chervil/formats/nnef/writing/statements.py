@@ -99,7 +99,7 @@ class Statements:
     def _range(self, x: Value) -> Bounds:
         if x in self._arrays:
             return integers.bounds_of(self._arrays[x])
-        return self._bounds.get(x) or integers.range_of(x.dtype)
+        return self._bounds.get(x) or dtypes.integer_range(x.dtype)
 
     def _result_bounds(self, node: Node) -> Bounds:
         operands = [None if dtypes.is_float(x.dtype) else self._range(x) for x in node.inputs if x.type.size != 0]
@@ -109,7 +109,7 @@ class Statements:
 
     def _kind(self, x: Value) -> Kind:
         if x in self._arrays:
-            fits = not integers.is_integer(x.dtype) or within(self._range(x), integers.range_of(dtypes.INT32))
+            fits = not integers.is_integer(x.dtype) or within(self._range(x), dtypes.integer_range(dtypes.INT32))
             return _kind_of(x.dtype) if fits else "scalar"
         return self._tensors[x].kind
 
@@ -213,7 +213,7 @@ class Statements:
             return held
         if dtypes.is_narrow(dtype):
             raise UnsupportedError(f"a cast to {name_of(dtype)}")
-        low, high = map(float, integers.range_of(dtype))
+        low, high = map(float, dtypes.integer_range(dtype))
         upward = _select(Statement("lt", "logical", [held, 0.0]), _scalar("ceil", held), 0.0)
         whole = _select(Statement("gt", "logical", [held, 0.0]), _scalar("floor", held), upward)
         return _scalar("min", _scalar("max", whole, low), high)

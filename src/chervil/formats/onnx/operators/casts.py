@@ -1,7 +1,5 @@
 """Cast, with the standard's rules for narrow types and strings."""
 
-from typing import Any
-
 import numpy as np
 
 from chervil.formats.onnx.parse import supported_type
@@ -27,21 +25,13 @@ def cast(call: OnnxCall, x: Value, like: Value | None = None) -> Value:
     if dtypes.is_narrow(dtype) and wide == FLOAT32:
         return to_narrow_float(call, build.cast(x, FLOAT32), dtype)
     if dtypes.is_narrow(dtype) and dtypes.is_float(dtypes.compute_type(x.dtype)):
-        (low, high), whole = range_of(dtype), build.cast(x, dtypes.INT32)
+        (low, high), whole = dtypes.finite_range(dtype), build.cast(x, dtypes.INT32)
         x = build.where(both(at_most(low, whole), at_most(whole, high)), whole, 0)
     return build.cast(x, dtype)
 
 
-def range_of(dtype: DType) -> tuple[float, float]:
-    """The minimum and the maximum finite number."""
-    import ml_dtypes  # it is slow to import, and only these types need it
-
-    describe: Any = ml_dtypes.iinfo if "int" in dtype.name else ml_dtypes.finfo
-    return float(describe(dtype).min), float(describe(dtype).max)
-
-
 def to_narrow_float(call: OnnxCall, x: Value, dtype: DType) -> Value:
-    _, high = range_of(dtype)
+    _, high = dtypes.finite_range(dtype)
     saturates = call.get("saturate", 1) or not dtype.name.startswith("float8")
     if dtype.name == "float8_e8m0fnu":
         return build.cast(_power_of_two(call, x, dtype, saturates), dtype)
@@ -55,7 +45,7 @@ def to_narrow_float(call: OnnxCall, x: Value, dtype: DType) -> Value:
 
 def _power_of_two(call: OnnxCall, x: Value, dtype: DType, saturates: bool) -> Value:
     """Without saturation, NaN where x is out of the type's range."""
-    low, high = range_of(dtype)
+    low, high = dtypes.finite_range(dtype)
     # The minimum is subnormal in float32, and a GPU may take it for 0. So it is only selected, never computed, and
     # the comparisons with subnormal limits are those that give the right answer for 0 either way.
     step = float(np.finfo(np.float32).smallest_subnormal)

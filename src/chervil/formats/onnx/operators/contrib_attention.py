@@ -7,12 +7,11 @@ from typing import Any
 
 from chervil.formats.building import attention
 from chervil.formats.building.common import expect_rank, merged, onto, picked, resized, split
-from chervil.formats.onnx.operators.casts import range_of
 from chervil.formats.onnx.operators.contrib import INT, INTS, contrib, refuse, standard_results
 from chervil.formats.onnx.operators.contrib_fused import plus
 from chervil.formats.onnx.operators.contrib_quantized import matmul_to_float
 from chervil.formats.onnx.registry import OnnxCall
-from chervil.ir import build, dims
+from chervil.ir import build, dims, dtypes
 from chervil.ir.build import at_most, both
 from chervil.ir.dims import Dim
 from chervil.ir.dtypes import INT64
@@ -151,7 +150,7 @@ def multi_head_attention(
         presents = [k, v] = attention.append_kv([past_k, past_v], [k, v])
     y, *scores = attend(call, q, k, v, _masked_bias(call, q, k.shape[2], cached, mask, attention_bias))
     if call["unidirectional"]:  # ONNX Runtime's causal mask is finite
-        scores = [build.maximum(x, range_of(x.dtype)[0]) for x in scores]
+        scores = [build.maximum(x, dtypes.finite_range(x.dtype)[0]) for x in scores]
     return [y, *presents, *scores]
 
 

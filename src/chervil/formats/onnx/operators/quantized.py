@@ -4,7 +4,7 @@ import numpy as np
 
 from chervil.formats.building.common import along, axis_of, onto, repeated, widen
 from chervil.formats.building.matmul import matmul
-from chervil.formats.onnx.operators.casts import range_of, to_narrow_float
+from chervil.formats.onnx.operators.casts import to_narrow_float
 from chervil.formats.onnx.operators.windows import conv
 from chervil.formats.onnx.parse import supported_type
 from chervil.formats.onnx.registry import OnnxCall, operator
@@ -35,7 +35,7 @@ def _quantized(call: OnnxCall, scaled: Value, zero: Value | None, dtype: DType) 
     if is_float:
         return to_narrow_float(call, y, dtype)
     if dtypes.is_narrow(dtype):  # a cast to any other integer saturates
-        y = clamp(y, *range_of(dtype))
+        y = clamp(y, *dtypes.finite_range(dtype))
     return build.cast(y, dtype)
 
 

@@ -8,7 +8,6 @@ from itertools import product
 from chervil.errors import ModelError, UnsupportedError
 from chervil.formats.building import windows
 from chervil.formats.building.common import expect_rank, full, pad_or_crop, picked, resized, unsqueezed
-from chervil.formats.onnx.operators.casts import range_of
 from chervil.formats.onnx.registry import OnnxCall, operator
 from chervil.frozen import frozen
 from chervil.ir import build, dims, dtypes, ops
@@ -171,7 +170,7 @@ def max_pool(call: OnnxCall, x: Value) -> list[Value]:
     pooling = _pooling(call, x)
     y = pooling.reduce("max", x)
     if pooling.has_gaps and dtypes.is_float(x.dtype):  # a window of only padding gives the lowest finite number
-        y = build.maximum(y, range_of(x.dtype)[0])
+        y = build.maximum(y, dtypes.finite_range(x.dtype)[0])
     if not call.wants(1):
         return [y]
     if math.prod(pooling.taps) > _MAX_INDEXED_TAPS:

@@ -101,9 +101,7 @@ def count_leading_zeros(call: HloCall, x: Value) -> Value:
 @operator("reduce_precision", pointwise=True)
 def reduce_precision(call: HloCall, x: Value) -> Value:
     """Rounds to even. Beyond the exponents that are left, a number becomes an infinity or a zero."""
-    import ml_dtypes
-
-    own = ml_dtypes.finfo(x.dtype)  # type: ignore[no-untyped-call]
+    own = dtypes.float_info(x.dtype)
     bits, dropped = signed_bits(x), own.nmant - call["mantissa_bits"]
     if dropped > 0:
         half = add(both(elementwise("shr", bits, dropped), constant(1, bits.dtype)), (1 << (dropped - 1)) - 1)

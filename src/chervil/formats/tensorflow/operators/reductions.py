@@ -1,9 +1,6 @@
 """Reductions, matmuls and the softmax family."""
 
 from collections.abc import Mapping
-from typing import Any
-
-import ml_dtypes
 
 from chervil.formats.building.common import axis_of, expect_rank, resized, widen
 from chervil.formats.building.matmul import einsum
@@ -42,8 +39,7 @@ def arg_extreme(call: TfCall, x: Value, axis_value: Value) -> Value:
     axis = call.axis(axis_value, x.rank)
     if dtypes.is_float(x.dtype):
         # TensorFlow starts at index 0 with the type's last finite value, and moves on only for a strictly better one.
-        finfo: Any = ml_dtypes.finfo
-        start = float(finfo(x.dtype).max) * (-1 if call.op == "ArgMax" else 1)
+        start = dtypes.finite_range(x.dtype)[1] * (-1 if call.op == "ArgMax" else 1)
         x = build.where(build.less(start, x) if call.op == "ArgMax" else build.less(x, start), x, start)
     found = arg_reduce("max" if call.op == "ArgMax" else "min", x, axis, last=False)
     call.region.require(found.type.size, "at_most", x.type.size, "the number of results of a search")

@@ -47,7 +47,7 @@ class CpuMatMul(Op):
     max_block_m: Dim = 1
     prefetched: Literal["a", "b", None] = None
     with_gemv: bool = False
-    last_panel: Dim | None = None  # its columns, if it is not full
+    last_panel: Dim | None = None  # its columns, if it is not full: a family's members must agree on it
     is_planned: bool = False
     shape_fields, number_fields = ("n",), ("block_n", "min_block_m", "max_block_m")
 
