@@ -98,7 +98,8 @@ def finite_range(dtype: DType) -> tuple[float, float]:
     if "int" in name_of(dtype):
         low, high = integer_range(dtype)
         return float(low), float(high)
-    return float(float_info(dtype).min), float(float_info(dtype).max)
+    info = float_info(dtype)
+    return float(info.min), float(info.max)
 
 
 def identity_of(function: str, dtype: DType) -> float:

@@ -15,11 +15,12 @@ def row_major(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def flatten(index: Sequence[Dim], shape: Sequence[Dim]) -> Dim:
-    return dims.dot(index, _strides(tuple(shape[: len(index)])))
+    return dims.dot(index, strides_of(tuple(shape[: len(index)])))
 
 
 @lru_cache(maxsize=1024)
-def _strides(shape: Shape) -> Shape:
+def strides_of(shape: Shape) -> Shape:
+    """Unlike `row_major`, it takes symbols, and a size of 0 counts as 0."""
     return tuple(dims.product(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
@@ -27,7 +28,7 @@ def unflatten(flat: Dim, shape: Sequence[Dim]) -> list[Dim]:
     """The inverse of `flatten`, for a `flat` that is in range."""
     index: list[Dim] = []
     outer: Dim = 0
-    for size, stride in zip(shape, _strides(tuple(shape))):
+    for size, stride in zip(shape, strides_of(tuple(shape))):
         upto = outer if size == 1 else flat // stride
         index.append(upto - outer * size)
         outer = upto

@@ -2,11 +2,12 @@
 
 from chervil.formats.building.common import expect_rank, full, merged, picked
 from chervil.formats.building.region import Region
-from chervil.ir import build, dims, ops
+from chervil.ir import build, ops
 from chervil.ir.dims import Dim
 from chervil.ir.dtypes import BOOL, INT64
 from chervil.ir.graph import Value
 from chervil.ir.ops import expect
+from chervil.ir.strides import strides_of
 
 
 def index_tuples(region: Region, indices: Value, max_length: int) -> list[Value]:
@@ -50,7 +51,7 @@ def true_positions(region: Region, mask: Value) -> Value:
 def true_coordinates(region: Region, x: Value) -> Value:
     """[rank, count]: where the elements are that are not zero."""
     positions = build.with_rank(true_positions(region, x), 2)
-    strides: list[Dim] = [dims.product(x.shape[axis + 1 :]) for axis in range(x.rank)]
+    strides = list(strides_of(x.shape))
     column = (x.rank, 1)
     return build.elementwise("rem", build.div(positions, build.sizes(strides, column)), build.sizes(x.shape, column))
 

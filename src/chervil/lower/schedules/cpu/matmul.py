@@ -60,10 +60,10 @@ class CpuMatMul(Op):
 
 
 def schedule(context: CpuContext) -> Iterator[Scheduled]:
-    op, (a, packed, *scales), result = context.anchor_op(CpuMatMul), context.anchor.inputs, context.anchor.output
+    op, (a, _, *scales), result = context.anchor_op(CpuMatMul), context.anchor.inputs, context.anchor.output
     flops = 2 * result.type.size * dims.product(a.shape[-op.k_rank :]) * op.microkernel.k_per_word
     # For a large M, quantised weights are better dequantised once for each task than for each tile.
-    large_m = dims.less(3 * op.tile.mr, dims.product(result.shape[packed.rank - 3 : -1])) if scales else 0
+    large_m = dims.less(3 * op.tile.mr, _m_of(context.anchor)) if scales else 0
     for dequantizes_once, chosen in ((False, 1 - large_m), (True, large_m)):
         if chosen != 0:
             own = op if op.is_planned else planned(context.anchor, context.target, dequantizes_once)
@@ -75,7 +75,7 @@ def planned(anchor: Node, target: CpuTarget, dequantizes_once: bool = False) -> 
     """The operator with its cache blocking and prefetching."""
     op, (a, packed, *_) = anchor.op, anchor.inputs
     assert isinstance(op, CpuMatMul)
-    k_shape, m = a.shape[-op.k_rank :], dims.product(anchor.output.shape[packed.rank - 3 : -1])
+    k_shape, m = a.shape[-op.k_rank :], _m_of(anchor)
     panel = (
         TensorType(a.dtype, (*k_shape, op.tile.nr)) if dequantizes_once else TensorType(packed.dtype, packed.shape[-2:])
     )
@@ -100,10 +100,15 @@ def planned(anchor: Node, target: CpuTarget, dequantizes_once: bool = False) -> 
 
 def shareable(anchor: Node, target: CpuTarget) -> CpuMatMul | None:
     """A small static M has tiles of its own height, and quantised weights have blocks of their own length."""
-    op, (_, packed, *scales) = planned(anchor, target), anchor.inputs
-    m = dims.product(anchor.output.shape[packed.rank - 3 : -1])
+    op, (_, _, *scales), m = anchor.op, anchor.inputs, _m_of(anchor)
+    assert isinstance(op, CpuMatMul)
     is_small = isinstance(m, int) and m <= (op.tile.mr - 1) ** 2
-    return None if scales or is_small or not isinstance(op.n, int) else op
+    return None if scales or is_small or not isinstance(op.n, int) else planned(anchor, target)
+
+
+def _m_of(anchor: Node) -> Dim:
+    """The result's axes between the batch axes, which are those of the packed B, and N."""
+    return dims.product(anchor.output.shape[anchor.inputs[1].rank - 3 : -1])
 
 
 def _block_m(op: CpuMatMul, row_tiles: Dim, panels: Dim, batch: Dim) -> Dim:

@@ -7,6 +7,7 @@ from chervil.ir.dims import Dim, Shape
 from chervil.ir.dtypes import DType
 from chervil.ir.kernel import Memory
 from chervil.ir.plan import THREADS
+from chervil.ir.strides import strides_of
 from chervil.lower.codegen.builder import Builder, Reg
 from chervil.lower.codegen.elements import Elements, Index
 from chervil.lower.codegen.loops import block
@@ -35,7 +36,7 @@ class ScratchArray:
 
     def __init__(self, b: Builder, memory: Memory, start: Dim, shape: Shape, skew: int) -> None:
         self._b, self._memory, self._start = b, memory, start
-        self._strides = (1, *(dims.product(shape[axis + 1 :]) + skew * (axis == 0) for axis in range(len(shape))))
+        self._strides = (1, *(stride + skew * (axis == 0) for axis, stride in enumerate(strides_of(shape))))
 
     def load(self, *index: Dim, mask: Reg | None = None) -> Reg:
         return self._b.load(self._memory, self._offset(index), mask)
