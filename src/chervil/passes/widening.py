@@ -9,7 +9,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from chervil.ir import build, ops
-from chervil.ir.composites import Composite
+from chervil.ir.composites import Composite, Dequantize
 from chervil.ir.control import If, Loop
 from chervil.ir.dtypes import FLOAT32, DType, is_16_bit_float
 from chervil.ir.graph import Graph, Node, TensorType, Value, originating
@@ -49,7 +49,7 @@ def _is_exact(node: Node) -> bool:
 
 
 def _is_arithmetic(node: Node) -> bool:
-    return isinstance(node.op, _ARITHMETIC) and not _is_exact(node)
+    return isinstance(node.op, _ARITHMETIC) and not isinstance(node.op, Dequantize) and not _is_exact(node)
 
 
 def _wide_type(dtype: DType) -> DType:

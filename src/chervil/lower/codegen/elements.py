@@ -5,8 +5,9 @@ from functools import partial
 
 from chervil.frozen import frozen
 from chervil.ir import dims, ops
+from chervil.ir.composites import Dequantize
 from chervil.ir.dims import Dim, Symbol
-from chervil.ir.dtypes import INT64, DType
+from chervil.ir.dtypes import INT32, INT64, DType
 from chervil.ir.graph import Node, Value
 from chervil.ir.kernel import Fault, Memory
 from chervil.ir.strides import flatten
@@ -164,6 +165,13 @@ class Elements:
                 return self._widen(bits, value.dtype)
             case views.Stored():
                 return self._at(node.inputs[0], index, mask, known)
+            case Dequantize() as op:
+                (codes, *factors), (row, column), width = node.inputs, index, 8 // op.codes_per_byte
+                code = self._at(codes, [row, column // op.codes_per_byte], mask, known).cast(INT32)
+                if width < 8:
+                    code = (code >> b.index(column % op.codes_per_byte * width).cast(INT32)) & (2**width - 1)
+                scale, *offset = (self._at(x, [row, column // op.block], mask, known).cast(dtype) for x in factors)
+                return sum(offset, (code - op.zero).cast(dtype) * scale)
             case ops.Iota():
                 return b.index(index[0]).cast(INT64)
             case ops.Sizes(elements):

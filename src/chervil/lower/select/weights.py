@@ -1,9 +1,12 @@
 """Finds out what a matmul's right operand holds, so that it can be stored in the fewest bytes."""
 
+from functools import reduce
+
 import numpy as np
 
 from chervil.frozen import frozen
 from chervil.ir import build, dims, dtypes, ops
+from chervil.ir.composites import Dequantize
 from chervil.ir.dtypes import FLOAT32, Array
 from chervil.ir.evaluate import evaluate
 from chervil.ir.graph import Graph, Node, Value
@@ -68,6 +71,44 @@ def min_bytes(b: Value) -> Value:
 
 
 @frozen
+class PackedWeights:
+    """A `Dequantize` of constants, [N, K]."""
+
+    op: Dequantize
+    packed: Array
+    scales: Array
+    offsets: Array | None = None
+
+    def codes(self, rows: slice = slice(None)) -> Array:
+        """One to a byte."""
+        packed, count = self.packed[rows], self.op.codes_per_byte
+        if count == 1:
+            return packed
+        # Each byte widens to a word, in whose bytes its codes land.
+        width, wide = 8 // count, packed.astype(f"<u{count}", order="C")
+        spread = reduce(np.bitwise_or, (wide << (8 - width) * n for n in range(1, count)), wide)
+        return spread.view(np.uint8) & (2**width - 1)
+
+    def offsets_from(self, zero: int) -> Array:
+        """The offsets that go with another zero point, as float64."""
+        shift: Array = self.scales.astype(np.float64) * (zero - self.op.zero)
+        return shift if self.offsets is None else shift + self.offsets.astype(np.float64)
+
+
+def packed_table(table: Value) -> PackedWeights | None:
+    if not isinstance(table.op, Dequantize) or 0 in table.shape:
+        return None
+    arrays = [array for x in table.node.inputs if (array := constant_of(x)) is not None]
+    is_finite = len(arrays) == len(table.node.inputs) and all(np.isfinite(x).all() for x in arrays[1:])
+    return PackedWeights(table.op, *arrays) if is_finite else None
+
+
+def packed_weights(b: Value) -> PackedWeights | None:
+    """For a matmul's [K, N] operand that is the transpose of one."""
+    return packed_table(b.node.inputs[0]) if b.op == ops.Transpose((1, 0)) else None
+
+
+@frozen
 class QuantizedBlocks:
     """[..., K, N] weights as quantised values, with a scale and an offset for each `length` steps of K."""
 
@@ -80,6 +121,9 @@ class QuantizedBlocks:
 def quantized(b: Value) -> QuantizedBlocks | None:
     """The blocks of a constant that is `float(quantised - zero) * scale`."""
     source, chain = ops.under_views(b)
+    if (packed := packed_weights(b)) is not None:
+        offsets = packed.offsets_from(0).astype(FLOAT32)
+        return QuantizedBlocks(packed.codes().T, packed.scales.astype(FLOAT32).T, offsets.T, packed.op.block)
     factors = operands_of(source, "mul")
     if not factors or b.dtype != FLOAT32 or 0 in b.shape:
         return None
