@@ -42,6 +42,8 @@ def _expand(node: Node, inputs: Sequence[Value], target: GpuTarget) -> Value | N
     match node.op:
         case composites.AlongAxis(axis) as composite if not reductions.fits_one_kernel(inputs[0].shape[axis], target):
             return composite.decompose(*inputs)
+        case composites.Attention() as composite if composite.groups > 1 or composite.limits_keys:
+            return composite.decompose(*inputs)
         case composites.Attention() as composite if not attention.is_fused(inputs[0], inputs[1], inputs[2], target):
             return composite.decompose(*inputs)
     return split_weights(node.op, inputs, target.max_weight_bytes)
