@@ -24,6 +24,7 @@ LAYERS = [
         "devices",
         "runtime",
         "eager",
+        "llm",
         "api",
     ),
     *("", "deploy", "compat", "onnxruntime", "onnx_backend", "ray", "cli", "__main__"),
@@ -37,6 +38,7 @@ BASELINES = (
     "jax",
     "nnef",
     "tract",
+    "transformers",
     "onnx.reference",
 )
 # The stages inside a package, in the same way.
