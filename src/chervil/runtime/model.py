@@ -7,7 +7,7 @@ import sys
 import warnings
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
@@ -37,9 +37,19 @@ from chervil.runtime.run.state import CarriedState, StateStep, checked_pairs, ma
 
 
 class CompiledModel:
-    """Any number of threads may use it at once: what belongs to one run is in a `RunContext` and a `CarriedState`."""
+    """Any number of threads may use it at once: what belongs to one run is in a `RunContext` and a `CarriedState`.
 
-    def __init__(self, source: Source, options: Options, settings: Settings, archive: Archive | None = None) -> None:
+    `state` maps the declared outputs' names to the pairs of a state. That state's plan is then the default one.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        options: Options,
+        settings: Settings,
+        archive: Archive | None = None,
+        state: Callable[[list[str]], Mapping[str, str]] | None = None,
+    ) -> None:
         self.source, self.options, self._settings, self.archive = source, options, settings, archive
         self.device = _open(options, settings)
         self.threads = settings.threads or self.device.default_threads()
@@ -57,12 +67,16 @@ class CompiledModel:
             self.store = PlanStore(self._compiler, options, cache, archive if fits else None)
             required, optional, outputs = self.store.declared
             self.inputs = Inputs(required, optional, options.shapes, self.device)
-            self._router = Router(self.store, self.inputs, options)
-            self._first = first = self._router.start()
+            self._router = router = Router(self.store, self.inputs, options)
+            pairs = state([info.name for info in outputs]) if state else {}
+            if growing := self._growing(pairs, None):
+                router = Router(self.store, self.inputs, options, growing)
+            self._first = first = router.start()
         # The default plan, if the types of its outputs hold for every run.
         self.default = None if first is None or first.unranked or "observed" in first.record else first
         self._declared_outputs = {info.name: info for info in outputs}
         self._state_routers: dict[tuple[Pairs, Pairs], Router] = {((), ()): self._router}
+        self._state_routers[self._growing(pairs, self.default), ()] = router
 
     def outputs(self) -> tuple[TensorInfo, ...]:
         plans = [entry.outputs for entry in list(self.store.entries.values())]
@@ -89,9 +103,7 @@ class CompiledModel:
         """`stop` cancels the run. With `wrap`, numeric outputs stay on the device, and go through it."""
         if state is None and wrap is None:
             return self._execute(self._router, *self.inputs.arrays(feed), timeout, stop)[1]
-        if state is not None and not state.busy.acquire(blocking=False):
-            raise InputError("this state is in use by another run; each thread needs its own")
-        try:
+        with state.lock() if state else nullcontext():
             step = None if state is None else StateStep(state, feed)
             names, arrays = (step.names, step.arrays) if step else self.inputs.arrays(feed)
             router, fed_back = (self._router, {}) if state is None else (state.router, state.pairs)
@@ -101,9 +113,6 @@ class CompiledModel:
             if self.device.dlpack_device and any(map(is_borrowed, feed.values())):
                 self.device.synchronize()  # it may have yet to read another library's memory
             outputs = step.finish(outputs) if step else outputs
-        finally:
-            if state is not None:
-                state.busy.release()
         if wrap is None:
             return outputs
         return {name: x if entry.outputs[name].dtype == OBJECT else wrap(x) for name, x in outputs.items()}
@@ -111,9 +120,7 @@ class CompiledModel:
     def state(self, pairs: Mapping[str, str] | None = None) -> CarriedState:
         outputs, variables = {info.name: info for info in self.outputs()}, variable_pairs(pairs, self.inputs)
         pairs = {} if pairs is None else checked_pairs(pairs, self.inputs, outputs, self.default)
-        growing = tuple(sorted(pair for pair in pairs.items() if may_grow(*pair, self.inputs, self.default)))
-        if not self.device.capabilities.appends_in_place:
-            growing = ()
+        growing = self._growing(pairs, self.default)
         if (key := (growing, tuple(variables.items()))) not in self._state_routers:
             options = replace(self.options, outputs=[*outputs, *variables]) if variables else self.options
             router = Router(self.store, self.inputs, options, growing)
@@ -180,6 +187,11 @@ class CompiledModel:
         path = self.archive.file.path if self.archive and self.archive.file.is_at_path() else None
         settings = self._settings if path else replace(self._settings, may_compile=True)
         return _revive, (self._identity, self.source, self.options, settings, path, self._warmed)
+
+    def _growing(self, pairs: Mapping[str, str], default: Entry | None) -> Pairs:
+        if not self.device.capabilities.appends_in_place:
+            return ()
+        return tuple(sorted(pair for pair in pairs.items() if may_grow(*pair, self.inputs, default)))
 
     def _execute(
         self,

@@ -50,7 +50,7 @@ class Entry:
     blobs: Blobs = field(default_factory=dict)
     variant: Variant | None = None
     executable: Executable | None = None
-    outputs: Mapping[str, TensorType] = field(default_factory=dict)
+    outputs: dict[str, TensorType] = field(default_factory=dict)
     names: tuple[str, ...] = ()  # of the results; a model may list an output twice
     growths: Sequence[InPlaceGrowth] = ()
     gives_objects: bool = False
@@ -180,6 +180,7 @@ class PlanStore:
             entry.gives_objects = any(x.dtype == OBJECT for x in entry.outputs.values())
             assert entry.variant is not None
             entry.growths = [_growth(entry.variant, *group) for group in decode(entry.record["groups"])]
+            entry.outputs |= _grown_outputs(entry.variant, entry.growths)
         elif "outputs" in entry.record:
             entry.outputs = dict(decode(entry.record["outputs"]))
         entry.unranked = tuple(name for name in entry.outputs if name + RANK_SUFFIX in entry.outputs)
@@ -219,6 +220,16 @@ def _speculation(graph: Graph, variant: Variant) -> Record:
     """The field "observed" is only for a graph that speculates, or whose observations proved to be all there can be."""
     observed = variant.signature.observed
     return {"observed": observed} if observed or any(node.speculates for node in graph.effects) else {}
+
+
+def _grown_outputs(variant: Variant, growths: Sequence[InPlaceGrowth]) -> dict[str, TensorType]:
+    """The types of the outputs that a plan leaves in its caches."""
+    inputs, outputs, types = list(variant.signature.types.items()), {x: y for y, x in variant.state}, {}
+    for growth in growths:
+        for position, axis in growth.caches:
+            name, x = inputs[position]
+            types[outputs[name]] = TensorType(x.dtype, (*x.shape[:axis], growth.length, *x.shape[axis + 1 :]))
+    return types
 
 
 def _growth(variant: Variant, length: Dim, caches: Sequence[tuple[int, int]]) -> InPlaceGrowth:

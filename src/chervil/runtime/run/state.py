@@ -27,12 +27,31 @@ class CarriedState:
 
     def __init__(self, pairs: Mapping[str, str], inputs: Inputs, default: Entry | None, router: Router) -> None:
         self.pairs, self.inputs, self.default, self.router = dict(pairs), inputs, default, router
-        self.busy = threading.Lock()
+        self._lock = threading.Lock()
         self.reset()
 
     def reset(self) -> None:
         # Each input's value, and for one that grows in place, its axis and the KV cache of which the value is a view.
         self.held: tuple[dict[str, Any], dict[str, tuple[int, Array]]] = {}, {}
+
+    def lock(self) -> threading.Lock:
+        """For a `with` statement, which unlike `acquire` and `finally` leaves no gap for an interrupt."""
+        if self._lock.locked():
+            raise InputError("this state is in use by another run; each thread needs its own")
+        return self._lock
+
+    def truncate(self, length: int) -> None:
+        """Keep at most the first `length` positions of each tensor that grows."""
+        with self.lock():
+            values, caches = dict(self.held[0]), self.held[1]
+            for output, name in self.pairs.items():
+                if name in caches:
+                    values[name] = values[name][(slice(None),) * caches[name][0] + (slice(length),)]
+                elif name in values and self.default:
+                    before = _symbolic_shape(name, self.inputs, self.default) or ()
+                    grows = map(_grows, before, self.default.outputs[output].shape)
+                    values[name] = np.asarray(values[name])[tuple(slice(length if x else None) for x in grows)]
+            self.held = values, caches
 
     def first_values(self, feed: Mapping[str, Any]) -> dict[str, Any]:
         """Empty along an axis that grows, and otherwise zeros of the size that the feed implies."""
