@@ -13,7 +13,7 @@ from chervil.errors import ModelError
 from chervil.frozen import frozen
 
 # As in the Hub's own hf:// paths, a revision's slashes are written %2F, except in the likes of refs/pr/1.
-_ADDRESS = re.compile(r"hf:([^/@]+/[^/@]+)(?:@(refs/[^/]+/[^/]+|[^/]+))?+/(.+)")
+_ADDRESS = re.compile(r"hf:([^/@]+/[^/@]+)(?:@(refs/[^/]+/[^/]+|[^/]+))?+(?:/(.*))?")
 
 
 class _NotOnHub(ModelError):
@@ -27,11 +27,15 @@ class HubFile:
     name: str
 
     @classmethod
-    def at(cls, address: str) -> HubFile:
-        found = _ADDRESS.fullmatch(address)
-        if not found or {"", ".", ".."} & {*f"{found[1]}/{unquote(found[2] or 'main')}/{found[3]}".split("/")}:
-            raise ModelError(f"expected hf:OWNER/REPO/FILE or hf:OWNER/REPO@REVISION/FILE, but got {address!r}")
-        return cls(found[1], found[2] and unquote(found[2]), found[3])
+    def at(cls, address: str, may_be_folder: bool = False) -> HubFile:
+        """The name of a repository's top folder is empty."""
+        if found := _ADDRESS.fullmatch(address.removesuffix("/") if may_be_folder else address):
+            repository, revision, name = found[1], found[2] and unquote(found[2]), found[3] or ""
+            parts = [repository, revision or "main", *([name] if name or not may_be_folder else [])]
+            if not {"", ".", ".."} & {*"/".join(parts).split("/")}:
+                return cls(repository, revision, name)
+        file = "[/FILE]" if may_be_folder else "/FILE"
+        raise ModelError(f"expected hf:OWNER/REPO{file} or hf:OWNER/REPO@REVISION{file}, but got {address!r}")
 
     def __str__(self) -> str:
         return f"hf:{self.repository}{f'@{self.revision}' if self.revision else ''}/{self.name}"
@@ -47,6 +51,36 @@ class HubFile:
             is_local = isinstance(error, errors.LocalEntryNotFoundError)
             kind = _NotOnHub if isinstance(error, errors.EntryNotFoundError) and not is_local else ModelError
             raise kind(f"cannot fetch {self}: {' '.join(str(error).split())}") from None
+
+    def find(self) -> Path | None:
+        """Like `fetch`, but None if the Hub has no such file, or had none when it could last be asked."""
+        from huggingface_hub import try_to_load_from_cache
+
+        try:
+            return self.fetch()
+        except _NotOnHub:
+            return None
+        except ModelError:
+            if isinstance(try_to_load_from_cache(self.repository, self.name, revision=self.revision), str | None):
+                raise
+            return None
+
+    def listing(self) -> list[str]:
+        """The names of all the repository's files, or of those in the cache if the Hub cannot be asked."""
+        import huggingface_hub as hub
+
+        try:
+            return list(hub.list_repo_files(self.repository, revision=self.revision))
+        except Exception as error:  # as in `fetch`
+            with suppress(Exception):
+                top = Path(hub.snapshot_download(self.repository, revision=self.revision, local_files_only=True))
+                if names := [x.relative_to(top).as_posix() for x in top.rglob("*") if x.is_file()]:
+                    return names
+            raise ModelError(f"cannot list {self}: {' '.join(str(error).split())}") from None
+
+    def inside(self, name: str) -> HubFile:
+        """Of a folder."""
+        return replace(self, name=posixpath.join(self.name, name))
 
     def pinned(self, fetched: Path) -> HubFile:
         """At the commit that `fetch` took it from, after which the snapshot's folder is named."""

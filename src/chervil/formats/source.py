@@ -41,6 +41,10 @@ _READERS = {
     "nnef": ("nnef.model", "NnefModel"),
     "nnef_quantized": ("nnef.model", "read_quantized"),
     "nnef_archive": ("nnef.model", "read_archive"),
+    "gguf": ("llm.gguf_model", "read"),
+    "safetensors": ("llm.checkpoint", "read"),
+    "safetensors_index": ("llm.checkpoint", "read_sharded"),
+    "genai": ("llm.genai", "read"),
 }
 # Some exporters write a file for each tensor. Those beyond this count are opened again by name.
 _MAX_OPEN_FILES = 16
@@ -56,7 +60,7 @@ class Source:
     external: dict[str, Blob] = field(default_factory=dict)
     path: Path | None = None
     locate: Callable[[str], Path] | None = None
-    signature: str = ""  # the one that was asked for, in a format that may hold several
+    signature: str = ""  # the one that was asked for, in a format that may hold several, or a decoder's `weights`
     original: weakref.ref[Graph] | None = None  # what `main` describes, for as long as the caller holds it
 
     def __getstate__(self) -> dict[str, Any]:
@@ -115,10 +119,7 @@ class Source:
         if location not in self.external:
             if self.locate is None:
                 raise ModelError(f"{self.label} keeps weights in the file {location!r}, so give it by its path")
-            # On Windows, even looking for a file on another drive may reach out to a server.
-            is_rooted = posixpath.isabs(location) or os.path.splitdrive(location)[0]
-            if "\0" in location or is_rooted or os.path.normpath(location).split(os.sep)[0] == "..":
-                raise _outside(self.label, location)
+            expect_inside(self.label, location)
             path = self.locate(location)
             blob = Blob.of_file(OpenFile.open(path))
             self.external[location] = blob if len(self.external) < _MAX_OPEN_FILES else replace(blob, place=path)
@@ -142,7 +143,7 @@ def _open(model: ModelLike) -> Source:
     if isinstance(model, str | os.PathLike):
         path = Path(os.fsdecode(model))
         main = main_file(path) if os.path.isdir(path) else path
-        return _from_file(main, str(path), partial(_beside, main.absolute()), lambda name: exists(main.parent / name))
+        return _from_file(main, str(path), partial(beside, main.absolute()), lambda name: exists(main.parent / name))
     if isinstance(model, bytes | bytearray | memoryview):
         data = bytes(model)
         return Source(format_of(data[:HEAD_BYTES], "the model"), "the model", Blob.of_bytes(data))
@@ -184,7 +185,16 @@ def _from_file(path: Path, label: str, locate: Callable[[str], Path], has: Calla
     return Source(kind, label, blob, path=file.path, locate=locate)
 
 
-def _beside(model: Path, location: str) -> Path:
+def expect_inside(label: str, location: str) -> None:
+    """Refuse a name that leads out of the model's folder, before any file is touched."""
+    # On Windows, even looking for a file on another drive may reach out to a server.
+    is_rooted = posixpath.isabs(location) or os.path.splitdrive(location)[0]
+    if "\0" in location or is_rooted or os.path.normpath(location).split(os.sep)[0] == "..":
+        raise _outside(label, location)
+
+
+def beside(model: Path, location: str) -> Path:
+    """The path of a file in the model's folder. A link out of the folder is refused."""
     folder = Path(os.path.realpath(model.parent))
     allowed = [folder, Path(os.path.realpath(model)).parent]
     # In the Hugging Face cache, a snapshot's files are links to the blobs of its repository or of the whole cache.

@@ -1,0 +1,1 @@
+"""Decoder-only language models, from GGUF files, transformers checkpoints and onnxruntime-genai folders."""
