@@ -29,7 +29,7 @@ _BINARY = {
 _INTRINSICS = {name: str(name) for name in (Opcode.FLOOR, Opcode.CEIL, Opcode.SQRT)}
 _INTRINSICS |= {Opcode.ROUND: "rint", Opcode.FMA: "fmuladd", Opcode.ABS: "fabs"}
 # The type of the numbers that a lane of the first operand packs.
-_DOT_PARTS = dict.fromkeys((Opcode.DOT_UINT8, Opcode.DOT_UINT8_SMALL), "uint8")
+_DOT_PARTS = dict.fromkeys((Opcode.DOT_UINT8, Opcode.DOT_UINT8_SMALL, Opcode.DOT_UINT8_PAIRS), "uint8")
 _DOT_PARTS |= {Opcode.DOT_INT8: "int8", Opcode.DOT_INT16: "int16"}
 # By opcode and lanes: the feature that is needed, and the intrinsics.
 _DOTS: dict[tuple[Opcode, int], tuple[str, ...]] = {
@@ -38,6 +38,8 @@ _DOTS: dict[tuple[Opcode, int], tuple[str, ...]] = {
     (Opcode.DOT_INT16, 16): ("avx512bw", "x86.avx512.pmaddw.d.512"),
     (Opcode.DOT_UINT8_SMALL, 8): ("avx2", "x86.avx2.pmadd.wd", "x86.avx2.pmadd.ub.sw"),
     (Opcode.DOT_UINT8_SMALL, 16): ("avx512bw", "x86.avx512.pmaddw.d.512", "x86.avx512.pmaddubs.w.512"),
+    (Opcode.DOT_UINT8_PAIRS, 8): ("avx2", "x86.avx2.pmadd.ub.sw"),
+    (Opcode.DOT_UINT8_PAIRS, 16): ("avx512bw", "x86.avx512.pmaddubs.w.512"),
     (Opcode.DOT_UINT8, 8): ("avxvnni", "x86.avx512.vpdpbusd.256"),
     (Opcode.DOT_UINT8, 16): ("avx512vnni", "x86.avx512.vpdpbusd.512"),
     (Opcode.DOT_INT8, 4): ("dotprod", "aarch64.neon.sdot.v4i32.v16i8"),
@@ -339,21 +341,23 @@ class Function:
         feature, *names = _DOTS.get((opcode, lanes), ("none",))
         if feature in self._features and opcode in (Opcode.DOT_UINT8, Opcode.DOT_INT8):
             return self._call(kind, f"llvm.{names[0]}", (kind, total), a, b)
+        pairs = f"<{2 * lanes} x i16>"
+        sums, per_sum = (pairs, 2) if opcode == Opcode.DOT_UINT8_PAIRS else (kind, count)
+        total = self._value(f"bitcast {kind} {total} to {sums}")
         if feature in self._features:
             if opcode == Opcode.DOT_UINT8_SMALL:
-                pairs = f"<{2 * lanes} x i16>"
                 a, b = (pairs, self._value(self._call(pairs, f"llvm.{names[1]}", a, b))), (pairs, "splat (i16 1)")
-            total = self._value(f"add {kind} {total}, {self._value(self._call(kind, f'llvm.{names[0]}', a, b))}")
+            total = self._value(f"add {sums} {total}, {self._value(self._call(sums, f'llvm.{names[0]}', a, b))}")
             # Empty assembly hides the sum from LLVM, which would regroup the unrolled additions and spill them.
-            return f'call {kind} asm "", "=v,0"({kind} {total})'
-        wide = type_of(INT32, lanes * count)
+            return f'call {kind} asm "", "=v,0"({kind} {self._value(f"bitcast {sums} {total} to {kind}")})'
+        wide = _vector("i16" if sums == pairs else "i32", lanes * count)
         left = self._value(f"{'zext' if part.kind == 'u' else 'sext'} {' '.join(a)} to {wide}")
         products = self._value(f"mul {wide} {left}, {self._value(f'sext {split} {b[1]} to {wide}')}")
-        for first in range(count):
-            order = _list(INT32, range(first, lanes * count, count))
-            picked = self._value(f"shufflevector {wide} {products}, {wide} poison, {kind} {order}")
-            total = self._value(f"add {kind} {total}, {picked}")
-        return f"bitcast {kind} {total} to {kind}"
+        for first in range(per_sum):
+            order = f"{type_of(INT32, lanes * count // per_sum)} {_list(INT32, range(first, lanes * count, per_sum))}"
+            picked = self._value(f"shufflevector {wide} {products}, {wide} poison, {order}")
+            total = self._value(f"add {sums} {total}, {picked}")
+        return f"bitcast {sums} {total} to {kind}"
 
     def _dot_bfloat16(self, operands: Sequence[Register]) -> str:
         lanes, total = operands[0].lanes, name_of(operands[2])

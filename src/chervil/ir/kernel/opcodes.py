@@ -96,6 +96,7 @@ class Opcode(StrEnum):
     # A dot takes (a, b, sum), where each lane of a and b packs several numbers, and adds their products to the sum.
     DOT_UINT8 = "dot_uint8", _INTEGER_DOT, "Four uint8 by four int8."
     DOT_UINT8_SMALL = "dot_uint8_small", _INTEGER_DOT, "Four uint8 by four int8 that must be from -64 to 64."
+    DOT_UINT8_PAIRS = "dot_uint8_pairs", _INTEGER_DOT, "Four uint8 below 128 by four int8, into two int16 that wrap."
     DOT_INT8 = "dot_int8", _INTEGER_DOT, "Four int8 by four int8."
     DOT_INT16 = "dot_int16", _INTEGER_DOT, "Two int16 by two int16."
     DOT_BFLOAT16 = "dot_bfloat16", _FLOAT_DOT, "Two bfloat16 by two. It may flush subnormals, and round sums to odd."

@@ -26,6 +26,8 @@ DOT_INT8 = Microkernel("dot_int8", 4, "int8")  # sdot
 DOT_UINT8 = Microkernel("dot_uint8", 4, "uint8")  # VNNI
 # pmaddubsw sums pairs in 16 bits. Quantisers offer such weights as a reduced range.
 DOT_UINT8_SMALL = Microkernel("dot_uint8_small", 4, "uint8", (-64, 64), needs_temporaries=True)
+# pmaddubsw alone, whose 16-bit sums are widened once for each block. It comes with DOT_UINT8_SMALL.
+DOT_UINT8_PAIRS = Microkernel("dot_uint8_pairs", 4, "uint8")
 
 
 @frozen(kw_only=True)

@@ -48,6 +48,10 @@ class ReadsPadding(Op):
     """An anchor that tests for padding as it reads, so that its operands need no padded copies."""
 
 
+class ReadsOnce(Op):
+    """An anchor that reads each element once, so that its operand may be computed on the way. It has no epilogue."""
+
+
 VIEWS = (*ops.VIEWS, Windows)
 
 

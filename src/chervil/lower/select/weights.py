@@ -79,6 +79,10 @@ class PackedWeights:
     scales: Array
     offsets: Array | None = None
 
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.packed), self.packed.shape[1] * self.op.codes_per_byte
+
     def codes(self, rows: slice = slice(None)) -> Array:
         """One to a byte."""
         packed, count = self.packed[rows], self.op.codes_per_byte

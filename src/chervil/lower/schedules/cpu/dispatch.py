@@ -8,6 +8,9 @@ from chervil.ir.target import CpuTarget
 from chervil.lower.fusion import Group
 from chervil.lower.schedules.context import CpuContext, Scheduled
 from chervil.lower.schedules.cpu import attention, depthwise, elementwise, matmul, packing, reduce, scatter, winograd
+from chervil.lower.schedules.cpu.blocks import activations, gather
+from chervil.lower.schedules.cpu.blocks import matmul as block_matmul
+from chervil.lower.schedules.cpu.blocks import select as blocks
 from chervil.lower.schedules.cpu.choices import Choice, Chosen
 from chervil.lower.schedules.cpu.select_matmul import from_conv, from_matmul
 from chervil.lower.select import im2col, views
@@ -15,6 +18,9 @@ from chervil.lower.select.selector import Selector
 
 _SCHEDULES: dict[type[Op], Callable[[CpuContext], Iterator[Scheduled]]] = {
     matmul.CpuMatMul: matmul.schedule,
+    activations.QuantizeActivations: activations.schedule,
+    block_matmul.BlockMatMul: block_matmul.schedule,
+    gather.BlockGather: gather.schedule,
     packing.PackPanels: packing.schedule,
     im2col.Depthwise: depthwise.schedule,
     winograd.Winograd: winograd.schedule,
@@ -44,7 +50,9 @@ def _select(node: Node, inputs: Sequence[Value], target: CpuTarget) -> Value | N
     op, choice = (node.op.layer, node.op.choice) if isinstance(node.op, Chosen) else (node.op, Choice())
     match op:
         case ops.MatMul():
-            return from_matmul(inputs[0], inputs[1], target, choice)
+            return blocks.from_matmul(inputs[0], inputs[1], target) or from_matmul(inputs[0], inputs[1], target, choice)
+        case ops.Gather(0) if len(inputs) == 2:
+            return blocks.from_gather(inputs[0], inputs[1], target)
         case ops.Conv():
             return from_conv(op, inputs[0], inputs[1], target, choice)
         case composites.Attention():

@@ -1,0 +1,1 @@
+"""Integer matmuls of weights and activations that are both quantised in blocks."""
