@@ -104,6 +104,7 @@ class Attention(Composite):
         expect(self.groups == 1 or (self.groups > 1 and q.rank > 2), "{} has no groups of {} heads", q, self.groups)
         expect(self.window >= 0, "attention's window cannot be negative")
         scores, rows = (*q.shape[:-1], k.shape[-2]), (*q.shape[:-2], 1, 1)
+        rows = rows if self.groups == 1 else (*rows[:-3], 1, 1, 1)  # a group shares its keys
         expect(not bias or lined_up(scores, bias.shape) == scores, "the bias is larger than the attention scores")
         if lengths:
             expect(lengths.dtype == dtypes.INT64 and lined_up(rows, lengths.shape) == rows, "bad lengths {}", lengths)

@@ -23,7 +23,7 @@ Known = dict[tuple[Value, tuple[Dim, ...] | None], Reg]  # an index of None stan
 
 @frozen
 class Scratch:
-    """The key of a buffer that lives for one launch."""
+    """The key of a buffer that lives for the launches of one group that use it."""
 
     name: str
     dtype: DType

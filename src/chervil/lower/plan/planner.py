@@ -132,8 +132,11 @@ class _Region:
                     self.places[node.output] = self.places[node.inputs[0]]
                 elif node.output not in self.places:
                     self.places[node.output] = self._take(node.output.type.nbytes)
-                for call in work[node].calls:
-                    self._launch(call, work[node].values)
+                calls, scratch = work[node].calls, dict[Scratch, int]()
+                for number, call in enumerate(calls, 1):
+                    self._launch(call, work[node].values, scratch)
+                    for key in [key for key in scratch if not any(key in x.buffers for x in calls[number:])]:
+                        self._buffers.give_back(scratch.pop(key))
             for place in sorted(self.places[value] for value in dying.get(node, ()) if value in self.places):
                 self._buffers.give_back(place)
 
@@ -165,9 +168,11 @@ class _Region:
                 self._checked.add(check)
                 self.steps.append(check)
 
-    def _launch(self, call: KernelCall, values: Sequence[Value]) -> None:
+    def _launch(self, call: KernelCall, values: Sequence[Value], scratch: dict[Scratch, int]) -> None:
         self._planner.kernels.setdefault(call.kernel.name, call.kernel)
-        scratch = {key: self._take(key.size * key.dtype.itemsize) for key in call.buffers if isinstance(key, Scratch)}
+        for key in call.buffers:
+            if isinstance(key, Scratch) and key not in scratch:
+                scratch[key] = self._take(key.size * key.dtype.itemsize)
         launch = replace(
             call.launch,
             buffers=tuple(self._place(values[key]) if isinstance(key, int) else scratch[key] for key in call.buffers),
@@ -181,8 +186,6 @@ class _Region:
             left = self._planner.symbol()
             again = plan.While(left, (launch, plan.Assign((ROUND, left), (ROUND + 1, left - 1))))
             self.steps += [plan.Assign((ROUND, left), (0, call.rounds)), again]
-        for place in scratch.values():
-            self._buffers.give_back(place)
 
     # Control flow
 

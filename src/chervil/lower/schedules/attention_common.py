@@ -1,8 +1,27 @@
-"""The steps of attention's softmax that CPU and GPU schedules share: masks, NaN and empty rows."""
+"""The steps of attention's softmax that CPU and GPU schedules share: visible keys, masks, NaN and empty rows."""
 
-from chervil.ir import composites
+from chervil.ir import composites, dims
+from chervil.ir.dims import Dim
 from chervil.ir.kernel import Opcode
-from chervil.lower.codegen.builder import Reg
+from chervil.lower.codegen.builder import Builder, Reg
+
+
+class KeyRange:
+    """The keys that one head's queries see. `length` is its element of the operand, if there is one."""
+
+    def __init__(self, b: Builder, op: composites.Attention, queries: Dim, keys: Dim, length: Reg | None) -> None:
+        self._op, self._length = op, keys
+        if length is not None:
+            self._length = b.bind(length.at_least(0).at_most(b.int64(keys)).cast(b.index_type), keys + 1)
+        self._first_position = dims.maximum(self._length - queries, 0)
+
+    def keys(self, first_query: Dim, last_query: Dim) -> tuple[Dim, Dim]:
+        """The start and the stop of those that any of these queries sees. The start is not above the stop."""
+        op, stop = self._op, self._length
+        if op.causal:
+            stop = dims.minimum(self._first_position + last_query + 1, stop)
+        start = dims.maximum(self._first_position + first_query + 1 - op.window, 0) if op.window else 0
+        return dims.minimum(start, stop) if op.window else 0, stop
 
 
 def biased(op: composites.Attention, score: Reg, bias: Reg) -> Reg:

@@ -6,7 +6,7 @@ from typing import Generic, TypeVar
 
 from chervil.frozen import frozen
 from chervil.ir import build, ops
-from chervil.ir.composites import AlongAxis, Attention, Composite, Dequantize
+from chervil.ir.composites import AlongAxis, Composite, Dequantize
 from chervil.ir.graph import Node, Op, Value
 from chervil.ir.rewrite import rebuild_value
 from chervil.ir.target import Target
@@ -47,8 +47,6 @@ class Selector(Generic[T]):
                 return im2col.pooled(pool, inputs[0], node.output.shape)
             case AlongAxis(axis) as composite if axis != inputs[0].rank - 1:
                 return composite.decompose(*inputs)
-            case Attention() as op if op.groups > 1 or op.limits_keys:
-                return op.decompose(*inputs)
             case Dequantize():  # a function of its index on every target
                 return None
             case Composite() as composite if type(composite) not in self.scheduled:

@@ -56,9 +56,9 @@ def _select(node: Node, inputs: Sequence[Value], target: CpuTarget) -> Value | N
         case ops.Conv():
             return from_conv(op, inputs[0], inputs[1], target, choice)
         case composites.Attention():
-            q, k, v, *bias = inputs
+            q, k, v, bias, lengths = op.operands(inputs)
             operands = views.with_even_steps(q), views.with_even_steps(k), views.with_even_steps(v, contiguous=True)
-            return build.apply(node.op, *operands, *map(_queries_last, bias))
+            return build.apply(node.op, *operands, *filter(None, (bias and _queries_last(bias), lengths)))
     return None
 
 
