@@ -13,10 +13,15 @@ from chervil.version import __version__
 if TYPE_CHECKING:
     from chervil.eager.cuda_kernel import CudaKernel, cuda_kernel
     from chervil.eager.tensor import Tensor, tensor, where
+    from chervil.llm.model import LanguageModel, language_model
 else:
 
     def __getattr__(name: str) -> object:
-        """Eager mode is imported on first use, so that a program that only runs models starts sooner."""
+        """Eager mode and language models are imported on first use, so that other programs start sooner."""
+        if name in ("LanguageModel", "language_model"):
+            import chervil.llm.model
+
+            return getattr(chervil.llm.model, name)
         if name in ("CudaKernel", "cuda_kernel"):
             import chervil.eager.cuda_kernel
 
@@ -38,6 +43,7 @@ __all__ = [
     "Engine",
     "Graph",
     "InputError",
+    "LanguageModel",
     "ModelError",
     "State",
     "Tensor",
@@ -46,6 +52,7 @@ __all__ = [
     "compile",
     "cuda_kernel",
     "devices",
+    "language_model",
     "load",
     "optimize",
     "read",

@@ -13,7 +13,7 @@ from chervil.runtime.compile.progress import reporting
 def test_the_public_names():
     errors = ["ChervilError", "DeviceError", "InputError", "ModelError", "UnsupportedError"]
     others = ["Engine", "Graph", "State", "__version__", "compile", "devices", "load", "optimize", "read"]
-    others += ["Tensor", "tensor", "where", "write", "CudaKernel", "cuda_kernel"]
+    others += ["Tensor", "tensor", "where", "write", "CudaKernel", "cuda_kernel", "LanguageModel", "language_model"]
     assert sorted(chervil.__all__) == sorted(errors + others)
     assert all(issubclass(getattr(chervil, name), chervil.ChervilError) for name in errors)
 

@@ -2,7 +2,8 @@
 
 import io
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any, NoReturn
@@ -10,8 +11,9 @@ from typing import Annotated, Any, NoReturn
 import typer
 from typer import Option
 
+import chervil
 from chervil.cli import batch, bench, compile, convert, devices, export, inspect, run, terminal, verify
-from chervil.cli.flags import Flags, Json, Model, Shapes, Tensors, model_command
+from chervil.cli.flags import Device, Flags, Json, Model, Shapes, Tensors, Threads, model_command
 from chervil.cli.placement import in_flags
 from chervil.cli.terminal import Report
 from chervil.errors import ChervilError
@@ -33,6 +35,10 @@ class InspectView(StrEnum):
 
 def _batch_option(*names: str, metavar: str, help: str, **more: Any) -> object:
     return Option(*names, metavar=metavar, help=help, rich_help_panel="Many rows", **more)
+
+
+def _sampling_option(name: str, metavar: str, help: str, **more: Any) -> object:
+    return Option(name, metavar=metavar, help=help, rich_help_panel="Sampling (default: the model's own)", **more)
 
 
 def _print_version(wanted: bool) -> None:
@@ -212,6 +218,57 @@ def _convert(
     _perform(lambda: convert.report(model, output, shapes or ()), convert.show, as_json)
 
 
+@app.command("chat")
+def _chat(
+    model: Annotated[
+        str,
+        typer.Argument(
+            metavar="MODEL",
+            help="A .gguf file, a transformers or onnxruntime-genai folder, hf:OWNER/REPO or hf:OWNER/REPO/FILE.",
+        ),
+    ],
+    prompt: Annotated[
+        str | None, Option("--prompt", "-p", metavar="TEXT", help="Answer this and quit. With -, all of stdin.")
+    ] = None,
+    system: Annotated[str | None, Option("--system", metavar="TEXT", help="The system prompt.")] = None,
+    raw: Annotated[bool, Option("--raw", metavar=" ", help="Continue each text, without a chat template.")] = False,
+    max_tokens: Annotated[int | None, Option("--max-tokens", min=1, metavar="N", help="The longest reply.")] = None,
+    stop: Annotated[list[str] | None, Option("--stop", metavar="TEXT", help="End a reply here. Repeatable.")] = None,
+    context: Annotated[
+        int | None, Option("--context", min=1, metavar="N", help="The most tokens to keep. Default: the model's limit.")
+    ] = None,
+    weights: Annotated[
+        str | None, Option("--weights", metavar="TYPE", help="Quantise a float checkpoint to int8 or int4.")
+    ] = None,
+    temperature: Annotated[float | None, _sampling_option("--temperature", "T", "0 is greedy.", min=0)] = None,
+    top_k: Annotated[int | None, _sampling_option("--top-k", "N", "Keep N tokens; 0 keeps all.", min=0)] = None,
+    top_p: Annotated[
+        float | None, _sampling_option("--top-p", "P", "Keep the tokens that hold this probability.", min=0, max=1)
+    ] = None,
+    min_p: Annotated[
+        float | None, _sampling_option("--min-p", "P", "Drop tokens below this share of the likeliest.", min=0, max=1)
+    ] = None,
+    repetition_penalty: Annotated[
+        float | None, _sampling_option("--repetition-penalty", "X", "Above 1, repeats are less likely.", min=0)
+    ] = None,
+    seed: Annotated[int | None, _sampling_option("--seed", "N", "Makes replies repeatable.", min=0)] = None,
+    device: Device = None,
+    threads: Threads = None,
+) -> None:
+    """Talk to a language model. Ctrl-C ends a reply, and Ctrl-D quits."""
+    if raw and system is not None:
+        raise typer.BadParameter("--system needs the chat template, which --raw leaves out")
+    from chervil.cli import chat
+
+    sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p, "seed": seed}
+    options = {**sampling, "repetition_penalty": repetition_penalty, "max_tokens": max_tokens, "stop": stop}
+    with _reporting_errors():
+        with terminal.working():
+            loaded = chervil.language_model(model, device or "cpu", threads, weights, context)
+            conversation = chat.Conversation(loaded, system, raw, options)
+        chat.talk(conversation, prompt)
+
+
 @app.command("devices")
 def _devices(as_json: Json = False) -> None:
     """List the devices that can run a model, and how to get the others."""
@@ -219,12 +276,19 @@ def _devices(as_json: Json = False) -> None:
 
 
 def _perform(work: Callable[[], Report], show: Callable[[Report], None], as_json: bool) -> Report:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
-    try:
+    with _reporting_errors():
         with terminal.working():
             report = work()
         (terminal.print_json if as_json else show)(report)
+    return report
+
+
+@contextmanager
+def _reporting_errors() -> Iterator[None]:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        yield
         sys.stdout.flush()
     except BrokenPipeError:
         raise  # the parser ends the process quietly
@@ -236,7 +300,6 @@ def _perform(work: Callable[[], Report], show: Callable[[Report], None], as_json
         if sys.flags.dev_mode:
             raise
         _fail(f"a fault in Chervil: {type(error).__name__}: {error}\nSet PYTHONDEVMODE=1 for a traceback to report.")
-    return report
 
 
 def _fail(message: str) -> NoReturn:

@@ -67,6 +67,12 @@ Shapes = Annotated[
         help="An input's shape (image=1x3x224x224) or a dimension's size (batch=8). Repeatable.",
     ),
 ]
+Device = Annotated[
+    str | None, _device_option("--device", metavar="NAME", help="auto, or one of those that `chervil devices` lists.")
+]
+Threads = Annotated[
+    int | None, _device_option("--threads", min=1, metavar="N", help="Default: every core that may be used.")
+]
 
 
 @frozen
@@ -89,13 +95,8 @@ class Flags:
         str, _input_option("--mean", metavar="R,G,B", help="Subtract this from pixels that go from 0 to 1.")
     ] = "0"
     std: Annotated[str, _input_option("--std", metavar="R,G,B", help="Then divide them by this.")] = "1"
-    device: Annotated[
-        str | None,
-        _device_option("--device", metavar="NAME", help="auto, or one of those that `chervil devices` lists."),
-    ] = None
-    threads: Annotated[
-        int | None, _device_option("--threads", min=1, metavar="N", help="Default: every core that may be used.")
-    ] = None
+    device: Device = None
+    threads: Threads = None
     strict: Annotated[
         bool | None, _device_option("--strict", help="Refuse a model of which a GPU would leave a part to the CPU.")
     ] = None

@@ -42,6 +42,8 @@ def in_flags(message: str) -> str:
     message = re.sub(r"\bprecision='([\w.]+)'", r"--precision \1", message)
     message = re.sub(r"(needs calibration data): an iterable.*", r"\1: give typical inputs with --calibration", message)
     message = re.sub(r"\bcolumns=\{(\w+): COLUMN\}", r"--column \1=COLUMN", message)
+    message = message.replace("so give the prompt as a string", "so it can only continue a text, with --raw")
+    message = re.sub(r"\b(context|weights)='?(\w+)'?", r"--\1 \2", message)
     return re.sub(r"\bmemory_budget(?:=| )", "--memory-budget ", message.replace("strict=True", "--strict"))
 
 
