@@ -41,6 +41,10 @@ def empty_past(batch=2):
     return {"past_key": random(batch, 2, 8, 0), "past_value": random(batch, 2, 0, 8)}
 
 
+def buffers_of(state):
+    return {name: x for caches, _ in state._carried.held.caches.values() for name, x in caches.buffers.items()}
+
+
 def follow(engine, state, proto, feeds, past, pairs=PAIRS):
     """Compare each step with ONNX Runtime, whose outputs are fed back by hand."""
     for feed in feeds:
@@ -92,7 +96,7 @@ def test_the_capacity_grows_geometrically():
     state, capacities = engine.state(PAIRS), set()
     for seed in range(1000):
         engine.run(tokens(1, seed), state=state)
-        capacities.add(state._carried.held[1]["past_value"][1].shape[2])
+        capacities.add(buffers_of(state)["past_value"].shape[2])
     assert len(capacities) <= 5
     assert max(capacities) <= 2000
 

@@ -2,13 +2,11 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from chervil.devices.executable import OnDevice
 from chervil.errors import InputError
 from chervil.formats.model import TensorInfo
 from chervil.runtime.model import CompiledModel
@@ -34,17 +32,16 @@ class State(Mapping[str, Any]):
         self._carried.reset()
 
     def __getitem__(self, name: str) -> Any:
-        value = self._carried.held[0][name]
-        return np.asarray(value) if isinstance(value, OnDevice) else deepcopy(value)
+        return self._carried.copy_of(name)
 
     def __contains__(self, name: object) -> bool:
-        return name in self._carried.held[0]
+        return name in self._carried.names()
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._carried.held[0])
+        return iter(self._carried.names())
 
     def __len__(self) -> int:
-        return len(self._carried.held[0])
+        return len(self._carried.names())
 
     __eq__, __hash__ = object.__eq__, object.__hash__
 

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, TypeAlias
 
-from chervil.devices.executable import Executable, OnDevice
+from chervil.devices.executable import Data, Executable, OnDevice
 from chervil.errors import UnsupportedError
 from chervil.frozen import frozen
 from chervil.ir.dtypes import Array
@@ -94,6 +95,10 @@ class Device(ABC):
         """The most memory that its executables have held together, if the device counts that itself."""
         return None
 
+    @property
+    def max_tensor_bytes(self) -> int:
+        return sys.maxsize
+
     def default_threads(self) -> int:
         from chervil.devices.cpu.host import usable_cores
 
@@ -129,6 +134,10 @@ class Device(ABC):
     @abstractmethod
     def load(self, plan: Plan, code: bytes) -> Executable:
         """The executable reads the plan's constants where they lie, and keeps them alive."""
+
+    def upload(self, array: Array, is_blank: bool) -> Data:
+        """The array in the device's memory, for plans to append to. The contents of a blank one do not matter."""
+        return array
 
     # For tensors
 

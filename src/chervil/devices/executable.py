@@ -1,17 +1,18 @@
 """A loaded plan, the context of one run of it, and what the devices' interpreters share."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from time import perf_counter
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol, Self, TypeAlias
 
 import numpy as np
 
 from chervil.errors import DeviceError, InputError
 from chervil.ir import dims
-from chervil.ir.dims import Dim, Symbol
+from chervil.ir.dims import Shape, Symbol
 from chervil.ir.dtypes import INT64, OBJECT, Array, DType
+from chervil.ir.graph import TensorType
 from chervil.ir.plan import Launch, Port
 
 
@@ -110,14 +111,32 @@ class Objects(list[Any]):
         return np.fromiter((self[handle] for handle in handles.flat), OBJECT, handles.size).reshape(handles.shape)
 
 
-def sizes_of(ports: Sequence[Port], shapes: Sequence[tuple[int, ...]]) -> dict[Symbol, int]:
-    """The symbols' values. The kernels' safety rests on this check, so it is not left to the caller alone."""
-    sizes: dict[Dim, int] = {}
-    for port, shape in zip(ports, shapes, strict=True):
-        fits = len(shape) == port.type.rank
-        for size, given in zip(port.type.shape, shape):
-            low, high = dims.bounds(size)
-            fits = fits and sizes.setdefault(size, given) == given and low <= given <= high
-        if not fits:
-            raise InputError(f"input {port.name!r} must be {port.type}, not {list(shape)}")
-    return {symbol: size for symbol, size in sizes.items() if isinstance(symbol, Symbol)}
+class InputTypes:
+    """Binds the symbols of a plan's inputs. The kernels' safety rests on this check, so the caller's is not enough."""
+
+    def __init__(self, types: Iterable[tuple[str, TensorType]]) -> None:
+        self._types = list(types)
+        # A decoder has dozens of inputs of one type. Only the first is checked in Python, and the rest against it.
+        firsts: dict[Shape, int] = {}
+        self._firsts = [firsts.setdefault(x.shape, position) for position, (_, x) in enumerate(self._types)]
+        self._axes = [(position, [(x, *dims.bounds(x)) for x in shape]) for shape, position in firsts.items()]
+
+    @classmethod
+    def of(cls, ports: Iterable[Port]) -> Self:
+        return cls((port.name, port.type) for port in ports)
+
+    def sizes(self, shapes: list[tuple[int, ...]]) -> dict[Symbol, int]:
+        sizes: dict[Symbol, int] = {}
+        for position, axes in self._axes:
+            if len(shape := shapes[position]) != len(axes):
+                raise self._misfit(position, shape)
+            for (size, low, high), given in zip(axes, shape):
+                if not low <= given <= high or (isinstance(size, Symbol) and sizes.setdefault(size, given) != given):
+                    raise self._misfit(position, shape)
+        if (wanted := list(map(shapes.__getitem__, self._firsts))) != shapes:
+            raise next(self._misfit(n, x) for n, (x, y) in enumerate(zip(shapes, wanted, strict=True)) if x != y)
+        return sizes
+
+    def _misfit(self, position: int, shape: tuple[int, ...]) -> InputError:
+        name, tensor = self._types[position]
+        return InputError(f"input {name!r} must be {tensor}, not {list(shape)}")

@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from copy import deepcopy
 from dataclasses import replace
 from typing import Any
 
@@ -69,7 +68,7 @@ def _streaming(model: CompiledModel) -> Callable[[Any], dict[str, Any]]:
     state = model.state()
 
     def with_state(feed: Any) -> dict[str, Any]:
-        before = deepcopy(state.held[0])
+        before = {name: state.copy_of(name) for name in state.names()}
         model.run(feed, state)
         return {**before, **feed}
 

@@ -32,8 +32,9 @@ from chervil.runtime.compile.progress import report_progress
 from chervil.runtime.options import Options, Settings, Shapes, checked_path, checked_shapes
 from chervil.runtime.request.inputs import Inputs, Sizes, is_borrowed, unboxed
 from chervil.runtime.request.signatures import Pairs
+from chervil.runtime.run.pairs import checked_pairs, may_grow, variable_pairs
 from chervil.runtime.run.router import Router
-from chervil.runtime.run.state import CarriedState, StateStep, checked_pairs, may_grow, variable_pairs
+from chervil.runtime.run.state import CarriedState, StateStep
 
 
 class CompiledModel:
@@ -105,7 +106,7 @@ class CompiledModel:
             return self._execute(self._router, *self.inputs.arrays(feed), timeout, stop)[1]
         with state.lock() if state else nullcontext():
             step = None if state is None else StateStep(state, feed)
-            names, arrays = (step.names, step.arrays) if step else self.inputs.arrays(feed)
+            names, arrays = (step.names, []) if step else self.inputs.arrays(feed)
             router, fed_back = (self._router, {}) if state is None else (state.router, state.pairs)
             has_memory = self.device.capabilities.tensors == "device"
             stays = (lambda name: wrap is not None or name in fed_back) if has_memory else None
@@ -129,7 +130,7 @@ class CompiledModel:
                 if variables:  # the first run takes them as constants, and later ones as inputs
                     Router(self.store, self.inputs.requiring(variables.values()), options, growing).start()
             self._state_routers[key] = router
-        return CarriedState(pairs | variables, self.inputs, self.default, self._state_routers[key])
+        return CarriedState(pairs | variables, self.inputs, self.default, self._state_routers[key], self.device)
 
     def warmup(self, shapes: Shapes | Iterable[Shapes] | None = None) -> None:
         requests = [shapes] if isinstance(shapes, Mapping) or not isinstance(shapes, Iterable) else shapes
@@ -165,13 +166,13 @@ class CompiledModel:
     def profile(self, feed: Mapping[str, Any]) -> list[Timing]:
         self.run(feed)  # finds the plan whose checks hold
         names, arrays = self.inputs.arrays(feed)
-        executable = self._router.find(names, arrays).executable
+        executable = self._find(names, arrays).executable
         assert executable is not None
         return profile(executable, arrays, self.threads)
 
     def explain(self, feed: Mapping[str, Any] | None = None) -> Stages:
         """The compiler's stages, built afresh, for the plan that serves `feed` or else for the default one."""
-        entry = self._first if feed is None else self._router.find(*self.inputs.arrays(feed))
+        entry = self._first if feed is None else self._find(*self.inputs.arrays(feed))
         if entry is None or entry.variant is None or self._compiler.needs_sizes(entry.variant):
             raise InputError(f"{self.source.label} cannot be compiled until its inputs are given")
         with self._compiling():
@@ -193,6 +194,9 @@ class CompiledModel:
             return ()
         return tuple(sorted(pair for pair in pairs.items() if may_grow(*pair, self.inputs, default)))
 
+    def _find(self, names: tuple[str, ...], arrays: list[Data]) -> Entry:
+        return self._router.find(names, [x.shape for x in arrays], arrays.__getitem__)
+
     def _execute(
         self,
         router: Router,
@@ -203,9 +207,11 @@ class CompiledModel:
         step: StateStep | None = None,
         stays: Callable[[str], bool] | None = None,
     ) -> tuple[Entry, dict[str, Any]]:
+        """With a `step`, the inputs are its own."""
         if self.archive is not None:
             self.archive.expect_unchanged()
-        entry = router.find(names, arrays)
+        shapes, read = (step.shapes, step.value) if step else ([x.shape for x in arrays], arrays.__getitem__)
+        entry = router.find(names, shapes, read)
         misses: Counter[str] | None = None
         while True:
             assert entry.executable is not None
@@ -215,7 +221,7 @@ class CompiledModel:
             try:
                 results = entry.executable.run(inputs, context)
             except CheckFailed as failure:
-                entry = router.recover(failure, entry, names, arrays, misses := misses or Counter())
+                entry = router.recover(failure, entry, dict(zip(names, shapes)), read, misses := misses or Counter())
                 continue
             entry.has_run, outputs = True, dict(zip(entry.names, results))
             for name in entry.unranked:  # axes of size 1 follow the real ones

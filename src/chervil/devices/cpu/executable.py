@@ -10,7 +10,7 @@ from chervil.devices.cpu import llvm, program
 from chervil.devices.cpu.frame import RunFrame, address
 from chervil.devices.cpu.pool import MAX_THREADS, ThreadPool
 from chervil.devices.cpu.program import MachineProgram
-from chervil.devices.executable import RunContext, host_launch, sizes_of
+from chervil.devices.executable import InputTypes, RunContext, host_launch
 from chervil.errors import DeviceError, InputError
 from chervil.ir import dims
 from chervil.ir.dims import Dim, Symbol
@@ -32,6 +32,7 @@ class CpuExecutable:
         self._plan, self._library, self._pool, self._calls = plan, library, pool, calls or {}
         self._program = code = MachineProgram(plan, library.address)
         self._inputs = [code.addresses[port.buffer] for port in plan.inputs]
+        self._types = InputTypes.of(plan.inputs)
         self._takes_objects = any(port.type.dtype == OBJECT for port in plan.inputs)
         # Kernels write outputs in place. If one's size or objects are found by the run, all are copied after it.
         ports = zip(plan.outputs, code.output_shapes)
@@ -67,7 +68,7 @@ class CpuExecutable:
             registers, request = frame.registers, (threads, [x.shape for x in inputs])
             if request != frame.set_up_for:
                 frame.set_up_for = None
-                self._set_up(frame, inputs, threads)
+                self._set_up(frame, request[1], threads)
                 frame.set_up_for = request
             if self._takes_objects:
                 inputs = [frame.objects.handles(x) if x.dtype == OBJECT else x for x in inputs]
@@ -89,9 +90,9 @@ class CpuExecutable:
             frame.objects.clear()
             self._idle.append(frame)
 
-    def _set_up(self, frame: RunFrame, inputs: Sequence[Array], threads: int) -> None:
+    def _set_up(self, frame: RunFrame, shapes: list[tuple[int, ...]], threads: int) -> None:
         registers = frame.registers
-        for symbol, size in sizes_of(self._plan.inputs, [x.shape for x in inputs]).items():
+        for symbol, size in self._types.sizes(shapes).items():
             registers[self._program.symbols[symbol]] = size
         registers[program.THREADS] = threads
         self._execute(frame, 0, RunContext())

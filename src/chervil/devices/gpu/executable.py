@@ -8,7 +8,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from chervil.devices.executable import Executable, RunContext, host_launch, sizes_of
+from chervil.devices.executable import Executable, InputTypes, RunContext, host_launch
 from chervil.devices.gpu.driver import Batch, DeviceArray, Shader
 from chervil.devices.gpu.memory import Allocator
 from chervil.devices.gpu.workspace import Replay, ShapeCache, Workspace
@@ -37,7 +37,7 @@ class GpuExecutable:
         load_on_cpu: Callable[[Plan], Executable],
     ) -> None:
         self.plan, self.shaders, self.allocator, self.driver = source, shaders, allocator, allocator.driver
-        self.workspace = Workspace(source, allocator)
+        self.workspace, self.types = Workspace(source, allocator), InputTypes.of(source.inputs)
         self.first_sites: dict[int, int] = {}
         self.host_calls: dict[int, Host] = {}
         self.fallbacks: dict[int, Executable] = {}
@@ -97,7 +97,7 @@ class _Run:
 
     def outputs(self, inputs: Sequence[Array | DeviceArray]) -> list[Any]:
         if (shapes := [x.shape for x in inputs]) != self._cache.shapes:
-            sizes = sizes_of(self._plan.inputs, shapes)
+            sizes = self._executable.types.sizes(shapes)
             for step in (step for step in self._plan.setup if isinstance(step, plan.Assign)):
                 sizes.update(zip(step.symbols, [dims.evaluate(value, sizes) for value in step.values]))
             self._cache = self._workspace.cache = ShapeCache(sizes)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from chervil.devices.executable import RunContext, sizes_of
+from chervil.devices.executable import InputTypes, RunContext
 from chervil.devices.xla.backend import XlaBackend, XlaWeight
 from chervil.devices.xla.faults import Site, expect_no_fault
 from chervil.devices.xla.pieces import Piece, cut, has_type
@@ -65,7 +65,7 @@ class _LoadedModule:
 
 class XlaExecutable:
     def __init__(self, backend: XlaBackend, steps: XlaSteps, ports: Sequence[Port], code: Mapping[str, bytes]) -> None:
-        self._backend, self._steps, self._ports = backend, steps, ports
+        self._backend, self._steps, self._types = backend, steps, InputTypes.of(ports)
         self._programs = _Programs(backend, steps, code)
 
     @property
@@ -74,7 +74,7 @@ class XlaExecutable:
 
     def run(self, inputs: Sequence[Array], context: RunContext) -> list[Array]:
         run = _XlaRun(self._backend, self._steps, self._programs, context)
-        sizes = sizes_of(self._ports, [x.shape for x in inputs])
+        sizes = self._types.sizes([x.shape for x in inputs])
         return list(map(np.array, run.graph(self._steps.graph, inputs, sizes)))
 
     def release(self) -> None:

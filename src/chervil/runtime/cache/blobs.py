@@ -50,7 +50,7 @@ def allocate_blobs(sizes: Mapping[_Key, int]) -> dict[_Key, Array]:
         llvm.drop_pages()  # first, so that they do not add to the process's peak
     is_huge = sys.platform == "linux" and total >= _HUGE_PAGE
     try:
-        block = _private_memory(total + is_huge * _HUGE_PAGE)
+        block = private_memory(total + is_huge * _HUGE_PAGE)
     except OSError as error:
         raise DeviceError(f"cannot allocate {total} bytes for the model's weights: {error.strerror}") from None
     offset = 0
@@ -65,7 +65,7 @@ def allocate_blobs(sizes: Mapping[_Key, int]) -> dict[_Key, Array]:
     return parts
 
 
-def _private_memory(nbytes: int) -> mmap.mmap:
+def private_memory(nbytes: int) -> mmap.mmap:
     if sys.platform == "win32":
         return mmap.mmap(-1, nbytes)
     return mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)

@@ -3,7 +3,7 @@
 import os
 import threading
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -24,22 +24,26 @@ from chervil.runtime.cache.serialize import Blobs, Record, decode, encode, plan_
 from chervil.runtime.compile.compiler import Compiler
 from chervil.runtime.options import Options
 from chervil.runtime.request.signatures import Variant, show_sizes
+from chervil.runtime.request.size_hints import SizeHints, size_hints
 
 if TYPE_CHECKING:
     from chervil.runtime.compile.workers import Workers
 
 _Maker: TypeAlias = Callable[["Workers"], tuple[Record, Blobs]]
+# The name of each input that grows in place, and the axis along which it does.
+CacheAxes: TypeAlias = frozenset[tuple[str, int]]
 
 # Beside those that are pinned.
 MAX_ENTRIES = 32
 
 
 class InPlaceGrowth(NamedTuple):
-    """Inputs that a plan appends to in place, and that have the same length. Inputs are given by position."""
+    """Inputs that a plan appends to in place, and that have the same length."""
 
     length: Dim  # after the run
-    caches: Sequence[tuple[int, int]]  # each input and its axis
-    symbols: Sequence[tuple[Symbol, int, int]]  # the input and axis that give each symbol of `length`
+    axes: CacheAxes
+    first: tuple[int, int]  # the position of one of them, and its axis
+    symbols: Sequence[tuple[Symbol, int, int]]  # the input's position and axis that give each symbol of `length`
 
 
 @dataclass(eq=False)
@@ -58,6 +62,9 @@ class Entry:
     has_run: bool = False
     last_used: int = 0
     is_pinned: bool = False
+
+    def size_hints(self) -> SizeHints:
+        return SizeHints(*decode(self.record["hints"]))
 
 
 class PlanStore:
@@ -201,12 +208,14 @@ class PlanStore:
     def _outline(self, variant: Variant) -> tuple[Record, Blobs]:
         graph = self.compiler.graph(variant)
         outputs = [(name, x.type) for name, x in zip(graph.output_names, graph.outputs)]
-        return {"outputs": encode(outputs), **_speculation(graph, variant)}, {}
+        return {"outputs": encode(outputs), "hints": encode(size_hints(graph)), **_speculation(graph, variant)}, {}
 
     def _compile(self, variant: Variant, workers: "Workers") -> tuple[Record, Blobs]:
         from chervil.runtime.cache.building import build_plan
 
         def on_graph(graph: Graph) -> None:
+            if not notes:
+                notes["hints"] = encode(size_hints(graph))
             notes.update(_speculation(graph, variant))
 
         assert self.cache is not None
@@ -224,15 +233,16 @@ def _speculation(graph: Graph, variant: Variant) -> Record:
 
 def _grown_outputs(variant: Variant, growths: Sequence[InPlaceGrowth]) -> dict[str, TensorType]:
     """The types of the outputs that a plan leaves in its caches."""
-    inputs, outputs, types = list(variant.signature.types.items()), {x: y for y, x in variant.state}, {}
+    outputs, types = {x: y for y, x in variant.state}, {}
     for growth in growths:
-        for position, axis in growth.caches:
-            name, x = inputs[position]
+        for name, axis in growth.axes:
+            x = variant.signature.types[name]
             types[outputs[name]] = TensorType(x.dtype, (*x.shape[:axis], growth.length, *x.shape[axis + 1 :]))
     return types
 
 
 def _growth(variant: Variant, length: Dim, caches: Sequence[tuple[int, int]]) -> InPlaceGrowth:
-    types = variant.signature.types.values()
+    names, types = list(variant.signature.types), variant.signature.types.values()
     places = {size: (position, axis) for position, x in enumerate(types) for axis, size in enumerate(x.shape)}
-    return InPlaceGrowth(length, caches, [(symbol, *places[symbol]) for symbol in symbols_of(length)])
+    axes = frozenset((names[position], axis) for position, axis in caches)
+    return InPlaceGrowth(length, axes, caches[0], [(symbol, *places[symbol]) for symbol in symbols_of(length)])

@@ -45,7 +45,13 @@ class Inputs:
 
     def arrays(self, feed: Mapping[str, Any], without: Collection[str] = ()) -> tuple[tuple[str, ...], list[Data]]:
         """The names that a request gives, and its arrays as a device takes them. Shapes are not checked here."""
-        names = self.required if type(feed) is dict and feed.keys() == self.required_set else self._names(feed, without)
+        names = self.names(feed, without)
+        return names, self.checked(names, feed)
+
+    def names(self, feed: Mapping[str, Any], without: Collection[str] = ()) -> tuple[str, ...]:
+        return self.required if type(feed) is dict and feed.keys() == self.required_set else self._names(feed, without)
+
+    def checked(self, names: Iterable[str], feed: Mapping[str, Any]) -> list[Data]:
         arrays = []
         for name in names:
             array: Any = feed.get(name)
@@ -54,7 +60,7 @@ class Inputs:
             if not (is_typed and (flags := array.flags).c_contiguous and flags.aligned):
                 array = self._taken(self.accepted[name], array)
             arrays.append(array)
-        return names, arrays
+        return arrays
 
     def requiring(self, names: Collection[str]) -> Inputs:
         """The same inputs, but these optional ones must be given."""

@@ -1,14 +1,14 @@
 """Routes a request to its plan, narrowing the signature until the model can be built for it."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from chervil.devices.executable import Data
+from chervil.devices.executable import Data, InputTypes
 from chervil.errors import ChervilError, InputError, ModelError, UnsupportedError, listed
 from chervil.ir.graph import CheckFailed, describe_origin
 from chervil.runtime.cache.plan_store import Entry, PlanStore
@@ -17,6 +17,9 @@ from chervil.runtime.request.inputs import Inputs, Sizes
 from chervil.runtime.request.signatures import Pairs, Signatures, Variant, explain_failure, show_sizes
 from chervil.runtime.request.speculation import learned, merged
 
+InputShapes: TypeAlias = list[tuple[int, ...]]
+# Gives the input at a position. Few plans depend on any, and a KV cache would have to be copied.
+Reader: TypeAlias = Callable[[int], Data]
 # The names of the inputs, then the shape of each.
 Request: TypeAlias = tuple[Any, ...]
 # A plan's key, which unlike the plan keeps nothing alive, and the position and bytes of each input that it is built on.
@@ -35,6 +38,8 @@ class Router:
         self._warmed: dict[Request, Variant] = {}
         self._label = store.compiler.source.label
         self._share_names = True
+        # The default plan's key and types, if it serves every request that fits them.
+        self._generic: tuple[str, InputTypes] | None = None
         saved = store.archive.index["records"].values() if store.archive else ()
         self._observed = merged(record["observed"] for record in saved if "observed" in record)
 
@@ -49,22 +54,33 @@ class Router:
             entry = self._store.outline(variant) if waits else self._store.plan(variant)
             if "mismatch" not in entry.record:
                 entry.is_pinned = True
+                if entry.executable and not self._options.specialize_singletons:
+                    self._generic = variant.key, InputTypes(variant.signature.types.items())
                 return entry if entry.outputs or entry.executable else None
         if not self._options.shapes:
             raise ModelError(f"{self._label}: {entry.record['mismatch']}")
         raise self._blame(entry, f"the shapes {show_sizes(self._options.shapes)}")
 
-    def find(self, names: tuple[str, ...], arrays: list[Data]) -> Entry:
+    def find(self, names: tuple[str, ...], shapes: InputShapes, read: Reader) -> Entry:
         """The plan for a request."""
-        request = (names, *[array.shape for array in arrays])
+        request = (names, *shapes)
         if route := self._routes.get(request):
             key, contents = route
             if (entry := self._entries.get(key)) and (
-                not contents or all(np.asarray(arrays[position]).tobytes() == data for position, data in contents)
+                not contents or all(np.asarray(read(position)).tobytes() == data for position, data in contents)
             ):
                 entry.last_used = next(self._clock)
                 return entry
-        sizes = {name: array.shape for name, array in zip(names, arrays)}
+        if self._generic and names == self._inputs.required and not self._observed and not self._is_warmed(request):
+            key, types = self._generic
+            try:  # a decoder has new shapes at every step
+                types.sizes(shapes)
+            except InputError:
+                pass
+            else:
+                self._remember(request, (key, ()))
+                return self._entries[key]
+        sizes = dict(zip(names, shapes))
         self._inputs.expect_shapes(sizes)
         variant = self._warmed.get(request) or self._signatures.choose(sizes, self._share_names)
         if self._store.cache is None and not self._store.has(variant):
@@ -72,11 +88,9 @@ class Router:
         if self._observed:
             informed = variant.with_observed(self._observed)
             variant = informed if self._store.cache or self._store.has(informed) else variant
-        return self._route(variant, names, arrays)
+        return self._route(variant, sizes, read)
 
-    def recover(
-        self, failure: CheckFailed, entry: Entry, names: tuple[str, ...], arrays: list[Data], misses: Counter[str]
-    ) -> Entry:
+    def recover(self, failure: CheckFailed, entry: Entry, sizes: Sizes, read: Reader, misses: Counter[str]) -> Entry:
         """The plan to try after a check failed, or else the user's error. `misses` lasts for one run.
 
         A speculation gets a plan that also has the value that arrived. Another assumed check gets a cautious plan,
@@ -84,11 +98,11 @@ class Router:
         """
         variant, check = entry.variant, failure.check
         assert variant is not None
-        sizes, observed = {name: array.shape for name, array in zip(names, arrays)}, variant.signature.observed or {}
+        observed = variant.signature.observed or {}
         if check.site:
             news = learned(failure, observed, entry.has_run, misses)
             self._observed = observed = merged([self._observed, observed, news])
-            return self._route(variant.with_observed(observed), names, arrays)
+            return self._route(variant.with_observed(observed), sizes, read)
         if check.error == "unsupported":
             raise UnsupportedError(check.what) from None
         if check.error:
@@ -96,9 +110,9 @@ class Router:
         if not check.assumed:
             raise InputError(explain_failure(failure, variant.signature, sizes)) from None
         if not variant.signature.cautious:
-            return self._route(replace(variant, signature=replace(variant.signature, cautious=True)), names, arrays)
+            return self._route(replace(variant, signature=replace(variant.signature, cautious=True)), sizes, read)
         if not variant.is_static:
-            return self._route(self._signatures.exact(sizes).with_observed(observed), names, arrays)
+            return self._route(self._signatures.exact(sizes).with_observed(observed), sizes, read)
         origin = describe_origin(check.origin)
         raise UnsupportedError(f"{origin}: this release supports only the case where {failure}") from None
 
@@ -114,35 +128,40 @@ class Router:
         variant = self._signatures.choose(sizes, self._share_names)
         if not (self._options.buckets or variant.singleton):
             variant = self._signatures.exact(sizes)
-        entry = self._settle(variant, sizes, {})
+        entry = self._settle(variant, sizes, None)
         entry.is_pinned = True
         self._warmed[tuple(sizes), *sizes.values()] = entry.variant or variant
         self._routes.clear()
 
-    def _route(self, variant: Variant, names: tuple[str, ...], arrays: list[Data]) -> Entry:
-        shapes = [array.shape for array in arrays]
+    def _is_warmed(self, request: Request) -> bool:
+        return bool(self._warmed) and request in self._warmed
+
+    def _route(self, variant: Variant, sizes: Sizes, read: Reader) -> Entry:
         try:
-            entry = self._settle(variant, dict(zip(names, shapes)), dict(zip(names, arrays)))
+            entry = self._settle(variant, sizes, read)
         finally:
             self._store.compiler.release()
-        variant = entry.variant or variant
-        if len(self._routes) * len(names) >= _MAX_CACHED_ROUTES:
-            self._routes.clear()
+        variant, names = entry.variant or variant, tuple(sizes)
         contents = tuple((names.index(name), array.tobytes()) for name, array in variant.signature.values.items())
-        self._routes[names, *shapes] = variant.key, contents
+        self._remember((names, *sizes.values()), (variant.key, contents))
         return entry
 
-    def _settle(self, variant: Variant, sizes: Sizes, arrays: Mapping[str, Data]) -> Entry:
+    def _remember(self, request: Request, route: Route) -> None:
+        if len(self._routes) * (len(request) - 1) >= _MAX_CACHED_ROUTES:
+            self._routes.clear()
+        self._routes[request] = route
+
+    def _settle(self, variant: Variant, sizes: Sizes, read: Reader | None) -> Entry:
         while (entry := self._store.plan(variant)).executable is None:
             known, needed = variant.signature.values, entry.record.get("needs_values", ())
             if "mismatch" in entry.record:
                 values = "".join(f", where {name!r} is {array.tolist()!r:.60}" for name, array in known.items())
                 raise self._blame(entry, f"the inputs {show_sizes(sizes)}{values}")
-            if needed and not arrays:
+            if needed and not read:
                 if variant.singleton:
-                    return self._settle(self._signatures.exact(sizes), sizes, arrays)
+                    return self._settle(self._signatures.exact(sizes), sizes, read)
                 raise InputError(f"the plan depends on the contents of {listed(map(repr, needed))}, so run it instead")
-            if fresh := {name: arrays[name] for name in needed if name in arrays and name not in known}:
+            if read and (fresh := {x: read([*sizes].index(x)) for x in needed if x in sizes and x not in known}):
                 variant = variant.with_values(fresh)
             elif not variant.is_static:
                 variant = self._signatures.exact(sizes).with_values(known).with_observed(self._observed)

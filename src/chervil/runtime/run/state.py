@@ -1,38 +1,44 @@
 """Tensors that each run hands to the next."""
 
-import math
 import threading
 import warnings
 from collections.abc import Mapping
-from itertools import count
-from typing import Any
+from copy import deepcopy
+from itertools import count, filterfalse
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from chervil.devices.executable import Data
-from chervil.errors import DeviceError, InputError, listed
-from chervil.ir import dims, dtypes
-from chervil.ir.dims import Call, Dim, Symbol
-from chervil.ir.dtypes import Array
-from chervil.ir.plan import allocate
-from chervil.runtime.cache.plan_store import Entry
-from chervil.runtime.request.inputs import Inputs, describe
+from chervil.devices.device import Device
+from chervil.devices.executable import Data, OnDevice
+from chervil.errors import InputError, UnsupportedError, listed
+from chervil.ir import dims
+from chervil.runtime.cache.plan_store import CacheAxes, Entry
+from chervil.runtime.request.inputs import Inputs
+from chervil.runtime.run.kv_caches import KvCaches, prefix
+from chervil.runtime.run.pairs import appended_axis, first_values
 from chervil.runtime.run.router import Router
 
-_MIN_CAPACITY = 64
+
+class Held(NamedTuple):
+    """It is replaced as a whole, so an interrupt leaves the state as it was before a run or after it."""
+
+    values: dict[str, Any]  # those that are fed back as they are
+    caches: dict[CacheAxes, tuple[KvCaches, int]]  # those that grow in place, with their length
 
 
 class CarriedState:
     """The tensors behind a `chervil.State`, by input name."""
 
-    def __init__(self, pairs: Mapping[str, str], inputs: Inputs, default: Entry | None, router: Router) -> None:
-        self.pairs, self.inputs, self.default, self.router = dict(pairs), inputs, default, router
+    def __init__(
+        self, pairs: Mapping[str, str], inputs: Inputs, default: Entry | None, router: Router, device: Device
+    ) -> None:
+        self.pairs, self.inputs, self.default, self.router, self.device = dict(pairs), inputs, default, router, device
         self._lock = threading.Lock()
         self.reset()
 
     def reset(self) -> None:
-        # Each input's value, and for one that grows in place, its axis and the KV cache of which the value is a view.
-        self.held: tuple[dict[str, Any], dict[str, tuple[int, Array]]] = {}, {}
+        self.held = Held({}, {})
 
     def lock(self) -> threading.Lock:
         """For a `with` statement, which unlike `acquire` and `finally` leaves no gap for an interrupt."""
@@ -40,91 +46,91 @@ class CarriedState:
             raise InputError("this state is in use by another run; each thread needs its own")
         return self._lock
 
-    def truncate(self, length: int) -> None:
-        """Keep at most the first `length` positions of each tensor that grows."""
-        with self.lock():
-            values, caches = dict(self.held[0]), self.held[1]
-            for output, name in self.pairs.items():
-                if name in caches:
-                    values[name] = values[name][(slice(None),) * caches[name][0] + (slice(length),)]
-                elif name in values and self.default:
-                    before = _symbolic_shape(name, self.inputs, self.default) or ()
-                    grows = map(_grows, before, self.default.outputs[output].shape)
-                    values[name] = np.asarray(values[name])[tuple(slice(length if x else None) for x in grows)]
-            self.held = values, caches
+    def names(self) -> list[str]:
+        values, groups = self.held
+        return [*(name for caches, _ in groups.values() for name in caches.axes), *values]
 
-    def first_values(self, feed: Mapping[str, Any]) -> dict[str, Any]:
-        """Empty along an axis that grows, and otherwise zeros of the size that the feed implies."""
-        lacking = {output: name for output, name in self.pairs.items() if name not in feed}
-        given = dict(zip(*self.inputs.arrays(feed, without=lacking.values())))
-        shapes = {name: self.inputs.narrowed(name, array.shape).shape or () for name, array in given.items()}
-        sizes = {
-            symbol: size
-            for name, shape in shapes.items()
-            for symbol, size in zip(_symbolic_shape(name, self.inputs, self.default) or (), shape)
-            if isinstance(symbol, Symbol) and isinstance(size, int)
-        }
-        values: dict[str, Any] = {}
-        for output, name in lacking.items():
-            info, before = self.inputs.accepted[name], _symbolic_shape(name, self.inputs, self.default)
-            if info.kind == "tensor" and name not in self.inputs.required:
-                continue  # the model's default serves
-            after = self.default.outputs[output].shape if self.default else before
-            shape = [_first_size(old, new, sizes) for old, new in zip(before or (), after or ())]
-            if info.kind != "tensor":
-                values[name] = [] if info.kind == "sequence" else None
-            elif before is None or None in shape:
-                raise InputError(f"the size of the state {describe(info)} is unknown, so the first feed must give it")
-            else:
-                values[name] = np.full(np.array(shape, int), "" if info.dtype == dtypes.OBJECT else 0, info.dtype)
-        return values
+    def copy_of(self, name: str) -> Any:
+        values, groups = self.held
+        for caches, length in groups.values():
+            if name in caches.axes:
+                return caches.read(name, length).copy()
+        return np.asarray(values[name]) if isinstance(values[name], OnDevice) else deepcopy(values[name])
+
+    def truncate(self, length: int) -> None:
+        """Keep at most the first `length` positions. Raises UnsupportedError unless runs only append to the state."""
+        with self.lock():
+            values, groups = self.held
+            outputs, cut = {name: output for output, name in self.pairs.items()}, {}
+            for name, value in values.items():
+                if (axis := appended_axis(outputs[name], name, self.inputs, self.default)) is None:
+                    raise UnsupportedError(f"the state {name!r} cannot be truncated: runs do not just append to it")
+                cut[name] = prefix(np.asarray(value), axis, length)
+            self.held = Held(cut, {key: (caches, min(old, length)) for key, (caches, old) in groups.items()})
 
 
 class StateStep:
-    """One run with a state, which changes only in `finish`. A plan writes to a KV cache only beyond its length."""
+    """One run with a state, which changes only in `finish`. A plan writes to a KV cache only beyond its length.
+
+    A decoder has dozens of caches. They were checked when they were made, so no loop in Python visits them here.
+    """
 
     def __init__(self, state: CarriedState, feed: Mapping[str, Any]) -> None:
-        self._state = state
+        self._state, inputs = state, state.inputs
         if not isinstance(feed, Mapping):
-            state.inputs.arrays(feed)  # raises
-        values, caches = state.held
-        values = values or state.first_values(feed)
-        self._caches = {name: cache for name, cache in caches.items() if name not in feed} if caches else caches
-        # A view of a cache is not contiguous, and would be copied.
-        whole = {name: cache for name, (_, cache) in self._caches.items()}
-        self.names, self.arrays = state.inputs.arrays({**values, **whole, **feed})
-        if whole:
-            self.arrays = [values[name] if name in whole else x for name, x in zip(self.names, self.arrays)]
+            inputs.arrays(feed)  # raises
+        values, groups = state.held
+        given = dict(values) if values or groups else first_values(state.pairs, inputs, state.default, feed)
+        shapes: dict[str, tuple[int, ...]] = {}
+        self._groups = {}
+        for key, (caches, length) in groups.items():
+            if caches.axes.keys().isdisjoint(feed):
+                self._groups[key] = caches, length
+                shapes |= caches.shapes(length)
+            else:
+                given |= {name: caches.read(name, length) for name in caches.axes if name not in feed}
+        given.update(feed)
+        self.names = inputs.names({**shapes, **given})
+        others = list(filterfalse(shapes.__contains__, self.names))
+        self._given = dict(zip(others, inputs.checked(others, given)))
+        for name, array in self._given.items():
+            shapes[name] = array.shape
+        self.shapes = list(map(shapes.__getitem__, self.names))
+
+    def value(self, position: int) -> Data:
+        name = self.names[position]
+        for caches, length in () if name in self._given else self._groups.values():
+            if name in caches.axes:
+                return np.ascontiguousarray(caches.read(name, length))
+        return self._given[name]
 
     def arrange(self, entry: Entry) -> list[Data]:
         """The plan's inputs: a cache with enough capacity for each tensor that it grows, then the groups' lengths."""
-        arrays: list[Any] = list(self.arrays)  # only a plan for the host grows any
-        self._values: dict[str, Any] = {}
-        self._grown: dict[str, tuple[int, Array]] = {}
+        arrays, lengths = dict(self._given), []
+        self._grown = {}
         for growth in entry.growths:
-            first, axis = growth.caches[0]
-            before = self.arrays[first].shape[axis]
-            sizes = {symbol: self.arrays[at].shape[axis] for symbol, at, axis in growth.symbols}
+            position, axis = growth.first
+            before = self.shapes[position][axis]
+            sizes = {symbol: self.shapes[at][axis] for symbol, at, axis in growth.symbols}
             length = max(dims.evaluate(growth.length, sizes), before)  # less would fail one of the plan's checks
-            held = [self._caches.get(self.names[at], (None, arrays[at])) for at, _ in growth.caches]
-            capacities = {x.shape[axis] if own == axis else -1 for (own, x), (_, axis) in zip(held, growth.caches)}
-            fits = len(capacities) == 1 and min(capacities) >= length
-            for (at, axis), (_, cache) in zip(growth.caches, held):
-                arrays[at] = cache if fits else _with_capacity(arrays[at], axis, max(2 * length, _MIN_CAPACITY))
-                self._grown[self.names[at]] = axis, arrays[at]
-                self._values[self.names[at]] = arrays[at][(slice(None),) * axis + (slice(length),)]
-            arrays.append(np.empty((before, 0), bool))
-        for name in self._caches.keys() - self._grown.keys():
-            at = self.names.index(name)
-            arrays[at] = arrays[at].copy()
-        return arrays
+            if held := self._groups.get(growth.axes):
+                (caches := held[0]).reserve(length, keep=before)
+            else:
+                caches = KvCaches(self._state.device, dict(sorted(growth.axes)), self._by_name, length)
+            self._grown[growth.axes] = caches, length
+            arrays |= caches.buffers
+            lengths.append(np.empty((before, 0), bool))
+        if len(arrays) < len(self.names):  # this plan does not grow what the last one did
+            arrays |= {name: self._by_name(name) for name in self.names if name not in arrays}
+        return [*map(arrays.__getitem__, self.names), *lengths]
 
     def finish(self, outputs: dict[str, Any]) -> dict[str, Any]:
-        for output, name in self._state.pairs.items():
-            if output in outputs:
-                self._values[name] = outputs.pop(output)
-        self._state.held = self._values, self._grown
+        pairs = self._state.pairs
+        self._state.held = Held({pairs[x]: outputs.pop(x) for x in list(outputs) if x in pairs}, self._grown)
         return outputs
+
+    def _by_name(self, name: str) -> Data:
+        return self.value(self.names.index(name))
 
 
 class RestartWarning:
@@ -140,68 +146,3 @@ class RestartWarning:
             problem = f"{self._label} keeps state in {listed(map(repr, self._names), 3)}, which each run starts anew"
             advice = "To carry it over, make `state = engine.state()` and call `engine.run(feed, state=state)`"
             warnings.warn(f"{problem}. {advice}", RuntimeWarning, stacklevel=3)
-
-
-def variable_pairs(pairs: Any, inputs: Inputs) -> dict[str, str]:
-    """The model's own variables that a state carries: all of them, or beside the caller's pairs those that stream."""
-    fed = list(pairs.values()) if isinstance(pairs, Mapping) else []
-    found = {x.update: x.name for x in inputs.variables if pairs is None or (x.is_streaming and x.name not in fed)}
-    if pairs is None and not found:
-        raise InputError("the model has no variables, so its state needs pairs, as in {'present': 'past'}")
-    return found
-
-
-def checked_pairs(pairs: Any, inputs: Inputs, outputs: Mapping[str, Any], default: Entry | None) -> dict[str, str]:
-    if not isinstance(pairs, Mapping) or not pairs or not all(isinstance(name, str) for name in pairs.values()):
-        raise InputError(f"a state maps outputs to inputs, as in {{'present': 'past'}}, but got {pairs!r:.80}")
-    inputs.expect_known(pairs.values())
-    fed: set[str] = set()
-    for output, name in pairs.items():
-        if output not in outputs:
-            raise InputError(f"the model has no output {output!r}; it gives {listed(map(repr, outputs))}")
-        if name in fed:
-            raise InputError(f"input {name!r} cannot take two outputs")
-        fed.add(name)
-        x, y = inputs.accepted[name], outputs[output]
-        if default and (x.dtype != y.dtype or (x.shape is not None and len(x.shape) != len(y.shape))):
-            raise InputError(f"output {describe(y)} cannot be fed to input {describe(x)}")
-    return dict(pairs)
-
-
-def may_grow(output: str, name: str, inputs: Inputs, default: Entry | None) -> bool:
-    """False for a pair that the plan without a state serves as well."""
-    if default is None:
-        return True
-    return any(map(_grows, _symbolic_shape(name, inputs, default) or (), default.outputs[output].shape))
-
-
-def _symbolic_shape(name: str, inputs: Inputs, default: Entry | None) -> list[Dim | None] | None:
-    if default and default.variant and name in default.variant.signature.types:
-        return list(default.variant.signature.types[name].shape)
-    shape = inputs.accepted[name].shape
-    return None if shape is None else [Symbol(size) if isinstance(size, str) else size for size in shape]
-
-
-def _grows(before: Dim | None, after: Dim) -> bool:
-    is_broadcast = isinstance(after, Call) and after.function == "broadcast"
-    return before != after and before in dims.symbols_of(after) and not is_broadcast
-
-
-def _first_size(before: Dim | None, after: Dim | None, sizes: Mapping[Symbol, int]) -> int | None:
-    if not isinstance(before, Symbol):
-        return before if isinstance(before, int) else None
-    if before in sizes or after is None or after == before:
-        return sizes.get(before)
-    size = 0 if _grows(before, after) else dims.substitute(after, {**sizes, before: 1})
-    return size if isinstance(size, int) and size >= 0 else None
-
-
-def _with_capacity(array: Array, axis: int, capacity: int) -> Array:
-    shape = (*array.shape[:axis], capacity, *array.shape[axis + 1 :])
-    try:
-        block = allocate(math.prod(shape) * array.itemsize)
-    except (MemoryError, ValueError) as error:
-        raise DeviceError(f"the state needs more memory than there is: {error}") from None
-    cache: Array = np.ndarray(shape, array.dtype, block)
-    cache[(slice(None),) * axis + (slice(array.shape[axis]),)] = array
-    return cache
