@@ -2,11 +2,14 @@
 
 import ml_dtypes
 import numpy as np
+import onnx
 import pytest
-from formats.contrib_support import Free, agree, model_of, normal, run
+from formats.contrib_support import Free, agree, assert_agrees, model_of, normal, run
+from formats.onnx_support import run_onnxruntime
 
 import chervil
-from chervil.ir import ops
+from chervil.ir import ops, partial
+from chervil.ir.composites import Dequantize
 
 
 def quantized(dtype, *shape):
@@ -208,8 +211,37 @@ def test_weights_stay_quantised():
     weights, zero_points, attributes = blocks(4, 256, columns=128, block=32)
     model, _ = model_of("MatMulNBits", [tokens(256), *weights, zero_points["packed"]], **attributes)
     graph = chervil.optimize(chervil.read(model))
-    large = [x.op.array for x in graph.nodes if isinstance(x.op, ops.Constant) and x.op.array.size >= 256 * 128]
-    assert [x.dtype.name for x in large] == ["uint4"]
+    (table,) = (x for x in graph.nodes if isinstance(x.op, Dequantize))
+    assert table.op == Dequantize(4, 32, 8) and np.array_equal(table.inputs[0].op.array, weights[0].reshape(128, 128))
+
+
+@pytest.mark.parametrize("level", range(5))
+def test_only_the_lowest_accuracy_level_allows_int8_activations(level):
+    weights, _, attributes = blocks(4, 256, columns=32, block=32)
+    model, feed = model_of("MatMulNBits", [tokens(256), *weights], **attributes, accuracy_level=level)
+    (table,) = (x.op for x in chervil.read(model).nodes if isinstance(x.op, Dequantize))
+    assert table.int8_activations == (level == 4)
+    (exact,) = run_onnxruntime(*model_of("MatMulNBits", [tokens(256), *weights], **attributes))
+    np.testing.assert_allclose(run(model, feed)[0], exact, 0, (2e-2 if level == 4 else 2e-5) * abs(exact).max())
+
+
+@pytest.mark.parametrize("zero", [3.0, 3.5, -1.0])
+def test_matmul_n_bits_with_one_zero_point(zero):
+    weights, _, attributes = blocks(4, 64)
+    agree("MatMulNBits", tokens(64), *weights, np.full((6, 4), zero, "f4"), **attributes)
+
+
+def test_a_large_tied_table_is_read_where_it_lies(monkeypatch):
+    monkeypatch.setattr(partial, "_MAX_FOLDED", 100)
+    (codes, scales), _, _ = blocks(4, 64, columns=40, block=32)
+    operands = [codes, Free(np.array([7, 39])), scales]
+    model, feed = model_of("GatherBlockQuantized", operands, block_size=32)
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.array([40, 32]), "shape"))
+    model.graph.node[0].input[0] = "table"
+    model.graph.node.insert(0, onnx.helper.make_node("Reshape", ["x0", "shape"], ["table"]))
+    (lookup,) = (x for x in chervil.optimize(chervil.read(model)).nodes if isinstance(x.op, ops.Gather))
+    assert lookup.inputs[0].op == Dequantize(4, 32, 8) and not lookup.inputs[0].node.inputs[0].op.array.flags.owndata
+    assert_agrees(run(model, feed), run_onnxruntime(model, feed))
 
 
 @pytest.mark.parametrize("has_zero", [False, True])
@@ -222,12 +254,13 @@ def test_gather_of_packed_blocks(bits, has_zero):
 
 @pytest.mark.parametrize("dtype", [ml_dtypes.int4, ml_dtypes.uint4])
 @pytest.mark.parametrize(("gathered", "blocked"), [(0, 1), (1, 0), (0, 0), (-1, -1)])
-def test_gather_of_four_bit_blocks(gathered, blocked, dtype):
-    shape = (20, 3) if blocked else (2, 40)
+@pytest.mark.parametrize("width", [40, 48])
+def test_gather_of_four_bit_blocks(width, gathered, blocked, dtype):
+    shape = (20, 3) if blocked else (2, width)
     indices = Free(np.array([[0, 19, -1], [-20, 17, 3]], "i4"), "batch sequence")
     attributes = {"gather_axis": gathered, "quantize_axis": blocked, "block_size": 16}
     for zero in (None, quantized(dtype, *shape)):
-        agree("GatherBlockQuantized", quantized(dtype, 20, 40), indices, normal(*shape), zero, **attributes)
+        agree("GatherBlockQuantized", quantized(dtype, 20, width), indices, normal(*shape), zero, **attributes)
 
 
 def test_gather_of_blocks_gives_zeros_out_of_range():

@@ -13,7 +13,7 @@ from onnxruntime.capi.onnxruntime_pybind11_state import get_all_operator_schema
 
 import chervil
 from chervil.formats.onnx import operators, registry  # noqa: F401 (fills the registry)
-from chervil.ir import ops
+from chervil.ir.composites import Dequantize
 
 GQA = "GroupQueryAttention"
 SLIDING = {**GROUPED, "sliding_window_cache": 1, "local_window_size": 3}
@@ -93,8 +93,7 @@ def test_shuffled_groups_stay_quantised():
     groups = np.random.default_rng(0).permutation(256).astype("i4") // 32
     model, feed = model_of("MatMulNBits", [tokens(256), *weights, None, groups], **attributes)
     graph = chervil.optimize(chervil.read(model))
-    large = [x.op.array for x in graph.nodes if isinstance(x.op, ops.Constant) and x.op.array.size >= 256 * 128]
-    assert [x.dtype.name for x in large] == ["uint4"]
+    assert [x.op for x in graph.nodes if isinstance(x.op, Dequantize)] == [Dequantize(4, 32, 8)]
     assert_agrees(run(model, feed), run_onnxruntime(model, feed))
 
 

@@ -137,6 +137,8 @@ class Folder:
             return np.full(shape, None)
         if (array := self.static(x)) is not None:
             return _mapped(_ratio_of if dtypes.is_float(x.dtype) else int, scalars.widened(array).astype(object))
+        if (total := self._uniform_sum(x)) is not None:
+            return np.full(shape, total, object)
         operands = [self._elements[operand] for operand in self._operands(x)]
         match x.op:
             case ops.Sizes(elements):
@@ -157,6 +159,16 @@ class Folder:
             case ops.Reshape() | ops.Transpose() | ops.Broadcast() | ops.Slice() | ops.Concat() | ops.Pad():
                 return _moved(x, operands, [])
         return np.full(shape, None)
+
+    def _uniform_sum(self, x: Value) -> Dim | None:
+        """Of an integer that is broadcast to any size, as in a mask of ones."""
+        if not isinstance(x.op, ops.Reduce) or x.op.function != "add" or not dtypes.is_integer(x.dtype):
+            return None
+        (summed,) = x.node.inputs
+        source = ops.under_views(summed)[0]
+        if source.type.size != 1 or (array := self.static(source)) is None:
+            return None
+        return self._integer(array.item() * dims.product(summed.shape[axis] for axis in x.op.axes), x.dtype)
 
     def _apply(self, function: str, dtype: DType, items: Sequence[Any]) -> _Element:
         if function == "where" and isinstance(items[0], int):
@@ -269,7 +281,8 @@ def _mapped(function: Callable[..., _Element], *operands: Array) -> Array:
 
 def _evaluated(node: Node, operands: Sequence[Array | None]) -> Array | None:
     arrays = [array for array in operands if array is not None]
-    too_large = not isinstance(node.op, ops.Constant) and not dims.at_most(node.output.type.size, _MAX_FOLDED)
+    is_view = isinstance(node.op, ops.Constant | ops.Reshape | ops.Transpose | ops.Slice)
+    too_large = not is_view and not dims.at_most(node.output.type.size, _MAX_FOLDED)
     if too_large or len(arrays) < len(operands):
         return None
     try:

@@ -4,12 +4,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from chervil.formats.building.common import expect_rank, flipped, merged, onto, repeated, resized, widen
+from chervil.formats.building.common import expect_rank, flipped, merged, onto, resized, widen
 from chervil.formats.building.region import Region
-from chervil.ir import build
+from chervil.frozen import frozen
+from chervil.ir import build, dims
 from chervil.ir.build import at_most
 from chervil.ir.composites import Attention
-from chervil.ir.dims import Dim
+from chervil.ir.dims import Dim, Shape
 from chervil.ir.dtypes import BOOL, INT64, DType
 from chervil.ir.graph import Value
 from chervil.ir.ops import expect
@@ -25,20 +26,52 @@ def merge_heads(x: Value) -> Value:
     return merged(build.move_axis(x, 1, 2), 2)
 
 
-def repeat_kv(region: Region, q: Value, k: Value, v: Value) -> tuple[Value, Value, int]:
-    """For grouped-query attention: the keys and values with a head for each of the queries', and head_dim."""
-    heads, kv_heads, head_dim = region.fixed([q.shape[1], k.shape[1], q.shape[3]], "the number and size of heads")
-    return repeated(k, 1, heads // kv_heads), repeated(v, 1, heads // kv_heads), head_dim
+def head_groups(region: Region, q: Value, k: Value) -> int:
+    """How many of the queries' heads share each head of the keys."""
+    if q.shape[1] == k.shape[1]:
+        return 1
+    heads, kv_heads = region.fixed([q.shape[1], k.shape[1]], "the number of heads")
+    expect(heads % kv_heads == 0, f"{heads} heads of queries cannot share {kv_heads} heads of keys")
+    return heads // kv_heads
+
+
+@frozen
+class KeyLimits:
+    """Which keys a query sees, as `Attention` defines that: the queries are the last of the keys in use."""
+
+    causal: bool = False
+    window: int = 0
+    lengths: Value | None = None  # [batch, 1, 1, 1]
+
+    def masked(self, x: Value, scores: Shape, fill: float = -np.inf) -> Value:
+        """For `x` that lines up with scores of this shape, with `fill` for each key that its query does not see."""
+        queries, keys = scores[2:]
+        if self.lengths:
+            first = build.maximum(build.sub(build.minimum(self.lengths, keys), queries), 0)
+        else:
+            first = build.sizes([dims.maximum(keys - queries, 0)], ())
+        query, key = build.add(first, build.iota(queries, 2, 4)), build.iota(keys, 3, 4)
+        conditions = position_masks(query, key, self.causal, self.window - 1)
+        return hidden(x, conditions + ([build.less(key, self.lengths)] if self.lengths else []), fill)
+
+
+def hidden(x: Value, conditions: Sequence[Value], fill: float = -np.inf) -> Value:
+    """`x` where all the conditions hold, and `fill` elsewhere."""
+    for condition in conditions:
+        x = build.where(condition, x, fill)
+    return x
 
 
 def attention_scores(q: Value, k: Value, scale: float) -> Value:
     return build.mul(build.matmul(widen(q), build.move_axis(widen(k), 3, 2)), scale)
 
 
-def scaled_dot_product(q: Value, k: Value, v: Value, scale: float, bias: Value | None, empty: Value | None) -> Value:
+def scaled_dot_product(
+    q: Value, k: Value, v: Value, scale: float, groups: int, limits: KeyLimits, bias: Value | None, empty: Value | None
+) -> Value:
     """The `empty` rows, from `fully_masked`, give zeros and not NaN."""
-    y = build.apply(Attention(scale), q, k, v, *([zeroed(bias, empty)] if bias else []))
-    return zeroed(y, empty)
+    op = Attention(scale, groups=groups, causal=limits.causal, window=limits.window, has_lengths=bool(limits.lengths))
+    return zeroed(build.apply(op, q, k, v, *filter(None, [bias and zeroed(bias, empty), limits.lengths])), empty)
 
 
 def fully_masked(bias: Value) -> Value:

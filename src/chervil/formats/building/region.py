@@ -5,11 +5,11 @@ from __future__ import annotations
 import json
 import math
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import product
-from typing import Any, Literal, NoReturn, TypeAlias
+from typing import Any, Literal, NoReturn, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -24,6 +24,8 @@ from chervil.ir.dtypes import BOOL, INT64, OBJECT, Array, DType
 from chervil.ir.graph import Check, Graph, Node, Op, TensorType, Value, current_origin, describe_origin, sorted_nodes
 from chervil.ir.host import Host
 from chervil.ir.partial import SMALL, Folder, Unknown
+
+_T = TypeVar("_T")
 
 # A size that is read and may be negative is clamped to this, so that sums of such sizes cannot overflow.
 FAR = 1 << 48
@@ -92,6 +94,7 @@ class Region:
         self._copies: dict[Node, Node] = {}
         self._required: set[Check] = set()
         self._symbols: dict[Unknown, Symbol] = {}
+        self._shared: dict[Hashable, Any] = {}
 
     def graph(self, inputs: Sequence[Value], outputs: Sequence[Value], names: Sequence[str] = ()) -> Graph:
         graph = Graph(tuple(inputs), tuple(outputs), tuple(names), tuple(self.effects))
@@ -104,6 +107,13 @@ class Region:
         """Count nodes of the model that are about to be converted against the limit."""
         self.sources.converted += count
         limits.check_nodes(self.sources.converted)
+
+    def shared(self, function: Callable[..., _T], *arguments: Hashable) -> _T:
+        """`function(self, *arguments)`, built once for all the nodes that ask, such as a decoder's layers."""
+        if (key := (function, *arguments)) not in self._shared:
+            self._shared[key] = function(self, *arguments)
+        result: _T = self._shared[key]
+        return result
 
     def effect(self, op: Op, *inputs: Value) -> list[Value]:
         self.effects.append(Node(op, inputs))

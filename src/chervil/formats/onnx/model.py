@@ -1,6 +1,6 @@
 """An ONNX file as a `Model`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 
 from chervil.errors import InputError, ModelError, UnsupportedError
@@ -11,7 +11,7 @@ from chervil.formats.building.validate import Opaque
 from chervil.formats.model import Signature, TensorInfo
 from chervil.formats.onnx import operators, parse, protos, registry
 from chervil.formats.onnx.convert import OnnxScope
-from chervil.formats.onnx.definitions import FunctionDef, NodeOrder
+from chervil.formats.onnx.definitions import FunctionDef, NodeDef, NodeOrder
 from chervil.formats.onnx.validate import OnnxValidator
 from chervil.ir.dtypes import OBJECT
 from chervil.ir.graph import Graph, Value
@@ -72,14 +72,21 @@ class OnnxModel:
                 for name, (kind, inside) in self._types.items():
                     if kind != "tensor" and name in inputs and not isinstance(inside, Opaque):
                         region.holding(inputs[name], inside)
-                main = self._main
-                scope = OnnxScope(main.body, region, self._functions, main.opsets, {**given}, customs=self._customs)
-                return scope.run(schedule.nodes, names)
+                return self._scope(region, given).run(schedule.nodes, names)
 
             try:
                 return model_graph(signature, inputs, names, convert)
             except RecursionError:
                 raise UnsupportedError("its functions or its size expressions are nested too deeply") from None
+
+    def convert(
+        self, region: Region, given: Mapping[str, Value], outputs: Sequence[str], edit: Callable[[NodeDef], NodeDef]
+    ) -> list[Value]:
+        """Builds the model as a part of another graph, with each node as `edit` returns it."""
+        return self._scope(region, given).run(list(map(edit, self._validate(outputs, True).nodes)), outputs)
+
+    def _scope(self, region: Region, given: Mapping[str, Value]) -> OnnxScope:
+        return OnnxScope(self._main.body, region, self._functions, self._main.opsets, {**given}, customs=self._customs)
 
     def _validate(self, outputs: Sequence[str], are_chosen: bool) -> NodeOrder:
         body, validator = self._main.body, OnnxValidator(self._functions, self._customs)

@@ -1,13 +1,14 @@
 """ONNX Runtime's attention operators and rotary embedding. Inside, tensors are [batch, heads, tokens, head_dim]."""
 
-import math
 from collections.abc import Sequence
 from functools import reduce
 from typing import Any
 
 from chervil.formats.building import attention
+from chervil.formats.building.attention import KeyLimits
 from chervil.formats.building.common import expect_rank, merged, onto, picked, resized, split
-from chervil.formats.onnx.operators.contrib import INT, INTS, contrib, refuse, standard_results
+from chervil.formats.onnx.operators.attention import attend
+from chervil.formats.onnx.operators.contrib import INT, INTS, contrib, refuse
 from chervil.formats.onnx.operators.contrib_fused import plus
 from chervil.formats.onnx.operators.contrib_quantized import matmul_to_float
 from chervil.formats.onnx.registry import OnnxCall
@@ -27,23 +28,19 @@ def split_last(x: Value, sizes: Sequence[Dim]) -> list[Value]:
     return split(resized(x, x.rank - 1, dims.total(sizes)), x.rank - 1, sizes)
 
 
-def attend(
-    call: OnnxCall, q: Value, k: Value, v: Value, bias: Value | None, after_softmax: bool = False
+def attend_merged(
+    call: OnnxCall, q: Value, k: Value, v: Value, limits: KeyLimits, bias: Value | None, after_softmax: bool = False
 ) -> list[Value]:
-    """The result, and the scores if the fourth output is wanted."""
-    scale = call["scale"] or 1 / math.sqrt(*call.region.fixed(q.shape[3:], "the size of a head"))
-    options = {
-        "scale": scale,
-        "softcap": max(call.get("softcap", 0.0), 0.0),
-        "qk_matmul_output_mode": 2 + after_softmax,
-    }
-    y, _, _, *scores = standard_results(call, "Attention", q, k, v, bias, **options)
+    """The result with its heads merged, and the scores if the fourth output is wanted."""
+    softcap, stage = max(call.get("softcap", 0.0), 0.0), 2 + after_softmax if call.wants(3) else None
+    bias = bias and build.cast(bias, q.dtype)
+    y, *scores = attend(call.region, q, k, v, call["scale"] or None, limits, bias, True, softcap, stage)
     return [attention.merge_heads(y), *scores]
 
 
-def _masked_bias(
+def _masks(
     call: OnnxCall, q: Value, keys: Dim, past: Dim, mask: Value | None, bias: Value | None
-) -> Value | None:
+) -> tuple[KeyLimits, Value | None]:
     batch, _, queries, _ = q.shape
     key, terms = build.iota(keys, 3, 4), [bias] if bias else []
     if mask:
@@ -60,11 +57,14 @@ def _masked_bias(
         else:
             is_visible = build.less(0, resized(mask, 0, mask.shape[0], *[1] * (4 - mask.rank)))
         terms.append(attention.additive_mask(is_visible, q.dtype, call["mask_filter_value"]))
-    if call["unidirectional"]:  # the last query sees every key, even if there are more keys than queries
+    limits = KeyLimits(causal=bool(call["unidirectional"]) and keys == past + queries)
+    if (
+        call["unidirectional"] and not limits.causal
+    ):  # the last query sees every key, even if there are more keys than queries
         query = build.iota(queries, 2, 4)
         is_visible = build.elementwise("or", at_most(key, build.add(query, past)), build.equal(query, queries - 1))
         terms.append(attention.additive_mask(is_visible, q.dtype))
-    return reduce(build.add, (onto(x, (*q.shape[:3], keys)) for x in terms)) if terms else None
+    return limits, reduce(build.add, (onto(x, (*q.shape[:3], keys)) for x in terms)) if terms else None
 
 
 def _self_attention(
@@ -80,8 +80,8 @@ def _self_attention(
         new = build.concat([build.with_rank(x, 5) for x in (k, v)], 0)
         presents = [build.concat([past, new], 3) if past else new]
         k, v = (picked(presents[0], 0, i) for i in (0, 1))
-    bias = _masked_bias(call, q, k.shape[2], past.shape[3] if past else 0, mask, bias)
-    return [attend(call, q, k, v, bias)[0], *presents]
+    limits, bias = _masks(call, q, k.shape[2], past.shape[3] if past else 0, mask, bias)
+    return [attend_merged(call, q, k, v, limits, bias)[0], *presents]
 
 
 @contrib("Attention", outputs=2, note=_NO_SHARING, **_PROJECTED, qkv_hidden_sizes=INTS, rotary_embedding_dim=0)
@@ -148,7 +148,7 @@ def multi_head_attention(
         k, v = attention.append_kv([_history(call, past, cached, cache_indirection) for past in pasts], [k, v])
     elif past_k and past_v:
         presents = [k, v] = attention.append_kv([past_k, past_v], [k, v])
-    y, *scores = attend(call, q, k, v, _masked_bias(call, q, k.shape[2], cached, mask, attention_bias))
+    y, *scores = attend_merged(call, q, k, v, *_masks(call, q, k.shape[2], cached, mask, attention_bias))
     if call["unidirectional"]:  # ONNX Runtime's causal mask is finite
         scores = [build.maximum(x, dtypes.finite_range(x.dtype)[0]) for x in scores]
     return [y, *presents, *scores]

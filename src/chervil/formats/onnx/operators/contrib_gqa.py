@@ -1,37 +1,22 @@
-"""ONNX Runtime's GroupQueryAttention and its KV caches. Inside, tensors are [batch, heads, tokens, head_dim]."""
-
-from collections.abc import Sequence
-from functools import reduce
+"""ONNX Runtime's GroupQueryAttention. Inside, tensors are [batch, heads, tokens, head_dim]."""
 
 import numpy as np
 
 from chervil.errors import ModelError
 from chervil.formats.building import attention
-from chervil.formats.building.common import expect_rank, merged, onto, pad_or_crop, picked, resized, widen
+from chervil.formats.building.attention import KeyLimits
+from chervil.formats.building.common import merged, onto, pad_or_crop, picked, resized, widen
 from chervil.formats.building.indexing import take_along
-from chervil.formats.building.region import Region
+from chervil.formats.onnx.operators import kv_caches
 from chervil.formats.onnx.operators.contrib import FLOAT, INT, contrib, refuse, standard
-from chervil.formats.onnx.operators.contrib_attention import attend, split_last
+from chervil.formats.onnx.operators.contrib_attention import attend_merged, split_last
+from chervil.formats.onnx.operators.kv_caches import Step
 from chervil.formats.onnx.registry import OnnxCall
-from chervil.frozen import frozen
 from chervil.ir import build, dims
-from chervil.ir.build import absolute, both, clamp
-from chervil.ir.dims import Dim
-from chervil.ir.dtypes import FLOAT32, INT64, DType
+from chervil.ir.build import clamp
+from chervil.ir.dtypes import FLOAT32, DType
 from chervil.ir.graph import Value
 from chervil.ir.ops import expect
-
-_MISS = "the distance by which seqlens_k and total_sequence_length miss the keys"
-
-
-@frozen
-class _Positions:
-    """Positions in each row's whole sequence, as [batch, 1, 1, 1]."""
-
-    total: Value  # a scalar bound on the lengths
-    lengths: Value  # the number of keys after the step
-    starts: Value  # where the new keys go
-    counts: Value | None  # how many of them are not padding, if the model gives that
 
 
 @contrib(
@@ -92,64 +77,66 @@ def group_query_attention(
     k, v = (region.conform(x, (batch, x.shape[1], added, x.shape[3]), "the keys and values") for x in (k, v))
     q, k = _normalized(call, q, q_norm_weight, "q"), _normalized(call, k, k_norm_weight, "k")
 
-    # A first prompt starts at 0, and may end in padding.
-    total = build.reshape(build.cast(total_sequence_length, INT64), ())
-    lengths = build.add(build.reshape(build.cast(seqlens_k, INT64), (batch, 1, 1, 1)), 1)
-    counts = query_seqlens and build.reshape(build.cast(query_seqlens, INT64), (batch, 1, 1, 1))
-    is_first = build.equal(total, tokens)
-    starts = build.sub(lengths, counts) if counts else build.where(is_first, 0, build.sub(lengths, tokens))
-    query = build.add(starts, build.iota(tokens, 2, 4))
-    if counts:
-        excess = _max_excess(region, build.sub(0, counts), build.sub(counts, tokens))
-        region.require(excess, "at_most", 0, "the distance by which query_seqlens misses the queries")
+    is_sliding, cached = bool(call["sliding_window_cache"]), pasts[0].shape[2] if pasts else None
+    given = kv_caches.Lengths(seqlens_k, total_sequence_length, query_seqlens)
+    step = region.shared(kv_caches.step_of, given, batch, tokens, added, cached, is_sliding)
     if call["do_rotary"]:
         if not (cos and sin):
             raise ModelError("do_rotary needs cos_cache and sin_cache")
-        positions = resized(query, 3)
-        if position_ids and counts:
-            positions = build.reshape(position_ids, positions.shape)
-        elif position_ids:  # a first prompt counts on from the first of them
-            first = picked(merged(position_ids, 0), 0, 0)
-            positions = build.where(is_first, build.add(positions, first), build.reshape(position_ids, positions.shape))
-        if counts:  # padding may lie beyond the tables
-            positions = build.where(resized(build.less(query, lengths), 3), positions, 0)
+        positions = _rotary_positions(step, position_ids, (batch, 1, tokens))
         q = attention.apply_rotary(q, positions, cos, sin, call["rotary_interleaved"])
         k = k if is_shared else attention.apply_rotary(k, positions, cos, sin, call["rotary_interleaved"])
 
     scales = [_cache_scale(call, name, scale, x) for name, scale, x in (("k", k_scale, k), ("v", v_scale, v))]
     refuse(float8_cache=any(x.dtype.name.startswith("float8") for x in pasts))
     news = [_quantized(call, x, scale) if scale else x for x, scale in zip((k, v), scales)]
-    step = _Positions(total, lengths, lengths if is_shared else starts, counts)
-    if call["sliding_window_cache"]:
-        presents, caches, key = _sliding_caches(call, pasts, news, step)
+    pasts = [region.conform(x, (*x.shape[:3], new.shape[3]), "the past") for x, new in zip(pasts, news)]
+    if is_sliding:
+        refuse(output_qk_with_a_sliding_cache=call.wants(3))
+        presents, caches, oldest = kv_caches.slid(region, pasts, news, step, call.positive("local_window_size"))
     else:
-        presents = caches = _caches(region, pasts, news, step)
-        key = build.iota(caches[0].shape[2], 3, 4)
+        presents = caches = kv_caches.written(pasts, news, step)
+        oldest = None
     k, v = (_dequantized(call, x, scale, q.dtype) if scale else x for x, scale in zip(caches, scales))
 
-    conditions = [build.less(key, lengths)]
-    if counts:  # padding sees nothing, and gives zeros
-        conditions.append(build.less(query, lengths))
-    conditions += attention.position_masks(query, key, call.choice("causal", (0, 1)))
-    if call["local_window_size"] >= 0:
-        conditions.append(build.less(build.sub(query, key), call["local_window_size"]))
-    is_visible, keys, bias = reduce(both, conditions), k.shape[2], build.constant(0, q.dtype)
-    if attention_bias and call["sliding_window_cache"]:
-        columns = build.broadcast(build.minimum(key, build.sub(lengths, 1)), (batch, *attention_bias.shape[1:3], keys))
-        bias = take_along(build.broadcast(attention_bias, (batch, *attention_bias.shape[1:])), columns, 3)
-    elif attention_bias:
-        bias = pad_or_crop(attention_bias, [(0, 0)] * 3 + [(0, keys - attention_bias.shape[3])])
-    bias = build.where(is_visible, onto(bias, (*q.shape[:3], keys)), -np.inf)
-    if head_sink or call["smooth_softmax"] == 1:  # one more key, an attention sink, whose value is zero
+    keys, is_causal, window = k.shape[2], bool(call.choice("causal", (0, 1))), call["local_window_size"]
+    shape, key = (*q.shape[:3], keys), build.add(build.iota(keys, 3, 4), oldest or 0)
+    bias = attention_bias
+    if bias and is_sliding:
+        columns = build.broadcast(build.minimum(key, build.sub(step.lengths, 1)), (batch, *bias.shape[1:3], keys))
+        bias = take_along(build.broadcast(bias, (batch, *bias.shape[1:])), columns, 3)
+    elif bias:
+        bias = pad_or_crop(bias, [(0, 0)] * 3 + [(0, keys - bias.shape[3])])
+    has_sink = head_sink or call["smooth_softmax"] == 1
+    conditions = [build.less(key, step.lengths), *attention.position_masks(step.query, key, is_causal)]
+    conditions += [build.less(build.sub(step.query, key), window)] if window >= 0 else []
+    conditions += [build.less(step.query, step.lengths)] if step.counts else []  # padding sees nothing, and gives zeros
+    # In these cases the queries are not the last of the keys, or see none.
+    if step.counts or has_sink or (is_shared and is_sliding) or window == 0:
+        limits, bias = KeyLimits(), attention.hidden(onto(bias or build.constant(0, q.dtype), shape), conditions)
+    else:
+        limits = KeyLimits(is_causal, max(window, 0), None if step.grows else build.sub(step.lengths, oldest or 0))
+    if has_sink and bias:  # one more key, an attention sink, whose value is zero
         sink = build.reshape(head_sink, (heads[0], 1, 1)) if head_sink else build.constant(0, q.dtype)
-        bias = build.concat([build.broadcast(x, (*q.shape[:3], n)) for x, n in ((bias, keys), (sink, 1))], 3)
+        bias = build.concat([build.broadcast(x, (*shape[:3], n)) for x, n in ((bias, keys), (sink, 1))], 3)
         k, v = (build.pad(x, [(0, 0), (0, 0), (0, 1), (0, 0)]) for x in (k, v))
-    y, *scores = attend(call, q, k, v, bias, after_softmax=call["qk_output"] == 2)
+    y, *scores = attend_merged(call, q, k, v, limits, bias, after_softmax=call["qk_output"] == 2)
     if scores:
-        refuse(output_qk_with_a_sliding_cache=call["sliding_window_cache"])
-        seen = build.where(is_visible, build.slice_axis(scores[0], 3, 0, keys), 0)
-        scores = [build.slice_axis(seen, 3, 0, region.size(total, "total_sequence_length"))]
+        seen = attention.hidden(build.slice_axis(scores[0], 3, 0, keys), conditions, 0)
+        scores = [build.slice_axis(seen, 3, 0, region.size(step.total, "total_sequence_length"))]
     return [y, *presents, *scores]
+
+
+def _rotary_positions(step: Step, position_ids: Value | None, shape: dims.Shape) -> Value:
+    positions = resized(step.query, 3)
+    if position_ids and step.counts:
+        positions = build.reshape(position_ids, shape)
+    elif position_ids:  # a first prompt counts on from the first of them
+        first, is_first = picked(merged(position_ids, 0), 0, 0), build.equal(step.total, shape[2])
+        positions = build.where(is_first, build.add(positions, first), build.reshape(position_ids, shape))
+    if step.counts:  # padding may lie beyond the tables
+        positions = build.where(resized(build.less(step.query, step.lengths), 3), positions, 0)
+    return positions
 
 
 def _normalized(call: OnnxCall, x: Value, weight: Value | None, name: str) -> Value:
@@ -181,71 +168,3 @@ def _dequantized(call: OnnxCall, x: Value, scale: Value, dtype: DType) -> Value:
     shifted = build.elementwise("shr", resized(x, 3, x.shape[3], 1), build.constant([0, 4], x.dtype))
     values = build.sub(build.cast(merged(build.elementwise("and", shifted, 15), 3), FLOAT32), 8)
     return build.cast(build.mul(values, scale), dtype)
-
-
-def _max_excess(region: Region, *amounts: Value) -> Dim:
-    worst = reduce(build.maximum, (build.reshape(build.reduce("max", x, range(x.rank)), ()) for x in amounts))
-    return region.size(build.maximum(worst, 0), "a length")
-
-
-def _caches(region: Region, pasts: Sequence[Value], news: Sequence[Value], step: _Positions) -> list[Value]:
-    """The past keys and values, with the new ones written at `starts`."""
-    tokens, cached = news[0].shape[2], pasts[0].shape[2] if pasts else 0
-    total, starts = step.total, step.starts
-    errors = build.sub(1, step.lengths), build.sub(step.lengths, total)
-    is_growing = dims.symbols_of(cached) and not region.is_from_data(cached)
-    if not pasts or (is_growing and not region.sources.cautious and not step.counts):
-        # Appending lets the cache grow in place. When it does not apply, a cautious plan takes the general form below.
-        gaps = absolute(build.sub(starts, cached)), absolute(build.sub(total, cached + tokens))
-        gap = _max_excess(region, *errors, *gaps)
-        if not pasts:
-            region.require(gap, "at_most", 0, _MISS)
-            return list(news)
-        region.assume(gap, 0, _MISS)
-        return attention.append_kv(pasts, news)
-    region.require(_max_excess(region, *errors, build.sub(0, starts), build.sub(starts, cached)), "at_most", 0, _MISS)
-    capacity = dims.maximum(cached, region.size(total, "total_sequence_length"))
-    offsets = build.sub(build.iota(capacity, 2, 4), starts)
-    is_new = build.less(offsets, step.counts or tokens)
-    return [
-        build.where(
-            build.less(offsets, 0),
-            build.pad(past, [(0, 0), (0, 0), (0, capacity - cached), (0, 0)]),
-            0 if tokens == 0 else build.where(is_new, attention.gather_tokens(new, clamp(offsets, 0, tokens - 1)), 0),
-        )
-        for past, new in zip(pasts, news)
-    ]
-
-
-def _sliding_caches(
-    call: OnnxCall, pasts: Sequence[Value], news: Sequence[Value], step: _Positions
-) -> tuple[list[Value], list[Value], Value]:
-    """The presents; the keys and values to attend to; and the position of each of those, `lengths` or more if unused.
-
-    A cache holds the latest tokens from its row 0 on. When it overflows, all but one window's worth are evicted.
-    """
-    expect(bool(pasts), "sliding_window_cache needs past_key and past_value")
-    expect_rank(pasts[0], 4, 4)
-    region, window = call.region, call.positive("local_window_size")
-    tokens, capacity = news[0].shape[2], pasts[0].shape[2]
-    starts, lengths, chunk = step.starts, step.lengths, capacity - window + 1
-    region.require(window, "at_most", capacity, "local_window_size and the cache's capacity")
-    errors = build.sub(1, lengths), build.sub(lengths, step.total), build.sub(0, starts)
-    region.require(_max_excess(region, *errors, build.sub(build.sub(lengths, starts), tokens)), "at_most", 0, _MISS)
-
-    def evicted(length: Value) -> Value:
-        return build.mul(build.div(build.maximum(build.add(length, chunk - 1 - capacity), 0), chunk), chunk)
-
-    joined, oldest = attention.append_kv(pasts, news), evicted(starts)
-    row = build.iota(capacity + tokens, 3, 4)
-    old = build.add(oldest, row)
-    positions = build.where(
-        build.less(row, capacity),
-        build.where(build.less(old, starts), old, lengths),
-        build.add(starts, build.sub(row, capacity)),
-    )
-    kept = build.add(evicted(lengths), build.iota(capacity, 2, 4))
-    in_past, in_new = build.sub(kept, oldest), build.add(build.sub(kept, starts), capacity)
-    source = clamp(build.where(build.less(kept, starts), in_past, in_new), 0, capacity + tokens - 1)
-    presents = [build.where(build.less(kept, lengths), attention.gather_tokens(x, source), 0) for x in joined]
-    return presents, joined, positions

@@ -1,0 +1,39 @@
+"""Makes a `Dequantize` of weights that a file stores in another form."""
+
+import numpy as np
+
+from chervil.ir import build, dtypes
+from chervil.ir.composites import Dequantize
+from chervil.ir.dtypes import FLOAT32, Array
+from chervil.ir.graph import Value
+
+
+def with_zero_points(
+    codes: Value, scales: Value, zeros: Array, bits: int, block: int, int8_activations: bool = False
+) -> Value:
+    """(code - zero) * scale, for constant zero points that broadcast to the scales. Those that vary become offsets."""
+    first = float(zeros.flat[0]) if zeros.size else 0.0
+    if 0 <= first < 2**bits and first.is_integer() and (zeros == first).all():
+        return build.apply(Dequantize(bits, block, int(first), int8_activations), codes, scales)
+    middle = 2 ** (bits - 1)
+    offsets = build.mul(build.constant(middle - zeros.astype(FLOAT32)), build.cast(scales, FLOAT32))
+    return build.apply(Dequantize(bits, block, middle, int8_activations), codes, scales, offsets)
+
+
+def packed_codes(integers: Array, bits: int) -> Array:
+    """A matrix of integers of 2, 4 or 8 bits, whose rows fill whole bytes. A signed type's lowest value becomes 0."""
+    zero = -dtypes.integer_range(integers.dtype)[0]
+    codes, count = (integers.view(np.uint8) ^ np.uint8(zero)) & np.uint8(2**bits - 1), 8 // bits
+    packed = np.ascontiguousarray(codes[:, ::count])
+    for position in range(1, count):
+        packed |= codes[:, position::count] << position * bits
+    return packed
+
+
+def unpacked_codes(packed: Array, bits: int) -> Array:
+    """A byte for each code of 2, 4 or 8 bits along the last axis."""
+    count = 8 // bits
+    codes = np.empty((*packed.shape[:-1], packed.shape[-1] * count), np.uint8)
+    for position in range(count):
+        codes[..., position::count] = (packed >> position * bits) & (2**bits - 1)
+    return codes
