@@ -65,6 +65,10 @@ def locate(source: str | os.PathLike[str]) -> ModelFiles:
     return _file(label, path / _only_gguf(label, names))
 
 
+def split_suffix(number: int, count: int) -> str:
+    return f"-{number:05}-of-{count:05}.gguf"
+
+
 def _on_hub(place: HubFile, label: str) -> ModelFiles:
     def fetched(file: HubFile) -> ModelFiles:
         file = replace(file, name=_first_part(file.name))

@@ -24,20 +24,30 @@ class Groups:
 
 
 def _number(blocks: Array, start: int, dtype: str = "<f2") -> Array:
-    return np.ascontiguousarray(blocks[:, start : start + np.dtype(dtype).itemsize]).view(dtype).astype(FLOAT32)
+    return blocks[:, start : start + np.dtype(dtype).itemsize].view(dtype).astype(FLOAT32)
 
 
 def _fields(data: Array, bits: int, run: int) -> Array:
     """Within each run of bytes, the lowest field of every byte comes first, then the next."""
-    runs = data.reshape(len(data), data.shape[1] // run, 1, run)
-    fields = runs >> np.arange(0, 8, bits, dtype=np.uint8)[:, None] & (1 << bits) - 1
-    return np.asarray(fields.reshape(len(data), data.shape[1] * 8 // bits).view(np.int8))
+    if (bits, run) == (1, 1):
+        return (
+            np.unpackbits(np.ascontiguousarray(data), bitorder="little")
+            .view(np.int8)
+            .reshape(len(data), 8 * data.shape[1])
+        )
+    # A run moves as one element, and only flat arrays are shifted: NumPy is slow over short rows.
+    runs = np.ascontiguousarray(data.view(f"V{run}")).ravel()
+    fields, word = np.empty((len(runs), 8 // bits), runs.dtype), min(run, 8)
+    words, mask = runs.view(f"<u{word}"), int.from_bytes(bytes([(1 << bits) - 1] * word))
+    for number in range(8 // bits):
+        fields[:, number] = (words >> number * bits & mask).view(runs.dtype)
+    return fields.view(np.int8).reshape(len(data), data.shape[1] * 8 // bits)
 
 
 def _q4_or_q5(blocks: Array, bits: int, has_offset: bool) -> Groups:
     codes = _fields(blocks[:, -16:], 4, 16)
     if bits == 5:
-        codes |= _fields(blocks[:, -20:-16], 1, 1) << 4
+        codes |= _fields(blocks[:, -20:-16], 1, 1) * 16
     if has_offset:
         return Groups(codes, _number(blocks, 0), _number(blocks, 2))
     return Groups(codes - (1 << bits - 1), _number(blocks, 0))
@@ -49,7 +59,7 @@ def _q2_k(blocks: Array) -> Groups:
 
 
 def _q3_k(blocks: Array) -> Groups:
-    codes = _fields(blocks[:, 32:96], 2, 32) | _fields(blocks[:, :32], 1, 32) << 2
+    codes = _fields(blocks[:, 32:96], 2, 32) | _fields(blocks[:, :32], 1, 32) * 4
     scales = _fields(blocks[:, 96:104], 4, 8) | _fields(blocks[:, 104:108], 2, 4) << 4
     return Groups(codes - 4, _number(blocks, 108) * (scales - 32))
 
@@ -63,12 +73,12 @@ def _q4_or_q5_k(blocks: Array, bits: int) -> Groups:
     )
     codes = _fields(blocks[:, -128:], 4, 32)
     if bits == 5:
-        codes |= _fields(blocks[:, 16:48], 1, 32) << 4
+        codes |= _fields(blocks[:, 16:48], 1, 32) * 16
     return Groups(codes, _number(blocks, 0) * scales, -_number(blocks, 2) * minima)
 
 
 def _q6_k(blocks: Array) -> Groups:
-    codes = _fields(blocks[:, :128], 4, 64) | _fields(blocks[:, 128:192], 2, 32) << 4
+    codes = _fields(blocks[:, :128], 4, 64) | _fields(blocks[:, 128:192], 2, 32) * 16
     return Groups(codes - 32, _number(blocks, 208) * blocks[:, 192:208].view(np.int8))
 
 
