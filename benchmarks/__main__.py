@@ -9,6 +9,7 @@ from pathlib import Path
 import chervil
 from benchmarks import cases, gpu
 from benchmarks.measures import MEASURES
+from benchmarks.tables import print_table
 from chervil.cli import baselines
 from chervil.devices.cpu import Cpu
 
@@ -103,17 +104,6 @@ def main(arguments=None):
             rows += print_table(measure(Settings(**options, scratch=Path(scratch))))
     if chosen == "gpu" and any(map(gpu.is_our_failure, rows)):
         sys.exit("error: Chervil failed, or gave a wrong answer")
-
-
-def print_table(rows):
-    """Prints each row as it comes, and returns them all."""
-    printed = []
-    for row in rows:
-        if not printed:
-            print(f"| {' | '.join(row)} |\n|---|{'---:|' * (len(row) - 1)}")
-        print(f"| {' | '.join(map(str, row.values()))} |", flush=True)
-        printed.append(row)
-    return printed
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from kernel_harness import assert_close, graph_of, inputs_for, weights
 from native_programs import Machine, exported
+from quantized_blocks import linear, rounded, table
 
 from chervil.deploy.native.platforms import platform_for
 from chervil.devices.cpu import Cpu
@@ -72,3 +73,21 @@ def test_the_register_tile_of_armv7_does_not_spill():
     (kernel,) = lower(graph_of(lambda x: build.matmul(x, weights(256, 64)), (60, 256)), cpu.target).kernels
     loop = max(re.split(r"\n\.LBB", cpu.assembly(kernel)), key=lambda block: block.count("vmla"))
     assert loop.count("vmla.f32\tq") >= 48 and "vstmia" not in loop
+
+
+@pytest.mark.parametrize(("on", "isa"), [("aarch64", "neon"), ("aarch64", "neondot"), ("armv7", "neon")])
+def test_a_step_of_decoding_on_quantised_blocks(on, isa, tmp_path, tool):
+    tables = [table(40, 64, *form) for form in ((4, 32, 8), (6, 16, 30, True), (8, 32, 128))]
+
+    def step(x, cache):
+        q = build.reshape(build.slice_axis(x, 0, 0, 1), (4, 1, 16))
+        attended = build.apply(composites.Attention(0.3, groups=2, causal=True), q, cache, cache)
+        return attended, *(linear(rows, value) for value, _ in tables for rows in (x, build.slice_axis(x, 0, 0, 1)))
+
+    graph = graph_of(step, (7, 64), (2, N, 16))
+    inputs = inputs_for(graph, {N: 300})
+    attended, *products = run_on(Machine(on, tool, tmp_path), graph, inputs, isa)
+    assert_close(attended, evaluate(graph, inputs)[0])
+    wanted = (rounded(inputs[0][:rows], value.op.block) @ w.T for value, w in tables for rows in (7, 1))
+    for got, product in zip(products, wanted, strict=True):
+        assert_close(got, product.astype(np.float32))

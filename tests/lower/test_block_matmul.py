@@ -1,14 +1,18 @@
 """Integer matmuls of weights and activations in blocks, against the same arithmetic in NumPy."""
 
+import re
+
 import numpy as np
 import pytest
 from kernel_harness import Compiled, assert_close, graph_of, noise
+from quantized_blocks import linear, rounded, table
 
+from chervil.devices.cpu import Cpu, host
 from chervil.errors import InputError
 from chervil.ir import build
-from chervil.ir.composites import Dequantize
 from chervil.ir.dims import Symbol
 from chervil.ir.graph import Graph
+from chervil.lower import lower
 
 M = Symbol("m")
 ISAS = ["avx2", "avxvnni", "avx512", "avx512vnni", "sse2", "neondot"]
@@ -18,32 +22,6 @@ FORMS = [
     *[(2, 16, 0, True), (3, 16, 4, False), (6, 16, 32, False), (4, 128, 8, True), (6, 32, 30, False)],
     *[(7, 48, 64, False), (1, 64, 0, True)],
 ]
-
-
-def table(n, k, bits, block, zero, has_offsets=False, codes=None, scales=None, int8_activations=True):
-    """A `Dequantize`, and its weights."""
-    rng = np.random.default_rng([n, k, bits])
-    op = Dequantize(bits, block, zero, int8_activations)
-    codes = rng.integers(0, 2**bits, (n, k), np.uint8) if codes is None else codes
-    shifts = np.arange(0, 8, 8 // op.codes_per_byte, dtype=np.uint8)
-    packed = np.bitwise_or.reduce(codes.reshape(n, -1, len(shifts)) << shifts, -1)
-    # Few enough bits that centring the offsets rounds nothing.
-    factors = [(rng.integers(-7, 8, (n, k // block)) / 16).astype(np.float16) for _ in range(1 + has_offsets)]
-    factors[0] = factors[0] if scales is None else scales
-    spread = [np.repeat(x.astype(np.float64), block, 1) for x in factors]
-    value = build.apply(op, *map(build.constant, (packed, *factors)))
-    return value, (codes.astype(int) - zero) * spread[0] + sum(spread[1:])
-
-
-def linear(x, weights):
-    return build.matmul(x, build.transpose(weights, (1, 0)))
-
-
-def rounded(x, block):
-    blocks = x.reshape(*x.shape[:-1], x.shape[-1] // block, block)
-    scales = np.abs(blocks).max(-1, keepdims=True) * np.float32(1 / 127)
-    inverses = 1 / np.maximum(scales, np.float32(2**-126))
-    return (np.rint(blocks.astype(np.float64) * inverses) * scales).reshape(x.shape)
 
 
 def expect(compiled, inputs, wanted):
@@ -143,3 +121,24 @@ def test_a_gather_is_exact_and_shares_a_tied_table(isa, form):
         tied = Compiled(Graph((ids,), (linear(rows, value),)), isa)
         stored = [{x.tobytes() for x in each.lowered.plan.constants} for each in (compiled, tied)]
         assert stored[0] == stored[1]
+
+
+@pytest.mark.parametrize(
+    ("isa", "bits", "instruction", "count"),
+    [
+        ("avx2", 5, r"vpmaddubsw.*ymm", 64),
+        ("avx2", 8, r"vpmaddwd.*ymm", 128),
+        ("avxvnni", 8, r"vpdpbusd.*ymm", 64),
+        ("avx512", 4, r"vpmaddubsw.*zmm", 64),
+        ("avx512vnni", 4, r"vpdpbusd.*zmm", 64),
+        ("neondot", 4, r"sdot\s+v\d+\.4s", 128),
+    ],
+)
+def test_the_tile_uses_whole_vectors_and_stays_in_registers(isa, bits, instruction, count):
+    cpu = Cpu(host.target_for(isa, f"{'aarch64' if 'neon' in isa else 'x86_64'}-unknown-linux-gnu"))
+    value, _ = table(64, 256, bits, 32, 2 ** (bits - 1))
+    kernel = lower(graph_of(lambda x: linear(x, value), (120, 256)), cpu.target).kernels[-1]
+    blocks = re.split(r"\n\.LBB\w+:|\n\s*(?:j|b\.|cb)\w+\s", cpu.assembly(kernel))
+    (loop,) = (block for block in blocks if re.search(instruction, block))
+    assert len(re.findall(instruction, loop)) == count
+    assert not re.findall(r"mm.*\(%rsp\)|\(%rsp\).*mm|\bq\d+, \[sp", loop)

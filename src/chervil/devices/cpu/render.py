@@ -326,6 +326,12 @@ class Function:
             case Opcode.ROTATE:
                 order = _list(INT32, ((lane + int(last.literal or 0)) % lanes for lane in range(lanes)))
                 return f"shufflevector {_typed(first)}, {kind} poison, <{lanes} x i32> {order}"
+            case Opcode.ADD_PAIRS:
+                half = min(lanes // 2, 2)
+                evens = [n - n % (2 * half) + n // half % 2 * lanes + n % half * 2 for n in range(lanes)]
+                orders = (f"<{lanes} x i32> {_list(INT32, (n + odd for n in evens))}" for odd in (0, 1))
+                left, right = (self._value(f"shufflevector {_typed(first)}, {_typed(last)}, {x}") for x in orders)
+                return f"fadd {kind} {left}, {right}"
             case Opcode.FIRST:
                 return f"extractelement {_typed(first)}, i32 0"
             case Opcode.ANY:

@@ -20,6 +20,7 @@ _ARITHMETIC = OpSignature(("T", "T"), t_kinds="iuf")
 _BITWISE = OpSignature(("T", "T"), t_kinds="biu")
 _SHIFT = OpSignature(("T", "T"), t_kinds="iu")
 _COMPARISON = OpSignature(("T", "T"), "bool")
+_PAIRWISE = OpSignature(("T", "T"), t_kinds="f", targets=_CPU)
 _INTEGER_DOT = OpSignature(("int32",) * 3, "int32", targets=_CPU)
 _FLOAT_DOT = OpSignature(("float32",) * 3, "float32", targets=_CPU)
 
@@ -89,6 +90,7 @@ class Opcode(StrEnum):
     SPLAT = "splat", OpSignature(("T",), scalar="operands"), "The operand in every lane."
     PACK = "pack", OpSignature(("T",), scalar="operands", targets=_GPU), "Takes an operand for each lane."
     ROTATE = "rotate", OpSignature(("T", "literal")), "Moves each lane down by the literal, cyclically."
+    ADD_PAIRS = "add_pairs", _PAIRWISE, "In each four lanes, or two: the sums of neighbours of a, then those of b."
     EXTRACT = "extract", OpSignature(("T", "literal"), scalar="result", targets=_GPU), "The lane of that number."
     FIRST = "first", OpSignature(("T",), scalar="result"), "Lane 0."
     ANY = "any", OpSignature(("bool",), "bool", scalar="result"), "Whether any lane is true."

@@ -132,11 +132,7 @@ class _Region:
                     self.places[node.output] = self.places[node.inputs[0]]
                 elif node.output not in self.places:
                     self.places[node.output] = self._take(node.output.type.nbytes)
-                calls, scratch = work[node].calls, dict[Scratch, int]()
-                for number, call in enumerate(calls, 1):
-                    self._launch(call, work[node].values, scratch)
-                    for key in [key for key in scratch if not any(key in x.buffers for x in calls[number:])]:
-                        self._buffers.give_back(scratch.pop(key))
+                self._launch(work[node].calls, work[node].values)
             for place in sorted(self.places[value] for value in dying.get(node, ()) if value in self.places):
                 self._buffers.give_back(place)
 
@@ -168,7 +164,14 @@ class _Region:
                 self._checked.add(check)
                 self.steps.append(check)
 
-    def _launch(self, call: KernelCall, values: Sequence[Value], scratch: dict[Scratch, int]) -> None:
+    def _launch(self, calls: Sequence[KernelCall], values: Sequence[Value]) -> None:
+        scratch: dict[Scratch, int] = {}
+        for number, call in enumerate(calls, 1):
+            self._launch_one(call, values, scratch)
+            for key in [key for key in scratch if not any(key in later.buffers for later in calls[number:])]:
+                self._buffers.give_back(scratch.pop(key))
+
+    def _launch_one(self, call: KernelCall, values: Sequence[Value], scratch: dict[Scratch, int]) -> None:
         self._planner.kernels.setdefault(call.kernel.name, call.kernel)
         for key in call.buffers:
             if isinstance(key, Scratch) and key not in scratch:
@@ -210,7 +213,7 @@ class _Region:
                 from chervil.lower.schedules import simt  # few models need it
 
                 call = simt.schedule(op, control.types_of(node.inputs), planner.target)
-                self._launch(call, [*node.inputs, node.output])
+                self._launch([call], [*node.inputs, node.output])
                 for result, position in zip(node.outputs, op.written):  # `prepare` made each a copy for this node alone
                     self.places[result] = self.places.pop(node.inputs[position])
             case Host(function, attributes, _, free):

@@ -91,7 +91,7 @@ class PackedWeights:
         # Each byte widens to a word, in whose bytes its codes land.
         width, wide = 8 // count, packed.astype(f"<u{count}", order="C")
         spread = reduce(np.bitwise_or, (wide << (8 - width) * n for n in range(1, count)), wide)
-        return spread.view(np.uint8) & (2**width - 1)
+        return np.asarray(spread.view(np.uint8) & (2**width - 1))
 
     def offsets_from(self, zero: int) -> Array:
         """The offsets that go with another zero point, as float64."""

@@ -119,16 +119,19 @@ class _Split(_DecodeKernel):
     def _values(self, members: Sequence[Dim], columns: tiles.Columns) -> None:
         """The next chunk's keys are prefetched meanwhile."""
 
-        def load_v(position: Dim, column: tuple[Dim, Reg | None]) -> Reg:
+        def load_v(column: tuple[Dim, Reg | None], position: Dim) -> Reg:
             return self.e.at(self.v, [*self.kv_head, self._key(position), column[0]], column[1])
+
+        def load_weight(position: Dim, member: Dim) -> Reg:
+            return self.scores.load(member, position)
 
         def prefetch(position: Index) -> None:
             self.prefetch_row(self.k, [*self.kv_head, self._key(position[0] + self.count)])
 
-        shape = (self.count,)
-        sums = tiles.microkernel(self.b, self.dtype, members, columns, shape, self.scores.load, load_v, prefetch)
-        for member, totals in zip(members, sums):
-            for (column, _), total in zip(columns, totals):
+        # The heads' weights stay in registers, as they are fewer than the vectors of values.
+        sums = tiles.microkernel(self.b, self.dtype, columns, members, (self.count,), load_v, load_weight, prefetch)
+        for (column, _), totals in zip(columns, sums):
+            for member, total in zip(members, totals):
                 self.partials.store([*self.kv_head, self.chunk, member, column], total)
 
 
@@ -160,18 +163,12 @@ class _Merge(_DecodeKernel):
 
 
 def _sums_in_lanes(vectors: Sequence[Reg]) -> Reg:
-    """Lane n has the sum of vector n's lanes. Each level of the tree halves the vectors, so they share its shuffles."""
-    b, distance = vectors[0].builder, 1
-
-    def rotated(x: Reg, count: int) -> Reg:
-        return b.pure(Opcode.ROTATE, (x, b.constant(count % x.lanes, dtypes.INT32)), x.dtype, x.lanes)
-
+    """Lane n has the sum of vector n's lanes, for as many vectors as `ADD_PAIRS` has lanes in a group."""
+    b, distance = vectors[0].builder, len(vectors)
     while len(vectors) > 1:
-        is_low = (b.index(b.lane) & distance).equals(0)
-        pairs = zip(vectors[::2], vectors[1::2])
-        vectors = [is_low.select(x, y) + is_low.select(rotated(x, distance), rotated(y, -distance)) for x, y in pairs]
-        distance *= 2
+        vectors = [x.apply(Opcode.ADD_PAIRS, y) for x, y in zip(vectors[::2], vectors[1::2])]
     (total,) = vectors
     while distance < total.lanes:
-        total, distance = total + rotated(total, distance), 2 * distance
+        total += b.pure(Opcode.ROTATE, (total, b.constant(distance, dtypes.INT32)), total.dtype, total.lanes)
+        distance *= 2
     return total

@@ -24,7 +24,7 @@ class AttentionKernel:
         return kv_head if self.op.groups == 1 else [*kv_head[:-1], kv_head[-1] * self.op.groups + member]
 
     def key_range(self, head: Index) -> KeyRange:
-        length = self.lengths and self.e.lined_up(self.lengths, [*head, 0, 0])
+        length = self.e.lined_up(self.lengths, [*head, 0, 0]) if self.lengths else None
         return KeyRange(self.b, self.op, self.queries, self.keys, length)
 
     def bound(self, size: Dim, extent: Dim | None = None) -> Dim:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import reduce
+from operator import or_
 
 from chervil.frozen import frozen
 from chervil.ir.dtypes import FLOAT32, INT32
@@ -60,7 +61,7 @@ def _quantize(e: Elements, layout: BlockLayout, block: Index, values: list[Reg])
         parts = (
             (x & (1 << layout.part_bits) - 1) << n * layout.part_bits for n, x in enumerate(rounded[vector::per_part])
         )
-        e.write([*block, vector * b.lanes + b.lane], reduce(Reg.__or__, parts))
+        e.write([*block, vector * b.lanes + b.lane], reduce(or_, parts))
 
     if layout.microkernel == DOT_UINT8_PAIRS:  # the two halves of a word have sums of their own
         half = len(rounded) // 2

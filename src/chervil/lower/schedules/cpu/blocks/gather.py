@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 from functools import reduce
+from operator import or_
 
 from chervil.frozen import frozen
 from chervil.ir.dtypes import FLOAT32, INT32
 from chervil.ir.graph import Op, TensorType
-from chervil.lower.codegen.builder import Reg
 from chervil.lower.codegen.elements import Index
 from chervil.lower.schedules.context import CpuContext, Scheduled
 from chervil.lower.schedules.cpu import tasks
@@ -44,7 +44,7 @@ def schedule(context: CpuContext) -> Iterator[Scheduled]:
                 planes.append(
                     (bits >> b.index(shift + part * layout.part_bits).cast(INT32) & 2**width - 1) << significance
                 )
-            code = reduce(Reg.__or__, planes) ^ 128 * layout.flips_sign
+            code = reduce(or_, planes) ^ 128 * layout.flips_sign
             scale, *offsets = (e.at(x, [panel, k // op.block, column]) for x in factors)
             e.finish([*position, k], sum(offsets, (code - op.zero).cast(FLOAT32) * scale))
 

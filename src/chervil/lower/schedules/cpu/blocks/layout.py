@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from chervil.frozen import frozen
-from chervil.ir import dtypes
+from chervil.ir import dims, dtypes
 from chervil.ir.composites import Dequantize
 from chervil.ir.dims import Dim
 from chervil.ir.dtypes import Array
@@ -56,13 +56,8 @@ class BlockLayout:
         # Half of a block's products share a 16-bit sum. It may wrap, as long as the centred result fits.
         if DOT_UINT8_SMALL in target.microkernels and (block // 2 * MAX_ACTIVATION << bits - 1) < 1 << 15:
             microkernel = DOT_UINT8_PAIRS
-        return cls(
-            bits,
-            block,
-            microkernel,
-            target.lanes(dtypes.INT32),
-            2 if target.vector_bytes > 16 else 4 if target.vector_registers > 16 else 2,
-        )
+        vectors = 4 if target.vector_bytes == 16 and target.vector_registers > 16 else 2
+        return cls(bits, block, microkernel, target.lanes(dtypes.INT32), vectors)
 
     @property
     def nr(self) -> int:
@@ -111,5 +106,7 @@ class BlockLayout:
         for number in range(STEP // parts):
             operand = words[number % self.words, :, :, number // self.words]
             for word, shift, width, significance in self.fields(number):
-                packed[word] |= ((operand >> significance) & self.in_each_part(2**width - 1)) << shift
+                packed[dims.evaluate(word, {})] |= (
+                    (operand >> significance) & self.in_each_part(2**width - 1)
+                ) << shift
         return packed.view(np.int32).transpose(1, 2, 0, 3)

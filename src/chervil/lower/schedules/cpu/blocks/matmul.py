@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial, reduce
+from operator import or_
 
 from chervil.frozen import frozen
 from chervil.ir import dims
@@ -19,7 +20,7 @@ from chervil.lower.schedules.cpu.blocks.activations import INITIAL, SCALE, SUM
 from chervil.lower.schedules.cpu.blocks.layout import STEP, BlockLayout
 from chervil.lower.size_estimates import estimate
 
-_MR = 4
+_MR = 4  # the float totals are in memory, which leaves the registers to the integer sums
 _PREFETCH_BYTES = 4096
 _MIN_TASK_BYTES = 1 << 15
 _MIN_TASK_ROW_TILES = 8  # they share the unpacking of a panel
@@ -63,17 +64,19 @@ class _BlockKernel:
         self.panels, self.steps = map(estimate, self.codes.shape[:2])
         self.step_size = self.layout.bits * self.layout.nr
 
-    def unpack(self, panel: Dim, step: Dim, loaded: dict[tuple[Dim, Dim], Reg], word: int, column: Dim) -> Reg:
-        """The weights' operand for one dot product of a step."""
+    def unpack(
+        self, panel: Dim, step: Dim, loaded: dict[tuple[Dim, Dim], Reg], half: int, word: int, column: Dim
+    ) -> Reg:
+        """The weights' operand for one dot product of this block of a step. Each word is loaded once."""
         planes = []
-        for position, shift, width, significance in self.layout.fields(word):
+        for position, shift, width, significance in self.layout.fields(half * self.layout.words + word):
             if (position, column) not in loaded:
                 loaded[position, column] = self.e.at(self.codes, [panel, step, position, column])
             plane, distance = loaded[position, column], estimate(shift) - significance
             plane = plane >> distance if distance > 0 else plane << -distance if distance else plane
             mask = self.layout.in_each_part(2**width - 1 << significance)
             planes.append(plane if width == self.layout.part_bits else plane & mask)
-        return reduce(Reg.__or__, planes)
+        return reduce(or_, planes)
 
     def factors_at(self, panel: Dim, block: Dim, column: Dim) -> list[Reg]:
         return [self.e.at(x, [panel, block * self.layout.block // self.op.block, column]) for x in self.factors]
@@ -126,12 +129,12 @@ class _Gemv(_BlockKernel):
             with b.loop(0, self.steps) as step:
                 self._prefetch(panel * self.steps + step)
                 unpack = partial(self.unpack, panel, step, {})
-                for part in range(STEP // layout.block):
-                    block, first = step * (STEP // layout.block) + part, part * layout.words
+                for half in range(STEP // layout.block):
+                    block = step * (STEP // layout.block) + half
                     self.add_block(
                         [row],
                         block,
-                        lambda word, column, first=first: unpack(first + word, column),
+                        partial(unpack, half),
                         partial(self.factors_at, panel, block),
                         lambda _, vector: totals[vector].get(),
                         lambda _, vector, total: totals[vector].set(total),
@@ -152,7 +155,7 @@ class _Gemm(_BlockKernel):
 
     def write(self) -> Dim:
         b, e, layout, m = self.b, self.e, self.layout, dims.product(self.m_shape)
-        mr = dims.minimum(m, _MR) if isinstance(m, int) else _MR
+        mr = min(m, _MR) if isinstance(m, int) else _MR
         row_tiles = dims.ceildiv(m, mr)
         m_blocks = dims.minimum(dims.ceildiv(tasks.WANTED_TASKS, self.panels), row_tiles // _MIN_TASK_ROW_TILES)
         block_m = dims.maximum(dims.ceildiv(row_tiles, dims.maximum(m_blocks, 1)), 1)
@@ -162,7 +165,7 @@ class _Gemm(_BlockKernel):
         factors, totals = tasks.scratch_arrays(e, FLOAT32, (self.blocks, len(self.factors), layout.nr), (mr, layout.nr))
         self._unpack_panel(panel, codes, factors)
         with loops.block(b, m_block, block_m, row_tiles) as tile:
-            flat = [tile * mr + number for number in range(estimate(mr))]
+            flat: list[Dim] = [tile * mr + number for number in range(mr)]
             if m % mr != 0:  # the last tile repeats the last row
                 flat = [b.bind(b.index(dims.minimum(row, m - 1)), m) for row in flat]
             rows = [b.unflatten(b.alias(row, m), self.m_shape) for row in flat]
@@ -191,9 +194,9 @@ class _Gemm(_BlockKernel):
         with b.loop(0, self.steps) as step:
             with b.loop(0, layout.vectors) as vector:
                 column, unpack = vector * b.lanes + b.lane, partial(self.unpack, panel, step, {})
-                for part in range(STEP // layout.block):
-                    block = step * (STEP // layout.block) + part
+                for half in range(STEP // layout.block):
+                    block = step * (STEP // layout.block) + half
                     for word in range(layout.words):
-                        codes.store([block, word, column], unpack(part * layout.words + word, column))
+                        codes.store([block, word, column], unpack(half, word, column))
                     for number, factor in enumerate(self.factors_at(panel, block, column)):
                         factors.store([block, number, column], factor)
