@@ -76,7 +76,6 @@ def decoder_config(document: Mapping[str, Any]) -> DecoderConfig:
         original = yarn.count("original_max_position_embeddings", context, MAX_CONTEXT)
         context = max(context, int(original * yarn.number("factor", 1)))
     biased = {*QKV} if family == "qwen2" else {*QKV, "attn_output"} if fields.get("attention_bias") else set()
-    eos = fields.get("eos_token_id", [])
     return DecoderConfig(
         vocabulary=fields.count("vocab_size"),
         hidden=hidden,
@@ -93,7 +92,7 @@ def decoder_config(document: Mapping[str, Any]) -> DecoderConfig:
         logit_cap=fields.number("final_logit_softcapping", 0, above=-1) if is_gemma else 0,
         qk_norms=is_gemma or family == "qwen3",
         post_norms=is_gemma,
-        eos_ids=tuple(x for x in (eos if isinstance(eos, list) else [eos]) if type(x) is int),
+        eos_ids=fields.ids("eos_token_id"),
         is_tied=bool(fields.get("tie_word_embeddings")),
         biased=frozenset(biased | ({*MLP} if fields.get("mlp_bias") else set())),
         norm_offset=float(is_gemma),

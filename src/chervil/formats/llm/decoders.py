@@ -8,11 +8,13 @@ from typing import Any
 
 from chervil.errors import InputError, ModelError
 from chervil.formats.files import Blob, OpenFile
+from chervil.formats.llm.fields import Fields, json_object, naming
 from chervil.formats.llm.locations import SPLIT_SUFFIX, WEIGHTS, WEIGHTS_INDEX, ModelFiles
 from chervil.formats.mapping import MappedBlobs
 from chervil.formats.source import Source
 
 WEIGHT_TYPES = ("int8", "int4")
+_GENERATION_CONFIG = "generation_config.json"
 
 
 def open_decoder(files: ModelFiles, weights: str | None = None) -> Source:
@@ -35,7 +37,7 @@ def open_decoder(files: ModelFiles, weights: str | None = None) -> Source:
 
 
 def describe(files: ModelFiles, source: Source) -> dict[str, Any]:
-    """Plain JSON, which the source's digest decides.
+    """Plain JSON. The source's digest decides it for a GGUF file; a folder has more to say in other files.
 
     "context" is the trained length, "vocabulary" the size of the logits, and "eos_ids" the tokens that end a text.
     A GGUF file's "metadata" has its keys tokenizer.* and general.*.
@@ -62,7 +64,12 @@ def describe(files: ModelFiles, source: Source) -> dict[str, Any]:
     }
     if switches := [x.rope.original for x in config.layers if x.rope and x.rope.long]:
         facts["rope_switch"] = switches[0]
-    if model.metadata is not None:
+    if model.metadata is None:
+        if path := files.find(_GENERATION_CONFIG):  # a chat model often names the end of a turn only here
+            with naming(files.label):
+                generation = Fields(json_object(Blob.of_file(OpenFile.open(path)).read(), _GENERATION_CONFIG))
+            facts["eos_ids"] = list(dict.fromkeys([*config.eos_ids, *generation.ids("eos_token_id")]))
+    else:
         facts["metadata"] = {key: x for key, x in model.metadata.items() if key.startswith(("tokenizer.", "general."))}
     return facts
 

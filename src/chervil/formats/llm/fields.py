@@ -38,6 +38,11 @@ class Fields:
         self.expect(fits, key, f"a list of {length} of type {types[0].__name__}")
         return list(value)
 
+    def ids(self, key: str) -> tuple[int, ...]:
+        """One token's id, or a list of them."""
+        value = self.get(key, [])
+        return tuple(x for x in (value if isinstance(value, list) else [value]) if type(x) is int and x >= 0)
+
     def table(self, key: str) -> dict[str, Any]:
         value = self.get(key, {})
         self.expect(isinstance(value, dict), key, "an object")

@@ -38,6 +38,17 @@ _ARCHITECTURES = {
 }
 # Keys of the architecture that do not change the logits for text. Any other that is set and not read is refused.
 _HARMLESS = ("vocab_size", "rope.scaling.finetuned", "vision.", "mm.")
+# A file has room for one eos id, and seldom sets the others, so llama.cpp also knows these by their text.
+_END_TOKENS = (
+    "<|eot_id|>",
+    "<|eom_id|>",
+    "<|end_of_text|>",
+    "<|im_end|>",
+    "<|end|>",
+    "<|endoftext|>",
+    "<end_of_turn>",
+    "<eos>",
+)
 # transformers' names for the keys under rope.scaling.
 _SCALING_KEYS = {
     "factor": "factor",
@@ -85,8 +96,10 @@ def _config(metadata: Mapping[str, Any], tensors: dict[str, Tensor]) -> DecoderC
     # The format has no key for Gemma's query_pre_attn_scalar. It differs from head_dim only at this depth.
     scalar = hidden / heads if kin.is_gemma and len(layers) == 62 else head_dim
     biased = {role for role in (*QKV, "attn_output", *MLP) if f"blk.0.{role}.bias" in tensors}
+    # If the embedding is missing or empty, the check of the tensors says so.
+    vocabulary = (tensors[EMBEDDING].shape[0] if EMBEDDING in tensors and tensors[EMBEDDING].shape else 0) or 1
     config = DecoderConfig(
-        vocabulary=max((*tensors[EMBEDDING].shape, 1)[0], 1) if EMBEDDING in tensors else 1,
+        vocabulary=vocabulary,
         hidden=hidden,
         intermediate=fields.count("feed_forward_length"),
         heads=heads,
@@ -101,7 +114,7 @@ def _config(metadata: Mapping[str, Any], tensors: dict[str, Tensor]) -> DecoderC
         logit_cap=fields.number("final_logit_softcapping", 0, above=-1),
         qk_norms=kin.qk_norms,
         post_norms=kin.is_gemma,  # and the converter has added 1 to the norms' weights
-        eos_ids=_eos_ids(metadata),
+        eos_ids=_eos_ids(metadata, vocabulary),
         is_tied=HEAD not in tensors,
         biased=frozenset(biased | ({*QKV} if "blk.0.attn_qkv.bias" in tensors else set())),
         interleaves_pairs=kin.interleaves_pairs,
@@ -165,6 +178,9 @@ def _rope(fields: Fields, tensors: dict[str, Tensor], width: int, context: int) 
     return replace(result, magnitude=result.magnitude * fields.number("rope.scaling.attn_factor", 1))
 
 
-def _eos_ids(metadata: Mapping[str, Any]) -> tuple[int, ...]:
-    ids = (metadata.get(f"tokenizer.ggml.{name}_token_id") for name in ("eos", "eot", "eom"))
-    return tuple(dict.fromkeys(x for x in ids if type(x) is int))
+def _eos_ids(metadata: Mapping[str, Any], vocabulary: int) -> tuple[int, ...]:
+    fields = Fields(metadata)
+    ids = [x for name in ("eos", "eot", "eom") for x in fields.ids(f"tokenizer.ggml.{name}_token_id")]
+    if isinstance(tokens := metadata.get("tokenizer.ggml.tokens"), list):
+        ids += [tokens.index(text) for text in _END_TOKENS if text in tokens]
+    return tuple(dict.fromkeys(x for x in ids if x < vocabulary))
