@@ -1,4 +1,4 @@
-"""What generation needs to know beside the decoder. From a GGUF file it is slow to read, so the cache keeps it."""
+"""What generation needs to know beside the decoder. What only parsing the model tells is kept in the cache."""
 
 import json
 from collections.abc import Callable
@@ -17,19 +17,26 @@ _GGUF_SAMPLING = {"temperature": "temp", "repetition_penalty": "penalty_repeat"}
 
 
 def generation_config(files: ModelFiles, source: Source, cache: Cache | None) -> dict[str, Any]:
-    """With "context", "vocabulary", "eos_ids", and under "sampling" the options that the model recommends."""
+    """What `describe` gives but the metadata, and under "sampling" the options that the model recommends."""
 
-    def read() -> dict[str, Any]:
+    def described() -> dict[str, Any]:
         found = describe(files, source)
-        if files.kind == "gguf":
-            sampling = {name: found["metadata"].get(f"general.sampling.{x}") for name, x in _GGUF_SAMPLING.items()}
-        elif files.kind == "genai":
-            sampling = _json(files, files.main.name).get("search") or {}
-        else:
-            sampling = _json(files, "generation_config.json")
-        return {key: found[key] for key in ("context", "vocabulary", "eos_ids")} | {"sampling": recommended(sampling)}
+        if (metadata := found.pop("metadata", None)) is not None:
+            from chervil.llm.gguf_tokenizer import end_of_turn_ids
 
-    return memoized(cache, f"generation {source.digest}", read) if files.kind == "gguf" else read()
+            found["eos_ids"] = sorted({*found["eos_ids"], *end_of_turn_ids(metadata)})
+            found["sampling"] = {name: metadata.get(f"general.sampling.{x}") for name, x in _GGUF_SAMPLING.items()}
+        return found
+
+    if files.kind == "genai":  # its digest leaves the configuration out
+        config = described() | {"sampling": _json(files, files.main.name).get("search") or {}}
+    else:
+        config = memoized(cache, f"generation {source.digest}", described)
+    if files.kind == "checkpoint":
+        config["sampling"] = _json(files, "generation_config.json")
+        ends = config["sampling"].get("eos_token_id")
+        config["eos_ids"] += [x for x in (ends if isinstance(ends, list) else [ends]) if isinstance(x, int)]
+    return config | {"sampling": recommended(config["sampling"])}
 
 
 def tokenizer_config(files: ModelFiles, source: Source, cache: Cache | None) -> dict[str, Any]:

@@ -9,6 +9,16 @@ from chervil.frozen import frozen
 
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4
 _SPACE = "▁"
+# A file names one EOS token where its model has several, so llama.cpp knows the others by their text.
+_END_OF_TURN = (
+    "<|eot_id|>",
+    "<|eom_id|>",
+    "<|end_of_text|>",
+    "<|im_end|>",
+    "<|endoftext|>",
+    "<|end|>",
+    "<end_of_turn>",
+)
 
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
@@ -51,6 +61,10 @@ _PRE_TOKENIZERS = {
     }.items()
     for name in names.split()
 }
+
+
+def end_of_turn_ids(metadata: Mapping[str, Any]) -> list[int]:
+    return [number for number, token in enumerate(metadata.get("tokenizer.ggml.tokens", ())) if token in _END_OF_TURN]
 
 
 def from_metadata(metadata: Mapping[str, Any], label: str) -> dict[str, Any]:
@@ -119,6 +133,8 @@ def _sentencepiece(keys: Mapping[str, Any], types: Sequence[int], label: str) ->
     # SentencePiece merges the pair that makes the piece of the best score, and of equals the leftmost.
     # Pieces of equal score are runs of spaces, where the leftmost pair is the one with the longest left part.
     pieces = {token: score for token, score, type_ in zip(tokens, scores, types) if type_ == _NORMAL}
+    if len(set(pieces.values())) == 1:  # converted from a tokenizer.json, which has no scores; ids are in their order
+        pieces = {piece: -(rank if piece.strip(_SPACE) else len(pieces)) for rank, piece in enumerate(pieces)}
     splits = sorted(
         (-score, -cut, piece[:cut], piece[cut:])
         for piece, score in pieces.items()

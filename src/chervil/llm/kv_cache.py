@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Iterator
+from itertools import pairwise
 
 import numpy as np
 
@@ -14,10 +15,14 @@ CHUNK = 512
 
 
 class KvCache:
-    """Its newest user owns it. An earlier one that resumes moves to a cache of its own, so both stay right."""
+    """Its newest user owns it. An earlier one that resumes moves to a cache of its own, so both stay right.
 
-    def __init__(self, model: CompiledModel) -> None:
+    With LongRoPE, a run that ends beyond `rope_switch` tokens uses other frequencies, for the whole sequence.
+    """
+
+    def __init__(self, model: CompiledModel, rope_switch: int | None) -> None:
         self._model, self._state = model, model.state(state_pairs(model.inputs.accepted))
+        self._rope_switch, self._is_long = rope_switch, False
         self._lock, self._owner = threading.Lock(), object()
         # Always a prefix of what the state holds. After an interrupt it may hold more, and is then not exact.
         self._tokens: list[int] = []
@@ -26,32 +31,31 @@ class KvCache:
     def next_logits(self, tokens: list[int]) -> Iterator[Array]:
         """At each step, the logits that follow `tokens`, which the caller extends between the steps."""
         self._owner = owner = object()
-        while (logits := self._advance(tokens, owner)) is not None:
-            yield logits
-        yield from KvCache(self._model).next_logits(tokens)
+        while True:
+            with self._lock:
+                if self._owner is not owner:
+                    break
+                for start, end in self._rewind(min(_common_length(self._tokens, tokens), len(tokens) - 1), len(tokens)):
+                    logits = self._run(tokens[start:end], rows=1)
+            yield logits.reshape(-1)
+        yield from KvCache(self._model, self._rope_switch).next_logits(tokens)
 
     def all_logits(self, tokens: list[int], logits: Array) -> None:
         """Fills a row of `logits` for each token."""
         with self._lock:
-            self._truncate(0)
-            for start in range(0, len(tokens), CHUNK):
-                chunk = tokens[start : start + CHUNK]
-                logits[start : start + CHUNK] = self._run(chunk, rows=len(chunk))
+            for start, end in self._rewind(0, len(tokens)):
+                logits[start:end] = self._run(tokens[start:end], rows=end - start)
 
-    def _advance(self, tokens: list[int], owner: object) -> Array | None:
-        with self._lock:
-            if self._owner is not owner:
-                return None
-            self._truncate(kept := min(_common_length(self._tokens, tokens), len(tokens) - 1))
-            for start in range(kept, len(tokens), CHUNK):
-                logits = self._run(tokens[start : start + CHUNK], rows=1)
-            return logits.reshape(-1)
-
-    def _truncate(self, length: int) -> None:
-        if length < len(self._tokens) or not self._is_exact:
+    def _rewind(self, kept: int, total: int) -> Iterator[tuple[int, int]]:
+        """Keeps at most `kept` tokens, and gives the chunks that remain of a sequence of `total`."""
+        first_end = self._rope_switch + 1 if self._rope_switch and total > self._rope_switch else 0
+        kept = kept if self._is_long == bool(first_end) else 0
+        if kept < len(self._tokens) or not self._is_exact:
             self._is_exact = False
-            del self._tokens[length:]
-            self._state.truncate(length)
+            del self._tokens[kept:]
+            self._state.truncate(kept)
+        self._is_long = bool(first_end)
+        return pairwise([kept, *range(max(kept + CHUNK, first_end), total, CHUNK), total])
 
     def _run(self, tokens: list[int], rows: int) -> Array:
         self._is_exact = False

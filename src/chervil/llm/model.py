@@ -63,7 +63,7 @@ class LanguageModel:
         self.context: int = context or self._config["context"]
         if self.context > self._config["context"]:
             raise InputError(f"context={context} is beyond the {self._config['context']} tokens of {self._label}")
-        self._kv_cache = KvCache(decoder)
+        self._kv_cache = KvCache(decoder, self._config.get("rope_switch"))
 
     def __repr__(self) -> str:
         return f"<chervil.LanguageModel {self._label!r}, context of {self.context} tokens>"
