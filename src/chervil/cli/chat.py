@@ -32,7 +32,7 @@ class Conversation:
 
     def answer(self, text: str) -> bool:
         """False if Ctrl-C ended the reply. What had been written by then stays in the conversation."""
-        reply, pieces, is_whole = self._fitting(text), [], True
+        reply, pieces, is_whole = self._fitting(text), list[str](), True
         began = first = time.perf_counter()
         untimed = 0  # the first piece waits for the prompt
         try:

@@ -28,6 +28,7 @@ def generation_config(files: ModelFiles, source: Source, cache: Cache | None) ->
             found["sampling"] = {name: metadata.get(f"general.sampling.{x}") for name, x in _GGUF_SAMPLING.items()}
         return found
 
+    config: dict[str, Any]
     if files.kind == "genai":  # its digest leaves the configuration out
         config = described() | {"sampling": _json(files, files.main.name).get("search") or {}}
     else:

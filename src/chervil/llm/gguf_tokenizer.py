@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from numbers import Real
 from typing import Any
 
 from chervil.errors import ModelError, UnsupportedError, listed
@@ -18,6 +19,7 @@ _END_OF_TURN = (
     "<|endoftext|>",
     "<|end|>",
     "<end_of_turn>",
+    "<eos>",
 )
 
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
@@ -64,18 +66,18 @@ _PRE_TOKENIZERS = {
 
 
 def end_of_turn_ids(metadata: Mapping[str, Any]) -> list[int]:
-    return [number for number, token in enumerate(metadata.get("tokenizer.ggml.tokens", ())) if token in _END_OF_TURN]
+    tokens = metadata.get("tokenizer.ggml.tokens")
+    return [number for number, token in enumerate(tokens if isinstance(tokens, list) else ()) if token in _END_OF_TURN]
 
 
 def from_metadata(metadata: Mapping[str, Any], label: str) -> dict[str, Any]:
     """With the keys of a tokenizer_config.json, and under "tokenizer" the text of a tokenizer.json."""
     keys = {key.removeprefix("tokenizer.ggml."): value for key, value in metadata.items()}
-    kind, tokens = keys.get("model", "none"), keys.get("tokens")
-    if kind in ("none", "no_vocab") or not tokens:
+    kind = keys.get("model", "none")
+    if kind in ("none", "no_vocab") or "tokens" not in keys:
         raise ModelError(f"{label} holds no tokenizer, so it serves only generate_ids and logits")
-    types = keys.get("token_type") or [_NORMAL] * len(tokens)
-    if len(types) != len(tokens):
-        raise ModelError(f"{label} has {len(tokens)} tokens, but types for {len(types)}")
+    tokens = _list(keys, "tokens", str, label)
+    types = _list({"token_type": [_NORMAL] * len(tokens)} | keys, "token_type", int, label, len(tokens))
     if kind == "gpt2":
         parts, defaults = _byte_level(keys, label)
     elif kind == "llama":
@@ -94,8 +96,10 @@ def from_metadata(metadata: Mapping[str, Any], label: str) -> dict[str, Any]:
         if type_ in (_UNKNOWN, _CONTROL, _USER_DEFINED) and token
     ]
     names = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
-    ids = {f"{name}_token": keys.get(f"{key}_token_id") for name, key in names.items()}
-    special = {name: tokens[number] for name, number in ids.items() if number in range(len(tokens))}
+    ids = {f"{name}_token": keys.get(f"{key}_token_id", -1) for name, key in names.items()}
+    special = {
+        name: tokens[number] for name, number in ids.items() if type(number) is int and 0 <= number < len(tokens)
+    }
     if keys["add_bos_token"]:
         if "bos_token" not in special:
             raise ModelError(f"{label} asks for a BOS token, but names none (tokenizer.ggml.bos_token_id)")
@@ -111,25 +115,21 @@ def from_metadata(metadata: Mapping[str, Any], label: str) -> dict[str, Any]:
 def _byte_level(keys: Mapping[str, Any], label: str) -> tuple[dict[str, Any], dict[str, Any]]:
     if not (name := keys.get("pre")):
         raise ModelError(f"{label} does not name its pre-tokenizer (tokenizer.ggml.pre); convert the model again")
-    if (pre := _PRE_TOKENIZERS.get(name)) is None:
+    if (pre := _PRE_TOKENIZERS.get(str(name))) is None:
         known = listed(sorted(_PRE_TOKENIZERS), len(_PRE_TOKENIZERS))
         raise UnsupportedError(f"{label} uses the pre-tokenizer {name!r}; Chervil has {known}")
-    if "merges" not in keys:
-        raise ModelError(f"{label} lacks the merges of its tokenizer (tokenizer.ggml.merges)")
     splits = [{"type": "Split", "pattern": {"Regex": x}, "behavior": "Isolated", "invert": False} for x in pre.patterns]
     to_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
     return {
         "normalizer": {"type": "NFC"} if pre.is_nfc else None,
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*splits, to_bytes]},
         "decoder": to_bytes,
-        "model": {"merges": keys["merges"], "ignore_merges": pre.ignore_merges},
+        "model": {"merges": _list(keys, "merges", str, label), "ignore_merges": pre.ignore_merges},
     }, {"add_bos_token": pre.adds_bos}
 
 
 def _sentencepiece(keys: Mapping[str, Any], types: Sequence[int], label: str) -> tuple[dict[str, Any], dict[str, Any]]:
-    tokens, scores = keys["tokens"], keys.get("scores", ())
-    if len(scores) != len(tokens):
-        raise ModelError(f"{label} has {len(tokens)} tokens, but scores for {len(scores)}")
+    tokens, scores = keys["tokens"], _list(keys, "scores", Real, label, len(types))
     # SentencePiece merges the pair that makes the piece of the best score, and of equals the leftmost.
     # Pieces of equal score are runs of spaces, where the leftmost pair is the one with the longest left part.
     pieces = {token: score for token, score, type_ in zip(tokens, scores, types) if type_ == _NORMAL}
@@ -152,6 +152,14 @@ def _sentencepiece(keys: Mapping[str, Any], types: Sequence[int], label: str) ->
         "decoder": {"type": "Sequence", "decoders": decoders},
         "model": {"merges": [x[2:] for x in splits], "byte_fallback": True, "unk_token": unknown, "fuse_unk": True},
     }, {"add_bos_token": True, "bos_token_id": 1, "eos_token_id": 2, "unknown_token_id": 0}
+
+
+def _list(keys: Mapping[str, Any], key: str, kind: type, label: str, length: int | None = None) -> list[Any]:
+    items = keys.get(key)
+    if isinstance(items, list) and length in (None, len(items)) and all(isinstance(x, kind) for x in items[:1]):
+        return items  # an array's items have one type
+    wanted = "strings" if length is None else f"{length} numbers, one for each token"
+    raise ModelError(f"{label}: tokenizer.ggml.{key} must be a list of {wanted}")
 
 
 def _replacing(old: str, new: str) -> dict[str, Any]:

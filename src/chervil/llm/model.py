@@ -77,14 +77,14 @@ class LanguageModel:
         top_p: float | None = None,
         min_p: float | None = None,
         repetition_penalty: float | None = None,
-        stop: str | Iterable[str] = (),
+        stop: str | Iterable[str] | None = (),
         seed: int | None = None,
     ) -> Reply[str]:
         """Pieces of text that continue a string, or that answer messages such as {"role": "user", "content": "Hi"}.
 
         An option that is None takes the model's own default, or else llama.cpp's. A temperature of 0 is greedy.
         """
-        stops, is_raw = checked_stops(stop), isinstance(prompt_or_messages, str)
+        stops, is_raw = checked_stops(() if stop is None else stop), isinstance(prompt_or_messages, str)
         if isinstance(prompt_or_messages, str):
             text = prompt_or_messages
         else:
@@ -151,7 +151,7 @@ class LanguageModel:
     def _checked_ids(self, ids: Any, name: str) -> list[int]:
         items, count = ids.tolist() if hasattr(ids, "tolist") else ids, self._config["vocabulary"]
         items = list(items) if isinstance(items, Iterable) and not isinstance(items, str | bytes) else [None]
-        if not all(issubclass(kind, Integral) and kind is not bool for kind in set(map(type, items))):
+        if not all(kind is not bool and issubclass(kind, Integral) for kind in set(map(type, items))):
             raise InputError(f"{name} must be a flat sequence of integers, not {ids!r:.80}")
         if (wrong := next((x for x in items if not 0 <= x < count), None)) is not None:
             raise InputError(f"the token id {wrong} is outside the vocabulary of {self._label}, 0 to {count - 1}")

@@ -1,7 +1,7 @@
 """Chooses the next token. The steps and their order are those of transformers, and none sorts the vocabulary."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from numbers import Integral, Real
 from typing import Any
 
@@ -13,7 +13,7 @@ from chervil.ir.dtypes import Array
 
 _FIRST_NUCLEUS = 256
 
-_RANGES = {
+_RANGES: dict[str, tuple[type, Callable[[Any], bool], str]] = {
     "temperature": (Real, lambda x: 0 <= x < math.inf, "a number from 0 up"),
     "top_k": (Integral, lambda x: x >= 0, "an integer from 0 up"),
     "top_p": (Real, lambda x: 0 <= x <= 1, "a number from 0 to 1"),
@@ -46,7 +46,8 @@ def checked_options(**options: Any) -> dict[str, Any]:
 
 
 def recommended(config: Mapping[str, Any]) -> dict[str, Any]:
-    """What a model's generation config sets. Other runtimes write -1 or 0 for "off", which is out of range here."""
+    """What a model's generation config sets, but for any value that is out of range."""
+    config = {**config, "top_k": 0} if config.get("top_k") == -1 else config  # as vLLM writes "all"
     found = {name: config[name] for name in Sampling.__dataclass_fields__ if _is_valid(name, config.get(name))}
     return found | ({"temperature": 0.0} if config.get("do_sample") is False else {})
 
@@ -99,7 +100,7 @@ def candidates(logits: Array, sampling: Sampling) -> tuple[Array, Array]:
     if 0 < sampling.top_k < len(logits):
         logits = logits[ids := _largest(logits, sampling.top_k)]
     with np.errstate(over="ignore", under="ignore"):
-        weights = np.exp((logits - logits.max()) * np.float32(1 / max(sampling.temperature, 1e-30)))
+        weights = np.exp((logits - logits.max()) * np.float32(1 / min(max(sampling.temperature, 1e-30), 1e30)))
     floor = _nucleus_floor(weights, sampling.top_p) if sampling.top_p < 1 else 0
     kept = np.flatnonzero(weights >= max(floor, sampling.min_p))
     return kept if ids is None else ids[kept], weights[kept]
@@ -112,7 +113,7 @@ def _nucleus_floor(weights: Array, top_p: float) -> float:
         best = np.sort(weights[_largest(weights, count)] if count < len(weights) else weights)[::-1]
         totals = best.cumsum(dtype=np.float64)
         if totals[-1] >= wanted or count >= len(weights):
-            return float(best[min(totals.searchsorted(wanted), len(best) - 1)])
+            return float(best[min(int(totals.searchsorted(wanted)), len(best) - 1)])
         count *= 16
 
 

@@ -1,12 +1,13 @@
 """Stop strings, which may span the pieces of a stream."""
 
 from collections.abc import Generator, Iterable, Sequence
+from typing import Any
 
 from chervil.errors import InputError
 
 
-def checked_stops(stop: object) -> list[str]:
-    stops = [] if stop is None else list(stop) if isinstance(stop, Iterable) and not isinstance(stop, str) else [stop]
+def checked_stops(stop: Any) -> list[str]:
+    stops = list(stop) if isinstance(stop, Iterable) and not isinstance(stop, str) else [stop]
     if not all(isinstance(x, str) and x for x in stops):
         raise InputError(f"stop must be a string or a list of strings, none of them empty, not {stop!r:.80}")
     return stops
