@@ -1,6 +1,7 @@
 """Opens a folder that was made for onnxruntime-genai. Only its configuration is parsed until a graph is needed."""
 
 import json
+import posixpath
 from collections.abc import Callable
 from typing import Any
 
@@ -28,16 +29,13 @@ def open_genai(files: ModelFiles) -> Source:
     for section, defaults in (("inputs", _INPUTS), ("outputs", _OUTPUTS)):
         given = _field(files, decoder, section, dict, {})
         layout |= {key: _field(files, given, key, str, default) for key, default in defaults.items()}
-    name = _field(files, decoder, "filename", str)
-    if (path := files.find(name)) is None:
-        raise ModelError(f"{files.label} lacks {name!r}, which {GENAI_CONFIG} names as its decoder")
-    file, folder = OpenFile.open(path), name[: name.rfind("/") + 1]
+    file, folder = _decoder_file(files, decoder), posixpath.dirname(decoder["filename"])
     return Source(
         "genai",
         files.label,
         Blob.of_file(file),
         path=file.path,
-        locate=lambda location: files.fetch(folder + location),
+        locate=lambda location: files.fetch(posixpath.join(folder, location)),
         signature=json.dumps(layout),
     )
 
@@ -49,7 +47,14 @@ def describe_genai(files: ModelFiles) -> dict[str, Any]:
     if any(type(x) is not int for x in ends):
         raise ModelError(f"{files.label}: eos_token_id in {GENAI_CONFIG} must be an integer or a list of them")
     context, vocabulary = (_count(files, model, key) for key in ("context_length", "vocab_size"))
-    return {"context": context, "vocabulary": vocabulary, "eos_ids": ends}
+    facts = {"context": context, "vocabulary": vocabulary, "eos_ids": ends}
+    # Only the graph says where LongRoPE switches. Few have a comparison at all, and the others need no parser.
+    if _contains(file := _decoder_file(files, model["decoder"]), b"Greater"):
+        from chervil.formats.llm.genai_rope import rope_switch
+
+        if switch := rope_switch(memoryview(file.head(file.status.st_size)), files.label):
+            facts["rope_switch"] = switch
+    return facts
 
 
 def read(data: memoryview, open_external: Callable[[str], memoryview], label: str, signature: str) -> Model:
@@ -71,6 +76,21 @@ def _config(files: ModelFiles) -> dict[str, Any]:
     if _field(files, model, "decoder", dict).get("pipeline"):
         raise UnsupportedError(f"{files.label} is not a plain decoder: {GENAI_CONFIG} splits it into a pipeline")
     return model
+
+
+def _decoder_file(files: ModelFiles, decoder: dict[str, Any]) -> OpenFile:
+    name = _field(files, decoder, "filename", str)
+    if (path := files.find(name)) is None:
+        raise ModelError(f"{files.label} lacks {name!r}, which {GENAI_CONFIG} names as its decoder")
+    return OpenFile.open(path)
+
+
+def _contains(file: OpenFile, word: bytes) -> bool:
+    text = b""
+    for chunk in file.chunks(0, file.status.st_size):
+        if word in (text := text[-len(word) :] + chunk):
+            return True
+    return False
 
 
 def _field(files: ModelFiles, section: dict[str, Any], key: str, kind: type, default: object = None) -> Any:

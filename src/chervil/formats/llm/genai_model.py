@@ -57,7 +57,7 @@ class GenaiModel:
         known = [x.name for x in self.outputs]
         if unknown := [name for name in outputs or () if name not in known]:
             raise unknown_tensor(unknown[0], known, known)
-        self._onnx.check(self._results)
+        self._onnx.check()
 
     def graph(self, signature: Signature) -> Graph:
         self.check(signature.outputs)
@@ -104,6 +104,7 @@ class GenaiModel:
             raise ModelError(f"its logits are {logits.type}, but must be [batch, tokens, vocabulary]")
         if logits.shape[1] != tokens:
             region.forbid(rows - 1, UnsupportedError(f"{self._label} gives logits only for the last token"), False)
+            logits = build.broadcast(logits, (1, tokens, logits.shape[2]))
         return [logits, *presents]
 
 
