@@ -13,6 +13,7 @@ HEAD_BYTES = 1 << 14
 
 _EXPORT_KERAS = "load it in Keras and call `model.export(folder)`, which writes a SavedModel"
 _EXPORT_TORCH = "load it in PyTorch and export it with `torch.onnx.export`"
+_AS_LANGUAGE_MODEL = "`chervil.language_model` and `chervil chat` run a language model"
 _CHECKPOINT = "a TensorFlow checkpoint; restore it in TensorFlow, and save a SavedModel with `tf.saved_model.save`"
 _LOOKALIKES = {
     b"model_checkpoint_path:": f"the list of {_CHECKPOINT}",
@@ -23,7 +24,7 @@ _LOOKALIKES = {
     **dict.fromkeys((b"<!doctype", b"<!DOCTYPE", b"<html", b"<HTML"), "an HTML page; the download may have failed"),
     b"\x1f\x8b": "a gzip archive; unpack it first",
     b"\x89HDF": f"an HDF5 file, such as a Keras model; {_EXPORT_KERAS}",
-    b"GGUF": "a GGUF file, which holds weights but no graph; export the original model to ONNX",
+    b"GGUF": f"a GGUF file, which holds weights but no graph; {_AS_LANGUAGE_MODEL}",
     b"{": "JSON; give the model's own file",
 }
 _KNOWN = "Chervil reads ONNX, TensorFlow (frozen graphs and SavedModel), TFLite, StableHLO and NNEF"
@@ -66,6 +67,7 @@ def main_file(folder: Path) -> Path:
         hint = f"; give one of its files, such as {models[0]!r}"
     elif (folder / "config.json").is_file():
         hint = "; it looks like a checkpoint, which holds no graph, so export the model to ONNX or as a SavedModel"
+        hint += f"; {_AS_LANGUAGE_MODEL} as it is"
     else:
         hint = ""
     raise ModelError(f"cannot read {str(folder)!r}: it is a folder with neither saved_model.pb nor graph.nnef{hint}")

@@ -65,18 +65,18 @@ class HubFile:
                 raise
             return None
 
-    def listing(self) -> list[str]:
-        """The names of all the repository's files, or of those in the cache if the Hub cannot be asked."""
+    def listing(self, suffix: str) -> list[str]:
+        """The names of all the repository's files. If the Hub cannot be asked, those in the cache with this suffix."""
         import huggingface_hub as hub
 
         try:
-            return list(hub.list_repo_files(self.repository, revision=self.revision))
+            return list(hub.HfApi().list_repo_files(self.repository, revision=self.revision))
         except Exception as error:  # as in `fetch`
             with suppress(Exception):
                 top = Path(hub.snapshot_download(self.repository, revision=self.revision, local_files_only=True))
-                if names := [x.relative_to(top).as_posix() for x in top.rglob("*") if x.is_file()]:
+                if names := [x.relative_to(top).as_posix() for x in top.rglob(f"*{suffix}")]:
                     return names
-            raise ModelError(f"cannot list {self}: {' '.join(str(error).split())}") from None
+            raise ModelError(f"cannot list hf:{self.repository}: {' '.join(str(error).split())}") from None
 
     def inside(self, name: str) -> HubFile:
         """Of a folder."""
@@ -104,6 +104,9 @@ class HubFile:
         except _NotOnHub:
             return False
         except ModelError as error:
+            with suppress(Exception):  # a mirror's bare 404 proves nothing, but its listing does
+                if self.name not in hub.list_repo_files(self.repository, revision=self.revision):
+                    return False
             advice = "The file changes the results, if it exists. If it does not, give the model by its local path."
             raise ModelError(f"{error}\n{advice}") from None
         return True

@@ -83,7 +83,7 @@ def _spelling(modules: Mapping[str, str], name: str) -> str:
 def _parse(data: memoryview, file: str) -> dict[str, Tensor]:
     with naming(file):
         size = int.from_bytes(data[:8], "little")
-        if data[8:9] != b"{" or size > _MAX_HEADER_BYTES:
+        if bytes(data[8:9]) != b"{" or size > _MAX_HEADER_BYTES:
             is_pointer = bytes(data[:23]) == b"version https://git-lfs"
             raise ModelError("this is not a safetensors file" + ", but a Git LFS pointer to one" * is_pointer)
         if 8 + size > len(data):

@@ -83,7 +83,7 @@ def _on_hub(place: HubFile, label: str) -> ModelFiles:
         place = replace(place, revision=config.pinned(path).revision)
     if path := (config := place.inside(GENAI_CONFIG)).find():
         return ModelFiles("genai", label, path, config.pinned(path))
-    names, prefix = place.listing(), posixpath.join(place.name, "")
+    names, prefix = place.listing(".gguf"), posixpath.join(place.name, "")
     if place.name in names:
         return fetched(place)
     return fetched(place.inside(_only_gguf(label, (x.removeprefix(prefix) for x in names if x.startswith(prefix)))))

@@ -67,6 +67,7 @@ def matrix(parts: Sequence[Tensor], bits: int | None = None) -> Value:
     return build.cast(build.constant(np.concatenate(arrays) if len(arrays) > 1 else arrays[0]), FLOAT32)
 
 
+@np.errstate(all="ignore")  # a block may be all zeros, and a damaged scale gives NaN, as in any runtime
 def _dequantized(parts: Sequence[Tensor], read: Callable[[Tensor], gguf.Groups], bits: int, factor_type: type) -> Value:
     height, depth = sum(x.shape[0] for x in parts), parts[0].shape[1]
     first = read(parts[0].rows(slice(1)))
@@ -75,12 +76,11 @@ def _dequantized(parts: Sequence[Tensor], read: Callable[[Tensor], gguf.Groups],
     codes = np.empty((height, depth // op.codes_per_byte), np.uint8)
     factors: list[Array] = [np.empty((height, depth // block), factor_type) for _ in range(1 + has_offsets)]
     end = 0
-    with np.errstate(all="ignore"):  # a damaged scale gives NaN, as it does in any runtime
-        for chunk in (chunk for part in parts for chunk in part.chunks()):
-            groups, start, end = read(chunk), end, end + chunk.shape[0]
-            unsigned = groups.codes.view(np.uint8) + np.uint8(op.zero)
-            for whole, rows in zip((codes, *factors), (_packed(unsigned, op), groups.scales, groups.offsets)):
-                whole[start:end] = np.reshape(rows, (end - start, -1))  # type: ignore[arg-type]
+    for chunk in (chunk for part in parts for chunk in part.chunks()):
+        groups, start, end = read(chunk), end, end + chunk.shape[0]
+        unsigned = groups.codes.view(np.uint8) + np.uint8(op.zero)
+        for whole, rows in zip((codes, *factors), (_packed(unsigned, op), groups.scales, groups.offsets)):
+            whole[start:end] = np.reshape(rows, (end - start, -1))  # type: ignore[arg-type]
     return build.apply(op, *map(build.constant, (codes, *factors)))
 
 
@@ -94,16 +94,22 @@ def _packed(codes: Array, op: Dequantize) -> Array:
 
 def _quantized(tensor: Tensor, bits: int) -> gguf.Groups:
     """Symmetric blocks. The weight of the largest magnitude goes to the negative end, which has one code more."""
-    x, end = np.ascontiguousarray(tensor.array().reshape(-1, _BLOCK).T, FLOAT32), 1 << bits - 1
-    low, high = x.min(0), x.max(0)
-    peak = np.where(high > -low, high, low)
 
     def codes_for(scales: Array) -> Array:
-        codes = x * np.where(scales == 0, 0, 1 / scales)
-        return np.asarray(np.clip(np.rint(codes, codes), -end, end - 1, codes))
+        codes: Array = x * np.where(scales == 0, 0, 1 / scales)[:, None]
+        return np.rint(codes, codes).clip(-end, end - 1, codes)
 
-    scales = peak / np.float32(1 - end if bits == 8 else -end)
+    x, end = tensor.array().reshape(-1, _BLOCK).astype(FLOAT32), 1 << bits - 1
+    peaks = x.ravel()[np.abs(x).argmax(1) + np.arange(0, x.size, _BLOCK)]
+    scales = peaks / (1 - end)
+    if bits == 4:  # of a few roundings, the one whose least-squares scale leaves the least error
+        best = np.zeros_like(scales)
+        for reach in (end - 0.5, end, end + 0.5):
+            codes = codes_for(peaks / -reach)
+            dots = np.einsum("ij,ij->i", x, codes)
+            fitted = dots / np.einsum("ij,ij->i", codes, codes)
+            scales, best = np.where(dots * fitted > best, fitted, scales), np.fmax(dots * fitted, best)
     scales = scales.astype(np.float16).astype(FLOAT32)
     if not np.isfinite(scales).all():
         raise ModelError(f"cannot quantise the tensor {tensor.name!r}: it holds NaN, an infinity or a huge number")
-    return gguf.Groups(np.ascontiguousarray(codes_for(scales).astype(np.int8).T), scales)
+    return gguf.Groups(codes_for(scales).astype(np.int8), scales)
