@@ -419,33 +419,44 @@ class StandIn:
     @_entry(1)
     def cuGraphCreate(self, flags):
         _require(flags == 0, "INVALID_VALUE")
-        return self._add(self.current.graphs, real.CUgraph, [])
+        return self._add(self.current.graphs, real.CUgraph, {})
 
     @_entry(1)
     def cuGraphAddKernelNode(self, hGraph, dependencies, numDependencies, nodeParams):
-        nodes, x = self._find(self.current.graphs, hGraph), nodeParams
-        if list(map(int, dependencies)) != [len(nodes)] * bool(nodes) or numDependencies != len(dependencies):
+        nodes = self._find(self.current.graphs, hGraph)
+        if list(map(int, dependencies)) != list(nodes)[-1:] or numDependencies != len(dependencies):
             raise Misuse("each node must wait for the one before it")
+        nodes[handle := int(hGraph) << 24 | len(nodes)] = self._kernel_node(nodeParams)
+        return real.CUgraphNode(handle)
+
+    def _kernel_node(self, x):
         kernel = self._find(self.current.modules, self._find(self.current.functions, x.func)).kernel
         types = tuple(ctypes.c_void_p if "*" in kind else ctypes.c_int for kind in kernel.types)
         places = (ctypes.c_void_p * len(types)).from_address(x.kernelParams)
         values = tuple(kind.from_address(place).value for kind, place in zip(types, places))
         sizes = x.gridDimX, x.gridDimY, x.gridDimZ, x.blockDimX, x.blockDimY, x.blockDimZ, x.sharedMemBytes
-        nodes.append(((int(x.func), *sizes), (values, types)))
-        return real.CUgraphNode(len(nodes))
+        return (int(x.func), *sizes), (values, types)
 
     @_entry(1)
     def cuGraphInstantiate(self, hGraph, flags):
-        return self._add(self.current.graphs, real.CUgraphExec, tuple(self._find(self.current.graphs, hGraph)))
+        return self._add(self.current.graphs, real.CUgraphExec, (hGraph, {**self._find(self.current.graphs, hGraph)}))
+
+    @_entry()
+    def cuGraphExecKernelNodeSetParams(self, hGraphExec, hNode, nodeParams):
+        source, nodes = self._find(self.current.graphs, hGraphExec)
+        if int(source) not in self.current.graphs:
+            raise Misuse("a node was used after its graph was destroyed")
+        _require(int(hNode) in nodes, "INVALID_VALUE")
+        nodes[int(hNode)] = self._kernel_node(nodeParams)
 
     @_entry()
     def cuGraphLaunch(self, hGraphExec, hStream):
-        for form, arguments in self._find(self.current.graphs, hGraphExec):
+        for form, arguments in self._find(self.current.graphs, hGraphExec)[1].values():
             StandIn.cuLaunchKernel.__wrapped__(self, *form, hStream, arguments, 0)
 
     @_entry()
     def cuGraphDestroy(self, hGraph):
-        _require(isinstance(self.current.graphs.pop(int(hGraph), None), list), "INVALID_VALUE")
+        _require(isinstance(self.current.graphs.pop(int(hGraph), None), dict), "INVALID_VALUE")
 
     @_entry()
     def cuGraphExecDestroy(self, hGraphExec):

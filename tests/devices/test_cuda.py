@@ -27,6 +27,7 @@ from chervil.devices.gpu import Gpu
 from chervil.devices.gpu.driver import DeviceArray, OutOfMemory, Shader
 from chervil.errors import DeviceError
 from chervil.ir import build
+from chervil.ir.dims import Symbol
 from chervil.lower import lower
 
 pytestmark = pytest.mark.gpu
@@ -501,9 +502,9 @@ def test_the_real_bindings_take_the_launchers_arguments(no_gpu):
     with driver:
         driver.copy(result.block, driver.allocate(64), 4, 8)
     np.asarray(result)
-    both = loaded(driver, graph_of(lambda x: (build.add(x, x), build.mul(x, x)), x.shape))
-    for _ in range(3):
-        both.run([x], RunContext())
+    both = loaded(driver, graph_of(lambda x, y: (build.add(x, x), build.mul(y, y)), x.shape, (Symbol("n"),)))
+    for length in (9, 9, 9, 8):
+        both.run([x, np.ones(length, np.float32)], RunContext())
     driver._programs.clear()
     del result, both
     gc.collect()

@@ -312,7 +312,7 @@ def test_a_state_keeps_its_promises(device):
     same(given, past[:2])
     state.reset()
     assert dict(state) == {}
-    assert counts(engine) == (2 if device == "cpu" else 1, 0)
+    assert counts(engine) == (2, 0)
 
 
 @gpus.rotate

@@ -73,7 +73,8 @@ def prepare(graph: Graph, target: Target, pack: Packer = weights.constant_of) ->
 def _select(node: Node, inputs: list[Value], schedules: Schedules) -> Value | None:
     result = node.output
     if isinstance(node.op, ops.Append):
-        ops.expect(isinstance(inputs[0].op, ops.Input), "only an input can be appended to in place")
+        cache = inputs[0].node.inputs[0] if isinstance(inputs[0].op, ops.Reshape) else inputs[0]
+        ops.expect(isinstance(cache.op, ops.Input), "only an input can be appended to in place")
     elif 0 in result.shape:
         return build.broadcast(build.constant(np.zeros((), result.dtype)), result.shape)
     if isinstance(node.op, Attention):

@@ -5,7 +5,7 @@ from typing import TypeAlias
 
 from chervil.ir import build, dims, dtypes, ops
 from chervil.ir.dims import Dim, Symbol
-from chervil.ir.graph import Graph, Node, Value
+from chervil.ir.graph import Check, Graph, Node, Value
 from chervil.ir.rewrite import rebuild
 from chervil.passes.checks import keep_checks
 
@@ -23,14 +23,17 @@ def grow_in_place(graph: Graph, pairs: Mapping[str, str]) -> tuple[Graph, list[K
     known = dims.symbols_of(*(size for x in graph.inputs for size in x.shape))
     groups: dict[tuple[Dim, Dim], list[tuple[int, int]]] = {}
     grown: dict[str, Node] = {}
+    olds: dict[int, Value] = {}  # each input as its concatenation reads it
+    required = {check for node in graph.effects if isinstance(node.op, ops.Require) for check in node.checks}
     for name, y in zip(graph.output_names, graph.outputs):
         if name in pairs and isinstance(y.op, ops.Concat) and y.dtype != dtypes.OBJECT:
             position, axis = positions[pairs[name]], y.op.axis
             x = graph.inputs[position]
+            old, *new = y.node.inputs
             # The capacity is reserved before the run, so the new length cannot come from data.
-            if y.node.inputs[0] == x and len(y.node.inputs) > 1 and dims.symbols_of(y.shape[axis]) <= known:
+            if new and dims.symbols_of(y.shape[axis]) <= known and _is_input(old, x, axis, required):
                 groups.setdefault((x.shape[axis], y.shape[axis]), []).append((position, axis))
-                grown[name] = y.node
+                grown[name], olds[position] = y.node, old
 
     inputs, views, caches = list(graph.inputs), {}, {}
     names, taken = list(positions), {symbol.name for symbol in known}
@@ -40,10 +43,12 @@ def grow_in_place(graph: Graph, pairs: Mapping[str, str]) -> tuple[Graph, list[K
             label += "'"
         inputs.append(build.parameter(label, dtypes.BOOL, (before, 0)))
         for position, axis in members:
-            x = graph.inputs[position]
-            shape = (*x.shape[:axis], Symbol(label), *x.shape[axis + 1 :])
-            caches[x] = inputs[position] = build.parameter(names[position], x.dtype, shape)
-            views[x.node] = build.slice_axis(caches[x], axis, 0, before)
+            x, old = graph.inputs[position], olds[position]
+            shapes = [(*shape[:axis], Symbol(label), *shape[axis + 1 :]) for shape in (x.shape, old.shape)]
+            inputs[position] = build.parameter(names[position], x.dtype, shapes[0])
+            caches[old] = build.reshape(inputs[position], shapes[1])
+            views[x.node] = build.slice_axis(inputs[position], axis, 0, before)
+            views[old.node] = build.slice_axis(caches[old], axis, 0, before)
 
     concats, appends = set(grown.values()), []
 
@@ -62,3 +67,12 @@ def grow_in_place(graph: Graph, pairs: Mapping[str, str]) -> tuple[Graph, list[K
     effects = (*body.effects, Node(ops.Keep(), appends))
     result = Graph(tuple(inputs), tuple(y for _, y in kept), tuple(name for name, _ in kept), effects)
     return keep_checks(graph, result), [(after, members) for (_, after), members in groups.items()]
+
+
+def _is_input(value: Value, x: Value, axis: int, required: set[Check]) -> bool:
+    """Whether `value` is `x`, perhaps reshaped to sizes that the graph requires it to have, such as a head's."""
+    if not isinstance(value.op, ops.Reshape) or value.node.inputs[0] != x:
+        return value == x
+    if value.rank != x.rank or value.shape[axis] != x.shape[axis]:
+        return False
+    return all(own == size or Check(own, "equals", size) in required for own, size in zip(x.shape, value.shape))

@@ -212,6 +212,8 @@ class CompiledModel:
             self.archive.expect_unchanged()
         shapes, read = (step.shapes, step.value) if step else ([x.shape for x in arrays], arrays.__getitem__)
         entry = router.find(names, shapes, read)
+        if step and step.is_cautious and entry.growths and entry.variant:
+            entry = router.cautious(entry.variant, dict(zip(names, shapes)), read)
         misses: Counter[str] | None = None
         while True:
             assert entry.executable is not None
@@ -222,6 +224,8 @@ class CompiledModel:
                 results = entry.executable.run(inputs, context)
             except CheckFailed as failure:
                 entry = router.recover(failure, entry, dict(zip(names, shapes)), read, misses := misses or Counter())
+                if step and not failure.check.site:
+                    step.is_cautious = True
                 continue
             entry.has_run, outputs = True, dict(zip(entry.names, results))
             for name in entry.unranked:  # axes of size 1 follow the real ones

@@ -7,8 +7,10 @@ import math
 import threading
 from collections.abc import Callable, Sequence
 from ctypes import c_int, c_void_p
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
+from itertools import compress, count
+from operator import ne
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
@@ -117,8 +119,22 @@ class _Recording:
     """A batch as a CUDA graph, which holds the addresses that it was made with."""
 
     addresses: list[int]
+    last: Sequence[Sequence[int]]  # the arguments of the last run
     graph: Any = None
-    holder: Block | None = None
+    nodes: Sequence[Any] = ()  # of the graph that it was instantiated from, which must outlive their use
+    arguments: list[Sequence[int]] = field(default_factory=list)  # that each node has now
+    current: object = None  # a list of arguments that is known to equal those
+    holders: list[Block] = field(default_factory=list)
+
+
+def _kernel_node(
+    program: _LoadedKernel, positions: Sequence[int], addresses: Sequence[int], arguments: Sequence[int]
+) -> Any:
+    node = bindings.CUDA_KERNEL_NODE_PARAMS()
+    node.func, node.gridDimX, node.blockDimX = program.function, arguments[0], program.workgroup_size
+    node.gridDimY = node.gridDimZ = node.blockDimY = node.blockDimZ = 1
+    node.kernelParams = (*[addresses[position] for position in positions], *arguments), program.types
+    return node
 
 
 class _Entries(threading.local):
@@ -210,31 +226,41 @@ class CudaDriver(Driver):
         grid, workgroup = (arguments[0], 1, 1), (program.workgroup_size, 1, 1)
         self._call("cuLaunchKernel", program.function, *grid, *workgroup, 0, self._stream, parameters, 0)
 
-    def launch_batch(self, batch: Batch, blocks: Sequence[Block]) -> None:
-        """Making a graph costs more than a run, so it waits until the addresses repeat."""
+    def launch_batch(self, batch: Batch, blocks: Sequence[Block], arguments: Sequence[Sequence[int]]) -> None:
+        """Making a graph costs more than a run, so it waits until the addresses and most arguments repeat.
+
+        A decoder's next length then changes only the nodes that depend on it.
+        """
         addresses, recording = [block.handle.address for block in blocks], batch.prepared
         if recording is None or recording.addresses != addresses:
-            batch.prepared = _Recording(addresses)
-            super().launch_batch(batch, blocks)
+            batch.prepared, last = _Recording(addresses, arguments), None
+        else:
+            last, recording.last = recording.last, arguments
+        if last is None or (last is not arguments and 2 * sum(map(ne, last, arguments)) > len(arguments)):
+            super().launch_batch(batch, blocks, arguments)
             return
         if recording.graph is None:
-            recording.graph = self._graph(batch, addresses)
-            recording.holder = Block(self, _Resource(partial(self._call, "cuGraphExecDestroy", recording.graph)), 0)
+            self._record(batch, recording)
+        if recording.current is not arguments:
+            recording.current = None
+            for number in list(compress(count(), map(ne, recording.arguments, arguments))):
+                node = _kernel_node(*batch.launches[number], addresses, arguments[number])
+                recording.arguments[number] = ()  # in case of an interrupt
+                self._call("cuGraphExecKernelNodeSetParams", recording.graph, recording.nodes[number], node)
+                recording.arguments[number] = arguments[number]
+            recording.current = arguments
         self._call("cuGraphLaunch", recording.graph, self._stream)
 
-    def _graph(self, batch: Batch, addresses: Sequence[int]) -> Any:
+    def _record(self, batch: Batch, recording: _Recording) -> None:
         """Built node by node: capturing a stream would fail if another library waited for the GPU meanwhile."""
-        graph, last = self._call("cuGraphCreate", 0), list[Any]()
-        try:
-            for program, positions, arguments in batch.launches:
-                node = bindings.CUDA_KERNEL_NODE_PARAMS()
-                node.func, node.gridDimX, node.blockDimX = program.function, arguments[0], program.workgroup_size
-                node.gridDimY = node.gridDimZ = node.blockDimY = node.blockDimZ = 1
-                node.kernelParams = (*[addresses[position] for position in positions], *arguments), program.types
-                last = [self._call("cuGraphAddKernelNode", graph, last, len(last), node)]
-            return self._call("cuGraphInstantiate", graph, 0)
-        finally:
-            self._call("cuGraphDestroy", graph)
+        source, nodes = self._call("cuGraphCreate", 0), list[Any]()
+        recording.holders.append(Block(self, _Resource(partial(self._call, "cuGraphDestroy", source)), 0))
+        for launch, own in zip(batch.launches, recording.last):
+            node, before = _kernel_node(*launch, recording.addresses, own), nodes[-1:]
+            nodes.append(self._call("cuGraphAddKernelNode", source, before, len(before), node))
+        graph = self._call("cuGraphInstantiate", source, 0)
+        recording.holders.append(Block(self, _Resource(partial(self._call, "cuGraphExecDestroy", graph)), 0))
+        recording.nodes, recording.arguments, recording.graph = nodes, list(recording.last), graph
 
     def submit(self) -> None:
         """CUDA starts work as soon as it is queued."""

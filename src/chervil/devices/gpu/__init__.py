@@ -14,6 +14,7 @@ from chervil.devices.gpu import discovery
 from chervil.devices.gpu.driver import DeviceArray, Driver, Shader
 from chervil.devices.gpu.executable import GpuExecutable
 from chervil.devices.gpu.memory import WEIGHT_SHARE, Allocator
+from chervil.ir.dtypes import Array
 from chervil.ir.plan import Plan
 from chervil.ir.target.gpu import GpuTarget, Tuning
 
@@ -32,6 +33,8 @@ class Gpu(Device):
 
     def __init__(self, driver: Driver, budget: int | None = None, tuning: Tuning | None = None) -> None:
         self.name, self.driver, self.allocator = driver.name, driver, Allocator(driver, budget)
+        # A KV cache belongs to the caller, so its spare capacity would escape a budget.
+        self.capabilities = replace(self.capabilities, appends_in_place=budget is None)
         largest = driver.target.max_weight_bytes
         if self.allocator.limit is not None:
             largest = min(largest, max(self.allocator.limit // WEIGHT_SHARE, _MIN_WEIGHT_CHUNK_BYTES))
@@ -53,6 +56,13 @@ class Gpu(Device):
     @property
     def peak_bytes(self) -> int:
         return self.allocator.peak_bytes
+
+    @property
+    def max_tensor_bytes(self) -> int:
+        return self.target.max_buffer_bytes // 16 * 16
+
+    def upload(self, array: Array, is_blank: bool) -> DeviceArray:
+        return self.allocator.upload(array, is_blank)
 
     def tuned(self, options: TuneOptions) -> Gpu:
         def search() -> dict[str, Any]:

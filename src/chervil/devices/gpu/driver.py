@@ -59,9 +59,9 @@ class Shader:
 
 @dataclass(eq=False)
 class Batch:
-    """Launches that are replayed: each one's program, positions in a list of blocks, and arguments."""
+    """Launches that are replayed: each one's program, and its positions in a list of blocks."""
 
-    launches: Sequence[tuple[Any, Sequence[int], Sequence[int]]]
+    launches: Sequence[tuple[Any, Sequence[int]]]
     prepared: Any = None  # the driver's own
 
 
@@ -83,7 +83,7 @@ class Block:
 
 @frozen
 class DeviceArray(OnDevice):
-    """A tensor in row-major order at the start of a block. Nothing writes to it."""
+    """A tensor in row-major order at the start of a block. Nothing writes to it, unless it is a KV cache."""
 
     block: Block
     dtype: DType
@@ -203,9 +203,9 @@ class Driver(ABC):
     def launch(self, program: Any, blocks: Sequence[Block], arguments: Sequence[int]) -> None:
         """The first argument, the number of workgroups, is positive."""
 
-    def launch_batch(self, batch: Batch, blocks: Sequence[Block]) -> None:
-        for program, positions, arguments in batch.launches:
-            self.launch(program, [blocks[position] for position in positions], arguments)
+    def launch_batch(self, batch: Batch, blocks: Sequence[Block], arguments: Sequence[Sequence[int]]) -> None:
+        for (program, positions), own in zip(batch.launches, arguments):
+            self.launch(program, [blocks[position] for position in positions], own)
 
     @abstractmethod
     def submit(self) -> None:

@@ -1,8 +1,8 @@
 """Walks a plan on the host, and queues its launches. It waits for the device only when it needs a value."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
-from itertools import groupby
+from itertools import compress, groupby
 from time import perf_counter
 from typing import Any, cast
 
@@ -39,12 +39,17 @@ class GpuExecutable:
         self.plan, self.shaders, self.allocator, self.driver = source, shaders, allocator, allocator.driver
         self.workspace, self.types = Workspace(source, allocator), InputTypes.of(source.inputs)
         self.first_sites: dict[int, int] = {}
+        # For each launch, the first that takes the same arguments. A model's layers repeat.
+        self.prototypes: dict[int, Launch] = {}
         self.host_calls: dict[int, Host] = {}
         self.fallbacks: dict[int, Executable] = {}
         self.fault_sites: list[tuple[Launch, int]] = []
+        alike: dict[Hashable, Launch] = {}
         for step in plan.walk(source.steps):
             if isinstance(step, Launch):
-                self.first_sites[id(step)] = len(self.fault_sites)
+                self.first_sites[id(step)] = first = len(self.fault_sites)
+                key = step.kernel, step.tasks, step.sizes, step.index_ranges, step.trip_count, step.faults and first
+                self.prototypes[id(step)] = alike.setdefault(key, step)
                 self.fault_sites += [(step, site + 1) for site in range(len(step.faults))]
             elif isinstance(step, plan.CallHost):
                 results = tuple(port.type for port in step.outputs)
@@ -61,23 +66,34 @@ class GpuExecutable:
         context.check()
         with self.driver:  # after a fork it raises, where the lock may never come free
             pass
-        while not self.allocator.lock.acquire(timeout=0.02):
-            context.check()
         try:
-            self.allocator.running = self.workspace
+            while not self.allocator.lock.acquire(timeout=0.02):
+                context.check()
+            return self._run(inputs, context)
+        finally:
+            try:  # noqa: SIM105, since an interrupt could come inside `suppress`
+                self.allocator.lock.release()
+            except RuntimeError:  # this thread never got it
+                pass
+
+    def _run(self, inputs: Sequence[Array | DeviceArray], context: RunContext) -> list[Any]:
+        workspace = self.workspace
+        try:
+            if workspace.is_lent:  # an interrupt came while the last run was ending
+                workspace.end_run()
+            self.allocator.running, workspace.is_lent = workspace, True
             return _Run(self, context).outputs(inputs)
         except MemoryError as error:
             raise DeviceError(f"the run needs more memory than there is: {error}") from None
         except BaseException:
-            self.workspace.faults = None  # it may hold a fault
+            workspace.faults = None  # it may hold a fault
             raise
         finally:
-            self.workspace.buffers.end_run()
             self.allocator.running = None
-            self.allocator.lock.release()
+            workspace.end_run()
 
     def release(self) -> None:
-        if self.allocator.lock.acquire(blocking=False):
+        if self.allocator.running is None and self.allocator.lock.acquire(blocking=False):
             try:
                 self.workspace.drop_working_memory()
                 with self.driver:  # frees it
@@ -125,7 +141,7 @@ class _Run:
         buffers = self._plan.buffers
         sizes = {n: self._value(x.nbytes) for n, x in enumerate(buffers) if x.kind == "arena"}
         sizes |= {x.buffer: self._nbytes(x) for x in self._plan.outputs if buffers[x.buffer].kind == "output"}
-        self._workspace.reserve(sizes, list(map(self._nbytes, self._plan.inputs)))
+        self._workspace.reserve(sizes, map(self._nbytes, self._plan.inputs))
 
     def _value(self, dim: Dim) -> int:
         return dims.evaluate(dim, self._sizes, self._cache.values, self._cache.symbols)
@@ -172,38 +188,41 @@ class _Run:
                     self._context.check()
 
     def _replay(self, launches: Sequence[Launch]) -> bool:
-        """Launches that have run at these sizes, and whose buffers are all in place, cost the host far less as one."""
-        cache, faults = self._cache, self._workspace.faults
+        """Launches whose buffers are all in place cost the host far less as one batch."""
+        cache, faults, key = self._cache, self._workspace.faults, id(launches[0])
         if len(launches) == 1 or self._context.is_cancellable or self._context.timings is not None:
             return False
-        if (replay := cache.replays.get(id(launches[0]))) is None:
-            if not all(id(launch) in cache.arguments for launch in launches):
-                return False
-            replay = cache.replays[id(launches[0])] = self._batched(launches)
+        if (found := cache.batches.get(key)) is None:
+            arguments = list(map(self._arguments, launches))
+            active, replay = [x[0] > 0 for x in arguments], self._workspace.replays.get(key)
+            if replay is None or replay.active != active:
+                replay = self._workspace.replays[key] = self._batched(list(compress(launches, active)), active)
+            found = replay, list(compress(arguments, active))
+            if all(id(self._executable.prototypes[id(x)]) in cache.arguments for x in launches):
+                cache.batches[key] = found
+        replay, arguments = found
         if not self._buffers.are_in_place(replay.buffers) or (replay.checks_indices and not faults):
             return False
         with self._driver:
             blocks = self._buffers.blocks(replay.buffers, replay.starts_written)
             self._buffers.note_written(replay.written)
             self._may_have_faulted |= replay.checks_indices
-            self._driver.launch_batch(replay.batch, [*blocks, faults] if faults else blocks)
+            self._driver.launch_batch(replay.batch, [*blocks, faults] if faults else blocks, arguments)
         return True
 
-    def _batched(self, launches: Sequence[Launch]) -> Replay:
-        arguments, programs = self._cache.arguments, self._executable.programs
-        launches = [x for x in launches if arguments[id(x)][0] > 0]
+    def _batched(self, launches: Sequence[Launch], active: list[bool]) -> Replay:
+        programs = self._executable.programs
         uses = [use for x in launches for use in zip(x.buffers, self._executable.shaders[x.kernel].writes)]
         first = dict(reversed(uses))
         positions = {buffer: position for position, buffer in enumerate(first)}
         calls = [
-            (programs[x.kernel], [*map(positions.__getitem__, x.buffers), *[-1] * bool(x.faults)], arguments[id(x)])
-            for x in launches
+            (programs[x.kernel], [*map(positions.__getitem__, x.buffers), *[-1] * bool(x.faults)]) for x in launches
         ]
         written = list({buffer for buffer, is_written in uses if is_written})
-        return Replay(Batch(calls), list(first), list(first.values()), written, any(x.faults for x in launches))
+        return Replay(Batch(calls), active, [*first], [*first.values()], written, any(x.faults for x in launches))
 
     def _launch(self, launch: Launch) -> None:
-        arguments = self._cache.arguments.get(id(launch)) or self._arguments(launch)
+        arguments = self._arguments(launch)
         if arguments[0] <= 0:
             return
         driver, is_profiled = self._driver, self._context.timings is not None
@@ -223,6 +242,9 @@ class _Run:
 
     def _arguments(self, launch: Launch) -> list[int]:
         """The number of workgroups, then the first fault site and the sizes."""
+        launch = self._executable.prototypes[id(launch)]
+        if known := self._cache.arguments.get(id(launch)):
+            return known
         arguments = [workgroups := self._value(launch.tasks)]
         if workgroups > 0:
             arguments += [self._executable.first_sites[id(launch)], *map(self._value, launch.sizes)]

@@ -7,7 +7,7 @@ from typing import Protocol
 
 import numpy as np
 
-from chervil.devices.gpu.driver import Block, Driver, OutOfMemory, rounded
+from chervil.devices.gpu.driver import Block, DeviceArray, Driver, OutOfMemory, rounded
 from chervil.errors import DeviceError
 from chervil.ir.dtypes import Array
 
@@ -37,7 +37,7 @@ class Allocator:
     def __init__(self, driver: Driver, budget: int | None) -> None:
         self.driver, self.budget = driver, budget
         self.limit = min(filter(None, (budget, driver.capacity)), default=None)
-        self.lock = threading.Lock()
+        self.lock = threading.RLock()  # it knows its owner, so a run can release it after any interrupt
         self.peak_bytes = self.uploaded_bytes = self._taken = self._clock = 0
         self.holders: weakref.WeakSet[Holder] = weakref.WeakSet()
         self.running: Holder | None = None
@@ -82,6 +82,16 @@ class Allocator:
         self._taken += size
         self.peak_bytes = max(self.peak_bytes, self._taken)
         return block
+
+    def upload(self, array: Array, is_blank: bool) -> DeviceArray:
+        """A tensor that belongs to the caller. Unlike the other methods, this takes the locks itself."""
+        with self.driver:  # after a fork it raises, where the lock may never come free
+            pass
+        with self.lock, self.driver:
+            self.hand_over(block := self.take(array.nbytes, ()))
+            if not is_blank:
+                self.driver.write(block, array.reshape(-1).view(np.uint8))
+        return DeviceArray(block, array.dtype, array.shape)
 
     def hand_over(self, block: Block) -> None:
         self._taken -= self._counted.pop(weakref.ref(block), 0)

@@ -1,6 +1,6 @@
 """What a GPU executable lends to each run in turn: its working memory, and what the last input shapes decided."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -16,9 +16,13 @@ _FAULT_BYTES = 32
 
 @frozen
 class Replay:
-    """Consecutive launches as one batch, whose blocks are those of the buffers and then the fault record."""
+    """Consecutive launches as one batch, whose blocks are those of the buffers and then the fault record.
+
+    It serves all sizes at which the same launches have workgroups.
+    """
 
     batch: Batch
+    active: list[bool]
     buffers: list[int]
     starts_written: list[bool]
     written: list[int]
@@ -33,7 +37,7 @@ class ShapeCache:
         self.shapes: list[tuple[int, ...]] | None = None  # once their checks have passed
         self.values: dict[Dim, int] = {}
         self.arguments: dict[int, list[int]] = {}
-        self.replays: dict[int, Replay] = {}
+        self.batches: dict[int, tuple[Replay, list[list[int]]]] = {}  # with their launches' arguments
 
 
 class Workspace:
@@ -41,9 +45,11 @@ class Workspace:
         self._plan, self._allocator = plan, allocator
         self.buffers, self.cache = DeviceBuffers(plan, allocator), ShapeCache({})
         self.faults: Block | None = None
+        self.replays: dict[int, Replay] = {}
+        self.is_lent = False
         allocator.holders.add(self)
 
-    def reserve(self, buffer_bytes: dict[int, int], input_bytes: Sequence[int]) -> None:
+    def reserve(self, buffer_bytes: dict[int, int], input_bytes: Iterable[int]) -> None:
         """Raises if a run with these sizes cannot fit the budget."""
         for buffer, nbytes in buffer_bytes.items():
             self.buffers.size(buffer, nbytes)
@@ -61,6 +67,10 @@ class Workspace:
             self._allocator.driver.write(block, np.zeros(_FAULT_BYTES, np.uint8))
             self.faults = block
         return self.faults
+
+    def end_run(self) -> None:
+        self.buffers.end_run()
+        self.is_lent = False
 
     def drop_working_memory(self) -> None:
         self.buffers.drop()

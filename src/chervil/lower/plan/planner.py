@@ -129,7 +129,7 @@ class _Region:
                 self._effect(node)
             elif node in work:
                 if isinstance(node.op, ops.Append):
-                    self.places[node.output] = self.places[node.inputs[0]]
+                    self.places[node.output] = self.places[ops.under_views(node.inputs[0])[0]]
                 elif node.output not in self.places:
                     self.places[node.output] = self._take(node.output.type.nbytes)
                 self._launch(work[node].calls, work[node].values)

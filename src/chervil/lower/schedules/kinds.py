@@ -65,8 +65,8 @@ def _unsupported_on_gpu(node: Node, target: GpuTarget) -> str | None:
     # Fusion can cut any other kernel down. This one also binds its result and the fault buffer.
     if isinstance(node.op, ops.Gather | ops.Scatter) and _stored_operands(node) + 2 > target.max_buffers:
         return f"the device binds only {target.max_buffers} buffers"
-    moves = isinstance(node.op, (*ops.MOVES, *ops.GENERATORS, ops.Input)) or node.op == ops.Elementwise("where")
-    if target.has_float64 or moves or node.op.is_effect:
+    moves = isinstance(node.op, (*ops.MOVES, *ops.GENERATORS, ops.Input, ops.Append))
+    if target.has_float64 or moves or node.op == ops.Elementwise("where") or node.op.is_effect:
         return None
     return "the device has no float64" if any(x.dtype == FLOAT64 for x in (*node.inputs, node.output)) else None
 

@@ -110,11 +110,15 @@ class Router:
         if not check.assumed:
             raise InputError(explain_failure(failure, variant.signature, sizes)) from None
         if not variant.signature.cautious:
-            return self._route(replace(variant, signature=replace(variant.signature, cautious=True)), sizes, read)
+            return self.cautious(variant, sizes, read)
         if not variant.is_static:
             return self._route(self._signatures.exact(sizes).with_observed(observed), sizes, read)
         origin = describe_origin(check.origin)
         raise UnsupportedError(f"{origin}: this release supports only the case where {failure}") from None
+
+    def cautious(self, variant: Variant, sizes: Sizes, read: Reader) -> Entry:
+        """The plan that assumes less."""
+        return self._route(replace(variant, signature=replace(variant.signature, cautious=True)), sizes, read)
 
     def warm(self, sizes: Sizes | None) -> None:
         """Build and pin the plan for these sizes, or without any, the plan of each listed bucket."""

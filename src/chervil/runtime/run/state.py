@@ -25,6 +25,7 @@ class Held(NamedTuple):
 
     values: dict[str, Any]  # those that are fed back as they are
     caches: dict[CacheAxes, tuple[KvCaches, int]]  # those that grow in place, with their length
+    retries: int = 0  # how many runs in a row fell back to a cautious plan
 
 
 class CarriedState:
@@ -47,11 +48,11 @@ class CarriedState:
         return self._lock
 
     def names(self) -> list[str]:
-        values, groups = self.held
+        values, groups, _ = self.held
         return [*(name for caches, _ in groups.values() for name in caches.axes), *values]
 
     def copy_of(self, name: str) -> Any:
-        values, groups = self.held
+        values, groups, _ = self.held
         for caches, length in groups.values():
             if name in caches.axes:
                 return caches.read(name, length).copy()
@@ -60,7 +61,10 @@ class CarriedState:
     def truncate(self, length: int) -> None:
         """Keep at most the first `length` positions. Raises UnsupportedError unless runs only append to the state."""
         with self.lock():
-            values, groups = self.held
+            values, groups, _ = self.held
+            if values and not length:
+                self.reset()
+                return
             outputs, cut = {name: output for output, name in self.pairs.items()}, {}
             for name, value in values.items():
                 if (axis := appended_axis(outputs[name], name, self.inputs, self.default)) is None:
@@ -79,7 +83,9 @@ class StateStep:
         self._state, inputs = state, state.inputs
         if not isinstance(feed, Mapping):
             inputs.arrays(feed)  # raises
-        values, groups = state.held
+        values, groups, self._retries = state.held
+        # A padded batch breaks the assumption behind growing in place at every step, and each try copies the caches.
+        self.is_cautious = self._retries >= 2
         given = dict(values) if values or groups else first_values(state.pairs, inputs, state.default, feed)
         shapes: dict[str, tuple[int, ...]] = {}
         self._groups = {}
@@ -107,7 +113,7 @@ class StateStep:
     def arrange(self, entry: Entry) -> list[Data]:
         """The plan's inputs: a cache with enough capacity for each tensor that it grows, then the groups' lengths."""
         arrays, lengths = dict(self._given), []
-        self._grown = {}
+        self._grown: dict[CacheAxes, tuple[KvCaches, int]] = {}
         for growth in entry.growths:
             position, axis = growth.first
             before = self.shapes[position][axis]
@@ -125,8 +131,8 @@ class StateStep:
         return [*map(arrays.__getitem__, self.names), *lengths]
 
     def finish(self, outputs: dict[str, Any]) -> dict[str, Any]:
-        pairs = self._state.pairs
-        self._state.held = Held({pairs[x]: outputs.pop(x) for x in list(outputs) if x in pairs}, self._grown)
+        pairs, retries = self._state.pairs, self._retries + 1 if self.is_cautious else 0
+        self._state.held = Held({pairs[x]: outputs.pop(x) for x in list(outputs) if x in pairs}, self._grown, retries)
         return outputs
 
     def _by_name(self, name: str) -> Data:

@@ -2,12 +2,16 @@
 
 from collections.abc import Iterator
 
-from chervil.ir import dims
+from chervil.ir import dims, ops
+from chervil.ir.graph import Value
+from chervil.ir.kernel import Memory
 from chervil.ir.strides import unflatten
 from chervil.lower.codegen import data_movement
 from chervil.lower.codegen.data_movement import Body
+from chervil.lower.codegen.elements import Elements
 from chervil.lower.schedules.context import Scheduled
 from chervil.lower.schedules.gpu import grid
+from chervil.lower.schedules.gpu.builder import GpuBuilder
 from chervil.lower.schedules.gpu.grid import GpuContext
 
 
@@ -17,6 +21,24 @@ def schedule(context: GpuContext) -> Iterator[Scheduled]:
 
 def concat(context: GpuContext) -> Iterator[Scheduled]:
     return (map_kernel(context, shape, body) for shape, body in data_movement.concat(context.anchor))
+
+
+def append(context: GpuContext) -> Iterator[Scheduled]:
+    return concat(_AppendContext(context.group, context.in_memory, context.target))
+
+
+class _AppendContext(GpuContext):
+    def start(self, lanes: int, workgroup_size: int | None = None) -> tuple[Elements, GpuBuilder]:
+        _, b = super().start(lanes, workgroup_size)
+        return _AppendElements(self.group, self.in_memory, self.target, b), b
+
+
+class _AppendElements(Elements):
+    """New elements may be computed from old ones, and a kernel must not bind a buffer twice if it writes to it."""
+
+    def memory(self, value: Value) -> Memory:
+        root = self.group.root
+        return super().memory(root if value == ops.under_views(root.node.inputs[0])[0] else value)
 
 
 def map_kernel(context: GpuContext, shape: dims.Shape, body: Body) -> Scheduled:
