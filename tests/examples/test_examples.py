@@ -67,7 +67,8 @@ def test_sentence_embeddings(needs):
 
 
 def test_text_generation(needs):
-    needs("HuggingFaceTB/SmolLM2-135M-Instruct", "tokenizers", "safetensors")
+    needs("HuggingFaceTB/SmolLM2-135M-Instruct", "tokenizers", "jinja2")
     # What `transformers` writes too, without sampling.
     expected = "The capital of France is Paris. Paris is the largest city in France and the capital"
-    assert output_of("text_generation", "--tokens", "12") == expected + "\n"
+    answer = "This place is about the city of Paris, France. Paris"
+    assert output_of("text_generation", "--tokens", "12").splitlines() == [expected, answer]

@@ -116,6 +116,13 @@ def test_a_later_call_reuses_the_common_prefix(model, oracle, runs):
         assert runs == [(new, 1)] + [(1, 1)] * 7
 
 
+@pytest.mark.rotate("webgpu", "opencl", "cuda")
+def test_a_prefix_is_reused_on_a_gpu(folder, oracle, gpu):
+    model = chervil.language_model(folder, gpu)
+    for prompt in (IDS[:20], IDS[:9] + IDS[50:53], IDS[:9] + IDS[100:200]):
+        assert_greedy(oracle, prompt, greedy(model, prompt, 4))
+
+
 def test_replies_that_take_turns(model, oracle, runs):
     prompts = [IDS[:9], IDS[:6] + IDS[20:30], IDS[40:44]]
     replies = [model.generate_ids(prompt, stop_ids=()) for prompt in prompts]

@@ -83,6 +83,8 @@ def talk(conversation: Conversation, prompt: str | None) -> None:
                 conversation.answer(text)
             except InputError as error:  # the conversation so far is worth keeping
                 terminal.say(f"error: {error}", "red", stderr=True)
+            except KeyboardInterrupt:  # just before the reply, or just after it
+                print(file=sys.stderr)
         return
     for text in _piped(whole=prompt == "-") if prompt in (None, "-") else [prompt]:
         if not conversation.answer(text):

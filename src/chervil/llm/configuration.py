@@ -22,9 +22,6 @@ def generation_config(files: ModelFiles, source: Source, cache: Cache | None) ->
     def described() -> dict[str, Any]:
         found = describe(files, source)
         if (metadata := found.pop("metadata", None)) is not None:
-            from chervil.llm.gguf_tokenizer import end_of_turn_ids
-
-            found["eos_ids"] = sorted({*found["eos_ids"], *end_of_turn_ids(metadata)})
             found["sampling"] = {name: metadata.get(f"general.sampling.{x}") for name, x in _GGUF_SAMPLING.items()}
         return found
 

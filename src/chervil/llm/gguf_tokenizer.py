@@ -10,17 +10,6 @@ from chervil.frozen import frozen
 
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4
 _SPACE = "▁"
-# A file names one EOS token where its model has several, so llama.cpp knows the others by their text.
-_END_OF_TURN = (
-    "<|eot_id|>",
-    "<|eom_id|>",
-    "<|end_of_text|>",
-    "<|im_end|>",
-    "<|endoftext|>",
-    "<|end|>",
-    "<end_of_turn>",
-    "<eos>",
-)
 
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
@@ -63,11 +52,6 @@ _PRE_TOKENIZERS = {
     }.items()
     for name in names.split()
 }
-
-
-def end_of_turn_ids(metadata: Mapping[str, Any]) -> list[int]:
-    tokens = metadata.get("tokenizer.ggml.tokens")
-    return [number for number, token in enumerate(tokens if isinstance(tokens, list) else ()) if token in _END_OF_TURN]
 
 
 def from_metadata(metadata: Mapping[str, Any], label: str) -> dict[str, Any]:
