@@ -234,7 +234,7 @@ def test_a_writer_waits_while_the_model_is_mapped(tmp_path):
 @on_linux
 @pytest.mark.parametrize("stage", ["reading", "lowering"])
 def test_a_model_that_changes_without_a_lease_is_refused_and_not_cached(tmp_path, monkeypatch, stage):
-    monkeypatch.setattr(mapping, "_lease", lambda file, is_wanted: None)
+    monkeypatch.setattr(mapping, "lease", lambda descriptor, is_wanted: None)
     path = written(deep(2), tmp_path / "model.onnx")
 
     def change(now, done, total):

@@ -15,7 +15,7 @@ import numpy as np
 from blake3 import blake3
 
 from chervil.errors import ModelError
-from chervil.formats import system
+from chervil.formats import stamps, system
 from chervil.frozen import frozen
 from chervil.ir.dtypes import Array
 
@@ -24,6 +24,8 @@ Bytes: TypeAlias = bytes | memoryview
 # Small enough to be hashed while it is still in the core's cache.
 _CHUNK = 1 << 18
 _MAX_IN_MEMORY = 4 << 20
+# A smaller file is hashed as fast as its digest could be looked up.
+_MIN_DEFERRED_BYTES = 4 << 20
 
 
 def digest_of(data: Bytes) -> str:
@@ -84,6 +86,9 @@ class OpenFile:
         self.descriptor, self.path = descriptor, path
         weakref.finalize(self, os.close, descriptor).atexit = False
         self.status, self.opened_ns = os.fstat(descriptor), time.time_ns()
+        self._digest: str | None = None
+        self.has_assumed_digest = False
+        self.has_lasting_digest = False  # it holds for as long as the file's stamp stays what `status` says
 
     @classmethod
     def open(cls, path: Path) -> OpenFile:
@@ -117,6 +122,19 @@ class OpenFile:
             raise ModelError(f"cannot read {str(self.path)!r}: {error.strerror}") from None
         return hasher.hexdigest()
 
+    def whole_digest(self) -> str:
+        if self._digest is None:
+            is_safe = stamps.is_settled(self.status, self.opened_ns) and stamps.stamps_next_write(self.descriptor)
+            self._digest = self.digest(0, self.status.st_size)
+            before, after = map(stamps.change_stamp, (self.status, os.fstat(self.descriptor)))
+            self.has_lasting_digest = is_safe and before == after
+        return self._digest
+
+    def assume_digest(self, digest: str) -> None:
+        """Unless it is known already. Whatever is read of the file is still checked against it."""
+        if self._digest is None:
+            self.has_assumed_digest, self._digest = True, digest
+
     def head(self, size: int) -> bytes:
         return b"".join(self.chunks(0, size))
 
@@ -131,13 +149,14 @@ class Blob:
 
     place: bytes | OpenFile | Path | tuple[Array, ...]
     size: int
-    digest: str
+    known_digest: str | None  # None for a whole open file, which is hashed when its digest is first needed
     offset: int = 0
-    is_checked: bool = False  # whether the digest was computed from this open file
+    is_checked: bool = False  # whether the digest is this open file's own
 
     @classmethod
     def of_file(cls, file: OpenFile) -> Blob:
-        return cls(file, file.status.st_size, file.digest(0, file.status.st_size), is_checked=True)
+        size = file.status.st_size
+        return cls(file, size, file.digest(0, size) if size < _MIN_DEFERRED_BYTES else None, is_checked=True)
 
     @classmethod
     def of_bytes(cls, data: Bytes) -> Blob:
@@ -163,6 +182,13 @@ class Blob:
                 file.flush()
                 return Blob(OpenFile(os.dup(file.fileno()), None), self.size, self.digest, is_checked=True)
         return Blob(b"".join(map(bytes_of, self.place)), self.size, self.digest)
+
+    @property
+    def digest(self) -> str:
+        if self.known_digest is not None:
+            return self.known_digest
+        assert isinstance(self.place, OpenFile)
+        return self.place.whole_digest()
 
     @property
     def path(self) -> Path | None:

@@ -6,10 +6,9 @@ import sys
 from contextlib import suppress
 
 from chervil.formats.files import Blob, OpenFile
+from chervil.formats.stamps import change_stamp, is_settled, lease
 
 _MIN_MAPPED_BYTES = 4 << 20
-# A write this soon after the last may leave the timestamps as they were: one tick, and FAT's two seconds.
-_TICK_NS, _COARSE_NS = 20_000_000, 2_000_000_000
 
 
 class MappedBlobs:
@@ -31,12 +30,13 @@ class MappedBlobs:
             mapping = mmap.mmap(file.descriptor, blob.offset + blob.size, access=mmap.ACCESS_READ)
         except (OSError, ValueError):  # a file system that maps nothing, or a file that has shrunk
             return blob.read()
+        if blob.known_digest is None:
+            file.whole_digest()  # before anything is made of the bytes
         self._mapped.append((blob, file, mapping))
-        _lease(file, is_wanted=True)
-        stamp, opened = _stamp(os.fstat(file.descriptor)), file.status
-        precision = _TICK_NS if opened.st_ctime_ns % 1_000_000 else _COARSE_NS
-        is_settled = file.path is None or file.opened_ns - opened.st_ctime_ns > precision
-        if not (blob.is_checked and is_settled and stamp == _stamp(opened)):
+        lease(file.descriptor, is_wanted=True)
+        stamp, was_hashed = change_stamp(os.fstat(file.descriptor)), blob.is_checked and not file.has_assumed_digest
+        shows_writes = file.path is None or is_settled(file.status, file.opened_ns)
+        if not (was_hashed and shows_writes and stamp == change_stamp(file.status)):
             blob.verify()
         self._stamps[file] = stamp
         return memoryview(mapping)[blob.offset :]
@@ -51,24 +51,10 @@ class MappedBlobs:
     def expect_unchanged(self) -> None:
         """Call before keeping anything that was made of the views."""
         for blob, file, _ in self._mapped:
-            if _stamp(os.fstat(file.descriptor)) != self._stamps.get(file):
+            if change_stamp(os.fstat(file.descriptor)) != self._stamps.get(file):
                 blob.verify()
 
     def close(self) -> None:
         self.drop_pages()
         while self._mapped:
-            _lease(self._mapped.pop()[1], is_wanted=False)
-
-
-def _stamp(status: os.stat_result) -> tuple[int, ...]:
-    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
-
-
-def _lease(file: OpenFile, is_wanted: bool) -> None:
-    if sys.platform == "linux":
-        import fcntl
-        import signal
-
-        with suppress(OSError):  # only the file's owner may, and only while nobody writes to it
-            fcntl.fcntl(file.descriptor, fcntl.F_SETSIG, signal.SIGURG)  # ignored, where SIGIO would end the process
-            fcntl.fcntl(file.descriptor, fcntl.F_SETLEASE, fcntl.F_RDLCK if is_wanted else fcntl.F_UNLCK)
+            lease(self._mapped.pop()[1].descriptor, is_wanted=False)

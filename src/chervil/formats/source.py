@@ -122,7 +122,8 @@ class Source:
             expect_inside(self.label, location)
             path = self.locate(location)
             blob = Blob.of_file(OpenFile.open(path))
-            self.external[location] = blob if len(self.external) < _MAX_OPEN_FILES else replace(blob, place=path)
+            is_kept_open = len(self.external) < _MAX_OPEN_FILES
+            self.external[location] = blob if is_kept_open else Blob(path, blob.size, blob.digest)
         return self.external[location]
 
 

@@ -19,6 +19,7 @@ from chervil.ir.dtypes import OBJECT
 from chervil.ir.graph import RANK_SUFFIX, Graph, TensorType, TypeMismatch
 from chervil.ir.plan import describe_cpu_fallbacks
 from chervil.runtime.cache.blobs import BlobPool
+from chervil.runtime.cache.digests import remember_digests
 from chervil.runtime.cache.disk import Cache, Damaged
 from chervil.runtime.cache.serialize import Blobs, Record, decode, encode, plan_from_record
 from chervil.runtime.compile.compiler import Compiler
@@ -83,6 +84,7 @@ class PlanStore:
         self._locks: dict[int, threading.RLock] = {}
         # Which weight files a model has is known only from its main file, so that alone names the first record.
         source = compiler.source
+        remember_digests([source.main], cache)
         self._scope = f"{source.kind} {source.main.digest}"
         declared = self._find("declared", lambda _: self._declare())
         declared.is_pinned = True
@@ -91,6 +93,7 @@ class PlanStore:
         except ModelError:
             compiler.model()  # the reader says what is missing, or finds that the weights now lie in other files
         source.seal()
+        remember_digests(source.external.values(), cache)
         # The other options act through the signature.
         target, precision = compiler.device.target, compiler.precision.key
         self._scope = f"{source.digest} {target} {precision} {options.strict} {options.tune} {compiler.skipped_rules}"
