@@ -1,7 +1,7 @@
 """Tiny graphs that reach every GPU schedule and every kind of access, for the tools that check generated code."""
 
 import numpy as np
-from kernel_harness import graph_of, inputs_for, weights
+from kernel_harness import graph_of, inputs_for, noise, weights
 
 from chervil.ir import build, composites, ops
 from chervil.ir.dims import Symbol
@@ -11,6 +11,22 @@ M, N = Symbol("m"), Symbol("n")
 
 def conv(x, w, stride=1, groups=1):
     return build.apply(ops.Conv(ops.Window((stride,) * 2, (1, 1), ((1, 1), (2, 0))), groups, True), x, w)
+
+
+def quantized_table(n, k, bits, block, zero=0, dtype=np.float16, has_offsets=False):
+    op = composites.Dequantize(bits, block, zero)
+    codes = np.random.default_rng(n).integers(0, 2**bits, (n, k // op.codes_per_byte, op.codes_per_byte))
+    packed = (codes << np.arange(0, 8, 8 // op.codes_per_byte)).sum(-1).astype(np.uint8)
+    factors = [noise((n, k // block), dtype, seed) for seed in range(1 + has_offsets)]
+    return build.apply(op, *map(build.constant, (packed, *factors)))
+
+
+def quantized(x, y):
+    """Whole words and a ragged one, and a lookup in the same table."""
+    tables = quantized_table(20, 96, 4, 32, 8), quantized_table(7, 12, 2, 6, 0, np.float32, True)
+    ids = build.cast(build.mul(build.elementwise("tanh", y), 19.9), np.int64)
+    products = (build.matmul(a, build.transpose(table, (1, 0))) for a, table in zip((x, y), tables))
+    return *products, build.gather(tables[0], [build.slice_axis(ids, 1, 0, 1)])
 
 
 def matmuls(x, y):
@@ -33,6 +49,13 @@ def rows(x):
 
 def attention(q, k, bias):
     return build.apply(composites.Attention(0.5), q, k, k, bias)
+
+
+def decoder_attention(q, cache):
+    """Lengths from data, on both sides of their range."""
+    k = build.cast(build.slice_axis(build.cast(cache, np.float16), 2, 0, N * 9 // 10), np.float32)
+    lengths = build.cast(build.mul(build.slice_axis(build.reshape(q, (2, 1, 1, 32 * M)), 3, 0, 1), 50), np.int64)
+    return build.apply(composites.Attention(0.5, groups=2, causal=True, window=40, has_lengths=True), q, k, k, lengths)
 
 
 def moves(x):
@@ -62,10 +85,12 @@ def types(x):
 
 SAMPLES = {
     "matmuls": (graph_of(matmuls, (M, 20), (N, M)), [{M: 9, N: 5}]),
+    "quantized": (graph_of(quantized, (M, 96), (M, 12)), [{M: 1}, {M: 9}]),
     "convolutions": (graph_of(convolutions, (1, M, N, 8)), [{M: 3, N: 5}]),
     "rows": (graph_of(rows, (M, N)), [{M: 3, N: 37}]),
     "whole rows": (graph_of(rows, (3, 72)), [{}]),
     "attention": (graph_of(attention, (2, M, 8), (2, N, 8), (1, 1, N)), [{M: 1, N: 70}, {M: 5, N: 7}]),
+    "decoder attention": (graph_of(decoder_attention, (2, 4, M, 8), (2, 2, N, 8)), [{M: 1, N: 73}, {M: 5, N: 10}]),
     "moves": (graph_of(moves, (M, N)), [{M: 3, N: 11}]),
     "types": (graph_of(types, (M, 4)), [{M: 3}]),
     "odd types": (graph_of(types, (N,)), [{N: 11}]),

@@ -89,7 +89,7 @@ def test_quantised_weights_stay_quantised(on, dtype, block, bytes_each):
     compiled = check(lambda x: build.matmul(x, w), (M, 96), on=on, sizes=[{M: 1}, {M: 7}, {M: 23}, {M: 200}])
     assert set(compiled.labels) == {"matmul_dequantizing"}
     (stored,) = (x for x in compiled.lowered.plan.constants if x.dtype == np.uint8)
-    assert stored.nbytes == 64 * 96 * (1 if on in gpus.MACHINES else bytes_each)
+    assert stored.nbytes == 64 * 96 * bytes_each
 
 
 def test_a_convolution_reads_quantised_weights():

@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import reduce
+from itertools import zip_longest
 
 import numpy as np
 
@@ -25,16 +27,24 @@ from chervil.lower.size_estimates import estimate
 _MAX_HEAD_SIZE = 256  # more would not stay in registers
 _MAX_QUERY_IN_REGISTERS = 64  # a longer query is loaded again for each step
 _KEYS_PER_STEP = 4  # they share one rescaling of the accumulators
+_MAX_UNROLLED_HEAD_SIZE = 128  # a shader for longer keys in 16 bits would take half a minute to build
 _MAX_THREADS = 64
+_MAX_WINDOW = 2**31 - 1  # no index is larger
 _MIN_UNFUSED_LENGTH = 32  # queries and keys
 _MAX_UNFUSED_BYTES = 1 << 26  # of scores
 
 
-def is_fused(q: Value, k: Value, v: Value, target: GpuTarget) -> bool:
-    if target.tuning.unfuses_attention and _suits_matmuls(q, k, target):
+def is_fused(op: composites.Attention, q: Value, k: Value, v: Value, target: GpuTarget) -> bool:
+    if target.tuning.unfuses_attention and not _may_decode(op, q, k) and _suits_matmuls(q, k, target):
         return False
     too_long = target.max_trip_count and dims.at_most(target.max_trip_count, k.shape[-2])
     return all(isinstance(n, int) and 0 < n <= _MAX_HEAD_SIZE for n in (q.shape[-1], v.shape[-1])) and not too_long
+
+
+def _may_decode(op: composites.Attention, q: Value, k: Value) -> bool:
+    """Matmuls would repack a KV cache at each step, and read its unused part."""
+    queries = q.shape[-2]
+    return op.has_lengths or (op.limits_keys and queries != k.shape[-2] and not dims.at_most(2, queries))
 
 
 def _suits_matmuls(q: Value, k: Value, target: GpuTarget) -> bool:
@@ -60,14 +70,22 @@ def schedule(context: GpuContext) -> Iterator[Scheduled]:
 
 
 def _query_per_thread(e: Elements, b: GpuBuilder, node: Node) -> Dim:
-    """The threads of a workgroup read the same keys and values at the same time. Returns the number of workgroups."""
-    *heads, queries, _ = node.inputs[0].shape
-    blocks = (*heads, dims.ceildiv(queries, b.workgroup_size))
+    """The threads of a workgroup read the same keys and values at the same time. Returns the number of workgroups.
+
+    They take neighbouring queries, each for all the heads of a group.
+    """
+    assert isinstance(node.op, composites.Attention)
+    (*heads, queries, _), groups, size = node.inputs[0].shape, node.op.groups, b.workgroup_size
+    blocks = (*heads[:-1], *(x // groups for x in heads[-1:]), dims.ceildiv(queries * groups, size))
     *head, block = b.task(*blocks)
-    query = b.alias(position := block * b.workgroup_size + b.thread, queries)
-    with b.when(b.holds((position + 1, queries))):
-        softmax = _OnlineSoftmax(e, b, node, head, query)
-        softmax.key_loop(_KEYS_PER_STEP)
+    row = b.alias(position := block * size + b.thread, queries * groups)
+    query, member = b.unflatten(row, (queries, groups))
+    with b.when(b.holds((position + 1, queries * groups))):
+        softmax = _OnlineSoftmax(e, b, node, [*head[:-1], *(x * groups + member for x in head[-1:])], query)
+        if node.op.limits_keys:
+            softmax.masked_key_loop(block * size // groups, (block * size + size - 1) // groups)
+        else:
+            softmax.key_loop()
         for n, accumulator in enumerate(softmax.accumulators):
             softmax.epilogue(n * b.lanes + b.along, accumulator.get(), softmax.total.get())
     return dims.product(blocks)
@@ -77,7 +95,7 @@ def _split_keys(e: Elements, b: GpuBuilder, node: Node) -> Dim:
     """For one query, as in decoding: a workgroup's threads take the keys in turn, and merge through shared memory."""
     heads, splits, width = node.inputs[0].shape[:-2], b.workgroup_size, estimate(node.output.shape[-1])
     softmax = _OnlineSoftmax(e, b, node, b.task(*heads), 0)
-    softmax.key_loop(1, b.thread, splits)
+    softmax.split_key_loop(b.thread, splits)
     row, partial_sums = RowThreads(b, splits, heads), b.shared(softmax.dtype, splits * width)
     rescale = functions.exp_nonpositive(softmax.maximum.get() - row.all_reduce("max", softmax.maximum.get()))
     for n, accumulator in enumerate(softmax.accumulators):
@@ -97,33 +115,55 @@ class _OnlineSoftmax:
 
     def __init__(self, e: Elements, b: GpuBuilder, node: Node, head: Index, query: Dim) -> None:
         assert isinstance(node.op, composites.Attention)
-        self.op, (self._q, self._k, self._v, *self._bias) = node.op, node.inputs
+        self.op = op = replace(node.op, window=min(node.op.window, _MAX_WINDOW))
+        self._q, self._k, self._v, self._bias, lengths = op.operands(node.inputs)
         self._e, self._b, self._head, self._query = e, b, head, query
+        self._kv_head = [*head[:-1], *(x // op.groups for x in head[-1:])]
+        length = e.lined_up(lengths, [*head, 0, 0]) if lengths else None
+        self._range = attention_common.KeyRange(b, op, self._q.shape[-2], self._k.shape[-2], length)
+        self._start, self._stop = self._range.keys(query, query)
         self.dtype = dtype = dtypes.compute_type(self._q.dtype)
         self._q_vectors = self._load_query() if estimate(self._q.shape[-1]) <= _MAX_QUERY_IN_REGISTERS else []
         self.maximum, self.total = b.variable(b.constant(np.finfo(dtype).min, dtype)), b.variable(b.constant(0, dtype))
         zero = b.constant(0, dtype, b.lanes)
         self.accumulators = [b.variable(zero) for _ in range(0, estimate(self._v.shape[-1]), b.lanes)]
 
-    def key_loop(self, unroll: int, split: Dim = 0, splits: int = 1) -> None:
-        """Takes in the keys that fall to `split`: `unroll` at a time, and then the remainder singly."""
+    def key_loop(self) -> None:
+        """Takes in all keys: several at a time, and then the remainder singly."""
+        b, keys, unroll = self._b, self._k.shape[-2], _KEYS_PER_STEP
+        with b.loop(0, keys // unroll) as step:
+            self._update([b.alias(step * unroll + n, keys) for n in range(unroll)])
+        if (remainder := keys % unroll) != 0:
+            with b.loop(0, remainder) as step:
+                self._update([b.alias(keys - remainder + step, keys)])
+
+    def split_key_loop(self, split: Dim, splits: int) -> None:
+        """Takes in the visible keys that fall to `split`."""
         b, keys = self._b, self._k.shape[-2]
-        with b.loop(0, keys // (unroll * splits)) as step:
-            self._update([b.alias((step * splits + split) * unroll + n, keys) for n in range(unroll)])
-        if (remainder := keys % (unroll * splits)) != 0:
-            with b.loop(0, remainder if splits == 1 else 1) as step:
-                key = keys - remainder + step + split
-                with b.when(b.holds((key + 1, keys))):
-                    self._update([b.alias(key, keys)])
+        with b.loop(0, dims.ceildiv(self._stop - self._start, splits), dims.ceildiv(keys, splits)) as step:
+            key = self._start + step * splits + split
+            with b.when(None if (self._stop - self._start) % splits == 0 else b.holds((key + 1, self._stop))):
+                self._update([b.alias(key, keys)])
+
+    def masked_key_loop(self, first_query: Dim, last_query: Dim) -> None:
+        """Takes in the keys that any of these queries sees, so that their threads stay in step, and masks the rest."""
+        b, (keys, head_size) = self._b, self._k.shape[-2:]
+        unroll = _KEYS_PER_STEP if estimate(head_size) <= _MAX_UNROLLED_HEAD_SIZE else 1
+        start, stop = self._range.keys(first_query, last_query)
+        with b.loop(0, dims.ceildiv(stop - start, unroll), dims.ceildiv(keys, unroll)) as step:
+            wanted = [start + step * unroll + n for n in range(unroll)]
+            masks = [b.holds((self._start, key), (key + 1, self._stop)) for key in wanted]
+            self._update([b.bind(b.index(key).at_most(b.index(stop - 1)), keys) for key in wanted], masks)
 
     def epilogue(self, column: Dim, weighted: Reg, total: Reg) -> None:
-        if not self.op.nan_to_zero:  # the total is 0 when every key is masked, where softmax gives NaN
-            total = (total.equals(0.0) & (self._b.index(self._k.shape[-2]) > 0)).select(math.nan, total)
+        if not self.op.nan_to_zero:  # the total is 0 when the bias masks every key, where softmax gives NaN
+            total = (total.equals(0.0) & (self._b.index(self._stop - self._start) > 0)).select(math.nan, total)
         self._e.finish([*self._head, self._query, column], weighted * attention_common.normalizer(self.op, total))
 
-    def _update(self, keys: Sequence[Dim]) -> None:
+    def _update(self, keys: Sequence[Dim], masks: Sequence[Reg | None] = ()) -> None:
         q_vectors = self._q_vectors or self._load_query()
         scores, old = [self._score(q_vectors, key) for key in keys], self.maximum.get()
+        scores = [x if mask is None else mask.select(x, -math.inf) for x, mask in zip_longest(scores, masks)]
         self.maximum.set(new := reduce(lambda high, x: x.apply(Opcode.MAX, high), scores, old))
         rescale, *exponentials = (functions.exp_nonpositive(x - new) for x in (old, *scores))
         self.total.set(sum(exponentials, self.total.get() * rescale))
@@ -131,19 +171,19 @@ class _OnlineSoftmax:
         for n, accumulator in enumerate(self.accumulators):
             result = accumulator.get() * rescale
             for key, exponential in zip(keys, exponentials):
-                result = exponential.fma(self._load(self._v, key, n), result)
+                result = exponential.fma(self._load(self._v, [*self._kv_head, key], n), result)
             accumulator.set(result)
 
     def _score(self, q_vectors: Sequence[Reg], key: Dim) -> Reg:
         dot = self._b.constant(0, self.dtype, self._b.lanes)
         for n, vector in enumerate(q_vectors):
-            dot = vector.fma(self._load(self._k, key, n), dot)
+            dot = vector.fma(self._load(self._k, [*self._kv_head, key], n), dot)
         dot, index = functions.across_lanes("add", dot), [*self._head, self._query, key]
-        return attention_common.biased(self.op, dot, self._e.lined_up(self._bias[0], index)) if self._bias else dot
+        return attention_common.biased(self.op, dot, self._e.lined_up(self._bias, index)) if self._bias else dot
 
     def _load_query(self) -> list[Reg]:
         count = estimate(self._q.shape[-1]) // self._b.lanes
-        return [self._load(self._q, self._query, n) * self.op.scale for n in range(count)]
+        return [self._load(self._q, [*self._head, self._query], n) * self.op.scale for n in range(count)]
 
-    def _load(self, x: Value, row: Dim, vector: int) -> Reg:
-        return self._e.at(x, [*self._head, row, vector * self._b.lanes + self._b.along])
+    def _load(self, x: Value, row: Index, vector: int) -> Reg:
+        return self._e.at(x, [*row, vector * self._b.lanes + self._b.along])

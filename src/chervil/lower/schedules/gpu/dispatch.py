@@ -9,7 +9,7 @@ from chervil.lower.fusion import Group
 from chervil.lower.schedules.context import Scheduled
 from chervil.lower.schedules.gpu import attention, depthwise, elementwise, matmul, reductions, scatter, texels
 from chervil.lower.schedules.gpu.grid import GpuContext
-from chervil.lower.schedules.gpu.select_matmul import GpuMatMul, from_conv, from_matmul
+from chervil.lower.schedules.gpu.select_matmul import GpuMatMul, from_conv, from_gather, from_matmul
 from chervil.lower.schedules.gpu.splitting import split_weights
 from chervil.lower.select import im2col, views
 from chervil.lower.select.selector import Selector
@@ -24,6 +24,7 @@ _SCHEDULES: dict[type[Op], Callable[[GpuContext], Iterator[Scheduled]]] = {
     reductions.PartialReduce: reductions.reduce,
     ops.Cumulative: reductions.cumulative,
     ops.Concat: elementwise.concat,
+    ops.Append: elementwise.append,
     ops.Scatter: scatter.schedule,
     scatter.LastUpdate: scatter.last_update,
 }
@@ -42,10 +43,8 @@ def _expand(node: Node, inputs: Sequence[Value], target: GpuTarget) -> Value | N
     match node.op:
         case composites.AlongAxis(axis) as composite if not reductions.fits_one_kernel(inputs[0].shape[axis], target):
             return composite.decompose(*inputs)
-        case composites.Attention() as composite if composite.groups > 1 or composite.limits_keys:
-            return composite.decompose(*inputs)
-        case composites.Attention() as composite if not attention.is_fused(inputs[0], inputs[1], inputs[2], target):
-            return composite.decompose(*inputs)
+        case composites.Attention() as op if not attention.is_fused(op, inputs[0], inputs[1], inputs[2], target):
+            return op.decompose(*inputs)
     return split_weights(node.op, inputs, target.max_weight_bytes)
 
 
@@ -57,6 +56,8 @@ def _select(node: Node, inputs: Sequence[Value], target: GpuTarget) -> Value | N
             return im2col.depthwise(conv, *inputs)
         case ops.Conv() as conv:
             return from_conv(conv, inputs[0], inputs[1], target)
+        case ops.Gather(0) if len(inputs) == 2:
+            return from_gather(inputs[0], inputs[1], target)
         case ops.Reduce() as reduce:
             return reductions.from_reduce(reduce, inputs[0])
         case ops.Scatter(None) if inputs[0].dtype != dtypes.OBJECT:

@@ -3,63 +3,42 @@
 Small matmuls use split-K within a workgroup, to keep the GPU occupied.
 """
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from chervil.frozen import frozen
-from chervil.ir import dims, dtypes
-from chervil.ir.dims import Dim, Shape
-from chervil.ir.dtypes import INT32, DType
+from chervil.ir import dims
+from chervil.ir.dims import Dim
+from chervil.ir.dtypes import DType
 from chervil.ir.graph import Node
-from chervil.ir.strides import flatten, unflatten
+from chervil.ir.strides import flatten
 from chervil.ir.target.gpu import GpuTarget, Tuning
-from chervil.lower.codegen.builder import Reg, Var, both
-from chervil.lower.codegen.elements import Elements, Index
+from chervil.lower.codegen.builder import Reg, both
+from chervil.lower.codegen.elements import Index
 from chervil.lower.schedules.context import Scheduled
-from chervil.lower.schedules.gpu import grid
+from chervil.lower.schedules.gpu import grid, matvec
 from chervil.lower.schedules.gpu.builder import GpuBuilder
+from chervil.lower.schedules.gpu.gemm import K_UNROLL, Gemm, OutputBlock
 from chervil.lower.schedules.gpu.grid import GpuContext, Rounds
-from chervil.lower.schedules.gpu.select_matmul import GpuMatMul
 from chervil.lower.select import views
 from chervil.lower.size_estimates import estimate
 
-_K_UNROLL = 4
+_MIN_INNER_STEPS = 8  # of a nested loop; more entries into it would exceed the margin that `Rounds` leaves
 _SPLIT_K_THREADS = 256
 _MIN_SPLITS = 4
 
 
-class Gemm:
-    """The operands and sizes of a `GpuMatMul`. M and K may each span several axes, as in an implicit GEMM."""
-
-    def __init__(self, node: Node) -> None:
-        assert isinstance(node.op, GpuMatMul)
-        self.op, (self.a, self.packed_b, *self.scale_and_offset) = node.op, node.inputs
-        rank, shape = self.packed_b.rank - 3, node.output.shape
-        self.batch, self.m_shape, self.k_shape = shape[:rank], shape[rank:-1], self.a.shape[-self.op.k_rank :]
-        self.m, self.k = dims.product(self.m_shape), dims.product(self.k_shape)
-        self.dtype, self.flops = dtypes.compute_type(self.a.dtype), 2 * node.output.type.size * self.k
-        inner = self.k_shape[-1]
-        is_short = isinstance(inner, int) and 0 < inner < 2 * _K_UNROLL
-        self.k_unroll = estimate(inner) if is_short else _K_UNROLL if inner % _K_UNROLL == 0 else 1
-        self.k_steps = (*self.k_shape[:-1], inner // self.k_unroll)  # of a main loop without shared tiles
-        self.block_count = dims.product(self.blocks(node.op.tiling.block_m))
-
-    def blocks(self, block_m: int) -> Shape:
-        """How many there are along the batch axes, M and N."""
-        return *self.batch, dims.ceildiv(self.m, block_m), self.packed_b.shape[-3]
-
-    def a_lanes(self, lanes: int) -> int:
-        """The width of a load of A along K: `lanes` where such vectors are whole and contiguous, else 1."""
-        return lanes if self.k_shape[-1] % lanes == 0 and views.strides_of(self.a)[-1] == 1 else 1
-
-    def dequantize(self, value: Reg, factors: Sequence[Reg]) -> Reg:
-        """Elements of B with their scale and offset applied, if they have them."""
-        return value.cast(INT32).cast(self.dtype).fma(*factors) if factors else value
-
-
 def schedule(context: GpuContext) -> Iterator[Scheduled]:
-    """Where the sizes at run time decide which kernel is better, both are launched, and one has no workgroups."""
+    """Where the sizes at run time decide which kernel is best, all are launched, and only one has workgroups."""
     gemm = Gemm(context.anchor)
+    is_matvec = matvec.applies(gemm, context.target)
+    if is_matvec != 0:
+        yield grid.only_if(is_matvec, matvec.kernel(context, gemm))
+    if is_matvec != 1:
+        yield from (grid.only_if(1 - is_matvec, launch) for launch in _tiled_kernels(context, gemm))
+
+
+def _tiled_kernels(context: GpuContext, gemm: Gemm) -> Iterator[Scheduled]:
     t, blocks = gemm.op.tiling, gemm.block_count
     min_blocks = dims.evaluate(blocks, {x: max(x.low or 1, 1) for x in dims.symbols_of(blocks)})
     split = _split_k_tiling(gemm, context.target) if min_blocks < t.min_workgroups else None
@@ -73,43 +52,7 @@ def schedule(context: GpuContext) -> Iterator[Scheduled]:
 def is_shareable(node: Node) -> bool:
     """Not with a tuning that has split-K, whose tiles follow the sizes; nor where K decides how far to unroll."""
     gemm = Gemm(node)
-    return not (gemm.op.tiling.min_workgroups or gemm.scale_and_offset) and gemm.k_shape[-1] % _K_UNROLL == 0
-
-
-@frozen
-class _OutputBlock:
-    """A workgroup's block of the result, as one thread sees it: the loads from global memory, and the epilogue."""
-
-    e: Elements
-    b: GpuBuilder
-    gemm: Gemm
-    panel: Index  # the batch index, and the block's number along N
-    first_m: Dim
-    rows: Sequence[Dim]  # of the thread's register tile, from the block's corner
-    columns: Sequence[Dim]  # where each of its vectors starts
-
-    def has_row(self, row: Dim) -> Reg | None:
-        return self.b.holds((self.first_m + row + 1, self.gemm.m))
-
-    def m_index(self, row: Dim) -> Index:
-        """Clamped to M, so that a load needs no test."""
-        return unflatten(grid.clamped(self.b, self.first_m + row, self.gemm.m), self.gemm.m_shape)
-
-    def load_a(self, m_index: Index, k_index: Index) -> Reg:
-        return self.e.lined_up(self.gemm.a, [*self.panel[:-1], *m_index, *k_index])
-
-    def load_b(self, k: Dim, column: Dim) -> Reg:
-        e, gemm, vector = self.e, self.gemm, column + self.b.along
-        factors = [e.lined_up(x, [*self.panel, k // gemm.op.group_size, vector]) for x in gemm.scale_and_offset]
-        return gemm.dequantize(e.lined_up(gemm.packed_b, [*self.panel, k, vector]), factors).cast(gemm.dtype)
-
-    def epilogue(self, row: Dim, accumulators: Sequence[Var]) -> None:
-        """Applies the fused operators to a thread's vectors of one row, and stores them."""
-        b, op = self.b, self.gemm.op
-        m_index = b.unflatten(b.alias(self.first_m + row, self.gemm.m), self.gemm.m_shape)
-        for column, total in zip(self.columns, accumulators):
-            for n, mask in grid.vector_at(b, self.panel[-1] * op.tiling.block_n + column, op.n):
-                self.e.finish([*self.panel[:-1], *m_index, n], total.get(), mask)
+    return not (gemm.op.tiling.min_workgroups or gemm.op.codes) and gemm.k_shape[-1] % K_UNROLL == 0
 
 
 class _ThreadTile:
@@ -136,7 +79,7 @@ def _block_kernel(context: GpuContext, gemm: Gemm) -> Scheduled:
     thread_m, thread_n = b.unflatten(b.thread, (t.threads_m, t.threads_n))
     rows = [thread_m * t.tile_m + i for i in range(t.tile_m)]
     columns = [(j * t.threads_n + thread_n) * t.lanes for j in range(t.tile_n)]  # interleaved, so accesses coalesce
-    block = _OutputBlock(e, b, gemm, [*batch, n_block], m_block * t.block_m, rows, columns)
+    block = OutputBlock(e, b, gemm, [*batch, n_block], m_block * t.block_m, rows, columns)
     main_loop = _shared_main_loop if t.block_k else _direct_main_loop
     rounds = main_loop(context, block, tile, block.has_row(rows[0]))
     for row, totals in zip(rows, tile.accumulators):
@@ -145,12 +88,18 @@ def _block_kernel(context: GpuContext, gemm: Gemm) -> Scheduled:
     return Scheduled(e, gemm.block_count, gemm.flops // rounds.count, rounds.count)
 
 
-def _direct_main_loop(context: GpuContext, block: _OutputBlock, tile: _ThreadTile, is_active: Reg | None) -> Rounds:
+def _direct_main_loop(context: GpuContext, block: OutputBlock, tile: _ThreadTile, is_active: Reg | None) -> Rounds:
     """Each thread loads its own operands from global memory."""
     b, steps = block.b, block.gemm.k_steps
     rounds, m_indices = Rounds(context, block.e, b, dims.product(steps)), [block.m_index(row) for row in block.rows]
+    per_group, rest = divmod(block.gemm.group_size, block.gemm.k_unroll)
     with b.when(is_active):
-        if rounds.count == 1 and dims.at_most(8, steps[-1]):
+        if rounds.count == 1 and per_group >= _MIN_INNER_STEPS and not rest:
+            with b.loop(0, dims.product(steps) // per_group) as group:
+                factors = block.load_factors(group * block.gemm.group_size)
+                with b.loop(0, per_group) as step:
+                    _direct_step(block, tile, m_indices, b.unflatten(group * per_group + step, steps), factors)
+        elif rounds.count == 1 and dims.at_most(_MIN_INNER_STEPS, steps[-1]):
             with b.loop(0, dims.product(steps[:-1])) as tap, b.loop(0, steps[-1]) as step:
                 _direct_step(block, tile, m_indices, [*b.unflatten(tap, steps[:-1]), step])
         else:
@@ -159,19 +108,25 @@ def _direct_main_loop(context: GpuContext, block: _OutputBlock, tile: _ThreadTil
     return rounds
 
 
-def _direct_step(block: _OutputBlock, tile: _ThreadTile, m_indices: Sequence[Index], step: Index) -> None:
+def _direct_step(
+    block: OutputBlock,
+    tile: _ThreadTile,
+    m_indices: Sequence[Index],
+    step: Index,
+    factors: Sequence[Sequence[Reg]] = (),
+) -> None:
     """One of the `k_steps`, unrolled."""
     b, gemm = block.b, block.gemm
     taps, first = step[:-1], step[-1] * gemm.k_unroll
     is_vector = gemm.k_unroll == b.lanes and views.strides_of(gemm.a)[-1] == 1
     a_vectors = [block.load_a(m, [*taps, first + b.along]) for m in m_indices] if is_vector else []
-    for i in range(gemm.k_unroll):
+    for i, b_vectors in enumerate(block.load_b(flatten([*taps, first], gemm.k_shape), gemm.k_unroll, factors)):
         k_index = [*taps, first + i]
         a_scalars = (x.extract(i) for x in a_vectors) if is_vector else (block.load_a(m, k_index) for m in m_indices)
-        tile.microkernel(a_scalars, [block.load_b(flatten(k_index, gemm.k_shape), column) for column in block.columns])
+        tile.microkernel(a_scalars, b_vectors)
 
 
-def _shared_main_loop(context: GpuContext, block: _OutputBlock, tile: _ThreadTile, is_active: Reg | None) -> Rounds:
+def _shared_main_loop(context: GpuContext, block: OutputBlock, tile: _ThreadTile, is_active: Reg | None) -> Rounds:
     """The workgroup copies block_k of each operand to shared memory, from which each element is read many times."""
     b, t, shared = block.b, block.gemm.op.tiling, _SharedTiles(block)
     rounds = Rounds(context, block.e, b, dims.ceildiv(block.gemm.k, t.block_k), t.block_k // t.lanes + 1)
@@ -188,7 +143,7 @@ def _shared_main_loop(context: GpuContext, block: _OutputBlock, tile: _ThreadTil
 class _SharedTiles:
     """block_m x block_k of A and block_k x block_n of B, row-major in shared memory, with zeros past the end of K."""
 
-    def __init__(self, block: _OutputBlock) -> None:
+    def __init__(self, block: OutputBlock) -> None:
         b, gemm, t = block.b, block.gemm, block.gemm.op.tiling
         self._block, self._b, self._gemm, self._t = block, b, gemm, t
         self._a_stride = t.block_k + t.lanes  # padded against bank conflicts
@@ -208,12 +163,18 @@ class _SharedTiles:
             b.store(self._a_tile, row * self._a_stride + vector * lanes + along, value.get())
 
     def fill_b(self, k_block: Dim) -> None:
-        b, gemm, t = self._b, self._gemm, self._t
-        for k, vector in self._own_elements(t.block_k, t.block_n // t.lanes):
-            value = b.variable(b.constant(0, gemm.dtype), t.lanes)
-            with b.when(self._has_k(k_block * t.block_k + k)):
-                value.set(self._block.load_b(b.alias(k_block * t.block_k + k, gemm.k), vector * t.lanes))
-            b.store(self._b_tile, k * t.block_n + vector * t.lanes + b.along, value.get())
+        """Of quantised weights a thread takes several steps of K from one load, as long as no thread is left idle."""
+        b, gemm, t, block = self._b, self._gemm, self._t, self._block
+        run = math.gcd(gemm.max_run, t.block_k, max(t.block_k * t.block_n // t.lanes // b.workgroup_size, 1))
+        for row, vector in self._own_elements(t.block_k // run, t.block_n // t.lanes):
+            number, column = k_block * (t.block_k // run) + row, vector * t.lanes + b.along
+            values = [b.variable(b.constant(0, gemm.dtype), t.lanes) for _ in range(run)]
+            with b.when(self._has_k(number * run)):
+                first = b.alias(number, gemm.k // run) * run
+                for value, loaded in zip(values, gemm.load_b(block.e, block.panel, first, run, column)):
+                    value.set(loaded)
+            for i, value in enumerate(values):
+                b.store(self._b_tile, (row * run + i) * t.block_n + column, value.get())
 
     def multiply(self, tile: _ThreadTile) -> None:
         b, t = self._b, self._t
@@ -258,7 +219,7 @@ def _split_k_kernel(context: GpuContext, gemm: Gemm, t: Tuning) -> Scheduled:
     *batch, m_block, n_block, part = b.task(*blocks)
     split, thread_n = b.unflatten(b.thread, (splits, t.threads_n))
     columns = [(part * t.threads_n + thread_n) * t.lanes]
-    block = _OutputBlock(e, b, gemm, [*batch, n_block], m_block * t.tile_m, range(t.tile_m), columns)
+    block = OutputBlock(e, b, gemm, [*batch, n_block], m_block * t.tile_m, range(t.tile_m), columns)
     m_indices = [block.m_index(row) for row in block.rows]
     with b.loop(0, dims.ceildiv(steps, splits)) as turn:
         step = turn * splits + split
@@ -268,7 +229,7 @@ def _split_k_kernel(context: GpuContext, gemm: Gemm, t: Tuning) -> Scheduled:
     return Scheduled(e, dims.product(blocks), gemm.flops)
 
 
-def _reduce_splits(block: _OutputBlock, tile: _ThreadTile, t: Tuning, split: Dim, thread_n: Dim) -> None:
+def _reduce_splits(block: OutputBlock, tile: _ThreadTile, t: Tuning, split: Dim, thread_n: Dim) -> None:
     """Adds the partial sums in a fixed order, through shared memory. The splits take the rows in turn."""
     b, dtype, splits = block.b, block.gemm.dtype, t.threads_m
     partial_sums = b.shared(dtype, t.tile_m * b.workgroup_size * t.lanes)

@@ -7,11 +7,12 @@ from dataclasses import replace
 
 from chervil.frozen import frozen
 from chervil.ir import build, dims, dtypes, ops
+from chervil.ir.composites import Dequantize
 from chervil.ir.dims import Dim
 from chervil.ir.dtypes import DType
 from chervil.ir.graph import TensorType, Value
 from chervil.ir.target.gpu import GpuTarget, Tuning
-from chervil.lower.schedules.gpu import grid
+from chervil.lower.schedules.gpu import grid, quantized
 from chervil.lower.select import im2col, views, weights
 
 
@@ -19,7 +20,7 @@ from chervil.lower.select import im2col, views, weights
 class GpuMatMul(views.ReadsPadding):
     """A [*batch, *M, *K] times the packed B [*batch, panels, K, block_n] is [*batch, *M, N].
 
-    A quantised B comes with scales and offsets, which have a row for each `group_size` steps of K.
+    A quantised B has a row for each word of `codes`. Its scales and offsets follow, with a row for each block.
     """
 
     kind: str
@@ -27,7 +28,7 @@ class GpuMatMul(views.ReadsPadding):
     n: Dim
     tiling: Tuning
     dtype: DType  # of the result, which may be wider than the operands
-    group_size: int = 0
+    codes: Dequantize | None = None
     shape_fields = ("n",)
 
     def infer(self, *inputs: TensorType) -> TensorType:
@@ -55,13 +56,19 @@ def from_conv(conv: ops.Conv, x: Value, w: Value, target: GpuTarget) -> Value:
     return gemm.result(_tiled("conv", gemm.left(padded), gemm.k_rank, gemm.right(w), target))
 
 
+def from_gather(table: Value, ids: Value, target: GpuTarget) -> Value | None:
+    """A quantised table is stored as a matmul with its transpose would store it."""
+    found = quantized.of_table(table)
+    return found.gather(ids, _tiling(target, table.dtype, 1, table.shape[0]).block_n) if found else None
+
+
 def _tiled(kind: str, a: Value, k_rank: int, b: Value, target: GpuTarget) -> Value:
     t = _tiling(target, a.dtype, dims.product(a.shape[b.rank - 2 : -k_rank]), b.shape[-1])
-    op, matrices = GpuMatMul(kind, k_rank, b.shape[-1], t, b.dtype), [weights.min_bytes(b)]
-    if blocks := weights.quantized(b):
-        op = replace(op, kind=f"{kind}_dequantizing", group_size=blocks.length)
-        matrices = [build.constant(x) for x in (blocks.integers, blocks.scales, blocks.offsets)]
-    return build.apply(op, a, *(views.stored(im2col.packed(x, t.block_n)) for x in matrices))
+    op = GpuMatMul(kind, k_rank, b.shape[-1], t, b.dtype)
+    if found := quantized.of_operand(b):
+        panels = (build.with_rank(x, b.rank + 1) for x in found.panels(t.block_n))
+        return build.apply(replace(op, kind=f"{kind}_dequantizing", codes=found.op), a, *panels)
+    return build.apply(op, a, views.stored(im2col.packed(weights.min_bytes(b), t.block_n)))
 
 
 def _tiling(target: GpuTarget, dtype: DType, m: Dim, n: Dim) -> Tuning:

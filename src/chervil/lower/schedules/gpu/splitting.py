@@ -1,12 +1,14 @@
 """Splits an operator whose weight is too large for the device into several, each with a shard of the weight."""
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import reduce
 
 from chervil.ir import build, ops
 from chervil.ir.dtypes import INT64
 from chervil.ir.graph import Op, Value
+from chervil.lower.schedules.gpu import quantized
 from chervil.lower.select import views, weights
 from chervil.lower.size_estimates import estimate
 
@@ -15,7 +17,17 @@ _PANEL = 64  # shards of a multiple of so many columns need little padding
 
 def split_weights(op: Op, inputs: Sequence[Value], limit: int) -> Value | None:
     """The result from smaller weights, or None. A shard that is still too large is split again along another axis."""
-    large = [estimate(x.type.nbytes) > limit and weights.is_constant(x) for x in inputs]
+    large = [estimate(x.type.nbytes) > limit for x in inputs]
+    match op:
+        case ops.MatMul() if large[1] and (found := quantized.of_transpose(inputs[1])):
+            return _quantized_matmul(inputs[0], found, limit)
+        case ops.Gather(0) if large[0] and len(inputs) == 2 and (found := quantized.of_table(inputs[0])):
+            return _quantized_gather(found, inputs[1], limit)
+    large = [is_large and weights.is_constant(x) for is_large, x in zip(large, inputs)]
+    if isinstance(op, ops.MatMul) and large[1] and (found := quantized.of_operand(inputs[1])):
+        if found.nbytes > limit:
+            return _matmul(inputs[0], inputs[1], 1, limit * estimate(inputs[1].type.nbytes) // found.nbytes)
+        large[1] = False
     match op:
         case ops.MatMul() if any(large):
             return _matmul(inputs[0], inputs[1], int(large[1]), limit)
@@ -26,12 +38,15 @@ def split_weights(op: Op, inputs: Sequence[Value], limit: int) -> Value | None:
     return None
 
 
-def _shards(x: Value, axis: int, limit: int, unit: int = 1) -> Iterator[tuple[int, int]]:
-    """The start and the length of each, in multiples of `unit`."""
-    size = estimate(x.shape[axis])
-    step = max(limit * size // estimate(x.type.nbytes) // unit, 1) * unit
+def _shards(x: Value, axis: int, limit: int, unit: int = 1) -> list[tuple[int, int]]:
+    return _ranges(estimate(x.shape[axis]), estimate(x.type.nbytes), limit, unit)
+
+
+def _ranges(size: int, nbytes: int, limit: int, unit: int = 1) -> list[tuple[int, int]]:
+    """The start and the length of each shard of an axis, in multiples of `unit`."""
+    step = max(limit * size // nbytes // unit, 1) * unit
     step -= step % _PANEL if step > _PANEL and unit == 1 else 0
-    return ((start, min(step, size - start)) for start in range(0, size, step))
+    return [(start, min(step, size - start)) for start in range(0, size, step)]
 
 
 def _slice(x: Value, axis: int, start: int, length: int) -> Value:
@@ -54,6 +69,30 @@ def _matmul(a: Value, b: Value, side: int, limit: int) -> Value:
     return build.concat(parts, parts[0].rank + axis)
 
 
+def _quantized_matmul(a: Value, w: quantized.QuantizedWeights, limit: int) -> Value | None:
+    def product(x: Value, shard: quantized.QuantizedWeights) -> Value:
+        return build.matmul(x, build.transpose(shard.table(), (1, 0)))
+
+    n, k = map(estimate, w.table().shape)
+    if n > _PANEL:
+        parts = [product(a, w.rows(*x)) for x in _row_ranges(w, limit)]
+        return build.concat(parts, parts[0].rank - 1) if len(parts) > 1 else None
+    ranges = _ranges(k, w.nbytes, limit, math.lcm(w.op.block, w.op.codes_per_byte))
+    return reduce(build.add, (product(_slice(a, -1, *x), w.columns(*x)) for x in ranges)) if len(ranges) > 1 else None
+
+
+def _quantized_gather(w: quantized.QuantizedWeights, ids: Value, limit: int) -> Value | None:
+    """With the shards of a matmul, which then share their memory."""
+    if len(ranges := _row_ranges(w, limit)) == 1:
+        return None
+    return _looked_up(ids, ranges, 1, lambda start, length, local: build.gather(w.rows(start, length).table(), [local]))
+
+
+def _row_ranges(w: quantized.QuantizedWeights, limit: int) -> list[tuple[int, int]]:
+    rows = estimate(w.codes.shape[0])
+    return _ranges(rows, w.nbytes, limit, _PANEL) if w.nbytes > limit else [(0, rows)]
+
+
 def _conv(conv: ops.Conv, x: Value, w: Value, limit: int) -> Value | None:
     axis, per_group = x.rank - 1 if conv.channels_last else 1, estimate(w.shape[0]) // conv.groups
     if w.shape[0] == 1:
@@ -74,15 +113,23 @@ def _gather(table: Value, indices: Sequence[Value], axis: int, limit: int) -> Va
         shards = (views.stored(build.slice_axis(table, free, *x)) for x in _shards(table, free, limit))
         parts = [build.gather(shard, indices, axis) for shard in shards]
         return build.concat(parts, free if free < axis else free + parts[0].rank - table.rank)
-    # Each shard serves the indices inside it. Gathering from an iota first checks their range.
     along = max(indexed, key=lambda n: estimate(table.shape[n]))
-    checked = views.stored(build.gather(build.iota(table.shape[along]), [indices[along - axis]]))
-    result = None
-    for start, length in _shards(table, along, limit):
-        nearest = build.clamp(build.sub(checked, start), 0, length - 1)
+
+    def look_up(start: int, length: int, nearest: Value) -> Value:
         local = [nearest if n == along else build.cast(index, INT64) for n, index in zip(indexed, indices)]
-        found = build.gather(views.stored(build.slice_axis(table, along, start, length)), local, axis)
-        earlier = build.reshape(build.less(checked, start), checked.shape + (1,) * (table.rank - indexed.stop))
+        return build.gather(views.stored(build.slice_axis(table, along, start, length)), local, axis)
+
+    return _looked_up(indices[along - axis], _shards(table, along, limit), table.rank - indexed.stop, look_up)
+
+
+def _looked_up(
+    index: Value, shards: Sequence[tuple[int, int]], inner_rank: int, look_up: Callable[[int, int, Value], Value]
+) -> Value:
+    """Each shard serves the indices inside it. Gathering from an iota first checks their range."""
+    checked, result = views.stored(build.gather(build.iota(sum(shards[-1])), [index])), None
+    for start, length in shards:
+        found = look_up(start, length, build.clamp(build.sub(checked, start), 0, length - 1))
+        earlier = build.reshape(build.less(checked, start), checked.shape + (1,) * inner_rank)
         result = found if result is None else views.stored(build.where(earlier, result, found))
     assert result is not None
     return result

@@ -15,8 +15,8 @@ from chervil.lower.codegen.elements import Elements, Index, Known
 from chervil.lower.schedules.context import Scheduled
 from chervil.lower.schedules.gpu import grid
 from chervil.lower.schedules.gpu.builder import GpuBuilder
+from chervil.lower.schedules.gpu.gemm import Gemm
 from chervil.lower.schedules.gpu.grid import GpuContext
-from chervil.lower.schedules.gpu.matmul import Gemm
 from chervil.lower.schedules.gpu.reductions import GpuReduction, PartialReduce
 from chervil.lower.schedules.gpu.select_matmul import GpuMatMul
 from chervil.lower.select.im2col import Depthwise
@@ -83,12 +83,8 @@ class _TexelElements(Elements):
         with b.loop(0, dims.product(steps)) as step:
             *taps, first = b.unflatten(step, steps)
             a = self.lined_up(gemm.a, [*row, *taps, first * lanes + (b.lane if lanes > 1 else 0)])
-            for i in range(lanes):
-                k = step * lanes + i
-                weight = self.lined_up(gemm.packed_b, [*panel, k, column])
-                factors = [self.lined_up(x, [*panel, k // gemm.op.group_size, column]) for x in gemm.scale_and_offset]
-                weight = gemm.dequantize(weight, factors)
-                total.set((a.extract(i) if lanes > 1 else a).fma(weight.cast(gemm.dtype), total.get()))
+            for i, weight in enumerate(gemm.load_b(self, panel, step * lanes, lanes, column)):
+                total.set((a.extract(i) if lanes > 1 else a).fma(weight, total.get()))
         return total.get()
 
     def _depthwise(self, window: ops.Window, node: Node, index: Index) -> Reg:
