@@ -120,6 +120,15 @@ def test_a_model_that_was_fetched_is_found_offline(stand_in, names):
         locate("hf:o/other")
 
 
+def test_a_mirror_whose_404_says_nothing_is_asked_for_its_listing(stand_in):
+    stand_in.files[OLD] = contents(["a.gguf", "listed"])
+    stand_in.failures = dict.fromkeys(["config.json", "genai_config.json", "absent", "listed"], 404)
+    files = locate("hf:o/r")
+    assert (files.main.name, files.find("absent")) == ("a.gguf", None)
+    with pytest.raises(ModelError, match=r"cannot fetch .*/listed"):
+        files.find("listed")
+
+
 def test_compile_says_what_runs_a_gguf_file(tmp_path):
     (tmp_path / "a.gguf").write_bytes(b"GGUF\3\0\0\0")
     with pytest.raises(ModelError, match=r"chervil\.language_model"):

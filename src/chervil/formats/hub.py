@@ -61,7 +61,8 @@ class HubFile:
         except _NotOnHub:
             return None
         except ModelError:
-            if isinstance(try_to_load_from_cache(self.repository, self.name, revision=self.revision), str | None):
+            known = try_to_load_from_cache(self.repository, self.name, revision=self.revision)
+            if isinstance(known, str | None) and not self._is_unlisted():
                 raise
             return None
 
@@ -104,9 +105,16 @@ class HubFile:
         except _NotOnHub:
             return False
         except ModelError as error:
-            with suppress(Exception):  # a mirror's bare 404 proves nothing, but its listing does
-                if self.name not in hub.list_repo_files(self.repository, revision=self.revision):
-                    return False
+            if self._is_unlisted():
+                return False
             advice = "The file changes the results, if it exists. If it does not, give the model by its local path."
             raise ModelError(f"{error}\n{advice}") from None
         return True
+
+    def _is_unlisted(self) -> bool:
+        """A mirror's bare 404 proves nothing, but its listing does."""
+        from huggingface_hub import HfApi
+
+        with suppress(Exception):
+            return self.name not in HfApi().list_repo_files(self.repository, revision=self.revision)
+        return False
