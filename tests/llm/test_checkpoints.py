@@ -172,13 +172,13 @@ def test_wrong_tensors_are_refused(folder, changes, message):
     [
         ("config.json", lambda x: x[:-9], "config.json is not valid JSON"),
         ("config.json", lambda x: b"[]", "config.json must hold a JSON object"),
-        ("model.safetensors", lambda x: x[:-1], "model.safetensors: the file is truncated: the tensor"),
-        ("model.safetensors", lambda x: x[:100], "model.safetensors: the file is truncated: its header"),
-        ("model.safetensors", lambda x: b"", "not a safetensors file"),
-        ("model.safetensors", lambda x: b"\xff" * 8 + x[8:], "not a safetensors file"),
+        ("model.safetensors", lambda x: x[:-1], "model.safetensors: the file is truncated.*not fully covered"),
+        ("model.safetensors", lambda x: x[:100], "model.safetensors: the file is truncated.*header length"),
+        ("model.safetensors", lambda x: b"", "not in safetensors' format"),
+        ("model.safetensors", lambda x: b"\xff" * 8 + x[8:], "not in safetensors' format"),
         ("model.safetensors", lambda x: b"version https://git-lfs.github.com/spec/v1", "a Git LFS pointer"),
-        ("model.safetensors", lambda x: x.replace(b"[96,64]", b"[96,-4]"), "entry for the tensor .* is damaged"),
-        ("model.safetensors", lambda x: x.replace(b'"F32"', b'"F16"'), "bytes, which do not fit its shape"),
+        ("model.safetensors", lambda x: x.replace(b"[96,64]", b"[96,-4]"), "damaged.*-4"),
+        ("model.safetensors", lambda x: x.replace(b'"F32"', b'"F16"'), "damaged.*invalid shape"),
     ],
 )
 def test_a_damaged_file_is_refused(folder, name, damage, message):

@@ -84,6 +84,8 @@ class Source:
         if self.format in _READERS:
             module, function = _READERS[self.format]
             found = getattr(import_module(f"chervil.formats.{module}"), function)
+            if self.format.startswith("safetensors"):  # its library opens paths
+                found = partial(found, path_of=self._path_of)
             reader: Reader = partial(found, signature=self.signature) if self.signature else found
             return reader(read(self.main), read_external, self.label)
         if self.format == "graph":
@@ -111,6 +113,13 @@ class Source:
         external = {location: archive.blob(digest) for location, digest in entry["external"].items()}
         name, _, signature = entry["format"].partition("#")
         return cls(name, str(path), archive.blob(entry["main"]), external, path, signature=signature)
+
+    def _path_of(self, location: str | None) -> Path:
+        """Where the main file or an external one still lies, as it was opened."""
+        blob = self.main if location is None else self._external(location)
+        if blob.path is None or (isinstance(blob.place, OpenFile) and not blob.place.is_at_path()):
+            raise ModelError(f"{str(blob.path)!r} has changed since it was opened")
+        return blob.path
 
     def _external_digests(self) -> dict[str, str]:
         return {location: self.external[location].digest for location in sorted(self.external)}

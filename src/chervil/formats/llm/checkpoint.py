@@ -1,13 +1,11 @@
-"""A decoder from a transformers checkpoint: config.json, and safetensors files whose tensors stay views of them.
-
-The safetensors package either opens a path, not the checked bytes that a model is cached by, or copies every tensor.
-"""
+"""A decoder from a transformers checkpoint: config.json, and safetensors files whose tensors stay views of them."""
 
 import math
 import re
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any
+from itertools import accumulate
+from pathlib import Path
 
 import numpy as np
 
@@ -18,9 +16,12 @@ from chervil.formats.llm.fields import Fields, json_object, naming
 from chervil.formats.llm.locations import CONFIG, WEIGHTS, WEIGHTS_INDEX
 from chervil.formats.llm.tensors import decoder_tensors
 from chervil.formats.llm.weights import FLOATS, Tensor
-from chervil.ir.dtypes import Array
 
-_MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+try:
+    from safetensors import SafetensorError, safe_open
+except ImportError as error:
+    raise UnsupportedError(f"checkpoints need an extra ({error}): pip install 'chervil[llm]'") from None
+
 # transformers' names for GGUF's.
 _MODULES = {
     "token_embd": "embed_tokens",
@@ -40,18 +41,28 @@ _WRAPPERS = re.compile(r"^(?:(?:language_)?model\.)*")
 _UNUSED = re.compile(r"(?:vision_tower|multi_modal_projector)\..*|.*\brotary_emb\.inv_freq")
 
 
-def read(data: memoryview, read_external: Callable[[str], memoryview], label: str, signature: str = "") -> DecoderModel:
-    return _model(lambda: _parse(data, WEIGHTS), read_external, label, signature)
+def read(
+    data: memoryview,
+    read_external: Callable[[str], memoryview],
+    label: str,
+    path_of: Callable[[str | None], Path],
+    signature: str = "",
+) -> DecoderModel:
+    return _model(lambda: _parse(data, path_of(None), WEIGHTS), read_external, label, signature)
 
 
 def read_sharded(
-    data: memoryview, read_external: Callable[[str], memoryview], label: str, signature: str = ""
+    data: memoryview,
+    read_external: Callable[[str], memoryview],
+    label: str,
+    path_of: Callable[[str | None], Path],
+    signature: str = "",
 ) -> DecoderModel:
     def tensors() -> dict[str, Tensor]:
         places = Fields(json_object(data, WEIGHTS_INDEX)).get("weight_map")
         if not isinstance(places, dict) or not all(isinstance(x, str) for x in places.values()):
             raise ModelError(f"{WEIGHTS_INDEX} must have a weight_map from tensors to file names")
-        shards = {file: _parse(read_external(file), file) for file in sorted(set(places.values()))}
+        shards = {file: _parse(read_external(file), path_of(file), file) for file in sorted(set(places.values()))}
         if lacking := [(name, file) for name, file in places.items() if name not in shards[file]]:
             raise ModelError("the tensor {!r:.80} is missing from {}, where the index has it".format(*lacking[0]))
         return {name: shards[file][name] for name, file in places.items()}
@@ -80,28 +91,18 @@ def _spelling(modules: Mapping[str, str], name: str) -> str:
     return ".".join([*block, modules[module], suffix])
 
 
-def _parse(data: memoryview, file: str) -> dict[str, Tensor]:
-    with naming(file):
-        size = int.from_bytes(data[:8], "little")
-        if bytes(data[8:9]) != b"{" or size > _MAX_HEADER_BYTES:
-            is_pointer = bytes(data[:23]) == b"version https://git-lfs"
-            raise ModelError("this is not a safetensors file" + ", but a Git LFS pointer to one" * is_pointer)
-        if 8 + size > len(data):
-            raise ModelError(f"the file is truncated: its header goes beyond its {len(data):,} bytes")
-        header, body = json_object(data[8 : 8 + size], "the header"), np.frombuffer(data, np.uint8)[8 + size :]
-        return {name: _tensor(body, name, entry) for name, entry in header.items() if name != "__metadata__"}
-
-
-def _tensor(body: Array, name: str, entry: Any) -> Tensor:
-    match entry:
-        case {"dtype": str(dtype), "shape": list(shape), "data_offsets": [int(start), int(end)]} if (
-            len(shape) <= 8 and all(type(x) is int and x >= 0 for x in shape) and 0 <= start <= end
-        ):
-            kind = dtype.lower()
-        case _:
-            raise ModelError(f"the header's entry for the tensor {name!r:.80} is damaged")
-    if end > len(body):
-        raise ModelError(f"the file is truncated: the tensor {name!r:.80} ends {end - len(body):,} bytes after it")
-    if kind in FLOATS and end - start != math.prod(shape) * (4 if kind == "f32" else 2):
-        raise ModelError(f"the tensor {name!r:.80} has {end - start:,} bytes, which do not fit its shape {shape}")
-    return Tensor(name, kind, tuple(shape), body[start:end])
+def _parse(data: memoryview, path: Path, file: str) -> dict[str, Tensor]:
+    """The library checks the header, and that the tensors fill the rest of the file in order. It would copy them."""
+    try:
+        with safe_open(path, "numpy") as opened:
+            entries = {name: opened.get_slice(name) for name in opened.offset_keys()}
+            table = [(name, x.get_dtype(), tuple(x.get_shape())) for name, x in entries.items()]
+    except (SafetensorError, OSError) as error:
+        if bytes(data[:23]) == b"version https://git-lfs":
+            raise ModelError(f"{file}: this is not a safetensors file, but a Git LFS pointer to one") from None
+        raise ModelError(f"{file}: the file is truncated, damaged or not in safetensors' format ({error})") from None
+    # A type's name has its bits, as in F8_E4M3, but for BOOL.
+    sizes = [math.prod(shape) * int([*re.findall(r"\d+", dtype), 8][0]) // 8 for _, dtype, shape in table]
+    body = np.frombuffer(data, np.uint8)[len(data) - sum(sizes) :]
+    parts = np.split(body, list(accumulate(sizes))[:-1])
+    return {name: Tensor(name, dtype.lower(), shape, part) for (name, dtype, shape), part in zip(table, parts)}

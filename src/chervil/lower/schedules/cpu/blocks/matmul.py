@@ -184,9 +184,9 @@ class _Gemm(_BlockKernel):
                     lambda number, vector: totals.load(number, self.columns[vector]),
                     lambda number, vector, total: totals.store([number, self.columns[vector]], total),
                 )
-            with b.loop(0, dims.minimum(m - tile * mr, mr), mr) as number:
-                row = b.unflatten(b.alias(tile * mr + number, m), self.m_shape)
-                self.finish(row, panel, [totals.load(number, column) for column in self.columns])
+            with b.loop(0, dims.minimum(m - tile * mr, mr), mr) as offset:
+                row = b.unflatten(b.alias(tile * mr + offset, m), self.m_shape)
+                self.finish(row, panel, [totals.load(offset, column) for column in self.columns])
         return dims.product(grid)
 
     def _unpack_panel(self, panel: Dim, codes: tasks.ScratchArray, factors: tasks.ScratchArray) -> None:
