@@ -162,7 +162,9 @@ def test_quantised_weights_beside_float_activations_stay_narrow(name, block):
 
     result, _ = optimized(Graph((x,), (layer(), layer())))
     constants = [node.op.array for node in result.nodes if isinstance(node.op, ops.Constant)]
-    assert {array.dtype for array in constants if array.size >= 300 * 256} == {dtype}
+    large = [array for array in constants if array.size >= 300 * 128]
+    assert {array.dtype for array in large} == {np.dtype(np.uint8) if block else dtype}
+    assert sum(array.nbytes for array in large) == 2 * 300 * 32 * (dtypes.bits_of(dtype) if block else 8)
 
 
 @pytest.mark.parametrize("batch", [N, 1])

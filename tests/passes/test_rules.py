@@ -17,6 +17,8 @@ ARRAYS = [
     np.arange(40000).astype(np.int8).reshape(2, 20000),
     np.linspace(-1, 1, 40000, dtype=np.float32).reshape(2, 20000),
     np.arange(80000).astype(dtypes.from_name("int4")).reshape(2, 40000),
+    np.arange(40000).astype(np.uint8).reshape(2, 2, 10000),
+    np.arange(40000).astype(np.uint8).reshape(2, 20000),
 ]
 
 
@@ -931,6 +933,51 @@ cases(
         "attention(%q, div(%k, #4), %v, %b, scale=2.0)": "attention(%q, %k, %v, %b, scale=0.5)",
     },
     ["attention(%q, %k, mul(%v, #2), scale=1.0)", "attention(mul(%q, f[1, 1, 4]{1, 2, 3, 4}), %k, %v, scale=1.0)"],
+)
+
+
+def repeated(x, shape="2, 3, m, 4", spread="2, 1, m, 4"):
+    return f"reshape(broadcast(reshape({x}, shape=({spread})), shape=({shape})), shape=(6, m, 4))"
+
+
+cases(
+    "group_heads",
+    "%q: f[6, n, 4], %k: f[2, m, 4], %v: f[2, m, 4], %all: f[6, m, 4]",
+    {f"attention(%q, {repeated('%k')}, {repeated('%v')}, scale=1.0)": "attention(%q, %k, %v, scale=1.0, groups=3)"},
+    [
+        f"attention(%q, {repeated('%k')}, %all, scale=1.0)",
+        f"attention(%q, {repeated('%k')}, {repeated('%v', '3, 2, m, 4', '1, 2, m, 4')}, scale=1.0)",
+    ],
+)
+FINITE = "%e = cast(%x, dtype=float32)\nattention(%e, %e, %e, "
+
+
+def hiding(comparison="le", fill="-inf"):
+    key, query = (f"reshape(iota(length=n), shape=({shape}))" for shape in ("1, n", "n, 1"))
+    return f"{FINITE}where({comparison}({key}, {query}), #0, #{fill}), scale=1.0)"
+
+
+cases(
+    "limit_keys",
+    "%x: bool[n, 4]",
+    {hiding(): f"{FINITE}scale=1.0, causal=true)"},
+    [hiding("lt"), hiding(fill=-10000)],
+)
+
+
+def in_blocks(scales="f[2, 2, 1]{1, 2, 3, 4}"):
+    weights = f"reshape(mul(cast(uint8[2, 2, 10000]@4, dtype=float32), {scales}), shape=(2, 20000))"
+    return f"gather({weights}, int64[3]{{1, 0, 1}}, axis=0)"
+
+
+cases(
+    "recognise_blocks",
+    X,
+    {
+        in_blocks(): "gather(dequantize(uint8[2, 20000]@5, f[2, 2]{1, 2, 3, 4}, bits=8, block=10000), "
+        "int64[3]{1, 0, 1}, axis=0)"
+    },
+    [in_blocks("f[2, 1, 1]{1, 2}"), in_blocks("f[2, 2, 1]{1, 2, 3, inf}")],
 )
 
 

@@ -6,6 +6,7 @@ from chervil.ir import build, dtypes
 from chervil.ir.composites import Dequantize
 from chervil.ir.dtypes import FLOAT32, Array
 from chervil.ir.graph import Value
+from chervil.ir.partial import Folder
 
 
 def with_zero_points(
@@ -17,11 +18,14 @@ def with_zero_points(
         return build.apply(Dequantize(bits, block, int(first), int8_activations), codes, scales)
     middle = 2 ** (bits - 1)
     offsets = build.mul(build.constant(middle - zeros.astype(FLOAT32)), build.cast(scales, FLOAT32))
+    offsets = offsets if (array := Folder().static(offsets)) is None else build.constant(array)
     return build.apply(Dequantize(bits, block, middle, int8_activations), codes, scales, offsets)
 
 
 def packed_codes(integers: Array, bits: int) -> Array:
     """A matrix of integers of 2, 4 or 8 bits, whose rows fill whole bytes. A signed type's lowest value becomes 0."""
+    if integers.dtype == np.uint8 and bits == 8:
+        return integers
     zero = -dtypes.integer_range(integers.dtype)[0]
     codes, count = (integers.view(np.uint8) ^ np.uint8(zero)) & np.uint8(2**bits - 1), 8 // bits
     packed = np.ascontiguousarray(codes[:, ::count])

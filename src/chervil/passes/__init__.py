@@ -8,7 +8,19 @@ from chervil.errors import InputError
 from chervil.ir.graph import Graph
 from chervil.ir.rewrite import rebuild
 from chervil.ir.target import Target
-from chervil.passes import algebra, broadcasts, folding, fuse_patterns, quantized, reshapes, rows, slices, weights
+from chervil.passes import (
+    algebra,
+    attention,
+    blocks,
+    broadcasts,
+    folding,
+    fuse_patterns,
+    quantized,
+    reshapes,
+    rows,
+    slices,
+    weights,
+)
 from chervil.passes.branches import inline_branches
 from chervil.passes.checks import keep_checks
 from chervil.passes.engine import Observer, Origin, Rule, rewrite
@@ -21,10 +33,10 @@ from chervil.passes.widening import widen_arithmetic
 __all__ = ["RULE_NAMES", "optimize"]
 
 _SIMPLIFY = (*folding.RULES, *reshapes.RULES, *slices.RULES, *algebra.RULES, *broadcasts.RULES, *quantized.RULES)
-_RECOGNISE = (*_SIMPLIFY, *folding.LATE_RULES, *fuse_patterns.RULES, *rows.RULES)
+_RECOGNISE = (*_SIMPLIFY, *folding.LATE_RULES, *fuse_patterns.RULES, *rows.RULES, *blocks.RULES)
 _FINISH = (
     *(*_SIMPLIFY, *folding.LATE_RULES, *folding.LAST_RULES),
-    *(*fuse_patterns.LATE_RULES, *weights.RULES, *algebra.LATE_RULES),
+    *(*fuse_patterns.LATE_RULES, *attention.RULES, *weights.RULES, *algebra.LATE_RULES),
 )
 
 # A pass is a rewrite that must see the whole graph. It is named, observed and skipped as a rule is.

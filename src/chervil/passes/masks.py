@@ -85,9 +85,11 @@ def _bound(node: Node, operands: list[float]) -> float:
             size = _max_size(node.output.shape[axis])
             squares = _rounded(_SLACK * size * 4 * operands[0] * operands[0], dtypes.compute_type(node.output.dtype))
             return _SLACK * math.sqrt(size) if squares < math.inf else math.inf
-        case composites.Attention(scale):
+        case composites.Dequantize(_, _, zero):
+            return (operands[0] + abs(zero)) * operands[1] + sum(operands[2:])
+        case composites.Attention(scale) as attention:
             dots = _SLACK * _max_size(node.inputs[0].shape[-1]) * operands[0] * operands[1] * max(abs(scale), 1)
-            finite = _rounded(dots + sum(operands[3:]), node.output.dtype) < math.inf
+            finite = _rounded(dots + (attention.operands(operands).bias or 0), node.output.dtype) < math.inf
             return _SLACK * operands[2] if finite else math.inf
     return pointwise_bound(node, operands)
 

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from chervil.ir import build, dims, ops
+from chervil.ir.composites import Dequantize
 from chervil.ir.dims import Dim
 from chervil.ir.dtypes import is_code
 from chervil.ir.graph import Graph, Node, Value, originating
@@ -93,11 +94,20 @@ def _key(value: Value, width: Dim, depth: int = _MAX_OPERAND_DEPTH) -> Hashable 
         return (value.dtype, _rows(value)) if has_columns or not _rows(value) else None
     if not has_columns:
         return value
+    if table := _packed_table(value):
+        return table.op, table.shape[1], tuple(y.dtype for y in table.node.inputs)
     keeps_columns = isinstance(value.op, ops.Reshape) and value.node.inputs[0].shape[-1:] == (width,)
     if not depth or not (keeps_columns or isinstance(value.op, ops.Elementwise | ops.Cast)):
         return None
     operands = tuple(_key(y, width, depth - 1) for y in value.node.inputs)
     return None if None in operands else (value.op.label, value.dtype, value.shape[:-1], operands)
+
+
+def _packed_table(value: Value) -> Value | None:
+    """The `Dequantize` of constants whose rows are the value's columns."""
+    table = value.node.inputs[0] if value.op == ops.Transpose((1, 0)) else value
+    is_packed = table is not value and isinstance(table.op, Dequantize)
+    return table if is_packed and all(isinstance(y.op, ops.Constant) for y in table.node.inputs) else None
 
 
 def _merged(group: Sequence[_MatmulChain], renamed: Mapping[Value, Value]) -> dict[Node, Value]:
@@ -130,6 +140,9 @@ def _joined(widths: Sequence[Dim], renamed: Mapping[Value, Value], values: Seque
         return build.concat([build.broadcast(y, (*y.shape[:-1], n)) for y, n in zip(parts, widths)], rank - 1)
     if first.shape[-1:] != (widths[0],):
         return renamed[first]
+    if table := _packed_table(first):
+        columns = zip(*(y.node.inputs[0].node.inputs for y in values))
+        return build.transpose(build.apply(table.op, *(build.concat(parts, 0) for parts in columns)), (1, 0))
     operands = [_joined(widths, renamed, column) for column in zip(*(y.node.inputs for y in values))]
     if isinstance(first.op, ops.Reshape):
         return build.reshape(operands[0], (*first.shape[:-1], dims.total(widths)))

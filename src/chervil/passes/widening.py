@@ -140,7 +140,7 @@ class _Widener:
         if isinstance(node.op, Host):
             return has_wide_operand and node.op.function in _SORTING
         if not _is_exact(node):
-            return isinstance(node.op, _ARITHMETIC)
+            return has_wide_operand if isinstance(node.op, Dequantize) else isinstance(node.op, _ARITHMETIC)
         if isinstance(node.op, ops.Concat | ops.Scatter) and (
             node.output in self._rounded or self._updates_state(node)
         ):

@@ -71,7 +71,7 @@ def scaled_dot_product(
 ) -> Value:
     """The `empty` rows, from `fully_masked`, give zeros and not NaN."""
     op = Attention(scale, groups=groups, causal=limits.causal, window=limits.window, has_lengths=bool(limits.lengths))
-    return zeroed(build.apply(op, q, k, v, *filter(None, [bias and zeroed(bias, empty), limits.lengths])), empty)
+    return zeroed(build.apply(op, q, k, v, *filter(None, [bias, limits.lengths])), empty)
 
 
 def fully_masked(bias: Value) -> Value:
