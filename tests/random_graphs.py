@@ -11,7 +11,7 @@ kept moderate, so that two right answers are close.
 
 import math
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -103,6 +103,14 @@ def _dequantized(quantized, scale, zero):
     return build.mul(
         build.cast(build.sub(build.cast(quantized, np.int32), build.cast(zero, np.int32)), np.float32), scale
     )
+
+
+def _in_blocks(size, seed):
+    """A square matrix of small weights, whose products are exact."""
+    rng, op = np.random.default_rng(seed), composites.Dequantize(5 if size % 2 else 4, size if size % 2 else 2, 8)
+    codes = rng.integers(0, 32 if size % 2 else 256, (size, size // op.codes_per_byte), np.uint8)
+    factors = (0.5 ** rng.integers(4, 7, (size, size // op.block)) for _ in range(1 + seed % 2))
+    return build.transpose(build.apply(op, build.constant(codes), *(build.constant(x, "f4") for x in factors)), (1, 0))
 
 
 def _is_number(x):
@@ -385,8 +393,16 @@ class _Maker:
             self.filled(dtypes.BOOL, (1,) * (q.rank - 1) + k.shape[-2:-1]), build.scalar(0, q.dtype), -1e9
         )
         bias = self.random.choice([[], [self.filled(q.dtype, mask.shape)], [build.mul(mask, 1e-8)]])
-        operands = (q, k, build.elementwise("neg", k), *bias)
         op = composites.Attention(self.random.choice([1.0, 0.3]), self.random.random() < 0.5)
+        turn, heads, width = len(self.pool), q.shape[-3] if q.rank > 2 else 1, q.shape[-1]
+        if isinstance(heads, int) and heads and heads % 2 == 0:
+            op, k = replace(op, groups=2), build.slice_axis(k, q.rank - 3, 0, heads // 2)
+        op = replace(op, causal=turn % 2 == 1, window=turn % 3, has_lengths=turn % 5 == 0)
+        is_projected = q.dtype == np.float32 and isinstance(width, int) and width
+        # A NaN among the values may or may not reach a query that does not see it.
+        v = build.where(build.less(build.absolute(k), math.inf), k, 0) if op.limits_keys else k
+        v = build.matmul(v, _in_blocks(width, turn)) if is_projected else build.elementwise("neg", v)
+        operands = (q, k, v, *bias, *[build.constant(3, np.int64)] * op.has_lengths)
         return op.decompose(*operands) if self.random.random() < 0.5 else build.apply(op, *operands)
 
     def parameters_along(self, shape, axis, dtype):

@@ -184,6 +184,53 @@ def test_a_growing_cache_is_a_concatenation_and_compiles_once(tmp_path):
     assert engine.stats.compilations == before
 
 
+def attention_of(model):
+    (node,) = (x for x in chervil.optimize(chervil.read(model)).nodes if isinstance(x.op, composites.Attention))
+    operands = node.op.operands(node.inputs)
+    return node.op.groups, node.op.causal, node.op.window, bool(operands.lengths), bool(operands.bias)
+
+
+def test_grouped_attention_needs_no_mask():
+    growing, options = grouped(2, 6, [8]), {**GROUPED, "local_window_size": 3}
+    assert attention_of(model_of("GroupQueryAttention", growing, **options)[0]) == (2, True, 3, False, False)
+    for sliding in (0, 1):
+        fixed = [Free(x.array) for x in grouped(2, 6, [5])]
+        model, feed = model_of("GroupQueryAttention", fixed, **options, sliding_window_cache=sliding)
+        assert attention_of(model) == (2, True, 3, True, False)
+        assert_agrees(run(model, feed)[:1], run_onnxruntime(model, feed)[:1])
+
+
+@pytest.mark.parametrize("keys", ["sequence", "total"])
+def test_causality_is_kept_only_where_the_queries_are_the_last_keys(keys):
+    operands, is_aligned = [tokens(32), *(tokens(32, 5, keys, seed) for seed in (1, 2))], keys == "sequence"
+    standard = {"domain": "", "opset": 23, "q_num_heads": HEADS, "kv_num_heads": HEADS, "is_causal": 1}
+    for op, options in ("MultiHeadAttention", {"num_heads": HEADS, "unidirectional": 1}), ("Attention", standard):
+        assert attention_of(model_of(op, operands, **options)[0]) == (1, is_aligned, 0, False, not is_aligned)
+
+
+def test_no_new_keys_with_fixed_sizes():
+    qkv = [Free(normal(1, length, width)) for length, width in ((1, 32), (0, 16), (0, 16))]
+    pasts = [Free(normal(1, 1, 5, DEPTH, seed=seed)) for seed in range(2)]
+    lengths = Free(np.int32([4])), Free(np.array(5, "i4"))
+    agree("GroupQueryAttention", *qkv, *pasts, *lengths, outputs=[0, 1, 2], num_heads=2, kv_num_heads=1)
+
+
+def test_a_symbolic_head_size_is_that_of_the_new_keys():
+    operands = grouped(1, 6, [7])
+    operands[3:5] = (Free(x.array, "batch _ past kv_cache_dim") for x in operands[3:5])
+    model, feed = model_of("GroupQueryAttention", operands, **GROUPED)
+    graph, (_, _, _, past, *_) = chervil.optimize(chervil.read(model)), model.graph.input
+    assert [(y.op, y.shape[3]) for y in graph.outputs[1:]] == [(ops.Concat(2), DEPTH)] * 2
+    assert_agrees(run(model, feed), run_onnxruntime(model, feed))
+    with pytest.raises(chervil.InputError, match="kv_cache_dim"):
+        run(model, feed | {past.name: normal(1, 2, 6, 8), "x4": normal(1, 2, 6, 8)})
+
+
+def test_the_layers_share_the_check_of_the_lengths_and_the_rows_of_the_tables():
+    graph = chervil.optimize(chervil.read(decoder(layers=3)[0]))
+    assert [x.op.label for x in graph.nodes if x.op.label in ("readsize", "gather")] == ["readsize", "gather", "gather"]
+
+
 @pytest.mark.parametrize("step", [(1, 6, [9], 7), (1, 6, [0], 7), (1, 2, [7], 7), (3, 6, [2], 9), (2, None, [4], 4)])
 def test_lengths_that_miss_the_keys_are_an_error(step):
     with pytest.raises(chervil.InputError, match="seqlens_k"):

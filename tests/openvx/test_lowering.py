@@ -4,6 +4,8 @@ import nnef
 import numpy as np
 import pytest
 from openvx.support import conv, given, graph_of, named, noise, small_cnn, split, weights
+from quantized_blocks import linear
+from quantized_blocks import table as packed_table
 from random_graphs import assert_close, random_graph
 from selection import seeds
 
@@ -12,6 +14,7 @@ from chervil.devices.openvx.network import Network
 from chervil.devices.openvx.partition import whole
 from chervil.devices.openvx.routes import MAX_NODES, MAX_PARAMETERS, route_of
 from chervil.ir import build, hosted, ops
+from chervil.ir.composites import Attention
 from chervil.ir.evaluate import evaluate
 
 
@@ -104,10 +107,22 @@ def test_quantised_weights_are_written_out():
     ] and not partition.fallbacks
 
 
+def test_packed_weights_are_written_out_and_a_causal_mask_needs_a_trusted_where(monkeypatch, tmp_path):
+    x = given(4, 3, 32)
+    k = linear(build.slice_axis(x, 0, 0, 2), packed_table(32, 32, 4, 16, 8)[0])
+    graph = graph_of(build.apply(Attention(0.01, groups=2, causal=True, window=2), x, k, k))
+    assert not split(graph, "nnef").fallbacks and split(graph, "nnef", where="it crashed").fallbacks
+    assert_right_in_khronos_interpreter(graph, [noise(4, 3, 32)], monkeypatch, tmp_path)
+
+
 @pytest.mark.parametrize("seed", seeds(4))
 def test_imported_subgraphs_of_random_graphs_are_right_in_khronos_interpreter(seed, monkeypatch, tmp_path):
     case = random_graph(seed, symbolic=False, element_types=("float32", "float32", "float32", "bool", "int32"))
-    partition = split(case.graph, "nnef")
+    assert_right_in_khronos_interpreter(case.graph, case.inputs({}), monkeypatch, tmp_path)
+
+
+def assert_right_in_khronos_interpreter(graph, inputs, monkeypatch, tmp_path):
+    partition = split(graph, "nnef")
 
     def run(*arrays, subgraph, network):
         network, data = Network.from_json(network), partition.pieces[subgraph].weights
@@ -118,6 +133,5 @@ def test_imported_subgraphs_of_random_graphs_are_right_in_khronos_interpreter(se
             return [y.reshape(port.shape).astype(port.dtype) for y, port in zip(session(*inputs), network.outputs)]
 
     monkeypatch.setitem(hosted.FUNCTIONS, "openvx", run)
-    inputs = case.inputs({})
     assert partition.pieces
-    assert_close(evaluate(partition.graph, inputs), evaluate(case.graph, inputs))
+    assert_close(evaluate(partition.graph, inputs), evaluate(graph, inputs))

@@ -30,7 +30,7 @@ class Partition:
         self.graph = self._split(graph)
 
     def _split(self, graph: Graph) -> Graph:
-        graph = _with_plain_weights(channels_first(graph))
+        graph = _with_plain_weights(channels_first(self._route.restated(graph)))
         matches, reasons = _cover(graph, self._route)
         covered = {node for match in matches.values() for node in match.nodes}
         on_cpu = {node: reasons.get(node, "") for node in graph.nodes if node.inputs and node not in covered}

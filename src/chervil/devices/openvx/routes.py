@@ -8,8 +8,11 @@ from chervil.devices.openvx import imports, nodes
 from chervil.devices.openvx.builder import Declined, VxBuilder, expect, is_constant
 from chervil.devices.openvx.network import Piece
 from chervil.formats.nnef.writing import obstacle
+from chervil.ir import dims
+from chervil.ir.composites import Attention
 from chervil.ir.dtypes import FLOAT32, name_of
-from chervil.ir.graph import Node, Value, origin_of
+from chervil.ir.graph import Graph, Node, Value, origin_of
+from chervil.ir.rewrite import rebuild
 from chervil.passes.patterns import Match, Readers
 
 # The lowest limits of any known driver, which is Khronos's sample.
@@ -44,12 +47,26 @@ class Route(ABC):
     def subgraph(self, matches: Sequence[RuleMatch], outputs: Sequence[Value]) -> tuple[Piece, list[Value]]:
         """For matches in order: a network, and the value for each of its inputs."""
 
+    def restated(self, graph: Graph) -> Graph:
+        """In the operators that the route's rules were probed with."""
+        return graph
+
     def _expect_trusted(self, rule: str) -> None:
         expect(rule not in self.faults, f"{rule}: {self.faults.get(rule)}")
 
 
 class Import(Route):
     rules = tuple(imports.RULES)
+
+    def restated(self, graph: Graph) -> Graph:
+        """An attention that hides keys by their positions does so with `where`, which a driver may get wrong."""
+
+        def visit(node: Node, inputs: tuple[Value, ...]) -> Value | None:
+            if not isinstance(node.op, Attention) or not node.op.limits_keys:
+                return None
+            return None if dims.symbols_of(*(n for x in inputs for n in x.shape)) else node.op.decompose(*inputs)
+
+        return rebuild(graph, visit)
 
     def match(self, node: Node, readers: Readers) -> RuleMatch:
         for x in (*node.inputs, node.output):

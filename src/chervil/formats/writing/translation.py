@@ -65,6 +65,7 @@ class Scope:
         self.names: ChainMap[Node, Sequence[str]] = parent.names.new_child() if parent else ChainMap()
         self.emitted: ChainMap[Hashable, Sequence[str]] = parent.emitted.new_child() if parent else ChainMap()
         self.sizes: ChainMap[Dim, Value] = parent.sizes.new_child() if parent else ChainMap()
+        self.derived: dict[Hashable, Any] = {}  # what rules work out once, such as a weight in another form
         self.graph = Graph((), ())  # the one that is inlined here
 
     def translate(self, node: Node) -> Value | Sequence[Value]:

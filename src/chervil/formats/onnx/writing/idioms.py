@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from chervil.formats.onnx.writing import quantized, windows
+from chervil.formats.onnx.writing import blocks, quantized, windows
 from chervil.formats.writing.functions import array_of
 from chervil.formats.writing.translation import Scope, native
 from chervil.ir import build, dims, ops
@@ -54,7 +54,8 @@ def _shifted(scope: Scope, x: Value, shift: Value) -> Value | None:
         return None
     if isinstance(x.op, ops.Conv) and (bias := _vector(shift, x, -1 if x.op.channels_last else 1)):
         return windows.convolution(x.op, *x.node.inputs, bias)
-    if isinstance(x.op, ops.MatMul) and x.rank == 2 and (bias := _vector(shift, x, 1)):
+    is_gemm = isinstance(x.op, ops.MatMul) and x.rank == 2 and not blocks.matmul_n_bits(x.type, *x.node.inputs)
+    if is_gemm and (bias := _vector(shift, x, 1)):
         return native("Gemm", x.type, *x.node.inputs, bias)
     for inner, factor in _with_constant(x) if x.op == _MUL else ():
         if scope.is_read_once(inner):

@@ -40,7 +40,8 @@ def write(graph: Graph) -> dict[str, bytes]:
     proto = main.finish("model", inputs, results, outputs, symbols)
     main.refusals.expect_none("ONNX")
     opsets = [helper.make_opsetid("", model.opset)]
-    whole = helper.make_model(proto, opset_imports=opsets, producer_name="chervil", producer_version=__version__)
+    imports = [*opsets, *(helper.make_opsetid(domain, 1) for domain in sorted(model.domains - {""}))]
+    whole = helper.make_model(proto, opset_imports=imports, producer_name="chervil", producer_version=__version__)
     whole.ir_version = helper.find_min_ir_version_for(opsets)
     beside = _add_weights(whole, dict(model.constants.values()))
     return {"": whole.SerializeToString(), **beside}
@@ -86,6 +87,7 @@ class _ModelState:
     names: Names
     constants: dict[object, tuple[str, Array]] = field(default_factory=dict)  # by their place in memory
     opset: int = FIRST_OPSET
+    domains: set[str] = field(default_factory=set)
 
 
 class _GraphWriter(Scope):
@@ -119,7 +121,10 @@ class _GraphWriter(Scope):
         bodies = {name: self._region(body) for name, body in node.op.bodies.items()}
         stem = node.origin[-1] if node.origin else node.op.name
         names = [self._model.names.fresh(stem or node.op.name) for _ in node.types]
-        self._nodes.append(helper.make_node(node.op.name, operands, names, names[0], **node.op.attributes, **bodies))
+        domain, _, op = node.op.name.rpartition(".")
+        self._model.domains.add(domain)
+        attributes = {**node.op.attributes, **bodies}
+        self._nodes.append(helper.make_node(op, operands, names, names[0], domain=domain or None, **attributes))
         return names
 
     def finish(

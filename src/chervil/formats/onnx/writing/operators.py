@@ -6,14 +6,14 @@ import numpy as np
 
 from chervil.errors import UnsupportedError
 from chervil.formats.building.common import full
-from chervil.formats.onnx.writing import elements, flow, hosted, movement, windows
+from chervil.formats.onnx.writing import blocks, elements, flow, hosted, movement, windows
 from chervil.formats.onnx.writing.idioms import idiom
 from chervil.formats.onnx.writing.quantized import integer_operands
 from chervil.formats.onnx.writing.types import opset_for, stand_in
 from chervil.formats.writing import expansions
 from chervil.formats.writing.translation import Scope, native
 from chervil.ir import build, control, dtypes, ops
-from chervil.ir.composites import Composite, Softmax
+from chervil.ir.composites import Composite, Dequantize, Softmax
 from chervil.ir.dtypes import INT64, DType
 from chervil.ir.graph import Node, TensorType, Value
 from chervil.ir.host import Host
@@ -41,6 +41,8 @@ def translate(scope: Scope, node: Node) -> Value | Sequence[Value]:
         return elements.cast(x, result.dtype)
     if isinstance(node.op, ops.Bitcast):
         return elements.bit_cast(x, result.dtype)
+    if isinstance(node.op, Dequantize):
+        return blocks.table(scope, node.op, *node.inputs)
     data = others[0] if node.op.label == "where" else x
     if (dtype := stand_in(node.op.label, data.dtype)) != data.dtype:
         return _computed_as(node, dtype)
@@ -61,6 +63,8 @@ def translate(scope: Scope, node: Node) -> Value | Sequence[Value]:
             return native("Pad", result, x, build.sizes([pair[side] for side in (0, 1) for pair in pads]), others[0])
         case ops.Concat(axis):
             return native("Concat", result, *node.inputs, axis=axis)
+        case ops.Gather(0) if len(others) == 1 and (rows := blocks.gathered_rows(scope, x, others[0])):
+            return rows
         case ops.Gather(axis):
             return movement.gather(result, x, others, axis)
         case ops.Scatter(function):
@@ -122,4 +126,4 @@ def _reduce(result: TensorType, function: ops.Reduction, x: Value, axes: Sequenc
 def _matmul(result: TensorType, a: Value, b: Value) -> Value:
     if operands := integer_operands(a, b, -1 if b.rank == 2 else None, is_matmul=True):
         return native("MatMulInteger", result, *operands)
-    return native("MatMul", result, a, b)
+    return blocks.matmul_n_bits(result, a, b) or native("MatMul", result, a, b)
