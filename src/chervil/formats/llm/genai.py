@@ -86,11 +86,8 @@ def _decoder_file(files: ModelFiles, decoder: dict[str, Any]) -> OpenFile:
 
 
 def _contains(file: OpenFile, word: bytes) -> bool:
-    text = b""
-    for chunk in file.chunks(0, file.status.st_size):
-        if word in (text := text[-len(word) :] + chunk):
-            return True
-    return False
+    text, chunks = b"", file.chunks(0, file.status.st_size)
+    return any(word in (text := text[-len(word) :] + chunk) for chunk in chunks)
 
 
 def _field(files: ModelFiles, section: dict[str, Any], key: str, kind: type, default: object = None) -> Any:

@@ -15,11 +15,11 @@ from chervil.ir.rewrite import rebuild
 def append_as_stored(graph: Graph) -> Graph:
     """Where a cache is widened and then extended, the new tokens are rounded and appended to the cache itself."""
     narrowed = {}
-    for name, y in list(zip(graph.output_names, graph.outputs))[1:]:
+    for number, y in enumerate(graph.outputs[1:]):
         past = y.node.inputs[0] if y.op == ops.Concat(ports.CACHE_AXIS) else y
         stored = past.node.inputs[0] if isinstance(past.op, ops.Cast) else past
-        if y is past or not isinstance(stored.op, ops.Input):
-            raise UnsupportedError(f"it does not make its KV cache {name!r} by appending to the past")
+        if y is past or not (isinstance(stored.op, ops.Input) and stored.op.name == ports.past(number)):
+            raise UnsupportedError(f"layer {number // 2} does not extend its KV cache by appending to its own past")
         if stored is not past:
             narrowed[y.node] = stored
 
