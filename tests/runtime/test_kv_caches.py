@@ -192,6 +192,15 @@ def test_a_step_calls_no_more_functions_for_more_caches():
     assert calls(20) == calls(2)
 
 
+def test_working_memory_that_depends_on_the_length_is_seldom_allocated():
+    engine, peaks = chervil.compile(decoder()), set()
+    state = engine.state(PAIRS)
+    for seed in range(500):
+        engine.run(tokens(1, seed), state=state)
+        peaks.add(engine.stats.peak_device_bytes)
+    assert 1 < len(peaks) < 25
+
+
 def test_growing_frees_each_old_cache_before_it_copies_the_next():
     proto, pairs = layers(40)
     engine = chervil.compile(proto)

@@ -101,8 +101,8 @@ class Engine:
         """A new, empty state, through which each of these outputs is the given input of the next run.
 
         Without pairs, it carries the model's own variables.
-        On the CPU, an output that is its input with more concatenated to it grows in place. On a GPU, the tensors stay
-        on the device.
+        On the CPU and on a GPU, an output that is its input with more concatenated to it grows in place. On a GPU, the
+        tensors stay on the device.
         """
         return State(self._model.state(pairs))
 

@@ -42,6 +42,7 @@ class RunFrame:
 
     def grow_arena(self, nbytes: int) -> None:
         if nbytes > self._arena.size:
+            nbytes = max(nbytes, self._arena.size * 5 // 4)  # a decoder's grows a little at every step
             self._arena = allocate(0)  # the old one goes first
             self._arena = allocate(nbytes)
         self.registers[program.ARENA] = address(self._arena)
