@@ -49,7 +49,7 @@ TOO_LARGE = {
     "depth": (lambda x: build.matmul(x, big(9000, 12)), (2, 9000)),
     "rows": (lambda x: build.matmul(big(1100, 100), x), (100, 3)),
     "batch": (lambda x: build.matmul(x, big(5, 150, 150)), (2, 150)),
-    "quantised": (lambda x: build.matmul(x, dequantized(600, 700)), (2, 600)),
+    "quantised": (lambda x: build.matmul(x, dequantized(600, 1400)), (2, 600)),
     "convolution": (lambda x: conv(x, big(150, 80, 3, 3)), (1, 3, 3, 80)),
     "groups": (lambda x: conv(x, big(240, 50, 3, 3), 4), (1, 3, 3, 200)),
     "embedding": (lambda x: build.gather(big(3000, 40), [picks(x, 3000)]), (2, 9)),
