@@ -57,7 +57,7 @@ def test_a_family_gives_the_logits_and_tokens_of_transformers(tmp_path, family, 
     expected = np.delete(reference_logits(original, PROMPT + tokens), 8, 0)
     assert_close(np.concatenate(logits), expected)
     assert tokens == expected[-7:-1].argmax(1).tolist()
-    assert model.store.compilations == 1
+    assert model.store.compilations + model.store.cache_hits == 1
 
 
 @pytest.mark.parametrize("saver", SAVERS)

@@ -232,7 +232,7 @@ def test_a_write_that_stops_half_way_harms_nothing(cache, tmp_path, killed):
     resource.setrlimit(resource.RLIMIT_FSIZE, (30_000, 30_000))"""
     output = python(limit + RUN, written(dense(), tmp_path / "model.onnx"), status=-signal.SIGXFSZ * killed)
     assert killed or compilations_in(output) == 1
-    assert len(list(cache.glob(".*.tmp"))) == killed
+    assert any(cache.glob(".*.tmp")) == killed  # each thread that was writing leaves one
     assert {path: path.read_bytes() for path in earlier} == earlier
     assert [compiled(dense(seed=1)), compiled(), compiled()] == [(0, 1), (1, 0), (0, 1)]
 

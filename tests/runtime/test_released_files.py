@@ -36,7 +36,11 @@ def test_a_file_keeps_its_names(name):
 
 def test_every_format_has_a_file():
     formats = {Archive(OpenFile.open(path)).index["source"]["format"].partition("#")[0] for path in DENSE}
-    assert formats == {*source._READERS, "graph"}
+    # A language model cannot be saved.
+    assert formats == {
+        "graph",
+        *(name for name, (module, _) in source._READERS.items() if not module.startswith("llm.")),
+    }
 
 
 @pytest.mark.parametrize("name", ["int8", "int8_float16"])

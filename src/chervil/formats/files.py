@@ -6,7 +6,7 @@ import os
 import stat
 import time
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -36,16 +36,16 @@ def bytes_of(array: Array) -> memoryview:
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
 
 
-def read_into(descriptor: int, offset: int, destination: memoryview) -> str:
+def read_into(descriptor: int, offset: int, destination: memoryview, new_hasher: Callable[[], Any] = blake3) -> str:
     """Fill `destination` from a file, and return the digest of what there was to read."""
-    hasher, done = blake3(), 0
+    hasher, done = new_hasher(), 0
     while done < len(destination):
         count = system.read_at(descriptor, offset + done, destination[done : done + _CHUNK])
         if not count:
             break
         hasher.update(destination[done : done + count])
         done += count
-    return hasher.hexdigest()
+    return str(hasher.hexdigest())
 
 
 def exists(path: Path) -> bool:

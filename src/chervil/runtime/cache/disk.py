@@ -16,6 +16,8 @@ from functools import cache, partial
 from pathlib import Path
 from typing import TypeAlias
 
+from xxhash import xxh3_128
+
 from chervil.errors import InputError
 from chervil.formats.files import bytes_of, digest_of, read_into, write_atomically
 from chervil.ir.dtypes import Array
@@ -88,14 +90,17 @@ class Cache:
                 os.utime(used)
         return record
 
-    def fill(self, blobs: Mapping[str, Array]) -> None:
-        """Read blobs into these arrays. A damaged one is removed, so that `put` writes it again."""
+    def fill(self, checksums: Mapping[str, str], blobs: Mapping[str, Array]) -> None:
+        """Read blobs into these arrays. A damaged one is removed, so that `put` writes it again.
+
+        `get` gives their "checksums" with the record. The digests would take longer to compute than the files to read.
+        """
         waiting, whole = sorted(blobs, key=lambda digest: blobs[digest].size), set()
 
         def work() -> None:
             with suppress(IndexError):
                 while digest := waiting.pop():
-                    if self._read(digest, blobs[digest]):
+                    if self._read(digest, blobs[digest]) == checksums[digest]:
                         whole.add(digest)
 
         # Reading and hashing are most of a warm start, and release the GIL.
@@ -116,7 +121,9 @@ class Cache:
         """`run` may write the blobs on several threads."""
         if not self.limit:
             return
-        path, text = self._record_path(key), json.dumps(record).encode()
+        path, checksums = self._record_path(key), dict.fromkeys(blobs, xxh3_128().hexdigest())
+        record = record | {"checksums": checksums} if blobs else record
+        text = json.dumps(record).encode()
         size = sum(map(_on_disk, [len(text), *(blob.size for blob in blobs.values())]))
         if size > self.limit:
             return
@@ -124,6 +131,7 @@ class Cache:
         errors: list[OSError] = []
 
         def write(digest: str) -> None:
+            checksums[digest] = xxh3_128(bytes_of(blobs[digest])).hexdigest()
             with suppress(OSError):
                 return os.utime(self._blob_path(digest))
             try:
@@ -138,18 +146,19 @@ class Cache:
             run([partial(write, digest) for digest in blobs])
             if errors:
                 raise errors[0]
+            text = json.dumps(record).encode()
             write_atomically(path, [_checksum(path, text), b"\n", text])
             self._evict(size)
         except OSError as error:
             self._remove(added)  # on a full disk, the user needs the space more
             _warn_once(str(self.folder), f"cannot write to the cache {str(self.folder)!r} ({error.strerror})")
 
-    def _read(self, digest: str, destination: Array) -> bool:
+    def _read(self, digest: str, destination: Array) -> str | None:
         try:
             with open(self._blob_path(digest), "rb", buffering=0) as file:
-                return read_into(file.fileno(), 0, destination.data) == digest
+                return read_into(file.fileno(), 0, destination.data, xxh3_128)
         except OSError:
-            return False
+            return None
 
     def _remove(self, digests: Iterable[str]) -> None:
         for digest in digests:

@@ -150,7 +150,8 @@ class PlanStore:
             self._pool.share(entry.blobs)
         elif self.cache and (record := self.cache.get(f"{self._scope} {key}")):
             with suppress(Damaged):
-                entry = Entry(record, self._pool.gather(record["blobs"], self.cache.fill) if "blobs" in record else {})
+                fill = partial(self.cache.fill, record.pop("checksums", {}))
+                entry = Entry(record, self._pool.gather(record["blobs"], fill) if "blobs" in record else {})
         self.cache_hits += entry is not None and "plan" in entry.record
         return entry
 
