@@ -191,6 +191,8 @@ def test_opening_imports_no_parser(tmp_path):
         ("decoder.head_size", 8, chervil.ModelError, "the past"),
         ("decoder.head_size", "16", chervil.ModelError, "'head_size' .* must be an integer"),
         ("decoder", None, chervil.ModelError, "'decoder' .* must be an object"),
+        ("decoder.inputs.past_key_names", "cache.0.key", chervil.ModelError, "must have a %d"),
+        ("vocab_size", 49, chervil.ModelError, r"must be \[1, tokens, 49\]"),
         ("context_length", 0, chervil.ModelError, "must be positive"),
         ("eos_token_id", "two", chervil.ModelError, "eos_token_id"),
     ],

@@ -22,13 +22,17 @@ _OUTPUTS = {"logits": "logits", **{f"present_{part}_names": f"present.%d.{part}"
 
 def open_genai(files: ModelFiles) -> Source:
     """The ONNX file is the main one, since it names the others. The signature has what the graph needs besides."""
-    decoder = _config(files)["decoder"]
+    model = _config(files)
+    decoder = model["decoder"]
     layout: dict[str, Any] = {
         key: _count(files, decoder, key) for key in ("num_hidden_layers", "num_key_value_heads", "head_size")
     }
     for section, defaults in (("inputs", _INPUTS), ("outputs", _OUTPUTS)):
         given = _field(files, decoder, section, dict, {})
         layout |= {key: _field(files, given, key, str, default) for key, default in defaults.items()}
+    if fixed := [key for key in layout if key.endswith("_names") and "%d" not in layout[key]]:
+        raise ModelError(f"{files.label}: {fixed[0]!r} in {GENAI_CONFIG} must have a %d for the layer's number")
+    layout["vocab_size"] = _count(files, model, "vocab_size")
     file, folder = _decoder_file(files, decoder), posixpath.dirname(decoder["filename"])
     return Source(
         "genai",

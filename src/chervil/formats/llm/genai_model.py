@@ -42,11 +42,10 @@ class GenaiModel:
                 raise UnsupportedError(f"it is not a plain decoder, since it also takes {listed(map(repr, others))}")
             _port(self._declared, layout["input_ids"], "input")
             caches = list(map(self._cache, range(len(self._pasts))))
-        vocabulary = (results[layout["logits"]].shape or (None,))[-1]
         ids, rows = TensorInfo(ports.IDS, INT64, (1, "tokens")), TensorInfo(ports.ROWS, BOOL, ("rows", 0))
         self.inputs: Sequence[TensorInfo] = [ids, rows, *caches]
         self.outputs: Sequence[TensorInfo] = [
-            TensorInfo(ports.LOGITS, FLOAT32, ("rows", vocabulary)),
+            TensorInfo(ports.LOGITS, FLOAT32, ("rows", layout["vocab_size"])),
             *(
                 TensorInfo(ports.present(n), x.dtype, x.shape and (*x.shape[:2], None, x.shape[3]))
                 for n, x in enumerate(caches)
@@ -64,6 +63,8 @@ class GenaiModel:
         inputs, names = parameters(signature), [x.name for x in self.outputs]
         with blaming(self._label):
             graph = model_graph(signature, inputs, names, self._convert)
+            if not graph.outputs:  # it only finds out whether a speculation holds
+                return graph
             graph = last_rows(append_as_stored(graph), inputs[ports.ROWS].shape[0])
         results, chosen = dict(zip(names, graph.outputs)), tuple(signature.outputs or names)
         return replace(graph, outputs=tuple(results[name] for name in chosen), output_names=chosen)
@@ -100,8 +101,9 @@ class GenaiModel:
             if port := self._declared.get(self._layout[key]):
                 feed[port.name] = make(port.dtype)
         logits, *presents = self._onnx.convert(region, feed, self._results, _with_growing_cache)
-        if logits.rank != 3 or logits.shape[:2] not in ((1, tokens), (1, 1)):
-            raise ModelError(f"its logits are {logits.type}, but must be [batch, tokens, vocabulary]")
+        vocabulary = self._layout["vocab_size"]
+        if logits.shape not in ((1, tokens, vocabulary), (1, 1, vocabulary)):
+            raise ModelError(f"its logits are {logits.type}, but must be [1, tokens, {vocabulary}]")
         if logits.shape[1] != tokens:
             region.forbid(rows - 1, UnsupportedError(f"{self._label} gives logits only for the last token"), False)
             logits = build.broadcast(logits, (1, tokens, logits.shape[2]))
