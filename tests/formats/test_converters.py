@@ -83,9 +83,8 @@ def test_causal_grouped_query_attention_from_its_parts():
     arrays = [np.random.default_rng(n).standard_normal((1, 5, n)).astype("f4") for n in (12, 6, 4)]
     region, inputs = Region(), [build.parameter(name, x.dtype, x.shape) for name, x in zip("qkv", arrays)]
     q, k, v = map(attention.split_heads, inputs, (4, 2, 2))
-    k, v, head_dim = attention.repeat_kv(region, q, k, v)
-    (mask,) = attention.position_masks(build.iota(5, 2, 4), build.iota(5, 3, 4), is_causal=True)
-    y = attention.scaled_dot_product(q, k, v, head_dim**-0.5, attention.additive_mask(mask, q.dtype), None)
+    groups, limits = attention.head_groups(region, q, k), attention.KeyLimits(causal=True)
+    y = attention.scaled_dot_product(q, k, v, 3**-0.5, groups, limits, None, None)
     (got,) = evaluate(region.graph(inputs, [attention.merge_heads(y)]), arrays)
 
     q, k, v = (x.reshape(5, n, -1).repeat(4 // n, 1) for x, n in zip(arrays, (4, 2, 2)))
