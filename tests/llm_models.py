@@ -5,7 +5,7 @@ from copy import deepcopy
 
 import gguf
 import numpy as np
-import torch
+import pytest
 import transformers
 
 from chervil.formats.llm import ports
@@ -14,6 +14,8 @@ from chervil.formats.llm.locations import locate
 from chervil.formats.model import Signature
 from chervil.ir.evaluate import evaluate
 from chervil.ir.graph import TensorType
+
+torch = pytest.importorskip("torch", reason="transformers, the oracle, needs PyTorch")
 
 SIZES = {
     "vocab_size": 96,

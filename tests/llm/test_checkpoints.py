@@ -5,7 +5,6 @@ import json
 import numpy as np
 import pytest
 import safetensors.numpy
-import torch
 import transformers
 from llm_models import (
     FAMILIES,
@@ -19,6 +18,7 @@ from llm_models import (
     save_checkpoint,
     seeded,
     tiny_model,
+    torch,
 )
 
 from chervil.errors import ModelError, UnsupportedError

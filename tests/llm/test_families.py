@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-import torch
 from llm_models import (
     FAMILIES,
     PROMPT,
@@ -16,6 +15,7 @@ from llm_models import (
     save_checkpoint,
     save_gguf,
     tiny_model,
+    torch,
 )
 
 from chervil.errors import InputError

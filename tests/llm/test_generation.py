@@ -11,10 +11,9 @@ from itertools import count, islice
 
 import numpy as np
 import pytest
-import torch
 import transformers
 from llm.vocabularies import CHATML, byte_level, byte_level_metadata, save_chat_model
-from llm_models import assert_close, save_checkpoint, save_gguf, tiny_model
+from llm_models import assert_close, save_checkpoint, save_gguf, tiny_model, torch
 
 import chervil
 from chervil import InputError, ModelError, UnsupportedError

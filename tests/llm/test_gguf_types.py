@@ -3,7 +3,6 @@
 import gguf
 import numpy as np
 import pytest
-import torch
 from llm_models import (
     PROMPT,
     Type,
@@ -17,6 +16,7 @@ from llm_models import (
     save_checkpoint,
     save_gguf,
     tiny_model,
+    torch,
 )
 
 from chervil.errors import InputError, ModelError

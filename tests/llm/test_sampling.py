@@ -2,11 +2,11 @@
 
 import numpy as np
 import pytest
-import torch
-from transformers.generation import logits_process as oracle
 
 from chervil import ModelError
 from chervil.llm.sampling import Sampler, Sampling, candidates, penalized, recommended
+
+torch, oracle = map(pytest.importorskip, ("torch", "transformers.generation.logits_process"))
 
 PLAIN = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
 OPTIONS = [
