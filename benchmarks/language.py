@@ -8,7 +8,7 @@ import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, contextmanager
-from itertools import product
+from itertools import cycle, islice, product
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -17,15 +17,30 @@ import numpy as np
 from benchmarks import language_runners as runners
 from benchmarks.tables import print_table
 
-_QUESTION = "Here is a short account of how a compiler turns a program into machine code. First,"
+_WORDS = [
+    "the",
+    "old",
+    "man",
+    "and",
+    "his",
+    "dog",
+    "went",
+    "down",
+    "to",
+    "the",
+    "sea",
+    "in",
+    "a",
+    "small",
+    "boat",
+]  # a token each
 _WINDOW = 512
 
 
 def speed(settings):
     """Tokens a second for a prompt of seeded ids and for greedy steps after it. The median of interleaved rounds."""
-    context = -(-(settings.prompt + settings.steps + 1) // _WINDOW) * _WINDOW
     for path, threads in product(settings.models, settings.threads):
-        with _opened(path, threads, context) as processes:
+        with _opened(path, threads, _context(settings)) as processes:
             turns = [[], []]
             for seed in range(settings.rounds + 1):  # a new prompt each time, so that no prefix is reused
                 ids = np.random.default_rng(seed).integers(0, settings.vocabulary, settings.prompt).tolist()
@@ -38,12 +53,13 @@ def speed(settings):
 
 
 def start(settings):
-    """From process start to the first token of a short text, with a warm cache, and peak memory. Linux only."""
+    """From process start to the first token after a text, with a warm cache, and peak memory. Linux only."""
+    text, context = " ".join(islice(cycle(_WORDS), settings.prompt)), _context(settings)
     for path, threads in product(settings.models, settings.threads):
         turns = [[], []]
         for _, (runtime, own) in product(range(settings.rounds + 1), zip(_runtimes(path), turns)):
-            began, command = time.time(), [sys.executable, runners.__file__, runtime, path, f"{threads}", f"{_WINDOW}"]
-            ended, peak = subprocess.run([*command, _QUESTION], check=True, stdout=subprocess.PIPE).stdout.split()
+            began, command = time.time(), [sys.executable, runners.__file__, runtime, path, f"{threads}", f"{context}"]
+            ended, peak = subprocess.run([*command, text], check=True, stdout=subprocess.PIPE).stdout.split()
             own.append((float(ended) - began, int(peak) / 1e6))
         (seconds, size), (their_seconds, their_size) = (map(statistics.median, zip(*own[1:])) for own in turns)
         row = {"Seconds": f"{seconds:.2f} / {their_seconds:.2f}: {seconds / their_seconds:.2f}"}
@@ -75,6 +91,10 @@ def quality(settings):
             ours, theirs = (statistics.mean(divergence(x, *pair) for pair in zip(windows, wanted)) for x in processes)
         cell = f"{ours:.5f} / {theirs:.5f}: {ours / theirs:.2f}"
         yield _row(path) | {"Tokens": sum(map(len, windows)), "KL divergence": cell}
+
+
+def _context(settings):
+    return -(-(settings.prompt + settings.steps + 1) // _WINDOW) * _WINDOW
 
 
 def _runtimes(path):
