@@ -22,6 +22,13 @@ def apply(op: Op, *inputs: Value) -> Value:
     return Node(op, inputs).result(0)
 
 
+def through(chain: Sequence[Node], x: Value) -> Value:
+    """Applies the operators of a chain from `ops.under_views` to another value."""
+    for node in chain:
+        x = apply(node.op, x)
+    return x
+
+
 def parameter(name: str, dtype: Any, shape: Sequence[Dim]) -> Value:
     return apply(ops.Input(name, TensorType(np.dtype(dtype), tuple(shape))))
 

@@ -1,4 +1,6 @@
-"""Makes a `Dequantize` of weights that a file stores in another form."""
+"""Converts between the packed codes of a `Dequantize` and other forms of the same weights."""
+
+from functools import reduce
 
 import numpy as np
 
@@ -36,8 +38,8 @@ def packed_codes(integers: Array, bits: int) -> Array:
 
 def unpacked_codes(packed: Array, bits: int) -> Array:
     """A byte for each code of 2, 4 or 8 bits along the last axis."""
-    count = 8 // bits
-    codes = np.empty((*packed.shape[:-1], packed.shape[-1] * count), np.uint8)
-    for position in range(count):
-        codes[..., position::count] = (packed >> position * bits) & (2**bits - 1)
-    return codes
+    if (count := 8 // bits) == 1:
+        return packed
+    wide = packed.astype(f"<u{count}", order="C")  # a byte's codes land in the bytes of its word
+    spread = reduce(np.bitwise_or, (wide << (8 - bits) * n for n in range(1, count)), wide)
+    return np.asarray(spread.view(np.uint8) & (2**bits - 1))

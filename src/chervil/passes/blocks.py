@@ -1,6 +1,5 @@
 """Finds weights that are quantised in blocks among casts and arithmetic."""
 
-from collections.abc import Sequence
 from functools import reduce
 
 import numpy as np
@@ -8,7 +7,7 @@ import numpy as np
 from chervil.ir import build, dtypes, ops
 from chervil.ir.composites import Dequantize
 from chervil.ir.dtypes import FLOAT32, INT32, Array
-from chervil.ir.graph import Node, Value
+from chervil.ir.graph import Value
 from chervil.ir.packing import packed_codes, unpacked_codes, with_zero_points
 from chervil.ir.partial import Folder
 from chervil.passes.constants import array_of, as_given, number_in
@@ -42,7 +41,7 @@ def _table(weights: Value, is_transposed: bool) -> Value | None:
     folder = Folder()
 
     def as_rows(y: Value) -> Value:
-        shown = _through(chain, build.broadcast(y, source.shape))
+        shown = build.through(chain, build.broadcast(y, source.shape))
         return build.transpose(shown, (1, 0)) if is_transposed else shown
 
     def by_block(y: Value, block: int) -> Array | None:
@@ -102,11 +101,9 @@ def _stored(codes: Value) -> Value | None:
     is_last = packed.dtype == np.uint8 and packed.shape[-1:] == (1,) and shifts.shape[-1:] == (8 // bits,)
     if not is_last or array_of(shifts).ravel().tolist() != list(range(0, 8, bits)):
         return None
-    return _through(chain, build.constant(unpacked_codes(array_of(packed), bits).view(dtypes.from_name(f"uint{bits}"))))
-
-
-def _through(chain: Sequence[Node], y: Value) -> Value:
-    return reduce(lambda z, node: build.apply(node.op, z), chain, y)
+    return build.through(
+        chain, build.constant(unpacked_codes(array_of(packed), bits).view(dtypes.from_name(f"uint{bits}")))
+    )
 
 
 RULES = (recognise_blocks,)

@@ -1,7 +1,6 @@
 """Views: operators that only say which element of their operand an index means."""
 
 from collections.abc import Sequence
-from functools import reduce
 
 from chervil.frozen import frozen
 from chervil.ir import build, dims, ops
@@ -110,7 +109,7 @@ def before_upcast(value: Value) -> Value:
     source, chain = ops.under_views(value)
     if not is_upcast(source):
         return value
-    return reduce(lambda x, node: build.apply(node.op, x), chain, source.node.inputs[0])
+    return build.through(chain, source.node.inputs[0])
 
 
 def stored(value: Value) -> Value:

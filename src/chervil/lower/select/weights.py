@@ -1,7 +1,5 @@
 """Finds out what a matmul's right operand holds, so that it can be stored in the fewest bytes."""
 
-from functools import reduce
-
 import numpy as np
 
 from chervil.frozen import frozen
@@ -9,7 +7,8 @@ from chervil.ir import build, dims, dtypes, ops
 from chervil.ir.composites import Dequantize
 from chervil.ir.dtypes import FLOAT32, Array
 from chervil.ir.evaluate import evaluate
-from chervil.ir.graph import Graph, Node, Value
+from chervil.ir.graph import Graph, Value
+from chervil.ir.packing import unpacked_codes
 from chervil.lower.select.views import before_upcast
 
 _MAX_NODES = 24
@@ -34,12 +33,6 @@ def constant_of(value: Value) -> Array | None:
     return evaluate(Graph((), (value,)), [])[0] if is_constant(value) else None
 
 
-def through(chain: list[Node], value: Value) -> Value:
-    for node in chain:
-        value = build.apply(node.op, value)
-    return value
-
-
 def operands_of(value: Value, function: str) -> tuple[Value, ...] | None:
     return value.node.inputs if value.op == ops.Elementwise(function) else None
 
@@ -58,7 +51,7 @@ def upper_halves(b: Value) -> Value | None:
     bits = source.op.array.view(np.uint32)
     if (bits.flat[:64] & 0xFFFF).any() or np.bitwise_or.reduce(bits, None) & 0xFFFF:
         return None
-    return through(chain, build.constant(bits[..., None].view(np.uint16)[..., 1]))
+    return build.through(chain, build.constant(bits[..., None].view(np.uint16)[..., 1]))
 
 
 def min_bytes(b: Value) -> Value:
@@ -85,13 +78,7 @@ class PackedWeights:
 
     def codes(self, rows: slice = slice(None)) -> Array:
         """One to a byte."""
-        packed, count = self.packed[rows], self.op.codes_per_byte
-        if count == 1:
-            return packed
-        # Each byte widens to a word, in whose bytes its codes land.
-        width, wide = 8 // count, packed.astype(f"<u{count}", order="C")
-        spread = reduce(np.bitwise_or, (wide << (8 - width) * n for n in range(1, count)), wide)
-        return np.asarray(spread.view(np.uint8) & (2**width - 1))
+        return unpacked_codes(self.packed[rows], 8 // self.op.codes_per_byte)
 
     def offsets_from(self, zero: int) -> Array:
         """The offsets that go with another zero point, as float64."""
@@ -136,7 +123,9 @@ def quantized(b: Value) -> QuantizedBlocks | None:
             integers, zero = operands_of(whole.node.inputs[0], "sub") or (whole.node.inputs[0], build.constant(0))
             while isinstance(integers.op, ops.Cast) and integers.dtype == dtypes.INT32:
                 integers = integers.node.inputs[0]
-            parts = [constant_of(through(chain, build.broadcast(x, source.shape))) for x in (integers, zero, scale)]
+            parts = [
+                constant_of(build.through(chain, build.broadcast(x, source.shape))) for x in (integers, zero, scale)
+            ]
             arrays = [part for part in parts if part is not None]
             if len(arrays) == 3 and dtypes.is_code(integers.dtype):
                 return _blocks(*arrays)

@@ -54,7 +54,7 @@ def narrowed(a: Value, b: Value, target: CpuTarget) -> Narrowed | None:
         if values.dtype != wanted:
             shift = 128 if wanted == np.uint8 else -128
             values, zero = build.cast(build.add(shifted, shift), wanted), build.add(zero, shift)
-        return Narrowed(weights.through(chain, values), build.cast(zero, wanted), dot)
+        return Narrowed(build.through(chain, values), build.cast(zero, wanted), dot)
     return Narrowed(build.cast(a, np.int16), build.constant(0, np.int16), DOT_INT16)
 
 
@@ -90,7 +90,7 @@ def _byte(value: Value, choices: tuple[type, ...] = (np.uint8, np.int8)) -> Valu
         return build.cast(value, fitting[0]) if fitting else None
     if not isinstance(source.op, ops.Cast) or not dtypes.is_code((narrow := source.node.inputs[0]).dtype):
         return None
-    return weights.through(chain, build.cast(narrow, dtypes.compute_type(narrow.dtype)))
+    return build.through(chain, build.cast(narrow, dtypes.compute_type(narrow.dtype)))
 
 
 def _is_within(array: Array | None, low: int, high: int) -> bool:
