@@ -84,3 +84,19 @@ def test_chunks_of_keys_that_a_bias_masks_or_makes_nan(nan_to_zero):
     bias[0, :450] = bias[1] = -np.inf
     bias[2, 7], bias[3, 599], bias[4] = np.nan, np.inf, np.finfo(np.float32).min
     Compiled(graph).check(inputs)
+
+
+@pytest.mark.parametrize("masks", [False, True])
+def test_a_causal_bias_skips_later_keys_unless_padding_masks_a_whole_row(masks):
+    graph = attention(Attention(0.3, masks=masks, groups=2, causal_bias=True), has_bias=True)
+    compiled, lowest = Compiled(graph), np.finfo(np.float32).min
+    for queries, keys in [(70, 70), (50, 61), (1, 9), (3, 3)]:
+        inputs = feed(graph, queries, keys)
+        paddings = np.array([0, 2, 20, keys]).reshape(1, 4, 1, 1)  # on the left, for each head
+        is_seen = np.tri(queries, keys, keys - queries, bool) & (np.arange(keys) >= paddings)
+        inputs[3] = np.where(is_seen, np.float32(0), lowest)
+        compiled.check(inputs)
+    inputs = feed(graph, 130, 130)
+    inputs[3][:] = np.where(np.tri(130, dtype=bool), 0, lowest)
+    inputs[2][:, :, -1] = np.nan
+    assert np.isfinite(compiled.run(inputs)[0][:, :, :128]).all()

@@ -94,6 +94,7 @@ def test_masks(name, fill, sizes):
     if fill == -1e4 or sizes[0] is NEW or name not in ("segments", "padding"):  # their positions fold into constants
         wanted = NONE if fill == -1e4 else expected[fill == -np.inf]
         assert (node.op.causal, node.op.window, len(node.inputs) == 4) == wanted
+        assert node.op.causal_bias == (fill == LOWEST and expected[1][0] and not node.op.causal)
     for counts in [(4, 3), (1, 6), (5, 0)] if sizes[0] is NEW else [sizes]:
         rng, total = np.random.default_rng(0), sum(counts)
         arrays = [rng.standard_normal((2, n, 4), "f4") for n in (counts[0], total, total)]

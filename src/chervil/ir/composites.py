@@ -14,6 +14,9 @@ from chervil.ir.ops import common_dtype, expect, expect_axis, lined_up
 
 T = TypeVar("T")
 
+# Beside a key that is not masked, one with such a bias has no weight, unless the scores themselves are about as large.
+MASKING_BIAS = -(2.0**96)
+
 
 class Composite(Op):
     def decompose(self, *inputs: Value) -> Value:
@@ -76,6 +79,8 @@ class Attention(Composite):
     those: query i has the position max(length - queries, 0) + i. It sees no later key if `causal`, and with a `window`
     none that is so many positions back or more. One that sees no key gives zeros. Kernels need not read the rest, so
     a NaN or an infinity among the values that a query does not see may or may not reach it.
+
+    `causal_bias` changes no result. It promises that the bias of each query's later keys is at most `MASKING_BIAS`.
     """
 
     scale: float
@@ -85,6 +90,7 @@ class Attention(Composite):
     causal: bool = False
     window: int = 0
     has_lengths: bool = False
+    causal_bias: bool = False
 
     def operands(self, inputs: Sequence[T]) -> AttentionOperands[T]:
         q, k, v, *rest = inputs

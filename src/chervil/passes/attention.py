@@ -15,8 +15,6 @@ from chervil.passes.repeats import unrepeated
 
 q, k, v, bias = names("q k v bias")
 
-# Beside a key that is not masked, one with such a bias has no weight, unless the scores themselves are about as large.
-_MASKING = -(2.0**96)
 _MAX_DEPTH = 8
 
 
@@ -37,7 +35,7 @@ def limit_keys(root: Value, q: Value, k: Value, v: Value, bias: Value) -> Value 
     assert isinstance(op, composites.Attention)
     if op.has_lengths or bias.shape[-2:] != (queries, keys) or not dims.at_most(queries, keys):
         return None
-    if not (fill := _max_fill(bias, _MAX_DEPTH)) <= _MASKING:
+    if not (fill := _max_fill(bias, _MAX_DEPTH)) <= composites.MASKING_BIAS:
         return None
     *leading, query, key = (0 if size == 1 else Symbol(f"$index{axis}") for axis, size in enumerate(bias.shape))
     position = keys - queries + query
@@ -56,10 +54,13 @@ def limit_keys(root: Value, q: Value, k: Value, v: Value, bias: Value) -> Value 
         else:
             is_whole = False
     if is_whole:
-        return build.apply(replace(limited, masks=False), q, k, v)
+        return build.apply(replace(limited, masks=False, causal_bias=False), q, k, v)
     # Under a finite mask, a query that sees no key at all weighs the later ones too. So each must see its own.
     is_same = limited != op and (fill == -math.inf or not unmasked(position))
-    return build.apply(limited, q, k, v, bias) if is_same else None
+    if is_same:
+        return build.apply(replace(limited, causal_bias=False), q, k, v, bias)
+    is_news = limited.causal and not (op.limits_keys or op.causal_bias)
+    return build.apply(replace(op, causal_bias=True), q, k, v, bias) if is_news else None
 
 
 def _max_fill(bias: Value, depth: int) -> float:

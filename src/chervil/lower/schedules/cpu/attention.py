@@ -2,8 +2,11 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import reduce
+from operator import or_
 
 from chervil.ir import dims
+from chervil.ir.composites import MASKING_BIAS
 from chervil.ir.dims import Dim
 from chervil.ir.dtypes import INT32
 from chervil.ir.kernel import Opcode
@@ -65,8 +68,10 @@ class _ManyQueries(AttentionKernel):
             self.first_key, self.key_count = self._keys_seen(first, first + count - 1)
             self._pack_queries(first)
             maxima = [b.variable(b.constant(-math.inf, self.dtype, b.lanes)) for _ in self.lanes]
-            for _, keys in tiles.RowTiles(self.key_count, self.score_tile.mr).each(b):
-                self._scores(first, count, [self._key(key) for key in keys], maxima)
+            if self.op.causal_bias and not self.op.limits_keys:
+                self._earlier_scores(first, count, maxima)
+            else:
+                self._block_scores(first, count, maxima)
             self._softmax(first, [maximum.get() for maximum in maxima], b.holds((turns, turn + 1)))
             with b.loop(0, self.panels) as panel:
                 for columns in tiles.panel_columns(b, panel, self.value_tile.vectors, self.value_dim):
@@ -104,6 +109,25 @@ class _ManyQueries(AttentionKernel):
             query = self.b.bind(self.b.index(dims.minimum(first + lane, self.queries - 1)), self.queries)
             for d in loops.unrolled(self.b, self.head_dim):
                 self.packed_q.store([d, lane], self.e.at(self.q, [*self.q_head, query, d]) * self.op.scale)
+
+    def _block_scores(self, first: Dim, count: Dim, maxima: Sequence[Var]) -> None:
+        for _, keys in tiles.RowTiles(self.key_count, self.score_tile.mr).each(self.b):
+            self._scores(first, count, [self._key(key) for key in keys], maxima)
+
+    def _earlier_scores(self, first: Dim, count: Dim, maxima: Sequence[Var]) -> None:
+        """Skips the later keys, unless a query finds every earlier one masked too. It then weighs them all alike."""
+        b, every = self.b, self.b.index(self.keys)
+        stop = b.variable(b.index(dims.minimum(dims.maximum(self.keys - self.queries, 0) + first + count, self.keys)))
+
+        def attempt() -> Reg:
+            self.key_count = b.bind(tried := stop.get(), self.keys + 1)
+            self._block_scores(first, count, maxima)
+            is_masked: Reg = reduce(or_, (maximum.get() < MASKING_BIAS / 2 for maximum in maxima)).any()
+            stop.set(is_masked.select(every, tried))
+            return is_masked & (tried < every)
+
+        b.repeat(attempt)
+        self.key_count = b.bind(stop.get(), self.keys + 1)
 
     def _scores(self, first: Dim, count: Dim, keys: Sequence[Dim], maxima: Sequence[Var]) -> None:
         b, load_k, load_q = self.b, self.packed_k.load, self.packed_q.load
