@@ -237,6 +237,15 @@ def test_the_generation_config(model, copy):
     assert reply.ids == expected[: expected.index(expected[6])]
 
 
+def test_the_cache_forgets_a_stop_token_that_the_generation_config_drops(model, copy, tmp_path, monkeypatch):
+    monkeypatch.setenv("CHERVIL_CACHE_DIR", str(tmp_path / "own cache"))
+    expected = greedy(model, model.generate("the cat").prompt_ids)
+    for ends, ids in ([0, expected[6]], expected[: expected.index(expected[6])]), ([0], expected[:8]):
+        (copy / "generation_config.json").write_text(json.dumps({"do_sample": False, "eos_token_id": ends}))
+        list(reply := chervil.language_model(copy).generate("the cat", 8))
+        assert reply.ids == ids
+
+
 def test_the_context(folder, oracle):
     model = chervil.language_model(folder, context=12)
     with pytest.warns(RuntimeWarning, match="context of 12 tokens is full"):

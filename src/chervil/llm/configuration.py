@@ -28,12 +28,12 @@ def generation_config(files: ModelFiles, source: Source, cache: Cache | None) ->
     config: dict[str, Any]
     if files.kind == "genai":  # its digest leaves the configuration out
         config = described() | {"sampling": _json(files, files.main.name).get("search") or {}}
+    elif files.kind == "checkpoint":  # its digest leaves this file out, whose stop tokens `describe` reads
+        sampling = _json(files, "generation_config.json")
+        key = f"generation {source.digest} {json.dumps(sampling.get('eos_token_id'))}"
+        config = memoized(cache, key, described) | {"sampling": sampling}
     else:
         config = memoized(cache, f"generation {source.digest}", described)
-    if files.kind == "checkpoint":
-        config["sampling"] = _json(files, "generation_config.json")
-        ends = config["sampling"].get("eos_token_id")
-        config["eos_ids"] += [x for x in (ends if isinstance(ends, list) else [ends]) if isinstance(x, int)]
     return config | {"sampling": recommended(config["sampling"])}
 
 
