@@ -133,7 +133,7 @@ class Attention(Composite):
         scores = build.mul(build.reshape(dots, shape), self.scale)
         if bias:
             scores = build.where(build.equal(bias, 0), scores, bias) if self.masks else build.add(scores, bias)
-        visible = self._visible(shape, lengths) if self.limits_keys else None
+        visible = self.visible(shape, lengths)
         weights = build.apply(Softmax(q.rank - 1), build.where(visible, scores, -math.inf) if visible else scores)
         if visible:
             weights = build.where(visible, weights, 0)
@@ -142,7 +142,10 @@ class Attention(Composite):
         result = build.matmul(build.reshape(weights, (*rows, shape[-1])), v)
         return build.cast(build.reshape(result, (*q.shape[:-1], v.shape[-1])), inputs[0].dtype)
 
-    def _visible(self, scores: dims.Shape, lengths: Value | None) -> Value:
+    def visible(self, scores: dims.Shape, lengths: Value | None) -> Value | None:
+        """Whether each query sees each key, lined up with scores of this shape. None without any limit."""
+        if not self.limits_keys:
+            return None
         rank, (queries, keys) = len(scores), scores[-2:]
         length = build.clamp(lengths, 0, keys) if lengths else build.sizes([keys], ())
         key, first = build.iota(keys, rank - 1, rank), build.maximum(build.sub(length, queries), 0)
@@ -173,6 +176,10 @@ class Dequantize(Composite):
     def codes_per_byte(self) -> int:
         return 4 if self.bits <= 2 else 2 if self.bits <= 4 else 1
 
+    @property
+    def stored_bits(self) -> int:
+        return 8 // self.codes_per_byte
+
     def infer(self, *inputs: TensorType) -> TensorType:
         codes, *factors = inputs
         expect(1 <= self.bits <= 8 and self.block > 0, f"there are no blocks of {self.block} codes of {self.bits} bits")
@@ -188,7 +195,7 @@ class Dequantize(Composite):
             yield Check(x.shape[1] * self.block, "equals", k, "the blocks of codes and of scales")
 
     def decompose(self, *inputs: Value) -> Value:
-        (codes, *factors), width = inputs, 8 // self.codes_per_byte
+        (codes, *factors), width = inputs, self.stored_bits
         n, k = codes.shape[0], codes.shape[1] * self.codes_per_byte
         if width < 8:
             shifts = build.constant(range(0, 8, width), np.uint8)

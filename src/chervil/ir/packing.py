@@ -25,15 +25,13 @@ def with_zero_points(
 
 
 def packed_codes(integers: Array, bits: int) -> Array:
-    """A matrix of integers of 2, 4 or 8 bits, whose rows fill whole bytes. A signed type's lowest value becomes 0."""
+    """Integers of 2, 4 or 8 bits, whose last axis fills whole bytes. A signed type's lowest value becomes 0."""
     if integers.dtype == np.uint8 and bits == 8:
         return integers
     zero = -dtypes.integer_range(integers.dtype)[0]
     codes, count = (integers.view(np.uint8) ^ np.uint8(zero)) & np.uint8(2**bits - 1), 8 // bits
-    packed = np.ascontiguousarray(codes[:, ::count])
-    for position in range(1, count):
-        packed |= codes[:, position::count] << position * bits
-    return packed
+    shifted = (codes[..., n::count] << n * bits for n in range(1, count))
+    return np.ascontiguousarray(reduce(np.bitwise_or, shifted, codes[..., ::count]))
 
 
 def unpacked_codes(packed: Array, bits: int) -> Array:

@@ -24,6 +24,11 @@ def strides_of(shape: Shape) -> Shape:
     return tuple(dims.product(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
+def broadcast_index(index: Sequence[Dim], shape: Sequence[Dim]) -> Shape:
+    """Where an operand of this shape is read for that element of the result."""
+    return tuple(0 if size == 1 else position for size, position in zip(shape, index))
+
+
 def unflatten(flat: Dim, shape: Sequence[Dim]) -> list[Dim]:
     """The inverse of `flatten`, for a `flat` that is in range."""
     index: list[Dim] = []

@@ -9,6 +9,7 @@ from chervil.ir import dims, ops, scalars
 from chervil.ir.dims import Dim, Shape, Symbol
 from chervil.ir.dtypes import BOOL, INT32, INT64, Array
 from chervil.ir.graph import Value
+from chervil.ir.strides import broadcast_index
 
 # Of a tensor's elements, in NumPy.
 Test: TypeAlias = Callable[[Array], Array]
@@ -43,7 +44,7 @@ class MaskReader:
 
     def _of_function(self, x: Value, index: Shape, test: Test) -> Conditions:
         def of(operand: Value, test: Test) -> Conditions:
-            return self.conditions(operand, _lined_up(operand, index), test)
+            return self.conditions(operand, broadcast_index(index, operand.shape), test)
 
         function, operands = x.op.label, x.node.inputs
         if function == "where":
@@ -59,7 +60,7 @@ class MaskReader:
                 return of(operands[0], test) + of(operands[1], test)
             is_choice = any(ops.under_views(y)[0].op.label in ("where", "cast") for y in operands) and function == "eq"
             if function in ops.COMPARISONS and operands[0].dtype in (INT32, INT64) and not is_choice:
-                a, b = (self._number(y, _lined_up(y, index)) for y in operands)
+                a, b = (self._number(y, broadcast_index(index, y.shape)) for y in operands)
                 if function == "eq":
                     return [a - b, b - a] if if_true else [None]
                 margin = b - a - (function == "lt")
@@ -95,18 +96,14 @@ class MaskReader:
             case ops.Gather(axis):
                 source, *indices = x.node.inputs
                 end = axis + x.rank - source.rank + len(indices)
-                chosen = [self._number(y, _lined_up(y, index[axis:end])) for y in indices]
+                chosen = [self._number(y, broadcast_index(index[axis:end], y.shape)) for y in indices]
                 is_forward = all(dims.at_most(0, number) for number in chosen)
                 return self._number(source, (*index[:axis], *chosen, *index[end:])) if is_forward else None
             case ops.Cast() | ops.Elementwise("add" | "sub" | "neg"):
-                terms = [self._number(y, _lined_up(y, index)) for y in x.node.inputs]
+                terms = [self._number(y, broadcast_index(index, y.shape)) for y in x.node.inputs]
                 if dims.symbols_of(*terms).isdisjoint(self._unknowns.values()):
                     return terms[0] if isinstance(x.op, ops.Cast) else _SUMS[x.op.label](*terms)
         return None
-
-
-def _lined_up(operand: Value, index: Shape) -> Shape:
-    return tuple(0 if size == 1 else at for size, at in zip(operand.shape, index))
 
 
 def _source_index(x: Value, index: Shape) -> Shape | None:
@@ -114,7 +111,7 @@ def _source_index(x: Value, index: Shape) -> Shape | None:
     old = x.node.inputs[0].shape if isinstance(x.op, ops.VIEWS) else ()
     match x.op:
         case ops.Broadcast() if all(size in (1, new) for size, new in zip(old, x.shape)):
-            return _lined_up(x.node.inputs[0], index)
+            return broadcast_index(index, old)
         case ops.Transpose(perm):
             return tuple(index[perm.index(axis)] for axis in range(x.rank))
         case ops.Slice(starts, steps):

@@ -7,7 +7,7 @@ import numpy as np
 from chervil.formats.building.common import expect_rank, flipped, merged, onto, resized, widen
 from chervil.formats.building.region import Region
 from chervil.frozen import frozen
-from chervil.ir import build, dims
+from chervil.ir import build
 from chervil.ir.build import at_most
 from chervil.ir.composites import Attention
 from chervil.ir.dims import Dim, Shape
@@ -43,16 +43,13 @@ class KeyLimits:
     window: int = 0
     lengths: Value | None = None  # [batch, 1, 1, 1]
 
+    def op(self, scale: float = 1.0, groups: int = 1) -> Attention:
+        return Attention(scale, groups=groups, causal=self.causal, window=self.window, has_lengths=bool(self.lengths))
+
     def masked(self, x: Value, scores: Shape, fill: float = -np.inf) -> Value:
         """For `x` that lines up with scores of this shape, with `fill` for each key that its query does not see."""
-        queries, keys = scores[2:]
-        if self.lengths:
-            first = build.maximum(build.sub(build.minimum(self.lengths, keys), queries), 0)
-        else:
-            first = build.sizes([dims.maximum(keys - queries, 0)], ())
-        query, key = build.add(first, build.iota(queries, 2, 4)), build.iota(keys, 3, 4)
-        conditions = position_masks(query, key, self.causal, self.window - 1)
-        return hidden(x, conditions + ([build.less(key, self.lengths)] if self.lengths else []), fill)
+        visible = self.op().visible(scores, self.lengths)
+        return build.where(visible, x, fill) if visible else x
 
 
 def hidden(x: Value, conditions: Sequence[Value], fill: float = -np.inf) -> Value:
@@ -70,8 +67,7 @@ def scaled_dot_product(
     q: Value, k: Value, v: Value, scale: float, groups: int, limits: KeyLimits, bias: Value | None, empty: Value | None
 ) -> Value:
     """The `empty` rows, from `fully_masked`, give zeros and not NaN."""
-    op = Attention(scale, groups=groups, causal=limits.causal, window=limits.window, has_lengths=bool(limits.lengths))
-    return zeroed(build.apply(op, q, k, v, *filter(None, [bias, limits.lengths])), empty)
+    return zeroed(build.apply(limits.op(scale, groups), q, k, v, *filter(None, [bias, limits.lengths])), empty)
 
 
 def fully_masked(bias: Value) -> Value:

@@ -85,7 +85,7 @@ def _dequantized(parts: Sequence[Tensor], read: Callable[[Tensor], gguf.Groups],
 
 
 def _packed(codes: Array, op: Dequantize) -> Array:
-    """Each round joins the neighbouring bytes."""
+    """Each round joins the neighbouring bytes: faster than `packed_codes`, but only for contiguous rows."""
     for width in {1: (), 2: (4,), 4: (2, 4)}[op.codes_per_byte]:
         pairs = codes.view("<u2")
         codes = (pairs | pairs >> 8 - width).astype(np.uint8)

@@ -10,7 +10,7 @@ from chervil.ir.dims import Dim, Symbol
 from chervil.ir.dtypes import INT32, INT64, DType
 from chervil.ir.graph import Node, Value
 from chervil.ir.kernel import Fault, Memory
-from chervil.ir.strides import flatten
+from chervil.ir.strides import broadcast_index, flatten
 from chervil.ir.target import Target
 from chervil.lower.codegen import functions, narrow_types
 from chervil.lower.codegen.builder import Builder, Reg, both
@@ -67,7 +67,7 @@ class Elements:
         self.builder.prefetch(self.memory(value), flatten(index, value.shape) + ahead)
 
     def lined_up(self, value: Value, index: Index, mask: Reg | None = None) -> Reg:
-        return self.at(value, _line_up(value, index), mask)
+        return self.at(value, broadcast_index(index, value.shape), mask)
 
     def write(self, index: Index, element: Reg, mask: Reg | None = None) -> None:
         root = self.group.root
@@ -149,7 +149,7 @@ class Elements:
         dtype = narrow_types.register_type(value.dtype)
 
         def lined_up(operands: Sequence[Value], position: Index) -> list[Reg]:
-            return [self._at(x, _line_up(x, position), mask, known) for x in operands]
+            return [self._at(x, broadcast_index(position, x.shape), mask, known) for x in operands]
 
         match node.op:
             case ops.Elementwise(function):
@@ -166,7 +166,7 @@ class Elements:
             case views.Stored():
                 return self._at(node.inputs[0], index, mask, known)
             case Dequantize() as op:
-                (codes, *factors), (row, column), width = node.inputs, index, 8 // op.codes_per_byte
+                (codes, *factors), (row, column), width = node.inputs, index, op.stored_bits
                 code = self._at(codes, [row, column // op.codes_per_byte], mask, known).cast(INT32)
                 if width < 8:
                     code = (code >> b.index(column % op.codes_per_byte * width).cast(INT32)) & (2**width - 1)
@@ -195,7 +195,3 @@ class Elements:
                 inner = [*index[:axis], *found, *index[end:]]
                 return self.guarded(valid, mask, b.constant(0, dtype), lambda narrowed: self.at(x, inner, narrowed))
         return self._at(node.inputs[0], views.operand_index(node, index), mask, known)
-
-
-def _line_up(value: Value, index: Index) -> list[Dim]:
-    return [0 if size == 1 else position for size, position in zip(value.shape, index)]

@@ -20,8 +20,9 @@ class KeyRange:
         op, stop = self._op, self._length
         if op.causal:
             stop = dims.minimum(self._first_position + last_query + 1, stop)
-        start = dims.maximum(self._first_position + first_query + 1 - op.window, 0) if op.window else 0
-        return dims.minimum(start, stop) if op.window else 0, stop
+        if not op.window:
+            return 0, stop
+        return dims.minimum(dims.maximum(self._first_position + first_query + 1 - op.window, 0), stop), stop
 
 
 def biased(op: composites.Attention, score: Reg, bias: Reg) -> Reg:

@@ -78,7 +78,7 @@ class PackedWeights:
 
     def codes(self, rows: slice = slice(None)) -> Array:
         """One to a byte."""
-        return unpacked_codes(self.packed[rows], 8 // self.op.codes_per_byte)
+        return unpacked_codes(self.packed[rows], self.op.stored_bits)
 
     def offsets_from(self, zero: int) -> Array:
         """The offsets that go with another zero point, as float64."""

@@ -18,7 +18,7 @@ _BLOCK_SIZES = (16, 32, 64, 128, 256)  # of ONNX Runtime's MatMulNBits
 
 def table(scope: Scope, op: Dequantize, codes: Value, *factors: Value) -> Value:
     """Arithmetic on a tensor of a narrow type. ONNX Runtime would take DequantizeLinear as leave to round more."""
-    bits = 8 // op.codes_per_byte
+    bits = op.stored_bits
     if bits == 8 or (packed := Folder().static(codes)) is None:
         return op.decompose(codes, *factors)
     blocks = (*factors[0].shape, 1)
@@ -38,7 +38,7 @@ def matmul_n_bits(result: TensorType, a: Value, b: Value) -> Value | None:
     arrays = [array for x in weights.node.inputs if (array := Folder().static(x)) is not None]
     if len(arrays) < len(weights.node.inputs) or op.block not in _BLOCK_SIZES or 0 in weights.shape:
         return None
-    (packed, scales, *offsets), bits = arrays, 8 // op.codes_per_byte
+    (packed, scales, *offsets), bits = arrays, op.stored_bits
     if (zeros := _zero_points(op, scales, *offsets)) is None:
         return None
     # Reshaped in the file, the bytes are stored once for a table that is tied to the weights.
@@ -78,4 +78,4 @@ def _zero_points(op: Dequantize, scales: Array, offsets: Array | None = None) ->
             if not np.array_equal(steps * wide, offsets):
                 return None
     zeros = op.zero - steps
-    return zeros.astype(np.uint8) if ((zeros >= 0) & (zeros < 2 ** (8 // op.codes_per_byte))).all() else None
+    return zeros.astype(np.uint8) if ((zeros >= 0) & (zeros < 2**op.stored_bits)).all() else None

@@ -5,7 +5,6 @@ A panel is only views of the model's own arrays. So equal ones merge, and a tied
 
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import reduce
 
 import numpy as np
 
@@ -14,6 +13,7 @@ from chervil.ir import build, dims, dtypes, ops
 from chervil.ir.composites import Dequantize
 from chervil.ir.dtypes import FLOAT32, Array
 from chervil.ir.graph import Value
+from chervil.ir.packing import packed_codes
 from chervil.lower.select import im2col, views, weights
 from chervil.lower.size_estimates import estimate
 
@@ -95,7 +95,8 @@ def of_operand(b: Value) -> QuantizedWeights | None:
     zero = _common_zero(scales, offsets)
     op = Dequantize(max(int(integers.max()).bit_length(), 1), blocks.length, zero or 0)
     factors = (build.constant(_halved(x)) for x in ((scales, offsets) if zero is None else (scales,)))
-    return QuantizedWeights(op, build.constant(_packed(integers, op.codes_per_byte)), tuple(factors))
+    whole_bytes = np.pad(integers, [(0, 0)] * (integers.ndim - 1) + [(0, -integers.shape[-1] % op.codes_per_byte)])
+    return QuantizedWeights(op, build.constant(packed_codes(whole_bytes, op.stored_bits)), tuple(factors))
 
 
 def _adds_or_drops_leading_axes(op: object, x: Value) -> bool:
@@ -108,12 +109,6 @@ def _common_zero(scales: Array, offsets: Array) -> int | None:
     zero = np.rint(-float(offsets[largest]) / (float(scales[largest]) or 1))
     fits = abs(zero) <= 256 and np.array_equal((scales.astype(np.float64) * -zero).astype(FLOAT32), offsets)
     return int(zero) if fits else None
-
-
-def _packed(integers: Array, per_byte: int) -> Array:
-    padded = np.pad(integers, [(0, 0)] * (integers.ndim - 1) + [(0, -integers.shape[-1] % per_byte)])
-    packed: Array = reduce(np.bitwise_or, (padded[..., n::per_byte] << n * 8 // per_byte for n in range(per_byte)))
-    return packed
 
 
 def _halved(x: Array) -> Array:
