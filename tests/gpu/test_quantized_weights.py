@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from gpu.samples import quantized_table
 from kernel_harness import OnGpu, check, compile_for, graph_of, noise, on_each
+from quantized_blocks import linear
 
 from chervil.deploy.web import BACKENDS
 from chervil.errors import InputError
@@ -17,10 +18,6 @@ from chervil.lower import lower
 
 M = Symbol("m")
 ROWS = [{M: 1}, {M: 3}, {M: 70}]
-
-
-def linear(x, table):
-    return build.matmul(x, build.transpose(table, (1, 0)))
 
 
 def stored_bytes(plan):

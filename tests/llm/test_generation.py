@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 import transformers
 from llm.vocabularies import CHATML, byte_level, byte_level_metadata, save_chat_model
-from llm_models import assert_close, save_checkpoint, save_gguf, tiny_model, torch
+from llm_models import assert_close, reference_logits, save_checkpoint, save_gguf, tiny_model, torch
 
 import chervil
 from chervil import InputError, ModelError, UnsupportedError
@@ -75,14 +75,9 @@ def runs(monkeypatch):
     return seen
 
 
-def logits_of(oracle, ids):
-    with torch.no_grad():
-        return oracle(torch.tensor([ids])).logits[0].numpy()
-
-
 def assert_greedy(oracle, prompt, reply):
     """Each token is the likeliest, as far as the float16 KV cache can tell."""
-    logits = logits_of(oracle, prompt + reply)[len(prompt) - 1 : -1]
+    logits = reference_logits(oracle, prompt + reply)[len(prompt) - 1 : -1]
     np.testing.assert_allclose(logits[range(len(reply)), reply], logits.max(axis=1), atol=0.01)
 
 
@@ -93,7 +88,7 @@ def greedy(model, prompt, length=8):
 
 
 def test_a_long_prompt_runs_in_chunks(model, oracle, runs):
-    assert_close(logits := model.logits(np.array(IDS)), logits_of(oracle, IDS))
+    assert_close(logits := model.logits(np.array(IDS)), reference_logits(oracle, IDS))
     assert logits.dtype == np.float32
     assert_greedy(oracle, IDS[1:], greedy(model, IDS[1:], 2))
     assert runs == [(512, 512), (512, 512), (76, 76), (512, 1), (512, 1), (75, 1), (1, 1)]
@@ -128,7 +123,7 @@ def test_replies_that_take_turns(model, oracle, runs):
     for _ in range(10):
         list(map(next, replies))
     assert sum(tokens > 1 for tokens, _ in runs) == 5  # each runs its prompt again at most once
-    assert_close(model.logits(IDS[60:70]), logits_of(oracle, IDS[60:70]))
+    assert_close(model.logits(IDS[60:70]), reference_logits(oracle, IDS[60:70]))
     for prompt, reply in zip(prompts, replies):
         next(reply)
         assert_greedy(oracle, prompt, reply.ids)
@@ -174,9 +169,9 @@ def test_longrope_changes_the_whole_sequence(tmp_path, monkeypatch):
     model, ids = chervil.language_model(save_checkpoint(oracle, tmp_path)), [x % 96 for x in IDS[:20]]
     for prompt in (ids[:10], ids, ids[:14], ids[:3] + ids, ids[:5]):
         reply = greedy(model, prompt, 6)
-        expected = [logits_of(oracle, prompt + reply[:length])[-1].argmax() for length in range(6)]
+        expected = [reference_logits(oracle, prompt + reply[:length])[-1].argmax() for length in range(6)]
         assert reply == expected
-    assert_close(model.logits(ids), logits_of(oracle, ids))
+    assert_close(model.logits(ids), reference_logits(oracle, ids))
 
 
 @pytest.mark.parametrize("prompt", ["the cat 🦙", HELLO], ids=["text", "messages"])
