@@ -9,31 +9,20 @@ import ctypes
 import functools
 import itertools
 import mmap
-import re
-import signal
-import subprocess
-import tempfile
 import threading
 from collections import deque
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from cuda.bindings import driver as real
+from cuda_host import FAULTS, HostKernel
 
 from chervil.devices.cuda import compiler, driver
 from chervil.devices.gpu.driver import Adapter
 
 Result = real.CUresult
-SHIM = Path(__file__).with_name("cuda_shim.h")
 LEGACY_STREAM, THREAD_STREAM = int(real.CU_STREAM_LEGACY), int(real.CU_STREAM_PER_THREAD)
-# Undefined behaviour, a misaligned vector included, stops the kernel.
-_CHECKS = ("-fsanitize=undefined", "-fsanitize-undefined-trap-on-error", "-fno-sanitize=null,pointer-overflow,vptr")
-_FAULTS = {
-    -1: "only some threads came to a barrier",
-    signal.SIGILL: "undefined behaviour",
-    signal.SIGTRAP: "undefined behaviour",
-    signal.SIGFPE: "an integer division by zero",
-}
+# The most shared memory that a block can ask for, in KiB, from the CUDA C++ Programming Guide's table.
+SHARED_KIB = {70: 96, 75: 64, 80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 120: 99}
 
 _lock = threading.RLock()
 _libc = ctypes.CDLL(None)
@@ -51,61 +40,6 @@ class _Refusal(Exception):
 def _require(condition, error):
     if not condition:
         raise _Refusal(getattr(Result, f"CUDA_ERROR_{error}"))
-
-
-class HostKernel:
-    """A kernel's source as a function of the host. All that were loaded and not yet built share one call of g++."""
-
-    unbuilt = []  # noqa: RUF012
-
-    def __init__(self, source, capability):
-        self.source, self.capability, self._library = source, capability, None
-        threads, self.name, parameters = re.search(r"__launch_bounds__\((\d+).*?\) (\w+)\((.*)\) \{", source).groups()
-        self.max_workgroup_size = int(threads)
-        self.types = [x.rpartition(" ")[0].replace("__restrict__", "").strip() for x in parameters.split(", ")]
-
-    def load(self):
-        if self._library is None and self not in self.unbuilt:
-            self.unbuilt.append(self)
-
-    def run(self, values, workgroups, threads):
-        if self._library is None:
-            self._build()
-        pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
-        self._library.poison_shared_memory()
-        return _launcher().launch(self._entry, pointers, workgroups, threads, "__syncthreads" in self.source)
-
-    def _build(self):
-        # Kernels of one name may differ in their architecture, or in a test's changes.
-        batch = list({x.name: x for x in [*self.unbuilt, self]}.values())
-        self.unbuilt.clear()
-        _launcher()  # the kernels link to it
-        library = _library("".join(x._with_entry() for x in batch), "-O0", *_CHECKS)
-        for kernel in batch:
-            kernel._library, kernel._entry = library, library[f"enter_{kernel.name}"]
-
-    def _with_entry(self):
-        arguments = ", ".join(f"*({kind}*)p[{n}]" for n, kind in enumerate(self.types))
-        entry = f'extern "C" void enter_{self.name}(void** p) {{ {self.name}({arguments}); }}'
-        return f"namespace of_{self.name} {{\n{self.source}{entry}\n}}\n"
-
-
-def _library(source, *options, mode=ctypes.RTLD_LOCAL):
-    with tempfile.TemporaryDirectory() as folder:
-        # A loader takes a path that it has seen for the library that it has.
-        path = Path(folder, f"{next(_numbers)}.so")
-        command = ["g++", "-std=c++17", "-shared", "-fPIC", "-pipe", "-w", "-ffp-contract=off", "-include", SHIM]
-        done = subprocess.run(
-            [*command, *options, "-o", path, "-xc++", "-"], input=source.encode(), capture_output=True
-        )
-        assert done.returncode == 0, done.stderr.decode()[:4000]
-        return ctypes.CDLL(str(path), mode)
-
-
-@functools.cache
-def _launcher():
-    # Fortified jumps refuse to change stacks.
-    return _library("", "-DLAUNCHER", "-O1", "-U_FORTIFY_SOURCE", "-fcf-protection=none", mode=ctypes.RTLD_GLOBAL)
 
 
 _numbers = itertools.count(0x1000, 0x10)
@@ -143,6 +77,7 @@ class _Memory:
 @dataclass(eq=False)
 class _Module:
     kernel: HostKernel
+    max_dynamic_shared_bytes: int = 48 << 10
     users: int = 0
 
 
@@ -185,7 +120,8 @@ def _entry(results=0, needs="context"):
 class StandIn:
     """A driver with a GPU for each capability."""
 
-    def __init__(self, capabilities=(86,), version=13000, memory=1 << 32):
+    def __init__(self, capabilities=(86,), version=13000, memory=1 << 32, multiprocessors=4):
+        self.multiprocessors = multiprocessors
         self.version, self.total_memory, self.free_memory = version, memory, memory
         self.contexts = [_Context(capability) for capability in capabilities]
         self._is_initialised, self._thread, self._fault = False, threading.local(), None
@@ -271,8 +207,13 @@ class StandIn:
 
     @_entry(1, needs="driver")
     def cuDeviceGetAttribute(self, attrib, dev):
-        major, minor = divmod(self._gpu(dev).capability, 10)
-        return {"MAJOR": major, "MINOR": minor}[attrib.name.removeprefix("CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_")]
+        capability = self._gpu(dev).capability
+        return {
+            "COMPUTE_CAPABILITY_MAJOR": capability // 10,
+            "COMPUTE_CAPABILITY_MINOR": capability % 10,
+            "MULTIPROCESSOR_COUNT": self.multiprocessors,
+            "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN": SHARED_KIB.get(capability, 48) << 10,
+        }[attrib.name.removeprefix("CU_DEVICE_ATTRIBUTE_")]
 
     @_entry(1, needs="driver")
     def cuDeviceTotalMem(self, dev):
@@ -378,6 +319,13 @@ class StandIn:
         return self._add(self.current.functions, real.CUfunction, int(hmod))
 
     @_entry()
+    def cuFuncSetAttribute(self, hfunc, attrib, value):
+        if attrib.name != "CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES":
+            raise Misuse(f"the stand-in lacks {attrib.name}")
+        _require(0 <= value <= SHARED_KIB.get(self.current.capability, 48) << 10, "INVALID_VALUE")
+        self._find(self.current.modules, self._find(self.current.functions, hfunc)).max_dynamic_shared_bytes = value
+
+    @_entry()
     def cuLaunchKernel(
         self,
         f,
@@ -396,8 +344,9 @@ class StandIn:
         module = self._find(context.modules, self._find(context.functions, f))
         kernel, (values, types) = module.kernel, kernelParams
         _require(0 < gridDimX < 2**31 and 0 < blockDimX <= min(kernel.max_workgroup_size, 1024), "INVALID_VALUE")
-        if (gridDimY, gridDimZ, blockDimY, blockDimZ, sharedMemBytes, extra) != (1, 1, 1, 1, 0, 0):
-            raise Misuse("generated kernels have one dimension, and no dynamic shared memory")
+        _require(sharedMemBytes <= module.max_dynamic_shared_bytes, "INVALID_VALUE")
+        if (gridDimY, gridDimZ, blockDimY, blockDimZ, extra) != (1, 1, 1, 1, 0):
+            raise Misuse("generated kernels have one dimension")
         if not (type(kernelParams) is type(values) is type(types) is tuple and len(values) == len(types)):
             raise Misuse("the arguments must be a tuple of two tuples of one length")
         if types != tuple(ctypes.c_void_p if "*" in x else ctypes.c_int for x in kernel.types):
@@ -410,9 +359,9 @@ class StandIn:
             raise Misuse(f"{kernel.name} writes to memory that another of its __restrict__ pointers has")
 
         def run():
-            if outcome := kernel.run(packed, gridDimX, blockDimX):
+            if outcome := kernel.run(packed, gridDimX, blockDimX, sharedMemBytes):
                 context.error = Result.CUDA_ERROR_LAUNCH_FAILED
-                self._fault = f"{kernel.name}: {_FAULTS.get(outcome, 'an access out of bounds')}"
+                self._fault = f"{kernel.name}: {FAULTS.get(outcome, 'an access out of bounds')}"
 
         self._queue(hStream, run, module, *used)
 

@@ -10,10 +10,10 @@ from kernel_harness import graph_of
 from chervil.devices.cpu import host
 from chervil.ir import build, dtypes, kernel
 from chervil.ir.kernel import Opcode
-from chervil.ir.target import cpu
+from chervil.ir.target import matrix
 from chervil.lower import lower
 
-DOTS = [x for x in vars(cpu).values() if isinstance(x, cpu.Microkernel) and x != cpu.FMA]
+DOTS = [x for x in vars(matrix).values() if isinstance(x, matrix.MatrixInstruction) and x != matrix.FMA]
 AVX2 = host.target_for("avx2", "x86_64-unknown-linux-gnu")
 
 
@@ -29,20 +29,20 @@ def int8_matmul(microkernels, weight):
 @pytest.mark.parametrize("dot", DOTS, ids=lambda dot: dot.opcode)
 def test_a_descriptor_names_an_opcode_and_fills_a_word(dot):
     assert dot.opcode in set(Opcode)
-    assert dot.k_per_word * dtypes.from_name(dot.a_type).itemsize == 4
+    assert dot.k * dtypes.from_name(dot.a_type).itemsize == 4
 
 
 @pytest.mark.parametrize(
     ("microkernels", "weight", "opcode"),
     [
         ((), 1, Opcode.DOT_INT16),
-        ((cpu.DOT_BFLOAT16,), 1, Opcode.DOT_INT16),
-        ((cpu.DOT_UINT8_SMALL,), -64, Opcode.DOT_UINT8_SMALL),
-        ((cpu.DOT_UINT8_SMALL,), 65, Opcode.DOT_INT16),
-        ((cpu.DOT_UINT8_SMALL, cpu.DOT_INT8), 64, Opcode.DOT_UINT8_SMALL),
-        ((cpu.DOT_UINT8_SMALL, cpu.DOT_INT8), -65, Opcode.DOT_INT8),
-        ((cpu.DOT_UINT8,), 128, Opcode.DOT_INT16),
-        ((replace(cpu.DOT_UINT8, b_range=(-8, 7)),), 8, Opcode.DOT_INT16),
+        ((matrix.DOT_BFLOAT16,), 1, Opcode.DOT_INT16),
+        ((matrix.DOT_UINT8_SMALL,), -64, Opcode.DOT_UINT8_SMALL),
+        ((matrix.DOT_UINT8_SMALL,), 65, Opcode.DOT_INT16),
+        ((matrix.DOT_UINT8_SMALL, matrix.DOT_INT8), 64, Opcode.DOT_UINT8_SMALL),
+        ((matrix.DOT_UINT8_SMALL, matrix.DOT_INT8), -65, Opcode.DOT_INT8),
+        ((matrix.DOT_UINT8,), 128, Opcode.DOT_INT16),
+        ((replace(matrix.DOT_UINT8, b_range=(-8, 7)),), 8, Opcode.DOT_INT16),
     ],
 )
 def test_the_first_microkernel_that_cannot_saturate_is_chosen(microkernels, weight, opcode):
@@ -50,7 +50,7 @@ def test_the_first_microkernel_that_cannot_saturate_is_chosen(microkernels, weig
 
 
 def test_a_microkernel_that_needs_temporaries_gets_a_lower_tile():
-    plain, lower_tile = (int8_matmul((replace(cpu.DOT_UINT8, needs_temporaries=x),), 1) for x in (False, True))
+    plain, lower_tile = (int8_matmul((replace(matrix.DOT_UINT8, needs_temporaries=x),), 1) for x in (False, True))
     assert (len(plain), len(lower_tile)) == (4 * 6 * 2, 4 * 5 * 2)  # K words x MR x vectors
 
 

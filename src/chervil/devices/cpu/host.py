@@ -9,7 +9,8 @@ from pathlib import Path
 
 from chervil.devices.cpu import llvm, system
 from chervil.errors import DeviceError
-from chervil.ir.target.cpu import DOT_BFLOAT16, DOT_INT8, DOT_UINT8, DOT_UINT8_SMALL, CpuTarget
+from chervil.ir.target.cpu import CpuTarget
+from chervil.ir.target.matrix import DOT_BFLOAT16, DOT_INT8, DOT_UINT8, DOT_UINT8_SMALL
 
 _AVX2 = ("sse2", "avx", "avx2", "fma", "f16c", "bmi", "bmi2")
 _AVX512 = (*_AVX2, "avx512f", "avx512vl", "avx512bw", "avx512dq")

@@ -18,14 +18,13 @@ import numpy as np
 from cuda.bindings import driver as bindings
 
 from chervil.devices import dlpack
-from chervil.devices.cpu.host import host_target
+from chervil.devices.cuda.target import MAX_STATIC_SHARED_BYTES, target_for
 from chervil.devices.gpu import driver
 from chervil.devices.gpu.driver import Adapter, Batch, Block, DeviceArray, Driver, OutOfMemory, Shader
 from chervil.errors import DeviceError
 from chervil.frozen import frozen
 from chervil.ir.dtypes import Array
 from chervil.ir.strides import row_major
-from chervil.ir.target.gpu import DISCRETE_GPU_TUNING, GpuTarget
 
 if TYPE_CHECKING:
     from chervil.devices.cuda.compiler import Compiled
@@ -60,6 +59,8 @@ class _GpuInfo:
     capability: int
     description: str  # it joins the cache key, so it names all that compiled code depends on
     memory: int
+    multiprocessors: int
+    shared_bytes: int
 
     def expect_support(self) -> None:
         if self.capability < _MIN_CAPABILITY:
@@ -94,7 +95,12 @@ def _query(api: Any, ordinal: int, release: str) -> _GpuInfo:
     major = _call(api, "cuDeviceGetAttribute", attributes.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device)
     minor = _call(api, "cuDeviceGetAttribute", attributes.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device)
     description = f"{name}, sm_{major}{minor}, CUDA {release}"
-    return _GpuInfo(ordinal, device, 10 * major + minor, description, _call(api, "cuDeviceTotalMem", device))
+    sizes = (
+        attributes.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT,
+        attributes.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN,
+    )
+    counts = (_call(api, "cuDeviceGetAttribute", x, device) for x in sizes)
+    return _GpuInfo(ordinal, device, 10 * major + minor, description, _call(api, "cuDeviceTotalMem", device), *counts)
 
 
 @dataclass
@@ -110,6 +116,7 @@ class _Resource:
 class _LoadedKernel:
     function: Any
     workgroup_size: int
+    dynamic_shared_bytes: int
     types: tuple[type, ...]
     module: Block  # a block, so that it too is freed with its last reference
 
@@ -133,6 +140,7 @@ def _kernel_node(
     node = bindings.CUDA_KERNEL_NODE_PARAMS()
     node.func, node.gridDimX, node.blockDimX = program.function, arguments[0], program.workgroup_size
     node.gridDimY = node.gridDimZ = node.blockDimY = node.blockDimZ = 1
+    node.sharedMemBytes = program.dynamic_shared_bytes
     node.kernelParams = (*[addresses[position] for position in positions], *arguments), program.types
     return node
 
@@ -153,20 +161,7 @@ class CudaDriver(Driver):
 
     def __init__(self, api: Any, gpu: _GpuInfo, name: str) -> None:
         gpu.expect_support()
-        target = GpuTarget(
-            device="cuda",
-            description=gpu.description,
-            tuning=DISCRETE_GPU_TUNING,
-            host=host_target(),
-            max_buffers=32,
-            max_workgroup_size=1024,
-            shared_bytes=1 << 15,
-            max_buffer_bytes=driver.MAX_BUFFER_BYTES,
-            max_weight_bytes=driver.MAX_BUFFER_BYTES // 2,
-            has_float64=True,
-            has_math_library=True,
-            has_float_atomics=True,
-        )
+        target = target_for(gpu.description, gpu.capability, gpu.multiprocessors, gpu.shared_bytes)
         super().__init__(name, target, gpu.memory * 7 // 8)  # the driver and the screen need some
         self.api, self._gpu, self._call = api, gpu, partial(_call, api)
         self.dlpack_device, self._entries = (dlpack.CUDA, gpu.ordinal), _Entries()
@@ -224,7 +219,8 @@ class CudaDriver(Driver):
     def launch(self, program: _LoadedKernel, blocks: Sequence[Block], arguments: Sequence[int]) -> None:
         parameters = ((*[block.handle.address for block in blocks], *arguments), program.types)
         grid, workgroup = (arguments[0], 1, 1), (program.workgroup_size, 1, 1)
-        self._call("cuLaunchKernel", program.function, *grid, *workgroup, 0, self._stream, parameters, 0)
+        shared = program.dynamic_shared_bytes
+        self._call("cuLaunchKernel", program.function, *grid, *workgroup, shared, self._stream, parameters, 0)
 
     def launch_batch(self, batch: Batch, blocks: Sequence[Block], arguments: Sequence[Sequence[int]]) -> None:
         """Making a graph costs more than a run, so it waits until the addresses and most arguments repeat.
@@ -344,5 +340,8 @@ class CudaDriver(Driver):
             holder = Block(self, _Resource(partial(self._call, "cuModuleUnload", module)), 0)
             function = self._call("cuModuleGetFunction", module, shader.name.encode())
             types = (*[c_void_p] * len(shader.writes), *[c_int] * shader.argument_count)
-            programs.append(_LoadedKernel(function, shader.workgroup_size, types, holder))
+            if dynamic := shader.shared_bytes * (shader.shared_bytes > MAX_STATIC_SHARED_BYTES):
+                limit = bindings.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+                self._call("cuFuncSetAttribute", function, limit, dynamic)
+            programs.append(_LoadedKernel(function, shader.workgroup_size, dynamic, types, holder))
         return programs

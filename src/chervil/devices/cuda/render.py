@@ -36,6 +36,7 @@ class _CudaPrinter(CPrinter):
     barrier = buffer_barrier = "__syncthreads()"
     atomic_or = "atomicOr"
     vector_load, vector_store = "*(const {type}*)({address})", "*({type}*)({address}) = {value}"
+    shuffle = "__shfl_xor_sync(0xffffffffu, {value}, {distance})"
     float32_suffix = "f"
 
     def type(self, dtype: DType, lanes: int = 1) -> str:

@@ -24,6 +24,7 @@ class CPrinter(SourcePrinter):
     atomic_or: str
     vector_load: str  # templates of {type}, {lanes}, {address} and {value}
     vector_store: str
+    shuffle: str  # of {value} and {distance}
     global_space = ""
     float32_suffix = ""  # of the math library's functions
     calls_fma = True
@@ -45,8 +46,7 @@ class CPrinter(SourcePrinter):
 
     def function(self, head: str, task: str, thread: str, shared: str) -> str:
         source = self.kernel
-        for memory in source.shared:
-            self.line(f"{shared} {self.stored_type(memory)} m{memory.number}[{memory.length}];")
+        self.declare_shared(shared)
         for memory in source.private:
             self.line(f"{self.stored_type(memory)} m{memory.number}[{memory.length}];")
         self.define(source.task, task)
@@ -54,6 +54,10 @@ class CPrinter(SourcePrinter):
         for variable in source.variables:
             self.line(f"{self.type(variable.dtype, variable.lanes)} v{variable.number};")
         return "\n".join([head + " {", *self.body(), "}", ""])
+
+    def declare_shared(self, qualifier: str) -> None:
+        for memory in self.kernel.shared:
+            self.line(f"{qualifier} {self.stored_type(memory)} m{memory.number}[{memory.length}];")
 
     def stored_type(self, memory: Memory) -> str:
         return self.type(np.dtype(np.uint8) if memory.dtype == BOOL else memory.dtype)
@@ -102,6 +106,8 @@ class CPrinter(SourcePrinter):
         if isinstance(statement, kernel.UniformLoad):
             self.line(self.barrier + ";")
             return self.load(statement.result, statement.access)
+        if isinstance(statement, kernel.Shuffle):
+            return self.shuffle.format(value=self.name(statement.value), distance=statement.distance)
         operands = ", ".join(map(self.name, statement.operands))
         return self.atomic(statement.opcode, statement.result.dtype, self.address(statement.access), operands)
 

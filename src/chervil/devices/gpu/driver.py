@@ -48,13 +48,15 @@ class Shader:
     writes: Sequence[bool]  # for each buffer
     argument_count: int
     checks_indices: bool = False
+    shared_bytes: int = 0
 
     @classmethod
     def of(cls, kernel: Kernel, code: str) -> Self:
         from chervil.devices.gpu.printer import has_faults, written
 
         writes = [memory in written(kernel) for memory in kernel.buffers] + [True] * has_faults(kernel)
-        return cls(kernel.name, code, kernel.workgroup_size, writes, 2 + len(kernel.sizes), has_faults(kernel))
+        arguments, faults = 2 + len(kernel.sizes), has_faults(kernel)
+        return cls(kernel.name, code, kernel.workgroup_size, writes, arguments, faults, kernel.shared_bytes)
 
 
 @dataclass(eq=False)

@@ -57,6 +57,8 @@ class _Scalarizer:
             case kernel.For() | kernel.DoWhile() | kernel.When():
                 inner = self.statements(statement.body)
                 self._out.append(replace(statement, body=inner))
+            case Compute(result, Opcode.PACK, operands):
+                self._define(result, list(operands))
             case Compute(result, opcode, operands) if opcode in _SHUFFLES:
                 self._define(result, self._shuffled(result, opcode, operands))
             case Compute(result, opcode, operands) if not self._stays(opcode, result, *operands):
@@ -73,7 +75,7 @@ class _Scalarizer:
                     self._out.append(kernel.When(on, (kernel.Store(place, lane),)) if on else kernel.Store(place, lane))
             case _:
                 self._out.append(statement)
-                if isinstance(statement, Compute | kernel.Load | kernel.Get) and (whole := statement.result).lanes > 1:
+                if (whole := getattr(statement, "result", None)) and whole.lanes > 1:
                     numbers = map(_index, range(whole.lanes))
                     self._scalars[whole] = [self._compute(whole.dtype, Opcode.EXTRACT, whole, n) for n in numbers]
 

@@ -80,7 +80,7 @@ class SourcePrinter(ABC):
                     self.store(access, value)
                 case kernel.Barrier(covers_buffers):
                     self.line(f"{self.buffer_barrier if covers_buffers else self.barrier};")
-                case kernel.Atomic() | kernel.UniformLoad() | kernel.HasFault():
+                case kernel.Atomic() | kernel.UniformLoad() | kernel.HasFault() | kernel.Shuffle():
                     self.define(statement.result, self.communicate(statement))
                 case kernel.DoWhile(condition, body):
                     with self.block(self.forever):
@@ -95,6 +95,12 @@ class SourcePrinter(ABC):
                         self._statements(body)
                 case kernel.Fault():
                     self.fault(statement)
+                case _ if isinstance(statement, kernel.TensorCoreStatement):
+                    self.use_tensor_cores(statement)
+
+    def use_tensor_cores(self, statement: kernel.TensorCoreStatement) -> None:
+        """In a language whose target has them."""
+        raise NotImplementedError
 
     def communicate(self, statement: kernel.Communication) -> str:
         """The statement's result, after any lines that it needs, in a language whose threads can communicate."""

@@ -9,6 +9,7 @@ from chervil.frozen import frozen
 from chervil.ir.dtypes import DType
 from chervil.ir.kernel.opcodes import AtomicOp as AtomicOp
 from chervil.ir.kernel.opcodes import Opcode as Opcode
+from chervil.ir.target.matrix import MatrixInstruction
 
 
 @frozen(eq=False)
@@ -103,6 +104,59 @@ class UniformLoad:
 
 
 @frozen
+class Shuffle:
+    """The 32-bit scalar of the thread whose number is this one's XOR `distance`. Its whole subgroup must come here."""
+
+    result: Register
+    value: Register
+    distance: int
+
+
+@frozen
+class Mma:
+    """A matrix instruction, which all of its threads execute together. A fragment is a vector of 32-bit lanes."""
+
+    result: Register
+    instruction: MatrixInstruction
+    a: Register
+    b: Register
+    sums: Register
+
+
+@frozen
+class LoadFragment:
+    """A subgroup of 32 loads a matrix of 8 rows of 16 bytes from shared memory for each lane of the result.
+
+    Threads 8j to 8j + 7 give the rows of matrix j. Thread t gets word t % 4 of row t // 4, where a transposed matrix
+    is taken as 8 x 8 elements of 16 bits.
+    """
+
+    result: Register
+    access: Access
+    is_transposed: bool = False
+
+
+@frozen
+class AsyncCopy:
+    """Starts to copy 16 aligned bytes from a buffer to shared memory. A masked-off source gives zeros, unread."""
+
+    destination: Access
+    source: Access
+
+
+@frozen
+class CommitCopies:
+    """The thread's copies since the last commit become a group."""
+
+
+@frozen
+class WaitForCopies:
+    """Until at most the thread's `pending` latest groups are under way. Other threads need a barrier after this."""
+
+    pending: int
+
+
+@frozen
 class Prefetch:
     """A hint, which may point anywhere."""
 
@@ -160,8 +214,11 @@ class HasFault:
 
 
 Nest: TypeAlias = For | DoWhile | When
-Communication: TypeAlias = Atomic | UniformLoad | HasFault  # whose results depend on other threads
-Statement: TypeAlias = Compute | Load | Store | Barrier | Prefetch | Get | Set | Nest | Fault | Communication
+Communication: TypeAlias = Atomic | UniformLoad | HasFault | Shuffle  # whose results depend on other threads
+TensorCoreStatement: TypeAlias = Mma | LoadFragment | AsyncCopy | CommitCopies | WaitForCopies
+Statement: TypeAlias = (
+    Compute | Load | Store | Barrier | Prefetch | Get | Set | Nest | Fault | Communication | TensorCoreStatement
+)
 
 
 @frozen(eq=False)
@@ -184,6 +241,11 @@ class Kernel:
     shared: tuple[Memory, ...] = ()
     private: tuple[Memory, ...] = ()  # on a GPU, arrays of each thread
 
+    @property
+    def shared_bytes(self) -> int:
+        """With each array at a multiple of 16 bytes."""
+        return sum(-(-x.length * x.dtype.itemsize // 16) * 16 for x in self.shared)
+
 
 def walk(statements: Sequence[Statement]) -> Iterator[Statement]:
     for statement in statements:
@@ -197,6 +259,6 @@ def reads(statement: Statement) -> Sequence[Register]:
     if isinstance(statement, Compute):
         return statement.operands
     fields = [field for name, field in vars(statement).items() if name not in ("result", "counter")]
-    if access := getattr(statement, "access", None):
-        fields += [access.offset, access.mask, *getattr(statement, "operands", ())]
+    fields += [x for field in fields if isinstance(field, Access) for x in (field.offset, field.mask)]
+    fields += getattr(statement, "operands", ())
     return [field for field in fields if isinstance(field, Register)]

@@ -22,6 +22,8 @@ _SHIFT = OpSignature(("T", "T"), t_kinds="iu")
 _COMPARISON = OpSignature(("T", "T"), "bool")
 _PAIRWISE = OpSignature(("T", "T"), t_kinds="f", targets=_CPU)
 _INTEGER_DOT = OpSignature(("int32",) * 3, "int32", targets=_CPU)
+_PACKING = OpSignature(("float32",) * 2, "int32", targets=("gpu",))
+_GPU_FLOAT32 = OpSignature(("float32",), "float32", targets=("gpu",))
 _FLOAT_DOT = OpSignature(("float32",) * 3, "float32", targets=_CPU)
 
 
@@ -85,6 +87,10 @@ class Opcode(StrEnum):
     BITCAST = "bitcast", OpSignature(("T",), "U", "iuf"), "The same bits as another type of their size."
     TRUNCATE = "truncate", OpSignature(("float32",), "int32"), "A cast that is undefined out of range."
     WIDEN_FLOAT16 = "widen_float16", OpSignature(("uint16",), "float32", targets=_GPU), "From a float16's bits."
+    PACK_FLOAT16 = "pack_float16", _PACKING, "The bits of both as float16, the first in the low half. Ties go to even."
+    PACK_BFLOAT16 = "pack_bfloat16", _PACKING, "Likewise, as bfloat16."
+    ROUND_TF32 = "round_tf32", _GPU_FLOAT32, "To 10 bits of fraction. Ties go away from 0."
+    EXP2 = "exp2", _GPU_FLOAT32, "Within 2 units in the last place. A subnormal result is 0."
 
     LANE = "lane", OpSignature((), "index"), "Each lane's number, from 0."
     SPLAT = "splat", OpSignature(("T",), scalar="operands"), "The operand in every lane."

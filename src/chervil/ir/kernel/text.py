@@ -26,6 +26,8 @@ def format_statement(statement: Statement) -> str:
             return f"{_declared(result)} = {opcode} {_operand(operands)}".rstrip()
         case kernel.Atomic(result, opcode, access, operands):
             return f"{_declared(result)} = atomic_{opcode} {_operand((access, *operands))}"
+        case kernel.Mma(result, instruction, a, b, sums):
+            return f"{_declared(result)} = {instruction.opcode} {_operand((a, b, sums))}"
         case kernel.For(counter, start, stop):
             return f"for {_declared(counter)} in range({_operand((start, stop))}):"
         case kernel.When(condition) | kernel.DoWhile(condition):

@@ -9,7 +9,7 @@ from chervil.ir.kernel import Access, AtomicOp, Kernel, Opcode, Register, Statem
 from chervil.ir.kernel.text import format_statement
 
 SWITCH = "CHERVIL_VERIFY_KERNELS"  # the tests set it, and their subprocesses inherit it
-_GPU_ONLY = (kernel.Barrier, kernel.UniformLoad)
+_GPU_ONLY = kernel.Barrier | kernel.UniformLoad | kernel.Shuffle | kernel.TensorCoreStatement
 
 
 class MalformedKernel(AssertionError):
@@ -76,6 +76,21 @@ class _Verifier:
                 self._expect(value.dtype == access.memory.dtype, "the value's type is not the memory's")
                 if isinstance(statement, kernel.UniformLoad):
                     self._expect(value.lanes == 1 and access.memory in self._kernel.shared, "it needs a shared scalar")
+            case kernel.Shuffle(result, value, distance):
+                self._scalars(value.dtype, result, value)
+                self._expect(value.dtype.itemsize == 4, "it needs 32 bits")
+                self._expect(0 < distance < self._kernel.workgroup_size, "the distance is outside the workgroup")
+            case kernel.Mma():
+                self._mma(statement)
+            case kernel.LoadFragment(result, access):
+                self._access(access, 1)
+                self._expect(access.memory in self._kernel.shared and not access.mask, "it needs shared memory")
+                self._expect(result.dtype == INT32 and result.lanes in (1, 2, 4), "it loads 1, 2 or 4 words")
+            case kernel.AsyncCopy(destination, source):
+                self._access(destination, 1)
+                self._access(source, 1)
+                is_inward = destination.memory in self._kernel.shared and source.memory in self._kernel.buffers
+                self._expect(is_inward and not destination.mask, "it copies from a buffer to shared memory")
             case kernel.Prefetch(access):
                 self._access(access, 1)
             case kernel.Atomic(result, opcode, access, operands):
@@ -100,6 +115,16 @@ class _Verifier:
             case kernel.HasFault(result):
                 self._scalars(BOOL, result)
                 self._expect(kernel.Fault in map(type, kernel.walk(self._kernel.body)), "the kernel has no Fault")
+
+    def _mma(self, x: kernel.Mma) -> None:
+        form = x.instruction
+        self._expect(self._kernel.workgroup_size % form.threads == 0, "the workgroup has a partial subgroup")
+        for fragment, layout in ((x.a, form.a_layout), (x.b, form.b_layout)):
+            words = layout.length // form.per_word
+            self._expect((fragment.dtype, fragment.lanes) == (INT32, words), f"a fragment needs {words} words")
+        for fragment in (x.sums, x.result):
+            found = name_of(fragment.dtype), fragment.lanes
+            self._expect(found == (form.sum_type, form.sum_layout.length), "the sums have the wrong type")
 
     def _compute(self, result: Register, opcode: Opcode, operands: Sequence[Register]) -> None:
         self._expect(isinstance(opcode, Opcode), "the opcode is not an Opcode")

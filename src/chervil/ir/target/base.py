@@ -28,6 +28,7 @@ class Target:
     narrows_activations: bool = False  # whether a 16-bit model's matmuls gain from 16-bit activations
     converts_float16: bool = False  # by casts, in both directions
     unpacks_float16: bool = False  # from its bits
+    packs_float16: bool = False  # to its bits
     has_float_atomics: bool = False
 
     @property

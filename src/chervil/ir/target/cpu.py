@@ -1,4 +1,4 @@
-"""A CPU as a target, and the matmul microkernels that one can have."""
+"""A CPU as a target."""
 
 from dataclasses import field
 from typing import Any
@@ -6,28 +6,7 @@ from typing import Any
 from chervil.frozen import frozen
 from chervil.ir.dtypes import DType, compute_type
 from chervil.ir.target.base import Target
-
-
-@frozen
-class Microkernel:
-    """The step of a matmul's register tile: it adds `k_per_word` products to each 32-bit lane of a sum."""
-
-    opcode: str  # the value of an `Opcode`, as a warm start does not import the kernel IR
-    k_per_word: int = 1
-    a_type: str | None = None  # None for the matmul's own
-    b_range: tuple[int, int] = (-128, 127)  # for 8-bit A, the weights with which no sum saturates
-    needs_temporaries: bool = False  # it is several instructions, so fewer registers are left for sums
-
-
-FMA = Microkernel("fma")
-DOT_INT16 = Microkernel("dot_int16", 2, "int16")
-DOT_BFLOAT16 = Microkernel("dot_bfloat16", 2, "bfloat16")
-DOT_INT8 = Microkernel("dot_int8", 4, "int8")  # sdot
-DOT_UINT8 = Microkernel("dot_uint8", 4, "uint8")  # VNNI
-# pmaddubsw sums pairs in 16 bits. Quantisers offer such weights as a reduced range.
-DOT_UINT8_SMALL = Microkernel("dot_uint8_small", 4, "uint8", (-64, 64), needs_temporaries=True)
-# pmaddubsw alone, whose 16-bit sums are widened once for each block. It comes with DOT_UINT8_SMALL.
-DOT_UINT8_PAIRS = Microkernel("dot_uint8_pairs", 4, "uint8")
+from chervil.ir.target.matrix import DOT_BFLOAT16, MatrixInstruction
 
 
 @frozen(kw_only=True)
@@ -45,7 +24,7 @@ class CpuTarget(Target):
     vector_bytes: int
     vector_registers: int
     cache_bytes: int  # the largest cache that a core has to itself
-    microkernels: tuple[Microkernel, ...] = ()  # fastest first, beyond FMA and DOT_INT16, which every CPU runs
+    microkernels: tuple[MatrixInstruction, ...] = ()  # fastest first, beyond FMA and DOT_INT16, which every CPU runs
     allows_winograd: bool = True
     unroll: int = 4  # steps of K in one iteration of a full register tile's loop
 

@@ -9,7 +9,8 @@ from chervil.frozen import frozen
 from chervil.ir import build, dtypes, ops
 from chervil.ir.dtypes import FLOAT32, INT32, Array
 from chervil.ir.graph import Value
-from chervil.ir.target.cpu import DOT_INT16, CpuTarget, Microkernel
+from chervil.ir.target.cpu import CpuTarget
+from chervil.ir.target.matrix import DOT_INT16, MatrixInstruction
 from chervil.lower.select import im2col, views, weights
 
 
@@ -19,7 +20,7 @@ class Narrowed:
 
     a: Value
     zero: Value
-    microkernel: Microkernel
+    microkernel: MatrixInstruction
 
     def correction(self, b: Value) -> Value | None:
         """What the zero point adds to each column of a matmul with `b`, [..., K, N]."""
@@ -47,7 +48,7 @@ def narrowed(a: Value, b: Value, target: CpuTarget) -> Narrowed | None:
         return None
     source, chain = ops.under_views(a)
     shifted, zero = weights.operands_of(source, "sub") or (source, build.constant(0, INT32))
-    exact = (x for x in target.microkernels if x.k_per_word == 4 and _is_within(weights.constant_of(b), *x.b_range))
+    exact = (x for x in target.microkernels if x.k == 4 and _is_within(weights.constant_of(b), *x.b_range))
     values, dot = _byte(shifted), next(exact, None) if zero.type.size == 1 and shifted.shape == source.shape else None
     if dot and values and (zero_byte := _byte(zero, (values.dtype.type,))) and zero_byte.dtype == values.dtype:
         wanted, zero = np.dtype(dot.a_type), build.reshape(zero, ())
@@ -66,11 +67,11 @@ def a_words(x: Value, groups: int, fill: build.Operand = 0) -> Value:
     return build.apply(words, build.reshape(parts, (*leading, groups * parts.shape[-1])))
 
 
-def b_words(b: Value, microkernel: Microkernel) -> Value:
-    """[..., K, N] as words [..., K / k_per_word, N]. Two bytes stay 16 bits wide, and widen as they are read."""
+def b_words(b: Value, microkernel: MatrixInstruction) -> Value:
+    """[..., K, N] as words [..., K / k, N]. Two bytes stay 16 bits wide, and widen as they are read."""
     if not (is_float := dtypes.is_float(b.dtype)):
         b = build.cast(b, np.int8 if _is_within(weights.constant_of(b), -128, 127) else np.int16)
-    (*leading, k, n), per_word = b.shape, microkernel.k_per_word
+    (*leading, k, n), per_word = b.shape, microkernel.k
     b = build.move_axis(build.reshape(b, (*leading, k // per_word, per_word, n)), -2, -1)
     if (array := weights.constant_of(b)) is None:
         return build.reshape(build.apply(views.Words(), b), b.shape[:-1])

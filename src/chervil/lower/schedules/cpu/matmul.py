@@ -13,7 +13,8 @@ from chervil.ir.dtypes import FLOAT32, INT32, UINT16
 from chervil.ir.graph import Node, Op, TensorType
 from chervil.ir.kernel import Opcode
 from chervil.ir.strides import flatten
-from chervil.ir.target.cpu import DOT_INT16, CpuTarget, Microkernel
+from chervil.ir.target.cpu import CpuTarget
+from chervil.ir.target.matrix import DOT_INT16, MatrixInstruction
 from chervil.lower.codegen import loops
 from chervil.lower.codegen.builder import Reg
 from chervil.lower.codegen.elements import Index
@@ -38,7 +39,7 @@ class CpuMatMul(Op):
     kind: str
     k_rank: int
     n: Dim
-    microkernel: Microkernel
+    microkernel: MatrixInstruction
     tile: tiles.RegisterTile
     block_bytes: int  # of B, that stay in the core's cache while the rows of A stream past
     # What `planned` decides from the sizes.
@@ -61,7 +62,7 @@ class CpuMatMul(Op):
 
 def schedule(context: CpuContext) -> Iterator[Scheduled]:
     op, (a, _, *scales), result = context.anchor_op(CpuMatMul), context.anchor.inputs, context.anchor.output
-    flops = 2 * result.type.size * dims.product(a.shape[-op.k_rank :]) * op.microkernel.k_per_word
+    flops = 2 * result.type.size * dims.product(a.shape[-op.k_rank :]) * op.microkernel.k
     # For a large M, quantised weights are better dequantised once for each task than for each tile.
     large_m = dims.less(3 * op.tile.mr, _m_of(context.anchor)) if scales else 0
     for dequantizes_once, chosen in ((False, 1 - large_m), (True, large_m)):

@@ -5,7 +5,8 @@ from dataclasses import replace
 from chervil.frozen import frozen
 from chervil.ir import build, dims, dtypes, ops
 from chervil.ir.graph import Value
-from chervil.ir.target.cpu import DOT_BFLOAT16, FMA, CpuTarget, Microkernel
+from chervil.ir.target.cpu import CpuTarget
+from chervil.ir.target.matrix import DOT_BFLOAT16, FMA, MatrixInstruction
 from chervil.lower.codegen import loops
 from chervil.lower.schedules.cpu import dot_operands, packing, tiles, winograd
 from chervil.lower.schedules.cpu.choices import Choice
@@ -18,7 +19,7 @@ def from_matmul(a: Value, b: Value, target: CpuTarget, choice: Choice) -> Value:
     layer = _MatMulBuilder("matmul", 1, target, choice)
     if narrow := dot_operands.narrowed(a, b, target):
         words = dot_operands.a_words(narrow.a, 1, narrow.zero)
-        return layer.on_integers(words, im2col.filled(b, -2, narrow.microkernel.k_per_word), narrow)
+        return layer.on_integers(words, im2col.filled(b, -2, narrow.microkernel.k), narrow)
     if _takes_bfloat16(a, b, target) and b.shape[-2] != 1:  # an outer product, as of positions, needs every bit
         words = dot_operands.a_words(dot_operands.rounded(a), 1)
         return build.cast(layer.on_bfloat16(words, im2col.filled(_folded(b), -2, 2)), b.dtype)
@@ -44,7 +45,7 @@ def _implicit_gemm(conv: ops.Conv, x: Value, w: Value, target: CpuTarget, choice
     layer = _MatMulBuilder("conv", gemm.k_rank, target, choice)
     if narrow := dot_operands.narrowed(x, w, target):
         a = gemm.left(dot_operands.a_words(build.pad(narrow.a, gemm.pads, narrow.zero), conv.groups, narrow.zero))
-        return gemm.result(layer.on_integers(a, gemm.right(im2col.filled(w, 1, narrow.microkernel.k_per_word)), narrow))
+        return gemm.result(layer.on_integers(a, gemm.right(im2col.filled(w, 1, narrow.microkernel.k)), narrow))
     if _takes_bfloat16(x, w, target):
         a = gemm.left(dot_operands.a_words(build.pad(dot_operands.rounded(x), gemm.pads), conv.groups))
         return gemm.result(layer.on_bfloat16(a, gemm.right(im2col.filled(_folded(w), 1, 2))))
@@ -82,7 +83,7 @@ class _MatMulBuilder:
     def on_bfloat16(self, a: Value, b: Value) -> Value:
         return self.apply("_bf16", DOT_BFLOAT16, a, dot_operands.b_words(dot_operands.rounded(b), DOT_BFLOAT16))
 
-    def apply(self, suffix: str, microkernel: Microkernel, a: Value, *matrices: Value) -> Value:
+    def apply(self, suffix: str, microkernel: MatrixInstruction, a: Value, *matrices: Value) -> Value:
         n, block_bytes = matrices[0].shape[-1], self.target.cache_bytes * (self.choice.block_eighths or 2) // 8
         tile = tiles.choose_tile(self.target, a.dtype, n, self.choice.vectors)
         if microkernel.needs_temporaries:

@@ -1,6 +1,6 @@
 """Writes a GPU's kernel: one with workgroups, int32 indices, and sizes that the host computes."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import reduce
 
@@ -38,6 +38,17 @@ class GpuBuilder(Builder):
 
     def barrier(self) -> None:
         self.emit(kernel.Barrier())
+
+    def shuffle(self, value: Reg, distance: int) -> Reg:
+        """The value of the thread whose number is this one's XOR `distance`, which is below the subgroup's size."""
+        results = [self.fresh(value.dtype) for _ in range(value.lanes)]
+        for lane, result in enumerate(results):
+            self.emit(kernel.Shuffle(result.register, value.extract(lane).register, distance))
+        return self.pack(results)
+
+    def pack(self, scalars: Sequence[Reg]) -> Reg:
+        first, count = scalars[0], len(scalars)
+        return self.pure(Opcode.PACK, tuple(scalars), first.dtype, count) if count > 1 else first
 
     def atomic_max(self, memory: Memory, offset: Dim, value: Reg) -> None:
         old, (access, _) = self.fresh(value.dtype), self._access(memory, offset, None)

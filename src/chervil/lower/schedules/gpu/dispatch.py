@@ -7,7 +7,7 @@ from chervil.ir.graph import Node, Op, Value
 from chervil.ir.target.gpu import GpuTarget
 from chervil.lower.fusion import Group
 from chervil.lower.schedules.context import Scheduled
-from chervil.lower.schedules.gpu import attention, depthwise, elementwise, matmul, reductions, scatter, texels
+from chervil.lower.schedules.gpu import attention, depthwise, elementwise, matmul, reductions, scan, scatter, texels
 from chervil.lower.schedules.gpu.grid import GpuContext
 from chervil.lower.schedules.gpu.select_matmul import GpuMatMul, from_conv, from_gather, from_matmul
 from chervil.lower.schedules.gpu.splitting import split_weights
@@ -22,7 +22,7 @@ _SCHEDULES: dict[type[Op], Callable[[GpuContext], Iterator[Scheduled]]] = {
     composites.Normalize: reductions.along_rows,
     ops.Reduce: reductions.reduce,
     reductions.PartialReduce: reductions.reduce,
-    ops.Cumulative: reductions.cumulative,
+    ops.Cumulative: scan.schedule,
     ops.Concat: elementwise.concat,
     ops.Append: elementwise.append,
     ops.Scatter: scatter.schedule,

@@ -1,4 +1,4 @@
-"""Reductions, softmax, normalisation and running sums. Several threads share a long row, through shared memory."""
+"""Reductions, softmax and normalisation. Several threads share a long row, through shared memory."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -11,12 +11,11 @@ from chervil.ir.graph import TensorType, Value
 from chervil.ir.target.gpu import GpuTarget
 from chervil.lower.codegen import functions, loops
 from chervil.lower.codegen.builder import Reg, both
-from chervil.lower.codegen.data_movement import replaced
 from chervil.lower.codegen.elements import Elements, Index
 from chervil.lower.schedules.context import Scheduled
 from chervil.lower.schedules.gpu import elementwise, grid
 from chervil.lower.schedules.gpu.builder import GpuBuilder
-from chervil.lower.schedules.gpu.grid import GpuContext, Rounds
+from chervil.lower.schedules.gpu.grid import GpuContext
 from chervil.lower.schedules.reduction_common import Reduction, RowReader, normalized
 from chervil.lower.size_estimates import estimate
 
@@ -174,19 +173,3 @@ def _start_rows(context: GpuContext, lanes: int, rows: Shape, length: Dim) -> tu
     # A thread with a whole row has a long loop, so many of them in one workgroup would leave other cores idle.
     e, b = context.start(lanes, max(size, t.workgroup_size) if t.threads_per_row > 1 else t.threads_m)
     return e, b, RowThreads(b, size, rows)
-
-
-def cumulative(context: GpuContext) -> Iterator[Scheduled]:
-    """A serial scan of each line, by one thread."""
-    op, (x,) = context.anchor.op, context.anchor.inputs
-    assert isinstance(op, ops.Cumulative)
-    dtype, lines = dtypes.compute_type(x.dtype), tuple(replaced(x.shape, op.axis, 1))
-    e, b = context.start(1)
-    rounds, workgroups = Rounds(context, e, b, x.shape[op.axis]), grid.workgroups_for(b, lines)
-    with grid.thread_index(b, lines) as index:
-        total = b.variable(b.constant(dtypes.identity_of(op.function, dtype), dtype))
-        with rounds.loop([total], workgroups) as position:
-            here = replaced(index, op.axis, position)
-            total.set(functions.elementwise(op.function, total.get(), e.at(x, here)))
-            e.finish(here, total.get())
-    yield Scheduled(e, workgroups, rounds=rounds.count)

@@ -10,15 +10,8 @@ from chervil.ir import dims, dtypes
 from chervil.ir.composites import Dequantize
 from chervil.ir.dims import Dim
 from chervil.ir.dtypes import Array
-from chervil.ir.target.cpu import (
-    DOT_INT8,
-    DOT_INT16,
-    DOT_UINT8,
-    DOT_UINT8_PAIRS,
-    DOT_UINT8_SMALL,
-    CpuTarget,
-    Microkernel,
-)
+from chervil.ir.target.cpu import CpuTarget
+from chervil.ir.target.matrix import DOT_INT8, DOT_INT16, DOT_UINT8, DOT_UINT8_PAIRS, DOT_UINT8_SMALL, MatrixInstruction
 
 STEP = 32  # so many codes of a column fill `bits` words
 MAX_ACTIVATION = 127
@@ -37,13 +30,13 @@ class Field(NamedTuple):
 class BlockLayout:
     """The packed weights are int32 [panels, K / STEP, bits, NR].
 
-    A dot product takes a word of `k_per_word` parts. Of a block, part j of word t is element j * `words` + t, so that
+    A dot product takes a word of `k` parts. Of a block, part j of word t is element j * `words` + t, so that
     the activations are packed without shuffles. Codes are split into bit planes of 8, 4, 2 and 1 bits.
     """
 
     bits: int
     block: int  # of the activations: 16 or 32, which divides the weights'
-    microkernel: Microkernel
+    microkernel: MatrixInstruction
     lanes: int
     vectors: int
 
@@ -66,11 +59,11 @@ class BlockLayout:
     @property
     def words(self) -> int:
         """The dot products of one block."""
-        return self.block // self.microkernel.k_per_word
+        return self.block // self.microkernel.k
 
     @property
     def part_bits(self) -> int:
-        return 32 // self.microkernel.k_per_word
+        return 32 // self.microkernel.k
 
     @property
     def centre(self) -> int:
@@ -96,7 +89,7 @@ class BlockLayout:
 
     def pack(self, codes: Array) -> Array:
         """From uint8 [columns, K], of whole panels and steps."""
-        parts, (n, k) = self.microkernel.k_per_word, codes.shape
+        parts, (n, k) = self.microkernel.k, codes.shape
         source = (codes ^ 128 if self.flips_sign else codes).reshape(n // self.nr, self.nr, -1, parts, self.words)
         operands = np.empty((self.words, n // self.nr, k // self.block, self.nr, parts), f"<u{4 // parts}")
         for part in range(parts):

@@ -10,7 +10,7 @@ from chervil.ir.dims import Dim
 from chervil.ir.dtypes import FLOAT32, INT32
 from chervil.ir.graph import Op, TensorType
 from chervil.ir.kernel import Opcode
-from chervil.ir.target.cpu import DOT_UINT8_PAIRS
+from chervil.ir.target.matrix import DOT_UINT8_PAIRS
 from chervil.lower.codegen import loops
 from chervil.lower.codegen.builder import Reg
 from chervil.lower.codegen.elements import Index
