@@ -7,7 +7,17 @@ from chervil.ir.graph import Node, Op, Value
 from chervil.ir.target.gpu import GpuTarget
 from chervil.lower.fusion import Group
 from chervil.lower.schedules.context import Scheduled
-from chervil.lower.schedules.gpu import attention, depthwise, elementwise, matmul, reductions, scan, scatter, texels
+from chervil.lower.schedules.gpu import (
+    attention,
+    depthwise,
+    elementwise,
+    matmul,
+    reductions,
+    scan,
+    scatter,
+    tensor_cores,
+    texels,
+)
 from chervil.lower.schedules.gpu.grid import GpuContext
 from chervil.lower.schedules.gpu.select_matmul import GpuMatMul, from_conv, from_gather, from_matmul
 from chervil.lower.schedules.gpu.splitting import split_weights
@@ -27,6 +37,7 @@ _SCHEDULES: dict[type[Op], Callable[[GpuContext], Iterator[Scheduled]]] = {
     ops.Append: elementwise.append,
     ops.Scatter: scatter.schedule,
     scatter.LastUpdate: scatter.last_update,
+    **tensor_cores.SCHEDULES,
 }
 
 
@@ -49,6 +60,8 @@ def _expand(node: Node, inputs: Sequence[Value], target: GpuTarget) -> Value | N
 
 
 def _select(node: Node, inputs: Sequence[Value], target: GpuTarget) -> Value | None:
+    if target.tensor_cores and (found := tensor_cores.select(node, inputs, target)):
+        return found
     match node.op:
         case ops.MatMul():
             return from_matmul(inputs[0], inputs[1], target)
