@@ -72,7 +72,7 @@ MALFORMED = {
     "it needs a GPU": [on_cpu(k.Barrier()), in_fragment(k.UniformLoad(X, AT_INTEGER))],
     "fragments share nothing": [in_fragment(k.Atomic(X, AtomicOp.ADD, AT_INTEGER, (N,)))],
     "not an Opcode": [computing(X, "neg", N)],
-    "lacks the opcode": [computing(X, Opcode.DOT_INT8, N, N, N), on_cpu(Compute(X, Opcode.EXTRACT, (N4, N)))],
+    "lacks the opcode": [computing(X, Opcode.DOT_INT16, N, N, N), on_cpu(Compute(X, Opcode.EXTRACT, (N4, N)))],
     "wrong number of operands": [
         computing(X, Opcode.ADD, N),
         computing(new(INT32, 4), Opcode.PACK, N, N),

@@ -22,6 +22,7 @@ _SHIFT = OpSignature(("T", "T"), t_kinds="iu")
 _COMPARISON = OpSignature(("T", "T"), "bool")
 _PAIRWISE = OpSignature(("T", "T"), t_kinds="f", targets=_CPU)
 _INTEGER_DOT = OpSignature(("int32",) * 3, "int32", targets=_CPU)
+_BYTE_DOT = _INTEGER_DOT._replace(targets=("cpu", "gpu"))
 _PACKING = OpSignature(("float32",) * 2, "int32", targets=("gpu",))
 _GPU_FLOAT32 = OpSignature(("float32",), "float32", targets=("gpu",))
 _FLOAT_DOT = OpSignature(("float32",) * 3, "float32", targets=_CPU)
@@ -102,10 +103,10 @@ class Opcode(StrEnum):
     ANY = "any", OpSignature(("bool",), "bool", scalar="result"), "Whether any lane is true."
 
     # A dot takes (a, b, sum), where each lane of a and b packs several numbers, and adds their products to the sum.
-    DOT_UINT8 = "dot_uint8", _INTEGER_DOT, "Four uint8 by four int8."
+    DOT_UINT8 = "dot_uint8", _BYTE_DOT, "Four uint8 by four int8."
     DOT_UINT8_SMALL = "dot_uint8_small", _INTEGER_DOT, "Four uint8 by four int8 that must be from -64 to 64."
     DOT_UINT8_PAIRS = "dot_uint8_pairs", _INTEGER_DOT, "Four uint8 below 128 by four int8, into two int16 that wrap."
-    DOT_INT8 = "dot_int8", _INTEGER_DOT, "Four int8 by four int8."
+    DOT_INT8 = "dot_int8", _BYTE_DOT, "Four int8 by four int8."
     DOT_INT16 = "dot_int16", _INTEGER_DOT, "Two int16 by two int16."
     DOT_BFLOAT16 = "dot_bfloat16", _FLOAT_DOT, "Two bfloat16 by two. It may flush subnormals, and round sums to odd."
     WIDEN_BYTES = "widen_bytes", OpSignature(("int16",), "int32", targets=_CPU), "Two packed int8 as two int16."

@@ -6,7 +6,7 @@ from typing import Any, Self
 from chervil.frozen import frozen
 from chervil.ir.target.base import Numerics, Target
 from chervil.ir.target.cpu import CpuTarget
-from chervil.ir.target.matrix import TensorCores
+from chervil.ir.target.matrix import MatrixInstruction, TensorCores
 
 
 @frozen
@@ -64,6 +64,7 @@ class GpuTarget(Target):
     has_math_library: bool = False  # whether the language's own functions, such as sin, are accurate enough
     max_trip_count: int = 0  # if not 0, the driver ends a thread's loops after so many iterations in all
     subgroup_size: int = 0  # if not 0, so many threads with consecutive numbers can shuffle
+    dot_instructions: tuple[MatrixInstruction, ...] = ()  # of four bytes by four, fastest first
     tensor_cores: TensorCores | None = None
 
     def with_numerics(self, numerics: Numerics) -> Self:

@@ -65,6 +65,8 @@ def narrow(x: Reg, dtype: DType, target: Target) -> Reg:
         return x.cast(stored) & ((1 << dtypes.bits_of(dtype)) - 1)
     if dtype == _FLOAT16 and target.converts_float16:
         return x.cast(_FLOAT16).bitcast(stored)
+    if dtype == _FLOAT16 and target.packs_float16:
+        return x.apply(Opcode.PACK_FLOAT16, 0).cast(stored)
     bits = x.bitcast(INT32)
     if dtypes.name_of(dtype) == "bfloat16":
         return x.equals(x).select(_shift_rounding(bits, 16), (bits >> 16) | 0x40).cast(stored)

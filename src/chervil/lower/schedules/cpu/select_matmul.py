@@ -8,16 +8,16 @@ from chervil.ir.graph import Value
 from chervil.ir.target.cpu import CpuTarget
 from chervil.ir.target.matrix import DOT_BFLOAT16, FMA, MatrixInstruction
 from chervil.lower.codegen import loops
-from chervil.lower.schedules.cpu import dot_operands, packing, tiles, winograd
+from chervil.lower.schedules.cpu import packing, tiles, winograd
 from chervil.lower.schedules.cpu.choices import Choice
 from chervil.lower.schedules.cpu.matmul import CpuMatMul
-from chervil.lower.select import im2col, views, weights
+from chervil.lower.select import dot_operands, im2col, views, weights
 
 
 def from_matmul(a: Value, b: Value, target: CpuTarget, choice: Choice) -> Value:
     a, b = im2col.matrices(a, b)
     layer = _MatMulBuilder("matmul", 1, target, choice)
-    if narrow := dot_operands.narrowed(a, b, target):
+    if narrow := dot_operands.narrowed(a, b, target.microkernels):
         words = dot_operands.a_words(narrow.a, 1, narrow.zero)
         return layer.on_integers(words, im2col.filled(b, -2, narrow.microkernel.k), narrow)
     if _takes_bfloat16(a, b, target) and b.shape[-2] != 1:  # an outer product, as of positions, needs every bit
@@ -43,7 +43,7 @@ def _implicit_gemm(conv: ops.Conv, x: Value, w: Value, target: CpuTarget, choice
     """The im2col matrix is a view, so nothing is copied but a padded input."""
     gemm = im2col.ImplicitGemm(conv, x.type, w.type)
     layer = _MatMulBuilder("conv", gemm.k_rank, target, choice)
-    if narrow := dot_operands.narrowed(x, w, target):
+    if narrow := dot_operands.narrowed(x, w, target.microkernels):
         a = gemm.left(dot_operands.a_words(build.pad(narrow.a, gemm.pads, narrow.zero), conv.groups, narrow.zero))
         return gemm.result(layer.on_integers(a, gemm.right(im2col.filled(w, 1, narrow.microkernel.k)), narrow))
     if _takes_bfloat16(x, w, target):

@@ -3,13 +3,14 @@
 A word has the type of the sums, int32 or float32, so the register tile serves as it is. No integer sum saturates.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from chervil.frozen import frozen
 from chervil.ir import build, dtypes, ops
 from chervil.ir.dtypes import FLOAT32, INT32, Array
 from chervil.ir.graph import Value
-from chervil.ir.target.cpu import CpuTarget
 from chervil.ir.target.matrix import DOT_INT16, MatrixInstruction
 from chervil.lower.select import im2col, views, weights
 
@@ -42,13 +43,13 @@ def is_8_bit(value: Value) -> bool:
     return all(_byte(x) is not None for x in weights.operands_of(source, "sub") or [source])
 
 
-def narrowed(a: Value, b: Value, target: CpuTarget) -> Narrowed | None:
+def narrowed(a: Value, b: Value, instructions: Sequence[MatrixInstruction]) -> Narrowed | None:
     """Chooses the fastest integer microkernel that is exact for these operands, if they are 8-bit."""
     if not (is_8_bit(a) and is_8_bit(b)):
         return None
     source, chain = ops.under_views(a)
     shifted, zero = weights.operands_of(source, "sub") or (source, build.constant(0, INT32))
-    exact = (x for x in target.microkernels if x.k == 4 and _is_within(weights.constant_of(b), *x.b_range))
+    exact = (x for x in instructions if x.k == 4 and _is_within(weights.constant_of(b), *x.b_range))
     values, dot = _byte(shifted), next(exact, None) if zero.type.size == 1 and shifted.shape == source.shape else None
     if dot and values and (zero_byte := _byte(zero, (values.dtype.type,))) and zero_byte.dtype == values.dtype:
         wanted, zero = np.dtype(dot.a_type), build.reshape(zero, ())
