@@ -6,6 +6,7 @@ bool ptx_is_faulty[MAX_OPCODES];
 long long ptx_executed[MAX_OPCODES], ptx_ldmatrix_conflicts, ptx_copy_conflicts;
 }
 
+#define UNROLL _Pragma("GCC unroll 4")
 #define MODEL(name) extern "C" void ptx_##name(PtxOperand* x, int opcode, const void* caller)
 #define WARP_MODEL(name, ...) MODEL(name) { converge(__VA_ARGS__, x, opcode, __builtin_return_address(0), caller); }
 
@@ -75,30 +76,28 @@ struct s32 {
 template <int M, int K, typename A, typename B, typename C> static void mma(PtxOperand* const* lanes, int opcode) {
   enum { N = 8, P = A::PACKED, HALVES = M / 8, AS = M * K / WARP / P, BS = K * N / WARP / P, CS = M * N / WARP };
   typedef typename C::Sum Sum;
-  Sum a[M][K], b[K][N], c[M][N];
+  decltype(A::element(0, 0)) a[M][K], b[K][N];
+  Sum c[M][N];
   for (int lane = 0; lane < WARP; lane++) {
     const int group = lane >> 2, place = lane % 4;  // groupID and threadID_in_group
     const PtxOperand* x = lanes[lane] + CS;
-    for (int r = 0; r < AS; r++)
-      for (int n = 0; n < P; n++) a[group + r % HALVES * 8][(place + r / HALVES * 4) * P + n] = A::element(x[r].r, n);
-    for (int r = 0; r < BS; r++)
-      for (int n = 0; n < P; n++) b[(place + r * 4) * P + n][group] = B::element(x[AS + r].r, n);
-    for (int r = 0; r < CS; r++) c[group + r / 2 * 8][place * 2 + r % 2] = C::read(x[AS + BS + r]);
+    UNROLL for (int r = 0; r < AS; r++)
+      UNROLL for (int n = 0; n < P; n++) a[group + r % HALVES * 8][(place + r / HALVES * 4) * P + n] = A::element(x[r].r, n);
+    UNROLL for (int r = 0; r < BS; r++)
+      UNROLL for (int n = 0; n < P; n++) b[(place + r * 4) * P + n][group] = B::element(x[AS + r].r, n);
+    UNROLL for (int r = 0; r < CS; r++) c[group + r / 2 * 8][place * 2 + r % 2] = C::read(x[AS + BS + r]);
   }
   if (ptx_is_faulty[opcode]) {
-    Sum first = b[0][0];
+    auto first = b[0][0];
     b[0][0] = b[1][0], b[1][0] = first;
   }
-  typedef Sum Row __attribute__((vector_size(4 * sizeof(Sum)), aligned(sizeof(Sum)), may_alias));
-  for (int m = 0; m < M; m++) {
-    Row *row = (Row*)c[m], left = row[0], right = row[1];
-    for (int k = 0; k < K; k++) left += a[m][k] * *(Row*)b[k], right += a[m][k] * *(Row*)(b[k] + 4);
-    row[0] = left, row[1] = right;
-  }
+  for (int k = 0; k < K; k++)
+    for (int m = 0; m < M; m++)
+      for (int n = 0; n < N; n++) c[m][n] += (Sum)a[m][k] * (Sum)b[k][n];
   unsigned d[M * N];
   for (int n = 0; n < M * N; n++) d[n] = C::bits(c[n / N][n % N]);
   for (int lane = 0; lane < WARP; lane++)
-    for (int r = 0; r < CS; r++) lanes[lane][r].r = d[((lane >> 2) + r / 2 * 8) * N + lane % 4 * 2 + r % 2];
+    UNROLL for (int r = 0; r < CS; r++) lanes[lane][r].r = d[((lane >> 2) + r / 2 * 8) * N + lane % 4 * 2 + r % 2];
   ptx_executed[opcode]++;
 }
 
@@ -214,7 +213,8 @@ SCALAR(cvt_rn_f16_f32, f16::nearest(x[1].f))
 SCALAR(cvt_rn_bf16_f32, bf16::nearest(x[1].f))
 SCALAR(cvt_rn_f16x2_f32, f16::nearest(x[1].f) << 16 | f16::nearest(x[2].f))
 SCALAR(cvt_rn_bf16x2_f32, bf16::nearest(x[1].f) << 16 | bf16::nearest(x[2].f))
-SCALAR(cvt_rna_tf32_f32, (x[1].f != x[1].f ? 0x7FFFFFFF : x[1].r + 0x1000) & ~0x1FFFu)
+// As ptxas expands it, so a NaN whose payload is all in the low bits becomes infinite.
+SCALAR(cvt_rna_tf32_f32, (x[1].r + (__builtin_isfinite(x[1].f) ? 0x1000 : 0)) & ~0x1FFFu)
 
 // The hardware may be off by 2 ulp, so the last bit is dropped.
 static unsigned approximate_exp2(float x) {

@@ -40,7 +40,7 @@ FORMS = dict(
 )
 OPCODES = list(FORMS)
 
-_STATEMENT = re.compile(r'\b(?:asm|__asm__)\s*(volatile|__volatile__)?\s*\(\s*"([^"]*)"(.*)\)\s*;')
+_STATEMENT = re.compile(r'\b(?:asm|__asm__)\s*(volatile|__volatile__)?\s*\(\s*"([^"]*)"([^;\n]*)\)\s*;')
 _BINDING = re.compile(r'"([=+]?)(\w)"\s*\(')
 _OPERAND = re.compile(r"%(\d+)(\+\d+)?|\w+")
 _NO_EFFECT = re.compile(r"::cta|\.L2::\d+B")
