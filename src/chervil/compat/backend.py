@@ -1,6 +1,7 @@
 """The ONNX standard's own interface to a runtime."""
 
 import inspect
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ import onnx
 from onnx.backend import base
 
 import chervil
-from chervil.compat import elements
+from chervil.compat import elements, providers
 from chervil.errors import listed
 
 _OPTIONS = {p.name for p in inspect.signature(chervil.compile).parameters.values() if p.kind is p.KEYWORD_ONLY}
@@ -30,7 +31,7 @@ class BackendRep(base.BackendRep):
 class Backend(base.Backend):
     @classmethod
     def supports_device(cls, device: str) -> bool:
-        return device in ("CPU", "CPU:0")
+        return _device(device, may_load=False) is not None
 
     @classmethod
     def is_compatible(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> bool:
@@ -44,9 +45,11 @@ class Backend(base.Backend):
     @classmethod
     def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> BackendRep:
         """The keywords of `chervil.compile` apply. Others are ignored: the test runner passes its tolerances too."""
-        if not cls.supports_device(device):
-            raise chervil.DeviceError(f"there is no device {device!r}; the only one is 'CPU'")
-        return BackendRep(chervil.compile(model, **{key: value for key, value in kwargs.items() if key in _OPTIONS}))
+        if (name := _device(device, may_load=True)) is None:
+            known = ["CPU", *(f"CUDA:{n}" for n in range(len(providers.cards(providers.CUDA))))]
+            raise chervil.DeviceError(f"there is no device {device!r}; this machine has {listed(map(repr, known))}")
+        options = {key: value for key, value in kwargs.items() if key in _OPTIONS}
+        return BackendRep(chervil.compile(model, name, **options))
 
     @classmethod
     def run_node(
@@ -61,6 +64,14 @@ class Backend(base.Backend):
         opsets = [onnx.helper.make_opsetid(*entry) for entry in versions.items()]
         model = onnx.helper.make_model(onnx.helper.make_graph([node], "node", ports, results), opset_imports=opsets)
         return cls.run_model(model, feed, device, **kwargs)
+
+
+def _device(device: str, may_load: bool) -> str | None:
+    """Chervil's name for one of the standard's devices, if this machine has it."""
+    if not (match := re.fullmatch(r"(CPU|CUDA)(?::([0-9]{1,9}))?", str(device))):
+        return None
+    found = ["cpu"] if match[1] == "CPU" else providers.cards(providers.CUDA, may_load)
+    return found[number] if (number := int(match[2] or 0)) < len(found) else None
 
 
 def _named(names: Sequence[str], inputs: Any) -> Mapping[str, Any]:

@@ -24,8 +24,7 @@ class InvalidProtobuf(ModelError): ...
 class NotImplemented(UnsupportedError): ...
 
 
-class EPFail(DeviceError):
-    """Never raised, since only providers other than the CPU's raise it, but clients name it in handlers."""
+class EPFail(DeviceError): ...
 
 
 class MissingInput(InputError, ValueError): ...
@@ -49,6 +48,10 @@ class NodeFailed(Fail, RuntimeException, InvalidInput): ...
 
 
 class RunFailed(Fail, RuntimeException, DeviceError): ...
+
+
+class ProviderFailed(EPFail, RunFailed, RuntimeError):
+    """A GPU refused a model or a run, and the session may not fall back to the CPU."""
 
 
 def translated(error: ChervilError, input_error: type[ChervilError] = InvalidInput) -> ChervilError:

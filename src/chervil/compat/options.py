@@ -110,8 +110,6 @@ def expect_supported(options: SessionOptions) -> None:
         raise Unsupported("enable_profiling is not supported; `chervil bench` times each kernel")
     if options.optimized_model_filepath:
         raise Unsupported("optimized_model_filepath is not supported; compiled models are cached without it")
-    if config_of(options).entries.get("session.disable_cpu_ep_fallback") == "1":
-        raise Unsupported("session.disable_cpu_ep_fallback is set, but the CPU is the only provider")
 
 
 def _entry(entries: dict[str, str], key: str) -> str:

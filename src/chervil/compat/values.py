@@ -1,35 +1,59 @@
-"""OrtValue and IOBinding. All their memory is the host's, so they hold NumPy arrays."""
+"""OrtValue. On the host it holds a NumPy array. What it needs for a GPU is imported only when it is put on one."""
 
 from __future__ import annotations
 
 import ctypes
 import math
-from collections.abc import Callable, Collection, Sequence
-from copy import deepcopy
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeGuard
 
 import numpy as np
 
 from chervil.compat import elements
 from chervil.compat.errors import InvalidCall
+from chervil.compat.providers import card_with_memory
+from chervil.devices import open_device
+from chervil.devices.device import Device
+from chervil.devices.executable import OnDevice
 from chervil.errors import ChervilError
 from chervil.ir.dtypes import Array
 
+if TYPE_CHECKING:
+    from chervil.devices.gpu.mutable import MutableArray
+
+Tensor: TypeAlias = "Array | MutableArray"
+Content: TypeAlias = "Tensor | list[Array] | None"
+
+
+class Place(NamedTuple):
+    """A GPU's memory."""
+
+    device_type: str  # ONNX Runtime's name for it
+    device: Device
+
 
 class OrtValue:
-    """A tensor, a sequence of them, or an empty optional. A tensor shares the memory of the array that it is from."""
+    """A tensor, a sequence of them, or an empty optional. On the host, a tensor shares the memory of its array.
 
-    def __init__(self, content: Array | list[Array] | None, declared_type: str = "") -> None:
-        self._content, self._declared_type = content, declared_type
+    Each call on a GPU's tensor waits for the work that may use it, and returns when its own is done.
+    """
+
+    def __init__(self, content: Content, declared_type: str = "", place: Place | None = None) -> None:
+        self._content, self._declared_type, self._place = content, declared_type, place
 
     @classmethod
     def ortvalue_from_numpy(
         cls, array: Array, /, device_type: str = "cpu", device_id: int = 0, vendor_id: int = -1
     ) -> OrtValue:
-        _expect_cpu(device_type)
         if not isinstance(array, np.ndarray):
             raise InvalidCall(f"expected a NumPy array, but got {type(array).__name__}")
-        return cls(np.asarray(array, order="C"))
+        if (place := place_of(device_type, device_id)) is None:
+            return cls(np.asarray(array, order="C"))
+        with as_invalid_call():
+            value = placed(np.asarray(array, elements.memory_type(array.dtype)), place)
+            wait_for([content_of(value)])
+        return value
 
     @classmethod
     def ortvalue_from_numpy_with_onnx_type(cls, array: Array, /, onnx_element_type: int) -> OrtValue:
@@ -43,40 +67,51 @@ class OrtValue:
     def ortvalue_from_shape_and_type(
         cls, shape: Sequence[int], element_type: Any, device_type: str = "cpu", device_id: int = 0, vendor_id: int = -1
     ) -> OrtValue:
-        return cls.ortvalue_from_numpy(np.zeros(shape, elements.memory_type(element_type)), device_type)
+        return cls.ortvalue_from_numpy(np.zeros(shape, elements.memory_type(element_type)), device_type, device_id)
 
     @classmethod
     def from_dlpack(cls, tensor: Any, /) -> OrtValue:
-        return cls.ortvalue_from_numpy(np.from_dlpack(tensor))
+        from chervil.devices.dlpack import CUDA
+
+        kind, number = tensor.__dlpack_device__() if hasattr(tensor, "__dlpack_device__") else (None, 0)
+        place = place_of("cuda", number) if kind == CUDA else None
+        if place is None:
+            return cls.ortvalue_from_numpy(np.from_dlpack(tensor))
+        from chervil.devices.gpu.mutable import MutableArray
+
+        with as_invalid_call():
+            return cls(MutableArray.from_dlpack(place.device, tensor), place=place)
 
     def numpy(self) -> Array:
-        if not isinstance(self._content, np.ndarray):
-            raise InvalidCall(f"this value is {'a sequence' if self.has_value() else 'empty'}, not a tensor")
-        return self._content
+        """Of a tensor on a GPU, a copy."""
+        with as_invalid_call():
+            wait_for([tensor := tensor_of(self)])
+            return np.asarray(tensor)
 
     def shape(self) -> list[int]:
-        return list(self.numpy().shape)
+        return list(tensor_of(self).shape)
 
     def element_type(self) -> int:
-        return elements.number_of(self.numpy().dtype)
+        return elements.number_of(tensor_of(self).dtype)
 
     def data_type(self) -> str:
         return elements.tensor_type(self.element_type()) if self.is_tensor() else self._declared_type
 
     def data_ptr(self) -> int:
-        return self.numpy().ctypes.data
+        tensor = tensor_of(self)
+        return tensor.ctypes.data if isinstance(tensor, np.ndarray) else tensor.address()
 
     def tensor_size_in_bytes(self) -> int:
-        return self.numpy().nbytes
+        return tensor_of(self).nbytes
 
     def device_name(self) -> str:
-        return "cpu"
+        return self._place.device_type if self._place else "cpu"
 
     def has_value(self) -> bool:
         return self._content is not None
 
     def is_tensor(self) -> bool:
-        return isinstance(self._content, np.ndarray)
+        return not isinstance(self._content, list | None)
 
     def is_tensor_sequence(self) -> bool:
         return isinstance(self._content, list)
@@ -85,120 +120,110 @@ class OrtValue:
         return False
 
     def update_inplace(self, data: Array | OrtValue) -> None:
-        target, source = self.numpy(), np.asarray(data)
-        if (source.dtype, source.size) != (target.dtype, target.size) or not target.flags.writeable:
-            raise InvalidCall(f"{_describe(source)} cannot be written to {_describe(target)}")
-        target[...] = source.reshape(target.shape)
+        target, source = tensor_of(self), tensor_of(data) if isinstance(data, OrtValue) else np.asarray(data)
+        if (source.dtype, source.nbytes) != (target.dtype, target.nbytes) or not is_writable(target):
+            raise InvalidCall(f"{describe(source)} cannot be written to {describe(target)}")
+        write([(target, source)])
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return np.array(self.numpy(), dtype, copy=copy)
 
     def __dlpack__(self, **arguments: Any) -> Any:
-        return self.numpy().__dlpack__(**arguments)
+        wait_for([tensor := tensor_of(self)])
+        return tensor.__dlpack__(**arguments)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return self.numpy().__dlpack_device__()
+        return tensor_of(self).__dlpack_device__()
 
 
-def content_of(value: OrtValue) -> Array | list[Array] | None:
+def content_of(value: OrtValue) -> Content:
     return value._content  # noqa: SLF001
 
 
-class IOBinding:
-    """Bound inputs are read where they lie at each run, and results are copied into the outputs' bound memory."""
-
-    def __init__(self, session: Any) -> None:
-        self._input_names: Collection[str] = session._model.inputs.declared  # noqa: SLF001
-        self._inputs: dict[str, Any] = {}
-        self._outputs: dict[str, OrtValue | None] = {}  # None leaves the memory to the run
-        self._results: dict[str, OrtValue] = {}
-
-    def bind_cpu_input(self, name: str, arr_on_cpu: Any) -> None:
-        if name not in self._input_names:
-            raise InvalidCall(f"the model has no input {name!r}")
-        self._inputs[name] = arr_on_cpu
-
-    def bind_ortvalue_input(self, name: str, ortvalue: OrtValue) -> None:
-        self.bind_cpu_input(name, ortvalue)
-
-    def bind_input(
-        self, name: str, device_type: str, device_id: int, element_type: Any, shape: Sequence[int], buffer_ptr: int
-    ) -> None:
-        _expect_cpu(device_type)
-        self.bind_cpu_input(name, _array_at(buffer_ptr, element_type, shape))
-
-    def bind_ortvalue_output(self, name: str, ortvalue: OrtValue) -> None:
-        self._outputs[name] = self._results[name] = ortvalue
-
-    def bind_output(
-        self,
-        name: str,
-        device_type: str = "cpu",
-        device_id: int = 0,
-        element_type: Any = None,
-        shape: Sequence[int] | None = None,
-        buffer_ptr: int | None = None,
-    ) -> None:
-        _expect_cpu(device_type)
-        if buffer_ptr is None:
-            self._outputs[name], self._results[name] = None, OrtValue(None)
-        elif element_type is None or shape is None:
-            raise ValueError(f"output {name!r} is bound to an address, so it needs an element_type and a shape")
-        else:
-            self.bind_ortvalue_output(name, OrtValue(_array_at(buffer_ptr, element_type, shape)))
-
-    def get_outputs(self) -> list[OrtValue]:
-        """In the order in which they were bound."""
-        return list(self._results.values())
-
-    def copy_outputs_to_cpu(self) -> list[Any]:
-        return [deepcopy(content_of(value)) for value in self._results.values()]
-
-    def clear_binding_inputs(self) -> None:
-        self._inputs.clear()
-
-    def clear_binding_outputs(self) -> None:
-        self._outputs.clear()
-        self._results.clear()
-
-    def synchronize_inputs(self) -> None:
-        """Host memory needs no waiting."""
-
-    synchronize_outputs = synchronize_inputs
-
-    def _run(self, run: Callable[[list[str], dict[str, Any]], list[OrtValue]]) -> None:
-        """Nothing is written unless every result fits its place."""
-        if not self._outputs:
-            raise InvalidCall("no output is bound")
-        try:
-            results = dict(zip(self._outputs, run(list(self._outputs), self._inputs)))
-        except ChervilError as error:
-            raise InvalidCall(str(error)) from error
-        placed = {name: target for name, target in self._outputs.items() if target is not None}
-        for name, target in placed.items():
-            array, place = results[name].numpy(), target.numpy()
-            if (array.dtype, array.shape) != (place.dtype, place.shape) or not place.flags.writeable:
-                raise InvalidCall(f"output {name!r} is {_describe(array)}, but is bound to {_describe(place)}")
-        for name, target in placed.items():
-            target.numpy()[...] = results[name].numpy()
-        self._results = results | placed
+def tensor_of(value: OrtValue) -> Tensor:
+    if isinstance(content := content_of(value), list) or content is None:
+        raise InvalidCall(f"this value is {'a sequence' if value.has_value() else 'empty'}, not a tensor")
+    return content
 
 
-def _array_at(address: int, element_type: Any, shape: Sequence[int]) -> Array:
+def place_of_value(value: OrtValue) -> Place | None:
+    return value._place  # noqa: SLF001
+
+
+def place_of(device_type: str, device_id: int) -> Place | None:
+    """None is the host."""
+    if (device_type := device_type.lower()) == "cpu":
+        return None
+    with as_invalid_call():
+        return Place(device_type, open_device(card_with_memory(device_type, device_id)))
+
+
+def placed(content: Content, place: Place | None, declared_type: str = "") -> OrtValue:
+    """It is copied only if it is elsewhere. Strings and sequences stay on the host."""
+    if is_on_gpu(content):
+        if place and place.device.shares_memory(content.device):
+            return OrtValue(content, declared_type, place)
+        content = np.asarray(content)
+    if place is None or not isinstance(content, np.ndarray) or content.dtype.hasobject:
+        return OrtValue(content, declared_type)
+    from chervil.devices.gpu.mutable import MutableArray
+
+    return OrtValue(MutableArray.holding(place.device, content), declared_type, place)
+
+
+def value_at(place: Place | None, address: int, element_type: Any, shape: Sequence[int]) -> OrtValue:
     """The caller keeps this memory alive, as ONNX Runtime requires too."""
-    dtype, count = elements.memory_type(element_type), math.prod(map(int, shape))
-    if min(shape, default=0) < 0 or (count and address <= 0):
-        raise InvalidCall(f"there is no tensor of the shape {list(shape)} at the address {address:#x}")
+    dtype, sizes = elements.memory_type(element_type), tuple(map(int, shape))
+    if min(sizes, default=0) < 0 or ((count := math.prod(sizes)) and not 0 < address < 2**64):
+        raise InvalidCall(f"there is no tensor of the shape {list(sizes)} at the address {address:#x}")
+    if place:
+        from chervil.devices.gpu.mutable import MutableArray
+
+        with as_invalid_call():
+            return OrtValue(MutableArray.at(place.device, int(address), dtype, sizes), place=place)
     if not count:
-        return np.empty(shape, dtype)
+        return OrtValue(np.empty(sizes, dtype))
     memory = (ctypes.c_char * (count * dtype.itemsize)).from_address(int(address))
-    return np.frombuffer(memoryview(memory), dtype).reshape(shape)
+    return OrtValue(np.frombuffer(memoryview(memory), dtype).reshape(sizes))
 
 
-def _expect_cpu(device_type: str) -> None:
-    if device_type.lower() != "cpu":
-        raise InvalidCall(f"there is no memory on the device {device_type!r}; the only device is 'cpu'")
+def write(pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
+    """To each target from its source, which has the same type and size."""
+    tensors = [tensor for pair in pairs for tensor in pair]
+    with as_invalid_call():
+        wait_for(tensors)
+        for target, source in pairs:
+            if isinstance(target, np.ndarray):
+                target[...] = np.asarray(source).reshape(target.shape)
+            else:
+                target.write(source)
+        wait_for(tensors)
 
 
-def _describe(array: Array) -> str:
-    return f"{'' if array.flags.writeable else 'read-only '}{array.dtype}{list(array.shape)}"
+def wait_for(contents: Iterable[object]) -> None:
+    if on_gpus := list(filter(is_on_gpu, contents)):
+        from chervil.devices.gpu.mutable import wait
+
+        wait(on_gpus)
+
+
+def is_on_gpu(content: object) -> TypeGuard[MutableArray]:
+    return isinstance(content, OnDevice)
+
+
+def is_writable(tensor: Tensor) -> bool:
+    return not isinstance(tensor, np.ndarray) or tensor.flags.writeable
+
+
+def describe(tensor: Tensor) -> str:
+    return f"{'' if is_writable(tensor) else 'read-only '}{tensor.dtype}{list(tensor.shape)}"
+
+
+@contextmanager
+def as_invalid_call() -> Iterator[None]:
+    try:
+        yield
+    except InvalidCall:
+        raise
+    except (ChervilError, BufferError) as error:
+        raise InvalidCall(str(error)) from error

@@ -1,12 +1,10 @@
 """ONNX Runtime's Python interface, run by Chervil: `import chervil.onnxruntime as ort`."""
 
+from chervil.compat.binding import IOBinding
 from chervil.compat.environment import VERSION as __version__
 from chervil.compat.environment import (
     disable_telemetry_events,
     enable_telemetry_events,
-    get_all_providers,
-    get_available_providers,
-    get_device,
     get_version_string,
     preload_dlls,
     set_default_logger_severity,
@@ -15,8 +13,9 @@ from chervil.compat.environment import (
 )
 from chervil.compat.interface import ModelMetadata, NodeArg
 from chervil.compat.options import ExecutionMode, ExecutionOrder, GraphOptimizationLevel, RunOptions, SessionOptions
+from chervil.compat.providers import get_all_providers, get_available_providers, get_device
 from chervil.compat.session import InferenceSession
-from chervil.compat.values import IOBinding, OrtValue
+from chervil.compat.values import OrtValue
 from chervil.onnxruntime import capi
 
 __all__ = [

@@ -1,0 +1,63 @@
+"""Lists a machine's GPUs without loading their drivers into this process, which could then no longer fork safely."""
+
+import json
+import os
+import sys
+from contextlib import suppress
+from functools import cache
+from glob import glob
+from importlib.util import find_spec
+
+from chervil.devices import discover
+from chervil.devices.device import Hardware
+from chervil.errors import DeviceError
+
+_PACKAGES = {"cuda": "cuda", "webgpu": "wgpu", "opencl": "pyopencl"}
+# On Linux, every GPU's driver opens one of these.
+_DEVICE_FILES = ("nv[ihg]*", "dri/*", "kfd", "dxg", "mali*", "kgsl*", "galcore")
+_CHILD = "import sys; sys.path[:] = sys.argv[1:]; from chervil.devices import survey; survey.report()"
+_TIMEOUT_SECONDS = 60
+
+
+def gpus(kind: str, with_software: bool, may_load: bool) -> dict[str, Hardware]:
+    """By their names. `may_load` is for a caller that will open one."""
+    if f"chervil.devices.{kind}.driver" in sys.modules:
+        found = _discovered(kind)
+    elif not find_spec(_PACKAGES[kind]) or not (with_software or _may_have_card()):
+        found = []
+    elif may_load or (surveyed := _surveyed()) is None:
+        found = _discovered(kind)
+    else:
+        found = surveyed[kind]
+    return {f"{kind}:{n}": gpu for n, gpu in enumerate(found) if with_software or not gpu.is_software}
+
+
+def report() -> None:
+    print(f"\n{json.dumps({kind: _discovered(kind) for kind in _PACKAGES})}")
+
+
+def _discovered(kind: str) -> list[Hardware]:
+    try:
+        return discover(kind)
+    except DeviceError:
+        return []
+
+
+@cache
+def _may_have_card() -> bool:
+    return sys.platform != "linux" or any(glob(f"/dev/{pattern}") for pattern in _DEVICE_FILES)
+
+
+@cache
+def _surveyed() -> dict[str, list[Hardware]] | None:
+    """What a child process finds: nothing, if a driver crashes or hangs. None if no Python can be started."""
+    import subprocess
+
+    if getattr(sys, "frozen", False) or not os.path.basename(sys.executable or "").lower().startswith("python"):
+        return None
+    with suppress(OSError, subprocess.SubprocessError, ValueError, IndexError):
+        command = [sys.executable, "-c", _CHILD, *map(str, sys.path)]
+        child = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_TIMEOUT_SECONDS)
+        found = json.loads(child.stdout.splitlines()[-1])
+        return {kind: [Hardware(*fields) for fields in found[kind]] for kind in _PACKAGES}
+    return {kind: [] for kind in _PACKAGES}
