@@ -3,12 +3,16 @@
 It loads only what the real NVRTC made, and then runs the same source on the host, compiled by g++. Work waits in its
 stream until something waits for it, which is the latest that the documentation allows. Where the documentation names
 an error it gives that error, and where it leaves the outcome undefined it raises Misuse.
+
+Races are found with vector clocks, as work is queued: two accesses to one allocation, of which one writes, allocates or
+frees it, must be ordered by a stream, by an event, or by the host having waited for the first.
 """
 
 import ctypes
 import functools
 import itertools
 import mmap
+import re
 import threading
 from collections import deque
 from dataclasses import dataclass, field
@@ -20,6 +24,7 @@ from chervil.devices.cuda import compiler, driver
 from chervil.devices.gpu.driver import Adapter
 
 Result = real.CUresult
+VERSION = real.CUDA_VERSION // 1000 * 1000  # the oldest driver that suits the installed bindings
 LEGACY_STREAM, THREAD_STREAM = int(real.CU_STREAM_LEGACY), int(real.CU_STREAM_PER_THREAD)
 # The most shared memory that a block can ask for, in KiB, from the CUDA C++ Programming Guide's table.
 SHARED_KIB = {70: 96, 75: 64, 80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 120: 99}
@@ -62,7 +67,10 @@ class _Memory:
     """It reads as NaN, and ends within 16 bytes of a page that faults."""
 
     nbytes: int
+    pool: object = None
     users: int = 0  # operations that wait in a stream
+    write: dict = field(default_factory=dict)  # the last, as a stream and its operation's number
+    reads: dict = field(default_factory=dict)  # each stream's last since then
 
     def __post_init__(self):
         capacity = -(-self.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
@@ -82,6 +90,37 @@ class _Module:
 
 
 @dataclass(eq=False)
+class _Pool:
+    """It keeps freed bytes until it is trimmed, or until a synchronisation finds it above its threshold."""
+
+    threshold: int = 0
+    used: int = 0
+    reserved: int = 0
+    frees: list = field(default_factory=list)  # a clock and the bytes of each that the host has not seen finish
+
+    @property
+    def held(self):
+        return self.used + sum(nbytes for _, nbytes in self.frees)
+
+
+class _Stream(deque):
+    """Its clock has, for each stream, the number of the last operation that precedes this one's next."""
+
+    __hash__, __eq__ = object.__hash__, object.__eq__
+
+    def __init__(self):
+        self.clock, self.done = {self: 0}, 0
+
+
+def _advance(clock, other):
+    clock.update({stream: number for stream, number in other.items() if number > clock.get(stream, 0)})
+
+
+def _follows(clock, other):
+    return all(clock.get(stream, 0) >= number for stream, number in other.items())
+
+
+@dataclass(eq=False)
 class _Context:
     capability: int
     handle: int = field(default_factory=_numbers.__next__)
@@ -91,7 +130,10 @@ class _Context:
     functions: dict = field(default_factory=dict)
     graphs: dict = field(default_factory=dict)
     events: dict = field(default_factory=dict)
-    streams: dict = field(default_factory=lambda: {LEGACY_STREAM: deque(), THREAD_STREAM: deque()})
+    pools: dict = field(default_factory=dict)
+    pinned: dict = field(default_factory=dict)
+    streams: dict = field(default_factory=lambda: {LEGACY_STREAM: _Stream(), THREAD_STREAM: _Stream()})
+    seen: dict = field(default_factory=dict)  # the host's clock
 
 
 def _entry(results=0, needs="context"):
@@ -120,8 +162,8 @@ def _entry(results=0, needs="context"):
 class StandIn:
     """A driver with a GPU for each capability."""
 
-    def __init__(self, capabilities=(86,), version=13000, memory=1 << 32, multiprocessors=4):
-        self.multiprocessors = multiprocessors
+    def __init__(self, capabilities=(86,), version=VERSION, memory=1 << 32, multiprocessors=4, has_pools=True):
+        self.multiprocessors, self.has_pools = multiprocessors, has_pools
         self.version, self.total_memory, self.free_memory = version, memory, memory
         self.contexts = [_Context(capability) for capability in capabilities]
         self._is_initialised, self._thread, self._fault = False, threading.local(), None
@@ -157,25 +199,75 @@ class StandIn:
                 return memory
         raise Misuse(f"{nbytes} bytes at {address:#x} are not in one allocation of the current context")
 
-    def _queue(self, stream, work, *used):
-        self._find(self.current.streams, stream).append((work, used))
+    def _pinned(self, address, nbytes):
+        for memory in self.current.pinned.values():
+            if memory.address <= address < memory.address + memory.nbytes:
+                if address + nbytes > memory.address + memory.nbytes:
+                    raise Misuse(f"{nbytes} bytes at {address:#x} run past their pinned allocation")
+                return memory
+        return None
+
+    def _queue(self, stream, work, reads=(), writes=(), others=()):
+        stream = self._find(self.current.streams, stream)
+        _advance(clock := stream.clock, self.current.seen)
+        if not all(_follows(clock, x.write) for x in (*reads, *writes)):
+            raise Misuse("a race: memory is used before another stream has allocated or written it")
+        if not all(_follows(clock, x.reads) for x in writes):
+            raise Misuse("a race: memory is written or freed while another stream may read it")
+        clock[stream] += 1
+        for memory in reads:
+            memory.reads[stream] = clock[stream]
+        for memory in writes:
+            memory.write, memory.reads = {stream: clock[stream]}, {}
+        stream.append((work, used := (*reads, *writes, *others)))
         for each in used:
             each.users += 1
 
-    def _drain(self, queue, last=None):
+    def _drain(self, clock):
         context = self.current
-        while queue and (last is None or any(item is last for item in queue)):
-            work, used = queue.popleft()
-            for each in used:
-                each.users -= 1
-            if not context.error:
-                work()
+        for stream, number in clock.items():
+            while stream.done < number:
+                work, used = stream.popleft()
+                stream.done += 1
+                for each in used:
+                    each.users -= 1
+                if not context.error:
+                    work()
 
-    def _copy(self, destination, source, nbytes, stream, *on_device):
+    def _synchronize(self, *streams):
+        context = self.current
+        for stream in streams:
+            self._drain({stream: stream.clock[stream]})
+            _advance(context.seen, stream.clock)
+        for pool in context.pools.values():
+            pool.frees = [free for free in pool.frees if not _follows(context.seen, free[0])]
+            self._shrink(pool, pool.threshold)
+        self._report(context)
+
+    def _shrink(self, pool, nbytes):
+        excess = max(pool.reserved - max(pool.held, nbytes), 0)
+        pool.reserved, self.free_memory = pool.reserved - excess, self.free_memory + excess
+
+    def _allocate(self, nbytes, pool=None):
+        memory = _Memory(nbytes, pool)
+        self.current.memory[memory.address] = memory
+        return memory
+
+    def _copy(self, destination, source, nbytes, stream, to_device=True, from_device=True):
         if not all(type(x) in (int, real.CUdeviceptr) for x in (destination, source)):
             raise Misuse("an address must be a number: the bindings take an array of one element for one")
-        used = [self._memory(address, nbytes) for address in on_device]
-        self._queue(stream, lambda: ctypes.memmove(int(destination), int(source), nbytes), *used)
+        destination, source = int(destination), int(source)
+        reads = [self._memory(source, nbytes)] if from_device else []
+        writes = [self._memory(destination, nbytes)] if to_device else []
+        pinned = None if reads and writes else self._pinned(destination if reads else source, nbytes)
+        queued = ctypes.string_at(source, nbytes) if pinned and writes else None
+
+        def work():
+            if queued is not None and queued != ctypes.string_at(source, nbytes):
+                raise Misuse("pinned memory was changed before its copy ran")
+            ctypes.memmove(destination, source, nbytes)
+
+        self._queue(stream, work, reads, writes, [pinned] if pinned else [])
 
     @_entry(1, needs=None)
     def cuDriverGetVersion(self):
@@ -212,6 +304,7 @@ class StandIn:
             "COMPUTE_CAPABILITY_MAJOR": capability // 10,
             "COMPUTE_CAPABILITY_MINOR": capability % 10,
             "MULTIPROCESSOR_COUNT": self.multiprocessors,
+            "MEMORY_POOLS_SUPPORTED": int(self.has_pools),
             "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN": SHARED_KIB.get(capability, 48) << 10,
         }[attrib.name.removeprefix("CU_DEVICE_ATTRIBUTE_")]
 
@@ -237,72 +330,131 @@ class StandIn:
 
     @_entry()
     def cuCtxSynchronize(self):
-        for queue in self.current.streams.values():
-            self._drain(queue)
-        self._report(self.current)
+        self._synchronize(*self.current.streams.values())
 
     @_entry(1)
     def cuStreamCreate(self, Flags):
         if Flags != real.CUstream_flags.CU_STREAM_NON_BLOCKING:
             raise Misuse("the stand-in has no streams that wait for the default one")
-        return self._add(self.current.streams, real.CUstream, deque())
+        return self._add(self.current.streams, real.CUstream, _Stream())
 
     @_entry()
     def cuStreamSynchronize(self, hStream):
-        self._drain(self._find(self.current.streams, hStream))
-        self._report(self.current)
+        self._synchronize(self._find(self.current.streams, hStream))
 
     @_entry(1)
     def cuEventCreate(self, Flags):
         _require(0 <= Flags < 8, "INVALID_VALUE")
-        return self._add(self.current.events, real.CUevent, [])
+        return self._add(self.current.events, real.CUevent, {})
 
     @_entry()
     def cuEventRecord(self, hEvent, hStream):
-        queue = self._find(self.current.streams, hStream)
-        self._find(self.current.events, hEvent)[:] = [queue, queue[-1]] if queue else []
+        self._find(self.current.events, hEvent)
+        self.current.events[int(hEvent)] = dict(self._find(self.current.streams, hStream).clock)
 
     @_entry()
     def cuStreamWaitEvent(self, hStream, hEvent, Flags):
         _require(Flags == 0, "INVALID_VALUE")
-        captured = tuple(self._find(self.current.events, hEvent))
-        self._queue(hStream, lambda: captured and self._drain(*captured))
+        captured = self._find(self.current.events, hEvent)
+        _advance(self._find(self.current.streams, hStream).clock, captured)
+        self._queue(hStream, lambda: self._drain(captured))
 
     @_entry(1)
     def cuMemAlloc(self, bytesize):
         _require(bytesize > 0, "INVALID_VALUE")
         _require(bytesize <= self.free_memory, "OUT_OF_MEMORY")
         self.free_memory -= bytesize
-        memory = _Memory(bytesize)
-        self.current.memory[memory.address] = memory
-        return real.CUdeviceptr(memory.address)
+        return real.CUdeviceptr(self._allocate(bytesize).address)
 
     @_entry()
     def cuMemFree(self, dptr):
-        _require(int(dptr) in self.current.memory, "INVALID_VALUE")
-        if self.current.memory[int(dptr)].users:
+        _require(memory := self.current.memory.get(int(dptr)), "INVALID_VALUE")
+        if memory.users:
             raise Misuse("memory is freed before the work that uses it is done")
+        if memory.pool:
+            raise Misuse("the stand-in frees a pool's memory only in a stream")
         self.free_memory += self.current.memory.pop(int(dptr)).nbytes
+
+    @_entry(1)
+    def cuMemPoolCreate(self, poolProps):
+        _require(self.has_pools, "NOT_SUPPORTED")
+        _require(poolProps.allocType == real.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED, "INVALID_VALUE")
+        _require(poolProps.location.type == real.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE, "INVALID_VALUE")
+        return self._add(self._gpu(poolProps.location.id).pools, real.CUmemoryPool, _Pool())
+
+    @_entry()
+    def cuMemPoolSetAttribute(self, pool, attr, value):
+        if attr.name != "CU_MEMPOOL_ATTR_RELEASE_THRESHOLD" or type(value) is not real.cuuint64_t:
+            raise Misuse("the stand-in has only the release threshold, which is a cuuint64_t")
+        self._find(self.current.pools, pool).threshold = int(value)
+
+    @_entry()
+    def cuMemPoolTrimTo(self, pool, minBytesToKeep):
+        self._shrink(self._find(self.current.pools, pool), minBytesToKeep)
+
+    @_entry(1)
+    def cuMemAllocFromPoolAsync(self, bytesize, pool, hStream):
+        """It reuses the bytes of frees that precede it, but at a new address, since none is promised."""
+        _require(bytesize > 0, "INVALID_VALUE")
+        pool, stream = self._find(self.current.pools, pool), self._find(self.current.streams, hStream)
+        pending = [free for free in pool.frees if not _follows(stream.clock, free[0])]
+        growth = max(pool.used + sum(nbytes for _, nbytes in pending) + bytesize - pool.reserved, 0)
+        _require(growth <= self.free_memory, "OUT_OF_MEMORY")
+        self.free_memory, pool.reserved, pool.used = (
+            self.free_memory - growth,
+            pool.reserved + growth,
+            pool.used + bytesize,
+        )
+        while pool.held > pool.reserved:
+            pool.frees.remove(next(free for free in pool.frees if free not in pending))
+        self._queue(hStream, lambda: None, writes=[memory := self._allocate(bytesize, pool)])
+        return real.CUdeviceptr(memory.address)
+
+    @_entry()
+    def cuMemFreeAsync(self, dptr, hStream):
+        _require((memory := self.current.memory.get(int(dptr))) and memory.pool, "INVALID_VALUE")
+        self._queue(hStream, lambda: None, writes=[memory])
+        del self.current.memory[int(dptr)]
+        memory.pool.used -= memory.nbytes
+        memory.pool.frees.append((memory.write, memory.nbytes))
+
+    @_entry(1)
+    def cuMemHostAlloc(self, bytesize, Flags):
+        _require(bytesize > 0 and Flags < 8, "INVALID_VALUE")
+        memory = _Memory(bytesize)
+        self.current.pinned[memory.address] = memory
+        return memory.address
+
+    @_entry()
+    def cuMemFreeHost(self, p):
+        _require(p in self.current.pinned, "INVALID_VALUE")
+        if self.current.pinned[p].users:
+            raise Misuse("pinned memory is freed before its copy ran")
+        del self.current.pinned[p]
 
     @_entry()
     def cuMemcpyHtoDAsync(self, dstDevice, srcHost, ByteCount, hStream):
-        self._copy(dstDevice, srcHost, ByteCount, hStream, dstDevice)
+        self._copy(dstDevice, srcHost, ByteCount, hStream, from_device=False)
 
     @_entry()
     def cuMemcpyDtoHAsync(self, dstHost, srcDevice, ByteCount, hStream):
-        self._copy(dstHost, srcDevice, ByteCount, hStream, srcDevice)
+        self._copy(dstHost, srcDevice, ByteCount, hStream, to_device=False)
 
     @_entry()
     def cuMemcpyDtoDAsync(self, dstDevice, srcDevice, ByteCount, hStream):
         if abs(int(dstDevice) - int(srcDevice)) < ByteCount:
             raise Misuse("a copy's source and destination overlap")
-        self._copy(dstDevice, srcDevice, ByteCount, hStream, dstDevice, srcDevice)
+        self._copy(dstDevice, srcDevice, ByteCount, hStream)
 
     @_entry(1)
     def cuModuleLoadData(self, image):
         _require(image in _kernels, "INVALID_IMAGE")
         kernel, is_cubin = _kernels[image], image.startswith(b"\x7fELF")
         _require(is_cubin or image.endswith(b"\0"), "INVALID_PTX")
+        if not is_cubin:  # a cubin needs only a driver of its major version
+            major, minor = map(int, re.search(rb"Cuda compilation tools, release (\d+)\.(\d+)", image).groups())
+            _require(1000 * major + 10 * minor <= self.version, "UNSUPPORTED_PTX_VERSION")
+        _require(self.version >= VERSION, "INVALID_IMAGE")
         _require(kernel.capability == self.current.capability, "NO_BINARY_FOR_GPU")
         kernel.load()
         return self._add(self.current.modules, real.CUmodule, _Module(kernel))
@@ -363,7 +515,8 @@ class StandIn:
                 context.error = Result.CUDA_ERROR_LAUNCH_FAILED
                 self._fault = f"{kernel.name}: {FAULTS.get(outcome, 'an access out of bounds')}"
 
-        self._queue(hStream, run, module, *used)
+        writes = [x for x, kind in zip(used, kernel.types) if not kind.startswith("const")]
+        self._queue(hStream, run, [x for x in used if x not in writes], writes, [module])
 
     @_entry(1)
     def cuGraphCreate(self, flags):
@@ -400,6 +553,7 @@ class StandIn:
 
     @_entry()
     def cuGraphLaunch(self, hGraphExec, hStream):
+        """Launches of one graph do not overlap. That adds no order here, so that no race hides behind it."""
         for form, arguments in self._find(self.current.graphs, hGraphExec)[1].values():
             StandIn.cuLaunchKernel.__wrapped__(self, *form, hStream, arguments, 0)
 
@@ -410,6 +564,22 @@ class StandIn:
     @_entry()
     def cuGraphExecDestroy(self, hGraphExec):
         _require(isinstance(self.current.graphs.pop(int(hGraphExec), None), tuple), "INVALID_VALUE")
+
+
+class Spy:
+    """An API that lists the names of the calls. `before` maps a name to a function that is called first."""
+
+    def __init__(self, api):
+        self.api, self.calls, self.before = api, [], {}
+
+    def __getattr__(self, name):
+        def call(*arguments):
+            self.calls.append(name)
+            self.before.get(name, lambda *_: None)(*arguments)
+            return found(*arguments)
+
+        found = getattr(self.api, name)
+        return call if re.match("cu[A-Z]", name) else found
 
 
 def open_on(api, ordinal=0, name="cuda"):

@@ -54,8 +54,9 @@ def has_cuda_gpu():
 def need_cuda_stand_in():
     if sys.platform != "linux":
         lacking("the stand-in for CUDA's driver needs Linux")
-    if not (find_spec("cuda") and find_spec("cuda.bindings") and find_spec("nvidia") and find_spec("nvidia.cu13")):
-        lacking("the extra 'cuda' is not installed")
+    has_nvrtc = find_spec("nvidia") and (find_spec("nvidia.cu13") or find_spec("nvidia.cuda_nvrtc"))
+    if not (find_spec("cuda") and find_spec("cuda.bindings") and has_nvrtc):
+        lacking("neither the extra 'cuda' nor 'cuda12' is installed")
     if not shutil.which("g++"):
         lacking("g++ is not installed")
 

@@ -10,6 +10,7 @@ import subprocess
 import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from pathlib import Path
 from unittest import mock
 
@@ -23,8 +24,8 @@ import chervil
 from benchmarks import networks
 from chervil.devices import resolve
 from chervil.devices.executable import RunContext
-from chervil.devices.gpu import Gpu
-from chervil.devices.gpu.driver import DeviceArray, OutOfMemory, Shader
+from chervil.devices.gpu import Gpu, discovery
+from chervil.devices.gpu.driver import Adapter, DeviceArray, OutOfMemory, Shader
 from chervil.errors import DeviceError
 from chervil.ir import build
 from chervil.ir.dims import Symbol
@@ -36,15 +37,16 @@ if sys.platform != "linux":
 try:
     import cuda_stand_in
     from cuda.bindings import driver as real
-    from cuda_stand_in import Misuse, StandIn, open_on
+    from cuda_stand_in import VERSION, Misuse, StandIn, open_on
 
     from chervil.devices import dlpack
-    from chervil.devices.cuda import compiler
+    from chervil.devices.cuda import compiler, versions
     from chervil.devices.cuda.driver import adapters
 except ImportError:
     gpus.need_cuda_stand_in()
     raise
 
+EXTRA, MIN_DRIVER = {12: ("cuda12", 525), 13: ("cuda", 580)}[versions.MAJOR]
 DOUBLING = graph_of(lambda x: build.elementwise("add", x, x), (3, 8))
 
 
@@ -87,7 +89,7 @@ def queue_source(driver, body, block, workgroups=1, threads=1):
 
 def free_discarded(driver):
     with driver:
-        pass
+        driver.trim()
 
 
 def python(script, *arguments):
@@ -100,35 +102,78 @@ def python(script, *arguments):
 
 
 def test_no_driver_says_what_to_install(no_gpu):
-    with pytest.raises(DeviceError, match=r"no CUDA driver was found.*install NVIDIA's driver, release 580"):
+    with pytest.raises(DeviceError, match=f"no CUDA driver was found.*install NVIDIA's driver, release {MIN_DRIVER}"):
         chervil.compile(DOUBLING, device="cuda")
 
 
 def test_a_missing_extra_says_what_to_install():
     hidden = "cuda=None, wgpu=None"  # Mesa's Vulkan driver may write to stderr
     script = f"import sys, chervil.api.functions as api; sys.modules.update({hidden})"
-    assert "pip install 'chervil[cuda]'" in python(f"{script}; print(api.discover_devices()[1]['cuda'])")
+    advice = python(f"{script}; print(api.discover_devices()[1]['cuda'])")
+    assert "pip install 'chervil[cuda]', or 'chervil[cuda12]'" in advice
 
 
 def test_a_missing_compiler_says_what_to_install(monkeypatch):
     from cuda.pathfinder import DynamicLibNotFoundError
 
     monkeypatch.setattr(compiler.nvrtc, "nvrtcGetSupportedArchs", mock.Mock(side_effect=DynamicLibNotFoundError))
-    with pytest.raises(DeviceError, match=r"lacks its compiler, NVRTC.*pip install 'chervil\[cuda\]'"):
+    with pytest.raises(DeviceError, match=rf"lacks its compiler, NVRTC.*pip install 'chervil\[{EXTRA}\]'"):
         compiler._capabilities.__wrapped__()
 
 
 @pytest.mark.parametrize(
     ("machine", "message"),
     [
-        ({"version": 12080}, r"driver is too old: it supports CUDA 12\.8, not 13; install .* 580"),
         ({"capabilities": ()}, "found no GPU; check nvidia-smi and CUDA_VISIBLE_DEVICES"),
-        ({"capabilities": (61, 70)}, r"sm_70.* is too old: CUDA 13 needs sm_75 .*'opencl'"),
+        ({"capabilities": (61, 70)}, r"sm_70.* is too old: .* needs sm_75 .*'opencl'"),
     ],
 )
 def test_an_unfit_machine_is_explained(machine, message):
     with pytest.raises(DeviceError, match=message):
         adapters(StandIn(**machine))
+
+
+@pytest.mark.parametrize(
+    ("bindings", "version", "message"),
+    [
+        (13, 12080, r"too old: it supports CUDA 12\.8, not 13; install .* 580 or newer, or .*'chervil\[cuda12\]'$"),
+        (13, 11080, r"too old: it supports CUDA 11\.8, not 13; install .* 580 or newer$"),
+        (12, 11080, r"too old: it supports CUDA 11\.8, not 12; install .* 525 or newer$"),
+        (11, 13000, r"cuda-bindings are for CUDA 11, not 12 or 13; .*'chervil\[cuda\]'$"),
+        (12, 12000, None),
+        (12, 13020, None),
+    ],
+)
+def test_the_bindings_decide_which_driver_is_needed(bindings, version, message, monkeypatch):
+    monkeypatch.setattr(versions, "MAJOR", bindings)
+    with pytest.raises(DeviceError, match=message) if message else nullcontext():
+        assert len(adapters(StandIn(version=version))) == 1
+
+
+@pytest.mark.parametrize(
+    ("capabilities", "nvrtc", "chosen"),
+    [
+        ((86, 90), (versions.MAJOR, 8), "cuda"),
+        ((70, 61, 90, 86), (versions.MAJOR, 8), "cuda:2"),
+        ((70, 61), (versions.MAJOR, 8), "opencl"),
+        ((86,), None, "opencl"),
+        ((86,), (versions.MAJOR + 1, 0), "opencl"),
+        ((86,), (12, 3), "opencl"),
+    ],
+)
+def test_auto_passes_over_what_cannot_be_compiled_for(capabilities, nvrtc, chosen, monkeypatch):
+    def found(kind):
+        return adapters(StandIn(capabilities)) if kind == "cuda" else [Adapter(kind, kind == "webgpu", None)]
+
+    monkeypatch.setattr(discovery, "adapters", found)
+    monkeypatch.setattr(versions, "nvrtc_version", lambda: nvrtc)
+    assert resolve("auto") == chosen
+
+
+def test_nvrtc_has_one_version_with_or_without_its_wheel(monkeypatch):
+    from_wheel = versions.nvrtc_version()
+    monkeypatch.setattr(versions.metadata, "distributions", lambda name: [])
+    assert versions.nvrtc_version.__wrapped__() == from_wheel[:2]
 
 
 def test_a_driver_that_cannot_start_is_explained():
@@ -161,9 +206,9 @@ def test_the_stand_in_lasts_for_one_test(no_gpu, monkeypatch):
 # The compiler
 
 
-@pytest.mark.parametrize("capability", [75, 121, 190])
+@pytest.mark.parametrize("capability", [75, 120, 190])
 def test_a_known_gpu_gets_a_cubin_and_a_newer_one_ptx(capability):
-    driver, (x,) = open_on(StandIn([capability])), inputs_for(DOUBLING)
+    driver, (x,) = open_on(StandIn([capability], version=VERSION + 990 * (capability == 190))), inputs_for(DOUBLING)
     (kernel,) = lower(DOUBLING, driver.target).kernels
     image = base64.b64decode(driver.compile(kernel))
     assert image.startswith(b"\x7fELF") == (capability < 190)
@@ -171,8 +216,32 @@ def test_a_known_gpu_gets_a_cubin_and_a_newer_one_ptx(capability):
     assert_close(*loaded(driver).run([x], RunContext()), x + x)
 
 
+def test_ptx_is_refused_for_a_driver_that_is_older_than_nvrtc(monkeypatch):
+    monkeypatch.setattr(versions, "nvrtc_version", lambda: (versions.MAJOR, 7, 1))
+    with pytest.raises(
+        DeviceError, match=rf"only PTX .*sm_190.*install a driver that supports CUDA {versions.MAJOR}\.7$"
+    ):
+        loaded(open_on(StandIn([190])))
+
+
+def test_the_cache_keeps_each_nvrtcs_code_apart_but_a_saved_engine_needs_none(monkeypatch, tmp_path):
+    def with_nvrtc(version):
+        monkeypatch.setattr(versions, "nvrtc_version", lambda: version)
+        monkeypatch.setattr(discovery, "open_driver", lambda name: open_on(StandIn()))
+
+    compilations, (x,) = [], inputs_for(DOUBLING)
+    for minor in (8, 8, 9):
+        with_nvrtc((versions.MAJOR, minor))
+        engine = chervil.compile(DOUBLING, "cuda", cache_dir=tmp_path / "cache")
+        compilations.append(engine.stats.compilations)
+    assert compilations == [1, 0, 1]
+    engine.save(tmp_path / "saved.chv")
+    with_nvrtc(None)
+    assert_close(*chervil.load(tmp_path / "saved.chv", compile=False).run({"x0": x}).values(), x + x)
+
+
 def test_code_is_not_shared_between_architectures_or_drivers():
-    machines = [StandIn([86]), StandIn([86]), StandIn([89]), StandIn([86], version=13010)]
+    machines = [StandIn([86]), StandIn([86]), StandIn([89]), StandIn([86], version=VERSION + 10)]
     first, *others = (Gpu(open_on(api)) for api in machines)
     assert [first.target.can_run(other.target.to_json()) for other in others] == [True, False, False]
 
@@ -227,7 +296,8 @@ def test_the_benchmark_networks_compile_and_their_matmuls_fit_in_registers(name,
 
     def local_bytes(source):
         # From NVRTC's own cache there would be no report.
-        log = compiler.compile_source(source, int(on.removeprefix("sm")), ("--ptxas-options=-v", "--no-cache")).log
+        options = ("--ptxas-options=-v", *["--no-cache"] * (versions.nvrtc_version() >= (12, 9)))
+        log = compiler.compile_source(source, int(on.removeprefix("sm")), options).log
         return int(re.search(r"(\d+) bytes stack frame", log)[1])
 
     def check(kernel):
@@ -277,12 +347,15 @@ def test_running_out_of_memory_is_survived(driver):
     assert_close(*executable.run([x], RunContext()), x + x)
 
 
-def test_memory_and_modules_are_freed_after_the_work_that_uses_them(driver):
-    context = driver.api.contexts[0]
+@pytest.mark.parametrize("has_pools", [True, False])
+def test_memory_and_modules_are_freed_after_the_work_that_uses_them(has_pools):
+    driver = open_on(api := StandIn(has_pools=has_pools))
     queue_source(driver, "m[0] = 7;", upload(driver, np.zeros(4, np.int32)).block)
-    assert [x.users for x in (*context.memory.values(), *context.modules.values())] == [1, 1]
+    with driver:  # which takes up what was discarded, but waits for nothing
+        (module,) = api.contexts[0].modules.values()
+        assert module.users == 1 and api.free_memory < api.total_memory
     free_discarded(driver)
-    assert not context.memory and not context.modules
+    assert not api.contexts[0].modules and api.free_memory == api.total_memory
 
 
 def test_the_caller_may_change_what_it_wrote(driver):
@@ -401,7 +474,7 @@ def test_an_import_is_borrowed_until_the_work_on_it_is_done(driver, versioned):
     producer, executable = Producer(foreign(driver, x := noise((3, 8))), versioned), loaded(driver)
     array, alive = driver.from_dlpack(producer), weakref.ref(producer.array)
     assert array.block.handle.address == producer.array.ctypes.data
-    assert producer.stream == int(driver._stream)
+    assert producer.stream == int(driver._stream.handle)
     memory, pending = driver.api.contexts[0].memory[array.block.handle.address], []
     weakref.finalize(producer.array, lambda: pending.append(memory.users))
     del producer
@@ -482,8 +555,9 @@ def test_an_export_refuses_what_it_cannot_describe(driver):
 
 
 def test_the_stand_in_has_the_launchers_functions_with_the_real_signatures():
+    sources = "".join(path.read_text() for path in Path(inspect.getfile(adapters)).parent.glob("*.py"))
     functions = {name: x for name, x in vars(StandIn).items() if name.startswith("cu") and callable(x)}
-    assert set(functions) == set(re.findall(r"\bcu[A-Z]\w+", Path(inspect.getfile(adapters)).read_text()))
+    assert set(functions) == set(re.findall(r"\bcu[A-Z][a-z]\w+", sources))
     for name, function in functions.items():
         binding = getattr(real, name)
         assert list(inspect.signature(function).parameters)[1:] == list(inspect.signature(binding).parameters)
@@ -505,9 +579,17 @@ def test_the_real_bindings_take_the_launchers_arguments(no_gpu):
     both = loaded(driver, graph_of(lambda x, y: (build.add(x, x), build.mul(y, y)), x.shape, (Symbol("n"),)))
     for length in (9, 9, 9, 8):
         both.run([x, np.ones(length, np.float32)], RunContext())
+    upload(driver, np.zeros(2 << 20, np.uint8))  # outgrows the pinned buffer
+    code = driver.compile(kernel := lower(DOUBLING, driver.target).kernels[0])
     driver._programs.clear()
+    with driver:
+        driver.programs([dataclasses.replace(Shader.of(kernel, code), shared_bytes=64 << 10)])
+        driver._pool._handle, pool = None, driver._pool._handle
+        driver.allocate(16)
+        driver._pool._handle = pool
     del result, both
     gc.collect()
+    free_discarded(driver)
     with pytest.raises(DeviceError), driver:
         driver.programs([Shader("damaged", "AAAA", 1, [], 2)])
     calls = {name: arguments for name, arguments, _ in api.mock_calls}
@@ -543,3 +625,42 @@ def test_the_stand_in_refuses_a_faulty_launcher(driver):
         api.cuMemFree(array.block.handle.address)
     with pytest.raises(Misuse, match="not in one allocation"):
         api.cuMemcpyDtoHAsync(1, array.block.handle.address, 17, cuda_stand_in.LEGACY_STREAM)
+
+
+@pytest.mark.parametrize("order", [None, "event", "host"])
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [(None, "read"), ("write", "read"), ("write", "write"), ("read", "write"), ("read", "free"), ("read", "read")],
+)
+def test_the_stand_in_finds_races_between_streams(driver, first, second, order):
+    api, host = driver.api, np.zeros(16, np.uint8)
+    accesses = {
+        "read": lambda stream: api.cuMemcpyDtoHAsync(host.ctypes.data, address, 16, stream),
+        "write": lambda stream: api.cuMemcpyHtoDAsync(address, host.ctypes.data, 16, stream),
+        "free": lambda stream: api.cuMemFreeAsync(address, stream),
+    }
+    api.cuCtxPushCurrent(driver._context)
+    (_, a), (_, b), (_, event) = api.cuStreamCreate(1), api.cuStreamCreate(1), api.cuEventCreate(0)
+    _, address = api.cuMemAllocFromPoolAsync(16, driver._pool._handle, a)
+    if first:
+        api.cuStreamSynchronize(a)
+        accesses[first](a)
+    if order == "event":
+        api.cuEventRecord(event, a)
+        api.cuStreamWaitEvent(b, event, 0)
+    elif order == "host":
+        api.cuStreamSynchronize(a)
+    with nullcontext() if order or first == second == "read" else pytest.raises(Misuse, match="a race"):
+        assert accesses[second](b) == (real.CUresult.CUDA_SUCCESS,)
+
+
+def test_the_stand_in_refuses_pinned_memory_that_is_reused_too_early(driver):
+    api, stream = driver.api, cuda_stand_in.LEGACY_STREAM
+    api.cuCtxPushCurrent(driver._context)
+    (_, pinned), (_, address) = api.cuMemHostAlloc(16, 0), api.cuMemAlloc(16)
+    api.cuMemcpyHtoDAsync(address, pinned, 16, stream)
+    with pytest.raises(Misuse, match="freed before its copy ran"):
+        api.cuMemFreeHost(pinned)
+    ctypes.memset(pinned, 0, 1)
+    with pytest.raises(Misuse, match="changed before its copy ran"):
+        api.cuStreamSynchronize(stream)

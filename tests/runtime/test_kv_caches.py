@@ -103,7 +103,7 @@ def test_a_new_length_builds_nothing_and_moves_no_cache(device):
             engine.run(tokens(1, seed), state=state)
     assert (counts(engine), driver.shaders_built) == built
     assert spies["allocate"].call_count <= 2  # the scores outgrow their buffer
-    assert (spies["copy"].call_count, spies["launch_batch"].call_count + spies["allocate"].call_count) == (0, 40)
+    assert (spies["copy"].call_count, spies["launch_batch"].call_count) == (0, 40)
     assert sum(call.args[1].size for call in spies["write"].call_args_list) == 40 * 24
     assert sum(nbytes for call in read.call_args_list for _, nbytes in call.args[0]) < 40 * 400
 
@@ -116,10 +116,12 @@ def test_cuda_updates_only_the_nodes_that_depend_on_the_length():
     engine, feeds = compiled(proto, "cuda"), [{"x0": random(1, 8, seed=seed)} for seed in range(9)]
     state, driver = engine.state(pairs := {"new": "old"}), compiled_model(engine).device.driver
     past = follow(engine, state, proto, feeds[:4], {"old": random(0, 8)}, pairs)
-    with mock.patch.object(driver, "_call", wraps=driver._call) as calls:
+    calls, names = mock.Mock(), ("cuGraphExecKernelNodeSetParams", "cuGraphLaunch", "cuLaunchKernel")
+    for name in names:
+        calls.attach_mock(mock.Mock(wraps=getattr(driver.api, name)), name)
+    with mock.patch.multiple(driver.api, **{name: getattr(calls, name) for name in names}):
         follow(engine, state, proto, feeds[4:], past, pairs)
-    names = [call.args[0] for call in calls.call_args_list if "Graph" in call.args[0] or "Launch" in call.args[0]]
-    assert [x for x in names if "Destroy" not in x] == ["cuGraphExecKernelNodeSetParams", "cuGraphLaunch"] * 5
+    assert [name for name, _, _ in calls.mock_calls] == [*names[:2]] * 5
 
 
 @pytest.mark.parametrize(

@@ -107,8 +107,7 @@ class GpuHandler(CompiledHandler):
                 last, self._holder = self._holder, (device, executable)
                 if last is not None and last[1] is not executable:
                     self._queued_bytes += last[0].allocator.taken_bytes
-                    with last[0].allocator.lock:  # `release` would wait for the device
-                        last[1].workspace.drop_working_memory()
+                    last[1].drop_working_memory()
         assert isinstance(result, DeviceArray)
         return self._queued(result)
 

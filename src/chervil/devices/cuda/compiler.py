@@ -1,12 +1,12 @@
 """Compiles CUDA C with NVRTC, which needs no driver. A capability is a number such as 86, for 8.6."""
 
-import sys
 from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
 from cuda.bindings import nvrtc
 
+from chervil.devices.cuda import versions
 from chervil.errors import DeviceError
 from chervil.frozen import frozen
 
@@ -20,6 +20,10 @@ class Compiled:
     image: bytes  # what a driver loads: a cubin, or PTX with its closing zero
     ptx: str
     log: str
+
+    @property
+    def is_ptx(self) -> bool:
+        return not self.image.startswith(b"\x7fELF")
 
 
 def compile_source(source: str, capability: int, options: Sequence[str] = ()) -> Compiled:
@@ -44,11 +48,11 @@ def compile_source(source: str, capability: int, options: Sequence[str] = ()) ->
 
 @cache
 def _capabilities() -> list[int]:
+    versions.expect_nvrtc()
     try:
         return list(_checked(*nvrtc.nvrtcGetSupportedArchs()))
     except (RuntimeError, OSError):  # the first call loads the library
-        advice = f"install Chervil with its extra: {sys.executable} -m pip install 'chervil[cuda]'"
-        raise DeviceError(f"the device 'cuda' lacks its compiler, NVRTC; {advice}") from None
+        raise versions.missing_nvrtc() from None
 
 
 def _output(program: Any, kind: str) -> bytes:

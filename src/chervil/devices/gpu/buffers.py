@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -20,6 +21,13 @@ class _Contents:
     is_on_device: bool = False
     data: Array | None = None  # the contents, if the host has them; never written to
     is_borrowed: bool = False  # the block is the caller's
+
+
+class BatchOperands(NamedTuple):
+    positions: dict[int, int]  # of each buffer among the blocks
+    weights: list[Weight]
+    slots: list[tuple[_Contents, bool]]  # and whether the first use writes
+    written: list[_Contents]
 
 
 class DeviceBuffers:
@@ -57,18 +65,37 @@ class DeviceBuffers:
                 blocks.append(self._allocator.resident(self.weights[buffer], needed))
         return blocks
 
-    def are_in_place(self, buffers: Sequence[int]) -> bool:
-        """Whether `blocks` would allocate nothing for them."""
-        for buffer in buffers:
-            slot = self._slots.get(buffer)
-            block = (slot or self.weights[buffer]).block
-            if block is None or (slot and block.nbytes < slot.nbytes):
-                return False
-        return True
+    def batch_blocks(self, operands: BatchOperands) -> list[Block] | None:
+        """For a batch: its weights' blocks and then the others, or None unless the weights are all on the device."""
+        if self._allocator.has_evicted and not all(weight.block for weight in operands.weights):
+            return None  # they are streamed, launch by launch
+        blocks = []
+        for slot, starts_written in operands.slots:
+            if starts_written:
+                slot.data, slot.is_on_device = None, True
+            block = slot.block
+            is_ready = block is not None and slot.is_on_device and block.nbytes >= slot.nbytes
+            blocks.append(block if is_ready else self._on_device(slot, ()))
+        if not all(weights := [weight.block for weight in operands.weights]):
+            return None
+        if self._allocator.has_evicted:  # the order of use decides which go next
+            for weight in operands.weights:
+                self._allocator.resident(weight, ())
+        for slot in operands.written:
+            slot.data = None
+        return cast(list[Block], weights + blocks)
 
-    def note_written(self, buffers: Sequence[int]) -> None:
-        for buffer in buffers:
-            self._slots[buffer].data = None
+    def batch_operands(self, uses: Sequence[tuple[int, bool]]) -> BatchOperands:
+        """For the buffers that a batch uses, in order, and whether it writes each."""
+        starts_written = dict(reversed(uses))
+        weights = [buffer for buffer in dict(uses) if buffer in self.weights]
+        others = [buffer for buffer in dict(uses) if buffer not in self.weights]
+        return BatchOperands(
+            {buffer: position for position, buffer in enumerate(weights + others)},
+            [self.weights[buffer] for buffer in weights],
+            [(self._slots[buffer], starts_written[buffer]) for buffer in others],
+            [self._slots[buffer] for buffer in {buffer for buffer, is_written in uses if is_written}],
+        )
 
     def copy(self, source: int, destination: int, offset: int, nbytes: int) -> None:
         slot, data = self._slots[destination], self._on_host(source, nbytes)

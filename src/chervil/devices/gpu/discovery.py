@@ -24,10 +24,16 @@ def adapters(kind: str) -> list[Adapter]:
                 module = import_module(f"chervil.devices.{kind}.driver")
             except ImportError as error:
                 advice = f"install Chervil with its extra: {sys.executable} -m pip install 'chervil[{kind}]'"
+                advice += ", or 'chervil[cuda12]' for a driver or a PyTorch of CUDA 12" * (kind == "cuda")
                 raise DeviceError(f"the device {kind!r} lacks a package ({error}); {advice}") from None
             _loaded_in[kind] = os.getpid()
             _adapters[kind] = sorted(module.adapters(), key=lambda adapter: adapter.is_software)
         return _adapters[kind]
+
+
+def expect_usable(kind: str, number: int) -> None:
+    """Raises DeviceError if no model could be compiled for this GPU. It does not open it."""
+    adapters(kind)[number].check()
 
 
 def open_driver(name: str) -> Driver:

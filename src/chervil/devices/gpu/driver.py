@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from importlib import import_module
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from chervil.devices.executable import OnDevice
 from chervil.errors import ChervilError, DeviceError
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 FORKED = "a GPU driver that was opened before a fork cannot be used after it; start processes with 'spawn'"
 MAX_BUFFER_BYTES = 2**31 - 16  # indices have 32 bits
 _MAX_CACHED_PROGRAMS = 1024
+_T = TypeVar("_T")
 
 
 @frozen
@@ -32,6 +33,7 @@ class Adapter:
     description: str
     is_software: bool
     open: Callable[[str], Driver]  # takes the device's name
+    check: Callable[[], None] = lambda: None  # raises DeviceError if no model could be compiled for it
 
 
 @frozen
@@ -101,14 +103,16 @@ class DeviceArray(OnDevice):
 
 
 class Driver(ABC):
-    """One device's queue, which does its work in the order of the calls.
+    """One device, which does its work as if in the order of the calls.
 
-    Whatever touches the device is called inside `with driver:`, which keeps other threads out and translates errors.
+    Whatever touches the device is called inside `with driver:`, which translates errors and keeps other threads out.
+    A driver with several queues lets them in while it transfers, allocates, frees or waits.
     """
 
     # DLPack's (device type, number) of this memory. None means that other libraries reach it only through the host.
     dlpack_device: tuple[int, int] | None = None
 
+    max_concurrent_runs = 1  # of one model; more need a queue for each thread
     vector_widths: Sequence[int] = (1, 4)  # that its renderer can print
     _reopening = "Compile or load the model again to reopen it"
 
@@ -122,10 +126,7 @@ class Driver(ABC):
         self._programs: OrderedDict[str, Any] = OrderedDict()
 
     def __enter__(self) -> Self:
-        if os.getpid() != self._process:
-            raise DeviceError(FORKED)
-        if self.loss:
-            raise DeviceError(self.loss)
+        self.expect_open()
         self._lock.acquire()
         try:
             self._attach()
@@ -138,13 +139,30 @@ class Driver(ABC):
 
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
         try:
-            if isinstance(error, self._errors) and not isinstance(error, ChervilError):
+            if error is not None and isinstance(error, self._errors) and not isinstance(error, ChervilError):
                 problem, device = " ".join(str(error).split()), f"the device {self.name!r} ({self.target.description})"
                 if self._is_lost():
                     self.loss = f"{device} was lost: {problem}. {self._reopening}"
                 raise DeviceError(self.loss or f"{device} failed: {problem}") from error
         finally:
-            self._lock.release()
+            release_if_owned(self._lock)
+
+    def expect_open(self) -> None:
+        if os.getpid() != self._process:
+            raise DeviceError(FORKED)
+        if self.loss:
+            raise DeviceError(self.loss)
+
+    def unlocked(self, function: Callable[..., _T], *arguments: object) -> _T:
+        """Let other threads use the driver during a slow call."""
+        depth = 0
+        try:
+            while release_if_owned(self._lock):
+                depth += 1
+            return function(*arguments)
+        finally:
+            for _ in range(depth):
+                self._lock.acquire()
 
     def allocate(self, nbytes: int) -> Block:
         """Its contents are undefined. Raises OutOfMemory."""
@@ -217,6 +235,14 @@ class Driver(ABC):
     def finish(self) -> None:
         """Wait for the queued work."""
 
+    def finish_own(self) -> None:
+        """Wait at least for the work that this thread has queued."""
+        self.finish()
+
+    def trim(self) -> None:
+        """Make the memory of freed blocks available to other libraries and processes."""
+        self.finish()
+
     @property
     @abstractmethod
     def _errors(self) -> tuple[type[Exception], ...]:
@@ -238,6 +264,15 @@ class Driver(ABC):
 
     @abstractmethod
     def _build(self, shaders: Sequence[Shader]) -> list[Any]: ...
+
+
+def release_if_owned(lock: threading.RLock) -> bool:
+    """After an interrupt, only the lock knows whether this thread has it."""
+    try:
+        lock.release()
+    except RuntimeError:
+        return False
+    return True
 
 
 def rounded(nbytes: int) -> int:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from itertools import compress, groupby
+from threading import get_ident
 from time import perf_counter
 from typing import Any, cast
 
@@ -37,13 +38,14 @@ class GpuExecutable:
         load_on_cpu: Callable[[Plan], Executable],
     ) -> None:
         self.plan, self.shaders, self.allocator, self.driver = source, shaders, allocator, allocator.driver
-        self.workspace, self.types = Workspace(source, allocator), InputTypes.of(source.inputs)
+        self._workspaces, self.types = [Workspace(source, allocator)], InputTypes.of(source.inputs)
         self.first_sites: dict[int, int] = {}
         # For each launch, the first that takes the same arguments. A model's layers repeat.
         self.prototypes: dict[int, Launch] = {}
         self.host_calls: dict[int, Host] = {}
         self.fallbacks: dict[int, Executable] = {}
         self.fault_sites: list[tuple[Launch, int]] = []
+        self._groups: dict[int, list[tuple[bool, list[Step]]]] = {}
         alike: dict[Hashable, Launch] = {}
         for step in plan.walk(source.steps):
             if isinstance(step, Launch):
@@ -57,54 +59,67 @@ class GpuExecutable:
             elif isinstance(step, plan.CallCpu):
                 self.fallbacks[id(step)] = load_on_cpu(replace(step.plan, constants=source.constants))
         if not dims.symbols_of(*(size for port in source.inputs for size in port.type.shape)):
-            _Run(self, RunContext()).reserve()  # a budget that is too small shows at once
+            _Run(self, self._workspaces[0], RunContext()).reserve()  # a budget that is too small shows at once
         with self.driver:
             self.programs = self.driver.programs(list(shaders.values()))
 
     def run(self, inputs: Sequence[Array | DeviceArray], context: RunContext) -> list[Any]:
-        """Runs that share an allocator take turns."""
         context.check()
-        with self.driver:  # after a fork it raises, where the lock may never come free
-            pass
-        try:
-            while not self.allocator.lock.acquire(timeout=0.02):
-                context.check()
-            return self._run(inputs, context)
-        finally:
-            try:  # noqa: SIM105, since an interrupt could come inside `suppress`
-                self.allocator.lock.release()
-            except RuntimeError:  # this thread never got it
-                pass
+        return self.allocator.in_turn(lambda turn: self._run(turn, inputs, context), context.check)
 
-    def _run(self, inputs: Sequence[Array | DeviceArray], context: RunContext) -> list[Any]:
-        workspace = self.workspace
+    def release(self) -> None:
+        self.drop_working_memory()
+        with self.driver:  # frees it
+            self.driver.trim()
+
+    def drop_working_memory(self) -> None:
+        """That of no run. Unlike `release`, this does not wait for the device."""
+        with self.driver:
+            for workspace in self._idle():
+                workspace.drop_working_memory()
+
+    def groups(self, steps: Sequence[Step]) -> list[tuple[bool, list[Step]]]:
+        """A list of the plan's steps, cut into launches and others."""
+        if (found := self._groups.get(id(steps))) is None:
+            groups = groupby(steps, lambda step: isinstance(step, Launch))
+            found = self._groups[id(steps)] = [(are_launches, list(group)) for are_launches, group in groups]
+        return found
+
+    def _run(self, turn: int, inputs: Sequence[Array | DeviceArray], context: RunContext) -> list[Any]:
+        with self.driver:
+            workspace = self.allocator.running[turn] = self._free_workspace()
         try:
             if workspace.is_lent:  # an interrupt came while the last run was ending
                 workspace.end_run()
-            self.allocator.running, workspace.is_lent = workspace, True
-            return _Run(self, context).outputs(inputs)
+            workspace.is_lent, workspace.busy_for = True, get_ident() if any(context.keep_on_device) else None
+            return _Run(self, workspace, context).outputs(inputs)
         except MemoryError as error:
             raise DeviceError(f"the run needs more memory than there is: {error}") from None
         except BaseException:
             workspace.faults = None  # it may hold a fault
             raise
         finally:
-            self.allocator.running = None
             workspace.end_run()
 
-    def release(self) -> None:
-        if self.allocator.running is None and self.allocator.lock.acquire(blocking=False):
-            try:
-                self.workspace.drop_working_memory()
-                with self.driver:  # frees it
-                    self.driver.finish()
-            finally:
-                self.allocator.lock.release()
+    def _idle(self) -> list[Workspace]:
+        lent = list(self.allocator.running.values())
+        return [workspace for workspace in self._workspaces if workspace not in lent]
+
+    def _free_workspace(self) -> Workspace:
+        """If possible, one for which the run need not queue behind another thread's work."""
+        idle = self._idle()
+        for thread in (get_ident(), None):
+            for workspace in idle:
+                if workspace.busy_for == thread:
+                    return workspace
+        if idle and len(self._workspaces) >= self.allocator.concurrency:
+            return idle[0]
+        self._workspaces.append(Workspace(self.plan, self.allocator))
+        return self._workspaces[-1]
 
 
 class _Run:
-    def __init__(self, executable: GpuExecutable, context: RunContext) -> None:
-        workspace = executable.workspace
+    def __init__(self, executable: GpuExecutable, workspace: Workspace, context: RunContext) -> None:
         self._executable, self._plan, self._driver = executable, executable.plan, executable.driver
         self._workspace, self._buffers, self._context = workspace, workspace.buffers, context
         self._cache, self._sizes = workspace.cache, dict(workspace.cache.sizes)
@@ -118,7 +133,8 @@ class _Run:
                 sizes.update(zip(step.symbols, [dims.evaluate(value, sizes) for value in step.values]))
             self._cache = self._workspace.cache = ShapeCache(sizes)
             self._sizes = dict(self._cache.sizes)
-            self._steps([step for step in self._plan.setup if isinstance(step, Check)])
+            for check in (step for step in self._plan.setup if isinstance(step, Check)):
+                self._step(check)
             self.reserve()
             self._cache.shapes = shapes
         for port, array in zip(self._plan.inputs, inputs):
@@ -153,8 +169,7 @@ class _Run:
         return self._value(port.type.size) * port.type.dtype.itemsize
 
     def _steps(self, steps: Sequence[Step]) -> None:
-        for are_launches, group in groupby(steps, lambda step: isinstance(step, Launch)):
-            alike = list(group)
+        for are_launches, alike in self._executable.groups(steps):
             if not (are_launches and self._replay(cast(list[Launch], alike))):
                 for step in alike:
                     self._step(step)
@@ -188,7 +203,7 @@ class _Run:
                     self._context.check()
 
     def _replay(self, launches: Sequence[Launch]) -> bool:
-        """Launches whose buffers are all in place cost the host far less as one batch."""
+        """Launches whose weights are all on the device cost the host far less as one batch."""
         cache, faults, key = self._cache, self._workspace.faults, id(launches[0])
         if len(launches) == 1 or self._context.is_cancellable or self._context.timings is not None:
             return False
@@ -201,25 +216,25 @@ class _Run:
             if all(id(self._executable.prototypes[id(x)]) in cache.arguments for x in launches):
                 cache.batches[key] = found
         replay, arguments = found
-        if not self._buffers.are_in_place(replay.buffers) or (replay.checks_indices and not faults):
+        if replay.checks_indices and not faults:
             return False
         with self._driver:
-            blocks = self._buffers.blocks(replay.buffers, replay.starts_written)
-            self._buffers.note_written(replay.written)
-            self._may_have_faulted |= replay.checks_indices
-            self._driver.launch_batch(replay.batch, [*blocks, faults] if faults else blocks, arguments)
+            if (blocks := self._buffers.batch_blocks(replay.operands)) is None:
+                return False
+            if faults and replay.checks_indices:
+                blocks.append(faults)
+                self._may_have_faulted = True
+            self._driver.launch_batch(replay.batch, blocks, arguments)
         return True
 
     def _batched(self, launches: Sequence[Launch], active: list[bool]) -> Replay:
-        programs = self._executable.programs
         uses = [use for x in launches for use in zip(x.buffers, self._executable.shaders[x.kernel].writes)]
-        first = dict(reversed(uses))
-        positions = {buffer: position for position, buffer in enumerate(first)}
+        operands, programs = self._buffers.batch_operands(uses), self._executable.programs
         calls = [
-            (programs[x.kernel], [*map(positions.__getitem__, x.buffers), *[-1] * bool(x.faults)]) for x in launches
+            (programs[x.kernel], [*map(operands.positions.__getitem__, x.buffers), *[-1] * bool(x.faults)])
+            for x in launches
         ]
-        written = list({buffer for buffer, is_written in uses if is_written})
-        return Replay(Batch(calls), active, [*first], [*first.values()], written, any(x.faults for x in launches))
+        return Replay(Batch(calls), active, operands, any(x.faults for x in launches))
 
     def _launch(self, launch: Launch) -> None:
         arguments = self._arguments(launch)
@@ -232,12 +247,12 @@ class _Run:
                 blocks.append(self._workspace.fault_record(launch))
                 self._may_have_faulted = True
             if is_profiled:
-                driver.finish()
+                driver.finish_own()
             began = perf_counter()
             driver.launch(self._executable.programs[launch.kernel], blocks, arguments)
             self._queued += 1
             if is_profiled or (self._context.is_cancellable and self._queued % _LAUNCHES_PER_CHECK == 0):
-                driver.finish()
+                driver.finish_own()
         self._finished(id(launch), launch, began)
 
     def _arguments(self, launch: Launch) -> list[int]:

@@ -2,8 +2,9 @@
 
 import threading
 import weakref
-from collections.abc import Collection
-from typing import Protocol
+from collections.abc import Callable, Collection
+from itertools import count
+from typing import Protocol, TypeVar
 
 import numpy as np
 
@@ -13,6 +14,11 @@ from chervil.ir.dtypes import Array
 
 # A weight is split until it takes no more than one of so many parts of the memory.
 WEIGHT_SHARE = 8
+_T = TypeVar("_T")
+
+
+class _Crowded(Exception):
+    """Memory is short while other runs hold some."""
 
 
 class Holder(Protocol):
@@ -31,16 +37,19 @@ class Weight:
 class Allocator:
     """It counts each block from its allocation until it is freed, or handed to the caller as a result.
 
-    Runs of one model take turns, by `lock`, and call this inside `with driver:`.
+    A run has a turn, and calls this inside `with driver:`. Under a budget there is one turn, and so there is
+    once runs have competed for memory.
     """
 
     def __init__(self, driver: Driver, budget: int | None) -> None:
         self.driver, self.budget = driver, budget
         self.limit = min(filter(None, (budget, driver.capacity)), default=None)
-        self.lock = threading.RLock()  # it knows its owner, so a run can release it after any interrupt
+        self.concurrency, self.has_evicted = 1 if budget is not None else driver.max_concurrent_runs, False
+        # Such a lock knows its owner, so a run can release it after any interrupt.
+        self._turns, self._waiters = [threading.RLock() for _ in range(self.concurrency)], count()
         self.peak_bytes = self.uploaded_bytes = self._taken = self._clock = 0
         self.holders: weakref.WeakSet[Holder] = weakref.WeakSet()
-        self.running: Holder | None = None
+        self.running: dict[int, Holder | None] = {}  # by turn
         self._counted: dict[weakref.ref[Block], int] = {}
         self._gone: list[weakref.ref[Block]] = []
         self._weights: weakref.WeakValueDictionary[tuple[int, int], Weight] = weakref.WeakValueDictionary()
@@ -48,6 +57,35 @@ class Allocator:
     @property
     def taken_bytes(self) -> int:
         return self._taken - sum(self._counted.get(block, 0) for block in self._gone)
+
+    def in_turn(self, work: Callable[[int], _T], check: Callable[[], None] = lambda: None) -> _T:
+        """Call `work` with a free turn, and `check` while there is none. If memory is short, `work` starts again."""
+        self.driver.expect_open()  # after a fork, a turn may never come free
+        while True:
+            for attempt in range((turns := self.concurrency) + 1):
+                turn, timeout = (attempt, 0.0) if attempt < turns else (next(self._waiters) % turns, 0.02)
+                try:
+                    if self._turns[turn].acquire(timeout=timeout) and turn < self.concurrency:
+                        return self._with_turn(work, turn)
+                except _Crowded:
+                    break
+                finally:
+                    try:  # noqa: SIM105, since an interrupt could come inside `suppress`
+                        self._turns[turn].release()
+                    except RuntimeError:  # this thread never got it
+                        pass
+            check()
+
+    def _with_turn(self, work: Callable[[int], _T], turn: int) -> _T:
+        try:
+            self.running[turn] = None
+            if self.concurrency == 1 and turn == 0:
+                for other in self.running.keys() - {turn}:  # they began before memory was short
+                    with self._turns[other]:
+                        self.running.pop(other, None)
+            return work(turn)
+        finally:
+            self.running.pop(turn, None)
 
     def weight(self, array: Array) -> Weight:
         return self._weights.setdefault((array.ctypes.data, array.nbytes), Weight(array))
@@ -57,7 +95,8 @@ class Allocator:
         if weight.block is None:
             block = self.take(weight.data.size, beside)
             self.driver.write(block, weight.data)
-            weight.block, self.uploaded_bytes = block, self.uploaded_bytes + weight.data.size
+            self.uploaded_bytes += weight.data.size
+            weight.block = weight.block or block  # another run may have uploaded it meanwhile
         self._clock += 1
         weight.last_used = self._clock
         return weight.block
@@ -85,13 +124,15 @@ class Allocator:
 
     def upload(self, array: Array, is_blank: bool) -> DeviceArray:
         """A tensor that belongs to the caller. Unlike the other methods, this takes the locks itself."""
-        with self.driver:  # after a fork it raises, where the lock may never come free
-            pass
-        with self.lock, self.driver:
-            self.hand_over(block := self.take(array.nbytes, ()))
-            if not is_blank:
-                self.driver.write(block, array.reshape(-1).view(np.uint8))
-        return DeviceArray(block, array.dtype, array.shape)
+
+        def work(turn: int) -> DeviceArray:
+            with self.driver:
+                self.hand_over(block := self.take(array.nbytes, ()))
+                if not is_blank:
+                    self.driver.write(block, array.reshape(-1).view(np.uint8))
+            return DeviceArray(block, array.dtype, array.shape)
+
+        return self.in_turn(work)
 
     def hand_over(self, block: Block) -> None:
         self._taken -= self._counted.pop(weakref.ref(block), 0)
@@ -109,8 +150,12 @@ class Allocator:
 
     def _evict(self, limit: int, keep: Collection[Weight]) -> None:
         """Free what can go until `limit` bytes are taken: other plans' working memory first, then weights."""
+        if len(self.running) > 1:
+            self.concurrency = 1
+            raise _Crowded
+        self.has_evicted = True
         for holder in list(self.holders):
-            if holder is not self.running and self.taken_bytes > limit:
+            if holder not in list(self.running.values()) and self.taken_bytes > limit:
                 holder.drop_working_memory()
         # A run reads its weights in a cycle, so the one that was used last is needed last.
         idle = [x for x in self._weights.values() if x.block is not None and x not in keep]

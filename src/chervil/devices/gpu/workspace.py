@@ -1,10 +1,10 @@
-"""What a GPU executable lends to each run in turn: its working memory, and what the last input shapes decided."""
+"""What a GPU executable lends to a run: its working memory, and what the last input shapes decided."""
 
 from collections.abc import Iterable
 
 import numpy as np
 
-from chervil.devices.gpu.buffers import DeviceBuffers
+from chervil.devices.gpu.buffers import BatchOperands, DeviceBuffers
 from chervil.devices.gpu.driver import Batch, Block, rounded
 from chervil.devices.gpu.memory import Allocator
 from chervil.frozen import frozen
@@ -23,9 +23,7 @@ class Replay:
 
     batch: Batch
     active: list[bool]
-    buffers: list[int]
-    starts_written: list[bool]
-    written: list[int]
+    operands: BatchOperands
     checks_indices: bool
 
 
@@ -47,6 +45,7 @@ class Workspace:
         self.faults: Block | None = None
         self.replays: dict[int, Replay] = {}
         self.is_lent = False
+        self.busy_for: int | None = None  # the thread whose last run here did not wait for the device
         allocator.holders.add(self)
 
     def reserve(self, buffer_bytes: dict[int, int], input_bytes: Iterable[int]) -> None:

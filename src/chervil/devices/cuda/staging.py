@@ -1,0 +1,86 @@
+"""Copies between the host and the device, through pinned memory, so that a copy is queued like a launch."""
+
+import ctypes
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from chervil.devices.cuda.api import Call, CudaError
+from chervil.devices.cuda.streams import Resource, Stream
+from chervil.ir.dtypes import Array
+
+_MIN_BYTES, _MAX_BYTES = 1 << 20, 64 << 20
+_PIECE_BYTES = 1 << 20  # the host copies one piece while the GPU copies the one before
+_MIN_UNLOCKED_BYTES = 1 << 16
+_ALIGNMENT = 256
+
+
+class Staging:
+    """A stream's pinned buffer, for one thread. It fills from its start, and is empty again after a wait."""
+
+    def __init__(self, stream: Stream, call: Call, unlocked: Callable[..., Any]) -> None:
+        self.stream, self._call, self._unlocked = stream, call, unlocked
+        self._address, self._bytes, self._end = 0, np.empty(0, np.uint8), 0
+
+    def upload(self, memory: Resource, data: Array) -> None:
+        for start in range(0, data.size, _PIECE_BYTES):
+            piece = data[start : start + _PIECE_BYTES]
+            if self._end + piece.size > self._bytes.size:
+                self._make_room()
+            offset = self._take(piece.size)
+            self._copy(self._bytes[offset : offset + piece.size], piece)
+            self.stream.access([memory], [memory])
+            source, stream = self._address + offset, self.stream.handle
+            self._call("cuMemcpyHtoDAsync", memory.address + start, source, piece.size, stream)
+
+    def download(self, parts: Sequence[tuple[Resource, int]]) -> list[Array]:
+        arrays, pending = [np.empty(nbytes, np.uint8) for _, nbytes in parts], list[tuple[Array, int]]()
+        for (memory, nbytes), array in zip(parts, arrays):
+            for start in range(0, nbytes, _PIECE_BYTES):
+                piece = array[start : start + _PIECE_BYTES]
+                if self._end + piece.size > self._bytes.size:
+                    self._collect(pending)
+                    self._make_room()
+                pending.append((piece, offset := self._take(piece.size)))
+                self.stream.access([memory])
+                destination, stream = self._address + offset, self.stream.handle
+                self._call("cuMemcpyDtoHAsync", destination, memory.address + start, piece.size, stream)
+        self._collect(pending)
+        return arrays
+
+    def synchronize(self) -> None:
+        self.stream.synchronize()
+        self._end = 0
+
+    def _collect(self, pending: list[tuple[Array, int]]) -> None:
+        self.synchronize()
+        while pending:
+            piece, offset = pending.pop()
+            self._copy(piece, self._bytes[offset : offset + piece.size])
+
+    def _take(self, nbytes: int) -> int:
+        offset = self._end
+        self._end += nbytes + -nbytes % _ALIGNMENT
+        return offset
+
+    def _copy(self, destination: Array, source: Array) -> None:
+        if source.size < _MIN_UNLOCKED_BYTES:
+            destination[:] = source
+        else:
+            self._unlocked(np.copyto, destination, source)
+
+    def _make_room(self) -> None:
+        """It grows until a run's inputs and outputs fit. Allocating and freeing pinned memory may wait for the GPU."""
+        self.synchronize()
+        if self._bytes.size < _MAX_BYTES:
+            old, nbytes = self._address, max(4 * self._bytes.size, _MIN_BYTES)
+            try:
+                address = int(self._unlocked(self._call, "cuMemHostAlloc", nbytes, 0))
+            except CudaError:
+                if old:  # which serves too, with more waits
+                    return
+                raise
+            self._address, self._bytes = address, np.frombuffer((ctypes.c_char * nbytes).from_address(address), "u1")
+            if old:
+                self._unlocked(self._call, "cuMemFreeHost", old)
