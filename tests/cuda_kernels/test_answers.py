@@ -91,8 +91,9 @@ def test_a_gpu_gives_the_same_for_the_original(case_named, names):
         with driver:
             module = driver._call("cuModuleLoadData", image)
             function, arguments = driver._call("cuModuleGetFunction", module, symbol), (tuple(values), tuple(types))
-            driver._call("cuLaunchKernel", function, *grid, *block, case.shared_bytes, driver._stream, arguments, 0)
-            driver.finish()
+            stream = driver._stream.handle
+            driver._call("cuLaunchKernel", function, *grid, *block, case.shared_bytes, stream, arguments, 0)
+            driver._call("cuStreamSynchronize", stream)
             driver._call("cuModuleUnload", module)
         for device in ("cuda", "cpu"):
             own = [x.copy() if isinstance(x, np.ndarray) else x for x in case.arguments]
