@@ -16,13 +16,15 @@ from chervil.devices.gpu import discovery
 from chervil.devices.gpu.driver import Adapter
 from chervil.formats.source import Source
 
-# No GPU has a kernel for Unique, and WebGPU has no float64.
+# No GPU has a kernel for Det, and WebGPU has no float64.
 WITH_FALLBACK = """(float[n, 4] x) => (float[k] y) {
     [power] a = Exp(x)
     [widen] b = Cast<to = 11>(a)
     [round] c = Floor(b)
     [narrow] d = Cast<to = 1>(c)
-    [distinct] y = Unique(d)
+    shape = Constant<value_ints = [-1, 2, 2]>()
+    e = Reshape(d, shape)
+    [area] y = Det(e)
 }"""
 
 
@@ -75,8 +77,8 @@ def test_inspect_shows_cpu_fallbacks_and_both_kinds_of_kernel(gpu, model, cli, r
     model(WITH_FALLBACK)
     result = report("inspect", "m.onnx", "--device", gpu)
     (fallback,) = result["detours"]
-    assert "distinct" in fallback["nodes"] and "power" not in fallback["nodes"]
-    assert any("unique" in reason for reason in fallback["reasons"])
+    assert "area" in fallback["nodes"] and "power" not in fallback["nodes"]
+    assert any("determinant" in reason for reason in fallback["reasons"])
     assert all(x["launches"] for x in result["kernels"])
     places = {node: x["device"] for x in result["kernels"] for launch in x["launches"] for node in launch["nodes"]}
     assert places["power"] == gpu
@@ -164,7 +166,7 @@ def test_bench_says_that_its_baselines_ran_on_the_cpu(driver, model, report, cap
     result = report("bench", "m.onnx", "--device", driver, "--against=onnxruntime", "--seconds=0.02", "--shape=n=1000")
     assert [(x["name"], x["device"]) for x in result["runtimes"]] == [("chervil", driver), ("onnxruntime", "cpu")]
     assert result["peak_device_bytes"] >= 2 * 1000 * 4 * 4
-    assert "host_unique" in [x["name"] for x in result["kernels"]]
+    assert "host_determinant" in [x["name"] for x in result["kernels"]]
     bench.show(result)
     text, from_workers = capfd.readouterr()
     assert "Warning" not in from_workers

@@ -17,12 +17,12 @@ from chervil.ir.dims import Symbol
 M, N = Symbol("m"), Symbol("n")
 pytestmark = pytest.mark.gpu
 
-TOP = onnx.parser.parse_model("""
+AREAS = onnx.parser.parse_model("""
     <ir_version: 10, opset_import: ["" : 21]>
-    top (float[n, 6] x) => (float[n, 2] y, int64[n, 2] places) <int64[1] k = {2}> {
+    areas (float[n, 2, 2] x) => (float[n] y) {
         grown = Exp(x)
-        [best] values, places = TopK(grown, k)
-        y = Sqrt(values)
+        [area] signed = Det(grown)
+        y = Abs(signed)
     }""")
 
 
@@ -84,23 +84,21 @@ def test_a_lookup_with_more_indices_than_a_browser_binds():
 
 @gpus.rotate
 def test_a_warning_names_the_node_also_from_the_cache(gpu):
-    x = noise((3, 6))
+    x = noise((3, 2, 2))
     for _ in range(2):
-        with pytest.warns(RuntimeWarning, match=rf"not run wholly on {gpu}. The CPU runs node 'best' \(no kernel does"):
-            engine = chervil.compile(TOP, gpu)
-        outputs = engine.run({"x": x})
-        np.testing.assert_array_equal(outputs["places"], np.argsort(-x)[:, :2])
-        np.testing.assert_allclose(outputs["y"], np.exp(np.sort(x)[:, :3:-1] / 2), 1e-6)
+        with pytest.warns(RuntimeWarning, match=rf"not run wholly on {gpu}. The CPU runs node 'area' \(no kernel does"):
+            engine = chervil.compile(AREAS, gpu)
+        np.testing.assert_allclose(engine.run({"x": x})["y"], abs(np.linalg.det(np.exp(x))), atol=1e-5)
     assert engine.stats.compilations == 0
 
 
 @gpus.rotate
 def test_strict_refuses_instead(gpu):
-    with pytest.raises(UnsupportedError, match=f"cannot run wholly on {gpu}, as strict=True asks.*node 'best'"):
-        chervil.compile(TOP, gpu, strict=True)
+    with pytest.raises(UnsupportedError, match=f"cannot run wholly on {gpu}, as strict=True asks.*node 'area'"):
+        chervil.compile(AREAS, gpu, strict=True)
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        chervil.compile(TOP, strict=True)
+        chervil.compile(AREAS, strict=True)
         chervil.compile(graph_of(dense, (3, 6)), gpu, strict=True)
 
 

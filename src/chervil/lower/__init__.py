@@ -39,7 +39,10 @@ def lower(
     With `separate_buffers` there is no arena and no buffer is reused, so that a checker can guard each one.
     """
     fallbacks: list[CpuFallback] = []
-    prepared = prepare(with_cpu_fallbacks(graph, schedules_for(target).unsupported, fallbacks), target, pack)
+    schedules = schedules_for(target)
+    prepared = prepare(
+        with_cpu_fallbacks(schedules.with_kernels(graph), schedules.unsupported, fallbacks), target, pack
+    )
     planner = Planner(prepared, target, on_kernel, separate_buffers=separate_buffers)
     plan = replace(planner.run(), fallbacks=tuple(fallbacks))
     if copies_constants:

@@ -12,6 +12,8 @@ from typing import NamedTuple
 from chervil.ir import ops
 from chervil.ir.composites import AlongAxis, Dequantize
 from chervil.ir.graph import Graph, Node, Value
+from chervil.lower.select.sorting import Sort
+from chervil.lower.select.suppression import Suppress
 from chervil.lower.select.views import VIEWS, ReadsOnce, ReadsPadding, Stored, Words, is_upcast
 from chervil.lower.size_estimates import estimate
 
@@ -19,8 +21,8 @@ _POINTWISE = (ops.Elementwise, ops.Cast, ops.Bitcast)
 _FREE = (*VIEWS, ops.Pad, ops.Iota, ops.Sizes)  # cheaper to repeat than to store
 _INDEXED = (*_POINTWISE, *_FREE, ops.Gather, Stored, Dequantize)
 # Their operands may be computed on the way.
-_READ_EACH_ONCE = (ops.Reduce, ops.Cumulative, ops.Concat, ops.Append, ops.Scatter, AlongAxis, ReadsOnce)
-_WRITE_IN_PARTS = (ops.Concat, ops.Append, ops.Scatter, ReadsOnce)  # so there is no epilogue
+_READ_EACH_ONCE = (ops.Reduce, ops.Cumulative, ops.Concat, ops.Append, ops.Scatter, AlongAxis, Sort, ReadsOnce)
+_WRITE_IN_PARTS = (ops.Concat, ops.Append, ops.Scatter, Suppress, ReadsOnce)  # so there is no epilogue
 _MAX_DEPTH = 40
 _MAX_EPILOGUE_LENGTH = 48
 

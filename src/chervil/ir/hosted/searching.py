@@ -38,6 +38,7 @@ def non_max_suppression(
     """A row (batch, class, box) for each box that is kept."""
     if not 0 <= overlap <= 1:
         raise ValueError(f"the threshold of overlap must be from 0 to 1, not {overlap}")
+    boxes, scores = scalars.widened(boxes), scalars.widened(scores)
     a, b = boxes[..., :2], boxes[..., 2:]
     lows, highs = (a - b / 2, a + b / 2) if centred else (np.minimum(a, b), np.maximum(a, b))
     is_candidate = np.ones(scores.shape, bool) if min_score is None else scores > min_score

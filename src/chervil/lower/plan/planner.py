@@ -18,12 +18,14 @@ from chervil.ir.target import Target
 from chervil.lower.codegen.elements import Scratch
 from chervil.lower.fusion import Fusion, fuse
 from chervil.lower.plan.memory import Buffers
-from chervil.lower.plan.scheduler import Scheduler
+from chervil.lower.plan.scheduler import Scheduler, with_sizes
 from chervil.lower.prepare import Define
 from chervil.lower.schedules.context import KernelCall
 from chervil.lower.schedules.kinds import schedules_for
 from chervil.lower.select.cpu_fallback import OnCpu
 from chervil.lower.size_estimates import capacity
+
+_MAX_UNROLLED_ROUNDS = 256  # launches outside a loop are queued as one batch
 
 
 class Planner:
@@ -183,8 +185,10 @@ class _Region:
             traffic=dims.total(values[key].type.nbytes for key in call.buffers if isinstance(key, int)),
             faults=tuple(values[number].node.origin for number in call.faults),
         )
-        if call.rounds == 1:
+        if call.rounds == 1 and ROUND not in dims.symbols_of(*launch.sizes):
             self.steps.append(launch)
+        elif isinstance(call.rounds, int) and call.rounds <= _MAX_UNROLLED_ROUNDS:
+            self.steps += [with_sizes(launch, {ROUND: number}) for number in range(call.rounds)]
         else:
             left = self._planner.symbol()
             again = plan.While(left, (launch, plan.Assign((ROUND, left), (ROUND + 1, left - 1))))

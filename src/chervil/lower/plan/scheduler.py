@@ -117,10 +117,14 @@ def _described(group: Group, in_memory: set[Value]) -> tuple[Member, Hashable]:
     return member, tuple(key)
 
 
-def _with_sizes(call: KernelCall, sizes: Mapping[Symbol, Dim]) -> KernelCall:
-    launch, own = call.launch, partial(dims.substitute, values=sizes)
+def with_sizes(launch: Launch, sizes: Mapping[Symbol, Dim]) -> Launch:
+    own = partial(dims.substitute, values=sizes)
     launch = replace(launch, sizes=tuple(map(own, launch.sizes)), tasks=own(launch.tasks), flops=own(launch.flops))
-    launch = replace(launch, index_ranges=tuple(map(own, launch.index_ranges)), trip_count=own(launch.trip_count))
+    return replace(launch, index_ranges=tuple(map(own, launch.index_ranges)), trip_count=own(launch.trip_count))
+
+
+def _with_sizes(call: KernelCall, sizes: Mapping[Symbol, Dim]) -> KernelCall:
+    launch, own = with_sizes(call.launch, sizes), partial(dims.substitute, values=sizes)
     buffers = tuple(replace(x, size=own(x.size)) if isinstance(x, Scratch) else x for x in call.buffers)
     return replace(call, launch=launch, buffers=buffers, rounds=own(call.rounds))
 

@@ -10,13 +10,14 @@ from typing import TYPE_CHECKING, Any
 from chervil.frozen import frozen
 from chervil.ir import ops
 from chervil.ir.dtypes import FLOAT64
-from chervil.ir.graph import Node, Op, Value
+from chervil.ir.graph import Graph, Node, Op, Value
 from chervil.ir.host import Host
 from chervil.ir.launch import RunKernel
 from chervil.ir.target import CpuTarget, Target
 from chervil.lower.fusion import Group
 from chervil.lower.schedules.context import Scheduled
 from chervil.lower.schedules.cpu import dispatch as cpu
+from chervil.lower.select.host_steps import sorts, with_kernels
 
 if TYPE_CHECKING:
     from chervil.ir.target.gpu import GpuTarget
@@ -28,6 +29,7 @@ class Schedules:
     schedule: Callable[[Group, set[Value]], Iterable[Scheduled]]  # for a group, and the values that are in memory
     # An anchor's operator with all that its sizes decide, if anchors that differ only in sizes may share a kernel.
     shareable: Callable[[Node], Op | None] = lambda node: None
+    with_kernels: Callable[[Graph], Graph] = lambda graph: graph  # in the place of host functions
     unsupported: Callable[[Node], str | None] = lambda node: None  # why a node must fall back to `host`
     host: Target
     max_buffers: int | None = None  # that one kernel may bind
@@ -37,16 +39,19 @@ class Schedules:
 
 def _cpu(target: CpuTarget) -> Schedules:
     select, schedule = partial(cpu.SELECTOR, target=target), partial(cpu.schedule, target=target)
-    return Schedules(select=select, schedule=schedule, shareable=partial(cpu.shareable, target=target), host=target)
+    shareable, kernels = partial(cpu.shareable, target=target), partial(with_kernels, restate=sorts)
+    return Schedules(select=select, schedule=schedule, shareable=shareable, with_kernels=kernels, host=target)
 
 
 def _gpu(target: GpuTarget) -> Schedules:
     from chervil.lower.schedules.gpu import dispatch as gpu
+    from chervil.lower.schedules.gpu import host_calls
 
     return Schedules(
         select=partial(gpu.SELECTOR, target=target),
         schedule=partial(gpu.schedule, target=target),
         shareable=gpu.shareable,
+        with_kernels=partial(with_kernels, restate=partial(host_calls.restate, target=target)),
         unsupported=partial(_unsupported_on_gpu, target=target),
         host=target.host,
         max_buffers=target.max_buffers,
@@ -65,7 +70,7 @@ def _unsupported_on_gpu(node: Node, target: GpuTarget) -> str | None:
     # Fusion can cut any other kernel down. This one also binds its result and the fault buffer.
     if isinstance(node.op, ops.Gather | ops.Scatter) and _stored_operands(node) + 2 > target.max_buffers:
         return f"the device binds only {target.max_buffers} buffers"
-    moves = isinstance(node.op, (*ops.MOVES, *ops.GENERATORS, ops.Input, ops.Append))
+    moves = isinstance(node.op, (*ops.MOVES, *ops.GENERATORS, ops.Input, ops.Append, ops.Bitcast))
     if target.has_float64 or moves or node.op == ops.Elementwise("where") or node.op.is_effect:
         return None
     return "the device has no float64" if any(x.dtype == FLOAT64 for x in (*node.inputs, node.output)) else None
@@ -82,7 +87,8 @@ def _fragment(target: GpuTarget) -> Schedules:
     from chervil.lower.schedules.gpu import dispatch as gpu
 
     select, schedule = partial(gpu.FRAGMENT_SELECTOR, target=target), partial(gpu.schedule_fragment, target=target)
-    return replace(_gpu(target), select=select, schedule=schedule, shareable=lambda node: None)
+    own = replace(_gpu(target), select=select, schedule=schedule)
+    return replace(own, shareable=lambda node: None, with_kernels=lambda graph: graph)
 
 
 KINDS: dict[str, Callable[[Any], Schedules]] = {"cpu": _cpu, "gpu": _gpu, "fragment": _fragment}

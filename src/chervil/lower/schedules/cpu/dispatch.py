@@ -7,7 +7,17 @@ from chervil.ir.graph import Node, Op, Value
 from chervil.ir.target import CpuTarget
 from chervil.lower.fusion import Group
 from chervil.lower.schedules.context import CpuContext, Scheduled
-from chervil.lower.schedules.cpu import attention, depthwise, elementwise, matmul, packing, reduce, scatter, winograd
+from chervil.lower.schedules.cpu import (
+    attention,
+    depthwise,
+    elementwise,
+    matmul,
+    packing,
+    reduce,
+    scatter,
+    sort,
+    winograd,
+)
 from chervil.lower.schedules.cpu.blocks import activations, gather
 from chervil.lower.schedules.cpu.blocks import matmul as block_matmul
 from chervil.lower.schedules.cpu.blocks import select as blocks
@@ -15,6 +25,7 @@ from chervil.lower.schedules.cpu.choices import Choice, Chosen
 from chervil.lower.schedules.cpu.select_matmul import from_conv, from_matmul
 from chervil.lower.select import im2col, views
 from chervil.lower.select.selector import Selector
+from chervil.lower.select.sorting import Sort
 
 _SCHEDULES: dict[type[Op], Callable[[CpuContext], Iterator[Scheduled]]] = {
     matmul.CpuMatMul: matmul.schedule,
@@ -32,6 +43,7 @@ _SCHEDULES: dict[type[Op], Callable[[CpuContext], Iterator[Scheduled]]] = {
     ops.Concat: elementwise.concat,
     ops.Append: elementwise.concat,
     ops.Scatter: scatter.schedule,
+    Sort: sort.schedule,
 }
 
 

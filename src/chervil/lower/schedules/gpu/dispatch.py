@@ -11,10 +11,13 @@ from chervil.lower.schedules.gpu import (
     attention,
     depthwise,
     elementwise,
+    fft,
     matmul,
     reductions,
     scan,
     scatter,
+    sort,
+    suppress,
     tensor_cores,
     texels,
 )
@@ -22,7 +25,10 @@ from chervil.lower.schedules.gpu.grid import GpuContext
 from chervil.lower.schedules.gpu.select_matmul import GpuMatMul, from_conv, from_gather, from_matmul
 from chervil.lower.schedules.gpu.splitting import split_weights
 from chervil.lower.select import im2col, views
+from chervil.lower.select.fourier import FftPass
 from chervil.lower.select.selector import Selector
+from chervil.lower.select.sorting import Sort
+from chervil.lower.select.suppression import Suppress
 
 _SCHEDULES: dict[type[Op], Callable[[GpuContext], Iterator[Scheduled]]] = {
     GpuMatMul: matmul.schedule,
@@ -33,10 +39,14 @@ _SCHEDULES: dict[type[Op], Callable[[GpuContext], Iterator[Scheduled]]] = {
     ops.Reduce: reductions.reduce,
     reductions.PartialReduce: reductions.reduce,
     ops.Cumulative: scan.schedule,
+    Sort: sort.schedule,
+    Suppress: suppress.schedule,
+    FftPass: fft.schedule,
     ops.Concat: elementwise.concat,
     ops.Append: elementwise.append,
     ops.Scatter: scatter.schedule,
     scatter.LastUpdate: scatter.last_update,
+    scatter.SortedScatter: scatter.apply_sorted,
     **tensor_cores.SCHEDULES,
 }
 
@@ -75,6 +85,8 @@ def _select(node: Node, inputs: Sequence[Value], target: GpuTarget) -> Value | N
             return reductions.from_reduce(reduce, inputs[0])
         case ops.Scatter(None) if inputs[0].dtype != dtypes.OBJECT:
             return scatter.as_gather(*inputs)
+        case ops.Scatter(function) as op if function:
+            return scatter.by_sorting(op, inputs, target)
         case composites.Attention():
             return build.apply(node.op, *(views.with_even_steps(x, contiguous=True) for x in inputs[:3]), *inputs[3:])
     return None

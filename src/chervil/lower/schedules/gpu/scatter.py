@@ -1,17 +1,22 @@
 """Scatter, with the result that applying its updates in order would give."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from chervil.frozen import frozen
 from chervil.ir import build, dims, ops
 from chervil.ir.dtypes import INT32
 from chervil.ir.graph import TensorType, Value
 from chervil.ir.strides import flatten
-from chervil.lower.codegen import data_movement
+from chervil.ir.target.gpu import GpuTarget
+from chervil.lower.codegen import data_movement, functions
+from chervil.lower.codegen.builder import Reg
 from chervil.lower.schedules.context import Scheduled
 from chervil.lower.schedules.gpu import grid
 from chervil.lower.schedules.gpu.elementwise import map_kernel
 from chervil.lower.schedules.gpu.grid import GpuContext, Rounds
+from chervil.lower.select import sorting
+
+_MAX_SERIAL_UPDATES = 64
 
 
 @frozen
@@ -34,6 +39,63 @@ def as_gather(x: Value, updates: Value, *indices: Value) -> Value:
     rows = build.reshape(updates, (dims.product(updates.shape[: updates.rank - len(rest)]), *rest))
     found = build.gather(build.pad(rows, [(1, 0)] + [(0, 0)] * len(rest)), [last])
     return build.where(build.equal(build.reshape(last, destinations + (1,) * len(rest)), 0), x, found)
+
+
+@frozen
+class SortedScatter(ops.Scatter):
+    """For matrices (x, updates), and a sorted row of each update's destination packed with its number."""
+
+    def infer(self, *inputs: TensorType) -> TensorType:
+        return inputs[0]
+
+    def checks(self, *inputs: TensorType) -> tuple[()]:
+        return ()
+
+
+def by_sorting(op: ops.Scatter, inputs: Sequence[Value], target: GpuTarget) -> Value | None:
+    """A scatter that reduces, with its destinations in parallel. On a CPU the serial one is faster than the sort."""
+    x, updates, *indices = inputs
+    destinations, width = x.shape[: len(indices)], dims.product(x.shape[len(indices) :])
+    count, size = dims.product(ops.lined_up(*(i.shape for i in indices))), dims.product(destinations)
+    if target.tuning.threads_per_row == 1 or target.max_trip_count or dims.at_most(count, _MAX_SERIAL_UPDATES):
+        return None
+    places = build.reshape(build.gather(build.reshape(build.iota(size), destinations), indices), (1, count))
+    order = build.apply(sorting.Sort(count), sorting.pack(places, build.iota(count, 1, 2)))
+    matrices = build.reshape(x, (size, width)), build.reshape(updates, (count, width))
+    return build.apply(SortedScatter(op.function), *matrices, order)
+
+
+def apply_sorted(context: GpuContext) -> Iterator[Scheduled]:
+    """The thread of a destination's first update applies them all, in their order."""
+    function, (x, updates, order) = context.anchor_op(SortedScatter).function, context.anchor.inputs
+    assert function is not None
+    yield map_kernel(context, *data_movement.copy(x))
+    (e, b), count = context.start(1), updates.shape[0]
+
+    def entry(slot: Reg) -> tuple[Reg, Reg]:
+        packed = e.at(order, [0, b.bind(slot.at_least(0).at_most(b.index(count - 1)), count)])
+        return (packed >> 32).cast(INT32), packed.cast(INT32)
+
+    with grid.thread_index(b, updates.shape) as (first, column):
+        slot = b.index(first)
+        row, number = entry(slot)
+        is_first = slot.equals(0) | (entry(slot - 1)[0] < row)
+        with b.when(is_first & (row < b.index(x.shape[0]))):  # an index out of range gave row 0
+            index = [b.bind(row, x.shape[0]), column]
+            total = b.variable(e.load(context.anchor.output, flatten(index, x.shape)))
+            cursor, update = b.variable(slot), b.variable(number)
+
+            def apply() -> Reg:
+                element = e.at(updates, [b.bind(update.get(), count), column])
+                total.set(functions.elementwise(function, total.get(), element))
+                cursor.set(following := cursor.get() + 1)
+                next_row, next_number = entry(following)
+                update.set(next_number)
+                return (following < b.index(count)) & next_row.equals(row)
+
+            b.repeat(apply)
+            e.write(index, total.get())
+    yield Scheduled(e, grid.workgroups_for(b, updates.shape))
 
 
 def last_update(context: GpuContext) -> Iterator[Scheduled]:
