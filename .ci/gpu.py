@@ -2,7 +2,7 @@
 """Runs the GPU tests and benchmarks on this machine's GPUs, beside PyTorch, and writes a report to send in.
 
 It needs only Python 3.11 or later and the GPU's driver. Packages go to an environment of its own, which is kept for
-the next run. Nothing is sent anywhere.
+the next run. Nothing is sent anywhere. With `--part compiled --no-install`, it needs no network.
 """
 
 import argparse
@@ -18,6 +18,7 @@ from pathlib import Path
 
 CHECKOUT = Path(__file__).resolve().parents[1]
 BASELINES = ("tinygrad", "dawn-python", "onnxruntime-ep-webgpu")
+PARTS = ("tests", "benchmark", "compiled")
 NO_CARD = 2
 
 
@@ -25,12 +26,15 @@ def parse_arguments():
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("models", nargs="*", help="for the benchmark; by default mobilenetv2, resnet50, vit and minilm")
+    add("--part", action="append", choices=PARTS, help="only this; compiled is CUDA beside torch.compile and cuBLAS")
+    add("--no-install", action="store_true", help="use this Python and the packages that it has")
     add("--allow-software", action="store_true", help="go on though the only drivers run on the CPU")
     add("--report", type=Path, default=Path("gpu-report.md"), help="default: %(default)s")
     add("--environment", type=Path, default=CHECKOUT / ".ci" / ".venv", help="default: .ci/.venv")
     add("--torch", default="torch", metavar="ARGUMENTS", help="what pip is given to install PyTorch")
     add("--tests", default="", metavar="ARGUMENTS", help='more for pytest, as in --tests="-k opencl"')
     add("--benchmark", default="", metavar="ARGUMENTS", help='more for the benchmark, as in --benchmark="--tune"')
+    add("--compiled", default="", metavar="ARGUMENTS", help='likewise, as in --compiled="vit --precision fp16"')
     return parser.parse_args()
 
 
@@ -90,7 +94,10 @@ def revision():
 
 def main():
     options = parse_arguments()
-    python = prepare(options.environment)
+    parts = options.part or PARTS
+    if options.no_install:
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (str(CHECKOUT / "src"), os.environ.get("PYTHONPATH"))))
+    python = sys.executable if options.no_install else prepare(options.environment)
     found = find_gpus(python)
     real = [x["name"] for x in found if not x["software"]]
     if not found or not (real or options.allow_software):
@@ -99,7 +106,8 @@ def main():
         advice = "Install the GPU's driver" + (", or give --allow-software to go on." if found else ".")
         print(f"\nerror: {problem}. {advice}", file=sys.stderr)
         return NO_CARD
-    if not install(python, "--editable", ".[test]"):
+    needs_tests = not options.no_install and ("tests" in parts or "benchmark" in parts)  # which has ONNX Runtime
+    if needs_tests and not install(python, "--editable", ".[test]"):
         sys.exit("error: the tests' packages could not be installed")
     report = Report(options.report, python)
     report.add(f"{time.strftime('%Y-%m-%d')}, revision {revision()}\n\n")
@@ -107,15 +115,21 @@ def main():
     if not real:
         report.add("**No real GPU was found. Everything here ran on software drivers.**\n\n")
     # Not every peer has a wheel for every platform. PyTorch is large, and of use only on a GPU.
-    for peer in (*BASELINES, *[options.torch] * bool(real)):
+    peers = [*BASELINES * ("benchmark" in parts), *[options.torch] * bool(real or options.compiled)]
+    for peer in () if options.no_install else peers:
         if not install(python, *shlex.split(peer)):
             report.add(f"The peer `{peer}` could not be installed.\n\n")
     report.run("Devices", "chervil", "devices")
     report.run("Packages", "pip", "list")
-    selection = ["-m", "gpu", *["--exhaustive"] * bool(real)]  # a GPU is rare, so it gets every case
-    report.run("Tests", "pytest", *selection, "-q", "--tb=short", *shlex.split(options.tests))
-    devices = ",".join(real or [x["name"] for x in found])
-    report.run("Benchmark", "benchmarks", "gpu", *options.models, "--device", devices, *shlex.split(options.benchmark))
+    if "tests" in parts:
+        selection = ["-m", "gpu", *["--exhaustive"] * bool(real)]  # a GPU is rare, so it gets every case
+        report.run("Tests", "pytest", *selection, "-q", "--tb=short", *shlex.split(options.tests))
+    if "benchmark" in parts:
+        arguments = ["--device", ",".join(real or [x["name"] for x in found]), *shlex.split(options.benchmark)]
+        report.run("Benchmark", "benchmarks", "gpu", *options.models, *arguments)
+    # Where it was asked for by name, it says what is missing.
+    if "compiled" in parts and ("cuda" in real or options.part or options.compiled):
+        report.run("Beside torch.compile", "benchmarks.compiled", *shlex.split(options.compiled))
     report.add(f"\n## Result\n\n{'Failed: ' + ', '.join(report.failures) if report.failures else 'Passed'}.\n")
     print(f"\nThe report is in {options.report}. Read it, and send it in whether it passed or not.")
     return int(bool(report.failures))

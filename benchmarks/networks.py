@@ -4,6 +4,7 @@ import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
 IMAGES = ("batch", 3, 224, 224)
+RESNET50_STAGES = ((64, 3, 1), (128, 4, 2), (256, 6, 2), (512, 3, 2))  # each one's width, blocks and first stride
 
 
 class Builder:
@@ -58,13 +59,37 @@ class Builder:
         x = self.MatMul(x, self.normal(inputs, outputs, spread=inputs**-0.5))
         return self.Add(self.normal(outputs, spread=0.05), x) if bias else x
 
+    def norm(self, x, width):
+        scale, shift = self.normal(width, spread=0.1, mean=1), self.normal(width, spread=0.05)
+        return self.LayerNormalization(x, scale, shift, axis=-1, epsilon=1e-12)
+
+    def reshaped(self, x, *tail):
+        """The first two axes stay."""
+        return self.Reshape(x, self.Concat(self.size(x, 0), self.size(x, 1), list(tail), axis=0))
+
+    def attention(self, x, heads, mask=None):
+        """Heads of 64. Its weights are those of the queries, the keys, the values and the output."""
+        width = 64 * heads
+
+        def project(perm):
+            return self.Transpose(self.reshaped(self.linear(x, width, width), heads, 64), perm=perm)
+
+        scores = self.Div(self.MatMul(project([0, 2, 1, 3]), project([0, 2, 3, 1])), 8.0)
+        weights = self.Softmax(self.Add(scores, mask) if mask else scores, axis=-1)
+        y = self.Transpose(self.MatMul(weights, project([0, 2, 1, 3])), perm=[0, 2, 1, 3])
+        return self.linear(self.reshaped(y, width), width, width)
+
+    def feed_forward(self, x, width):
+        x = self.linear(x, width, 4 * width)
+        return self.linear(self.Mul(self.Mul(x, self.Add(self.Erf(self.Div(x, 2**0.5)), 1.0)), 0.5), 4 * width, width)
+
     def classify(self, x, width):
         logits = self.Gemm(x, self.normal(1000, width, spread=width**-0.5), self.normal(1000, spread=0.05), transB=1)
         self.output("logits", logits, ("batch", 1000))
         return self.model()
 
 
-def resnet50():
+def resnet50(stages=RESNET50_STAGES, pixels=224):
     net = Builder()
 
     def conv(x, inputs, outputs, taps=1, stride=1, scale=1.0):
@@ -72,9 +97,9 @@ def resnet50():
         gamma, beta, mean, variance = (net.normal(outputs, spread=0.05, mean=m) for m in (scale, 0, 0, 1))
         return net.BatchNormalization(x, gamma, beta, mean, variance)
 
-    x = net.Relu(conv(net.input("pixel_values", IMAGES), 3, 64, 7, 2))
+    x = net.Relu(conv(net.input("pixel_values", ("batch", 3, pixels, pixels)), 3, 64, 7, 2))
     x, channels = net.MaxPool(x, kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4), 64
-    for width, blocks, first_stride in ((64, 3, 1), (128, 4, 2), (256, 6, 2), (512, 3, 2)):
+    for width, blocks, first_stride in stages:
         for stride in [first_stride] + [1] * (blocks - 1):
             y = net.Relu(conv(net.Relu(conv(x, channels, width)), width, width, 3, stride))
             y = conv(y, width, 4 * width, scale=0.25)
@@ -101,33 +126,33 @@ def mobilenetv2():
     return net.classify(net.Flatten(net.GlobalAveragePool(conv6(x, channels, 1280))), 1280)
 
 
-def vit(layers=12):
+def vit(layers=12, heads=12, pixels=224):
     """ViT-base with patches of 16 pixels."""
-    net, width, heads = Builder(), 768, 12
-
-    def norm(x):
-        scale, shift = net.normal(width, spread=0.1, mean=1), net.normal(width, spread=0.05)
-        return net.LayerNormalization(x, scale, shift, axis=-1, epsilon=1e-12)
-
-    def reshaped(x, *tail):
-        return net.Reshape(x, net.Concat(net.size(x, 0), net.size(x, 1), list(tail), axis=0))
-
-    def project(x, perm):
-        return net.Transpose(reshaped(net.linear(x, width, width), heads, width // heads), perm=perm)
-
-    images = net.input("pixel_values", IMAGES)
-    patches = net.Transpose(reshaped(net.conv(images, 3, width, 16, 16, gain=1.0), -1), perm=[0, 2, 1])
+    net, width = Builder(), 64 * heads
+    images = net.input("pixel_values", ("batch", 3, pixels, pixels))
+    patches = net.Transpose(net.reshaped(net.conv(images, 3, width, 16, 16, gain=1.0), -1), perm=[0, 2, 1])
     token = net.Expand(net.normal(1, 1, width, spread=0.5), net.Concat(net.size(images, 0), [1, 1], axis=0))
-    x = net.Add(net.Concat(token, patches, axis=1), net.normal(1, 197, width, spread=0.5))
+    x = net.Add(net.Concat(token, patches, axis=1), net.normal(1, (pixels // 16) ** 2 + 1, width, spread=0.5))
     for _ in range(layers):
-        y = norm(x)
-        scores = net.Div(net.MatMul(project(y, [0, 2, 1, 3]), project(y, [0, 2, 3, 1])), 8.0)
-        y = net.Transpose(net.MatMul(net.Softmax(scores, axis=-1), project(y, [0, 2, 1, 3])), perm=[0, 2, 1, 3])
-        x = net.Add(net.linear(reshaped(y, width), width, width), x)
-        y = net.linear(norm(x), width, 4 * width)
-        y = net.Mul(net.Mul(y, net.Add(net.Erf(net.Div(y, 2**0.5)), 1.0)), 0.5)
-        x = net.Add(net.linear(y, 4 * width, width), x)
-    return net.classify(net.Gather(norm(x), 0, axis=1), width)
+        x = net.Add(net.attention(net.norm(x, width), heads), x)
+        x = net.Add(net.feed_forward(net.norm(x, width), width), x)
+    return net.classify(net.Gather(net.norm(x, width), 0, axis=1), width)
+
+
+def bert(layers=12, heads=12):
+    """BERT-base, without its pooler."""
+    net, width = Builder(), 64 * heads
+    names = ("input_ids", "attention_mask", "token_type_ids")
+    tokens, mask, types = (net.input(name, ("batch", "length"), TensorProto.INT64) for name in names)
+    x = net.Add(*(net.Gather(net.normal(rows, width, spread=1), ids) for rows, ids in ((30522, tokens), (2, types))))
+    x = net.norm(net.Add(x, net.Slice(net.normal(512, width, spread=1), [0], net.size(tokens, 1), [0])), width)
+    is_padding = net.Sub(1.0, net.Cast(net.Unsqueeze(mask, [1, 2]), to=TensorProto.FLOAT))
+    mask = net.Mul(is_padding, np.finfo(np.float32).min)
+    for _ in range(layers):
+        x = net.norm(net.Add(net.attention(x, heads, mask), x), width)
+        x = net.norm(net.Add(net.feed_forward(x, width), x), width)
+    net.output("last_hidden_state", x, ("batch", "length", width))
+    return net.model()
 
 
 def decoder(layers=4, heads=4, depth=64, vocabulary=4096):
@@ -175,6 +200,15 @@ def decoder(layers=4, heads=4, depth=64, vocabulary=4096):
 def matmul(size=2048):
     net = Builder()
     net.output("y", net.linear(net.input("x", (size, size)), size, size, bias=False), (size, size))
+    return net.model()
+
+
+def half_matmul(size):
+    net = Builder()
+    weights = numpy_helper.from_array(net.normal(size, size, spread=size**-0.5).astype(np.float16), "weights")
+    net.constants.append(weights)
+    net.output("y", net.MatMul(net.input("x", (size, size), TensorProto.FLOAT16), "weights"), (size, size))
+    net.outputs[0].type.tensor_type.elem_type = TensorProto.FLOAT16
     return net.model()
 
 
