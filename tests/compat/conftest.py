@@ -9,7 +9,7 @@ from chervil.devices import survey
 def _no_card(request, monkeypatch):
     """The oracle is ONNX Runtime's CPU package, so only the tests of GPUs see this machine's."""
     if not request.node.get_closest_marker("gpu"):
-        monkeypatch.setattr(survey, "gpus", lambda *_: {})
+        monkeypatch.setattr(survey, "gpus", lambda *_: [])
 
 
 @pytest.fixture(params=[onnxruntime, chervil.onnxruntime], ids=["oracle", "chervil"])

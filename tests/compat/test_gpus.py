@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import subprocess
 import sys
+import threading
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 
@@ -20,8 +21,8 @@ from chervil import onnxruntime as ort
 from chervil.compat import providers
 from chervil.compat.providers import CPU, CUDA, DML, ROCM, TENSORRT, WEBGPU
 from chervil.devices import survey
-from chervil.devices.device import Hardware
 from chervil.devices.gpu import discovery
+from chervil.devices.gpu.driver import Adapter
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error")]
 SOFTWARE, COREML = "CHERVIL_ORT_ALLOW_SOFTWARE", "CoreMLExecutionProvider"
@@ -60,11 +61,16 @@ def provider(request, monkeypatch):
 
 
 def pose(monkeypatch, platform="linux", **kinds):
-    found = {kind: [Hardware(x, "software" in x) for x in names] for kind, names in kinds.items()}
+    def adapters(kind):
+        return [Adapter(x, "software" in x, None, *[too_old] * ("old" in x)) for x in kinds.get(kind, [])]
+
+    def too_old():
+        raise chervil.DeviceError("it is too old")
+
     monkeypatch.setattr(survey, "_may_have_card", lambda: True)
     monkeypatch.setattr(survey, "find_spec", lambda name: True)
     monkeypatch.setattr(survey, "_surveyed", lambda: None)
-    monkeypatch.setattr(survey, "discover", lambda kind: found.get(kind, []))
+    monkeypatch.setattr(discovery, "adapters", adapters)
     monkeypatch.setattr(providers, "sys", type("sys", (), {"platform": platform}))
 
 
@@ -92,7 +98,7 @@ def without_the_host(monkeypatch):
         ({"cuda": ["NVIDIA H100"]}, [TENSORRT, CUDA], "GPU"),
         ({"cuda": ["NVIDIA H100"], "webgpu": ["NVIDIA H100", "AMD Radeon Graphics"]}, [TENSORRT, CUDA, WEBGPU], "GPU"),
         ({"opencl": ["gfx1100, AMD Accelerated Parallel Processing"]}, [ROCM, WEBGPU], "GPU"),
-        ({"webgpu": ["NVIDIA GeForce GTX 1080", "software"]}, [WEBGPU], "CPU-WEBGPU"),
+        ({"cuda": ["old"], "webgpu": ["NVIDIA GeForce GTX 1080", "software"]}, [WEBGPU], "CPU-WEBGPU"),
         ({"platform": "win32", "webgpu": ["Intel Arc"]}, [DML, WEBGPU], "CPU-DML"),
         ({"platform": "darwin", "webgpu": ["Apple M3"]}, [COREML, WEBGPU], "CPU-WEBGPU"),
     ],
@@ -106,9 +112,11 @@ def test_what_a_machine_offers(machine, available, device, monkeypatch):
 
 def test_device_id_counts_only_the_cards_of_the_provider(monkeypatch):
     pose(monkeypatch, webgpu=["Intel Arc", "AMD Radeon RX 7900", "software"])
-    assert (providers.cards(ROCM), providers.cards(WEBGPU)) == (["webgpu:1"], ["webgpu:0", "webgpu:1"])
+    assert (providers.cards(ROCM), providers.cards(WEBGPU)) == ({0: "webgpu:1"}, {0: "webgpu", 1: "webgpu:1"})
     monkeypatch.setenv(SOFTWARE, "1")
-    assert providers.cards(WEBGPU)[2:] == ["webgpu:2"]
+    assert providers.cards(WEBGPU)[2] == "webgpu:2"
+    pose(monkeypatch, cuda=["old", "NVIDIA H100"])
+    assert (onnx_backend.supports_device("CUDA"), onnx_backend.supports_device("CUDA:1")) == (False, True)
 
 
 def test_a_session_runs_on_its_provider(provider):
@@ -207,6 +215,27 @@ def test_the_faults_of_a_caller_leave_the_session_on_the_gpu(card, capsys):
     with pytest.raises(errors_of(ort).NotImplemented, match="Nope"):
         ort.InferenceSession(model("(float x) => (float y) { y = mine.Nope(x) }"), providers=[CUDA])
     assert (session.get_providers(), capsys.readouterr().out) == ([CUDA, CPU], "")
+
+
+def test_run_options_keep_launches_in_one_batch(card, monkeypatch):
+    text = "(float[3, 2] x) => (float[3, 3] y) { s = Softmax(x) t = Transpose(s) y = MatMul(s, t) }"
+    session, driver, batches = ort.InferenceSession(model(text), providers=[CUDA]), discovery.open_driver("cuda"), []
+    expected, launch = session.run(None, {"x": X})[0], driver.launch_batch
+    monkeypatch.setattr(driver, "launch_batch", lambda *arguments: batches.append(launch(*arguments)))
+    assert (session.run(None, {"x": X}, ort.RunOptions())[0].tolist(), len(batches)) == (expected.tolist(), 1)
+
+
+def test_terminate_ends_a_loop(card):
+    endless = """(float[3, 2] x) => (float[3, 2] y) <bool on = {1}> {
+        y = Loop("", on, x) <body = b (int64 i, bool c, float[3, 2] a) => (bool d, float[3, 2] e) {
+            d = Identity(c) e = Neg(a)
+        }>
+    }"""
+    session, options = ort.InferenceSession(model(endless), providers=[CUDA]), ort.RunOptions()
+    threading.Timer(0.3, setattr, (options, "terminate", True)).start()
+    with pytest.raises(errors_of(ort).Fail, match="stop"):
+        session.run(None, {"x": X}, options)
+    assert session.get_providers() == [CUDA, CPU]
 
 
 def test_the_cpu_can_be_forbidden(card):

@@ -46,7 +46,7 @@ class Backend(base.Backend):
     def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> BackendRep:
         """The keywords of `chervil.compile` apply. Others are ignored: the test runner passes its tolerances too."""
         if (name := _device(device, may_load=True)) is None:
-            known = ["CPU", *(f"CUDA:{n}" for n in range(len(providers.cards(providers.CUDA))))]
+            known = ["CPU", *(f"CUDA:{n}" for n in providers.cards(providers.CUDA))]
             raise chervil.DeviceError(f"there is no device {device!r}; this machine has {listed(map(repr, known))}")
         options = {key: value for key, value in kwargs.items() if key in _OPTIONS}
         return BackendRep(chervil.compile(model, name, **options))
@@ -70,8 +70,8 @@ def _device(device: str, may_load: bool) -> str | None:
     """Chervil's name for one of the standard's devices, if this machine has it."""
     if not (match := re.fullmatch(r"(CPU|CUDA)(?::([0-9]{1,9}))?", str(device))):
         return None
-    found = ["cpu"] if match[1] == "CPU" else providers.cards(providers.CUDA, may_load)
-    return found[number] if (number := int(match[2] or 0)) < len(found) else None
+    found = {0: "cpu"} if match[1] == "CPU" else providers.cards(providers.CUDA, may_load)
+    return found.get(int(match[2] or 0))
 
 
 def _named(names: Sequence[str], inputs: Any) -> Mapping[str, Any]:

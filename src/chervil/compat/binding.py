@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from copy import deepcopy
+from functools import cache
 from typing import Any
 
 from chervil.compat import values
@@ -14,6 +15,7 @@ class IOBinding:
 
     def __init__(self, session: Any) -> None:
         self._input_names: Collection[str] = session._model.inputs.declared  # noqa: SLF001
+        self._place_of = cache(place_of)  # a decoder's client binds a hundred tensors for each token
         self._inputs: dict[str, Any] = {}
         self._outputs: dict[str, OrtValue | Place | None] = {}  # a place, or None for the host, gets new memory
         self._results: dict[str, OrtValue] = {}
@@ -29,7 +31,7 @@ class IOBinding:
     def bind_input(
         self, name: str, device_type: str, device_id: int, element_type: Any, shape: Sequence[int], buffer_ptr: int
     ) -> None:
-        self.bind_cpu_input(name, value_at(place_of(device_type, device_id), buffer_ptr, element_type, shape))
+        self.bind_cpu_input(name, value_at(self._place_of(device_type, device_id), buffer_ptr, element_type, shape))
 
     def bind_ortvalue_output(self, name: str, ortvalue: OrtValue) -> None:
         self._outputs[name] = self._results[name] = ortvalue
@@ -43,7 +45,7 @@ class IOBinding:
         shape: Sequence[int] | None = None,
         buffer_ptr: int | None = None,
     ) -> None:
-        place = place_of(device_type, device_id)
+        place = self._place_of(device_type, device_id)
         if buffer_ptr is None:
             self._outputs[name], self._results[name] = place, OrtValue(None)
         elif element_type is None or shape is None:

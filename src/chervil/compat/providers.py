@@ -44,28 +44,29 @@ _GPU_PROVIDERS = {
 }
 
 
-def cards(provider: str, may_load: bool = False) -> list[str]:
+def cards(provider: str, may_load: bool = False) -> dict[int, str]:
     """The provider's devices, by `device_id`. Only with `may_load` does finding them load a driver."""
     if (known := _GPU_PROVIDERS.get(provider)) is None or known.platform not in ("", sys.platform):
-        return []
+        return {}
     from chervil.devices.survey import gpus
 
     # No build of ONNX Runtime has both, and clients that see ROCm take PyTorch's "cuda" to mean it.
     if provider == ROCM and cards(CUDA, may_load):
-        return []
+        return {}
     for kind in known.kinds:
         found = gpus(kind, os.environ.get(_SOFTWARE_SWITCH) == "1", may_load)
-        if names := [name for name, gpu in found.items() if re.search(known.vendor, gpu.description)]:
+        own = [gpu for gpu in found if re.search(known.vendor, gpu.description)]
+        if names := {number: gpu.name for number, gpu in enumerate(own) if gpu.is_usable}:
             return names
-    return []
+    return {}
 
 
 def card_with_memory(device_type: str, device_id: int) -> str:
     """The device that ONNX Runtime's values and bindings mean by these."""
     providers = [name for name, known in _GPU_PROVIDERS.items() if device_type and device_type == known.memory]
-    found: list[str] = next(filter(None, (cards(name, may_load=True) for name in providers)), [])
-    if device_id not in range(len(found)):
-        has = f"this machine has {len(found)} of that type" if providers else "Chervil has no such type"
+    found: dict[int, str] = next(filter(None, (cards(name, may_load=True) for name in providers)), {})
+    if device_id not in found:
+        has = f"the ids of that type are {list(found)}" if providers else "Chervil has no such type"
         raise DeviceError(f"there is no memory on the device {device_type!r} with the id {device_id!r}: {has}")
     return found[device_id]
 
@@ -89,14 +90,14 @@ class Choice:
     """A session's providers, with their options. The first runs the model, on one of `cards` unless it is the CPU's."""
 
     providers: Mapping[str, Mapping[str, str]] = field(default_factory=lambda: {CPU: {}})
-    cards: Sequence[str] = ()
+    cards: Mapping[int, str] = field(default_factory=dict)
 
     def applied_to(self, options: Options) -> Options:
         """Raises DeviceError for options that cannot be met."""
         given = next(iter(self.providers.values()))
         number, limit = (_count(given, key) for key in ("device_id", "gpu_mem_limit"))
-        if number >= len(self.cards):
-            raise DeviceError(f"device_id is {number}, but the provider has only {', '.join(map(repr, self.cards))}")
+        if number not in self.cards:
+            raise DeviceError(f"device_id is {number}, but the provider's usable cards have the ids {list(self.cards)}")
         offered = open_device(device := self.cards[number]).capabilities.precisions
         precision = next((name for key, name in _PRECISIONS.items() if _flag(given, key) and name in offered), "exact")
         budget = limit if 0 < limit < _NO_MEMORY_LIMIT else None
@@ -109,7 +110,7 @@ class Choice:
             if name != CPU:
                 keys = given.keys() | {CUDA: {"use_tf32"}, TENSORRT: {"trt_fp16_enable"}}.get(name, set())
                 given |= {key: str(int(x == options.precision)) for key, x in _PRECISIONS.items() if key in keys}
-                given["device_id"] = str(self.cards.index(options.device))
+                given["device_id"] = next(str(number) for number, x in self.cards.items() if x == options.device)
         return described
 
 

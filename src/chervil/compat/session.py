@@ -270,15 +270,15 @@ class InferenceSession:
 
 
 def _run_with(model: CompiledModel, feed: Mapping[str, Any], options: RunOptions | None, stay: bool) -> dict[str, Any]:
-    wrap = None
-    if stay and not model.device.capabilities.is_host:
+    wrap, is_host = None, model.device.capabilities.is_host
+    if stay and not is_host:
         from chervil.devices.gpu.mutable import MutableArray
 
         wrap = partial(MutableArray.of_output, model.device)
     if options is None:
         return model.run(feed, wrap=wrap)
     try:
-        return model.run(feed, stop=lambda: options.terminate, wrap=wrap)
+        return model.run(feed, stop=lambda: options.terminate, wrap=wrap, stops_between_launches=is_host)
     finally:
         if config_of(options).entries.get(_SHRINK_ARENA):
             model.release()

@@ -7,9 +7,9 @@ from contextlib import suppress
 from functools import cache
 from glob import glob
 from importlib.util import find_spec
+from typing import NamedTuple
 
-from chervil.devices import discover
-from chervil.devices.device import Hardware
+from chervil.devices import discover, usable
 from chervil.errors import DeviceError
 
 _PACKAGES = {"cuda": "cuda", "webgpu": "wgpu", "opencl": "pyopencl"}
@@ -19,8 +19,15 @@ _CHILD = "import sys; sys.path[:] = sys.argv[1:]; from chervil.devices import su
 _TIMEOUT_SECONDS = 60
 
 
-def gpus(kind: str, with_software: bool, may_load: bool) -> dict[str, Hardware]:
-    """By their names. `may_load` is for a caller that will open one."""
+class Found(NamedTuple):
+    name: str  # canonical
+    description: str
+    is_software: bool
+    is_usable: bool  # not a card that is too old, or that lacks its compiler
+
+
+def gpus(kind: str, with_software: bool, may_load: bool) -> list[Found]:
+    """In the order of their numbers. `may_load` is for a caller that will open one."""
     if f"chervil.devices.{kind}.driver" in sys.modules:
         found = _discovered(kind)
     elif not find_spec(_PACKAGES[kind]) or not (with_software or _may_have_card()):
@@ -29,18 +36,20 @@ def gpus(kind: str, with_software: bool, may_load: bool) -> dict[str, Hardware]:
         found = _discovered(kind)
     else:
         found = surveyed[kind]
-    return {f"{kind}:{n}": gpu for n, gpu in enumerate(found) if with_software or not gpu.is_software}
+    return [gpu for gpu in found if with_software or not gpu.is_software]
 
 
 def report() -> None:
     print(f"\n{json.dumps({kind: _discovered(kind) for kind in _PACKAGES})}")
 
 
-def _discovered(kind: str) -> list[Hardware]:
+def _discovered(kind: str) -> list[Found]:
     try:
-        return discover(kind)
+        found = {f"{kind}:{number}".removesuffix(":0"): gpu for number, gpu in enumerate(discover(kind))}
     except DeviceError:
         return []
+    fit = set(usable(kind))
+    return [Found(name, x.description, x.is_software, x.is_software or name in fit) for name, x in found.items()]
 
 
 @cache
@@ -49,7 +58,7 @@ def _may_have_card() -> bool:
 
 
 @cache
-def _surveyed() -> dict[str, list[Hardware]] | None:
+def _surveyed() -> dict[str, list[Found]] | None:
     """What a child process finds: nothing, if a driver crashes or hangs. None if no Python can be started."""
     import subprocess
 
@@ -59,5 +68,5 @@ def _surveyed() -> dict[str, list[Hardware]] | None:
         command = [sys.executable, "-c", _CHILD, *map(str, sys.path)]
         child = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_TIMEOUT_SECONDS)
         found = json.loads(child.stdout.splitlines()[-1])
-        return {kind: [Hardware(*fields) for fields in found[kind]] for kind in _PACKAGES}
+        return {kind: [Found(*fields) for fields in found[kind]] for kind in _PACKAGES}
     return {kind: [] for kind in _PACKAGES}

@@ -100,17 +100,21 @@ class CompiledModel:
         timeout: float | None = None,
         stop: Callable[[], bool] | None = None,
         wrap: Callable[[Data], Any] | None = None,
+        stops_between_launches: bool = True,
     ) -> dict[str, Any]:
-        """`stop` cancels the run. With `wrap`, numeric outputs stay on the device, and go through it."""
+        """`stop` cancels the run. With `wrap`, numeric outputs stay on the device, and go through it.
+
+        Without `stops_between_launches`, a GPU keeps its launches in batches, and stops only at the start and in loops.
+        """
         if state is None and wrap is None:
-            return self._execute(self._router, *self.inputs.arrays(feed), timeout, stop)[1]
+            return self._execute(self._router, *self.inputs.arrays(feed), timeout, stop, stops_between_launches)[1]
         with state.lock() if state else nullcontext():
             step = None if state is None else StateStep(state, feed)
             names, arrays = (step.names, []) if step else self.inputs.arrays(feed)
             router, fed_back = (self._router, {}) if state is None else (state.router, state.pairs)
             has_memory = self.device.capabilities.tensors == "device"
             stays = (lambda name: wrap is not None or name in fed_back) if has_memory else None
-            entry, outputs = self._execute(router, names, arrays, timeout, stop, step, stays)
+            entry, outputs = self._execute(router, names, arrays, timeout, stop, stops_between_launches, step, stays)
             if self.device.dlpack_device and any(map(is_borrowed, feed.values())):
                 self.device.synchronize()  # it may have yet to read another library's memory
             outputs = step.finish(outputs) if step else outputs
@@ -204,6 +208,7 @@ class CompiledModel:
         arrays: list[Data],
         timeout: float | None,
         stop: Callable[[], bool] | None,
+        stops_between_launches: bool,
         step: StateStep | None = None,
         stays: Callable[[str], bool] | None = None,
     ) -> tuple[Entry, dict[str, Any]]:
@@ -220,6 +225,7 @@ class CompiledModel:
             inputs, context = step.arrange(entry) if step else arrays, self._plain_context
             if timeout is not None or stop or stays:
                 context = RunContext(self.threads, timeout, stop, list(map(stays, entry.names)) if stays else ())
+                context.is_cancellable &= stops_between_launches
             try:
                 results = entry.executable.run(inputs, context)
             except CheckFailed as failure:

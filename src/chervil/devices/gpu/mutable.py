@@ -6,7 +6,7 @@ import math
 import weakref
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 
@@ -138,19 +138,14 @@ class MutableArray(OnDevice):
 
 
 def wait(arrays: Iterable[MutableArray]) -> None:
-    """For the work that may use them. Any stream may use one that is shared."""
-    devices = {(x.device.driver, x.is_shared): x.device for x in arrays}
-    for (_, is_shared), device in devices.items():
-        (wait_for_every_stream if is_shared else Gpu.synchronize)(device)
-
-
-def wait_for_every_stream(device: Device) -> None:
-    """Those of other libraries too."""
-    if isinstance(device, Gpu) and device.dlpack_device:
-        driver: Any = device.driver
+    """For this thread's work on their devices. Where one is shared, for all work there, other libraries' too."""
+    for driver, is_shared in {(x.device.driver, x.is_shared) for x in arrays}:
         with driver:
-            driver.api.cuCtxSynchronize()  # an error from earlier work comes back from the next call too
-    device.synchronize()
+            if is_shared:
+                from chervil.devices.cuda.api import call
+
+                driver.unlocked(call, cast(Any, driver).api, "cuCtxSynchronize")
+            driver.finish_own()
 
 
 def _borrowed(device: Gpu, address: int, nbytes: int, owner: object) -> Block:
