@@ -282,6 +282,31 @@ def test_memory_is_written_only_after_every_stream_has_read_it(driver, threads):
         check(result, X)
 
 
+def test_weights_are_freed_only_after_every_stream_has_replayed_them(driver, threads):
+    executable = loaded(driver)
+    for _ in range(3):  # the last run leaves no trace on the weights
+        threads[0](executable.run, [X], RunContext()).result()
+    (result,) = threads[0](executable.run, [Y], STAYS).result()
+    del executable
+    gc.collect()
+    check(result, Y)
+    assert len(driver.api.contexts[0].memory) == 1
+
+
+def test_a_graphs_weights_can_be_evicted(driver):
+    executable = loaded(driver)
+    with driver:
+        driver.trim()
+    driver.api.api.free_memory, uploaded = 0, executable.allocator.uploaded_bytes
+    executable.drop_working_memory()
+    tensor = executable.allocator.upload(np.zeros(executable.allocator.peak_bytes - 1024, np.uint8), is_blank=True)
+    del tensor
+    with counted(driver) as calls:
+        for x in (X, Y, X, Y):
+            check(*executable.run([x], RunContext()), x)
+    assert executable.allocator.uploaded_bytes > uploaded and calls["GraphLaunch"] == 2
+
+
 def test_a_consumer_waits_for_the_stream_that_wrote_the_tensor(driver, threads):
     executable, copy = loaded(driver), np.zeros_like(X)
     (result,) = threads[0](executable.run, [X], STAYS).result()

@@ -365,11 +365,13 @@ def evaluate(
         return values[dim]
     if memo is None or (value := memo.get(dim)) is None:
         if isinstance(dim, Call):
-            value = _ON_INTS[dim.function](*(evaluate(x, values, memo, fixed) for x in dim.args))
-        else:
-            value = sum(
-                c * math.prod(evaluate(x, values, memo, fixed) for x in atoms) for atoms, c in dim.terms.items()
-            )
+            value = _ON_INTS[dim.function](*[evaluate(x, values, memo, fixed) for x in dim.args])
+        else:  # in plain loops, since a GPU's host evaluates many at each step of a decoder
+            value = 0
+            for atoms, term in dim.terms.items():
+                for atom in atoms:
+                    term *= evaluate(atom, values, memo, fixed)
+                value += term
         if memo is not None and dim.symbols <= fixed:
             memo[dim] = value
     return value

@@ -239,7 +239,7 @@ class CudaDriver(Driver):
         programs = []
         for shader in shaders:
             module = self._call("cuModuleLoadData", base64.b64decode(shader.code))
-            holder = Block(self, Resource(partial(self._call, "cuModuleUnload", module)), 0)
+            holder = Block(self, Resource(partial(self._call, "cuModuleUnload", module), is_tracked=False), 0)
             function = self._call("cuModuleGetFunction", module, shader.name.encode())
             types = (*[c_void_p] * len(shader.writes), *[c_int] * shader.argument_count)
             if dynamic := shader.shared_bytes * (shader.shared_bytes > MAX_STATIC_SHARED_BYTES):

@@ -56,11 +56,16 @@ class Graph:
 
     def __init__(self, call: Call, hold: Callable[[Resource], Block], batch: Batch, block_count: int) -> None:
         self._call, self._hold, self._launches = call, hold, batch.launches
-        self._users: list[list[int]] = [[] for _ in range(block_count)]  # the launches of each block
-        for number, (_, positions) in enumerate(batch.launches):
-            for position in positions:
-                self._users[position].append(number)
-        self._written = {x for kernel, positions in batch.launches for x in compress(positions, kernel.writes)}
+        self._constants: list[Resource] = [block.handle for block in batch.constants]
+        self._streams: set[Stream] = set()  # that have waited for the constants' uploads
+        self._users: list[list[int]] = [[] for _ in range(block_count)]  # the launches of each block but the constants
+        self._written: set[int] = set()
+        places = range(-len(self._constants), block_count)
+        for number, (kernel, positions) in enumerate(batch.launches):
+            for position, is_written in zip(positions, kernel.writes):
+                if (place := places[position]) >= 0:
+                    self._users[place].append(number)
+                    self._written.update([place] * is_written)
         self._last: _Values | None = None  # of the last run
         self._current: _Values | None = None  # of the nodes
         self._executable: Any = None
@@ -85,6 +90,9 @@ class Graph:
         else:
             self._update(current, values, resized if current is last else _differences(current.arguments, arguments))
         self._current = values
+        if stream not in self._streams:
+            stream.access(self._constants)
+            self._streams.add(stream)
         stream.access(memory, map(memory.__getitem__, self._written))
         self._call("cuGraphLaunch", self._executable, stream.handle)
         return True
@@ -92,8 +100,9 @@ class Graph:
     def _update(self, old: _Values, new: _Values, resized: list[int]) -> None:
         changed = _differences(old.memory, new.memory)
         moved = {x for n in changed if old.memory[n].address != new.memory[n].address for x in self._users[n]}
+        memory = self._constants + new.memory if moved else []
         for number in moved:
-            self._nodes[number].set_memory(new.memory)
+            self._nodes[number].set_memory(memory)
         for number in moved.union(resized):
             (node := self._nodes[number]).set_arguments(new.arguments[number])
             self._call("cuGraphExecKernelNodeSetParams", self._executable, node.handle, node.parameters)
@@ -102,15 +111,21 @@ class Graph:
         """Built node by node: capturing a stream would fail if another library waited for the GPU meanwhile."""
         source, before = self._call("cuGraphCreate", 0), list[Any]()
         # The source stays, since an update names a node of it.
-        self._holders = [self._hold(Resource(partial(self._call, "cuGraphDestroy", source)))]
+        self._holders = [self._holder("cuGraphDestroy", source)]
         self._nodes = [_Node(*launch) for launch in self._launches]
+        for constant in self._constants:  # there are too many to visit at each launch
+            constant.is_tracked = False
+        memory = self._constants + values.memory
         for node, arguments in zip(self._nodes, values.arguments):
-            node.set_memory(values.memory)
+            node.set_memory(memory)
             node.set_arguments(arguments)
             node.handle = self._call("cuGraphAddKernelNode", source, before, len(before), node.parameters)
             before = [node.handle]
         self._executable = self._call("cuGraphInstantiate", source, 0)
-        self._holders.append(self._hold(Resource(partial(self._call, "cuGraphExecDestroy", self._executable))))
+        self._holders.append(self._holder("cuGraphExecDestroy", self._executable))
+
+    def _holder(self, destroy: str, handle: Any) -> Block:
+        return self._hold(Resource(partial(self._call, destroy, handle), is_tracked=False))
 
 
 def _differences(old: Sequence[object], new: Sequence[object]) -> list[int]:

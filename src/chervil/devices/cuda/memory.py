@@ -40,7 +40,7 @@ class Pool:
         return self._allocate(nbytes, stream, None)  # a pool grows in larger steps, so this may still fit
 
     def free(self, resource: Resource) -> None:
-        if not resource.address:  # any stream may be running a module or a graph
+        if not resource.is_tracked:
             resource.uses = {stream: stream.queued for stream in self._streams}
         if not resource.is_exported and (resource.release is None or resource.is_idle):
             self._release(resource)

@@ -22,6 +22,7 @@ class Resource:
     address: int = 0
     nbytes: int = 0
     is_exported: bool = False  # so other libraries' streams may use it
+    is_tracked: bool = True  # or else `uses` may lack those of any of our streams
     written: tuple[Stream, int] | None = None
     uses: dict[Stream, int] = field(default_factory=dict)  # each stream's last, since that write
 

@@ -3,12 +3,12 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import numpy as np
 
 from chervil.devices.executable import Objects
-from chervil.devices.gpu.driver import Block, DeviceArray, rounded
+from chervil.devices.gpu.driver import Batch, Block, DeviceArray, rounded
 from chervil.devices.gpu.memory import Allocator, Weight
 from chervil.ir.dtypes import INT64, OBJECT, Array, DType
 from chervil.ir.plan import Plan
@@ -65,25 +65,24 @@ class DeviceBuffers:
                 blocks.append(self._allocator.resident(self.weights[buffer], needed))
         return blocks
 
-    def batch_blocks(self, operands: BatchOperands) -> list[Block] | None:
-        """For a batch: its weights' blocks and then the others, or None unless the weights are all on the device."""
-        if self._allocator.has_evicted and not all(weight.block for weight in operands.weights):
-            return None  # they are streamed, launch by launch
+    def batch_blocks(self, batch: Batch, operands: BatchOperands) -> list[Block] | None:
+        """The blocks that follow a batch's constants, which this sets. None unless its weights are on the device."""
+        if not (batch.constants or all(weight.block for weight in operands.weights)):
+            return None
         blocks = []
         for slot, starts_written in operands.slots:
             if starts_written:
                 slot.data, slot.is_on_device = None, True
             block = slot.block
             is_ready = block is not None and slot.is_on_device and block.nbytes >= slot.nbytes
-            blocks.append(block if is_ready else self._on_device(slot, ()))
-        if not all(weights := [weight.block for weight in operands.weights]):
-            return None
-        if self._allocator.has_evicted:  # the order of use decides which go next
-            for weight in operands.weights:
-                self._allocator.resident(weight, ())
+            blocks.append(block if block and is_ready else self._on_device(slot, ()))
+        if not batch.constants or self._allocator.has_evicted:  # then the order of use decides which go next
+            if not all(weight.block for weight in operands.weights):
+                return None
+            batch.constants = [self._allocator.resident(weight, ()) for weight in operands.weights]
         for slot in operands.written:
             slot.data = None
-        return cast(list[Block], weights + blocks)
+        return blocks
 
     def batch_operands(self, uses: Sequence[tuple[int, bool]]) -> BatchOperands:
         """For the buffers that a batch uses, in order, and whether it writes each."""

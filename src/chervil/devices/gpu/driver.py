@@ -63,10 +63,11 @@ class Shader:
 
 @dataclass(eq=False)
 class Batch:
-    """Launches that are replayed: each one's program, and its positions in a list of blocks."""
+    """Launches that are replayed: each one's program, and its positions in the constants followed by other blocks."""
 
     launches: Sequence[tuple[Any, Sequence[int]]]
-    prepared: Any = None  # the driver's own
+    constants: Sequence[Block] = ()  # nothing ever writes to them again
+    prepared: Any = None  # the driver's own, for these constants
 
 
 class OutOfMemory(DeviceError):
@@ -224,6 +225,7 @@ class Driver(ABC):
         """The first argument, the number of workgroups, is positive."""
 
     def launch_batch(self, batch: Batch, blocks: Sequence[Block], arguments: Sequence[Sequence[int]]) -> None:
+        blocks = [*batch.constants, *blocks]
         for (program, positions), own in zip(batch.launches, arguments):
             self.launch(program, [blocks[position] for position in positions], own)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
-from itertools import compress, groupby
+from itertools import groupby
 from threading import get_ident
 from time import perf_counter
 from typing import Any, cast
@@ -12,7 +12,7 @@ import numpy as np
 from chervil.devices.executable import Executable, InputTypes, RunContext, host_launch
 from chervil.devices.gpu.driver import Batch, DeviceArray, Shader
 from chervil.devices.gpu.memory import Allocator
-from chervil.devices.gpu.workspace import Replay, ShapeCache, Workspace
+from chervil.devices.gpu.workspace import LaunchGroup, Prototype, Replay, ShapeCache, Workspace
 from chervil.errors import DeviceError, InputError
 from chervil.ir import dims, plan
 from chervil.ir.dims import Dim
@@ -40,18 +40,20 @@ class GpuExecutable:
         self.plan, self.shaders, self.allocator, self.driver = source, shaders, allocator, allocator.driver
         self._workspaces, self.types = [Workspace(source, allocator)], InputTypes.of(source.inputs)
         self.first_sites: dict[int, int] = {}
-        # For each launch, the first that takes the same arguments. A model's layers repeat.
-        self.prototypes: dict[int, Launch] = {}
+        self.prototypes: dict[int, Prototype] = {}
         self.host_calls: dict[int, Host] = {}
         self.fallbacks: dict[int, Executable] = {}
         self.fault_sites: list[tuple[Launch, int]] = []
-        self._groups: dict[int, list[tuple[bool, list[Step]]]] = {}
-        alike: dict[Hashable, Launch] = {}
+        self._groups: dict[int, list[Step | LaunchGroup]] = {}
+        alike: dict[Hashable, Prototype] = {}
         for step in plan.walk(source.steps):
             if isinstance(step, Launch):
                 self.first_sites[id(step)] = first = len(self.fault_sites)
                 key = step.kernel, step.tasks, step.sizes, step.index_ranges, step.trip_count, step.faults and first
-                self.prototypes[id(step)] = alike.setdefault(key, step)
+                if key not in alike:
+                    symbols = dims.symbols_of(step.tasks, step.trip_count, *step.index_ranges, *step.sizes)
+                    alike[key] = Prototype(step, frozenset(symbols))
+                self.prototypes[id(step)] = alike[key]
                 self.fault_sites += [(step, site + 1) for site in range(len(step.faults))]
             elif isinstance(step, plan.CallHost):
                 results = tuple(port.type for port in step.outputs)
@@ -78,11 +80,16 @@ class GpuExecutable:
             for workspace in self._idle():
                 workspace.drop_working_memory()
 
-    def groups(self, steps: Sequence[Step]) -> list[tuple[bool, list[Step]]]:
-        """A list of the plan's steps, cut into launches and others."""
+    def grouped(self, steps: Sequence[Step]) -> list[Step | LaunchGroup]:
+        """One of the plan's lists of steps, with consecutive launches as one."""
         if (found := self._groups.get(id(steps))) is None:
-            groups = groupby(steps, lambda step: isinstance(step, Launch))
-            found = self._groups[id(steps)] = [(are_launches, list(group)) for are_launches, group in groups]
+            found = []
+            for are_launches, (*alike,) in groupby(steps, lambda step: isinstance(step, Launch)):
+                if are_launches and len(alike) > 1:
+                    found.append(LaunchGroup(cast(list[Launch], alike), [self.prototypes[id(x)] for x in alike]))
+                else:
+                    found += alike
+            self._groups[id(steps)] = found
         return found
 
     def _run(self, turn: int, inputs: Sequence[Array | DeviceArray], context: RunContext) -> list[Any]:
@@ -169,10 +176,12 @@ class _Run:
         return self._value(port.type.size) * port.type.dtype.itemsize
 
     def _steps(self, steps: Sequence[Step]) -> None:
-        for are_launches, alike in self._executable.groups(steps):
-            if not (are_launches and self._replay(cast(list[Launch], alike))):
-                for step in alike:
-                    self._step(step)
+        for step in self._executable.grouped(steps):
+            if not isinstance(step, LaunchGroup):
+                self._step(step)
+            elif not self._replay(step):
+                for launch in step.launches:
+                    self._launch(launch)
 
     def _step(self, step: Step) -> None:
         match step:
@@ -202,24 +211,24 @@ class _Run:
                     self._steps(body)
                     self._context.check()
 
-    def _replay(self, launches: Sequence[Launch]) -> bool:
+    def _replay(self, group: LaunchGroup) -> bool:
         """Launches whose weights are all on the device cost the host far less as one batch."""
-        cache, faults, key = self._cache, self._workspace.faults, id(launches[0])
-        if len(launches) == 1 or self._context.is_cancellable or self._context.timings is not None:
+        cache, faults = self._cache, self._workspace.faults
+        if self._context.is_cancellable or self._context.timings is not None:
             return False
-        if (found := cache.batches.get(key)) is None:
-            arguments = list(map(self._arguments, launches))
-            active, replay = [x[0] > 0 for x in arguments], self._workspace.replays.get(key)
+        if (found := cache.batches.get(group)) is None:
+            distinct = list(map(self._arguments, group.prototypes))
+            active, replay = [x[0] > 0 for x in distinct], self._workspace.replays.get(group)
             if replay is None or replay.active != active:
-                replay = self._workspace.replays[key] = self._batched(list(compress(launches, active)), active)
-            found = replay, list(compress(arguments, active))
-            if all(id(self._executable.prototypes[id(x)]) in cache.arguments for x in launches):
-                cache.batches[key] = found
+                replay = self._workspace.replays[group] = self._batched(group, active)
+            found = replay, list(map(distinct.__getitem__, replay.prototype_numbers))
+            if group.symbols <= cache.symbols:
+                cache.batches[group] = found
         replay, arguments = found
         if replay.checks_indices and not faults:
             return False
         with self._driver:
-            if (blocks := self._buffers.batch_blocks(replay.operands)) is None:
+            if (blocks := self._buffers.batch_blocks(replay.batch, replay.operands)) is None:
                 return False
             if faults and replay.checks_indices:
                 blocks.append(faults)
@@ -227,17 +236,19 @@ class _Run:
             self._driver.launch_batch(replay.batch, blocks, arguments)
         return True
 
-    def _batched(self, launches: Sequence[Launch], active: list[bool]) -> Replay:
+    def _batched(self, group: LaunchGroup, active: list[bool]) -> Replay:
+        launches = [launch for launch, number in zip(group.launches, group.prototype_numbers) if active[number]]
+        numbers = [number for number in group.prototype_numbers if active[number]]
         uses = [use for x in launches for use in zip(x.buffers, self._executable.shaders[x.kernel].writes)]
         operands, programs = self._buffers.batch_operands(uses), self._executable.programs
         calls = [
             (programs[x.kernel], [*map(operands.positions.__getitem__, x.buffers), *[-1] * bool(x.faults)])
             for x in launches
         ]
-        return Replay(Batch(calls), active, operands, any(x.faults for x in launches))
+        return Replay(Batch(calls), active, numbers, operands, any(x.faults for x in launches))
 
     def _launch(self, launch: Launch) -> None:
-        arguments = self._arguments(launch)
+        arguments = self._arguments(self._executable.prototypes[id(launch)])
         if arguments[0] <= 0:
             return
         driver, is_profiled = self._driver, self._context.timings is not None
@@ -255,11 +266,11 @@ class _Run:
                 driver.finish_own()
         self._finished(id(launch), launch, began)
 
-    def _arguments(self, launch: Launch) -> list[int]:
+    def _arguments(self, prototype: Prototype) -> list[int]:
         """The number of workgroups, then the first fault site and the sizes."""
-        launch = self._executable.prototypes[id(launch)]
-        if known := self._cache.arguments.get(id(launch)):
-            return known
+        launch, values = prototype.launch, list(map(self._sizes.get, prototype.symbols))
+        if (known := self._workspace.arguments.get(prototype)) and known[0] == values:
+            return known[1]
         arguments = [workgroups := self._value(launch.tasks)]
         if workgroups > 0:
             arguments += [self._executable.first_sites[id(launch)], *map(self._value, launch.sizes)]
@@ -271,8 +282,7 @@ class _Run:
             if (trips := self._value(launch.trip_count)) > target.max_trip_count:
                 problem = f"it needs {trips:,} loop iterations, and this driver stops after {target.max_trip_count:,}"
                 raise DeviceError(f"{where}: {problem}; use a newer driver")
-        if dims.symbols_of(launch.tasks, launch.trip_count, *launch.index_ranges, *launch.sizes) <= self._cache.symbols:
-            self._cache.arguments[id(launch)] = arguments
+        self._workspace.arguments[prototype] = values, arguments
         return arguments
 
     def _run_on_host(self, step: plan.CallHost | plan.CallCpu) -> None:
@@ -299,7 +309,7 @@ class _Run:
         with self._driver:
             arrays, faults = self._buffers.fetch(wanted, self._workspace.faults if self._may_have_faulted else None)
         self._may_have_faulted = False
-        if faults is not None and faults[:4].any():
+        if faults is not None and any(faults[:4].tobytes()):
             site, size = faults.view(np.int32)[[1, 4]].tolist()
             launch, own_site = self._executable.fault_sites[site - 1]
             raise InputError(launch.describe_fault(own_site, int(faults[8:16].view(INT64)[0]), size))

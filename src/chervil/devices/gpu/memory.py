@@ -24,6 +24,9 @@ class _Crowded(Exception):
 class Holder(Protocol):
     def drop_working_memory(self) -> None: ...
 
+    def drop_weights(self) -> None:
+        """Let go of the weights' blocks, some of which are being evicted."""
+
 
 class Weight:
     """Plans that have a constant in common hold one of these."""
@@ -159,7 +162,9 @@ class Allocator:
                 holder.drop_working_memory()
         # A run reads its weights in a cycle, so the one that was used last is needed last.
         idle = [x for x in self._weights.values() if x.block is not None and x not in keep]
-        excess = self.taken_bytes - limit
+        if (excess := self.taken_bytes - limit) > 0:
+            for holder in list(self.holders):
+                holder.drop_weights()
         for weight in sorted(idle, key=lambda weight: -weight.last_used):
             if excess > 0:
                 excess -= rounded(weight.data.size)

@@ -14,6 +14,24 @@ from chervil.ir.plan import Launch, Plan
 _FAULT_BYTES = 32
 
 
+@frozen(eq=False)
+class Prototype:
+    """The first of the launches that take the same arguments, and the symbols that decide those."""
+
+    launch: Launch
+    symbols: frozenset[Symbol]
+
+
+class LaunchGroup:
+    """Consecutive launches. A model's layers repeat, so they have few prototypes."""
+
+    def __init__(self, launches: list[Launch], prototypes: list[Prototype]) -> None:
+        numbers = {prototype: number for number, prototype in enumerate(dict.fromkeys(prototypes))}
+        self.launches, self.prototypes = launches, list(numbers)
+        self.prototype_numbers = [numbers[prototype] for prototype in prototypes]
+        self.symbols = frozenset[Symbol]().union(*(prototype.symbols for prototype in numbers))
+
+
 @frozen
 class Replay:
     """Consecutive launches as one batch, whose blocks are those of the buffers and then the fault record.
@@ -22,20 +40,20 @@ class Replay:
     """
 
     batch: Batch
-    active: list[bool]
+    active: list[bool]  # for each prototype
+    prototype_numbers: list[int]  # of the launches that are active
     operands: BatchOperands
     checks_indices: bool
 
 
 class ShapeCache:
-    """What follows from the inputs' shapes alone. Launches are keyed by their identity."""
+    """What follows from the inputs' shapes alone."""
 
     def __init__(self, sizes: dict[Symbol, int]) -> None:
         self.sizes, self.symbols = sizes, frozenset(sizes)
         self.shapes: list[tuple[int, ...]] | None = None  # once their checks have passed
         self.values: dict[Dim, int] = {}
-        self.arguments: dict[int, list[int]] = {}
-        self.batches: dict[int, tuple[Replay, list[list[int]]]] = {}  # with their launches' arguments
+        self.batches: dict[LaunchGroup, tuple[Replay, list[list[int]]]] = {}  # with their launches' arguments
 
 
 class Workspace:
@@ -43,7 +61,9 @@ class Workspace:
         self._plan, self._allocator = plan, allocator
         self.buffers, self.cache = DeviceBuffers(plan, allocator), ShapeCache({})
         self.faults: Block | None = None
-        self.replays: dict[int, Replay] = {}
+        self.replays: dict[LaunchGroup, Replay] = {}
+        # For each prototype, the last values of its symbols, and the arguments that they gave.
+        self.arguments: dict[Prototype, tuple[list[int | None], list[int]]] = {}
         self.is_lent = False
         self.busy_for: int | None = None  # the thread whose last run here did not wait for the device
         allocator.holders.add(self)
@@ -70,6 +90,11 @@ class Workspace:
     def end_run(self) -> None:
         self.buffers.end_run()
         self.is_lent = False
+
+    def drop_weights(self) -> None:
+        for replay in self.replays.values():
+            if replay.batch.constants:
+                replay.batch.constants, replay.batch.prepared = (), None
 
     def drop_working_memory(self) -> None:
         self.buffers.drop()
