@@ -567,8 +567,6 @@ def test_the_stand_in_has_the_launchers_functions_with_the_real_signatures():
 
 def test_the_real_bindings_take_the_launchers_arguments(no_gpu):
     """They convert their arguments before they look for the driver's library."""
-    from cuda.pathfinder import DynamicLibNotFoundError
-
     api = mock.Mock(wraps=StandIn())
     driver, (x,) = open_on(api), inputs_for(DOUBLING)
     (result,) = loaded(driver).run([x], RunContext(keep_on_device=[True]))
@@ -595,7 +593,7 @@ def test_the_real_bindings_take_the_launchers_arguments(no_gpu):
     calls = {name: arguments for name, arguments, _ in api.mock_calls}
     assert set(calls) == {name for name in vars(StandIn) if re.match("cu[A-Z]", name)}
     for name, arguments in calls.items():
-        with pytest.raises(DynamicLibNotFoundError):
+        with pytest.raises(RuntimeError, match=r"libcuda\.so|driver library"):
             getattr(real, name)(*arguments)
     with pytest.raises(TypeError):
         real.cuLaunchKernel(*calls["cuLaunchKernel"][:-2], (("text",), (ctypes.c_void_p,)), 0)
