@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from functools import reduce
 from itertools import count
+from types import SimpleNamespace
 
 import gpus
 import numpy as np
@@ -57,9 +58,9 @@ def threads():
         yield [stack.enter_context(ThreadPoolExecutor(1)).submit for _ in range(3)]
 
 
-def loaded(driver, budget=None, runs=3):
+def loaded(driver, budget=None, runs=3, graph=TOWER):
     gpu = Gpu(driver, budget)
-    lowered = lower(TOWER, gpu.target)
+    lowered = lower(graph, gpu.target)
     executable = gpu.load(lowered.plan, gpu.compile(lowered.kernels))
     for _ in range(runs):
         executable.run([X], RunContext())
@@ -282,10 +283,36 @@ def test_memory_is_written_only_after_every_stream_has_read_it(driver, threads):
         check(result, X)
 
 
+def test_a_replay_on_another_stream_waits_for_the_weights(driver, threads):
+    """It shares no working memory with the runs before it."""
+    graph = graph_of(lambda x: tuple(build.matmul(x, w) for w in WEIGHTS[:2]), SHAPE)
+    executable, x = loaded(driver, budget=1 << 20, runs=0, graph=graph), upload(driver, X)
+    np.asarray(x)
+    with counted(driver) as calls:
+        for submit in [threads[0]] * 3 + [threads[1]]:
+            results = submit(executable.run, [x], RunContext(keep_on_device=[True, True])).result()
+    assert calls["GraphLaunch"] == 2
+    for result, wanted in zip(results, evaluate(graph, [X]), strict=True):
+        assert_close(np.asarray(result), wanted, 1e-4)
+
+
+def test_a_copy_waits_for_its_source_and_a_reader_for_the_copy(driver, threads):
+    source, destination = threads[0](upload, driver, X).result(), upload(driver, Y)
+    with driver:
+        driver.copy(source.block, destination.block, 0, X.nbytes)
+    assert_close(threads[1](np.asarray, destination).result(), X)
+
+
+def test_every_stream_waits_for_the_producer_of_a_borrowed_tensor(driver, threads):
+    lent = threads[0](upload, driver, X).result()
+    producer = SimpleNamespace(__dlpack__=lambda stream, max_version: driver.to_dlpack(lent, stream, True))
+    assert_close(threads[1](np.asarray, driver.from_dlpack(producer)).result(), X)
+
+
 def test_weights_are_freed_only_after_every_stream_has_replayed_them(driver, threads):
     executable = loaded(driver)
-    for _ in range(3):  # the last run leaves no trace on the weights
-        threads[0](executable.run, [X], RunContext()).result()
+    for submit in threads:  # later replays leave no trace on the weights
+        submit(executable.run, [X], RunContext()).result()
     (result,) = threads[0](executable.run, [Y], STAYS).result()
     del executable
     gc.collect()
