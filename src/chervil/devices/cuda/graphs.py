@@ -35,7 +35,7 @@ class _Node:
 
     def __init__(self, kernel: LoadedKernel, positions: Sequence[int]) -> None:
         self.handle, self._positions = None, positions
-        self._values = (c_int64 * len(kernel.types))()
+        self._values: Any = (c_int64 * len(kernel.types))()
         first = addressof(self._values)
         self._pointers = (c_void_p * len(kernel.types))(*range(first, first + sizeof(self._values), 8))
         self.parameters = x = bindings.CUDA_KERNEL_NODE_PARAMS()

@@ -81,6 +81,6 @@ class Staging:
                 if old:  # which serves too, with more waits
                     return
                 raise
-            self._address, self._bytes = address, np.frombuffer((ctypes.c_char * nbytes).from_address(address), "u1")
+            self._address, self._bytes = address, np.asarray((ctypes.c_uint8 * nbytes).from_address(address))
             if old:
                 self._unlocked(self._call, "cuMemFreeHost", old)
