@@ -18,8 +18,9 @@ from chervil.errors import DeviceError
 from chervil.ir.target.gpu import DISCRETE_GPU_TUNING
 
 KINDS = ("webgpu", "opencl", "cuda")
-# Each kind with its own tuning. "browser" is WebGPU with a discrete GPU's tuning and a browser's limits.
-MACHINES = ("webgpu", "browser", "opencl", "opencl-discrete", "cuda")
+# Each kind with its own tuning. "browser" is WebGPU with a discrete GPU's tuning, a browser's limits
+# and no optional feature.
+MACHINES = ("webgpu", "webgpu-discrete", "browser", "opencl", "opencl-discrete", "cuda")
 # For tests of code that the drivers share. Building shaders is slow, so each case runs on one GPU by default.
 rotate = pytest.mark.rotate(*MACHINES)
 

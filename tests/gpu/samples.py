@@ -34,6 +34,14 @@ def matmuls(x, y):
     return build.exp(build.matmul(x, weights(20, 36))), build.matmul(x, dequantized), build.matmul(y, x)
 
 
+def narrow_layers(x):
+    """Bytes with a zero point, and a float16 layer."""
+    a = build.sub(build.cast(build.cast(build.mul(x, 40), np.uint8), np.int32), 3)
+    w, filters = (build.cast(weights(*shape, dtype=np.int8), np.int32) for shape in ((6, 8), (4, 6, 2, 2)))
+    halves = build.matmul(build.cast(x, np.float16), weights(6, 8, dtype=np.float16))
+    return build.matmul(a, w), conv(a, filters), halves
+
+
 def convolutions(x):
     pool = ops.Pool("max", (1, 3, 3, 1), ops.Window((1, 2, 2, 1), (1,) * 4, ((0, 0), (1, 1), (1, 1), (0, 0))))
     narrow = conv(build.slice_axis(x, 3, 1, 3), weights(5, 3, 2, 3), 2)
@@ -84,7 +92,8 @@ def types(x):
 
 
 SAMPLES = {
-    "matmuls": (graph_of(matmuls, (M, 20), (N, M)), [{M: 9, N: 5}]),
+    "matmuls": (graph_of(matmuls, (M, 20), (N, M)), [{M: 9, N: 5}, {M: 1, N: 2}]),
+    "narrow layers": (graph_of(narrow_layers, (1, 3, 2, 6)), [{}]),
     "quantized": (graph_of(quantized, (M, 96), (M, 12)), [{M: 1}, {M: 9}]),
     "convolutions": (graph_of(convolutions, (1, M, N, 8)), [{M: 3, N: 5}]),
     "rows": (graph_of(rows, (M, N)), [{M: 3, N: 37}]),

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import gpus
@@ -11,6 +12,7 @@ from gpu.samples import SAMPLES
 
 from benchmarks.browser import open_page
 from chervil.devices.webgpu import driver as webgpu
+from chervil.devices.webgpu.render import render
 from chervil.lower import lower
 
 pytestmark = pytest.mark.gpu
@@ -37,7 +39,7 @@ def test_oclgrind_finds_a_planted_fault(tool, tmp_path, fault, finding):
 
 
 ERRORS = """async (shaders) => {
-  const device = await (await navigator.gpu.requestAdapter()).requestDevice();
+  const device = await (await navigator.gpu.requestAdapter()).requestDevice({requiredFeatures: ["subgroups"]});
   return Promise.all(shaders.map(async (code) => {
     const {messages} = await device.createShaderModule({code}).getCompilationInfo();
     return messages.filter(x => x.type == "error").map(x => `${x.message}: ${code.split("\\n")[x.lineNum - 1]}`).join();
@@ -47,10 +49,11 @@ ERRORS = """async (shaders) => {
 
 def test_chromium_accepts_the_shaders(tool):
     """It is stricter than wgpu about constants and barriers."""
-    devices = [gpus.gpu_for(machine) for machine in ("webgpu", "browser")]
-    shaders = [
-        gpu.render(x) for gpu in devices for graph, _ in SAMPLES.values() for x in lower(graph, gpu.target).kernels
-    ]
+    own, browser = (gpus.gpu_for(machine).target for machine in ("webgpu", "browser"))
+    # SwiftShader lacks shader-f16. wgpu takes no directive for subgroups.
+    targets = replace(own, packs_float16=False), browser, replace(browser, subgroup_size=4)
+    kernels = (x for target in targets for graph, _ in SAMPLES.values() for x in lower(graph, target).kernels)
+    shaders = ["enable subgroups;" * ("subgroup" in x) + x for x in dict.fromkeys(map(render, kernels))]
     planted = "@compute @workgroup_size(1) fn main() { let x = bitcast<f32>(0x7f800000u); }"
     with open_page(tool("chromium")) as page:
         *errors, last = page.call(ERRORS, [*shaders, webgpu._COPY, planted])

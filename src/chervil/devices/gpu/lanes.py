@@ -5,17 +5,16 @@ from dataclasses import replace
 from functools import reduce
 from itertools import count
 
+import numpy as np
+
 from chervil.ir import kernel
 from chervil.ir.dtypes import BOOL, INT32, DType
 from chervil.ir.kernel import Access, Compute, Kernel, Opcode, Register, Statement, Variable
 from chervil.ir.kernel.verify import verified
 
 _SHUFFLES = (Opcode.LANE, Opcode.SPLAT, Opcode.ROTATE, Opcode.FIRST, Opcode.EXTRACT, Opcode.ANY)
-_TRIGONOMETRIC = (
-    Opcode.SIN,
-    Opcode.COS,
-    Opcode.TAN,
-)  # in PoCL, a large angle in one lane makes the other lanes inaccurate
+# In PoCL, a large angle in one lane makes the other lanes inaccurate. Dot products have no vector form.
+_LANE_BY_LANE = (Opcode.SIN, Opcode.COS, Opcode.TAN, Opcode.DOT_INT8)
 
 
 def split_lanes(source: Kernel, has_vectors: bool) -> Kernel:
@@ -83,9 +82,10 @@ class _Scalarizer:
         return self._has_vectors and (dtype.itemsize == 4 or dtype == BOOL)
 
     def _stays(self, opcode: Opcode, *registers: Register) -> bool:
-        if opcode == Opcode.WIDEN_FLOAT16 and self._has_vectors:
+        narrows = opcode == Opcode.CAST and [x.dtype for x in registers] == [np.uint16, INT32]
+        if self._has_vectors and (narrows or opcode == Opcode.WIDEN_FLOAT16):
             return True
-        return all(x.lanes == 1 or (self._keeps(x.dtype) and opcode not in _TRIGONOMETRIC) for x in registers)
+        return all(x.lanes == 1 or (self._keeps(x.dtype) and opcode not in _LANE_BY_LANE) for x in registers)
 
     def _is_plain(self, access: Access, value: Register) -> bool:
         whole = access.offset.lanes == 1 and value.dtype != BOOL and value.dtype.itemsize <= 4

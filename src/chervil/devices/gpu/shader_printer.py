@@ -98,6 +98,10 @@ class ShaderPrinter(SourcePrinter):
             return self._float_operation(opcode, operands)
         return self._integer_operation(opcode, names, dtype)
 
+    def opaque(self, x: Register, position: int = 0) -> str:
+        """A float that the compiler knows nothing about."""
+        return f"opaque({self.name(x)}, {_ZEROS[position % 2]})"
+
     def _float_operation(self, opcode: Opcode, operands: Sequence[Register]) -> str:
         def compare(operator: str, left: Register, right: Register) -> str:
             """A compiler may assume that there is no NaN, but not that it knows the bits."""
@@ -112,7 +116,7 @@ class ShaderPrinter(SourcePrinter):
             wins = compare("<", first, last) if opcode == Opcode.MIN else compare("<", last, first)
             return f"select({self.name(last)}, {self.name(first)}, {wins})"
         # WGSL lets a compiler regroup sums and take x * 0 or x - x for 0, which it cannot with unknown operands.
-        opaque = [f"opaque({self.name(x)}, {_ZEROS[position % 2]})" for position, x in enumerate(operands)]
+        opaque = [self.opaque(x, position) for position, x in enumerate(operands)]
         if opcode == Opcode.DIV and (last.literal is None or abs(last.literal) > _HUGE):
             # A discrete GPU multiplies by the reciprocal, and takes one that is subnormal for 0.
             return " / ".join(f"select({x}, {x} * 0.25, abs({opaque[1]}) > {_HUGE})" for x in opaque)

@@ -13,6 +13,8 @@ import pyopencl as cl
 
 from chervil.devices.cpu.host import host_target
 from chervil.devices.gpu.driver import MAX_BUFFER_BYTES, Adapter, Block, Driver, OutOfMemory, Shader
+from chervil.devices.gpu.feature_tests import min_subgroup_size
+from chervil.devices.opencl import features
 from chervil.errors import DeviceError
 from chervil.ir.dtypes import Array
 from chervil.ir.target.gpu import DISCRETE_GPU_TUNING, GpuTarget, Tuning
@@ -59,7 +61,7 @@ def _tuning(device: Any) -> Tuning:
         return DISCRETE_GPU_TUNING
     # A CPU runs a workgroup's threads one after another, so each is a vector program and shares nothing.
     lanes = min(max(device.native_vector_width_float, 4), 16)
-    return Tuning(lanes, tile_m=6, tile_n=2 if lanes < 16 else 4, workgroup_size=32, pixels_per_thread=7)
+    return Tuning(lanes, tile_m=6, tile_n=2 if lanes < 16 else 4, workgroup_size=32, pixels_per_thread=7, widens_a=True)
 
 
 class OpenClDriver(Driver):
@@ -81,13 +83,19 @@ class OpenClDriver(Driver):
             max_weight_bytes=max_bytes // 2,
             has_float64="cl_khr_fp64" in device.extensions.split(),
             has_math_library=True,
+            packs_float16=True,
         )
         super().__init__(name, target, device.global_mem_size * 7 // 8)  # the driver and the screen need some
         exact = device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
-        self._options = ["-cl-std=CL1.2", "-w", *["-cl-fp32-correctly-rounded-divide-sqrt"] * bool(exact)]
+        self._options = ["-w", *["-cl-fp32-correctly-rounded-divide-sqrt"] * bool(exact)]
         with self:
             self._context = cl.Context([device])
             self._queue = cl.CommandQueue(self._context)
+        # A compiler declares the extensions' functions only for the newer languages.
+        self._device, version = device, float(device.version.split()[1])
+        self._newer_language = [f"-cl-std=CL{min(int(version), 3)}.0", "-cl-uniform-work-group-size"]
+        if version >= 2.1:
+            self.target = features.tested_target(self, device.extensions.split(), device.vendor_id)
 
     def render(self, kernel: Kernel) -> str:
         from chervil.devices.opencl.render import render
@@ -141,10 +149,24 @@ class OpenClDriver(Driver):
         handle.release()
 
     def _build(self, shaders: Sequence[Shader]) -> list[Any]:
+        code = "\n".join(shader.code for shader in shaders)
+        language = self._newer_language if features.uses_extensions(code) else ["-cl-std=CL1.2"]
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", cl.CompilerWarning)
-            program = cl.Program(self._context, "\n".join(shader.code for shader in shaders)).build(self._options)
+            program = cl.Program(self._context, code).build([*language, *self._options])
         functions = [cl.Kernel(program, shader.name) for shader in shaders]
         for function, shader in zip(functions, shaders):
             function.set_scalar_arg_dtypes([None] * len(shader.writes) + [np.int32] * shader.argument_count)
+            if features.shuffles(shader.code):
+                self._check_subgroups(function, shader)
         return [(function, shader.workgroup_size) for function, shader in zip(functions, shaders)]
+
+    def _check_subgroups(self, function: Any, shader: Shader) -> None:
+        """OpenCL promises no size, but tells each kernel's."""
+        query, needed = (
+            cl.kernel_sub_group_info.MAX_SUB_GROUP_SIZE_FOR_NDRANGE,
+            min_subgroup_size(self._device.vendor_id),
+        )
+        if (size := function.get_sub_group_info(self._device, query, (shader.workgroup_size,))) % needed:
+            problem = f"subgroups of {size} threads, but it needs a multiple of {needed}"
+            raise DeviceError(f"{self.target.description} gives the kernel {shader.name} {problem}")

@@ -5,17 +5,21 @@ import struct
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import wgpu
 
 from chervil.devices.cpu.host import host_target
 from chervil.devices.gpu.driver import Adapter, Block, Driver, OutOfMemory, Shader, rounded
+from chervil.devices.webgpu import features
 from chervil.errors import DeviceError
 from chervil.frozen import frozen
 from chervil.ir.dtypes import Array
 from chervil.ir.target.gpu import DISCRETE_GPU_TUNING, GpuTarget, Tuning
+
+if TYPE_CHECKING:
+    from chervil.ir.kernel import Kernel
 
 _NO_DRIVER = (
     "no Vulkan, Metal or DirectX 12 adapter was found; install your GPU's driver, or for one that runs on the CPU, "
@@ -108,8 +112,10 @@ class WebGpuDriver(Driver):
     _errors = (wgpu.GPUError, RuntimeError)
 
     def __init__(self, adapter: Any, wanted_limits: dict[str, int], name: str) -> None:
+        """With a browser's limits it takes no optional feature, as a web export does not."""
+        wanted = [x for x in features.WANTED if x in adapter.features and not wanted_limits]
         try:
-            self.device = adapter.request_device_sync(required_limits=wanted_limits)
+            self.device = adapter.request_device_sync(required_features=wanted, required_limits=wanted_limits)
         except (wgpu.GPUError, RuntimeError) as error:
             raise DeviceError(f"the device {name!r} ({_describe(adapter)}) cannot be opened: {error}") from None
         limits = {**self.device.limits, **wanted_limits}
@@ -140,6 +146,13 @@ class WebGpuDriver(Driver):
             self._marker = self.allocate(4)
             if _is_software(adapter):
                 self.target = replace(target, max_trip_count=self._max_trip_count())
+        if not wanted_limits:
+            self.target = features.tested_target(self, wanted, adapter.info["vendor_id"])
+
+    def render(self, kernel: "Kernel") -> str:
+        from chervil.devices.webgpu.render import render
+
+        return render(kernel, self.target.packs_float16)
 
     def write(self, block: Block, data: Array) -> None:
         # A write goes before the whole of the next submission.

@@ -24,6 +24,7 @@ class Tuning:
     pixels_per_thread: int = 1  # in a depthwise convolution
     min_workgroups: int = 0  # that keep the device occupied; a matmul with fewer uses split-K
     unfuses_attention: bool = False  # whether attention with small scores runs as two matmuls and a softmax
+    widens_a: bool = False  # whether a matmul's 16-bit A is stored as float32, since converting scalars is slow
 
     @property
     def block_m(self) -> int:

@@ -40,6 +40,7 @@ class Elements:
         self._offsets: list[Dim] = []
         self._tested: list[Dim] = []  # positions that decide whether there is an access at all
         self._in_memory = in_memory
+        self._bits: dict[tuple[Reg, DType], Reg] = {}  # of a cast's result, which a store need not narrow again
         self._widen, self._narrow = (partial(f, target=target) for f in (narrow_types.widen, narrow_types.narrow))
 
     def is_contiguous(self, symbol: Symbol) -> bool:
@@ -72,7 +73,8 @@ class Elements:
     def write(self, index: Index, element: Reg, mask: Reg | None = None) -> None:
         root = self.group.root
         self._offsets.append(flatten(index, root.shape))
-        self.builder.store(self.memory(root), self._offsets[-1], self._narrow(element, root.dtype), mask)
+        bits = self._bits.get((element, root.dtype)) or self._narrow(element, root.dtype)
+        self.builder.store(self.memory(root), self._offsets[-1], bits, mask)
 
     def finish(self, index: Index, element: Reg, mask: Reg | None = None) -> None:
         """Take the anchor's element at `index` through the epilogue, and write the result."""
@@ -156,7 +158,9 @@ class Elements:
                 return functions.elementwise(function, *lined_up(node.inputs, index))
             case ops.Cast():
                 cast = functions.cast(self._at(node.inputs[0], index, mask, known), dtype)
-                return self._widen(self._narrow(cast, value.dtype), value.dtype)
+                rounded = self._widen(bits := self._narrow(cast, value.dtype), value.dtype)
+                self._bits[rounded, value.dtype] = bits
+                return rounded
             case ops.Bitcast():
                 x = node.inputs[0]
                 bits = self._narrow(self._at(x, index, mask, known), x.dtype)

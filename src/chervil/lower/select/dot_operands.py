@@ -32,6 +32,11 @@ class Narrowed:
             return excess
         return build.constant(known) if known.any() else None
 
+    def corrected(self, sums: Value, b: Value) -> Value:
+        if (excess := self.correction(b)) is None:
+            return sums
+        return build.sub(sums, build.reshape(excess, (*b.shape[:-2], *[1] * (sums.rank - b.rank + 1), b.shape[-1])))
+
 
 def is_8_bit(value: Value) -> bool:
     """Whether an int32 value is known to be a byte, or a difference of two."""
@@ -78,6 +83,11 @@ def b_words(b: Value, microkernel: MatrixInstruction) -> Value:
         return build.reshape(build.apply(views.Words(), b), b.shape[:-1])
     word = FLOAT32 if is_float else f"int{8 * per_word * b.dtype.itemsize}"
     return build.constant(np.ascontiguousarray(array).view(word)[..., 0])
+
+
+def folded(b: Value) -> Value:
+    """Evaluates constant weights, so that they are still recognised as constant under more views."""
+    return b if (array := weights.constant_of(b)) is None else build.constant(array)
 
 
 def rounded(x: Value) -> Value:

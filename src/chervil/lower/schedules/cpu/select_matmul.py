@@ -22,7 +22,7 @@ def from_matmul(a: Value, b: Value, target: CpuTarget, choice: Choice) -> Value:
         return layer.on_integers(words, im2col.filled(b, -2, narrow.microkernel.k), narrow)
     if _takes_bfloat16(a, b, target) and b.shape[-2] != 1:  # an outer product, as of positions, needs every bit
         words = dot_operands.a_words(dot_operands.rounded(a), 1)
-        return build.cast(layer.on_bfloat16(words, im2col.filled(_folded(b), -2, 2)), b.dtype)
+        return build.cast(layer.on_bfloat16(words, im2col.filled(dot_operands.folded(b), -2, 2)), b.dtype)
     return build.cast(layer.on_fma(views.with_even_steps(_widened(a)), b), b.dtype)
 
 
@@ -48,7 +48,7 @@ def _implicit_gemm(conv: ops.Conv, x: Value, w: Value, target: CpuTarget, choice
         return gemm.result(layer.on_integers(a, gemm.right(im2col.filled(w, 1, narrow.microkernel.k)), narrow))
     if _takes_bfloat16(x, w, target):
         a = gemm.left(dot_operands.a_words(build.pad(dot_operands.rounded(x), gemm.pads), conv.groups))
-        return gemm.result(layer.on_bfloat16(a, gemm.right(im2col.filled(_folded(w), 1, 2))))
+        return gemm.result(layer.on_bfloat16(a, gemm.right(im2col.filled(dot_operands.folded(w), 1, 2))))
     return gemm.result(layer.on_fma(gemm.left(_padded(_widened(x), gemm.pads)), gemm.right(w)))
 
 
@@ -74,11 +74,9 @@ class _MatMulBuilder:
         return replace(self, k_rank=max(self.k_rank, 2)).apply("_dequantizing", FMA, a, *matrices)
 
     def on_integers(self, a: Value, b: Value, narrow: dot_operands.Narrowed) -> Value:
-        b = _folded(b)  # evaluated once, for the words and the correction
+        b = dot_operands.folded(b)  # evaluated once, for the words and the correction
         sums = self.apply("_int8", narrow.microkernel, a, dot_operands.b_words(b, narrow.microkernel))
-        if (excess := narrow.correction(b)) is None:
-            return sums
-        return build.sub(sums, build.reshape(excess, (*b.shape[:-2], *[1] * (sums.rank - b.rank + 1), b.shape[-1])))
+        return narrow.corrected(sums, b)
 
     def on_bfloat16(self, a: Value, b: Value) -> Value:
         return self.apply("_bf16", DOT_BFLOAT16, a, dot_operands.b_words(dot_operands.rounded(b), DOT_BFLOAT16))
@@ -111,8 +109,3 @@ def _padded(x: Value, pads: ops.Pads) -> Value:
     if any(pair != (0, 0) for pair in pads):
         return build.pad(x, pads)
     return views.with_even_steps(x, contiguous=not few_channels)
-
-
-def _folded(b: Value) -> Value:
-    """Evaluates constant weights, so that they are still recognised as constant under more views."""
-    return b if (array := weights.constant_of(b)) is None else build.constant(array)

@@ -22,6 +22,8 @@ class GpuBuilder(Builder):
     def __init__(self, lanes: int, workgroup_size: int, target: GpuTarget) -> None:
         super().__init__(lanes)
         self.kind, self.workgroup_size, self._has_library = target.kind, workgroup_size, target.has_math_library
+        # Each thread of a subgroup must take part in a shuffle.
+        self.subgroup_size = target.subgroup_size if workgroup_size % (target.subgroup_size or 1) == 0 else 0
         self.thread = self.alias(self.thread, workgroup_size)
         self.along: Dim = self.lane if lanes > 1 else 0  # added to an index, it makes a vector
         self.workgroup = self.bind(self._task)

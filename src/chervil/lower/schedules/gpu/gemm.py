@@ -9,6 +9,7 @@ from chervil.frozen import frozen
 from chervil.ir import dims, dtypes
 from chervil.ir.dims import Dim, Shape
 from chervil.ir.graph import Node
+from chervil.ir.kernel import Opcode
 from chervil.ir.strides import unflatten
 from chervil.lower.codegen.builder import Reg, Var
 from chervil.lower.codegen.elements import Elements, Index
@@ -37,8 +38,8 @@ class Gemm:
         self.k_unroll = estimate(inner) if is_short else K_UNROLL if inner % K_UNROLL == 0 else 1
         self.k_steps = (*self.k_shape[:-1], inner // self.k_unroll)  # of a main loop without shared tiles
         codes = self.op.codes
-        self.group_size, self._per_word = (codes.block, codes.codes_per_byte * WORD_BYTES) if codes else (0, 1)
-        self.max_run = math.gcd(self.group_size, self._per_word)  # steps of K that share a word and a scale
+        self.group_size, self.per_word = (codes.block, codes.codes_per_byte * WORD_BYTES) if codes else (0, 1)
+        self.max_run = math.gcd(self.group_size, self.per_word)  # steps of K that share a word and a scale
         self.block_count = dims.product(self.blocks(node.op.tiling.block_m))
 
     def blocks(self, block_m: int) -> Shape:
@@ -48,6 +49,9 @@ class Gemm:
     def a_lanes(self, lanes: int) -> int:
         """The width of a load of A along K: `lanes` where such vectors are whole and contiguous, else 1."""
         return lanes if self.k_shape[-1] % lanes == 0 and views.strides_of(self.a)[-1] == 1 else 1
+
+    def multiply_add(self, a: Reg, b: Reg, total: Reg) -> Reg:
+        return a.apply(Opcode(self.op.microkernel.opcode), b, total)
 
     def load_factors(self, e: Elements, panel: Index, k: Dim, column: Dim) -> list[Reg]:
         """A quantised B's scale, and its offset with the zero point folded in unless both are 0."""
@@ -59,14 +63,14 @@ class Gemm:
         self, e: Elements, panel: Index, first: Dim, count: int, column: Dim, factors: Sequence[Reg] = ()
     ) -> Iterator[Reg]:
         """`count` steps of K from `first`, a multiple of `count`. `factors` are theirs, if they are loaded already."""
-        run, width = math.gcd(count, self.max_run), 8 * WORD_BYTES // self._per_word
+        run, width = math.gcd(count, self.max_run), 8 * WORD_BYTES // self.per_word
         for k in (first + start for start in range(0, count, run)):
-            word = e.lined_up(self.packed_b, [*panel, k // self._per_word, column])
+            word = e.lined_up(self.packed_b, [*panel, k // self.per_word, column])
             if not self.op.codes:
                 yield word.cast(self.dtype)
                 continue
             scale, *offset = factors or self.load_factors(e, panel, k, column)
-            if (skipped := k % self._per_word) != 0:
+            if (skipped := k % self.per_word) != 0:
                 word >>= e.builder.index(skipped * width)
             for i in range(run):
                 code = ((word >> i * width if i else word) & (2**width - 1)).cast(self.dtype)

@@ -9,7 +9,6 @@ from dataclasses import replace
 
 from chervil.ir import dims
 from chervil.ir.dims import Dim
-from chervil.ir.dtypes import DType
 from chervil.ir.graph import Node
 from chervil.ir.strides import flatten
 from chervil.ir.target.gpu import GpuTarget, Tuning
@@ -58,8 +57,8 @@ def is_shareable(node: Node) -> bool:
 class _ThreadTile:
     """One thread's register tile: accumulators for tile_m rows of tile_n vectors."""
 
-    def __init__(self, b: GpuBuilder, dtype: DType, t: Tuning) -> None:
-        zero = b.constant(0, dtype, t.lanes)
+    def __init__(self, b: GpuBuilder, gemm: Gemm, t: Tuning) -> None:
+        self._gemm, zero = gemm, b.constant(0, gemm.dtype, t.lanes)
         self.accumulators = [[b.variable(zero) for _ in range(t.tile_n)] for _ in range(t.tile_m)]
         self.variables = [total for totals in self.accumulators for total in totals]
 
@@ -67,14 +66,14 @@ class _ThreadTile:
         """Adds the outer product for one k."""
         for totals, scalar in zip(self.accumulators, a_scalars):
             for total, vector in zip(totals, b_vectors):
-                total.set(scalar.fma(vector, total.get()))
+                total.set(self._gemm.multiply_add(scalar, vector, total.get()))
 
 
 def _block_kernel(context: GpuContext, gemm: Gemm) -> Scheduled:
     """Each thread runs over the whole of K."""
     t = gemm.op.tiling
     e, b = context.start(t.lanes, t.threads_m * t.threads_n)
-    tile = _ThreadTile(b, gemm.dtype, t)
+    tile = _ThreadTile(b, gemm, t)
     *batch, m_block, n_block = b.task(*gemm.blocks(t.block_m))
     thread_m, thread_n = b.unflatten(b.thread, (t.threads_m, t.threads_n))
     rows = [thread_m * t.tile_m + i for i in range(t.tile_m)]
@@ -215,7 +214,7 @@ def _split_k_kernel(context: GpuContext, gemm: Gemm, t: Tuning) -> Scheduled:
     """A workgroup takes tile_m rows of part of a panel. The threads of a column take the steps of K in turn."""
     splits, steps = t.threads_m, dims.product(gemm.k_steps)
     e, b = context.start(t.lanes, splits * t.threads_n)
-    tile, blocks = _ThreadTile(b, gemm.dtype, t), (*gemm.blocks(t.tile_m), gemm.op.tiling.threads_n // t.threads_n)
+    tile, blocks = _ThreadTile(b, gemm, t), (*gemm.blocks(t.tile_m), gemm.op.tiling.threads_n // t.threads_n)
     *batch, m_block, n_block, part = b.task(*blocks)
     split, thread_n = b.unflatten(b.thread, (splits, t.threads_n))
     columns = [(part * t.threads_n + thread_n) * t.lanes]

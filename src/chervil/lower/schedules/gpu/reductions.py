@@ -1,6 +1,6 @@
-"""Reductions, softmax and normalisation. Several threads share a long row, through shared memory."""
+"""Reductions, softmax and normalisation. Several threads share a long row."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 from chervil.frozen import frozen
@@ -14,6 +14,7 @@ from chervil.lower.codegen.builder import Reg, both
 from chervil.lower.codegen.elements import Elements, Index
 from chervil.lower.schedules.context import Scheduled
 from chervil.lower.schedules.gpu import elementwise, grid
+from chervil.lower.schedules.gpu.all_reduce import all_reduce
 from chervil.lower.schedules.gpu.builder import GpuBuilder
 from chervil.lower.schedules.gpu.grid import GpuContext
 from chervil.lower.schedules.reduction_common import Reduction, RowReader, normalized
@@ -24,6 +25,7 @@ _MAX_SERIAL_LENGTH = 32  # too short to share among threads
 _MAX_ONE_PASS_LENGTH = 8192  # a longer reduction takes two passes, which keeps more threads busy
 _CHUNK = 4096  # a multiple of any threads_per_row times its lanes
 _MAX_ROW_LENGTH = 1 << 16
+_MAX_VECTORS = 8  # of a row, that a thread keeps in registers
 
 
 @frozen
@@ -58,7 +60,7 @@ class RowThreads:
     """The threads of one row. All must reach every barrier, so spare ones redo the last row but write nothing."""
 
     def __init__(self, b: GpuBuilder, size: int, rows: Shape) -> None:
-        self.b, self._size = b, size
+        self.b, self.size = b, size
         count, rows_per_workgroup = dims.product(rows), b.workgroup_size // size
         row = b.workgroup * rows_per_workgroup + b.thread // size
         self.thread = b.alias(b.thread % size, size)
@@ -68,8 +70,8 @@ class RowThreads:
 
     def vectors(self, extent: Dim) -> Iterator[tuple[Dim, Reg | None]]:
         """This thread's part of the row."""
-        with self.b.loop(0, dims.ceildiv(extent, self._size * self.b.lanes)) as step:
-            yield from grid.vector_at(self.b, (step * self._size + self.thread) * self.b.lanes, extent)
+        with self.b.loop(0, dims.ceildiv(extent, self.size * self.b.lanes)) as step:
+            yield from grid.vector_at(self.b, (step * self.size + self.thread) * self.b.lanes, extent)
 
     def reduce(self, function: str, dtype: DType, extent: Dim, read: RowReader, chunk: Shape = ()) -> Reg:
         """Gives every thread the reduction of the row, or of the `chunk` that has this start and length."""
@@ -78,28 +80,46 @@ class RowThreads:
 
         def element(step: Dim) -> Reg:
             result = b.variable(identity)
-            for position, mask in grid.vector_at(b, first + (step * self._size + self.thread) * b.lanes, extent):
+            for position, mask in grid.vector_at(b, first + (step * self.size + self.thread) * b.lanes, extent):
                 result.set(read(position, mask) if mask is None else mask.select(read(position, mask), identity))
             return result.get()
 
-        own = loops.reduce_axis(b, function, dtype, dims.ceildiv(length, self._size * b.lanes), element, b.lanes)
-        return self.all_reduce(function, functions.across_lanes(function, own))
+        own = loops.reduce_axis(b, function, dtype, dims.ceildiv(length, self.size * b.lanes), element, b.lanes)
+        return all_reduce(b, function, functions.across_lanes(function, own), self.size)
 
     def all_reduce(self, function: str, own: Reg) -> Reg:
-        """By a tree of a fixed shape in shared memory, so the same inputs give the same bits."""
-        b, half = self.b, self._size // 2
-        if not half:
-            return own
-        shared = b.shared(own.dtype, b.workgroup_size)
-        b.store(shared, b.thread, own)
-        while half:
-            b.barrier()
-            with b.when(b.holds((self.thread + 1, half))):
-                pair = b.load(shared, b.thread), b.load(shared, b.thread + half)
-                b.store(shared, b.thread, functions.elementwise(function, *pair))
-            half //= 2
-        b.barrier()
-        return b.load(shared, b.thread - self.thread)
+        """It is a barrier too, which shuffles alone would not be."""
+        if 1 < self.size <= self.b.subgroup_size:
+            self.b.barrier()
+        return all_reduce(self.b, function, own, self.size)
+
+
+class _RowInRegisters:
+    """A row that its threads read from global memory once. A position is the number of one of a thread's vectors."""
+
+    def __init__(self, row: RowThreads, dtype: DType, length: Dim, count: int, read: RowReader) -> None:
+        b, self._row, self._length = row.b, row, length
+        self._starts = [(n * row.size + row.thread) * b.lanes for n in range(count)]
+        self._values: dict[Dim, Reg] = {}
+        for n, start in enumerate(self._starts):
+            value = b.variable(b.constant(0, dtype, b.lanes))
+            for position, mask in grid.vector_at(b, start, length):
+                value.set(read(position, mask))
+            self._values[n] = value.get()
+
+    def read(self, number: Dim, mask: Reg | None) -> Reg:
+        return self._values[number]
+
+    def reduce(self, function: str, read: RowReader) -> Reg:
+        b, parts = self._row.b, []
+        for n, start in enumerate(self._starts):
+            part, inside = read(n, None), b.holds((start + b.along + 1, self._length))
+            parts.append(part if inside is None else inside.select(part, dtypes.identity_of(function, part.dtype)))
+        return all_reduce(b, function, functions.across_lanes(function, loops.tree(function, parts)), self._row.size)
+
+    def results(self, result: RowReader) -> Iterator[tuple[Dim, Reg, Reg | None]]:
+        for n, start in enumerate(self._starts):
+            yield from ((i, result(n, None), mask) for i, mask in grid.vector_at(self._row.b, start, self._length))
 
 
 class GpuReduction(Reduction):
@@ -147,29 +167,39 @@ def along_rows(context: GpuContext) -> Iterator[Scheduled]:
     def read(i: Dim, mask: Reg | None) -> Reg:
         return e.at(x, [*row.index, i], mask)
 
-    if isinstance(op, composites.Normalize):
-        result = normalized(op, length, partial(row.reduce, "add", dtype, length), read)
+    def result(reduce: Callable[[str, RowReader], Reg], read: RowReader) -> RowReader:
+        if isinstance(op, composites.Normalize):
+            return normalized(op, length, partial(reduce, "add"), read)
+        return _softmax(reduce, read)
+
+    count = dims.bounds(dims.ceildiv(length, row.size * b.lanes))[1]
+    if row.size > 1 and count <= _MAX_VECTORS:
+        held = _RowInRegisters(row, dtype, length, int(count), read)
+        results = held.results(result(held.reduce, held.read))
     else:
-        result = _softmax(row, dtype, length, read)
+        at = result(lambda function, of: row.reduce(function, dtype, length, of), read)
+        results = ((i, at(i, mask), mask) for i, mask in row.vectors(length))
     with b.when(row.is_active):
-        for i, mask in row.vectors(length):
-            e.finish([*row.index, i], result(i, mask), mask)
+        for i, value, mask in results:
+            e.finish([*row.index, i], value, mask)
     yield Scheduled(e, row.workgroups * dims.minimum(length, 1))
 
 
-def _softmax(row: RowThreads, dtype: DType, length: Dim, read: RowReader) -> RowReader:
-    maximum = row.reduce("max", dtype, length, read)
+def _softmax(reduce: Callable[[str, RowReader], Reg], read: RowReader) -> RowReader:
+    maximum = reduce("max", read)
 
     def exponential(i: Dim, mask: Reg | None) -> Reg:
         return functions.exp_nonpositive(read(i, mask) - maximum)
 
-    scale = 1.0 / row.reduce("add", dtype, length, exponential)
+    scale = 1.0 / reduce("add", exponential)
     return lambda i, mask: exponential(i, mask) * scale
 
 
 def _start_rows(context: GpuContext, lanes: int, rows: Shape, length: Dim) -> tuple[Elements, GpuBuilder, RowThreads]:
-    t = context.target.tuning
+    t, subgroup = context.target.tuning, context.target.subgroup_size
     size = min(t.threads_per_row, 1 << max((estimate(length) // lanes).bit_length() - 2, 0))  # a few vectors each
+    if subgroup and dims.at_most(length, subgroup * lanes * _MAX_VECTORS):
+        size = min(size, subgroup)  # then there is no barrier
     # A thread with a whole row has a long loop, so many of them in one workgroup would leave other cores idle.
     e, b = context.start(lanes, max(size, t.workgroup_size) if t.threads_per_row > 1 else t.threads_m)
     return e, b, RowThreads(b, size, rows)
