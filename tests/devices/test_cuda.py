@@ -206,7 +206,7 @@ def test_the_stand_in_lasts_for_one_test(no_gpu, monkeypatch):
 # The compiler
 
 
-@pytest.mark.parametrize("capability", [75, 120, 190])
+@pytest.mark.parametrize("capability", [75, 90, 190])
 def test_a_known_gpu_gets_a_cubin_and_a_newer_one_ptx(capability):
     driver, (x,) = open_on(StandIn([capability], version=VERSION + 990 * (capability == 190))), inputs_for(DOUBLING)
     (kernel,) = lower(DOUBLING, driver.target).kernels
