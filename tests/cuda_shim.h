@@ -22,7 +22,6 @@ typedef void PtxModel(PtxOperand*, int opcode, const void* caller);
 #define __shared__ static __attribute__((section(SHARED_SECTION)))
 
 inline int __float_as_int(float x) { return __builtin_bit_cast(int, x); }
-inline float widen_float16(unsigned short x) { return __builtin_bit_cast(_Float16, x); }
 inline float __int_as_float(int x) { return __builtin_bit_cast(float, x); }
 inline unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
 inline float __uint_as_float(unsigned x) { return __builtin_bit_cast(float, x); }

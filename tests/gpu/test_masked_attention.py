@@ -1,11 +1,12 @@
 """Attention with groups, causality, a window and lengths, in the kernel for one query and in that for many."""
 
+import gpus
 import numpy as np
 import pytest
 from kernel_harness import assert_close, check, compile_for, graph_of, noise, on_each
 
 from chervil.deploy.web import BACKENDS
-from chervil.ir import build
+from chervil.ir import build, dims
 from chervil.ir.composites import Attention
 from chervil.ir.dims import Symbol
 from chervil.ir.evaluate import evaluate
@@ -90,6 +91,20 @@ def test_a_bias_that_masks_all_visible_keys(on, nan_to_zero):
         bias = np.zeros((queries, keys), np.float32)
         bias[:, :3] = -np.inf
         compiled.check([noise((queries, 4)), noise((keys, 4)), bias])
+
+
+@gpus.rotate
+@pytest.mark.parametrize("on", ["browser", "opencl-discrete", "cuda"])
+@pytest.mark.parametrize("options", [{"causal": True, "window": 600}, {"nan_to_zero": True}, {"masks": True}], ids=str)
+def test_one_query_splits_a_long_context_among_workgroups(on, options):
+    op = Attention(0.3, groups=2, **options)
+    shapes = (2, 1, 8), (1, N, 8), (1, N, 12), (2, 1, N)
+    compiled = compile_for(graph_of(lambda *operands: build.apply(op, *operands), *shapes), on)
+    for keys, is_split in ((256, False), (257, True), (1100, True)):
+        bias = np.zeros((2, 1, keys), np.float32)
+        bias[0, :, :100], bias[1] = -np.inf, -np.inf
+        compiled.check([noise((2, 1, 8)), noise((1, keys, 8)), noise((1, keys, 12)), bias])
+        assert [dims.evaluate(x.tasks, {N: keys}) > 0 for x in compiled.lowered.plan.launches] == [True, is_split]
 
 
 def test_a_discrete_gpu_never_repacks_a_cache():

@@ -15,6 +15,7 @@ from chervil.ir import kernel as k
 from chervil.ir.dtypes import BOOL, FLOAT32, INT32, INT64
 from chervil.ir.kernel import Access, AtomicOp, Kernel, Memory, Opcode, Register, Variable
 from chervil.ir.kernel.text import format_kernel
+from chervil.ir.target.matrix import MatrixInstruction
 
 
 def test_every_kind_of_statement_is_printed():
@@ -38,6 +39,21 @@ def test_every_kind_of_statement_is_printed():
         k.UniformLoad(vote, Access(votes, zero)),
         k.HasFault(failed),
     )
+    a, b, c, d, other = (
+        Register(16, INT32, 2),
+        Register(17, INT32, 1),
+        x,
+        Register(18, FLOAT32, 4),
+        Register(19, INT32, 1),
+    )
+    pipeline = (
+        k.AsyncCopy(Access(votes, zero), Access(data, i, failed)),
+        k.CommitCopies(),
+        k.WaitForCopies(2),
+        k.LoadFragment(a, Access(votes, thread), is_transposed=True),
+        k.Mma(d, MatrixInstruction("mma.m16n8k8"), a, b, c),
+        k.Shuffle(other, b, 16),
+    )
     body = (
         k.Compute(lanes, Opcode.LANE, ()),
         k.Compute(mask, Opcode.LT, (lanes, Register(0, INT32, 4, 3))),
@@ -46,6 +62,7 @@ def test_every_kind_of_statement_is_printed():
         k.Barrier(covers_buffers=True),
         k.When(Register(0, BOOL, 1, 1), (k.Get(y, total), k.Fault(1, wide, wide))),
         k.Store(Access(data, lanes), tenth),
+        *pipeline,
     )
     assert {type(x) for x in k.walk(body)} == set(get_args(k.Statement))
     source = Kernel("sample", task, thread, (data,), (size,), (total,), body, "gpu", 64, (votes,), (own,))
@@ -72,6 +89,12 @@ def test_every_kind_of_statement_is_printed():
             r8: float32x4 = get v15
             fault 1, -7, -7
           store m12[r9], 0.1
+          async_copy m13[0], m12[r4 if r11]
+          commit_copies
+          wait_for_copies 2
+          r16: int32x2 = load_fragment m13[r2], transposed
+          r18: float32x4 = mma.m16n8k8 r16, r17, r7
+          r19: int32 = shuffle r17, 16
         """)
 
 

@@ -12,7 +12,7 @@ from chervil.ir import dtypes
 from chervil.ir.dtypes import Array
 
 # Shares of an output's largest value. They leave a margin over the costs that docs/precision.md lists.
-TOLERANCES = {"fp16": 0.01, "bf16": 0.05, "int8": 0.25, "q7.8": 0.25}
+TOLERANCES = {"tf32": 0.01, "fp16": 0.01, "bf16": 0.05, "int8": 0.25, "q7.8": 0.25}
 
 
 def costs(got: Mapping[str, Any], exact: Mapping[str, Any], precision: str, tolerance: float | None) -> list[Report]:

@@ -120,7 +120,7 @@ class Flags:
         _device_option(
             "--precision",
             metavar="NAME",
-            help="exact (the default), int8, fp16 on a GPU, bf16 on a CPU, or q7.8 on OpenVX.",
+            help="exact (the default), int8, fp16 on a GPU, tf32 on CUDA, bf16 on CUDA or a CPU, or q7.8 on OpenVX.",
         ),
     ] = None
     calibration: Annotated[

@@ -47,10 +47,14 @@ class Hardware(NamedTuple):
     is_software: bool = False  # a driver that emulates its device on the CPU
 
 
+def unmemoized(key: str, find: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    return find()
+
+
 class OpenOptions(NamedTuple):
     memory_budget: int | None = None
     precision: str = "exact"
-    memoize: Memoize = lambda key, find: find()  # for what is slow to find out about a driver
+    memoize: Memoize = unmemoized  # for what is slow to find out about a driver
 
 
 class TuneOptions(NamedTuple):

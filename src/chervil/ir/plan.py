@@ -166,6 +166,7 @@ class Plan:
     arena_bytes: Dim
     steps: tuple[Step, ...]
     fallbacks: tuple[CpuFallback, ...] = ()
+    warnings: tuple[str, ...] = ()  # for the user, whenever it is loaded
 
     @property
     def launches(self) -> list[Launch]:

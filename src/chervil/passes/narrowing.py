@@ -4,6 +4,7 @@ A GPU reads a matmul's left operand once for each tile along N, so this halves m
 """
 
 import math
+from collections.abc import Collection
 
 import numpy as np
 
@@ -22,12 +23,9 @@ def narrow_activations(graph: Graph) -> Graph:
     candidates = _layer_inputs(graph)
     if not candidates and not graph.has_regions:
         return graph
-    bounds: dict[Value, float] = {}
-    for node in sorted_nodes(x.node for x, dtype in candidates.items() if dtype == np.float16):
-        bounds.update(dict.fromkeys(node.outputs, _bound(node, [bounds[x] for x in node.inputs])))
-    low, high = _FLOAT16_BOUNDS
+    halves = fitting_float16([x for x, dtype in candidates.items() if dtype == np.float16])
     # bfloat16 has the range of float32.
-    chosen = {x: dtype for x, dtype in candidates.items() if dtype != np.float16 or low <= bounds[x] <= high}
+    chosen = {x: dtype for x, dtype in candidates.items() if dtype != np.float16 or x in halves}
     narrow: dict[Value, Value] = {}
 
     def visit(node: Node, inputs: tuple[Value, ...]) -> Value | None:
@@ -45,6 +43,15 @@ def narrow_activations(graph: Graph) -> Graph:
         return result
 
     return rebuild(graph, visit, regions=narrow_activations)
+
+
+def fitting_float16(values: Collection[Value]) -> set[Value]:
+    """Those that are proven not to overflow it."""
+    bounds: dict[Value, float] = {}
+    for node in sorted_nodes(x.node for x in values):
+        bounds.update(dict.fromkeys(node.outputs, _bound(node, [bounds[x] for x in node.inputs])))
+    low, high = _FLOAT16_BOUNDS
+    return {x for x in values if low <= bounds[x] <= high}
 
 
 def _weights_of(node: Node) -> Value | None:
@@ -83,8 +90,10 @@ def _bound(node: Node, operands: list[float]) -> float:
             return 1
         case ops.Elementwise("where"):
             return max(operands[1:])
-        case ops.MatMul() | ops.Conv() if operands[0] < math.inf and (weights := _weights_of(node)):
-            array = array_of(weights)
+        case ops.MatMul() | ops.Conv() if operands[0] < math.inf and isinstance(
+            as_given(node.inputs[1]).op, ops.Constant
+        ):
+            array = array_of(as_given(node.inputs[1]))
             gain = _max_abs_sum(array, tuple(range(1, array.ndim)) if isinstance(node.op, ops.Conv) else (-2,))
             return operands[0] * gain if gain < math.inf else math.inf
     if math.inf in operands or not operands or node.op.is_effect or node.output.dtype.kind != "f":

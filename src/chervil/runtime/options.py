@@ -13,7 +13,7 @@ Shapes: TypeAlias = Mapping[str, Sequence[int | None]]
 Ladder: TypeAlias = Sequence[int] | Literal["pow2"]
 Buckets: TypeAlias = Mapping[str, Ladder] | Literal["pow2"]
 
-_PRECISIONS = ("exact", "bf16", "fp16", "int8", "q7.8")
+_PRECISIONS = ("exact", "tf32", "bf16", "fp16", "int8", "q7.8")
 _MAX_SIZE = 2**62
 
 

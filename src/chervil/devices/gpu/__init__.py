@@ -9,17 +9,30 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from chervil.devices.cpu import Cpu
-from chervil.devices.device import Capabilities, Device, Hardware, OpenOptions, TuneOptions
+from chervil.devices.device import (
+    Capabilities,
+    Device,
+    Hardware,
+    Memoize,
+    OnKernel,
+    OpenOptions,
+    TuneOptions,
+    unmemoized,
+)
 from chervil.devices.gpu import discovery
 from chervil.devices.gpu.driver import DeviceArray, Driver, Shader
 from chervil.devices.gpu.executable import GpuExecutable
 from chervil.devices.gpu.memory import WEIGHT_SHARE, Allocator
 from chervil.ir.dtypes import Array
+from chervil.ir.graph import Graph
 from chervil.ir.plan import Plan
+from chervil.ir.target import Target
 from chervil.ir.target.gpu import GpuTarget, Tuning
+from chervil.ir.target.matrix import Path
 
 if TYPE_CHECKING:
     from chervil.ir.kernel import Kernel
+    from chervil.lower import Lowered
 
 _MIN_WEIGHT_CHUNK_BYTES = 1 << 16
 
@@ -31,10 +44,19 @@ class Gpu(Device):
     capabilities = Capabilities(("exact", "fp16", "int8"), has_memory_budget=True, tensors="device")
     target: GpuTarget
 
-    def __init__(self, driver: Driver, budget: int | None = None, tuning: Tuning | None = None) -> None:
+    def __init__(
+        self,
+        driver: Driver,
+        budget: int | None = None,
+        tuning: Tuning | None = None,
+        memoize: Memoize = unmemoized,
+    ) -> None:
         self.name, self.driver, self.allocator = driver.name, driver, Allocator(driver, budget)
         # A KV cache belongs to the caller, so its spare capacity would escape a budget.
         self.capabilities = replace(self.capabilities, appends_in_place=budget is None)
+        if "float32" in driver.target.tensor_core_types:
+            self.capabilities = replace(self.capabilities, precisions=("exact", "tf32", "bf16", "fp16", "int8"))
+        self._memoize, self._faults = memoize, dict[Path, str]()
         largest = driver.target.max_weight_bytes
         if self.allocator.limit is not None:
             largest = min(largest, max(self.allocator.limit // WEIGHT_SHARE, _MIN_WEIGHT_CHUNK_BYTES))
@@ -47,7 +69,7 @@ class Gpu(Device):
 
     @classmethod
     def open(cls, name: str, options: OpenOptions) -> Gpu:
-        return cls(cls.connection(name), options.memory_budget)
+        return cls(cls.connection(name), options.memory_budget, memoize=options.memoize)
 
     @classmethod
     def connection(cls, name: str) -> Driver:
@@ -76,7 +98,37 @@ class Gpu(Device):
             found = options.memoize(f"tuning {self.driver.target}", search)
         else:
             return self
-        return Gpu(self.driver, self.allocator.budget, Tuning(**found))
+        return Gpu(self.driver, self.allocator.budget, Tuning(**found), self._memoize)
+
+    def lower(self, graph: Graph, target: Target, on_kernel: OnKernel) -> Lowered:
+        """Again without any tensor-core path that it took and that fails its known-answer test."""
+        from chervil.lower.schedules.gpu.tensor_cores import paths_of
+
+        assert isinstance(target, GpuTarget)
+        lowered = super().lower(graph, target, on_kernel)
+        failed = tuple(path for path in sorted(paths_of(lowered.graph)) if self._fault(path))
+        if not failed or target.tensor_cores is None:
+            return lowered
+        cores = replace(target.tensor_cores, excluded=target.tensor_cores.excluded + failed)
+        lowered = self.lower(graph, replace(target, tensor_cores=cores), on_kernel)
+        messages = tuple(
+            f"{path.schedule} on {path.a_type} does not use the tensor cores of {target.description}, "
+            f"and is slower, because they failed a known-answer test: {self._fault(path)}"
+            for path in failed
+        )
+        return replace(lowered, plan=replace(lowered.plan, warnings=messages + lowered.plan.warnings))
+
+    def _fault(self, path: Path) -> str:
+        def test() -> dict[str, Any]:
+            from chervil.devices.gpu.known_answers import find_fault
+
+            fault = find_fault(Gpu(self.driver), self.driver.target, path)
+            with self.driver:  # raises if the device was lost, which is not to be remembered
+                return {"fault": fault}
+
+        if path not in self._faults:
+            self._faults[path] = self._memoize(f"known answers {path} {self.driver.target}", test)["fault"]
+        return self._faults[path]
 
     def shares_memory(self, other: Device) -> bool:
         return isinstance(other, Gpu) and other.driver is self.driver
@@ -86,7 +138,7 @@ class Gpu(Device):
 
     def synchronize(self) -> None:
         with self.driver:
-            self.driver.finish()
+            self.driver.finish_own()
 
     def render(self, kernel: Kernel) -> str:
         return self.driver.render(kernel) if kernel.kind != "cpu" else self._cpu.render(kernel)

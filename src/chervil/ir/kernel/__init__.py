@@ -63,7 +63,7 @@ class Access:
 
 @frozen
 class Load:
-    """Masked-off lanes read as 0."""
+    """Masked-off lanes read as 0. With tensor cores, four int32 lanes may be any 16 aligned bytes."""
 
     result: Register
     access: Access

@@ -90,7 +90,11 @@ class Opcode(StrEnum):
     WIDEN_FLOAT16 = "widen_float16", OpSignature(("uint16",), "float32", targets=_GPU), "From a float16's bits."
     PACK_FLOAT16 = "pack_float16", _PACKING, "The bits of both as float16, the first in the low half. Ties go to even."
     PACK_BFLOAT16 = "pack_bfloat16", _PACKING, "Likewise, as bfloat16."
-    ROUND_TF32 = "round_tf32", _GPU_FLOAT32, "To 10 bits of fraction. Ties go away from 0."
+    ROUND_TF32 = (
+        "round_tf32",
+        OpSignature(("float32",), "int32", targets=("gpu",)),
+        "Its bits, with 10 bits of fraction. Ties go away from 0.",
+    )
     EXP2 = "exp2", _GPU_FLOAT32, "Within 2 units in the last place. A subnormal result is 0."
 
     LANE = "lane", OpSignature((), "index"), "Each lane's number, from 0."

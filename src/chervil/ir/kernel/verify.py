@@ -73,7 +73,8 @@ class _Verifier:
                 self._compute(result, opcode, operands)
             case kernel.Load(value, access) | kernel.Store(access, value) | kernel.UniformLoad(value, access):
                 self._access(access, value.lanes)
-                self._expect(value.dtype == access.memory.dtype, "the value's type is not the memory's")
+                is_raw = access.is_aligned and (value.dtype, value.lanes, kind) == (INT32, 4, "gpu")
+                self._expect(is_raw or value.dtype == access.memory.dtype, "the value's type is not the memory's")
                 if isinstance(statement, kernel.UniformLoad):
                     self._expect(value.lanes == 1 and access.memory in self._kernel.shared, "it needs a shared scalar")
             case kernel.Shuffle(result, value, distance):

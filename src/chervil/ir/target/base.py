@@ -36,6 +36,11 @@ class Target:
         """The magnitude up to which the fastest int8 matmul cannot saturate."""
         return 127
 
+    @property
+    def tensor_core_types(self) -> tuple[str, ...]:
+        """The names of the types that its tensor cores multiply."""
+        return ()
+
     def with_numerics(self, numerics: Numerics) -> Self:
         return replace(self, numerics=numerics)
 

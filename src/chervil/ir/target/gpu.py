@@ -68,6 +68,10 @@ class GpuTarget(Target):
     dot_instructions: tuple[MatrixInstruction, ...] = ()  # of four bytes by four, fastest first
     tensor_cores: TensorCores | None = None
 
+    @property
+    def tensor_core_types(self) -> tuple[str, ...]:
+        return tuple(str(x.a_type) for x in self.tensor_cores.instructions) if self.tensor_cores else ()
+
     def with_numerics(self, numerics: Numerics) -> Self:
         return replace(self, numerics=numerics, host=self.host.with_numerics(numerics))
 

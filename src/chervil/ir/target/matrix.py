@@ -1,7 +1,7 @@
 """Matrix instructions as data: a CPU's or a GPU's packed dot products, and the tensor cores' multiplications."""
 
 from dataclasses import replace
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from chervil.frozen import frozen
 from chervil.ir import dims, dtypes
@@ -25,10 +25,14 @@ class Layout:
     def length(self) -> int:
         return 1 << len(self.element)
 
+    def corner(self, element: int) -> tuple[int, int]:
+        """The position of an element of the first thread."""
+        steps = [step for bit, step in enumerate(self.element) if element >> bit & 1]
+        return sum(row for row, _ in steps), sum(column for _, column in steps)
+
     def position(self, thread: Dim, element: int) -> tuple[Dim, Dim]:
-        bits = [(thread // 2**n % 2, step) for n, step in enumerate(self.thread)]
-        bits += [(element >> n & 1, step) for n, step in enumerate(self.element)]
-        row, column = (sum((bit * step[axis] for bit, step in bits), dims.from_terms({})) for axis in (0, 1))
+        bits = [thread // 2**bit % 2 for bit in range(len(self.thread))]
+        row, column = (self.corner(element)[n] + dims.dot(bits, (step[n] for step in self.thread)) for n in (0, 1))
         return row, column
 
 
@@ -77,6 +81,13 @@ DOT_UINT8_SMALL = replace(DOT_UINT8, opcode="dot_uint8_small", b_range=(-64, 64)
 DOT_UINT8_PAIRS = replace(DOT_UINT8, opcode="dot_uint8_pairs", sum_type="int16")
 
 
+class Path(NamedTuple):
+    """A schedule, such as "attention", on the instruction for a type of A."""
+
+    schedule: str
+    a_type: str
+
+
 @frozen
 class TensorCores:
     """A GPU's matrix units, with what feeds them."""
@@ -85,6 +96,4 @@ class TensorCores:
     shared_bytes: int  # that one workgroup of their kernels may have
     multiprocessors: int
     has_async_copies: bool
-
-    def find(self, a_type: str) -> MatrixInstruction | None:
-        return next((x for x in self.instructions if x.a_type == a_type), None)
+    excluded: tuple[Path, ...] = ()  # that gave wrong answers on this GPU

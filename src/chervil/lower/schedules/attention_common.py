@@ -1,5 +1,7 @@
 """The steps of attention's softmax that CPU and GPU schedules share: visible keys, masks, NaN and empty rows."""
 
+import math
+
 from chervil.ir import composites, dims
 from chervil.ir.dims import Dim
 from chervil.ir.kernel import Opcode
@@ -32,6 +34,11 @@ def biased(op: composites.Attention, score: Reg, bias: Reg) -> Reg:
 def normalizer(op: composites.Attention, total: Reg) -> Reg:
     """The factor that turns exponentials into attention weights. Without keys it is 0."""
     return (total > 0.0 if op.nan_to_zero else ~total.equals(0.0)).select(1.0 / total, 0.0)
+
+
+def final_factor(op: composites.Attention, total: Reg, has_keys: Reg) -> Reg:
+    """The `normalizer` of a total that is also 0 when the bias masks every key, where softmax gives NaN."""
+    return normalizer(op, total if op.nan_to_zero else (total.equals(0.0) & has_keys).select(math.nan, total))
 
 
 def without_nan(op: composites.Attention, exponential: Reg) -> Reg:

@@ -186,6 +186,9 @@ class PlanStore:
                 self._reported.add(fallbacks)
                 where = f"{self.compiler.source.label} does not run wholly on {self.compiler.device.target.device}"
                 warnings.warn(f"{where}. The CPU runs {fallbacks}", RuntimeWarning, stacklevel=2)
+            for message in [x for x in plan.warnings if x not in self._reported]:
+                self._reported.add(message)
+                warnings.warn(message, RuntimeWarning, stacklevel=2)
             entry.outputs = {port.name: port.type for port in plan.outputs}
             entry.names = tuple(port.name for port in plan.outputs)
             entry.gives_objects = any(x.dtype == OBJECT for x in entry.outputs.values())

@@ -28,14 +28,18 @@ class Pipeline:
     on_rule: Observer | None = None
 
     def optimize(self, read: Callable[[], Graph]) -> Graph:
+        return self._optimize(read)[0]
+
+    def _optimize(self, read: Callable[[], Graph]) -> tuple[Graph, Precision]:
         from chervil.passes import optimize
 
         self.on_graph(graph := read())
         report_progress("optimising")
-        graph = self.precision.before_rules(graph, self.target)
-        graph = self.precision.after_rules(optimize(graph, self.target, observer=self.on_rule, skip=self.skipped_rules))
-        self.on_graph(graph)
-        return graph
+        precision = self.precision.for_model(graph, self.target)
+        graph = precision.before_rules(graph, self.target)
+        graph = optimize(graph, self.target, observer=self.on_rule, skip=self.skipped_rules)
+        self.on_graph(graph := precision.after_rules(graph, self.target))
+        return graph, precision
 
     def compile(
         self,
@@ -46,6 +50,7 @@ class Pipeline:
         """`kv_caches` pairs outputs with the inputs that they may grow in place; the groups are those that do."""
         from chervil.passes.in_place import grow_in_place
 
-        graph, groups = grow_in_place(self.optimize(read), kv_caches or {})
+        graph, precision = self._optimize(read)
+        graph, groups = grow_in_place(graph, kv_caches or {})
         report_progress("lowering")
-        return lower(graph, self.target.with_numerics(self.precision.numerics)), groups
+        return lower(graph, self.target.with_numerics(precision.numerics)), groups

@@ -5,19 +5,23 @@ from __future__ import annotations
 import base64
 import json
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from chervil.errors import UnsupportedError
 from chervil.formats.files import digest_of
 from chervil.frozen import frozen
+from chervil.ir import dtypes
 from chervil.ir.dtypes import Array
 from chervil.ir.graph import Graph
 from chervil.ir.target import Numerics, Target
 
+_STORED_TYPES = {"fp16": "float16", "bf16": "bfloat16"}
 _NEEDS = {
     "fp16": "is for GPUs",
-    "bf16": "needs a CPU with AVX512-BF16 or Arm's BF16 instructions",
+    "tf32": "needs CUDA and a GPU of compute capability 8.0 or more",
+    "bf16": "needs a CPU with AVX512-BF16 or Arm's BF16 instructions, or CUDA and compute capability 8.0 or more",
     "q7.8": "is for OpenVX",
 }
 
@@ -48,6 +52,7 @@ class Precision:
     ranges: Ranges
     finds_ranges: str = ""  # the precision whose calibration the plans serve
     winograd: bool = True
+    model_type: str = ""  # see `for_model`
 
     @property
     def key(self) -> str:
@@ -64,10 +69,24 @@ class Precision:
             return with_statistics(optimize(graph), magnitudes.watcher)
         return int8.quantize(graph, self.ranges.arrays(), target) if self.name == "int8" else graph
 
-    def after_rules(self, graph: Graph) -> Graph:
-        from chervil.passes.fp16 import store_in_float16
+    def for_model(self, graph: Graph, target: Target) -> Precision:
+        """On tensor cores, a 16-bit model's own precision allows TF32, which has float16's bits and float32's range."""
+        if self.name != "exact" or not target.tensor_core_types:
+            return self
+        from chervil.passes.fp16 import is_narrow_decoder, type_of_layers
 
-        return store_in_float16(graph) if self.name == "fp16" else graph
+        if (dtype := type_of_layers(graph)) is not None:
+            return replace(self, name="tf32", model_type=dtypes.name_of(dtype))
+        return replace(self, name="tf32") if is_narrow_decoder(graph) else self
+
+    def after_rules(self, graph: Graph, target: Target) -> Graph:
+        from chervil.passes.fp16 import store_in_16_bits
+
+        name = _STORED_TYPES.get(self.name, self.model_type)
+        is_multiplied = name in target.tensor_core_types
+        if not (is_multiplied or self.name == "fp16"):
+            return graph
+        return store_in_16_bits(graph, dtypes.from_name(name), is_multiplied, is_safe=bool(self.model_type))
 
     @property
     def numerics(self) -> Numerics:

@@ -1,0 +1,82 @@
+"""Tests a tensor-core path against the plain kernels, since a GPU or a driver may be one that was never tried.
+
+The operands are small integers, and attention's weights powers of 2, so every type multiplies them exactly.
+"""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from chervil.devices.device import Device
+from chervil.devices.executable import RunContext
+from chervil.errors import DeviceError
+from chervil.ir import build, composites, dtypes, ops
+from chervil.ir.dtypes import FLOAT32, INT32, Array, DType
+from chervil.ir.graph import Graph
+from chervil.ir.target import Numerics
+from chervil.ir.target.gpu import GpuTarget
+from chervil.ir.target.matrix import Path
+from chervil.lower import lower
+from chervil.lower.schedules.gpu.tensor_cores import paths_of
+from chervil.lower.size_estimates import estimate
+
+_MULTIPROCESSORS = 2  # so that small sizes reach both split-K and the large blocks
+_TOLERANCE = 1e-4  # of the largest result
+
+
+def find_fault(device: Device, target: GpuTarget, path: Path) -> str:
+    """What is wrong, or nothing."""
+    assert target.tensor_cores
+    graph = _GRAPHS[path.schedule](dtypes.from_name(path.a_type))
+    cores = replace(target.tensor_cores, multiprocessors=_MULTIPROCESSORS, excluded=())
+    feed = [_integers(tuple(map(estimate, x.shape)), x.dtype) for x in graph.inputs]
+
+    def results(on: GpuTarget) -> list[Array]:
+        lowered = lower(graph, on.with_numerics(Numerics("tf32")))
+        assert paths_of(lowered.graph) == ({path} if on.tensor_cores else set())
+        executable = device.load(lowered.plan, device.compile(lowered.kernels))
+        return executable.run(feed, RunContext())
+
+    expected = results(replace(target, tensor_cores=None))
+    try:
+        found = results(replace(target, tensor_cores=cores))
+    except DeviceError as error:
+        return str(error)
+    wrong = sum(
+        int((~(abs(x - y) <= _TOLERANCE * abs(y).max() * (y.dtype != INT32))).sum()) for x, y in zip(found, expected)
+    )
+    return f"{wrong:,} of {sum(x.size for x in expected):,} results differ from the plain kernel's" * bool(wrong)
+
+
+def _integers(shape: tuple[int, ...], dtype: DType) -> Array:
+    low, high = (-2, 2) if dtypes.is_float(dtype) else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return np.random.default_rng(shape).integers(low, high, shape, endpoint=True).astype(dtype)
+
+
+def _layers(dtype: DType) -> Graph:
+    """A padded convolution in large blocks, and a matmul with split-K. Neither fills its blocks exactly."""
+    channels, k, is_float = 80 // dtype.itemsize, 2096 // dtype.itemsize, dtypes.is_float(dtype)
+    inputs = build.parameter("images", dtype, (2, 11, 11, channels)), build.parameter("rows", dtype, (13, k))
+    x, a = (build.cast(y, FLOAT32) if is_float else build.sub(build.cast(y, INT32), 3) for y in inputs)
+    arrays = (_integers(shape, dtype if is_float else np.dtype(np.int8)) for shape in ((104, channels, 3, 3), (k, 24)))
+    w, b = (build.cast(build.constant(array), x.dtype) for array in arrays)
+    conv = ops.Conv(ops.Window((1, 1), (1, 1), ((1, 1), (1, 1))), 1, channels_last=True)
+    return Graph(inputs, (build.apply(conv, x, w), build.matmul(a, b)))
+
+
+def _dequantizing(dtype: DType) -> Graph:
+    a = build.parameter("rows", dtype, (37, 224))
+    codes, scales = build.constant(_integers((40, 112), np.dtype(np.uint8))), build.constant(_integers((40, 7), dtype))
+    return Graph(
+        (a,), (build.matmul(a, build.transpose(build.apply(composites.Dequantize(4, 32, 8), codes, scales), (1, 0))),)
+    )
+
+
+def _attention(dtype: DType) -> Graph:
+    inputs = tuple(build.parameter(name, dtype, (2, n, 40)) for name, n in zip("qkv", (75, 150, 150)))
+    operands = [build.cast(x, FLOAT32) for x in inputs]
+    return Graph(inputs, (build.apply(composites.Attention(math.log(2), causal=True), *operands),))
+
+
+_GRAPHS = {"matmul": _layers, "dequantizing matmul": _dequantizing, "attention": _attention}
