@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from kernel_harness import OnGpu, assert_close
 
+from chervil.devices.cuda.target import target_for
 from chervil.devices.gpu import Gpu, discovery
 from chervil.devices.gpu.driver import Adapter
 from chervil.ir import build, dims, dtypes
@@ -17,7 +18,7 @@ from chervil.ir.graph import Graph
 from chervil.ir.target import Numerics
 from chervil.lower import lower
 
-TURING, HOPPER = 75, 90
+TURING, ADA, HOPPER = 75, 89, 90
 
 
 @cache
@@ -40,12 +41,9 @@ class OnTensorCores(OnGpu):
     def __init__(self, graph, capability=HOPPER, precision="tf32", multiprocessors=2, driver=None):
         driver = driver or (gpus.driver_for("cuda") if gpus.has_cuda_gpu() else stand_in(capability))
         cores = driver.target.tensor_cores
-        if capability == TURING:
-            from chervil.devices.cuda.target import target_for
-
-            cores = target_for("", TURING, 1, 64 << 10).tensor_cores
-        elif not cores.has_async_copies:
+        if not cores or (capability > TURING and not cores.has_async_copies):
             pytest.skip("this GPU is older than the one that the test is for")
+        cores = target_for("", capability, 1, 64 << 10 if capability == TURING else cores.shared_bytes).tensor_cores
         self.graph, self.gpu = graph, Gpu(driver)
         target = replace(self.gpu.target, tensor_cores=replace(cores, multiprocessors=multiprocessors))
         self.lowered = lower(graph, target.with_numerics(Numerics(precision)))

@@ -116,7 +116,7 @@ def test_causal_blocks_are_skipped_and_tiles_have_no_bank_conflicts():
     assert whole["ldmatrix"] and not whole["ldmatrix bank conflicts"]
 
 
-@pytest.mark.parametrize(("precision", "head"), [("exact", 16), ("tf32", 12)])
+@pytest.mark.parametrize(("precision", "head"), [("exact", 72), ("tf32", 12)])
 def test_what_stays_on_the_plain_kernels(precision, head):
     graph = graph_in("float32", lambda *x: build.apply(Attention(0.1), *x), *[(9, head)] * 3)
     compiled = OnTensorCores(graph, precision=precision).check_sizes()

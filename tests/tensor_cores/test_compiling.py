@@ -68,20 +68,23 @@ LAYERS = {
     "TF32 convolution": lambda: convolution("float32", 256),
     "TF32 matmul of float16 weights": lambda: matmul("float32", "float16"),
     "TF32 matmul of 4-bit weights": dequantizing,
+    "TF32 convolution of three products": lambda: convolution("float32", 256),
+    "TF32 attention of three products": lambda: attention("float32", 64, 64),
     "TF32 attention": lambda: attention("float32", 128, 128),
 }
-CASES = [
-    (name, capability) if (row - column) % len(CAPABILITIES) == 0 else exhaustive(name, capability)
-    for row, name in enumerate(LAYERS)
-    for column, capability in enumerate(CAPABILITIES)
-    if capability > 75 or not name.startswith(("TF32", "bfloat16"))
-]
 
 
-@pytest.mark.parametrize(("layer", "on"), CASES)
+def cases():
+    """By default each layer is compiled for one generation, in turn."""
+    for row, name in enumerate(LAYERS):
+        fitting = (80, 90) if "three" in name else CAPABILITIES[name.startswith(("TF32", "bfloat16")) :]
+        yield from ((name, x) if x == fitting[row % len(fitting)] else exhaustive(name, x) for x in fitting)
+
+
+@pytest.mark.parametrize(("layer", "on"), list(cases()))
 def test_kernels_fit_the_registers_and_the_shared_memory(layer, on):
     limit = SHARED_KIB[on] << 10
-    target = target_for("", on, 108, limit).with_numerics(Numerics("tf32"))
+    target = target_for("", on, 108, limit).with_numerics(Numerics("exact" if "three" in layer else "tf32"))
     kernels = lower(LAYERS[layer](), target).kernels
     compiled = [(x, compile_source(render(x), on, ("--ptxas-options=-v",))) for x in kernels]
     assert any("mma.sync" in result.ptx for _, result in compiled)

@@ -21,6 +21,7 @@ import cuda_host  # noqa: E402
 TYPES = ("float16", "bfloat16", "float32", "int8", "uint8")
 PATHS = [*(Path("matmul", x) for x in TYPES), *(Path("attention", x) for x in TYPES[:3])]
 PATHS.append(Path("dequantizing matmul", "float32"))
+PATHS += [Path(x, "float32", 3) for x in ("matmul", "attention")]
 
 
 def fault_of(driver, path):
@@ -48,7 +49,10 @@ def test_a_real_gpu_passes():
     if not gpus.has_cuda_gpu():
         pytest.skip("there is no real GPU")
     driver = gpus.driver_for("cuda")
-    faults = {x: fault_of(driver, x) for x in PATHS if x.a_type in driver.target.tensor_core_types}
+    if not driver.target.tensor_cores:
+        pytest.skip("this GPU has no tensor cores")
+    known = {(x.a_type, x.products) for x in driver.target.tensor_cores.instructions}
+    faults = {x: fault_of(driver, x) for x in PATHS if x[1:] in known}
     assert faults and not any(faults.values())
 
 

@@ -5,7 +5,7 @@ from unittest import mock
 import numpy as np
 import pytest
 from selection import exhaustive, seeds
-from tensor_cores.support import HOPPER, TURING, OnTensorCores, constant, exact, graph_in, stand_in, wide
+from tensor_cores.support import ADA, HOPPER, TURING, OnTensorCores, constant, exact, graph_in, stand_in, wide
 
 from chervil.ir import build, dims, ops
 from chervil.ir.composites import Dequantize
@@ -185,7 +185,7 @@ def test_tf32_rounds_to_nearest_and_keeps_float32s_range_and_nan():
 @pytest.mark.parametrize(
     ("capability", "precision", "dtype", "shapes"),
     [
-        (HOPPER, "exact", "float32", [(32, 32), (32, 32)]),
+        (ADA, "exact", "float32", [(32, 32), (32, 32)]),
         (TURING, "fp16", "float32", [(32, 32), (32, 32)]),
         (TURING, "exact", "bfloat16", [(32, 32), (32, 32)]),
         (HOPPER, "tf32", "float32", [(32, 1), (1, 32)]),

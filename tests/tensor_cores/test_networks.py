@@ -101,7 +101,7 @@ def test_a_precision_chooses_the_instructions(network, precision, layers, bound)
 def test_a_float32_model_keeps_its_accuracy():
     gpus.driver_for("cuda")
     layers, error = layers_and_error(encoder())
-    assert layers and not any("mma" in x for x in layers) and error < 2e-6
+    assert layers and not any(x.endswith(("tf32", "float16")) for x in layers) and error < 2e-6
 
 
 def test_a_float16_model_multiplies_in_float16_what_is_proven_to_fit():

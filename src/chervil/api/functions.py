@@ -53,7 +53,7 @@ def compile(
     `shapes` fixes dynamic inputs, and `outputs` names the tensors to compute, inner ones too. `buckets` gives the
     capacities at which named sizes get plans of their own, or is "pow2". With `specialize_singletons`, a request with
     a dynamic size of 1 gets a static plan. With `tune`, tiles and algorithms are chosen by timing them, once.
-    `precision` is "exact", "bf16", "fp16", or "int8", which needs typical feeds as `calibration`. On OpenVX
+    `precision` is "exact", "tf32", "bf16", "fp16", or "int8", which needs typical feeds as `calibration`. On OpenVX
     it may be "q7.8", which scales each layer to fit such feeds if there are any.
     With `winograd=False`, a CPU computes every convolution directly, which is slower and rounds less.
     `operators` are CUDA kernels for an ONNX model's custom nodes.

@@ -1,6 +1,7 @@
 """What generated code may use on each generation of NVIDIA's GPUs."""
 
 import re
+from dataclasses import replace
 
 from chervil.devices.cpu.host import host_target
 from chervil.devices.gpu.driver import MAX_BUFFER_BYTES
@@ -36,11 +37,14 @@ _AMPERE = (
     *(_mma(16, 16, "float16"), _mma(16, 16, "bfloat16"), _mma(16, 8, "float32")),
     *(_mma(16, 32, "int8"), _mma(16, 32, "uint8")),
 )
+_THREE_TF32 = (replace(_mma(16, 8, "float32"), products=3, needs_temporaries=True),)
+_FAST_TF32 = (80, 90, 100, 103)  # on the others, TF32's peak is at most twice float32's
 
 
 def target_for(description: str, capability: int, multiprocessors: int, shared_bytes: int) -> GpuTarget:
     """`shared_bytes` is the most that a workgroup can ask for."""
-    cores = TensorCores(_AMPERE if capability >= 80 else _TURING, shared_bytes, multiprocessors, capability >= 80)
+    instructions = (_AMPERE if capability >= 80 else _TURING) + _THREE_TF32 * (capability in _FAST_TF32)
+    cores = TensorCores(instructions, shared_bytes, multiprocessors, has_async_copies=capability >= 80)
     return GpuTarget(
         device="cuda",
         description=description,

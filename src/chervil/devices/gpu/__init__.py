@@ -56,7 +56,7 @@ class Gpu(Device):
         self.capabilities = replace(self.capabilities, appends_in_place=budget is None)
         if "float32" in driver.target.tensor_core_types:
             self.capabilities = replace(self.capabilities, precisions=("exact", "tf32", "bf16", "fp16", "int8"))
-        self._memoize, self._faults = memoize, dict[Path, str]()
+        self._memoize, self._verdicts = memoize, dict[Path, dict[str, Any]]()
         largest = driver.target.max_weight_bytes
         if self.allocator.limit is not None:
             largest = min(largest, max(self.allocator.limit // WEIGHT_SHARE, _MIN_WEIGHT_CHUNK_BYTES))
@@ -101,34 +101,36 @@ class Gpu(Device):
         return Gpu(self.driver, self.allocator.budget, Tuning(**found), self._memoize)
 
     def lower(self, graph: Graph, target: Target, on_kernel: OnKernel) -> Lowered:
-        """Again without any tensor-core path that it took and that fails its known-answer test."""
+        """Again without any tensor-core path that it took, and that fails its tests on this GPU."""
         from chervil.lower.schedules.gpu.tensor_cores import paths_of
 
         assert isinstance(target, GpuTarget)
         lowered = super().lower(graph, target, on_kernel)
-        failed = tuple(path for path in sorted(paths_of(lowered.graph)) if self._fault(path))
-        if not failed or target.tensor_cores is None:
+        verdicts = {path: self._verdict(path) for path in sorted(paths_of(lowered.graph))}
+        rejected = tuple(path for path, verdict in verdicts.items() if not verdict["is_used"])
+        if not rejected or target.tensor_cores is None:
             return lowered
-        cores = replace(target.tensor_cores, excluded=target.tensor_cores.excluded + failed)
+        cores = replace(target.tensor_cores, excluded=target.tensor_cores.excluded + rejected)
         lowered = self.lower(graph, replace(target, tensor_cores=cores), on_kernel)
         messages = tuple(
             f"{path.schedule} on {path.a_type} does not use the tensor cores of {target.description}, "
-            f"and is slower, because they failed a known-answer test: {self._fault(path)}"
-            for path in failed
+            f"and is slower, because they failed a known-answer test: {verdict['fault']}"
+            for path, verdict in verdicts.items()
+            if verdict["fault"]
         )
         return replace(lowered, plan=replace(lowered.plan, warnings=messages + lowered.plan.warnings))
 
-    def _fault(self, path: Path) -> str:
+    def _verdict(self, path: Path) -> dict[str, Any]:
         def test() -> dict[str, Any]:
-            from chervil.devices.gpu.known_answers import find_fault
+            from chervil.devices.gpu.known_answers import find_fault, is_better
 
-            fault = find_fault(Gpu(self.driver), self.driver.target, path)
-            with self.driver:  # raises if the device was lost, which is not to be remembered
-                return {"fault": fault}
+            trial = Gpu(self.driver), self.driver.target, path
+            fault = find_fault(*trial)
+            return {"fault": fault, "is_used": not fault and (path.products == 1 or is_better(*trial))}
 
-        if path not in self._faults:
-            self._faults[path] = self._memoize(f"known answers {path} {self.driver.target}", test)["fault"]
-        return self._faults[path]
+        if path not in self._verdicts:
+            self._verdicts[path] = self._memoize(f"known answers {path} {self.driver.target}", test)
+        return self._verdicts[path]
 
     def shares_memory(self, other: Device) -> bool:
         return isinstance(other, Gpu) and other.driver is self.driver

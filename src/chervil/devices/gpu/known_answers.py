@@ -1,7 +1,4 @@
-"""Tests a tensor-core path against the plain kernels, since a GPU or a driver may be one that was never tried.
-
-The operands are small integers, and attention's weights powers of 2, so every type multiplies them exactly.
-"""
+"""Tests a tensor-core path against the plain kernels, since a GPU or a driver may be one that was never tried."""
 
 import math
 from dataclasses import replace
@@ -9,10 +6,11 @@ from dataclasses import replace
 import numpy as np
 
 from chervil.devices.device import Device
-from chervil.devices.executable import RunContext
+from chervil.devices.executable import Executable, RunContext, profile
 from chervil.errors import DeviceError
 from chervil.ir import build, composites, dtypes, ops
-from chervil.ir.dtypes import FLOAT32, INT32, Array, DType
+from chervil.ir.dtypes import FLOAT32, FLOAT64, INT32, Array, DType
+from chervil.ir.evaluate import evaluate
 from chervil.ir.graph import Graph
 from chervil.ir.target import Numerics
 from chervil.ir.target.gpu import GpuTarget
@@ -23,30 +21,48 @@ from chervil.lower.size_estimates import estimate
 
 _MULTIPROCESSORS = 2  # so that small sizes reach both split-K and the large blocks
 _TOLERANCE = 1e-4  # of the largest result
+_TYPICAL = {"matmul": [(2048, 768), (768, 768)], "attention": [(48, 256, 64)] * 3}
+_REPEATS, _MIN_GAIN = 5, 1.1
 
 
 def find_fault(device: Device, target: GpuTarget, path: Path) -> str:
-    """What is wrong, or nothing."""
+    """What is wrong, or nothing. The operands are small integers, and attention's weights powers of 2: both exact."""
     assert target.tensor_cores
     graph = _GRAPHS[path.schedule](dtypes.from_name(path.a_type))
-    cores = replace(target.tensor_cores, multiprocessors=_MULTIPROCESSORS, excluded=())
     feed = [_integers(tuple(map(estimate, x.shape)), x.dtype) for x in graph.inputs]
-
-    def results(on: GpuTarget) -> list[Array]:
-        lowered = lower(graph, on.with_numerics(Numerics("tf32")))
-        assert paths_of(lowered.graph) == ({path} if on.tensor_cores else set())
-        executable = device.load(lowered.plan, device.compile(lowered.kernels))
-        return executable.run(feed, RunContext())
-
-    expected = results(replace(target, tensor_cores=None))
+    expected = _loaded(device, target, graph, None).run(feed, RunContext())
+    small = replace(target, tensor_cores=replace(target.tensor_cores, multiprocessors=_MULTIPROCESSORS))
     try:
-        found = results(replace(target, tensor_cores=cores))
+        found = _loaded(device, small, graph, path).run(feed, RunContext())
     except DeviceError as error:
         return str(error)
-    wrong = sum(
-        int((~(abs(x - y) <= _TOLERANCE * abs(y).max() * (y.dtype != INT32))).sum()) for x, y in zip(found, expected)
-    )
+    agreements = [abs(x - y) <= _TOLERANCE * abs(y).max() * (y.dtype != INT32) for x, y in zip(found, expected)]
+    wrong = sum(np.count_nonzero(~x) for x in agreements)
     return f"{wrong:,} of {sum(x.size for x in expected):,} results differ from the plain kernel's" * bool(wrong)
+
+
+def is_better(device: Device, target: GpuTarget, path: Path) -> bool:
+    """Whether three TF32 products are as accurate as the plain kernels, and clearly faster, on a typical layer."""
+    shapes, op = _TYPICAL[path.schedule], ops.MatMul() if path.schedule == "matmul" else composites.Attention(1 / 8)
+    feed = [np.random.default_rng(n).standard_normal(shape, FLOAT32) for n, shape in enumerate(shapes)]
+
+    def layer(dtype: DType) -> Graph:
+        inputs = tuple(build.parameter("", dtype, shape) for shape in shapes)
+        return Graph(inputs, (build.apply(op, *inputs),))
+
+    (exact,) = evaluate(layer(FLOAT64), [x.astype(FLOAT64) for x in feed])
+    executables = [_loaded(device, target, layer(FLOAT32), x) for x in (path, None)]
+    error, plain_error = (np.linalg.norm(x.run(feed, RunContext())[0] - exact) for x in executables)
+    times = [[sum(timing.seconds for timing in profile(x, feed, 1)) for x in executables] for _ in range(_REPEATS)]
+    seconds, plain_seconds = np.min(times, 0)
+    return bool(error <= plain_error and seconds * _MIN_GAIN <= plain_seconds)
+
+
+def _loaded(device: Device, target: GpuTarget, graph: Graph, path: Path | None) -> Executable:
+    numerics = Numerics("tf32" if path and path.products == 1 else "exact")
+    lowered = lower(graph, replace(target, tensor_cores=target.tensor_cores if path else None, numerics=numerics))
+    assert paths_of(lowered.graph) == {path} - {None}
+    return device.load(lowered.plan, device.compile(lowered.kernels))
 
 
 def _integers(shape: tuple[int, ...], dtype: DType) -> Array:

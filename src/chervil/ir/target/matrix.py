@@ -52,6 +52,7 @@ class MatrixInstruction:
     sum_layout: Layout = Layout()
     b_range: tuple[int, int] = (-128, 127)  # for 8-bit A, the weights with which no sum saturates
     needs_temporaries: bool = False  # it is several instructions, so fewer registers are left for sums
+    products: int = 1  # 3 keeps float32's accuracy in TF32, with each operand split into a high and a low part
 
     @property
     def per_word(self) -> int:
@@ -86,6 +87,7 @@ class Path(NamedTuple):
 
     schedule: str
     a_type: str
+    products: int = 1
 
 
 @frozen
@@ -96,4 +98,4 @@ class TensorCores:
     shared_bytes: int  # that one workgroup of their kernels may have
     multiprocessors: int
     has_async_copies: bool
-    excluded: tuple[Path, ...] = ()  # that gave wrong answers on this GPU
+    excluded: tuple[Path, ...] = ()  # that failed their tests on this GPU

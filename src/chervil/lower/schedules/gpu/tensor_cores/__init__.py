@@ -35,5 +35,5 @@ def select(node: Node, inputs: Sequence[Value], target: GpuTarget) -> Value | No
 
 
 def paths_of(lowered: Graph) -> set[Path]:
-    used = (node.op for node in lowered.all_nodes() if type(node.op) in _PATHS)
-    return {Path(_PATHS[type(op)], vars(op)["instruction"].a_type) for op in used}
+    used = ((_PATHS[type(x.op)], vars(x.op)["instruction"]) for x in lowered.all_nodes() if type(x.op) in _PATHS)
+    return {Path(schedule, instruction.a_type, instruction.products) for schedule, instruction in used}

@@ -34,6 +34,7 @@ from chervil.lower.size_estimates import estimate
 _WARPS, _STAGES = 4, 2
 _MAX_HEAD_BYTES = 512  # of a query, which stays in registers
 _MAX_VALUE_SIZE = 160  # likewise for the weighted values
+_MAX_SPLIT_SIZE = 64  # of both, with three TF32 products
 _LOG2_E = math.log2(math.e)
 
 
@@ -52,13 +53,13 @@ class FlashAttention(composites.Attention):
 
 
 def choose_instruction(q: Value, k: Value, v: Value, target: GpuTarget) -> MatrixInstruction | None:
-    if q.dtype != FLOAT32 or q.shape[-2] == 1 or not may_round(target, q):
+    if q.dtype != FLOAT32 or q.shape[-2] == 1:
         return None
-    sizes, kinds = (k.shape[-1], v.shape[-1]), [k.dtype] if k.dtype == v.dtype else []
-    for dtype in (*kinds, FLOAT32):
-        limits = (_MAX_HEAD_BYTES // dtype.itemsize, _MAX_VALUE_SIZE)
+    sizes, products = (k.shape[-1], v.shape[-1]), 1 if may_round(target, q) else 3
+    for dtype in (k.dtype, FLOAT32) if k.dtype == v.dtype else (FLOAT32,):
+        limits = (_MAX_HEAD_BYTES // dtype.itemsize, _MAX_VALUE_SIZE) if products == 1 else (_MAX_SPLIT_SIZE,) * 2
         fits = all(isinstance(n, int) and 0 < n <= limit and n % 8 == 0 for n, limit in zip(sizes, limits))
-        if fits and (instruction := instruction_for("attention", dtype, target)):
+        if fits and (instruction := instruction_for("attention", dtype, target, products)):
             return instruction
     return None
 
@@ -124,7 +125,7 @@ class _QueryBlock:
         self._steps = -(-head_size // x.k)
         chunks = [n * k.dtype.itemsize // CHUNK_BYTES for n in (self._steps * x.k, value_size)]
         key_bytes = 4 * _STAGES * sum(shared_tiles.tile_words(1, n) for n in chunks)
-        wanted = 64 if cores.has_async_copies and max(chunks) <= 16 else 32
+        wanted = 16 if x.products > 1 else 64 if cores.has_async_copies and max(chunks) <= 16 else 32
         self._block_keys = next(
             (n for n in (64, 32) if n <= wanted and n * key_bytes <= cores.shared_bytes * 2 // 3), 16
         )
@@ -200,9 +201,8 @@ class _QueryBlock:
                     loaded = self._e.at(self._q, index)
                 elements += [(row, loaded.extract(n)) for n in range(x.per_word)]
         factors = {row: self._fit_float16(row, [y for own, y in elements if own is row]) for row in self._rows}
-        words = self._warp.packed([y * factor if (factor := factors[row]) else y for row, y in elements])
-        size = len(words) // self._steps
-        return [words[start : start + size] for start in range(0, len(words), size)]
+        scaled, size = [y * factor if (factor := factors[row]) else y for row, y in elements], x.a_layout.length
+        return [self._warp.packed(scaled[start : start + size]) for start in range(0, len(scaled), size)]
 
     def _fit_float16(self, row: _Row, elements: Sequence[Reg]) -> Reg | None:
         """A power of 2 that brings a float32 query into float16's range, and which its scores' scale undoes."""
@@ -222,7 +222,7 @@ class _QueryBlock:
         sums = [warp.zeros()] * (self._block_keys // warp.instruction.n)
         for step, fragment in enumerate(queries):
             keys = warp.load_b(self._tiles[0], stage, 0, len(sums), step)
-            sums = [warp.multiply(fragment, warp.rounded(key), total) for key, total in zip(keys, sums)]
+            sums = [warp.multiply(fragment, warp.prepared(key), total) for key, total in zip(keys, sums)]
         scores = [
             [total.extract(2 * number + n) * row.scale for total in sums for n in range(2)]
             for number, row in enumerate(self._rows)
@@ -281,7 +281,7 @@ class _QueryBlock:
             ]
             weights = warp.packed([exponentials[row][key // x.n * 2 + key % 2] for row, key in keys])
             values = warp.load_transposed_b(self._tiles[1], stage, len(sums), step)
-            sums = [warp.multiply(weights, warp.rounded(value), total) for value, total in zip(values, sums)]
+            sums = [warp.multiply(weights, warp.prepared(value), total) for value, total in zip(values, sums)]
         for variable, total in zip(self._weighted, sums):
             variable.set(total)
 

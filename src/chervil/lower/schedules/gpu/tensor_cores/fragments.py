@@ -1,5 +1,6 @@
 """A warp's fragments, whose elements the instruction's layouts place."""
 
+import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -40,6 +41,13 @@ class Warp:
         return self._b.constant(0, np.dtype(self.instruction.sum_type), self.instruction.sum_layout.length)
 
     def multiply(self, a: Sequence[Reg], b: Sequence[Reg], sums: Reg) -> Reg:
+        if self.instruction.products == 1:
+            return self._mma(a, b, sums)
+        (a_whole, a_high, a_low), (b_whole, b_high, b_low) = _split(a, 3), _split(b, 3)
+        corrections = self._mma(a_low, b_high, self._mma(a_high, b_low, self.zeros()))
+        return sums + self._mma(a_whole, b_whole, corrections)  # the instruction's own sums round toward 0
+
+    def _mma(self, a: Sequence[Reg], b: Sequence[Reg], sums: Reg) -> Reg:
         builder = self._b
         operands, result = (builder.pack(a), builder.pack(b), sums), builder.fresh(sums.dtype, sums.lanes)
         builder.emit(kernel.Mma(result.register, self.instruction, *(x.register for x in operands)))
@@ -79,13 +87,15 @@ class Warp:
         return _split(words, count)
 
     def packed(self, elements: Sequence[Reg]) -> list[Reg]:
-        """Floats, rounded to the operands' type."""
+        """A fragment of floats, as `multiply` takes it."""
+        if self.instruction.products > 1:
+            return _in_three_parts(elements)
         if self.is_tf32:
             return [x.apply(Opcode.ROUND_TF32) for x in elements]
         opcode = _PACKINGS[str(self.instruction.a_type)]
         return [low.apply(opcode, high) for low, high in zip(elements[::2], elements[1::2])]
 
-    def rounded(self, words: Sequence[Reg]) -> list[Reg]:
+    def prepared(self, words: Sequence[Reg]) -> list[Reg]:
         """The instruction itself would truncate float32, and so shrink every product."""
         return self.packed([x.bitcast(FLOAT32) for x in words]) if self.is_tf32 else list(words)
 
@@ -96,6 +106,16 @@ def widened(word: Reg, dtype: DType, target: Target) -> Iterator[Reg]:
     return (narrow_types.widen(x.cast(np.dtype(np.uint16)), dtype, target).bitcast(INT32) for x in (word, word >> 16))
 
 
-def _split(words: list[Reg], count: int) -> list[list[Reg]]:
+def _in_three_parts(elements: Sequence[Reg]) -> list[Reg]:
+    """Each whole, then each if it is finite, then the rounded rest. The instruction ignores the 13 lowest bits.
+
+    An infinity stays out of the two corrections, where it would meet a zero or the other sign.
+    """
+    finite = [(abs(x) < math.inf).select(x, 0.0) for x in elements]
+    rests = (x - (x.bitcast(INT32) & -0x2000).bitcast(FLOAT32) for x in finite)
+    return [*(x.bitcast(INT32) for x in (*elements, *finite)), *(x.bitcast(INT32) + 0x1000 for x in rests)]
+
+
+def _split(words: Sequence[Reg], count: int) -> list[list[Reg]]:
     size = len(words) // count
-    return [words[start : start + size] for start in range(0, len(words), size)]
+    return [list(words[start : start + size]) for start in range(0, len(words), size)]

@@ -27,14 +27,14 @@ _ROWS_IN_FLIGHT = 8  # in an epilogue that loads from each row, as a residual su
 class TensorCoreMatMul(views.ReadsPadding):
     """A [*batch, *M, *K] times the transpose of B [*batch, N, K] is [*batch, *M, N]. Rows are whole, aligned chunks.
 
-    For TF32, weights are rounded already, or have 16 bits and an `interleaved` K.
+    For TF32, B may have 16 bits and an `interleaved` K.
     """
 
     kind: str
     k_rank: int
     instruction: MatrixInstruction
     dtype: DType  # of the result
-    rounds_b: bool = False
+    is_b_ready: bool  # or else it is rounded or split as A is
 
     def infer(self, *inputs: TensorType) -> TensorType:
         a, b = inputs
@@ -62,7 +62,7 @@ class Gemm:
         self.quantized = plain.Gemm(node) if isinstance(node.op, DequantizingMatMul) else None
         self.b = None if self.quantized else node.inputs[1]
         self.b_type = (self.b or self.a).dtype  # in shared memory
-        self.rounds_b = isinstance(node.op, TensorCoreMatMul) and node.op.rounds_b
+        self.is_b_ready = isinstance(node.op, DequantizingMatMul) or node.op.is_b_ready
         rank = node.inputs[1].rank - (3 if self.quantized else 2)
         self.batch, self.m_shape, self.k_shape = self.shape[:rank], self.shape[rank:-1], self.a.shape[-node.op.k_rank :]
         self.m, self.n, self.k = dims.product(self.m_shape), self.shape[-1], dims.product(self.k_shape)

@@ -37,7 +37,14 @@ def _kernels(context: GpuContext, gemm: Gemm) -> Iterator[Scheduled]:
     cores = context.target.tensor_cores
     assert cores
     uses_registers = bool(gemm.quantized) or not cores.has_async_copies
-    problem = tiling.Problem(dims.product(gemm.batch), gemm.m, gemm.n, gemm.k * gemm.a.dtype.itemsize, uses_registers)
+    problem = tiling.Problem(
+        dims.product(gemm.batch),
+        gemm.m,
+        gemm.n,
+        gemm.k * gemm.a.dtype.itemsize,
+        uses_registers,
+        gemm.instruction.products,
+    )
     variants = [x for x in tiling.variants(problem, cores) if x.is_chosen != 0]
     partial_sums = dims.total(x.is_chosen * dims.less(1, x.splits) * x.splits for x in variants)
     output = Output(context, gemm, partial_sums)
@@ -179,12 +186,12 @@ class _Block:
 
     def _multiply(self, operands: Sequence[Sequence[Reg]], sums: list[list[Reg]]) -> None:
         warp, gemm, rows = self._warp, self._gemm, len(sums)
-        a_fragments = [warp.rounded(x) for x in operands[:rows]]
+        a_fragments = [warp.prepared(x) for x in operands[:rows]]
         for j, words in enumerate(operands[rows:]):
             if gemm.b_type.itemsize < gemm.a.dtype.itemsize:
                 words = list(fragments.widened(words[0], gemm.b_type, self._target))
-            elif gemm.rounds_b:
-                words = warp.rounded(words)
+            if not gemm.is_b_ready:
+                words = warp.prepared(words)
             for i in range(rows)[:: -1 if j % 2 else 1]:  # serpentine, so that an operand stays in the reuse cache
                 sums[i][j] = warp.multiply(a_fragments[i], words, sums[i][j])
 

@@ -9,12 +9,12 @@ from chervil.lower.schedules.gpu.tensor_cores.shared_tiles import has_aligned_ch
 from chervil.lower.select import im2col, views, weights
 
 
-def instruction_for(schedule: str, dtype: DType, target: GpuTarget) -> MatrixInstruction | None:
+def instruction_for(schedule: str, dtype: DType, target: GpuTarget, products: int = 1) -> MatrixInstruction | None:
     """TF32's is the one for float32."""
     cores, name = target.tensor_cores, dtypes.name_of(dtype)
-    if cores is None or Path(schedule, name) in cores.excluded:
+    if cores is None or Path(schedule, name, products) in cores.excluded:
         return None
-    return next((x for x in cores.instructions if x.a_type == name), None)
+    return next((x for x in cores.instructions if (x.a_type, x.products) == (name, products)), None)
 
 
 def may_round(target: GpuTarget, operand: Value) -> bool:

@@ -87,7 +87,7 @@ def _operands(a: Value, b: Value, target: GpuTarget) -> _Operands | None:
     left, right = views.before_upcast(a), views.before_upcast(b)
     if left.dtype == right.dtype != FLOAT32 and (exact := instruction_for("matmul", left.dtype, target)):
         return _Operands(exact, left, right)
-    if not may_round(target, b) or (tf32 := instruction_for("matmul", FLOAT32, target)) is None:
+    if (tf32 := instruction_for("matmul", FLOAT32, target, 1 if may_round(target, b) else 3)) is None:
         return None
     return _Operands(tf32, build.cast(a, FLOAT32), _folded(b) if weights.is_constant(b) else build.cast(b, FLOAT32))
 
@@ -100,7 +100,11 @@ def _integer_operands(a: Value, b: Value, target: GpuTarget) -> _Operands | None
     if found is None or found.microkernel == DOT_INT16:
         return None
     instruction = instruction_for("matmul", found.a.dtype, target)
-    return _Operands(instruction, found.a, _folded(build.cast(b, np.int8)), found) if instruction else None
+    return (
+        _Operands(instruction, found.a, _folded(build.cast(dot_operands.folded(b), np.int8)), found)
+        if instruction
+        else None
+    )
 
 
 def _k_multiple(found: _Operands) -> int:
@@ -109,14 +113,16 @@ def _k_multiple(found: _Operands) -> int:
 
 def _multiplied(kind: str, a: Value, k_rank: int, b: Value, found: _Operands, dtype: dtypes.DType) -> Value:
     """`b` is [*batch, K, N]."""
-    rows, is_tf32 = build.move_axis(b, -1, -2), a.dtype == FLOAT32
+    rows, instruction = build.move_axis(b, -1, -2), found.instruction
+    array = weights.constant_of(rows) if b.dtype == FLOAT32 and instruction.products == 1 else None
     if b.dtype.itemsize < a.dtype.itemsize:
         rows = _interleaved(rows)
-    elif is_tf32 and (array := weights.constant_of(rows)) is not None:
+    elif array is not None:
         rows = build.constant(_rounded_to_tf32(array))
-    name = "tf32" if is_tf32 else "int8" if found.integers else dtypes.name_of(a.dtype)
+    name = "int8" if found.integers else dtypes.name_of(a.dtype).replace("float32", "tf32")
+    is_b_ready = instruction.products == 1 and (array is not None or b.dtype != FLOAT32)
     op = TensorCoreMatMul(
-        f"{kind}_mma_{name}", k_rank, found.instruction, dtype, is_tf32 and not weights.is_constant(b)
+        f"{kind}_mma_{name}" + "x3" * (instruction.products == 3), k_rank, instruction, dtype, is_b_ready
     )
     sums = build.apply(op, a, aligned(rows))
     return found.integers.corrected(sums, b) if found.integers else sums

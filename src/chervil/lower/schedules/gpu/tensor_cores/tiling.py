@@ -23,6 +23,7 @@ _MIDDLE = (64, 64, 2, 2)
 _LOAD_COST = 64  # of bringing an element from L2, in multiplications: about 40 bytes against 1,300 in an H100's cycle
 _MIN_WIDEST_K_BYTES = 2048  # the widest block has a multiprocessor to itself, so nothing hides its epilogue
 _MIN_WIDEST_N = 2048  # for the widest block to serve all large sizes of M
+_MAX_SPLIT_OPERAND_SUMS = 32 * 32  # of a warp, whose operands then take three times the registers
 _MIN_STAGES, _MAX_STAGES = 3, 4
 _MIN_SPLIT_BYTES = 1024  # of K. Less takes no longer than the launch that adds the partial sums.
 _MAX_SPLITS = 16
@@ -36,6 +37,7 @@ class Problem:
     n: Dim
     k_bytes: Dim  # of a row of A
     uses_registers: bool  # on an operand's way to shared memory, which leaves fewer for the sums
+    products: int
 
 
 @frozen
@@ -89,6 +91,8 @@ def _tiling(block: tuple[int, int, int, int], problem: Problem, cores: TensorCor
     is_widest = block == _BLOCKS[0]
     if is_widest and (problem.uses_registers or not dims.at_most(_MIN_WIDEST_K_BYTES, problem.k_bytes)):
         return None
+    if problem.products > 1 and block[0] * block[1] > _MAX_SPLIT_OPERAND_SUMS * block[2] * block[3]:
+        return None
     budget = cores.shared_bytes if is_widest else cores.shared_bytes // 2
     fewest, most = (_MIN_STAGES, _MAX_STAGES) if cores.has_async_copies else (2, 2)
     for chunks in (8, 4):
@@ -103,7 +107,7 @@ def _tiling(block: tuple[int, int, int, int], problem: Problem, cores: TensorCor
 
 def _cost(t: Tiling, problem: Problem, cores: TensorCores) -> Dim:
     """Loads and multiplications overlap, though not wholly."""
-    shorter, longer = sorted((t.block_m * t.block_n, _LOAD_COST * (t.block_m + t.block_n)))
+    shorter, longer = sorted((problem.products * t.block_m * t.block_n, _LOAD_COST * (t.block_m + t.block_n)))
     return dims.ceildiv(t.blocks(problem), cores.multiprocessors) * (longer + shorter // 4)
 
 
