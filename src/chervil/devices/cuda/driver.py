@@ -68,6 +68,7 @@ class CudaDriver(Driver):
 
     max_concurrent_runs = 4
     _errors = (CudaError,)
+    _is_finalizing = staticmethod(sys.is_finalizing)  # blocks may outlive this module's globals
     _reopening = "CUDA cannot reopen it in this process, so restart the process"
 
     def __init__(self, api: Any, gpu: GpuInfo, name: str) -> None:
@@ -169,7 +170,7 @@ class CudaDriver(Driver):
         """Much memory does not wait for the next call, which may never come once an engine is deleted."""
         super().discard(handle)
         self._discarded_bytes += handle.nbytes
-        is_due = self._discarded_bytes > _MAX_DISCARDED_BYTES and not self._thread.pushed and not sys.is_finalizing()
+        is_due = not self._is_finalizing() and self._discarded_bytes > _MAX_DISCARDED_BYTES and not self._thread.pushed
         if is_due and self._lock.acquire(blocking=False):
             try:
                 with suppress(DeviceError), self:
