@@ -3,8 +3,9 @@
 import json
 
 import numpy as np
+from kernel_harness import noise
 
-from chervil.ir import build, dims
+from chervil.ir import build, dims, ops
 from chervil.ir.dims import Symbol
 from chervil.ir.dtypes import INT32, INT64
 from chervil.ir.graph import Graph, Node, TensorType
@@ -85,3 +86,17 @@ def boxes_and_scores(images, classes, length, dtype=np.float32, seed=0):
         odd = rng.random(x.shape) < 0.01
         x[odd] = rng.choice([np.nan, np.inf, -np.inf, -0.0], odd.sum())
     return boxes, scores
+
+
+def samples():
+    """Small graphs and their inputs, which reach every kernel of these schedules, for the tools that check code."""
+    m, n, limits = Symbol("m"), Symbol("n"), [np.array(99), np.array(1 / 3, np.float32), np.array(0, np.float32)]
+    x, updates = build.parameter("x", np.float32, (5, 2)), build.parameter("updates", np.float32, (70, 2))
+    places, line = build.parameter("places", np.int64, (70,)), build.parameter("line", np.float32, (m, n))
+    yield top_k((m, n), 9), [awkward((2, 1100), np.float32)]
+    yield top_k((3, 40), 40), [awkward((3, 40), np.float32)]
+    yield suppression(1, 2, n), [*boxes_and_scores(1, 2, 300), *limits]
+    yield fourier((2, 24, 1), 24, False, True), [noise((2, 24, 1))]
+    yield Graph((line,), (build.apply(ops.Cumulative("add", 1), line),)), [noise((1, 2100))]
+    scatter = Graph((x, updates, places), (build.scatter(x, updates, [places], "add"),))
+    yield scatter, [noise((5, 2)), noise((70, 2)), noise((70,), np.int64) // 2]

@@ -2,17 +2,21 @@
 
 from itertools import product
 
+import gpus
 import ml_dtypes
 import numpy as np
 import pytest
 from gpu import host_graphs
 from gpu.host_graphs import awkward, boxes_and_scores
+from gpu.test_checkers import ERRORS
 from gpus import MACHINES, rotate
 from kernel_harness import compile_for, noise
 
+from benchmarks.browser import open_page
 from chervil.ir import plan
 from chervil.ir.dims import Symbol
 from chervil.ir.graph import CheckFailed
+from chervil.lower import lower
 from chervil.lower.schedules.gpu.sort import _network
 
 B, K, M, N = map(Symbol, "bkmn")
@@ -144,3 +148,11 @@ def test_a_whole_sort_is_a_kernel_on_the_cpu_too(dtype, largest):
     assert not any(isinstance(x, plan.CallHost) for x in compiled.lowered.plan.steps)
     for shape in [(0, 3), (2, 0), (1, 1), (3, 2), (2, 64), (5, 1001)]:
         compiled.check([awkward(shape, dtype)])
+
+
+def test_chromium_accepts_barriers_in_loops_that_data_ends(tool):
+    devices = [gpus.gpu_for(machine) for machine in ("webgpu", "browser")]
+    graphs = [graph for graph, _ in host_graphs.samples()]
+    shaders = [gpu.render(x) for gpu in devices for graph in graphs for x in lower(graph, gpu.target).kernels]
+    with open_page(tool("chromium")) as page:
+        assert page.call(ERRORS, shaders) == [""] * len(shaders)

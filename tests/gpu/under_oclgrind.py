@@ -5,10 +5,12 @@ import sys
 from unittest import mock
 
 import gpus
+from gpu import host_graphs
 from gpu.samples import SAMPLES, feeds
-from kernel_harness import OnGpu
+from kernel_harness import OnGpu, assert_close
 
 from chervil.devices.gpu import driver
+from chervil.ir.evaluate import evaluate
 from chervil.lower.plan import memory
 
 machine, fault = sys.argv[1:]
@@ -29,4 +31,8 @@ with (
         for inputs in feeds(name):
             compiled = OnGpu(SAMPLES[name][0], machine)
             compiled.run(inputs) if fault else compiled.check(inputs, 1e-4)
+    for graph, inputs in () if fault else host_graphs.samples():
+        compiled = OnGpu(graph, machine)
+        for got, wanted in zip(compiled.run(inputs), evaluate(graph, inputs), strict=True):
+            assert_close(got, wanted)
 print("checked")

@@ -25,7 +25,7 @@ from chervil.lower.schedules.kinds import schedules_for
 from chervil.lower.select.cpu_fallback import OnCpu
 from chervil.lower.size_estimates import capacity
 
-_MAX_UNROLLED_ROUNDS = 256  # launches outside a loop are queued as one batch
+_MAX_UNROLLED_ROUNDS = 512  # launches outside a loop are queued as one batch
 
 
 class Planner:

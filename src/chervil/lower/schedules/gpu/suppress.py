@@ -20,7 +20,7 @@ from chervil.lower.schedules.gpu.builder import GpuBuilder
 from chervil.lower.schedules.gpu.grid import GpuContext
 from chervil.lower.select.suppression import Suppress
 
-_MIN_CHUNK, _MAX_CHUNK = 32, 512
+_MIN_CHUNK, _MAX_CHUNK = 32, 256
 _MAX_SWEEP = 1 << 15  # candidates for one workgroup in a launch, which keeps its loops within any limit
 _MIN_WORKGROUPS = 4
 
@@ -30,7 +30,7 @@ Box = Sequence[Reg]  # the low corner, then the high one
 def schedule(context: GpuContext) -> Iterator[Scheduled]:
     order, boxes = context.anchor.inputs[:2]
     target, (images, classes, length) = context.target, order.shape
-    most = _MAX_CHUNK if target.tuning.threads_per_row > 1 else _MAX_CHUNK // 4
+    most = _MAX_CHUNK if target.tuning.threads_per_row > 1 else _MAX_CHUNK // 2
     most = min(most, target.max_workgroup_size, (target.shared_bytes - 64) // (4 * boxes.dtype.itemsize + 4))
     longest = int(min(max(dims.bounds(length)[1], _MIN_CHUNK), _MAX_CHUNK))
     chunk = min(1 << (longest - 1).bit_length(), 1 << (most.bit_length() - 1))
