@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import gpus
 import numpy as np
 import pytest
 from formats.stablehlo_support import assert_agree, check, check_text, jax, module, noise, results_of
@@ -275,6 +276,48 @@ def test_sorting():
     x = noise(5, 21).round()
     x[0, :16] = EDGES
     check(function, x, noise(5, 21, dtype="int32"))
+
+
+@gpus.rotate
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_a_sort_by_keys_neither_waits_nor_falls_back(gpu):
+    def function(x, keys):
+        return lax.sort((keys % 3, x, keys), num_keys=2), lax.top_k(x, 4)
+
+    x = noise(2, 300).round()
+    x[0, :16] = EDGES
+    model = check(function, x, noise(2, 300, dtype="int32"), device=gpu)
+    assert not chervil.read(model).has_regions
+
+
+@pytest.mark.parametrize(
+    ("body", "is_by_keys"),
+    [
+        ("%p = stablehlo.abs %x : T\n %q = stablehlo.abs %y : T\n %r = stablehlo.compare GT, %p, %q : P", True),
+        ("%p = stablehlo.negate %x : T\n %q = stablehlo.negate %y : T\n %r = stablehlo.compare LT, %q, %p : P", False),
+        (
+            "%p = stablehlo.add %x, %y : T\n %q = stablehlo.add %y, %y : T\n %r = stablehlo.compare LT, %p, %q : P",
+            False,
+        ),
+        (
+            "%c = stablehlo.constant dense<3> : T\n %d = stablehlo.constant dense<2> : T\n"
+            "%s = stablehlo.multiply %x, %c : T\n %t = stablehlo.multiply %y, %d : T\n"
+            "%p = stablehlo.subtract %s, %x : T\n %r = stablehlo.compare LT, %p, %t : P",
+            False,
+        ),
+    ],
+)
+def test_comparators(body, is_by_keys):
+    body = (
+        body.replace(": P", ": (T, T) -> tensor<i1>")
+        .replace(": T", ": tensor<i32>")
+        .replace("(T, T)", "(tensor<i32>, tensor<i32>)")
+    )
+    sort = f"""%r0 = "stablehlo.sort"(%a) <{{dimension = 0 : i64, is_stable = true}}> ({{
+        ^bb0(%x: tensor<i32>, %y: tensor<i32>):\n {body}\n stablehlo.return %r : tensor<i1> }}) : ($a) -> $a"""
+    x = noise(37, 2, dtype="int32") >> 27
+    check_text(sort, ["$a"], x)
+    assert chervil.read(module(sort, ["$a"], x).encode()).has_regions != is_by_keys
 
 
 def test_branches():

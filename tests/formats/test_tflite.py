@@ -239,8 +239,7 @@ def test_lstm(variant, integers):
     file.check(tolerance=0 if integers else 1e-5)
 
 
-@pytest.mark.parametrize("regular", [False, True])
-def test_detection(regular):
+def detection(regular):
     file, anchors = File(), np.abs(reals(40, 4)) * 0.5 + 0.2
     operands = [file.input(reals(1, 40, 4)), file.input(np.abs(reals(1, 40, 4))), file.constant(anchors)]
     options = {"max_detections": 6, "max_classes_per_detection": 1, "detections_per_class": 3, "num_classes": 3}
@@ -249,7 +248,12 @@ def test_detection(regular):
     file.apply(
         "TFLite_Detection_PostProcess", operands, [file.tensor(np.float32, ()) for _ in range(4)], custom=options
     )
-    file.check()
+    return file
+
+
+@pytest.mark.parametrize("regular", [False, True])
+def test_detection(regular):
+    detection(regular).check()
 
 
 def test_a_table_that_another_subgraph_fills():

@@ -156,3 +156,12 @@ def test_chromium_accepts_barriers_in_loops_that_data_ends(tool):
     shaders = [gpu.render(x) for gpu in devices for graph in graphs for x in lower(graph, gpu.target).kernels]
     with open_page(tool("chromium")) as page:
         assert page.call(ERRORS, shaders) == [""] * len(shaders)
+
+
+@rotate
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_tflite_s_detection_stays_on_the_device(gpu):
+    from formats.test_tflite import detection
+    from formats.tflite_steps import check_steps
+
+    check_steps(detection(regular=True), steps=1, device=gpu)

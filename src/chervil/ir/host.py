@@ -1,4 +1,4 @@
-"""Rare, cold operators that run in NumPy on the host, between kernels."""
+"""Rare, cold operators that run in NumPy on the host, between kernels, unless lowering has kernels for them."""
 
 import json
 from collections.abc import Sequence

@@ -57,7 +57,7 @@ def true_coordinates(region: Region, x: Value) -> Value:
 
 
 def top_k_of(region: Region, x: Value, axis: int, count: Dim, largest: bool = True) -> list[Value]:
-    """The top `count` elements in sorted order, and their indices. This runs on the host."""
+    """The top `count` elements in sorted order, and their indices."""
     region.require(count, "at_most", x.shape[axis], "k and the size of its axis")
     rows = build.move_axis(x, axis, -1)
     result = INT64, (*rows.shape[:-1], count)

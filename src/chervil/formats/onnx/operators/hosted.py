@@ -1,4 +1,4 @@
-"""Operators on numbers that no primitive expresses: searches, random draws and others. They run on the host."""
+"""Operators on numbers that no primitive expresses: searches, random draws and others. They are host functions."""
 
 from collections.abc import Sequence
 
@@ -17,6 +17,7 @@ from chervil.ir.graph import Value
 from chervil.ir.ops import expect
 
 _NOTE = "On the host."
+_GPU_NOTE = "On the host, or [on a GPU](gpu.md#what-runs-on-the-cpu)."
 _RANDOM_NOTE = f"{_NOTE} A seed fixes the stream, which differs from that of other runtimes."
 
 
@@ -25,13 +26,13 @@ def _expect_floats(*operands: Value) -> None:
         expect(dtypes.is_float(x.dtype), f"expected floats, not {x.type}")
 
 
-@operator("TopK", note=f"{_NOTE} NaN counts as the largest.")
+@operator("TopK", note=f"{_GPU_NOTE} NaN counts as the largest.")
 def top_k(call: OnnxCall, x: Value, k: Value | None = None) -> list[Value]:
     axis, count = axis_of(call["axis"], x.rank), call.region.size(k, "k") if k else call.positive("k")
     return top_k_of(call.region, x, axis, count, largest=bool(call.get("largest", 1)))
 
 
-@operator("Unique", note=_NOTE)
+@operator("Unique", note=_GPU_NOTE)
 def unique(call: OnnxCall, x: Value) -> list[Value]:
     x, axis = (x, axis_of(call["axis"], x.rank)) if "axis" in call.attributes else (merged(x, 0), 0)
     rows, count = merged(build.move_axis(x, axis, 0), 1), call.region.fresh("size")
@@ -40,7 +41,7 @@ def unique(call: OnnxCall, x: Value) -> list[Value]:
     return [build.gather(x, found[:1], axis), *found]
 
 
-@operator("NonMaxSuppression", note=_NOTE)
+@operator("NonMaxSuppression", note=_GPU_NOTE)
 def non_max_suppression(call: OnnxCall, boxes: Value, scores: Value, *thresholds: Value | None) -> Value:
     _expect_floats(boxes, scores)
     expect_rank(scores, 3, 3)
@@ -60,7 +61,7 @@ def determinant(call: OnnxCall, x: Value) -> Value:
     return call.region.host("determinant", [x], [(x.dtype, x.shape[:-2])])[0]
 
 
-@operator("BitCast", note="On the host, unless both types are integers.")
+@operator("BitCast", note="On the host, unless both types are integers, or have 32 bits or more on a GPU.")
 def bit_cast(call: OnnxCall, x: Value) -> Value:
     dtype = supported_type(call["to"])
     widths = {"string" if t == dtypes.OBJECT else bits_of(t) for t in (x.dtype, dtype)}
