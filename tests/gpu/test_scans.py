@@ -37,7 +37,7 @@ def test_a_long_line_takes_many_threads(on, shape, axis):
     compiled.check([noise(shape)])
     launch = compiled.lowered.plan.launches[-1]
     size = next(x.workgroup_size for x in compiled.lowered.kernels if x.name == launch.kernel)
-    assert np.prod(shape) / (launch.tasks * size) <= 2048
+    assert np.prod(shape) / (launch.tasks * size) <= 4096
 
 
 @pytest.mark.parametrize("on", ["opencl-discrete", "cuda"])

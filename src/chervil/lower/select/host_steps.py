@@ -14,7 +14,7 @@ Restate: TypeAlias = Callable[[Host, Node, Graph, Rewriter], Sequence[Value] | N
 
 
 def with_kernels(graph: Graph, restate: Restate) -> Graph:
-    if not graph.has_regions and not any(isinstance(node.op, Host) for node in graph.effects):
+    if not any(isinstance(node.op, Host) for node in graph.all_nodes()):
         return graph
     rewriter = Rewriter()
     for node in graph.nodes:
