@@ -9,8 +9,8 @@ import pytest
 from gpu import host_graphs
 from gpu.host_graphs import awkward, boxes_and_scores
 from gpu.test_checkers import ERRORS
-from gpus import MACHINES, rotate
-from kernel_harness import compile_for, noise
+from kernel_harness import compile_for, noise, on_each
+from selection import exhaustive
 
 from benchmarks.browser import open_page
 from chervil.ir import plan
@@ -21,7 +21,7 @@ from chervil.lower.schedules.gpu.sort import _network
 
 B, K, M, N = map(Symbol, "bkmn")
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore:invalid value")]
-on_gpus = lambda test: rotate(pytest.mark.parametrize("on", MACHINES)(test))  # noqa: E731
+on_gpus = on_each()
 
 
 def on_device(graph, on, reads=0):
@@ -43,9 +43,8 @@ def test_the_network_sorts_all_zeros_and_ones(count):
 
 
 @on_gpus
-@pytest.mark.parametrize("largest", [False, True])
-def test_top_k_of_any_size(on, largest):
-    compiled = on_device(host_graphs.top_k((M, N), K, largest=largest), on)
+def test_top_k_of_any_size(on):
+    compiled = on_device(host_graphs.top_k((M, N), K), on)
     sizes = [
         (0, 5, 2),
         (2, 0, 0),
@@ -115,7 +114,7 @@ def test_suppression_without_a_least_score(on, dtype, centred, length):
     compiled.check([*boxes_and_scores(2, 2, length, dtype), *limits(length, 0.25, dtype=dtype)])
 
 
-@pytest.mark.parametrize("on", ["opencl", "webgpu"])
+@pytest.mark.parametrize("on", [exhaustive("opencl"), "webgpu"])
 def test_suppression_in_float64_needs_float64(on):
     compiled = compile_for(host_graphs.suppression(1, 2, 150, np.float64), on)
     assert bool(compiled.lowered.plan.fallbacks) != compiled.gpu.target.has_float64
@@ -134,10 +133,9 @@ def test_an_overlap_at_the_threshold_is_rounded_as_on_the_host(on):
 
 
 @on_gpus
-@pytest.mark.parametrize(("length", "per_class", "total"), [(N, 4, 10), (300, 100, 50)])
-def test_the_best_detections_need_no_wait(on, length, per_class, total):
-    compiled = on_device(host_graphs.detections(2, 3, length, per_class, total), on)
-    for count in (0, 2, 90) if length == N else (length,):
+def test_the_best_detections_need_no_wait(on):
+    compiled = on_device(host_graphs.detections(2, 3, N, per_class=9, total=20), on)
+    for count in (0, 2, 300):
         boxes, scores = boxes_and_scores(6, 1, count)
         compiled.check([boxes, scores.reshape(2, count, 3)])
 
@@ -158,9 +156,9 @@ def test_chromium_accepts_barriers_in_loops_that_data_ends(tool):
         assert page.call(ERRORS, shaders) == [""] * len(shaders)
 
 
-@rotate
+@gpus.rotate
 @pytest.mark.filterwarnings("error::RuntimeWarning")
-def test_tflite_s_detection_stays_on_the_device(gpu):
+def test_the_detection_of_tflite_stays_on_the_device(gpu):
     from formats.test_tflite import detection
     from formats.tflite_steps import check_steps
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from itertools import takewhile
 
 from chervil.ir import control, dims, ops, plan
-from chervil.ir.dims import Dim, Symbol
+from chervil.ir.dims import Call, Dim, Symbol
 from chervil.ir.dtypes import Array
 from chervil.ir.graph import Check, Graph, Node, TensorType, Value, origin_of
 from chervil.ir.host import Host
@@ -187,8 +187,10 @@ class _Region:
         )
         if call.rounds == 1 and ROUND not in dims.symbols_of(*launch.sizes):
             self.steps.append(launch)
-        elif isinstance(call.rounds, int) and call.rounds <= _MAX_UNROLLED_ROUNDS:
-            self.steps += [with_sizes(launch, {ROUND: number}) for number in range(call.rounds)]
+        elif self._planner.is_given(call.rounds) and (most := dims.bounds(call.rounds)[1]) <= _MAX_UNROLLED_ROUNDS:
+            for number in range(int(most)):
+                own = with_sizes(launch, {ROUND: number})
+                self.steps.append(replace(own, tasks=own.tasks * _exceeds(call.rounds, number)))
         else:
             left = self._planner.symbol()
             again = plan.While(left, (launch, plan.Assign((ROUND, left), (ROUND + 1, left - 1))))
@@ -265,6 +267,11 @@ class _Region:
     def close(self, graph: Graph) -> None:
         for value in graph.outputs:
             self._buffers.give_back(self.places[value])
+
+
+def _exceeds(count: Dim, number: int) -> Dim:
+    """Like `dims.less`, without its attempts at a proof, which take long on a sort's count of rounds."""
+    return int(count > number) if isinstance(count, int) else Call("min", (1, Call("max", (0, count - number))))
 
 
 def _handed_over(

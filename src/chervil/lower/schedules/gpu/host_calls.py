@@ -39,7 +39,7 @@ def restate(call: Host, node: Node, graph: Graph, rewriter: Rewriter, target: Gp
             return suppression.best_kept(kept, scores, node.types[0].shape[2], effects)
         case "fourier", (x, length) if can_compute and isinstance(length.op, ops.Constant):
             y = fourier(build.cast(x, dtypes.compute_type(x.dtype)), int(length.op.array), **given)
-            return y and [build.reshape(build.cast(y, x.dtype), node.output.shape)]
+            return [build.reshape(build.cast(y, x.dtype), node.output.shape)] if y else None
         case "bit_cast", (x,) if x.dtype.itemsize == node.output.dtype.itemsize >= 4:  # smaller NaNs would change
             return [_bit_cast(x, node.output.dtype)]
     return None
