@@ -85,7 +85,11 @@ def driver_for(machine):
 def gpu_for(machine, budget=None):
     driver = driver_for(machine)
     small = replace(DISCRETE_GPU_TUNING, min_workgroups=2)  # so that the tests' matmuls reach both kernels
-    return Gpu(driver, budget, None if machine in KINDS else small.clamped(driver.target.max_workgroup_size))
+    gpu = Gpu(driver, budget, None if machine in KINDS else small.clamped(driver.target.max_workgroup_size))
+    if cores := gpu.target.tensor_cores:  # so that float32 tests the plain kernels on every real GPU
+        single = tuple(x for x in cores.instructions if x.products == 1)
+        gpu.target = replace(gpu.target, tensor_cores=replace(cores, instructions=single))
+    return gpu
 
 
 @contextmanager

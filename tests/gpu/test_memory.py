@@ -159,9 +159,7 @@ def test_the_plans_of_one_engine_share_its_weights_and_its_budget(gpu):
     for rows in (100, 120, 90):
         feed = {"x0": noise((rows, 96))}
         assert bounded.run(feed)["output_0"].tobytes() == free.run(feed)["output_0"].tobytes()
-    assert compiled_model(free).device.allocator.uploaded_bytes == 4 * 96 * 96 * 4 * (
-        1 + (compiled_model(free).device.target.tuning.threads_n > 1) / 3
-    )
+    assert compiled_model(free).device.allocator.uploaded_bytes / (4 * 96 * 4) in (96, 128)  # panels may be padded
     assert bounded.stats.peak_device_bytes <= 300_000 < free.stats.peak_device_bytes
 
 

@@ -36,8 +36,7 @@ def test_integer_matmul(on, left, right, zero):
     for rows in (0, 1, 7, 31):
         compiled.check([quantized((rows, 37), left, 1), quantized((), left, rows)])
     assert on in gpus.KINDS or compiled.labels[-1].startswith("matmul_int8")
-    has_words = compiled.labels[-1].startswith("matmul_int8")
-    assert compiled.lowered.plan.constants[0].itemsize <= (4 if has_words else 2)
+    assert max(x.nbytes for x in compiled.lowered.plan.constants) <= 2 * 40 * 128  # with the widest panels' padding
 
 
 @every_machine

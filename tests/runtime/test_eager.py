@@ -365,7 +365,7 @@ def test_only_the_last_large_operator_keeps_working_memory(device, fresh):
 def test_the_host_does_not_run_far_ahead(gpu, fresh, monkeypatch):
     monkeypatch.setattr(handlers, "_MAX_QUEUED_BYTES", 1 << 20)
     x, driver = chervil.tensor(random(1 << 16), gpu), open_driver(gpu)
-    with mock.patch.object(driver, "finish", wraps=driver.finish) as finish:
+    with mock.patch.object(driver, "finish_own", wraps=driver.finish_own) as finish:
         results = [-x for _ in range(10)]
     assert len(results) // 5 <= finish.call_count <= 3
 

@@ -92,6 +92,12 @@ def test_float32_queries_beyond_float16s_range_beside_a_float16_cache():
         check(compiled, [queries, exact((30, 16), "float16", 1), exact((30, 16), "float16", 2)])
 
 
+def test_a_16_bit_kv_cache_is_never_widened_for_three_products():
+    q, k = build.parameter("q", np.float32, (Symbol("tokens"), 16)), build.parameter("k", np.float16, (K, 16))
+    graph = Graph((q, k), (build.apply(Attention(0.1, causal=True), q, wide(k), wide(k)),))
+    assert set(OnTensorCores(graph, precision="exact").labels) == {"attention"}
+
+
 def test_heads_are_read_where_one_projection_left_them():
     def layer(x):
         heads = build.transpose(build.reshape(x, (2, 21, 3, 4, 16)), (2, 0, 3, 1, 4))

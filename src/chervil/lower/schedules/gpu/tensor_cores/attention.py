@@ -6,12 +6,12 @@ A warp has 16 queries, and the workgroup shares tiles of keys and values, which 
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
 
 import numpy as np
 
 from chervil.frozen import frozen
-from chervil.ir import build, composites, dims, kernel
+from chervil.ir import build, composites, dims
 from chervil.ir.dims import Dim
 from chervil.ir.dtypes import FLOAT32, INT32
 from chervil.ir.graph import TensorType, Value
@@ -19,7 +19,7 @@ from chervil.ir.kernel import Opcode
 from chervil.ir.target.gpu import GpuTarget
 from chervil.ir.target.matrix import MatrixInstruction
 from chervil.lower.codegen.builder import Reg
-from chervil.lower.codegen.elements import Elements
+from chervil.lower.codegen.elements import Elements, Index
 from chervil.lower.schedules import attention_common
 from chervil.lower.schedules.context import Scheduled
 from chervil.lower.schedules.gpu import attention_decode, grid, online_softmax
@@ -27,7 +27,7 @@ from chervil.lower.schedules.gpu.builder import GpuBuilder
 from chervil.lower.schedules.gpu.grid import GpuContext
 from chervil.lower.schedules.gpu.tensor_cores import fragments, shared_tiles
 from chervil.lower.schedules.gpu.tensor_cores.operands import aligned, instruction_for, may_round
-from chervil.lower.schedules.gpu.tensor_cores.shared_tiles import CHUNK_BYTES, WARP, GlobalOperand, SharedTile, Store
+from chervil.lower.schedules.gpu.tensor_cores.shared_tiles import WARP, GlobalOperand, SharedTile, Store
 from chervil.lower.select import views
 from chervil.lower.size_estimates import estimate
 
@@ -56,7 +56,8 @@ def choose_instruction(q: Value, k: Value, v: Value, target: GpuTarget) -> Matri
     if q.dtype != FLOAT32 or q.shape[-2] == 1:
         return None
     sizes, products = (k.shape[-1], v.shape[-1]), 1 if may_round(target, q) else 3
-    for dtype in (k.dtype, FLOAT32) if k.dtype == v.dtype else (FLOAT32,):
+    may_widen = dims.at_most(2, q.shape[-2])  # or else each decoding step would copy the KV cache
+    for dtype in [k.dtype] * (k.dtype == v.dtype) + [FLOAT32] * may_widen:
         limits = (_MAX_HEAD_BYTES // dtype.itemsize, _MAX_VALUE_SIZE) if products == 1 else (_MAX_SPLIT_SIZE,) * 2
         fits = all(isinstance(n, int) and 0 < n <= limit and n % 8 == 0 for n, limit in zip(sizes, limits))
         if fits and (instruction := instruction_for("attention", dtype, target, products)):
@@ -95,11 +96,43 @@ class _Row:
         self.total = b.variable(b.constant(0, FLOAT32))
 
 
-class _QueryBlock:
-    def __init__(self, context: GpuContext, e: Elements, b: GpuBuilder) -> None:
-        op, cores = context.anchor_op(FlashAttention), context.target.tensor_cores
+class _KeyValueTiles:
+    """`length` keys and values of one head in shared memory, for each of two stages."""
+
+    def __init__(self, context: GpuContext, e: Elements, b: GpuBuilder, head: Index, stop: Dim) -> None:
+        op, cores, (_, k, v, *_) = context.anchor_op(FlashAttention), context.target.tensor_cores, context.anchor.inputs
         x = op.instruction
         assert x and cores
+        self._b, self._stop, self._head = b, stop, [*head[:-1], *(n // op.groups for n in head[-1:])]
+        sizes = dims.ceildiv(k.shape[-1], x.k) * x.k, v.shape[-1]
+        k_chunks, v_chunks = (estimate(n) // shared_tiles.per_chunk(k) for n in sizes)
+        key_words, value_words = (_STAGES * shared_tiles.tile_words(1, n) for n in (k_chunks, v_chunks))
+        # The scores take registers, of which there are fewer with long rows, split operands or copies through them.
+        self.length = 16 if x.products > 1 else 64 if cores.has_async_copies and max(k_chunks, v_chunks) <= 16 else 32
+        while self.length > 16 and 4 * self.length * (key_words + value_words) > cores.shared_bytes * 2 // 3:
+            self.length //= 2
+        shared = b.shared(INT32, self.length * (key_words + value_words))
+        self.keys = SharedTile(b, shared, 0, self.length, k_chunks)
+        self.values = SharedTile(b, shared, self.length * key_words, self.length, v_chunks)
+        self._operands = [GlobalOperand(context, e, b, y, shared) for y in (k, v)]
+        self.pipeline = shared_tiles.Pipeline(b, cores)
+
+    def start_copies(self, stage: Dim, first_key: Dim) -> None:
+        for tile, operand in zip((self.keys, self.values), self._operands):
+            self.pipeline.start(tile.copies(stage, partial(self._copy, operand, first_key)))
+
+    def _copy(self, operand: GlobalOperand, first_key: Dim, row: Dim, chunk: Dim, destination: Dim) -> Store | None:
+        """Keys past the last visible one become zeros, as a KV cache's unused part may hold anything."""
+        b, (keys, size), count = self._b, operand.value.shape[-2:], shared_tiles.per_chunk(operand.value)
+        index = [*self._head, b.alias(first_key + row, keys), b.alias(chunk, size // count) * count]
+        return operand.copy(index, b.holds((first_key + row + 1, self._stop), (chunk + 1, size // count)), destination)
+
+
+class _QueryBlock:
+    def __init__(self, context: GpuContext, e: Elements, b: GpuBuilder) -> None:
+        op = context.anchor_op(FlashAttention)
+        x = op.instruction
+        assert x
         self._op = op = replace(op, window=min(op.window, online_softmax.MAX_WINDOW))
         self._e, self._b, self._warp = e, b, fragments.Warp(b, x)
         self._q, k, v, self._bias, lengths = op.operands(context.anchor.inputs)
@@ -121,40 +154,24 @@ class _QueryBlock:
         self._rows = [_Row(b, first + self._warp.number * x.m + row, queries, visible, scale) for row in rows]
         self._distances = [2**bit for bit, (row_step, _) in enumerate(layout.thread) if row_step == 0]
 
-        self._sizes = head_size, value_size = estimate(k.shape[-1]), estimate(v.shape[-1])
-        self._steps = -(-head_size // x.k)
-        chunks = [n * k.dtype.itemsize // CHUNK_BYTES for n in (self._steps * x.k, value_size)]
-        key_bytes = 4 * _STAGES * sum(shared_tiles.tile_words(1, n) for n in chunks)
-        wanted = 16 if x.products > 1 else 64 if cores.has_async_copies and max(chunks) <= 16 else 32
-        self._block_keys = next(
-            (n for n in (64, 32) if n <= wanted and n * key_bytes <= cores.shared_bytes * 2 // 3), 16
-        )
-        shared, k_words = (
-            b.shared(INT32, self._block_keys * key_bytes // 4),
-            shared_tiles.tile_words(self._block_keys, chunks[0]),
-        )
-        self._tiles = [SharedTile(b, shared, n * _STAGES * k_words, self._block_keys, chunks[n]) for n in range(2)]
-        self._operands = [GlobalOperand(context, e, b, operand, shared) for operand in (k, v)]
-        self._is_async, self._per_chunk = cores.has_async_copies, shared_tiles.per_chunk(k)
-        self._weighted = [b.variable(self._warp.zeros()) for _ in range(value_size // x.n)]
+        self._head_size, self._steps = estimate(k.shape[-1]), -(-estimate(k.shape[-1]) // x.k)
+        self._tiles = _KeyValueTiles(context, e, b, self._head, self._stop)
+        self._weighted = [b.variable(self._warp.zeros()) for _ in range(estimate(v.shape[-1]) // x.n)]
 
     def key_loop(self) -> None:
         """Over the keys that any of the block's queries sees, so causal attention skips half of them."""
-        b, count = self._b, self._block_keys
-        stores = self._start_copies(0, self._start)
+        b, tiles, pipeline, count = self._b, self._tiles, self._tiles.pipeline, self._tiles.length
+        tiles.start_copies(0, self._start)
         queries = self._load_queries()
-        self._finish_copies(stores)
+        pipeline.commit()
         with b.loop(0, dims.ceildiv(self._stop - self._start, count), dims.ceildiv(self._keys, count)) as step:
             stage, first_key = b.bind(b.index(step % _STAGES), _STAGES), self._start + step * count
-            if self._is_async:
-                b.emit(kernel.WaitForCopies(0))
-            b.barrier()
-            stores = self._start_copies(1 - stage, first_key + count)
+            pipeline.wait(0)
+            tiles.start_copies(1 - stage, first_key + count)
             scores = self._masked(self._scores(queries, stage, first_key), first_key)
             self._add_values(*self._softmax(scores), stage)
-            self._finish_copies(stores)
-        if self._is_async:
-            b.emit(kernel.WaitForCopies(0))
+            pipeline.commit()
+        pipeline.wait(0)  # no copy may outlive the workgroup
 
     def epilogue(self) -> None:
         b, x = self._b, self._warp.instruction
@@ -167,27 +184,6 @@ class _QueryBlock:
                     column = j * x.n + x.sum_layout.position(self._warp.lane, 2 * number)[1]
                     self._e.finish([*self._head, row.query, column + b.along], pair * factor)
 
-    def _start_copies(self, stage: Dim, first_key: Dim) -> list[Store | None]:
-        """Keys past the last visible one become zeros, as a KV cache's unused part may hold anything."""
-        b, stores = self._b, list[Store | None]()
-        head = [*self._head[:-1], *(x // self._op.groups for x in self._head[-1:])]
-        for tile, operand, size in zip(self._tiles, self._operands, self._sizes):
-
-            def copy(
-                row: Dim, chunk: Dim, to: Dim, operand: GlobalOperand = operand, count: int = size // self._per_chunk
-            ) -> Store | None:
-                index = [*head, b.alias(first_key + row, self._keys), b.alias(chunk, count) * self._per_chunk]
-                return operand.copy(index, b.holds((first_key + row + 1, self._stop), (chunk + 1, count)), to)
-
-            stores += [start() for start in tile.copies(stage, copy)]
-        return stores
-
-    def _finish_copies(self, stores: Sequence[Store | None]) -> None:
-        for store in filter(None, stores):
-            store()
-        if self._is_async:
-            self._b.emit(kernel.CommitCopies())
-
     def _load_queries(self) -> list[list[Reg]]:
         """A fragment for each step along the head."""
         b, x = self._b, self._warp.instruction
@@ -196,7 +192,7 @@ class _QueryBlock:
             for first in range(0, x.a_layout.length, x.per_word):
                 (offset, corner), column = x.a_layout.corner(first), x.a_layout.position(self._warp.lane, first)[1]
                 row, loaded = self._rows[offset // 8], b.constant(0, FLOAT32)
-                if step * x.k + corner < self._sizes[0]:
+                if step * x.k + corner < self._head_size:
                     index = [*self._head, row.query, step * x.k + column + (b.along if x.per_word > 1 else 0)]
                     loaded = self._e.at(self._q, index)
                 elements += [(row, loaded.extract(n)) for n in range(x.per_word)]
@@ -219,9 +215,9 @@ class _QueryBlock:
     def _scores(self, queries: Sequence[Sequence[Reg]], stage: Dim, first_key: Dim) -> list[list[Reg]]:
         """Each row's, in the order of `_key`."""
         warp = self._warp
-        sums = [warp.zeros()] * (self._block_keys // warp.instruction.n)
+        sums = [warp.zeros()] * (self._tiles.length // warp.instruction.n)
         for step, fragment in enumerate(queries):
-            keys = warp.load_b(self._tiles[0], stage, 0, len(sums), step)
+            keys = warp.load_b(self._tiles.keys, stage, 0, len(sums), step)
             sums = [warp.multiply(fragment, warp.prepared(key), total) for key, total in zip(keys, sums)]
         scores = [
             [total.extract(2 * number + n) * row.scale for total in sums for n in range(2)]
@@ -245,8 +241,8 @@ class _QueryBlock:
     def _masked(self, scores: list[list[Reg]], first_key: Dim) -> list[list[Reg]]:
         """Only a tile at an edge of the visible keys needs tests."""
         b, (start, stop) = self._b, self._seen_by_all
-        is_inside = b.holds((start, first_key), (first_key + self._block_keys, stop))
-        if is_inside is None or (not self._op.limits_keys and self._keys % self._block_keys == 0):
+        is_inside = b.holds((start, first_key), (first_key + self._tiles.length, stop))
+        if is_inside is None or (not self._op.limits_keys and self._keys % self._tiles.length == 0):
             return scores
         variables = [[b.variable(score) for score in own] for own in scores]
         with b.when(~is_inside):
@@ -274,13 +270,13 @@ class _QueryBlock:
         warp, x = self._warp, self._warp.instruction
         factors = self._b.pack([rescale for rescale in rescales for _ in range(2)])
         sums = [variable.get() * factors for variable in self._weighted]
-        for step in range(self._block_keys // x.k):
+        for step in range(self._tiles.length // x.k):
             corners = (x.a_layout.corner(n) for n in range(x.a_layout.length))
             keys = [
                 (row // 8, step * x.k + estimate(fragments.interleaved(k) if warp.is_tf32 else k)) for row, k in corners
             ]
             weights = warp.packed([exponentials[row][key // x.n * 2 + key % 2] for row, key in keys])
-            values = warp.load_transposed_b(self._tiles[1], stage, len(sums), step)
+            values = warp.load_transposed_b(self._tiles.values, stage, len(sums), step)
             sums = [warp.multiply(weights, warp.prepared(value), total) for value, total in zip(values, sums)]
         for variable, total in zip(self._weighted, sums):
             variable.set(total)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from itertools import chain
 
-from chervil.ir import dims, kernel
+from chervil.ir import dims
 from chervil.ir.dims import Dim
 from chervil.ir.dtypes import INT32
 from chervil.ir.strides import unflatten
@@ -88,37 +88,37 @@ class _Block:
         self._b_tile = SharedTile(b, shared, a_words, t.block_n, b_chunks)
         self._a_operand = GlobalOperand(context, e, b, gemm.a, shared)
         self._b_operand = GlobalOperand(context, e, b, gemm.b, shared) if gemm.b else None
-        self._is_async = bool(context.target.tensor_cores and context.target.tensor_cores.has_async_copies)
+        assert context.target.tensor_cores
+        self._pipeline = shared_tiles.Pipeline(b, context.target.tensor_cores)
 
     def main_loop(self) -> list[list[Var]]:
         """While one stage is multiplied, the others are being filled, and so are the next step's fragments."""
-        b, t, x = self._b, self._t, self._warp.instruction
-        totals = [
-            [b.variable(self._warp.zeros()) for _ in range(self._width // x.n)] for _ in range(self._height // x.m)
-        ]
+        b, t, x, pipeline = self._b, self._t, self._warp.instruction, self._pipeline
+        rows, columns, steps = self._height // x.m, self._width // x.n, self._block_k // x.k
+        totals = [[b.variable(self._warp.zeros()) for _ in range(columns)] for _ in range(rows)]
         for number in range(t.stages - 1):
-            self._commit([start() for start in self._copies(number, number)])
-        self._wait(t.stages - 2)
+            pipeline.start(self._copies(number, number))
+            pipeline.commit()
+        pipeline.wait(t.stages - 2)
         carried = [[b.variable(word) for word in fragment] for fragment in self._fragments(0, 0)]
-        steps = self._block_k // x.k
         with b.loop(0, self._k_blocks) as k_block:
             stage, following, free = (b.bind(b.index((k_block + n) % t.stages), t.stages) for n in (0, 1, t.stages - 1))
             has_more = not dims.at_most(self._k_blocks, t.stages - 1)
-            copies, stores = list(self._copies(free, k_block + t.stages - 1) if has_more else ()), list[Store | None]()
-            share = -(-len(copies) // (steps - 1)) if self._is_async else len(copies)
+            copies = list(self._copies(free, k_block + t.stages - 1)) if has_more else []
+            share = -(-len(copies) // (steps - 1)) if pipeline.is_async else len(copies)
             sums = [[total.get() for total in row] for row in totals]
             current = [[word.get() for word in fragment] for fragment in carried]
             for step in range(steps):
                 if is_last := step == steps - 1:
-                    self._commit(stores)
-                    self._wait(t.stages - 2)
+                    pipeline.commit()
+                    pipeline.wait(t.stages - 2)
                 loaded = self._fragments(following, 0) if is_last else self._fragments(stage, step + 1)
-                stores += [start() for start in copies[step * share : (step + 1) * share]]
+                pipeline.start(copies[step * share : (step + 1) * share])
                 self._multiply(current, sums)
                 current = loaded
             for variable, value in zip(chain(*totals, *carried), chain(*sums, *current)):
                 variable.set(value)
-        self._wait(0)
+        pipeline.wait(0)
         return totals
 
     def epilogue(self, totals: Sequence[Sequence[Var]], output: Output) -> None:
@@ -165,17 +165,6 @@ class _Block:
             stage, dequantize_b if gemm.quantized else copy_b, by_columns=bool(gemm.quantized)
         )
         return chain(self._a_tile.copies(stage, copy_a), b_copies)
-
-    def _commit(self, stores: Sequence[Store | None]) -> None:
-        for store in filter(None, stores):
-            store()
-        if self._is_async:
-            self._b.emit(kernel.CommitCopies())
-
-    def _wait(self, pending: int) -> None:
-        if self._is_async:
-            self._b.emit(kernel.WaitForCopies(pending))
-        self._b.barrier()
 
     def _fragments(self, stage: Dim, step: int) -> list[list[Reg]]:
         """Those of A, and then those of B."""

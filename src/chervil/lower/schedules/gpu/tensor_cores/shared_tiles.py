@@ -4,7 +4,7 @@ Shared memory holds 32-bit words, and is copied in chunks of 16 bytes.
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial, reduce
 from operator import or_
 from typing import TypeAlias
@@ -15,6 +15,7 @@ from chervil.ir.dtypes import INT32
 from chervil.ir.graph import Value
 from chervil.ir.kernel import Access, Memory
 from chervil.ir.strides import broadcast_index, flatten, unflatten
+from chervil.ir.target.matrix import TensorCores
 from chervil.lower.codegen.builder import Reg, both
 from chervil.lower.codegen.elements import Elements, Index
 from chervil.lower.schedules.gpu.builder import GpuBuilder
@@ -139,12 +140,16 @@ class GlobalOperand:
 
     def __init__(self, context: GpuContext, e: Elements, b: GpuBuilder, x: Value, shared: Memory) -> None:
         assert context.target.tensor_cores
-        self._e, self._b, self._x, self._shared, self._in_memory = e, b, x, shared, context.in_memory
+        self._e, self._b, self.value, self._shared, self._in_memory = e, b, x, shared, context.in_memory
         self._is_async = context.target.tensor_cores.has_async_copies
 
     def copy(self, index: Index, is_wanted: Reg | None, destination: Dim) -> Store | None:
         """The chunk that starts at `index`. One that is not wanted is not read, and becomes zeros or padding."""
-        b, element, index = self._b, _element(self._x), [*broadcast_index(index[:-1], self._x.shape[:-1]), index[-1]]
+        b, element, index = (
+            self._b,
+            _element(self.value),
+            [*broadcast_index(index[:-1], self.value.shape[:-1]), index[-1]],
+        )
         source, offset, inside, fill = self._locate([*index[:-1], index[-1] + element])
         memory, reads = self._e.memory(source), both(is_wanted, inside)
         at = [dims.substitute(offset, {element: n}) for n in range(per_chunk(source))]
@@ -166,7 +171,7 @@ class GlobalOperand:
 
     def _locate(self, index: Index) -> tuple[Value, Dim, Reg | None, Reg | None]:
         """The value in memory, the offset in it, whether that is no padding, and a word of any padding but zeros."""
-        b, x, inside, fill = self._b, self._x, None, None
+        b, x, inside, fill = self._b, self.value, None, None
         while x not in self._in_memory:
             node, x = x.node, x.node.inputs[0]
             self._e.nodes[node] = None
@@ -186,3 +191,25 @@ class GlobalOperand:
             loaded = [self._b.load(memory, x) for x in offsets[first : first + count]]
             parts = ((x.cast(INT32) & (2**bits - 1)) << n * bits for n, x in enumerate(loaded))
             yield loaded[0].bitcast(INT32) if count == 1 else reduce(or_, parts)
+
+
+class Pipeline:
+    """Groups of copies. Without asynchronous ones, a group's loads are stored when it is committed."""
+
+    def __init__(self, b: GpuBuilder, cores: TensorCores) -> None:
+        self._b, self.is_async, self._stores = b, cores.has_async_copies, list[Store]()
+
+    def start(self, copies: Iterable[Callable[[], Store | None]]) -> None:
+        self._stores += filter(None, [start() for start in copies])
+
+    def commit(self) -> None:
+        while self._stores:
+            self._stores.pop(0)()
+        if self.is_async:
+            self._b.emit(kernel.CommitCopies())
+
+    def wait(self, pending: int) -> None:
+        """Until all threads' groups have landed, but for the `pending` latest."""
+        if self.is_async:
+            self._b.emit(kernel.WaitForCopies(pending))
+        self._b.barrier()
