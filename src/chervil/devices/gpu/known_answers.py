@@ -21,7 +21,7 @@ from chervil.lower.size_estimates import estimate
 
 _MULTIPROCESSORS = 2  # so that small sizes reach both split-K and the large blocks
 _TOLERANCE = 1e-4  # of the largest result
-_TYPICAL = {"matmul": [(2048, 768), (768, 768)], "attention": [(48, 256, 64)] * 3}
+_TYPICAL: dict[str, list[tuple[int, ...]]] = {"matmul": [(2048, 768), (768, 768)], "attention": [(48, 256, 64)] * 3}
 _REPEATS, _MIN_GAIN = 5, 1.1
 
 
