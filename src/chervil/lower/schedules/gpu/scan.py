@@ -13,9 +13,9 @@ from chervil.ir.dims import Dim
 from chervil.ir.kernel import Memory
 from chervil.ir.strides import flatten
 from chervil.lower.codegen import functions, loops
-from chervil.lower.codegen.builder import Reg, both
+from chervil.lower.codegen.builder import Reg, Var, both
 from chervil.lower.codegen.data_movement import replaced
-from chervil.lower.codegen.elements import Elements
+from chervil.lower.codegen.elements import Elements, Index
 from chervil.lower.schedules.context import Scheduled
 from chervil.lower.schedules.gpu import grid
 from chervil.lower.schedules.gpu.builder import GpuBuilder
@@ -33,7 +33,7 @@ def schedule(context: GpuContext) -> Iterator[Scheduled]:
     scan = _Scan(context)
     if scan.chunks != 1:
         yield scan.reduce_chunks()
-    yield scan.scan_chunks()
+    yield scan.scan_serially() if scan.threads == 1 else scan.scan_tiles()
 
 
 class _Scan:
@@ -41,6 +41,7 @@ class _Scan:
         self.context, self.op, self.x = context, context.anchor_op(ops.Cumulative), context.anchor.inputs[0]
         tuning, shape, axis = context.target.tuning, self.x.shape, self.op.axis
         self.dtype, self.length, self.lines = dtypes.compute_type(self.x.dtype), shape[axis], replaced(shape, axis, 1)
+        self.identity = dtypes.identity_of(self.op.function, self.dtype)
         self.combine = partial(functions.elementwise, self.op.function)
         longest, neighbours = int(min(dims.bounds(self.length)[1], 2**31)), dims.product(shape[axis + 1 :])
         count = dims.maximum(dims.product(self.lines), 1)
@@ -63,9 +64,9 @@ class _Scan:
     def _totals(self, e: Elements) -> Memory:
         return e.scratch("totals", self.dtype, dims.product(self.lines) * self.chunks)
 
-    def _place(self, team: RowThreads, chunk: Dim) -> Dim:
+    def _place(self, index: Index, chunk: Dim) -> Dim:
         axis = self.op.axis
-        return flatten(replaced(team.index, axis, chunk), tuple(replaced(self.lines, axis, self.chunks)))
+        return flatten(replaced(index, axis, chunk), tuple(replaced(self.lines, axis, self.chunks)))
 
     def reduce_chunks(self) -> Scheduled:
         """All but the last, which may be short and precedes none."""
@@ -80,24 +81,38 @@ class _Scan:
         with b.when(team.is_active if self.threads == 1 else None):
             total = team.reduce(self.op.function, self.dtype, self.size, read)
             with b.when(both(team.is_active, b.holds((team.thread, 0)))):
-                b.store(self._totals(e), self._place(team, chunk), total)
+                b.store(self._totals(e), self._place(team.index, chunk), total)
         return Scheduled(e, team.workgroups)
 
-    def scan_chunks(self) -> Scheduled:
-        (e, b, team), axis = self._start(1, self.chunks), self.op.axis
-        chunk, identity = team.index[axis], b.constant(dtypes.identity_of(self.op.function, self.dtype), self.dtype)
-        total = b.variable(identity)
+    def _carry(self, e: Elements, index: Index, thread: Dim) -> Var:
+        """This thread's part of the reduction of the earlier chunks."""
+        b, chunk = e.builder, index[self.op.axis]
+        total = b.variable(b.constant(self.identity, self.dtype))
         if self.chunks != 1:
-            with b.loop(0, dims.ceildiv(chunk - team.thread + self.threads, self.threads) - 1, self.chunks) as step:
-                earlier = b.load(self._totals(e), self._place(team, step * self.threads + team.thread))
+            with b.loop(0, (chunk - thread + self.threads - 1) // self.threads, self.chunks) as step:
+                earlier = b.load(self._totals(e), self._place(index, step * self.threads + thread))
                 total.set(self.combine(total.get(), earlier))
-            total.set(team.all_reduce(self.op.function, total.get()))
-        if self.threads == 1:
-            with b.when(team.is_active), loops.block(b, chunk, self.size, self.length) as position:
-                here = replaced(team.index, axis, position)
+        return total
+
+    def scan_serially(self) -> Scheduled:
+        """A thread for each chunk."""
+        (e, b), axis = self.context.start(1), self.op.axis
+        threads = tuple(replaced(self.lines, axis, self.chunks))
+        with grid.thread_index(b, threads) as index:
+            total = self._carry(e, index, 0)
+            with loops.block(b, index[axis], self.size, self.length) as position:
+                here = replaced(index, axis, position)
                 total.set(self.combine(total.get(), e.at(self.x, here)))
                 e.finish(here, total.get())
-            return Scheduled(e, team.workgroups)
+        return Scheduled(e, grid.workgroups_for(b, threads))
+
+    def scan_tiles(self) -> Scheduled:
+        """Several threads for each chunk, which they take a tile at a time."""
+        (e, b, team), axis = self._start(1, self.chunks), self.op.axis
+        chunk, identity = team.index[axis], b.constant(self.identity, self.dtype)
+        total = self._carry(e, team.index, team.thread)
+        if self.chunks != 1:
+            total.set(team.all_reduce(self.op.function, total.get()))
         tile = self.threads * _ITEMS
         with b.loop(0, dims.ceildiv(dims.minimum(self.size, self.length), tile)) as step:
             places = [chunk * self.size + step * tile + team.thread * _ITEMS + item for item in range(_ITEMS)]
