@@ -301,11 +301,7 @@ def test_the_benchmark_networks_compile_and_their_matmuls_fit_in_registers(name,
         return int(re.search(r"(\d+) bytes stack frame", log)[1])
 
     def check(kernel):
-        source = driver.render(kernel)
-        if (nbytes := local_bytes(source)) and kernel in matmuls:
-            # ptxas may spill a word or two to fit one more workgroup on a core. It must not need to.
-            assert nbytes <= 16, kernel.name
-            assert local_bytes(re.sub(r"(__launch_bounds__\(\d+)", r"\1, 1", source)) == 0, kernel.name
+        assert local_bytes(driver.render(kernel)) == 0 or kernel not in matmuls, kernel.name
 
     matmuls = [kernel for kernel in kernels if kernel.name.startswith(("matmul", "conv"))]
     assert matmuls

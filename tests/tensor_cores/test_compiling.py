@@ -4,6 +4,7 @@ import re
 
 import gpus
 import pytest
+from gpu.samples import SAMPLES
 from selection import exhaustive
 from tensor_cores.support import constant, exact, graph_in
 
@@ -16,6 +17,7 @@ from chervil.lower import lower
 gpus.need_cuda_stand_in()
 from cuda_stand_in import SHARED_KIB  # noqa: E402
 
+from chervil.devices.cuda import versions  # noqa: E402
 from chervil.devices.cuda.compiler import compile_source  # noqa: E402
 from chervil.devices.cuda.render import render  # noqa: E402
 from chervil.devices.cuda.target import target_for  # noqa: E402
@@ -74,6 +76,16 @@ LAYERS = {
 }
 
 
+def assert_fits(kernel, capability):
+    """Gives its PTX."""
+    uncached = ["--no-cache"] * (versions.nvrtc_version() >= (12, 9))  # from NVRTC's own cache there is no report
+    result = compile_source(render(kernel), capability, ("--ptxas-options=-v", *uncached))
+    registers, spilled = (int(re.search(x, result.log)[1]) for x in (r"Used (\d+) reg", r"(\d+) bytes spill stores"))
+    assert not result.is_ptx and kernel.shared_bytes <= SHARED_KIB[capability] << 10
+    assert (spilled, registers * kernel.workgroup_size <= 1 << 16) == (0, True), kernel.name
+    return result.ptx
+
+
 def cases():
     """By default each layer is compiled for one generation, in turn."""
     for row, name in enumerate(LAYERS):
@@ -83,15 +95,19 @@ def cases():
 
 @pytest.mark.parametrize(("layer", "on"), list(cases()))
 def test_kernels_fit_the_registers_and_the_shared_memory(layer, on):
-    limit = SHARED_KIB[on] << 10
-    target = target_for("", on, 108, limit).with_numerics(Numerics("exact" if "three" in layer else "tf32"))
-    kernels = lower(LAYERS[layer](), target).kernels
-    compiled = [(x, compile_source(render(x), on, ("--ptxas-options=-v",))) for x in kernels]
-    assert any("mma.sync" in result.ptx for _, result in compiled)
-    for kernel, result in compiled:
-        (registers,), (spilled,) = (re.findall(x, result.log) for x in (r"Used (\d+) reg", r"(\d+) bytes spill stores"))
-        assert result.image.startswith(b"\x7fELF") and kernel.shared_bytes <= limit
-        assert (int(spilled), int(registers) * kernel.workgroup_size <= 1 << 16) == (0, True), kernel.name
+    target = target_for("", on, 108, SHARED_KIB[on] << 10)
+    lowered = lower(LAYERS[layer](), target.with_numerics(Numerics("exact" if "three" in layer else "tf32")))
+    assert "mma.sync" in "".join(assert_fits(kernel, on) for kernel in lowered.kernels)
+
+
+@pytest.mark.rotate(*CAPABILITIES)
+@pytest.mark.parametrize("on", CAPABILITIES)
+@pytest.mark.parametrize("sample", SAMPLES)
+def test_the_plain_kernels_compile_too(sample, on):
+    kernels = lower(SAMPLES[sample][0], target_for("", on, 108, SHARED_KIB[on] << 10)).kernels
+    assert kernels
+    for kernel in kernels:
+        assert_fits(kernel, on)
 
 
 def test_turing_chips_without_tensor_cores_take_the_plain_kernels():

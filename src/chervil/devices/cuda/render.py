@@ -15,14 +15,16 @@ from chervil.ir.kernel import AtomicOp, Kernel, Opcode, Register
 _INTEGERS = {1: "char", 2: "short", 4: "int", 8: "long long"}
 _ATOMICS = {AtomicOp.EXCHANGE: "Exch", AtomicOp.COMPARE_EXCHANGE: "CAS"}
 _MAX_ACCESS_BYTES = 16
+_MIN_TILE_REGISTERS = 32
 _VECTOR = "template <typename T, int lanes, int alignment> struct alignas(alignment) Vector { T lane[lanes]; };\n"
 
 
 def render(kernel: Kernel) -> str:
     printer = _CudaPrinter(kernel)
-    # Without a number of workgroups, the assembler would spill fragments to fit one more on a multiprocessor.
+    # Without a number of workgroups, the assembler spills accumulators to fit one more on a multiprocessor.
     has_fragments = any(isinstance(x, statements.Mma) for x in statements.walk(kernel.body))
-    bounds = f"__launch_bounds__({kernel.workgroup_size}{', 1' * has_fragments})"
+    has_tile = has_fragments or sum(x.lanes for x in kernel.variables) >= _MIN_TILE_REGISTERS
+    bounds = f"__launch_bounds__({kernel.workgroup_size}{', 1' * has_tile})"
     head = f'extern "C" __global__ void {bounds} {kernel.name}({printer.parameters("", "__restrict__")})'
     text = printer.function(head, "blockIdx.x", "threadIdx.x", f"__shared__ __align__({_MAX_ACCESS_BYTES})")
     return _VECTOR * ("Vector<" in text) + "".join(printer.functions.values()) + text

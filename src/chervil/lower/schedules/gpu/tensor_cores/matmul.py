@@ -36,7 +36,8 @@ def schedule(context: GpuContext) -> Iterator[Scheduled]:
 def _kernels(context: GpuContext, gemm: Gemm) -> Iterator[Scheduled]:
     cores = context.target.tensor_cores
     assert cores
-    uses_registers = bool(gemm.quantized) or not cores.has_async_copies
+    has_taps = dims.product(gemm.k_shape[:-1]) != 1
+    uses_registers = has_taps or bool(gemm.quantized) or not cores.has_async_copies
     problem = tiling.Problem(
         dims.product(gemm.batch),
         gemm.m,

@@ -23,8 +23,9 @@ _MIDDLE = (64, 64, 2, 2)
 _LOAD_COST = 64  # of bringing an element from L2, in multiplications: about 40 bytes against 1,300 in an H100's cycle
 _MIN_WIDEST_K_BYTES = 2048  # the widest block has a multiprocessor to itself, so nothing hides its epilogue
 _MIN_WIDEST_N = 2048  # for the widest block to serve all large sizes of M
+_MAX_SUMS_BESIDE_COPIES = 64 * 32  # of a warp. With more, a thread copies half as many chunks for each stage.
 _MAX_SPLIT_OPERAND_SUMS = 32 * 32  # of a warp, whose operands then take three times the registers
-_MIN_STAGES, _MAX_STAGES = 3, 4
+_MIN_STAGES, _MAX_STAGES = 3, {8: 4, 4: 6}  # by the chunks of a row
 _MIN_SPLIT_BYTES = 1024  # of K. Less takes no longer than the launch that adds the partial sums.
 _MAX_SPLITS = 16
 _LARGE_SIZE = 1024
@@ -36,7 +37,7 @@ class Problem:
     m: Dim
     n: Dim
     k_bytes: Dim  # of a row of A
-    uses_registers: bool  # on an operand's way to shared memory, which leaves fewer for the sums
+    uses_registers: bool  # for a convolution's indices, or on an operand's way to shared memory
     products: int
 
 
@@ -88,17 +89,18 @@ def _sizes(symbols: frozenset[dims.Symbol], size: int) -> dict[dims.Symbol, int]
 
 def _tiling(block: tuple[int, int, int, int], problem: Problem, cores: TensorCores) -> Tiling | None:
     """Rows of 128 bytes are whole cache lines. Where those leave too few stages, rows have 64."""
-    is_widest = block == _BLOCKS[0]
+    is_widest, sums_per_warp = block == _BLOCKS[0], block[0] * block[1] // (block[2] * block[3])
+    is_crowded = problem.uses_registers and sums_per_warp > _MAX_SUMS_BESIDE_COPIES
     if is_widest and (problem.uses_registers or not dims.at_most(_MIN_WIDEST_K_BYTES, problem.k_bytes)):
         return None
-    if problem.products > 1 and block[0] * block[1] > _MAX_SPLIT_OPERAND_SUMS * block[2] * block[3]:
+    if problem.products > 1 and sums_per_warp > _MAX_SPLIT_OPERAND_SUMS:
         return None
     budget = cores.shared_bytes if is_widest else cores.shared_bytes // 2
-    fewest, most = (_MIN_STAGES, _MAX_STAGES) if cores.has_async_copies else (2, 2)
-    for chunks in (8, 4):
+    for chunks, deepest in _MAX_STAGES.items():
+        fewest, most = (_MIN_STAGES, deepest) if cores.has_async_copies else (2, 2)
         row_bytes = chunks * CHUNK_BYTES
         stages = min(budget // ((block[0] + block[1]) * row_bytes), most)
-        is_too_long = dims.at_most(problem.k_bytes, row_bytes // 2) or (problem.uses_registers and block[0] > 64)
+        is_too_long = dims.at_most(problem.k_bytes, row_bytes // 2) or is_crowded
         if stages >= fewest and not (chunks == 8 and is_too_long):
             needed = dims.ceildiv(problem.k_bytes, row_bytes) + 1
             return Tiling(*block, chunks, min(stages, needed) if isinstance(needed, int) else stages, budget)
