@@ -1,6 +1,7 @@
 """What is fused, what memory is planned, and control flow."""
 
 from dataclasses import dataclass
+from itertools import groupby
 
 import numpy as np
 import pytest
@@ -210,7 +211,8 @@ def twice_gated(x):
 @every_device
 def test_a_composite_without_a_schedule_is_decomposed(on):
     labels = check(twice_gated, (N, 8), on=on, sizes=[{N: 5}], tolerance=1e-4).labels
-    assert [label.split()[0] for label in labels] == ["matmul", "softmax"] * 2
+    kinds = groupby(label.split()[0] for label in labels)  # a GPU has several kernels for a matmul
+    assert [kind for kind, _ in kinds] == ["matmul", "softmax"] * 2
 
 
 def test_a_fragment_shader_decomposes_every_composite():
