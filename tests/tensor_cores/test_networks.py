@@ -120,6 +120,17 @@ def test_a_float16_model_whose_activations_would_overflow_takes_tf32_unless_told
     assert all(x.endswith("mma_float16") for x in layers) and not error < 1
 
 
+@pytest.mark.usefixtures("ampere")
+def test_the_partial_sums_of_a_split_weight_do_not_overflow_float16():
+    net = Builder()
+    x = net.Relu(net.linear(net.input("x", (4, 32)), 32, 4096))
+    w = np.repeat(np.float32([1024, -1024]), 2048)[:, None] * np.ones(16, np.float32)
+    net.output("y", net.Div(net.MatMul(x, w), 64.0), (4, 16))
+    model = retyped(retyped(net.model(), np.float16), np.float32)
+    layers, error = layers_and_error(model, np.float16, precision="fp16", memory_budget=500_000)
+    assert len(layers) > 4 and error < 2e-2
+
+
 def test_int8_multiplies_bytes():
     gpus.driver_for("cuda")
     model = residual_cnn()

@@ -2,7 +2,6 @@
 
 import warnings
 from dataclasses import replace
-from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -64,10 +63,14 @@ def test_attention_is_as_accurate_as_float32():
     ("seconds", "is_accurate", "is_used"), [(0.5, True, True), (0.95, True, False), (0.5, False, False)]
 )
 def test_they_serve_only_a_gpu_that_shows_them_as_accurate_and_faster(seconds, is_accurate, is_used, monkeypatch):
-    def profile(executable, *_):
-        return [SimpleNamespace(seconds=seconds if "mma" in executable.plan.launches[-1].label else 1)]
+    timed = known_answers._seconds
 
-    monkeypatch.setattr(known_answers, "profile", profile)
+    def pretended(device, executable, feed):
+        assert timed(device, executable, feed) > 0
+        return seconds if "mma" in executable.plan.launches[-1].label else 1
+
+    monkeypatch.setattr(known_answers, "_seconds", pretended)
+    monkeypatch.setattr(known_answers, "_RUNS", 1)
     monkeypatch.setattr(known_answers, "find_fault", mock.Mock(return_value=""))
     monkeypatch.setitem(known_answers._TYPICAL, "matmul", [(16, 768), (768, 32)])
     if not is_accurate:

@@ -74,10 +74,7 @@ def store_in_16_bits(graph: Graph, dtype: DType, for_attention: bool = False, is
             for old, new in zip(node.inputs, inputs)
         ]
         if _is_layer(node.op) and ops.under_views(node.inputs[1])[0] in weights:
-            second = halves[node.inputs[1]]
-            # A kernel's sums are float32, and reach this cast in registers.
-            pair = (first, second) if first else (operands[0], build.cast(second, FLOAT32))
-            result = build.cast(build.apply(node.op, *pair), FLOAT32)
+            result = build.apply(node.op, operands[0], build.cast(halves[node.inputs[1]], FLOAT32))
         elif first and isinstance(node.op, ops.Gather):
             result = build.cast(build.apply(node.op, first, *inputs[1:]), FLOAT32)
         elif inputs:

@@ -1,12 +1,14 @@
 """Tests a tensor-core path against the plain kernels, since a GPU or a driver may be one that was never tried."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
+from time import perf_counter
 
 import numpy as np
 
 from chervil.devices.device import Device
-from chervil.devices.executable import Executable, RunContext, profile
+from chervil.devices.executable import Data, Executable, RunContext
 from chervil.errors import DeviceError
 from chervil.ir import build, composites, dtypes, ops
 from chervil.ir.dtypes import FLOAT32, FLOAT64, INT32, Array, DType
@@ -21,8 +23,8 @@ from chervil.lower.size_estimates import estimate
 
 _MULTIPROCESSORS = 2  # so that small sizes reach both split-K and the large blocks
 _TOLERANCE = 1e-4  # of the largest result
-_TYPICAL: dict[str, list[tuple[int, ...]]] = {"matmul": [(2048, 768), (768, 768)], "attention": [(48, 256, 64)] * 3}
-_REPEATS, _MIN_GAIN = 5, 1.1
+_TYPICAL: dict[str, list[tuple[int, ...]]] = {"matmul": [(4096, 768), (768, 768)], "attention": [(96, 256, 64)] * 3}
+_REPEATS, _RUNS, _MIN_GAIN = 3, 40, 1.1
 
 
 def find_fault(device: Device, target: GpuTarget, path: Path) -> str:
@@ -53,9 +55,18 @@ def is_better(device: Device, target: GpuTarget, path: Path) -> bool:
     (exact,) = evaluate(layer(FLOAT64), [x.astype(FLOAT64) for x in feed])
     executables = [_loaded(device, target, layer(FLOAT32), x) for x in (path, None)]
     error, plain_error = (np.linalg.norm(x.run(feed, RunContext())[0] - exact) for x in executables)
-    times = [[sum(timing.seconds for timing in profile(x, feed, 1)) for x in executables] for _ in range(_REPEATS)]
-    seconds, plain_seconds = np.min(times, 0)
+    resident = [device.upload(x, is_blank=False) for x in feed]
+    seconds, plain_seconds = np.min([[_seconds(device, x, resident) for x in executables] for _ in range(_REPEATS)], 0)
     return bool(error <= plain_error and seconds * _MIN_GAIN <= plain_seconds)
+
+
+def _seconds(device: Device, executable: Executable, feed: Sequence[Data]) -> float:
+    """Of many runs, so that another process's turns on the GPU slow both candidates alike."""
+    began = perf_counter()
+    for _ in range(_RUNS):
+        executable.run(feed, RunContext(keep_on_device=[True]))
+    device.synchronize()
+    return perf_counter() - began
 
 
 def _loaded(device: Device, target: GpuTarget, graph: Graph, path: Path | None) -> Executable:

@@ -82,7 +82,8 @@ class _Block:
         b_chunks = t.chunks * gemm.b_type.itemsize // gemm.a.dtype.itemsize
         a_words = t.stages * shared_tiles.tile_words(t.block_m, t.chunks)
         words = a_words + t.stages * shared_tiles.tile_words(t.block_n, b_chunks)
-        self._staged_stride = t.block_n + _ROW_PADDING
+        may_pad = 4 * self._height * (t.block_n + _ROW_PADDING) <= t.shared_bytes  # a second workgroup is worth more
+        self._staged_stride = t.block_n + _ROW_PADDING * may_pad
         self._staged_rows = t.block_m if 4 * t.block_m * self._staged_stride <= t.shared_bytes else self._height
         self._shared = shared = b.shared(INT32, max(words, self._staged_rows * self._staged_stride))
         self._a_tile = SharedTile(b, shared, 0, t.block_m, t.chunks)
