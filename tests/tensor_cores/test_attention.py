@@ -122,6 +122,22 @@ def test_causal_blocks_are_skipped_and_tiles_have_no_bank_conflicts():
     assert whole["ldmatrix"] and not whole["ldmatrix bank conflicts"]
 
 
+@pytest.mark.parametrize("masks", [False, True])
+def test_a_causal_mask_with_padding_skips_later_keys_unless_a_query_sees_none(masks):
+    import cuda_host
+
+    op, lowest = Attention(0.1, masks=masks, causal_bias=True), np.finfo(np.float32).min
+    shapes = (130, 16), (192, 16), (192, 8), (130, 192)
+    compiled = flash(graph_in("float32", lambda *x: build.apply(op, *x), *shapes), driver=stand_in())
+    counts, key, position = [], np.arange(192), np.arange(62, 192)[:, None]
+    for padding in (0, 64, 192):
+        bias, before = np.where((key <= position) & (key >= padding), np.float32(0), lowest), cuda_host.counters()
+        check(compiled, [*(exact(shape, seed=n) for n, shape in enumerate(shapes[:3])), bias])
+        counts.append((cuda_host.counters() - before)["mma"])
+    per_tile = 64 * (16 + 8) // (8 * 8)
+    assert counts == [32 * per_tile, 33 * per_tile, 36 * per_tile]
+
+
 @pytest.mark.parametrize(("precision", "head"), [("exact", 72), ("tf32", 12)])
 def test_what_stays_on_the_plain_kernels(precision, head):
     graph = graph_in("float32", lambda *x: build.apply(Attention(0.1), *x), *[(9, head)] * 3)

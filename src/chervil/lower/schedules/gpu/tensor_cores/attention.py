@@ -142,6 +142,7 @@ class _QueryBlock:
         *self._head, block = b.task(*heads, blocks)
         first = (blocks - 1 - block if op.causal else block) * self._height  # the longest start first
         last = dims.minimum(first + self._height, queries) - 1
+        self._last_position = dims.maximum(self._keys - queries, 0) + first + (self._warp.number + 1) * x.m - 1
         length = e.lined_up(lengths, [*self._head, 0, 0]) if lengths else None
         visible = attention_common.KeyRange(b, op, queries, self._keys, length)
         self._start, self._stop = (b.bind(b.index(n)) for n in visible.keys(first, last))
@@ -168,8 +169,9 @@ class _QueryBlock:
             stage, first_key = b.bind(b.index(step % _STAGES), _STAGES), self._start + step * count
             pipeline.wait(0)
             tiles.start_copies(1 - stage, first_key + count)
-            scores = self._masked(self._scores(queries, stage, first_key), first_key)
-            self._add_values(*self._softmax(scores), stage)
+            with b.when(self._matters(first_key) if self._op.causal_bias and not self._op.limits_keys else None):
+                scores = self._masked(self._scores(queries, stage, first_key), first_key)
+                self._add_values(*self._softmax(scores), stage)
             pipeline.commit()
         pipeline.wait(0)  # no copy may outlive the workgroup
 
@@ -183,6 +185,13 @@ class _QueryBlock:
                     pair = b.pack([sums.extract(2 * number + n) for n in range(2)])
                     column = j * x.n + x.sum_layout.position(self._warp.lane, 2 * number)[1]
                     self._e.finish([*self._head, row.query, column + b.along], pair * factor)
+
+    def _matters(self, first_key: Dim) -> Reg:
+        """Keys that the bias hides from all a warp's queries count only if it has hidden all others from one."""
+        b, lowest = self._b, reduce(Reg.at_most, (row.maximum.get() for row in self._rows))
+        for distance in (2**bit for bit in range(WARP.bit_length() - 1) if 2**bit not in self._distances):
+            lowest = b.shuffle(lowest, distance).at_most(lowest)
+        return (b.index(first_key) <= b.index(self._last_position)) | (lowest < composites.MASKING_BIAS / 2)
 
     def _load_queries(self) -> list[list[Reg]]:
         """A fragment for each step along the head."""
