@@ -28,8 +28,7 @@ def test_both_sides_run_the_same_network(case, torch, monkeypatch):
     from benchmarks.compiled_cases import Race
 
     monkeypatch.setattr(torch, "compile", lambda module, **_: module)  # Inductor takes a minute
-    for switches, name in ((torch.backends.cudnn, "allow_tf32"), (torch.backends.cudnn, "benchmark")):
-        monkeypatch.setattr(switches, name, getattr(switches, name))
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", False)  # restored afterwards
     race = Race(case, "cpu", "cpu", is_toy=True)
     assert 0 < race.difference < 1e-5
     assert min(race.medians(0.001)) > 0

@@ -70,7 +70,7 @@ def test_strict_refuses_a_detour(gpu, model, cli, name):
     model(WITH_FALLBACK)
     flags = ["-o", "m.chv"] if name == "compile" else []
     message = cli(name, "m.onnx", "--device", gpu, "--strict", *flags, status=1).stderr
-    assert "as --strict asks" in message and "'distinct'" in message
+    assert "as --strict asks" in message and "'determinant'" in message
 
 
 def test_inspect_shows_cpu_fallbacks_and_both_kinds_of_kernel(gpu, model, cli, report):

@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 import threading
+import warnings
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 
@@ -257,8 +258,8 @@ def in_worker(sent=None):
     return session.run(None, {"x": X})[0].tolist(), session.get_providers()
 
 
-@pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_forked_worker_moves_to_the_cpu(card, monkeypatch):
+    warnings.filterwarnings("ignore", ".*fork")  # JAX's, if another test has imported it
     session = ort.InferenceSession(NEGATE, providers=[CUDA])
     monkeypatch.setitem(globals(), "INHERITED", [session])
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:

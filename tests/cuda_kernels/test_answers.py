@@ -1,6 +1,8 @@
 """Kernels give NumPy's or a C++ compiler's answers, on every device."""
 
 import ctypes
+import re
+from dataclasses import replace
 
 import gpus
 import numpy as np
@@ -101,17 +103,22 @@ def test_a_gpu_gives_the_same_for_the_original(case_named, names):
             assert_close(own[position], given[position].numpy())
 
 
-# In place of the renderer's one line of inline PTX, which the reader refuses.
+# In place of the renderer's functions of inline PTX, which the reader refuses.
+WITH_PTX = re.compile(r"^__device__ .*\n(  .*\n)*?  asm.*\n(  .*\n)*}\n", re.MULTILINE)
 WITHOUT_PTX = """#include <cuda_fp16.h>
-#define WIDENS_FLOAT16
 __device__ float widen_float16(unsigned short x) { return __half2float(__ushort_as_half(x)); }
+__device__ unsigned short narrow_float16(float x) { return __half_as_ushort(__float2half_rn(x)); }
+__device__ int dot_uint8(int a, int b, int c) {
+    for (int n = 0; n < 32; n += 8) c += (a >> n & 255) * (signed char)(b >> n);
+    return c;
+}
 """
 
 
 def run_plan_from_source(graph, inputs):
     """Lowers a graph for a CUDA GPU, and launches the CUDA that it prints on the CPU."""
     gpu = gpus.gpu_for("cuda")
-    lowered = lower(graph, gpu.target)
+    lowered = lower(graph, replace(gpu.target, tensor_cores=None))
     table, kernels = lowered.plan, {x.name: x for x in lowered.kernels}
     sizes = {n: size for port, x in zip(table.inputs, inputs) for n, size in zip(port.type.shape, x.shape)}
     memory = {n: table.constants[x.place] for n, x in enumerate(table.buffers) if x.kind == "constant"}
@@ -126,7 +133,7 @@ def run_plan_from_source(graph, inputs):
         given = [memory[n].view(x.dtype) for n, x in zip(step.buffers, kernel.buffers)]
         given += [np.zeros(8, np.int32)] * has_faults(kernel)
         words = [tasks, 0, *(dims.evaluate(size, sizes) for size in step.sizes)]
-        source = WITHOUT_PTX + gpu.render(kernel)
+        source = WITHOUT_PTX + WITH_PTX.sub("", gpu.render(kernel))
         chervil.cuda_kernel(source, kernel.name).launch(tasks, kernel.workgroup_size, *given, *words)
     shapes = ([dims.evaluate(size, sizes) for size in port.type.shape] for port in table.outputs)
     return [np.ndarray(shape, port.type.dtype, memory[port.buffer]) for port, shape in zip(table.outputs, shapes)]

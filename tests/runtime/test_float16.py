@@ -125,7 +125,7 @@ def test_every_kind_of_weight_stays_in_16_bits(device, dtype):
 def test_a_gpu_stores_a_layers_input_in_16_bits_if_it_is_proven_to_fit(body, narrowed):
     text = f"(T[2, 192] x) => (T[] y) {{ {body}  p = MatMul(h, wq)  y = LayerNormalization(p, gain) }}"
     weights, feed = {**LAYERS, "huge": 60000.0}, {"x": noise(2, WIDTH, scale=15000)}
-    target = gpus.driver_for("opencl").target
+    target = gpus.driver_for("webgpu").target
     graph = optimize(chervil.read(model_of(text, weights)), target)
     *_, last = (x for x in prepare(graph, target).nodes if x.op.label == "matmul")
     assert (last.inputs[0].dtype, last.output.dtype) == (np.float16 if narrowed else np.float32, np.float32)
