@@ -94,7 +94,7 @@ class _Probe:
 
     def _measure(self, tuning: Tuning) -> tuple[float, list[Array]]:
         gpu = self._device_with(tuning)
-        lowered = lower(self._graph, replace(gpu.target, tensor_cores=None))  # whose blocks are no part of a tuning
+        lowered = lower(self._graph, replace(self._driver.target, tuning=tuning, tensor_cores=None))
         executable = gpu.load(lowered.plan, gpu.compile(lowered.kernels))
         results = executable.run(self._inputs, RunContext(1))
         return min(sum(x.seconds for x in profile(executable, self._inputs, 1)) for _ in range(_REPEATS)), results
