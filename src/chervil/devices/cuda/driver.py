@@ -163,6 +163,10 @@ class CudaDriver(Driver):
         self._staging.synchronize()
         self._pool.release_idle()
 
+    def finish_shared(self) -> None:
+        self._wait("cuCtxSynchronize")
+        self.finish_own()
+
     def trim(self) -> None:
         self._pool.trim()
 

@@ -37,7 +37,7 @@ _AMPERE = (
     *(_mma(16, 16, "float16"), _mma(16, 16, "bfloat16"), _mma(16, 8, "float32")),
     *(_mma(16, 32, "int8"), _mma(16, 32, "uint8")),
 )
-_THREE_TF32 = (replace(_mma(16, 8, "float32"), products=3, needs_temporaries=True),)
+_THREE_TF32 = (replace(_mma(16, 8, "float32"), products=3),)
 _FAST_TF32 = (80, 90, 100, 103)  # on the others, TF32's peak is at most twice float32's
 
 

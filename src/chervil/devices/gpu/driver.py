@@ -241,6 +241,10 @@ class Driver(ABC):
         """Wait at least for the work that this thread has queued."""
         self.finish()
 
+    def finish_shared(self) -> None:
+        """Wait for all work that may use memory which another library knows: that library's too."""
+        self.finish()
+
     def trim(self) -> None:
         """Make the memory of freed blocks available to other libraries and processes."""
         self.finish()

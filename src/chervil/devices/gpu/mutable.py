@@ -6,7 +6,7 @@ import math
 import weakref
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from typing import Any, Self, cast
+from typing import Any, Self
 
 import numpy as np
 
@@ -142,10 +142,9 @@ def wait(arrays: Iterable[MutableArray]) -> None:
     for driver, is_shared in {(x.device.driver, x.is_shared) for x in arrays}:
         with driver:
             if is_shared:
-                from chervil.devices.cuda.api import call
-
-                driver.unlocked(call, cast(Any, driver).api, "cuCtxSynchronize")
-            driver.finish_own()
+                driver.finish_shared()
+            else:
+                driver.finish_own()
 
 
 def _borrowed(device: Gpu, address: int, nbytes: int, owner: object) -> Block:

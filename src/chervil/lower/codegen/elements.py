@@ -102,6 +102,15 @@ class Elements:
         merged = result.get()
         return merged if max(lanes, element.lanes) == b.lanes else merged.first()
 
+    def unpadded(self, node: Node, index: Index) -> tuple[list[Dim], Reg | None]:
+        """An index into a `Pad` as one into its operand, which is valid where the condition holds."""
+        assert isinstance(node.op, ops.Pad)
+        b, shape = self.builder, node.inputs[0].shape
+        axes = [(i - pair[0], size, pair != (0, 0)) for i, size, pair in zip(index, shape, node.op.pads)]
+        self._tested += [i for i, _, padded in axes if padded]
+        inside = b.holds(*(pair for i, size, padded in axes if padded for pair in ((0, i), (i + 1, size))))
+        return [b.alias(i, size) if padded else i for i, size, padded in axes], inside
+
     def looked_up(
         self, node: Node, sizes: dims.Shape, positions: Sequence[Reg], mask: Reg | None
     ) -> tuple[list[Dim], Reg | None]:
@@ -183,12 +192,8 @@ class Elements:
                 for number, element in enumerate(elements[1:], 1):
                     result = position.equals(number).select(b.int64(element), result)
                 return result
-            case ops.Pad(pads):
-                x = node.inputs[0]
-                axes = [(i - pair[0], size, pair != (0, 0)) for i, size, pair in zip(index, x.shape, pads)]
-                self._tested += [i for i, _, padded in axes if padded]
-                inside = b.holds(*(pair for i, size, padded in axes if padded for pair in ((0, i), (i + 1, size))))
-                inner = [b.alias(i, size) if padded else i for i, size, padded in axes]
+            case ops.Pad():
+                x, (inner, inside) = node.inputs[0], self.unpadded(node, index)
                 fill = self._at(node.inputs[1], (), mask, known)
                 return self.guarded(inside, mask, fill, lambda narrowed: self.at(x, inner, narrowed))
             case ops.Gather(axis):

@@ -88,13 +88,18 @@ def reshaped_index(index: Sequence[Dim], shape: Shape, other: Shape) -> list[Dim
     return [0 if size == 1 else next(positions) for size in other]
 
 
+def locate(value: Value, index: Sequence[Dim]) -> tuple[Value, Dim]:
+    """The value under a chain of views, and an element's offset in it."""
+    while isinstance(value.op, VIEWS):
+        index, value = operand_index(value.node, index), value.node.inputs[0]
+    return value, flatten(index, value.shape)
+
+
 def strides_of(value: Value) -> list[Dim | None]:
     """Each axis's stride in the memory under a chain of views; None where steps are uneven."""
     axes = [Symbol(f"$$axis{axis}", 0, size - 1) for axis, size in enumerate(value.shape)]
     index: list[Dim] = [0 if size == 1 else axis for axis, size in zip(axes, value.shape)]
-    while isinstance(value.op, VIEWS):
-        index, value = operand_index(value.node, index), value.node.inputs[0]
-    offset = flatten(index, value.shape)
+    _, offset = locate(value, index)
     return [dims.stride_of(offset, axis) for axis in axes]
 
 

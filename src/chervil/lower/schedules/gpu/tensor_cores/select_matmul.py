@@ -18,10 +18,8 @@ from chervil.lower.schedules.gpu.tensor_cores.operands import aligned, instructi
 from chervil.lower.schedules.gpu.tensor_cores.shared_tiles import per_chunk
 from chervil.lower.select import dot_operands, im2col, views, weights
 
-_MIN_K, _MIN_N = (
-    16,
-    8,
-)  # a smaller matmul would be mostly padding, and an outer product, as of positions, needs every bit
+# A smaller matmul would be mostly padding, and an outer product, as of positions, needs every bit.
+_MIN_K, _MIN_N = 16, 8
 
 
 @frozen
@@ -99,12 +97,9 @@ def _integer_operands(a: Value, b: Value, target: GpuTarget) -> _Operands | None
     found = dot_operands.narrowed(a, b, [DOT_INT8 if is_signed else DOT_UINT8])
     if found is None or found.microkernel == DOT_INT16:
         return None
-    instruction = instruction_for("matmul", found.a.dtype, target)
-    return (
-        _Operands(instruction, found.a, _folded(build.cast(dot_operands.folded(b), np.int8)), found)
-        if instruction
-        else None
-    )
+    if (instruction := instruction_for("matmul", found.a.dtype, target)) is None:
+        return None
+    return _Operands(instruction, found.a, dot_operands.folded(build.cast(dot_operands.folded(b), np.int8)), found)
 
 
 def _k_multiple(found: _Operands) -> int:

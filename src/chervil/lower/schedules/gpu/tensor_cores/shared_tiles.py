@@ -121,10 +121,9 @@ def has_aligned_chunks(x: Value) -> bool:
     element, count = _element(x), per_chunk(x)
     index: list[Dim] = [Symbol(f"$$axis{n}", 0, size - 1) if size != 1 else 0 for n, size in enumerate(x.shape)]
     index[-1] = Symbol("$$chunk", 0, x.shape[-1] // count - 1) * count + element
-    while isinstance(x.op, views.VIEWS):
-        index, x = views.operand_index(x.node, index), x.node.inputs[0]
-    is_stored = not (isinstance(x.op, ops.Pad) or views.is_upcast(x))
-    return is_stored and _is_aligned(flatten(index, x.shape), element, count)
+    source, offset = views.locate(x, index)
+    is_stored = not (isinstance(source.op, ops.Pad) or views.is_upcast(source))
+    return is_stored and _is_aligned(offset, element, count)
 
 
 def _element(x: Value) -> Symbol:
@@ -145,12 +144,9 @@ class GlobalOperand:
 
     def copy(self, index: Index, is_wanted: Reg | None, destination: Dim) -> Store | None:
         """The chunk that starts at `index`. One that is not wanted is not read, and becomes zeros or padding."""
-        b, element, index = (
-            self._b,
-            _element(self.value),
-            [*broadcast_index(index[:-1], self.value.shape[:-1]), index[-1]],
-        )
-        source, offset, inside, fill = self._locate([*index[:-1], index[-1] + element])
+        b, element = self._b, _element(self.value)
+        row = broadcast_index(index[:-1], self.value.shape[:-1])
+        source, offset, inside, fill = self._locate([*row, index[-1] + element])
         memory, reads = self._e.memory(source), both(is_wanted, inside)
         at = [dims.substitute(offset, {element: n}) for n in range(per_chunk(source))]
         is_aligned = _is_aligned(offset, element, len(at))
@@ -178,9 +174,7 @@ class GlobalOperand:
             if not isinstance(node.op, ops.Pad):
                 index = views.operand_index(node, index)
                 continue
-            axes = [(i - pair[0], size, pair != (0, 0)) for i, size, pair in zip(index, x.shape, node.op.pads)]
-            inside = b.holds(*(pair for i, size, padded in axes if padded for pair in ((0, i), (i + 1, size))))
-            index = [b.alias(i, size) if padded else i for i, size, padded in axes]
+            index, inside = self._e.unpadded(node, index)
             if x.dtype.itemsize == 1 and (byte := self._e.at(node.inputs[1], ())).register.literal != 0:
                 fill = (byte.cast(INT32) & 0xFF) * 0x01010101
         return x, b.resolve(flatten(index, x.shape)), inside, fill
