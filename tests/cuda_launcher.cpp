@@ -1,7 +1,6 @@
 // Runs a grid on one host thread, with a fibre for each CUDA thread. Between barriers a warp runs as far as it can
 // before the next one starts, and so does a thread between warp-level instructions.
 
-#include <initializer_list>
 #include <setjmp.h>
 #include <signal.h>
 #include <stdlib.h>
@@ -14,7 +13,6 @@
 enum Fault {
   DIVERGED_BLOCK = -1, DIVERGED_WARP = -2, PARTIAL_MASK = -3, OUTSIDE_SHARED = -4, MISALIGNED = -5,
   PENDING_AT_EXIT = -6, OVERLAPPING_COPIES = -7, BAD_SOURCE_SIZE = -8, TOO_MANY_COPIES = -9,
-  BAD_WGMMA = -10, CHANGED_OPERAND = -11,
 };
 enum { WARP = 32, MAX_THREADS = 1024, MAX_OPCODES = 256 };
 enum { STACK_BYTES = (1 << 20) + 13 * 64 };  // not a power of two, or all stacks would share their cache sets
@@ -99,7 +97,7 @@ static void fibre() {
   transfer(threads[started].context, scheduler);
   for (;;) {
     entry(arguments);
-    require(!copies[threadIdx.x].count && !wgmmas[threadIdx.x / WARP].count, PENDING_AT_EXIT);
+    require(!copies[threadIdx.x].count, PENDING_AT_EXIT);
     yield(EXITED);
   }
 }
@@ -110,7 +108,7 @@ __attribute__((noinline)) static void start_fibre() {
   getcontext(&context);
   context.uc_stack = {stacks + (size_t)started * STACK_BYTES, 0, STACK_BYTES};
   makecontext(&context, fibre, 0);
-  copies[started].count = wgmmas[started / WARP].count = 0;
+  copies[started].count = 0;
   if (!__builtin_setjmp(scheduler)) setcontext(&context);
 }
 
@@ -156,7 +154,6 @@ static void run_grid(unsigned blocks, unsigned size, bool needs_fibres) {
   for (blockIdx.x = 0; blockIdx.x < blocks; blockIdx.x++) {
     memset(shared[STATIC].start, 0xFF, shared[STATIC].size);
     memset(dynamic.start, 0xFF, padded(dynamic.size));
-    memset(is_unfenced, 0, sizeof is_unfenced);
     run_block(size, needs_fibres);
     for (size_t n = dynamic.size; n < padded(dynamic.size); n++) require(dynamic.start[n] == (char)0xFF, SIGSEGV);
   }

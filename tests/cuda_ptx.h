@@ -153,7 +153,6 @@ LDMATRIX(1) LDMATRIX(2) LDMATRIX(4)
 enum { MAX_COPIES = 500 };
 struct Copy { char *destination, data[16]; unsigned bytes, group; };
 static struct { unsigned count, committed; Copy pending[MAX_COPIES]; } copies[MAX_THREADS];
-static bool is_unfenced[MAX_THREADS];  // whether a copy has landed since the thread's last proxy fence
 
 // What the running warp has issued since its threads last met. Their nth copies count as one instruction.
 static struct { unsigned address, bytes; const void* caller; } issued[MAX_COPIES][WARP];
@@ -200,87 +199,10 @@ static void wait_for_all_but(unsigned groups) {
   auto& queue = copies[threadIdx.x];
   Copy* copy = queue.pending;
   for (; queue.count && queue.committed - copy->group > groups; copy++, queue.count--) memcpy(copy->destination, copy->data, copy->bytes);
-  is_unfenced[threadIdx.x] |= copy != queue.pending;
   memmove(queue.pending, copy, queue.count * sizeof(Copy));
 }
 MODEL(cp_async_wait_group) { wait_for_all_but(x[0].r); }
 MODEL(cp_async_wait_all) { copies[threadIdx.x].committed++, wait_for_all_but(0); }
-
-// wgmma: "Asynchronous Warpgroup Level Matrix Multiply-Accumulate". Warp w of a warpgroup has rows 16w to 16w + 15, in
-// mma's fragments. The sums are NaN until a wait leaves nothing pending, and shared operands may not change before theirs.
-
-enum { MAX_WGMMAS = 32, MAX_SUMS = 128, K_BYTES = 32 };
-struct SharedOperand { unsigned long long descriptor; unsigned first_row, rows, digest; };
-static struct Warp {
-  unsigned count, committed;
-  bool is_fenced;
-  struct { SharedOperand a, b; unsigned group; } pending[MAX_WGMMAS];
-  PtxOperand sums[WARP][MAX_SUMS];
-} wgmmas[MAX_THREADS / WARP];
-
-// "Matrix Descriptor Format", for rows along K. A swizzle XORs the address's bits from 4 with those from 7.
-static unsigned read_operand(SharedOperand x, unsigned (*words)[K_BYTES / 4]) {
-  const unsigned start = (x.descriptor & 0x3FFF) << 4, stride = (x.descriptor >> 32 & 0x3FFF) << 4;
-  const unsigned mode = x.descriptor >> 62, row_bytes = 256 >> mode;
-  unsigned digest = 0;
-  require(!x.rows || mode, BAD_WGMMA);
-  for (unsigned n = 0; n < x.rows; n++) {
-    for (unsigned byte = 0, row = x.first_row + n; byte < K_BYTES; byte += 16) {
-      const unsigned address = start + row / 8 * stride + row % 8 * row_bytes + byte;
-      const unsigned region = shared[DYNAMIC].size ? DYNAMIC : STATIC;  // a descriptor has only an address's low bits
-      memcpy(words[n] + byte / 4, shared_pointer((region + 1) * REGION_BYTES + (address ^ (address >> 7) % (row_bytes / 16) << 4), 16), 16);
-    }
-    for (unsigned word : words[n]) digest = digest * 31 + word;
-  }
-  return digest;
-}
-
-template <typename A, typename B, typename C> static void wgmma(PtxOperand* const* lanes, int opcode) {
-  enum { P = A::PACKED, K = K_BYTES / 4 * P };
-  const unsigned number = threadIdx.x / WARP, count = lanes[0][0].r, others = lanes[0][1].r;
-  Warp& warp = wgmmas[number];
-  require(warp.is_fenced && warp.count < MAX_WGMMAS && !memchr(is_unfenced, true, MAX_THREADS), BAD_WGMMA);
-  auto& own = warp.pending[warp.count] = {{lanes[0][2 + count].l, number % 4 * 16, others == 2 ? 16u : 0}, {lanes[0][1 + count + others].l, 0, 2 * count}, warp.committed};
-  unsigned a_words[16][K_BYTES / 4], b_words[2 * MAX_SUMS][K_BYTES / 4];
-  own.a.digest = read_operand(own.a, a_words), own.b.digest = read_operand(own.b, b_words);
-  for (int lane = 0; lane < WARP && others > 2; lane++)
-    for (int r = 0; r < 4; r++) a_words[lane / 4 + r % 2 * 8][lane % 4 + r / 2 * 4] = lanes[lane][2 + count + r].r;
-  typename C::Sum a[16][K], b[2 * MAX_SUMS][K];
-  for (int k = 0; k < K; k++) {
-    for (int m = 0; m < 16; m++) a[m][k] = A::element(a_words[m][k / P], k % P);
-    for (unsigned n = 0; n < 2 * count; n++) b[n][k ^ (ptx_is_faulty[opcode] && !n && k < 2)] = B::element(b_words[n][k / P], k % P);
-  }
-  for (int lane = 0; lane < WARP; lane++)
-    for (unsigned r = 0; r < count; r++) {
-      auto sum = C::read(warp.count ? warp.sums[lane][r] : lanes[lane][2 + r]);
-      for (int k = 0; k < K; k++) sum += a[lane / 4 + r / 2 % 2 * 8][k] * b[r / 4 * 8 + lane % 4 * 2 + r % 2][k];
-      warp.sums[lane][r].r = C::bits(sum), lanes[lane][2 + r].r = ~0u;
-    }
-  warp.count++, ptx_executed[opcode]++;
-}
-
-static void wait_for_wgmmas(PtxOperand* const* lanes, int) {
-  Warp& warp = wgmmas[threadIdx.x / WARP];
-  unsigned done = 0, words[2 * MAX_SUMS][K_BYTES / 4];
-  for (const unsigned count = lanes[0][0].r; done < warp.count && warp.committed - warp.pending[done].group > lanes[0][2 + count].r; done++)
-    for (SharedOperand x : {warp.pending[done].a, warp.pending[done].b}) require(read_operand(x, words) == x.digest, CHANGED_OPERAND);
-  memmove(warp.pending, warp.pending + done, (warp.count -= done) * sizeof *warp.pending);
-  for (int lane = 0; lane < WARP && done && !warp.count; lane++) memcpy(lanes[lane] + 2, warp.sums[lane], lanes[0][0].r * sizeof(PtxOperand));
-}
-
-WARP_MODEL(wgmma_fence_sync_aligned, [](PtxOperand* const*, int) { wgmmas[threadIdx.x / WARP].is_fenced = true; })
-WARP_MODEL(wgmma_commit_group_sync_aligned, [](PtxOperand* const*, int) { Warp& warp = wgmmas[threadIdx.x / WARP]; warp.committed++, warp.is_fenced = false; })
-WARP_MODEL(wgmma_wait_group_sync_aligned, wait_for_wgmmas)
-#define WGMMA(K, A, B, C) WARP_MODEL(wgmma_k##K##_##C##_##A##_##B, wgmma<A, B, C>)
-WGMMA(16, f16, f16, f32) WGMMA(16, bf16, bf16, f32) WGMMA(8, tf32, tf32, f32)
-WGMMA(32, s8, s8, s32) WGMMA(32, s8, u8, s32) WGMMA(32, u8, s8, s32) WGMMA(32, u8, u8, s32)
-MODEL(fence_proxy_async_shared) { is_unfenced[threadIdx.x] = false; }
-
-// Kernels run one at a time here. A prefetch may point anywhere, but ours are meant to stay in their buffers.
-
-MODEL(griddepcontrol_wait) {}
-MODEL(griddepcontrol_launch_dependents) {}
-MODEL(prefetch_global_L2) { *(volatile char*)x[0].l, ptx_executed[opcode]++; }
 
 // Instructions of one thread. A faulty one flips a bit of its result.
 

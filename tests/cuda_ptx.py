@@ -30,11 +30,6 @@ FORMS = dict(
         ("cp.async.commit_group", ""),
         ("cp.async.wait_group", "n"),
         ("cp.async.wait_all", ""),
-        *(
-            (opcode, "")
-            for opcode in ("fence.proxy.async.shared", "griddepcontrol.wait", "griddepcontrol.launch_dependents")
-        ),
-        ("prefetch.global.L2", "[l]"),
         ("cvt.f32.f16", "r,h"),
         *((f"cvt.rn.{half}.f32", "h,r") for half in ("f16", "bf16")),
         *((f"cvt.rn.{half}x2.f32", "r,r,r") for half in ("f16", "bf16")),
@@ -43,17 +38,7 @@ FORMS = dict(
         *((f"dp4a.{a}32.{b}32", "r,r,r,r") for a, b in product("su", repeat=2)),
     ]
 )
-# The immediates that end a wgmma which adds to its sums, and negates and transposes nothing: with A in shared memory,
-# and in registers.
-_WGMMA_FLAGS = {
-    **{f"k16.f32.{x}.{x}": ("1,1,1,0,0", "1,1,1,0") for x in ("f16", "bf16")},
-    "k8.f32.tf32.tf32": ("1,1,1", "1,1,1"),
-    **{f"k32.s32.{a}.{b}": ("1", "1") for a, b in _BYTES},
-}
-_C_TYPES = {"r": "(unsigned)", "f": "", "l": ""}
-_WGMMA = re.compile(r"wgmma\.mma_async\.sync\.aligned\.m64n(\d+)(\S+)")
-_WGMMA_STEPS = [f"wgmma.{x}.sync.aligned" for x in ("fence", "commit_group", "wait_group")]
-OPCODES = [*FORMS, *_WGMMA_STEPS, *(f"wgmma.{x}" for x in _WGMMA_FLAGS)]
+OPCODES = list(FORMS)
 
 _STATEMENT = re.compile(r'\b(?:asm|__asm__)\s*(volatile|__volatile__)?\s*\(\s*"([^"]*)"([^;\n]*)\)\s*;')
 _BINDING = re.compile(r'"([=+]?)(\w)"\s*\(')
@@ -89,30 +74,6 @@ def _bindings(text):
         yield *match.groups(), text[match.end() - 1 : end]
 
 
-def _wgmma(opcode, operands, bindings, require):
-    """Its model gets the number of sums, the number of other operands, the sums, and those others."""
-    sums = [(constraint, value) for modifier, constraint, value in bindings if modifier == "+"]
-    others = [(constraint, value) for _, constraint, value in bindings[len(sums) :]]
-    if found := _WGMMA.fullmatch(opcode):
-        require(found[2] in _WGMMA_FLAGS and int(found[1]) == 2 * len(sums), "the stand-in has no such wgmma")
-        kinds, names = "".join(x for x, _ in others), [f"%{n}" for n in range(len(bindings))]
-        require(kinds in ("ll", "rrrrl"), "A must be a descriptor or a fragment, and B a descriptor")
-        a = names[-2] if kinds == "ll" else "{" + ",".join(names[-5:-1]) + "}"
-        form = f"{{{','.join(names[: len(sums)])}}},{a},{names[-1]},{_WGMMA_FLAGS[found[2]][kinds != 'll']}"
-        require(operands == form, f"the operands must be {form}")
-        opcode = f"wgmma.{found[2]}"
-    else:
-        require(opcode in _WGMMA_STEPS, "the stand-in has no model of this instruction")
-        sums, others = (sums, [("r", operands)]) if "wait" in opcode else ([], [])
-    slots = [
-        f"{{.{kind} = {_C_TYPES[kind]}{value}}}"
-        for kind, value in (("r", len(sums)), ("r", len(others)), *sums, *others)
-    ]
-    call = f"{_model(opcode)}(ptx_operands, {OPCODES.index(opcode)}, __builtin_return_address(0));"
-    after = (f"{value} = ptx_operands[{n}].{kind};" for n, (kind, value) in enumerate(sums, 2))
-    return f"do {{ PtxOperand ptx_operands[] = {{{', '.join(slots)}}}; {call} {' '.join(after)} }} while (0);"
-
-
 def _call(statement):
     def require(condition, complaint):
         if not condition:
@@ -122,9 +83,6 @@ def _call(statement):
     instruction = re.fullmatch(r"\s*([\w.:]+)([^;]*);\s*", re.sub(r"\\[nt]", " ", text))
     require(instruction and rest.strip()[:1] in ("", ":"), "an asm statement must have one instruction")
     opcode, operands = _NO_EFFECT.sub("", instruction[1]), instruction[2].replace(" ", "")
-    if opcode.startswith("wgmma"):
-        require(is_volatile, "it must be volatile")
-        return _wgmma(opcode, operands, list(_bindings(rest)), require)
     require(opcode in FORMS, "the stand-in has no model of this instruction")
     require(is_volatile or not opcode.startswith("ldmatrix"), "the compiler may move a load that is not volatile")
     if opcode.endswith(".global") and operands.count(",") == 2:
@@ -133,13 +91,7 @@ def _call(statement):
     bindings, form = list(_bindings(rest)), FORMS[opcode]
     widths, found = re.findall(r"\w", form), list(_OPERAND.finditer(operands))
     require(_OPERAND.sub("x", operands) == re.sub(r"\w", "x", form), f"the operands must be {form}")
-    results = (
-        0
-        if opcode.startswith(("cp.", "fence", "grid", "prefetch"))
-        else form.partition("}")[0].count("r")
-        if "{" in form
-        else 1
-    )
+    results = 0 if opcode.startswith("cp.") else form.partition("}")[0].count("r") if "{" in form else 1
     before, after = [], []
     for n, (width, operand) in enumerate(zip(widths, found)):
         constant = "", "n", re.sub("^0[fF]", "0x", operand[0])

@@ -167,7 +167,6 @@ class StandIn:
         self.version, self.total_memory, self.free_memory = version, memory, memory
         self.contexts = [_Context(capability) for capability in capabilities]
         self._is_initialised, self._thread, self._fault = False, threading.local(), None
-        self._unordered = set()  # graph nodes that have no edge from the one before
 
     @property
     def _stack(self):
@@ -527,27 +526,10 @@ class StandIn:
     @_entry(1)
     def cuGraphAddKernelNode(self, hGraph, dependencies, numDependencies, nodeParams):
         nodes = self._find(self.current.graphs, hGraph)
-        if list(map(int, dependencies)) not in (list(nodes)[-1:], []) or numDependencies != len(dependencies):
+        if list(map(int, dependencies)) != list(nodes)[-1:] or numDependencies != len(dependencies):
             raise Misuse("each node must wait for the one before it")
         nodes[handle := int(hGraph) << 24 | len(nodes)] = self._kernel_node(nodeParams)
-        self._unordered.update([handle] * (len(nodes) > 1 and not dependencies))
         return real.CUgraphNode(handle)
-
-    @_entry()
-    def cuGraphAddDependencies(self, hGraph, from_, to, edgeData, numDependencies):
-        """Only a programmatic edge, after which a kernel must itself wait before it touches memory."""
-        _require(self.version >= 12030 and self.current.capability >= 90, "NOT_SUPPORTED")
-        (before,), (after,), (edge,) = from_, to, edgeData
-        if (int(before) + 1, numDependencies, ctypes.string_at(edge.getPtr(), 3)) != (int(after), 1, b"\1\0\1"):
-            raise Misuse("each node must have a programmatic edge from the one before it")
-        function = self._find(self.current.graphs, hGraph)[int(after)][0][0]
-        source = self.current.modules[self.current.functions[function]].kernel.source
-        early, waits, _ = source[source.index("__global__") :].partition("griddepcontrol.wait")
-        if not waits or re.search(r"__restrict__|\bm\d+ \+", early):
-            raise Misuse("a kernel that starts early may read its inputs before they are written")
-        self._unordered.remove(int(after))
-
-    cuGraphAddDependencies_v2 = cuGraphAddDependencies
 
     def _kernel_node(self, x):
         kernel = self._find(self.current.modules, self._find(self.current.functions, x.func)).kernel
@@ -559,8 +541,6 @@ class StandIn:
 
     @_entry(1)
     def cuGraphInstantiate(self, hGraph, flags):
-        if self._unordered.intersection(self._find(self.current.graphs, hGraph)):
-            raise Misuse("each node must wait for the one before it")
         return self._add(self.current.graphs, real.CUgraphExec, (hGraph, {**self._find(self.current.graphs, hGraph)}))
 
     @_entry()

@@ -32,8 +32,7 @@ def compile_source(source: str, capability: int, options: Sequence[str] = ()) ->
     if not known:
         raise DeviceError(f"the installed NVRTC needs sm_{min(_capabilities())} or newer, not sm_{capability}")
     is_native = capability in known
-    suffix = "a" * (capability == 90)  # for wgmma, which no other generation has
-    architecture = f"--gpu-architecture={'sm' if is_native else 'compute'}_{max(known)}{suffix}"
+    architecture = f"--gpu-architecture={'sm' if is_native else 'compute'}_{max(known)}"
     arguments = [x.encode() for x in (architecture, *_OPTIONS, *options)]
     program = _checked(*nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], []))
     try:

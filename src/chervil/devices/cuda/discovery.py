@@ -1,6 +1,6 @@
 """Finds CUDA GPUs."""
 
-from dataclasses import fields, replace
+from dataclasses import fields
 from typing import Any
 
 from cuda.bindings import driver as bindings
@@ -13,7 +13,6 @@ from chervil.frozen import frozen
 from chervil.ir.target.gpu import GpuTarget
 
 _MIN_CAPABILITY = 75
-_MIN_OVERLAP = (12, 3)  # the driver from which a graph's edges can be programmatic
 
 
 @frozen(kw_only=True)
@@ -49,7 +48,6 @@ class GpuInfo:
 
     def target(self) -> GpuTarget:
         plain = target_for(self.description, self.capability, self.multiprocessors, self.shared_bytes)
-        plain = replace(plain, overlaps_launches=plain.overlaps_launches and self.driver_version >= _MIN_OVERLAP)
         return _CudaTarget(**{x.name: getattr(plain, x.name) for x in fields(plain)}, nvrtc=versions.nvrtc_version())
 
 

@@ -147,8 +147,7 @@ class CudaDriver(Driver):
 
     def launch_batch(self, batch: Batch, blocks: Sequence[Block], arguments: Sequence[Sequence[int]]) -> None:
         if batch.prepared is None:
-            hold = partial(Block, self, nbytes=0)
-            batch.prepared = Graph(self._call, hold, batch, len(blocks), self.target.overlaps_launches)
+            batch.prepared = Graph(self._call, partial(Block, self, nbytes=0), batch, len(blocks))
         if not (arguments and batch.prepared.launch(self._stream, [block.handle for block in blocks], arguments)):
             super().launch_batch(batch, blocks, arguments)
 

@@ -1,23 +1,18 @@
 """Replays a batch of launches as a CUDA graph, and updates the nodes whose addresses or arguments have changed."""
 
-from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from ctypes import addressof, c_int64, c_void_p, sizeof
 from functools import partial
-from itertools import compress, count, pairwise
+from itertools import compress, count
 from operator import ne
 from typing import Any, NamedTuple
 
 from cuda.bindings import driver as bindings
 
-from chervil.devices.cuda import versions
 from chervil.devices.cuda.api import Call
 from chervil.devices.cuda.streams import Resource, Stream
 from chervil.devices.gpu.driver import Batch, Block
 from chervil.frozen import frozen
-
-_ADD_EDGES = "cuGraphAddDependencies" + "_v2" * (versions.MAJOR == 12)
-_SEGMENT_UPDATES = (6, 18)  # the changing nodes before each cut
 
 
 @frozen
@@ -57,15 +52,10 @@ class _Node:
 
 
 class Graph:
-    """`hold` makes a block, which frees a resource with its last reference.
+    """`hold` makes a block, which frees a resource with its last reference."""
 
-    With `overlaps`, each kernel may start early, and itself waits for the one before it.
-    """
-
-    def __init__(
-        self, call: Call, hold: Callable[[Resource], Block], batch: Batch, block_count: int, overlaps: bool
-    ) -> None:
-        self._call, self._hold, self._launches, self._overlaps = call, hold, batch.launches, overlaps
+    def __init__(self, call: Call, hold: Callable[[Resource], Block], batch: Batch, block_count: int) -> None:
+        self._call, self._hold, self._launches = call, hold, batch.launches
         self._constants: list[Resource] = [block.handle for block in batch.constants]
         self._streams: set[Stream] = set()  # that have waited for the constants' uploads
         self._users: list[list[int]] = [[] for _ in range(block_count)]  # the launches of each block but the constants
@@ -78,7 +68,7 @@ class Graph:
                     self._written.update([place] * is_written)
         self._last: _Values | None = None  # of the last run
         self._current: _Values | None = None  # of the nodes
-        self._segments: list[tuple[int, Any]] = []  # the number of the node after each one's last, and its executable
+        self._executable: Any = None
         self._nodes: list[_Node] = []
         self._holders: list[Block] = []
 
@@ -96,61 +86,43 @@ class Graph:
             return False
         current, self._current = self._current, None  # after an interrupt, the graph is made again
         if current is None:
-            self._record(values, resized)
-            stale = []
+            self._record(values)
         else:
-            stale = self._moved(current.memory, memory)
-            stale = sorted({*stale, *(resized if current is last else _differences(current.arguments, arguments))})
+            self._update(current, values, resized if current is last else _differences(current.arguments, arguments))
+        self._current = values
         if stream not in self._streams:
             stream.access(self._constants)
             self._streams.add(stream)
         stream.access(memory, map(memory.__getitem__, self._written))
-        for end, executable in self._segments:
-            for number in stale[: (done := bisect_left(stale, end))]:
-                (node := self._nodes[number]).set_arguments(arguments[number])
-                self._call("cuGraphExecKernelNodeSetParams", executable, node.handle, node.parameters)
-            del stale[:done]
-            self._current = None if stale else values
-            self._call("cuGraphLaunch", executable, stream.handle)
+        self._call("cuGraphLaunch", self._executable, stream.handle)
         return True
 
-    def _moved(self, old: list[Resource], new: list[Resource]) -> list[int]:
-        """Gives the new addresses to the nodes that take them, and returns their numbers."""
-        moved = {x for n in _differences(old, new) if old[n].address != new[n].address for x in self._users[n]}
-        memory = self._constants + new if moved else []
+    def _update(self, old: _Values, new: _Values, resized: list[int]) -> None:
+        changed = _differences(old.memory, new.memory)
+        moved = {x for n in changed if old.memory[n].address != new.memory[n].address for x in self._users[n]}
+        memory = self._constants + new.memory if moved else []
         for number in moved:
             self._nodes[number].set_memory(memory)
-        return list(moved)
+        for number in moved.union(resized):
+            (node := self._nodes[number]).set_arguments(new.arguments[number])
+            self._call("cuGraphExecKernelNodeSetParams", self._executable, node.handle, node.parameters)
 
-    def _record(self, values: _Values, resized: list[int]) -> None:
-        """Where many nodes change at each run, the GPU starts on a short segment while the host updates the next."""
-        self._holders, self._nodes = [], [_Node(*launch) for launch in self._launches]
+    def _record(self, values: _Values) -> None:
+        """Built node by node: capturing a stream would fail if another library waited for the GPU meanwhile."""
+        source, before = self._call("cuGraphCreate", 0), list[Any]()
+        # The source stays, since an update names a node of it.
+        self._holders = [self._holder("cuGraphDestroy", source)]
+        self._nodes = [_Node(*launch) for launch in self._launches]
         for constant in self._constants:  # there are too many to visit at each launch
             constant.is_tracked = False
         memory = self._constants + values.memory
         for node, arguments in zip(self._nodes, values.arguments):
             node.set_memory(memory)
             node.set_arguments(arguments)
-        cuts = [resized[n] for n in _SEGMENT_UPDATES if 2 * n <= len(resized)]
-        bounds = pairwise([0, *cuts, len(self._nodes)])
-        self._segments = [(end, self._instantiated(self._nodes[start:end])) for start, end in bounds]
-
-    def _instantiated(self, nodes: Sequence[_Node]) -> Any:
-        """Built node by node: capturing a stream would fail if another library waited for the GPU meanwhile."""
-        source, before = self._call("cuGraphCreate", 0), list[Any]()
-        self._holders.append(self._holder("cuGraphDestroy", source))  # it stays, since an update names a node of it
-        edge = bindings.CUgraphEdgeData()
-        edge.from_port = bindings.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC
-        edge.type = int(bindings.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC)
-        for node in nodes:
-            serial = [] if self._overlaps else before
-            node.handle = self._call("cuGraphAddKernelNode", source, serial, len(serial), node.parameters)
-            if before and self._overlaps:
-                self._call(_ADD_EDGES, source, before, [node.handle], [edge], 1)
+            node.handle = self._call("cuGraphAddKernelNode", source, before, len(before), node.parameters)
             before = [node.handle]
-        executable = self._call("cuGraphInstantiate", source, 0)
-        self._holders.append(self._holder("cuGraphExecDestroy", executable))
-        return executable
+        self._executable = self._call("cuGraphInstantiate", source, 0)
+        self._holders.append(self._holder("cuGraphExecDestroy", self._executable))
 
     def _holder(self, destroy: str, handle: Any) -> Block:
         return self._hold(Resource(partial(self._call, destroy, handle), is_tracked=False))

@@ -51,16 +51,6 @@ COPY_ASYNC = _function(
 )
 COMMIT = 'asm volatile("cp.async.commit_group;" ::: "memory");'
 WAIT = 'asm volatile("cp.async.wait_group {pending};" ::: "memory");'
-FENCE_PROXY = 'asm volatile("fence.proxy.async.shared::cta;" ::: "memory");'
-PREFETCH = 'asm volatile("prefetch.global.L2 [%0];" :: "l"({}));'
-WAIT_FOR_PREDECESSOR = 'asm volatile("griddepcontrol.wait;" ::: "memory");'
-LAUNCH_DEPENDENTS = 'asm volatile("griddepcontrol.launch_dependents;");'
-# The PTX ISA's "Matrix Descriptor Format": the address, the distance of groups of 8 rows, and the swizzle.
-DESCRIPTOR = """__device__ __forceinline__ unsigned long long descriptor(const void* shared, unsigned row_bytes) {
-  const unsigned long long high = 8 * row_bytes >> 4 | (row_bytes == 128 ? 1u : 2u) << 30;
-  return high << 32 | ((unsigned)__cvta_generic_to_shared(shared) & 0x3FFFF) >> 4;
-}
-"""
 
 
 def _lanes(constraint: str, name: str, lanes: int) -> list[str]:
@@ -79,28 +69,6 @@ def mma(instruction: MatrixInstruction, types: Sequence[str], lanes: Sequence[in
     head = f"{name}({', '.join(f'{x} {parameter}' for x, parameter in zip(types, 'abc'))})"
     constraints = f": {', '.join(results)} : {', '.join(x for fragment in operands for x in fragment)}"
     return name, _function(types[2], head, f"{instruction.opcode} {_groups(results, *operands)}", constraints, False)
-
-
-def async_mma(instruction: MatrixInstruction, a: Sequence[str], b: str, sums: Sequence[str]) -> str:
-    """A statement. `a` is a fragment's words or, as `b` is, a descriptor."""
-    is_shared, is_float = len(a) == 1, instruction.sum_type == "float32"
-    inputs = [*(f'"{"l" if is_shared else "r"}"({x})' for x in a), f'"l"({b})']
-    registers = f"{_groups(sums)}, %{len(sums)}" if is_shared else _groups(sums, a)
-    # It adds to the sums, and neither negates nor transposes an operand.
-    flags = ["1", *["1"] * (2 * is_float), *["0"] * ((1 + is_shared) * (instruction.per_word == 2))]
-    text = f"{instruction.async_opcode.format(n=2 * len(sums))} {registers}, %{len(sums) + len(a)}, {', '.join(flags)}"
-    return _statement(text, sums, is_float, inputs)
-
-
-def async_mma_step(step: str, sums: Sequence[str], is_float: bool) -> str:
-    """A fence, commit or wait. It takes the sums, so that no access to them moves past it."""
-    opcode, _, operand = step.partition(" ")
-    return _statement(f"wgmma.{opcode}.sync.aligned {operand}".rstrip(), sums, is_float)
-
-
-def _statement(text: str, sums: Sequence[str], is_float: bool, inputs: Sequence[str] = ()) -> str:
-    updated = (f'"+{"f" if is_float else "r"}"({x})' for x in sums)
-    return f'asm volatile("{text};" : {", ".join(updated)} : {", ".join(inputs)} : "memory");'
 
 
 def load_matrices(result_type: str, lanes: int, is_transposed: bool) -> tuple[str, str]:

@@ -3,38 +3,31 @@
 import math
 from collections.abc import Sequence
 
-from chervil.devices.cuda import overlap, ptx
+from chervil.devices.cuda import ptx
 from chervil.devices.cuda.target import MAX_STATIC_SHARED_BYTES
 from chervil.devices.gpu.c import CPrinter
 from chervil.ir import dtypes
 from chervil.ir import kernel as statements
 from chervil.ir.dtypes import BOOL, FLOAT64, DType
-from chervil.ir.kernel import Access, AtomicOp, Kernel, Opcode, Register, Variable
+from chervil.ir.kernel import AtomicOp, Kernel, Opcode, Register
 
 # A plain char is unsigned on Arm, and a plain long has 32 bits on Windows.
 _INTEGERS = {1: "char", 2: "short", 4: "int", 8: "long long"}
 _ATOMICS = {AtomicOp.EXCHANGE: "Exch", AtomicOp.COMPARE_EXCHANGE: "CAS"}
 _MAX_ACCESS_BYTES = 16
 _MIN_TILE_REGISTERS = 32
-_SWIZZLE_BYTES = 1024  # after which its pattern repeats
 _VECTOR = "template <typename T, int lanes, int alignment> struct alignas(alignment) Vector { T lane[lanes]; };\n"
 
 
 def render(kernel: Kernel) -> str:
-    printer = _CudaPrinter(overlap.with_late_stores(kernel) if kernel.overlaps else kernel)
+    printer = _CudaPrinter(kernel)
     # Without a number of workgroups, the assembler spills accumulators to fit one more on a multiprocessor.
-    kinds = set(map(type, statements.walk(kernel.body)))
-    has_tile = statements.Mma in kinds or sum(x.lanes for x in kernel.variables) >= _MIN_TILE_REGISTERS
-    residents = kernel.residents or int(has_tile)
-    bounds = f"__launch_bounds__({kernel.workgroup_size}{f', {residents}' * bool(residents)})"
-    parameters = printer.parameters("", "__restrict__" * (not kernel.overlaps))
-    for line in overlap.prologue(kernel) if kernel.overlaps else ():
-        printer.line(line)
-    alignment = _SWIZZLE_BYTES if statements.AsyncMma in kinds else _MAX_ACCESS_BYTES
-    head = f'extern "C" __global__ void {bounds} {kernel.name}({parameters})'
-    text = printer.function(head, "blockIdx.x", "threadIdx.x", f"__shared__ __align__({alignment})")
-    helpers = _VECTOR * ("Vector<" in text) + overlap.PREFETCH * any(kernel.prefetched_bytes)
-    return helpers + "".join(printer.functions.values()) + text
+    has_fragments = any(isinstance(x, statements.Mma) for x in statements.walk(kernel.body))
+    has_tile = has_fragments or sum(x.lanes for x in kernel.variables) >= _MIN_TILE_REGISTERS
+    bounds = f"__launch_bounds__({kernel.workgroup_size}{', 1' * has_tile})"
+    head = f'extern "C" __global__ void {bounds} {kernel.name}({printer.parameters("", "__restrict__")})'
+    text = printer.function(head, "blockIdx.x", "threadIdx.x", f"__shared__ __align__({_MAX_ACCESS_BYTES})")
+    return _VECTOR * ("Vector<" in text) + "".join(printer.functions.values()) + text
 
 
 class _CudaPrinter(CPrinter):
@@ -53,7 +46,7 @@ class _CudaPrinter(CPrinter):
             super().declare_shared(qualifier)
             return
         (memory,) = self.kernel.shared
-        self.line(f"extern {qualifier} unsigned char shared_memory[];")
+        self.line("extern __shared__ __align__(128) unsigned char shared_memory[];")
         self.line(f"{self.stored_type(memory)}* const m{memory.number} = ({self.stored_type(memory)}*)shared_memory;")
 
     def compute(self, result: Register, opcode: Opcode, operands: Sequence[Register]) -> str:
@@ -79,28 +72,8 @@ class _CudaPrinter(CPrinter):
                 )
             case statements.CommitCopies():
                 self.line(ptx.COMMIT)
-            case statements.WaitForCopies(pending, feeds_async_mma):
+            case statements.WaitForCopies(pending):
                 self.line(ptx.WAIT.format(pending=pending))
-                if feeds_async_mma:
-                    self.line(ptx.FENCE_PROXY)
-            case statements.AsyncMma():
-                self._async_mma(statement)
-            case statements.WaitForMmas(pending, sums):
-                self._async_mma_step(f"wait_group {pending}", sums)
-
-    def _async_mma(self, x: statements.AsyncMma) -> None:
-        def descriptor(tile: Access) -> str:
-            return self._call("descriptor", ptx.DESCRIPTOR, self.address(tile), str(x.row_bytes))
-
-        a = [descriptor(x.a)] if isinstance(x.a, Access) else [self.extract(x.a, n) for n in range(x.a.lanes)]
-        if x.starts_group:
-            self._async_mma_step("fence", x.sums)
-        self.line(ptx.async_mma(x.instruction, a, descriptor(x.b), [f"v{y.number}" for y in x.sums]))
-        if x.ends_group:
-            self._async_mma_step("commit_group", x.sums)
-
-    def _async_mma_step(self, step: str, sums: Sequence[Variable]) -> None:
-        self.line(ptx.async_mma_step(step, [f"v{x.number}" for x in sums], dtypes.is_float(sums[0].dtype)))
 
     def _call(self, name: str, definition: str, *arguments: str) -> str:
         self.functions[name] = definition

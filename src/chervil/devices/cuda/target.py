@@ -32,25 +32,18 @@ def _mma(m: int, k: int, a_type: str) -> MatrixInstruction:
     return MatrixInstruction(opcode, k, a_type, b_type, sum_type, m, 8, a_layout, b_layout, sum_layout)
 
 
-def _with_wgmma(x: MatrixInstruction) -> MatrixInstruction:
-    types = x.opcode.split(".")[-4:-1]
-    return replace(x, async_opcode=f"wgmma.mma_async.sync.aligned.m64n{{n}}k{x.k}.{'.'.join(types)}")
-
-
 _TURING = (_mma(16, 8, "float16"), _mma(8, 16, "int8"), _mma(8, 16, "uint8"))
 _AMPERE = (
     *(_mma(16, 16, "float16"), _mma(16, 16, "bfloat16"), _mma(16, 8, "float32")),
     *(_mma(16, 32, "int8"), _mma(16, 32, "uint8")),
 )
-_HOPPER = tuple(map(_with_wgmma, _AMPERE))
 _THREE_TF32 = (replace(_mma(16, 8, "float32"), products=3),)
 _FAST_TF32 = (80, 90, 100, 103)  # on the others, TF32's peak is at most twice float32's
 
 
 def target_for(description: str, capability: int, multiprocessors: int, shared_bytes: int) -> GpuTarget:
     """`shared_bytes` is the most that a workgroup can ask for."""
-    instructions = _HOPPER if capability == 90 else _AMPERE if capability >= 80 else _TURING
-    instructions += _THREE_TF32 * (capability in _FAST_TF32)
+    instructions = (_AMPERE if capability >= 80 else _TURING) + _THREE_TF32 * (capability in _FAST_TF32)
     cores = TensorCores(instructions, shared_bytes, multiprocessors, has_async_copies=capability >= 80)
     return GpuTarget(
         device="cuda",
@@ -69,5 +62,4 @@ def target_for(description: str, capability: int, multiprocessors: int, shared_b
         subgroup_size=32,
         dot_instructions=(DOT_UINT8, DOT_INT8),
         tensor_cores=None if capability == 75 and _EMULATES_TENSOR_CORES.search(description) else cores,
-        overlaps_launches=capability >= 90,
     )

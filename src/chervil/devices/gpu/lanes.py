@@ -67,8 +67,6 @@ class _Scalarizer:
                 self._define(result, [self._get(part) for part in self._variables[variable]])
             case kernel.Set(variable, value) if variable in self._variables:
                 self._out += map(kernel.Set, self._variables[variable], self._lanes(value))
-            case kernel.AsyncMma(sums=sums) | kernel.WaitForMmas(sums=sums):
-                self._out.append(replace(statement, sums=tuple(part for x in sums for part in self._variables[x])))
             case kernel.Load(result, access) if not self._is_plain(access, result):
                 self._define(result, [self._load(*lane) for lane in self._accesses(access, result.lanes)])
             case kernel.Store(access, value) if not self._is_plain(access, value):

@@ -154,32 +154,6 @@ class WaitForCopies:
     """Until at most the thread's `pending` latest groups are under way. Other threads need a barrier after this."""
 
     pending: int
-    feeds_async_mma: bool = False  # which reads shared memory by another route than loads do
-
-
-@frozen
-class AsyncMma:
-    """Four warps start to add A [64, k] times B [k, n] to their sums, of which each variable has 8 columns.
-
-    An operand in shared memory has rows along K, of `row_bytes`, whose 16-byte chunks are swizzled in groups of 8 rows
-    that are aligned to their size. A may be each warp's fragment of 16 rows instead.
-    """
-
-    instruction: MatrixInstruction
-    a: Access | Register
-    b: Access
-    row_bytes: int
-    sums: tuple[Variable, ...]
-    starts_group: bool
-    ends_group: bool
-
-
-@frozen
-class WaitForMmas:
-    """Until at most the `pending` latest groups are under way. Their sums and operands are in use until then."""
-
-    pending: int
-    sums: tuple[Variable, ...]
 
 
 @frozen
@@ -241,7 +215,7 @@ class HasFault:
 
 Nest: TypeAlias = For | DoWhile | When
 Communication: TypeAlias = Atomic | UniformLoad | HasFault | Shuffle  # whose results depend on other threads
-TensorCoreStatement: TypeAlias = Mma | AsyncMma | WaitForMmas | LoadFragment | AsyncCopy | CommitCopies | WaitForCopies
+TensorCoreStatement: TypeAlias = Mma | LoadFragment | AsyncCopy | CommitCopies | WaitForCopies
 Statement: TypeAlias = (
     Compute | Load | Store | Barrier | Prefetch | Get | Set | Nest | Fault | Communication | TensorCoreStatement
 )
@@ -266,9 +240,6 @@ class Kernel:
     workgroup_size: int = 1
     shared: tuple[Memory, ...] = ()
     private: tuple[Memory, ...] = ()  # on a GPU, arrays of each thread
-    residents: int = 0  # if not 0, the workgroups for which a multiprocessor's registers must suffice
-    overlaps: bool = False  # whether it may be launched before the kernel ahead of it has ended, and must wait for that
-    prefetched_bytes: tuple[int, ...] = ()  # of each buffer, while it waits
 
     @property
     def shared_bytes(self) -> int:

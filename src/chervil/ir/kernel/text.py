@@ -28,8 +28,6 @@ def format_statement(statement: Statement) -> str:
             return f"{_declared(result)} = atomic_{opcode} {_operand((access, *operands))}"
         case kernel.Mma(result, instruction, a, b, sums):
             return f"{_declared(result)} = {instruction.opcode} {_operand((a, b, sums))}"
-        case kernel.AsyncMma(instruction, a, b, _, sums):
-            return f"async {instruction.opcode} {_operand((a, b, sums))}"
         case kernel.LoadFragment(result, access, is_transposed):
             return f"{_declared(result)} = load_fragment {_operand(access)}" + ", transposed" * is_transposed
         case kernel.For(counter, start, stop):

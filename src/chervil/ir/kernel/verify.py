@@ -83,8 +83,6 @@ class _Verifier:
                 self._expect(0 < distance < self._kernel.workgroup_size, "the distance is outside the workgroup")
             case kernel.Mma():
                 self._mma(statement)
-            case kernel.AsyncMma():
-                self._async_mma(statement)
             case kernel.LoadFragment(result, access):
                 self._access(access, 1)
                 self._expect(access.memory in self._kernel.shared and not access.mask, "it needs shared memory")
@@ -128,18 +126,6 @@ class _Verifier:
         for fragment in (x.sums, x.result):
             found = name_of(fragment.dtype), fragment.lanes
             self._expect(found == (form.sum_type, form.sum_layout.length), "the sums have the wrong type")
-
-    def _async_mma(self, x: kernel.AsyncMma) -> None:
-        form = x.instruction
-        self._expect(bool(form.async_opcode), "the instruction has no asynchronous form")
-        self._expect(self._kernel.workgroup_size % (4 * form.threads) == 0, "the workgroup has a partial warpgroup")
-        for operand in (x.a, x.b):
-            if isinstance(operand, Access):
-                self._access(operand, 1)
-                self._expect(operand.memory in self._kernel.shared and not operand.mask, "it needs shared memory")
-            else:
-                self._expect((operand.dtype, operand.lanes) == (INT32, 4), "a fragment needs 4 words")
-        self._expect(all(y in self._declared and y.dtype == form.sum_type for y in x.sums), "the sums are unfit")
 
     def _compute(self, result: Register, opcode: Opcode, operands: Sequence[Register]) -> None:
         self._expect(isinstance(opcode, Opcode), "the opcode is not an Opcode")

@@ -67,7 +67,6 @@ class GpuTarget(Target):
     subgroup_size: int = 0  # if not 0, so many threads with consecutive numbers can shuffle
     dot_instructions: tuple[MatrixInstruction, ...] = ()  # of four bytes by four, fastest first
     tensor_cores: TensorCores | None = None
-    overlaps_launches: bool = False  # whether a kernel can start before the one ahead of it has ended
 
     @property
     def tensor_core_types(self) -> tuple[str, ...]:

@@ -53,7 +53,6 @@ class MatrixInstruction:
     b_range: tuple[int, int] = (-128, 127)  # for 8-bit A, the weights with which no sum saturates
     needs_temporaries: bool = False  # it is several instructions, so fewer registers are left for sums
     products: int = 1  # 3 keeps float32's accuracy in TF32, with each operand split into a high and a low part
-    async_opcode: str = ""  # of a form for four warps, each with m rows, whose B of {n} columns stays in shared memory
 
     @property
     def per_word(self) -> int:

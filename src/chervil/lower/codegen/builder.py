@@ -96,15 +96,15 @@ class Reg:
 
 class Var:
     def __init__(self, builder: Builder, variable: Variable) -> None:
-        self._builder, self.variable, self.dtype = builder, variable, variable.dtype
+        self._builder, self._variable, self.dtype = builder, variable, variable.dtype
 
     def get(self) -> Reg:
-        result = self._builder.fresh(self.variable.dtype, self.variable.lanes)
-        self._builder.emit(kernel.Get(result.register, self.variable))
+        result = self._builder.fresh(self._variable.dtype, self._variable.lanes)
+        self._builder.emit(kernel.Get(result.register, self._variable))
         return result
 
     def set(self, value: Reg) -> None:
-        self._builder.emit(kernel.Set(self.variable, value.splat(self.variable.lanes).register))
+        self._builder.emit(kernel.Set(self._variable, value.splat(self._variable.lanes).register))
 
 
 @dataclass
@@ -117,7 +117,6 @@ class Builder:
     kind, workgroup_size = "cpu", 1
     index_type: DType = INT64
     calls_lane_by_lane = True  # to the C library, which is slow
-    has_exp2 = False
     trip_count: Dim = 0  # of all one thread's loops, if the target limits them
 
     def __init__(self, lanes: int) -> None:
@@ -140,13 +139,10 @@ class Builder:
         self.thread: Dim = self.bind(self._thread)
 
     def finish(self, label: str) -> Kernel:
-        return verified(named(self._assembled(label)))
-
-    def _assembled(self, label: str) -> Kernel:
         sizes, body = tuple(size.register for size in self.sizes.values()), tuple(self._scopes[0].statements)
         contents = (tuple(self.buffers.values()), sizes, tuple(self._variables), body, self.kind, self.workgroup_size)
         arrays = tuple(self._shared), tuple(self._private)
-        return Kernel(label, self._task.register, self._thread.register, *contents, *arrays)
+        return verified(named(Kernel(label, self._task.register, self._thread.register, *contents, *arrays)))
 
     def close(self) -> None:
         """Its registers refer back to it, and would keep it and the graph's weights until the collector runs."""

@@ -127,8 +127,6 @@ def _exp(x: Reg) -> Reg:
 
 def _exp2(x: Reg) -> Reg:
     """For -127 <= x <= 0, where -127 gives 0."""
-    if x.builder.has_exp2:
-        return x.apply(Opcode.EXP2)
     rounded = x + _ROUNDER
     return polynomial(x - (rounded - _ROUNDER), _EXP2) * _exponent_bits(rounded)
 

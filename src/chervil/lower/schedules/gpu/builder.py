@@ -2,27 +2,22 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import reduce
 
 from chervil.ir import dims, kernel
 from chervil.ir.dims import Atom, Call, Dim, Monomial
 from chervil.ir.dtypes import INT32, INT64, DType
-from chervil.ir.graph import Value
-from chervil.ir.kernel import Kernel, Memory, Opcode
-from chervil.ir.ops import Constant
+from chervil.ir.kernel import Memory, Opcode
 from chervil.ir.target.gpu import GpuTarget
 from chervil.lower.codegen.builder import Builder, Reg
 from chervil.lower.schedules.gpu import elementary
 
 _HALF = 2**31
-_MAX_PREFETCHED_BYTES = 16 << 20  # more would leave L2 before it is read
 
 
 class GpuBuilder(Builder):
     index_type = INT32
     calls_lane_by_lane = False
-    residents = 0
 
     def __init__(self, lanes: int, workgroup_size: int, target: GpuTarget) -> None:
         super().__init__(lanes)
@@ -34,18 +29,6 @@ class GpuBuilder(Builder):
         self.workgroup = self.bind(self._task)
         self.global_thread = self.workgroup * workgroup_size + self.thread
         self._repeats: Dim = int(target.max_trip_count > 0)
-        self._overlaps, self.has_exp2 = target.overlaps_launches, target.tensor_cores is not None
-
-    def _assembled(self, label: str) -> Kernel:
-        whole = replace(super()._assembled(label), residents=self.residents)
-        if not self._overlaps:
-            return whole
-        is_lookup = any(isinstance(x, kernel.Fault) for x in kernel.walk(whole.body))  # which reads few of its rows
-        weights = (
-            x.op.array.nbytes if isinstance(x, Value) and isinstance(x.op, Constant) else 0 for x in self.buffers
-        )
-        prefetched = () if is_lookup else tuple(n * (n <= _MAX_PREFETCHED_BYTES) for n in weights)
-        return replace(whole, overlaps=True, prefetched_bytes=prefetched)
 
     def shared(self, dtype: DType, length: int) -> Memory:
         self._shared.append(Memory(self._next(), dtype, length))

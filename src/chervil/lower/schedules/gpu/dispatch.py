@@ -29,9 +29,7 @@ from chervil.lower.select.fourier import FftPass
 from chervil.lower.select.selector import Selector
 from chervil.lower.select.sorting import Sort
 from chervil.lower.select.suppression import Suppress
-from chervil.lower.size_estimates import estimate
 
-_MAX_SELECTED = 1 << 18
 _SCHEDULES: dict[type[Op], Callable[[GpuContext], Iterator[Scheduled]]] = {
     GpuMatMul: matmul.schedule,
     im2col.Depthwise: depthwise.schedule,
@@ -68,16 +66,7 @@ def _expand(node: Node, inputs: Sequence[Value], target: GpuTarget) -> Value | N
             return composite.decompose(*inputs)
         case composites.Attention() as op if not attention.is_fused(op, inputs[0], inputs[1], inputs[2], target):
             return op.decompose(*inputs)
-        case ops.Concat(axis) if target.tuning.min_workgroups and _is_launch_bound(node, axis):
-            return texels.concat(inputs, axis)
     return split_weights(node.op, inputs, target.max_weight_bytes)
-
-
-def _is_launch_bound(concat: Node, axis: int) -> bool:
-    """Whether a launch for each part, as of a rotary embedding's halves, would cost more than a select."""
-    result = concat.output
-    is_short = isinstance(result.shape[axis], int) and estimate(result.type.size) <= _MAX_SELECTED
-    return is_short and len(concat.inputs) == 2 and dtypes.is_float(result.dtype)
 
 
 def _select(node: Node, inputs: Sequence[Value], target: GpuTarget) -> Value | None:

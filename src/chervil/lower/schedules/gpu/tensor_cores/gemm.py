@@ -78,7 +78,7 @@ class Output:
         self.lanes = next(n for n in (8, 4, 2, 1) if n <= widest and gemm.n % n == 0)
         own = {context.anchor, *context.group.epilogue}
         operands = (x for node in context.group.epilogue for x in node.inputs if x.node not in own)
-        self.unroll = _ROWS_IN_FLIGHT if any(x.type.size == dims.product(gemm.shape) for x in operands) else 2
+        self.unroll = _ROWS_IN_FLIGHT if any(x.type.size == dims.product(gemm.shape) for x in operands) else 1
 
     def write(self, e: Elements, vectors: Sequence[tuple[Index, Reg]], split: Dim, splits: Dim) -> None:
         b = e.builder

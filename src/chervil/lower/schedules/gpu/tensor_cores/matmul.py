@@ -4,10 +4,9 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from itertools import chain
 
-from chervil.ir import dims, kernel
+from chervil.ir import dims
 from chervil.ir.dims import Dim
 from chervil.ir.dtypes import INT32
-from chervil.ir.kernel import Access, Register
 from chervil.ir.strides import unflatten
 from chervil.lower.codegen.builder import Reg, Var
 from chervil.lower.codegen.elements import Elements, Index
@@ -17,18 +16,11 @@ from chervil.lower.schedules.gpu.builder import GpuBuilder
 from chervil.lower.schedules.gpu.grid import GpuContext
 from chervil.lower.schedules.gpu.tensor_cores import fragments, shared_tiles, tiling
 from chervil.lower.schedules.gpu.tensor_cores.gemm import Gemm, Output
-from chervil.lower.schedules.gpu.tensor_cores.shared_tiles import (
-    CHUNK_BYTES,
-    CHUNK_WORDS,
-    GlobalOperand,
-    SharedTile,
-    Store,
-)
-from chervil.lower.schedules.gpu.tensor_cores.tiling import WARPGROUP, Tiling
+from chervil.lower.schedules.gpu.tensor_cores.shared_tiles import CHUNK_WORDS, GlobalOperand, SharedTile, Store
+from chervil.lower.schedules.gpu.tensor_cores.tiling import Tiling
 from chervil.lower.size_estimates import estimate
 
 _GROUP_M = 8  # blocks along M that run together, so that a wave's operands fit L2
-_STEP_CHUNKS = 2  # of a row, that one instruction takes
 _ROW_PADDING = 8  # words after each staged row of sums, against bank conflicts
 
 
@@ -53,20 +45,14 @@ def _kernels(context: GpuContext, gemm: Gemm) -> Iterator[Scheduled]:
         gemm.k * gemm.a.dtype.itemsize,
         uses_registers,
         gemm.instruction.products,
-        bool(gemm.instruction.async_opcode)
-        and gemm.b_type == gemm.a.dtype
-        and (gemm.is_b_ready or gemm.a.dtype.itemsize < 4)
-        or gemm.a.dtype.itemsize == 1
-        and bool(gemm.instruction.async_opcode),
     )
     variants = [x for x in tiling.variants(problem, cores) if x.is_chosen != 0]
     partial_sums = dims.total(x.is_chosen * dims.less(1, x.splits) * x.splits for x in variants)
     output = Output(context, gemm, partial_sums)
     for variant in variants:
         e, b = context.start(output.lanes, variant.tiling.threads)
-        b.residents = variant.tiling.residents
         block = _Block(context, e, b, gemm, variant.tiling, variant.splits)
-        block.epilogue(block.async_main_loop() if variant.tiling.is_async else block.main_loop(), output)
+        block.epilogue(block.main_loop(), output)
         launch = Scheduled(e, variant.tiling.blocks(problem) * variant.splits, 2 * dims.product(gemm.shape) * gemm.k)
         yield grid.only_if(variant.is_chosen, launch)
     if partial_sums != 0:
@@ -136,53 +122,6 @@ class _Block:
                 variable.set(value)
         pipeline.wait(0)
         return totals
-
-    def async_main_loop(self) -> list[list[Var]]:
-        """The tensor cores read shared memory themselves, and work on while the threads synchronise and copy.
-
-        TF32's A passes through registers to be rounded, in two halves, so that one loads while the other is in use.
-        """
-        b, t, warp, pipeline, x = self._b, self._t, self._warp, self._pipeline, self._warp.instruction
-        totals = [b.variable(warp.zeros()) for _ in range(t.block_n // x.n)]
-        sums, steps = tuple(total.variable for total in totals), range(self._block_k // x.k)
-        groups = [steps[: len(steps) // 2], steps[len(steps) // 2 :]] if warp.is_tf32 else [steps]
-
-        def operand_a(stage: Dim, step: int) -> Access | Register:
-            if not warp.is_tf32:
-                return self._a_tile.unswizzled(stage, self._warp_m // WARPGROUP * WARPGROUP * x.m, step * _STEP_CHUNKS)
-            (fragment,) = warp.load_a(self._a_tile, stage, self._warp_m * x.m, 1, step)
-            return b.pack(warp.prepared(fragment)).register
-
-        for number in range(t.stages - 1):
-            pipeline.start(self._copies(number, number))
-            pipeline.commit()
-        pipeline.wait(t.stages - 2, feeds_async_mma=True)
-        with b.loop(0, self._k_blocks) as k_block:
-            stage, free = (b.bind(b.index((k_block + n) % t.stages), t.stages) for n in (0, t.stages - 1))
-            has_more = not dims.at_most(self._k_blocks, t.stages - 1)
-
-            def refill() -> None:
-                pipeline.start(self._copies(free, k_block + t.stages - 1) if has_more else ())
-                pipeline.commit()
-
-            for group in groups:
-                for step, a in [(step, operand_a(stage, step)) for step in group]:
-                    operands = a, self._b_tile.unswizzled(stage, 0, step * _STEP_CHUNKS), t.chunks * CHUNK_BYTES
-                    b.emit(kernel.AsyncMma(x, *operands, sums, step == group[0], step == group[-1]))
-                if t.loop == 2 and group is groups[0]:
-                    refill()
-                b.emit(kernel.WaitForMmas(int(t.loop != 2 or group is not groups[-1]), sums))
-            if t.loop == 0:
-                pipeline.wait(max(t.stages - 3, 0), feeds_async_mma=True)
-                refill()
-            else:
-                if t.loop == 1:
-                    b.barrier()
-                    refill()
-                pipeline.wait(t.stages - 2, feeds_async_mma=True)
-        b.emit(kernel.WaitForMmas(0, sums))
-        pipeline.wait(0)
-        return [totals]
 
     def epilogue(self, totals: Sequence[Sequence[Var]], output: Output) -> None:
         """The sums pass through shared memory, so that the fused operators are written once, for coalesced vectors."""

@@ -54,8 +54,6 @@ def from_conv(conv: ops.Conv, x: Value, w: Value, target: GpuTarget) -> Value | 
         return None
     if quantized.of_operand(gemm.right(w)) or (found := _operands(x, w, target)) is None:
         return None
-    if w.shape[1] % _k_multiple(found) != 0 and found.b.dtype.itemsize < found.a.dtype.itemsize:
-        found = replace(found, b=_evaluated(build.cast(found.b, FLOAT32)))  # or an image would be padded twice as far
     count, x = _k_multiple(found), found.a
     if w.shape[1] % count != 0:
         parts = padded_to_chunks(build.reshape(x, (*x.shape[:-1], groups, w.shape[1])), -1, count)
@@ -89,8 +87,7 @@ def _operands(a: Value, b: Value, target: GpuTarget) -> _Operands | None:
         return _Operands(exact, left, right)
     if (tf32 := instruction_for("matmul", FLOAT32, target, 1 if may_round(target, b) else 3)) is None:
         return None
-    b = _evaluated(weights.narrowest(b)) if weights.is_constant(b) else build.cast(b, FLOAT32)
-    return _Operands(tf32, build.cast(a, FLOAT32), b)
+    return _Operands(tf32, build.cast(a, FLOAT32), _folded(b) if weights.is_constant(b) else build.cast(b, FLOAT32))
 
 
 def _integer_operands(a: Value, b: Value, target: GpuTarget) -> _Operands | None:
@@ -126,9 +123,9 @@ def _multiplied(kind: str, a: Value, k_rank: int, b: Value, found: _Operands, dt
     return found.integers.corrected(sums, b) if found.integers else sums
 
 
-def _evaluated(b: Value) -> Value:
-    """So that constant weights stay recognisable under more views."""
-    array = weights.constant_of(b)
+def _folded(b: Value) -> Value:
+    """Constant weights in their fewest bytes, evaluated so that they stay recognisable under more views."""
+    array = weights.constant_of(weights.narrowest(b))
     return b if array is None else build.constant(array)
 
 

@@ -76,11 +76,6 @@ class SharedTile:
             chunk = chunk // width * width + b.bind(b.index(chunk % width) ^ b.index(key), width)
         return self._start + stage * self.stage_words + (row * _row_stride(self._chunks) + chunk) * CHUNK_WORDS
 
-    def unswizzled(self, stage: Dim, row: Dim, chunk: int) -> Access:
-        """For an instruction that undoes the swizzle itself."""
-        offset = self._start + stage * self.stage_words + (row * self._chunks + chunk) * CHUNK_WORDS
-        return Access(self.memory, self._b.index(offset).register)
-
     def copies(self, stage: Dim, copy: Copy, by_columns: bool = False) -> Iterator[Callable[[], Store | None]]:
         """This thread's share of filling a stage. Its neighbours take the next chunks of a row, or of a column."""
         b, total = self._b, self._rows * self._chunks
@@ -207,8 +202,8 @@ class Pipeline:
         if self.is_async:
             self._b.emit(kernel.CommitCopies())
 
-    def wait(self, pending: int, feeds_async_mma: bool = False) -> None:
+    def wait(self, pending: int) -> None:
         """Until all threads' groups have landed, but for the `pending` latest."""
         if self.is_async:
-            self._b.emit(kernel.WaitForCopies(pending, feeds_async_mma))
+            self._b.emit(kernel.WaitForCopies(pending))
         self._b.barrier()

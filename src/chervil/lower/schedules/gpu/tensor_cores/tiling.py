@@ -19,7 +19,6 @@ _BLOCKS = (
     (32, 32, 2, 2),
     (16, 32, 1, 2),
 )
-WARPGROUP = 4
 _MIDDLE = (64, 64, 2, 2)
 _LOAD_COST = 64  # of bringing an element from L2, in multiplications: about 40 bytes against 1,300 in an H100's cycle
 _MIN_WIDEST_K_BYTES = 2048  # the widest block has a multiprocessor to itself, so nothing hides its epilogue
@@ -40,7 +39,6 @@ class Problem:
     k_bytes: Dim  # of a row of A
     uses_registers: bool  # for a convolution's indices, or on an operand's way to shared memory
     products: int
-    may_be_async: bool
 
 
 @frozen
@@ -52,9 +50,6 @@ class Tiling:
     chunks: int  # of a row of A in one stage
     stages: int
     shared_bytes: int  # that it may use
-    is_async: bool = False
-    residents: int = 0
-    loop: int = 0
 
     @property
     def threads(self) -> int:
@@ -73,18 +68,6 @@ class Variant:
 
 def variants(problem: Problem, cores: TensorCores) -> Iterator[Variant]:
     """One for static sizes. Otherwise the best for the smallest and for large sizes, and one between them."""
-    if (
-        problem.may_be_async
-        and all(isinstance(x, int) for x in (problem.m, problem.n, problem.k_bytes))
-        and problem.m >= 1024
-    ):
-        n = 128 if problem.n >= 128 and problem.m * problem.n >= 128 * 128 * 132 else 64
-        yield Variant(
-            Tiling(128, n, 8, 1, 8, min(3 if n == 128 else 4, -(-problem.k_bytes // 128) + 1), 113 << 10, True, 2, 2),
-            1,
-            1,
-        )
-        return
     tilings = {x: found for x in _BLOCKS if (found := _tiling(x, problem, cores))}
     costs = {x: _cost(tiling, problem, cores) for x, tiling in tilings.items()}
     symbols = dims.symbols_of(*costs.values())
