@@ -15,6 +15,7 @@ from kernel_harness import Compiled, cpu_for, graph_of, noise, weights
 from chervil.devices.cpu import Cpu, frame, host, llvm, peak, system
 from chervil.errors import DeviceError
 from chervil.ir import build
+from chervil.ir.composites import Attention
 from chervil.ir.dims import Symbol
 from chervil.lower import lower
 
@@ -121,6 +122,15 @@ def test_the_register_tile_uses_whole_vectors_and_stays_in_registers(isa, max_we
     (loop,) = (block for block in blocks if re.search(multiply_add, block))
     assert len(re.findall(multiply_add, loop)) == 4 * tile
     assert not re.findall(r"mm.*\(%rsp\)|\(%rsp\).*mm|\bq\d+, \[sp", loop)
+
+
+def test_avx512_keeps_the_mask_of_every_masked_access():
+    """Without it, the last row's load would pass the end of its buffer."""
+    cpu, keys = Cpu(host.target_for("avx512", "x86_64-unknown-linux-gnu")), Symbol("keys")
+    graph = graph_of(lambda *x: build.apply(Attention(0.3), *x), (3, 1, 10), (3, keys, 10), (3, keys, 21))
+    kernel = lower(graph, cpu.target).kernels[0]
+    accesses = len(re.findall(r"call .*llvm\.masked\.(?:load|store)", cpu.render(kernel)))
+    assert 16 < accesses <= len(re.findall(r"vmovups\s.*\(%r(?!sp|ip).*\{%k", cpu.assembly(kernel)))
 
 
 def test_an_array_address_is_the_one_that_numpy_gives():

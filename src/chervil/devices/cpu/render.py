@@ -260,11 +260,20 @@ class Function:
         if masked := self._masked(access, lanes):
             name = "masked.load" if access.offset.lanes == 1 else "masked.gather"
             load = self._intrinsic(kind, name, [kind, masked[0][0]], *masked, (kind, "zeroinitializer"))
+            if "avx512f" in self._features and name == "masked.load" and lanes * dtype.itemsize % 4 == 0:
+                load = self._unfoldable(load, kind, lanes * dtype.itemsize)
         else:
             load = f"load {kind}, ptr {self._address(access)}, align {dtype.itemsize}"
         if dtype == BOOL:
             load = f"icmp ne {kind} {self._value(load)}, zeroinitializer"
         self._emit(f"{name_of(result)} = {load}")
+
+    def _unfoldable(self, load: str, kind: str, nbytes: int) -> str:
+        """LLVM 22 folds a masked load into an operation with the same mask, and may then unfold it without one."""
+        floats = _vector("float", nbytes // 4)
+        bits = self._value(f"bitcast {kind} {self._value(load)} to {floats}")
+        fenced = self._value(self._intrinsic(floats, "arithmetic.fence", [floats], (floats, bits)))
+        return f"bitcast {floats} {fenced} to {kind}"
 
     def _store(self, access: Access, value: Register) -> None:
         dtype, lanes, name = access.memory.dtype, value.lanes, name_of(value)
