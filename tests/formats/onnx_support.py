@@ -125,3 +125,11 @@ def single_node(op, opset, operands, outputs=1, attributes=None, constants=True)
         [onnx.numpy_helper.from_array(x, name) for name, x in arrays.items() if name not in feed],
     )
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=10), feed
+
+
+def ml_node(op, opset, operands, outputs, attributes):
+    """The same for an operator of ai.onnx.ml."""
+    model, feed = single_node(op, 17, operands, outputs, attributes)
+    model.graph.node[0].domain = "ai.onnx.ml"
+    model.opset_import.append(helper.make_opsetid("ai.onnx.ml", opset))
+    return model, feed

@@ -170,7 +170,7 @@ def _converted(array: Array, info: TensorInfo, source: str) -> tuple[Array, str]
 
 def _fill(info: TensorInfo, shape: tuple[int, ...]) -> tuple[Any, str]:
     if info.kind != "tensor":
-        return [] if info.kind == "sequence" else None, "left empty"
+        return {"sequence": [], "map": {}}.get(info.kind), "left empty"
     random = np.random.default_rng(zlib.crc32(info.name.encode(errors="replace")))
     if info.dtype == dtypes.OBJECT:
         return np.array(_WORDS, object)[random.integers(len(_WORDS), size=shape), ...], "seeded words"

@@ -10,9 +10,15 @@ from chervil.ir.dtypes import OBJECT, Array, DType
 
 
 def flattened(outputs: Mapping[str, Any]) -> Iterator[tuple[str, Array | None]]:
-    """Element i of a sequence is named NAME[i]. An empty sequence or optional is None. Strings are objects."""
+    """Element i of a sequence is named NAME[i]. An empty sequence or optional is None. Strings are objects.
+
+    Maps, one for each row, give a column NAME[key] for each key.
+    """
     for name, value in outputs.items():
-        if isinstance(value, list) and value:
+        rows = [value] if isinstance(value, dict) else value
+        if isinstance(rows, list) and rows and isinstance(rows[0], dict):
+            yield from flattened({f"{name}[{key}]": np.array([row[key] for row in rows]) for key in rows[0]})
+        elif isinstance(value, list) and value:
             yield from flattened({f"{name}[{index}]": item for index, item in enumerate(value)})
         elif value is None or isinstance(value, list):
             yield name, None

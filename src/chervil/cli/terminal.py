@@ -63,7 +63,7 @@ def show_device(device: Report) -> None:
 
 
 def type_text(tensor: Report) -> str:
-    if tensor["dtype"] in (None, "sequence", "optional"):
+    if tensor["dtype"] in (None, "sequence", "optional", "map"):
         return tensor["dtype"] or "empty"
     return f"{tensor['dtype']}{' of any shape' if tensor['shape'] is None else show(tensor['shape'])}"
 

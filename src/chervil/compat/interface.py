@@ -156,6 +156,9 @@ def _port(declared: protos.TypeProto) -> dict[str, Any]:
 
     if declared.sequence_type:
         return {"type": f"seq({_port(declared.sequence_type.elem_type)['type']})", "shape": None, "denotations": []}
+    if pairs := declared.map_type:
+        key = elements.tensor_type(pairs.key_type).removeprefix("tensor(").removesuffix(")")
+        return {"type": f"map({key},{_port(pairs.value_type)['type']})", "shape": None, "denotations": []}
     if declared.optional_type:
         content = _port(declared.optional_type.elem_type)
         return {**content, "type": f"optional({content['type']})"}

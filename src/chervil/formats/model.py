@@ -17,7 +17,7 @@ class TensorInfo:
     """An input or output as the model declares it.
 
     A size is an int, a symbol's name or expression, or None when it is free and unnamed. `shape` is None when even
-    the rank is not declared. Strings have the dtype object. A sequence or an optional is one object, of the shape ().
+    the rank is not declared. Strings have the dtype object. A sequence, optional or map is one object, of the shape ().
 
     The option `shapes` may override the sizes of an input that `is_resizable`. A variable is an optional input whose
     `update` names the tensor with its value after a run. If it `is_streaming`, the model is meant to be run with it.
@@ -26,7 +26,7 @@ class TensorInfo:
     name: str
     dtype: DType
     shape: tuple[int | str | None, ...] | None
-    kind: Literal["tensor", "sequence", "optional"] = "tensor"
+    kind: Literal["tensor", "sequence", "optional", "map"] = "tensor"
     is_resizable: bool = field(default=False, repr=False, compare=False)
     update: str = field(default="", repr=False, compare=False)
     is_streaming: bool = field(default=False, repr=False, compare=False)

@@ -80,7 +80,7 @@ class OnnxScope:
             return dispatch(self.region, operands, lambda region, own: custom(region, own, values))
         if node.key in self.functions:
             return self._call(self.functions[node.key], self.region, operands, attributes, origin, is_standard=False)
-        version = registry.find(node.key[1], self.opsets.get("", 0), node.key[0])
+        version = registry.find(node.key[1], registry.opset_for(node.key[0], self.opsets), node.key[0])
         if isinstance(version, str):
             raise UnsupportedError(f"operator {version} is not supported")
         operands += [None] * (min(len(node.inputs), version.schema.min_input) - len(operands))  # as in Loop(n, "")

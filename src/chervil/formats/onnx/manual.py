@@ -3,9 +3,9 @@
 import textwrap
 
 from chervil.formats.building import limits
-from chervil.formats.onnx import registry
+from chervil.formats.onnx import ml, registry  # noqa: F401 (importing ml registers it)
 from chervil.formats.onnx.operators import OPERATORS
-from chervil.formats.onnx.schemas import NEWEST_OPSET
+from chervil.formats.onnx.schemas import NEWEST_ML_OPSET, NEWEST_OPSET
 from chervil.ir import dtypes
 
 _PAGE = """\
@@ -77,9 +77,19 @@ standard's former experimental operators.
 |---|---|---|
 {extensions}
 
+## ai.onnx.ml
+
+Opsets 1 to {newest_ml} work, as the converters of scikit-learn, LightGBM and XGBoost write them. A map is a `dict`, so
+ZipMap's output is a list of them. Where the standard is silent, as on binary classifiers with one score, Chervil
+follows those libraries and ONNX Runtime.
+
+| Operator | Note |
+|---|---|
+{ml}
+
 ## Not supported
 
-Complex numbers, maps, sparse tensors, and other operators of other domains.
+Complex numbers, sparse tensors, and other operators of other domains.
 """
 
 
@@ -87,6 +97,8 @@ def page() -> str:
     return _PAGE.format(
         limits=limits,
         newest=NEWEST_OPSET,
+        newest_ml=NEWEST_ML_OPSET,
+        ml="\n".join(f"| {name} | {x.note} |" for name, x in sorted(registry.ML_OPERATORS.items())),
         types=", ".join(dtypes.NAMES),
         narrow=textwrap.fill(", ".join(dtypes.NARROW_NAMES), 119),
         supported="\n".join(f"| {name} | {OPERATORS[name].note} |" for name in sorted(OPERATORS)),

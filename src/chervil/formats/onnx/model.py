@@ -120,6 +120,8 @@ def _declared(port: protos.ValueInfoProto) -> TensorInfo:
 
     name, (kind, inside), tensor = port.name, parse.declared_type(port.type), port.type.tensor_type
     if kind != "tensor" and not isinstance(inside, Opaque):
-        return TensorInfo(name, OBJECT, (), "sequence" if kind == "sequence" else "optional")
+        return TensorInfo(
+            name, OBJECT, (), "sequence" if kind == "sequence" else "map" if kind == "map" else "optional"
+        )
     shape = tuple(map(size, tensor.shape.dim)) if tensor.shape else None
     return TensorInfo(name, OBJECT if isinstance(inside, Opaque) else inside.dtype, shape)

@@ -53,7 +53,12 @@ def bits_of(dtype: DType) -> int:
 
 
 def declared_type(declared: protos.TypeProto) -> tuple[str, Contents | Opaque]:
-    """The outermost kind, "tensor", "sequence" or "optional", and the tensors inside. Only their rank is trusted."""
+    """The outermost kind, "tensor", "sequence", "optional" or "map", and what is inside. Only its rank is trusted."""
+    if declared.map_type:
+        kind, inside = declared_type(declared.map_type.value_type)
+        return "map", inside if kind == "tensor" else Opaque(f"type map of {kind}")
+    if declared.sequence_type and declared.sequence_type.elem_type.map_type:
+        return "sequence", Contents(True, dtypes.OBJECT, None)
     kinds: list[str] = []
     for kind in ("optional", "sequence"):
         if declared.kind == kind:

@@ -78,7 +78,7 @@ class TensorTypeProto(Message):
 class TypeProto(Message):
     tensor_type: TensorTypeProto = single(1, "TensorTypeProto", TensorTypeProto())
     sequence_type: ContainerTypeProto | None = single(4, "ContainerTypeProto")
-    map_type: memoryview | None = single(5, BYTES)
+    map_type: MapTypeProto | None = single(5, "MapTypeProto")
     opaque_type: memoryview | None = single(7, BYTES)
     sparse_tensor_type: memoryview | None = single(8, BYTES)
     optional_type: ContainerTypeProto | None = single(9, "ContainerTypeProto")
@@ -91,6 +91,11 @@ class TypeProto(Message):
 
 class ContainerTypeProto(Message):
     elem_type: TypeProto = single(1, "TypeProto", TypeProto())
+
+
+class MapTypeProto(Message):
+    key_type: int = single(1, INT, 0)
+    value_type: TypeProto = single(2, "TypeProto", TypeProto())
 
 
 class ValueInfoProto(Message):

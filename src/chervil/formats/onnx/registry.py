@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
+from importlib import import_module
 from typing import Any, TypeAlias
 
 from chervil.errors import ModelError, UnsupportedError
@@ -11,7 +12,7 @@ from chervil.formats.building.converters import NodeCall, Registry
 from chervil.formats.building.region import Region
 from chervil.formats.building.validate import Opaque
 from chervil.formats.onnx.definitions import Attribute, GraphDef
-from chervil.formats.onnx.schemas import NEWEST_OPSET, Schema, newest_installed_opset, schema_of
+from chervil.formats.onnx.schemas import ML, NEWEST_ML_OPSET, NEWEST_OPSET, Schema, newest_installed_opset, schema_of
 from chervil.frozen import frozen
 from chervil.ir.graph import TypeMismatch, Value
 
@@ -37,6 +38,8 @@ class OnnxOperator:
 
 OPERATORS = Registry(OnnxOperator)
 operator = OPERATORS.register
+ML_OPERATORS = Registry(OnnxOperator)
+ml_operator = ML_OPERATORS.register
 # Converters that upgrade a node of an operator's early versions, each with the version `before` which it applies.
 UPGRADES: Registry[tuple[int, Converter]] = Registry(lambda convert, before: (before, convert))
 
@@ -98,7 +101,12 @@ EXTENSIONS: dict[tuple[str, str], Version] = {}
 
 @lru_cache(maxsize=2048)
 def find(op: str, opset: int, domain: str = "") -> Version | str:
-    """An operator, or a description of what is unsupported. The opset is that of the default domain."""
+    """An operator, or a description of what is unsupported. The opset is from `opset_for`."""
+    if domain == ML:
+        import_module("chervil.formats.onnx.ml")  # few models need it
+        if op not in ML_OPERATORS or not (opset <= NEWEST_ML_OPSET and (schema := schema_of(op, opset, ML))):
+            return f"{ML}.{op} of opset {opset} (opsets 1 to {NEWEST_ML_OPSET} work)"
+        return Version(ML_OPERATORS[op], schema)
     if domain:
         return EXTENSIONS.get((domain, op), f"{domain}.{op}")
     if ("", op) in EXTENSIONS and 0 < opset <= NEWEST_OPSET and not schema_of(op, opset):
@@ -115,6 +123,11 @@ def find(op: str, opset: int, domain: str = "") -> Version | str:
     if op in UPGRADES and schema.since_version < UPGRADES[op][0]:
         return Version(replace(OPERATORS[op], convert=UPGRADES[op][1]), schema)
     return Version(OPERATORS[op], schema)
+
+
+def opset_for(domain: str, opsets: Mapping[str, int]) -> int:
+    """Only the standard's two domains have versions that matter. ONNX Runtime lets a model leave out the second's."""
+    return opsets.get(ML, NEWEST_ML_OPSET) if domain == ML else opsets.get("", 0)
 
 
 def values_of(attributes: Mapping[str, Attribute]) -> dict[str, Any]:

@@ -13,7 +13,8 @@ from chervil.formats.onnx.parse import ProtoParser
 from chervil.formats.onnx.protos import AttributeProto
 
 NEWEST_OPSET = 29
-PREVIEW = "ai.onnx.preview"
+NEWEST_ML_OPSET = 5
+PREVIEW, ML = "ai.onnx.preview", "ai.onnx.ml"
 TABLE = Path(__file__).with_name("schemas.json")
 
 
@@ -53,7 +54,7 @@ def installed_schemas() -> dict[str, list[Schema]]:
 
     table: dict[str, list[Schema]] = {}
     for x in sorted(onnx.defs.get_all_schemas_with_history(), key=lambda x: (x.domain, x.name, x.since_version)):
-        if x.domain in ("", PREVIEW):
+        if x.domain in ("", PREVIEW, ML):
             counts = x.min_input, x.max_input, x.min_output, x.max_output
             attributes = {name: attribute(x.attributes[name]) for name in sorted(x.attributes)}
             schema = Schema(x.since_version, *counts, list(map(port, x.inputs)), attributes)

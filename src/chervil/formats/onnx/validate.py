@@ -45,7 +45,7 @@ class OnnxValidator(Validator):
             return cost + self._function(node, depth)
         if not domain and domain not in opsets:
             raise ModelError(f"{node}: the model does not say which opset it uses; it may be truncated")
-        found = registry.find(op, opsets.get("", 0), domain)
+        found = registry.find(op, registry.opset_for(domain, opsets), domain)
         if isinstance(found, str):
             self.note(f"operator {printable(found)}", f"node {node.name!r}")
             return cost

@@ -21,7 +21,7 @@ __all__ = [
 ]
 
 
-def _holding(content: Any) -> list[Array]:
+def holding(content: Any) -> list[Array]:
     holder = np.empty((), object)
     holder[()] = content
     return [holder]
@@ -40,7 +40,7 @@ def _place(position: Array, length: int, last: int) -> int:
 
 
 def sequence(*items: Array) -> list[Array]:
-    return _holding([item.copy() for item in items])
+    return holding([item.copy() for item in items])
 
 
 def sequence_length(holder: Array) -> list[Array]:
@@ -55,13 +55,13 @@ def sequence_at(holder: Array, position: Array) -> list[Array]:
 def sequence_insert(holder: Array, item: Array, position: Array | None = None) -> list[Array]:
     items = list(_items(holder))
     items.insert(len(items) if position is None else _place(position, len(items), len(items)), item.copy())
-    return _holding(items)
+    return holding(items)
 
 
 def sequence_erase(holder: Array, position: Array) -> list[Array]:
     items = list(_items(holder))
     del items[_place(position, len(items), len(items) - 1)]
-    return _holding(items)
+    return holding(items)
 
 
 def sequence_concat(holder: Array, *, axis: int, stack: bool) -> list[Array]:
@@ -85,7 +85,7 @@ def member_rank(holder: Array, position: Array) -> list[Array]:
 
 
 def optional(x: Array | None = None) -> list[Array]:
-    return _holding(None if x is None else x.copy())
+    return holding(None if x is None else x.copy())
 
 
 def optional_has(holder: Array) -> list[Array]:
@@ -95,4 +95,4 @@ def optional_has(holder: Array) -> list[Array]:
 def optional_get(holder: Array) -> list[Array]:
     if (content := holder.item()) is None:
         raise ValueError("the optional is empty")
-    return _holding(content) if isinstance(content, list) else [content]
+    return holding(content) if isinstance(content, list) else [content]

@@ -10,11 +10,12 @@ from typing import TypeAlias
 import numpy as np
 
 from chervil.frozen import frozen
-from chervil.ir import build, dims, dtypes, ops
+from chervil.ir import build, dims, ops
 from chervil.ir.build import elementwise, where
 from chervil.ir.dims import Dim, Symbol
 from chervil.ir.dtypes import INT32, INT64
 from chervil.ir.graph import Node, Op, TensorType, Value
+from chervil.ir.ordering import ascending, descending
 
 Key: TypeAlias = Callable[[Value], Value]
 
@@ -33,24 +34,6 @@ class Sort(Op):
 
     def infer(self, *inputs: TensorType) -> TensorType:
         return TensorType(INT64, (inputs[0].shape[0], self.count))
-
-
-def ascending(x: Value) -> Value:
-    """An int32 or int64 key. NaN is the largest, and the zeros are equal. No device can flush a float's bits."""
-    x = build.cast(x, dtypes.compute_type(x.dtype))
-    signed = INT64 if x.dtype.itemsize == 8 else INT32
-    limits = np.iinfo(signed)
-    if not dtypes.is_float(x.dtype):
-        key = build.cast(x, signed)
-        return key if np.can_cast(x.dtype, signed) else elementwise("xor", key, limits.min)
-    bits = build.apply(ops.Bitcast(signed), x)
-    magnitude, infinity = elementwise("and", bits, limits.max), int(np.array(np.inf, x.dtype).view(signed))
-    number = where(build.less(bits, 0), elementwise("neg", magnitude), magnitude)
-    return where(build.less(infinity, magnitude), limits.max, number)
-
-
-def descending(x: Value) -> Value:
-    return build.logical_not(ascending(x))
 
 
 def take(x: Value, positions: Value) -> Value:

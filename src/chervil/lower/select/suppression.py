@@ -10,7 +10,8 @@ from chervil.ir.build import elementwise, where
 from chervil.ir.dims import Dim, Symbol
 from chervil.ir.dtypes import INT32, INT64
 from chervil.ir.graph import Check, Node, Op, TensorType, Value, current_origin, describe_origin
-from chervil.lower.select.sorting import argsort, ascending, placed, take
+from chervil.ir.ordering import ascending
+from chervil.lower.select.sorting import argsort, placed, take
 
 _MIN_COUNTED_LENGTH = 512
 

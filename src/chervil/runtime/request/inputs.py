@@ -182,7 +182,9 @@ def unboxed(array: Data) -> Any:
     if not is_box or isinstance(content := np.asarray(array)[()], str):
         return array
     # Kernels only move objects, so these may be the caller's own arrays, or the same array twice.
-    return [np.array(item) for item in content] if isinstance(content, list) else deepcopy(content)
+    if isinstance(content, list):
+        return [item.copy() if isinstance(item, dict) else np.array(item) for item in content]
+    return deepcopy(content)
 
 
 def _misfit(info: TensorInfo, shape: Sequence[int | None]) -> str:
@@ -227,7 +229,9 @@ def _boxed(info: TensorInfo, value: Any) -> Array:
         return np.asarray(item, item.dtype if item.dtype.isnative else item.dtype.newbyteorder("="))
 
     box = np.empty((), object)
-    if isinstance(value, list | tuple):
+    if info.kind == "map":
+        box[()] = _entries(info, value)
+    elif isinstance(value, list | tuple):
         box[()] = items = [tensor(item) for item in value]
         if len(types := sorted({item.dtype.name for item in items})) > 1:
             raise InputError(f"the arrays of input {info.name!r} must have one type, not {listed(types)}")
@@ -236,6 +240,17 @@ def _boxed(info: TensorInfo, value: Any) -> Array:
     elif value is not None:
         box[()] = tensor(value)
     return box
+
+
+def _entries(info: TensorInfo, value: Any) -> dict[Any, Any]:
+    """ONNX Runtime also takes a list of one dict, as scikit-learn's DictVectorizer does."""
+    value = value[0] if isinstance(value, list) and len(value) == 1 else value
+    if not isinstance(value, Mapping):
+        raise InputError(f"input {info.name!r} must be a dict, not {type(value).__name__}")
+    items = [x.item() if isinstance(x, np.generic) else x for pair in value.items() for x in pair]
+    if others := [x for x in items if not isinstance(x, str | int | float)]:
+        raise InputError(f"input {info.name!r} must hold strings and numbers, not {type(others[0]).__name__}")
+    return dict(zip(items[::2], items[1::2]))
 
 
 def _strings(info: TensorInfo, value: Any) -> Array:

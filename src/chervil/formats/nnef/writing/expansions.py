@@ -21,7 +21,7 @@ def expanded(node: Node) -> Value | None:
     """What stands for a node, if anything must."""
     x, shape = node.inputs[0], node.types[0].shape
     match node.op:
-        case composites.Normalize() | composites.Attention() | composites.Dequantize() as composite:
+        case composites.Composite() as composite if not isinstance(composite, composites.Softmax):
             return composite.decompose(*node.inputs)
         case ops.Elementwise(function) if function in _FUNCTIONS:
             return _FUNCTIONS[function](x)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 
 from chervil.ir import build, composites, ops
+from chervil.ir.forest import Forest
 from chervil.ir.graph import Node, Op, Value
 from chervil.ir.target import CpuTarget
 from chervil.lower.fusion import Group
@@ -11,6 +12,7 @@ from chervil.lower.schedules.cpu import (
     attention,
     depthwise,
     elementwise,
+    forest,
     matmul,
     packing,
     reduce,
@@ -43,6 +45,7 @@ _SCHEDULES: dict[type[Op], Callable[[CpuContext], Iterator[Scheduled]]] = {
     ops.Concat: elementwise.concat,
     ops.Append: elementwise.concat,
     ops.Scatter: scatter.schedule,
+    Forest: forest.schedule,
     Sort: sort.schedule,
 }
 
