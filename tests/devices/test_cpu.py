@@ -129,8 +129,8 @@ def test_avx512_keeps_the_mask_of_every_masked_access():
     cpu, keys = Cpu(host.target_for("avx512", "x86_64-unknown-linux-gnu")), Symbol("keys")
     graph = graph_of(lambda *x: build.apply(Attention(0.3), *x), (3, 1, 10), (3, keys, 10), (3, keys, 21))
     kernel = lower(graph, cpu.target).kernels[0]
-    accesses = len(re.findall(r"call .*llvm\.masked\.(?:load|store)", cpu.render(kernel)))
-    assert 16 < accesses <= len(re.findall(r"vmovups\s.*\(%r(?!sp|ip).*\{%k", cpu.assembly(kernel)))
+    loads = len(re.findall(r"call .*llvm\.masked\.load", cpu.render(kernel)))
+    assert 0 < loads == len(re.findall(r"vmovups\s.*\), %zmm\d+ \{%k\d\} \{z\}", cpu.assembly(kernel)))
 
 
 def test_an_array_address_is_the_one_that_numpy_gives():

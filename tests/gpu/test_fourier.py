@@ -13,7 +13,7 @@ pytestmark = pytest.mark.gpu
 
 
 @gpus.rotate
-@pytest.mark.parametrize("on", gpus.KINDS)
+@pytest.mark.parametrize("on", [None, "sse2", *gpus.KINDS])
 @pytest.mark.parametrize(
     ("shape", "length", "inverse", "halved"),
     [

@@ -21,15 +21,16 @@ from chervil.lower.schedules.gpu.sort import _network
 
 B, K, M, N = map(Symbol, "bkmn")
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore:invalid value")]
-on_gpus = on_each()
+everywhere = on_each("avx512", "avx2", "sse2")
 
 
 def on_device(graph, on, reads=0):
     """Compiled with no fallback, and with so many waits for the device. A CPU's tuning may add one."""
     compiled = compile_for(graph, on)
-    assert not compiled.lowered.plan.fallbacks
+    assert not any(isinstance(x, plan.CallHost | plan.CallCpu) for x in plan.walk(compiled.lowered.plan.steps))
     found = sum(isinstance(x, plan.Read) for x in plan.walk(compiled.lowered.plan.steps))
-    counts_boxes = compiled.gpu.target.tuning.threads_per_row == 1 and any("suppress" in x for x in compiled.labels)
+    is_software = on in gpus.MACHINES and compiled.gpu.target.tuning.threads_per_row == 1
+    counts_boxes = is_software and any("suppress" in x for x in compiled.labels)
     assert reads <= found <= reads + counts_boxes
     return compiled
 
@@ -42,7 +43,7 @@ def test_the_network_sorts_all_zeros_and_ones(count):
     assert (np.diff(wires, axis=0) >= 0).all()
 
 
-@on_gpus
+@everywhere
 def test_top_k_of_any_size(on):
     compiled = on_device(host_graphs.top_k((M, N), K), on)
     sizes = [
@@ -61,7 +62,7 @@ def test_top_k_of_any_size(on):
         compiled.check([x[None].astype(np.float32), np.zeros(40, bool)])
 
 
-@on_gpus
+@everywhere
 @pytest.mark.parametrize(
     ("shape", "count", "dtype"),
     [
@@ -82,7 +83,7 @@ def test_top_k_of_each_type(on, shape, count, dtype):
     on_device(host_graphs.top_k(shape, count, dtype, largest=count % 2 == 0), on).check([awkward(shape, dtype)])
 
 
-@on_gpus
+@everywhere
 @pytest.mark.parametrize(
     ("width", "dtype", "ascending"), [(1, np.float32, True), (1, np.int64, False), (3, np.int8, False)]
 )
@@ -96,7 +97,7 @@ def limits(*numbers, dtype=np.float32):
     return [np.array(numbers[0]), *(np.array(x, dtype) for x in numbers[1:])]
 
 
-@on_gpus
+@everywhere
 def test_suppression_of_any_size(on):
     compiled = on_device(host_graphs.suppression(B, M, N), on, reads=1)
     for shape in [(0, 2, 3), (2, 0, 3), (2, 3, 0), (1, 1, 1), (2, 3, 70), (1, 2, 1300)]:
@@ -107,7 +108,7 @@ def test_suppression_of_any_size(on):
             compiled.run([*boxes_and_scores(1, 1, 5), *limits(3, overlap, 0)])
 
 
-@on_gpus
+@everywhere
 @pytest.mark.parametrize(("dtype", "centred", "length"), [(np.float32, True, 700), (np.float16, False, 20)])
 def test_suppression_without_a_least_score(on, dtype, centred, length):
     compiled = on_device(host_graphs.suppression(2, 2, length, dtype, centred, has_floor=False), on, reads=1)
@@ -121,7 +122,7 @@ def test_suppression_in_float64_needs_float64(on):
     compiled.check([*boxes_and_scores(1, 2, 150, np.float64), *limits(99, 1 / 3, 0.5, dtype=np.float64)])
 
 
-@on_gpus
+@everywhere
 def test_an_overlap_at_the_threshold_is_rounded_as_on_the_host(on):
     compiled, rng = on_device(host_graphs.suppression(1, 1, 2, has_floor=False), on, reads=1), np.random.default_rng(0)
     for height, step in product(rng.random(20, np.float32), (0, 1)):
@@ -132,20 +133,12 @@ def test_an_overlap_at_the_threshold_is_rounded_as_on_the_host(on):
         assert len(rows) == 2 - step
 
 
-@on_gpus
+@everywhere
 def test_the_best_detections_need_no_wait(on):
     compiled = on_device(host_graphs.detections(2, 3, N, per_class=9, total=20), on)
     for count in (0, 2, 300):
         boxes, scores = boxes_and_scores(6, 1, count)
         compiled.check([boxes, scores.reshape(2, count, 3)])
-
-
-@pytest.mark.parametrize(("dtype", "largest"), [(np.float32, True), (np.int64, False)])
-def test_a_whole_sort_is_a_kernel_on_the_cpu_too(dtype, largest):
-    compiled = compile_for(host_graphs.top_k((M, N), N, dtype, largest))
-    assert not any(isinstance(x, plan.CallHost) for x in compiled.lowered.plan.steps)
-    for shape in [(0, 3), (2, 0), (1, 1), (3, 2), (2, 64), (5, 1001)]:
-        compiled.check([awkward(shape, dtype)])
 
 
 def test_chromium_accepts_barriers_in_loops_that_data_ends(tool):

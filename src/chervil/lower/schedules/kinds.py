@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from chervil.frozen import frozen
 from chervil.ir import ops
-from chervil.ir.dtypes import FLOAT64
+from chervil.ir.dtypes import FLOAT32, FLOAT64
 from chervil.ir.graph import Graph, Node, Op, Value
 from chervil.ir.host import Host
 from chervil.ir.launch import RunKernel
@@ -17,7 +17,8 @@ from chervil.ir.target import CpuTarget, Target
 from chervil.lower.fusion import Group
 from chervil.lower.schedules.context import Scheduled
 from chervil.lower.schedules.cpu import dispatch as cpu
-from chervil.lower.select.host_steps import sorts, with_kernels
+from chervil.lower.select.host_steps import HostKernels
+from chervil.lower.select.suppression import suppress, suppress_by_keys
 
 if TYPE_CHECKING:
     from chervil.ir.target.gpu import GpuTarget
@@ -39,19 +40,20 @@ class Schedules:
 
 def _cpu(target: CpuTarget) -> Schedules:
     select, schedule = partial(cpu.SELECTOR, target=target), partial(cpu.schedule, target=target)
-    shareable, kernels = partial(cpu.shareable, target=target), partial(with_kernels, restate=sorts)
+    lanes = target.lanes(FLOAT32)
+    shareable, kernels = partial(cpu.shareable, target=target), HostKernels(suppress_by_keys, signal_lanes=lanes)
     return Schedules(select=select, schedule=schedule, shareable=shareable, with_kernels=kernels, host=target)
 
 
 def _gpu(target: GpuTarget) -> Schedules:
     from chervil.lower.schedules.gpu import dispatch as gpu
-    from chervil.lower.schedules.gpu import host_calls
 
+    is_software = target.tuning.threads_per_row == 1  # for which a wait costs less than idle threads
     return Schedules(
         select=partial(gpu.SELECTOR, target=target),
         schedule=partial(gpu.schedule, target=target),
         shareable=gpu.shareable,
-        with_kernels=partial(with_kernels, restate=partial(host_calls.restate, target=target)),
+        with_kernels=HostKernels(partial(suppress, counts_first=is_software), target.has_float64),
         unsupported=partial(_unsupported_on_gpu, target=target),
         host=target.host,
         max_buffers=target.max_buffers,

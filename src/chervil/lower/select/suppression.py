@@ -12,8 +12,10 @@ from chervil.ir.dtypes import INT32, INT64
 from chervil.ir.graph import Check, Node, Op, TensorType, Value, current_origin, describe_origin
 from chervil.ir.ordering import ascending
 from chervil.lower.select.sorting import argsort, placed, take
+from chervil.lower.select.views import ReadsOnce, stored
 
 _MIN_COUNTED_LENGTH = 512
+NO_CANDIDATE = 2**31 - 1
 
 
 @frozen
@@ -31,6 +33,27 @@ class Suppress(Op):
         return TensorType(INT32, (*inputs[0].shape[:2], 1 + self.limit))
 
 
+@frozen
+class SuppressByKeys(Suppress, ReadsOnce):
+    """In the place of `order` it takes each box's int32 key, of which the best is the smallest."""
+
+    label = "suppress"
+
+
+def suppress_by_keys(operands: Sequence[Value], centred: bool, effects: list[Node]) -> Value | None:
+    boxes, scores, max_boxes, max_iou, *min_score = operands
+    if scores.dtype.itemsize > 4:
+        return None
+    keys = build.minimum(_best_first(scores), NO_CANDIDATE - 1)
+    keys = where(_exceeds(scores, *min_score), keys, NO_CANDIDATE) if min_score else keys
+    op = SuppressByKeys(_limit(scores.shape[2], max_boxes), centred)
+    return build.apply(op, keys, stored(boxes), build.cast(max_boxes, INT64), max_iou)
+
+
+def _limit(length: Dim, max_boxes: Value) -> Dim:
+    return dims.minimum(length, max(int(max_boxes.op.array), 0)) if isinstance(max_boxes.op, ops.Constant) else length
+
+
 def suppress(operands: Sequence[Value], centred: bool, effects: list[Node], counts_first: bool) -> Value:
     """For the operands of `hosted.non_max_suppression`.
 
@@ -46,8 +69,9 @@ def suppress(operands: Sequence[Value], centred: bool, effects: list[Node], coun
         length = dims.minimum(length, read)
     order = argsort([_best_first(scores)], length, _exceeds(scores, *min_score) if min_score else None)
     order = build.reshape(order, (images, classes, length))
-    limit = dims.minimum(length, max(int(max_boxes.op.array), 0)) if isinstance(max_boxes.op, ops.Constant) else length
-    return build.apply(Suppress(limit, centred), order, boxes, build.cast(max_boxes, INT64), max_iou)
+    return build.apply(
+        Suppress(_limit(length, max_boxes), centred), order, boxes, build.cast(max_boxes, INT64), max_iou
+    )
 
 
 def _exceeds(scores: Value, min_score: Value) -> Value:

@@ -12,12 +12,14 @@ from chervil.lower.schedules.cpu import (
     attention,
     depthwise,
     elementwise,
+    fft,
     forest,
     matmul,
     packing,
     reduce,
     scatter,
     sort,
+    suppress,
     winograd,
 )
 from chervil.lower.schedules.cpu.blocks import activations, gather
@@ -26,8 +28,10 @@ from chervil.lower.schedules.cpu.blocks import select as blocks
 from chervil.lower.schedules.cpu.choices import Choice, Chosen
 from chervil.lower.schedules.cpu.select_matmul import from_conv, from_matmul
 from chervil.lower.select import im2col, views
+from chervil.lower.select.fourier import FftPass
 from chervil.lower.select.selector import Selector
 from chervil.lower.select.sorting import Sort
+from chervil.lower.select.suppression import SuppressByKeys
 
 _SCHEDULES: dict[type[Op], Callable[[CpuContext], Iterator[Scheduled]]] = {
     matmul.CpuMatMul: matmul.schedule,
@@ -47,6 +51,8 @@ _SCHEDULES: dict[type[Op], Callable[[CpuContext], Iterator[Scheduled]]] = {
     ops.Scatter: scatter.schedule,
     Forest: forest.schedule,
     Sort: sort.schedule,
+    SuppressByKeys: suppress.schedule,
+    FftPass: fft.schedule,
 }
 
 

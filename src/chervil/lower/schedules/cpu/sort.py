@@ -1,14 +1,51 @@
-"""Merge sort, with a task for each row."""
+"""Sorts, with a task for each row: a heap where few elements are kept, and otherwise merge sort."""
 
 from collections.abc import Iterator
 
+from chervil.ir import dims
 from chervil.ir.dtypes import INT64
+from chervil.lower.codegen import loops
 from chervil.lower.codegen.builder import Reg
+from chervil.lower.codegen.elements import Elements
 from chervil.lower.schedules.context import CpuContext, Scheduled
+from chervil.lower.schedules.cpu import tasks
+from chervil.lower.schedules.cpu.heap import Heap
 from chervil.lower.schedules.merging import merge
+from chervil.lower.select.sorting import LAST
+
+_MIN_DISCARDED = 8  # times the elements that are kept, for a heap to be faster
 
 
 def schedule(context: CpuContext) -> Iterator[Scheduled]:
+    (rows, length), count = context.anchor.inputs[0].shape, context.anchor.output.shape[1]
+    keeps_few = 0 if count == length else dims.less(_MIN_DISCARDED * count, length)
+    if keeps_few != 0:
+        yield Scheduled(_select(context), rows * keeps_few * dims.minimum(count, 1))
+    if keeps_few != 1:
+        yield Scheduled(_merge_sort(context), rows * (1 - keeps_few))
+
+
+def _select(context: CpuContext) -> Elements:
+    """The heap has the complements of the smallest elements so far. Most vectors have none that beats its top."""
+    e, (x,) = context.elements(context.target.lanes(INT64)), context.anchor.inputs
+    b, (rows, length), count = e.builder, x.shape, context.anchor.output.shape[1]
+    (row,), heap, (lanes,) = b.task(rows), Heap(e, count), tasks.scratch_arrays(e, INT64, (b.lanes,))
+    with b.loop(0, count) as position:
+        heap.items.store([position], b.constant(~LAST, INT64))
+    heap.size.set(b.index(count))
+    for position, mask in loops.vectors(b, length):
+        vector = ~e.at(x, [row, position], mask).splat(b.lanes)
+        vector = vector if mask is None else mask.select(vector, ~LAST)
+        with b.when((vector > heap.items.load(0)).any()):
+            lanes.store([b.lane], vector)
+            with b.loop(0, b.lanes) as lane, b.when((item := lanes.load(lane)) > heap.items.load(0)):
+                heap.replace_top(item)
+    with b.loop(0, count) as position:
+        e.finish([row, count - 1 - position], ~heap.pop())
+    return e
+
+
+def _merge_sort(context: CpuContext) -> Elements:
     e, (x,) = context.elements(1), context.anchor.inputs
     b, (rows, length) = e.builder, x.shape
     (row,), runs = b.task(rows), e.scratch("runs", INT64, 2 * rows * length)
@@ -33,4 +70,4 @@ def schedule(context: CpuContext) -> Iterator[Scheduled]:
     start = b.bind(source.get())
     with b.loop(0, context.anchor.output.shape[1]) as position:
         e.finish([row, position], b.load(runs, start + position))
-    yield Scheduled(e, rows)
+    return e

@@ -4,16 +4,16 @@ In a launch, all remaining candidates are tested in parallel against the boxes t
 workgroup for each class settles the next chunk, a kept box at a time.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from chervil.ir import dims, kernel
 from chervil.ir.dims import Dim
 from chervil.ir.dtypes import BOOL, FLOAT32, INT32, INT64
 from chervil.ir.kernel import Memory
 from chervil.ir.plan import ROUND
-from chervil.lower.codegen import functions
 from chervil.lower.codegen.builder import Reg
 from chervil.lower.codegen.elements import Elements
+from chervil.lower.schedules.boxes import Box, corners
 from chervil.lower.schedules.context import Scheduled
 from chervil.lower.schedules.gpu import grid
 from chervil.lower.schedules.gpu.builder import GpuBuilder
@@ -23,8 +23,6 @@ from chervil.lower.select.suppression import Suppress
 _MIN_CHUNK, _MAX_CHUNK = 32, 256
 _MAX_SWEEP = 1 << 15  # candidates for one workgroup in a launch, which keeps its loops within any limit
 _MIN_WORKGROUPS = 4
-
-Box = Sequence[Reg]  # the low corner, then the high one
 
 
 def schedule(context: GpuContext) -> Iterator[Scheduled]:
@@ -88,12 +86,7 @@ class _Round:
         )
 
     def _box(self, number: Reg) -> Box:
-        y, x, v, u = (
-            self.e.at(self.boxes, [self.image, self.b.bind(number, self.boxes.shape[1]), i]) for i in range(4)
-        )
-        if self.op.centred:
-            return y - v * 0.5, x - u * 0.5, y + v * 0.5, x + u * 0.5
-        return [functions.elementwise(end, *pair) for end in ("min", "max") for pair in ((y, v), (x, u))]
+        return corners(self.e, self.boxes, self.image, number, self.op.centred)
 
     def _stage(self, box: Box) -> None:
         for memory, coordinate in zip(self.staged, box):
