@@ -337,6 +337,20 @@ cases(
     [conv("%x", "f[2, 2, 1]{1, 2, 3, 4}", more=", channels_last=true")],
 )
 
+IMAGE = conv("%x", "f[2, 2, 1]{1, 2, 3, 4}", more=", channels_last=true")  # whose axis 1 is taken as the channels
+RMS = "normalize(reshape({}, shape={}), axis=2, epsilon=0.5, centred=false)"
+SQUARES = f'reduce(reduce(mul({IMAGE}, {IMAGE}), function="add", axes=(2)), function="add", axes=(1))'
+cases(
+    "group_norms_by_channel",
+    "%x: f[n, 3, 2]",
+    {
+        RMS.format(
+            IMAGE, "(n, 1, 6)"
+        ): f"reshape(mul({IMAGE}, div(f[]{{1}}, sqrt(add(div({SQUARES}, f[]{{6}}), f[]{{0.5}})))), shape=(n, 1, 6))"
+    },
+    [RMS.format("%x", "(n, 1, 6)"), RMS.format(IMAGE, "(n, 2, 3)")],
+)
+
 PAIRS = "%x: f[n, 2]"
 MATMUL = "matmul(%x, f[2, 2]{1, 2, 3, 4})"
 BIASED = f"add({MATMUL}, f[1, 2]{{1, 3}})"
@@ -995,7 +1009,7 @@ cases(
 
 
 def run(name, parameters, body):
-    return optimized(graph_of(parameters, body, ARRAYS), TARGET if name == "channels_last" else None)
+    return optimized(graph_of(parameters, body, ARRAYS), TARGET if "channel" in name else None)
 
 
 @pytest.mark.parametrize(("name", "parameters", "before", "after"), FIRES, ids=[case[0] for case in FIRES])

@@ -24,7 +24,7 @@ from chervil.passes import (
 from chervil.passes.branches import inline_branches
 from chervil.passes.checks import keep_checks
 from chervil.passes.engine import Observer, Origin, Rule, rewrite
-from chervil.passes.layout import channels_last
+from chervil.passes.layout import channels_last, group_norms_by_channel
 from chervil.passes.masks import mask_as_bias
 from chervil.passes.narrowing import narrow_activations
 from chervil.passes.parallel import merge_parallel_matmuls
@@ -45,7 +45,7 @@ _Pass: TypeAlias = Callable[[Graph, Callable[[Origin], None]], Graph]
 # turn, with the rules again after each one that changes the graph.
 _PHASES: Sequence[tuple[Sequence[Rule], Sequence[_Pass]]] = (
     (_RECOGNISE, [mask_as_bias]),
-    (_FINISH, [merge_parallel_matmuls, channels_last]),
+    (_FINISH, [merge_parallel_matmuls, group_norms_by_channel, channels_last]),
 )
 _PASSES = (inline_branches, *(each for _, passes in _PHASES for each in passes))
 _MAX_INLININGS = 8  # one branch's result may decide the next
@@ -64,7 +64,7 @@ def optimize(
     if unknown := sorted(set(skip) - set(RULE_NAMES)):
         raise InputError(f"there is no rule named {', '.join(map(repr, unknown))}")
     if target is None or not target.channels_last:
-        skip = {*skip, channels_last.__name__}
+        skip = {*skip, group_norms_by_channel.__name__, channels_last.__name__}
     graph = _optimize(widen_arithmetic(graph), observer or (lambda name, origin: None), skip)
     # The CPU's matmuls take their left operand in float32.
     return narrow_activations(graph) if target and target.narrows_activations else graph

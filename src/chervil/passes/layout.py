@@ -7,7 +7,8 @@ that can work in any layout, until it cancels against another or meets an operat
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from chervil.ir import build, ops
+from chervil.ir import build, dims, ops
+from chervil.ir.composites import Normalize
 from chervil.ir.graph import Graph, Node, Op, Value
 from chervil.ir.permuting import KEEP_AXES, transposed, transposed_last
 from chervil.ir.rewrite import rebuild
@@ -45,6 +46,38 @@ def channels_last(graph: Graph, fired: Callable[[Origin], None]) -> Graph:
             # The next convolution needs a transpose anyway. Here it can merge with the one that got stuck.
             return build.move_axis(build.move_axis(build.apply(node.op, *inputs), 1, -1), -1, 1)
         return result
+
+    return rebuild(graph, visit) if after else graph
+
+
+def group_norms_by_channel(graph: Graph, fired: Callable[[Origin], None]) -> Graph:
+    """A group or instance norm after a convolution sums each channel on the image's own axes, so any layout serves."""
+    after = _near_convolution(graph.nodes, lambda node: [x.node for x in node.inputs])
+
+    def visit(node: Node, inputs: tuple[Value, ...]) -> Value | None:
+        op = node.op
+        if not (isinstance(op, Normalize) and node in after and node.output.rank == 3 == op.axis + 1):
+            return None
+        if not isinstance(inputs[0].op, ops.Reshape) or (image := inputs[0].node.inputs[0]).rank < 3:
+            return None
+        (batch, groups, length), (_, channels, *space) = node.output.shape, image.shape
+        if batch != image.shape[0] or length * groups != channels * dims.product(space) or channels % groups != 0:
+            return None
+        fired(node.origin)
+
+        def mean(x: Value) -> Value:
+            """Rows first, which threads can share."""
+            for axes in (range(3, x.rank), [2]):
+                x = build.reduce("add", x, axes)
+            totals = build.reduce("add", build.reshape(x, (batch, groups, channels // groups)), [2])
+            return build.reshape(
+                build.broadcast(build.div(totals, length), (batch, groups, channels // groups)), x.shape
+            )
+
+        # Each pass subtracts the mean for itself, so that the differences do not go to memory.
+        x, gaps = (build.sub(image, centre := mean(image)), build.sub(centre, image)) if op.centred else (image, image)
+        factor = build.div(1, build.sqrt(build.add(mean(build.mul(gaps, gaps)), op.epsilon)))
+        return build.reshape(build.mul(x, factor), node.output.shape)
 
     return rebuild(graph, visit) if after else graph
 

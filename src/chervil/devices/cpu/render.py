@@ -257,19 +257,42 @@ class Function:
     def _load(self, result: Register, access: Access) -> None:
         dtype, lanes = access.memory.dtype, result.lanes
         kind = _stored_type(dtype, lanes)
-        if masked := self._masked(access, lanes):
-            name = "masked.load" if access.offset.lanes == 1 else "masked.gather"
-            load = self._intrinsic(kind, name, [kind, masked[0][0]], *masked, (kind, "zeroinitializer"))
-            if "avx512f" in self._features and name == "masked.load" and lanes * dtype.itemsize % 4 == 0:
-                load = self._unfoldable(load, kind, lanes * dtype.itemsize)
+        if access.stride != 1:
+            load = self._strided_load(access, lanes)
+        elif access.offset.lanes > 1 and (masked := self._masked(access, lanes)):
+            load = self._intrinsic(kind, "masked.gather", [kind, masked[0][0]], *masked, (kind, "zeroinitializer"))
         else:
-            load = f"load {kind}, ptr {self._address(access)}, align {dtype.itemsize}"
+            load = self._contiguous_load(dtype, lanes, self._address(access), access.mask and name_of(access.mask))
         if dtype == BOOL:
             load = f"icmp ne {kind} {self._value(load)}, zeroinitializer"
         self._emit(f"{name_of(result)} = {load}")
 
-    def _unfoldable(self, load: str, kind: str, nbytes: int) -> str:
-        """LLVM 22 folds a masked load into an operation with the same mask, and may then unfold it without one."""
+    def _strided_load(self, access: Access, lanes: int) -> str:
+        """Shuffles the vectors that cover the elements. The last overlaps, so as to end at the last element."""
+        dtype, wanted = access.memory.dtype, [lane * access.stride for lane in range(lanes)]
+        kind, base, merged = _stored_type(dtype, lanes), self._address(access), "poison"
+
+        def shuffle(of: str, first: str, second: str, order: Iterable[int]) -> str:
+            return self._value(f"shufflevector {of} {first}, {of} {second}, <{lanes} x i32> {_list(INT32, order)}")
+
+        for start in (min(n, max(wanted) - lanes + 1) for n in range(min(wanted), max(wanted) + 1, lanes)):
+            address = self._value(f"getelementptr {_stored_type(dtype)}, ptr {base}, i64 {start}")
+            owners = (wanted.index(n) if n in wanted else lanes for n in range(start, start + lanes))
+            mask = access.mask and shuffle(type_of(BOOL, lanes), name_of(access.mask), "zeroinitializer", owners)
+            part = self._value(self._contiguous_load(dtype, lanes, address, mask))
+            places = (lanes + n - start if 0 <= n - start < lanes else lane for lane, n in enumerate(wanted))
+            merged = shuffle(kind, merged, part, places)
+        return f"bitcast {kind} {merged} to {kind}"
+
+    def _contiguous_load(self, dtype: DType, lanes: int, address: str, mask: str | None) -> str:
+        kind, nbytes = _stored_type(dtype, lanes), lanes * dtype.itemsize
+        if mask is None:
+            return f"load {kind}, ptr {address}, align {dtype.itemsize}"
+        operands = ("ptr", address), (type_of(BOOL, lanes), mask), (kind, "zeroinitializer")
+        load = self._intrinsic(kind, "masked.load", [kind, "ptr"], *operands)
+        if "avx512f" not in self._features or nbytes % 4:
+            return load
+        # LLVM 22 folds a masked load into an operation with the same mask, and may then unfold it without one.
         floats = _vector("float", nbytes // 4)
         bits = self._value(f"bitcast {kind} {self._value(load)} to {floats}")
         fenced = self._value(self._intrinsic(floats, "arithmetic.fence", [floats], (floats, bits)))
@@ -335,6 +358,10 @@ class Function:
             case Opcode.ROTATE:
                 order = _list(INT32, ((lane + int(last.literal or 0)) % lanes for lane in range(lanes)))
                 return f"shufflevector {_typed(first)}, {kind} poison, <{lanes} x i32> {order}"
+            case Opcode.INTERLEAVE:
+                start = lanes // 2 * int(last.literal or 0)
+                order = _list(INT32, (start + lane // 2 + lane % 2 * lanes for lane in range(lanes)))
+                return f"shufflevector {_typed(first)}, {_typed(operands[1])}, <{lanes} x i32> {order}"
             case Opcode.ADD_PAIRS:
                 half = min(lanes // 2, 2)
                 evens = [n - n % (2 * half) + n // half % 2 * lanes + n % half * 2 for n in range(lanes)]
@@ -405,6 +432,16 @@ class Function:
         source, result = type_of(old, lanes), type_of(new, lanes)
         if new == BOOL:
             return f"{'icmp ne' if _type_class(old) else 'fcmp une'} {source} {name}, zeroinitializer"
+        if not _type_class(old) and new == INT64 and lanes > 1:  # LLVM would saturate lane by lane
+            whole, test = self._value(f"fptosi {source} {name} to {result}"), type_of(BOOL, lanes)
+            for relation, bound, value in (("oge", 2**63, 2**63 - 1), ("olt", -(2**63), -(2**63)), ("uno", 0, 0)):
+                holds = self._value(
+                    f"fcmp {relation} {source} {name}, {name_of(Register(0, old, lanes, float(bound)))}"
+                )
+                whole = self._value(
+                    f"select {test} {holds}, {result} {_literal('i64', value, lanes)}, {result} {whole}"
+                )
+            return f"bitcast {result} {whole} to {result}"
         if not _type_class(old) and _type_class(new):
             return self._intrinsic(result, f"fpto{new.kind.replace('i', 's')}i.sat", [result, source], (source, name))
         if _type_class(old) and not _type_class(new):

@@ -59,6 +59,7 @@ class Access:
     offset: Register
     mask: Register | None = None
     is_aligned: bool = False  # a scalar offset that is a multiple of the lanes
+    stride: int = 1  # between lanes, from a scalar offset. Only a CPU's load has another.
 
 
 @frozen

@@ -26,7 +26,7 @@ def _lines(statements: Sequence[Statement]) -> Iterator[str]:
             yield f"set {x.variable.number} {x.value.number or x.value!r}"
         elif type(x) is kernel.Load or type(x) is kernel.Store:
             at, register = x.access, x.result if isinstance(x, kernel.Load) else x.value
-            place = at.memory.number, at.offset.number or at.offset, at.mask, at.is_aligned
+            place = at.memory.number, at.offset.number or at.offset, at.mask, at.is_aligned, at.stride
             yield f"{type(x).__name__} {register!r} {place}"
         elif isinstance(x, kernel.Nest):
             yield f"{type(x).__name__} {[value for name, value in vars(x).items() if name != 'body']}"

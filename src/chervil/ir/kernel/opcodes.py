@@ -101,6 +101,11 @@ class Opcode(StrEnum):
     SPLAT = "splat", OpSignature(("T",), scalar="operands"), "The operand in every lane."
     PACK = "pack", OpSignature(("T",), scalar="operands", targets=_GPU), "Takes an operand for each lane."
     ROTATE = "rotate", OpSignature(("T", "literal")), "Moves each lane down by the literal, cyclically."
+    INTERLEAVE = (
+        "interleave",
+        OpSignature(("T", "T", "literal"), targets=_CPU),
+        "Their low halves, or with 1 their high.",
+    )
     ADD_PAIRS = "add_pairs", _PAIRWISE, "In each four lanes, or two: the sums of neighbours of a, then those of b."
     EXTRACT = "extract", OpSignature(("T", "literal"), scalar="result", targets=_GPU), "The lane of that number."
     FIRST = "first", OpSignature(("T",), scalar="result"), "Lane 0."

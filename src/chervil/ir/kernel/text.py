@@ -59,7 +59,8 @@ def _operand(x: object) -> str:
             return str(dtype.type(literal) if dtype.kind in "fb" else literal)
         case Register(number) | Memory(number) | Variable(number):
             return f"{_PREFIXES[type(x)]}{number}"
-        case Access(memory, offset, mask, is_aligned):
+        case Access(memory, offset, mask, is_aligned, stride):
             masked = f" if {_operand(mask)}" if mask else ""
-            return f"{_operand(memory)}[{_operand(offset)}{' aligned' * is_aligned}{masked}]"
+            spacing = " aligned" * is_aligned + f" by {stride}" * (stride != 1)
+            return f"{_operand(memory)}[{_operand(offset)}{spacing}{masked}]"
     return ", ".join(map(_operand, x)) if isinstance(x, tuple) else str(x)

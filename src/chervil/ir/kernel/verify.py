@@ -149,6 +149,8 @@ class _Verifier:
         self._expect(access.memory in self._declared, "the memory is not declared")
         self._expect(offset.dtype == self._index and offset.lanes in (1, lanes), "the offset has the wrong type")
         self._expect(offset.lanes == 1 or not access.is_aligned, "a vector of offsets cannot be aligned")
+        may_stride = self._kernel.kind == "cpu" and isinstance(self._statement, kernel.Load) and offset.lanes < lanes
+        self._expect(access.stride == 1 or may_stride, "only a CPU's vector load has a stride")
         self._expect(mask is None or (mask.dtype == BOOL and mask.lanes == lanes), "the mask has the wrong type")
 
     def _scalars(self, dtype: DType, *registers: Register) -> None:

@@ -25,6 +25,7 @@ Operand: TypeAlias = "Reg | float"
 _RESULT_TYPES: dict[str, DType] = {
     x: dtypes.from_name(r) for x in Opcode if (r := x.signature.result) not in ("T", "U", "index")
 }
+_SHUFFLED_STRIDES = (-1, 2, 3, 4)  # for which a few loads and shuffles are faster than a gather
 _depth, _register, _lanes_and_depth = attrgetter("depth"), attrgetter("register"), attrgetter("lanes", "depth")
 
 
@@ -295,7 +296,7 @@ class Builder:
 
     def load(self, memory: Memory, offset: Dim, mask: Reg | None = None) -> Reg:
         """An offset that is the same in all lanes gives a scalar, and ignores the mask: some lane must be active."""
-        access, lanes = self._access(memory, offset, mask)
+        access, lanes = self._access(memory, offset, mask, _SHUFFLED_STRIDES if self.kind == "cpu" else ())
         result = self.fresh(memory.dtype, lanes)
         self.emit(kernel.Load(result.register, access))
         return result
@@ -317,16 +318,17 @@ class Builder:
     def prefetch(self, memory: Memory, offset: Dim) -> None:
         self.emit(kernel.Prefetch(Access(memory, self.index(offset).register)))
 
-    def _access(self, memory: Memory, offset: Dim, mask: Reg | None) -> tuple[Access, int]:
+    def _access(self, memory: Memory, offset: Dim, mask: Reg | None, strides: Sequence[int] = ()) -> tuple[Access, int]:
         offset = self.resolve(offset)
         varying = self._vector_symbols and self._vector_symbols & dims.symbols_of(offset)
         stride = None if varying else dims.stride_of(offset, self.lane)
         if stride == 0:
             return Access(memory, self._index(offset).register), 1
-        start = self._index(first := offset - self.lane if stride == 1 else offset)
+        step = next((n for n in (1, *strides) if n == stride and (n == 1 or self.lanes > 2 * abs(n))), 0)
+        start = self._index(first := offset - step * self.lane)
         aligned = stride == 1 and math.gcd(*dims.terms_of(first).values()) % self.lanes == 0
         active = None if mask is None else mask.splat(self.lanes).register
-        return Access(memory, start.register, active, aligned), self.lanes
+        return Access(memory, start.register, active, aligned, step or 1), self.lanes
 
     # Control flow
 

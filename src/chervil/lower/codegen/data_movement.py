@@ -37,14 +37,16 @@ def concat(node: Node) -> Iterator[tuple[Shape, Body]]:
         start += part.shape[op.axis]
 
 
-def update(e: Elements, node: Node, index: Index) -> None:
+def update(e: Elements, node: Node, index: Index, mask: Reg | None = None) -> None:
     """Apply one element of a scatter's updates to its result."""
     assert isinstance(node.op, ops.Scatter)
     x, updates, *indices = node.inputs
     rank = max(i.rank for i in indices)
     found, valid = e.looked_up(node, x.shape, [e.lined_up(i, index[:rank]) for i in indices], None)
     with e.builder.when(valid):
-        place, element = [*found, *index[rank:]], e.at(updates, index)
+        place, element = [*found, *index[rank:]], e.at(updates, index, mask)
         if node.op.function:
-            element = functions.elementwise(node.op.function, e.load(node.output, flatten(place, x.shape)), element)
-        e.write(place, element)
+            element = functions.elementwise(
+                node.op.function, e.load(node.output, flatten(place, x.shape), mask), element
+            )
+        e.write(place, element, mask)

@@ -35,6 +35,10 @@ _TAIL = (
 _EXP2 = (0.0013276471, 0.009675541, 0.05550713, 0.2402212, 0.69314694, 1.0000001)
 # (sin(x) / x - 1) / x^2 in x^2, for |x| <= pi / 2: the Taylor series
 _SINE = tuple((-1) ** n / math.factorial(2 * n + 1) for n in range(6, 0, -1))
+# (atan(x) / x - 1) / x^2 in x^2, for |x| <= tan(pi / 8): likewise
+_ATAN = tuple((-1) ** n / (2 * n + 1) for n in range(8, 0, -1))
+# atanh(x) / x in x^2, for |x| <= 0.3: likewise
+_ATANH = tuple(1 / (2 * n + 1) for n in range(7, -1, -1))
 
 _LN2_HIGH = 0.693359375  # few bits, so that its multiples are exact
 _LN2_LOW = math.log(2) - _LN2_HIGH
@@ -54,6 +58,8 @@ def elementwise(function: str, *operands: Reg) -> Reg:
     opcode = Opcode(function)
     if x.dtype == FLOAT32 and opcode in (Opcode.SIN, Opcode.COS) and x.lanes > 1 and x.builder.calls_lane_by_lane:
         return _sine(opcode, x)
+    if x.dtype == FLOAT32 and opcode in (Opcode.ATAN, Opcode.LOG1P) and x.builder.calls_lane_by_lane:
+        return _atan(x) if opcode == Opcode.ATAN else log1p(x)
     if x.dtype == BOOL and opcode in _LOGIC:
         return _LOGIC[opcode](*operands)
     if opcode in (Opcode.MIN, Opcode.MAX):
@@ -142,6 +148,11 @@ def _log(x: Reg) -> Reg:
     return ((x > 0.0) & (x < math.inf)).select(result, special)
 
 
+def log1p(x: Reg) -> Reg:
+    u = x / (x + 2.0)
+    return (abs(u) < 0.3).select(2.0 * u * polynomial(u * u, _ATANH), _log(x + 1.0))
+
+
 def with_sign_of(x: Reg, magnitude: Reg) -> Reg:
     return (magnitude.bitcast(INT32) | (x.bitcast(INT32) & -(2**31))).bitcast(FLOAT32)
 
@@ -156,6 +167,17 @@ def _tanh(x: Reg) -> Reg:
 def _erf(x: Reg) -> Reg:
     far = with_sign_of(x, 1.0 - _exp2(polynomial(abs(x).at_most(4.0), _ERFC)))
     return (abs(x) < 1.0).select(x * polynomial(x * x, _ERF), far)
+
+
+def _atan(x: Reg) -> Reg:
+    """From the nearest of the angles 0, π/4 and π/2."""
+    size = abs(x)
+    is_steep, is_middle = size > 1 + math.sqrt(2), size > math.sqrt(2) - 1
+    u = is_steep.select(-1.0, is_middle.select(size - 1.0, size)) / is_steep.select(
+        size, is_middle.select(size + 1.0, 1.0)
+    )
+    base = is_steep.select(math.pi / 2, is_middle.select(math.pi / 4, x.builder.constant(0, FLOAT32)))
+    return with_sign_of(x, (polynomial(u * u, _ATAN) * (u * u)).fma(u, u) + base)
 
 
 def _sigmoid(x: Reg) -> Reg:
@@ -198,6 +220,8 @@ def _min_or_max(opcode: Opcode, a: Reg, b: Reg) -> Reg:
 
 def _divide(opcode: Opcode, a: Reg, b: Reg) -> Reg:
     """The hardware traps on a divisor of 0, and of -1 when the dividend is the minimum integer."""
+    if b.register.literal not in (None, 0, -1):  # which then becomes a multiplication
+        return a.apply(opcode, b)
     zero = b.equals(0)
     if b.dtype.kind == "u":
         return zero.select(0, a.apply(opcode, zero.select(1, b)))

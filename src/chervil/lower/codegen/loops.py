@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial, reduce
 
 from chervil.ir import dims, dtypes
 from chervil.ir.dims import Dim, Shape
@@ -81,6 +82,8 @@ def reduce_together(
                     part.set(part.get() + read(position))
             for total, part in zip(totals, parts):
                 total.set(total.get() + part.get())
+    elif b.kind == "cpu" and isinstance(extent, int) and 0 < extent <= UNROLLED:
+        return [reduce(partial(functions.elementwise, function), map(read, range(extent)), start) for read in reads]
     else:
         with b.loop(0, extent) as position:
             for total, read in zip(totals, reads):

@@ -4,6 +4,7 @@ A word has the type of the sums, int32 or float32, so the register tile serves a
 """
 
 from collections.abc import Sequence
+from functools import reduce
 
 import numpy as np
 
@@ -65,12 +66,46 @@ def narrowed(a: Value, b: Value, instructions: Sequence[MatrixInstruction]) -> N
     return Narrowed(build.cast(a, np.int16), build.constant(0, np.int16), DOT_INT16)
 
 
+def bytes_and_zero(a: Value) -> tuple[Value, int] | None:
+    """Of an int32 value that is bytes less one constant."""
+    source, chain = ops.under_views(a)
+    shifted, zero = weights.operands_of(source, "sub") or (source, build.constant(0, INT32))
+    values, known = _byte(shifted), weights.constant_of(zero) if zero.type.size == 1 else None
+    if (
+        values is None
+        or known is None
+        or shifted.shape != source.shape
+        or not np.array_equal(known.astype(values.dtype), known)
+    ):
+        return None
+    return build.through(chain, values), known.item()
+
+
 def a_words(x: Value, groups: int, fill: build.Operand = 0) -> Value:
     """The last axis, of `groups` equal parts, as words. Each part is padded to a whole word."""
     *leading, size = x.shape
     parts = im2col.filled(build.reshape(x, (*leading, groups, size // groups)), -1, 4 // x.dtype.itemsize, fill)
     words = views.Words(FLOAT32 if dtypes.is_float(x.dtype) else INT32)
     return build.apply(words, build.reshape(parts, (*leading, groups * parts.shape[-1])))
+
+
+def image_words(x: Value, pads: ops.Pads, groups: int, fill: Value) -> Value:
+    """`a_words` of a padded image. Where a pixel is one word, it is put together from vectors along each channel."""
+    channels = x.shape[-1]
+    if groups != 1 or not isinstance(channels, int) or not 0 < channels * x.dtype.itemsize < 4:
+        return a_words(build.pad(x, pads, fill), groups, fill)
+
+    def channel(y: Value, number: int) -> Value:
+        if isinstance(y.op, ops.Cast | ops.Elementwise) and not any(other.rank for other in y.node.inputs[1:]):
+            return build.apply(y.op, channel(y.node.inputs[0], number), *y.node.inputs[1:])
+        return build.slice_axis(y, y.rank - 1, number, 1)
+
+    def word(parts: Sequence[Value]) -> Value:
+        bits = 8 * x.dtype.itemsize
+        fields = (build.elementwise("and", build.cast(part, INT32), 2**bits - 1) for part in parts)
+        return reduce(build.add, (build.elementwise("shl", field, bits * n) for n, field in enumerate(fields)))
+
+    return views.stored(build.pad(word([channel(x, n) for n in range(channels)]), pads, word([fill] * channels)))
 
 
 def b_words(b: Value, microkernel: MatrixInstruction) -> Value:

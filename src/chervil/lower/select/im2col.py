@@ -1,10 +1,14 @@
 """Restates convolutions (by im2col), matmuls and pooling as views of their operands, as the schedules take them."""
 
+from dataclasses import replace
+from functools import reduce
+
 from chervil.frozen import frozen
 from chervil.ir import build, dims, dtypes, ops
 from chervil.ir.dims import Dim, Shape
 from chervil.ir.graph import Op, TensorType, Value
 from chervil.lower.select import views
+from chervil.lower.size_estimates import estimate
 
 _MAX_TAPS_PER_ROW = 32  # they are unrolled
 _MIN_DYNAMIC_TAPS = 16  # a smaller pool window keeps its static loop, even if it may exceed a dynamic input
@@ -12,13 +16,18 @@ _MIN_DYNAMIC_TAPS = 16  # a smaller pool window keeps its static loop, even if i
 
 @frozen
 class Depthwise(Op):
-    """[batch, height, width, channels] with the weights [tap rows, tap columns, channels]."""
+    """[batch, height, width, channels] with the weights [tap rows, tap columns, channels].
+
+    On a CPU the image may be bytes beside float32 weights. It then stands for their differences from `zero`.
+    """
 
     window: ops.Window
+    zero: int = 0
 
     def infer(self, *inputs: TensorType) -> TensorType:
         x, w = inputs
-        return TensorType(x.dtype, (x.shape[0], *self.window.positions(x.shape[1:3], w.shape[:2]), x.shape[3]))
+        dtype = w.dtype if x.dtype.itemsize == 1 else x.dtype
+        return TensorType(dtype, (x.shape[0], *self.window.positions(x.shape[1:3], w.shape[:2]), x.shape[3]))
 
     @property
     def label(self) -> str:
@@ -27,16 +36,35 @@ class Depthwise(Op):
 
 def is_depthwise(conv: ops.Conv, w: Value) -> bool:
     unrolls = isinstance(w.shape[-1], int) and w.shape[-1] <= _MAX_TAPS_PER_ROW
-    return w.rank <= 4 and w.shape[:2] == (conv.groups, 1) and conv.groups > 1 and unrolls
+    unrolls &= w.rank < 5 or (w.rank == 5 and isinstance(w.shape[2], int) and 0 < w.shape[2] <= _MAX_TAPS_PER_ROW)
+    return w.shape[:2] == (conv.groups, 1) and conv.groups > 1 and unrolls
 
 
-def depthwise(conv: ops.Conv, x: Value, w: Value) -> Value:
+def planes(conv: ops.Conv, x: Value, taps: int, fill: build.Operand = 0) -> tuple[ops.Conv, list[Value]]:
+    """A 3-D convolution is a sum of 2-D ones. For each tap along the depth: its images [batch * depth, h, w, c]."""
+    window, (batch, _, *image) = conv.window, x.shape
+    (stride, *strides), (dilation, *dilations), (pair, *pads) = window.strides, window.dilations, window.pads
+    (depth,) = ops.Window((stride,), (dilation,), (pair,)).positions(x.shape[1:2], (taps,))
+    padded = build.pad(x, [(0, 0), pair, (0, 0), (0, 0), (0, 0)], fill)
+    parts = (build.slice_axis(padded, 1, tap * dilation, depth, stride) for tap in range(taps))
+    flat = replace(conv, window=ops.Window(tuple(strides), tuple(dilations), tuple(pads)))
+    return flat, [build.reshape(part, (batch * depth, *image)) for part in parts]
+
+
+def depthwise(conv: ops.Conv, x: Value, w: Value, zero: int = 0) -> Value:
+    """`zero` is for bytes, as in `Depthwise`."""
     window, rank = conv.window, x.rank
+    if rank == 5:
+        flat, images = planes(conv, x, estimate(w.shape[2]), zero)
+        filters = (
+            build.reshape(build.slice_axis(w, 2, n, 1), (*w.shape[:2], *w.shape[3:])) for n in range(len(images))
+        )
+        return reduce(build.add, (depthwise(flat, *pair, zero) for pair in zip(images, filters)))
     if rank == 3:
         window = ops.Window((1, *window.strides), (1, *window.dilations), ((0, 0), *window.pads))
         x = build.reshape(x, (x.shape[0], 1, *x.shape[1:]))
     taps = build.move_axis(build.reshape(views.before_upcast(w), (conv.groups, *w.shape[-2:])), 0, -1)
-    result = build.apply(Depthwise(window), views.with_even_steps(x, contiguous=True), views.stored(taps))
+    result = build.apply(Depthwise(window, zero), views.with_even_steps(x, contiguous=True), views.stored(taps))
     return build.reshape(result, (result.shape[0], *result.shape[2:])) if rank == 3 else result
 
 
@@ -86,9 +114,10 @@ def result_type(a: TensorType, b: TensorType, k_rank: int, columns: Dim) -> Tens
     return TensorType(a.dtype, (*batch, *a.shape[b.rank - 3 : -k_rank], columns))
 
 
-def pooled(pool: ops.Pool, x: Value, shape: Shape) -> Value:
+def pooled(pool: ops.Pool, x: Value, shape: Shape, stores_padding: bool = False) -> Value:
     taps, window = pool.clipped(x.shape, _MIN_DYNAMIC_TAPS)
     padded = build.pad(x, window.pads, dtypes.identity_of(pool.function, x.dtype))
+    padded = views.stored(padded) if stores_padding and padded != x else padded
     windows = build.apply(views.Windows(shape, taps, window.strides, window.dilations), padded)
     return build.reshape(build.reduce(pool.function, windows, range(x.rank, 2 * x.rank)), shape)
 

@@ -45,6 +45,9 @@ class Selector(Generic[T]):
                 return build.move_axis(build.apply(conv, build.move_axis(inputs[0], 1, -1), inputs[1]), -1, 1)
             case ops.Pool() as pool:
                 return im2col.pooled(pool, inputs[0], node.output.shape)
+            case ops.Reduce(function) if node.output.type.size == 1 and _is_reordered(inputs[0]):
+                source = inputs[0].node.inputs[0]
+                return build.reduce(function, source, range(source.rank))
             case AlongAxis(axis) as composite if axis != inputs[0].rank - 1:
                 return composite.decompose(*inputs)
             case Dequantize():  # a function of its index on every target
@@ -52,3 +55,11 @@ class Selector(Generic[T]):
             case Composite() as composite if type(composite) not in self.scheduled:
                 return composite.decompose(*inputs)
         return None
+
+
+def _is_reordered(x: Value) -> bool:
+    """Whether it is all the elements of another value, which a reduction of them all can read as they lie."""
+    while isinstance(x.op, ops.Reshape):
+        x = x.node.inputs[0]
+    is_flipped = isinstance(x.op, ops.Slice) and x.shape == x.node.inputs[0].shape and 0 not in x.op.steps
+    return is_flipped or isinstance(x.op, ops.Transpose)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import reduce
 from itertools import product
 
 from chervil.errors import ModelError, UnsupportedError
@@ -19,6 +20,8 @@ from chervil.ir.ops import Window, expect
 
 _MAX_INDEXED_TAPS = 1024
 _AUTO_PADS = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
+
+_MAX_SHIFTED_TAPS = 16
 
 
 def _per_axis(call: OnnxCall, name: str, count: int, default: int) -> tuple[int, ...]:
@@ -238,6 +241,14 @@ def col2im(call: OnnxCall, x: Value, image: Value, block: Value) -> Value:
     channels = x.shape[1] // math.prod(taps)
     x = call.region.conform(x, (x.shape[0], channels * math.prod(taps), dims.product(positions)), "the columns")
     columns = build.reshape(x, (x.shape[0] * channels, *taps, *positions))
+    padded = [size + before + after for size, (before, after) in zip(space, window.pads)]
+    crops = [(0, 0), *((-before, -after) for before, after in window.pads)]
+    if set(window.strides) == {1} and max(taps) <= _MAX_SHIFTED_TAPS:  # then each tap is a shifted image
+        for axis, (size, dilation) in enumerate(zip(taps, window.dilations)):
+            shifts = ((tap * dilation, (size - 1 - tap) * dilation) for tap in range(size))
+            pads = ([*[(0, 0)] * count, shift, *[(0, 0)] * (count - 1 - axis)] for shift in shifts)
+            columns = reduce(build.add, [build.pad(picked(columns, 1, tap), own) for tap, own in enumerate(pads)])
+        return resized(pad_or_crop(columns, crops), 0, x.shape[0], channels)
     indices = [
         build.add(
             build.mul(build.iota(taps[i], i, 2 * count), window.dilations[i]),
@@ -245,7 +256,6 @@ def col2im(call: OnnxCall, x: Value, image: Value, block: Value) -> Value:
         )
         for i in range(count)
     ]
-    padded = [size + before + after for size, (before, after) in zip(space, window.pads)]
     sums = build.scatter(full([*padded, columns.shape[0]], 0, x.dtype), build.move_axis(columns, 0, -1), indices, "add")
-    image = pad_or_crop(build.move_axis(sums, -1, 0), [(0, 0), *((-before, -after) for before, after in window.pads)])
+    image = pad_or_crop(build.move_axis(sums, -1, 0), crops)
     return resized(image, 0, x.shape[0], channels)

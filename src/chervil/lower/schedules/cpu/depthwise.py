@@ -26,6 +26,7 @@ class _DepthwiseKernel:
         (self.pad_top, _), (self.pad_left, _) = window.pads
         (_, self.height, self.width, self.channels), self.out_width = self.x.shape, context.anchor.output.shape[2]
         self.e = context.elements(context.target.lanes(self.x.dtype))
+        self.dtype, self.zero = dtypes.compute_type(context.anchor.output.dtype), context.anchor_op(Depthwise).zero
         self.b, self.target = self.e.builder, context.target
 
     def write_row(self, image: Dim, row: Dim) -> None:
@@ -65,7 +66,7 @@ class _DepthwiseKernel:
         uses = sorted((n * self.stride_x + tap * self.dilation_x, n, tap) for n in range(count) for tap in taps)
         for channel, mask in loops.vectors(b, self.channels):
             self._prefetch(image, top, first, count, channel)
-            sums = [b.variable(b.constant(0, dtypes.compute_type(self.x.dtype), b.lanes)) for _ in range(count)]
+            sums = [b.variable(b.constant(0, self.dtype, b.lanes)) for _ in range(count)]
             with b.loop(start, stop, self.taps_y) as tap_y:
                 y = b.alias(top + tap_y * self.dilation_y, self.height)
                 weights = [e.at(self.w, [tap_y, tap, channel], mask) for tap in taps]
@@ -85,7 +86,10 @@ class _DepthwiseKernel:
             return None
         if valid is not None:
             x = self.b.bind(valid.select(self.b.index(x), 0))
-        return functions.zero_unless(valid, self.e.at(self.x, [image, y, self.b.alias(x, self.width), channel], mask))
+        element = self.e.at(self.x, [image, y, self.b.alias(x, self.width), channel], mask)
+        if element.dtype != self.dtype:
+            element = (element.cast(dtypes.INT32) - self.zero).cast(self.dtype)
+        return functions.zero_unless(valid, element)
 
     def _prefetch(self, image: Dim, top: Dim, first: Dim, count: int, channel: Dim) -> None:
         """The next input rows of a large image. The loop over channels hides their order from the hardware."""

@@ -12,6 +12,7 @@ from chervil.lower.schedules.cpu import (
     attention,
     depthwise,
     elementwise,
+    expansions,
     fft,
     forest,
     matmul,
@@ -90,4 +91,4 @@ def _queries_last(bias: Value) -> Value:
     return build.move_axis(views.stored(build.move_axis(bias, -1, -2)), -1, -2)
 
 
-SELECTOR = Selector({*_SCHEDULES, Chosen}, _select)
+SELECTOR = Selector({*_SCHEDULES, Chosen}, _select, expansions.expand)

@@ -5,6 +5,7 @@ from functools import partial
 
 from chervil.ir import composites, dims, dtypes, ops
 from chervil.ir.dims import Dim
+from chervil.ir.graph import Value
 from chervil.lower.codegen.builder import Reg
 from chervil.lower.codegen.data_movement import replaced
 from chervil.lower.codegen.elements import Elements, Index
@@ -14,6 +15,7 @@ from chervil.lower.schedules.context import CpuContext, Scheduled
 from chervil.lower.schedules.cpu import tasks
 from chervil.lower.schedules.cpu.elementwise import map_over
 from chervil.lower.schedules.reduction_common import Reduction, normalized
+from chervil.lower.select.views import Windows
 
 _MAX_STRIP_VECTORS = 8
 _SHORT_COLUMN = 32
@@ -23,31 +25,45 @@ def cumulative(context: CpuContext) -> Iterator[Scheduled]:
     op, (x,) = context.anchor_op(ops.Cumulative), context.anchor.inputs
     dtype = dtypes.compute_type(x.dtype)
 
+    shape, lanes = tuple(replaced(x.shape, op.axis, 1)), context.target.lanes(dtypes.FLOAT32)
+    count = _strip_vectors(shape[-1], lanes) or 1
+
     def run(e: Elements, index: Index, mask: Reg | None) -> None:
-        total = e.builder.variable(e.builder.constant(dtypes.identity_of(op.function, dtype), dtype, e.builder.lanes))
-        with e.builder.loop(0, x.shape[op.axis]) as position:
-            here = replaced(index, op.axis, position)
-            total.set(elementwise(op.function, total.get(), e.at(x, here, mask)))
-            e.finish(here, total.get(), mask)
+        b, (*outer, strip, lane) = e.builder, index if count > 1 else (0, 0)
+        columns = [[*outer, (strip * count + n) * lanes + lane] for n in range(count)] if count > 1 else [index]
+        totals = [b.variable(b.constant(dtypes.identity_of(op.function, dtype), dtype, b.lanes)) for _ in columns]
+        with b.loop(0, x.shape[op.axis]) as position:
+            for total, here in zip(totals, (replaced(column, op.axis, position) for column in columns)):
+                total.set(elementwise(op.function, total.get(), e.at(x, here, mask)))
+                e.finish(here, total.get(), mask)
 
     scalar = all(size == 1 for size in x.shape[op.axis + 1 :])
-    yield map_over(context, tuple(replaced(x.shape, op.axis, 1)), run, x.shape[op.axis], scalar)
+    shape = (*shape[:-1], shape[-1] // (count * lanes), lanes) if count > 1 else shape
+    yield map_over(context, shape, run, x.shape[op.axis] * count, scalar)
+
+
+def _strip_vectors(columns: Dim, lanes: int) -> int:
+    """Down long columns, one vector at a time would use half of each cache line and defeat prefetching."""
+    return next((n for n in range(_MAX_STRIP_VECTORS, 1, -1) if columns % (n * lanes) == 0), 0)
 
 
 def schedule(context: CpuContext) -> Iterator[Scheduled]:
     reduction, shape = _CpuReduction(context.anchor), context.anchor.output.shape
     x, axes, size, lanes = reduction.x, reduction.axes, reduction.extent, context.target.lanes(dtypes.FLOAT32)
-    # Down long columns, one vector at a time would use half of each cache line and defeat prefetching.
-    is_long = axes and not dims.at_most(size, _SHORT_COLUMN)
-    count = next((n for n in range(_MAX_STRIP_VECTORS, 1, -1) if is_long and shape[-1] % (n * lanes) == 0), 0)
+    count = _strip_vectors(shape[-1], lanes) if axes and not dims.at_most(size, _SHORT_COLUMN) else 0
     if count and context.is_contiguous(x, x.rank - 1):
         strips = (*shape[:-1], shape[-1] // (count * lanes), lanes)
         yield map_over(context, strips, partial(reduction.down_strip, count, lanes), size * count)
-    elif not (axes and context.is_contiguous(x, axes[-1])) or dims.at_most(x.shape[axes[-1]], 3):
+    elif not (axes and context.is_contiguous(x, axes[-1])) or dims.at_most(x.shape[axes[-1]], 3) or _slides(x):
         yield map_over(context, shape, reduction.down_columns, size)
     else:
         e = context.elements(context.target.lanes(x.dtype))
         yield Scheduled(e, tasks.for_rows(e.builder, shape, size, partial(reduction.along_rows, e)))
+
+
+def _slides(x: Value) -> bool:
+    """Whether it is windows whose neighbours along the last axis are near enough to share a vector."""
+    return isinstance(x.op, Windows) and dims.at_most(x.op.strides[-1], 4) and not dims.at_most(x.op.positions[-1], 4)
 
 
 class _CpuReduction(Reduction):

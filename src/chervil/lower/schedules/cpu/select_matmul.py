@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+import numpy as np
+
 from chervil.frozen import frozen
 from chervil.ir import build, dims, dtypes, ops
 from chervil.ir.graph import Value
@@ -12,6 +14,7 @@ from chervil.lower.schedules.cpu import packing, tiles, winograd
 from chervil.lower.schedules.cpu.choices import Choice
 from chervil.lower.schedules.cpu.matmul import CpuMatMul
 from chervil.lower.select import dot_operands, im2col, views, weights
+from chervil.lower.size_estimates import estimate
 
 
 def from_matmul(a: Value, b: Value, target: CpuTarget, choice: Choice) -> Value:
@@ -31,11 +34,18 @@ def from_conv(conv: ops.Conv, x: Value, w: Value, target: CpuTarget, choice: Cho
     if im2col.is_depthwise(conv, w):
         # float32 is faster than int32, and holds every integer below 2^24.
         if all(map(dot_operands.is_8_bit, (x, w))) and dims.at_most(dims.product(w.shape[2:]) * 383**2, 2**24):
-            floats = (build.cast(operand, dtypes.FLOAT32) for operand in (x, w))
-            return build.cast(im2col.depthwise(conv, *floats), x.dtype)
+            found = dot_operands.bytes_and_zero(x) if 4 * estimate(x.type.size) > target.cache_bytes else None
+            image, zero = found or (build.cast(x, dtypes.FLOAT32), 0)
+            return build.cast(im2col.depthwise(conv, image, build.cast(w, dtypes.FLOAT32), zero), x.dtype)
         return im2col.depthwise(conv, x, w)
     if choice.patch != 1 and winograd.suits(conv, x, w, target):
         return winograd.from_conv(conv, x, w, target, choice)
+    if choice.patch != 1 and w.shape[3:] == (3, 3) and isinstance(w.op, ops.Constant) and conv.groups == 1:
+        # Winograd serves two of three axes, with the taps along the depth as more channels.
+        flat, images = im2col.planes(conv, x, w.op.array.shape[2])
+        x_flat, w_flat = build.concat(images, 3), build.constant(np.concatenate(np.moveaxis(w.op.array, 2, 0), 1))
+        if winograd.suits(flat, x_flat, w_flat, target):
+            return winograd.from_conv(flat, x_flat, w_flat, target, choice)
     return _implicit_gemm(conv, x, w, target, choice)
 
 
@@ -44,7 +54,7 @@ def _implicit_gemm(conv: ops.Conv, x: Value, w: Value, target: CpuTarget, choice
     gemm = im2col.ImplicitGemm(conv, x.type, w.type)
     layer = _MatMulBuilder("conv", gemm.k_rank, target, choice)
     if narrow := dot_operands.narrowed(x, w, target.microkernels):
-        a = gemm.left(dot_operands.a_words(build.pad(narrow.a, gemm.pads, narrow.zero), conv.groups, narrow.zero))
+        a = gemm.left(dot_operands.image_words(narrow.a, gemm.pads, conv.groups, narrow.zero))
         return gemm.result(layer.on_integers(a, gemm.right(im2col.filled(w, 1, narrow.microkernel.k)), narrow))
     if _takes_bfloat16(x, w, target):
         a = gemm.left(dot_operands.a_words(build.pad(dot_operands.rounded(x), gemm.pads), conv.groups))

@@ -3,9 +3,11 @@
 from collections.abc import Iterator
 
 from chervil.ir import dims
+from chervil.ir.dims import Dim
 from chervil.ir.dtypes import INT64
+from chervil.ir.kernel import Memory
 from chervil.lower.codegen import loops
-from chervil.lower.codegen.builder import Reg
+from chervil.lower.codegen.builder import Builder, Reg
 from chervil.lower.codegen.elements import Elements
 from chervil.lower.schedules.context import CpuContext, Scheduled
 from chervil.lower.schedules.cpu import tasks
@@ -13,7 +15,7 @@ from chervil.lower.schedules.cpu.heap import Heap
 from chervil.lower.schedules.merging import merge
 from chervil.lower.select.sorting import LAST
 
-_MIN_DISCARDED = 8  # times the elements that are kept, for a heap to be faster
+_MIN_DISCARDED = 32  # times the elements that are kept, for a heap to be faster
 
 
 def schedule(context: CpuContext) -> Iterator[Scheduled]:
@@ -45,6 +47,20 @@ def _select(context: CpuContext) -> Elements:
     return e
 
 
+def _merge_from_both_ends(b: Builder, memory: Memory, source: Dim, destination: Dim, run: Dim) -> None:
+    """Of two runs of one length. Half of the elements from each end exhaust neither, so nothing tests a bound."""
+    fronts = [b.variable(b.index(source + n * run)) for n in (0, 1)]
+    backs = [b.variable(b.index(source + n * run - 1)) for n in (1, 2)]
+    with b.loop(0, run) as n:
+        for places, step, target in ((fronts, 1, n), (backs, -1, 2 * run - 1 - n)):
+            i, j = (x.get() for x in places)
+            first, second = (b.load(memory, b.bind(x)) for x in (i, j))
+            takes_first = first <= second if step == 1 else second < first
+            b.store(memory, destination + target, takes_first.select(first, second))
+            places[0].set(i + takes_first.cast(INT64) * step)
+            places[1].set(j + (~takes_first).cast(INT64) * step)
+
+
 def _merge_sort(context: CpuContext) -> Elements:
     e, (x,) = context.elements(1), context.anchor.inputs
     b, (rows, length) = e.builder, x.shape
@@ -59,9 +75,12 @@ def _merge_sort(context: CpuContext) -> Elements:
         with b.loop(0, b.bind((size + 2 * run - 1) / (2 * run))) as pair:
             first = b.index(pair) * 2 * run
             middle, end = (first + run).at_most(size), (first + 2 * run).at_most(size)
-            pop = merge(b, runs, start + first, start + middle, start + end, b.index(0))
-            with b.loop(b.bind(destination + first), b.bind(destination + end)) as place:
-                b.store(runs, place, pop())
+            with b.when(is_even := (end - first).equals(2 * run)):
+                _merge_from_both_ends(b, runs, b.bind(start + first), b.bind(destination + first), b.bind(run))
+            with b.when(~is_even):
+                pop = merge(b, runs, start + first, start + middle, start + end, b.index(0))
+                with b.loop(b.bind(destination + first), b.bind(destination + end)) as place:
+                    b.store(runs, place, pop())
         source.set(destination)
         span.set(2 * run)
         return 2 * run < size

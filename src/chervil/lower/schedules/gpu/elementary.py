@@ -9,7 +9,7 @@ import numpy as np
 from chervil.ir.dtypes import FLOAT32, INT32, INT64
 from chervil.ir.kernel import Opcode
 from chervil.lower.codegen.builder import Reg
-from chervil.lower.codegen.functions import elementwise, polynomial, with_sign_of
+from chervil.lower.codegen.functions import elementwise, log1p, polynomial, with_sign_of
 
 _UINT32, _UINT64 = np.dtype(np.uint32), np.dtype(np.uint64)
 # The binary digits of 2 / pi, after a word of zeros for small angles.
@@ -25,7 +25,6 @@ _SIN = _series(lambda n: (-1) ** n / math.factorial(2 * n + 1), 5)
 _COS = _series(lambda n: (-1) ** n / math.factorial(2 * n), 6)
 _SINH = _series(lambda n: 1 / math.factorial(2 * n + 1), 6)
 _ATAN = _series(lambda n: (-1) ** n / (2 * n + 1), 9)
-_ATANH = _series(lambda n: 1 / (2 * n + 1), 8)
 
 
 def _decompose(x: Reg) -> tuple[Reg, Reg]:
@@ -92,11 +91,6 @@ def _acos(x: Reg) -> Reg:
     return (x < 0.0).select(math.pi - angle, angle)
 
 
-def _log1p(x: Reg) -> Reg:
-    u = x / (x + 2.0)
-    return (abs(u) < 0.3).select(2.0 * u * polynomial(u * u, _ATANH), elementwise("log", x + 1.0))
-
-
 def _hyperbolic(x: Reg, sign: float) -> Reg:
     root = elementwise("exp", abs(x) * 0.5)  # exp(|x|) itself would overflow too early
     return root * 0.5 * root + (0.5 * sign) / (root * root)
@@ -107,7 +101,7 @@ def _sinh(x: Reg) -> Reg:
 
 
 def _inverse_hyperbolic(size: Reg, moderate: Reg) -> Reg:
-    return (size > 1e9).select(elementwise("log", size) + math.log(2), _log1p(moderate))
+    return (size > 1e9).select(elementwise("log", size) + math.log(2), log1p(moderate))
 
 
 def _asinh(x: Reg) -> Reg:
@@ -122,7 +116,7 @@ def _acosh(x: Reg) -> Reg:
 def _atanh(x: Reg) -> Reg:
     size = abs(x)
     edge = size.equals(1.0).select(x.builder.constant(math.inf, FLOAT32), math.nan)
-    return with_sign_of(x, (size < 1.0).select(0.5 * _log1p(2.0 * size / (1.0 - size)), edge))
+    return with_sign_of(x, (size < 1.0).select(0.5 * log1p(2.0 * size / (1.0 - size)), edge))
 
 
 def _pow(x: Reg, y: Reg) -> Reg:
@@ -173,7 +167,7 @@ FUNCTIONS: dict[Opcode, Callable[..., Reg]] = {
     Opcode.ASINH: _asinh,
     Opcode.ACOSH: _acosh,
     Opcode.ATANH: _atanh,
-    Opcode.LOG1P: _log1p,
+    Opcode.LOG1P: log1p,
     Opcode.POW: _pow,
     Opcode.REM: _rem,
 }

@@ -1,0 +1,78 @@
+"""Restates operators whose plain form would use a CPU's vectors badly."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from chervil.ir import build, dims, dtypes, ops
+from chervil.ir.graph import Node, Value
+from chervil.ir.target import CpuTarget
+from chervil.lower.select import im2col, views, weights
+
+_MAX_RUNS, _MIN_MEAN_RUN = 3, 8
+_MIN_DOT_LENGTH = 32
+_MAX_JOINT_TAPS = 25
+
+
+def expand(node: Node, inputs: Sequence[Value], target: CpuTarget) -> Value | None:
+    match node.op:
+        case ops.Pool() as pool:
+            return _by_axes(pool, inputs[0], node.output.shape)
+        case ops.MatMul():
+            return _as_dots(*inputs)
+        case ops.Gather(axis) if len(inputs) == 2 and axis == inputs[0].rank - 1:
+            return _as_slices(*inputs)
+    return None
+
+
+def _as_dots(a: Value, b: Value) -> Value | None:
+    """A matrix times a vector is a dot product for each row, where the matrix is no weight that could be packed."""
+    if a.dtype != dtypes.FLOAT32 or dims.at_most(a.shape[-1], _MIN_DOT_LENGTH) or 1 not in (a.shape[-2], b.shape[-1]):
+        return None
+    rows = build.move_axis(b, -1, -2)
+    if (
+        (b.shape[-1] != 1 and weights.is_constant(b))
+        or weights.quantized(b)
+        or any(views.strides_of(x)[-1] != 1 for x in (a, rows))
+    ):
+        return None
+    return build.reduce("add", build.mul(a, rows), [a.rank - 1])
+
+
+def _as_slices(x: Value, indices: Value) -> Value | None:
+    """Constant indices that are a few even runs, as in reflected padding."""
+    known = weights.constant_of(indices) if indices.rank == 1 else None
+    if known is None or not dims.at_most(int(known.max(initial=0)) + 1, x.shape[-1]) or known.min(initial=0) < 0:
+        return None
+    parts, start = list[Value](), 0
+    while start < len(known):
+        steps = np.diff(known[start:])
+        step = int(steps[0]) if len(steps) else 1
+        count = 1 + int(np.argmin(np.append(steps == step, False)))
+        if len(parts) == min(_MAX_RUNS, len(known) // _MIN_MEAN_RUN):
+            return None
+        part = build.slice_axis(x, x.rank - 1, int(known[start]), count if step else 1, step or 1)
+        parts.append(build.broadcast(part, (*x.shape[:-1], count)))
+        start += count
+    return build.concat(parts, x.rank - 1)
+
+
+def _by_axes(pool: ops.Pool, x: Value, shape: dims.Shape) -> Value | None:
+    """One axis at a time, if the window is large, or if it slides along the vectors: those then meet no padding."""
+    axes, window = [axis for axis, taps in enumerate(pool.taps) if taps != 1], pool.window
+    is_large = len(axes) > 1 and not dims.at_most(dims.product(pool.taps), _MAX_JOINT_TAPS)
+    if not (is_large or x.rank - 1 in axes) or x.dtype != dtypes.compute_type(x.dtype):
+        return None
+    for axis in range(x.rank):
+        taps, strides, dilations = (
+            tuple(n if i == axis else 1 for i, n in enumerate(each))
+            for each in (pool.taps, window.strides, window.dilations)
+        )
+        pads = tuple(pair if i == axis else (0, 0) for i, pair in enumerate(window.pads))
+        own = replace(pool, taps=taps, window=ops.Window(strides, dilations, pads))
+        if (taps[axis], strides[axis], pads[axis]) != (1, 1, (0, 0)):
+            x = im2col.pooled(
+                own, x, (*x.shape[:axis], shape[axis], *x.shape[axis + 1 :]), stores_padding=axis == x.rank - 1
+            )
+    return x
