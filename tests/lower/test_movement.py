@@ -1,13 +1,17 @@
 """The CPU's forms of transposes, strided reads, pools and the like, against the evaluator and beside guard pages."""
 
+import math
+
 import numpy as np
 import pytest
 from kernel_harness import check, compile_for, every_device, graph_of, noise, weights
 from lower.test_schedules import L, M, N, biased_relu, conv, sizes
 
 from chervil.devices.cpu import host
-from chervil.ir import build, composites, kernel, ops
+from chervil.ir import build, composites, control, dims, kernel, ops
+from chervil.ir.dims import Symbol
 from chervil.ir.evaluate import evaluate
+from chervil.ir.graph import Graph
 from chervil.passes import optimize
 
 ISAS = ["avx512", "avx2", "sse2"]
@@ -140,3 +144,14 @@ def test_a_group_norm_stays_in_the_layout_of_its_convolutions(on, groups, space)
     )
     x = noise((2, 16, *(n if isinstance(n, int) else 9 for n in space)))
     np.testing.assert_allclose(compile_for(optimized, on).run([x])[0], evaluate(graph, [x])[0], atol=2e-4)
+
+
+@pytest.mark.parametrize("trips", [1, 4])
+def test_a_loop_reads_large_weights_in_both_directions(trips):
+    size = math.isqrt(host.host_target().cache_bytes // 4) + 3
+    w, h, count = weights(size, size), build.parameter("h", np.float32, (1, size)), Symbol("$trips")
+    step = build.elementwise("tanh", build.matmul(h, build.div(w, size)))
+    goes_on = build.less(build.sizes([count + 1], ()), trips)
+    loop = control.Loop(Graph((h,), (goes_on, step)), 1, count)
+    compiled = check(lambda x: build.apply(loop, build.constant(True), x), (1, size))
+    assert any(count in dims.symbols_of(*x.sizes) for x in compiled.lowered.plan.launches)

@@ -339,7 +339,8 @@ cases(
 
 IMAGE = conv("%x", "f[2, 2, 1]{1, 2, 3, 4}", more=", channels_last=true")  # whose axis 1 is taken as the channels
 RMS = "normalize(reshape({}, shape={}), axis=2, epsilon=0.5, centred=false)"
-SQUARES = f'reduce(reduce(mul({IMAGE}, {IMAGE}), function="add", axes=(2)), function="add", axes=(1))'
+CHANNELS = f'reshape(reduce(mul({IMAGE}, {IMAGE}), function="add", axes=(2)), shape=(n, 1, 3))'
+SQUARES = f'reduce({CHANNELS}, function="add", axes=(2))'
 cases(
     "group_norms_by_channel",
     "%x: f[n, 3, 2]",
@@ -349,6 +350,19 @@ cases(
         ): f"reshape(mul({IMAGE}, div(f[]{{1}}, sqrt(add(div({SQUARES}, f[]{{6}}), f[]{{0.5}})))), shape=(n, 1, 6))"
     },
     [RMS.format("%x", "(n, 1, 6)"), RMS.format(IMAGE, "(n, 2, 3)")],
+)
+
+HOT = "matmul(cast(eq(%i, int64[1, 3]{{{}}}), dtype=float32), f[3, 2]{{1, 2, 3, 4, 5, {}}})"
+ROW = "min(max(%i, int64[]{0}), int64[]{2})"
+cases(
+    "look_up_one_hot",
+    "%i: int64[n, 1]",
+    {
+        HOT.format(
+            "0, 1, 2", 6
+        ): f"where(eq({ROW}, %i), gather(f[3, 2]{{1, 2, 3, 4, 5, 6}}, reshape({ROW}, shape=(n)), axis=0), f[]{{0}})"
+    },
+    [HOT.format("0, 1, 2", "inf"), HOT.format("0, 1, 1", 6)],
 )
 
 PAIRS = "%x: f[n, 2]"

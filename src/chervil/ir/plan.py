@@ -17,6 +17,8 @@ from chervil.ir.graph import Check, TensorType, describe_origin
 THREADS = Symbol("$threads", low=1)
 # Counts the launches of a kernel whose loop is too long for one.
 ROUND = Symbol("$round")
+# 1 in every other iteration of the loop around a launch, and otherwise 0.
+ODD_TRIP = Symbol("$odd_trip", 0, 1)
 # Constants and the arena's buffers start at multiples of this.
 ALIGNMENT = 64
 

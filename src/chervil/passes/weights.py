@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from chervil.ir import build, dims, ops
-from chervil.ir.dtypes import FLOAT32, FLOAT64, INT32
+from chervil.ir import build, dims, dtypes, ops
+from chervil.ir.dtypes import FLOAT32, FLOAT64, INT32, INT64
 from chervil.ir.graph import Value
-from chervil.passes.constants import array_of
+from chervil.passes.constants import array_of, max_abs, number_in
 from chervil.passes.engine import rule
 from chervil.passes.patterns import Cast, Const, Conv, MatMul, Once, Reshape, Transpose, names
 
@@ -105,7 +105,40 @@ def _per_channel(linear: Value, *constants: Value) -> bool:
     )
 
 
+@rule(MatMul(x, Const(w)))
+def look_up_one_hot(root: Value, x: Value, w: Value) -> Value | None:
+    """A one-hot vector times finite weights is one of their rows, or zeros."""
+    while isinstance(x.op, ops.Cast) or (
+        x.op == ops.Elementwise("where") and list(map(number_in, x.node.inputs[1:])) == [1, 0]
+    ):
+        x = x.node.inputs[0]
+    if x.op != ops.Elementwise("eq") or w.type.size != dims.product(w.shape[-2:]) or x.shape[:-1] != root.shape[:-1]:
+        return None
+    (rows, columns), (index, positions) = (
+        array_of(w).shape[-2:],
+        sorted(x.node.inputs, key=lambda y: y.shape[-1:] == x.shape[-1:]),
+    )
+    if index.shape != (*x.shape[:-1], 1) or not dtypes.is_integer(index.dtype) or not _counts(positions, rows):
+        return None
+    if not np.isfinite(max_abs(array_of(w))):
+        return None
+    row = build.clamp(index := build.cast(index, INT64), 0, rows - 1)
+    found = build.gather(build.reshape(w, (rows, columns)), [build.reshape(row, root.shape[:-1])])
+    return build.where(build.equal(row, index), found, 0)
+
+
+def _counts(x: Value, length: int) -> bool:
+    """Whether it is 0, 1, ... along its last axis, and has no other."""
+    if x.shape[-1:] != (length,) or x.type.size != length or length < 2:
+        return False
+    source = x.node.inputs[0] if isinstance(x.op, ops.Reshape) else x
+    return isinstance(source.op, ops.Iota) or (
+        isinstance(x.op, ops.Constant) and np.array_equal(x.op.array.ravel(), np.arange(length))
+    )
+
+
 RULES = (
+    look_up_one_hot,
     scale_weights,
     scale_before_bias,
     merge_biases,

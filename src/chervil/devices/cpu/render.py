@@ -257,17 +257,18 @@ class Function:
     def _load(self, result: Register, access: Access) -> None:
         dtype, lanes = access.memory.dtype, result.lanes
         kind = _stored_type(dtype, lanes)
+        mask_name = name_of(access.mask) if access.mask else None
         if access.stride != 1:
-            load = self._strided_load(access, lanes)
+            load = self._strided_load(access, lanes, mask_name)
         elif access.offset.lanes > 1 and (masked := self._masked(access, lanes)):
             load = self._intrinsic(kind, "masked.gather", [kind, masked[0][0]], *masked, (kind, "zeroinitializer"))
         else:
-            load = self._contiguous_load(dtype, lanes, self._address(access), access.mask and name_of(access.mask))
+            load = self._contiguous_load(dtype, lanes, self._address(access), mask_name)
         if dtype == BOOL:
             load = f"icmp ne {kind} {self._value(load)}, zeroinitializer"
         self._emit(f"{name_of(result)} = {load}")
 
-    def _strided_load(self, access: Access, lanes: int) -> str:
+    def _strided_load(self, access: Access, lanes: int, mask: str | None) -> str:
         """Shuffles the vectors that cover the elements. The last overlaps, so as to end at the last element."""
         dtype, wanted = access.memory.dtype, [lane * access.stride for lane in range(lanes)]
         kind, base, merged = _stored_type(dtype, lanes), self._address(access), "poison"
@@ -278,8 +279,8 @@ class Function:
         for start in (min(n, max(wanted) - lanes + 1) for n in range(min(wanted), max(wanted) + 1, lanes)):
             address = self._value(f"getelementptr {_stored_type(dtype)}, ptr {base}, i64 {start}")
             owners = (wanted.index(n) if n in wanted else lanes for n in range(start, start + lanes))
-            mask = access.mask and shuffle(type_of(BOOL, lanes), name_of(access.mask), "zeroinitializer", owners)
-            part = self._value(self._contiguous_load(dtype, lanes, address, mask))
+            own = mask and shuffle(type_of(BOOL, lanes), mask, "zeroinitializer", owners)
+            part = self._value(self._contiguous_load(dtype, lanes, address, own))
             places = (lanes + n - start if 0 <= n - start < lanes else lane for lane, n in enumerate(wanted))
             merged = shuffle(kind, merged, part, places)
         return f"bitcast {kind} {merged} to {kind}"

@@ -13,7 +13,7 @@ from chervil.ir.graph import Check, Graph, Node, TensorType, Value, origin_of
 from chervil.ir.host import Host
 from chervil.ir.kernel import Kernel
 from chervil.ir.launch import RunKernel
-from chervil.ir.plan import ROUND, THREADS, Buffer, Plan, Port, Step
+from chervil.ir.plan import ODD_TRIP, ROUND, THREADS, Buffer, Plan, Port, Step
 from chervil.ir.target import Target
 from chervil.lower.codegen.elements import Scratch
 from chervil.lower.fusion import Fusion, fuse
@@ -106,7 +106,10 @@ class Planner:
 class _Region:
     """The steps of one graph. Its outputs' buffers stay taken; all its other buffers are given back."""
 
-    def __init__(self, planner: Planner, graph: Graph, inputs: Sequence[int], outputs: dict[Value, int]) -> None:
+    def __init__(
+        self, planner: Planner, graph: Graph, inputs: Sequence[int], outputs: dict[Value, int], trips: Dim = 0
+    ) -> None:
+        self._trips = trips
         self.steps: list[Step] = []
         self.places = dict(zip(graph.inputs, inputs)) | outputs
         self._planner, self._buffers = planner, planner.buffers
@@ -185,6 +188,8 @@ class _Region:
             traffic=dims.total(values[key].type.nbytes for key in call.buffers if isinstance(key, int)),
             faults=tuple(values[number].node.origin for number in call.faults),
         )
+        if ODD_TRIP in dims.symbols_of(*launch.sizes):
+            launch = with_sizes(launch, {ODD_TRIP: self._trips % 2})
         if call.rounds == 1 and ROUND not in dims.symbols_of(*launch.sizes):
             self.steps.append(launch)
         elif self._planner.is_given(call.rounds) and (most := dims.bounds(call.rounds)[1]) <= _MAX_UNROLLED_ROUNDS:
@@ -252,7 +257,7 @@ class _Region:
     def _loop(self, node: Node, op: control.Loop, operands: Sequence[int]) -> None:
         condition, results, count = self._planner.symbol(), self._results(node), op.carried
         carried, declared = results[:count], node.types[:count]
-        region = _Region(self._planner, op.body, [*carried, *operands[1 + count :]], {})
+        region = _Region(self._planner, op.body, [*carried, *operands[1 + count :]], {}, op.trips)
         going, *sources = [(region.places[value], value.type) for value in op.body.outputs]
         body = [*region.steps, plan.Read(condition, going[0], 1)]
         for (source, tensor), stack in zip(sources[count:], results[count:]):

@@ -12,6 +12,7 @@ from chervil.ir.dims import Dim
 from chervil.ir.dtypes import FLOAT32, INT32, UINT16
 from chervil.ir.graph import Node, Op, TensorType
 from chervil.ir.kernel import Opcode
+from chervil.ir.plan import ODD_TRIP, THREADS
 from chervil.ir.strides import flatten
 from chervil.ir.target.cpu import CpuTarget
 from chervil.ir.target.matrix import DOT_INT16, MatrixInstruction
@@ -26,6 +27,7 @@ from chervil.lower.size_estimates import estimate
 _MIN_TASK_MULTIPLY_ADDS = 1 << 17
 _MAX_BLOCK_M, _UNLIMITED = 64, 1 << 30
 _FEW_PANELS = 4
+_MAX_ZIGZAG_HALVES = 8  # of the cache, in B. Of a larger B, too little would stay there.
 
 
 @frozen
@@ -48,6 +50,7 @@ class CpuMatMul(Op):
     max_block_m: Dim = 1
     prefetched: Literal["a", "b", None] = None
     with_gemv: bool = False
+    zigzags: bool = False
     last_panel: Dim | None = None  # its columns, if it is not full: a family's members must agree on it
     is_planned: bool = False
     shape_fields, number_fields = ("n",), ("block_n", "min_block_m", "max_block_m")
@@ -94,6 +97,7 @@ def planned(anchor: Node, target: CpuTarget, dequantizes_once: bool = False) -> 
         max_block_m=_MAX_BLOCK_M if n_blocks > 1 else _UNLIMITED,
         prefetched="b" if b_bytes > target.cache_bytes // 4 else "a" if streams_a else None,
         with_gemv=rows.may_be_one_row and not dequantizes_once,
+        zigzags=(m == 1 or rows.may_be_one_row) and 1 <= 2 * b_bytes // target.cache_bytes <= _MAX_ZIGZAG_HALVES,
         last_panel=op.n % op.tile.nr or None,
         is_planned=True,
     )
@@ -141,6 +145,10 @@ class _MatMulKernel:
         self.block_m, self.block_n = _block_m(op, self.rows.count, self.panels, dims.product(batch)), op.block_n
         self.grid = (*batch, dims.ceildiv(self.rows.count, self.block_m), dims.ceildiv(self.panels, self.block_n))
         *self.matrix, self.m_block, self.n_block = self.b.task(*self.grid)
+        if op.zigzags:  # a recurrent layer's next step starts with the weights that are still in the cache
+            is_reversed = self.b.index(ODD_TRIP * dims.equal(THREADS, 1)) > 0
+            blocks = (self.b.index(x) for x in (self.grid[-1] - 1 - self.n_block, self.n_block))
+            self.n_block = self.b.bind(is_reversed.select(*blocks), self.grid[-1])
         matrices = ([0 if n == 1 else i for i, n in zip(self.matrix, x.shape)] for x in (self.a, self.packed))
         (self.a_matrix, self.b_matrix), self.first_panel = matrices, self.n_block * self.block_n
         self.b_start = flatten(self.b_matrix, self.packed.shape) * self.panels * self.panel_size

@@ -76,7 +76,7 @@ def _select(node: Node, inputs: Sequence[Value], target: GpuTarget) -> Value | N
         case ops.MatMul():
             return from_matmul(inputs[0], inputs[1], target)
         case ops.Conv() as conv if im2col.is_depthwise(conv, inputs[1]):
-            return im2col.depthwise(conv, *inputs)
+            return im2col.depthwise(conv, inputs[0], inputs[1])
         case ops.Conv() as conv:
             return from_conv(conv, inputs[0], inputs[1], target)
         case ops.Gather(0) if len(inputs) == 2:
