@@ -40,7 +40,7 @@ def test_a_compiled_file_brings_its_options(model, cli, report):
     ("flags", "message"),
     [
         (["--target", "sparc-sun-solaris"], "there is no target 'sparc-sun-solaris'"),
-        (["--isa", "avx2"], "no instruction set 'avx2'; it has neonbf16, neondot, neon"),
+        (["--isa", "avx2"], "no instruction set 'avx2'; it has neoni8mm, neonbf16, neondot, neon"),
         (["--target", "web", "--isa", "avx2"], "--isa is for native targets"),
         (["--name", "../up"], "try 'up'"),
         (["--precision", "fp16"], "--precision fp16 is not for aarch64-linux-gnu"),
@@ -57,14 +57,13 @@ def test_bad_flags(model, cli, flags, message):
 
 
 def test_all_that_the_target_lacks_is_named(model, cli):
-    model("""(float[n] x, string[2] words) => (float[2] y, int64[2] i, float[k] u, string[2] same)
-        <int64[1] two = {2}> {
-        [best] y, i = TopK(x, two)
-        [distinct] u = Unique(x)
+    model("""(float[n] x, string[2] words) => (string[n] y, string[k] u, string[2] same) {
+        [spelled] y = Cast<to = 8>(x)
+        [distinct] u = Unique(words)
         same = Identity(words)
     }""")
     error = cli(*EXPORT, status=1).stderr
-    assert all(name in error for name in ("'best'", "top_k", "'distinct'", "'words'")) and not os.path.exists("out")
+    assert all(name in error for name in ("'spelled'", "unique", "'distinct'", "'words'")) and not os.path.exists("out")
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from kernel_harness import assert_close, graph_of, inputs_for, weights
+from lower.test_quantized import centred, quantized
 from native_programs import Machine, exported
 from quantized_blocks import linear, rounded, table
 
@@ -57,6 +58,31 @@ def test_int8_matmul(on, isa, tmp_path, tool):
     x = w.T.view(np.uint8).copy()
     (got,) = run_on(Machine(on, tool, tmp_path), graph_of(matmul, (N, 37), dtype=np.uint8), [x], isa)
     np.testing.assert_array_equal(got, (x.astype(int) - 9) @ w)
+
+
+def test_i8mm(tmp_path, tool):
+    def layers(x, image):
+        matrices = (centred(build.constant(quantized((70, n), np.int8))) for n in (5, 48, 70))
+        op = ops.Conv(ops.Window((2, 1), (1, 1), ((1, 1), (2, 0))), 2, True)
+        filters = centred(build.constant(quantized((22, 9, 3, 3), np.int8)))
+        convolved = build.apply(op, centred(image, build.constant(7, np.uint8)), filters)
+        return convolved, *(build.matmul(centred(x), w) for w in matrices)
+
+    graph, arm = graph_of(layers, (N, 70), (2, 5, N, 18), dtype=np.uint8), Machine("aarch64", tool, tmp_path)
+    feeds = [[quantized((n, 70), np.uint8), quantized((2, 5, n, 18), np.uint8)] for n in (1, 7, 30)]
+    for feed, results in zip(
+        feeds, arm.run([(exported(graph, arm.triple, "model", "neoni8mm"), feeds)])[0], strict=True
+    ):
+        for got, wanted in zip(results, evaluate(graph, feed), strict=True):
+            np.testing.assert_array_equal(got, wanted)
+
+
+def test_the_register_tile_of_i8mm_does_not_spill():
+    cpu, w = Cpu(platform_for("aarch64-linux-gnu", "neoni8mm").target), weights(512, 96, dtype=np.int32)
+    graph = graph_of(lambda x: build.matmul(centred(x), w), (240, 512), dtype=np.int8)
+    blocks = re.split(r"\n\.LBB\w+:|\n\s*(?:b\.|cb)\w+\s", cpu.assembly(lower(graph, cpu.target).kernels[-1]))
+    (loop,) = (block for block in blocks if "smmla" in block)
+    assert loop.count("smmla") == 32 and not re.search(r"\bq\d+, \[sp|zip|mov\s+v", loop)
 
 
 def test_bfloat16_matmul(tmp_path, tool):

@@ -1,5 +1,6 @@
 """A loaded plan, the context of one run of it, and what the devices' interpreters share."""
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from chervil.ir import dims
 from chervil.ir.dims import Shape, Symbol
 from chervil.ir.dtypes import INT64, OBJECT, Array, DType
 from chervil.ir.graph import TensorType
-from chervil.ir.plan import Launch, Port
+from chervil.ir.plan import DRAWN_BITS, Launch, Port
 
 
 class OnDevice(ABC):
@@ -93,6 +94,11 @@ class Executable(Protocol):
 def profile(executable: Executable, inputs: Sequence[Data], threads: int) -> list[Timing]:
     executable.run(inputs, context := RunContext(threads, profile=True))
     return list((context.timings or {}).values())
+
+
+def drawn_bits() -> int:
+    """From the system, so that forked processes differ."""
+    return int.from_bytes(os.urandom(4)) >> 32 - DRAWN_BITS
 
 
 def host_launch(label: str, origin: tuple[str, ...]) -> Launch:

@@ -10,6 +10,7 @@ Array: TypeAlias = np.ndarray[Any, Any]
 
 BOOL: DType = np.dtype(np.bool_)
 UINT16: DType = np.dtype(np.uint16)
+UINT32: DType = np.dtype(np.uint32)
 INT32: DType = np.dtype(np.int32)
 INT64: DType = np.dtype(np.int64)
 FLOAT32: DType = np.dtype(np.float32)

@@ -19,6 +19,7 @@ THREADS = Symbol("$threads", low=1)
 ROUND = Symbol("$round")
 # 1 in every other iteration of the loop around a launch, and otherwise 0.
 ODD_TRIP = Symbol("$odd_trip", 0, 1)
+DRAWN_BITS = 31  # so that they fit a GPU's arguments
 # Constants and the arena's buffers start at multiples of this.
 ALIGNMENT = 64
 
@@ -90,6 +91,14 @@ class Read:
 
 
 @frozen
+class Draw:
+    """Gives a symbol `DRAWN_BITS` new random bits. Only a native export has a `seed`, which fixes their stream."""
+
+    symbol: Symbol
+    seed: int | None = None
+
+
+@frozen
 class Allocate:
     """Makes a heap buffer at least this large, keeping its contents."""
 
@@ -145,7 +154,7 @@ class While:
     steps: tuple[Step, ...]
 
 
-Step: TypeAlias = Launch | Check | Assign | Read | Allocate | Copy | CallHost | CallCpu | Branch | While
+Step: TypeAlias = Launch | Check | Assign | Read | Draw | Allocate | Copy | CallHost | CallCpu | Branch | While
 
 
 @frozen

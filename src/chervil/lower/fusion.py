@@ -12,6 +12,7 @@ from typing import NamedTuple
 from chervil.ir import ops
 from chervil.ir.composites import AlongAxis, Dequantize
 from chervil.ir.graph import Graph, Node, Value
+from chervil.lower.select.draws import Uniform
 from chervil.lower.select.sorting import Sort
 from chervil.lower.select.suppression import Suppress
 from chervil.lower.select.views import VIEWS, ReadsOnce, ReadsPadding, Stored, Words, is_upcast
@@ -19,7 +20,7 @@ from chervil.lower.size_estimates import estimate
 
 _POINTWISE = (ops.Elementwise, ops.Cast, ops.Bitcast)
 _FREE = (*VIEWS, ops.Pad, ops.Iota, ops.Sizes)  # cheaper to repeat than to store
-_INDEXED = (*_POINTWISE, *_FREE, ops.Gather, Stored, Dequantize)
+_INDEXED = (*_POINTWISE, *_FREE, ops.Gather, Stored, Dequantize, Uniform)
 # Their operands may be computed on the way.
 _READ_EACH_ONCE = (ops.Reduce, ops.Cumulative, ops.Concat, ops.Append, ops.Scatter, AlongAxis, Sort, ReadsOnce)
 _WRITE_IN_PARTS = (ops.Concat, ops.Append, ops.Scatter, Suppress, ReadsOnce)  # so there is no epilogue

@@ -72,6 +72,7 @@ def platform_for(spelled: str, isa: str | None = None) -> Platform:
         target = replace(neon, features=features, vector_registers=16, converts_float16=False)
     else:
         target = host.target_for(isa or _default_isa(architecture, system), triple)
+    target = replace(target, has_host_functions=False)
     families = {"macos": "apple", "ios": "apple", "simulator": "apple", "mingw": "windows"}
     return Platform(architecture, families.get(system, system), target, _BASELINES[architecture])
 
@@ -89,7 +90,7 @@ def _instruction_sets(architecture: str, system: str) -> tuple[str, ...]:
     """Only those that the exported code can look for when it loads."""
     if architecture == "armv7" or (architecture == "aarch64" and system in ("windows", "mingw")):
         return ("neon",)
-    return host.instruction_sets_of(architecture)
+    return tuple(isa for isa in host.instruction_sets_of(architecture) if isa != "amx")  # which the system must grant
 
 
 def _default_isa(architecture: str, system: str) -> str:

@@ -39,7 +39,7 @@ _CPUID_CODE = (
 )
 _AT_HWCAP, _AT_HWCAP2 = 16, 26
 # Linux's word of capabilities, and the bit in it.
-_HWCAPS = {"neon": (_AT_HWCAP, 12), "dotprod": (_AT_HWCAP, 20), "bf16": (_AT_HWCAP2, 14)}
+_HWCAPS = {"neon": (_AT_HWCAP, 12), "dotprod": (_AT_HWCAP, 20), "bf16": (_AT_HWCAP2, 14), "i8mm": (_AT_HWCAP2, 13)}
 _TEST = """%{name}.word = {call}
 %{name}.bits = and i32 %{name}.word, {mask}
 %{name}.set = icmp eq i32 %{name}.bits, {mask}

@@ -12,6 +12,7 @@
 %Link = type { i32, ptr, i64 }
 ; A kind, three registers and a message. The kind is a status, or -1 to continue, or -2 to grow a block first, or -3 to
 ; do so without its contents. A block's registers are the bytes that it needs, its address and its capacity.
+; With -4 the first register gets random bits, from the state in the second. The third is 1 if there is no seed.
 %Event = type { i32, i32, i32, i32, ptr }
 
 @read_binary = private constant [3 x i8] c"rb\00"
@@ -153,6 +154,26 @@ done:
   ret i1 true
 fail:
   ret i1 false
+}
+
+; Steps the state and gives 31 bits of its hash. Without a seed, the engine's address and the time make processes differ.
+define internal void @draw(ptr %registers, i32 %result, i32 %number, i32 %is.unseeded) #1 {
+  %clock = call i32 @clock()
+  %time = zext i32 %clock to i64
+  %place = ptrtoint ptr %registers to i64
+  %high = shl i64 %place, 20
+  %noise = add i64 %high, %time
+  %share = zext i32 %is.unseeded to i64
+  %added = mul i64 %noise, %share
+  %old = call i64 @get(ptr %registers, i32 %number)
+  %multiple = mul i64 %old, 6364136223846793005
+  %stepped = add i64 %multiple, 1442695040888963407
+  %state = add i64 %stepped, %added
+  call void @set(ptr %registers, i32 %number, i64 %state)
+  %hash = mul i64 %state, -7046029254386353131
+  %bits = lshr i64 %hash, 33
+  call void @set(ptr %registers, i32 %result, i64 %bits)
+  ret void
 }
 
 ; Messages
@@ -470,19 +491,22 @@ entry:
   %stopped = getelementptr %Event, ptr @events, i32 2
   br label %resume
 resume:
-  %from = phi i64 [0, %entry], [%next, %grow], [%next, %poll], [%next, %ask]
+  %from = phi i64 [0, %entry], [%next, %grow], [%next, %draw], [%next, %poll], [%next, %ask]
   %position = call i64 @execute(ptr %registers, i64 %from)
   %next = add i64 %position, 1
   %event.at = call ptr @event_at(ptr %registers, i64 %position)
   %event = load %Event, ptr %event.at
   %kind = extractvalue %Event %event, 0
-  switch i32 %kind, label %finish [ i32 -1, label %poll  i32 -2, label %grow  i32 -3, label %grow ]
+  %first = extractvalue %Event %event, 1
+  %second = extractvalue %Event %event, 2
+  %third = extractvalue %Event %event, 3
+  switch i32 %kind, label %finish [ i32 -1, label %poll  i32 -2, label %grow  i32 -3, label %grow  i32 -4, label %draw ]
+draw:
+  call void @draw(ptr %registers, i32 %first, i32 %second, i32 %third)
+  br label %resume
 grow:
-  %needed = extractvalue %Event %event, 1
-  %address = extractvalue %Event %event, 2
-  %capacity = extractvalue %Event %event, 3
   %keeps = icmp eq i32 %kind, -2
-  %grew = call i1 @grow(ptr %registers, i32 %needed, i32 %address, i32 %capacity, i1 %keeps)
+  %grew = call i1 @grow(ptr %registers, i32 %first, i32 %second, i32 %third, i1 %keeps)
   br i1 %grew, label %resume, label %finish
 poll:
   br i1 %may.stop, label %ask, label %resume
@@ -588,4 +612,5 @@ declare ptr @fopen(ptr, ptr) nounwind
 declare ptr @fread(ptr, ptr, ptr, ptr) nounwind
 declare i32 @ferror(ptr) nounwind
 declare i32 @fclose(ptr) nounwind
+declare i32 @clock() nounwind
 declare i32 @sched_yield() nounwind

@@ -16,7 +16,7 @@ _A, _B = "\x01", "\x02"
 _DIGITS = len(str(-(2**63)))
 _MAX_TEXT_LENGTH = 600
 # An event's kind is a status, which ends the run, or one of these.
-_CONTINUE, _GROW, _GROW_EMPTY = -1, -2, -3
+_CONTINUE, _GROW, _GROW_EMPTY, _DRAW = -1, -2, -3, -4
 
 
 class Status(IntEnum):
@@ -146,6 +146,10 @@ class Tables:
                 return [self._event(_GROW_EMPTY, code.arena_bytes, program.ARENA, self._arena_capacity, lacks_memory)]
             case program.BufferGrowth(buffer, size):
                 return [self._event(_GROW, size, code.addresses[buffer], code.capacities[buffer], lacks_memory)]
+            case program.Drawn(register, seed):
+                state = self._register()
+                self._registers[state] = state << 32 if seed is None else seed
+                return [self._event(_DRAW, register, state, seed is None)]
             case program.CheckFailure(check, left, right):
                 status, text = self._own_checks.get(check) or _explained(check)
                 return [self._event(status, left, right, text=text)]
@@ -157,7 +161,7 @@ class Tables:
 
     def _event(self, kind: int, a: int = 0, b: int = 0, c: int = 0, text: str = "") -> str:
         name = self._texts.setdefault(text, f"text.{len(self._texts)}")
-        return f"{{ i32 {kind:d}, i32 {a}, i32 {b}, i32 {c}, ptr @{name} }}"
+        return f"{{ i32 {kind:d}, i32 {a}, i32 {b}, i32 {c:d}, ptr @{name} }}"
 
     def _take_inputs_source(self) -> Iterator[str]:
         code, ports = self._program, self._plan.inputs

@@ -90,6 +90,8 @@ class _PlanEncoder:
                 return {"do": "assign", "symbols": self._all(symbols), "values": self._all(values)}
             case plan.Read(symbol, buffer, itemsize):
                 return {"do": "read", "symbol": size(symbol), "buffer": buffer, "bytes": itemsize}
+            case plan.Draw(symbol):
+                return {"do": "draw", "symbol": size(symbol), "end": 2**plan.DRAWN_BITS}
             case plan.Allocate(buffer, nbytes):
                 return {"do": "allocate", "buffer": buffer, "bytes": size(nbytes)}
             case plan.Copy(source, destination, offset, nbytes):

@@ -50,7 +50,13 @@ class Cpu(Device):
             from chervil.devices.cpu.tuning import with_choices
 
             graph = with_choices(graph, Cpu(target), self._tuning)
-        return super().lower(graph, target, on_kernel)
+        if target.isa != "amx":
+            return super().lower(graph, target, on_kernel)
+        from chervil.devices.cpu import amx
+
+        target, warnings = amx.checked(graph, target, Cpu)
+        lowered = super().lower(graph, target, on_kernel)
+        return replace(lowered, plan=replace(lowered.plan, warnings=(*warnings, *lowered.plan.warnings)))
 
     def render(self, kernel: Kernel) -> str:
         from chervil.devices.cpu.render import render

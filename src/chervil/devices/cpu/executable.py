@@ -10,7 +10,7 @@ from chervil.devices.cpu import llvm, program
 from chervil.devices.cpu.frame import RunFrame, address
 from chervil.devices.cpu.pool import MAX_THREADS, ThreadPool
 from chervil.devices.cpu.program import MachineProgram
-from chervil.devices.executable import InputTypes, RunContext, host_launch
+from chervil.devices.executable import InputTypes, RunContext, drawn_bits, host_launch
 from chervil.errors import DeviceError, InputError
 from chervil.ir import dims
 from chervil.ir.dims import Dim, Symbol
@@ -121,6 +121,8 @@ class CpuExecutable:
                     self.peak_bytes = max(self.peak_bytes, frame.nbytes)
                 case program.HostCall():
                     self._call_host(frame, event, context)
+                case program.Drawn(register):
+                    registers[register] = drawn_bits()
                 case program.Poll():
                     passes = 2 * passes + 1 if perf_counter() - polled < _POLL_SECONDS else passes // 2
                     registers[program.PASSES], polled = passes, perf_counter()

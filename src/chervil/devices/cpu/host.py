@@ -10,22 +10,34 @@ from pathlib import Path
 from chervil.devices.cpu import llvm, system
 from chervil.errors import DeviceError
 from chervil.ir.target.cpu import CpuTarget
-from chervil.ir.target.matrix import DOT_BFLOAT16, DOT_INT8, DOT_UINT8, DOT_UINT8_SMALL
+from chervil.ir.target.matrix import (
+    AMX_BFLOAT16,
+    AMX_UINT8,
+    DOT_BFLOAT16,
+    DOT_INT8,
+    DOT_UINT8,
+    DOT_UINT8_SMALL,
+    MMLA_INT8,
+)
 
 _AVX2 = ("sse2", "avx", "avx2", "fma", "f16c", "bmi", "bmi2")
 _AVX512 = (*_AVX2, "avx512f", "avx512vl", "avx512bw", "avx512dq")
+_AVX512_BF16 = (*_AVX512, "avx512vnni", "avx512bf16")
 # Best first: the architecture, the features, the bytes of a vector, the vector registers, and the microkernels.
 _INSTRUCTION_SETS = {
-    "avx512bf16": ("x86_64", (*_AVX512, "avx512vnni", "avx512bf16"), 64, 32, (DOT_UINT8, DOT_BFLOAT16)),
+    "amx": ("x86_64", (*_AVX512_BF16, "amx-tile", "amx-int8", "amx-bf16"), 64, 32, (DOT_UINT8, DOT_BFLOAT16)),
+    "avx512bf16": ("x86_64", _AVX512_BF16, 64, 32, (DOT_UINT8, DOT_BFLOAT16)),
     "avx512vnni": ("x86_64", (*_AVX512, "avx512vnni"), 64, 32, (DOT_UINT8,)),
     "avx512": ("x86_64", _AVX512, 64, 32, (DOT_UINT8_SMALL,)),
     "avxvnni": ("x86_64", (*_AVX2, "avxvnni"), 32, 16, (DOT_UINT8,)),
     "avx2": ("x86_64", _AVX2, 32, 16, (DOT_UINT8_SMALL,)),
     "sse2": ("x86_64", ("sse2",), 16, 16, ()),
+    "neoni8mm": ("aarch64", ("neon", "dotprod", "bf16", "i8mm"), 16, 32, (DOT_INT8, DOT_BFLOAT16)),
     "neonbf16": ("aarch64", ("neon", "dotprod", "bf16"), 16, 32, (DOT_INT8, DOT_BFLOAT16)),
     "neondot": ("aarch64", ("neon", "dotprod"), 16, 32, (DOT_INT8,)),
     "neon": ("aarch64", ("neon",), 16, 32, ()),
 }
+_MATRIX_UNITS = {"amx": (AMX_UINT8, AMX_BFLOAT16), "neoni8mm": (MMLA_INT8,)}
 _DEFAULT_CACHE_BYTES = 512 * 1024
 
 
@@ -45,6 +57,7 @@ def target_for(isa: str, triple: str, cpu: str = "generic", cache_bytes: int = _
         cache_bytes=cache_bytes,
         converts_float16=isa != "sse2",
         microkernels=microkernels,
+        matrix_units=_MATRIX_UNITS.get(isa, ()),
     )
 
 
@@ -56,6 +69,8 @@ def instruction_sets() -> tuple[str, ...]:
     architecture = triple.split("-")[0].replace("arm64", "aarch64")
     if architecture == "aarch64":
         present |= system.arm_features()
+    if "amx-tile" in present and not system.enable_amx():
+        present.remove("amx-tile")
     return tuple(isa for isa in instruction_sets_of(architecture) if {*_INSTRUCTION_SETS[isa][1]} <= present)
 
 

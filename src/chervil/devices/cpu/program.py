@@ -65,6 +65,12 @@ class HostCall:
     op: Host
 
 
+@frozen
+class Drawn:
+    register: int
+    seed: int | None
+
+
 class Poll:
     """A loop has used up its `PASSES`, and lets the host check for a timeout or a signal."""
 
@@ -73,7 +79,7 @@ class End:
     pass
 
 
-Event = CheckFailure | BufferGrowth | IndexFault | Launched | HostCall | Poll | End
+Event = CheckFailure | BufferGrowth | IndexFault | Launched | HostCall | Drawn | Poll | End
 
 
 class MachineProgram:
@@ -196,6 +202,8 @@ class MachineProgram:
             case plan.Read(symbol, buffer, itemsize):
                 read = MachineOp.READ_FLAG if itemsize == 1 else MachineOp.READ_INT64
                 self._emit(read, self._size(symbol), self.addresses[buffer], 0)
+            case plan.Draw(symbol, seed):
+                self._stop(Drawn(self._size(symbol), seed))
             case plan.Allocate(buffer, nbytes):
                 growth = BufferGrowth(buffer, self._size(nbytes))
                 self._stop_unless_at_most(growth.nbytes, self.capacities[buffer], growth)

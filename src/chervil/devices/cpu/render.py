@@ -47,6 +47,9 @@ _DOTS: dict[tuple[Opcode, int], tuple[str, ...]] = {
     (Opcode.DOT_BFLOAT16, 4): ("bf16", "aarch64.neon.bfdot.v4f32.v8bf16"),
 }
 
+# AMX's palette 1, with eight tile registers of 16 rows of 64 bytes.
+_TILE_CONFIGURATION = struct.pack("<B15x8H16x8B8x", 1, *[64] * 8, *[16] * 8)
+
 
 def render(kernels: Sequence[Kernel], target: CpuTarget) -> str:
     declarations: dict[str, None] = {}
@@ -132,7 +135,14 @@ class Function:
         arguments = [(f"%m{x.number}", "ptr") for x in source.buffers] + [(name_of(x), "i64") for x in source.sizes]
         for position, (name, kind) in enumerate(arguments, 1):
             self._emit(f"{name} = load {kind}, ptr {self._slot('%arguments', position)}")
+        has_tiles = "amx-tile" in self._features and kernel.TileMatMul in map(type, kernel.walk(source.body))
+        if has_tiles:  # other code on this thread may have configured them otherwise
+            place = self._value("alloca <64 x i8>")
+            self._emit(f"store <64 x i8> {_list(dtypes.from_name('int8'), _TILE_CONFIGURATION)}, ptr {place}")
+            self._amx("ldtilecfg", place)
         self._statements(source.body)
+        if has_tiles:
+            self._amx("tilerelease")
         self.text = "\n".join([*self._lines, "  ret void", "}", ""])
 
     def _emit(self, line: str) -> None:
@@ -177,6 +187,8 @@ class Function:
                 case kernel.Prefetch(access):
                     hints = (("i32", flag) for flag in ("0", "2", "1"))  # to be read, into level 2, as data
                     self._emit(self._intrinsic("void", "prefetch", ["ptr"], ("ptr", self._address(access)), *hints))
+                case kernel.TileMatMul():
+                    self._tile_matmul(statement)
                 case kernel.For():
                     self._loop(statement)
                 case kernel.DoWhile(condition, body):
@@ -229,6 +241,38 @@ class Function:
         with self._when(self._value(f"extractvalue {{i64, i1}} {swap}, 1")):
             for position, value in enumerate((fault.index, fault.size), 1):
                 self._emit(f"store {_typed(value)}, ptr {self._slot(record, position)}")
+
+    def _tile_matmul(self, x: kernel.TileMatMul) -> None:
+        """Tile registers 0 to 3 hold the sums, 4 and 5 rows of A, and 6 and 7 columns of B."""
+
+        def moved(base: str, offset: object) -> str:
+            return self._value(f"getelementptr i8, ptr {base}, i64 {offset}")
+
+        name, before, (sums, a, b) = self._fresh(), self._block, map(self._address, (x.sums, x.a, x.b))
+        for tile in range(4):
+            self._amx("tilezero", tile)
+        self._emit(f"br label %{name}.body")
+        self._label(f"{name}.body")
+        step = self._value(f"phi i64 [0, %{before}], [%{name}.next, %{name}.body]")
+        offset = self._value(f"mul i64 {step}, 2048")
+        for tile in range(4):
+            row, column = divmod(tile, 2)
+            if column == 0:
+                self._amx("tileloadd64", 4 + row, moved(moved(a, offset), 1024 * row), stride=64)
+            if row == 0:
+                self._amx("tileloadd64", 6 + column, moved(moved(b, offset), 64 * column), stride=128)
+            self._amx(x.instruction.opcode, tile, 4 + row, 6 + column)
+        self._emit(f"%{name}.next = add i64 {step}, 1")
+        again = self._value(f"icmp slt i64 %{name}.next, {name_of(x.steps)}")
+        self._emit(f"br i1 {again}, label %{name}.body, label %{name}.end")
+        self._label(f"{name}.end")
+        for tile in range(4):
+            self._amx("tilestored64", tile, moved(sums, tile // 2 * 2048 + tile % 2 * 64), stride=128)
+
+    def _amx(self, name: str, *operands: int | str, stride: int = 0) -> None:
+        """An operand is a tile register's number, or an address."""
+        arguments = [("i8" if isinstance(x, int) else "ptr", str(x)) for x in operands]
+        self._emit(self._call("void", f"llvm.x86.{name}", *arguments, *[("i64", str(stride))] * bool(stride)))
 
     # Memory
 
@@ -347,6 +391,9 @@ class Function:
                 return self._dot(opcode, operands)
             case Opcode.DOT_BFLOAT16:
                 return self._dot_bfloat16(operands)
+            case Opcode.MMLA_INT8:
+                a, b = (("<16 x i8>", self._value(f"bitcast {_typed(x)} to <16 x i8>")) for x in operands[:2])
+                return self._call(kind, "llvm.aarch64.neon.smmla.v4i32.v16i8", (kind, name_of(last)), a, b)
             case Opcode.WIDEN_BYTES:
                 parts = self._value(f"bitcast {_typed(first)} to <{2 * lanes} x i8>")
                 wide = self._value(f"sext <{2 * lanes} x i8> {parts} to <{2 * lanes} x i16>")
@@ -362,7 +409,8 @@ class Function:
             case Opcode.INTERLEAVE:
                 start = lanes // 2 * int(last.literal or 0)
                 order = _list(INT32, (start + lane // 2 + lane % 2 * lanes for lane in range(lanes)))
-                return f"shufflevector {_typed(first)}, {_typed(operands[1])}, <{lanes} x i32> {order}"
+                mixed = self._value(f"shufflevector {_typed(first)}, {_typed(operands[1])}, <{lanes} x i32> {order}")
+                return f"freeze {kind} {mixed}"  # or a store becomes Arm's st2, whose register pairs make loops spill
             case Opcode.ADD_PAIRS:
                 half = min(lanes // 2, 2)
                 evens = [n - n % (2 * half) + n // half % 2 * lanes + n % half * 2 for n in range(lanes)]

@@ -9,7 +9,12 @@ from collections.abc import Iterator
 from pathlib import Path
 
 # LLVM's name of a feature, then Linux's and macOS's.
-ARM_FEATURES = {"dotprod": ("asimddp", "hw.optional.arm.FEAT_DotProd"), "bf16": ("bf16", "hw.optional.arm.FEAT_BF16")}
+ARM_FEATURES = {
+    "dotprod": ("asimddp", "hw.optional.arm.FEAT_DotProd"),
+    "bf16": ("bf16", "hw.optional.arm.FEAT_BF16"),
+    "i8mm": ("i8mm", "hw.optional.arm.FEAT_I8MM"),
+}
+_ARCH_PRCTL, _ARCH_REQ_XCOMP_PERM, _XFEATURE_XTILEDATA = 158, 0x1023, 18  # of Linux on x86-64
 # Windows's SYSTEM_LOGICAL_PROCESSOR_INFORMATION: the relation, and for a cache its level and size.
 _RELATION = struct.Struct("<8xI4xB3xI8x")
 _CACHE_RELATION = 2
@@ -24,6 +29,12 @@ def arm_features() -> set[str]:
         return {feature for feature, (_, name) in ARM_FEATURES.items() if _sysctl(name)}
     flags = _read(Path("/proc/cpuinfo")).split()
     return {feature for feature, (flag, _) in ARM_FEATURES.items() if flag in flags}
+
+
+def enable_amx() -> bool:
+    """Linux ends a process that uses the tile registers without asking. On other systems they stay unused."""
+    request = map(ctypes.c_long, (_ARCH_PRCTL, _ARCH_REQ_XCOMP_PERM, _XFEATURE_XTILEDATA))
+    return sys.platform == "linux" and ctypes.CDLL(None).syscall(*request) == 0
 
 
 def private_cache_bytes() -> int:

@@ -9,7 +9,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from chervil.devices.executable import Executable, InputTypes, RunContext, host_launch
+from chervil.devices.executable import Executable, InputTypes, RunContext, drawn_bits, host_launch
 from chervil.devices.gpu.driver import Batch, DeviceArray, Shader
 from chervil.devices.gpu.memory import Allocator
 from chervil.devices.gpu.workspace import LaunchGroup, Prototype, Replay, ShapeCache, Workspace
@@ -197,6 +197,8 @@ class _Run:
             case plan.Read(symbol, buffer, itemsize):
                 (scalar,) = self._fetch([Port("", TensorType(BOOL if itemsize == 1 else INT64, ()), buffer)])
                 self._sizes[symbol] = int(scalar)
+            case plan.Draw(symbol):
+                self._sizes[symbol] = drawn_bits()
             case plan.Allocate(buffer, nbytes):
                 self._buffers.size(buffer, self._value(nbytes))
             case plan.Copy(source, destination, offset, nbytes):

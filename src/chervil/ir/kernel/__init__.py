@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import TypeAlias
+from typing import ClassVar, TypeAlias
 
 from chervil.frozen import frozen
 from chervil.ir.dtypes import DType
@@ -158,6 +158,21 @@ class WaitForCopies:
 
 
 @frozen
+class TileMatMul:
+    """Only on CPUs with AMX. Stores the 32-bit sums [SIDE, SIDE] of A [steps, SIDE, 16] times B [steps, 16, SIDE].
+
+    Both hold words that pack neighbours along K. There is at least one step.
+    """
+
+    instruction: MatrixInstruction
+    sums: Access
+    a: Access
+    b: Access
+    steps: Register
+    SIDE: ClassVar[int] = 32
+
+
+@frozen
 class Prefetch:
     """A hint, which may point anywhere."""
 
@@ -217,9 +232,8 @@ class HasFault:
 Nest: TypeAlias = For | DoWhile | When
 Communication: TypeAlias = Atomic | UniformLoad | HasFault | Shuffle  # whose results depend on other threads
 TensorCoreStatement: TypeAlias = Mma | LoadFragment | AsyncCopy | CommitCopies | WaitForCopies
-Statement: TypeAlias = (
-    Compute | Load | Store | Barrier | Prefetch | Get | Set | Nest | Fault | Communication | TensorCoreStatement
-)
+_Cooperative: TypeAlias = Barrier | Communication | TensorCoreStatement
+Statement: TypeAlias = Compute | Load | Store | TileMatMul | Prefetch | Get | Set | Nest | Fault | _Cooperative
 
 
 @frozen(eq=False)

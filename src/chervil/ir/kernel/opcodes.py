@@ -118,6 +118,7 @@ class Opcode(StrEnum):
     DOT_INT8 = "dot_int8", _BYTE_DOT, "Four int8 by four int8."
     DOT_INT16 = "dot_int16", _INTEGER_DOT, "Two int16 by two int16."
     DOT_BFLOAT16 = "dot_bfloat16", _FLOAT_DOT, "Two bfloat16 by two. It may flush subnormals, and round sums to odd."
+    MMLA_INT8 = "mmla_int8", _INTEGER_DOT, "Lane 2i + j of four sums takes half i of a by half j of b, as eight int8."
     WIDEN_BYTES = "widen_bytes", OpSignature(("int16",), "int32", targets=_CPU), "Two packed int8 as two int16."
 
 

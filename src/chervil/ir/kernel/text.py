@@ -28,6 +28,8 @@ def format_statement(statement: Statement) -> str:
             return f"{_declared(result)} = atomic_{opcode} {_operand((access, *operands))}"
         case kernel.Mma(result, instruction, a, b, sums):
             return f"{_declared(result)} = {instruction.opcode} {_operand((a, b, sums))}"
+        case kernel.TileMatMul(instruction, sums, a, b, steps):
+            return f"{instruction.opcode} {_operand((sums, a, b, steps))}"
         case kernel.LoadFragment(result, access, is_transposed):
             return f"{_declared(result)} = load_fragment {_operand(access)}" + ", transposed" * is_transposed
         case kernel.For(counter, start, stop):

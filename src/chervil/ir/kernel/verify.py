@@ -92,6 +92,11 @@ class _Verifier:
                 self._access(source, 1)
                 is_inward = destination.memory in self._kernel.shared and source.memory in self._kernel.buffers
                 self._expect(is_inward and not destination.mask, "it copies from a buffer to shared memory")
+            case kernel.TileMatMul(_, sums, a, b, steps):
+                self._scalars(INT64, steps)
+                for access in (sums, a, b):
+                    self._access(access, 1)
+                    self._expect(access.memory.dtype.itemsize == 4 and not access.mask, "it needs whole words")
             case kernel.Prefetch(access):
                 self._access(access, 1)
             case kernel.Atomic(result, opcode, access, operands):

@@ -25,7 +25,9 @@ class CpuTarget(Target):
     vector_registers: int
     cache_bytes: int  # the largest cache that a core has to itself
     microkernels: tuple[MatrixInstruction, ...] = ()  # fastest first, beyond FMA and DOT_INT16, which every CPU runs
+    matrix_units: tuple[MatrixInstruction, ...] = ()
     allows_winograd: bool = True
+    has_host_functions: bool = True
     unroll: int = 4  # steps of K in one iteration of a full register tile's loop
 
     def __post_init__(self) -> None:

@@ -1,4 +1,4 @@
-"""Matrix instructions as data: a CPU's or a GPU's packed dot products, and the tensor cores' multiplications."""
+"""Matrix instructions as data: a CPU's or a GPU's packed dot products, and its matrix units' multiplications."""
 
 from dataclasses import replace
 from typing import NamedTuple, TypeAlias
@@ -80,6 +80,11 @@ DOT_UINT8 = _dot("dot_uint8", 4, "uint8", "int8")  # VNNI
 DOT_UINT8_SMALL = replace(DOT_UINT8, opcode="dot_uint8_small", b_range=(-64, 64), needs_temporaries=True)
 # pmaddubsw alone, whose 16-bit sums are widened once for each block. It comes with DOT_UINT8_SMALL.
 DOT_UINT8_PAIRS = replace(DOT_UINT8, opcode="dot_uint8_pairs", sum_type="int16")
+
+# A CPU's matrix units multiply the same words.
+AMX_UINT8 = MatrixInstruction("tdpbusd", 64, "uint8", "int8", "int32", 16, 16)
+AMX_BFLOAT16 = MatrixInstruction("tdpbf16ps", 32, "bfloat16", "bfloat16", "float32", 16, 16)
+MMLA_INT8 = MatrixInstruction("mmla_int8", 8, "int8", "int8", "int32", 2, 2)
 
 
 class Path(NamedTuple):

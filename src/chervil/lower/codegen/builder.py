@@ -25,7 +25,6 @@ Operand: TypeAlias = "Reg | float"
 _RESULT_TYPES: dict[str, DType] = {
     x: dtypes.from_name(r) for x in Opcode if (r := x.signature.result) not in ("T", "U", "index")
 }
-_SHUFFLED_STRIDES = (-1, 2, 3, 4)  # for which a few loads and shuffles are faster than a gather
 _depth, _register, _lanes_and_depth = attrgetter("depth"), attrgetter("register"), attrgetter("lanes", "depth")
 
 
@@ -118,6 +117,8 @@ class Builder:
     kind, workgroup_size = "cpu", 1
     index_type: DType = INT64
     calls_lane_by_lane = True  # to the C library, which is slow
+    shuffled_strides: Sequence[int] = (-1, 2, 3, 4)  # for which a few loads and shuffles are faster than a gather
+    unrolls_short_reductions = True
     trip_count: Dim = 0  # of all one thread's loops, if the target limits them
 
     def __init__(self, lanes: int) -> None:
@@ -296,7 +297,7 @@ class Builder:
 
     def load(self, memory: Memory, offset: Dim, mask: Reg | None = None) -> Reg:
         """An offset that is the same in all lanes gives a scalar, and ignores the mask: some lane must be active."""
-        access, lanes = self._access(memory, offset, mask, _SHUFFLED_STRIDES if self.kind == "cpu" else ())
+        access, lanes = self._access(memory, offset, mask, self.shuffled_strides)
         result = self.fresh(memory.dtype, lanes)
         self.emit(kernel.Load(result.register, access))
         return result

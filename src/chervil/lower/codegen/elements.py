@@ -12,10 +12,11 @@ from chervil.ir.graph import Node, Value
 from chervil.ir.kernel import Fault, Memory
 from chervil.ir.strides import broadcast_index, flatten
 from chervil.ir.target import Target
-from chervil.lower.codegen import functions, narrow_types
+from chervil.lower.codegen import functions, narrow_types, threefry
 from chervil.lower.codegen.builder import Builder, Reg, both
 from chervil.lower.fusion import Group
 from chervil.lower.select import views
+from chervil.lower.select.draws import Uniform
 
 Index = Sequence[Dim]
 Known = dict[tuple[Value, tuple[Dim, ...] | None], Reg]  # an index of None stands for any
@@ -185,6 +186,8 @@ class Elements:
                     code = (code >> b.index(column % op.codes_per_byte * width).cast(INT32)) & (2**width - 1)
                 scale, *offset = (self._at(x, [row, column // op.block], mask, known).cast(dtype) for x in factors)
                 return sum(offset, (code - op.zero).cast(dtype) * scale)
+            case Uniform(_, stream):
+                return threefry.uniform(lined_up(node.inputs, index), b.index(index[0]), stream, dtype)
             case ops.Iota():
                 return b.index(index[0]).cast(INT64)
             case ops.Sizes(elements):

@@ -82,7 +82,7 @@ def reduce_together(
                     part.set(part.get() + read(position))
             for total, part in zip(totals, parts):
                 total.set(total.get() + part.get())
-    elif b.kind == "cpu" and isinstance(extent, int) and 0 < extent <= UNROLLED:
+    elif b.unrolls_short_reductions and isinstance(extent, int) and 0 < extent <= UNROLLED:
         return [reduce(partial(functions.elementwise, function), map(read, range(extent)), start) for read in reads]
     else:
         with b.loop(0, extent) as position:

@@ -23,6 +23,7 @@ from chervil.lower.prepare import Define
 from chervil.lower.schedules.context import KernelCall
 from chervil.lower.schedules.kinds import schedules_for
 from chervil.lower.select.cpu_fallback import OnCpu
+from chervil.lower.select.draws import DrawKey
 from chervil.lower.size_estimates import capacity
 
 _MAX_UNROLLED_ROUNDS = 512  # launches outside a loop are queued as one batch
@@ -216,6 +217,8 @@ class _Region:
                 self._check([replace(check, origin=node.origin) for check in checks])
                 if node not in planner.defined:
                     self.steps.append(plan.Assign((symbol,), (size,)))
+            case DrawKey(symbol, seed):
+                self.steps.append(plan.Draw(symbol, seed))
             case control.If() as op:
                 self._branch(node, op, operands)
             case control.Loop() as op:

@@ -40,8 +40,9 @@ class Schedules:
 
 def _cpu(target: CpuTarget) -> Schedules:
     select, schedule = partial(cpu.SELECTOR, target=target), partial(cpu.schedule, target=target)
-    lanes = target.lanes(FLOAT32)
-    shareable, kernels = partial(cpu.shareable, target=target), HostKernels(suppress_by_keys, signal_lanes=lanes)
+    lanes, shareable = target.lanes(FLOAT32), partial(cpu.shareable, target=target)
+    draws_seeded = not target.has_host_functions
+    kernels = HostKernels(suppress_by_keys, signal_lanes=lanes, has_determinants=True, draws_seeded=draws_seeded)
     return Schedules(select=select, schedule=schedule, shareable=shareable, with_kernels=kernels, host=target)
 
 

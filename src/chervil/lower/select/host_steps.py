@@ -6,11 +6,18 @@ from collections.abc import Callable, Sequence
 from chervil.frozen import frozen
 from chervil.ir import build, dtypes, ops
 from chervil.ir.dtypes import FLOAT64, INT32, INT64, DType
-from chervil.ir.graph import Graph, Node, Value, originating
+from chervil.ir.graph import Graph, Node, Op, TensorType, Value, originating
 from chervil.ir.host import Host
 from chervil.ir.rewrite import Rewriter, map_regions
 from chervil.lower.select import sorting, suppression
+from chervil.lower.select.draws import drawn
 from chervil.lower.select.fourier import fourier
+
+
+@frozen
+class Determinant(Op):
+    def infer(self, *inputs: TensorType) -> TensorType:
+        return TensorType(inputs[0].dtype, inputs[0].shape[:-2])
 
 
 @frozen
@@ -20,6 +27,8 @@ class HostKernels:
     suppress: Callable[[Sequence[Value], bool, list[Node]], Value | None]  # like `suppression.suppress`
     has_float64: bool = True
     signal_lanes: int = 1  # how many signals a Fourier transform takes at once
+    has_determinants: bool = False
+    draws_seeded: bool = False  # where there is a host function, a seed keeps giving that one's numbers
 
     def __call__(self, graph: Graph) -> Graph:
         if not any(isinstance(node.op, Host) for node in graph.all_nodes()):
@@ -60,6 +69,13 @@ class HostKernels:
                 wide = build.cast(x, dtypes.compute_type(x.dtype))
                 y = fourier(wide, int(length.op.array), self.signal_lanes, **given)
                 return [build.reshape(build.cast(y, x.dtype), node.output.shape)] if y else None
+            case "random", _ if can_compute and (given.get("seed") is None or self.draws_seeded):
+                result = node.output
+                return [drawn(result.shape, result.dtype, given["distribution"], given.get("seed"), effects)]
+            case "determinant", (x,) if self.has_determinants:
+                return [build.apply(Determinant(), x)]
+            case "mel_weights", _ if len(arrays := [x.op.array for x in inputs if isinstance(x.op, ops.Constant)]) == 5:
+                return [build.constant(x) for x in call.call(arrays, {}, node.origin)]
             case "bit_cast", (x,) if x.dtype.itemsize == node.output.dtype.itemsize >= 4:  # smaller NaNs would change
                 return [_bit_cast(x, node.output.dtype)]
         return None

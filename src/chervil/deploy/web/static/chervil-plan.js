@@ -114,6 +114,9 @@ export class Plan {
           sizes.set(step.symbol, step.bytes === 1 ? BigInt(bytes[0]) : new BigInt64Array(bytes.buffer)[0]);
           break;
         }
+        case "draw":
+          sizes.set(step.symbol, BigInt(Math.floor(Math.random() * step.end)));
+          break;
         case "allocate":
           device.reserve(step.buffer, sizes.number(step.bytes));
           break;

@@ -11,6 +11,7 @@ from chervil.lower.schedules.context import CpuContext, Scheduled
 from chervil.lower.schedules.cpu import (
     attention,
     depthwise,
+    determinant,
     elementwise,
     expansions,
     fft,
@@ -30,6 +31,7 @@ from chervil.lower.schedules.cpu.choices import Choice, Chosen
 from chervil.lower.schedules.cpu.select_matmul import from_conv, from_matmul
 from chervil.lower.select import im2col, views
 from chervil.lower.select.fourier import FftPass
+from chervil.lower.select.host_steps import Determinant
 from chervil.lower.select.selector import Selector
 from chervil.lower.select.sorting import Sort
 from chervil.lower.select.suppression import SuppressByKeys
@@ -54,6 +56,7 @@ _SCHEDULES: dict[type[Op], Callable[[CpuContext], Iterator[Scheduled]]] = {
     Sort: sort.schedule,
     SuppressByKeys: suppress.schedule,
     FftPass: fft.schedule,
+    Determinant: determinant.schedule,
 }
 
 

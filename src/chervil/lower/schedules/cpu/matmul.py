@@ -11,16 +11,16 @@ from chervil.ir import dims
 from chervil.ir.dims import Dim
 from chervil.ir.dtypes import FLOAT32, INT32, UINT16
 from chervil.ir.graph import Node, Op, TensorType
-from chervil.ir.kernel import Opcode
+from chervil.ir.kernel import Access, Opcode, TileMatMul
 from chervil.ir.plan import ODD_TRIP, THREADS
 from chervil.ir.strides import flatten
 from chervil.ir.target.cpu import CpuTarget
-from chervil.ir.target.matrix import DOT_INT16, MatrixInstruction
+from chervil.ir.target.matrix import DOT_INT16, MMLA_INT8, MatrixInstruction
 from chervil.lower.codegen import loops
 from chervil.lower.codegen.builder import Reg
 from chervil.lower.codegen.elements import Index
 from chervil.lower.schedules.context import CpuContext, Scheduled
-from chervil.lower.schedules.cpu import tasks, tiles
+from chervil.lower.schedules.cpu import matrix_units, tasks, tiles
 from chervil.lower.select import im2col
 from chervil.lower.size_estimates import estimate
 
@@ -44,6 +44,7 @@ class CpuMatMul(Op):
     microkernel: MatrixInstruction
     tile: tiles.RegisterTile
     block_bytes: int  # of B, that stay in the core's cache while the rows of A stream past
+    unit: MatrixInstruction | None = None  # B is then as `matrix_units.laid_out` gives it
     # What `planned` decides from the sizes.
     block_n: Dim = 1  # the panels of one task
     min_block_m: Dim = 1  # its row tiles
@@ -66,12 +67,15 @@ class CpuMatMul(Op):
 def schedule(context: CpuContext) -> Iterator[Scheduled]:
     op, (a, _, *scales), result = context.anchor_op(CpuMatMul), context.anchor.inputs, context.anchor.output
     flops = 2 * result.type.size * dims.product(a.shape[-op.k_rank :]) * op.microkernel.k
-    # For a large M, quantised weights are better dequantised once for each task than for each tile.
-    large_m = dims.less(3 * op.tile.mr, _m_of(context.anchor)) if scales else 0
-    for dequantizes_once, chosen in ((False, 1 - large_m), (True, large_m)):
+    # A large M has a kernel of its own: on AMX, or one that dequantises weights once for each task, not for each tile.
+    has_amx, m = op.unit not in (None, MMLA_INT8), _m_of(context.anchor)
+    large_m = dims.less(3 * op.tile.mr, m) if scales else dims.less(op.tile.mr, m) if has_amx else 0
+    for is_large, chosen in ((False, 1 - large_m), (True, large_m)):
         if chosen != 0:
+            dequantizes_once = is_large and not has_amx
             own = op if op.is_planned else planned(context.anchor, context.target, dequantizes_once)
-            kernel = _MatMulKernel(context, own, dequantizes_once)
+            kind = _MmlaKernel if op.unit == MMLA_INT8 else _AmxKernel if is_large and has_amx else _MatMulKernel
+            kernel = kind(context, own, dequantizes_once)
             yield Scheduled(kernel.e, chosen * kernel.write(), chosen * flops)
 
 
@@ -129,6 +133,8 @@ def _block_m(op: CpuMatMul, row_tiles: Dim, panels: Dim, batch: Dim) -> Dim:
 class _MatMulKernel:
     """A task computes the block (`m_block`, `n_block`) of one matrix: `block_m` row tiles by `block_n` panels."""
 
+    height = 0  # of a row tile, if not the register tile's
+
     def __init__(self, context: CpuContext, op: CpuMatMul, dequantizes_once: bool) -> None:
         self.op, self.e, self.dequantizes_once = op, context.elements(op.tile.lanes), dequantizes_once
         self.unroll, self.has_gathers = context.target.unroll, not context.has_contiguous_epilogue()
@@ -141,7 +147,8 @@ class _MatMulKernel:
         self.panels, self.panel_size = self.packed.shape[-3], stored.size
         self.k_per_byte = 2 if self.scales_and_offsets and dequantized.size != stored.size else 1
 
-        self.rows = tiles.RowTiles(dims.product(self.m_shape), op.tile.mr, op.with_gemv)
+        self.padded_k = (*self.k_shape[:-1], dims.ceildiv(self.k_shape[-1], self.b.lanes) * self.b.lanes)
+        self.rows = tiles.RowTiles(dims.product(self.m_shape), self.height or op.tile.mr, op.with_gemv)
         self.block_m, self.block_n = _block_m(op, self.rows.count, self.panels, dims.product(batch)), op.block_n
         self.grid = (*batch, dims.ceildiv(self.rows.count, self.block_m), dims.ceildiv(self.panels, self.block_n))
         *self.matrix, self.m_block, self.n_block = self.b.task(*self.grid)
@@ -164,9 +171,13 @@ class _MatMulKernel:
                         self._scratch.store((panel - self.first_panel, *k, column), self._load_b(panel, *k, column))
         for number, flat_rows in self.rows.each(b, first, dims.minimum(first + self.block_m, self.rows.count)):
             rows = [b.unflatten(row, self.m_shape) for row in flat_rows]
+            self._pack(rows)
             with loops.block(b, self.n_block, self.block_n, self.panels) as panel:
                 self._epilogue(flat_rows[0], rows, panel, self._multiply(number - first, rows, panel))
         return dims.product(self.grid)
+
+    def _pack(self, rows: Sequence[Index]) -> None:
+        """A dot product reads A where it lies."""
 
     def _multiply(self, row_tile: Dim, rows: Sequence[Index], panel: Dim) -> list[list[Reg]]:
         b, dtype, load_b = self.b, self.a.dtype, partial(self._load_b, panel)
@@ -178,11 +189,11 @@ class _MatMulKernel:
             b, dtype, rows, self.columns, self.k_shape, self._load_a, load_b, prefetch, opcode, unroll
         )
 
-    def _load_a(self, row: Index, *k: Dim) -> Reg:
-        return self.e.at(self.a, [*self.a_matrix, *row, *k])
+    def _load_a(self, row: Index, *k: Dim, mask: Reg | None = None) -> Reg:
+        return self.e.at(self.a, [*self.a_matrix, *row, *k], mask)
 
     def _load_b(self, panel: Dim, *index: Dim) -> Reg:
-        flat_k, column = self.b.resolve(flatten(index[:-1], self.k_shape)), index[-1]
+        flat_k, column = self.b.resolve(flatten(index[:-1], self.padded_k if self.op.unit else self.k_shape)), index[-1]
         start = self.b_start + panel * self.panel_size
         element = self.e.load(self.packed, start + flat_k // self.k_per_byte * self.op.tile.nr + column)
         if self.scales_and_offsets:
@@ -240,15 +251,53 @@ class _MatMulKernel:
         )
 
     def _finish_in_loop(self, first_row: Dim, panel: Dim, sums: Sequence[Sequence[Reg]]) -> None:
-        b, n, tile, m = self.b, self.op.n, self.op.tile, dims.product(self.m_shape)
-        (spilled,) = tasks.scratch_arrays(self.e, sums[0][0].dtype, (tile.mr, tile.nr), name="tile")
+        (spilled,) = tasks.scratch_arrays(self.e, sums[0][0].dtype, (self.op.tile.mr, self.op.tile.nr), name="tile")
         for row, totals in enumerate(sums):
             for column, total in zip(self.columns, totals):
                 spilled.store([row, column], total)
+        self._finish_stored(first_row, len(sums), panel, spilled)
+
+    def _each_row(self, first_row: Dim, height: int) -> Iterator[tuple[Dim, Index]]:
+        b, m = self.b, dims.product(self.m_shape)
+        with b.loop(0, dims.minimum(height, m - first_row), height) as offset:
+            yield offset, b.unflatten(b.alias(first_row + offset, m), self.m_shape)
+
+    def _finish_stored(self, first_row: Dim, height: int, panel: Dim, sums: tasks.ScratchArray) -> None:
+        b, n, tile = self.b, self.op.n, self.op.tile
         start, left = panel * tile.nr, n - panel * tile.nr
-        with b.loop(0, dims.minimum(len(sums), m - first_row), len(sums)) as offset:
-            index = [*self.matrix, *b.unflatten(b.alias(first_row + offset, m), self.m_shape)]
+        for offset, row in self._each_row(first_row, height):
             with b.loop(0, dims.minimum(dims.ceildiv(left, b.lanes), tile.vectors), tile.vectors) as vector:
                 lanes = vector * b.lanes + b.lane
                 mask = None if n % b.lanes == 0 else b.holds((lanes + 1, left))
-                self.e.finish([*index, b.alias(start + lanes, n)], spilled.load(offset, lanes), mask)
+                self.e.finish([*self.matrix, *row, b.alias(start + lanes, n)], sums.load(offset, lanes), mask)
+
+
+class _AmxKernel(_MatMulKernel):
+    height = TileMatMul.SIDE
+
+    def write(self) -> Dim:
+        assert self.op.unit
+        b, block = self.b, matrix_units.AmxRows(self.e, self.op.unit, self.a, self.k_shape)
+        with loops.block(b, self.m_block, self.block_m, self.rows.count) as number:
+            for offset, row in self._each_row(number * self.height, self.height):
+                block.pack(offset, partial(self._load_a, row))
+            with loops.block(b, self.n_block, self.block_n, self.panels) as panel:
+                start = b.index(self.b_start + panel * self.panel_size).register
+                block.multiply(Access(self.e.memory(self.packed), start))
+                self._finish_stored(number * self.height, self.height, panel, block.sums)
+        return dims.product(self.grid)
+
+
+class _MmlaKernel(_MatMulKernel):
+    @cached_property
+    def _pairs(self) -> matrix_units.RowPairs:
+        return matrix_units.RowPairs(self.e, self.a, self.k_shape, self.op.tile.mr)
+
+    def _pack(self, rows: Sequence[Index]) -> None:
+        self._pairs.pack([partial(self._load_a, row) for row in rows])
+
+    def _multiply(self, row_tile: Dim, rows: Sequence[Index], panel: Dim) -> list[list[Reg]]:
+        def load_b(word: Dim, column: Dim) -> Reg:
+            return self.e.load(self.packed, self.b_start + panel * self.panel_size + word * self.op.tile.nr + column)
+
+        return self._pairs.multiply(len(rows), self.columns, load_b)

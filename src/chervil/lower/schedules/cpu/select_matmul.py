@@ -10,7 +10,7 @@ from chervil.ir.graph import Value
 from chervil.ir.target.cpu import CpuTarget
 from chervil.ir.target.matrix import DOT_BFLOAT16, FMA, MatrixInstruction
 from chervil.lower.codegen import loops
-from chervil.lower.schedules.cpu import packing, tiles, winograd
+from chervil.lower.schedules.cpu import matrix_units, packing, tiles, winograd
 from chervil.lower.schedules.cpu.choices import Choice
 from chervil.lower.schedules.cpu.matmul import CpuMatMul
 from chervil.lower.select import dot_operands, im2col, views, weights
@@ -93,10 +93,15 @@ class _MatMulBuilder:
 
     def apply(self, suffix: str, microkernel: MatrixInstruction, a: Value, *matrices: Value) -> Value:
         n, block_bytes = matrices[0].shape[-1], self.target.cache_bytes * (self.choice.block_eighths or 2) // 8
-        tile = tiles.choose_tile(self.target, a.dtype, n, self.choice.vectors)
+        m = dims.product(a.shape[matrices[0].rank - 2 : -self.k_rank])
+        unit, vectors = matrix_units.unit_for(microkernel, a, matrices[0], m, self.target), self.choice.vectors
+        if unit:
+            matrices = (matrix_units.laid_out(matrices[0], a.shape[-1], unit, self.target.lanes(a.dtype)),)
+            vectors = matrix_units.VECTORS
+        tile = tiles.choose_tile(self.target, a.dtype, n, vectors)
         if microkernel.needs_temporaries:
             tile = replace(tile, mr=tile.mr - max(tile.vectors // 2, 1))
-        op = CpuMatMul(self.kind + suffix, self.k_rank, n, microkernel, tile, block_bytes)
+        op = CpuMatMul(self.kind + suffix, self.k_rank, n, microkernel, tile, block_bytes, unit)
         return build.apply(op, a, *(packing.packed(x, tile.nr) for x in matrices))
 
 

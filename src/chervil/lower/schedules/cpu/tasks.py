@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 from chervil.ir import dims
 from chervil.ir.dims import Dim, Shape
 from chervil.ir.dtypes import DType
-from chervil.ir.kernel import Memory
+from chervil.ir.kernel import Access, Memory
 from chervil.ir.plan import THREADS
 from chervil.ir.strides import strides_of
 from chervil.lower.codegen.builder import Builder, Reg
@@ -63,6 +63,10 @@ class ScratchArray:
     def __init__(self, b: Builder, memory: Memory, start: Dim, shape: Shape, skew: int) -> None:
         self._b, self._memory, self._start = b, memory, start
         self._strides = (1, *(stride + skew * (axis == 0) for axis, stride in enumerate(strides_of(shape))))
+
+    @property
+    def start(self) -> Access:
+        return Access(self._memory, self._b.index(self._start).register)
 
     def load(self, *index: Dim, mask: Reg | None = None) -> Reg:
         return self._b.load(self._memory, self._offset(index), mask)
