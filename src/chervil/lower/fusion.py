@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from chervil.ir import ops
+from chervil.ir import dtypes, ops
 from chervil.ir.composites import AlongAxis, Dequantize
 from chervil.ir.graph import Graph, Node, Value
 from chervil.lower.select.draws import Uniform
@@ -157,10 +157,11 @@ def _epilogue(graph: Graph, anchor: Node, order: dict[Node, int], taken: set[Nod
     """The longest run of readers after which only the last one's result is still needed."""
     run: list[Node] = []
     waiting: list[int] = []
-    last, length = anchor, 0
+    last, length, bytes_length = anchor, 0, 0
     while True:
         if not waiting:
             length = len(run)
+            bytes_length = length if dtypes.is_code(last.output.dtype) else bytes_length
         users = graph.users[last.output]
         if last.output in outputs or isinstance(last.op, Stored) or len(run) + len(users) > _MAX_EPILOGUE_LENGTH:
             break
@@ -170,10 +171,16 @@ def _epilogue(graph: Graph, anchor: Node, order: dict[Node, int], taken: set[Nod
         alone = length == len(run) and len(waiting) == 1
         user = graph.nodes[heapq.heappop(waiting)]
         pointwise = isinstance(user.op, _POINTWISE) and user.output.shape == last.output.shape
+        if user in taken and alone and bytes_length and _dequantizes(run[bytes_length:]):
+            return run[:bytes_length]  # the later epilogue reads a quarter as much
         if user in taken or not (pointwise or (alone and _keeps_rows(user))):
             break
         run.append(last := user)
     return run[:length]
+
+
+def _dequantizes(nodes: list[Node]) -> bool:
+    return len(nodes) <= 4 and all(isinstance(x.op, ops.Cast) or x.op.label in ("sub", "mul") for x in nodes)
 
 
 def _keeps_rows(node: Node) -> bool:

@@ -38,7 +38,7 @@ class Elements:
         self.group, self.builder = group, builder
         self.nodes: dict[Node, None] = dict.fromkeys([group.anchor] if group.anchor else [])
         self.faults: list[Node] = []
-        self._offsets: list[Dim] = []
+        self.accesses: list[tuple[Value, Dim]] = []  # each with its offset
         self._tested: list[Dim] = []  # positions that decide whether there is an access at all
         self._in_memory = in_memory
         self._bits: dict[tuple[Reg, DType], Reg] = {}  # of a cast's result, which a store need not narrow again
@@ -47,7 +47,7 @@ class Elements:
     def is_contiguous(self, symbol: Symbol) -> bool:
         """Whether all accesses so far would be plain vectors along `symbol`. Schedules try loop orders with it."""
         resolve = self.builder.resolve
-        even = all(dims.stride_of(resolve(offset), symbol) in (0, 1) for offset in self._offsets)
+        even = all(dims.stride_of(resolve(offset), symbol) in (0, 1) for _, offset in self.accesses)
         return even and symbol not in dims.symbols_of(*map(resolve, self._tested))
 
     def memory(self, value: Value) -> Memory:
@@ -73,9 +73,9 @@ class Elements:
 
     def write(self, index: Index, element: Reg, mask: Reg | None = None) -> None:
         root = self.group.root
-        self._offsets.append(flatten(index, root.shape))
+        self.accesses.append((root, offset := flatten(index, root.shape)))
         bits = self._bits.get((element, root.dtype)) or self._narrow(element, root.dtype)
-        self.builder.store(self.memory(root), self._offsets[-1], bits, mask)
+        self.builder.store(self.memory(root), offset, bits, mask)
 
     def finish(self, index: Index, element: Reg, mask: Reg | None = None) -> None:
         """Take the anchor's element at `index` through the epilogue, and write the result."""
@@ -150,8 +150,8 @@ class Elements:
         if value in self._in_memory and value != self.group.root:
             if all(size == 1 for size in value.shape):
                 return self._widen(b.load_once(self.memory(value)), value.dtype)
-            self._offsets.append(flatten(index, value.shape))
-            return self.load(value, self._offsets[-1], mask)
+            self.accesses.append((value, offset := flatten(index, value.shape)))
+            return self.load(value, offset, mask)
         result = self._derive(value, index, mask, known)
         self.nodes[node] = None
         return result

@@ -9,7 +9,7 @@ from chervil.ir.dims import Dim, Shape, Symbol
 from chervil.ir.graph import Node, Op, Value
 from chervil.ir.kernel import Kernel
 from chervil.ir.plan import Launch
-from chervil.ir.strides import unflatten
+from chervil.ir.strides import flatten, unflatten
 from chervil.ir.target import CpuTarget, Target
 from chervil.lower.codegen.builder import Builder
 from chervil.lower.codegen.data_movement import Body
@@ -55,6 +55,14 @@ class ScheduleContext(Generic[_Target]):
         index = _any_index(result.shape)
         e.finish(index, e.builder.fresh(register_type(result.dtype)))
         return _is_contiguous(e, index[-1]) or result.shape[-1] == 1
+
+    def streamed_by_epilogue(self) -> list[Value]:
+        """The buffers that it reads or writes in the order of the anchor's result."""
+        e, result = self.elements(1), self.anchor.output
+        index = _any_index(result.shape)
+        with closing(e.builder):
+            e.finish(index, e.builder.fresh(register_type(result.dtype)))
+            return [value for value, offset in e.accesses if offset == flatten(index, result.shape)]
 
     def is_contiguous(self, x: Value, axis: int) -> bool:
         """Whether all that `x` is computed from is contiguous or constant along this axis."""

@@ -43,7 +43,8 @@ def _cpu(target: CpuTarget) -> Schedules:
     lanes, shareable = target.lanes(FLOAT32), partial(cpu.shareable, target=target)
     draws_seeded = not target.has_host_functions
     kernels = HostKernels(suppress_by_keys, signal_lanes=lanes, has_determinants=True, draws_seeded=draws_seeded)
-    return Schedules(select=select, schedule=schedule, shareable=shareable, with_kernels=kernels, host=target)
+    restate = partial(cpu.restate, kernels=kernels, target=target)
+    return Schedules(select=select, schedule=schedule, shareable=shareable, with_kernels=restate, host=target)
 
 
 def _gpu(target: GpuTarget) -> Schedules:

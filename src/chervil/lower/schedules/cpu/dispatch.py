@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from chervil.ir import build, composites, ops
 from chervil.ir.forest import Forest
-from chervil.ir.graph import Node, Op, Value
+from chervil.ir.graph import Graph, Node, Op, Value
 from chervil.ir.target import CpuTarget
 from chervil.lower.fusion import Group
 from chervil.lower.schedules.context import CpuContext, Scheduled
@@ -28,10 +28,11 @@ from chervil.lower.schedules.cpu.blocks import activations, gather
 from chervil.lower.schedules.cpu.blocks import matmul as block_matmul
 from chervil.lower.schedules.cpu.blocks import select as blocks
 from chervil.lower.schedules.cpu.choices import Choice, Chosen
+from chervil.lower.schedules.cpu.requantize import requantized
 from chervil.lower.schedules.cpu.select_matmul import from_conv, from_matmul
 from chervil.lower.select import im2col, views
 from chervil.lower.select.fourier import FftPass
-from chervil.lower.select.host_steps import Determinant
+from chervil.lower.select.host_steps import Determinant, HostKernels
 from chervil.lower.select.selector import Selector
 from chervil.lower.select.sorting import Sort
 from chervil.lower.select.suppression import SuppressByKeys
@@ -58,6 +59,10 @@ _SCHEDULES: dict[type[Op], Callable[[CpuContext], Iterator[Scheduled]]] = {
     FftPass: fft.schedule,
     Determinant: determinant.schedule,
 }
+
+
+def restate(graph: Graph, kernels: HostKernels, target: CpuTarget) -> Graph:
+    return requantized(kernels(graph), target)
 
 
 def schedule(group: Group, in_memory: set[Value], target: CpuTarget) -> Iterator[Scheduled]:

@@ -50,6 +50,7 @@ class CpuMatMul(Op):
     min_block_m: Dim = 1  # its row tiles
     max_block_m: Dim = 1
     prefetched: Literal["a", "b", None] = None
+    prefetches_result: bool = False
     with_gemv: bool = False
     zigzags: bool = False
     last_panel: Dim | None = None  # its columns, if it is not full: a family's members must agree on it
@@ -100,6 +101,7 @@ def planned(anchor: Node, target: CpuTarget, dequantizes_once: bool = False) -> 
         min_block_m=max(min_block_m, 8) if n_blocks > 1 else min_block_m,
         max_block_m=_MAX_BLOCK_M if n_blocks > 1 else _UNLIMITED,
         prefetched="b" if b_bytes > target.cache_bytes // 4 else "a" if streams_a else None,
+        prefetches_result=estimate(anchor.output.type.nbytes) > target.cache_bytes * float(__import__("os").environ.get("PF", .5)),
         with_gemv=rows.may_be_one_row and not dequantizes_once,
         zigzags=(m == 1 or rows.may_be_one_row) and 1 <= 2 * b_bytes // target.cache_bytes <= _MAX_ZIGZAG_HALVES,
         last_panel=op.n % op.tile.nr or None,
@@ -138,6 +140,7 @@ class _MatMulKernel:
     def __init__(self, context: CpuContext, op: CpuMatMul, dequantizes_once: bool) -> None:
         self.op, self.e, self.dequantizes_once = op, context.elements(op.tile.lanes), dequantizes_once
         self.unroll, self.has_gathers = context.target.unroll, not context.has_contiguous_epilogue()
+        self.streamed = context.streamed_by_epilogue()
         self.b, self.columns = self.e.builder, tiles.lane_columns(self.e.builder, op.tile.vectors)
         self.a, self.packed, *self.scales_and_offsets = context.anchor.inputs
         shape, rank = context.anchor.output.shape, self.packed.rank - 3
@@ -173,6 +176,7 @@ class _MatMulKernel:
             rows = [b.unflatten(row, self.m_shape) for row in flat_rows]
             self._pack(rows)
             with loops.block(b, self.n_block, self.block_n, self.panels) as panel:
+                self._prefetch_result(flat_rows, panel)
                 self._epilogue(flat_rows[0], rows, panel, self._multiply(number - first, rows, panel))
         return dims.product(self.grid)
 
@@ -226,6 +230,15 @@ class _MatMulKernel:
             row = [*self.a_matrix, *last_row, *[0] * len(k_shape)]
             return lambda k: e.prefetch(self.a, row, dims.product(k_shape) + flatten(k, k_shape) * self.op.tile.mr)
         return None
+
+    def _prefetch_result(self, flat_rows: Sequence[Dim], panel: Dim) -> None:
+        """The tile's part of the result and of a residual. The hardware does not foresee such short runs."""
+        m, n, nr = dims.product(self.m_shape), self.op.n, self.op.tile.nr
+        start = flatten(self.matrix, self.grid[:-2]) * m * n + panel * nr
+        for value in self.streamed if self.op.prefetches_result else ():
+            for row in flat_rows:
+                for column in range(0, nr, CpuTarget.cache_line_bytes // value.dtype.itemsize):
+                    self.b.prefetch(self.e.memory(value), start + row * n + column)
 
     def _epilogue(self, first_row: Dim, rows: Sequence[Index], panel: Dim, sums: Sequence[Sequence[Reg]]) -> None:
         """Only the common case is unrolled: a full panel, or the only one, whose accesses are plain vectors."""

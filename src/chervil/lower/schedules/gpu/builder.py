@@ -17,7 +17,8 @@ _HALF = 2**31
 
 class GpuBuilder(Builder):
     index_type = INT32
-    calls_lane_by_lane = False
+    calls_lane_by_lane = unrolls_short_reductions = False
+    shuffled_strides = ()
 
     def __init__(self, lanes: int, workgroup_size: int, target: GpuTarget) -> None:
         super().__init__(lanes)
