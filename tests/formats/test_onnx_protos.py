@@ -10,7 +10,8 @@ from chervil.formats import protobuf
 from chervil.formats.onnx import protos, schemas
 from chervil.formats.onnx.parse import ProtoParser
 
-THEIRS = {"MapTypeProto": onnx.TypeProto.Map, 
+THEIRS = {
+    "MapTypeProto": onnx.TypeProto.Map,
     "Dimension": onnx.TensorShapeProto.Dimension,
     "TensorTypeProto": onnx.TypeProto.Tensor,
     "ContainerTypeProto": onnx.TypeProto.Sequence,

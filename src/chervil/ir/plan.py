@@ -28,10 +28,11 @@ ALIGNMENT = 64
 class Buffer:
     """`place` is a position in the plan's inputs, outputs or constants, or an offset into the arena.
 
-    A heap buffer has no memory until an `Allocate` step gives it some. A GPU keeps the arena's buffers apart.
+    A heap buffer has no memory until an `Allocate` step gives it some, nor a view until a `Point` step. A GPU keeps the
+    arena's buffers apart.
     """
 
-    kind: Literal["input", "output", "constant", "arena", "heap"]
+    kind: Literal["input", "output", "constant", "arena", "heap", "view"]
     place: Dim = 0
     nbytes: Dim = 0  # in the arena
 
@@ -107,6 +108,15 @@ class Allocate:
 
 
 @frozen
+class Point:
+    """Only on a CPU. Makes a view start so many bytes into another buffer."""
+
+    view: int
+    buffer: int
+    offset: Dim
+
+
+@frozen
 class Copy:
     source: int
     destination: int
@@ -154,7 +164,7 @@ class While:
     steps: tuple[Step, ...]
 
 
-Step: TypeAlias = Launch | Check | Assign | Read | Draw | Allocate | Copy | CallHost | CallCpu | Branch | While
+Step: TypeAlias = Launch | Check | Assign | Read | Draw | Allocate | Point | Copy | CallHost | CallCpu | Branch | While
 
 
 @frozen

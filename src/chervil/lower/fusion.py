@@ -7,6 +7,7 @@ that take each of the anchor's elements while it is in a register. All other ope
 import heapq
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import NamedTuple
 
 from chervil.ir import dtypes, ops
@@ -151,6 +152,12 @@ def _anchored_groups(graph: Graph, outputs: set[Value]) -> dict[Value, Group]:
         root = (epilogue[-1] if epilogue else node).output
         groups[root] = Group(root, node, epilogue)
     return groups
+
+
+def pointwise_epilogue(graph: Graph, anchor: Node, order: dict[Node, int], taken: set[Node]) -> list[Node]:
+    """Up to the first view, which only ever follows a complete run."""
+    nodes = _epilogue(graph, anchor, order, taken, set(graph.outputs))
+    return list(takewhile(lambda node: isinstance(node.op, _POINTWISE), nodes))
 
 
 def _epilogue(graph: Graph, anchor: Node, order: dict[Node, int], taken: set[Node], outputs: set[Value]) -> list[Node]:

@@ -207,6 +207,8 @@ class MachineProgram:
             case plan.Allocate(buffer, nbytes):
                 growth = BufferGrowth(buffer, self._size(nbytes))
                 self._stop_unless_at_most(growth.nbytes, self.capacities[buffer], growth)
+            case plan.Point(view, buffer, offset):
+                self._emit(MachineOp.ADD, self.addresses[view], self.addresses[buffer], self._size(offset))
             case plan.Copy(source, destination, offset, nbytes):
                 address = self._fold(MachineOp.ADD, [self.addresses[destination], self._size(offset)])
                 self._emit(MachineOp.COPY, address, self.addresses[source], self._size(nbytes))

@@ -45,6 +45,7 @@ def wasm_target(relaxed: bool) -> CpuTarget:
         cache_bytes=512 * 1024,
         converts_float16=False,
         allows_winograd=False,  # Winograd's weights would be a download of their own, up to four times as large
+        allows_chains=False,  # the size of the visitor's cache is not known
     )
 
 

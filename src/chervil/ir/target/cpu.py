@@ -27,6 +27,7 @@ class CpuTarget(Target):
     microkernels: tuple[MatrixInstruction, ...] = ()  # fastest first, beyond FMA and DOT_INT16, which every CPU runs
     matrix_units: tuple[MatrixInstruction, ...] = ()
     allows_winograd: bool = True
+    allows_chains: bool = True
     has_host_functions: bool = True
     unroll: int = 4  # steps of K in one iteration of a full register tile's loop
 

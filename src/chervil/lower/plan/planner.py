@@ -22,6 +22,7 @@ from chervil.lower.plan.scheduler import Scheduler, with_sizes
 from chervil.lower.prepare import Define
 from chervil.lower.schedules.context import KernelCall
 from chervil.lower.schedules.kinds import schedules_for
+from chervil.lower.select.bands import ForBands
 from chervil.lower.select.cpu_fallback import OnCpu
 from chervil.lower.select.draws import DrawKey
 from chervil.lower.size_estimates import capacity
@@ -223,6 +224,8 @@ class _Region:
                 self._branch(node, op, operands)
             case control.Loop() as op:
                 self._loop(node, op, operands)
+            case ForBands() as op:
+                self._bands(node, op, operands)
             case RunKernel() as op:
                 from chervil.lower.schedules import simt  # few models need it
 
@@ -271,6 +274,19 @@ class _Region:
         initial = list(zip(operands[1:], control.types_of(node.inputs[1:])))[:count]
         self.steps += [*_handed_over(initial, carried, declared, op.free), plan.Assign((op.trips,), (0,))]
         self.steps += [plan.Read(condition, operands[0], 1), plan.While(condition, tuple(body))]
+
+    def _bands(self, node: Node, op: ForBands, operands: Sequence[int]) -> None:
+        self.places[node.output] = self._take(op.result.nbytes)
+        places, left = [*operands, self.places[node.output]], self._planner.symbol()
+        steps: list[Step] = [plan.Assign((symbol,), (size,)) for symbol, size in op.sizes]
+        for n, (value, start) in enumerate(zip((*node.inputs, node.output), op.starts)):
+            if start is not None:
+                view = self._buffers.fixed(Buffer("view"))
+                steps.append(plan.Point(view, places[n], start * value.dtype.itemsize))
+                places[n] = view
+        steps += _Region(self._planner, op.body, places[:-1], {op.body.outputs[0]: places[-1]}).steps
+        steps.append(plan.Assign((op.counter, left), (op.counter + 1, left - 1)))
+        self.steps += [plan.Assign((op.counter, left), (0, op.count)), plan.While(left, tuple(steps))]
 
     def close(self, graph: Graph) -> None:
         for value in graph.outputs:

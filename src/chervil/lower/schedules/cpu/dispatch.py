@@ -27,6 +27,7 @@ from chervil.lower.schedules.cpu import (
 from chervil.lower.schedules.cpu.blocks import activations, gather
 from chervil.lower.schedules.cpu.blocks import matmul as block_matmul
 from chervil.lower.schedules.cpu.blocks import select as blocks
+from chervil.lower.schedules.cpu.chains import with_chains
 from chervil.lower.schedules.cpu.choices import Choice, Chosen
 from chervil.lower.schedules.cpu.requantize import requantized
 from chervil.lower.schedules.cpu.select_matmul import from_conv, from_matmul
@@ -62,7 +63,7 @@ _SCHEDULES: dict[type[Op], Callable[[CpuContext], Iterator[Scheduled]]] = {
 
 
 def restate(graph: Graph, kernels: HostKernels, target: CpuTarget) -> Graph:
-    return requantized(kernels(graph), target)
+    return with_chains(requantized(kernels(graph), target), target)
 
 
 def schedule(group: Group, in_memory: set[Value], target: CpuTarget) -> Iterator[Scheduled]:

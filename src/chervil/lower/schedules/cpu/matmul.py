@@ -101,7 +101,7 @@ def planned(anchor: Node, target: CpuTarget, dequantizes_once: bool = False) -> 
         min_block_m=max(min_block_m, 8) if n_blocks > 1 else min_block_m,
         max_block_m=_MAX_BLOCK_M if n_blocks > 1 else _UNLIMITED,
         prefetched="b" if b_bytes > target.cache_bytes // 4 else "a" if streams_a else None,
-        prefetches_result=estimate(anchor.output.type.nbytes) > target.cache_bytes * float(__import__("os").environ.get("PF", .5)),
+        prefetches_result=estimate(anchor.output.type.nbytes) > target.cache_bytes // 2,
         with_gemv=rows.may_be_one_row and not dequantizes_once,
         zigzags=(m == 1 or rows.may_be_one_row) and 1 <= 2 * b_bytes // target.cache_bytes <= _MAX_ZIGZAG_HALVES,
         last_panel=op.n % op.tile.nr or None,
