@@ -310,6 +310,7 @@ fill:
   store ptr %own, ptr %engine
   %mailbox = getelementptr %Engine, ptr %engine, i32 0, i32 1
   call void @set_address(ptr %mailbox, i32 48, ptr @$yield_function)
+  call void @set_address(ptr %mailbox, i32 49, ptr @$yield_function)
   %registers = call ptr @registers_of(ptr %engine)
   %bytes = mul i64 $registers, 8
   call void @llvm.memcpy.p0.p0.i64(ptr %registers, ptr @first_registers, i64 %bytes, i1 false)

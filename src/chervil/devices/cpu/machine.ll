@@ -5,7 +5,8 @@
 
 ; The 64-bit slots of the mailbox, where a run posts a launch for the pool's threads. Groups share no cache line.
 ;   0 the number of the open launch, or 0    1 kernel    2 arguments    3 threads    4 the last number
-;   16 threads inside the launch             32 whether a run holds the mailbox    48 the yield function
+;   16 threads inside the launch             32 whether a run holds the mailbox
+;   48 the yield function                    49 one that sleeps for so many microseconds, or that again
 ;   64 + 32i the next task of thread i's share, and its end      80 + 32i the runs that want thread i
 
 define internal ptr @slot(ptr %base, i64 %position) alwaysinline {
@@ -20,16 +21,19 @@ define internal ptr @thread_slot(ptr %mailbox, i64 %thread, i64 %offset) alwaysi
   ret ptr %address
 }
 
-; One iteration of a spin loop. Now and then it yields the core to the thread that it may be waiting for.
+; One iteration of a spin loop. Now and then it yields the core to the thread that it may be waiting for. After a
+; long wait it sleeps instead: that thread was probably preempted on another core, and only an idle core takes it over.
 define internal void @spin(ptr %mailbox, i64 %turn) {
   $pause
   %phase = and i64 %turn, 127
   %due = icmp eq i64 %phase, 127
   br i1 %due, label %offer, label %done
 offer:
-  %slot = call ptr @slot(ptr %mailbox, i64 48)
+  %is.long = icmp ugt i64 %turn, 8192
+  %position = select i1 %is.long, i64 49, i64 48
+  %slot = call ptr @slot(ptr %mailbox, i64 %position)
   %yield = load ptr, ptr %slot
-  call i32 %yield()
+  call i32 %yield(i32 50)
   br label %done
 done:
   ret void
@@ -82,6 +86,7 @@ entry:
 look:
   %served = phi i64 [0, %entry], [%open, %leave], [%served, %wait]
   %idle = phi i64 [0, %entry], [0, %leave], [%idle.next, %wait]
+  %unwanted = phi i64 [0, %entry], [0, %leave], [%unwanted.next, %wait]
   %open = load atomic i64, ptr %mailbox acquire, align 8
   %wanted = load atomic i64, ptr %wanted.at monotonic, align 8
   %is.wanted = icmp ne i64 %wanted, 0
@@ -102,10 +107,10 @@ leave:
   br label %look
 wait:
   call void @spin(ptr %mailbox, i64 %idle)
-  %counted = add i64 %idle, 1
-  %wrapped = and i64 %counted, 127
-  %idle.next = select i1 %is.wanted, i64 %wrapped, i64 %counted
-  %timed.out = icmp ugt i64 %idle.next, %max.spins
+  %idle.next = add i64 %idle, 1
+  %counted = add i64 %unwanted, 1
+  %unwanted.next = select i1 %is.wanted, i64 0, i64 %counted
+  %timed.out = icmp ugt i64 %unwanted.next, %max.spins
   br i1 %timed.out, label %done, label %look
 done:
   ret void

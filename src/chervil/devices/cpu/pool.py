@@ -15,7 +15,7 @@ from chervil.ir.target import CpuTarget
 MAX_THREADS = 256
 MAILBOX_SLOTS = 96 + 32 * MAX_THREADS
 _MAX_SPINS = 8192  # after a run, before a thread sleeps: a fraction of a millisecond
-_YIELD_SLOT = 48
+_YIELD_SLOT, _SLEEP_SLOT = 48, 49
 
 
 def machine_source(target: CpuTarget) -> str:
@@ -52,10 +52,10 @@ class ThreadPool:
         self._growing = threading.Lock()
         self._mailbox[:] = 0
         if sys.platform == "win32":
-            yield_function = ctypes.windll.kernel32.SwitchToThread
+            functions = [ctypes.windll.kernel32.SwitchToThread] * 2  # its shortest sleep can take 16 ms
         else:
-            yield_function = ctypes.CDLL(None).sched_yield
-        self._mailbox[_YIELD_SLOT] = ctypes.cast(yield_function, ctypes.c_void_p).value or 0
+            functions = [ctypes.CDLL(None).sched_yield, ctypes.CDLL(None).usleep]
+        self._mailbox[[_YIELD_SLOT, _SLEEP_SLOT]] = [ctypes.cast(x, ctypes.c_void_p).value or 0 for x in functions]
 
     def _grow(self, threads: int) -> None:
         with self._growing, contextlib.suppress(RuntimeError):  # when the system has no more threads, go on with fewer
