@@ -23,6 +23,7 @@ from chervil.lower.schedules.cpu import (
     sort,
     suppress,
     winograd,
+    winograd_1d,
 )
 from chervil.lower.schedules.cpu.blocks import activations, gather
 from chervil.lower.schedules.cpu.blocks import matmul as block_matmul
@@ -46,6 +47,7 @@ _SCHEDULES: dict[type[Op], Callable[[CpuContext], Iterator[Scheduled]]] = {
     packing.PackPanels: packing.schedule,
     im2col.Depthwise: depthwise.schedule,
     winograd.Winograd: winograd.schedule,
+    winograd_1d.Winograd1d: winograd_1d.schedule,
     composites.Attention: attention.schedule,
     composites.Softmax: reduce.softmax,
     composites.Normalize: reduce.normalize,

@@ -9,10 +9,12 @@ from chervil.ir import build, dims, dtypes, ops
 from chervil.ir.graph import Node, Value
 from chervil.ir.target import CpuTarget
 from chervil.lower.select import im2col, views, weights
+from chervil.lower.size_estimates import estimate
 
 _MAX_RUNS, _MIN_MEAN_RUN = 3, 8
 _MIN_DOT_LENGTH = 32
 _MAX_JOINT_TAPS = 25
+_SUM_CYCLES = 12
 
 
 def expand(node: Node, inputs: Sequence[Value], target: CpuTarget) -> Value | None:
@@ -21,6 +23,8 @@ def expand(node: Node, inputs: Sequence[Value], target: CpuTarget) -> Value | No
             return _by_axes(pool, inputs[0], node.output.shape)
         case ops.MatMul():
             return _as_dots(*inputs)
+        case ops.Conv(groups=1, channels_last=True) as conv:
+            return _conv_as_dots(conv, inputs[0], inputs[1], target)
         case ops.Gather(axis) if len(inputs) == 2 and axis == inputs[0].rank - 1:
             return _as_slices(*inputs)
     return None
@@ -38,6 +42,22 @@ def _as_dots(a: Value, b: Value) -> Value | None:
     ):
         return None
     return build.reduce("add", build.mul(a, rows), [a.rank - 1])
+
+
+def _conv_as_dots(conv: ops.Conv, x: Value, w: Value, target: CpuTarget) -> Value | None:
+    """So few output channels, as of a waveform or a mask, would leave most of a register tile's lanes empty."""
+    lanes, (outputs, channels, *taps) = target.lanes(dtypes.FLOAT32), w.shape
+    is_plain = x.dtype == dtypes.FLOAT32 and target.numerics.precision != "bf16" and isinstance(w.op, ops.Constant)
+    if not is_plain or conv.window.dilations[-1] != 1 or not dims.at_most(1, outputs):
+        return None
+    # Each row of taps costs its loads and one sum across the lanes, where a tile has two multiply-adds in a cycle.
+    if estimate(outputs * ((run := taps[-1] * channels) // lanes + _SUM_CYCLES)) > 0.4 * estimate(run):
+        return None
+    gemm = im2col.ImplicitGemm(conv, x.type, w.type)
+    windows = gemm.left(views.stored(padded) if (padded := build.pad(x, gemm.pads)) != x else x)
+    filters = views.stored(build.reshape(build.move_axis(w, 1, -1), (outputs, *taps[:-1], run)))
+    products = build.mul(build.reshape(windows, (*gemm.rows, 1, *taps[:-1], run)), filters)
+    return build.reduce("add", products, range(x.rank, products.rank))
 
 
 def _as_slices(x: Value, indices: Value) -> Value | None:

@@ -10,7 +10,7 @@ from chervil.ir.graph import Value
 from chervil.ir.target.cpu import CpuTarget
 from chervil.ir.target.matrix import DOT_BFLOAT16, FMA, MatrixInstruction
 from chervil.lower.codegen import loops
-from chervil.lower.schedules.cpu import matrix_units, packing, tiles, winograd
+from chervil.lower.schedules.cpu import matrix_units, packing, tiles, winograd, winograd_1d
 from chervil.lower.schedules.cpu.choices import Choice
 from chervil.lower.schedules.cpu.matmul import CpuMatMul
 from chervil.lower.select import dot_operands, im2col, views, weights
@@ -40,6 +40,8 @@ def from_conv(conv: ops.Conv, x: Value, w: Value, target: CpuTarget, choice: Cho
         return im2col.depthwise(conv, x, w)
     if choice.patch != 1 and winograd.suits(conv, x, w, target):
         return winograd.from_conv(conv, x, w, target, choice)
+    if choice.patch != 1 and winograd_1d.suits(conv, x, w, target):
+        return winograd_1d.from_conv(conv, x, w, target, choice)
     if choice.patch != 1 and w.shape[3:] == (3, 3) and isinstance(w.op, ops.Constant) and conv.groups == 1:
         # Winograd serves two of three axes, with the taps along the depth as more channels.
         flat, images = im2col.planes(conv, x, w.op.array.shape[2])

@@ -71,8 +71,8 @@ class ScratchArray:
     def load(self, *index: Dim, mask: Reg | None = None) -> Reg:
         return self._b.load(self._memory, self._offset(index), mask)
 
-    def store(self, index: Index, value: Reg) -> Reg:
-        self._b.store(self._memory, self._offset(index), value)
+    def store(self, index: Index, value: Reg, mask: Reg | None = None) -> Reg:
+        self._b.store(self._memory, self._offset(index), value, mask)
         return value
 
     def _offset(self, index: Index) -> Dim:

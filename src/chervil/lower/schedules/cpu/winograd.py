@@ -4,6 +4,7 @@ A task takes a block of patches through the input transform, the matmuls and the
 A patch that `winograd_guard` finds unsafe keeps its pixels there instead, and is convolved directly.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import TypeAlias
@@ -12,7 +13,7 @@ import numpy as np
 
 from chervil.frozen import frozen
 from chervil.ir import build, dims, ops
-from chervil.ir.dims import Dim
+from chervil.ir.dims import Dim, Shape
 from chervil.ir.dtypes import BOOL, FLOAT32, Array
 from chervil.ir.graph import Op, TensorType, Value
 from chervil.ir.plan import THREADS
@@ -22,56 +23,20 @@ from chervil.lower.codegen.builder import Reg, both
 from chervil.lower.schedules.context import CpuContext, Scheduled
 from chervil.lower.schedules.cpu import tasks, tiles, winograd_guard
 from chervil.lower.schedules.cpu.choices import Choice
+from chervil.lower.schedules.cpu.winograd_transforms import (
+    FILTER,
+    input_transform,
+    output_transform,
+    panels_of,
+    transformed,
+)
 from chervil.lower.select import views
 from chervil.lower.size_estimates import estimate
 
-_Tap: TypeAlias = tuple[Dim, Reg | None]  # a row or column to read, and whether it is real and not padding
+Tap: TypeAlias = tuple[Dim, Reg | None]  # a row or column to read, and whether it is real and not padding
 
 _MIN_CHANNELS = 16
-_MAX_CHUNK_N = 64  # output channels that go through the output transform together
-_COLUMNS = 768  # of weights that are transformed at a time: few enough that NumPy's BLAS starts no threads
 _SKEW = 16  # elements between planes, which keeps them out of each other's cache sets
-
-# F(2x2) interpolates at 0, 1, -1 and infinity, and F(4x4) at 0, +-_NEAR, +-_FAR and infinity. These have less than
-# half the error of +-1 and +-2, and their powers are exact in float32.
-_NEAR, _FAR = 5 / 8, 3 / 2
-_GAP = _FAR**2 - _NEAR**2
-
-# A row evaluates the filter at a point. Its divisor is Lagrange's, with the factor that the output transform omits.
-_FILTER: dict[int, list[list[float]]] = {
-    2: [[1, 0, 0], [1 / 2, 1 / 2, 1 / 2], [1 / 2, -1 / 2, 1 / 2], [0, 0, 1]],
-    4: [
-        [1 / (_NEAR * _FAR) ** 2, 0, 0],
-        *([point**n / (-2 * _NEAR * _GAP) for n in range(3)] for point in (_NEAR, -_NEAR)),
-        *([point**n / (2 * _GAP) for n in range(3)] for point in (_FAR, -_FAR)),
-        [0, 0, 1],
-    ],
-}
-
-
-def _input_transform(d: Sequence[Reg]) -> list[Reg]:
-    if len(d) == 4:
-        return [d[0] - d[2], d[1] + d[2], d[2] - d[1], d[1] - d[3]]
-    outer = [d[n].fma((_NEAR * _FAR) ** 2, d[n + 2].fma(-(_NEAR**2) - _FAR**2, d[n + 4])) for n in (0, 1)]
-    inner = []
-    for point, other in ((_NEAR, _FAR), (_FAR, _NEAR)):
-        even, odd = d[2].fma(-(other**2), d[4]), d[1].fma(-(other**2), d[3])
-        inner += [odd.fma(point, even), odd.fma(-point, even)]
-    return [outer[0], *inner, outer[1]]
-
-
-def _output_transform(m: Sequence[Reg]) -> list[Reg]:
-    plus, minus = m[1] + m[2], m[1] - m[2]
-    if len(m) == 4:
-        return [m[0] + plus, minus - m[3]]
-    # The near pair comes multiplied by _NEAR and the far pair by _FAR**2, which saves two multiplications.
-    far_plus, far_minus = m[3] + m[4], m[3] - m[4]
-    return [
-        far_plus.fma(_FAR**-2, plus.fma(1 / _NEAR, m[0])),
-        far_minus.fma(1 / _FAR, minus),
-        plus.fma(_NEAR, far_plus),
-        far_minus.fma(_FAR, minus.fma(_NEAR**2, m[5])),
-    ]
 
 
 @frozen
@@ -100,15 +65,20 @@ class Winograd(Op):
         return f"conv_winograd{self.size}"
 
 
-def suits(conv: ops.Conv, x: Value, w: Value, target: CpuTarget) -> bool:
+def is_allowed(conv: ops.Conv, w: Value, target: CpuTarget) -> bool:
     if not (target.numerics.winograd and target.allows_winograd) or target.numerics.precision == "bf16":
         return False
-    plain = conv.groups == 1 and conv.window.strides == conv.window.dilations == (1, 1) and w.shape[2:] == (3, 3)
-    if not (plain and isinstance(w.op, ops.Constant) and w.dtype == FLOAT32):
+    is_plain = conv.groups == 1 and {*conv.window.strides} == {1} and w.dtype == FLOAT32
+    return is_plain and isinstance(w.op, ops.Constant) and min(w.op.array.shape[:2]) >= _MIN_CHANNELS
+
+
+def suits(conv: ops.Conv, x: Value, w: Value, target: CpuTarget) -> bool:
+    if not is_allowed(conv, w, target) or conv.window.dilations != (1, 1) or w.shape[2:] != (3, 3):
         return False
+    assert isinstance(w.op, ops.Constant)
     # The first pixel is read in place of padding. With so little padding, the window's own check says there is one.
     is_large = all(estimate(n) >= 6 and dims.at_most(sum(pair), 2) for n, pair in zip(x.shape[1:3], conv.window.pads))
-    return is_large and min(w.op.array.shape[:2]) >= _MIN_CHANNELS and winograd_guard.accepts(w.op.array)
+    return is_large and winograd_guard.accepts(w.op.array)
 
 
 def from_conv(conv: ops.Conv, x: Value, w: Value, target: CpuTarget, choice: Choice) -> Value:
@@ -118,37 +88,24 @@ def from_conv(conv: ops.Conv, x: Value, w: Value, target: CpuTarget, choice: Cho
     patches = dims.product(dims.ceildiv(size, 4) for size in x.shape[1:3])
     size = 4 if (estimate(patches) if isinstance(patches, int) else 49) * 2048 >= outputs * channels else 2
     tile = tiles.choose_tile(target, FLOAT32, outputs, choice.vectors)
-    size, plain = choice.patch or size, _panels(w.op.array, tile.nr)
-    arrays = _transformed(plain, size), plain, winograd_guard.channel_scales(w.op.array)
-    # Weights that come from memory must be shared by more patches.
-    max_block_m = tile.mr * (4 if arrays[0].nbytes < 6 * target.cache_bytes else 9)
+    size, plain = choice.patch or size, panels_of(w.op.array, tile.nr)
+    arrays = transformed(plain, np.kron(FILTER[size], FILTER[size])), plain, winograd_guard.channel_scales(w.op.array)
+    max_block_m = patches_per_task(tile, arrays[0], target)
     op = Winograd(size, conv.window.pads, outputs, tile, max_block_m, outputs % tile.nr == 0)
     return build.apply(op, views.with_even_steps(x, contiguous=True), *map(build.constant, arrays))
 
 
-def _panels(w: Array, nr: int) -> Array:
-    filled = np.pad(w, ((0, -len(w) % nr), (0, 0), (0, 0), (0, 0))) if len(w) % nr else w
-    return np.ascontiguousarray(filled.reshape(-1, nr, w.shape[1], 9).transpose(0, 3, 2, 1))
-
-
-def _transformed(plain: Array, size: int) -> Array:
-    panels, _, channels, nr = plain.shape
-    per_chunk = max(n for n in range(1, max(_MAX_CHUNK_N // nr, 1) + 1) if panels % n == 0)
-    transform = np.kron(_FILTER[size], _FILTER[size])
-    result = np.empty((panels // per_chunk, len(transform), per_chunk, channels, nr), FLOAT32)
-    flat = result.reshape(*result.shape[:3], -1)
-    for panel, taps in enumerate(plain.reshape(panels, 9, -1)):
-        for part in (slice(start, start + _COLUMNS) for start in range(0, channels * nr, _COLUMNS)):
-            flat[panel // per_chunk, :, panel % per_chunk, part] = transform @ taps[:, part]
-    return result
+def patches_per_task(tile: tiles.RegisterTile, weights: Array, target: CpuTarget) -> int:
+    """Weights that come from memory must be shared by more patches."""
+    return tile.mr * (4 if weights.nbytes < 6 * target.cache_bytes else 9)
 
 
 def schedule(context: CpuContext) -> Iterator[Scheduled]:
-    kernel = _WinogradKernel(context)
+    kernel = _ImageKernel(context)
     yield Scheduled(kernel.e, kernel.write(), 18 * context.anchor.output.type.size * kernel.channels)
 
 
-class _WinogradKernel:
+class PatchKernel(ABC):
     """A task takes `count` patches from number `first`, and `block_n` chunks of output channels.
 
     Each interpolation point has a matmul of its own, with the patches as M and the input channels as K. Its operand
@@ -158,11 +115,11 @@ class _WinogradKernel:
     def __init__(self, context: CpuContext) -> None:
         self.op, (self.x, w, self.plain, self.scales) = context.anchor_op(Winograd), context.anchor.inputs
         self.tile, self.e, self.span = self.op.tile, context.elements(self.op.tile.lanes), self.op.size + 2
-        self.b, self.weights, self.out_size = self.e.builder, self.e.memory(w), context.anchor.output.shape[1:3]
+        self.b, self.weights, self.out_size = self.e.builder, self.e.memory(w), context.anchor.output.shape[1:-1]
         self.chunks, self.points, self.panels, self.channels, _ = w.shape
         self.chunk_n, self.lanes = self.panels * self.tile.nr, tiles.lane_columns(self.b, self.tile.vectors)
         self.unroll = context.target.unroll
-        self.patch_grid = (self.x.shape[0], *(dims.ceildiv(size, self.op.size) for size in self.out_size))
+        self.patch_grid = self.patch_grid_of()
 
         b, patches = self.b, dims.product(self.patch_grid)
         max_block_m = self.op.max_block_m
@@ -181,12 +138,9 @@ class _WinogradKernel:
         b = self.b
         any_safe = b.variable(b.constant(False, BOOL))
         with b.loop(0, self.count) as patch:
-            corner = self._corner(patch)
-            is_safe = self._transform_input(patch, *corner)
+            is_safe = self.transform_input(patch)
             self.safe_flags.store([patch], is_safe.cast(FLOAT32))
             any_safe.set(any_safe.get() | is_safe)
-            with b.when(~is_safe):
-                self._copy_input(patch, *corner)
         row_tiles = tiles.RowTiles(self.count, self.tile.mr)
         self.tile_count = dims.maximum(row_tiles.count, 1)
         self.prefetch_stride = b.bind(b.index(dims.ceildiv(self.tile.nr, self.tile_count)))
@@ -197,42 +151,15 @@ class _WinogradKernel:
             with b.loop(0, self.count) as patch:
                 is_safe = self.safe_flags.load(patch) > 0
                 with b.when(is_safe):
-                    self._transform_output(chunk, patch)
+                    self.transform_output(chunk, patch)
                 with b.when(~is_safe):
-                    self._convolve_directly(chunk, patch)
-                    self._copy_output(chunk, patch)
+                    self.convolve_directly(chunk, patch)
         return dims.product(self.grid)
 
-    def _corner(self, patch: Dim) -> tuple[Dim, Dim, Dim]:
-        number = self.b.alias(self.first + patch, dims.product(self.patch_grid))
-        image, row, column = self.b.unflatten(number, self.patch_grid)
-        return image, row * self.op.size, column * self.op.size
-
-    def _tap(self, axis: int, position: Dim) -> _Tap:
+    def tap(self, axis: int, position: Dim) -> Tap:
         b, position, extent = self.b, position - self.op.pads[axis][0], self.x.shape[axis + 1]
         ok = b.holds((0, position), (position + 1, extent))
         return b.alias(position if ok is None else b.bind(ok.select(b.index(position), 0)), extent), ok
-
-    def _pixel(self, image: Dim, y: _Tap, x: _Tap, channel: Dim, mask: Reg | None) -> Reg:
-        return functions.zero_unless(both(y[1], x[1]), self.e.at(self.x, [image, y[0], x[0], channel], mask))
-
-    def _transform_input(self, patch: Dim, image: Dim, top: Dim, left: Dim) -> Reg:
-        """Down each column, and then along each row in place. Returns whether the guard finds the patch safe."""
-        b, span, ys = self.b, self.span, [self._tap(0, top + n) for n in range(self.span)]
-        magnitudes = winograd_guard.Magnitudes(b, self.op.size)
-        with b.loop(0, span) as j, magnitudes.column(j) as measure:
-            x = self._tap(1, left + j)
-            for channel, mask in loops.vectors(b, self.channels):
-                pixels = [self._pixel(image, y, x, channel, mask) for y in ys]
-                measure(pixels, self.e.at(self.scales, [channel], mask))
-                for i, element in enumerate(_input_transform(pixels)):
-                    self.inputs.store([i * span + j, patch, channel], element)
-        with b.loop(0, span) as row, b.loop(0, dims.ceildiv(self.channels, b.lanes)) as vector:
-            places = [[row * span + n, patch, vector * b.lanes + b.lane] for n in range(span)]
-            for place, element in zip(places, _input_transform([self.inputs.load(*place) for place in places])):
-                self.inputs.store(place, element)
-        halves = (self.b.holds((start + self.op.size // 2 + 1, n)) for start, n in zip((top, left), self.out_size))
-        return magnitudes.are_safe(*halves)
 
     def _multiply(self, chunk: Dim, point: Dim, row_tile: Dim, patches: Sequence[Dim]) -> None:
         def load_b(k: Dim, lane: Dim) -> Reg:
@@ -249,29 +176,80 @@ class _WinogradKernel:
             k_shape, unroll = (self.channels,), self.unroll
             sums = tiles.microkernel(b, FLOAT32, patches, self.lanes, k_shape, load_a, load_b, prefetch, unroll=unroll)
             for patch, totals in zip(patches, sums):
-                self._store_sums(point, patch, panel, totals)
+                self.store_sums(point, patch, panel, totals)
 
-    def _store_sums(self, point: Dim, patch: Dim, panel: Dim, totals: Sequence[Reg]) -> None:
+    def store_sums(self, point: Dim, patch: Dim, panel: Dim, totals: Sequence[Reg]) -> None:
         for lane, total in zip(self.lanes, totals):
             self.outputs.store([point, patch, panel * self.tile.nr + lane], total)
 
-    def _columns(self, chunk: Dim) -> Iterator[tuple[Dim, Dim, Reg | None]]:
+    def columns(self, chunk: Dim) -> Iterator[tuple[Dim, Dim, Reg | None]]:
         """Each vector of a chunk: its column there, its output channel and its mask."""
         n, size, first = self.op.outputs, self.chunk_n, chunk * self.chunk_n
         for column, mask in loops.vectors(self.b, size if self.op.has_whole_chunks else dims.minimum(n - first, size)):
             yield column, self.b.alias(first + column, n), mask
 
-    def _transform_output(self, chunk: Dim, patch: Dim) -> None:
+    def place_of(self, patch: Dim) -> list[Dim]:
+        return self.b.unflatten(self.b.alias(self.first + patch, dims.product(self.patch_grid)), self.patch_grid)
+
+    @abstractmethod
+    def patch_grid_of(self) -> Shape: ...
+
+    @abstractmethod
+    def transform_input(self, patch: Dim) -> Reg:
+        """Returns whether the guard finds the patch safe."""
+
+    @abstractmethod
+    def transform_output(self, chunk: Dim, patch: Dim) -> None: ...
+
+    @abstractmethod
+    def convolve_directly(self, chunk: Dim, patch: Dim) -> None:
+        """Instead of that, for a patch that is not safe."""
+
+
+class _ImageKernel(PatchKernel):
+    def patch_grid_of(self) -> Shape:
+        return self.x.shape[0], *(dims.ceildiv(size, self.op.size) for size in self.out_size)
+
+    def _corner(self, patch: Dim) -> tuple[Dim, Dim, Dim]:
+        image, row, column = self.place_of(patch)
+        return image, row * self.op.size, column * self.op.size
+
+    def _pixel(self, image: Dim, y: Tap, x: Tap, channel: Dim, mask: Reg | None) -> Reg:
+        return functions.zero_unless(both(y[1], x[1]), self.e.at(self.x, [image, y[0], x[0], channel], mask))
+
+    def transform_input(self, patch: Dim) -> Reg:
+        """Down each column, and then along each row in place."""
+        image, top, left = self._corner(patch)
+        b, span, ys = self.b, self.span, [self.tap(0, top + n) for n in range(self.span)]
+        magnitudes = winograd_guard.Magnitudes(b, self.op.size)
+        with b.loop(0, span) as j, magnitudes.column(j) as measure:
+            x = self.tap(1, left + j)
+            for channel, mask in loops.vectors(b, self.channels):
+                pixels = [self._pixel(image, y, x, channel, mask) for y in ys]
+                measure(pixels, self.e.at(self.scales, [channel], mask))
+                for i, element in enumerate(input_transform(pixels)):
+                    self.inputs.store([i * span + j, patch, channel], element)
+        with b.loop(0, span) as row, b.loop(0, dims.ceildiv(self.channels, b.lanes)) as vector:
+            places = [[row * span + n, patch, vector * b.lanes + b.lane] for n in range(span)]
+            for place, element in zip(places, input_transform([self.inputs.load(*place) for place in places])):
+                self.inputs.store(place, element)
+        halves = (self.b.holds((start + self.op.size // 2 + 1, n)) for start, n in zip((top, left), self.out_size))
+        is_safe = magnitudes.are_safe(*halves)
+        with b.when(~is_safe):
+            self._copy_input(patch, image, top, left)
+        return is_safe
+
+    def transform_output(self, chunk: Dim, patch: Dim) -> None:
         b, span, (height, width), (image, top, left) = self.b, self.span, self.out_size, self._corner(patch)
         with b.loop(0, span) as j:
-            for column, _, _ in self._columns(chunk):
+            for column, _, _ in self.columns(chunk):
                 places = [[i * span + j, patch, column] for i in range(span)]
-                for place, element in zip(places, _output_transform([self.outputs.load(*place) for place in places])):
+                for place, element in zip(places, output_transform([self.outputs.load(*place) for place in places])):
                     self.outputs.store(place, element)
         with b.loop(0, dims.minimum(height - top, self.op.size), self.op.size) as row:
-            for column, channel, mask in self._columns(chunk):
+            for column, channel, mask in self.columns(chunk):
                 sums = [self.outputs.load(row * span + n, patch, column) for n in range(span)]
-                for n, element in enumerate(_output_transform(sums)):
+                for n, element in enumerate(output_transform(sums)):
                     with b.when(b.holds((left + n + 1, width))):
                         at = b.alias(top + row, height), b.alias(left + n, width)
                         self.e.finish([image, *at, channel], element, mask)
@@ -281,10 +259,10 @@ class _WinogradKernel:
     def _copy_input(self, patch: Dim, image: Dim, top: Dim, left: Dim) -> None:
         with self.b.loop(0, self.span) as i, self.b.loop(0, self.span) as j:
             for channel, mask in loops.vectors(self.b, self.channels):
-                element = self._pixel(image, self._tap(0, top + i), self._tap(1, left + j), channel, mask)
+                element = self._pixel(image, self.tap(0, top + i), self.tap(1, left + j), channel, mask)
                 self.inputs.store([i * self.span + j, patch, channel], element)
 
-    def _convolve_directly(self, chunk: Dim, patch: Dim) -> None:
+    def convolve_directly(self, chunk: Dim, patch: Dim) -> None:
         """Two by two outputs make the rows of a tile."""
 
         def load_a(pixel: Dim, ky: Dim, kx: Dim, channel: Dim) -> Reg:
@@ -297,13 +275,14 @@ class _WinogradKernel:
         with b.loop(0, self.panels) as panel, b.loop(0, self.op.size // 2) as y, b.loop(0, self.op.size // 2) as x:
             pixels = [(2 * y + i) * self.span + 2 * x + j for i in range(2) for j in range(2)]
             for pixel, totals in zip(pixels, tiles.microkernel(b, FLOAT32, pixels, lanes, k_shape, load_a, load_b)):
-                self._store_sums(pixel, patch, panel, totals)
+                self.store_sums(pixel, patch, panel, totals)
+        self._copy_output(chunk, patch)
 
     def _copy_output(self, chunk: Dim, patch: Dim) -> None:
         b, size, (height, width), (image, top, left) = self.b, self.op.size, self.out_size, self._corner(patch)
         with b.loop(0, dims.minimum(height - top, size)) as i, b.loop(0, dims.minimum(width - left, size)) as j:
             at = b.alias(top + i, height), b.alias(left + j, width)
-            for column, channel, mask in self._columns(chunk):
+            for column, channel, mask in self.columns(chunk):
                 self.e.finish([image, *at, channel], self.outputs.load(i * self.span + j, patch, column), mask)
 
 

@@ -24,8 +24,8 @@ _MAX_MAGNITUDE = 2.0**100  # leaves headroom for the transforms' gain, so that n
 
 
 def accepts(w: Array) -> bool:
-    """Whether no filter of [outputs, channels, 3, 3] has a structure that the transforms' rounding would break."""
-    kernels = w.reshape(*w.shape[:2], 9)
+    """Whether no filter of [outputs, channels, *taps] has a structure that the transforms' rounding would break."""
+    kernels = w.reshape(*w.shape[:2], -1)
     largest = np.maximum(kernels.max(axis=(1, 2)), -kernels.min(axis=(1, 2)))
     if not 2.0**-64 < largest.max() < 2.0**64:  # nor NaN
         return False
@@ -37,16 +37,16 @@ def accepts(w: Array) -> bool:
     is_clear &= np.abs(some).max(axis=1).min(axis=0) * 2**12 >= largest
     is_clear &= (np.rint(some * 256) != some * 256).any(axis=(0, 1))
     if zeros.any():
-        is_clear &= 16 * np.count_nonzero(zeros[:, used], axis=(1, 2)) < 9 * used.sum()
+        is_clear &= 16 * np.count_nonzero(zeros[:, used], axis=(1, 2)) < kernels.shape[2] * used.sum()
     return not any(_is_structured(taps[used].T.copy()) for taps in kernels[~is_clear & (largest > 0)])
 
 
 def _is_structured(taps: Array) -> bool:
-    """For one filter, as [9, channels]."""
+    """For one filter, as [taps, channels]."""
     keeps_sign = ((taps.min(axis=0) >= 0) | (taps.max(axis=0) <= 0)).all()
     is_sparse = 16 * np.count_nonzero(taps == 0) >= taps.size
     largest = np.abs(taps).max(axis=1)
-    is_masked = largest.min() * 2**12 < largest.max()  # its real window is smaller than 3x3
+    is_masked = largest.min() * 2**12 < largest.max()  # its real window is smaller
     is_integral = (np.rint(taps * 256) == taps * 256).all()  # its sums of integers are exact
     return bool(keeps_sign or is_sparse or is_masked or is_integral)
 
@@ -56,7 +56,7 @@ def channel_scales(w: Array) -> Array:
 
     Each is at least 1, so that no pixel underflows to 0, and so large that a scaled pixel bounds a sum over channels.
     """
-    largest = np.maximum(w.max(axis=0), -w.min(axis=0)).max(axis=(1, 2))
+    largest = np.maximum(w.max(axis=0), -w.min(axis=0)).reshape(w.shape[1], -1).max(axis=1)
     relative = np.maximum(largest / largest.max() * _MAX_SCALE_RATIO, 1)
     return np.asarray(relative * max(largest.max() * len(largest), 1), FLOAT32)
 
@@ -76,14 +76,13 @@ class Magnitudes:
     def column(self, number: Dim) -> Iterator[Callable[[Sequence[Reg], Reg], None]]:
         """Yields a function that takes a vector of channels for each pixel of this column, and their scale."""
 
-        def measure(pixels: Sequence[Reg], scale: Reg) -> None:
+        def measure_parts(pixels: Sequence[Reg], scale: Reg) -> None:
             for peak, part in zip(peaks, (pixels[:: 2 * half + 1], pixels[1 : 1 + half], pixels[1 + half : -1])):
-                largest = loops.tree("max", [x.bitcast(INT32) & 0x7FFFFFFF for x in part])
-                _raise(peak, (largest.bitcast(FLOAT32) * scale).bitcast(INT32))
+                measure(peak, part, scale)
 
         b, half = self._b, self._half
         peaks = [b.variable(b.constant(0, INT32, b.lanes)) for _ in range(3)]
-        yield measure
+        yield measure_parts
         ends, *inner = (peak.get() for peak in peaks)
         is_left, is_right = (b.holds((1 + side * half, number), (number, (side + 1) * half)) for side in range(2))
         assert is_left and is_right
@@ -95,12 +94,24 @@ class Magnitudes:
     def are_safe(self, has_bottom: Reg | None, has_right: Reg | None) -> Reg:
         """A patch at the edge may have no outputs in its bottom or right half. None stands for true."""
         peaks = [peak.get() for peak in (*self._quadrants, self._border)]
-        largest = functions.across_lanes("max", loops.tree("max", peaks)).bitcast(FLOAT32)
-        safe = largest < _MAX_MAGNITUDE
-        for peak, halves in zip(peaks, (*product((None, has_bottom), (None, has_right)), ())):
-            is_near = (peak.bitcast(FLOAT32) * _MAX_RANGE >= largest).any()
-            safe = safe & (is_near if (needed := both(*halves)) is None else is_near | ~needed)
-        return safe
+        needs = (both(*halves) for halves in (*product((None, has_bottom), (None, has_right)), ()))
+        return are_alike(loops.tree("max", peaks), list(zip(peaks, needs)))
+
+
+def measure(peak: Var, pixels: Sequence[Reg], scale: Reg) -> None:
+    """Raises it to the bits of their largest scaled magnitudes."""
+    largest = loops.tree("max", [x.bitcast(INT32) & 0x7FFFFFFF for x in pixels])
+    _raise(peak, (largest.bitcast(FLOAT32) * scale).bitcast(INT32))
+
+
+def are_alike(whole: Reg, parts: Sequence[tuple[Reg, Reg | None]]) -> Reg:
+    """Whether a patch's peak is near that of each part. A part comes with whether it counts, or None if it does."""
+    largest = functions.across_lanes("max", whole).bitcast(FLOAT32)
+    safe = largest < _MAX_MAGNITUDE
+    for peak, counts in parts:
+        is_near = (peak.bitcast(FLOAT32) * _MAX_RANGE >= largest).any()
+        safe = safe & (is_near if counts is None else is_near | ~counts)
+    return safe
 
 
 def _raise(peak: Var, value: Reg) -> None:
