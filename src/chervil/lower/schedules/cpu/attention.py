@@ -14,10 +14,12 @@ from chervil.lower.codegen import functions, loops
 from chervil.lower.codegen.builder import Reg, Var, both
 from chervil.lower.schedules import attention_common
 from chervil.lower.schedules.context import CpuContext, Scheduled
-from chervil.lower.schedules.cpu import attention_decode, tasks, tiles
+from chervil.lower.schedules.cpu import attention_decode, tasks, tiles, transposing
 from chervil.lower.schedules.cpu.attention_kernel import AttentionKernel
+from chervil.lower.select import views
 
 _QUERY_VECTORS = 2
+_CHUNK_BYTES = 24 << 10
 _MAX_PREFETCHED_KEYS, _MAX_PREFETCHED_HEAD_DIM = 256, 128
 
 
@@ -47,10 +49,11 @@ class _ManyQueries(AttentionKernel):
         self.value_tile = tiles.choose_tile(context.target, self.dtype, self.value_dim)
         self.block_q, self.lanes = self.score_tile.nr, tiles.lane_columns(b, self.score_tile.vectors)
         self.panels = dims.ceildiv(self.value_dim, self.value_tile.nr)
-        for_block = (head_dim, self.block_q), (keys, self.block_q), (self.block_q,)
+        sums = self.panels, self.block_q, self.value_tile.nr
+        for_block = (head_dim, self.block_q), (keys, self.block_q), (self.block_q,), sums
         for_head = (keys, dims.ceildiv(head_dim, b.lanes) * b.lanes), (self.panels, keys, self.value_tile.nr)
         arrays = tasks.scratch_arrays(self.e, self.dtype, *for_block, *for_head)
-        self.packed_q, self.scores, self.normalizers, self.packed_k, self.packed_v = arrays
+        self.packed_q, self.scores, self.normalizers, self.sums, self.packed_k, self.packed_v = arrays
 
     def write(self) -> Dim:
         b, groups = self.b, self.op.groups
@@ -72,11 +75,8 @@ class _ManyQueries(AttentionKernel):
                 self._earlier_scores(first, count, maxima)
             else:
                 self._block_scores(first, count, maxima)
-            self._softmax(first, [maximum.get() for maximum in maxima], b.holds((turns, turn + 1)))
-            with b.loop(0, self.panels) as panel:
-                for columns in tiles.panel_columns(b, panel, self.value_tile.vectors, self.value_dim):
-                    for _, rows in tiles.RowTiles(count, self.value_tile.mr).each(b):
-                        self._values(first, rows, panel, columns)
+            self._weigh_values(first, count, [maximum.get() for maximum in maxima], b.holds((turns, turn + 1)))
+            self._finish(first, count)
         return dims.product(self.kv_batch) * tasks_per_head
 
     def _keys_seen(self, first_query: Dim, last_query: Dim) -> tuple[Dim, Dim]:
@@ -105,10 +105,21 @@ class _ManyQueries(AttentionKernel):
                         self.packed_v.store([panel, key, lane], e.at(self.v, [*self.kv_head, key, d], mask))
 
     def _pack_queries(self, first: Dim) -> None:
-        with self.b.loop(0, self.block_q) as lane:
-            query = self.b.bind(self.b.index(dims.minimum(first + lane, self.queries - 1)), self.queries)
-            for d in loops.unrolled(self.b, self.head_dim):
-                self.packed_q.store([d, lane], self.e.at(self.q, [*self.q_head, query, d]) * self.op.scale)
+        def scaled(lane: Dim, d: Dim) -> Reg:
+            query = b.bind(b.index(dims.minimum(first + lane, self.queries - 1)), self.queries)
+            return self.e.at(self.q, [*self.q_head, query, d]) * self.op.scale
+
+        b, is_contiguous = self.b, views.strides_of(self.q)[-1] == 1
+        vectors = self.head_dim // b.lanes if is_contiguous and isinstance(self.head_dim, int) else 0
+        if vectors:
+            with b.loop(0, self.score_tile.vectors) as group, b.loop(0, vectors) as vector:
+                rows = [scaled(group * b.lanes + n, vector * b.lanes + b.lane) for n in range(b.lanes)]
+                for n, column in enumerate(transposing.transposed(b, rows)):
+                    self.packed_q.store([vector * b.lanes + n, group * b.lanes + b.lane], column)
+        if (rest := self.head_dim - vectors * b.lanes) != 0:
+            with b.loop(0, self.block_q) as lane:
+                for d in (vectors * b.lanes + n for n in loops.unrolled(b, rest)):
+                    self.packed_q.store([d, lane], scaled(lane, d))
 
     def _block_scores(self, first: Dim, count: Dim, maxima: Sequence[Var]) -> None:
         for _, keys in tiles.RowTiles(self.key_count, self.score_tile.mr).each(self.b):
@@ -146,17 +157,29 @@ class _ManyQueries(AttentionKernel):
                 self.scores.store([key, lane], score)
                 maximum.set(score.apply(Opcode.MAX, maximum.get()))
 
-    def _softmax(self, first: Dim, maxima: Sequence[Reg], is_last_block: Reg | None) -> None:
+    def _weigh_values(self, first: Dim, count: Dim, maxima: Sequence[Reg], is_last_block: Reg | None) -> None:
+        """A chunk of keys at a time, whose exponentials and values stay in the first-level cache for all tiles."""
+        b = self.b
         if self.op.window:  # a query that sees no key gets weights of 0, and not NaN
             limits = (self._limits(first + lane) for lane in self.lanes)
             maxima = [(start < stop).select(maximum, 0.0) for (start, stop), maximum in zip(limits, maxima)]
         totals = [self.b.variable(self.b.constant(0, self.dtype, self.b.lanes)) for _ in self.lanes]
-        with self.b.loop(0, self.key_count) as position:
-            self._prefetch_next_head(key := self._key(position), is_last_block)
-            for lane, maximum, total in zip(self.lanes, maxima, totals):
-                exponential = functions.exp_nonpositive(self.scores.load(key, lane) - maximum)
-                total.set(total.get() + exponential)
-                self.scores.store([key, lane], attention_common.without_nan(self.op, exponential))
+        with b.loop(0, self.panels) as panel, b.loop(0, self.block_q) as row:
+            for lane in tiles.lane_columns(b, self.value_tile.vectors):
+                self.sums.store([panel, row, lane], b.constant(0, self.dtype))
+        size = _CHUNK_BYTES // (self.dtype.itemsize * (self.block_q + self.value_tile.nr))
+        with b.loop(0, dims.ceildiv(self.key_count, size)) as chunk:
+            with loops.block(b, chunk, size, self.key_count) as position:
+                self._prefetch_next_head(key := self._key(position), is_last_block)
+                for lane, maximum, total in zip(self.lanes, maxima, totals):
+                    exponential = functions.exp_nonpositive(self.scores.load(key, lane) - maximum)
+                    total.set(total.get() + exponential)
+                    self.scores.store([key, lane], attention_common.without_nan(self.op, exponential))
+            length = self.bound(dims.minimum(self.key_count - chunk * size, size), size + 1)
+            with b.loop(0, self.panels) as panel:
+                for columns in tiles.panel_columns(b, panel, self.value_tile.vectors, self.value_dim):
+                    for _, rows in tiles.RowTiles(count, self.value_tile.mr).each(b):
+                        self._add_values(self.first_key + chunk * size, length, rows, panel, len(columns))
         for lane, total in zip(self.lanes, totals):
             self.normalizers.store([lane], attention_common.normalizer(self.op, total.get()))
 
@@ -168,19 +191,24 @@ class _ManyQueries(AttentionKernel):
                 for x in (self.q, self.k, self.v):
                     self.prefetch_row(x, [*self.kv_head[:-1], self.kv_head[-1] + 1, key])
 
-    def _values(self, first: Dim, rows: Sequence[Dim], panel: Dim, columns: tiles.Columns) -> None:
-        b, lanes = self.b, tiles.lane_columns(self.b, len(columns))
-        sums = tiles.microkernel(
-            b,
-            self.dtype,
-            rows,
-            lanes,
-            (self.key_count,),
-            lambda query, position: self.scores.load(self.first_key + position, query),
-            lambda position, lane: self.packed_v.load(panel, self.first_key + position, lane),
-            unroll=self.target.unroll,
-        )
-        for row, totals in zip(rows, sums):
-            normalizer = self.normalizers.load(row)
-            for (column, mask), total in zip(columns, totals):
-                self.e.finish([*self.q_head, self.b.alias(first + row, self.queries), column], total * normalizer, mask)
+    def _add_values(self, first_key: Dim, length: Dim, rows: Sequence[Dim], panel: Dim, vectors: int) -> None:
+        def load_weight(query: Dim, position: Dim) -> Reg:
+            return self.scores.load(first_key + position, query)
+
+        def load_value(position: Dim, lane: Dim) -> Reg:
+            return self.packed_v.load(panel, first_key + position, lane)
+
+        b, lanes, unroll = self.b, tiles.lane_columns(self.b, vectors), self.target.unroll
+        sums = tiles.microkernel(b, self.dtype, rows, lanes, (length,), load_weight, load_value, unroll=unroll)
+        # All loads come first, since a short tile may hold its last row twice.
+        places = [([panel, row, lane], x) for row, totals in zip(rows, sums) for lane, x in zip(lanes, totals)]
+        for place, total in [(place, self.sums.load(*place) + x) for place, x in places]:
+            self.sums.store(place, total)
+
+    def _finish(self, first: Dim, count: Dim) -> None:
+        b = self.b
+        with b.loop(0, count) as row, b.loop(0, self.panels) as panel:
+            for columns in tiles.panel_columns(b, panel, self.value_tile.vectors, self.value_dim):
+                for lane, (column, mask) in zip(tiles.lane_columns(b, len(columns)), columns):
+                    result = self.sums.load(panel, row, lane) * self.normalizers.load(row)
+                    self.e.finish([*self.q_head, b.alias(first + row, self.queries), column], result, mask)

@@ -55,14 +55,14 @@ def schedule(context: CpuContext) -> tuple[Dim, Scheduled] | None:
                 )
 
             columns = [e.at(root, at(b.lane, n)).splat(lanes) for n in range(lanes)]
-            for n, row in enumerate(_transposed(b, columns)):
+            for n, row in enumerate(transposed(b, columns)):
                 e.write(at(n, b.lane), row)
 
     cost = dims.product(dims.minimum(root.shape[n], _BLOCKS * lanes) for n in (across, along))
     return fits, Scheduled(e, fits * tasks.for_rows(b, tuple(grid), cost, blocks))
 
 
-def _transposed(b: Builder, vectors: Sequence[Reg]) -> Sequence[Reg]:
+def transposed(b: Builder, vectors: Sequence[Reg]) -> Sequence[Reg]:
     """Each perfect shuffle rotates the bits of an element's number by one."""
     count, halves = len(vectors), [b.constant(n, INT32) for n in (0, 1)]
     for _ in range(count.bit_length() - 1):
