@@ -155,3 +155,11 @@ def test_a_loop_reads_large_weights_in_both_directions(trips):
     loop = control.Loop(Graph((h,), (goes_on, step)), 1, count)
     compiled = check(lambda x: build.apply(loop, build.constant(True), x), (1, size))
     assert any(count in dims.symbols_of(*x.sizes) for x in compiled.lowered.plan.launches)
+
+
+@pytest.mark.parametrize(("space", "taps", "outputs"), [((M,), (7,), 1), ((6, M), (3, 3), 2)])
+def test_a_convolution_with_few_outputs_is_dot_products(space, taps, outputs):
+    op = ops.Conv(ops.Window((2,) * len(taps), (1,) * len(taps), ((1, 2),) * len(taps)), 1, True)
+    w = weights(outputs, 70, *taps)
+    compiled = check(lambda x: build.apply(op, x, w), (2, *space, 70), sizes=[{M: 4}, {M: 19}])
+    assert any(label.startswith("reduce") for label in compiled.labels)

@@ -104,3 +104,38 @@ def test_weights_take_16_bits_only_when_that_loses_nothing(exact):
     w[-1, -1] += 0 if exact else 1e-3
     compiled = check(lambda x: build.matmul(x, build.constant(w)), (M, 300), sizes=[{M: 1}, {M: 9}])
     assert compiled.lowered.plan.constants[0].itemsize == (2 if exact else 4)
+
+
+@pytest.mark.parametrize("isa", ["avx512vnni", "avx2", "sse2"])
+@pytest.mark.parametrize(("dtype", "zero"), [(np.int8, -128), (np.int8, 19), (np.uint8, 0), (np.uint8, 131)])
+def test_requantised_layers_round_ties_to_even_and_saturate(isa, dtype, zero):
+    def layer(codes, zero, k):
+        w = np.zeros((k, 20), np.int8)
+        w[np.arange(20) % k, np.arange(20)] = np.arange(-9, 11)
+        return build.mul(
+            build.cast(build.matmul(centred(codes, build.constant(zero)), build.constant(w, np.int32)), "f"), 0.5
+        )
+
+    def requantized(x):
+        return build.cast(build.add(build.elementwise("round", x), zero), dtype)
+
+    def dequantized(codes):
+        return build.mul(build.cast(centred(codes, build.constant(zero)), np.float32), 0.25)
+
+    x = build.parameter("x", np.uint8, (256, 8))
+    first = requantized(layer(x, 100, 8))
+    pooled = build.apply(ops.Pool("max", (2, 1), ops.Window((1, 1), (1, 1), ((1, 0), (0, 0)))), first)
+    second = requantized(layer(pooled, zero, 20))
+    total = requantized(build.div(build.add(dequantized(second), dequantized(first)), 0.3))
+    compiled = compile_for(Graph((x,), (total, build.transpose(first, (1, 0)))), isa)
+    compiled.check([np.arange(256 * 8).reshape(8, 256).T.astype(np.uint8, order="C")])
+    assert not any("round" in label for label in compiled.labels)
+
+
+def test_what_may_be_nan_is_quantised_as_the_cast_defines():
+    x, scale = build.parameter("x", np.uint8, (3, 8)), build.parameter("scale", np.float32, (3, 1))
+    sums = build.cast(build.matmul(centred(x), centred(build.constant(quantized((8, 20), np.int8)))), np.float32)
+    codes = build.cast(build.add(build.elementwise("round", build.mul(sums, scale)), 5), np.int8)
+    compile_for(Graph((x, scale), (codes,))).check(
+        [quantized((3, 8), np.uint8), np.float32([[np.nan], [np.inf], [1e-3]])]
+    )

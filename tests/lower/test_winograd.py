@@ -231,3 +231,50 @@ def test_the_option_reaches_what_a_gpu_leaves_to_the_cpu(gpu):
     for winograd in (True, False):
         cpu = target.with_numerics(Precision("exact", Ranges(), winograd=winograd).numerics).host
         assert ("conv_winograd4" in labels_of(layer(), cpu)) == winograd
+
+
+def sequence_layer(w, dilation, pads, shape):
+    op = ops.Conv(ops.Window((1,), (dilation,), (pads,)), 1, True)
+    return lambda x: build.apply(op, x, build.constant(w)), (*shape, w.shape[1])
+
+
+@pytest.mark.parametrize(
+    ("isa", "taps", "dilation", "pads"),
+    [
+        ("avx512", 3, 1, (1, 1)),
+        ("avx2", 4, 1, (3, 0)),
+        ("avx2", 5, 2, (4, 4)),
+        ("sse2", 7, 3, (0, 0)),
+        (None, 11, 1, (5, 5)),
+    ],
+)
+def test_one_dimension_keeps_each_output_to_its_window(isa, taps, dilation, pads):
+    w, span = noise((50, CHANNELS, taps)), (taps - 1) * dilation + 1
+    compiled = Compiled(graph_of(*sequence_layer(w, dilation, pads, (N, Symbol("length", 0, 4096)))), isa)
+    assert compiled.labels == ["conv_winograd1d"]
+
+    def exactly(x, w):
+        windows = np.lib.stride_tricks.sliding_window_view(np.pad(x, ((0, 0), pads, (0, 0))), span, 1)
+        return np.einsum("nlct,oct->nlo", windows[..., ::dilation].astype(float), w.astype(float))
+
+    for length in (span, span + 4 * dilation + 2):
+        plain = noise((length, CHANNELS))
+        troubles = [(place, value) for place in range(length) for value in (np.nan, np.inf, -1e6, 0)]
+        x = np.stack([plain, plain * 0, plain * 3e35, *[plain] * len(troubles)])
+        for sequence, (place, value) in zip(x[3:], troubles):
+            sequence[place : place + (1 if value else span)] = value
+        (got,), wanted, terms = compiled.run_fenced([x], length % 2, 2), exactly(x, w), exactly(abs(x), abs(w))
+        finite = np.isfinite(wanted)
+        np.testing.assert_array_equal(got[~finite], wanted[~finite])
+        np.testing.assert_array_less(abs(got[finite] - wanted[finite]), np.nextafter(3e-5 * terms[finite], np.inf))
+
+
+def test_sequence_layers_share_a_kernel():
+    def layers(x):
+        for taps, dilation in ((3, 1), (5, 2), (7, 5)):
+            x = sequence_layer(noise((48, 48, taps)) / 16, dilation, (taps // 2 * dilation,) * 2, ())[0](x)
+        return x
+
+    compiled = Compiled(graph_of(layers, (2, 131, 48)))
+    compiled.check([noise((2, 131, 48))])
+    assert len(compiled.lowered.kernels) == 1
