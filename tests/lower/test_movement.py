@@ -163,3 +163,14 @@ def test_a_convolution_with_few_outputs_is_dot_products(space, taps, outputs):
     w = weights(outputs, 70, *taps)
     compiled = check(lambda x: build.apply(op, x, w), (2, *space, 70), sizes=[{M: 4}, {M: 19}])
     assert any(label.startswith("reduce") for label in compiled.labels)
+
+
+@every_device
+def test_a_replacement_that_reads_under_a_view_repeats_no_layer(on):
+    def layers(x):
+        for _ in range(3):
+            y = build.reshape(build.transpose(build.matmul(x, weights(8, 8)), (1, 0, 2)), (2, 3, 8))
+            x = build.div(y, build.reduce("max", y, range(3)))
+        return x
+
+    assert sum("matmul" in label for label in check(layers, (2, 3, 8), on=on).labels) == 3

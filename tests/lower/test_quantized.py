@@ -139,3 +139,14 @@ def test_what_may_be_nan_is_quantised_as_the_cast_defines():
     compile_for(Graph((x, scale), (codes,))).check(
         [quantized((3, 8), np.uint8), np.float32([[np.nan], [np.inf], [1e-3]])]
     )
+
+
+@pytest.mark.parametrize("is_conv", [False, True])
+def test_unsigned_weights_take_the_byte_dot_product(is_conv):
+    shape, lined_up = ((20, 9, 3, 3), (20, 1, 1, 1)) if is_conv else ((9, 20), (1, 20))
+    w = centred(build.constant(quantized(shape, np.uint8)), build.constant(quantized(lined_up, np.uint8, 1)))
+    op = ops.Conv(ops.Window((2, 1), (1, 2), ((1, 1), (2, 0))), 1, True) if is_conv else ops.MatMul()
+    x, zero = build.parameter("x", np.uint8, (2, 6, M, 9)), build.parameter("zero", np.uint8, ())
+    compiled = compile_for(Graph((x, zero), (build.apply(op, centred(x, zero), w),)), "avx512vnni")
+    compiled.check([quantized((2, 6, 11, 9), np.uint8), np.array(77, np.uint8)])
+    assert "dot_uint8" in "".join(repr(kernel.body) for kernel in compiled.lowered.kernels)

@@ -35,7 +35,7 @@ class Selector(Generic[T]):
         if result is None:
             result = self.select(node, inputs, target)
         else:
-            result = rebuild_value(result, partial(self, target=target), skip={x.node for x in inputs})
+            result = rebuild_value(result, partial(self, target=target), skip=_with_their_views(inputs))
         return None if result is None else build.reshape(result, node.output.shape)
 
     def _canonical(self, node: Node, inputs: Sequence[Value]) -> Value | None:
@@ -55,6 +55,14 @@ class Selector(Generic[T]):
             case Composite() as composite if type(composite) not in self.scheduled:
                 return composite.decompose(*inputs)
         return None
+
+
+def _with_their_views(operands: Sequence[Value]) -> set[Node]:
+    """A replacement may read what its operands are views of. That is selected already, with all before it."""
+    nodes = [x.node for x in operands]
+    for node in nodes:
+        nodes += [node.inputs[0].node] if isinstance(node.op, ops.VIEWS) else []
+    return set(nodes)
 
 
 def _is_reordered(x: Value) -> bool:

@@ -8,7 +8,8 @@ import numpy as np
 from chervil.ir import build, dims, dtypes, ops
 from chervil.ir.graph import Node, Value
 from chervil.ir.target import CpuTarget
-from chervil.lower.select import im2col, views, weights
+from chervil.ir.target.matrix import DOT_INT8, DOT_UINT8
+from chervil.lower.select import dot_operands, im2col, views, weights
 from chervil.lower.size_estimates import estimate
 
 _MAX_RUNS, _MIN_MEAN_RUN = 3, 8
@@ -21,6 +22,8 @@ def expand(node: Node, inputs: Sequence[Value], target: CpuTarget) -> Value | No
     match node.op:
         case ops.Pool() as pool:
             return _by_axes(pool, inputs[0], node.output.shape)
+        case ops.MatMul() | ops.Conv(groups=1, channels_last=True) as layer if node.output.dtype == dtypes.INT32:
+            return _with_int8_weights(layer, inputs[0], inputs[1], target)
         case ops.MatMul():
             return _as_dots(*inputs)
         case ops.Conv(groups=1, channels_last=True) as conv:
@@ -28,6 +31,28 @@ def expand(node: Node, inputs: Sequence[Value], target: CpuTarget) -> Value | No
         case ops.Gather(axis) if len(inputs) == 2 and axis == inputs[0].rank - 1:
             return _as_slices(*inputs)
     return None
+
+
+def _with_int8_weights(layer: ops.MatMul | ops.Conv, x: Value, w: Value, target: CpuTarget) -> Value | None:
+    """Bytes less a zero point need nine bits. Shifted, they fit a byte dot product, and sums of `x` repay the shift."""
+    if DOT_UINT8 not in target.microkernels and DOT_INT8 not in target.microkernels:
+        return None
+    source, _ = ops.under_views(w)
+    is_signed_byte = isinstance(source.op, ops.Cast) and source.node.inputs[0].dtype == np.int8
+    array = None if is_signed_byte or not dot_operands.is_8_bit(x) else weights.constant_of(w)
+    if array is None or not array.size or -128 <= array.min() <= array.max() <= 127:
+        return None
+    k_axes = tuple(range(1, w.rank)) if isinstance(layer, ops.Conv) else (w.rank - 2,)
+    shift = array.min(k_axes, keepdims=True) + 128
+    if (array.max(k_axes, keepdims=True) - shift).max() > 127:
+        return None
+    sums = build.reduce("add", x, [x.rank - 1])
+    if isinstance(layer, ops.Conv):
+        window = layer.window
+        around = ops.Window((1, *window.strides, 1), (1, *window.dilations, 1), ((0, 0), *window.pads, (0, 0)))
+        sums = build.apply(ops.Pool("add", (1, *array.shape[2:], 1), around), sums)
+    shifted = build.apply(layer, x, build.cast(build.constant((array - shift).astype(np.int8)), w.dtype))
+    return build.add(shifted, build.mul(sums, build.constant(shift.ravel() if isinstance(layer, ops.Conv) else shift)))
 
 
 def _as_dots(a: Value, b: Value) -> Value | None:

@@ -94,6 +94,8 @@ def _bound(node: Node, operands: list[float]) -> float:
             bound = float(max(array.max(initial=0), -array.min(initial=0)))
         case ops.Cast() | ops.Reshape() | ops.Transpose() | ops.Elementwise("add" | "sub" | "min" | "max" | "round"):
             bound = sum(operands) + 1
+        case ops.Elementwise("sigmoid" | "tanh" | "erf" | "gelu" | "gelu_tanh"):
+            bound = operands[0] + 1
         case ops.Elementwise("mul"):
             bound = math.prod(operands)
         case ops.Elementwise("div") if isinstance(divisor := node.inputs[1].op, ops.Constant) and divisor.array.all():
