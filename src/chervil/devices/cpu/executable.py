@@ -83,7 +83,7 @@ class CpuExecutable:
             if self._all_placed:
                 return outputs
             ports = zip(self._plan.outputs, self._program.output_shapes)
-            return [frame.read(port.buffer, port.type.dtype, shape) for port, shape in ports]
+            return [frame.take(port.buffer, port.type.dtype, shape) for port, shape in ports]
         except (MemoryError, ValueError) as error:  # NumPy refuses an array past the address space by ValueError
             raise DeviceError(f"the run needs more memory than there is: {error}") from None
         finally:

@@ -1,6 +1,7 @@
 """The interpreter's registers and working memory, which serve one run at a time."""
 
 import ctypes
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -13,6 +14,7 @@ from chervil.ir.plan import allocate
 
 _Data = ctypes.c_void_p.from_address
 _DATA_OFFSET = object.__basicsize__  # NumPy's C interface puts an array's data pointer right after the header
+_MIN_GIVEN_BYTES = 256 << 10
 
 
 def address(array: Array) -> int:
@@ -61,6 +63,15 @@ class RunFrame:
         array = np.empty([self.registers[size] for size in shape_registers], INT64 if dtype == OBJECT else dtype)
         ctypes.memmove(address(array), self.registers[self._code.addresses[buffer]], array.nbytes)
         return self.objects.of(array) if dtype == OBJECT else array
+
+    def take(self, buffer: int, dtype: DType, shape_registers: Sequence[int]) -> Array:
+        """Like `read`, after a run. A large heap buffer is given away instead, and the next run allocates another."""
+        shape, block = [self.registers[size] for size in shape_registers], self._heap.get(buffer, self._arena[:0])
+        nbytes = math.prod(shape) * dtype.itemsize
+        if dtype == OBJECT or nbytes < max(_MIN_GIVEN_BYTES, block.size // 2) or buffer not in self._heap:
+            return self.read(buffer, dtype, shape_registers)
+        self.registers[self._code.capacities[buffer]] = 0
+        return self._heap.pop(buffer)[:nbytes].view(dtype).reshape(shape)
 
     def write(self, buffer: int, array: Array) -> None:
         array = self.objects.handles(array) if array.dtype == OBJECT else array

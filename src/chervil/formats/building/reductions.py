@@ -42,5 +42,6 @@ def moments(x: Value, axes: Sequence[int]) -> tuple[Value, Value]:
 
 
 def log_softmax(x: Value, axis: int) -> Value:
-    shifted = build.sub(x, build.reduce("max", x, [axis]))
-    return build.sub(shifted, build.elementwise("log", build.reduce("add", build.exp(shifted), [axis])))
+    top = build.reduce("max", x, [axis])
+    logarithm = build.elementwise("log", build.reduce("add", build.exp(build.sub(x, top)), [axis]))
+    return build.sub(build.sub(0, logarithm), build.sub(top, x))  # with x - top read twice, it would be stored

@@ -202,8 +202,12 @@ class Elements:
             case ops.Gather(axis):
                 x, *indices = node.inputs
                 end = axis + max(i.rank for i in indices)
-                found, valid = self.looked_up(node, x.shape[axis:], lined_up(indices, index[axis:end]), mask)
+                positions = lined_up(indices, index[axis:end])
                 self._tested += index[axis:end]
+                if isinstance(node.op, views.GatherInRange):
+                    found: list[Dim] = [b.bind(i.cast(b.index_type), n) for i, n in zip(positions, x.shape[axis:])]
+                    return self._at(x, [*index[:axis], *found, *index[end:]], mask, known)
+                found, valid = self.looked_up(node, x.shape[axis:], positions, mask)
                 inner = [*index[:axis], *found, *index[end:]]
                 return self.guarded(valid, mask, b.constant(0, dtype), lambda narrowed: self.at(x, inner, narrowed))
         return self._at(node.inputs[0], views.operand_index(node, index), mask, known)

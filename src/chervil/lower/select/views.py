@@ -43,6 +43,13 @@ class Words(Op):
         return TensorType(self.dtype, (*leading, size * inputs[0].dtype.itemsize // 4))
 
 
+@frozen
+class GatherInRange(ops.Gather):
+    """Its indices are proven to be from 0 to below their axes' sizes, so no kernel tests them."""
+
+    label = "gather"
+
+
 class ReadsPadding(Op):
     """An anchor that tests for padding as it reads, so that its operands need no padded copies."""
 

@@ -28,9 +28,33 @@ def expand(node: Node, inputs: Sequence[Value], target: CpuTarget) -> Value | No
             return _as_dots(*inputs)
         case ops.Conv(groups=1, channels_last=True) as conv:
             return _conv_as_dots(conv, inputs[0], inputs[1], target)
-        case ops.Gather(axis) if len(inputs) == 2 and axis == inputs[0].rank - 1:
-            return _as_slices(*inputs)
+        case ops.Gather(axis) as gather if type(gather) is ops.Gather:
+            is_last = len(inputs) == 2 and axis == inputs[0].rank - 1
+            return (is_last and _as_slices(*inputs)) or _in_range(axis, inputs[0], inputs[1:], node.output)
     return None
+
+
+def _in_range(axis: int, x: Value, indices: Sequence[Value], result: Value) -> Value | None:
+    """An interpolation's taps need no tests. Where it reads each row several times, the rows are made contiguous."""
+    if weights.is_constant(x) or not all(map(_is_below, indices, x.shape[axis:])):
+        return None
+    if axis + len(indices) < x.rank and estimate(result.type.size) > estimate(x.type.size):
+        x = views.with_even_steps(x, contiguous=True)
+    return build.apply(views.GatherInRange(axis), x, *indices)
+
+
+def _is_below(index: Value, size: dims.Dim) -> bool:
+    """And not negative."""
+    source, _ = ops.under_views(index)
+    if isinstance(source.op, ops.Iota):
+        return dims.at_most(source.shape[0], size)
+    low = high = source
+    if (outer := weights.operands_of(source, "min")) and (inner := weights.operands_of(outer[0], "max")):
+        low, high = inner[1], outer[1]
+    if not isinstance(low.op, ops.Constant) or not isinstance(high.op, ops.Constant):
+        return False
+    is_positive = min(low.op.array.min(initial=0), high.op.array.min(initial=0)) >= 0
+    return is_positive and dims.at_most(int(high.op.array.max(initial=0)) + 1, size)
 
 
 def _with_int8_weights(layer: ops.MatMul | ops.Conv, x: Value, w: Value, target: CpuTarget) -> Value | None:

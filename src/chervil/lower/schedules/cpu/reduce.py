@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import takewhile
 
 from chervil.ir import composites, dims, dtypes, ops
 from chervil.ir.dims import Dim
 from chervil.ir.graph import Value
+from chervil.ir.strides import unflatten
 from chervil.lower.codegen.builder import Reg
 from chervil.lower.codegen.data_movement import replaced
 from chervil.lower.codegen.elements import Elements, Index
@@ -57,8 +59,16 @@ def schedule(context: CpuContext) -> Iterator[Scheduled]:
     elif not (axes and context.is_contiguous(x, axes[-1])) or dims.at_most(x.shape[axes[-1]], 3) or _slides(x):
         yield map_over(context, shape, reduction.down_columns, size)
     else:
-        e = context.elements(context.target.lanes(x.dtype))
-        yield Scheduled(e, tasks.for_rows(e.builder, shape, size, partial(reduction.along_rows, e)))
+        e, count = context.elements(context.target.lanes(x.dtype)), _axes_in_row(context, x, axes)
+        yield Scheduled(e, tasks.for_rows(e.builder, shape, size, partial(reduction.along_rows, e, count)))
+
+
+def _axes_in_row(context: CpuContext, x: Value, axes: Sequence[int]) -> int:
+    """How many of the last reduced axes are one contiguous run, which needs only one sum across the lanes."""
+    if len(axes) == 1 or axes[-1] != x.rank - 1:
+        return 1
+    split, _ = context.last_run(x.shape, lambda e, index, mask: e.at(x, index, mask))
+    return max(len(list(takewhile(axes.__contains__, range(x.rank - 1, split - 1, -1)))), 1)
 
 
 def _slides(x: Value) -> bool:
@@ -82,16 +92,17 @@ class _CpuReduction(Reduction):
         for place, total in zip(places, totals):
             e.finish(place, total, mask)
 
-    def along_rows(self, e: Elements, index: Index) -> None:
-        """The last reduced axis in the lanes."""
+    def along_rows(self, e: Elements, count: int, index: Index) -> None:
+        """The last `count` reduced axes in the lanes."""
+        first, shape = self.axes[-count], self.shape[-count:]
 
         def row(start: Index) -> Reg:
             def read(position: Dim, mask: Reg | None) -> Reg:
-                return e.at(self.x, replaced(start, self.axes[-1], position), mask)
+                return e.at(self.x, [*start[:first], *unflatten(position, shape), *start[first + count :]], mask)
 
-            return reduce_row(e.builder, self.op.function, self.dtype, self.shape[-1], read)
+            return reduce_row(e.builder, self.op.function, self.dtype, dims.product(shape), read)
 
-        e.finish(index, self._loops(e, self.axes[:-1], index, 1, row))
+        e.finish(index, self._loops(e, self.axes[:-count], index, 1, row))
 
     def _loops(self, e: Elements, axes: Sequence[int], index: Index, lanes: int, read: Callable[[Index], Reg]) -> Reg:
         def inner(position: Dim) -> Reg:
