@@ -150,3 +150,24 @@ def test_unsigned_weights_take_the_byte_dot_product(is_conv):
     compiled = compile_for(Graph((x, zero), (build.apply(op, centred(x, zero), w),)), "avx512vnni")
     compiled.check([quantized((2, 6, 11, 9), np.uint8), np.array(77, np.uint8)])
     assert "dot_uint8" in "".join(repr(kernel.body) for kernel in compiled.lowered.kernels)
+
+
+@pytest.mark.parametrize("isa", ["avx512", "avx2", "sse2"])
+@pytest.mark.parametrize(("dtype", "pads"), [(np.uint8, ((1, 1), (1, 1))), (np.int8, ((0, 2), (0, 0)))])
+def test_integer_winograd_is_exact(isa, dtype, pads):
+    x, zero = build.parameter("x", dtype, (2, 7, M, 64)), build.parameter("zero", dtype, ())
+    w = centred(build.constant(quantized((35, 64, 3, 3), np.int8)))
+    op = ops.Conv(ops.Window((1, 1), (1, 1), pads), 1, True)
+    compiled = compile_for(Graph((x, zero), (build.apply(op, centred(x, zero), w),)), isa)
+    assert compiled.labels[-1] == "conv_int8_winograd2"
+    for width, point in ((3, np.iinfo(dtype).min), (8, np.iinfo(dtype).max), (13, 5)):
+        compiled.check([quantized((2, 7, width, 64), dtype), np.array(point, dtype)])
+
+
+@pytest.mark.parametrize(("channels", "label"), [(1824, "conv_int8_winograd2"), (1840, "conv_int8")])
+def test_integer_winograd_stops_before_its_sums_overflow(channels, label):
+    x, w = build.parameter("x", np.uint8, (1, 6, 6, channels)), np.full((32, channels, 3, 3), -128, np.int8)
+    op = ops.Conv(ops.Window((1, 1), (1, 1), ((0, 0),) * 2), 1, True)
+    compiled = compile_for(Graph((x,), (build.apply(op, centred(x), centred(build.constant(w))),)), "avx2")
+    assert compiled.labels[-1] == label
+    assert (compiled.run([np.full(x.shape, 255, np.uint8)])[0] == -128 * 255 * 9 * channels).all()

@@ -24,6 +24,7 @@ from chervil.lower.schedules.cpu import (
     suppress,
     winograd,
     winograd_1d,
+    winograd_int8,
 )
 from chervil.lower.schedules.cpu.blocks import activations, gather
 from chervil.lower.schedules.cpu.blocks import matmul as block_matmul
@@ -48,6 +49,7 @@ _SCHEDULES: dict[type[Op], Callable[[CpuContext], Iterator[Scheduled]]] = {
     im2col.Depthwise: depthwise.schedule,
     winograd.Winograd: winograd.schedule,
     winograd_1d.Winograd1d: winograd_1d.schedule,
+    winograd_int8.WinogradInt8: winograd_int8.schedule,
     composites.Attention: attention.schedule,
     composites.Softmax: reduce.softmax,
     composites.Normalize: reduce.normalize,

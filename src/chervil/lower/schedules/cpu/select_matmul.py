@@ -10,7 +10,7 @@ from chervil.ir.graph import Value
 from chervil.ir.target.cpu import CpuTarget
 from chervil.ir.target.matrix import DOT_BFLOAT16, FMA, MatrixInstruction
 from chervil.lower.codegen import loops
-from chervil.lower.schedules.cpu import matrix_units, packing, tiles, winograd, winograd_1d
+from chervil.lower.schedules.cpu import matrix_units, packing, tiles, winograd, winograd_1d, winograd_int8
 from chervil.lower.schedules.cpu.choices import Choice
 from chervil.lower.schedules.cpu.matmul import CpuMatMul
 from chervil.lower.select import dot_operands, im2col, views, weights
@@ -48,7 +48,7 @@ def from_conv(conv: ops.Conv, x: Value, w: Value, target: CpuTarget, choice: Cho
         x_flat, w_flat = build.concat(images, 3), build.constant(np.concatenate(np.moveaxis(w.op.array, 2, 0), 1))
         if winograd.suits(flat, x_flat, w_flat, target):
             return winograd.from_conv(flat, x_flat, w_flat, target, choice)
-    return _implicit_gemm(conv, x, w, target, choice)
+    return winograd_int8.from_conv(conv, x, w, target) or _implicit_gemm(conv, x, w, target, choice)
 
 
 def _implicit_gemm(conv: ops.Conv, x: Value, w: Value, target: CpuTarget, choice: Choice) -> Value:

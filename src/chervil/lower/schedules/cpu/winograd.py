@@ -16,6 +16,7 @@ from chervil.ir import build, dims, ops
 from chervil.ir.dims import Dim, Shape
 from chervil.ir.dtypes import BOOL, FLOAT32, Array
 from chervil.ir.graph import Op, TensorType, Value
+from chervil.ir.kernel import Opcode
 from chervil.ir.plan import THREADS
 from chervil.ir.target import CpuTarget
 from chervil.lower.codegen import functions, loops
@@ -65,20 +66,26 @@ class Winograd(Op):
         return f"conv_winograd{self.size}"
 
 
+def is_enabled(conv: ops.Conv, target: CpuTarget) -> bool:
+    return target.numerics.winograd and target.allows_winograd and conv.groups == 1 and {*conv.window.strides} == {1}
+
+
+def has_patches(conv: ops.Conv, x: Value, w: Value) -> bool:
+    """The first pixel is read in place of padding. With so little padding, the window's own check says there is one."""
+    axes = zip(x.shape[1:3], conv.window.pads)
+    is_large = all(estimate(n) >= 6 and dims.at_most(sum(pair), 2) for n, pair in axes)
+    return is_large and conv.window.dilations == (1, 1) and w.shape[2:] == (3, 3)
+
+
 def is_allowed(conv: ops.Conv, w: Value, target: CpuTarget) -> bool:
-    if not (target.numerics.winograd and target.allows_winograd) or target.numerics.precision == "bf16":
-        return False
-    is_plain = conv.groups == 1 and {*conv.window.strides} == {1} and w.dtype == FLOAT32
+    """For floats."""
+    is_plain = is_enabled(conv, target) and target.numerics.precision != "bf16" and w.dtype == FLOAT32
     return is_plain and isinstance(w.op, ops.Constant) and min(w.op.array.shape[:2]) >= _MIN_CHANNELS
 
 
 def suits(conv: ops.Conv, x: Value, w: Value, target: CpuTarget) -> bool:
-    if not is_allowed(conv, w, target) or conv.window.dilations != (1, 1) or w.shape[2:] != (3, 3):
-        return False
-    assert isinstance(w.op, ops.Constant)
-    # The first pixel is read in place of padding. With so little padding, the window's own check says there is one.
-    is_large = all(estimate(n) >= 6 and dims.at_most(sum(pair), 2) for n, pair in zip(x.shape[1:3], conv.window.pads))
-    return is_large and winograd_guard.accepts(w.op.array)
+    fits = is_allowed(conv, w, target) and has_patches(conv, x, w)
+    return fits and isinstance(w.op, ops.Constant) and winograd_guard.accepts(w.op.array)
 
 
 def from_conv(conv: ops.Conv, x: Value, w: Value, target: CpuTarget, choice: Choice) -> Value:
@@ -101,7 +108,7 @@ def patches_per_task(tile: tiles.RegisterTile, weights: Array, target: CpuTarget
 
 
 def schedule(context: CpuContext) -> Iterator[Scheduled]:
-    kernel = _ImageKernel(context)
+    kernel = ImageKernel(context)
     yield Scheduled(kernel.e, kernel.write(), 18 * context.anchor.output.type.size * kernel.channels)
 
 
@@ -112,8 +119,15 @@ class PatchKernel(ABC):
     and its result are each a plane of scratch memory.
     """
 
+    opcode, is_guarded = Opcode.FMA, True
+
     def __init__(self, context: CpuContext) -> None:
-        self.op, (self.x, w, self.plain, self.scales) = context.anchor_op(Winograd), context.anchor.inputs
+        self.op, self.operands = context.anchor_op(Winograd), context.anchor.inputs
+        (self.x, w), (self.plain, self.scales), self.dtype = (
+            self.operands[:2],
+            self.operands[-2:],
+            self.operands[1].dtype,
+        )
         self.tile, self.e, self.span = self.op.tile, context.elements(self.op.tile.lanes), self.op.size + 2
         self.b, self.weights, self.out_size = self.e.builder, self.e.memory(w), context.anchor.output.shape[1:-1]
         self.chunks, self.points, self.panels, self.channels, _ = w.shape
@@ -130,17 +144,17 @@ class PatchKernel(ABC):
         self.count = b.bind(b.index(dims.minimum(patches - self.first, block_m)), max_block_m + 1)
 
         planes = ((self.points, max_block_m, n) for n in (dims.ceildiv(self.channels, b.lanes) * b.lanes, self.chunk_n))
-        arrays = tasks.scratch_arrays(self.e, FLOAT32, *planes, (-(-max_block_m // _SKEW) * _SKEW,), skew=_SKEW)
+        arrays = tasks.scratch_arrays(self.e, self.dtype, *planes, (-(-max_block_m // _SKEW) * _SKEW,), skew=_SKEW)
         self.inputs, self.outputs, self.safe_flags = arrays
 
     def write(self) -> Dim:
         """The loops over a task's block. Returns the number of tasks."""
         b = self.b
-        any_safe = b.variable(b.constant(False, BOOL))
+        any_safe = b.variable(b.constant(not self.is_guarded, BOOL))
         with b.loop(0, self.count) as patch:
-            is_safe = self.transform_input(patch)
-            self.safe_flags.store([patch], is_safe.cast(FLOAT32))
-            any_safe.set(any_safe.get() | is_safe)
+            if is_safe := self.transform_input(patch):
+                self.safe_flags.store([patch], is_safe.cast(self.dtype))
+                any_safe.set(any_safe.get() | is_safe)
         row_tiles = tiles.RowTiles(self.count, self.tile.mr)
         self.tile_count = dims.maximum(row_tiles.count, 1)
         self.prefetch_stride = b.bind(b.index(dims.ceildiv(self.tile.nr, self.tile_count)))
@@ -149,11 +163,12 @@ class PatchKernel(ABC):
                 for number, rows in row_tiles.each(b):
                     self._multiply(chunk, point, number, rows)
             with b.loop(0, self.count) as patch:
-                is_safe = self.safe_flags.load(patch) > 0
+                is_safe = self.safe_flags.load(patch) > 0 if self.is_guarded else None
                 with b.when(is_safe):
                     self.transform_output(chunk, patch)
-                with b.when(~is_safe):
-                    self.convolve_directly(chunk, patch)
+                if is_safe:
+                    with b.when(~is_safe):
+                        self.convolve_directly(chunk, patch)
         return dims.product(self.grid)
 
     def tap(self, axis: int, position: Dim) -> Tap:
@@ -173,8 +188,8 @@ class PatchKernel(ABC):
             # Each tile prefetches an equal part of the next point's weights.
             part = (row_tile * self.panels + panel) * (panel_size // self.tile_count)
             ahead, load_a = b.bind(b.index((first + self.panels) * panel_size + part)), partial(self.inputs.load, point)
-            k_shape, unroll = (self.channels,), self.unroll
-            sums = tiles.microkernel(b, FLOAT32, patches, self.lanes, k_shape, load_a, load_b, prefetch, unroll=unroll)
+            k_shape, options = (self.channels,), (prefetch, self.opcode, self.unroll)
+            sums = tiles.microkernel(b, self.dtype, patches, self.lanes, k_shape, load_a, load_b, *options)
             for patch, totals in zip(patches, sums):
                 self.store_sums(point, patch, panel, totals)
 
@@ -195,8 +210,8 @@ class PatchKernel(ABC):
     def patch_grid_of(self) -> Shape: ...
 
     @abstractmethod
-    def transform_input(self, patch: Dim) -> Reg:
-        """Returns whether the guard finds the patch safe."""
+    def transform_input(self, patch: Dim) -> Reg | None:
+        """Returns whether the guard finds the patch safe, if there is a guard."""
 
     @abstractmethod
     def transform_output(self, chunk: Dim, patch: Dim) -> None: ...
@@ -206,20 +221,20 @@ class PatchKernel(ABC):
         """Instead of that, for a patch that is not safe."""
 
 
-class _ImageKernel(PatchKernel):
+class ImageKernel(PatchKernel):
     def patch_grid_of(self) -> Shape:
         return self.x.shape[0], *(dims.ceildiv(size, self.op.size) for size in self.out_size)
 
-    def _corner(self, patch: Dim) -> tuple[Dim, Dim, Dim]:
+    def corner(self, patch: Dim) -> tuple[Dim, Dim, Dim]:
         image, row, column = self.place_of(patch)
         return image, row * self.op.size, column * self.op.size
 
     def _pixel(self, image: Dim, y: Tap, x: Tap, channel: Dim, mask: Reg | None) -> Reg:
         return functions.zero_unless(both(y[1], x[1]), self.e.at(self.x, [image, y[0], x[0], channel], mask))
 
-    def transform_input(self, patch: Dim) -> Reg:
+    def transform_input(self, patch: Dim) -> Reg | None:
         """Down each column, and then along each row in place."""
-        image, top, left = self._corner(patch)
+        image, top, left = self.corner(patch)
         b, span, ys = self.b, self.span, [self.tap(0, top + n) for n in range(self.span)]
         magnitudes = winograd_guard.Magnitudes(b, self.op.size)
         with b.loop(0, span) as j, magnitudes.column(j) as measure:
@@ -240,7 +255,7 @@ class _ImageKernel(PatchKernel):
         return is_safe
 
     def transform_output(self, chunk: Dim, patch: Dim) -> None:
-        b, span, (height, width), (image, top, left) = self.b, self.span, self.out_size, self._corner(patch)
+        b, span, (height, width), (image, top, left) = self.b, self.span, self.out_size, self.corner(patch)
         with b.loop(0, span) as j:
             for column, _, _ in self.columns(chunk):
                 places = [[i * span + j, patch, column] for i in range(span)]
@@ -252,7 +267,10 @@ class _ImageKernel(PatchKernel):
                 for n, element in enumerate(output_transform(sums)):
                     with b.when(b.holds((left + n + 1, width))):
                         at = b.alias(top + row, height), b.alias(left + n, width)
-                        self.e.finish([image, *at, channel], element, mask)
+                        self.e.finish([image, *at, channel], self.result_of(element), mask)
+
+    def result_of(self, total: Reg) -> Reg:
+        return total
 
     # For a patch that is not safe, the planes hold pixels instead.
 
@@ -279,7 +297,7 @@ class _ImageKernel(PatchKernel):
         self._copy_output(chunk, patch)
 
     def _copy_output(self, chunk: Dim, patch: Dim) -> None:
-        b, size, (height, width), (image, top, left) = self.b, self.op.size, self.out_size, self._corner(patch)
+        b, size, (height, width), (image, top, left) = self.b, self.op.size, self.out_size, self.corner(patch)
         with b.loop(0, dims.minimum(height - top, size)) as i, b.loop(0, dims.minimum(width - left, size)) as j:
             at = b.alias(top + i, height), b.alias(left + j, width)
             for column, channel, mask in self.columns(chunk):

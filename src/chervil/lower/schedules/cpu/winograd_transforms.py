@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from chervil.ir.dtypes import FLOAT32, Array
+from chervil.ir.dtypes import FLOAT32, Array, DType
 from chervil.lower.codegen.builder import Reg
 
 _MAX_CHUNK_N = 64  # output channels that go through the output transform together
@@ -58,11 +58,11 @@ def panels_of(w: Array, nr: int) -> Array:
     return np.ascontiguousarray(filled.reshape(-1, nr, w.shape[1], w[0, 0].size).transpose(0, 3, 2, 1))
 
 
-def transformed(plain: Array, transform: Array) -> Array:
+def transformed(plain: Array, transform: Array, dtype: DType = FLOAT32) -> Array:
     """[chunks, points, panels, channels, NR], for a transform of [points, taps]."""
     panels, _, channels, nr = plain.shape
     per_chunk = max(n for n in range(1, max(_MAX_CHUNK_N // nr, 1) + 1) if panels % n == 0)
-    result = np.empty((panels // per_chunk, len(transform), per_chunk, channels, nr), FLOAT32)
+    result = np.empty((panels // per_chunk, len(transform), per_chunk, channels, nr), dtype)
     flat = result.reshape(*result.shape[:3], -1)
     for panel, taps in enumerate(plain.reshape(panels, plain.shape[1], -1)):
         for part in (slice(start, start + _COLUMNS) for start in range(0, channels * nr, _COLUMNS)):
