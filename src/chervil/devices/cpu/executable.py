@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from operator import attrgetter
 from time import perf_counter
 
 import numpy as np
@@ -21,6 +22,7 @@ from chervil.ir.plan import CallHost, Plan, allocate
 _POLL_SECONDS = 0.02
 _BRIEF_SECONDS = 0.001
 _MAX_HEAP_BLOCK = 31 << 20
+_shape = attrgetter("shape")
 
 # The host steps that another device takes, each as a function of its operands.
 Calls = Mapping[CallHost, Callable[[Sequence[Array], RunContext], Sequence[Array]]]
@@ -40,6 +42,7 @@ class CpuExecutable:
         self._placed = [(INT64 if x.type.dtype == OBJECT else x.type.dtype, code.addresses[x.buffer]) for x in placed]
         self._placed_shapes = list(placed.values())
         self._all_placed = len(placed) == len(plan.outputs) and all(port.type.dtype != OBJECT for port in placed)
+        self._ends = {position for position, event in code.events.items() if isinstance(event, program.End)}
         self._brief_for: object = None
         self._idle: list[RunFrame] = []
 
@@ -65,17 +68,17 @@ class CpuExecutable:
         try:
             if (threads := context.threads) > 1:
                 self._pool.wake(threads := min(threads, MAX_THREADS))
-            registers, request = frame.registers, (threads, [x.shape for x in inputs])
+            registers, request = frame.registers, (threads, *map(_shape, inputs))
             if request != frame.set_up_for:
                 frame.set_up_for = None
-                self._set_up(frame, request[1], threads)
+                self._set_up(frame, [x.shape for x in inputs], threads)
                 frame.set_up_for = request
             if self._takes_objects:
                 inputs = [frame.objects.handles(x) if x.dtype == OBJECT else x for x in inputs]
             for register, array in zip(self._inputs, inputs):
                 registers[register] = address(array)
             outputs = []
-            for (dtype, register), shape in zip(self._placed, frame.output_shapes):
+            for shape, dtype, register in frame.outputs:
                 outputs.append(array := np.empty(shape, dtype))
                 registers[register] = address(array)
             registers[program.STEPPING] = stepping
@@ -96,8 +99,9 @@ class CpuExecutable:
             registers[self._program.symbols[symbol]] = size
         registers[program.THREADS] = threads
         self._execute(frame, 0, RunContext())
-        frame.output_shapes = [[registers[size] for size in shape] for shape in self._placed_shapes]
-        nbytes = sum(dtype.itemsize * math.prod(shape) for (dtype, _), shape in zip(self._placed, frame.output_shapes))
+        placed = zip(self._placed_shapes, self._placed)
+        frame.outputs = [(tuple(registers[size] for size in shape), *place) for shape, place in placed]
+        nbytes = sum(dtype.itemsize * math.prod(shape) for shape, dtype, _ in frame.outputs)
         if self._output_bytes < min(nbytes, _MAX_HEAP_BLOCK):
             # glibc keeps twice the largest block that was freed. With less, many outputs would fault in at each run.
             self._output_bytes = allocate(min(nbytes, _MAX_HEAP_BLOCK)).size
@@ -105,11 +109,11 @@ class CpuExecutable:
         self.peak_bytes = max(self.peak_bytes, frame.nbytes)
 
     def _execute(self, frame: RunFrame, position: int, context: RunContext) -> None:
-        registers, events = frame.registers, self._program.events
+        registers, ends = frame.registers, self._ends
         registers[program.FAULT] = registers[program.PASSES] = passes = 0
         polled = resumed = perf_counter()
-        while not isinstance(event := events.get(position := self._pool.execute(frame.address, position)), program.End):
-            match event:
+        while (position := self._pool.execute(frame.address, position)) not in ends:
+            match event := self._program.events.get(position):
                 case program.Launched():
                     pass
                 case program.CheckFailure(check, left, right):

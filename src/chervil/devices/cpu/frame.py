@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import sys
 from collections.abc import Sequence
 
 import numpy as np
@@ -12,7 +13,8 @@ from chervil.devices.executable import Objects
 from chervil.ir.dtypes import INT64, OBJECT, Array, DType
 from chervil.ir.plan import allocate
 
-_Data = ctypes.c_void_p.from_address
+# The address space as words. Indexing it costs a third of what a ctypes object does.
+_WORDS = memoryview((ctypes.c_int64 * (sys.maxsize >> 3)).from_address(8)).cast("B").cast("q")
 _DATA_OFFSET = object.__basicsize__  # NumPy's C interface puts an array's data pointer right after the header
 _MIN_GIVEN_BYTES = 256 << 10
 
@@ -21,7 +23,7 @@ def address(array: Array) -> int:
     """`array.ctypes.data`, at a fifth of its cost."""
     if not isinstance(array, np.ndarray):
         raise TypeError(f"{type(array).__name__} is not an array")
-    return _Data(id(array) + _DATA_OFFSET).value or 0
+    return _WORDS[(id(array) + _DATA_OFFSET - 8) >> 3]
 
 
 class RunFrame:
@@ -32,7 +34,7 @@ class RunFrame:
         self.registers[program.MAILBOX] = mailbox
         self.registers[program.FAULT_ADDRESS] = self.address + 8 * program.FAULT
         self.set_up_for: object = None
-        self.output_shapes: list[list[int]] = []
+        self.outputs: list[tuple[tuple[int, ...], DType, int]] = []  # those written in place, each with its register
         self.objects = Objects()
         self._code = code
         self._arena = allocate(0)
