@@ -1,5 +1,6 @@
 """Each benchmark still runs. Small stand-ins take the place of the models."""
 
+import re
 import runpy
 from contextlib import nullcontext
 from dataclasses import replace
@@ -10,7 +11,7 @@ import onnx
 import pytest
 
 import chervil
-from benchmarks import cases, networks
+from benchmarks import cases, networks, operators
 from benchmarks import gpu as measure
 from benchmarks.__main__ import main
 from benchmarks.measures import MEASURES
@@ -41,6 +42,11 @@ def test_prints_a_table(name, folder, capsys, monkeypatch):
     header, rule, *rows = (line for line in text.splitlines() if line.startswith("|"))
     assert {row.count("|") for row in rows} == {header.count("|")} == {rule.count("|")}
     assert "failed" not in text and "DISAGREES" not in text
+
+
+def test_the_operator_benchmark_compares_answers_and_times(capsys):
+    operators.main(["Compress", "--seconds=0.003"])
+    assert re.search(r"\| Compress .* \| \d+\.\d\d \|\n\n1 cases", capsys.readouterr().out)
 
 
 # A peer that computes the "matmul" model's product, and then does what its option says.

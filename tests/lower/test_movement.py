@@ -11,7 +11,7 @@ from chervil.devices.cpu import host
 from chervil.ir import build, composites, control, dims, kernel, ops
 from chervil.ir.dims import Symbol
 from chervil.ir.evaluate import evaluate
-from chervil.ir.graph import Graph
+from chervil.ir.graph import Graph, Node
 from chervil.passes import optimize
 
 ISAS = ["avx512", "avx2", "sse2"]
@@ -174,3 +174,25 @@ def test_a_replacement_that_reads_under_a_view_repeats_no_layer(on):
         return x
 
     assert sum("matmul" in label for label in check(layers, (2, 3, 8), on=on).labels) == 3
+
+
+@pytest.mark.parametrize(("low", "high", "is_tested"), [(0, 4, False), (0, 5, True), (-6, 4, True)])
+def test_only_indices_that_are_proven_in_range_go_untested(low, high, is_tested):
+    x, index = build.parameter("x", np.float32, (19, 5)), build.parameter("i", np.int64, (N,))
+    rows = build.gather(build.transpose(x, (1, 0)), [build.clamp(index, low, high)])
+    compiled = compile_for(Graph((x, index), (rows,)))
+    compiled.check([noise((19, 5)), np.array([4, -5, 0, 2, 2, -1, 3])])
+    assert any(launch.faults for launch in compiled.lowered.plan.launches) == is_tested
+
+
+def test_a_large_output_whose_size_comes_from_data_outlives_the_next_run():
+    x, count, size = (
+        build.parameter("x", np.float32, (1 << 17,)),
+        build.parameter("n", np.int64, ()),
+        Symbol("$n", 0, 1 << 17),
+    )
+    part = build.elementwise("neg", build.slice_axis(x, 0, 0, size))
+    compiled = compile_for(Graph((x, count), (part,), effects=(Node(ops.ReadSize(size), [count]),)))
+    feeds = [[noise((1 << 17,), seed=n), np.array(n)] for n in (100_000, 100_001, 5, 1 << 17)]
+    for (values, n), (got,) in zip(feeds, [compiled.run(feed) for feed in feeds]):
+        np.testing.assert_array_equal(got, -values[:n])

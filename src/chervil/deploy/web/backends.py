@@ -58,11 +58,9 @@ class WebBackend:
 
     def obstacles(self, graph: Graph) -> Iterator[str]:
         """Each node that it cannot run, with the reason."""
-        for node in graph.nodes:
+        for node in schedules_for(self.target).with_kernels(graph).all_nodes():
             if reason := self._obstacle(node):
                 yield f"{describe_origin(node.origin)} ({reason})"
-            for region in node.op.regions:
-                yield from self.obstacles(region)
 
     def _obstacle(self, node: Node) -> str | None:
         if not isinstance(node.op, Host):

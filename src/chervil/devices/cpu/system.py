@@ -34,7 +34,7 @@ def arm_features() -> set[str]:
 def enable_amx() -> bool:
     """Linux ends a process that uses the tile registers without asking. On other systems they stay unused."""
     request = map(ctypes.c_long, (_ARCH_PRCTL, _ARCH_REQ_XCOMP_PERM, _XFEATURE_XTILEDATA))
-    return sys.platform == "linux" and ctypes.CDLL(None).syscall(*request) == 0
+    return sys.platform == "linux" and not ctypes.CDLL(None).syscall(*request)
 
 
 def private_cache_bytes() -> int:

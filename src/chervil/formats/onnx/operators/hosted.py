@@ -1,4 +1,4 @@
-"""Operators on numbers that no primitive expresses: searches, random draws and others. They are host functions."""
+"""Operators on numbers that no primitive expresses. They are host functions, most of which lowering has kernels for."""
 
 from collections.abc import Sequence
 
@@ -16,9 +16,7 @@ from chervil.ir.dtypes import BOOL, FLOAT32, INT64, DType
 from chervil.ir.graph import Value
 from chervil.ir.ops import expect
 
-_NOTE = "On the host."
-_GPU_NOTE = "On the host, or [on a GPU](gpu.md#what-runs-on-the-cpu)."
-_RANDOM_NOTE = f"{_NOTE} A seed fixes the stream, which differs from that of other runtimes."
+_RANDOM_NOTE = "A seed fixes the stream, which differs from other runtimes', and is then drawn on the host."
 
 
 def _expect_floats(*operands: Value) -> None:
@@ -26,13 +24,13 @@ def _expect_floats(*operands: Value) -> None:
         expect(dtypes.is_float(x.dtype), f"expected floats, not {x.type}")
 
 
-@operator("TopK", note=f"{_GPU_NOTE} NaN counts as the largest.")
+@operator("TopK", note="NaN counts as the largest.")
 def top_k(call: OnnxCall, x: Value, k: Value | None = None) -> list[Value]:
     axis, count = axis_of(call["axis"], x.rank), call.region.size(k, "k") if k else call.positive("k")
     return top_k_of(call.region, x, axis, count, largest=bool(call.get("largest", 1)))
 
 
-@operator("Unique", note=_GPU_NOTE)
+@operator("Unique", note="On the host for strings, and for slices with over 16 elements or a dynamic size.")
 def unique(call: OnnxCall, x: Value) -> list[Value]:
     x, axis = (x, axis_of(call["axis"], x.rank)) if "axis" in call.attributes else (merged(x, 0), 0)
     rows, count = merged(build.move_axis(x, axis, 0), 1), call.region.fresh("size")
@@ -41,7 +39,7 @@ def unique(call: OnnxCall, x: Value) -> list[Value]:
     return [build.gather(x, found[:1], axis), *found]
 
 
-@operator("NonMaxSuppression", note=_GPU_NOTE)
+@operator("NonMaxSuppression")
 def non_max_suppression(call: OnnxCall, boxes: Value, scores: Value, *thresholds: Value | None) -> Value:
     _expect_floats(boxes, scores)
     expect_rank(scores, 3, 3)
@@ -53,7 +51,7 @@ def non_max_suppression(call: OnnxCall, boxes: Value, scores: Value, *thresholds
     return call.region.host("non_max_suppression", [boxes, scores, *limits], [(INT64, (None, 3))], centred=centred)[0]
 
 
-@operator("Det", widened=True, note=_NOTE)
+@operator("Det", widened=True, note="With a GPU, on the host.")
 def determinant(call: OnnxCall, x: Value) -> Value:
     _expect_floats(x)
     expect_rank(x, 2)
@@ -61,7 +59,7 @@ def determinant(call: OnnxCall, x: Value) -> Value:
     return call.region.host("determinant", [x], [(x.dtype, x.shape[:-2])])[0]
 
 
-@operator("BitCast", note="On the host, unless both types are integers, or have 32 bits or more on a GPU.")
+@operator("BitCast", note="On the host for floats of fewer than 32 bits.")
 def bit_cast(call: OnnxCall, x: Value) -> Value:
     dtype = supported_type(call["to"])
     widths = {"string" if t == dtypes.OBJECT else bits_of(t) for t in (x.dtype, dtype)}
@@ -71,7 +69,7 @@ def bit_cast(call: OnnxCall, x: Value) -> Value:
     return call.region.host("bit_cast", [x], [(dtype, x.shape)], dtype=dtype.name)[0]
 
 
-@operator("ImageDecoder", note=f"{_NOTE} Pillow decodes.")
+@operator("ImageDecoder", note="On the host. Pillow decodes.")
 def image_decoder(call: OnnxCall, data: Value) -> Value:
     expect(data.dtype == "uint8" and data.rank == 1, f"expected a vector of bytes, not {data.type}")
     order = call.choice("pixel_format", ("RGB", "BGR", "Grayscale"))
@@ -117,7 +115,7 @@ def multinomial(call: OnnxCall, logits: Value) -> Value:
     return build.cast(build.reshape(build.minimum(passed, classes - 1), (batch, count)), supported_type(call["dtype"]))
 
 
-@operator("Dropout", note="In training mode, the draws are made on the host.")
+@operator("Dropout", note="In training mode with a seed, the draws are made on the host.")
 def dropout(call: OnnxCall, x: Value, ratio: Value | None = None, training: Value | None = None) -> list[Value]:
     if not training or not call.region.constant(training, "training_mode").any():
         return [x, build.broadcast(build.constant(1, BOOL if call.version >= 10 else x.dtype), x.shape)]

@@ -9,7 +9,7 @@ from chervil.ir.dtypes import FLOAT32
 from chervil.ir.graph import Value
 from chervil.ir.ops import expect
 
-_NOTE = "On the host, or [on a GPU](gpu.md#what-runs-on-the-cpu)."
+_NOTE = "On the host if the length is dynamic, exceeds 2²² or has a prime factor above 19."
 
 
 def _transformed(call: OnnxCall, x: Value, length: Dim, inverse: bool) -> Value:
@@ -49,7 +49,7 @@ def stft(
     return _transformed(call, frames, length, False)
 
 
-@operator("MelWeightMatrix", note="On the host.")
+@operator("MelWeightMatrix", note="On the host, unless its operands are constants.")
 def mel_weight_matrix(call: OnnxCall, *operands: Value) -> Value:
     bands, length = (call.region.size(x, what) for x, what in zip(operands, ("num_mel_bins", "dft_length")))
     scalars = [build.reshape(x, ()) for x in operands]

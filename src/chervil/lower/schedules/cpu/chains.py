@@ -160,7 +160,7 @@ class _Bands:
         first, min_rows = self._named(band * height // bands), estimate(height // dims.ceildiv(height, rows_per_thread))
         # Schedules estimate a symbol by its upper bound, which for this one stands for a single thread's band.
         shortfall = self._named(min_rows - ((band + 1) * height // bands - first), min_rows - estimate(height), 0)
-        self._bands = [(first, min_rows - shortfall)]
+        self._bands: list[tuple[Dim, Dim]] = [(first, min_rows - shortfall)]
         self._pads: list[tuple[Dim, Dim]] = []
         for layer in reversed(chain):
             (first, rows), limit = self._bands[0], layer.span - 1

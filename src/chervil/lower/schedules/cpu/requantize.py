@@ -23,7 +23,7 @@ _MAX_BOUND = 1e37
 def requantized(graph: Graph, target: CpuTarget) -> Graph:
     if not any(isinstance(x.op, ops.MatMul | ops.Conv) and x.output.dtype == INT32 for x in graph.nodes):
         return graph
-    wanted = next((np.dtype(x.a_type) for x in target.microkernels if x.k == 4), None)
+    wanted = next((dtypes.from_name(x.a_type or "") for x in target.microkernels if x.k == 4), None)
     bounds: dict[Value, float] = {}
     shifted: dict[Value, tuple[Value, int]] = {}  # the bytes that are stored for a value, and how much larger they are
 
@@ -34,7 +34,7 @@ def requantized(graph: Graph, target: CpuTarget) -> Graph:
         bounds[value] = _bound(node, [bounds.get(x, math.inf) for x in node.inputs])
         if isinstance(node.op, ops.Cast) and value.dtype in _BYTES and bounds.get(node.inputs[0], math.inf) < math.inf:
             if found := _rounded_and_zero(inputs[0]):
-                dtype = wanted or value.dtype
+                dtype: DType = value.dtype if wanted is None else wanted
                 shift = int(np.iinfo(dtype).min) - int(np.iinfo(value.dtype).min)
                 shifted[value] = _quantized(found[0], found[1] + shift, dtype), shift
         elif known and node.op == ops.Cast(INT32):
@@ -63,8 +63,8 @@ def _only_picks(node: Node) -> bool:
 
 def _number(x: Value) -> int | None:
     """A scalar constant that a zero point could be."""
-    is_scalar = isinstance(x.op, ops.Constant) and x.rank == 0
-    return int(number) if is_scalar and (number := weights.constant_of(x)) in range(-256, 256) else None
+    number = x.op.array.item() if isinstance(x.op, ops.Constant) and x.rank == 0 else math.nan
+    return int(number) if abs(number) <= 255 and number == int(number) else None
 
 
 def _rounded_and_zero(value: Value) -> tuple[Value, int] | None:

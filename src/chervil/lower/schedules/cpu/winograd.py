@@ -7,7 +7,7 @@ A patch that `winograd_guard` finds unsafe keeps its pixels there instead, and i
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import TypeAlias
+from typing import ClassVar, TypeAlias
 
 import numpy as np
 
@@ -54,7 +54,7 @@ class Winograd(Op):
     tile: tiles.RegisterTile
     max_block_m: int  # the patches of one task
     has_whole_chunks: bool
-    shape_fields = ("outputs",)
+    shape_fields: ClassVar[tuple[str, ...]] = ("outputs",)
 
     def infer(self, *inputs: TensorType) -> TensorType:
         x = inputs[0]

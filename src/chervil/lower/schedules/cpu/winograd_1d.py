@@ -150,7 +150,7 @@ class _SequenceKernel(winograd.PatchKernel):
                 tiles.microkernel(b, FLOAT32, range(_SIZE), self.lanes, k_shape, load_a, load_b)
             ):
                 self.store_sums(row, patch, panel, totals)
-        with b.loop(0, dims.minimum(dims.ceildiv(length - start, self.op.dilation), _SIZE), _SIZE) as row:
+        with b.loop(0, dims.minimum(dims.ceildiv(length - start, self.op.dilation), _SIZE), _SIZE) as number:
             for column, channel, mask in self.columns(chunk):
-                position = b.alias(start + row * self.op.dilation, length)
-                self.e.finish([sequence, position, channel], self.outputs.load(row, patch, column), mask)
+                position = b.alias(start + number * self.op.dilation, length)
+                self.e.finish([sequence, position, channel], self.outputs.load(number, patch, column), mask)
