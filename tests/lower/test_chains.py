@@ -3,10 +3,12 @@
 from dataclasses import replace
 
 import kernel_harness
+import numpy as np
 import pytest
 from kernel_harness import Compiled, assert_close, check, cpu_for, graph_of, inputs_for, weights
 from lower.test_schedules import N
 from native_programs import Machine, exported
+from selection import seeds
 
 from chervil.devices.cpu import Cpu
 from chervil.ir import build, ops, plan
@@ -49,6 +51,29 @@ def test_an_inverted_residual_block(small_cache, stride, dilation, pads):
 
     compiled = check(block, (N, 131, 7, 3), sizes=[{N: n} for n in (0, 1, 3)])
     assert [chain[:2] for chain in chains_in(compiled)] == [["conv", "conv_depthwise"]]
+
+
+@pytest.mark.parametrize("seed", seeds(6))
+def test_random_windows(small_cache, seed):
+    rng = np.random.default_rng(seed)
+
+    def layers(x):
+        y = conv(x, 16)
+        for _ in range(2):
+            taps, stride, dilation = (int(rng.integers(1, end)) for end in (5, 3, 3))
+            pads = tuple(rng.integers(0, (taps - 1) * dilation + 1, 2).tolist()), (0, 0)
+            op = ops.Conv(ops.Window((stride, 1), (dilation, 1), pads), 16, True)
+            y = relu(build.apply(op, y, weights(16, 1, taps, 1)))
+        return summed(y)
+
+    assert chains_in(check(layers, (2, int(rng.integers(200, 260)), 4, 2)))
+
+
+def test_a_residual_that_starts_where_its_halo_does(small_cache):
+    def block(x):
+        return summed(build.add(x, conv(conv(x, 8), 8, 3, pads=(0, 2), groups=8)))
+
+    assert chains_in(check(block, (1, 200, 4, 8)))
 
 
 def test_a_stem_and_its_pool_read_the_planes_of_an_image(small_cache):

@@ -10,7 +10,7 @@ from itertools import count, pairwise
 
 from chervil.frozen import frozen
 from chervil.ir import build, dims, ops
-from chervil.ir.dims import Dim, Symbol
+from chervil.ir.dims import Dim, Shape, Symbol
 from chervil.ir.dtypes import FLOAT32
 from chervil.ir.graph import Graph, Node, Op, Value, origin_of, originating
 from chervil.ir.plan import THREADS
@@ -66,9 +66,9 @@ def with_chains(graph: Graph, target: CpuTarget) -> Graph:
     rewriter, numbers = Rewriter(), count()
     for node in graph.nodes:
         if chain := chains.get(node):
-            op, operands = _Bands(chain, _rows_per_band(chain, target), next(numbers)).operator()
-            origin = origin_of(x for layer in chain for x in layer.nodes)
-            rewriter.add(Node(op, rewriter.mapped(operands), origin), node.outputs)
+            with originating(*origin_of(x for layer in chain for x in layer.nodes)):
+                op, operands = _Bands(chain, _rows_per_band(chain, target), next(numbers)).operator()
+                rewriter.add(Node(op, rewriter.mapped(operands)), node.outputs)
         else:
             rewriter.copy(node)
     return rewriter.finish(graph)
@@ -80,7 +80,7 @@ def _layer(nodes: tuple[Node, ...], target: CpuTarget) -> _Layer | None:
     if x.rank != 4 or not x.dtype == y.dtype == FLOAT32 or not isinstance(op, ops.Conv | ops.Pool):
         return None
     sizes = (*x.shape[1:], *y.shape[1:], *(n for pair in op.window.pads for n in pair))
-    if dims.symbols_of(*sizes) or 0 in (*x.shape, *y.shape) or any(node.checks for node in nodes):
+    if dims.symbols_of(*sizes) or 0 in (*x.shape, *y.shape) or x.shape[1] == 1 or any(node.checks for node in nodes):
         return None
     others = (operand for node in nodes[1:] for operand in node.inputs if operand.node not in nodes)
     if any(isinstance(other.op, ops.VIEWS) and _has_rows(other) for other in others):  # it would be copied
@@ -96,7 +96,7 @@ def _layer(nodes: tuple[Node, ...], target: CpuTarget) -> _Layer | None:
     else:
         return None
     span, pads = (taps - 1) * op.window.dilations[axis] + 1, [estimate(n) for n in op.window.pads[axis]]
-    is_plain = max(pads) < span and not dims.symbols_of(*(n for w in weights for n in w.shape))
+    is_plain = max(pads) < span and all(map(is_constant, weights))  # others would be packed for each band
     return _Layer(nodes, op.window.strides[axis], span, pads[0], flops, copies_input) if is_plain else None
 
 
@@ -153,43 +153,38 @@ class _Bands:
     def __init__(self, chain: Sequence[_Layer], rows_per_thread: int, number: int) -> None:
         self._chain, self._number, (images, height, *_) = chain, number, chain[-1].y.shape
         self._sizes: list[tuple[Symbol, Dim]] = []
-        self._operands: dict[tuple[Value, Dim | None], Value] = {}
+        self._parts: dict[tuple[Value, Dim | None, Shape], Value] = {}
         bands = dims.ceildiv(height, rows_per_thread * THREADS)
         self._counter, self._count = Symbol(f"$$band{number}"), images * bands
         self._image, band = self._named(self._counter // bands), self._named(self._counter % bands)
-        first, min_rows = self._named(band * height // bands), estimate(height // dims.ceildiv(height, rows_per_thread))
+        start, min_rows = self._named(band * height // bands), estimate(height // dims.ceildiv(height, rows_per_thread))
         # Schedules estimate a symbol by its upper bound, which for this one stands for a single thread's band.
-        shortfall = self._named(min_rows - ((band + 1) * height // bands - first), min_rows - estimate(height), 0)
-        self._bands: list[tuple[Dim, Dim]] = [(first, min_rows - shortfall)]
+        shortfall = self._named(min_rows - ((band + 1) * height // bands - start), min_rows - estimate(height), 0)
+        self._bands: list[tuple[Dim, Dim]] = [(start, min_rows - shortfall)]
         self._pads: list[tuple[Dim, Dim]] = []
         for layer in reversed(chain):
-            (first, rows), limit = self._bands[0], layer.span - 1
+            first, rows = self._bands[0]
             top, padded = first * layer.stride - layer.padding, layer.rows_for(rows)
-            below = estimate(layer.rows_for(layer.y.shape[1]) - layer.padding - layer.x.shape[1])
-            before = self._named(dims.maximum(-top, 0), 0, layer.padding) if layer.padding else 0
-            after = (
-                self._named(dims.maximum(top + padded - layer.x.shape[1], 0), 0, min(below, limit)) if below > 0 else 0
-            )
+            max_after = estimate(layer.rows_for(layer.y.shape[1]) - layer.padding - layer.x.shape[1])
+            excesses = (-top, layer.padding), (top + padded - layer.x.shape[1], max_after)
+            before, after = (self._named(dims.maximum(n, 0), 0, most) if most > 0 else 0 for n, most in excesses)
             self._bands.insert(0, (top + before, padded - before - after))
             self._pads.insert(0, (before, after))
 
     def operator(self) -> tuple[ForBands, list[Value]]:
-        y, copies = self._chain[-1].y, {self._chain[0].x: self._input(self._chain[0].x, *self._bands[0])}
+        """And its operands."""
+        y = self._input(self._chain[0].x, *self._bands[0])
         for layer, pads, band in zip(self._chain, self._pads, self._bands[1:]):
-            for node in layer.nodes:
-                with originating(*node.origin):
-                    op = _with_pads(node.op, pads) if node is layer.nodes[0] else node.op
-                    own = band if node is not layer.nodes[0] else None
-                    inputs = [
-                        copies[x] if x in copies and (x.node in layer.nodes or not own) else self._operand(x, own)
-                        for x in node.inputs
-                    ]
-                    copies[node.output] = build.apply(op, *inputs)
-        starts = (*(start for _, start in self._operands), self._start(y, self._bands[-1][0]))
-        body = Graph(tuple(self._operands.values()), (copies[y],))
-        return ForBands(body, y.type, self._counter, self._count, tuple(self._sizes), starts), [
-            x for x, _ in self._operands
-        ]
+            anchor, *epilogue = layer.nodes
+            copies = {anchor.output: Node(_with_pads(anchor.op, pads), (y, *anchor.inputs[1:]), anchor.origin).output}
+            for node in epilogue:
+                inputs = [copies.get(x) or self._operand(x, *band) for x in node.inputs]
+                copies[node.output] = Node(node.op, inputs, node.origin).output
+            y = copies[layer.y]
+        result, body = self._chain[-1].y, Graph(tuple(self._parts.values()), (y,))
+        starts = (*(start for _, start, _ in self._parts), self._start(result, self._bands[-1][0]))
+        op = ForBands(body, result.type, self._counter, self._count, tuple(self._sizes), starts)
+        return op, [x for x, _, _ in self._parts]
 
     def _named(self, size: Dim, low: int = 0, high: int | None = None) -> Symbol:
         self._sizes.append((Symbol(f"$$band{self._number}.{len(self._sizes)}", low, high), size))
@@ -201,20 +196,20 @@ class _Bands:
     def _input(self, x: Value, first: Dim, rows: Dim) -> Value:
         """An image whose channels lie apart has no contiguous band."""
         if not isinstance(x.op, ops.Transpose) or x.op.perm[0] != 0:
-            return self._operand(x, (first, rows))
+            return self._operand(x, first, rows)
         source = x.node.inputs[0]
         image = self._part(source, self._image * dims.product(source.shape[1:]), (1, *source.shape[1:]))
         return build.apply(x.op, build.slice_axis(image, x.op.perm[1], first, rows))
 
-    def _operand(self, x: Value, band: tuple[Dim, Dim] | None) -> Value:
-        """The part that lines up with a band, or without one all of it."""
-        if band and x.rank == 4 and x.shape[:2] != (1, 1):
-            first, rows = band if _has_rows(x) else (0, 1)
+    def _operand(self, x: Value, first: Dim, rows: Dim) -> Value:
+        """The part that lines up with a band."""
+        if x.rank == 4 and x.shape[:2] != (1, 1):
+            first, rows = (first, rows) if _has_rows(x) else (0, 1)
             return self._part(x, self._start(x, first), (1, rows, *x.shape[2:]))
         return x if is_constant(x) else self._part(x, None, x.shape)
 
-    def _part(self, x: Value, start: Dim | None, shape: dims.Shape) -> Value:
-        return self._operands.setdefault((x, start), build.parameter("", x.dtype, shape))
+    def _part(self, x: Value, start: Dim | None, shape: Shape) -> Value:
+        return self._parts.setdefault((x, start, shape), build.parameter("", x.dtype, shape))
 
 
 def _with_pads(op: Op, pair: tuple[Dim, Dim]) -> Op:
