@@ -1,7 +1,9 @@
 """Runs graphs as compiled kernels, with every buffer against a page that faults, and compares with the evaluator."""
 
 import dataclasses
+import functools
 import mmap
+import os
 from unittest import mock
 
 import gpus
@@ -14,6 +16,7 @@ from chervil.devices.executable import RunContext
 from chervil.ir import build, dims, dtypes
 from chervil.ir.evaluate import evaluate
 from chervil.ir.graph import Graph
+from chervil.ir.kernel import verify
 from chervil.lower import lower
 
 
@@ -69,9 +72,14 @@ def compile_for(graph, machine=None):
 class Compiled:
     def __init__(self, graph, isa=None):
         self.graph, self.cpu = graph, cpu_for(isa)
-        self.lowered, self._apart = (lower(graph, self.cpu.target, separate_buffers=x) for x in (False, True))
+        self.lowered = lower(graph, self.cpu.target)
         self._code = self.cpu.compile(self.lowered.kernels)
         self.executable = self.cpu.load(self.lowered.plan, self._code)
+
+    @functools.cached_property
+    def _apart(self):
+        with mock.patch.dict(os.environ, {verify.SWITCH: ""}):  # the kernels are the same again
+            return lower(self.graph, self.cpu.target, separate_buffers=True)
 
     @property
     def labels(self):

@@ -1,6 +1,7 @@
 """Kernels give NumPy's or a C++ compiler's answers, on every device."""
 
 import ctypes
+import functools
 import re
 from dataclasses import replace
 
@@ -115,6 +116,9 @@ __device__ int dot_uint8(int a, int b, int c) {
 """
 
 
+parsed = functools.cache(chervil.cuda_kernel)
+
+
 def run_plan_from_source(graph, inputs):
     """Lowers a graph for a CUDA GPU, and launches the CUDA that it prints on the CPU."""
     gpu = gpus.gpu_for("cuda")
@@ -134,7 +138,7 @@ def run_plan_from_source(graph, inputs):
         given += [np.zeros(8, np.int32)] * has_faults(kernel)
         words = [tasks, 0, *(dims.evaluate(size, sizes) for size in step.sizes)]
         source = WITHOUT_PTX + WITH_PTX.sub("", gpu.render(kernel))
-        chervil.cuda_kernel(source, kernel.name).launch(tasks, kernel.workgroup_size, *given, *words)
+        parsed(source, kernel.name).launch(tasks, kernel.workgroup_size, *given, *words)
     shapes = ([dims.evaluate(size, sizes) for size in port.type.shape] for port in table.outputs)
     return [np.ndarray(shape, port.type.dtype, memory[port.buffer]) for port, shape in zip(table.outputs, shapes)]
 

@@ -25,7 +25,11 @@ def made(tmp_path_factory, group):
         gpus.lacking("LiteRT or the extras 'tensorflow' and 'tflite' are not installed")
     base = tmp_path_factory.getbasetemp()
     base = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
-    folder = Path(os.environ.get("CHERVIL_TEST_TENSORFLOW_FILES", base)) / f"tensorflow_{group}"
+    return made_in(Path(os.environ.get("CHERVIL_TEST_TENSORFLOW_FILES", base)), group)
+
+
+def made_in(base, group):
+    folder = base / f"tensorflow_{group}"
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(folder / "lock"):
         if not (folder / "done").exists():
