@@ -243,6 +243,7 @@ def test_a_processor_without_the_set_is_refused(on, isa, emulator, older, newer,
 
 
 C_LIBRARY = {"malloc", "calloc", "free", "memcmp", "memcpy", "memmove", "memset", "fopen", "fread", "ferror", "fclose"}
+C_LIBRARY |= {"clock"}
 C_MATH = {*ops.FLOAT_FUNCTIONS, "pow", "fmod", "rint"} - {"gelu", "gelu_tanh", "sigmoid"}
 INTERFACE = {"load", "load_memory", "unload", "run", "error", "status_text", "set_threads", "set_stop"}
 

@@ -53,6 +53,7 @@ def test_every_kind_of_statement_is_printed():
         k.LoadFragment(a, Access(votes, thread), is_transposed=True),
         k.Mma(d, MatrixInstruction("mma.m16n8k8"), a, b, c),
         k.Shuffle(other, b, 16),
+        k.TileMatMul(MatrixInstruction("tdpbusd"), Access(votes, zero), Access(own, i), Access(data, i), size),
     )
     body = (
         k.Compute(lanes, Opcode.LANE, ()),
@@ -95,6 +96,7 @@ def test_every_kind_of_statement_is_printed():
           r16: int32x2 = load_fragment m13[r2], transposed
           r18: float32x4 = mma.m16n8k8 r16, r17, r7
           r19: int32 = shuffle r17, 16
+          tdpbusd m13[0], m14[r4], m12[r4], r3
         """)
 
 

@@ -13,7 +13,7 @@ from chervil.ir.kernel import Opcode
 from chervil.ir.target import matrix
 from chervil.lower import lower
 
-DOTS = [x for x in vars(matrix).values() if isinstance(x, matrix.MatrixInstruction) and x != matrix.FMA]
+DOTS = [x for x in vars(matrix).values() if isinstance(x, matrix.MatrixInstruction) and x.k > x.m == 1]
 AVX2 = host.target_for("avx2", "x86_64-unknown-linux-gnu")
 
 
@@ -41,7 +41,8 @@ def test_a_descriptor_names_an_opcode_and_fills_a_word(dot):
         ((matrix.DOT_UINT8_SMALL,), 65, Opcode.DOT_INT16),
         ((matrix.DOT_UINT8_SMALL, matrix.DOT_INT8), 64, Opcode.DOT_UINT8_SMALL),
         ((matrix.DOT_UINT8_SMALL, matrix.DOT_INT8), -65, Opcode.DOT_INT8),
-        ((matrix.DOT_UINT8,), 128, Opcode.DOT_INT16),
+        ((matrix.DOT_UINT8,), 128, Opcode.DOT_UINT8),  # shifted
+        ((matrix.DOT_UINT8,), np.tile([[-128], [128]], (8, 1)), Opcode.DOT_INT16),
         ((replace(matrix.DOT_UINT8, b_range=(-8, 7)),), 8, Opcode.DOT_INT16),
     ],
 )

@@ -1,12 +1,15 @@
 """The CPU's forms of transposes, strided reads, pools and the like, against the evaluator and beside guard pages."""
 
 import math
+import tracemalloc
 
 import numpy as np
+import onnx
 import pytest
 from kernel_harness import check, compile_for, every_device, graph_of, noise, weights
 from lower.test_schedules import L, M, N, biased_relu, conv, sizes
 
+import chervil
 from chervil.devices.cpu import host
 from chervil.ir import build, composites, control, dims, kernel, ops
 from chervil.ir.dims import Symbol
@@ -151,9 +154,12 @@ def test_a_loop_reads_large_weights_in_both_directions(trips):
     size = math.isqrt(host.host_target().cache_bytes // 4) + 3
     w, h, count = weights(size, size), build.parameter("h", np.float32, (1, size)), Symbol("$trips")
     step = build.elementwise("tanh", build.matmul(h, build.div(w, size)))
-    goes_on = build.less(build.sizes([count + 1], ()), trips)
-    loop = control.Loop(Graph((h,), (goes_on, step)), 1, count)
-    compiled = check(lambda x: build.apply(loop, build.constant(True), x), (1, size))
+    done = build.add(before := build.parameter("i", np.int64, ()), 1)
+    loop = control.Loop(Graph((h, before), (build.less(done, trips), step, done)), 2, count)
+    x = build.parameter("x", np.float32, h.shape)
+    node = Node(loop, [build.constant(True), x, build.constant(0, np.int64)])
+    compiled = compile_for(Graph((x,), node.outputs[:1], effects=(node,)))
+    compiled.check([noise(h.shape)])
     assert any(count in dims.symbols_of(*x.sizes) for x in compiled.lowered.plan.launches)
 
 
@@ -196,3 +202,21 @@ def test_a_large_output_whose_size_comes_from_data_outlives_the_next_run():
     feeds = [[noise((1 << 17,), seed=n), np.array(n)] for n in (100_000, 100_001, 5, 1 << 17)]
     for (values, n), (got,) in zip(feeds, [compiled.run(feed) for feed in feeds]):
         np.testing.assert_array_equal(got, -values[:n])
+
+
+@pytest.mark.parametrize("limit", [10**9, 2**63 - 1])
+def test_a_limit_on_boxes_that_means_none_takes_no_memory(limit):
+    """torchvision exports the larger."""
+    engine = chervil.compile(
+        onnx.parser.parse_model(f"""<ir_version: 10, opset_import: ["" : 13]>
+        g (float[1, n, 4] boxes, float[1, 1, n] scores) => (int64[k, 3] y) <int64[1] most = {{{limit}}}> {{
+            y = NonMaxSuppression(boxes, scores, most)
+        }}""")
+    )
+    boxes, scores = np.float32([[[0, 0, 1, 1], [0, 0, 1, 1], [2, 2, 3, 3]]]), np.float32([[[1, 3, 2]]])
+    tracemalloc.start()
+    try:
+        assert engine.run({"boxes": boxes, "scores": scores})["y"][:, 2].tolist() == [1, 2]
+        assert tracemalloc.get_traced_memory()[1] < 100e6
+    finally:
+        tracemalloc.stop()

@@ -22,5 +22,5 @@ def estimate(dim: Dim) -> int:
 
 def capacity(dim: Dim) -> Dim:
     """A fixed upper bound where every symbol has one, else `dim` itself."""
-    high = dims.bounds(dim)[1]
-    return dim if math.isinf(high) else int(high)
+    highs = [dims.bounds(x)[1] for x in (dim, *dims.symbols_of(dim))]  # min(n, 2^62) has a bound, but no useful one
+    return dim if any(map(math.isinf, highs)) else int(highs[0])

@@ -45,11 +45,11 @@ def test_the_command_needs_no_gpu_package(tmp_path):
 
 
 def test_all_that_needs_python_is_refused_by_name():
-    model = model_of("""g (float[2, 2] x, string[1] s) => (float y, float[n] z, string[1] t) {
-        y = Det(x)  z = Unique(x)  t = Identity(s) }""")
+    model = model_of("""g (float[2, 2] x, string[1] s) => (string[2, 2] y, string[n] z, string[1] t) {
+        y = Cast<to = 8>(x)  z = Unique(s)  t = Identity(s) }""")
     with pytest.raises(UnsupportedError) as caught:
         web.export(ExportModel(model))
-    assert all(name in str(caught.value) for name in ("'Det'", "'Unique'", "'s' (a string", "'t' (a string"))
+    assert all(name in str(caught.value) for name in ("'Cast'", "'Unique'", "'s' (a string", "'t' (a string"))
 
 
 def test_a_back_end_that_lacks_a_type_is_reported_and_left_out(page):

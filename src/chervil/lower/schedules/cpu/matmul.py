@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import product
 from typing import Literal
 
 from chervil.forking import cached_property
@@ -50,12 +51,12 @@ class CpuMatMul(Op):
     min_block_m: Dim = 1  # its row tiles
     max_block_m: Dim = 1
     prefetched: Literal["a", "b", None] = None
-    prefetches_result: bool = False
+    prefetches_result: Dim = 0  # or 1; a number, so that it does not split a family
     with_gemv: bool = False
     zigzags: bool = False
     last_panel: Dim | None = None  # its columns, if it is not full: a family's members must agree on it
     is_planned: bool = False
-    shape_fields, number_fields = ("n",), ("block_n", "min_block_m", "max_block_m")
+    shape_fields, number_fields = ("n",), ("block_n", "min_block_m", "max_block_m", "prefetches_result")
 
     def infer(self, *inputs: TensorType) -> TensorType:
         return im2col.result_type(inputs[0], inputs[1], self.k_rank, self.n)
@@ -101,7 +102,7 @@ def planned(anchor: Node, target: CpuTarget, dequantizes_once: bool = False) -> 
         min_block_m=max(min_block_m, 8) if n_blocks > 1 else min_block_m,
         max_block_m=_MAX_BLOCK_M if n_blocks > 1 else _UNLIMITED,
         prefetched="b" if b_bytes > target.cache_bytes // 4 else "a" if streams_a else None,
-        prefetches_result=estimate(anchor.output.type.nbytes) > target.cache_bytes // 2,
+        prefetches_result=int(estimate(anchor.output.type.nbytes) > target.cache_bytes // 2),
         with_gemv=rows.may_be_one_row and not dequantizes_once,
         zigzags=(m == 1 or rows.may_be_one_row) and 1 <= 2 * b_bytes // target.cache_bytes <= _MAX_ZIGZAG_HALVES,
         last_panel=op.n % op.tile.nr or None,
@@ -140,7 +141,7 @@ class _MatMulKernel:
     def __init__(self, context: CpuContext, op: CpuMatMul, dequantizes_once: bool) -> None:
         self.op, self.e, self.dequantizes_once = op, context.elements(op.tile.lanes), dequantizes_once
         self.unroll, self.has_gathers = context.target.unroll, not context.has_contiguous_epilogue()
-        self.streamed = context.streamed_by_epilogue()
+        self.streamed = context.streamed_by_epilogue() if op.prefetches_result != 0 else []
         self.b, self.columns = self.e.builder, tiles.lane_columns(self.e.builder, op.tile.vectors)
         self.a, self.packed, *self.scales_and_offsets = context.anchor.inputs
         shape, rank = context.anchor.output.shape, self.packed.rank - 3
@@ -235,8 +236,10 @@ class _MatMulKernel:
         """The tile's part of the result and of a residual. The hardware does not foresee such short runs."""
         m, n, nr = dims.product(self.m_shape), self.op.n, self.op.tile.nr
         start = flatten(self.matrix, self.grid[:-2]) * m * n + panel * nr
-        for value in self.streamed if self.op.prefetches_result else ():
-            for row in flat_rows:
+        if self.op.prefetches_result == 0:
+            return
+        with self.b.when(self.b.holds((1, self.op.prefetches_result))):
+            for value, row in product(self.streamed, flat_rows):
                 for column in range(0, nr, CpuTarget.cache_line_bytes // value.dtype.itemsize):
                     self.b.prefetch(self.e.memory(value), start + row * n + column)
 
