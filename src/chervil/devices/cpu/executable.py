@@ -9,7 +9,7 @@ import numpy as np
 
 from chervil.devices.cpu import llvm, program
 from chervil.devices.cpu.frame import RunFrame, address
-from chervil.devices.cpu.pool import MAX_THREADS, ThreadPool
+from chervil.devices.cpu.pool import LAUNCH_COUNT_SLOT, MAX_THREADS, ThreadPool
 from chervil.devices.cpu.program import MachineProgram
 from chervil.devices.executable import InputTypes, RunContext, drawn_bits, host_launch
 from chervil.errors import DeviceError, InputError
@@ -66,13 +66,14 @@ class CpuExecutable:
         except IndexError:
             frame = RunFrame(self._program, self._pool.mailbox)
         try:
-            if (threads := context.threads) > 1:
-                self._pool.wake(threads := min(threads, MAX_THREADS))
-            registers, request = frame.registers, (threads, *map(_shape, inputs))
+            registers, request = frame.registers, (context.threads, *map(_shape, inputs))
             if request != frame.set_up_for:
-                frame.set_up_for = None
-                self._set_up(frame, [x.shape for x in inputs], threads)
+                frame.set_up_for, frame.is_parallel = None, True
+                self._set_up(frame, [x.shape for x in inputs], min(context.threads, MAX_THREADS))
                 frame.set_up_for = request
+            if frame.is_parallel:
+                self._pool.wake(registers[program.THREADS])
+            posted = self._pool.slots[LAUNCH_COUNT_SLOT]
             if self._takes_objects:
                 inputs = [frame.objects.handles(x) if x.dtype == OBJECT else x for x in inputs]
             for register, array in zip(self._inputs, inputs):
@@ -83,6 +84,7 @@ class CpuExecutable:
                 registers[register] = address(array)
             registers[program.STEPPING] = stepping
             self._execute(frame, self._program.start, context)
+            frame.is_parallel = self._pool.slots[LAUNCH_COUNT_SLOT] != posted
             if self._all_placed:
                 return outputs
             ports = zip(self._plan.outputs, self._program.output_shapes)

@@ -34,6 +34,7 @@ class RunFrame:
         self.registers[program.MAILBOX] = mailbox
         self.registers[program.FAULT_ADDRESS] = self.address + 8 * program.FAULT
         self.set_up_for: object = None
+        self.is_parallel = True  # the last run was. Waking a thread costs more than a run that is too small to share.
         self.outputs: list[tuple[tuple[int, ...], DType, int]] = []  # those written in place, each with its register
         self.objects = Objects()
         self._code = code

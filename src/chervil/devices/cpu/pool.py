@@ -15,7 +15,7 @@ from chervil.ir.target import CpuTarget
 MAX_THREADS = 256
 MAILBOX_SLOTS = 96 + 32 * MAX_THREADS
 _MAX_SPINS = 8192  # after a run, before a thread sleeps: a fraction of a millisecond
-_YIELD_SLOT, _SLEEP_SLOT = 48, 49
+LAUNCH_COUNT_SLOT, _YIELD_SLOT, _SLEEP_SLOT = 4, 48, 49
 
 
 def machine_source(target: CpuTarget) -> str:
@@ -34,7 +34,7 @@ class ThreadPool:
         self._serve = ctypes.CFUNCTYPE(None, int64, int64, int64)(self._library.address("serve"))
         self._storage = np.zeros(MAILBOX_SLOTS + 16, np.int64)
         self._mailbox = self._storage[-self._storage.ctypes.data % 128 // 8 :]
-        self.mailbox = self._mailbox.ctypes.data
+        self.mailbox, self.slots = self._mailbox.ctypes.data, self._mailbox.data
         self._reset()
         at_fork(after_in_child=self._reset)
 
