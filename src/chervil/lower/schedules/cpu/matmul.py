@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import product
 from typing import Literal
 
 from chervil.forking import cached_property
@@ -235,11 +234,11 @@ class _MatMulKernel:
     def _prefetch_result(self, flat_rows: Sequence[Dim], panel: Dim) -> None:
         """The tile's part of the result and of a residual. The hardware does not foresee such short runs."""
         m, n, nr = dims.product(self.m_shape), self.op.n, self.op.tile.nr
-        start = flatten(self.matrix, self.grid[:-2]) * m * n + panel * nr
+        start = flatten(self.matrix, self.grid[:-2]) * m * n + flat_rows[0] * n + panel * nr
         if self.op.prefetches_result == 0:
             return
-        with self.b.when(self.b.holds((1, self.op.prefetches_result))):
-            for value, row in product(self.streamed, flat_rows):
+        with self.b.loop(0, len(flat_rows) * self.op.prefetches_result) as row:
+            for value in self.streamed:
                 for column in range(0, nr, CpuTarget.cache_line_bytes // value.dtype.itemsize):
                     self.b.prefetch(self.e.memory(value), start + row * n + column)
 
