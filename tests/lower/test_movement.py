@@ -220,3 +220,14 @@ def test_a_limit_on_boxes_that_means_none_takes_no_memory(limit):
         assert tracemalloc.get_traced_memory()[1] < 100e6
     finally:
         tracemalloc.stop()
+
+
+def test_a_pixel_shuffle_of_short_runs_follows_its_convolution():
+    def upsampled(x):
+        y = build.reshape(
+            build.apply(ops.Conv(ops.Window((1, 1), (1, 1), ((0, 0),) * 2), 1, True), x, weights(20, 6, 1, 1)),
+            (2, 3, M, 2, 2, 5),
+        )
+        return build.maximum(build.reshape(build.transpose(y, (0, 1, 3, 2, 4, 5)), (2, 6, 2 * M, 5)), 0)
+
+    assert check(upsampled, (2, 3, M, 6), sizes=[{M: 1}, {M: 9}]).labels == ["conv", "max"]

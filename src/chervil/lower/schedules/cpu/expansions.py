@@ -9,6 +9,7 @@ from chervil.ir import build, dims, dtypes, ops
 from chervil.ir.graph import Node, Value
 from chervil.ir.target import CpuTarget
 from chervil.ir.target.matrix import DOT_INT8, DOT_UINT8
+from chervil.lower.schedules.cpu.matmul import CpuMatMul
 from chervil.lower.select import dot_operands, im2col, views, weights
 from chervil.lower.size_estimates import estimate
 
@@ -28,10 +29,19 @@ def expand(node: Node, inputs: Sequence[Value], target: CpuTarget) -> Value | No
             return _as_dots(*inputs)
         case ops.Conv(groups=1, channels_last=True) as conv:
             return _conv_as_dots(conv, inputs[0], inputs[1], target)
+        case ops.Transpose() if _splits_vectors(inputs[0], target):
+            return build.apply(node.op, views.stored(inputs[0]))
         case ops.Gather(axis) as gather if type(gather) is ops.Gather:
             is_last = len(inputs) == 2 and axis == inputs[0].rank - 1
             return (is_last and _as_slices(*inputs)) or _in_range(axis, inputs[0], inputs[1:], node.output)
     return None
+
+
+def _splits_vectors(x: Value, target: CpuTarget) -> bool:
+    """Whether it cuts a layer's channels into runs, as before a pixel shuffle, that an epilogue must scatter."""
+    source, _ = ops.under_views(x)
+    is_split = isinstance(x.op, ops.Reshape) and isinstance(source.op, CpuMatMul) and x.rank > 4
+    return is_split and x.shape[-1] != source.shape[-1] and x.shape[-1] % target.lanes(x.dtype) != 0
 
 
 def _in_range(axis: int, x: Value, indices: Sequence[Value], result: Value) -> Value | None:

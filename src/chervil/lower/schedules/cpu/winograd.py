@@ -73,7 +73,7 @@ def is_enabled(conv: ops.Conv, target: CpuTarget) -> bool:
 def has_patches(conv: ops.Conv, x: Value, w: Value) -> bool:
     """The first pixel is read in place of padding. With so little padding, the window's own check says there is one."""
     axes = zip(x.shape[1:3], conv.window.pads)
-    is_large = all(estimate(n) >= 6 and dims.at_most(sum(pair), 2) for n, pair in axes)
+    is_large = all(not dims.at_most(n, 5) and dims.at_most(sum(pair), 2) for n, pair in axes)
     return is_large and conv.window.dilations == (1, 1) and w.shape[2:] == (3, 3)
 
 
