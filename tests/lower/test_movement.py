@@ -231,3 +231,21 @@ def test_a_pixel_shuffle_of_short_runs_follows_its_convolution():
         return build.maximum(build.reshape(build.transpose(y, (0, 1, 3, 2, 4, 5)), (2, 6, 2 * M, 5)), 0)
 
     assert check(upsampled, (2, 3, M, 6), sizes=[{M: 1}, {M: 9}]).labels == ["conv", "max"]
+
+
+@pytest.mark.parametrize("rows", [5, 37])
+def test_many_taps_along_the_last_axis(rows):
+    places = build.constant(np.random.default_rng(0).integers(0, 50, (19, 6)))
+    compiled = check(
+        lambda x: build.reduce("add", build.mul(build.gather(x, [places], 2), weights(19, 6)), [3]), (2, rows, 50)
+    )
+    assert ("transpose" in compiled.labels) == (rows == 37)
+
+
+def test_padding_by_edges_is_one_pass():
+    def padded(x):
+        rows, columns = (build.constant(np.arange(-3, n + 3).clip(0, n - 1)) for n in x.shape[1:])
+        return build.gather(build.gather(build.matmul(x, weights(30, 30)), [rows], 1), [columns], 2)
+
+    labels = check(padded, (2, 9, 30)).labels
+    assert labels.count("matmul") == 1 and "concat gather" in labels

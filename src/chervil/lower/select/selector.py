@@ -11,6 +11,7 @@ from chervil.ir.graph import Node, Op, Value
 from chervil.ir.rewrite import rebuild_value
 from chervil.ir.target import Target
 from chervil.lower.select import im2col
+from chervil.lower.select.views import GatherInRange
 
 T = TypeVar("T", bound=Target)
 
@@ -58,10 +59,10 @@ class Selector(Generic[T]):
 
 
 def _with_their_views(operands: Sequence[Value]) -> set[Node]:
-    """A replacement may read what its operands are views of. That is selected already, with all before it."""
+    """A replacement may read what its operands are views or lookups of. That is selected, with all before it."""
     nodes = [x.node for x in operands]
     for node in nodes:
-        nodes += [node.inputs[0].node] if isinstance(node.op, ops.VIEWS) else []
+        nodes += [x.node for x in node.inputs] if isinstance(node.op, (*ops.VIEWS, GatherInRange)) else []
     return set(nodes)
 
 

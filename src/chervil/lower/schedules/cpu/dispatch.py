@@ -90,6 +90,8 @@ def _select(node: Node, inputs: Sequence[Value], target: CpuTarget) -> Value | N
             return blocks.from_gather(inputs[0], inputs[1], target)
         case ops.Conv():
             return from_conv(op, inputs[0], inputs[1], target, choice)
+        case ops.Reduce():
+            return expansions.resampled_by_rows(op, inputs[0], target)
         case composites.Attention():
             q, k, v, bias, lengths = op.operands(inputs)
             operands = views.with_even_steps(q), views.with_even_steps(k), views.with_even_steps(v, contiguous=True)

@@ -17,6 +17,7 @@ _MAX_RUNS, _MIN_MEAN_RUN = 3, 8
 _MIN_DOT_LENGTH = 32
 _MAX_JOINT_TAPS = 25
 _SUM_CYCLES = 12
+_MIN_TRANSPOSED_TAPS = 4
 
 
 def expand(node: Node, inputs: Sequence[Value], target: CpuTarget) -> Value | None:
@@ -51,6 +52,21 @@ def _in_range(axis: int, x: Value, indices: Sequence[Value], result: Value) -> V
     if axis + len(indices) < x.rank and estimate(result.type.size) > estimate(x.type.size):
         x = views.with_even_steps(x, contiguous=True)
     return build.apply(views.GatherInRange(axis), x, *indices)
+
+
+def resampled_by_rows(reduce: ops.Reduce, products: Value, target: CpuTarget) -> Value | None:
+    """Many taps along the last axis, as with antialiasing, would be gathers. Transposed, each is a row of vectors."""
+    near, factors = weights.operands_of(products, "mul") or (products, products)
+    axis, lanes = products.rank - 2, target.lanes(products.dtype)
+    if axis < 1 or near.op != views.GatherInRange(axis) or reduce.axes != (axis + 1,) or near.shape != products.shape:
+        return None
+    x, *indices = near.node.inputs
+    is_large = dims.at_most(lanes, x.shape[-2]) and dims.at_most(_MIN_TRANSPOSED_TAPS, products.shape[-1])
+    if x.rank != axis + 1 or not is_large or factors.type.size != dims.product(factors.shape[-2:]):
+        return None
+    rows = build.apply(views.GatherInRange(axis - 1), views.stored(build.move_axis(x, -1, -2)), *indices)
+    sums = build.reduce(reduce.function, build.mul(rows, build.reshape(factors, (*factors.shape[-2:], 1))), [axis])
+    return build.move_axis(views.stored(sums), -1, -3)
 
 
 def _is_below(index: Value, size: dims.Dim) -> bool:
@@ -131,10 +147,18 @@ def _as_slices(x: Value, indices: Value) -> Value | None:
         count = 1 + int(np.argmin(np.append(steps == step, False)))
         if len(parts) == min(_MAX_RUNS, len(known) // _MIN_MEAN_RUN):
             return None
-        part = build.slice_axis(x, x.rank - 1, int(known[start]), count if step else 1, step or 1)
+        part = _columns(x, int(known[start]), count if step else 1, step or 1)
         parts.append(build.broadcast(part, (*x.shape[:-1], count)))
         start += count
     return build.concat(parts, x.rank - 1)
+
+
+def _columns(x: Value, start: int, count: int, step: int) -> Value:
+    """A lookup of rows is done for each part, since it would be stored for several readers."""
+    source, *indices = x.node.inputs or (x,)
+    if isinstance(x.op, views.GatherInRange) and x.op.axis + len(indices) < source.rank:
+        return build.apply(x.op, build.slice_axis(source, source.rank - 1, start, count, step), *indices)
+    return build.slice_axis(x, x.rank - 1, start, count, step)
 
 
 def _by_axes(pool: ops.Pool, x: Value, shape: dims.Shape) -> Value | None:
