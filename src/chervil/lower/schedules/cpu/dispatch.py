@@ -16,6 +16,7 @@ from chervil.lower.schedules.cpu import (
     expansions,
     fft,
     forest,
+    lookups,
     matmul,
     packing,
     reduce,
@@ -91,7 +92,7 @@ def _select(node: Node, inputs: Sequence[Value], target: CpuTarget) -> Value | N
         case ops.Conv():
             return from_conv(op, inputs[0], inputs[1], target, choice)
         case ops.Reduce():
-            return expansions.resampled_by_rows(op, inputs[0], target)
+            return lookups.resampled_by_rows(op, inputs[0], target)
         case composites.Attention():
             q, k, v, bias, lengths = op.operands(inputs)
             operands = views.with_even_steps(q), views.with_even_steps(k), views.with_even_steps(v, contiguous=True)

@@ -9,15 +9,14 @@ from chervil.ir import build, dims, dtypes, ops
 from chervil.ir.graph import Node, Value
 from chervil.ir.target import CpuTarget
 from chervil.ir.target.matrix import DOT_INT8, DOT_UINT8
+from chervil.lower.schedules.cpu import lookups
 from chervil.lower.schedules.cpu.matmul import CpuMatMul
 from chervil.lower.select import dot_operands, im2col, views, weights
 from chervil.lower.size_estimates import estimate
 
-_MAX_RUNS, _MIN_MEAN_RUN = 3, 8
 _MIN_DOT_LENGTH = 32
 _MAX_JOINT_TAPS = 25
 _SUM_CYCLES = 12
-_MIN_TRANSPOSED_TAPS = 4
 
 
 def expand(node: Node, inputs: Sequence[Value], target: CpuTarget) -> Value | None:
@@ -33,8 +32,7 @@ def expand(node: Node, inputs: Sequence[Value], target: CpuTarget) -> Value | No
         case ops.Transpose() if _splits_vectors(inputs[0], target):
             return build.apply(node.op, views.stored(inputs[0]))
         case ops.Gather(axis) as gather if type(gather) is ops.Gather:
-            is_last = len(inputs) == 2 and axis == inputs[0].rank - 1
-            return (is_last and _as_slices(*inputs)) or _in_range(axis, inputs[0], inputs[1:], node.output)
+            return lookups.expand(axis, inputs, node.output)
     return None
 
 
@@ -43,44 +41,6 @@ def _splits_vectors(x: Value, target: CpuTarget) -> bool:
     source, _ = ops.under_views(x)
     is_split = isinstance(x.op, ops.Reshape) and isinstance(source.op, CpuMatMul) and x.rank > 4
     return is_split and x.shape[-1] != source.shape[-1] and x.shape[-1] % target.lanes(x.dtype) != 0
-
-
-def _in_range(axis: int, x: Value, indices: Sequence[Value], result: Value) -> Value | None:
-    """An interpolation's taps need no tests. Where it reads each row several times, the rows are made contiguous."""
-    if weights.is_constant(x) or not all(map(_is_below, indices, x.shape[axis:])):
-        return None
-    if axis + len(indices) < x.rank and estimate(result.type.size) > estimate(x.type.size):
-        x = views.with_even_steps(x, contiguous=True)
-    return build.apply(views.GatherInRange(axis), x, *indices)
-
-
-def resampled_by_rows(reduce: ops.Reduce, products: Value, target: CpuTarget) -> Value | None:
-    """Many taps along the last axis, as with antialiasing, would be gathers. Transposed, each is a row of vectors."""
-    near, factors = weights.operands_of(products, "mul") or (products, products)
-    axis, lanes = products.rank - 2, target.lanes(products.dtype)
-    if axis < 1 or near.op != views.GatherInRange(axis) or reduce.axes != (axis + 1,) or near.shape != products.shape:
-        return None
-    x, *indices = near.node.inputs
-    is_large = dims.at_most(lanes, x.shape[-2]) and dims.at_most(_MIN_TRANSPOSED_TAPS, products.shape[-1])
-    if x.rank != axis + 1 or not is_large or factors.type.size != dims.product(factors.shape[-2:]):
-        return None
-    rows = build.apply(views.GatherInRange(axis - 1), views.stored(build.move_axis(x, -1, -2)), *indices)
-    sums = build.reduce(reduce.function, build.mul(rows, build.reshape(factors, (*factors.shape[-2:], 1))), [axis])
-    return build.move_axis(views.stored(sums), -1, -3)
-
-
-def _is_below(index: Value, size: dims.Dim) -> bool:
-    """And not negative."""
-    source, _ = ops.under_views(index)
-    if isinstance(source.op, ops.Iota):
-        return dims.at_most(source.shape[0], size)
-    low = high = source
-    if (outer := weights.operands_of(source, "min")) and (inner := weights.operands_of(outer[0], "max")):
-        low, high = inner[1], outer[1]
-    if not isinstance(low.op, ops.Constant) or not isinstance(high.op, ops.Constant):
-        return False
-    is_positive = min(low.op.array.min(initial=0), high.op.array.min(initial=0)) >= 0
-    return is_positive and dims.at_most(int(high.op.array.max(initial=0)) + 1, size)
 
 
 def _with_int8_weights(layer: ops.MatMul | ops.Conv, x: Value, w: Value, target: CpuTarget) -> Value | None:
@@ -133,32 +93,6 @@ def _conv_as_dots(conv: ops.Conv, x: Value, w: Value, target: CpuTarget) -> Valu
     filters = views.stored(build.reshape(build.move_axis(w, 1, -1), (outputs, *taps[:-1], run)))
     products = build.mul(build.reshape(windows, (*gemm.rows, 1, *taps[:-1], run)), filters)
     return build.reduce("add", products, range(x.rank, products.rank))
-
-
-def _as_slices(x: Value, indices: Value) -> Value | None:
-    """Constant indices that are a few even runs, as in reflected padding."""
-    known = weights.constant_of(indices) if indices.rank == 1 else None
-    if known is None or not dims.at_most(int(known.max(initial=0)) + 1, x.shape[-1]) or known.min(initial=0) < 0:
-        return None
-    parts, start = list[Value](), 0
-    while start < len(known):
-        steps = np.diff(known[start:])
-        step = int(steps[0]) if len(steps) else 1
-        count = 1 + int(np.argmin(np.append(steps == step, False)))
-        if len(parts) == min(_MAX_RUNS, len(known) // _MIN_MEAN_RUN):
-            return None
-        part = _columns(x, int(known[start]), count if step else 1, step or 1)
-        parts.append(build.broadcast(part, (*x.shape[:-1], count)))
-        start += count
-    return build.concat(parts, x.rank - 1)
-
-
-def _columns(x: Value, start: int, count: int, step: int) -> Value:
-    """A lookup of rows is done for each part, since it would be stored for several readers."""
-    source, *indices = x.node.inputs or (x,)
-    if isinstance(x.op, views.GatherInRange) and x.op.axis + len(indices) < source.rank:
-        return build.apply(x.op, build.slice_axis(source, source.rank - 1, start, count, step), *indices)
-    return build.slice_axis(x, x.rank - 1, start, count, step)
 
 
 def _by_axes(pool: ops.Pool, x: Value, shape: dims.Shape) -> Value | None:
