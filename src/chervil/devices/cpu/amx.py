@@ -1,4 +1,4 @@
-"""Tests AMX against known answers before the first model that would use it, since it was written without one."""
+"""Tests AMX against known answers before the first model that would use it, since few test machines have it."""
 
 import functools
 from collections.abc import Callable
