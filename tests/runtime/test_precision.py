@@ -45,7 +45,8 @@ def labels(engine):
 def test_layers_reach_the_integer_kernel_and_requantise_in_its_epilogue():
     engine = int8(calibration=iter(FEEDS))
     assert 1e-3 < cost(engine, LAYERS, FEED) < 0.04
-    assert [x.startswith("matmul_int8") for x in labels(engine)] == [False, True, True]
+    kernels_per_layer = 2 if host.host_target().isa == "amx" else 1  # for small M and for large
+    assert [x.startswith("matmul_int8") for x in labels(engine)] == [False, *[True] * 2 * kernels_per_layer]
 
 
 def test_an_input_beyond_the_calibrated_range_saturates():
