@@ -69,6 +69,13 @@ def test_random_windows(small_cache, seed):
     assert chains_in(check(layers, (2, int(rng.integers(200, 260)), 4, 2)))
 
 
+def test_threads_share_the_bands_of_an_image_that_outgrows_their_caches(small_cache):
+    def block(x):
+        return summed(conv(conv(relu(conv(x, 20)), 20, 3, pads=(1, 1), groups=20), 3))
+
+    assert chains_in(check(block, (2, 601, 7, 3)))
+
+
 def test_a_residual_that_starts_where_its_halo_does(small_cache):
     def block(x):
         return summed(build.add(x, conv(conv(x, 8), 8, 3, pads=(0, 2), groups=8)))

@@ -27,6 +27,7 @@ from chervil.lower.size_estimates import estimate
 _LARGE_SHARE = 3 / 4  # of the core's cache, from which one image's feature map does not stay there
 _CYCLES_PER_BYTE = 0.15  # of a feature map's trip to the next cache and back
 _MIN_ROWS = 2
+_SHARED_CACHES = 4  # a thread's part of the last-level cache, in private caches
 
 
 @frozen
@@ -67,7 +68,7 @@ def with_chains(graph: Graph, target: CpuTarget) -> Graph:
     for node in graph.nodes:
         if chain := chains.get(node):
             with originating(*origin_of(x for layer in chain for x in layer.nodes)):
-                op, operands = _Bands(chain, _rows_per_band(chain, target), next(numbers)).operator()
+                op, operands = _Bands(chain, target, next(numbers)).operator()
                 rewriter.add(Node(op, rewriter.mapped(operands)), node.outputs)
         else:
             rewriter.copy(node)
@@ -147,14 +148,22 @@ def _pays(chain: Sequence[_Layer], target: CpuTarget) -> bool:
     return cycles <= 0
 
 
+def _band_count(chain: Sequence[_Layer], target: CpuTarget) -> Dim:
+    """Of one image. Bands make threads trade rows, which does not pay while the image's maps fit the shared cache."""
+    nbytes = max(_row_bytes(x) * estimate(x.shape[1]) for layer in chain for x in (layer.x, layer.y))
+    is_whole = dims.less(1, THREADS) * dims.less(nbytes, _SHARED_CACHES * target.cache_bytes * THREADS)
+    bands = dims.ceildiv(chain[-1].y.shape[1], _rows_per_band(chain, target) * THREADS)
+    return dims.maximum(bands * (1 - is_whole), 1)
+
+
 class _Bands:
     """Writes the body for one band. `first` and `rows` say which rows of a value it has, within its image."""
 
-    def __init__(self, chain: Sequence[_Layer], rows_per_thread: int, number: int) -> None:
+    def __init__(self, chain: Sequence[_Layer], target: CpuTarget, number: int) -> None:
         self._chain, self._number, (images, height, *_) = chain, number, chain[-1].y.shape
         self._sizes: list[tuple[Symbol, Dim]] = []
         self._parts: dict[tuple[Value, Dim | None, Shape], Value] = {}
-        bands = dims.ceildiv(height, rows_per_thread * THREADS)
+        bands, rows_per_thread = _band_count(chain, target), _rows_per_band(chain, target)
         self._counter, self._count = Symbol(f"$$band{number}"), images * bands
         self._image, band = self._named(self._counter // bands), self._named(self._counter % bands)
         start, min_rows = self._named(band * height // bands), estimate(height // dims.ceildiv(height, rows_per_thread))
