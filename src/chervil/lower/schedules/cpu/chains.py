@@ -103,7 +103,7 @@ def _layer(nodes: tuple[Node, ...], target: CpuTarget) -> _Layer | None:
 
 def _chains(graph: Graph, layers: Sequence[_Layer], target: CpuTarget) -> Iterator[list[_Layer]]:
     def is_large(x: Value) -> bool:
-        return _row_bytes(x) * estimate(x.shape[1]) > _LARGE_SHARE * target.cache_bytes
+        return _image_bytes(x) > _LARGE_SHARE * target.cache_bytes
 
     by_result: dict[Value, list[_Layer]] = {}
     for layer in layers:
@@ -120,6 +120,10 @@ def _chains(graph: Graph, layers: Sequence[_Layer], target: CpuTarget) -> Iterat
 
 def _row_bytes(x: Value) -> int:
     return estimate(dims.product(x.shape[2:])) * x.dtype.itemsize
+
+
+def _image_bytes(x: Value) -> int:
+    return _row_bytes(x) * estimate(x.shape[1])
 
 
 def _has_rows(x: Value) -> bool:
@@ -148,11 +152,11 @@ def _pays(chain: Sequence[_Layer], target: CpuTarget) -> bool:
     return cycles <= 0
 
 
-def _band_count(chain: Sequence[_Layer], target: CpuTarget) -> Dim:
+def _band_count(chain: Sequence[_Layer], rows_per_thread: int, target: CpuTarget) -> Dim:
     """Of one image. Bands make threads trade rows, which does not pay while the image's maps fit the shared cache."""
-    nbytes = max(_row_bytes(x) * estimate(x.shape[1]) for layer in chain for x in (layer.x, layer.y))
+    nbytes = max(_image_bytes(x) for layer in chain for x in (layer.x, layer.y))
     is_whole = dims.less(1, THREADS) * dims.less(nbytes, _SHARED_CACHES * target.cache_bytes * THREADS)
-    bands = dims.ceildiv(chain[-1].y.shape[1], _rows_per_band(chain, target) * THREADS)
+    bands = dims.ceildiv(chain[-1].y.shape[1], rows_per_thread * THREADS)
     return dims.maximum(bands * (1 - is_whole), 1)
 
 
@@ -163,7 +167,8 @@ class _Bands:
         self._chain, self._number, (images, height, *_) = chain, number, chain[-1].y.shape
         self._sizes: list[tuple[Symbol, Dim]] = []
         self._parts: dict[tuple[Value, Dim | None, Shape], Value] = {}
-        bands, rows_per_thread = _band_count(chain, target), _rows_per_band(chain, target)
+        rows_per_thread = _rows_per_band(chain, target)
+        bands = _band_count(chain, rows_per_thread, target)
         self._counter, self._count = Symbol(f"$$band{number}"), images * bands
         self._image, band = self._named(self._counter // bands), self._named(self._counter % bands)
         start, min_rows = self._named(band * height // bands), estimate(height // dims.ceildiv(height, rows_per_thread))

@@ -77,7 +77,8 @@ def _as_slices(x: Value, indices: Value) -> Value | None:
 
 def _columns(x: Value, start: int, count: int, step: int) -> Value:
     """A lookup of rows is done for each part, since it would be stored for several readers."""
-    source, *indices = x.node.inputs or (x,)
-    if isinstance(x.op, views.GatherInRange) and x.op.axis + len(indices) < source.rank:
-        return build.apply(x.op, build.slice_axis(source, source.rank - 1, start, count, step), *indices)
+    if isinstance(x.op, views.GatherInRange):
+        source, *indices = x.node.inputs
+        if x.op.axis + len(indices) < source.rank:
+            return build.apply(x.op, build.slice_axis(source, source.rank - 1, start, count, step), *indices)
     return build.slice_axis(x, x.rank - 1, start, count, step)
