@@ -101,12 +101,14 @@ class CompiledModel:
         stop: Callable[[], bool] | None = None,
         wrap: Callable[[Data], Any] | None = None,
         stops_between_launches: bool = True,
+        timings: list[Timing] | None = None,
     ) -> dict[str, Any]:
         """`stop` cancels the run. With `wrap`, numeric outputs stay on the device, and go through it.
 
         Without `stops_between_launches`, a GPU keeps its launches in batches, and stops only at the start and in loops.
+        The run is profiled if it has `timings` to add to.
         """
-        if state is None and wrap is None:
+        if state is None and wrap is None and timings is None:
             return self._execute(self._router, *self.inputs.arrays(feed), timeout, stop, stops_between_launches)[1]
         with state.lock() if state else nullcontext():
             step = None if state is None else StateStep(state, feed)
@@ -114,7 +116,9 @@ class CompiledModel:
             router, fed_back = (self._router, {}) if state is None else (state.router, state.pairs)
             has_memory = self.device.capabilities.tensors == "device"
             stays = (lambda name: wrap is not None or name in fed_back) if has_memory else None
-            entry, outputs = self._execute(router, names, arrays, timeout, stop, stops_between_launches, step, stays)
+            entry, outputs = self._execute(
+                router, names, arrays, timeout, stop, stops_between_launches, step, stays, timings
+            )
             if self.device.dlpack_device and any(map(is_borrowed, feed.values())):
                 self.device.synchronize()  # it may have yet to read another library's memory
             outputs = step.finish(outputs) if step else outputs
@@ -211,6 +215,7 @@ class CompiledModel:
         stops_between_launches: bool,
         step: StateStep | None = None,
         stays: Callable[[str], bool] | None = None,
+        timings: list[Timing] | None = None,
     ) -> tuple[Entry, dict[str, Any]]:
         """With a `step`, the inputs are its own."""
         if self.archive is not None:
@@ -223,8 +228,9 @@ class CompiledModel:
         while True:
             assert entry.executable is not None
             inputs, context = step.arrange(entry) if step else arrays, self._plain_context
-            if timeout is not None or stop or stays:
-                context = RunContext(self.threads, timeout, stop, list(map(stays, entry.names)) if stays else ())
+            if timeout is not None or stop or stays or timings is not None:
+                kept = list(map(stays, entry.names)) if stays else ()
+                context = RunContext(self.threads, timeout, stop, kept, profile=timings is not None)
                 context.is_cancellable &= stops_between_launches
             try:
                 results = entry.executable.run(inputs, context)
@@ -233,6 +239,8 @@ class CompiledModel:
                 if step and not failure.check.site:
                     step.is_cautious = True
                 continue
+            if timings is not None and context.timings:
+                timings += context.timings.values()
             entry.has_run, outputs = True, dict(zip(entry.names, results))
             for name in entry.unranked:  # axes of size 1 follow the real ones
                 outputs[name] = outputs[name].reshape(outputs[name].shape[: outputs.pop(name + RANK_SUFFIX).shape[0]])
