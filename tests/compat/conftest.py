@@ -1,5 +1,6 @@
 import onnxruntime
 import pytest
+from compat.environments import environment_without
 
 import chervil.onnxruntime
 from chervil.devices import survey
@@ -16,3 +17,9 @@ def _no_card(request, monkeypatch):
 def ort(request):
     """A test that takes this runs against both modules, so what it expects is what ONNX Runtime really does."""
     return request.param
+
+
+@pytest.fixture(scope="session")
+def python_without_onnxruntime(tmp_path_factory):
+    """An interpreter with all of this one's packages but the real onnxruntime."""
+    return environment_without(tmp_path_factory.mktemp("environment"), "onnxruntime")

@@ -1,6 +1,7 @@
 """chervil.onnxruntime and chervil.onnx_backend on GPUs. Without a card, the stand-in for CUDA's driver poses as two."""
 
 import ctypes
+import json
 import multiprocessing
 import os
 import subprocess
@@ -109,6 +110,30 @@ def test_what_a_machine_offers(machine, available, device, monkeypatch):
     assert (ort.get_available_providers(), ort.get_device()) == ([*available, CPU], device)
     assert onnx_backend.supports_device("CUDA") == (CUDA in available)
     assert set(available) < set(ort.get_all_providers())
+
+
+def test_the_options_choose_a_card(stand_in):
+    devices = [x for x in ort.get_ep_devices() if x.ep_name == CUDA]
+    assert [(x.device.device_id, x.device.vendor_id) for x in devices] == [(0, 0x10DE), (1, 0x10DE)]
+    assert [x.type.name for x in ort.capi._pybind_state.get_hardware_devices()] == ["CPU", "GPU", "GPU"]
+    by_device, by_policy = ort.SessionOptions(), ort.SessionOptions()
+    by_device.add_provider_for_devices(devices[1:], {})
+    by_policy.set_provider_selection_policy(ort.OrtExecutionProviderDevicePolicy.PREFER_GPU)
+    first, second = (ort.InferenceSession(NEGATE, options) for options in (by_policy, by_device))
+    assert [x._model.options.device for x in (first, second)] == [*providers.cards(CUDA).values()]
+    assert device_of(ort.InferenceSession(NEGATE, by_device, [CPU])) == "cpu"
+    [info] = second.get_input_memory_infos()
+    assert (info.name, info.device_id, second.get_input_epdevices()) == ("Cuda", 1, devices[1:])
+    assert ort.OrtValue.ortvalue_from_shape_and_type([2], np.float32, memory_info=info).device_name() == "cuda"
+
+
+def test_a_profile_times_the_kernels_of_a_card(provider, tmp_path):
+    options = ort.SessionOptions()
+    options.enable_profiling, options.profile_file_prefix = True, str(tmp_path / "trace")
+    session = ort.InferenceSession(NEGATE, options, [provider[0]])
+    assert session.run(None, {"x": X})[0].tolist() == (-X).tolist()
+    with open(session.end_profiling()) as file:
+        assert [x["args"]["provider"] for x in json.load(file) if x["cat"] == "Node"] == [provider[0]]
 
 
 def test_device_id_counts_only_the_cards_of_the_provider(monkeypatch):

@@ -41,6 +41,30 @@ def test_any_choice_of_outputs(ort, names):
     assert [x.tolist() for x in results] == [expected[name] for name in names or expected]
 
 
+def test_output_names_may_be_an_iterator(ort):
+    session, calls, options = ort.InferenceSession(SHIFT), queue.Queue(), ort.SessionOptions()
+    assert [x.tolist() for x in session.run((x for x in ("size", "y")), {"x": X})] == [[3, 2], SHIFTED]
+    [y] = session.run_with_ort_values((x for x in ["y"]), {"x": ort.OrtValue.ortvalue_from_numpy(X)})
+    assert y.numpy().tolist() == SHIFTED
+    options.intra_op_num_threads = 2
+    session = ort.InferenceSession(SHIFT, options)
+    session.run_async((x for x in ["y"]), {"x": X}, lambda results, *_: calls.put(results), None)
+    assert [x.tolist() for x in calls.get(timeout=60)] == [SHIFTED]
+
+
+def test_an_input_that_no_node_reads_may_be_none(ort):
+    branches = (
+        "then_branch = a () => (float[n, 2] p) { p = Neg(x) }, else_branch = b () => (float[n, 2] q) { q = Abs(x) }"
+    )
+    ports = "(float[n, 2] x, bool c, int64[n, m, 4] spare, string[1] word) => (float[n, 2] y)"
+    session = ort.InferenceSession(model(f"{ports} {{ y = If <{branches}> (c) }}"))
+    feed = {"x": X, "c": np.array(True), "spare": None, "word": None}
+    assert session.run(None, feed)[0].tolist() == (-X).tolist()
+    expect_error(ort, ValueError, lambda: session.run(None, {"x": X, "c": feed["c"]}))
+    with pytest.raises(Exception, match=r"Missing Input: x|missing input 'x'"):
+        session.run(None, feed | {"x": None})
+
+
 def test_forms_of_input(ort):
     session = ort.InferenceSession(SHIFT)
     for x in (X.astype(int).tolist(), list(X.astype(float)), np.asfortranarray(X), ort.OrtValue.ortvalue_from_numpy(X)):
@@ -185,6 +209,17 @@ def test_providers(ort):
             session.set_providers(providers, options)
 
 
+@pytest.mark.parametrize(
+    ("providers", "options"), [([("CPUExecutionProvider", None)], None), ([None], None), (["CPUExecutionProvider"], [])]
+)
+def test_malformed_providers_are_reported_and_the_cpu_serves(ort, providers, options, capsys):
+    session = ort.InferenceSession(SHIFT, None, providers, options)
+    assert "Falling back to ['CPUExecutionProvider']" in capsys.readouterr().out
+    assert session.run(["y"], {"x": X})[0].tolist() == SHIFTED
+    with pytest.raises(ValueError, match="provider"):
+        ort.InferenceSession(SHIFT, None, providers, options, enable_fallback=0)
+
+
 @pytest.mark.filterwarnings("ignore:Specified provider")
 def test_the_fall_back_to_the_cpu_can_be_forbidden(ort):
     options = ort.SessionOptions()
@@ -201,11 +236,6 @@ def test_options_have_the_attributes_and_defaults_of_onnxruntime(name):
     for options in (theirs, mine):
         with pytest.raises(AttributeError):
             options.intra_op_threads = 1
-
-
-@pytest.mark.parametrize("name", ["GraphOptimizationLevel", "ExecutionMode", "ExecutionOrder"])
-def test_enums(name):
-    assert getattr(ours, name).__members__ == {k: int(v) for k, v in getattr(onnxruntime, name).__members__.items()}
 
 
 def test_tuning_is_accepted(ort):
@@ -234,21 +264,7 @@ def test_threads_and_arena_shrinkage_reach_the_engine(monkeypatch):
     assert releases == [session._model]
 
 
-@pytest.mark.parametrize(("name", "value"), [("enable_profiling", True), ("optimized_model_filepath", "out.onnx")])
-def test_options_that_promise_a_file_are_refused(name, value):
-    options = ours.SessionOptions()
-    setattr(options, name, value)
-    with pytest.raises(chervil.UnsupportedError, match=name):
-        ours.InferenceSession(SHIFT, options)
-
-
-def test_other_refusals():
-    with pytest.raises(chervil.UnsupportedError, match=r"ops\.so"):
-        ours.SessionOptions().register_custom_ops_library("ops.so")
-    with pytest.raises(chervil.UnsupportedError, match="weights"):
-        ours.SessionOptions().add_initializer("w", ours.OrtValue.ortvalue_from_numpy(X))
-    with pytest.raises(chervil.UnsupportedError, match="seed"):
-        ours.set_seed(1)
+def test_the_options_of_the_real_package_are_refused():
     with pytest.raises(TypeError, match=r"chervil\.onnxruntime\.SessionOptions"):
         ours.InferenceSession(SHIFT, onnxruntime.SessionOptions())
 

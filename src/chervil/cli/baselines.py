@@ -1,5 +1,6 @@
 """Chervil and other runtimes side by side, each in a process of its own."""
 
+import os
 import pickle
 import subprocess
 import sys
@@ -12,6 +13,7 @@ from typing import Any, Self
 import numpy as np
 
 from chervil.cli import subprocess_runner
+from chervil.compat.substitution import without_substitution
 from chervil.errors import ChervilError, InputError
 from chervil.frozen import frozen
 from chervil.ir.dtypes import Array
@@ -68,7 +70,8 @@ class Runner:
         start = time.perf_counter()
         # -P keeps this folder's modules from hiding the standard library's.
         command = [sys.executable, "-P", subprocess_runner.__file__]
-        self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        environment = without_substitution(os.environ)  # or else Chervil might be compared with itself
+        self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment)
         try:
             self._ask("open", runtime, script, str(path), options, [dict(feed) for feed in feeds])
             self.start_seconds = time.perf_counter() - start

@@ -57,6 +57,8 @@ class IOBinding:
         """In the order in which they were bound."""
         return list(self._results.values())
 
+    get_outputs_as_ortvaluevector = get_outputs
+
     def copy_outputs_to_cpu(self) -> list[Any]:
         return [x.numpy() if values.place_of_value(x) else deepcopy(content_of(x)) for x in self._results.values()]
 
@@ -75,6 +77,11 @@ class IOBinding:
     def synchronize_outputs(self) -> None:
         with values.as_invalid_call():
             values.wait_for(map(content_of, self._results.values()))
+
+    @property
+    def _iobinding(self) -> "IOBinding":
+        """ONNX Runtime's binding wraps a native one, from which clients take the outputs."""
+        return self
 
     def _run(self, run: Callable[[dict[str, Any], Mapping[str, Place | None]], dict[str, OrtValue]]) -> None:
         """Nothing is written unless every result fits its memory."""

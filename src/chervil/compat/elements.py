@@ -28,9 +28,16 @@ def number_of(dtype: DType) -> int:
     return _NAMES.index(name)
 
 
+def name_of(number: int) -> str:
+    return _NAMES[number if 0 <= number < len(_NAMES) else 0]
+
+
 def tensor_type(number: int) -> str:
-    name = _NAMES[number if 0 <= number < len(_NAMES) else 0]
+    name = name_of(number)
     return f"tensor({_SPELLINGS.get(name, name).replace('_', '')})"
+
+
+NUMBERS = {tensor_type(number): number for number in range(1, len(_NAMES))}
 
 
 def memory_type(element_type: Any) -> DType:

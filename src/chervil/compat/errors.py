@@ -1,5 +1,8 @@
 """ONNX Runtime's exception classes. What is raised belongs both to them and to Chervil's own."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from chervil.errors import ChervilError, DeviceError, InputError, ModelError, UnsupportedError
 
 
@@ -25,6 +28,28 @@ class NotImplemented(UnsupportedError): ...
 
 
 class EPFail(DeviceError): ...
+
+
+class ModelLoadCanceled(ChervilError): ...
+
+
+# Clients catch these, and Chervil has no cause to raise them.
+class DeviceReset(ChervilError): ...
+
+
+class EngineError(ChervilError): ...
+
+
+class ModelLoaded(ChervilError): ...
+
+
+class ModelRequiresCompilation(ChervilError): ...
+
+
+class NoModel(ChervilError): ...
+
+
+class NotFound(ChervilError): ...
 
 
 class MissingInput(InputError, ValueError): ...
@@ -60,3 +85,13 @@ def translated(error: ChervilError, input_error: type[ChervilError] = InvalidInp
     if isinstance(error, ModelError):
         return InvalidModel(str(error))
     return Unsupported(str(error)) if isinstance(error, UnsupportedError) else RunFailed(str(error))
+
+
+@contextmanager
+def translating() -> Iterator[None]:
+    try:
+        yield
+    except (Fail, InvalidProtobuf):
+        raise
+    except ChervilError as error:
+        raise translated(error) from None

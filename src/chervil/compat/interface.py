@@ -60,6 +60,7 @@ class Interface:
         self.initializers: list[NodeArg] = []
         self.fixed_shapes: dict[str, list[int | None]] = {}
         self.scalars = [port["name"] for port in record["inputs"] if port["shape"] == []]
+        self.unread = {port["name"] for port in record["inputs"] if not port["is_read"]}
         self._outputs = {port["name"]: port for port in record["outputs"]}
         self.output_names = [port["name"] for port in record["outputs"]]
         for port in record["inputs"]:
@@ -112,9 +113,12 @@ def _read(source: Source) -> Record:
     defaults = {tensor.name for tensor in graph.initializer}
     # Before version 4 every weight had to be listed as an input too.
     inputs = [port for port in graph.input if model.ir_version >= 4 or port.name not in defaults]
-    branches = _branch_outputs(graph)
+    branches, read = _branch_outputs(graph), _names_read(graph)
     return {
-        "inputs": [{"name": x.name, "has_default": x.name in defaults, **_port(x.type)} for x in inputs],
+        "inputs": [
+            {"name": x.name, "has_default": x.name in defaults, "is_read": x.name in read, **_port(x.type)}
+            for x in inputs
+        ],
         "outputs": [{"name": x.name, **_output(x, branches.get(x.name, []))} for x in graph.output],
         "metadata": {
             "producer_name": model.producer_name,
@@ -126,6 +130,13 @@ def _read(source: Source) -> Record:
             "custom_metadata_map": {entry.key: entry.value for entry in model.metadata_props},
         },
     }
+
+
+def _names_read(graph: protos.GraphProto) -> set[str]:
+    names = {port.name for port in graph.output}
+    for node in graph.node:
+        names.update(node.input, *(_names_read(attribute.g) for attribute in node.attribute))
+    return names
 
 
 def _branch_outputs(graph: protos.GraphProto) -> dict[str, list[protos.ValueInfoProto]]:

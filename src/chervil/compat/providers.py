@@ -71,6 +71,11 @@ def card_with_memory(device_type: str, device_id: int) -> str:
     return found[device_id]
 
 
+def memory_of(provider: str) -> str:
+    """The `device_type` of its values."""
+    return (provider in _GPU_PROVIDERS and _GPU_PROVIDERS[provider].memory) or "cpu"
+
+
 def get_available_providers() -> list[str]:
     return [*filter(cards, _GPU_PROVIDERS), CPU]
 

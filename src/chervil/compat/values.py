@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeGuard
 import numpy as np
 
 from chervil.compat import elements
+from chervil.compat.allocators import OrtMemoryInfo, device_of
 from chervil.compat.errors import InvalidCall
 from chervil.compat.providers import card_with_memory
 from chervil.devices import open_device
@@ -65,8 +66,16 @@ class OrtValue:
 
     @classmethod
     def ortvalue_from_shape_and_type(
-        cls, shape: Sequence[int], element_type: Any, device_type: str = "cpu", device_id: int = 0, vendor_id: int = -1
+        cls,
+        shape: Sequence[int],
+        element_type: Any,
+        device_type: str = "cpu",
+        device_id: int = 0,
+        vendor_id: int = -1,
+        memory_info: OrtMemoryInfo | None = None,
     ) -> OrtValue:
+        if memory_info is not None:
+            device_type, device_id = device_of(memory_info)
         return cls.ortvalue_from_numpy(np.zeros(shape, elements.memory_type(element_type)), device_type, device_id)
 
     @classmethod
@@ -125,6 +134,17 @@ class OrtValue:
             raise InvalidCall(f"{describe(source)} cannot be written to {describe(target)}")
         write([(target, source)])
 
+    @property
+    def _ortvalue(self) -> OrtValue:
+        """ONNX Runtime's value wraps a native one with the same methods, which clients reach for."""
+        return self
+
+    def _get_c_value(self) -> OrtValue:
+        return self
+
+    def to_dlpack(self) -> Any:
+        return self.__dlpack__()
+
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return np.array(self.numpy(), dtype, copy=copy)
 
@@ -134,6 +154,13 @@ class OrtValue:
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return tensor_of(self).__dlpack_device__()
+
+
+def copy_tensors(src: Sequence[OrtValue], dst: Sequence[OrtValue], stream: object = None) -> None:
+    if len(src) != len(dst):
+        raise InvalidCall(f"there are {len(src)} sources, but {len(dst)} destinations")
+    for source, target in zip(src, dst):
+        target.update_inplace(source)
 
 
 def content_of(value: OrtValue) -> Content:

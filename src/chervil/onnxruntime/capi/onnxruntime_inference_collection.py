@@ -1,7 +1,22 @@
 """Where ONNX Runtime defines its session."""
 
+from chervil.compat.allocators import OrtDevice, OrtDeviceVendorId, get_ort_device_type
 from chervil.compat.binding import IOBinding
+from chervil.compat.refused import AdapterFormat, ModelCompiler, SparseTensor
 from chervil.compat.session import InferenceSession
-from chervil.compat.values import OrtValue
+from chervil.compat.session import InferenceSession as Session
+from chervil.compat.values import OrtValue, copy_tensors
 
-__all__ = ["IOBinding", "InferenceSession", "OrtValue"]
+__all__ = [
+    "AdapterFormat",
+    "IOBinding",
+    "InferenceSession",
+    "ModelCompiler",
+    "OrtDevice",
+    "OrtDeviceVendorId",
+    "OrtValue",
+    "Session",
+    "SparseTensor",
+    "copy_tensors",
+    "get_ort_device_type",
+]
