@@ -11,7 +11,7 @@ from chervil.devices import KINDS, accepts_budget, discover, open_device, resolv
 from chervil.errors import DeviceError, ModelError, UnsupportedError, listed
 from chervil.formats.chv import Archive
 from chervil.formats.files import OpenFile
-from chervil.formats.source import ModelLike, Source, open_source
+from chervil.formats.source import ModelLike, Source, open_pytorch, open_source
 from chervil.ir.graph import Graph
 from chervil.runtime.calibration import ranges_for
 from chervil.runtime.model import CompiledModel
@@ -47,8 +47,13 @@ def compile(
     tune: bool = False,
     winograd: bool = True,
     operators: Sequence["CudaOperator"] = (),
+    example_inputs: Any = None,
+    dynamic_shapes: Any = None,
 ) -> Engine:
     """Compile a model: a path, "hf:OWNER/REPO[@REVISION]/FILE", bytes, an onnx.ModelProto or a Graph.
+
+    It may also be PyTorch's ExportedProgram or ONNXProgram, or a module with `example_inputs`: a tuple of arguments, or
+    a dict of keyword arguments. `dynamic_shapes` is then as for `torch.export.export`.
 
     `shapes` fixes dynamic inputs, and `outputs` names the tensors to compute, inner ones too. `buckets` gives the
     capacities at which named sizes get plans of their own, or is "pow2". With `specialize_singletons`, a request with
@@ -62,7 +67,7 @@ def compile(
         device, strict, precision, shapes, outputs, buckets, memory_budget, specialize_singletons, tune, None, winograd
     )
     settings = _settings(threads, cache_dir, may_compile=True)
-    source = _opened(model, operators)
+    source = _opened(model, operators, example_inputs, dynamic_shapes)
     options.ranges = ranges_for(source, calibration, options, settings)
     return Engine(CompiledModel(source, options, settings))
 
@@ -132,12 +137,13 @@ def discover_devices() -> tuple[list[DeviceInfo], dict[str, str]]:
     return found, missing
 
 
-def _opened(model: ModelLike, operators: Sequence["CudaOperator"]) -> Source:
+def _opened(model: ModelLike, operators: Sequence["CudaOperator"], *tracing: Any) -> Source:
+    source = open_pytorch(model, *tracing) if any(x is not None for x in tracing) else open_source(model)
     if not operators:
-        return open_source(model)
+        return source
     from chervil.formats.cuda.operators import with_operators
 
-    return with_operators(open_source(model), operators)
+    return with_operators(source, operators)
 
 
 def _checked_graph(graph: object) -> Graph:

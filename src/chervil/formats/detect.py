@@ -12,7 +12,7 @@ from chervil.formats.stablehlo.exported import MLIR_MAGIC, is_exported
 HEAD_BYTES = 1 << 14
 
 _EXPORT_KERAS = "load it in Keras and call `model.export(folder)`, which writes a SavedModel"
-_EXPORT_TORCH = "load it in PyTorch and export it with `torch.onnx.export`"
+_EXPORT_TORCH = "load it in PyTorch and give the module, or write a .pt2 file with `torch.export.save`"
 _AS_LANGUAGE_MODEL = "`chervil.language_model` and `chervil chat` run a language model"
 _CHECKPOINT = "a TensorFlow checkpoint; restore it in TensorFlow, and save a SavedModel with `tf.saved_model.save`"
 _LOOKALIKES = {
@@ -27,7 +27,7 @@ _LOOKALIKES = {
     b"GGUF": f"a GGUF file, which holds weights but no graph; {_AS_LANGUAGE_MODEL}",
     b"{": "JSON; give the model's own file",
 }
-_KNOWN = "Chervil reads ONNX, TensorFlow (frozen graphs and SavedModel), TFLite, StableHLO and NNEF"
+_KNOWN = "Chervil reads ONNX, PyTorch's .pt2, TensorFlow (frozen graphs and SavedModel), TFLite, StableHLO and NNEF"
 _COMMENTS = re.compile(r"(?:\s+|(?:#(?![\w.$]+ *= *(?:loc\(|#))|//)[^\n]*\n)*+")
 _TEXT_OPENINGS = {
     "nnef": r"version\s+\d+\.\d+\s*;",
@@ -36,7 +36,10 @@ _TEXT_OPENINGS = {
     "saved_model": r"saved_model_schema_version\s*:|meta_graphs\s*:?\s*[{<]",
 }
 _MAIN_FILES = ("saved_model.pb", "saved_model.pbtxt", "graph.nnef")
-_MODEL_SUFFIXES = (".onnx", ".tflite", ".pb", ".mlir")
+_MODEL_SUFFIXES = (".onnx", ".tflite", ".pb", ".mlir", ".pt2")
+_PT2_ENTRY = (
+    rb"/data/(weights|constants|aotinductor|sample_inputs)/|/models/|/archive_format|serialized_exported_program"
+)
 
 
 def format_of(head: bytes, label: str) -> str:
@@ -89,6 +92,8 @@ def _encoding(head: bytes) -> str:
 def _binary_format(head: bytes) -> str | None:
     if head[4:8] == b"TFL3":
         return "tflite"
+    if head.startswith(b"PK\x03\x04") and re.search(_PT2_ENTRY, head[:1024]):
+        return "pt2"
     if _is_tar(head):
         return "nnef_archive"
     if head.startswith(MLIR_MAGIC) or is_exported(head):

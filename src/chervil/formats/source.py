@@ -14,7 +14,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from chervil.errors import ModelError, UnsupportedError
+from chervil.errors import InputError, ModelError, UnsupportedError
 from chervil.formats.chv import Archive, has_magic
 from chervil.formats.detect import HEAD_BYTES, format_of, main_file
 from chervil.formats.files import Blob, OpenFile, digest_of, exists
@@ -24,8 +24,14 @@ from chervil.ir.graph import Graph
 
 if TYPE_CHECKING:
     from onnx import ModelProto
+    from torch.export import ExportedProgram
+    from torch.nn import Module
+    from torch.onnx import ONNXProgram
 
-ModelLike: TypeAlias = "str | os.PathLike[str] | bytes | bytearray | memoryview | ModelProto | Graph"
+ModelLike: TypeAlias = (
+    "str | os.PathLike[str] | bytes | bytearray | memoryview | ModelProto | Graph"
+    " | Module | ExportedProgram | ONNXProgram"
+)
 
 # Takes the main file, a function that reads a file beside it, and the model's name for messages.
 Reader: TypeAlias = Callable[[memoryview, Callable[[str], memoryview], str], Model]
@@ -41,6 +47,8 @@ _READERS = {
     "nnef": ("nnef.model", "NnefModel"),
     "nnef_quantized": ("nnef.model", "read_quantized"),
     "nnef_archive": ("nnef.model", "read_archive"),
+    "pt2": ("torch.archive", "read"),
+    "aten": ("torch.archive", "read_captured"),
     "gguf": ("llm.gguf_model", "read"),
     "safetensors": ("llm.checkpoint", "read"),
     "safetensors_index": ("llm.checkpoint", "read_sharded"),
@@ -147,7 +155,7 @@ def open_source(model: ModelLike) -> Source:
     return replace(source, signature=signature)
 
 
-def _open(model: ModelLike) -> Source:
+def _open(model: Any) -> Source:
     if isinstance(model, str) and model.startswith("hf:"):
         return _from_hub(model)
     if isinstance(model, str | os.PathLike):
@@ -159,13 +167,35 @@ def _open(model: ModelLike) -> Source:
         return Source(format_of(data[:HEAD_BYTES], "the model"), "the model", Blob.of_bytes(data))
     if isinstance(model, Graph):
         return _from_graph(model)
-    if "onnx" in sys.modules and isinstance(model, sys.modules["onnx"].ModelProto):
+    if _is_a(model, "torch.nn", "Module") or _is_a(model, "torch.export", "ExportedProgram"):
+        return open_pytorch(model)
+    if _is_a(model, "torch.onnx", "ONNXProgram"):
+        return _open(model.model_proto)
+    if _is_a(model, "onnx", "ModelProto"):
         try:
             data = model.SerializeToString()
         except Exception as error:  # protobuf's back ends raise different classes for a message over 2 GB
             raise ModelError(f"cannot serialise the model ({error}); save it with external data instead") from None
         return Source("onnx", "the model", Blob.of_bytes(data))
-    raise ModelError(f"expected a path, bytes, an onnx.ModelProto or a Graph, but got {type(model).__name__}")
+    kinds = "a path, bytes, an onnx.ModelProto, a Graph, or PyTorch's Module, ExportedProgram or ONNXProgram"
+    raise ModelError(f"expected {kinds}, but got {type(model).__name__}")
+
+
+def _is_a(model: object, module: str, name: str) -> bool:
+    """An instance can exist only once its library is imported."""
+    return module in sys.modules and isinstance(model, getattr(sys.modules[module], name))
+
+
+def open_pytorch(model: Any, example_inputs: Any = None, dynamic_shapes: Any = None) -> Source:
+    """A module is traced on the examples. The weights are copied, so later changes do not reach the engine."""
+    is_module = _is_a(model, "torch.nn", "Module")
+    if not is_module and (example_inputs is not None or dynamic_shapes is not None):
+        raise InputError(f"example_inputs and dynamic_shapes are for a torch.nn.Module, not for {type(model).__name__}")
+    from chervil.formats.torch.exported import captured, exported
+
+    text, arrays = captured(exported(model, example_inputs, dynamic_shapes) if is_module else model)
+    label = f"the module {type(model).__name__}" if is_module else "the exported program"
+    return Source("aten", label, Blob.of_bytes(text), {"weights": Blob.of_arrays(arrays).stored()})
 
 
 def _from_graph(graph: Graph) -> Source:

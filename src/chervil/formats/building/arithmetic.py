@@ -1,12 +1,13 @@
 """Pointwise functions that are not primitives."""
 
+import math
 from collections.abc import Callable, Mapping
 
 import numpy as np
 
 from chervil.formats.building.common import widen
 from chervil.formats.building.region import Region
-from chervil.ir import build, dims, dtypes
+from chervil.ir import build, dims, dtypes, ops
 from chervil.ir.build import absolute, add, clamp, div, elementwise, equal, less, maximum, minimum, mul, sub, where
 from chervil.ir.dtypes import FLOAT64
 from chervil.ir.graph import Value
@@ -42,6 +43,18 @@ def power_of(x: Value, exponent: Value) -> Value:
         result = where(equal(elementwise("and", size, 1 << bit), 0), result, mul(result, square))
         square = mul(square, square)
     return where(less(exponent, 0), div(1, result), result)
+
+
+def _has_minus_sign(x: Value) -> Value:
+    return less(build.apply(ops.Bitcast(np.dtype(f"int{8 * x.dtype.itemsize}")), x), 0)
+
+
+def atan2(y: Value, x: Value, is_negative: Callable[[Value], Value] = _has_minus_sign) -> Value:
+    rise, run = absolute(y), absolute(x)
+    ratio = where(equal(rise, run), build.cast(less(0, rise), x.dtype), div(rise, run))  # 0/0 and inf/inf
+    angle = elementwise("atan", ratio)
+    angle = where(is_negative(x), sub(math.pi, angle), angle)
+    return where(is_negative(y), elementwise("neg", angle), angle)
 
 
 def expm1(x: Value) -> Value:

@@ -1,9 +1,11 @@
-"""Padding for sliding windows, transposed convolution, and local response normalisation."""
+"""Padding for sliding windows, transposed convolution, col2im and local response normalisation."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import reduce
 
-from chervil.formats.building.common import flipped, merged, pad_or_crop, resized
+from chervil.formats.building.common import flipped, full, merged, pad_or_crop, picked, resized
 from chervil.formats.building.region import Region
 from chervil.ir import build, dims, ops
 from chervil.ir.dims import Dim, Shape
@@ -11,6 +13,7 @@ from chervil.ir.graph import Value
 from chervil.ir.ops import Window
 
 _SMALL_WINDOW = 16
+_MAX_SHIFTED_TAPS = 16
 
 
 def halves(total: Dim, is_upper: bool) -> tuple[Dim, Dim]:
@@ -98,3 +101,35 @@ def local_response_norm(x: Value, axis: int, size: int, bias: float, factor: flo
     window = Window(ones, ones, tuple(halves(count - 1, True) for count in taps))
     sums = build.apply(ops.Pool("add", taps, window), build.mul(x, x))
     return build.div(x, build.elementwise("pow", build.add(build.mul(sums, factor), bias), exponent))
+
+
+def tap_positions(window: Window, taps: Sequence[int], positions: Shape) -> list[Value]:
+    """For each axis of the padded input, the index of every tap of every window: [*taps, *positions]."""
+    rank = 2 * len(taps)
+    return [
+        build.add(
+            build.mul(build.iota(taps[i], i, rank), window.dilations[i]),
+            build.mul(build.iota(positions[i], len(taps) + i, rank), window.strides[i]),
+        )
+        for i in range(len(taps))
+    ]
+
+
+def col2im(region: Region, x: Value, space: Sequence[Dim], taps: Sequence[int], window: Window) -> Value:
+    """Adds up the windows in x, which is [batch, channels * taps, positions], as an image."""
+    count, positions = len(taps), window.positions(tuple(space), tuple(taps))
+    channels = x.shape[1] // math.prod(taps)
+    x = region.conform(x, (x.shape[0], channels * math.prod(taps), dims.product(positions)), "the columns")
+    columns = build.reshape(x, (x.shape[0] * channels, *taps, *positions))
+    padded = [size + before + after for size, (before, after) in zip(space, window.pads)]
+    crops = [(0, 0), *((-before, -after) for before, after in window.pads)]
+    if set(window.strides) == {1} and max(taps) <= _MAX_SHIFTED_TAPS:  # then each tap is a shifted image
+        for axis, (size, dilation) in enumerate(zip(taps, window.dilations)):
+            shifts = ((tap * dilation, (size - 1 - tap) * dilation) for tap in range(size))
+            pads = ([*[(0, 0)] * count, shift, *[(0, 0)] * (count - 1 - axis)] for shift in shifts)
+            columns = reduce(build.add, [build.pad(picked(columns, 1, tap), own) for tap, own in enumerate(pads)])
+        return resized(pad_or_crop(columns, crops), 0, x.shape[0], channels)
+    indices = tap_positions(window, taps, positions)
+    sums = build.scatter(full([*padded, columns.shape[0]], 0, x.dtype), build.move_axis(columns, 0, -1), indices, "add")
+    image = pad_or_crop(build.move_axis(sums, -1, 0), crops)
+    return resized(image, 0, x.shape[0], channels)

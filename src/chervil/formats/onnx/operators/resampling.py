@@ -9,7 +9,7 @@ import numpy as np
 from chervil.errors import ModelError
 from chervil.formats.building.common import axes_of, expect_rank, full, picked, repeated, resized, widen
 from chervil.formats.building.converters import optional
-from chervil.formats.building.interpolation import as_float, interpolate, tap_weights, taps_around
+from chervil.formats.building.interpolation import as_float, interpolate, sample_grid, tap_weights, taps_around
 from chervil.formats.building.region import Region
 from chervil.formats.onnx.registry import OnnxCall, operator
 from chervil.frozen import frozen
@@ -200,36 +200,9 @@ def _antialiasing(region: Region, axis: _ResizedAxis, support: int) -> tuple[Dim
 def grid_sample(call: OnnxCall, x: Value, grid: Value) -> Value:
     expect_rank(x, 3)
     expect_rank(grid, x.rank, x.rank)
-    count, dtype = x.rank - 2, x.dtype
-    grid = call.region.conform(widen(grid), (x.shape[0], *grid.shape[1:-1], count), "the grid")
     mode = call.choice("mode", ("nearest", "linear", "cubic", "bilinear", "bicubic")).removeprefix("bi")
     padding, corners = call.choice("padding_mode", ("zeros", "border", "reflection")), call["align_corners"]
-    x = x if mode == "nearest" else widen(x) if dtypes.is_float(dtype) else build.cast(x, grid.dtype)
-
-    # The axes are the batch, the output's space, the taps of each axis of the input's space, and the channels.
-    indices, factors, insides = [build.iota(x.shape[0], 0, 1 + 2 * count)], [], []
-    for i, size in enumerate(x.shape[2:]):
-        unit = add(picked(grid, grid.rank - 1, count - 1 - i), 1)
-        source = mul(mul(unit, 0.5), size - 1) if corners else mul(sub(mul(unit, size), 1), 0.5)
-        if mode != "cubic":
-            source = _folded(source, size, padding, corners)
-        if mode == "nearest":
-            places = build.reshape(elementwise("round", source), (*source.shape, 1))
-        else:
-            places, distances = taps_around(source, 2 if mode == "cubic" else 1)
-        spread = [places.shape[-1] if j == i else 1 for j in range(count)]
-        if mode != "nearest":
-            factors.append(resized(tap_weights(distances, -0.75 if mode == "cubic" else None), 1 + count, *spread, 1))
-        places = resized(_folded(places, size, padding, corners) if mode == "cubic" else places, 1 + count, *spread)
-        indices.append(clamp(build.cast(places, INT64), 0, size - 1))
-        insides.append(both(at_most(0, places), build.less(places, size)))
-    y = build.gather(build.move_axis(x, 1, -1), indices)
-    if padding == "zeros":
-        inside = reduce(both, insides)
-        y = where(build.reshape(inside, (*inside.shape, 1)), y, 0)
-    if factors:
-        y = build.reduce("add", mul(y, build.cast(reduce(mul, factors), y.dtype)), range(1 + count, 1 + 2 * count))
-    return build.cast(build.move_axis(build.reshape(y, (*grid.shape[:-1], x.shape[1])), -1, 1), dtype)
+    return sample_grid(call.region, x, grid, mode, padding, corners)
 
 
 @operator("RoiAlign", widened=True)
@@ -299,12 +272,3 @@ def max_roi_pool(call: OnnxCall, x: Value, boxes: Value) -> Value:
     y, is_filled = build.reduce("max", build.gather(build.move_axis(x, 1, -1), indices), [2, 4]), both(*masks)
     y = where(build.reshape(is_filled, (*is_filled.shape, 1)), y, 0)
     return build.move_axis(build.reshape(y, (count, *grid, x.shape[1])), 3, 1)
-
-
-def _folded(source: Value, size: Dim, padding: str, corners: bool) -> Value:
-    """Bring coordinates inside the image, unless what lies outside is zero."""
-    if padding == "reflection":
-        low, period = (0, dims.maximum(2 * (size - 1), 1)) if corners else (-0.5, 2 * size)
-        distance = elementwise("rem", absolute(sub(source, low)), period)
-        source = add(build.minimum(distance, sub(period, distance)), low)
-    return source if padding == "zeros" else clamp(source, 0, size - 1)

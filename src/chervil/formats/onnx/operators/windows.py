@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import reduce
 from itertools import product
 
 from chervil.errors import ModelError, UnsupportedError
@@ -20,8 +19,6 @@ from chervil.ir.ops import Window, expect
 
 _MAX_INDEXED_TAPS = 1024
 _AUTO_PADS = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
-
-_MAX_SHIFTED_TAPS = 16
 
 
 def _per_axis(call: OnnxCall, name: str, count: int, default: int) -> tuple[int, ...]:
@@ -236,26 +233,4 @@ def local_response_normalization(call: OnnxCall, x: Value) -> Value:
 def col2im(call: OnnxCall, x: Value, image: Value, block: Value) -> Value:
     expect_rank(x, 3, 3)
     space, taps = call.region.sizes(image, "image_shape"), call.region.ints(block, "block_shape")
-    count, window = len(taps), _stated_window(call, len(taps))
-    positions = window.positions(tuple(space), tuple(taps))
-    channels = x.shape[1] // math.prod(taps)
-    x = call.region.conform(x, (x.shape[0], channels * math.prod(taps), dims.product(positions)), "the columns")
-    columns = build.reshape(x, (x.shape[0] * channels, *taps, *positions))
-    padded = [size + before + after for size, (before, after) in zip(space, window.pads)]
-    crops = [(0, 0), *((-before, -after) for before, after in window.pads)]
-    if set(window.strides) == {1} and max(taps) <= _MAX_SHIFTED_TAPS:  # then each tap is a shifted image
-        for axis, (size, dilation) in enumerate(zip(taps, window.dilations)):
-            shifts = ((tap * dilation, (size - 1 - tap) * dilation) for tap in range(size))
-            pads = ([*[(0, 0)] * count, shift, *[(0, 0)] * (count - 1 - axis)] for shift in shifts)
-            columns = reduce(build.add, [build.pad(picked(columns, 1, tap), own) for tap, own in enumerate(pads)])
-        return resized(pad_or_crop(columns, crops), 0, x.shape[0], channels)
-    indices = [
-        build.add(
-            build.mul(build.iota(taps[i], i, 2 * count), window.dilations[i]),
-            build.mul(build.iota(positions[i], count + i, 2 * count), window.strides[i]),
-        )
-        for i in range(count)
-    ]
-    sums = build.scatter(full([*padded, columns.shape[0]], 0, x.dtype), build.move_axis(columns, 0, -1), indices, "add")
-    image = pad_or_crop(build.move_axis(sums, -1, 0), crops)
-    return resized(image, 0, x.shape[0], channels)
+    return windows.col2im(call.region, x, space, taps, _stated_window(call, len(taps)))

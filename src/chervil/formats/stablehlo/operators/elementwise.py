@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 
 from chervil.errors import UnsupportedError
-from chervil.formats.building.arithmetic import expm1, sign_of
+from chervil.formats.building.arithmetic import atan2, expm1, sign_of
 from chervil.formats.building.common import widen
 from chervil.formats.stablehlo.convert import HloCall, operator
 from chervil.formats.stablehlo.operators.bits import is_real, ordinal, signed_bits, width_of
@@ -81,13 +81,6 @@ def _log2(x: Value) -> Value:
     return where(equal(elementwise("pow", build.scalar(2, x.dtype), whole), x), whole, near)
 
 
-def _atan2(y: Value, x: Value) -> Value:
-    rise, run = absolute(y), absolute(x)
-    ratio = where(equal(rise, run), cast(less(0, rise), x.dtype), div(rise, run))  # 0/0 and inf/inf
-    angle = elementwise("atan", ratio)
-    return _with_sign_of(y, where(_is_negative(x), sub(math.pi, angle), angle))
-
-
 def _fma(a: Value, b: Value, c: Value) -> Value:
     """Rounding twice is harmless, except where `c` is negated to cancel the product and leave its rounding error."""
     if c.op != ops.Elementwise("neg"):
@@ -106,7 +99,7 @@ _COMPOSED: dict[str, Callable[..., Value]] = {
     "sign": sign_of,
     "round_nearest_afz": _round_away,
     "cbrt": _cube_root,
-    "atan2": _atan2,
+    "atan2": partial(atan2, is_negative=_is_negative),
     "real": lambda x: x,
     "imag": lambda x: build.broadcast(build.constant(0, x.dtype), x.shape),
     "clamp": lambda low, x, high: clamp(x, low, high),

@@ -1,0 +1,51 @@
+"""The `options` and `mode` of `torch.compile`."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from chervil.devices.cpu.host import usable_cores
+from chervil.errors import InputError, listed
+from chervil.formats.source import Source
+from chervil.frozen import frozen
+from chervil.runtime.model import CompiledModel
+from chervil.runtime.options import Options, Settings, checked_path, checked_threads
+
+_ENGINE_OPTIONS = ("device", "strict", "precision", "memory_budget", "specialize_singletons", "tune", "winograd")
+_KNOWN = (*_ENGINE_OPTIONS, "threads", "cache_dir")
+
+
+@frozen
+class BackendOptions:
+    label: str
+    engine: Options
+    settings: Settings
+
+    @property
+    def strict(self) -> bool:
+        return self.engine.strict
+
+    def compiled(self, source: Source) -> CompiledModel:
+        return CompiledModel(source, self.engine, self.settings)
+
+
+def backend_options(given: Mapping[str, Any], mode: str, example_inputs: Sequence[Any]) -> BackendOptions:
+    """By default Chervil runs where the tensors are."""
+    if unknown := [name for name in given if name not in _KNOWN]:
+        raise InputError(
+            f"the back end chervil has no option {listed(map(repr, unknown))}; it has {listed(_KNOWN, 20)}"
+        )
+    gpus = (str(x.device) for x in example_inputs if isinstance(x, torch.Tensor) and x.is_cuda)
+    chosen = {"device": next(gpus, "cpu"), "tune": mode.startswith("max-autotune")}
+    chosen |= {
+        name: str(x) if isinstance(x, torch.device) else x for name, x in given.items() if name in _ENGINE_OPTIONS
+    }
+    threads, folder = checked_threads(given.get("threads")), given.get("cache_dir")
+    if threads is None and torch.get_num_threads() < usable_cores():
+        threads = torch.get_num_threads()
+    settings = Settings(threads, None if folder is None else checked_path(folder, "cache_dir"))
+    frames = torch._guards.TracingContext.get().traced_code
+    return BackendOptions(
+        f"the graph of {frames[0].co_qualname}" if frames else "the graph", Options(**chosen), settings
+    )

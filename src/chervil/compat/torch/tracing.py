@@ -1,0 +1,107 @@
+"""From Dynamo's graph to one of ATen operators, and which of those Chervil cannot take.
+
+It traces before dispatch, as `torch.export` does. That keeps `linear`, norms, attention and LSTMs whole, and takes a
+fifth of AOTAutograd's time. The front end removes views and in-place operators itself.
+"""
+
+import json
+import operator
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import sympy
+import torch
+from torch.fx import GraphModule, Node
+from torch.utils._pytree import tree_leaves
+
+from chervil.formats.torch.capture import SYMBOLIC, GraphWriter, document
+from chervil.formats.torch.decompositions import trace
+from chervil.formats.torch.model import AtenModel
+from chervil.formats.torch.program import parse_program
+from chervil.formats.torch.registry import find
+
+# "state" sets a mode, or asserts. "read" takes a number out of a tensor.
+Kind = Literal["source", "size", "state", "read", "tensor"]
+
+_GRADIENTS = "the call needs gradients, and Chervil only runs inference; call it under `torch.no_grad()`"
+_MODES = ("_set_grad_enabled", "_enter_autocast", "_exit_autocast")
+_ASSERTIONS = ("_assert_scalar", "sym_constrain_range", "sym_constrain_range_for_size")
+
+
+class Untraceable(Exception):
+    """PyTorch must run the whole graph."""
+
+
+def traced(module: GraphModule, example_inputs: Sequence[Any]) -> GraphModule:
+    for x in example_inputs:
+        if isinstance(x, torch.Tensor) and (type(x) not in (torch.Tensor, torch.nn.Parameter) or x.is_meta):
+            raise Untraceable(f"an input is a {'meta tensor' if x.is_meta else type(x).__name__}")
+    results = [x.meta.get("example_value") for x in module.graph.output_node().all_input_nodes]
+    if torch.autograd.forward_ad._current_level >= 0 or any(getattr(x, "requires_grad", False) for x in results):
+        raise Untraceable(_GRADIENTS)
+    graph = _traced(module, example_inputs, pre_dispatch=True)
+    if any(kind_of(x) == "tensor" and not hasattr(x.target, "namespace") for x in graph.graph.nodes if not is_part(x)):
+        graph = _traced(module, example_inputs, pre_dispatch=False)  # such as vmap, which only dispatch resolves
+    return graph
+
+
+def _traced(module: GraphModule, example_inputs: Sequence[Any], pre_dispatch: bool) -> GraphModule:
+    mode = torch._guards.detect_fake_mode()
+    assert mode is not None
+    fakes = [mode.from_tensor(x) if isinstance(x, torch.Tensor) else x for x in example_inputs]
+    histories = [getattr(x, "grad_fn", None) for x in fakes]
+    try:
+        with mode, torch.set_grad_enabled(torch.is_grad_enabled()):
+            graph = trace(module, fakes, pre_dispatch)
+    except Exception as error:  # whatever PyTorch's tracer lacks
+        raise Untraceable(f"it cannot be traced to ATen ({type(error).__name__}: {error!s:.300})") from error
+    if any(getattr(x, "grad_fn", None) is not history for x, history in zip(fakes, histories)):
+        raise Untraceable(_GRADIENTS)
+    for node in graph.graph.find_nodes(op="get_attr"):
+        if isinstance(constant := operator.attrgetter(node.target)(graph), torch.Tensor) and "val" not in node.meta:
+            node.meta["val"] = mode.from_tensor(constant, static_shapes=True)
+    return graph
+
+
+def is_part(node: Node) -> bool:
+    """Whether it picks one of another node's results."""
+    return node.target is operator.getitem
+
+
+def kind_of(node: Node) -> Kind:
+    name = getattr(node.target, "_opname", None) or getattr(node.target, "__name__", "")
+    if node.op != "call_function":
+        return "source"
+    if name in _MODES or name in _ASSERTIONS:
+        return "state"
+    if name in ("item", "_local_scalar_dense"):
+        return "read"
+    is_number = type(node.meta.get("val")) in (*SYMBOLIC, int, float, bool)
+    return "size" if is_number and (name.startswith("sym_") or not hasattr(node.target, "namespace")) else "tensor"
+
+
+def refusals(graph: GraphModule, may_draw: bool) -> dict[Node, str]:
+    """The cause for each node that PyTorch must run. It draws random numbers too, so that its seed holds."""
+    nodes, writer = list(graph.graph.nodes), GraphWriter(graph)
+    numbers = [x for x in nodes if isinstance(x.meta.get("val"), torch.SymFloat)]
+    inputs = [x for x in nodes if kind_of(x) == "source" and isinstance(x.meta.get("val"), torch.Tensor | torch.SymInt)]
+    writer.replaced |= {x: float_input(writer, x) for x in numbers}
+    writer.write(x for x in nodes if kind_of(x) in ("tensor", "read") and x not in writer.replaced)
+    outputs = [writer.argument(x) for x in tree_leaves(nodes[-1].args) if isinstance(x, Node)]
+    text, _ = document(writer.graph(list(map(writer.argument, inputs + numbers)), outputs), {})
+    causes = AtenModel(parse_program(json.loads(text)), {}, "").refusals()
+    refused = {}
+    for node in (x for x in nodes if kind_of(x) == "tensor" and not is_part(x)):
+        form = find(getattr(node.target, "_opname", ""))
+        if form and form.operator.is_random and not may_draw:
+            refused[node] = f"operator aten.{form.base}, to keep to `torch.manual_seed`"
+        elif torch.Tag.inplace_view in getattr(node.target, "tags", ()) and node.args[0] in inputs:
+            refused[node] = f"operator {node.target} on an input"
+        elif node.name in causes:
+            refused[node] = causes[node.name]
+    return refused
+
+
+def float_input(writer: GraphWriter, node: Node) -> Any:
+    """Python computes a float, which is then an input with a symbol of its own."""
+    return writer.number(node.name, "float", sympy.Symbol(f"float {node.name}"))
