@@ -56,9 +56,9 @@ def test_an_input_that_no_node_reads_may_be_none(ort):
     branches = (
         "then_branch = a () => (float[n, 2] p) { p = Neg(x) }, else_branch = b () => (float[n, 2] q) { q = Abs(x) }"
     )
-    ports = "(float[n, 2] x, bool c, int64[n, m, 4] spare, string[1] word) => (float[n, 2] y)"
+    ports = "(float[n, 2] x, bool c, int64[n, m, 4] spare, string[1] word, seq(float) s) => (float[n, 2] y)"
     session = ort.InferenceSession(model(f"{ports} {{ y = If <{branches}> (c) }}"))
-    feed = {"x": X, "c": np.array(True), "spare": None, "word": None}
+    feed = {"x": X, "c": np.array(True), "spare": None, "word": None, "s": None}
     assert session.run(None, feed)[0].tolist() == (-X).tolist()
     expect_error(ort, ValueError, lambda: session.run(None, {"x": X, "c": feed["c"]}))
     with pytest.raises(Exception, match=r"Missing Input: x|missing input 'x'"):

@@ -30,6 +30,7 @@ def test_other_ways_to_make_a_value(ort):
     assert ort.OrtValue.ortvalue_from_numpy(X.T).numpy().tolist() == X.T.tolist()
     x = X.copy()
     assert np.from_dlpack(ort.OrtValue.from_dlpack(x)).ctypes.data == x.ctypes.data
+    assert ort.OrtValue.from_dlpack(x.__dlpack__()).data_ptr() == x.ctypes.data
 
 
 def test_bits_as_a_type_that_numpy_lacks(ort):

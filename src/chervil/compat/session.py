@@ -16,16 +16,15 @@ from chervil.compat.allocators import OrtDeviceMemoryType, OrtMemoryInfo
 from chervil.compat.binding import IOBinding
 from chervil.compat.environment import process
 from chervil.compat.ep_devices import OrtEpDevice, ep_device
+from chervil.compat.feeds import converted
 from chervil.compat.interface import Interface, ModelMetadata, NodeArg
 from chervil.compat.loading import configured, opened
 from chervil.compat.options import RunOptions, SessionOptions, config_of, providers_of, snapshot
 from chervil.compat.providers import CPU, Choice, ProviderOptions, Providers, choose
-from chervil.compat.values import OrtValue, Place, content_of, placed, wait_for
+from chervil.compat.values import OrtValue, Place, placed
 from chervil.devices.executable import Timing
 from chervil.errors import ChervilError, DeviceError, InputError, UnsupportedError, listed
 from chervil.forking import cached_property
-from chervil.formats.model import TensorInfo
-from chervil.ir.dtypes import Array
 from chervil.runtime.model import CompiledModel
 from chervil.runtime.options import Options, Settings, checked_threads
 
@@ -45,6 +44,7 @@ class InferenceSession:
     """
 
     _model: CompiledModel
+    _providers: list[str]
     _provider_options: dict[str, dict[str, str]]
     _profile: "Profile | None" = None
     _profiling_start_time_ns = 0
@@ -76,9 +76,10 @@ class InferenceSession:
         if config.is_cancelled:
             raise errors.ModelLoadCanceled(f"the options cancelled the loading of {source.label}")
         self._on_cpu, loaded = Options(shapes=self._interface.fixed_shapes or None), perf_counter()
-        of_options = providers_of(config, self._interface.metadata.custom_metadata_map)
+        if not providers:
+            providers, provider_options = providers_of(config, self._interface.metadata.custom_metadata_map), None
         try:
-            choice = choose(providers, provider_options) if providers else choose(of_options, None)
+            choice = choose(providers, provider_options)
         except ValueError as error:
             if not self._enable_fallback or self._is_strict:
                 raise
@@ -217,10 +218,6 @@ class InferenceSession:
     def release_captured_graph(self, graph_annotation_id: int = 0) -> None:
         """Chervil's CUDA graphs never hold a binding's memory."""
 
-    @property
-    def _providers(self) -> list[str]:
-        return list(self._provider_options)
-
     @cached_property
     def _model_bytes(self) -> bytes | None:
         return None if self._given is None else bytes(self._given.read())
@@ -241,7 +238,7 @@ class InferenceSession:
                 _replacements.clear()
                 _replacements[self._identity] = self._compiled(self._on_cpu)
                 _report_fallback(error, self._providers)
-            self._model, self._provider_options = _replacements[self._identity], {CPU: {}}
+            self._adopt(_replacements[self._identity], {CPU: {}})
 
     def _start(self, choice: Choice) -> None:
         refusal = None
@@ -249,13 +246,13 @@ class InferenceSession:
             if choice.cards:
                 try:
                     options = choice.applied_to(replace(self._on_cpu, strict=self._is_strict))
-                    self._model, self._provider_options = self._compiled(options), choice.described(options)
+                    self._adopt(self._compiled(options), choice.described(options))
                     return
                 except (DeviceError, UnsupportedError) as error:
                     self._expect_fallback(refusal := error)
             elif self._is_strict:
                 raise UnsupportedError(f"{_NO_CPU} is set, but the session's first provider is the CPU's")
-            self._model, self._provider_options = self._compiled(self._on_cpu), {CPU: {}}
+            self._adopt(self._compiled(self._on_cpu), {CPU: {}})
         except errors.ProviderFailed:
             raise
         except ChervilError as error:
@@ -265,6 +262,9 @@ class InferenceSession:
             raise errors.translated(error) from None
         if refusal:
             _report_fallback(refusal, list(choice.providers))
+
+    def _adopt(self, model: CompiledModel, providers: dict[str, dict[str, str]]) -> None:
+        self._model, self._providers, self._provider_options = model, list(providers), providers
 
     def _ep_device(self) -> OrtEpDevice:
         provider, options = next(iter(self._provider_options.items()))
@@ -297,7 +297,7 @@ class InferenceSession:
         """With `stay`, a GPU's numeric results are left in its memory."""
         for value in feed.values():
             if type(value) is not np.ndarray:
-                feed = self._converted(feed)
+                feed = converted(feed, self._model.inputs, self._interface.unread)
                 break
         model = self._model
         try:
@@ -316,7 +316,7 @@ class InferenceSession:
             raise self._explained(error, feed) from None
         if self._model is model:
             _report_fallback(failure, self._providers)
-            self._model, self._provider_options = on_cpu, {CPU: {}}
+            self._adopt(on_cpu, {CPU: {}})
         return results
 
     def _run_on(
@@ -337,25 +337,6 @@ class InferenceSession:
         results = self._run(feed, options, any(places.values()))
         return {name: placed(results[name], place, self._output_types[name]) for name, place in places.items()}
 
-    def _converted(self, feed: Mapping[str, Any]) -> dict[str, Any]:
-        """None stands for an input that is not given, and a list is cast to the input's type whatever it holds."""
-        converted, declared = {}, self._model.inputs.declared
-        for name, value in feed.items():
-            if isinstance(value, OrtValue):
-                value = content_of(value)
-            elif isinstance(value, list) and name in declared and declared[name].kind == "tensor":
-                try:
-                    value = np.array(value, declared[name].dtype)
-                except (TypeError, ValueError, OverflowError) as error:
-                    raise errors.InvalidCall(f"input {name!r} cannot be made from this list: {error}") from None
-            if value is not None:
-                converted[name] = value
-        for name in self._interface.unread.intersection(feed).difference(converted):
-            if name in self._model.inputs.required_set and declared[name].kind == "tensor":
-                converted[name] = _placeholder(self._model.inputs.accepted, name, converted)
-        wait_for(converted.values())
-        return converted
-
     def _expect_complete(self, feed: Mapping[str, Any]) -> None:
         required = (port.name for port in self._interface.inputs if not port.type.startswith("optional"))
         if missing := [name for name in required if name not in feed]:
@@ -370,15 +351,6 @@ class InferenceSession:
         except (InputError, DeviceError):
             return errors.translated(error)
         return errors.translated(error, errors.NodeFailed)
-
-
-def _placeholder(inputs: Mapping[str, TensorInfo], name: str, feed: Mapping[str, Any]) -> Array:
-    """For an input that no node reads. Its named sizes are those of the other inputs, so that the same plan serves."""
-    given = ((inputs[key].shape or (), getattr(value, "shape", ())) for key, value in feed.items() if key in inputs)
-    sizes = {label: size for labels, shape in given for label, size in zip(labels, shape) if label is not None}
-    info = inputs[name]
-    shape = [size if isinstance(size, int) else sizes.get(size or "", 1) for size in info.shape or ()]
-    return np.full(shape, "" if info.dtype.hasobject else 0, info.dtype)
 
 
 def _run_with(

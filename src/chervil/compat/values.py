@@ -6,6 +6,7 @@ import ctypes
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeGuard
 
 import numpy as np
@@ -82,6 +83,8 @@ class OrtValue:
     def from_dlpack(cls, tensor: Any, /) -> OrtValue:
         from chervil.devices.dlpack import CUDA
 
+        if not hasattr(tensor, "__dlpack__"):  # a capsule, which NumPy refuses unless it is on the host
+            return cls.ortvalue_from_numpy(np.from_dlpack(SimpleNamespace(__dlpack__=lambda **_: tensor)))
         kind, number = tensor.__dlpack_device__() if hasattr(tensor, "__dlpack_device__") else (None, 0)
         place = place_of("cuda", number) if kind == CUDA else None
         if place is None:
