@@ -14,7 +14,7 @@ import torch
 from torch._subclasses import FakeTensorMode
 from torch.utils import _pytree as pytree
 
-from chervil.errors import UnsupportedError
+from chervil.errors import InputError, UnsupportedError
 from chervil.formats.files import Blob
 from chervil.formats.source import Source
 from chervil.formats.torch.capture import GraphWriter, array_of, as_real, document
@@ -73,6 +73,8 @@ def _outcome(op, function, sample, compiled, symbolic):
         traced = trace(call, tensors, mode="symbolic" if symbolic else "fake")
     except Exception:  # a fault or a limit of PyTorch's own
         return "untraced"
+    if "grid_sample" in op.name and tensors[0].itemsize == 2:  # PyTorch computes even the coordinates in 16 bits
+        expected = [y.to(tensors[0].dtype) for y in call(*(x.float() for x in tensors))]
     if not expected:
         return "untraced"
     try:
@@ -119,8 +121,12 @@ def _run(traced, tensors, compiled):
     feed = {info.name: array_of(as_real(x)) for info, x in zip(model.inputs, tensors)}
     if compiled:
         return list(CompiledModel(source, Options(), Settings(1)).run(feed).values())
+    try:
+        graph = generic_graph(model, source.label, Options(), "read")
+    except InputError:  # an engine too compiles it for each size
+        graph = generic_graph(model, source.label, Options(shapes={name: x.shape for name, x in feed.items()}), "read")
     with np.errstate(all="ignore"):
-        return evaluate(generic_graph(model, source.label, Options(), "read"), list(feed.values()))
+        return evaluate(graph, list(feed.values()))
 
 
 def main():

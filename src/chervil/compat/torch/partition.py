@@ -5,6 +5,7 @@ or with another result is made again from its base by PyTorch, which costs no ar
 """
 
 from collections.abc import Collection, Iterator, Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -124,7 +125,8 @@ def _escapes(members: Members, needed: Collection[Node]) -> tuple[list[Node], li
 
 def _weights(nodes: Sequence[Node], example_inputs: Sequence[Any], refused: Collection[Node]) -> dict[Node, bool]:
     """The parameters, buffers and constants that nothing here changes, and whether each is a parameter."""
-    found = {x: False for x in nodes if x.op == "get_attr"}
+    attributes = {x: attrgetter(str(x.target))(x.graph.owning_module) for x in nodes if x.op == "get_attr"}
+    found = {node: isinstance(x, torch.nn.Parameter) for node, x in attributes.items()}
     for node, x in zip(nodes, example_inputs):
         if isinstance(x, torch.nn.Parameter) or getattr(x, "_dynamo_static_input_type", None):
             found[node] = isinstance(x, torch.nn.Parameter)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import sympy
 import torch
 from torch.fx import GraphModule, Node, map_arg
+from torch.utils._pytree import tree_leaves
 
 from chervil.compat.torch.tracing import float_input
 from chervil.formats.files import Blob
@@ -93,8 +94,15 @@ class SegmentProgram:
             inputs.append(given := writer.value(node.name, value, order))
             back = order and [order.index(axis) for axis in range(len(order))]
             writer.replaced[node] = _permuted(writer, f"{node.name}.axes", given, value, back, None) if back else given
+        values = tree_leaves([x.meta.get("val") for x in (*self.inputs, *self.weights, *self._nodes)])
+        is_wide = any(getattr(x, "dtype", None) in (torch.float64, torch.complex128) for x in values)
+        dtype = (
+            torch.float64 if is_wide else torch.float32
+        )  # which is what the operators round it to, and every GPU has
         for node in self.floats:
-            writer.replaced[node] = {"as_float": constants[node]} if node in constants else float_input(writer, node)
+            writer.replaced[node] = (
+                {"as_float": constants[node]} if node in constants else float_input(writer, node, dtype)
+            )
             inputs += [] if node in constants else [writer.replaced[node]]
         for x in self.sizes:
             inputs.append(

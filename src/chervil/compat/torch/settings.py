@@ -45,7 +45,6 @@ def backend_options(given: Mapping[str, Any], mode: str, example_inputs: Sequenc
     if threads is None and torch.get_num_threads() < usable_cores():
         threads = torch.get_num_threads()
     settings = Settings(threads, None if folder is None else checked_path(folder, "cache_dir"))
-    frames = torch._guards.TracingContext.get().traced_code
-    return BackendOptions(
-        f"the graph of {frames[0].co_qualname}" if frames else "the graph", Options(**chosen), settings
-    )
+    traced = torch._guards.TracingContext.get().traced_code
+    outermost = next((x for x in traced if x.co_name == "forward"), traced[0])  # past decorators and Dynamo's wrapper
+    return BackendOptions(f"the graph of {outermost.co_qualname}", Options(**chosen), settings)

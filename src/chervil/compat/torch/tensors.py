@@ -43,14 +43,14 @@ class Port:
             x = (torch.view_as_complex(x) if self._dtype.is_complex else x).to(self._device or "cpu")
         return x.permute(self._back) if self._back else x
 
-    @staticmethod
-    def wrapper(device: Device) -> Callable[[Data], Any] | None:
-        """What keeps an engine's results on its device, if PyTorch can reach them there."""
-        if device.dlpack_device is None or not torch.cuda.is_initialized():
-            return None
-        from chervil.eager.tensor import wrapper_for
 
-        return wrapper_for(device)
+def device_wrapper(device: Device) -> Callable[[Data], Any] | None:
+    """What keeps an engine's results on its device, if PyTorch can reach them there."""
+    if device.dlpack_device is None:
+        return None
+    from chervil.eager.tensor import wrapper_for
+
+    return wrapper_for(device)
 
 
 def overlaps(tensors: Sequence[torch.Tensor], changed: Sequence[int]) -> bool:

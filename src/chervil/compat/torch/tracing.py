@@ -8,9 +8,10 @@ import json
 import operator
 from collections.abc import Sequence
 from typing import Any, Literal
+from unittest.mock import patch
 
-import sympy
 import torch
+from torch._subclasses.fake_tensor import is_fake
 from torch.fx import GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
@@ -39,10 +40,13 @@ def traced(module: GraphModule, example_inputs: Sequence[Any]) -> GraphModule:
     results = [x.meta.get("example_value") for x in module.graph.output_node().all_input_nodes]
     if torch.autograd.forward_ad._current_level >= 0 or any(getattr(x, "requires_grad", False) for x in results):
         raise Untraceable(_GRADIENTS)
-    graph = _traced(module, example_inputs, pre_dispatch=True)
-    if any(kind_of(x) == "tensor" and not hasattr(x.target, "namespace") for x in graph.graph.nodes if not is_part(x)):
-        graph = _traced(module, example_inputs, pre_dispatch=False)  # such as vmap, which only dispatch resolves
-    return graph
+    for pre_dispatch in (True, False):
+        graph = _traced(module, example_inputs, pre_dispatch)
+        constants = [operator.attrgetter(x.target)(graph) for x in graph.graph.find_nodes(op="get_attr")]
+        # The tracer takes a tensor that it lost track of for a constant, as under vmap before dispatch.
+        if not any(map(is_fake, constants)):
+            return graph
+    raise Untraceable("PyTorch's tracer loses track of a tensor in it")
 
 
 def _traced(module: GraphModule, example_inputs: Sequence[Any], pre_dispatch: bool) -> GraphModule:
@@ -51,7 +55,8 @@ def _traced(module: GraphModule, example_inputs: Sequence[Any], pre_dispatch: bo
     fakes = [mode.from_tensor(x) if isinstance(x, torch.Tensor) else x for x in example_inputs]
     histories = [getattr(x, "grad_fn", None) for x in fakes]
     try:
-        with mode, torch.set_grad_enabled(torch.is_grad_enabled()):
+        # Under Inductor's `freezing`, Dynamo leaves the weights in the graph as they are.
+        with mode, patch.object(mode, "allow_non_fake_inputs", True), torch.set_grad_enabled(torch.is_grad_enabled()):
             graph = trace(module, fakes, pre_dispatch)
     except Exception as error:  # whatever PyTorch's tracer lacks
         raise Untraceable(f"it cannot be traced to ATen ({type(error).__name__}: {error!s:.300})") from error
@@ -102,6 +107,6 @@ def refusals(graph: GraphModule, may_draw: bool) -> dict[Node, str]:
     return refused
 
 
-def float_input(writer: GraphWriter, node: Node) -> Any:
-    """Python computes a float, which is then an input with a symbol of its own."""
-    return writer.number(node.name, "float", sympy.Symbol(f"float {node.name}"))
+def float_input(writer: GraphWriter, node: Node, dtype: torch.dtype = torch.float64) -> Any:
+    """Python computes a float, which is then a scalar tensor."""
+    return writer.value(node.name, torch.empty((), dtype=dtype, device="meta"))
