@@ -47,7 +47,12 @@ STAGES = {
     "runtime": ["options", "request", "compile", "cache", "run", "model", "calibration"],
 }
 # device="xla" is XLA itself, by the user's choice.
-ALLOWED = {("chervil/devices/xla/backend.py", "jax")}
+ALLOWED = {("chervil/devices/xla/backend.py", "jax"), ("chervil/compat/type_helper.py", "torch")}
+# Here PyTorch is the host, which hands over a program. A .pt2 file must not need it.
+PYTORCH_HOSTS = (
+    "chervil/compat/torch/",
+    *(f"chervil/formats/torch/{x}.py" for x in ("capture", "decompositions", "exported")),
+)
 # Here "cpu" is no device of ours, but ONNX Runtime's host memory, JAX's platform, or a kind of kernel.
 OTHER_CPUS = ("chervil/compat/values.py", "chervil/formats/stablehlo/model.py", "chervil/ir/kernel/verify.py")
 
@@ -74,6 +79,9 @@ def faults(path, text):
         if any(f"{name}.".startswith(f"chervil.{layer}.{stage}.") for stage in later):
             yield f"{path} imports {name}, which is a later stage"
         is_baseline = any(f"{name}.".startswith(f"{other}.") for other in BASELINES)
+        is_baseline &= not (
+            top == "torch" and path.as_posix().startswith((*PYTORCH_HOSTS, "chervil/formats/source.py"))
+        )
         if is_baseline and layer != "cli" and (path.as_posix(), top) not in ALLOWED:
             yield f"{path} imports {name}, which is only an oracle"
 

@@ -191,9 +191,9 @@ def open_pytorch(model: Any, example_inputs: Any = None, dynamic_shapes: Any = N
     is_module = _is_a(model, "torch.nn", "Module")
     if not is_module and (example_inputs is not None or dynamic_shapes is not None):
         raise InputError(f"example_inputs and dynamic_shapes are for a torch.nn.Module, not for {type(model).__name__}")
-    from chervil.formats.torch.exported import captured, exported
+    from chervil.formats.torch.exported import captured, traced
 
-    text, arrays = captured(exported(model, example_inputs, dynamic_shapes) if is_module else model)
+    text, arrays = traced(model, example_inputs, dynamic_shapes) if is_module else captured(model)
     label = f"the module {type(model).__name__}" if is_module else "the exported program"
     return Source("aten", label, Blob.of_bytes(text), {"weights": Blob.of_arrays(arrays).stored()})
 

@@ -1,7 +1,7 @@
 """`torch.compile(module, backend="chervil")`, which PyTorch finds through the package's entry point."""
 
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -13,12 +13,12 @@ from chervil.compat.torch.tracing import Untraceable, refusals, traced
 from chervil.errors import ChervilError, UnsupportedError, listed
 
 # Otherwise Dynamo leaves each LSTM and GRU to eager PyTorch, without a word.
-torch._dynamo.config.allow_rnn = True  # type: ignore[assignment]
+torch._dynamo.config.allow_rnn = True
 
 
 def backend(
     module: GraphModule, example_inputs: Sequence[Any], mode: str = "", options: Mapping[str, Any] | None = None
-) -> Callable[..., Any]:
+) -> Any:
     """An error is raised by the first call, since Dynamo would wrap it in one of its own, or hide it."""
     try:
         return _compiled(module, example_inputs, backend_options(options or {}, mode, example_inputs))
@@ -31,7 +31,7 @@ def backend(
     return refuse
 
 
-def _compiled(module: GraphModule, example_inputs: Sequence[Any], options: BackendOptions) -> Callable[..., Any]:
+def _compiled(module: GraphModule, example_inputs: Sequence[Any], options: BackendOptions) -> Any:
     try:
         graph = traced(module, example_inputs)
     except Untraceable as cause:

@@ -90,4 +90,5 @@ def _follows_data(number: Any) -> bool:
 
 
 def _forget(engines: weakref.ref[_Engines], key: Key) -> None:
-    (engines() or {}).pop(key, None)
+    if found := engines():
+        found.pop(key, None)

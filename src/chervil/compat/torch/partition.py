@@ -111,7 +111,7 @@ def _escapes(members: Members, needed: Collection[Node]) -> tuple[list[Node], li
     while True:
         chains: dict[Node, list[list[Node]]] = {}
         for node in wanted:
-            chain = []
+            chain = list[Node]()
             while node in members and (base := _base(node)):
                 node, chain = base, [*chain, node]
             chains.setdefault(node, []).append(chain)

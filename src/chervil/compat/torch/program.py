@@ -68,7 +68,7 @@ class SegmentProgram:
 
     def interpreted(self, operands: Sequence[Any]) -> list[torch.Tensor]:
         """Its results, by PyTorch. The sizes that are no operands come from their formulas."""
-        values, symbols = dict(zip(self.operands, operands)), {}
+        values, symbols = dict(zip(self.operands, operands)), dict[Any, int]()
         for node, x in values.items():
             pairs = zip(node.meta["val"].shape, x.shape) if isinstance(x, torch.Tensor) else [(node.meta["val"], x)]
             symbols |= {size.node.expr: number for size, number in pairs if isinstance(size, torch.SymInt)}

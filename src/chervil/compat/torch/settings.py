@@ -37,7 +37,7 @@ def backend_options(given: Mapping[str, Any], mode: str, example_inputs: Sequenc
             f"the back end chervil has no option {listed(map(repr, unknown))}; it has {listed(_KNOWN, 20)}"
         )
     gpus = (str(x.device) for x in example_inputs if isinstance(x, torch.Tensor) and x.is_cuda)
-    chosen = {"device": next(gpus, "cpu"), "tune": mode.startswith("max-autotune")}
+    chosen: dict[str, Any] = {"device": next(gpus, "cpu"), "tune": mode.startswith("max-autotune")}
     chosen |= {
         name: str(x) if isinstance(x, torch.device) else x for name, x in given.items() if name in _ENGINE_OPTIONS
     }

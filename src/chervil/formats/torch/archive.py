@@ -26,7 +26,7 @@ def read(data: memoryview, open_external: Callable[[str], memoryview], label: st
     with blaming(label):
         archive = _Archive(data)
         name = archive.program_name()
-        program, payloads = parse_program(archive.json(f"models/{name}.json")), {}
+        program, payloads = parse_program(archive.json(f"models/{name}.json")), dict[str, Any]()
         for part in ("weights", "constants"):
             if (config := f"data/{part}/{name}_{part}_config.json") not in archive.entries:
                 raise UnsupportedError(f"its {part} are pickled, as they were before PyTorch 2.9; {_SAVE_AGAIN}")

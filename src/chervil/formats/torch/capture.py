@@ -54,13 +54,14 @@ def hint_of(size: Any) -> Any:
 class GraphWriter:
     """Writes some of a graph's nodes. The results of a node that has several are named NODE.0, NODE.1, ..."""
 
-    def __init__(self, module: torch.fx.GraphModule, replaced: Mapping[Node, Json] | None = None) -> None:
-        """`replaced` has the arguments that stand for some nodes."""
-        self._module, self.replaced = module, dict(replaced or {})
+    def __init__(self, module: torch.fx.GraphModule, names: Mapping[Any, Any] | None = None) -> None:
+        """`names` has the symbols to write in place of some."""
+        self._module, self._names = module, names or {}
+        self.replaced: dict[Node, Json] = {}  # the arguments that stand for some nodes
         self._tables: dict[str, dict[str, Json]] = {f"sym_{kind}_values": {} for kind in SYMBOLIC.values()}
         self._metas: dict[str, Json] = {}
         self._nodes: list[Json] = []
-        self._text = cache(sympy.srepr)
+        self._text = cache(lambda expression: sympy.srepr(expression.xreplace(self._names)))
 
     def graph(self, inputs: Sequence[Json], outputs: Sequence[Json]) -> Json:
         return {
@@ -110,7 +111,7 @@ class GraphWriter:
         if item.op == "get_attr" and isinstance(
             inner := operator.attrgetter(str(item.target))(self._module), torch.fx.GraphModule
         ):
-            return {"as_graph": {"name": item.name, "graph": GraphWriter(inner).whole()}}
+            return {"as_graph": {"name": item.name, "graph": GraphWriter(inner, self._names).whole()}}
         if item.target is operator.getitem and isinstance(source := item.args[0], Node):
             return self.value(f"{source.name}.{item.args[1]}", source.meta["val"][item.args[1]])
         return self.value(item.name, item.meta.get("val"))
@@ -175,7 +176,7 @@ def document(
 
     `weights` has the module's name and the tensor for some inputs, and `updates` describes the first outputs.
     """
-    specs, parts, starts, end = [], list[Array](), dict[str, int](), 0
+    specs, parts, starts, end = list[Json](), list[Array](), dict[str, int](), 0
     for x in graph["inputs"]:
         name = x.get("as_tensor", {}).get("name")
         if name not in weights:

@@ -19,8 +19,9 @@ from chervil.formats.torch.aliasing import Variable, first_tensor, is_view, muta
 from chervil.formats.torch.formulas import Symbols, Unbound
 from chervil.formats.torch.operators import OPERATORS
 from chervil.formats.torch.program import AtenNode, Block, Formula, Meta, Ref, leaves
-from chervil.formats.torch.registry import IGNORED, AtenCall, Complex, Form, find, signature_of
+from chervil.formats.torch.registry import AtenCall, Complex, Form, find
 from chervil.ir import build, ops
+from chervil.ir.dtypes import BOOL
 from chervil.ir.graph import TypeMismatch, Value, originating
 
 __all__ = ["OPERATORS", "AtenScope", "all_nodes", "unsupported"]  # importing `OPERATORS` fills the registry
@@ -41,21 +42,7 @@ def unsupported(node: AtenNode, block: Block) -> str:
             return lacking.what
         if meta and meta.is_complex and not form.operator.complex:
             return f"operator {node.title} on complex numbers"
-    first, others = _arguments(node, form)
-    try:
-        signature_of(form.operator.convert).bind(None, *first, **others)
-    except TypeError:
-        return f"operator {node.title} with the arguments {', '.join(node.arguments)}"
-    return ""
-
-
-def _arguments(node: AtenNode, form: Form) -> tuple[list[Any], dict[str, Any]]:
-    taken = signature_of(form.operator.convert).parameters
-    given = [
-        pair for pair in node.arguments.items() if pair[0] != "out" and (pair[0] not in IGNORED or pair[0] in taken)
-    ]
-    count = len(given) if node.op.startswith("higher_order.") else 1
-    return [x for _, x in given[:count]], dict(given[count:])
+    return "" if form.takes(node.arguments) else f"operator {node.title} with the arguments {', '.join(node.arguments)}"
 
 
 class AtenScope:
@@ -132,7 +119,7 @@ class AtenScope:
             with np.errstate(all="ignore"), build.implicit_casts(form.operator.shares != "no_op"):
                 results = self._results(node, form, call)
                 for x, meta, result, is_wanted in zip(outputs, declared, [*results, *[None] * len(outputs)], wanted):
-                    if isinstance(x, Formula | int):
+                    if isinstance(x, Formula | int) and result is not None:
                         self.symbols.bind(x, result, "a number that comes from data")
                     elif meta and result is not None:
                         self._assign(node, form, x, self._conformed(result, meta, "its result"))
@@ -145,7 +132,7 @@ class AtenScope:
 
     def _results(self, node: AtenNode, form: Form, call: AtenCall) -> list[Any]:
         def converted(part: int | None) -> list[Any]:
-            first, others = _arguments(node, form)
+            first, others = form.arguments(node.arguments)
             value = self.value if form.operator.complex == "stored" else partial(self._operand, part=part)
             found = form.operator.convert(call, *map(value, first), **{name: value(x) for name, x in others.items()})
             return list(found) if isinstance(found, list | tuple) else [found]
@@ -153,6 +140,8 @@ class AtenScope:
         if form.operator.complex == "parts" and any(meta and meta.is_complex for meta in call.results):
             return [_interleaved(*pair) for pair in zip(converted(0), converted(1))]
         if form.operator.complex == "parts" and call.operand and call.operand.is_complex:
+            if call.dtype == BOOL:
+                raise UnsupportedError("a cast of complex numbers to bool is not supported")
             return converted(0)  # a cast keeps the real part
         return [_interleaved(x.real, x.imag) if isinstance(x, Complex) else x for x in converted(None)]
 

@@ -5,7 +5,7 @@ One converter serves all overloads of an operator, and its in-place, `out=` and 
 """
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache
 from typing import Any, Literal
 
@@ -24,7 +24,7 @@ from chervil.ir.dtypes import BOOL, INT64, DType
 from chervil.ir.graph import Value
 
 # These say where and how PyTorch stores a result, or show in its declared type.
-IGNORED = frozenset({"device", "layout", "pin_memory", "memory_format", "non_blocking", "dtype", "out_dtype"})
+_IGNORED = frozenset({"device", "layout", "pin_memory", "memory_format", "non_blocking", "dtype", "out_dtype"})
 
 
 @frozen
@@ -54,6 +54,22 @@ class Form:
     is_in_place: bool = False
     is_copy: bool = False
 
+    def arguments(self, given: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+        """Those that the converter takes by position, and by name. A higher-order operator's have no names."""
+        taken = _signature_of(self.operator.convert).parameters
+        kept = [(name, x) for name, x in given.items() if name != "out" and (name not in _IGNORED or name in taken)]
+        count = len(kept) if self.base.startswith("higher_order.") else 1
+        return [x for _, x in kept[:count]], dict(kept[count:])
+
+    def takes(self, names: Iterable[str]) -> bool:
+        """Whether the converter is for the overload with these arguments."""
+        first, others = self.arguments(dict.fromkeys(names))
+        try:
+            _signature_of(self.operator.convert).bind(None, *first, **others)
+        except TypeError:
+            return False
+        return True
+
 
 def find(op: str) -> Form | None:
     if op in OPERATORS:
@@ -68,7 +84,7 @@ def find(op: str) -> Form | None:
 
 
 @cache
-def signature_of(convert: Callable[..., Any]) -> inspect.Signature:
+def _signature_of(convert: Callable[..., Any]) -> inspect.Signature:
     return inspect.signature(convert)
 
 

@@ -4,8 +4,7 @@ import math
 from collections.abc import Sequence
 from string import ascii_letters
 
-from chervil.formats.building.common import axis_of, full, merged, picked, unsqueezed
-from chervil.formats.building.indexing import true_coordinates
+from chervil.formats.building.common import axis_of, full, merged, unsqueezed
 from chervil.formats.building.matmul import einsum
 from chervil.formats.torch.aliasing import with_view_replaced
 from chervil.formats.torch.formulas import Number
@@ -80,12 +79,6 @@ def weight_norm(call: AtenCall, v: Value, g: Value, dim: int = 0) -> Value:
 @operator("count_nonzero")
 def count_nonzero(call: AtenCall, x: Value, dim: int | Sequence[int] | None = None) -> Value:
     return build.reshape(build.reduce("add", build.cast(build.cast(x, BOOL), INT64), axes_in(x, dim)), call.shape)
-
-
-@operator("nonzero_numpy")
-def nonzero_numpy(call: AtenCall, x: Value) -> list[Value]:
-    places = true_coordinates(call.region, build.with_rank(x, max(x.rank, 1)))
-    return [picked(places, 0, axis) for axis in range(max(x.rank, 1))]
 
 
 def _compared(a: Number, b: Number) -> list[Value]:

@@ -30,7 +30,10 @@ def convolution(
     transposed: bool = False,
     output_padding: Sizes = (0,),
     groups: Dim = 1,
-    **backend: bool,
+    benchmark: bool = False,
+    deterministic: bool = False,
+    cudnn_enabled: bool = True,
+    allow_tf32: bool = True,
 ) -> Value:
     shape, (groups,) = call.region.fixed(weight.shape, "the shape of the weights"), call.ints(groups, 1, "groups")
     x, w = build.with_rank(build.cast(x, call.dtype), weight.rank), build.cast(weight, call.dtype)

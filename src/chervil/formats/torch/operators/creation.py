@@ -63,7 +63,7 @@ def eye(call: AtenCall, n: Dim, m: Dim | None = None) -> Value:
 
 def _drawn(call: AtenCall, distribution: str, shape: Sequence[Dim]) -> Value:
     dtype = FLOAT64 if call.dtype == FLOAT64 else FLOAT32
-    options = {"distribution": distribution, "dtype": dtype.name, "seed": None}
+    options: dict[str, Any] = {"distribution": distribution, "dtype": dtype.name, "seed": None}
     return call.region.host("random", [build.sizes(shape)], [(dtype, shape)], **options)[0]
 
 

@@ -221,11 +221,6 @@ def logical(call: AtenCall, x: Value, other: Value | None = None) -> Value:
     return elementwise(call.op.removeprefix("logical_"), *(build.cast(each, BOOL) for each in (x, other) if each))
 
 
-@operator("where")
-def where_(call: AtenCall, condition: Value, *, self: Number, other: Number) -> Value:
-    return where(build.cast(condition, BOOL), lifted(self, call.dtype), lifted(other, call.dtype))
-
-
 @operator("masked_fill")
 def masked_fill(call: AtenCall, x: Value, mask: Value, value: Number) -> Value:
     return where(build.cast(mask, BOOL), lifted(value, x.dtype), x)

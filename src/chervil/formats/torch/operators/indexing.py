@@ -67,6 +67,14 @@ def nonzero(call: AtenCall, x: Value) -> Value:
     return build.transpose(true_coordinates(call.region, x), (1, 0))
 
 
+@operator("where", "nonzero_numpy")
+def where(call: AtenCall, condition: Value, self: Number | None = None, other: Number = 0) -> list[Value]:
+    if self is not None:
+        return [build.where(build.cast(condition, BOOL), lifted(self, call.dtype), lifted(other, call.dtype))]
+    places = true_coordinates(call.region, build.with_rank(condition, rank := max(condition.rank, 1)))
+    return [picked(places, 0, axis) for axis in range(rank)]
+
+
 @operator("masked_select")
 def masked_select(call: AtenCall, x: Value, mask: Value) -> Value:
     shape = build.broadcast_shape(x.shape, mask.shape)
@@ -87,7 +95,7 @@ def masked_scatter(call: AtenCall, x: Value, mask: Value, source: Value) -> Valu
 
 def _by_axis(call: AtenCall, x: Value, indices: Sequence[Value | None]) -> dict[int, Value]:
     """The integer index of each indexed axis. A mask indexes as many as it has."""
-    found, axis = {}, 0
+    found, axis = dict[int, Value](), 0
     for index in indices:
         if index and index.dtype.kind in "bu":
             if not index.rank:

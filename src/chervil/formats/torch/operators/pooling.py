@@ -118,7 +118,7 @@ def _adaptive_windows(size: Dim, count: Dim) -> tuple[Value, Value]:
     return build.minimum(add(start, build.iota(taps, 1, 2)), sub(end, 1)), sub(end, start)
 
 
-@operator(*(f"{prefix}adaptive_avg_pool{rank}d" for rank in _RANKS for prefix in ("", "_")))
+@operator(*(f"adaptive_avg_pool{rank}d" for rank in _RANKS), "_adaptive_avg_pool2d", "_adaptive_avg_pool3d")
 def adaptive_avg_pool(call: AtenCall, x: Value, output_size: Sizes) -> Value:
     rank, x = _rank(call), call.lift(x)
     counts, first = call.shape[-rank:], x.rank - rank
