@@ -12,7 +12,7 @@ import os
 import statistics
 import tempfile
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 from benchmarks.tables import print_table
 
@@ -43,9 +43,10 @@ def _serve(pipe, runtime, name, settings, folder):
         case.compile(**options, dynamic=settings.dynamic or None)
     first, result = _timed(case.call)
     pipe.send((set_up, first, result.numpy()))
-    while pipe.recv():
-        case.call()  # another runtime has evicted its data from the CPU's caches
-        pipe.send([_timed(case.call)[0] for _ in range(2)])
+    with suppress(EOFError):
+        while pipe.recv():
+            case.call()  # another runtime has evicted its data from the CPU's caches
+            pipe.send([_timed(case.call)[0] for _ in range(2)])
 
 
 def race(name, settings):
@@ -58,7 +59,7 @@ def race(name, settings):
             (worker := context.Process(target=_serve, args=(theirs, runtime, name, settings, folder))).start()
             theirs.close()
             stack.callback(worker.join)
-            stack.callback(worker.terminate)
+            stack.callback(pipes[runtime].close)
             starts[runtime] = pipes[runtime].recv()
         times, end = {runtime: [] for runtime in pipes}, time.perf_counter() + settings.seconds
         while time.perf_counter() < end or len(times["chervil"]) < 6:

@@ -115,8 +115,8 @@ def _run(traced, tensors, compiled):
         node.meta.setdefault("val", FakeTensorMode().from_tensor(constant))
     graph = writer.whole()
     graph["inputs"] += map(writer.argument, constants)
-    text, arrays = document(graph, {x.name: (x.name, constant) for x, constant in constants.items()})
-    source = Source("aten", "the sample", Blob.of_bytes(text), {"weights": Blob.of_arrays(arrays)})
+    weights = {x.name: Blob.of_arrays((array_of(as_real(constant)),)) for x, constant in constants.items()}
+    source = Source("aten", "the sample", Blob.of_bytes(document(graph, {x: x for x in weights})), weights)
     (model := source.model()).check()
     feed = {info.name: array_of(as_real(x)) for info, x in zip(model.inputs, tensors)}
     if compiled:

@@ -19,6 +19,7 @@ from chervil.formats.source import Source
 from chervil.ir.dtypes import BOOL, Array, DType
 from chervil.ir.graph import Graph
 from chervil.ir.strides import row_major
+from chervil.runtime.cache.blobs import BlobPool
 from chervil.runtime.cache.disk import Cache
 from chervil.runtime.cache.plan_store import PlanStore
 from chervil.runtime.compile.compiler import Compiler
@@ -118,7 +119,7 @@ class CompiledHandler(Handler):
     def _load(self, key: OperatorKey) -> tuple[Device, Executable]:
         device = self._open()
         compiler = Compiler(_OperatorSource(key), device, skipped_rules=(), strict=False, is_quiet=True)
-        store = PlanStore(compiler, Options(self.name), Cache(None, self._threads), None)
+        store = PlanStore(compiler, Options(self.name), Cache(None, self._threads), None, BlobPool())
         entry = store.plan(Variant(Signature({})))
         assert entry.executable is not None, entry.record
         self.compilations += store.compilations

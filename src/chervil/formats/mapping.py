@@ -5,7 +5,8 @@ import os
 import sys
 from contextlib import suppress
 
-from chervil.formats.files import Blob, OpenFile
+from chervil.errors import ModelError
+from chervil.formats.files import Blob, OpenFile, bytes_of, digest_of
 from chervil.formats.stamps import change_stamp, is_settled, lease
 
 _MIN_MAPPED_BYTES = 4 << 20
@@ -24,6 +25,10 @@ class MappedBlobs:
 
     def read(self, blob: Blob) -> memoryview:
         file = blob.place
+        if isinstance(file, tuple) and len(file) == 1:  # an array that its owner may change, such as a module's weight
+            if digest_of(view := bytes_of(file[0])) != blob.digest:
+                raise ModelError("a weight has changed in memory since the model was compiled")
+            return view.toreadonly()
         if sys.platform != "linux" or not isinstance(file, OpenFile) or blob.size < _MIN_MAPPED_BYTES:
             return blob.read()
         try:

@@ -24,6 +24,7 @@ from chervil.formats.source import Source
 from chervil.ir.dtypes import OBJECT
 from chervil.ir.graph import RANK_SUFFIX, CheckFailed
 from chervil.runtime.cache import saving
+from chervil.runtime.cache.blobs import BlobPool
 from chervil.runtime.cache.disk import Cache, memoized
 from chervil.runtime.cache.plan_store import Entry, PlanStore
 from chervil.runtime.compile.compiler import Compiler, Stages
@@ -41,6 +42,7 @@ class CompiledModel:
     """Any number of threads may use it at once: what belongs to one run is in a `RunContext` and a `CarriedState`.
 
     `state` maps the declared outputs' names to the pairs of a state. That state's plan is then the default one.
+    Models with one `pool` share the packed weights that they have in common.
     """
 
     def __init__(
@@ -50,6 +52,7 @@ class CompiledModel:
         settings: Settings,
         archive: Archive | None = None,
         state: Callable[[list[str]], Mapping[str, str]] | None = None,
+        pool: BlobPool | None = None,
     ) -> None:
         self.source, self.options, self._settings, self.archive = source, options, settings, archive
         self.device = _open(options, settings)
@@ -65,7 +68,9 @@ class CompiledModel:
         self._identity, self._plain_context = os.urandom(16), RunContext(self.threads)
         fits = archive is not None and saving.fits(archive, self.device, must=not settings.may_compile)
         with self._compiling():
-            self.store = PlanStore(self._compiler, options, cache, archive if fits else None)
+            self.store = PlanStore(
+                self._compiler, options, cache, archive if fits else None, BlobPool() if pool is None else pool
+            )
             required, optional, outputs = self.store.declared
             self.inputs = Inputs(required, optional, options.shapes, self.device)
             self._router = router = Router(self.store, self.inputs, options)

@@ -11,6 +11,7 @@ from chervil.compat.torch.partition import partitioned
 from chervil.compat.torch.settings import BackendOptions, backend_options
 from chervil.compat.torch.tracing import Untraceable, refusals, traced
 from chervil.errors import ChervilError, UnsupportedError, listed
+from chervil.runtime.compile.workers import fewer_collections
 
 # Otherwise Dynamo leaves each LSTM and GRU to eager PyTorch, without a word.
 torch._dynamo.config.allow_rnn = True
@@ -31,6 +32,7 @@ def backend(
     return refuse
 
 
+@fewer_collections()
 def _compiled(module: GraphModule, example_inputs: Sequence[Any], options: BackendOptions) -> Any:
     try:
         graph = traced(module, example_inputs)

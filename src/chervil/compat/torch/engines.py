@@ -7,10 +7,13 @@ from itertools import compress
 from typing import Any, NamedTuple, TypeAlias
 
 from torch.utils._sympy.symbol import SymT, symbol_is_type
+from torch.utils.weak import WeakIdKeyDictionary
 
 from chervil.compat.torch.program import SegmentProgram
 from chervil.compat.torch.settings import BackendOptions
 from chervil.compat.torch.weights import Snapshot
+from chervil.runtime.cache.blobs import BlobPool
+from chervil.runtime.compile.workers import fewer_collections
 from chervil.runtime.model import CompiledModel
 
 # The identities of the parameters. Dynamo gives one graph to all modules of a class.
@@ -18,6 +21,8 @@ Key: TypeAlias = tuple[int, ...]
 
 # A parameter that changes again within this many calls is not worth packing.
 _MIN_CALLS = 16
+# By a module's largest parameter, so that its graphs, such as a decoder's for prompts and for tokens, share weights.
+_pools = WeakIdKeyDictionary()
 
 
 class _Packed(NamedTuple):
@@ -74,13 +79,17 @@ class Engines:
         self._weights, self._floats = [i for i in constants if i < count], [i for i in constants if i >= count]
         self._is_key = [is_parameter and i not in positions for i, is_parameter in enumerate(self._is_parameter)]
 
+    @fewer_collections()
     def _pack(self, held: Sequence[Any], key: Key) -> _Packed:
         if self._engines.pop(key, None) is None:
             for parameter in compress(held, self._is_key):
                 weakref.finalize(parameter, _forget, weakref.ref(self._engines), key).atexit = False
         nodes, snapshot = [*self._program.weights, *self._program.floats], Snapshot([held[i] for i in self._weights])
         source = self._program.source({nodes[i]: held[i] for i in self._weights + self._floats}, self._options.label)
-        self._engines[key] = _Packed(self._options.compiled(source), snapshot, [repr(held[i]) for i in self._floats])
+        largest = max(compress(held, self._is_key), key=lambda x: x.nbytes, default=None)
+        pool = None if largest is None else _pools.setdefault(largest, BlobPool())
+        model = CompiledModel(source, self._options.engine, self._options.settings, pool=pool)
+        self._engines[key] = _Packed(model, snapshot, [repr(held[i]) for i in self._floats])
         return self._engines[key]
 
 

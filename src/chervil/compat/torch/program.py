@@ -14,7 +14,7 @@ from chervil.compat.torch.tracing import float_input
 from chervil.formats.files import Blob
 from chervil.formats.source import Source
 from chervil.formats.torch.aliasing import mutated_inputs
-from chervil.formats.torch.capture import GraphWriter, document, hint_of
+from chervil.formats.torch.capture import GraphWriter, document, hint_of, weight_array
 from chervil.formats.torch.program import Json, parse_program
 
 
@@ -58,13 +58,14 @@ class SegmentProgram:
         self.operands = [*inputs, *weights, *floats, *(x.node for x in sizes)]
         self.mutated = set[str]()
         if any(getattr(getattr(x.target, "_schema", None), "is_mutable", False) for x in nodes):
-            self.mutated = mutated_inputs(parse_program(json.loads(document(self._graph({}), {})[0])).main)
+            self.mutated = mutated_inputs(parse_program(json.loads(document(self._graph({}), {}))).main)
 
     def source(self, constants: Mapping[Node, Any], label: str) -> Source:
         """With these weights and floats as constants, and the others as inputs."""
-        weights = {x.name: (x.name, value) for x, value in constants.items() if x in self.weights}
-        text, arrays = document(self._graph(constants), weights)
-        return Source("aten", label, Blob.of_bytes(text), {"weights": Blob.of_arrays(arrays)})
+        weights = {
+            x.name: Blob.of_arrays((weight_array(x.name, constants[x]),)) for x in self.weights if x in constants
+        }
+        return Source("aten", label, Blob.of_bytes(document(self._graph(constants), {x: x for x in weights})), weights)
 
     def interpreted(self, operands: Sequence[Any]) -> list[torch.Tensor]:
         """Its results, by PyTorch. The sizes that are no operands come from their formulas."""

@@ -7,9 +7,7 @@ import torch
 
 from chervil.devices.cpu.host import usable_cores
 from chervil.errors import InputError, listed
-from chervil.formats.source import Source
 from chervil.frozen import frozen
-from chervil.runtime.model import CompiledModel
 from chervil.runtime.options import Options, Settings, checked_path, checked_threads
 
 _ENGINE_OPTIONS = ("device", "strict", "precision", "memory_budget", "specialize_singletons", "tune", "winograd")
@@ -25,9 +23,6 @@ class BackendOptions:
     @property
     def strict(self) -> bool:
         return self.engine.strict
-
-    def compiled(self, source: Source) -> CompiledModel:
-        return CompiledModel(source, self.engine, self.settings)
 
 
 def backend_options(given: Mapping[str, Any], mode: str, example_inputs: Sequence[Any]) -> BackendOptions:

@@ -93,7 +93,7 @@ def refusals(graph: GraphModule, may_draw: bool) -> dict[Node, str]:
     writer.replaced |= {x: float_input(writer, x) for x in numbers}
     writer.write(x for x in nodes if kind_of(x) in ("tensor", "read") and x not in writer.replaced)
     outputs = [writer.argument(x) for x in tree_leaves(nodes[-1].args) if isinstance(x, Node)]
-    text, _ = document(writer.graph(list(map(writer.argument, inputs + numbers)), outputs), {})
+    text = document(writer.graph(list(map(writer.argument, inputs + numbers)), outputs), {})
     causes = AtenModel(parse_program(json.loads(text)), {}, "").refusals()
     refused = {}
     for node in (x for x in nodes if kind_of(x) == "tensor" and not is_part(x)):

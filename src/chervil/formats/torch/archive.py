@@ -44,12 +44,13 @@ def read(data: memoryview, open_external: Callable[[str], memoryview], label: st
 
 
 def read_captured(data: memoryview, open_external: Callable[[str], memoryview], label: str) -> AtenModel:
-    """What `capture.py` made of a program in memory."""
+    """What `capture.py` made of a program in memory. A weight has an offset in one file, or else a file of its own."""
     with blaming(label), well_formed("its program"):
         document = json.loads(bytes(data))
-        program, storage = parse_program(document), open_external("weights")
-        starts = document["weights"]
-        weights = {name: _strided(storage[starts[name] :], program.main.metas[name], True) for name in program.weights}
+        program, offsets, weights = parse_program(document), document.get("offsets", {}), {}
+        for name in program.weights:
+            storage = open_external("weights")[offsets[name] :] if name in offsets else open_external(name)
+            weights[name] = _strided(storage, program.main.metas[name], is_row_major=True)
     return AtenModel(program, weights, label)
 
 

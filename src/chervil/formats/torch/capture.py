@@ -15,7 +15,6 @@ from chervil.errors import UnsupportedError
 from chervil.formats.torch.program import SCALAR_TYPES, SCHEMA, STRIDED, Json
 from chervil.ir import dtypes
 from chervil.ir.dtypes import Array
-from chervil.ir.plan import ALIGNMENT
 
 SYMBOLIC = {torch.SymInt: "int", torch.SymBool: "bool", torch.SymFloat: "float"}
 
@@ -61,6 +60,7 @@ class GraphWriter:
         self._tables: dict[str, dict[str, Json]] = {f"sym_{kind}_values": {} for kind in SYMBOLIC.values()}
         self._metas: dict[str, Json] = {}
         self._nodes: list[Json] = []
+        self._sizes: dict[Any, Json] = {}
         self._text = cache(lambda expression: sympy.srepr(expression.xreplace(self._names)))
 
     def graph(self, inputs: Sequence[Json], outputs: Sequence[Json]) -> Json:
@@ -155,39 +155,31 @@ class GraphWriter:
         }
 
     def _size(self, size: Any) -> Json:
-        if isinstance(size, int) or size.node.expr.is_Integer:
-            return {"as_int": size if isinstance(size, int) else int(size.node.expr)}
-        hint = hint_of(size)
-        return {"as_expr": {"expr_str": self._text(size.node.expr), "hint": hint and {"as_int": int(hint)}}}
+        if isinstance(size, int):
+            return {"as_int": size}
+        if (traced := size.node._expr) not in self._sizes:  # `expr` simplifies it anew each time
+            expression, hint = size.node.expr, hint_of(size)
+            formula = {"expr_str": self._text(expression), "hint": hint and {"as_int": int(hint)}}
+            self._sizes[traced] = {"as_int": int(expression)} if expression.is_Integer else {"as_expr": formula}
+        return self._sizes[traced]
 
 
 def flat_tree(count: int) -> Json:
     return {"type": "tuple", "context": None, "children_spec": [_LEAF] * count}
 
 
-def document(
-    graph: Json,
-    weights: Mapping[str, tuple[str, torch.Tensor]],
-    updates: Sequence[Json] = (),
-    call: Json = None,
-    **fields: Json,
-) -> tuple[bytes, tuple[Array, ...]]:
-    """The program's JSON, and the parts of its weights' file.
+def weight_array(name: str, tensor: torch.Tensor) -> Array:
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.layout != torch.strided or tensor.is_meta:
+        raise UnsupportedError(f"the weight {name!r} is not a plain dense tensor with data")
+    return array_of(as_real(tensor).cpu())
 
-    `weights` has the module's name and the tensor for some inputs, and `updates` describes the first outputs.
-    """
-    specs, parts, starts, end = list[Json](), list[Array](), dict[str, int](), 0
-    for x in graph["inputs"]:
-        name = x.get("as_tensor", {}).get("name")
-        if name not in weights:
-            specs.append({"user_input": {}})
-            continue
-        key, tensor = weights[name]
-        if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.layout != torch.strided or tensor.is_meta:
-            raise UnsupportedError(f"the weight {key!r} is not a plain dense tensor with data")
-        specs.append({"buffer": {"buffer_name": key}})
-        parts += [array := array_of(as_real(tensor).cpu()), np.zeros(-array.nbytes % ALIGNMENT, np.uint8)]
-        starts[name], end = end, end + array.nbytes + len(parts[-1])
+
+def document(
+    graph: Json, weights: Mapping[str, str], updates: Sequence[Json] = (), call: Json = None, **fields: Json
+) -> bytes:
+    """The program's JSON. `weights` has the module's name for some inputs. `updates` describes the first outputs."""
+    names = (x.get("as_tensor", {}).get("name") for x in graph["inputs"])
+    specs = [{"buffer": {"buffer_name": weights[name]}} if name in weights else {"user_input": {}} for name in names]
     results = len(graph["outputs"]) - len(updates)
     trees = {"in_spec": flat_tree(0), "out_spec": flat_tree(results)}
     module = {
@@ -195,5 +187,5 @@ def document(
         "signature": {"input_specs": specs, "output_specs": [*updates, *[{"user_output": {}}] * results]},
         "module_call_graph": [{"signature": call or {key: json.dumps([1, tree]) for key, tree in trees.items()}}],
     }
-    whole = {"schema_version": {"major": SCHEMA}, "graph_module": module, "range_constraints": {}, "weights": starts}
-    return json.dumps(whole | fields).encode(), tuple(parts)
+    whole = {"schema_version": {"major": SCHEMA}, "graph_module": module, "range_constraints": {}}
+    return json.dumps(whole | fields).encode()

@@ -14,10 +14,11 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils import _pytree as pytree
 
 from chervil.errors import InputError, ModelError, UnsupportedError
-from chervil.formats.torch.capture import GraphWriter, document
+from chervil.formats.torch.capture import GraphWriter, document, weight_array
 from chervil.formats.torch.decompositions import decomposed
 from chervil.formats.torch.program import Json
 from chervil.ir.dtypes import Array
+from chervil.ir.plan import ALIGNMENT
 
 _MAX_CAUSE_LENGTH = 1500
 
@@ -70,7 +71,7 @@ def captured(program: ExportedProgram, names: Mapping[Any, Any] | None = None) -
         if spec.kind in (InputKind.CUSTOM_OBJ, InputKind.TOKEN):
             raise UnsupportedError(f"an input of the kind {spec.kind.name.lower()!r} is not supported")
         if spec.kind != InputKind.USER_INPUT:
-            weights[spec.arg.name] = str(spec.target), tensors[str(spec.target)]
+            weights[spec.arg.name] = str(spec.target)
     updates = []
     for result in program.graph_signature.output_specs:
         if result.kind != OutputKind.USER_OUTPUT:
@@ -78,7 +79,7 @@ def captured(program: ExportedProgram, names: Mapping[Any, Any] | None = None) -
             updates.append({kind: {kind.replace("_mutation", "_name"): result.target}})
     graph = GraphWriter(program.graph_module, names).whole()
     changed = {x.target for x in program.graph_signature.output_specs}
-    unused = {name for name, (key, _) in weights.items() if name not in used and key not in changed}
+    unused = {name for name, key in weights.items() if name not in used and key not in changed}
     graph["inputs"] = [x for x in graph["inputs"] if x.get("as_tensor", {}).get("name") not in unused]
     signature = program.module_call_graph[0].signature
     assert signature is not None
@@ -91,7 +92,13 @@ def captured(program: ExportedProgram, names: Mapping[Any, Any] | None = None) -
         str((names or {}).get(symbol, symbol)): {"min_val": _bound(x.lower), "max_val": _bound(x.upper)}
         for symbol, x in program.range_constraints.items()
     }
-    return document(graph, weights, updates, call, range_constraints=ranges, guards_code=program._guards_code)
+    parts, starts, end = list[Array](), dict[str, int](), 0
+    for name in (name for name in weights if name not in unused):
+        array = weight_array(weights[name], tensors[weights[name]])
+        parts += [array, np.zeros(-array.nbytes % ALIGNMENT, np.uint8)]
+        starts[name], end = end, end + array.nbytes + len(parts[-1])
+    fields = {"range_constraints": ranges, "guards_code": program._guards_code, "offsets": starts}
+    return document(graph, weights, updates, call, **fields), tuple(parts)
 
 
 def _bound(end: Any) -> int | None:

@@ -74,12 +74,14 @@ class PlanStore:
     `archive` is a saved engine whose records fit this compiler. Without a `cache`, nothing may be compiled.
     """
 
-    def __init__(self, compiler: Compiler, options: Options, cache: Cache | None, archive: Archive | None) -> None:
+    def __init__(
+        self, compiler: Compiler, options: Options, cache: Cache | None, archive: Archive | None, pool: BlobPool
+    ) -> None:
         self.compiler, self.cache, self.archive = compiler, cache, archive
         self.entries: dict[str, Entry] = {}
         self.clock = count(1)
         self.compilations = self.cache_hits = self._peak_bytes = 0
-        self._pool = BlobPool()
+        self._pool = pool
         self._reported: set[str] = set()
         self._locks: dict[int, threading.RLock] = {}
         # Which weight files a model has is known only from its main file, so that alone names the first record.

@@ -8,8 +8,8 @@ import gc
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Self
 
 from chervil.forking import at_fork
@@ -109,3 +109,10 @@ class _Interpreter:
 
 
 _interpreter = _Interpreter()
+
+
+@contextmanager
+def fewer_collections() -> Iterator[None]:
+    """For the work around a compilation that makes as many objects."""
+    with Workers(1):
+        yield

@@ -36,7 +36,7 @@ def upsample(
     **scales: Number | None,
 ) -> Value:
     names = ["scales"] if x.rank == 3 else ["scales_d", "scales_h", "scales_w"][5 - x.rank :]
-    factors = scale_factors or list(map(scales.get, names))
+    factors: Sequence[Number | None] = scale_factors or [*map(scales.get, names)]
     if call.op not in _NEAREST and not dtypes.is_float(x.dtype):
         raise UnsupportedError("interpolating integers is not supported")
     for axis, new, factor in reversed(list(zip(range(2, x.rank), call.shape[2:], factors))):
