@@ -125,6 +125,16 @@ def _rotary(x):
     return torch.view_as_real(pairs).flatten(1), pairs, torch.fft.rfft(x).abs()
 
 
+def _checkpointed(x):
+    return torch.utils.checkpoint.checkpoint(torch.sin, x, use_reentrant=False) + 1
+
+
+def _resized(x):
+    y = torch.empty(0)
+    torch.add(x, 1, out=y)
+    return y, x * 2, x * 2
+
+
 def _mapped(x):
     return torch.vmap(lambda row: row @ row + row)(x)
 
@@ -139,6 +149,8 @@ def _mapped(x):
         _masked,
         _branching,
         _rotary,
+        _checkpointed,
+        _resized,
         _mapped,
     ],
 )
@@ -171,6 +183,7 @@ def test_one_plan_serves_every_size_and_number(builds):
 def test_sizes_from_data():
     def function(x):
         picked, shift = x[x > 0], x.argmax().item()
+        picked = torch.cond((x[1] > 0).item(), torch.sin, torch.cos, (picked,))
         return picked * 2, torch.arange(picked.shape[0]) - (shift - 9) * x[0].item(), x.nonzero()
 
     fast = torch.compile(function, backend="chervil", fullgraph=True, options={"strict": True})
@@ -210,6 +223,27 @@ def test_a_large_weight_that_is_merged_through_data_is_noticed():
         (fast := compiled(layer))(x)
         layer.weight.data += torch.randn(400, 1) @ torch.randn(1, 400) / 100
         assert_close(fast(x), layer(x))
+
+
+def test_one_row_of_a_large_buffer_changes_in_inference_mode():
+    with torch.inference_mode():
+        norm, x = nn.BatchNorm1d(200_000, affine=False).eval(), torch.ones(1, 200_000)
+        (fast := compiled(norm))(x)
+        norm.running_mean[50_000] = 7
+        assert_close(fast(x), norm(x))
+
+
+def test_the_graphs_of_one_module_share_its_packed_weights(monkeypatch):
+    from chervil.runtime.cache import blobs, building
+
+    monkeypatch.setenv("CHERVIL_CACHE_LIMIT", "0")
+    allocated, allocate = [], blobs.allocate_blobs
+    for module in (blobs, building):
+        monkeypatch.setattr(module, "allocate_blobs", lambda sizes: allocated.extend(sizes.values()) or allocate(sizes))
+    fast = compiled(layer := nn.Linear(256, 256), dynamic=False)
+    for x in (torch.randn(32, 256), torch.randn(48, 256)):
+        assert_close(fast(x), layer(x), rtol=1e-4, atol=1e-4)
+    assert [size for size in allocated if size >= layer.weight.nbytes] == [layer.weight.nbytes]
 
 
 def test_modules_of_one_class_keep_their_own_weights_and_are_freed(builds):

@@ -262,6 +262,7 @@ def _loop(x):
 def _from_data(x):
     count = (x > 0).sum().item()
     torch._check(count <= x.numel())
+    x = torch.cond((x.sum() > 0).item(), torch.sin, torch.cos, (x,))
     return x.flatten()[:count], x[x[:, 0, 0] > 0] * x.max().item(), torch.where(x < 0)[1]
 
 

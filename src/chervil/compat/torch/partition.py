@@ -17,6 +17,7 @@ from chervil.compat.torch.program import SegmentProgram, SizeInput
 from chervil.compat.torch.segment import Segment
 from chervil.compat.torch.settings import BackendOptions
 from chervil.compat.torch.tracing import is_part, kind_of
+from chervil.compat.torch.weights import is_watchable
 
 # The nodes of a segment, in order.
 Members = dict[Node, None]
@@ -128,7 +129,7 @@ def _weights(nodes: Sequence[Node], example_inputs: Sequence[Any], refused: Coll
     attributes = {x: attrgetter(str(x.target))(x.graph.owning_module) for x in nodes if x.op == "get_attr"}
     found = {node: isinstance(x, torch.nn.Parameter) for node, x in attributes.items()}
     for node, x in zip(nodes, example_inputs):
-        if isinstance(x, torch.nn.Parameter) or getattr(x, "_dynamo_static_input_type", None):
+        if isinstance(x, torch.nn.Parameter) or (getattr(x, "_dynamo_static_input_type", None) and is_watchable(x)):
             found[node] = isinstance(x, torch.nn.Parameter)
     # A batch norm in training changes its buffers, though its schema does not say so.
     touched = [x for node in refused for x in node.all_input_nodes if not found.get(x) or _writes(node)]
@@ -145,6 +146,8 @@ def _providers(nodes: Sequence[Node]) -> dict[Any, SizeInput]:
     found = dict[Any, SizeInput]()
     for node in nodes:
         value = node.meta.get("val")
+        if isinstance(value, torch.SymBool) and kind_of(node) == "read":  # it is Eq(u0, 1)
+            found |= {symbol: SizeInput(symbol, node, None, True) for symbol in free_symbols(value)}
         sizes = enumerate(value.shape) if isinstance(value, torch.Tensor) and not value.is_nested else [(None, value)]
         for axis, size in sizes:
             if isinstance(size, torch.SymInt) and size.node.expr.is_Symbol:

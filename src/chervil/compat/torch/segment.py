@@ -36,7 +36,7 @@ class Segment:
         for i in varying:
             feed[self._names[i]] = self._weights[i].given(held[i], model.device) if i < len(self._weights) else held[i]
         for size, x in zip(self._program.sizes, operands[count + len(held) :]):
-            number = x if size.axis is None else x.shape[size.axis]
+            number = int(x) if size.axis is None else x.shape[size.axis]
             feed[str(size.symbol)] = np.empty((number, 0), np.float32) if size.is_size else number
         results = model.run(feed, wrap=device_wrapper(model.device) if self._uses_cuda else None)
         for i in self._mutated:

@@ -1,5 +1,6 @@
 """The `options` and `mode` of `torch.compile`."""
 
+import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -40,6 +41,11 @@ def backend_options(given: Mapping[str, Any], mode: str, example_inputs: Sequenc
     if threads is None and torch.get_num_threads() < usable_cores():
         threads = torch.get_num_threads()
     settings = Settings(threads, None if folder is None else checked_path(folder, "cache_dir"))
-    traced = torch._guards.TracingContext.get().traced_code
-    outermost = next((x for x in traced if x.co_name == "forward"), traced[0])  # past decorators and Dynamo's wrapper
-    return BackendOptions(f"the graph of {outermost.co_qualname}", Options(**chosen), settings)
+    return BackendOptions(f"the graph of {_function_name()}", Options(**chosen), settings)
+
+
+def _function_name() -> str:
+    """Of what Dynamo is compiling, past any decorators. It lists that first, and then each call as it returns."""
+    root, *calls = torch._guards.TracingContext.get().traced_code
+    is_wrapper = root.co_flags & inspect.CO_VARARGS and root.co_name != "forward"
+    return str(next((x for x in reversed(calls) if is_wrapper and x.co_name == "forward"), root).co_qualname)

@@ -35,6 +35,8 @@ class Port:
     def taken(self, result: Any) -> torch.Tensor:
         if not isinstance(result, np.ndarray):
             x = torch.from_dlpack(result)  # PyTorch's current stream then waits for the engine's
+        elif not result.size:  # `out=` may resize it, which only PyTorch's own storage allows
+            x = torch.empty(result.shape, dtype=self._dtype.to_real(), device="cpu")
         elif result.dtype.kind == "V" or result.dtype.itemsize == 1:  # a type that NumPy itself may lack
             x = torch.from_numpy(result.view(f"i{result.dtype.itemsize}")).view(self._dtype)
         else:

@@ -40,6 +40,7 @@ def traced(module: GraphModule, example_inputs: Sequence[Any]) -> GraphModule:
     results = [x.meta.get("example_value") for x in module.graph.output_node().all_input_nodes]
     if torch.autograd.forward_ad._current_level >= 0 or any(getattr(x, "requires_grad", False) for x in results):
         raise Untraceable(_GRADIENTS)
+    _drop_checkpoints(module)
     for pre_dispatch in (True, False):
         graph = _traced(module, example_inputs, pre_dispatch)
         constants = [operator.attrgetter(x.target)(graph) for x in graph.graph.find_nodes(op="get_attr")]
@@ -47,6 +48,13 @@ def traced(module: GraphModule, example_inputs: Sequence[Any]) -> GraphModule:
         if not any(map(is_fake, constants)):
             return graph
     raise Untraceable("PyTorch's tracer loses track of a tensor in it")
+
+
+def _drop_checkpoints(module: GraphModule) -> None:
+    """Recomputing activations is for the backward pass, and only AOTAutograd can trace the request for it."""
+    for node in module.graph.find_nodes(op="call_function", target=torch.ops.higher_order.tag_activation_checkpoint):
+        node.target, node.kwargs = operator.call, {}
+        module.recompile()
 
 
 def _traced(module: GraphModule, example_inputs: Sequence[Any], pre_dispatch: bool) -> GraphModule:

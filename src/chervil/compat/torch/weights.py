@@ -11,8 +11,18 @@ from chervil.formats.torch.capture import array_of, as_real
 # Reading every weight at each call would take as long as a decoder's whole step.
 _COMPARED_BYTES = 1 << 18
 _MIN_RUN = 64
+_MAX_UNCOUNTED_BYTES = 1 << 16
 
 _version, _address = attrgetter("_version"), torch.Tensor.data_ptr
+
+
+def is_watchable(weight: torch.Tensor) -> bool:
+    """A large buffer that was made in inference mode is not: a write to one row of it would leave no trace."""
+    return not _needs_every_byte(weight) or (weight.is_cpu and weight.nbytes <= _MAX_UNCOUNTED_BYTES)
+
+
+def _needs_every_byte(weight: torch.Tensor) -> bool:
+    return bool(weight.is_inference()) and not isinstance(weight, torch.nn.Parameter)
 
 
 class Snapshot:
@@ -51,6 +61,6 @@ def _runs(weight: torch.Tensor, allowance: int) -> list[memoryview]:
         return []
     data = array_of(as_real(weight)).ravel("K").view(np.uint8).data
     length = max(allowance // 3, _MIN_RUN)
-    if len(data) <= max(allowance, 3 * length):
+    if len(data) <= max(allowance, 3 * length) or _needs_every_byte(weight):
         return [data]
     return [data[start : start + length] for start in (0, (len(data) - length) // 2, len(data) - length)]

@@ -132,7 +132,7 @@ class Symbols:
             self._region.forbid(1 - holds, InputError(f"the program was exported for inputs where {code}"), False)
 
     def _solved(self, formula: Formula, name: str, value: Number) -> Number:
-        if not isinstance(value, int | Expr):
+        if not isinstance(value, int | Expr) or formula.kind == "as_sym_bool":  # a new truth value is Eq(u0, 1)
             return value
         self._values[name] = unknown = Symbol("$$unknown", None)
         try:
