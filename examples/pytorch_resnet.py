@@ -1,4 +1,4 @@
-"""Export a trained ResNet-18 from PyTorch, and classify an image with it."""
+"""Compile a trained ResNet-18 from PyTorch, and classify an image with it."""
 
 import argparse
 import json
@@ -31,7 +31,7 @@ class Block(nn.Module):
 
 
 class ResNet18(nn.Module):
-    """A model from torchvision or timm is exported in the same way. This one spares installing them."""
+    """A model from torchvision or timm is compiled in the same way. This one spares installing them."""
 
     def __init__(self):
         super().__init__()
@@ -63,9 +63,8 @@ module = ResNet18().eval()
 module.load_state_dict(load_file(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")))
 labels = json.loads(Path(hf_hub_download("microsoft/resnet-50", "config.json")).read_text())["id2label"]
 
-exported = torch.onnx.export(module, (pixels,), input_names=["pixels"], output_names=["logits"], verbose=False)
-engine = chervil.compile(exported.model_proto, device=arguments.device)
-logits = torch.from_numpy(engine.run({"pixels": pixels})["logits"])
+engine = chervil.compile(module, arguments.device, example_inputs=(pixels,))
+logits = torch.from_numpy(engine.run({engine.inputs[0].name: pixels})["output_0"])
 
 for probability, label in zip(*logits[0].softmax(0).topk(3)):
     print(f"{probability:6.1%}  {labels[str(int(label))]}")

@@ -52,7 +52,7 @@ def test_nnef_edges(square, tmp_path):
 
 
 def test_pytorch_resnet(needs, square):
-    needs("timm/resnet18.a1_in1k", "torch", "onnxscript", "safetensors")
+    needs("timm/resnet18.a1_in1k", "torch", "safetensors")
     parrot = ROOT.parent / "shared/data/tflite/parrot.jpg"
     best, *_, difference = output_of("pytorch_resnet", parrot if parrot.exists() else square).splitlines()[-4:]
     assert float(difference.removeprefix("Largest difference from PyTorch's logits:")) < 1e-3

@@ -5,6 +5,7 @@
 
 import argparse
 import collections
+import gc
 import itertools
 import warnings
 from functools import cache
@@ -49,7 +50,10 @@ def outcomes(op, dtype, limit=None, compiled=False, symbolic=False, in_place=Fal
     function = op.inplace_variant if in_place else op.op
     if function is None or dtype not in op.supported_dtypes("cpu"):
         return
-    samples = list(itertools.islice(op.sample_inputs("cpu", dtype), None if limit is None else 40 * limit))
+    torch.manual_seed(0)
+    # `sample_inputs` would walk the whole stack, to name the test.
+    samples = list(itertools.islice(op.sample_inputs_func(op, "cpu", dtype, False), limit and 40 * limit))
+    gc.collect(0)  # a generator that ends inside a trace disturbs it
     for sample in samples[:: -max(len(samples) // (limit or len(samples) or 1), 1)][:limit]:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -77,6 +81,8 @@ def _outcome(op, function, sample, compiled, symbolic):
         expected = [y.to(tensors[0].dtype) for y in call(*(x.float() for x in tensors))]
     if not expected:
         return "untraced"
+    if hidden := [x for x in traced.graph.nodes if _hides_a_view(x)]:
+        return f"wrong ({hidden[0].target} shares its operand's memory)"
     try:
         found = _run(traced, tensors, compiled)
     except UnsupportedError as error:
@@ -102,6 +108,16 @@ def _outcome(op, function, sample, compiled, symbolic):
         if not (np.allclose(ours, theirs, 0, tolerance * scale, True) if tolerance else np.array_equal(ours, theirs)):
             return f"wrong (result {position} is {ours.ravel()[:6]}, not {theirs.ravel()[:6]})"
     return "right"
+
+
+def _hides_a_view(node):
+    def storages(nodes):
+        values = pytree.tree_leaves([x.meta.get("val") for x in nodes])
+        return {x.untyped_storage()._cdata for x in values if torch.is_tensor(x) and x.layout == torch.strided}
+
+    form = find(getattr(node.target, "_opname", ""))
+    is_fresh = form and (form.operator.shares == "never" or form.is_copy) and not node.target._schema.is_mutable
+    return is_fresh and storages([node]) & storages(node.all_input_nodes)
 
 
 def _has_ties(sample):

@@ -2,12 +2,14 @@
 
 import io
 import json
+import random
 import subprocess
 import sys
 import zipfile
 
 import numpy as np
 import pytest
+from selection import seeds
 
 import chervil
 
@@ -224,6 +226,56 @@ def test_a_module_is_copied_when_it_is_compiled(tmp_path):
     for each in (engine, chervil.load(tmp_path / "m.chv")):
         np.testing.assert_allclose(each.run({"input": x})["output_0"], expected, 1e-5)
     assert engine.inputs[0].shape == ("batch", 4)
+
+
+@pytest.mark.parametrize("is_core", [False, True])
+def test_a_cast_to_16_bits_rounds(is_core):
+    program = torch.export.export(Function(lambda x: (x + 1).bfloat16().float() * 2), (x := torch.randn(5),))
+    engine = chervil.compile(program.run_decompositions() if is_core else program)
+    np.testing.assert_array_equal(engine.run({"x": x})["output_0"], program.module()(x))
+
+
+def test_a_write_that_cannot_be_followed_is_refused():
+    def function(x):
+        turned = torch.einsum("ij->ji", x)
+        x += 1
+        return turned * 2
+
+    with pytest.raises(chervil.UnsupportedError, match=r"in place to memory that aten\.einsum may have shared"):
+        chervil.compile(Function(function), example_inputs=torch.ones(2, 3))
+
+
+def _mutated(item, draw):
+    """A copy of some JSON with one part replaced."""
+    if isinstance(item, dict | list) and item and draw.random() < 0.93:
+        key = draw.choice(
+            [x for x in item if x != "metadata"] or list(item) if isinstance(item, dict) else range(len(item))
+        )
+        (item := item.copy())[key] = _mutated(item[key], draw)
+        return item
+    return draw.choice([None, -1, 0, 3, 1 << 62, 0.5, "", "image", [], [1], {}, {"as_int": 2}, {"as_none": True}])
+
+
+@pytest.mark.parametrize("seed", seeds(1))
+def test_a_damaged_program_gives_a_graph_or_an_error(network, seed):
+    draw, refused = random.Random(seed), 0
+
+    def edit(name, data):
+        if not name.endswith("model.json"):
+            return data
+        parent = root = {"": json.loads(data)}
+        *path, last = ("", "graph_module", "graph", "nodes")[: draw.randint(1, 4)]
+        for key in path:
+            parent = parent[key]
+        parent[last] = _mutated(parent[last], draw)
+        return json.dumps(root[""])
+
+    for _ in range(60):
+        try:
+            chervil.read(edited(network[2], edit))
+        except chervil.ChervilError:
+            refused += 1
+    assert 10 < refused < 60
 
 
 def test_an_onnx_program():

@@ -29,7 +29,7 @@ def written_by(node: AtenNode, form: Form) -> Ref | None:
 def is_view(node: AtenNode, form: Form, block: Block) -> bool:
     """Whether its results share the memory of its first argument, as PyTorch ran it."""
     shares, source = form.operator.shares, first_tensor(node)
-    if shares == "never" or form.is_copy or source is None or not node.outputs:
+    if shares in ("never", "untracked") or form.is_copy or source is None or not node.outputs:
         return False
     if shares == "always":
         return True
@@ -67,6 +67,7 @@ def _can_view(old: Meta, new: Meta) -> bool:
 @dataclass
 class _Storage:
     value: Value
+    untracked_by: str = ""  # an operator that may have made views of it which are not followed
 
 
 class Variable:
@@ -86,6 +87,8 @@ class Variable:
         return self._value
 
     def write(self, value: Value) -> None:
+        if self.storage.untracked_by:
+            raise UnsupportedError(f"it writes in place to memory that {self.storage.untracked_by} may have shared")
         self.read()
         for node in reversed(self._chain()):
             value = _written_through(node, value)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -28,6 +29,8 @@ __all__ = ["OPERATORS", "AtenScope", "all_nodes", "unsupported"]  # importing `O
 
 # Converters do not check every rank and length that they rely on, so these mean an invalid node.
 _INVALID = (ArithmeticError, AssertionError, AttributeError, LookupError, TypeError, ValueError)
+# The model itself asks for these, so their rounding to 16 bits is kept.
+_CASTS = ("to", "_to_copy", "type_as")
 
 
 def unsupported(node: AtenNode, block: Block) -> str:
@@ -94,7 +97,8 @@ class AtenScope:
         meta = self._block.metas[x.name] if isinstance(x, Ref) else None
         for size in meta.shape if meta else [x] if isinstance(x, Formula) else ():
             if self.symbols.size(size) is None:
-                self.symbols.bind(size, self._region.fresh("size"), "a size")
+                with suppress(Unbound):
+                    self.symbols.bind(size, self._region.fresh("size"), "a size")
         if meta and not isinstance(meta.dtype, Opaque):
             shape = [self.symbols.size(size) or 0 for size in meta.shape] + [2] * meta.is_complex
             self._variables[x.name] = Variable(build.parameter(x.name, meta.dtype, shape))
@@ -116,7 +120,7 @@ class AtenScope:
         operand = metas[first.name] if first else None
         call = AtenCall(form.base, self._region, self.symbols, declared, wanted, operand, self._inline)
         try:
-            with np.errstate(all="ignore"), build.implicit_casts(form.operator.shares != "no_op"):
+            with np.errstate(all="ignore"), build.implicit_casts(form.base not in _CASTS):
                 results = self._results(node, form, call)
                 for x, meta, result, is_wanted in zip(outputs, declared, [*results, *[None] * len(outputs)], wanted):
                     if isinstance(x, Formula | int) and result is not None:
@@ -129,6 +133,10 @@ class AtenScope:
             raise UnsupportedError(f"nothing gives the size {unbound.name} a value") from None
         except _INVALID as error:
             raise TypeMismatch(f"its arguments do not fit the operator ({error})") from error
+        tensors = [x for x in leaves([*node.arguments.values(), *outputs]) if isinstance(x, Ref)]
+        if form.operator.shares == "untracked" and (form.base != "einsum" or len(tensors) == 2):
+            for x in tensors:
+                self._variable(x).storage.untracked_by = node.title
 
     def _results(self, node: AtenNode, form: Form, call: AtenCall) -> list[Any]:
         def converted(part: int | None) -> list[Any]:

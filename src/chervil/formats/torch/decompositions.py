@@ -19,7 +19,7 @@ _core_table = cache(_core_aten_decompositions_post_autograd)
 
 @cache
 def is_claimed(op: torch._ops.OpOverload) -> bool:
-    form = find(op._opname)
+    form = find(op._opname) if op.namespace == "aten" else None
     return form is not None and form.takes(x.name for x in op._schema.arguments)
 
 
@@ -32,7 +32,7 @@ class _Table(dict[Any, Any]):
     def __contains__(self, op: Any) -> bool:
         if not isinstance(op, torch._ops.OpOverload) or op._opname.startswith("sym_"):
             return False
-        return op.namespace == "aten" and not is_claimed(op) and (op._can_decompose() or op in _core_table())
+        return not is_claimed(op) and (op._can_decompose() or op in _core_table())
 
     def __getitem__(self, op: Any) -> Any:
         return _get_decomp_for_cia(op) if op._can_decompose() else _core_table()[op]

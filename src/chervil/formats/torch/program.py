@@ -133,15 +133,17 @@ def parse_program(document: Json) -> Program:
             else:
                 raise UnsupportedError(f"an output of the kind {kind!r} is not supported")
         call = module["module_call_graph"][0]["signature"]
-        outputs = zip(_output_names(json.loads(call["out_spec"])[1]), results, strict=True)
+        fields = {name: x["field_names"] for name, x in module.get("treespec_namedtuple_fields", {}).items()}
+        given, returned = (list(_paths(json.loads(call[key])[1], fields)) for key in ("in_spec", "out_spec"))
+        outputs = zip(_output_names(returned), results, strict=True)
         return Program(
             main,
             weights,
             inputs,
-            _input_paths(json.loads(call["in_spec"])[1], call.get("forward_arg_names")),
+            _input_paths(given, call.get("forward_arg_names")),
             {name: x for name, x in outputs if isinstance(x, Ref | Formula | int | float)},
             updates,
-            {name: (x["min_val"], x["max_val"]) for name, x in document["range_constraints"].items()},
+            {name: (_bound(x["min_val"]), _bound(x["max_val"])) for name, x in document["range_constraints"].items()},
             list(map(str, document.get("guards_code", ()))),
         )
 
@@ -177,6 +179,10 @@ def _operator_name(target: str) -> str:
 def _union(item: Json) -> tuple[str, Json]:
     ((kind, content),) = item.items()
     return kind, content
+
+
+def _bound(end: Json) -> int | None:
+    return None if end is None else int(end)
 
 
 def _size(item: Json) -> int | Formula:
@@ -251,26 +257,29 @@ class _BlockParser:
         return None if is_ignored else Opaque(f"an argument of the kind {kind.removeprefix('as_')!r}")
 
 
-def _paths(tree: Json) -> Iterator[tuple[str, ...]]:
-    """The keys that lead to each leaf of a pytree. A class's context lists its fields, or has that list first."""
+def _paths(tree: Json, fields: Mapping[str, Sequence[str]]) -> Iterator[tuple[str, ...]]:
+    """The keys that lead to each leaf of a pytree. A context lists the keys, has that list first, or names a tuple."""
     if tree["type"] is None:
         yield ()
         return
     children, context = tree["children_spec"], tree["context"]
-    keys = json.loads(context) if isinstance(context, str) and context.startswith("[") else context
+    keys = (
+        json.loads(context)
+        if isinstance(context, str) and context.startswith("[")
+        else fields.get(str(context), context)
+    )
     keys = keys[0] if isinstance(keys, list) and keys and isinstance(keys[0], list) else keys
     has_keys = isinstance(keys, list) and len(keys) == len(children)
     for key, child in zip(keys if has_keys else range(len(children)), children):
-        yield from ((str(key), *path) for path in _paths(child))
+        yield from ((str(key), *path) for path in _paths(child, fields))
 
 
-def _output_names(tree: Json) -> list[str]:
-    names = [".".join(path or ("0",)) for path in _paths(tree)]
+def _output_names(paths: Sequence[tuple[str, ...]]) -> list[str]:
+    names = [".".join(path or ("0",)) for path in paths]
     names = [f"output_{name}" if name[:1].isdigit() else name for name in names]
     return names if len(set(names)) == len(names) else [f"output_{position}" for position in range(len(names))]
 
 
-def _input_paths(tree: Json, names: Sequence[str] | None) -> list[tuple[str, ...]]:
-    """The tree is (args, kwargs). A path starts with a parameter of `forward`."""
-    paths = _paths(tree)
+def _input_paths(paths: Sequence[tuple[str, ...]], names: Sequence[str] | None) -> list[tuple[str, ...]]:
+    """From those in (args, kwargs) to those that start with a parameter of `forward`."""
     return [(names[int(key)] if part == "0" and names else key, *rest) for part, key, *rest in paths]

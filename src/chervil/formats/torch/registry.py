@@ -30,13 +30,14 @@ _IGNORED = frozenset({"device", "layout", "pin_memory", "memory_format", "non_bl
 @frozen
 class AtenOperator:
     """`shares` says when the result is a view of the first argument: for a "reshape" or a "no_op" the strides decide.
+    With "untracked", results may be views of any operand, so none of them may be changed in place afterwards.
 
     With `complex`, it takes and gives complex tensors: "parts" has it run on each part, "pairs" on a `Complex`, and
     "stored" on a real tensor with a last axis of 2.
     """
 
     convert: Callable[..., Any]
-    shares: Literal["never", "always", "reshape", "no_op"] = "never"
+    shares: Literal["never", "always", "reshape", "no_op", "untracked"] = "never"
     complex: Literal["", "parts", "pairs", "stored"] = ""
     is_random: bool = False
 

@@ -62,7 +62,7 @@ def angle_(call: AtenCall, x: Value | Complex) -> Value:
     return atan2(pair.imag, pair.real if isinstance(x, Complex) else add(pair.real, 0.0))
 
 
-@operator("conj_physical", "_conj_physical", complex="pairs")
+@operator("conj_physical", "_conj_physical", shares="untracked", complex="pairs")
 def conjugate(call: AtenCall, x: Value | Complex) -> Value | Complex:
     return Complex(x.real, elementwise("neg", x.imag)) if isinstance(x, Complex) else x
 

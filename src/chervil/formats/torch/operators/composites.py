@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from string import ascii_letters
 
+from chervil.errors import UnsupportedError
 from chervil.formats.building.common import axis_of, full, merged, unsqueezed
 from chervil.formats.building.matmul import einsum
 from chervil.formats.torch.aliasing import with_view_replaced
@@ -17,17 +18,19 @@ from chervil.ir.dims import Dim
 from chervil.ir.dtypes import BOOL, INT64
 from chervil.ir.graph import Value
 
+_MAX_DIFFERENCES = 64
+
 
 def _length(x: Value, axes: Sequence[int]) -> Value:
     return build.sqrt(build.reduce("add", mul(x, x), axes))
 
 
-@operator("broadcast_tensors")
+@operator("broadcast_tensors", shares="untracked")
 def broadcast_tensors(call: AtenCall, tensors: Sequence[Value]) -> list[Value]:
     return [build.broadcast(x, call.shape) for x in tensors]
 
 
-@operator("meshgrid")
+@operator("meshgrid", shares="untracked")
 def meshgrid(call: AtenCall, tensors: Sequence[Value], indexing: str = "ij") -> list[Value]:
     axes = [1, 0, *range(2, len(tensors))] if indexing == "xy" and len(tensors) > 1 else range(len(tensors))
     shapes = ([size if i == axis else 1 for i, size in enumerate(call.shape)] for axis in axes)
@@ -44,6 +47,8 @@ def diag_embed(call: AtenCall, x: Value, offset: int = 0, dim1: int = -2, dim2: 
 def diff(
     call: AtenCall, x: Value, n: int = 1, dim: int = -1, prepend: Value | None = None, append: Value | None = None
 ) -> Value:
+    if n > _MAX_DIFFERENCES:
+        raise UnsupportedError(f"n is {n}, and the limit is {_MAX_DIFFERENCES}")
     if not n:
         return x
     y = build.concat([call.lift(part) for part in (prepend, x, append) if part], axis := axis_of(dim, x.rank))

@@ -44,7 +44,7 @@ def outer(call: AtenCall, x: Value, vec2: Value) -> Value:
     return build.elementwise("and" if call.dtype == BOOL else "mul", unsqueezed(call.lift(x), 1), call.lift(vec2))
 
 
-@operator("einsum")
+@operator("einsum", shares="untracked")
 def einsum_(call: AtenCall, equation: str, tensors: Sequence[Value], path: Sequence[int] | None = None) -> Value:
     return einsum(call.region, equation, [build.cast(x, call.dtype) for x in tensors])
 

@@ -122,7 +122,7 @@ def select(call: AtenCall, x: Value, dim: int, index: Dim) -> Value:
 
 
 @operator("split", "split_with_sizes", "chunk", "tensor_split", shares="always", complex="parts")
-@operator("unsafe_split", "unsafe_split_with_sizes", "unsafe_chunk", complex="parts")
+@operator("unsafe_split", "unsafe_split_with_sizes", "unsafe_chunk", shares="always", complex="parts")
 def split_(call: AtenCall, x: Value, dim: int = 0, indices: Sequence[Dim] = (), **sizes: Any) -> list[Value]:
     counts = [call.shape_of(position)[dim] for position in range(len(call.results))]
     if indices:
