@@ -355,6 +355,14 @@ def test_gradients_come_from_pytorch(in_place):
             compiled(function)(torch.ones(4, 8))
 
 
+def test_a_view_of_a_parameter_needs_no_gradients_under_no_grad():
+    def function(x):
+        return layer.weight[1:], layer.bias.float(), layer(x)
+
+    layer, x = nn.Linear(3, 2), torch.ones(3)
+    assert_close(compiled(function)(x), function(x))
+
+
 def test_no_grad_inside_the_function_is_enough():
     model, x = layers(), torch.randn(4, 8)
     with torch.enable_grad():

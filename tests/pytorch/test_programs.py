@@ -106,10 +106,10 @@ def test_sizes_that_it_was_not_exported_for_are_refused(network, n, height, mess
         chervil.compile(network[2]).run({"image": args[0], "batch_ids": args[1]["ids"], **kwargs})
 
 
-@pytest.mark.parametrize("is_file", [False, True])
-def test_a_branch_on_a_size_is_guarded(is_file):
+@pytest.mark.parametrize(("is_file", "strict"), [(False, False), (True, False), (True, True)])
+def test_a_branch_on_a_size_is_guarded(is_file, strict):
     module = Function(lambda x: x + 1 if x.shape[0] % 3 == 0 else x - 1)
-    program = torch.export.export(module, (torch.ones(6),), dynamic_shapes=({0: Dim.AUTO},))
+    program = torch.export.export(module, (torch.ones(6),), dynamic_shapes=({0: Dim.AUTO},), strict=strict)
     engine = chervil.compile(saved(program) if is_file else program)
     np.testing.assert_array_equal(engine.run({"x": np.ones(9, "f")})["output_0"], [2] * 9)
     with pytest.raises(chervil.InputError, match=r"exported for inputs where.*% 3"):

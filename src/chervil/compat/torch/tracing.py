@@ -37,8 +37,7 @@ def traced(module: GraphModule, example_inputs: Sequence[Any]) -> GraphModule:
     for x in example_inputs:
         if isinstance(x, torch.Tensor) and (type(x) not in (torch.Tensor, torch.nn.Parameter) or x.is_meta):
             raise Untraceable(f"an input is a {'meta tensor' if x.is_meta else type(x).__name__}")
-    results = [x.meta.get("example_value") for x in module.graph.output_node().all_input_nodes]
-    if torch.autograd.forward_ad._current_level >= 0 or any(getattr(x, "requires_grad", False) for x in results):
+    if _needs_gradients(module):
         raise Untraceable(_GRADIENTS)
     _drop_checkpoints(module)
     for pre_dispatch in (True, False):
@@ -48,6 +47,14 @@ def traced(module: GraphModule, example_inputs: Sequence[Any]) -> GraphModule:
         if not any(map(is_fake, constants)):
             return graph
     raise Untraceable("PyTorch's tracer loses track of a tensor in it")
+
+
+def _needs_gradients(module: GraphModule) -> bool:
+    """Under `no_grad`, a parameter and its views still say that they require them."""
+    given = {id(x.meta.get("example_value")) for x in module.graph.nodes if x.op in ("placeholder", "get_attr")}
+    results = [x.meta.get("example_value") for x in module.graph.output_node().all_input_nodes]
+    tracked = (x for x in results if getattr(x, "requires_grad", False) and id(x) not in given)
+    return bool(torch.autograd.forward_ad._current_level >= 0) or any(x.grad_fn or not x._is_view() for x in tracked)
 
 
 def _drop_checkpoints(module: GraphModule) -> None:

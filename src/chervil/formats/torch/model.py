@@ -48,7 +48,7 @@ class AtenModel:
             self.outputs: Sequence[TensorInfo] = [self._info(*pair) for pair in self._outputs.items()]
 
     def check(self, outputs: Sequence[str] | None = None) -> None:
-        with blaming(self._label):
+        with blaming(self._label), well_formed("its program"):
             if not self._outputs:
                 raise ModelError("the program returns no tensor")
             self._chosen(outputs)
@@ -69,7 +69,8 @@ class AtenModel:
         chosen = self._chosen(signature.outputs)
 
         def convert(region: Region, given: dict[str, Value]) -> list[Value]:
-            scope = self._scope(region, given, list(chosen.values()))
+            with well_formed("its signature"):
+                scope = self._scope(region, given, list(chosen.values()))
             scope.run()
             updates = self._program.updates
             items = (updates.get(x.name, x) if name.endswith(UPDATED) else x for name, x in chosen.items())
@@ -114,7 +115,9 @@ class AtenModel:
         for name, key in program.weights.items():
             is_given = key in self._variables and key in given
             scope.define(name, given[key] if is_given else build.constant(self._weights[name]))
-        places = {path: scope.value(x) for path, x in zip(program.paths, program.inputs)} if program.guards else {}
+        values = scope.value(list(program.inputs)) if program.guards else []
+        # A strict export's guards name an input by its position.
+        places = {("flat_args", str(i)): x for i, x in enumerate(values)} | dict(zip(program.paths, values))
         for code in program.guards:
             scope.symbols.guard(code, places)
         return scope

@@ -217,7 +217,7 @@ class _BlockParser:
             elif not op.startswith("sym_") and (
                 op != target or not outputs or any(isinstance(x, Ref) for x in outputs)
             ):
-                arguments = {x["name"] or str(i): self._argument(x["arg"]) for i, x in enumerate(node["inputs"])}
+                arguments = {str(x["name"] or i): self._argument(x["arg"]) for i, x in enumerate(node["inputs"])}
                 nodes.append(AtenNode(name, op, arguments, outputs))
         return Block(inputs, nodes, list(map(self._argument, self._graph["outputs"])), self._metas)
 
@@ -237,7 +237,7 @@ class _BlockParser:
         if kind in _TABLES and "as_name" in content:
             value = self._graph[_TABLES[kind]][content["as_name"]]
             if "as_expr" in value:
-                return Formula(str(value["as_expr"]["expr_str"]), kind, content["as_name"])
+                return Formula(str(value["as_expr"]["expr_str"]), kind, str(content["as_name"]))
             return self._argument(value)
         if kind in _TABLES or kind == "as_optional_tensor":
             return self._argument(content)
