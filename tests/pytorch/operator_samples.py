@@ -29,10 +29,13 @@ from chervil.runtime.request.dynamic_graph import generic_graph
 # Their results are undefined or random, or among equal elements may be any.
 UNDEFINED = ("empty", "new_empty", "rand", "resize")
 ANY_ORDER = ("sort", "argsort", "topk")
+# PyTorch rounds their coordinates, or overflows, so its float32 is the oracle.
+INEXACT_IN_16_BITS = ("grid_sample", "soft_margin_loss")
 TOLERANCES = {
     torch.float32: 1e-4,
     torch.complex64: 1e-4,
     torch.float64: 1e-9,
+    torch.complex128: 1e-9,
     torch.float16: 1e-2,
     torch.bfloat16: 5e-2,
 }
@@ -77,7 +80,7 @@ def _outcome(op, function, sample, compiled, symbolic):
         traced = trace(call, tensors, mode="symbolic" if symbolic else "fake")
     except Exception:  # a fault or a limit of PyTorch's own
         return "untraced"
-    if "grid_sample" in op.name and tensors[0].itemsize == 2:  # PyTorch computes even the coordinates in 16 bits
+    if any(name in op.name for name in INEXACT_IN_16_BITS) and tensors[0].itemsize == 2:
         expected = [y.to(tensors[0].dtype) for y in call(*(x.float() for x in tensors))]
     if not expected:
         return "untraced"
