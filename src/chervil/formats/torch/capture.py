@@ -179,7 +179,9 @@ def document(
 ) -> bytes:
     """The program's JSON. `weights` has the module's name for some inputs. `updates` describes the first outputs."""
     names = (x.get("as_tensor", {}).get("name") for x in graph["inputs"])
-    specs = [{"buffer": {"buffer_name": weights[name]}} if name in weights else {"user_input": {}} for name in names]
+    specs: list[Json] = [
+        {"buffer": {"buffer_name": weights[name]}} if name in weights else {"user_input": {}} for name in names
+    ]
     results = len(graph["outputs"]) - len(updates)
     trees = {"in_spec": flat_tree(0), "out_spec": flat_tree(results)}
     module = {
