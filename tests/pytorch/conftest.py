@@ -4,8 +4,10 @@ import pytest
 
 
 @pytest.fixture(autouse=True)
-def _fresh_dynamo():
+def _fresh_dynamo(monkeypatch):
     torch = pytest.importorskip("torch")
+    # With a handler there, such as pytest's, PyTorch formats every graph and guard.
+    monkeypatch.setattr(logging.getLogger("torch.__trace"), "addHandler", lambda handler: None)
     torch.compiler.reset()
     torch.manual_seed(0)
     with torch.no_grad():

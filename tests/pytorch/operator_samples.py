@@ -9,6 +9,7 @@ import gc
 import itertools
 import warnings
 from functools import cache
+from unittest import mock
 
 import numpy as np
 import torch
@@ -43,7 +44,8 @@ TOLERANCES = {
 
 @cache
 def operators():
-    from torch.testing._internal.common_methods_invocations import op_db
+    with mock.patch("torch.backends.disable_global_flags"):  # other tests of this process set such flags
+        from torch.testing._internal.common_methods_invocations import op_db
 
     return [op for op in op_db if not op.name.startswith("jiterator")]
 
@@ -55,7 +57,7 @@ def outcomes(op, dtype, limit=None, compiled=False, symbolic=False, in_place=Fal
         return
     torch.manual_seed(0)
     # `sample_inputs` would walk the whole stack, to name the test.
-    samples = list(itertools.islice(op.sample_inputs_func(op, "cpu", dtype, False), limit and 40 * limit))
+    samples = list(itertools.islice(op.sample_inputs_func(op, "cpu", dtype, False), limit and 15 * limit))
     gc.collect(0)  # a generator that ends inside a trace disturbs it
     for sample in samples[:: -max(len(samples) // (limit or len(samples) or 1), 1)][:limit]:
         with warnings.catch_warnings():

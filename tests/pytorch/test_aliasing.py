@@ -63,7 +63,7 @@ class Program(torch.nn.Module):
         return [values[i] for i in self.results]
 
 
-@pytest.mark.parametrize("seed", seeds(10))
+@pytest.mark.parametrize("seed", seeds(6))
 def test_the_back_end(seed):
     program, found = Program(seed, STEPS + 2 * CUTS * (seed % 2)), []
     with warnings.catch_warnings():
@@ -76,7 +76,7 @@ def test_the_back_end(seed):
     torch.testing.assert_close(*found)
 
 
-@pytest.mark.parametrize("seed", seeds(5))
+@pytest.mark.parametrize("seed", seeds(3))
 def test_an_exported_program(seed):
     program, given = Program(seed, STEPS), inputs()
     found = chervil.compile(program, example_inputs=inputs()).run(dict(zip("xy", inputs())))

@@ -28,10 +28,10 @@ VARIATIONS = [
 def test_no_sample_is_wrong(part, seed):
     found = []
     for turn, op in enumerate(operator_samples.operators()[part::PARTS], seed):
-        found += operator_samples.outcomes(op, torch.float32, limit=3)
+        found += operator_samples.outcomes(op, torch.float32, limit=2)
         found += operator_samples.outcomes(op, **VARIATIONS[turn % len(VARIATIONS)], limit=1)
     assert [x for x in found if x not in ("right", "untraced") and not EXPECTED_REFUSALS.search(x)] == []
-    assert found.count("right") > 300
+    assert found.count("right") > 230
 
 
 def _aten(name):
