@@ -1,7 +1,7 @@
 """A Graph as a model: stored as its text and arrays, and made again for each signature."""
 
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import fields, is_dataclass, replace
 from operator import is_
 from typing import Any
@@ -22,12 +22,19 @@ def write_graph(graph: Graph) -> tuple[bytes, tuple[dtypes.Array, ...]]:
     """The main file, and the parts of the external one."""
     arrays: list[dtypes.Array] = []
     text = format_graph(graph, arrays)
-    table, parts, end = [], list[dtypes.Array](), 0
+    starts, parts = aligned(arrays)
+    table = [[array.dtype.name, array.shape, start] for array, start in zip(arrays, starts)]
+    return json.dumps({"text": text, "arrays": table}).encode(), parts
+
+
+def aligned(arrays: Iterable[dtypes.Array]) -> tuple[list[int], tuple[dtypes.Array, ...]]:
+    """Where each array starts in one file, and that file's parts, with the padding."""
+    starts, parts, end = [], list[dtypes.Array](), 0
     for array in arrays:
-        table.append([array.dtype.name, array.shape, end])
+        starts.append(end)
         parts += [array, np.zeros(-array.nbytes % ALIGNMENT, np.uint8)]
         end += array.nbytes + len(parts[-1])
-    return json.dumps({"text": text, "arrays": table}).encode(), tuple(parts)
+    return starts, tuple(parts)
 
 
 def read_graph(data: memoryview, open_external: Callable[[str], memoryview]) -> Model:

@@ -97,9 +97,8 @@ class SegmentProgram:
             writer.replaced[node] = _permuted(writer, f"{node.name}.axes", given, value, back, None) if back else given
         values = tree_leaves([x.meta.get("val") for x in (*self.inputs, *self.weights, *self._nodes)])
         is_wide = any(getattr(x, "dtype", None) in (torch.float64, torch.complex128) for x in values)
-        dtype = (
-            torch.float64 if is_wide else torch.float32
-        )  # which is what the operators round it to, and every GPU has
+        # The operators would round a float to float32 anyway, and every GPU has that.
+        dtype = torch.float64 if is_wide else torch.float32
         for node in self.floats:
             writer.replaced[node] = (
                 {"as_float": constants[node]} if node in constants else float_input(writer, node, dtype)

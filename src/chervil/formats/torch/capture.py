@@ -6,12 +6,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 from typing import Any
 
-import numpy as np
 import sympy
 import torch
 from torch.fx import Node
 
 from chervil.errors import UnsupportedError
+from chervil.formats.capsules import array_in
 from chervil.formats.torch.program import SCALAR_TYPES, SCHEMA, STRIDED, Json
 from chervil.ir import dtypes
 from chervil.ir.dtypes import Array
@@ -23,20 +23,12 @@ _PLAIN = {bool: "as_bool", int: "as_int", float: "as_float", str: "as_string"}
 _LEAF = {"type": None}
 
 
-class _Capsule:
-    def __init__(self, tensor: torch.Tensor) -> None:
-        self._capsule = torch.to_dlpack(tensor)
-
-    def __dlpack__(self, /, **_: Any) -> Any:
-        return self._capsule
-
-
 def array_of(tensor: torch.Tensor) -> Array:
     """A host tensor's own memory. `Tensor.numpy` would forbid resizing the tensor from then on."""
     if tensor.dtype.is_floating_point and tensor.dtype.itemsize < 4 and tensor.dtype != torch.float16:
         bits = tensor.detach().view(torch.uint8 if tensor.dtype.itemsize == 1 else torch.int16)
-        return np.from_dlpack(_Capsule(bits)).view(dtypes.from_name(str(tensor.dtype).removeprefix("torch.")))
-    return np.from_dlpack(_Capsule(tensor))
+        return array_in(torch.to_dlpack(bits)).view(dtypes.from_name(str(tensor.dtype).removeprefix("torch.")))
+    return array_in(torch.to_dlpack(tensor))
 
 
 def as_real(tensor: torch.Tensor) -> torch.Tensor:

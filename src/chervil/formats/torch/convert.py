@@ -133,9 +133,10 @@ class AtenScope:
             raise UnsupportedError(f"nothing gives the size {unbound.name} a value") from None
         except _INVALID as error:
             raise TypeMismatch(f"its arguments do not fit the operator ({error})") from error
-        tensors = [x for x in leaves([*node.arguments.values(), *outputs]) if isinstance(x, Ref)]
-        if form.operator.shares == "untracked" and (form.base != "einsum" or len(tensors) == 2):
-            for x in tensors:
+        if form.operator.shares == "untracked":
+            tensors = [x for x in leaves([*node.arguments.values(), *outputs]) if isinstance(x, Ref)]
+            is_contraction = form.base == "einsum" and len(tensors) != 2  # only one operand can give a view
+            for x in () if is_contraction else tensors:
                 self._variable(x).storage.untracked_by = node.title
 
     def _results(self, node: AtenNode, form: Form, call: AtenCall) -> list[Any]:

@@ -14,11 +14,11 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils import _pytree as pytree
 
 from chervil.errors import InputError, ModelError, UnsupportedError
+from chervil.formats.graph import aligned
 from chervil.formats.torch.capture import GraphWriter, document, weight_array
 from chervil.formats.torch.decompositions import decomposed
 from chervil.formats.torch.program import Json
 from chervil.ir.dtypes import Array
-from chervil.ir.plan import ALIGNMENT
 
 _MAX_CAUSE_LENGTH = 1500
 
@@ -92,13 +92,10 @@ def captured(program: ExportedProgram, names: Mapping[Any, Any] | None = None) -
         str((names or {}).get(symbol, symbol)): {"min_val": _bound(x.lower), "max_val": _bound(x.upper)}
         for symbol, x in program.range_constraints.items()
     }
-    parts, starts, end = list[Array](), dict[str, int](), 0
-    for name in (name for name in weights if name not in unused):
-        array = weight_array(weights[name], tensors[weights[name]])
-        parts += [array, np.zeros(-array.nbytes % ALIGNMENT, np.uint8)]
-        starts[name], end = end, end + array.nbytes + len(parts[-1])
-    fields = {"range_constraints": ranges, "guards_code": program._guards_code, "offsets": starts}
-    return document(graph, weights, updates, call, **fields), tuple(parts)
+    kept = {name: weight_array(key, tensors[key]) for name, key in weights.items() if name not in unused}
+    starts, parts = aligned(kept.values())
+    fields = {"range_constraints": ranges, "guards_code": program._guards_code, "offsets": dict(zip(kept, starts))}
+    return document(graph, weights, updates, call, **fields), parts
 
 
 def _bound(end: Any) -> int | None:

@@ -9,6 +9,7 @@ from chervil.devices.device import Device
 from chervil.devices.dlpack import TYPE_CODES, contents
 from chervil.devices.executable import Data
 from chervil.errors import InputError
+from chervil.formats.capsules import array_in
 from chervil.ir import dtypes
 from chervil.ir.dtypes import Array
 
@@ -46,13 +47,5 @@ def _on_host(producer: Any, is_there: bool) -> Array:
     name = next((name for name, known in TYPE_CODES.items() if known == tensor.code), None)
     if name:
         tensor.code = _UNSIGNED
-    array = np.from_dlpack(_Exported(capsule))
+    array = array_in(capsule)
     return array.view(dtypes.from_name(name)) if name else array
-
-
-class _Exported:
-    def __init__(self, capsule: Any) -> None:
-        self._capsule = capsule
-
-    def __dlpack__(self, /, **_: Any) -> Any:
-        return self._capsule
