@@ -15,6 +15,7 @@ LAYERS = [
     *(
         "version",
         "errors",
+        "installing",
         "frozen",
         "forking",
         "ir",

@@ -110,7 +110,7 @@ def test_a_missing_extra_says_what_to_install():
     hidden = "cuda=None, wgpu=None"  # Mesa's Vulkan driver may write to stderr
     script = f"import sys, chervil.api.functions as api; sys.modules.update({hidden})"
     advice = python(f"{script}; print(api.discover_devices()[1]['cuda'])")
-    assert "pip install 'chervil[cuda]', or 'chervil[cuda12]'" in advice
+    assert "pip install 'chervil[cuda]'" in advice and "'cuda12'" in advice
 
 
 def test_a_missing_compiler_says_what_to_install(monkeypatch):

@@ -16,6 +16,7 @@ from chervil.cli import subprocess_runner
 from chervil.compat.substitution import without_substitution
 from chervil.errors import ChervilError, InputError
 from chervil.frozen import frozen
+from chervil.installing import install_command
 from chervil.ir.dtypes import Array
 
 BASELINES = ("onnxruntime", "openvino")
@@ -48,8 +49,7 @@ def require(runtime: str, choices: Sequence[str] = BASELINES) -> None:
     if runtime not in choices:
         raise InputError(f"--against takes {' or '.join(choices)} for this model, not {runtime!r}")
     if not is_installed(runtime):
-        command = f"{sys.executable} -m pip install {_PACKAGES[runtime]}"
-        raise InputError(f"{runtime} is not installed; install it with: {command}")
+        raise InputError(f"{runtime} is not installed; install it with: {install_command(_PACKAGES[runtime])}")
 
 
 class Runner:

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 from chervil.errors import InputError, ModelError, UnsupportedError
+from chervil.installing import missing_extra
 
 try:
     from jinja2 import TemplateSyntaxError, nodes
@@ -13,7 +14,7 @@ try:
     from jinja2.parser import Parser
     from jinja2.sandbox import ImmutableSandboxedEnvironment
 except ImportError as error:
-    raise UnsupportedError(f"chat templates need an extra ({error}): pip install 'chervil[llm]'") from None
+    raise UnsupportedError(missing_extra("a chat template", "llm", error)) from None
 
 
 class _GenerationTag(Extension):

@@ -5,11 +5,12 @@ import re
 from collections.abc import Iterable, Iterator
 
 from chervil.errors import InputError, ModelError, UnsupportedError
+from chervil.installing import missing_extra
 
 try:
     import tokenizers
 except ImportError as error:
-    raise UnsupportedError(f"text needs an extra ({error}): pip install 'chervil[llm]'") from None
+    raise UnsupportedError(missing_extra("text", "llm", error)) from None
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 # Byte-level BPE spells a printable byte as its Latin-1 character, and numbers the other bytes from U+0100.

@@ -11,6 +11,7 @@ import numpy as np
 
 from chervil.compat.batches.rows import Result, RowError, Rows
 from chervil.errors import InputError, UnsupportedError
+from chervil.installing import missing_extra
 from chervil.ir import dtypes
 from chervil.ir.dtypes import Array
 
@@ -18,7 +19,7 @@ try:
     import pyarrow as pa
     import pyarrow.compute as pc
 except ImportError as error:
-    raise UnsupportedError(f"tables need an extra ({error}): pip install 'chervil[batch]'") from None
+    raise UnsupportedError(missing_extra("a table", "batch", error)) from None
 
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType)
 _TENSORS = ("arrow.fixed_shape_tensor", "arrow.variable_shape_tensor")

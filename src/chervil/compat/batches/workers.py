@@ -20,6 +20,7 @@ from chervil.errors import DeviceError, InputError, UnsupportedError
 from chervil.formats.chv import Archive, is_chv
 from chervil.formats.files import Blob, OpenFile
 from chervil.formats.source import ModelLike, Source, open_source
+from chervil.installing import missing_extra
 from chervil.ir.dtypes import Array
 from chervil.runtime.calibration import ranges_for
 from chervil.runtime.model import CompiledModel
@@ -29,7 +30,7 @@ from chervil.version import __version__
 try:
     import ray
 except ImportError as error:
-    raise UnsupportedError(f"Ray needs an extra ({error}): pip install 'chervil[ray]'") from None
+    raise UnsupportedError(missing_extra("Ray", "ray", error)) from None
 
 # A worker that has not been heard from for this long is taken for dead, and another compiles in its place.
 _LEASE_SECONDS = 10.0

@@ -4,7 +4,6 @@ The bindings load the NVRTC of their own major version. Its cubins run on any dr
 one, but its PTX needs a driver that is at least as new as it is.
 """
 
-import sys
 from functools import cache
 from importlib import metadata
 from typing import NamedTuple
@@ -12,6 +11,7 @@ from typing import NamedTuple
 from cuda.bindings import driver as bindings
 
 from chervil.errors import DeviceError
+from chervil.installing import extra_command
 
 
 class Release(NamedTuple):
@@ -27,7 +27,7 @@ _MIN_NVRTC = (12, 4)  # for --minimal
 
 def install_extra(major: int) -> str:
     extra = RELEASES.get(major, RELEASES[13]).extra
-    return f"install Chervil with its extra: {sys.executable} -m pip install 'chervil[{extra}]'"
+    return f"install the extra {extra!r} with: {extra_command(extra)}"
 
 
 def install_driver() -> str:

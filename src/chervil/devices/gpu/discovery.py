@@ -1,12 +1,12 @@
 """Finds the GPUs of each kind, and opens each once for the process."""
 
 import os
-import sys
 import threading
 from importlib import import_module
 
 from chervil.devices.gpu.driver import FORKED, Adapter, Driver
 from chervil.errors import DeviceError
+from chervil.installing import missing_extra
 
 _lock = threading.RLock()
 _adapters: dict[str, list[Adapter]] = {}
@@ -23,9 +23,9 @@ def adapters(kind: str) -> list[Adapter]:
             try:
                 module = import_module(f"chervil.devices.{kind}.driver")
             except ImportError as error:
-                advice = f"install Chervil with its extra: {sys.executable} -m pip install 'chervil[{kind}]'"
-                advice += ", or 'chervil[cuda12]' for a driver or a PyTorch of CUDA 12" * (kind == "cuda")
-                raise DeviceError(f"the device {kind!r} lacks a package ({error}); {advice}") from None
+                advice = missing_extra(f"the device {kind!r}", kind, error)
+                advice += " (for a driver or a PyTorch of CUDA 12, the extra is 'cuda12')" * (kind == "cuda")
+                raise DeviceError(advice) from None
             _loaded_in[kind] = os.getpid()
             _adapters[kind] = sorted(module.adapters(), key=lambda adapter: adapter.is_software)
         return _adapters[kind]

@@ -1,7 +1,6 @@
 """XLA's client, as jax hands it out. This is the one module that imports jax."""
 
 import os
-import sys
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -13,6 +12,7 @@ import numpy as np
 
 from chervil.errors import ChervilError, DeviceError, UnsupportedError
 from chervil.frozen import frozen
+from chervil.installing import missing_extra
 from chervil.ir.dtypes import Array
 
 _MAX_MESSAGE_LENGTH = 400
@@ -108,8 +108,7 @@ def backends() -> list[XlaBackend]:
         import jax
         import jax.extend.backend
     except ImportError as error:
-        advice = f"install Chervil with its extra: {sys.executable} -m pip install 'chervil[xla]'"
-        raise DeviceError(f"the device 'xla' lacks a package ({error}); {advice}") from None
+        raise DeviceError(missing_extra("the device 'xla'", "xla", error)) from None
     try:
         return [XlaBackend(jax, device) for device in jax.local_devices()]
     except (RuntimeError, AssertionError) as error:  # jax asserts when no platform that it was asked for is there

@@ -3,19 +3,18 @@
 import ctypes
 import os
 import re
-import sys
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from importlib import resources
 from typing import Any, TypeAlias
 
 from chervil.errors import ChervilError, ModelError, UnsupportedError
+from chervil.installing import missing_extra
 
 try:
     from clang import cindex
-except ImportError:
-    advice = f"install Chervil with its extra: {sys.executable} -m pip install 'chervil[cuda-kernels]'"
-    raise UnsupportedError(f"reading CUDA C++ needs libclang; {advice}") from None
+except ImportError as error:
+    raise UnsupportedError(missing_extra("reading CUDA C++", "cuda-kernels", error)) from None
 
 Cursor: TypeAlias = Any
 Type: TypeAlias = Any

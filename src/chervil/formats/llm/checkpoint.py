@@ -16,11 +16,12 @@ from chervil.formats.llm.fields import Fields, json_object, naming
 from chervil.formats.llm.locations import CONFIG, WEIGHTS, WEIGHTS_INDEX
 from chervil.formats.llm.tensors import decoder_tensors
 from chervil.formats.llm.weights import FLOATS, Tensor
+from chervil.installing import missing_extra
 
 try:
     from safetensors import SafetensorError, safe_open
 except ImportError as error:
-    raise UnsupportedError(f"checkpoints need an extra ({error}): pip install 'chervil[llm]'") from None
+    raise UnsupportedError(missing_extra("a checkpoint", "llm", error)) from None
 
 # transformers' names for GGUF's.
 _MODULES = {

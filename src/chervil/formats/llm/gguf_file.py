@@ -14,12 +14,13 @@ from chervil.errors import ModelError, UnsupportedError, listed
 from chervil.formats.llm.fields import Fields
 from chervil.formats.llm.locations import GGUF_MAGIC
 from chervil.formats.llm.weights import BLOCK_TYPES, FLOATS, Tensor
+from chervil.installing import missing_extra
 from chervil.ir.dtypes import Array
 
 try:
     from gguf.constants import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGUFValueType
 except ImportError as error:
-    raise UnsupportedError(f"GGUF files need an extra ({error}): pip install 'chervil[llm]'") from None
+    raise UnsupportedError(missing_extra("GGUF", "llm", error)) from None
 
 _NUMBERS = {
     GGUFValueType[name].value: code

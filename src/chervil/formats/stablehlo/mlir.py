@@ -3,13 +3,14 @@
 from typing import Any
 
 from chervil.errors import UnsupportedError
+from chervil.installing import missing_extra
 
 try:
     from jaxlib.mlir import ir, passmanager
     from jaxlib.mlir._mlir_libs import _jax_mlir_ext
     from jaxlib.mlir.dialects import chlo, mhlo, sdy, stablehlo
 except ImportError as error:
-    raise UnsupportedError(f"StableHLO needs jaxlib ({error}): pip install 'chervil[stablehlo]'") from None
+    raise UnsupportedError(missing_extra("StableHLO", "stablehlo", error)) from None
 
 __all__ = ["ir", "new_context", "passmanager", "stablehlo"]
 

@@ -11,12 +11,13 @@ from chervil.errors import ModelError, UnsupportedError
 from chervil.formats.building.validate import Opaque
 from chervil.formats.protobuf import fields, varint
 from chervil.formats.tensorflow import protos
+from chervil.installing import missing_extra
 from chervil.ir.dtypes import OBJECT, Array
 
 try:
     import google_crc32c
 except ImportError as error:
-    raise UnsupportedError(f"a SavedModel needs an extra ({error}): pip install 'chervil[tensorflow]'") from None
+    raise UnsupportedError(missing_extra("a SavedModel", "tensorflow", error)) from None
 
 INDEX = "variables/variables.index"
 

@@ -16,6 +16,7 @@ from chervil.formats.tensorflow.idioms import respell_gelus
 from chervil.formats.tensorflow.model import port_named
 from chervil.formats.tensorflow.program import ComplexType, TfFunction, TfNode, TfPort
 from chervil.formats.tensorflow.registry import OPERATORS
+from chervil.installing import missing_extra
 from chervil.ir import dtypes
 from chervil.ir.dtypes import OBJECT, Array, DType
 
@@ -24,7 +25,7 @@ try:
     from google.protobuf.message import DecodeError
     from tensorboard.compat.proto import graph_pb2, meta_graph_pb2, node_def_pb2, tensor_shape_pb2, types_pb2
 except ImportError as error:
-    raise UnsupportedError(f"TensorFlow models need an extra ({error}): pip install 'chervil[tensorflow]'") from None
+    raise UnsupportedError(missing_extra("a TensorFlow model", "tensorflow", error)) from None
 
 AssetFileDef = meta_graph_pb2.AssetFileDef
 NodeDef = node_def_pb2.NodeDef

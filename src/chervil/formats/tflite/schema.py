@@ -15,6 +15,7 @@ from chervil.formats.building import limits
 from chervil.formats.building.validate import Opaque
 from chervil.formats.tensorflow.program import ComplexType
 from chervil.frozen import frozen
+from chervil.installing import missing_extra
 from chervil.ir import dtypes
 from chervil.ir.dtypes import OBJECT, Array, DType
 
@@ -24,7 +25,7 @@ try:
 
     from chervil.formats.tflite.fields import integer_at, unread, unread_in
 except ImportError as error:
-    raise UnsupportedError(f"TFLite models need an extra ({error}): pip install 'chervil[tflite]'") from None
+    raise UnsupportedError(missing_extra("a TFLite model", "tflite", error)) from None
 
 __all__ = [
     "UNREAD", "Quantization", "TensorDef", "builtin_of", "custom_options_of", "each", "flexbuffers", "name_in",
