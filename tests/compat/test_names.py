@@ -15,7 +15,7 @@ from chervil import onnxruntime as ours
 from chervil.compat import refused
 from chervil.onnxruntime.transformers.io_binding_helper import TypeHelper
 
-# What docs/onnxruntime.md lists as absent. ONNX Runtime's own builds may lack the first two families.
+# What docs/reference/onnxruntime.md lists as absent. ONNX Runtime's own builds may lack the first two families.
 ABSENT_FAMILIES = ("ModelPackage", "OrtEpContextData")
 ABSENT_MEMBERS = {
     "InferenceSession": {"get_provider_graph_assignment_info", "run_with_ortvaluevector"},

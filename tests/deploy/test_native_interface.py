@@ -21,7 +21,7 @@ from chervil.ir import build, ops
 from chervil.ir.dims import Symbol
 
 N = Symbol("n")
-DOCS = Path(__file__).parents[2] / "docs"
+DOCS = Path(__file__).parents[2] / "docs/reference"
 # Each step reads all of the state, so it is wrong if it writes where it reads.
 RECURRENT = """(float[n, 2] state, float[n, 2] bias, int64 steps) => (float[n, 2] y, float[n, 2] same, float[k] all)
     <float[2, 2] w = {0, 1, 2, 0}, bool yes = {1}, float one = {1}> {

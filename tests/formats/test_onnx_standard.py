@@ -131,4 +131,4 @@ def test_the_shared_cases(shared, device):
 
 
 def test_the_page_of_operators_is_current():
-    assert (Path(__file__).parents[2] / "docs" / "operators.md").read_text("utf-8") == manual.page()
+    assert (Path(__file__).parents[2] / "docs/reference/operators.md").read_text("utf-8") == manual.page()

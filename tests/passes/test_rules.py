@@ -1048,5 +1048,5 @@ def test_every_rule_has_both_kinds_of_case():
 
 
 def test_every_rule_is_documented():
-    manual = (Path(__file__).parents[2] / "docs" / "rules.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/internals/rules.md").read_text()
     assert sorted(re.findall(r"^\| `(\w+)` \|", manual, re.MULTILINE)) == sorted(RULE_NAMES)

@@ -11,7 +11,7 @@ from chervil.cli.terminal import Report
 from chervil.ir import dtypes
 from chervil.ir.dtypes import Array
 
-# Shares of an output's largest value. They leave a margin over the costs that docs/precision.md lists.
+# Shares of an output's largest value. They leave a margin over the costs that docs/reference/precision.md lists.
 TOLERANCES = {"tf32": 0.01, "fp16": 0.01, "bf16": 0.05, "int8": 0.25, "q7.8": 0.25}
 
 

@@ -1,4 +1,4 @@
-"""The container of a saved engine: a header, aligned blobs and a JSON index. docs/storage.md has the layout."""
+"""A saved engine's container: a header, aligned blobs and a JSON index. docs/reference/storage.md has the layout."""
 
 import json
 import mmap

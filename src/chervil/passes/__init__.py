@@ -1,4 +1,4 @@
-"""The graph optimiser. docs/rules.md lists its rules and what they promise."""
+"""The graph optimiser. docs/internals/rules.md lists its rules and what they promise."""
 
 from collections.abc import Callable, Collection, Sequence
 from functools import partial

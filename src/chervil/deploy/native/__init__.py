@@ -1,4 +1,4 @@
-"""A model as an object file, a C header and a weights file. docs/native.md is the manual."""
+"""A model as an object file, a C header and a weights file. docs/reference/native.md is the manual."""
 
 import re
 from dataclasses import replace

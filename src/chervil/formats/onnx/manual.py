@@ -1,4 +1,4 @@
-"""Prints docs/operators.md."""
+"""Prints docs/reference/operators.md."""
 
 import textwrap
 
@@ -11,7 +11,7 @@ from chervil.ir import dtypes
 _PAGE = """\
 # ONNX operators
 
-`python -m chervil.formats.onnx.manual > docs/operators.md` writes this page from the code.
+`python -m chervil.formats.onnx.manual > docs/reference/operators.md` writes this page from the code.
 
 Chervil reads the default domain from opset 1 to {newest}, each version of an \
 operator with its own meaning, and functions that are

@@ -25,7 +25,7 @@ Customs: TypeAlias = Mapping[
 
 @frozen
 class OnnxOperator:
-    """A converter for every version of an operator. The note goes into docs/operators.md.
+    """A converter for every version of an operator. The note goes into docs/reference/operators.md.
 
     A `widened` converter gets 16-bit floats as float32, and its float results are cast to the first operand's type.
     From one such converter to the next, values are not rounded.
