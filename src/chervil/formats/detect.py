@@ -15,9 +15,10 @@ _EXPORT_KERAS = "load it in Keras and call `model.export(folder)`, which writes 
 _EXPORT_TORCH = "load it in PyTorch and give the module, or write a .pt2 file with `torch.export.save`"
 _AS_LANGUAGE_MODEL = "`chervil.language_model` and `chervil chat` run a language model"
 _CHECKPOINT = "a TensorFlow checkpoint; restore it in TensorFlow, and save a SavedModel with `tf.saved_model.save`"
+_LFS_POINTER = b"version https://git-lfs"
 _LOOKALIKES = {
     b"model_checkpoint_path:": f"the list of {_CHECKPOINT}",
-    b"version https://git-lfs": "a Git LFS pointer; `git lfs pull` fetches the real file",
+    _LFS_POINTER: "a Git LFS pointer; `git lfs pull` fetches the real file",
     **dict.fromkeys(
         (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05"), f"a pickle, such as a PyTorch checkpoint; {_EXPORT_TORCH}"
     ),
@@ -51,6 +52,10 @@ def format_of(head: bytes, label: str) -> str:
     if kind := _lookalike(head) or _tensorflow_part(head, label):
         raise ModelError(f"{label}: this is not a model that Chervil reads; it looks like {kind}")
     return "onnx"  # protobuf has no magic number, so only its parser can tell
+
+
+def is_lfs_pointer(data: memoryview) -> bool:
+    return bytes(data[: len(_LFS_POINTER)]) == _LFS_POINTER
 
 
 def unknown_format(cause: str) -> ModelError:

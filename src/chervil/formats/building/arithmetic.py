@@ -17,6 +17,10 @@ def sign_of(x: Value) -> Value:
     return minimum(x, 1) if x.dtype.kind == "u" else where(less(0, x), 1, where(less(x, 0), -1, x))
 
 
+def trunc(x: Value) -> Value:
+    return where(less(x, 0), elementwise("ceil", x), elementwise("floor", x)) if dtypes.is_float(x.dtype) else x
+
+
 def floor_mod(region: Region, a: Value, b: Value) -> Value:
     """The remainder with the sign of `b`."""
     rest = elementwise("rem", a, b)
@@ -55,6 +59,21 @@ def atan2(y: Value, x: Value, is_negative: Callable[[Value], Value] = _has_minus
     angle = elementwise("atan", ratio)
     angle = where(is_negative(x), sub(math.pi, angle), angle)
     return where(is_negative(y), elementwise("neg", angle), angle)
+
+
+def hypot(x: Value, y: Value) -> Value:
+    """Scaled by the larger operand, so that no square overflows or underflows."""
+    a, b = absolute(x), absolute(y)
+    small, large = minimum(a, b), maximum(a, b)
+    ratio = where(equal(a, b), 1, div(small, large))
+    return mul(large, build.sqrt(add(mul(ratio, ratio), 1)))
+
+
+def logarithm(x: Value, base: int) -> Value:
+    """Exact for the powers of the base, since models take its floor."""
+    near = div(elementwise("log", x), math.log(base))
+    whole = elementwise("round", near)
+    return where(equal(elementwise("pow", base, whole), x), whole, near)
 
 
 def expm1(x: Value) -> Value:

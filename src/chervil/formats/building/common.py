@@ -86,6 +86,11 @@ def split(x: Value, axis: int, sizes: Sequence[Dim]) -> list[Value]:
     return [build.slice_axis(x, axis, start, size) for start, size in zip(accumulate([0, *sizes]), sizes)]
 
 
+def inverse_transpose(x: Value, perm: Sequence[int]) -> Value:
+    """Undoes a transpose by `perm`."""
+    return build.transpose(x, [perm.index(axis) for axis in range(len(perm))])
+
+
 def flipped(x: Value, *axes: int) -> Value:
     for axis in axes:
         x = build.slice_axis(x, axis, x.shape[axis] - 1, x.shape[axis], -1)

@@ -118,7 +118,7 @@ def _entered(inner: Region, home: Region, x: Value) -> Value:
 
 def _widened(x: Value) -> Value:
     """The model has no branch here, so a 16-bit float crosses it unrounded."""
-    return _converted(x, FLOAT32) if dtypes.is_float(x.dtype) and x.dtype.itemsize == 2 else x
+    return _converted(x, FLOAT32) if dtypes.is_16_bit_float(x.dtype) else x
 
 
 def _converted(x: Value, dtype: DType) -> Value:

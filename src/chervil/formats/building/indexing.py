@@ -73,3 +73,8 @@ def take_along(x: Value, indices: Value, axis: int) -> Value:
 def coordinates(indices: Value, axis: int) -> list[Value]:
     """The position of each element of `indices`, with the element itself in place of one coordinate."""
     return [indices if i == axis else build.iota(size, i, indices.rank) for i, size in enumerate(indices.shape)]
+
+
+def diagonal_numbers(rows: Dim, columns: Dim) -> Value:
+    """The diagonal that each element of a matrix lies on, which is positive above the main one."""
+    return build.sub(build.iota(columns, 1, 2), build.iota(rows, 0, 2))

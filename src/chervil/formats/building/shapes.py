@@ -137,9 +137,14 @@ def _position(region: Region, bound: Dim, size: Dim) -> Dim:
         if abs(bound) < FAR:
             region.assume(size, abs(bound) - 1, "a size beside a slice's bound")
         return size if bound > 0 else -1
-    if region.usually(0, bound):
-        return bound
-    return bound + size * (1 if region.usually(bound, -1) else dims.less(bound, 0))
+    return from_start(region, bound, size)
+
+
+def from_start(region: Region, index: Dim, size: Dim) -> Dim:
+    """A negative index counts from the end."""
+    if region.usually(0, index):
+        return index
+    return index + size * (1 if region.usually(index, -1) else dims.less(index, 0))
 
 
 def _minimum(region: Region, *sizes: Dim) -> Dim:

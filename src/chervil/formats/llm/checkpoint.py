@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from chervil.errors import ModelError, UnsupportedError
+from chervil.formats.detect import is_lfs_pointer
 from chervil.formats.llm.builder import DecoderModel
 from chervil.formats.llm.checkpoint_config import decoder_config
 from chervil.formats.llm.fields import Fields, json_object, naming
@@ -99,7 +100,7 @@ def _parse(data: memoryview, path: Path, file: str) -> dict[str, Tensor]:
             entries = {name: opened.get_slice(name) for name in opened.offset_keys()}
             table = [(name, x.get_dtype(), tuple(x.get_shape())) for name, x in entries.items()]
     except (SafetensorError, OSError) as error:
-        if bytes(data[:23]) == b"version https://git-lfs":
+        if is_lfs_pointer(data):
             raise ModelError(f"{file}: this is not a safetensors file, but a Git LFS pointer to one") from None
         raise ModelError(f"{file}: the file is truncated, damaged or not in safetensors' format ({error})") from None
     # A type's name has its bits, as in F8_E4M3, but for BOOL.

@@ -6,6 +6,7 @@ import struct
 import numpy as np
 
 from chervil.errors import ModelError, UnsupportedError
+from chervil.formats.detect import is_lfs_pointer
 from chervil.ir.dtypes import Array
 
 MAX_AXES = 8
@@ -27,7 +28,7 @@ def encode(array: Array) -> bytes:
 
 def decode(data: memoryview) -> tuple[Array, bool]:
     """The elements, and whether they are quantised."""
-    if bytes(data[:19]) == b"version https://git":
+    if is_lfs_pointer(data):
         raise ModelError("this is a Git LFS pointer; `git lfs pull` fetches the real file")
     if len(data) < _HEADER.size or data[:2] != _MAGIC:
         raise ModelError("this is not an NNEF tensor file")

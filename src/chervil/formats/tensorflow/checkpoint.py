@@ -9,6 +9,7 @@ import numpy as np
 
 from chervil.errors import ModelError, UnsupportedError
 from chervil.formats.building.validate import Opaque
+from chervil.formats.detect import is_lfs_pointer
 from chervil.formats.protobuf import fields, varint
 from chervil.formats.tensorflow import protos
 from chervil.installing import missing_extra
@@ -70,8 +71,9 @@ class Checkpoint:
 
 def _table(data: memoryview) -> Iterator[tuple[bytes, memoryview]]:
     if len(data) < _FOOTER_BYTES or data[-len(_MAGIC) :] != _MAGIC:
-        is_pointer = bytes(data[:23]) == b"version https://git-lfs"
-        raise ValueError("it is a Git LFS pointer; run `git lfs pull`" if is_pointer else "it lacks its footer")
+        raise ValueError(
+            "it is a Git LFS pointer; run `git lfs pull`" if is_lfs_pointer(data) else "it lacks its footer"
+        )
     (_, _, *index), _ = _varints(data[-_FOOTER_BYTES:], 0, 4)
     for _, handle in _block(data, *index):
         yield from _block(data, *_varints(handle, 0, 2)[0])

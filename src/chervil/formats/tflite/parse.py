@@ -19,7 +19,16 @@ from chervil.formats.tensorflow.initializers import Initializer
 from chervil.formats.tensorflow.model import ProgramModel, chosen_signature, declared
 from chervil.formats.tensorflow.program import TfFunction, TfNode, TfPort
 from chervil.formats.tensorflow.variables import with_state
-from chervil.formats.tflite import integers, mediapipe, operators, quantization, recurrence, schema, variables
+from chervil.formats.tflite import (
+    detection,
+    integers,
+    mediapipe,
+    operators,
+    quantization,
+    recurrence,
+    schema,
+    variables,
+)
 from chervil.formats.tflite.schema import TensorDef, each, flexbuffers, numbers, tflite, unread
 from chervil.formats.tflite.tf_aliases import SUBGRAPHS, TF_ALIASES, attributes_of
 from chervil.ir.dtypes import FLOAT32
@@ -225,7 +234,7 @@ class _Subgraph:
 
 def _custom(name: str, options: bytes) -> tuple[str, dict[str, Any]]:
     """A Flex operator is one of TensorFlow's, and holds its NodeDef."""
-    if name == operators.DETECTION:
+    if name == detection.POSTPROCESS:
         return name, dict(flexbuffers.Loads(options))
     if name in mediapipe.NAMES:
         return name, mediapipe.attributes_of(name, options)

@@ -7,7 +7,7 @@ from itertools import accumulate, pairwise
 from operator import mul
 
 from chervil.errors import UnsupportedError
-from chervil.formats.building.common import full
+from chervil.formats.building.common import full, inverse_transpose
 from chervil.formats.torch.program import AtenNode, Block, Meta, Ref
 from chervil.formats.torch.registry import Form, find
 from chervil.ir import build, ops
@@ -118,7 +118,7 @@ def _written_through(view: Node, new: Value) -> Value:
         case ops.Reshape():
             return build.reshape(new, old.shape)
         case ops.Transpose(perm):
-            return build.transpose(new, [perm.index(axis) for axis in range(old.rank)])
+            return inverse_transpose(new, perm)
         case ops.Slice(starts, steps):
             return _with_slice(old, new, starts, steps)
         case ops.Gather(0):

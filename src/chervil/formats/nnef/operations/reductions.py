@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
-from chervil.formats.building.common import axes_of, merged
+from chervil.formats.building.common import axes_of, inverse_transpose, merged
 from chervil.formats.building.reductions import moments, nan_arg_reduce
 from chervil.formats.nnef.operations.pointwise import aligned, combined, of_one_type
 from chervil.formats.nnef.registry import OPERATIONS, Ints, operation
@@ -22,7 +22,7 @@ def as_one_axis(function: Callable[[Value, int], Value], x: Value, axes: Ints) -
     moved, kept = build.transpose(x, order), x.rank - len(chosen)
     y = function(flat := merged(moved, kept), kept)
     y = build.reshape(y, moved.shape if y.shape == flat.shape else moved.shape[:kept] + (1,) * len(chosen))
-    return build.transpose(y, [order.index(axis) for axis in range(x.rank)])
+    return inverse_transpose(y, order)
 
 
 def register_reduction(name: str, function: ops.Reduction) -> None:

@@ -1,22 +1,14 @@
 """Operators on numbers that no primitive expresses. They are host functions, most of which lowering has kernels for."""
 
-from collections.abc import Sequence
-
-from chervil.errors import ModelError
-from chervil.formats.building.common import axis_of, expect_rank, merged, widen
+from chervil.formats.building.common import axis_of, expect_rank, merged
 from chervil.formats.building.converters import optional
 from chervil.formats.building.indexing import top_k_of
 from chervil.formats.onnx.parse import bits_of, supported_type
 from chervil.formats.onnx.registry import OnnxCall, operator
-from chervil.ir import build, dims, dtypes, ops
-from chervil.ir.build import at_most
-from chervil.ir.composites import Softmax
-from chervil.ir.dims import Dim
-from chervil.ir.dtypes import BOOL, FLOAT32, INT64, DType
+from chervil.ir import build, dtypes
+from chervil.ir.dtypes import BOOL, FLOAT32, INT64
 from chervil.ir.graph import Value
 from chervil.ir.ops import expect
-
-_RANDOM_NOTE = "A seed fixes the stream, which differs from other runtimes', and is then drawn on the host."
 
 
 def _expect_floats(*operands: Value) -> None:
@@ -75,51 +67,3 @@ def image_decoder(call: OnnxCall, data: Value) -> Value:
     order = call.choice("pixel_format", ("RGB", "BGR", "Grayscale"))
     result = data.dtype, (None, None, 1 if order == "Grayscale" else 3)
     return call.region.host("decode_image", [data], [result], pixel_format=order)[0]
-
-
-def _drawn(call: OnnxCall, distribution: str, shape: Sequence[Dim], like: DType) -> Value:
-    """In the type in which arithmetic on `like` is done, or float32 if that is no float."""
-    dtype = like if like == dtypes.FLOAT64 else FLOAT32
-    options = {"distribution": distribution, "dtype": dtype.name, "seed": call.get("seed")}
-    return call.region.host("random", [build.sizes(shape)], [(dtype, shape)], **options)[0]
-
-
-@operator("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", note=_RANDOM_NOTE)
-def random(call: OnnxCall, like: Value | None = None) -> Value:
-    shape = like.shape if like else call["shape"]
-    dtype = like.dtype if like and "dtype" not in call.attributes else supported_type(call["dtype"])
-    if not dtypes.is_float(dtype) or any(dims.at_most(size, -1) for size in shape):
-        raise ModelError(f"cannot draw {dtype.name}{list(shape)}")
-    if "Normal" in call.op:
-        distribution, factor, offset = "normal", call["scale"], call["mean"]
-    else:
-        distribution, factor, offset = "uniform", call["high"] - call["low"], call["low"]
-    return build.cast(build.add(build.mul(_drawn(call, distribution, shape, dtype), factor), offset), dtype)
-
-
-@operator("Bernoulli", note=_RANDOM_NOTE)
-def bernoulli(call: OnnxCall, chance: Value) -> Value:
-    hit = build.less(_drawn(call, "uniform", chance.shape, chance.dtype), widen(chance))
-    return build.cast(hit, supported_type(call["dtype"]) if "dtype" in call.attributes else chance.dtype)
-
-
-@operator("Multinomial", note=_RANDOM_NOTE)
-def multinomial(call: OnnxCall, logits: Value) -> Value:
-    expect_rank(logits, 2, 2)
-    (batch, classes), count = logits.shape, call.positive("sample_size")
-    running = build.apply(ops.Cumulative("add", 1), build.apply(Softmax(1), widen(logits)))
-    running = build.reshape(running, (batch, 1, classes))
-    # Scaled by the last sum, which rounding may leave below 1, so that no draw falls past the end.
-    draws = build.mul(_drawn(call, "uniform", (batch, count, 1), running.dtype), build.reduce("max", running, [2]))
-    passed = build.reduce("add", build.cast(at_most(running, draws), INT64), [2])
-    return build.cast(build.reshape(build.minimum(passed, classes - 1), (batch, count)), supported_type(call["dtype"]))
-
-
-@operator("Dropout", note="In training mode with a seed, the draws are made on the host.")
-def dropout(call: OnnxCall, x: Value, ratio: Value | None = None, training: Value | None = None) -> list[Value]:
-    if not training or not call.region.constant(training, "training_mode").any():
-        return [x, build.broadcast(build.constant(1, BOOL if call.version >= 10 else x.dtype), x.shape)]
-    wide = widen(x)
-    share = build.cast(build.reshape(ratio or build.constant(0.5), ()), wide.dtype)
-    kept = at_most(share, _drawn(call, "uniform", x.shape, wide.dtype))
-    return [build.cast(build.where(kept, build.div(wide, build.sub(1, share)), 0), x.dtype), kept]

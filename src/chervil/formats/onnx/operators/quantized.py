@@ -5,7 +5,7 @@ import numpy as np
 from chervil.formats.building.common import along, axis_of, onto, repeated, widen
 from chervil.formats.building.matmul import matmul
 from chervil.formats.onnx.operators.casts import to_narrow_float
-from chervil.formats.onnx.operators.windows import conv
+from chervil.formats.onnx.operators.convolutions import conv
 from chervil.formats.onnx.parse import supported_type
 from chervil.formats.onnx.registry import OnnxCall, operator
 from chervil.ir import build, dtypes

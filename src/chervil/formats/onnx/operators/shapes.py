@@ -7,6 +7,7 @@ import numpy as np
 
 from chervil.errors import ModelError
 from chervil.formats.building.common import axes_of, axis_of, expect_rank, pad_or_crop, resized, split, unsqueezed
+from chervil.formats.building.indexing import diagonal_numbers
 from chervil.formats.building.region import Region
 from chervil.formats.building.shapes import arange, pad_with_mode, reshaped, sliced, squeezed, tiled
 from chervil.formats.onnx.parse import supported_type
@@ -37,14 +38,14 @@ def constant_of_shape(call: OnnxCall, shape: Value) -> Value:
 @operator("EyeLike")
 def eye_like(call: OnnxCall, x: Value) -> Value:
     expect_rank(x, 2, 2)
-    diagonal = build.equal(build.sub(build.iota(x.shape[1], 1, 2), build.iota(x.shape[0], 0, 2)), call["k"])
+    diagonal = build.equal(diagonal_numbers(*x.shape), call["k"])
     return build.cast(diagonal, supported_type(call["dtype"]) if call.get("dtype") else x.dtype)
 
 
 @operator("Trilu")
 def trilu(call: OnnxCall, x: Value, k: Value | None = None) -> Value:
     expect_rank(x, 2)
-    diagonal = build.sub(build.iota(x.shape[-1], 1, 2), build.iota(x.shape[-2], 0, 2))
+    diagonal = diagonal_numbers(*x.shape[-2:])
     limit = build.reshape(k, ()) if k else 0
     return build.where(at_most(limit, diagonal) if call["upper"] else at_most(diagonal, limit), x, 0)
 

@@ -1,6 +1,7 @@
 """Fourier transforms and mel filters. They are host functions."""
 
 from chervil.formats.building.common import axis_of, expect_rank
+from chervil.formats.building.hosted import fourier_transform
 from chervil.formats.onnx.parse import supported_type
 from chervil.formats.onnx.registry import OnnxCall, operator
 from chervil.ir import build, dtypes
@@ -12,14 +13,10 @@ from chervil.ir.ops import expect
 _NOTE = "On the host if the length is dynamic, exceeds 2²² or has a prime factor above 19."
 
 
-def _transformed(call: OnnxCall, x: Value, length: Dim, inverse: bool) -> Value:
-    """Of x, which is [..., n, 1 or 2]."""
-    (parts,), halved = call.region.fixed(x.shape[-1:], "the last size of a signal"), bool(call["onesided"])
+def _transformed(call: OnnxCall, x: Value, axis: int, length: Dim, inverse: bool) -> Value:
+    (parts,) = call.region.fixed(x.shape[-1:], "the last size of a signal")
     expect(parts in (1, 2) and dtypes.is_float(x.dtype), f"a signal is floats with a last size of 1 or 2, not {x.type}")
-    call.region.require(1, "at_most", length, "the length of a Fourier transform")
-    tail = (length, 1) if halved and inverse else (length // 2 + 1 if halved else length, 2)
-    operands, result = [x, build.sizes([length], ())], (x.dtype, (*x.shape[:-2], *tail))
-    return call.region.host("fourier", operands, [result], inverse=inverse, halved=halved)[0]
+    return fourier_transform(call.region, x, axis, length, inverse, bool(call["onesided"]))
 
 
 @operator("DFT", widened=True, note=_NOTE)
@@ -29,8 +26,7 @@ def dft(call: OnnxCall, x: Value, dft_length: Value | None = None, axis_value: V
     expect(axis < x.rank - 1, "the last axis holds the real and imaginary parts")
     natural = 2 * (x.shape[axis] - 1) if call["inverse"] and call["onesided"] else x.shape[axis]
     length = call.region.size(dft_length, "dft_length") if dft_length else natural
-    y = _transformed(call, build.move_axis(x, axis, -2), length, bool(call["inverse"]))
-    return build.move_axis(y, x.rank - 2, axis)
+    return _transformed(call, x, axis, length, bool(call["inverse"]))
 
 
 @operator("STFT", widened=True, note=_NOTE)
@@ -46,7 +42,7 @@ def stft(
     starts = build.mul(build.iota((x.shape[1] - length) // hop + 1, 0, 2), hop)
     frames = build.gather(x, [build.add(starts, build.iota(length, 1, 2))], 1)
     frames = build.mul(frames, build.reshape(window, (length, 1))) if window else frames
-    return _transformed(call, frames, length, False)
+    return _transformed(call, frames, 2, length, False)
 
 
 @operator("MelWeightMatrix", note="On the host, unless its operands are constants.")

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from chervil.formats.building.common import inverse_transpose
 from chervil.formats.onnx.writing.quantized import integer_operands
 from chervil.formats.writing import expansions
 from chervil.formats.writing.translation import native, shaped
@@ -58,7 +59,7 @@ def pooled(op: ops.Pool, x: Value) -> Value | None:
     attributes = {"kernel_shape": [op.taps[i] for i in moving], **_attributes(part), **own}
     name = "MaxPool" if op.function == "max" else "AveragePool"
     y = native(name, shaped(x, (shape[i] for i in order)), build.transpose(x, order), **attributes)
-    return build.transpose(y, [order.index(axis) for axis in range(x.rank)])
+    return inverse_transpose(y, order)
 
 
 def _attributes(window: ops.Window) -> dict[str, object]:

@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 
 from chervil.errors import UnsupportedError
-from chervil.formats.building.arithmetic import atan2, expm1, sign_of
+from chervil.formats.building.arithmetic import atan2, expm1, logarithm, sign_of
 from chervil.formats.building.common import widen
 from chervil.formats.stablehlo.convert import HloCall, operator
 from chervil.formats.stablehlo.operators.bits import is_real, ordinal, signed_bits, width_of
@@ -74,13 +74,6 @@ def _cube_root(x: Value) -> Value:
     return where(build.is_nan(better), root, better)
 
 
-def _log2(x: Value) -> Value:
-    """Exact for powers of two."""
-    near = mul(elementwise("log", x), 1 / math.log(2))
-    whole = elementwise("round", near)
-    return where(equal(elementwise("pow", build.scalar(2, x.dtype), whole), x), whole, near)
-
-
 def _fma(a: Value, b: Value, c: Value) -> Value:
     """Rounding twice is harmless, except where `c` is negated to cancel the product and leave its rounding error."""
     if c.op != ops.Elementwise("neg"):
@@ -94,7 +87,7 @@ _COMPOSED: dict[str, Callable[..., Value]] = {
     "rsqrt": lambda x: div(1, build.sqrt(x)),
     "exponential_minus_one": expm1,
     "exp2": lambda x: elementwise("pow", build.scalar(2, x.dtype), x),
-    "log2": _log2,
+    "log2": partial(logarithm, base=2),
     "fma": _fma,
     "sign": sign_of,
     "round_nearest_afz": _round_away,

@@ -6,8 +6,9 @@ from functools import partial, reduce
 
 import numpy as np
 
-from chervil.formats.building.arithmetic import ACTIVATIONS, expm1, floor_mod, power_of, sign_of, softplus
+from chervil.formats.building.arithmetic import ACTIVATIONS, atan2, expm1, floor_mod, power_of, sign_of, softplus, trunc
 from chervil.formats.building.common import full, resized, widen
+from chervil.formats.building.hosted import random_numbers
 from chervil.formats.building.strings import pairwise
 from chervil.formats.tensorflow.idioms import ERFC_OF_GELU
 from chervil.formats.tensorflow.registry import TfCall, operator
@@ -45,18 +46,8 @@ def _unless_zero(x: Value, result: Value) -> Value:
     return where(equal(x, 0), 0, result)
 
 
-def _truncated(x: Value) -> Value:
-    return x if dtypes.is_integer(x.dtype) else where(less(x, 0), elementwise("ceil", x), elementwise("floor", x))
-
-
-def _atan2(y: Value, x: Value) -> Value:
-    def is_negative(z: Value) -> Value:
-        return less(where(equal(z, 0), div(1, z), z), 0)  # -0.0 too
-
-    across, up = build.absolute(x), build.absolute(y)
-    angle = where(equal(up, 0), up, elementwise("atan", where(equal(up, across), 1, div(up, across))))
-    angle = where(build.is_nan(x), x, where(is_negative(x), sub(math.pi, angle), angle))
-    return where(is_negative(y), elementwise("neg", angle), angle)
+def _is_negative(x: Value) -> Value:
+    return less(where(equal(x, 0), div(1, x), x), 0)  # -0.0 too
 
 
 def _erfc(x: Value) -> Value:
@@ -77,7 +68,7 @@ def _shift(function: str, x: Value, count: Value) -> Value:
 _FORMULAS: Mapping[str, Callable[..., Value]] = {
     **{name: partial(elementwise, function) for name, function in _PRIMITIVES.items()},
     "AddN": lambda *terms: reduce(add, terms),
-    "Atan2": _atan2,
+    "Atan2": partial(atan2, is_negative=_is_negative),
     "ClipByValue": build.clamp,
     "DivNoNan": lambda a, b: _unless_zero(b, div(a, b)),
     "Elu": lambda x: ACTIVATIONS["Elu"](x, 1),
@@ -106,7 +97,7 @@ _FORMULAS: Mapping[str, Callable[..., Value]] = {
     "Softsign": ACTIVATIONS["Softsign"],
     "Square": _square,
     "SquaredDifference": lambda a, b: _square(sub(a, b)),
-    "TruncateDiv": lambda a, b: _truncated(div(a, b)),
+    "TruncateDiv": lambda a, b: trunc(div(a, b)),
     "Xdivy": lambda a, b: _unless_zero(a, div(a, b)),
     "Xlog1py": lambda a, b: _unless_zero(a, mul(a, elementwise("log1p", b))),
     "Xlogy": lambda a, b: _unless_zero(a, mul(a, elementwise("log", b))),
@@ -204,11 +195,9 @@ def _half_up(x: Value) -> Value:
 
 @operator("RandomUniform", "RandomStandardNormal")
 def random(call: TfCall, shape: Value) -> Value:
-    """Drawn on the host. A seed fixes the stream, which differs from TensorFlow's."""
+    """A seed fixes the stream, which differs from TensorFlow's."""
     sizes, dtype = call.region.sizes(shape, "the shape"), call.get("dtype", dtypes.FLOAT32)
-    wide, seeds = dtypes.compute_type(dtype), (call.get("seed", 0), call.get("seed2", 0))
+    seeds = call.get("seed", 0), call.get("seed2", 0)
     kind = "uniform" if call.op == "RandomUniform" else "normal"
     seed = (seeds[0] * 1_000_003 + seeds[1]) % 2**53 if any(seeds) else None
-    operands, results = [build.sizes(sizes)], [(wide, sizes)]
-    (drawn,) = call.region.host("random", operands, results, seed=seed, distribution=kind, dtype=wide.name)
-    return build.cast(drawn, dtype)
+    return build.cast(random_numbers(call.region, kind, sizes, dtype, seed), dtype)

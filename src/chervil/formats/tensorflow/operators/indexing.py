@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from chervil.formats.building import indexing
-from chervil.formats.building.common import axis_of, expect_rank, full, merged, pad_or_crop, resized
+from chervil.formats.building.common import axis_of, expect_rank, full, inverse_transpose, merged, pad_or_crop, resized
 from chervil.formats.tensorflow.registry import TfCall, operator
 from chervil.ir import build, dtypes, ops
 from chervil.ir.build import at_most, both
@@ -81,7 +81,7 @@ def reverse_sequence(call: TfCall, x: Value, lengths: Value) -> Value:
     first = [axis_of(call["seq_dim"], x.rank), axis_of(call.get("batch_dim", 0), x.rank)]
     order = [*first, *(axis for axis in range(x.rank) if axis not in first)]
     y = indexing.reversed_sequences(build.transpose(x, order), build.cast(lengths, INT64))
-    return build.transpose(y, [order.index(axis) for axis in range(x.rank)])
+    return inverse_transpose(y, order)
 
 
 @operator("TopKV2", results=["values", "indices"])

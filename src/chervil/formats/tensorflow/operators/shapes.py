@@ -6,8 +6,9 @@ import numpy as np
 
 from chervil.errors import InputError
 from chervil.formats.building import common
+from chervil.formats.building.indexing import diagonal_numbers
 from chervil.formats.building.region import FAR
-from chervil.formats.building.shapes import arange, pad_with_mode, reshaped, sliced, squeezed, tiled
+from chervil.formats.building.shapes import arange, from_start, pad_with_mode, reshaped, sliced, squeezed, tiled
 from chervil.formats.tensorflow.registry import Item, TfCall, operator
 from chervil.ir import build, dims, dtypes
 from chervil.ir.build import at_most, both
@@ -81,9 +82,8 @@ def expand_dims(call: TfCall, x: Value, axis: Value) -> Value:
 
 @operator("Transpose")
 def transpose(call: TfCall, x: Value, order: Value) -> Value:
-    expect(
-        len(axes := common.axes_of(call.region.ints(order, "the permutation"), x.rank)) == x.rank, "an axis is missing"
-    )
+    axes = common.axes_of(call.region.ints(order, "the permutation"), x.rank)
+    expect(len(axes) == x.rank, "an axis is missing")
     return build.transpose(x, axes)
 
 
@@ -95,10 +95,10 @@ def broadcast_to(call: TfCall, x: Value, shape: Value) -> Value:
 @operator("BroadcastArgs")
 def broadcast_args(call: TfCall, *shapes: Value) -> Value:
     given = [tuple(call.region.sizes(x, "a shape")) for x in shapes]
-    common = build.broadcast_shape(*given)
-    for size, result in (pair for shape in given for pair in zip(shape[::-1], common[::-1])):
+    joined = build.broadcast_shape(*given)
+    for size, result in (pair for shape in given for pair in zip(shape[::-1], joined[::-1])):
         call.region.require(size, "broadcasts_to", result, "broadcast sizes")
-    return build.cast(build.sizes(common), shapes[0].dtype)
+    return build.cast(build.sizes(joined), shapes[0].dtype)
 
 
 @operator("Tile")
@@ -173,9 +173,7 @@ def strided_slice(call: TfCall, x: Value, begin: Value, end: Value, strides: Val
         elif marks("new_axis", i):
             x, axis = common.unsqueezed(x, axis), axis + 1
         elif marks("shrink_axis", i):
-            x = common.picked(
-                x, axis, first if region.usually(0, first) else first + x.shape[axis] * dims.less(first, 0)
-            )
+            x = common.picked(x, axis, from_start(region, first, x.shape[axis]))
         else:
             is_length = call.get("offset")  # only in TFLite: `last` is counted from `first`
             if step < 0:  # counted from the other end, the bounds are clamped as in Python
@@ -259,15 +257,10 @@ def batch_to_space(call: TfCall, x: Value, block: Value, crops: Value) -> Value:
     return x
 
 
-def _diagonals(rows: Dim, columns: Dim) -> Value:
-    """The number of each element's diagonal, which is positive above the main one."""
-    return build.sub(build.iota(columns, 1, 2), build.iota(rows, 0, 2))
-
-
 @operator("MatrixBandPart")
 def band_part(call: TfCall, x: Value, lower: Value, upper: Value) -> Value:
     common.expect_rank(x, 2)
-    diagonal = build.cast(_diagonals(*x.shape[-2:]), lower.dtype)
+    diagonal = build.cast(diagonal_numbers(*x.shape[-2:]), lower.dtype)
 
     def within(distance: Value, limit: Value) -> Value:
         return build.elementwise("or", build.less(limit, 0), at_most(distance, limit))
@@ -293,4 +286,4 @@ def set_diag(call: TfCall, x: Value, diagonal: Value, k: Value | None = None) ->
 
 def _with_diagonal(diagonal: Value, rows: Dim, columns: Dim, others: build.Operand) -> Value:
     row = build.pad(diagonal, [*[(0, 0)] * (diagonal.rank - 1), (0, columns - diagonal.shape[-1])])
-    return build.where(build.equal(_diagonals(rows, columns), 0), common.unsqueezed(row, row.rank - 1), others)
+    return build.where(build.equal(diagonal_numbers(rows, columns), 0), common.unsqueezed(row, row.rank - 1), others)

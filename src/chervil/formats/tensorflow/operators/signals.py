@@ -4,15 +4,16 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from chervil.errors import UnsupportedError
+from chervil.formats.building.arithmetic import hypot
 from chervil.formats.building.common import expect_rank, full, pad_or_crop, picked
 from chervil.formats.building.converters import Registry
+from chervil.formats.building.hosted import fourier_transform
 from chervil.formats.building.region import Region
 from chervil.formats.tensorflow.program import ComplexType
 from chervil.formats.tensorflow.registry import OPERATORS, Converter, Handle, Item, TfCall
 from chervil.frozen import frozen
 from chervil.ir import build, dtypes
-from chervil.ir.build import absolute, add, div, elementwise, mul, sub
-from chervil.ir.dims import Dim
+from chervil.ir.build import add, div, elementwise, mul, sub
 from chervil.ir.dtypes import OBJECT
 from chervil.ir.graph import Value
 from chervil.ir.ops import expect
@@ -80,14 +81,6 @@ def measure(call: TfCall, z: Complex) -> Item | Sequence[Item]:
     return OPERATORS[call.op].convert(call, z.real)
 
 
-def _magnitude(z: Complex) -> Value:
-    """Scaled by the larger part, so that no square overflows or underflows."""
-    a, b = absolute(z.real), absolute(z.imag)
-    large, small = build.maximum(a, b), build.minimum(a, b)
-    ratio = build.where(build.equal(a, b), 1, div(small, large))
-    return mul(large, build.sqrt(add(mul(ratio, ratio), 1)))
-
-
 def _conjugate(z: Complex) -> Complex:
     return Complex(z.real, elementwise("neg", z.imag))
 
@@ -97,14 +90,14 @@ def _product(a: Complex, b: Complex) -> Complex:
 
 
 def _quotient(a: Complex, b: Complex) -> Complex:
-    size = _magnitude(b)
-    turned = _product(a, _conjugate(Complex(div(b.real, size), div(b.imag, size))))
-    return Complex(div(turned.real, size), div(turned.imag, size))
+    magnitude = hypot(b.real, b.imag)
+    rotated = _product(a, _conjugate(Complex(div(b.real, magnitude), div(b.imag, magnitude))))
+    return Complex(div(rotated.real, magnitude), div(rotated.imag, magnitude))
 
 
 _FORMULAS: Mapping[str, Callable[..., Item]] = {
     "Complex": lambda real, imag: Complex(*(build.broadcast(x, add(real, imag).shape) for x in (real, imag))),
-    "ComplexAbs": _magnitude,
+    "ComplexAbs": lambda z: hypot(z.real, z.imag),
     "Conj": _conjugate,
     "Exp": lambda z: Complex(*(mul(build.exp(z.real), elementwise(f, z.imag)) for f in ("cos", "sin"))),
     "Imag": lambda z: z.imag,
@@ -126,16 +119,6 @@ def angle(call: TfCall, z: Complex) -> Item | Sequence[Item]:
     return OPERATORS["Atan2"].convert(replace(call, op="Atan2"), z.imag, z.real)
 
 
-def _transformed(region: Region, x: Value, axis: int, length: Dim, inverse: bool, halved: bool) -> Value:
-    """The last axis of x holds the real part and then any imaginary one. `axis` is cropped or padded to `length`."""
-    region.require(1, "at_most", length, "the length of a Fourier transform")
-    tail = (length, 1) if halved and inverse else (length // 2 + 1 if halved else length, 2)
-    x = build.move_axis(x, axis, -2)
-    operands, result = [x, build.sizes([length], ())], (x.dtype, (*x.shape[:-2], *tail))
-    (y,) = region.host("fourier", operands, [result], inverse=inverse, halved=halved)
-    return build.move_axis(y, x.rank - 2, axis)
-
-
 @ON_COMPLEX.register(*(f"{kind}FFT{axes}" for kind in ("", "I", "R", "IR") for axes in ("", "2D", "3D")))
 def fourier(call: TfCall, signal: Complex | Value, fft_length: Value | None = None) -> Item:
     kind, _, suffix = call.op.partition("FFT")
@@ -153,5 +136,5 @@ def fourier(call: TfCall, signal: Complex | Value, fft_length: Value | None = No
         if length == 1 and axis < last:  # TFLite writes a transform along one axis so
             x = pad_or_crop(x, [(0, 1 - size if i == axis else 0) for i, size in enumerate(x.shape)])
         else:
-            x = _transformed(call.region, x, axis, length, inverse, is_real and axis == last)
+            x = fourier_transform(call.region, x, axis, length, inverse, is_real and axis == last)
     return picked(x, last + 1, 0) if inverse and is_real else Complex(picked(x, last + 1, 0), picked(x, last + 1, 1))

@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from chervil.errors import UnsupportedError
 from chervil.formats.building.arithmetic import atan2
 from chervil.formats.building.common import axis_of, full, pad_or_crop, picked, unsqueezed
+from chervil.formats.building.hosted import fourier_transform
 from chervil.formats.building.windows import halves
 from chervil.formats.torch.formulas import Number
 from chervil.formats.torch.registry import AtenCall, Complex, operator
 from chervil.ir import build, dims
-from chervil.ir.build import absolute, add, div, elementwise, mul, sub
+from chervil.ir.build import add, div, elementwise, mul, sub
 from chervil.ir.dims import Dim
 from chervil.ir.graph import Value
 
@@ -22,13 +23,6 @@ def pair_of(call: AtenCall, x: Number | Complex) -> Complex:
 def product(call: AtenCall, x: Number | Complex, other: Number | Complex) -> Complex:
     a, b = pair_of(call, x), pair_of(call, other)
     return Complex(sub(mul(a.real, b.real), mul(a.imag, b.imag)), add(mul(a.real, b.imag), mul(a.imag, b.real)))
-
-
-def magnitude(x: Complex) -> Value:
-    """Scaled by the larger part, so that the squares neither overflow nor vanish."""
-    small, large = (elementwise(name, absolute(x.real), absolute(x.imag)) for name in ("min", "max"))
-    ratio = build.where(build.equal(small, large), 1, div(small, large))
-    return mul(large, build.sqrt(add(mul(ratio, ratio), 1)))
 
 
 @operator("view_as_complex", shares="always", complex="pairs")
@@ -67,14 +61,10 @@ def conjugate(call: AtenCall, x: Value | Complex) -> Value | Complex:
     return Complex(x.real, elementwise("neg", x.imag)) if isinstance(x, Complex) else x
 
 
-def _transformed(call: AtenCall, x: Value, dim: int, length: Dim, inverse: bool, halved: bool) -> Value:
+def _transformed(call: AtenCall, x: Value, dim: int, length: Dim, inverse: bool, onesided: bool) -> Value:
     """Along an axis of x, which has a last axis of 1 or 2 for its parts. Nothing is divided by the length."""
-    axis = axis_of(dim, x.rank - 1)
-    signal = build.move_axis(x, axis, -2)
-    tail = (length, 1) if halved and inverse else (length // 2 + 1 if halved else length, 2)
-    operands, result = [signal, build.sizes([length], ())], (x.dtype, (*signal.shape[:-2], *tail))
-    (y,) = call.region.host("fourier", operands, [result], inverse=inverse, halved=halved)
-    return build.move_axis(mul(y, length) if inverse else y, x.rank - 2, axis)
+    y = fourier_transform(call.region, x, axis_of(dim, x.rank - 1), length, inverse, onesided)
+    return mul(y, length) if inverse else y
 
 
 def _normalized(x: Value, count: Dim, normalization: int) -> Value:
@@ -109,13 +99,13 @@ def complex_to_real(call: AtenCall, x: Value, dim: Sequence[int], normalization:
 @operator("fft_fft", "fft_ifft", "fft_rfft", "fft_irfft", complex="stored")
 def fft(call: AtenCall, x: Value, n: Dim | None = None, dim: int = -1, norm: str | None = None) -> Value:
     parts = call.lift(x if call.operand and call.operand.is_complex else unsqueezed(x, -1))
-    axis, inverse, halved = axis_of(dim, parts.rank - 1), "_i" in call.op, "rfft" in call.op
+    axis, inverse, onesided = axis_of(dim, parts.rank - 1), "_i" in call.op, "rfft" in call.op
     length = call.shape[axis] if inverse else n or parts.shape[axis]
-    kept = length // 2 + 1 if inverse and halved else length
+    kept = length // 2 + 1 if inverse and onesided else length
     parts = pad_or_crop(parts, [(0, kept - size if i == axis else 0) for i, size in enumerate(parts.shape)])
-    y = _transformed(call, parts, axis, length, inverse, halved)
+    y = _transformed(call, parts, axis, length, inverse, onesided)
     y = _normalized(y, length, 1 if norm == "ortho" else 2 * (inverse != (norm == "forward")))
-    return build.reshape(y, call.shape) if inverse and halved else y
+    return build.reshape(y, call.shape) if inverse and onesided else y
 
 
 @operator("stft", complex="stored")

@@ -4,12 +4,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from chervil.errors import UnsupportedError
+from chervil.formats.building.hosted import random_numbers
 from chervil.formats.building.indexing import top_k_of
 from chervil.formats.torch.formulas import Number
 from chervil.formats.torch.registry import AtenCall, lifted, operator
 from chervil.ir import build, dtypes
 from chervil.ir.dims import Dim
-from chervil.ir.dtypes import FLOAT32, FLOAT64, INT64
+from chervil.ir.dtypes import FLOAT64, INT64
 from chervil.ir.graph import Value
 
 _FORMS = ("{}", "{}_like", "new_{}")
@@ -61,15 +62,9 @@ def eye(call: AtenCall, n: Dim, m: Dim | None = None) -> Value:
     return build.broadcast(build.equal(build.iota(n, 0, 2), build.iota(n if m is None else m, 1, 2)), call.shape)
 
 
-def _drawn(call: AtenCall, distribution: str, shape: Sequence[Dim]) -> Value:
-    dtype = FLOAT64 if call.dtype == FLOAT64 else FLOAT32
-    options: dict[str, Any] = {"distribution": distribution, "dtype": dtype.name, "seed": None}
-    return call.region.host("random", [build.sizes(shape)], [(dtype, shape)], **options)[0]
-
-
 @operator("rand", "rand_like", "randn", "randn_like", is_random=True)
 def random(call: AtenCall, like: Any, generator: None = None) -> Value:
-    drawn = _drawn(call, "normal" if "randn" in call.op else "uniform", call.shape)
+    drawn = random_numbers(call.region, "normal" if "randn" in call.op else "uniform", call.shape, call.dtype)
     if "randn" in call.op or call.dtype.itemsize >= 4:
         return drawn
     return build.minimum(drawn, 1 - float(dtypes.float_info(call.dtype).epsneg))  # or it could round up to 1
@@ -77,7 +72,7 @@ def random(call: AtenCall, like: Any, generator: None = None) -> Value:
 
 @operator("randperm", is_random=True)
 def randperm(call: AtenCall, n: Dim, generator: None = None) -> Value:
-    return top_k_of(call.region, _drawn(call, "uniform", [n]), 0, n)[1]
+    return top_k_of(call.region, random_numbers(call.region, "uniform", [n], call.dtype), 0, n)[1]
 
 
 @operator("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout", shares="no_op")

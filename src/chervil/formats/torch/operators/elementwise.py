@@ -6,8 +6,19 @@ from functools import partial
 
 import numpy as np
 
-from chervil.formats.building.arithmetic import ACTIVATIONS, atan2, expm1, floor_mod, power_of, sign_of, softplus
-from chervil.formats.building.common import along, widen
+from chervil.formats.building.arithmetic import (
+    ACTIVATIONS,
+    atan2,
+    expm1,
+    floor_mod,
+    hypot,
+    logarithm,
+    power_of,
+    sign_of,
+    softplus,
+    trunc,
+)
+from chervil.formats.building.common import widen
 from chervil.formats.torch.formulas import Number
 from chervil.formats.torch.operators import complex_numbers
 from chervil.formats.torch.registry import OPERATORS, AtenCall, Complex, lifted, operator
@@ -22,13 +33,7 @@ def _negated(x: Value) -> Value:
 
 
 def _rounded(function: str, x: Value) -> Value:
-    if not dtypes.is_float(x.dtype):
-        return x
-    return (
-        where(less(x, 0), elementwise("ceil", x), elementwise("floor", x))
-        if function == "trunc"
-        else elementwise(function, x)
-    )
+    return elementwise(function, x) if dtypes.is_float(x.dtype) else x
 
 
 def _sign(x: Value) -> Value:
@@ -40,17 +45,18 @@ _INVERSES = ("sin", "cos", "tan", "sinh", "cosh", "tanh")
 _UNARY: Mapping[str, Callable[[Value], Value]] = {
     **{name: partial(elementwise, name) for name in _PRIMITIVES},
     **{prefix + name: partial(elementwise, f"a{name}") for name in _INVERSES for prefix in ("a", "arc")},
-    **{name: partial(_rounded, name) for name in ("floor", "ceil", "trunc")},
+    **{name: partial(_rounded, name) for name in ("floor", "ceil")},
+    "trunc": trunc,
     **dict.fromkeys(("sign", "sgn"), _sign),
     "negative": _negated,
-    "frac": lambda x: sub(x, _rounded("trunc", x)),
+    "frac": lambda x: sub(x, trunc(x)),
     "rsqrt": lambda x: div(1, build.sqrt(x)),
     "reciprocal": lambda x: div(1, x),
     "square": lambda x: mul(x, x),
     "expm1": expm1,
     "exp2": lambda x: elementwise("pow", 2, x),
-    "log2": lambda x: _logarithm(x, 2),
-    "log10": lambda x: _logarithm(x, 10),
+    "log2": lambda x: logarithm(x, 2),
+    "log10": lambda x: logarithm(x, 10),
     "bitwise_not": build.logical_not,
     "relu": lambda x: build.maximum(x, 0),
     "relu6": lambda x: clamp(x, 0, 6),
@@ -93,13 +99,6 @@ _TESTS: Mapping[str, Callable[[Value], Value]] = {
 }
 
 
-def _logarithm(x: Value, base: int) -> Value:
-    """Exact for the powers of the base, since models take its floor."""
-    near = div(elementwise("log", x), math.log(base))
-    whole = elementwise("round", near)
-    return where(equal(elementwise("pow", base, whole), x), whole, near)
-
-
 @operator(*_UNARY)
 def unary(call: AtenCall, x: Value) -> Value:
     return _UNARY[call.op](call.lift(x))
@@ -113,7 +112,7 @@ def binary(call: AtenCall, x: Number, other: Number) -> Value:
 @operator("abs", "absolute", complex="pairs")
 def abs_(call: AtenCall, x: Value | Complex) -> Value:
     if isinstance(x, Complex):
-        return complex_numbers.magnitude(x)
+        return hypot(x.real, x.imag)
     return x if x.dtype.kind in "bu" else absolute(x)
 
 
@@ -154,7 +153,7 @@ def mul_(call: AtenCall, x: Number | Complex, other: Number | Complex) -> Value 
 def div_(call: AtenCall, x: Number, other: Number, rounding_mode: str | None = None) -> Value:
     a, b, mode = call.lift(x), call.lift(other), "floor" if call.op == "floor_divide" else rounding_mode
     if mode != "floor":
-        return _rounded("trunc", div(a, b)) if mode else div(a, b)
+        return trunc(div(a, b)) if mode else div(a, b)
     whole = div(sub(a, floor_mod(call.region, a, b)), b)
     if not dtypes.is_float(a.dtype):
         return whole
@@ -266,55 +265,3 @@ def lerp(call: AtenCall, x: Value, end: Value, weight: Number) -> Value:
 def addcmul(call: AtenCall, x: Value, tensor1: Value, tensor2: Value, value: Number = 1) -> Value:
     scaled = call.lift(tensor1) if value == 1 else mul(call.lift(value), call.lift(tensor1))
     return add(call.lift(x), elementwise(call.op[-3:], scaled, call.lift(tensor2)))
-
-
-@operator("gelu")
-def gelu(call: AtenCall, x: Value, approximate: str = "none") -> Value:
-    return elementwise({"none": "gelu", "tanh": "gelu_tanh"}[approximate], widen(x))
-
-
-@operator("leaky_relu")
-def leaky_relu(call: AtenCall, x: Value, negative_slope: Number = 0.01) -> Value:
-    return ACTIVATIONS["LeakyRelu"](widen(x), call.lift(negative_slope))
-
-
-@operator("prelu", "_prelu_kernel")
-def prelu(call: AtenCall, x: Value, weight: Value) -> Value:
-    return ACTIVATIONS["LeakyRelu"](call.lift(x), call.lift(along(weight, 1, x) if call.op == "prelu" else weight))
-
-
-@operator("elu")
-def elu(call: AtenCall, x: Value, alpha: Number = 1, scale: Number = 1, input_scale: Number = 1) -> Value:
-    def times(y: Value, factor: Number) -> Value:
-        return y if factor == 1 else mul(y, call.lift(factor))
-
-    return times(where(less(0, x), widen(x), times(expm1(times(widen(x), input_scale)), alpha)), scale)
-
-
-@operator("celu")
-def celu(call: AtenCall, x: Value, alpha: Number = 1) -> Value:
-    return ACTIVATIONS["Celu"](widen(x), call.lift(alpha))
-
-
-@operator("softplus")
-def softplus_(call: AtenCall, x: Value, beta: Number = 1, threshold: Number = 20) -> Value:
-    scaled = mul(widen(x), call.lift(beta))
-    return where(less(call.lift(threshold), scaled), widen(x), div(softplus(scaled), call.lift(beta)))
-
-
-@operator("threshold")
-def threshold_(call: AtenCall, x: Value, threshold: Number, value: Number) -> Value:
-    return where(at_most(x, lifted(threshold, x.dtype)), lifted(value, x.dtype), x)
-
-
-@operator("hardshrink", "softshrink")
-def shrink(call: AtenCall, x: Value, lambd: Number = 0.5) -> Value:
-    x, limit = widen(x), call.lift(lambd)
-    return where(at_most(absolute(x), limit), 0, x if call.op == "hardshrink" else sub(x, mul(sign_of(x), limit)))
-
-
-@operator("glu")
-def glu(call: AtenCall, x: Value, dim: int = -1) -> Value:
-    half = call.shape[dim]
-    values, gates = (build.slice_axis(widen(x), dim % x.rank, start, half) for start in (0, half))
-    return mul(values, elementwise("sigmoid", gates))

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from chervil.errors import UnsupportedError
-from chervil.formats.building.common import axis_of, full, merged, onto, picked, unsqueezed, widen
+from chervil.formats.building.common import axis_of, full, inverse_transpose, merged, onto, picked, unsqueezed, widen
 from chervil.formats.building.indexing import coordinates, true_coordinates, true_positions
 from chervil.formats.torch.formulas import Number
 from chervil.formats.torch.registry import AtenCall, axis_in, lifted, operator
@@ -155,7 +155,7 @@ def index_put(
     updates = build.broadcast(build.reshape(values, values.shape[max(values.rank - len(wanted), 0) :]), wanted)
     updates = build.transpose(updates, _in_front(updates, range(first, first + len(shape))))
     result = _scattered(moved, updates, places, "add" if accumulate else None)
-    return build.transpose(result, [order.index(axis) for axis in range(x.rank)])
+    return inverse_transpose(result, order)
 
 
 def _reduced(x: Value, updates: Value, places: Sequence[Value], reduce: str | None, include_self: bool) -> Value:

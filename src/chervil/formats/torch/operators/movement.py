@@ -4,10 +4,11 @@ from collections.abc import Sequence
 
 from chervil.errors import UnsupportedError
 from chervil.formats.building.common import axis_of, flipped, merged, onto, pad_or_crop, picked, repeated, unsqueezed
-from chervil.formats.building.shapes import pad_with_mode, tiled
+from chervil.formats.building.indexing import diagonal_numbers
+from chervil.formats.building.shapes import from_start, pad_with_mode, tiled
 from chervil.formats.torch.aliasing import with_view_replaced
 from chervil.formats.torch.formulas import Number
-from chervil.formats.torch.operators.views import diagonal_of, from_start, slice_of
+from chervil.formats.torch.operators.views import diagonal_of, slice_of
 from chervil.formats.torch.registry import AtenCall, axes_in, axis_in, lifted, operator
 from chervil.ir import build, dims, ops
 from chervil.ir.dims import Dim
@@ -111,7 +112,7 @@ def pad_(
 
 @operator("tril", "triu")
 def triangle(call: AtenCall, x: Value, diagonal: Dim = 0) -> Value:
-    distance = build.sub(build.iota(x.shape[-1], 1, 2), build.iota(x.shape[-2], 0, 2))
+    distance = diagonal_numbers(*x.shape[-2:])
     return build.where(build.at_most(*((diagonal, distance) if call.op == "triu" else (distance, diagonal))), x, 0)
 
 
@@ -159,7 +160,7 @@ def slice_scatter(
 
 @operator("select_scatter")
 def select_scatter(call: AtenCall, x: Value, src: Value, dim: int, index: Dim) -> Value:
-    view = picked(x, axis_of(dim, x.rank), from_start(call, index, x.shape[dim]))
+    view = picked(x, axis_of(dim, x.rank), from_start(call.region, index, x.shape[dim]))
     return with_view_replaced(x, view, build.cast(src, x.dtype))
 
 

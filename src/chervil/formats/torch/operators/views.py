@@ -5,7 +5,7 @@ from typing import Any
 
 from chervil.errors import UnsupportedError
 from chervil.formats.building.common import axes_of, axis_of, merged, picked, split
-from chervil.formats.building.shapes import sliced
+from chervil.formats.building.shapes import from_start, sliced
 from chervil.formats.torch.registry import AtenCall, axis_in, operator
 from chervil.ir import build, dims, dtypes, ops
 from chervil.ir.dims import Dim
@@ -83,13 +83,6 @@ def movedim(call: AtenCall, x: Value, source: int | list[int], destination: int 
     return build.transpose(x, perm)
 
 
-def from_start(call: AtenCall, index: Dim, size: Dim) -> Dim:
-    """A negative index counts from the end."""
-    if call.region.usually(0, index):
-        return index
-    return index + size * (1 if call.region.usually(index, -1) else dims.less(index, 0))
-
-
 def slice_of(
     call: AtenCall, x: Value, dim: int, start: Dim | None, end: Dim | None, step: Dim, count: Dim | None
 ) -> Value:
@@ -98,7 +91,7 @@ def slice_of(
     if count is None:
         return sliced(call.region, x, axis, start or 0, _TO_THE_END if end is None else end, stride)
     size = x.shape[axis]
-    first = from_start(call, start or 0, size) if count != size or stride > 1 else 0
+    first = from_start(call.region, start or 0, size) if count != size or stride > 1 else 0
     first = first if call.region.usually(0, first) else dims.maximum(first, 0)
     return build.slice_axis(x, axis, 0 if count == 0 else first, count, stride)
 
@@ -113,12 +106,12 @@ def slice_(
 @operator("narrow", shares="always", complex="parts")
 def narrow(call: AtenCall, x: Value, dim: int, start: Dim | Value, length: Dim) -> Value:
     first = call.region.size(build.cast(start, INT64), "start", signed=True) if isinstance(start, Value) else start
-    return build.slice_axis(x, axis_of(dim, x.rank), from_start(call, first, x.shape[dim]), length)
+    return build.slice_axis(x, axis_of(dim, x.rank), from_start(call.region, first, x.shape[dim]), length)
 
 
 @operator("select", shares="always", complex="parts")
 def select(call: AtenCall, x: Value, dim: int, index: Dim) -> Value:
-    return picked(x, axis_of(dim, x.rank), from_start(call, index, x.shape[dim]))
+    return picked(x, axis_of(dim, x.rank), from_start(call.region, index, x.shape[dim]))
 
 
 @operator("split", "split_with_sizes", "chunk", "tensor_split", shares="always", complex="parts")
