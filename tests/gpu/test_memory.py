@@ -127,7 +127,7 @@ def test_a_device_that_runs_out_streams_without_a_budget(gpu):
     allocator, allocate = compiled.gpu.allocator, compiled.gpu.driver._allocate
 
     def scarce(nbytes):
-        if allocator.taken_bytes + nbytes > BUDGET:
+        if allocator.allocated_bytes + nbytes > BUDGET:
             raise OutOfMemory
         return allocate(nbytes)
 

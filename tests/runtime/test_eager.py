@@ -351,10 +351,10 @@ def test_memory_stays_bounded_and_the_disk_cache_serves(fresh, monkeypatch):
 def test_only_the_last_large_operator_keeps_working_memory(device, fresh):
     x = chervil.tensor(random(512, 512), device)
     x[:2] @ x.T
-    first = x._view.handler._holder
+    first = x._view.handler._last_large
 
     def held():
-        return sum(frame.nbytes for frame in first._idle) if device == "cpu" else first[0].allocator.taken_bytes
+        return sum(frame.nbytes for frame in first._idle) if device == "cpu" else first[0].allocator.allocated_bytes
 
     assert held() >= 4 * x.size
     x[:2] @ x

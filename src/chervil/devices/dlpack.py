@@ -14,6 +14,8 @@ from chervil.ir.dtypes import DType
 from chervil.ir.strides import row_major
 
 CUDA = 2  # the device type
+HOST = (1, 0)  # the device type and number of the CPU's memory
+NO_WAIT = -1  # as a stream, it asks the producer not to synchronise
 _VERSION = (1, 1)
 _READ_ONLY = 1  # a flag; the older form cannot say it
 # Each type's code and bits. Those below a byte are missing: DLPack packs them, and Chervil does not.

@@ -19,14 +19,14 @@ _CHILD = "import sys; sys.path[:] = sys.argv[1:]; from chervil.devices import su
 _TIMEOUT_SECONDS = 60
 
 
-class Found(NamedTuple):
+class ListedGpu(NamedTuple):
     name: str  # canonical
     description: str
     is_software: bool
     is_usable: bool  # not a card that is too old, or that lacks its compiler
 
 
-def gpus(kind: str, with_software: bool, may_load: bool) -> list[Found]:
+def gpus(kind: str, with_software: bool, may_load: bool) -> list[ListedGpu]:
     """In the order of their numbers. `may_load` is for a caller that will open one."""
     if f"chervil.devices.{kind}.driver" in sys.modules:
         found = _discovered(kind)
@@ -43,13 +43,13 @@ def report() -> None:
     print(f"\n{json.dumps({kind: _discovered(kind) for kind in _PACKAGES})}")
 
 
-def _discovered(kind: str) -> list[Found]:
+def _discovered(kind: str) -> list[ListedGpu]:
     try:
         found = {f"{kind}:{number}".removesuffix(":0"): gpu for number, gpu in enumerate(discover(kind))}
     except DeviceError:
         return []
     fit = set(usable(kind))
-    return [Found(name, x.description, x.is_software, x.is_software or name in fit) for name, x in found.items()]
+    return [ListedGpu(name, x.description, x.is_software, x.is_software or name in fit) for name, x in found.items()]
 
 
 @cache
@@ -58,7 +58,7 @@ def _may_have_card() -> bool:
 
 
 @cache
-def _surveyed() -> dict[str, list[Found]] | None:
+def _surveyed() -> dict[str, list[ListedGpu]] | None:
     """What a child process finds: nothing, if a driver crashes or hangs. None if no Python can be started."""
     import subprocess
 
@@ -68,5 +68,5 @@ def _surveyed() -> dict[str, list[Found]] | None:
         command = [sys.executable, "-c", _CHILD, *map(str, sys.path)]
         child = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_TIMEOUT_SECONDS)
         found = json.loads(child.stdout.splitlines()[-1])
-        return {kind: [Found(*fields) for fields in found[kind]] for kind in _PACKAGES}
+        return {kind: [ListedGpu(*fields) for fields in found[kind]] for kind in _PACKAGES}
     return {kind: [] for kind in _PACKAGES}

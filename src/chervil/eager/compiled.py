@@ -112,8 +112,8 @@ class CompiledHandler(Handler):
         self, key: OperatorKey, operands: Sequence[View], arguments: Sequence[int], work: int, dtype: DType, shape: Ints
     ) -> View:
         inputs = [x.storage for x in operands]
-        inputs += map(_carrier, arguments)
-        inputs += [_carrier(x.offset) for x in operands]
+        inputs += map(_size_as_input, arguments)
+        inputs += [_size_as_input(x.offset) for x in operands]
         return View(self, self._execute(*self._loaded(key), inputs, work), dtype, shape, row_major(shape))
 
     def _load(self, key: OperatorKey) -> tuple[Device, Executable]:
@@ -169,6 +169,6 @@ def _merged_key(
 
 
 @lru_cache(maxsize=1024)
-def _carrier(argument: int) -> Array:
+def _size_as_input(argument: int) -> Array:
     """A plan learns its symbols from the shapes of its inputs."""
     return np.empty((argument, 0), bool)

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from chervil.devices.dlpack import TYPE_CODES, contents
+from chervil.devices.dlpack import HOST, TYPE_CODES, contents
 from chervil.eager.protocol import Handler, View
 from chervil.ir import dtypes
 from chervil.ir.dtypes import name_of
-from chervil.runtime.request.dlpack import HOST, NUMPY_HAS_VERSIONS
+from chervil.runtime.request.dlpack import NUMPY_HAS_VERSIONS
 
 
 def device_of(handler: Handler) -> tuple[int, int]:

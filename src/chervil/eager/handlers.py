@@ -29,7 +29,7 @@ class HostHandler(CompiledHandler):
     def __init__(self, device: Device) -> None:
         super().__init__(device)
         self._parallel = RunContext(self._threads)
-        self._holder: Executable | None = None
+        self._last_large: Executable | None = None  # the one operator that keeps much working memory
 
     def upload(self, array: Array) -> View:
         return self.adopt(_copied(array))
@@ -56,7 +56,7 @@ class HostHandler(CompiledHandler):
             return result.reshape(-1)
         finally:
             if executable.peak_bytes > MAX_IDLE_BYTES:
-                last, self._holder = self._holder, executable
+                last, self._last_large = self._last_large, executable
                 if last is not None and last is not executable:
                     last.release()
 
@@ -68,7 +68,7 @@ class GpuHandler(CompiledHandler):
         assert isinstance(device, Gpu)
         super().__init__(device)
         self.driver, self._context = device.driver, RunContext(self._threads, keep_on_device=(True,))
-        self._holder: tuple[Gpu, GpuExecutable] | None = None
+        self._last_large: tuple[Gpu, GpuExecutable] | None = None
         self._queued_bytes = 0
 
     @property
@@ -103,10 +103,10 @@ class GpuHandler(CompiledHandler):
         try:
             (result,) = executable.run(inputs, self._context)
         finally:
-            if device.allocator.taken_bytes > MAX_IDLE_BYTES:
-                last, self._holder = self._holder, (device, executable)
+            if device.allocator.allocated_bytes > MAX_IDLE_BYTES:
+                last, self._last_large = self._last_large, (device, executable)
                 if last is not None and last[1] is not executable:
-                    self._queued_bytes += last[0].allocator.taken_bytes
+                    self._queued_bytes += last[0].allocator.allocated_bytes
                     last[1].drop_working_memory()
         assert isinstance(result, DeviceArray)
         return self._queued(result)

@@ -19,57 +19,57 @@ _NO_MASKS = "a tensor cannot be indexed by bools, since the result's size would 
 def indexed(x: View, key: Sequence[Any]) -> View:
     """A tensor in the key is given as its view."""
     parts = [_checked(x, part) for part in key]
-    taken = sum(part is not None and part is not ... for part in parts)
-    if taken > len(x.shape):
-        raise InputError(f"{taken} indices are too many for the shape {show(x.shape)}")
+    indexed_axes = sum(part is not None and part is not ... for part in parts)
+    if indexed_axes > len(x.shape):
+        raise InputError(f"{indexed_axes} indices are too many for the shape {show(x.shape)}")
     if (ellipses := sum(part is ... for part in parts)) > 1:
         raise InputError("an index can have only one ellipsis")
     axes = list(zip(x.shape, x.strides))[::-1]
     kept: list[tuple[int, int]] = []
     arrays: dict[int, View] = {}  # by their axis among those kept
-    # Beside arrays, integers count as arrays for where the result's axes go.
-    picking: list[int] = []
-    moved = first = 0
+    # The positions of NumPy's advanced indices. Beside an array, an integer is one too.
+    advanced: list[int] = []
+    shift = first = 0
     for position, part in enumerate(parts + [...] * (not ellipses)):
         if part is None:
             kept.append((1, 0))
         elif part is ...:
-            kept += [axes.pop() for _ in range(len(x.shape) - taken)]
+            kept += [axes.pop() for _ in range(len(x.shape) - indexed_axes)]
         elif isinstance(part, slice):
             size, stride = axes.pop()
             chosen = _range(part, size)
-            moved += chosen.start * stride if chosen else 0
+            shift += chosen.start * stride if chosen else 0
             kept.append((len(chosen), stride * chosen.step if len(chosen) > 1 else stride))
         else:
-            first = first if picking else len(kept)
-            picking.append(position)
+            first = first if advanced else len(kept)
+            advanced.append(position)
             size, stride = axes.pop()
             if isinstance(part, View):
                 arrays[len(kept)] = part
                 kept.append((size, stride))
             elif -size <= part < size:
-                moved += part % size * stride
+                shift += part % size * stride
             else:
                 raise InputError(f"index {part} is out of range for an axis of size {size}")
-    view = x.laid_out(views.checked_shape(tuple(size for size, _ in kept)), [stride for _, stride in kept], moved)
+    view = x.as_strided(views.checked_shape(tuple(size for size, _ in kept)), [stride for _, stride in kept], shift)
     if not arrays:
         return view
-    return _gathered(view, arrays, first if picking[-1] - picking[0] < len(picking) else 0)
+    return _gathered(view, arrays, first if advanced[-1] - advanced[0] < len(advanced) else 0)
 
 
 def _gathered(x: View, arrays: dict[int, View], place: int) -> View:
     """The axes of the indices come at `place` in the result."""
     handler = operators.handler_for([x, *arrays.values()])
-    picked = views.common_shape(*(index.shape for index in arrays.values()))
+    index_shape = views.common_shape(*(index.shape for index in arrays.values()))
     others = [axis for axis in range(len(x.shape)) if axis not in arrays]
     sizes = [x.shape[axis] for axis in others]
-    shape = views.checked_shape((*sizes[:place], *picked, *sizes[place:]))
-    if 0 not in picked and any(x.shape[axis] == 0 for axis in arrays):
+    shape = views.checked_shape((*sizes[:place], *index_shape, *sizes[place:]))
+    if 0 not in index_shape and any(x.shape[axis] == 0 for axis in arrays):
         raise InputError("every index is out of range for an axis of size 0")
     if 0 in shape:
         return operators.empty(handler, x.dtype, shape)
     x = views.transposed(x, [*others[:place], *arrays, *others[place:]])
-    return handler.gather(x, place, [views.broadcast(index, picked) for index in arrays.values()])
+    return handler.gather(x, place, [views.broadcast(index, index_shape) for index in arrays.values()])
 
 
 def _checked(x: View, part: Any) -> Any:

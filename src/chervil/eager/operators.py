@@ -59,7 +59,7 @@ def binary(function: str, a: Operand, b: Operand) -> View:
         if not np.iinfo(dtype).min <= number <= np.iinfo(dtype).max:  # so every element compares as 0 does
             answer = _COMPARISONS[function](*((0, number) if x is a else (number, 0)))
             return _full(handler, answer, BOOL, x.shape)
-    operands = _lined_up(handler, dtype, a, b)
+    operands = _broadcast_operands(handler, dtype, a, b)
     if 0 in (shape := operands[0].shape):
         return empty(handler, BOOL if function in _COMPARISONS else dtype, shape)
     if function == "pow":
@@ -72,7 +72,7 @@ def binary(function: str, a: Operand, b: Operand) -> View:
 def where(condition: View, a: Operand, b: Operand) -> View:
     handler, dtype = handler_for((condition, a, b)), _working_type("where", a, b)
     choices = [cast(x, dtype) if isinstance(x, View) else x for x in (a, b)]
-    operands = _lined_up(handler, dtype, cast(condition, BOOL), *choices)
+    operands = _broadcast_operands(handler, dtype, cast(condition, BOOL), *choices)
     return handler.where(*operands) if operands[0].size else empty(handler, dtype, operands[0].shape)
 
 
@@ -83,7 +83,7 @@ def reduce(function: str, x: View, axes: Ints | None, keepdims: bool) -> View:
     shape = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape) if keepdims or axis not in axes)
     if 0 not in x.shape:
         result = x.handler.reduce({"any": "max", "all": "min"}.get(function, function), dtype, [x], axes)
-        return result.laid_out(shape, row_major(shape)) if keepdims else result
+        return result.as_strided(shape, row_major(shape)) if keepdims else result
     if function in ("max", "min") and any(x.shape[axis] == 0 for axis in axes):
         raise InputError(f"there is no {function} of no elements, as along the axes {show(axes)} of {show(x.shape)}")
     return _full(x.handler, math.nan if function == "mean" else function == "all", dtype, shape)
@@ -113,9 +113,9 @@ def matmul(a: View, b: View) -> View:
         return handler.matmul(dtype, views.broadcast(a, batch + a.shape[-2:]), views.broadcast(b, batch + b.shape[-2:]))
     # A vector reads each element of the matrix once, so packing that would not pay.
     if len(b.shape) == 1:
-        return handler.reduce("sum", dtype, _lined_up(handler, dtype, a, b), (len(a.shape) - 1,))
-    column = a.laid_out((*a.shape, 1), (*a.strides, 0))
-    return handler.reduce("sum", dtype, _lined_up(handler, dtype, column, b), (len(b.shape) - 2,))
+        return handler.reduce("sum", dtype, _broadcast_operands(handler, dtype, a, b), (len(a.shape) - 1,))
+    column = a.as_strided((*a.shape, 1), (*a.strides, 0))
+    return handler.reduce("sum", dtype, _broadcast_operands(handler, dtype, column, b), (len(b.shape) - 2,))
 
 
 def reshape(x: View, sizes: Ints) -> View:
@@ -126,7 +126,7 @@ def reshape(x: View, sizes: Ints) -> View:
     if min(shape, default=0) < 0 or math.prod(shape) != x.size:
         raise InputError(f"cannot reshape {show(x.shape)} to {show(sizes)}")
     view = views.reshaped(x, views.checked_shape(shape))
-    return x.handler.copy(x).laid_out(shape, row_major(shape)) if view is None else view
+    return x.handler.copy(x).as_strided(shape, row_major(shape)) if view is None else view
 
 
 def transpose(x: View, axes: Ints | None) -> View:
@@ -154,7 +154,7 @@ def _full(handler: Handler, number: float, dtype: DType, shape: Ints) -> View:
     return handler.copy(views.broadcast(_number(handler, number, dtype), shape))
 
 
-def _lined_up(handler: Handler, dtype: DType, *operands: Operand) -> list[View]:
+def _broadcast_operands(handler: Handler, dtype: DType, *operands: Operand) -> list[View]:
     typed = [x if isinstance(x, View) else _number(handler, x, dtype) for x in operands]
     shape = views.common_shape(*[x.shape for x in typed])
     return [views.broadcast(x, shape) for x in typed]

@@ -33,8 +33,8 @@ class View(NamedTuple):
         pairs = zip(self.shape, self.strides, row_major(self.shape))
         return 0 in self.shape or all(size == 1 or own == dense for size, own, dense in pairs)
 
-    def laid_out(self, shape: Sequence[int], strides: Sequence[int], moved: int = 0) -> View:
-        return View(self.handler, self.storage, self.dtype, tuple(shape), tuple(strides), self.offset + moved)
+    def as_strided(self, shape: Sequence[int], strides: Sequence[int], shift: int = 0) -> View:
+        return View(self.handler, self.storage, self.dtype, tuple(shape), tuple(strides), self.offset + shift)
 
 
 class Handler(ABC):

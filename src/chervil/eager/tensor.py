@@ -91,7 +91,7 @@ class Tensor:
 
     def to(self, device: str) -> Tensor:
         """The same values on that device."""
-        view = transfer.moved(self._view, open_handler(device))
+        view = transfer.to_handler(self._view, open_handler(device))
         return self if view is self._view else Tensor(view)
 
     def numpy(self) -> Array:
@@ -277,12 +277,12 @@ def tensor(data: Any, device: str = "cpu", dtype: Any = None) -> Tensor:
     """
     handler, wanted = open_handler(device), None if dtype is None else checked_dtype(dtype)
     if not isinstance(data, Tensor):
-        return Tensor(transfer.taken(data, handler, wanted))
+        return Tensor(transfer.from_data(data, handler, wanted))
     if wanted is None or wanted == data.dtype:
-        return Tensor(transfer.moved(view_of(data), handler))
+        return Tensor(transfer.to_handler(view_of(data), handler))
     if view_of(data).handler is handler:
         return data.astype(wanted)
-    return Tensor(transfer.taken(np.asarray(data), handler, wanted))
+    return Tensor(transfer.from_data(np.asarray(data), handler, wanted))
 
 
 def where(condition: Any, a: Any, b: Any) -> Tensor:
@@ -291,7 +291,9 @@ def where(condition: Any, a: Any, b: Any) -> Tensor:
     if handler is None:
         raise InputError("where needs a Tensor among its operands, to know the device")
     test, *choices = (_expect_operand(x, handler) for x in (condition, a, b))
-    return Tensor(operators.where(test if isinstance(test, View) else transfer.taken(bool(test), handler), *choices))
+    return Tensor(
+        operators.where(test if isinstance(test, View) else transfer.from_data(bool(test), handler), *choices)
+    )
 
 
 def _operand(value: Any, handler: Handler) -> Operand | None:
@@ -302,7 +304,7 @@ def _operand(value: Any, handler: Handler) -> Operand | None:
     for kind in (float, bool, int):
         if isinstance(value, kind):
             return kind(value)
-    return transfer.taken(value, handler) if isinstance(value, np.ndarray | list | tuple) else None
+    return transfer.from_data(value, handler) if isinstance(value, np.ndarray | list | tuple) else None
 
 
 def _expect_operand(value: Any, handler: Handler) -> Operand:

@@ -14,14 +14,14 @@ from chervil.ir.dtypes import FLOAT32, FLOAT64, Array, DType
 from chervil.runtime.request import dlpack
 
 
-def moved(x: View, handler: Handler) -> View:
+def to_handler(x: View, handler: Handler) -> View:
     if x.handler is handler:
         return x
     host = x.handler.host_view(x)
     return handler.upload(x.handler.download(x) if host is None else host)
 
 
-def taken(data: Any, handler: Handler, dtype: DType | None = None) -> View:
+def from_data(data: Any, handler: Handler, dtype: DType | None = None) -> View:
     is_foreign = not isinstance(data, np.ndarray) and hasattr(data, "__dlpack__")
     found = dlpack.borrow(data, handler.device) if is_foreign else data
     if not isinstance(found, OnDevice):

@@ -50,17 +50,17 @@ def broadcast(x: View, shape: Ints) -> View:
             strides.append(stride if old == new else 0)
     if added < 0 or len(strides) < len(shape):
         raise InputError(f"the shape {show(x.shape)} does not broadcast to {show(shape)}")
-    return x.laid_out(shape, strides)
+    return x.as_strided(shape, strides)
 
 
 def transposed(x: View, axes: Sequence[int]) -> View:
-    return x.laid_out([x.shape[axis] for axis in axes], [x.strides[axis] for axis in axes])
+    return x.as_strided([x.shape[axis] for axis in axes], [x.strides[axis] for axis in axes])
 
 
 def reshaped(x: View, shape: Ints) -> View | None:
     """For a shape of as many elements. None if no strides can say it."""
     if 0 in shape:
-        return x.laid_out(shape, row_major(shape))
+        return x.as_strided(shape, row_major(shape))
     runs = [(size, stride) for _, size, (stride,) in merged_axes(x.shape, (x.strides,))]
     strides, left, stride = [], 1, 1
     for size in reversed(shape):
@@ -70,7 +70,7 @@ def reshaped(x: View, shape: Ints) -> View | None:
             return None
         strides.append(stride)
         left, stride = left // size, stride * size
-    return x.laid_out(shape, strides[::-1])
+    return x.as_strided(shape, strides[::-1])
 
 
 def merged_axes(shape: Ints, strides: Sequence[Ints], marked: Ints = ()) -> list[tuple[bool, int, Ints]]:

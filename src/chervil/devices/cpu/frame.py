@@ -16,7 +16,7 @@ from chervil.ir.plan import allocate
 # The address space as words. Indexing it costs a third of what a ctypes object does.
 _WORDS = memoryview((ctypes.c_int64 * (sys.maxsize >> 3)).from_address(8)).cast("B").cast("q")
 _DATA_OFFSET = object.__basicsize__  # NumPy's C interface puts an array's data pointer right after the header
-_MIN_GIVEN_BYTES = 256 << 10
+_MIN_MOVED_BYTES = 256 << 10
 
 
 def address(array: Array) -> int:
@@ -68,10 +68,10 @@ class RunFrame:
         return self.objects.of(array) if dtype == OBJECT else array
 
     def take(self, buffer: int, dtype: DType, shape_registers: Sequence[int]) -> Array:
-        """Like `read`, after a run. A large heap buffer is given away instead, and the next run allocates another."""
+        """Like `read`, after a run. A large heap buffer is moved out, not copied; the next run allocates another."""
         shape, block = [self.registers[size] for size in shape_registers], self._heap.get(buffer, self._arena[:0])
         nbytes = math.prod(shape) * dtype.itemsize
-        if dtype == OBJECT or nbytes < max(_MIN_GIVEN_BYTES, block.size // 2) or buffer not in self._heap:
+        if dtype == OBJECT or nbytes < max(_MIN_MOVED_BYTES, block.size // 2) or buffer not in self._heap:
             return self.read(buffer, dtype, shape_registers)
         self.registers[self._code.capacities[buffer]] = 0
         return self._heap.pop(buffer)[:nbytes].view(dtype).reshape(shape)

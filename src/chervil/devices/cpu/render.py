@@ -16,7 +16,8 @@ from chervil.ir.target import CpuTarget
 
 _LOAD_FAULT_RECORD = "load ptr, ptr %arguments"
 _FLOATS = {"float16": "half", "float32": "float", "float64": "double"}
-# The instruction for floats, for signed integers, and for unsigned ones and bools.
+_FLOAT, _SIGNED, _UNSIGNED = range(3)  # the type classes; a bool is unsigned
+# The instruction for each type class.
 _BINARY = {
     **{name: (f"f{name}", name, name) for name in (Opcode.ADD, Opcode.SUB, Opcode.MUL)},
     **{name: (f"f{name}", f"s{name}", f"u{name}") for name in (Opcode.DIV, Opcode.REM)},
@@ -95,7 +96,7 @@ def _typed(register: Register) -> str:
 
 @cache
 def _type_class(dtype: DType) -> int:
-    return 0 if dtypes.is_float(dtype) else 1 if dtype.kind == "i" else 2
+    return _FLOAT if dtypes.is_float(dtype) else _SIGNED if dtype.kind == "i" else _UNSIGNED
 
 
 @cache
@@ -138,7 +139,9 @@ class Function:
         has_tiles = "amx-tile" in self._features and kernel.TileMatMul in map(type, kernel.walk(source.body))
         if has_tiles:  # other code on this thread may have configured them otherwise
             place = self._value("alloca <64 x i8>")
-            self._emit(f"store <64 x i8> {_list(dtypes.from_name('int8'), _TILE_CONFIGURATION)}, ptr {place}")
+            self._emit(
+                f"store <64 x i8> {_constant_vector(dtypes.from_name('int8'), _TILE_CONFIGURATION)}, ptr {place}"
+            )
             self._amx("ldtilecfg", place)
         self._statements(source.body)
         if has_tiles:
@@ -318,7 +321,9 @@ class Function:
         kind, base, merged = _stored_type(dtype, lanes), self._address(access), "poison"
 
         def shuffle(of: str, first: str, second: str, order: Iterable[int]) -> str:
-            return self._value(f"shufflevector {of} {first}, {of} {second}, <{lanes} x i32> {_list(INT32, order)}")
+            return self._value(
+                f"shufflevector {of} {first}, {of} {second}, <{lanes} x i32> {_constant_vector(INT32, order)}"
+            )
 
         for start in (min(n, max(wanted) - lanes + 1) for n in range(min(wanted), max(wanted) + 1, lanes)):
             address = self._value(f"getelementptr {_stored_type(dtype)}, ptr {base}, i64 {start}")
@@ -354,17 +359,17 @@ class Function:
         else:
             self._emit(f"store {kind} {name}, ptr {self._address(access)}, align {dtype.itemsize}")
 
-    # Arithmetic
+    # Arithmetic. Each method returns an instruction, so a finished value goes through a bitcast to its own type.
 
     def _compute(self, result: Register, opcode: Opcode, operands: Sequence[Register]) -> str:
         kind, lanes = type_of(result.dtype, result.lanes), result.lanes
         if opcode == Opcode.LANE:
-            return f"bitcast {kind} {_list(INT64, range(lanes))} to {kind}"
+            return f"bitcast {kind} {_constant_vector(INT64, range(lanes))} to {kind}"
         first, last = operands[0], operands[-1]
         type_class = _type_class(last.dtype)
         if opcode in _BINARY:
             return f"{_BINARY[opcode][type_class]} {_typed(first)}, {name_of(last)}"
-        if opcode in _INTRINSICS and not type_class:
+        if opcode in _INTRINSICS and type_class == _FLOAT:
             return self._intrinsic(kind, _INTRINSICS[opcode], [kind], *[(kind, name_of(x)) for x in operands])
         match opcode:
             case Opcode.WHERE:
@@ -374,14 +379,16 @@ class Function:
                 wins = self._value(f"{_BINARY[Opcode.LT][type_class]} {_typed(low)}, {name_of(high)}")
                 return f"select {type_of(BOOL, lanes)} {wins}, {_typed(first)}, {_typed(last)}"
             case Opcode.NEG:
-                return f"sub {kind} zeroinitializer, {name_of(first)}" if type_class else f"fneg {_typed(first)}"
+                return (
+                    f"fneg {_typed(first)}" if type_class == _FLOAT else f"sub {kind} zeroinitializer, {name_of(first)}"
+                )
             case Opcode.NOT:
                 return f"xor {_typed(first)}, {_literal(type_of(first.dtype), -1, lanes)}"
-            case Opcode.ABS if type_class == 1:
+            case Opcode.ABS if type_class == _SIGNED:
                 return self._intrinsic(kind, "abs", [kind], (kind, name_of(first)), ("i1", "0"))
-            case Opcode.ABS if type_class == 2:
+            case Opcode.ABS if type_class == _UNSIGNED:
                 return f"bitcast {_typed(first)} to {kind}"
-            case Opcode.FMA if type_class:
+            case Opcode.FMA if type_class != _FLOAT:
                 return f"add {kind} {self._value(f'mul {_typed(first)}, {name_of(operands[1])}')}, {name_of(last)}"
             case Opcode.CAST:
                 return self._cast(name_of(first), first.dtype, result.dtype, lanes)
@@ -404,17 +411,17 @@ class Function:
                 one = self._value(f"insertelement {kind} poison, {_typed(first)}, i32 0")
                 return f"shufflevector {kind} {one}, {kind} poison, <{lanes} x i32> zeroinitializer"
             case Opcode.ROTATE:
-                order = _list(INT32, ((lane + int(last.literal or 0)) % lanes for lane in range(lanes)))
+                order = _constant_vector(INT32, ((lane + int(last.literal or 0)) % lanes for lane in range(lanes)))
                 return f"shufflevector {_typed(first)}, {kind} poison, <{lanes} x i32> {order}"
             case Opcode.INTERLEAVE:
                 start = lanes // 2 * int(last.literal or 0)
-                order = _list(INT32, (start + lane // 2 + lane % 2 * lanes for lane in range(lanes)))
+                order = _constant_vector(INT32, (start + lane // 2 + lane % 2 * lanes for lane in range(lanes)))
                 mixed = self._value(f"shufflevector {_typed(first)}, {_typed(operands[1])}, <{lanes} x i32> {order}")
                 return f"freeze {kind} {mixed}"  # or a store becomes Arm's st2, whose register pairs make loops spill
             case Opcode.ADD_PAIRS:
                 half = min(lanes // 2, 2)
                 evens = [n - n % (2 * half) + n // half % 2 * lanes + n % half * 2 for n in range(lanes)]
-                orders = (f"<{lanes} x i32> {_list(INT32, (n + odd for n in evens))}" for odd in (0, 1))
+                orders = (f"<{lanes} x i32> {_constant_vector(INT32, (n + odd for n in evens))}" for odd in (0, 1))
                 left, right = (self._value(f"shufflevector {_typed(first)}, {_typed(last)}, {x}") for x in orders)
                 return f"fadd {kind} {left}, {right}"
             case Opcode.FIRST:
@@ -422,7 +429,7 @@ class Function:
             case Opcode.ANY:
                 mask = type_of(BOOL, first.lanes)
                 return self._intrinsic("i1", "vector.reduce.or", [mask], (mask, name_of(first)))
-        return self._library(opcode, operands)
+        return self._call_libm(opcode, operands)
 
     def _dot(self, opcode: Opcode, operands: Sequence[Register]) -> str:
         part = dtypes.from_name(_DOT_PARTS[opcode])
@@ -445,7 +452,8 @@ class Function:
         left = self._value(f"{'zext' if part.kind == 'u' else 'sext'} {' '.join(a)} to {wide}")
         products = self._value(f"mul {wide} {left}, {self._value(f'sext {split} {b[1]} to {wide}')}")
         for first in range(per_sum):
-            order = f"{type_of(INT32, lanes * count // per_sum)} {_list(INT32, range(first, lanes * count, per_sum))}"
+            indices = range(first, lanes * count, per_sum)
+            order = f"{type_of(INT32, len(indices))} {_constant_vector(INT32, indices)}"
             picked = self._value(f"shufflevector {wide} {products}, {wide} poison, {order}")
             total = self._value(f"add {sums} {total}, {picked}")
         return f"bitcast {sums} {total} to {kind}"
@@ -464,7 +472,7 @@ class Function:
             total = self._value(self._intrinsic(kind, "fmuladd", [kind], *factors, (kind, total)))
         return f"bitcast {kind} {total} to {kind}"
 
-    def _library(self, opcode: Opcode, operands: Sequence[Register]) -> str:
+    def _call_libm(self, opcode: Opcode, operands: Sequence[Register]) -> str:
         """A function of the C library, lane by lane."""
         dtype, lanes = operands[0].dtype, operands[0].lanes
         scalar, kind, name = type_of(dtype), type_of(dtype, lanes), opcode + "f" * (dtype == FLOAT32)
@@ -479,9 +487,10 @@ class Function:
 
     def _cast(self, name: str, old: DType, new: DType, lanes: int) -> str:
         source, result = type_of(old, lanes), type_of(new, lanes)
+        from_float, to_float = _type_class(old) == _FLOAT, _type_class(new) == _FLOAT
         if new == BOOL:
-            return f"{'icmp ne' if _type_class(old) else 'fcmp une'} {source} {name}, zeroinitializer"
-        if not _type_class(old) and new == INT64 and lanes > 1:  # LLVM would saturate lane by lane
+            return f"{'fcmp une' if from_float else 'icmp ne'} {source} {name}, zeroinitializer"
+        if from_float and new == INT64 and lanes > 1:  # LLVM would saturate lane by lane
             whole, test = self._value(f"fptosi {source} {name} to {result}"), type_of(BOOL, lanes)
             for relation, bound, value in (("oge", 2**63, 2**63 - 1), ("olt", -(2**63), -(2**63)), ("uno", 0, 0)):
                 holds = self._value(
@@ -491,16 +500,16 @@ class Function:
                     f"select {test} {holds}, {result} {_literal('i64', value, lanes)}, {result} {whole}"
                 )
             return f"bitcast {result} {whole} to {result}"
-        if not _type_class(old) and _type_class(new):
+        if from_float and not to_float:
             return self._intrinsic(result, f"fpto{new.kind.replace('i', 's')}i.sat", [result, source], (source, name))
-        if _type_class(old) and not _type_class(new):
+        if to_float and not from_float:
             instruction = "sitofp" if old.kind == "i" else "uitofp"
         elif old == BOOL or old.itemsize < new.itemsize:
             instruction = ("fpext", "sext", "zext")[_type_class(old)]
         else:
-            instruction = "bitcast" if old.itemsize == new.itemsize else "trunc" if _type_class(old) else "fptrunc"
+            instruction = "bitcast" if old.itemsize == new.itemsize else "fptrunc" if from_float else "trunc"
         return f"{instruction} {source} {name} to {result}"
 
 
-def _list(dtype: DType, numbers: Iterable[int]) -> str:
+def _constant_vector(dtype: DType, numbers: Iterable[int]) -> str:
     return f"<{', '.join(f'{type_of(dtype)} {number}' for number in numbers)}>"

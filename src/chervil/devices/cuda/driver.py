@@ -37,8 +37,7 @@ if TYPE_CHECKING:
     from chervil.devices.cuda.compiler import Compiled
     from chervil.ir.kernel import Kernel
 
-_ALIGNMENT = 16  # of the widest load
-_NO_WAIT, _LEGACY_STREAM = -1, 1  # in DLPack, whose other streams are the driver's own handles
+_LEGACY_STREAM = 1  # in DLPack, whose other streams are the driver's own handles
 _MAX_DISCARDED_BYTES = 32 << 20
 
 
@@ -183,14 +182,14 @@ class CudaDriver(Driver):
                 driver.release_if_owned(self._lock)
 
     def to_dlpack(self, array: DeviceArray, stream: int | None, versioned: bool) -> object:
-        if stream is not None and (not isinstance(stream, int) or stream < _NO_WAIT):
+        if stream is not None and (not isinstance(stream, int) or stream < dlpack.NO_WAIT):
             raise ValueError(f"stream must be None, -1 or the number of a CUDA stream, not {stream!r}")
         memory, strides = array.block.handle, row_major(array.shape)
         view = dlpack.TensorView(memory.address, self._gpu.ordinal, array.dtype, array.shape, strides)
         capsule = dlpack.export(view, array.block, versioned)
         with self:
             memory.is_exported = True
-            if stream != _NO_WAIT and memory.written:
+            if stream != dlpack.NO_WAIT and memory.written:
                 memory.written[0].precede(bindings.CUstream(stream or _LEGACY_STREAM))
         return capsule
 
@@ -202,7 +201,7 @@ class CudaDriver(Driver):
         borrowed = Block(self, memory := Resource(release, view.address, nbytes), nbytes)
         with self:
             stream.access([memory], [memory])  # the producer has made only this stream wait
-            if view.is_contiguous and view.address % _ALIGNMENT == 0 and 0 < nbytes <= driver.MAX_BUFFER_BYTES:
+            if view.is_contiguous and view.address % driver.ALIGNMENT == 0 and 0 < nbytes <= driver.MAX_BUFFER_BYTES:
                 return DeviceArray(borrowed, view.dtype, view.shape)
             try:
                 block = self.allocate(nbytes)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from chervil.devices.cuda import ptx
 from chervil.devices.cuda.target import MAX_STATIC_SHARED_BYTES
-from chervil.devices.gpu.c import CPrinter
+from chervil.devices.gpu.c_printer import CPrinter
 from chervil.ir import dtypes
 from chervil.ir import kernel as statements
 from chervil.ir.dtypes import BOOL, FLOAT64, DType

@@ -11,7 +11,7 @@ from chervil.devices.cuda.streams import Resource, Stream
 from chervil.ir.dtypes import Array
 
 _MIN_BYTES, _MAX_BYTES = 1 << 20, 64 << 20
-_PIECE_BYTES = 1 << 20  # the host copies one piece while the GPU copies the one before
+_CHUNK_BYTES = 1 << 20  # the host copies one chunk while the GPU copies the one before
 _MIN_UNLOCKED_BYTES = 1 << 16
 _ALIGNMENT = 256
 
@@ -24,28 +24,28 @@ class Staging:
         self._address, self._bytes, self._end = 0, np.empty(0, np.uint8), 0
 
     def upload(self, memory: Resource, data: Array) -> None:
-        for start in range(0, data.size, _PIECE_BYTES):
-            piece = data[start : start + _PIECE_BYTES]
-            if self._end + piece.size > self._bytes.size:
+        for start in range(0, data.size, _CHUNK_BYTES):
+            chunk = data[start : start + _CHUNK_BYTES]
+            if self._end + chunk.size > self._bytes.size:
                 self._make_room()
-            offset = self._take(piece.size)
-            self._copy(self._bytes[offset : offset + piece.size], piece)
+            offset = self._reserve(chunk.size)
+            self._copy(self._bytes[offset : offset + chunk.size], chunk)
             self.stream.access([memory], [memory])
             source, stream = self._address + offset, self.stream.handle
-            self._call("cuMemcpyHtoDAsync", memory.address + start, source, piece.size, stream)
+            self._call("cuMemcpyHtoDAsync", memory.address + start, source, chunk.size, stream)
 
     def download(self, parts: Sequence[tuple[Resource, int]]) -> list[Array]:
         arrays, pending = [np.empty(nbytes, np.uint8) for _, nbytes in parts], list[tuple[Array, int]]()
         for (memory, nbytes), array in zip(parts, arrays):
-            for start in range(0, nbytes, _PIECE_BYTES):
-                piece = array[start : start + _PIECE_BYTES]
-                if self._end + piece.size > self._bytes.size:
+            for start in range(0, nbytes, _CHUNK_BYTES):
+                chunk = array[start : start + _CHUNK_BYTES]
+                if self._end + chunk.size > self._bytes.size:
                     self._collect(pending)
                     self._make_room()
-                pending.append((piece, offset := self._take(piece.size)))
+                pending.append((chunk, offset := self._reserve(chunk.size)))
                 self.stream.access([memory])
                 destination, stream = self._address + offset, self.stream.handle
-                self._call("cuMemcpyDtoHAsync", destination, memory.address + start, piece.size, stream)
+                self._call("cuMemcpyDtoHAsync", destination, memory.address + start, chunk.size, stream)
         self._collect(pending)
         return arrays
 
@@ -56,10 +56,10 @@ class Staging:
     def _collect(self, pending: list[tuple[Array, int]]) -> None:
         self.synchronize()
         while pending:
-            piece, offset = pending.pop()
-            self._copy(piece, self._bytes[offset : offset + piece.size])
+            chunk, offset = pending.pop()
+            self._copy(chunk, self._bytes[offset : offset + chunk.size])
 
-    def _take(self, nbytes: int) -> int:
+    def _reserve(self, nbytes: int) -> int:
         offset = self._end
         self._end += nbytes + -nbytes % _ALIGNMENT
         return offset

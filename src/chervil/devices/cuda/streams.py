@@ -46,13 +46,13 @@ class Stream:
         self.queued = number = self.queued + 1
         for memory in used:
             if self not in memory.uses and memory.written:
-                self._follow(*memory.written)
+                self._wait_for(*memory.written)
             memory.uses[self] = number
         write = self, number
         for memory in written:
             if len(memory.uses) > 1:
                 for use in memory.uses.items():
-                    self._follow(*use)
+                    self._wait_for(*use)
                 memory.uses = {self: number}
             memory.written = write
 
@@ -66,7 +66,7 @@ class Stream:
             self._wait("cuStreamSynchronize", self.handle)
             self.done = max(self.done, queued)
 
-    def _follow(self, other: Stream, number: int) -> None:
+    def _wait_for(self, other: Stream, number: int) -> None:
         if other is not self and number > max(other.done, self._awaited.get(other, 0)):
             other.precede(self.handle)
             self._awaited[other] = other.queued

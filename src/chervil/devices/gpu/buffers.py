@@ -115,17 +115,17 @@ class DeviceBuffers:
         sizes = {buffer: 0 for buffer, _, _ in wanted}
         for buffer, dtype, shape in wanted:
             sizes[buffer] = max(sizes[buffer], math.prod(shape) * dtype.itemsize)
-        away = {buffer: nbytes for buffer, nbytes in sizes.items() if self._on_host(buffer, nbytes) is None}
-        parts = list(zip(self.blocks(list(away), [False] * len(away)), away.values()))
+        on_device_only = {buffer: nbytes for buffer, nbytes in sizes.items() if self._on_host(buffer, nbytes) is None}
+        parts = list(zip(self.blocks(list(on_device_only), [False] * len(on_device_only)), on_device_only.values()))
         parts += [(also, also.nbytes)] if also else []
         found = self._driver.read(parts) if parts else []
-        for buffer, data in zip(away, found):
+        for buffer, data in zip(on_device_only, found):
             self._slots[buffer].data = data
         return [self._array(*each) for each in wanted], found[-1] if also else None
 
     def give_away(self, buffer: int, dtype: DType, shape: tuple[int, ...]) -> DeviceArray:
         (block,), slot = self.blocks([buffer], [False]), self._slots[buffer]
-        self._allocator.hand_over(block)
+        self._allocator.disown(block)
         slot.is_borrowed = True
         return DeviceArray(block, dtype, shape)
 
@@ -158,7 +158,7 @@ class DeviceBuffers:
             if slot.block and self._allocator.budget is None:  # what has grown once may grow at every step
                 nbytes = max(nbytes, min(rounded(slot.block.nbytes * 5 // 4), self._driver.target.max_buffer_bytes))
             slot.block = None
-            slot.block = self._allocator.take(nbytes, weights)
+            slot.block = self._allocator.allocate(nbytes, weights)
             if old:
                 self._driver.copy(old, slot.block, 0, keep)
         if not slot.is_on_device and slot.data is not None:

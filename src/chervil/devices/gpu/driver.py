@@ -23,7 +23,8 @@ if TYPE_CHECKING:
     from chervil.ir.kernel import Kernel
 
 FORKED = "a GPU driver that was opened before a fork cannot be used after it; start processes with 'spawn'"
-MAX_BUFFER_BYTES = 2**31 - 16  # indices have 32 bits
+ALIGNMENT = 16  # of the widest load, and so of a block's address and size
+MAX_BUFFER_BYTES = 2**31 - ALIGNMENT  # indices have 32 bits
 _MAX_CACHED_PROGRAMS = 1024
 _T = TypeVar("_T")
 
@@ -283,4 +284,4 @@ def release_if_owned(lock: threading.RLock) -> bool:
 
 def rounded(nbytes: int) -> int:
     """The size of the block that holds `nbytes`."""
-    return max(nbytes + -nbytes % 16, 16)
+    return max(nbytes + -nbytes % ALIGNMENT, ALIGNMENT)

@@ -23,7 +23,7 @@ def split_lanes(source: Kernel, has_vectors: bool) -> Kernel:
     """
     scalarizer = _Scalarizer(has_vectors)
     variables = tuple(part for variable in source.variables for part in scalarizer.variables(variable))
-    body = _live(scalarizer.statements(source.body), set())
+    body = _without_dead_code(scalarizer.statements(source.body), set())
     return verified(replace(source, variables=variables + tuple(scalarizer.added), body=body))
 
 
@@ -39,7 +39,7 @@ class _Scalarizer:
         self._out: list[Statement] = []
 
     def variables(self, variable: Variable) -> list[Variable]:
-        if variable.lanes == 1 or self._keeps(variable.dtype):
+        if variable.lanes == 1 or self._has_vector_type(variable.dtype):
             return [variable]
         self._variables[variable] = [Variable(next(self._numbers), variable.dtype, 1) for _ in range(variable.lanes)]
         return self._variables[variable]
@@ -60,7 +60,7 @@ class _Scalarizer:
                 self._define(result, list(operands))
             case Compute(result, opcode, operands) if opcode in _SHUFFLES:
                 self._define(result, self._shuffled(result, opcode, operands))
-            case Compute(result, opcode, operands) if not self._stays(opcode, result, *operands):
+            case Compute(result, opcode, operands) if not self._stays_vector(opcode, result, *operands):
                 lanes = zip(*map(self._lanes, operands))
                 self._define(result, [self._compute(result.dtype, opcode, *lane) for lane in lanes])
             case kernel.Get(result, variable) if variable in self._variables:
@@ -78,14 +78,14 @@ class _Scalarizer:
                     numbers = map(_index, range(whole.lanes))
                     self._scalars[whole] = [self._compute(whole.dtype, Opcode.EXTRACT, whole, n) for n in numbers]
 
-    def _keeps(self, dtype: DType) -> bool:
+    def _has_vector_type(self, dtype: DType) -> bool:
         return self._has_vectors and (dtype.itemsize == 4 or dtype == BOOL)
 
-    def _stays(self, opcode: Opcode, *registers: Register) -> bool:
+    def _stays_vector(self, opcode: Opcode, *registers: Register) -> bool:
         narrows = opcode == Opcode.CAST and [x.dtype for x in registers] == [np.uint16, INT32]
         if self._has_vectors and (narrows or opcode == Opcode.WIDEN_FLOAT16):
             return True
-        return all(x.lanes == 1 or (self._keeps(x.dtype) and opcode not in _LANE_BY_LANE) for x in registers)
+        return all(x.lanes == 1 or (self._has_vector_type(x.dtype) and opcode not in _LANE_BY_LANE) for x in registers)
 
     def _is_plain(self, access: Access, value: Register) -> bool:
         whole = access.offset.lanes == 1 and value.dtype != BOOL and value.dtype.itemsize <= 4
@@ -141,13 +141,13 @@ def _index(number: int) -> Register:
     return Register(0, INT32, 1, number)
 
 
-def _live(statements: Sequence[Statement], read: set[Register]) -> tuple[Statement, ...]:
+def _without_dead_code(statements: Sequence[Statement], read: set[Register]) -> tuple[Statement, ...]:
     kept = []
     for statement in reversed(statements):
         if isinstance(statement, Compute | kernel.Load | kernel.Get) and statement.result not in read:
             continue
         read.update(kernel.reads(statement))  # before the body, which defines a DoWhile's condition
         if isinstance(statement, kernel.Nest):
-            statement = replace(statement, body=_live(statement.body, read))
+            statement = replace(statement, body=_without_dead_code(statement.body, read))
         kept.append(statement)
     return tuple(reversed(kept))

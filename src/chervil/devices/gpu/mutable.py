@@ -14,13 +14,11 @@ from chervil.devices import dlpack
 from chervil.devices.device import Device
 from chervil.devices.executable import Data, OnDevice
 from chervil.devices.gpu import Gpu
-from chervil.devices.gpu.driver import Block, DeviceArray
+from chervil.devices.gpu.driver import ALIGNMENT, Block, DeviceArray
 from chervil.errors import InputError
 from chervil.ir.dtypes import Array, DType
 from chervil.ir.strides import row_major
 
-_ALIGNMENT = 16  # of what a driver borrows without a copy
-_NO_WAIT = -1  # as DLPack's stream
 # Memory without addresses is known by handles.
 _handles: weakref.WeakValueDictionary[int, Block] = weakref.WeakValueDictionary()
 
@@ -66,7 +64,7 @@ class MutableArray(OnDevice):
                 problem = f"{address:#x} is not the handle of {nbytes:,} bytes that Chervil allocated"
                 raise InputError(f"{problem}, and the device {device.name!r} cannot use another library's memory")
             return cls(device, DeviceArray(block, dtype, shape))
-        offset = address % _ALIGNMENT
+        offset = address % ALIGNMENT
         span = _borrowed(device, address - offset, offset + nbytes, owner)
         return cls(device, DeviceArray(span, dtype, shape), offset, is_shared=True)
 
@@ -74,7 +72,7 @@ class MutableArray(OnDevice):
     def from_dlpack(cls, device: Device, producer: Any) -> Self:
         """The capsule is of the old form, in which a producer puts only memory that may be written."""
         assert device.dlpack_device is not None
-        view, release = dlpack.borrow(owner := _Producer(producer.__dlpack__), device.dlpack_device[1], _NO_WAIT)
+        view, release = dlpack.borrow(owner := _Producer(producer.__dlpack__), device.dlpack_device[1], dlpack.NO_WAIT)
         weakref.finalize(owner, release).atexit = False
         if not view.is_contiguous and all(view.shape):
             raise InputError(f"the tensor must be contiguous, but has the strides {list(view.strides)}")
@@ -90,7 +88,9 @@ class MutableArray(OnDevice):
             _handles[id(block)] = block
             return id(block)
         self.is_shared = True
-        capsule = self.device.driver.to_dlpack(DeviceArray(block, np.dtype(np.uint8), (self.nbytes,)), _NO_WAIT, False)
+        capsule = self.device.driver.to_dlpack(
+            DeviceArray(block, np.dtype(np.uint8), (self.nbytes,)), dlpack.NO_WAIT, False
+        )
         return (dlpack.contents(capsule).tensor.data or 0) + self._offset
 
     def write(self, source: Array | MutableArray) -> None:
@@ -114,7 +114,7 @@ class MutableArray(OnDevice):
 
     def __dlpack_device__(self) -> tuple[int, int]:
         """A device that shares its memory only through the host passes for the host."""
-        return self.device.dlpack_device or (1, 0)
+        return self.device.dlpack_device or dlpack.HOST
 
     def __dlpack__(self, **arguments: Any) -> Any:
         """Its own memory, which the consumer may write to, or else a copy on the host."""

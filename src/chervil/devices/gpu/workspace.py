@@ -82,7 +82,7 @@ class Workspace:
     def fault_record(self, launch: Launch) -> Block:
         if self.faults is None:
             weights = self.buffers.weights
-            block = self._allocator.take(_FAULT_BYTES, [weights[n] for n in launch.buffers if n in weights])
+            block = self._allocator.allocate(_FAULT_BYTES, [weights[n] for n in launch.buffers if n in weights])
             self._allocator.driver.write(block, np.zeros(_FAULT_BYTES, np.uint8))
             self.faults = block
         return self.faults

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from chervil.devices.gpu.c import UINT64, CPrinter
+from chervil.devices.gpu.c_printer import UINT64, CPrinter
 from chervil.devices.opencl import features
 from chervil.ir import dtypes
 from chervil.ir.dtypes import BOOL, FLOAT64, DType

@@ -6,14 +6,12 @@ from typing import Any
 import numpy as np
 
 from chervil.devices.device import Device
-from chervil.devices.dlpack import TYPE_CODES, contents
+from chervil.devices.dlpack import HOST, TYPE_CODES, contents
 from chervil.devices.executable import Data
 from chervil.errors import InputError
 from chervil.formats.capsules import array_in
 from chervil.ir import dtypes
 from chervil.ir.dtypes import Array
-
-HOST = (1, 0)
 
 _HOST_TYPES = (1, 3, 11)  # plain, and pinned by CUDA or ROCm
 NUMPY_HAS_VERSIONS = np.lib.NumpyVersion(np.__version__) >= "2.1.0"
