@@ -177,12 +177,12 @@ def test_a_run_that_keeps_its_state_on_the_device_can_be_cancelled(kind):
     state, asked = model.state({"output_0": "x0"}), []
     model.run(feed, state, stop=lambda: asked.append(True))
     assert len(asked) > 2  # before the run, and after each launch
-    before = np.asarray(state.held[0]["x0"])
+    before = np.asarray(state.contents.values["x0"])
     for stops_at in range(1, len(asked) + 1):
         with pytest.raises(DeviceError, match="told to stop"):
             model.run(feed, state, stop=map(stops_at.__eq__, itertools.count(1)).__next__)
     model.run(feed, state)
-    assert_close(np.asarray(state.held[0]["x0"]), evaluate(graph, [before, feed["x1"]])[0])
+    assert_close(np.asarray(state.contents.values["x0"]), evaluate(graph, [before, feed["x1"]])[0])
 
 
 @pytest.mark.parametrize("kind", ["opencl"])

@@ -42,7 +42,7 @@ def empty_past(batch=2):
 
 
 def buffers_of(state):
-    return {name: x for caches, _ in state._carried.held.caches.values() for name, x in caches.buffers.items()}
+    return {name: x for caches, _ in state._carried.contents.caches.values() for name, x in caches.buffers.items()}
 
 
 def follow(engine, state, proto, feeds, past, pairs=PAIRS):

@@ -12,18 +12,18 @@ from chervil.cli.results import describe
 from chervil.cli.shapes import parse_sizes
 from chervil.cli.terminal import Report
 from chervil.errors import InputError
-from chervil.runtime.options import Ladder
+from chervil.runtime.options import BucketSizes
 
 
 def report(model: str, output: Path, shapes: Sequence[str], buckets: Sequence[str], placement: Placement) -> Report:
     if output.suffix.lower() != ".chv":
         raise InputError(f"--output {output}: the name must end in .chv")
     start = time.perf_counter()
-    ladders = dict(map(_ladder, buckets))
-    engine = placement.open(model, shapes=fixed_shapes(model, shapes), buckets=ladders or None)
+    by_name = dict(map(_bucket_sizes, buckets))
+    engine = placement.open(model, shapes=fixed_shapes(model, shapes), buckets=by_name or None)
     if isinstance(kept := compiled_model(engine).options.buckets, dict):  # a .chv file brings its own
-        ladders = ladders or kept
-    if ladders and "pow2" not in ladders.values():
+        by_name = by_name or kept
+    if by_name and "pow2" not in by_name.values():
         engine.warmup()
     engine.save(output)
     return {
@@ -32,20 +32,20 @@ def report(model: str, output: Path, shapes: Sequence[str], buckets: Sequence[st
         "bytes": output.stat().st_size,
         "seconds": time.perf_counter() - start,
         "inputs": list(map(describe, engine.inputs)),
-        "buckets": ladders,
+        "buckets": by_name,
     }
 
 
 def show(report: Report) -> None:
     terminal.table(["Input", "Type"], [(x["name"], terminal.type_text(x)) for x in report["inputs"]])
-    for name, ladder in report["buckets"].items():
-        sizes = "powers of two, each compiled on first use" if ladder == "pow2" else ", ".join(map(str, ladder))
-        terminal.say(f"Buckets of {name}: {sizes}")
+    for name, sizes in report["buckets"].items():
+        listing = "powers of two, each compiled on first use" if sizes == "pow2" else ", ".join(map(str, sizes))
+        terminal.say(f"Buckets of {name}: {listing}")
     terminal.show_device(report["device"])
     terminal.say(f"Wrote {report['file']} ({report['bytes'] / 1e6:.1f} MB) in {terminal.duration(report['seconds'])}")
 
 
-def _ladder(flag: str) -> tuple[str, Ladder]:
+def _bucket_sizes(flag: str) -> tuple[str, BucketSizes]:
     name, equals, sizes = flag.rpartition("=")
     if not equals:
         raise InputError(f"--bucket {flag}: expected NAME=SIZES or NAME=pow2")

@@ -31,7 +31,8 @@ from chervil.runtime.compile.compiler import Compiler, Stages
 from chervil.runtime.compile.precision import Precision, Ranges, expect_precision
 from chervil.runtime.compile.progress import report_progress
 from chervil.runtime.options import Options, Settings, Shapes, checked_path, checked_shapes
-from chervil.runtime.request.inputs import Inputs, Sizes, is_borrowed, unboxed
+from chervil.runtime.request.inputs import Inputs, Sizes, is_borrowed
+from chervil.runtime.request.objects import unboxed
 from chervil.runtime.request.signatures import Pairs
 from chervil.runtime.run.pairs import checked_pairs, may_grow, variable_pairs
 from chervil.runtime.run.router import Router
@@ -120,9 +121,9 @@ class CompiledModel:
             names, arrays = (step.names, []) if step else self.inputs.arrays(feed)
             router, fed_back = (self._router, {}) if state is None else (state.router, state.pairs)
             has_memory = self.device.capabilities.tensors == "device"
-            stays = (lambda name: wrap is not None or name in fed_back) if has_memory else None
+            keeps_on_device = (lambda name: wrap is not None or name in fed_back) if has_memory else None
             entry, outputs = self._execute(
-                router, names, arrays, timeout, stop, stops_between_launches, step, stays, timings
+                router, names, arrays, timeout, stop, stops_between_launches, step, keeps_on_device, timings
             )
             if self.device.dlpack_device and any(map(is_borrowed, feed.values())):
                 self.device.synchronize()  # it may have yet to read another library's memory
@@ -170,9 +171,9 @@ class CompiledModel:
         if self.archive:
             self.archive.expect_unchanged()
         options = asdict(self.options)
-        if options["ranges"] is None:  # so that releases without int8 open the file
+        if options["ranges"] is None:  # `load` refuses an option that it does not know, so defaults are left out
             del options["ranges"]
-        if options["winograd"]:  # likewise
+        if options["winograd"]:
             del options["winograd"]
         saving.save(Path(checked_path(path, "the file to save")), self.store, options, self._warmed)
 
@@ -200,7 +201,7 @@ class CompiledModel:
         """For process pools. The other process opens the same files and finds the plans in the cache."""
         path = self.archive.file.path if self.archive and self.archive.file.is_at_path() else None
         settings = self._settings if path else replace(self._settings, may_compile=True)
-        return _revive, (self._identity, self.source, self.options, settings, path, self._warmed)
+        return _unpickle, (self._identity, self.source, self.options, settings, path, self._warmed)
 
     def _growing(self, pairs: Mapping[str, str], default: Entry | None) -> Pairs:
         if not self.device.capabilities.appends_in_place:
@@ -219,7 +220,7 @@ class CompiledModel:
         stop: Callable[[], bool] | None,
         stops_between_launches: bool,
         step: StateStep | None = None,
-        stays: Callable[[str], bool] | None = None,
+        keeps_on_device: Callable[[str], bool] | None = None,
         timings: list[Timing] | None = None,
     ) -> tuple[Entry, dict[str, Any]]:
         """With a `step`, the inputs are its own."""
@@ -233,8 +234,8 @@ class CompiledModel:
         while True:
             assert entry.executable is not None
             inputs, context = step.arrange(entry) if step else arrays, self._plain_context
-            if timeout is not None or stop or stays or timings is not None:
-                kept = list(map(stays, entry.names)) if stays else ()
+            if timeout is not None or stop or keeps_on_device or timings is not None:
+                kept = list(map(keeps_on_device, entry.names)) if keeps_on_device else ()
                 context = RunContext(self.threads, timeout, stop, kept, profile=timings is not None)
                 context.is_cancellable &= stops_between_launches
             try:
@@ -263,28 +264,28 @@ def _open(options: Options, settings: Settings) -> Device:
     """The device, once the options are known to suit it."""
     memoize = partial(memoized, Cache(settings.cache_dir, 1) if settings.may_compile else None)
     device = open_device(options.device, OpenOptions(options.memory_budget, options.precision, memoize))
-    can = device.capabilities
-    expect_precision(options.precision, can.precisions, f"{device.title} ({device.target.description})")
-    if options.buckets and not can.has_buckets:
+    capabilities = device.capabilities
+    expect_precision(options.precision, capabilities.precisions, f"{device.title} ({device.target.description})")
+    if options.buckets and not capabilities.has_buckets:
         problem = f"buckets are not supported on {device.title}, which compiles for each shape"
         raise UnsupportedError(f"{problem}; warmup takes shapes")
-    if not can.sets_threads and settings.threads not in (None, device.default_threads()):
+    if not capabilities.sets_threads and settings.threads not in (None, device.default_threads()):
         problem = f"threads={settings.threads} does not reach {device.title}"
         warnings.warn(f"{problem}: it takes every core in the process's affinity mask", RuntimeWarning, stacklevel=4)
     return device
 
 
-_revived: dict[bytes, CompiledModel] = {}
+_unpickled: dict[bytes, CompiledModel] = {}
 
 
-def _revive(
+def _unpickle(
     identity: bytes, source: Source, options: Options, settings: Settings, path: Path | None, warmed: list[Sizes | None]
 ) -> CompiledModel:
-    if (model := _revived.get(identity)) is None:
+    if (model := _unpickled.get(identity)) is None:
         model = CompiledModel(source, options, settings, Archive(OpenFile.open(path)) if path else None)
     # A process pool sends the model along with every task, so a worker process keeps the last few.
     if "multiprocessing" in sys.modules and sys.modules["multiprocessing"].parent_process():
-        _revived[identity] = model
-        if len(_revived) > 4:
-            del _revived[next(iter(_revived))]
+        _unpickled[identity] = model
+        if len(_unpickled) > 4:
+            del _unpickled[next(iter(_unpickled))]
     return model.rewarm(warmed)

@@ -10,8 +10,8 @@ from chervil.errors import InputError
 from chervil.frozen import frozen
 
 Shapes: TypeAlias = Mapping[str, Sequence[int | None]]
-Ladder: TypeAlias = Sequence[int] | Literal["pow2"]
-Buckets: TypeAlias = Mapping[str, Ladder] | Literal["pow2"]
+BucketSizes: TypeAlias = Sequence[int] | Literal["pow2"]
+Buckets: TypeAlias = Mapping[str, BucketSizes] | Literal["pow2"]
 
 _PRECISIONS = ("exact", "tf32", "bf16", "fp16", "int8", "q7.8")
 _MAX_SIZE = 2**62
@@ -98,18 +98,18 @@ def _checked_outputs(outputs: Any) -> list[str]:
 
 def _checked_buckets(buckets: Any) -> Buckets | None:
     if isinstance(buckets, Mapping):
-        return {name: _checked_ladder(name, ladder) for name, ladder in buckets.items()} or None
+        return {name: _checked_bucket_sizes(name, given) for name, given in buckets.items()} or None
     if isinstance(buckets, str) and buckets == "pow2":
         return "pow2"
     raise InputError(f"buckets must be 'pow2' or map size names to lists, as in {{'n': [1, 32]}}, not {buckets!r:.80}")
 
 
-def _checked_ladder(name: str, ladder: Any) -> Ladder:
-    if isinstance(ladder, str) and ladder == "pow2":
+def _checked_bucket_sizes(name: str, given: Any) -> BucketSizes:
+    if isinstance(given, str) and given == "pow2":
         return "pow2"
-    sizes = _items(ladder)
+    sizes = _items(given)
     if not sizes or not all(_is_count(size, 1) for size in sizes):
-        raise InputError(f"the buckets of {name!r} must be 'pow2' or a list of positive sizes, not {ladder!r:.80}")
+        raise InputError(f"the buckets of {name!r} must be 'pow2' or a list of positive sizes, not {given!r:.80}")
     return sorted(set(map(int, sizes)))
 
 

@@ -39,7 +39,7 @@ _allowance: dict[tuple[Path, int], int] = {}
 _Runner: TypeAlias = Callable[[Iterable[Callable[[], None]]], None]
 
 
-def _run_in_turn(jobs: Iterable[Callable[[], None]]) -> None:
+def _run_serially(jobs: Iterable[Callable[[], None]]) -> None:
     for job in jobs:
         job()
 
@@ -95,13 +95,13 @@ class Cache:
 
         `get` gives their "checksums" with the record. The digests would take longer to compute than the files to read.
         """
-        waiting, whole = sorted(blobs, key=lambda digest: blobs[digest].size), set()
+        waiting, intact = sorted(blobs, key=lambda digest: blobs[digest].size), set()
 
         def work() -> None:
             with suppress(IndexError):
                 while digest := waiting.pop():
                     if self._read(digest, blobs[digest]) == checksums[digest]:
-                        whole.add(digest)
+                        intact.add(digest)
 
         # Reading and hashing are most of a warm start, and release the GIL.
         count = min(self.threads, _MAX_READERS, sum(blob.size for blob in blobs.values()) // _BYTES_PER_READER)
@@ -113,11 +113,11 @@ class Cache:
         work()
         for helper in helpers:
             helper.join()
-        if damaged := blobs.keys() - whole:
+        if damaged := blobs.keys() - intact:
             self._remove(damaged)
             raise Damaged
 
-    def put(self, key: str, record: Record, blobs: Blobs, run: _Runner = _run_in_turn) -> None:
+    def put(self, key: str, record: Record, blobs: Blobs, run: _Runner = _run_serially) -> None:
         """`run` may write the blobs on several threads."""
         if not self.limit:
             return

@@ -8,13 +8,12 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import count
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 from chervil.devices.executable import Executable
 from chervil.errors import ModelError, UnsupportedError
 from chervil.formats.chv import Archive
 from chervil.formats.model import NeedsSizes, NeedsValues, TensorInfo
-from chervil.ir.dims import Dim, Symbol, symbols_of
 from chervil.ir.dtypes import OBJECT
 from chervil.ir.graph import RANK_SUFFIX, Graph, TensorType, TypeMismatch
 from chervil.ir.plan import describe_cpu_fallbacks
@@ -24,6 +23,7 @@ from chervil.runtime.cache.disk import Cache, Damaged
 from chervil.runtime.cache.serialize import Blobs, Record, decode, encode, plan_from_record
 from chervil.runtime.compile.compiler import Compiler
 from chervil.runtime.options import Options
+from chervil.runtime.request.growth import InPlaceGrowth, grown_outputs, growth_of
 from chervil.runtime.request.signatures import Variant, show_sizes
 from chervil.runtime.request.size_hints import SizeHints, size_hints
 
@@ -31,20 +31,8 @@ if TYPE_CHECKING:
     from chervil.runtime.compile.workers import Workers
 
 _Maker: TypeAlias = Callable[["Workers"], tuple[Record, Blobs]]
-# The name of each input that grows in place, and the axis along which it does.
-CacheAxes: TypeAlias = frozenset[tuple[str, int]]
-
-# Beside those that are pinned.
+# Of the entries that are not pinned, the least recently used is evicted beyond this many.
 MAX_ENTRIES = 32
-
-
-class InPlaceGrowth(NamedTuple):
-    """Inputs that a plan appends to in place, and that have the same length."""
-
-    length: Dim  # after the run
-    axes: CacheAxes
-    first: tuple[int, int]  # the position of one of them, and its axis
-    symbols: Sequence[tuple[Symbol, int, int]]  # the input's position and axis that give each symbol of `length`
 
 
 @dataclass(eq=False)
@@ -140,7 +128,7 @@ class PlanStore:
                 if entry is None:
                     entry = self._read(key) or self._make(key, make, variant)
                     entry.variant = variant
-                    self._admit(key, entry)
+                    self._insert(key, entry)
         entry.last_used = next(self.clock)
         return entry
 
@@ -180,7 +168,7 @@ class PlanStore:
             self.cache.put(f"{self._scope} {key}", record, blobs, workers.finish)
         return Entry(record, blobs)
 
-    def _admit(self, key: str, entry: Entry) -> None:
+    def _insert(self, key: str, entry: Entry) -> None:
         if "plan" in entry.record:
             plan, code = plan_from_record(entry.record, entry.blobs)
             entry.executable = self.compiler.device.load(plan, code)
@@ -195,15 +183,15 @@ class PlanStore:
             entry.names = tuple(port.name for port in plan.outputs)
             entry.gives_objects = any(x.dtype == OBJECT for x in entry.outputs.values())
             assert entry.variant is not None
-            entry.growths = [_growth(entry.variant, *group) for group in decode(entry.record["groups"])]
-            entry.outputs |= _grown_outputs(entry.variant, entry.growths)
+            entry.growths = [growth_of(entry.variant, *group) for group in decode(entry.record["groups"])]
+            entry.outputs |= grown_outputs(entry.variant, entry.growths)
         elif "outputs" in entry.record:
             entry.outputs = dict(decode(entry.record["outputs"]))
         entry.unranked = tuple(name for name in entry.outputs if name + RANK_SUFFIX in entry.outputs)
-        loose = {key: entry.last_used for key, entry in self.entries.items() if not entry.is_pinned}
-        if len(loose) >= MAX_ENTRIES:
+        evictable = {key: entry.last_used for key, entry in self.entries.items() if not entry.is_pinned}
+        if len(evictable) >= MAX_ENTRIES:
             self.peak_bytes()
-            del self.entries[min(loose, key=loose.__getitem__)]
+            del self.entries[min(evictable, key=evictable.__getitem__)]
         self.entries[key] = entry
 
     def _declare(self) -> tuple[Record, Blobs]:
@@ -238,20 +226,3 @@ def _speculation(graph: Graph, variant: Variant) -> Record:
     """The field "observed" is only for a graph that speculates, or whose observations proved to be all there can be."""
     observed = variant.signature.observed
     return {"observed": observed} if observed or any(node.speculates for node in graph.effects) else {}
-
-
-def _grown_outputs(variant: Variant, growths: Sequence[InPlaceGrowth]) -> dict[str, TensorType]:
-    """The types of the outputs that a plan leaves in its caches."""
-    outputs, types = {x: y for y, x in variant.state}, {}
-    for growth in growths:
-        for name, axis in growth.axes:
-            x = variant.signature.types[name]
-            types[outputs[name]] = TensorType(x.dtype, (*x.shape[:axis], growth.length, *x.shape[axis + 1 :]))
-    return types
-
-
-def _growth(variant: Variant, length: Dim, caches: Sequence[tuple[int, int]]) -> InPlaceGrowth:
-    names, types = list(variant.signature.types), variant.signature.types.values()
-    places = {size: (position, axis) for position, x in enumerate(types) for axis, size in enumerate(x.shape)}
-    axes = frozenset((names[position], axis) for position, axis in caches)
-    return InPlaceGrowth(length, axes, caches[0], [(symbol, *places[symbol]) for symbol in symbols_of(length)])

@@ -34,13 +34,13 @@ class Workers:
         self._errors: list[BaseException] = []
 
     def __enter__(self) -> Self:
-        _interpreter.tune()
+        _python_settings.tune()
         return self
 
-    def __exit__(self, *exception: object) -> None:
+    def __exit__(self, *_: object) -> None:
         """After an error or Ctrl-C, only the jobs that have begun are finished."""
         self._waiting.clear()
-        _interpreter.restore()
+        _python_settings.restore()
         for thread in self._threads:
             thread.join()
 
@@ -81,8 +81,8 @@ class Workers:
             self._errors.append(error)
 
 
-class _Interpreter:
-    """Settings of the whole process, which are changed for as long as any thread compiles."""
+class _PythonSettings:
+    """The GIL's switch interval and the collector's thresholds, changed for as long as any thread compiles."""
 
     def __init__(self) -> None:
         self._lock, self._users = threading.Lock(), 0
@@ -108,7 +108,7 @@ class _Interpreter:
         self.restore()
 
 
-_interpreter = _Interpreter()
+_python_settings = _PythonSettings()
 
 
 @contextmanager

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from copy import copy, deepcopy
+from copy import copy
 from dataclasses import replace
 from typing import Any, TypeAlias
 
@@ -16,6 +16,7 @@ from chervil.formats.model import TensorInfo
 from chervil.ir import dtypes
 from chervil.ir.dtypes import Array
 from chervil.runtime.options import Shapes
+from chervil.runtime.request.objects import object_array
 
 # The shape of each input of one request, in the order of the plan's inputs.
 Sizes: TypeAlias = Mapping[str, tuple[int, ...]]
@@ -58,7 +59,7 @@ class Inputs:
             dtype = self._dtypes[name]
             is_typed = type(array) is np.ndarray and array.dtype == dtype and not dtype.hasobject
             if not (is_typed and (flags := array.flags).c_contiguous and flags.aligned):
-                array = self._taken(self.accepted[name], array)
+                array = self._as_input(self.accepted[name], array)
             arrays.append(array)
         return arrays
 
@@ -77,7 +78,7 @@ class Inputs:
     def narrowed(self, name: str, shape: Sequence[int | None]) -> TensorInfo:
         """The input with these sizes, where None leaves an axis as it is. Raises InputError if they do not fit."""
         info = self.accepted[name]
-        if problem := _misfit(info, shape):
+        if problem := _shape_mismatch(info, shape):
             hint = f"; to override the model's sizes, compile it with shapes={{{name!r}: {tuple(shape)}}}"
             problem += hint if info.is_resizable and None not in shape else ""
             raise InputError(
@@ -121,7 +122,7 @@ class Inputs:
             if info.shape is None or None in filled:
                 raise InputError(f"the shapes do not say how large input {describe(info)} is")
             sizes[name] = tuple(size for size in filled if size is not None)
-        self._warmed |= {(name, shape) for name, shape in sizes.items() if _misfit(self.accepted[name], shape)}
+        self._warmed |= {(name, shape) for name, shape in sizes.items() if _shape_mismatch(self.accepted[name], shape)}
         return sizes
 
     def named_sizes(self, narrowed: Iterable[TensorInfo]) -> dict[str, int]:
@@ -136,7 +137,7 @@ class Inputs:
             takes = expected + (f", and optionally {optional}" if optional else "")
             raise InputError(f"the model has no input {listed(map(repr, unknown))}; it takes {takes}")
 
-    def _taken(self, info: TensorInfo, value: Any) -> Data:
+    def _as_input(self, info: TensorInfo, value: Any) -> Data:
         if not isinstance(value, np.ndarray) and not info.dtype.hasobject:
             if hasattr(value, "__dlpack__"):
                 value = _from_dlpack(info, value, self._device)
@@ -176,18 +177,7 @@ def is_borrowed(value: object) -> bool:
     )
 
 
-def unboxed(array: Data) -> Any:
-    """An output as the caller gets it: a sequence is a list, and an optional is its content or None."""
-    is_box = isinstance(array, np.ndarray) and array.dtype == dtypes.OBJECT and not array.ndim
-    if not is_box or isinstance(content := np.asarray(array)[()], str):
-        return array
-    # Kernels only move objects, so these may be the caller's own arrays, or the same array twice.
-    if isinstance(content, list):
-        return [item.copy() if isinstance(item, dict) else np.array(item) for item in content]
-    return deepcopy(content)
-
-
-def _misfit(info: TensorInfo, shape: Sequence[int | None]) -> str:
+def _shape_mismatch(info: TensorInfo, shape: Sequence[int | None]) -> str:
     if info.shape is not None and len(shape) != len(info.shape):
         return f"rank {len(shape)} instead of {len(info.shape)}"
     for axis, (expected, size) in enumerate(zip(info.shape or (), shape)):
@@ -217,56 +207,9 @@ def _wrong_type(info: TensorInfo, given: str) -> InputError:
     return InputError(f"input {info.name!r} must be an array of {info.dtype.name}, not {given}")
 
 
-def _boxed(info: TensorInfo, value: Any) -> Array:
-    def tensor(item: Any) -> Array:
-        if not isinstance(item, np.ndarray) and hasattr(item, "__dlpack__"):
-            item = _from_dlpack(info, item, None)
-        if not isinstance(item, np.ndarray | np.generic):
-            expected = "a list of arrays" if info.kind == "sequence" else "an array, a list of arrays or None"
-            raise InputError(f"input {info.name!r} must be {expected}, but holds {type(item).__name__}")
-        if item.dtype.kind in "OSUT":
-            return _strings(info, item)
-        return np.asarray(item, item.dtype if item.dtype.isnative else item.dtype.newbyteorder("="))
-
-    box = np.empty((), object)
-    if info.kind == "map":
-        box[()] = _entries(info, value)
-    elif isinstance(value, list | tuple):
-        box[()] = items = [tensor(item) for item in value]
-        if len(types := sorted({item.dtype.name for item in items})) > 1:
-            raise InputError(f"the arrays of input {info.name!r} must have one type, not {listed(types)}")
-    elif info.kind == "sequence":
-        raise InputError(f"input {info.name!r} must be a list of arrays, not {type(value).__name__}")
-    elif value is not None:
-        box[()] = tensor(value)
-    return box
-
-
-def _entries(info: TensorInfo, value: Any) -> dict[Any, Any]:
-    """ONNX Runtime also takes a list of one dict, as scikit-learn's DictVectorizer does."""
-    value = value[0] if isinstance(value, list) and len(value) == 1 else value
-    if not isinstance(value, Mapping):
-        raise InputError(f"input {info.name!r} must be a dict, not {type(value).__name__}")
-    items = [x.item() if isinstance(x, np.generic) else x for pair in value.items() for x in pair]
-    if others := [x for x in items if not isinstance(x, str | int | float)]:
-        raise InputError(f"input {info.name!r} must hold strings and numbers, not {type(others[0]).__name__}")
-    return dict(zip(items[::2], items[1::2]))
-
-
-def _strings(info: TensorInfo, value: Any) -> Array:
-    try:
-        given = np.asarray(value, object)
-        items = [item.decode() if isinstance(item, bytes) else item for item in given.flat]
-    except ValueError as error:
-        raise InputError(f"input {info.name!r} must hold str or UTF-8 bytes: {error}") from None
-    if others := [item for item in items if not isinstance(item, str)]:
-        raise InputError(f"input {info.name!r} must hold strings, not {type(others[0]).__name__}")
-    return np.array([str(item) for item in items], object).reshape(given.shape)
-
-
 def _converted(info: TensorInfo, value: Any) -> Array:
     if info.dtype == dtypes.OBJECT:
-        return _strings(info, value) if info.kind == "tensor" else _boxed(info, value)
+        return object_array(info, value, lambda item: _from_dlpack(info, item, None))
     # Python's numbers have no element type of their own, so they take the input's if it can hold them.
     is_untyped = isinstance(value, int | float | list | tuple) and not isinstance(value, np.generic)
     try:

@@ -18,7 +18,7 @@ from chervil.frozen import frozen
 from chervil.ir import dims
 from chervil.ir.dims import Dim, Symbol
 from chervil.ir.graph import CheckFailed, TensorType, describe_origin
-from chervil.runtime.options import Ladder, Options
+from chervil.runtime.options import BucketSizes, Options
 from chervil.runtime.request.inputs import Inputs, Sizes, show
 from chervil.runtime.request.speculation import Observed
 
@@ -99,17 +99,19 @@ class Signatures:
         if self._options.specialize_singletons and not generic and any(size == 1 for _, size in dynamic):
             return replace(self.exact(sizes), singleton=True)
         uses = Counter(label for label, _ in dynamic.union(self._suggested.items()))
-        apart = frozenset(x for x, count in uses.items() if isinstance(x, str) and (count > 1 or not share_names))
-        capacities = {(x, size): _bucket(ladder, size) for x, size in dynamic if (ladder := self._ladder(x))}
+        unshared = frozenset(x for x, count in uses.items() if isinstance(x, str) and (count > 1 or not share_names))
+        capacities = {
+            (x, size): _bucket(bucket_sizes, size) for x, size in dynamic if (bucket_sizes := self._bucket_sizes(x))
+        }
         buckets = {}
         if capacities and not generic and None not in capacities.values():
             axes = ((name, axis, x) for name in layout for axis, x in enumerate(zip(layout[name], sizes[name])))
             buckets = {(name, axis): capacities[x] for name, axis, x in axes if x in capacities}
-        key = (*layout.items(), apart, *buckets.items())
+        key = (*layout.items(), unshared, *buckets.items())
         if (variant := self._chosen.get(key)) is None:
             if len(self._chosen) >= _MAX_CHOICES:
                 self._chosen.clear()
-            variant = self._chosen[key] = self._variant(layout, apart, self._suggested, buckets)
+            variant = self._chosen[key] = self._variant(layout, unshared, self._suggested, buckets)
         return variant
 
     def listed_buckets(self, share_names: bool) -> Iterator[Variant]:
@@ -119,7 +121,7 @@ class Signatures:
         if isinstance(buckets, str) or "pow2" in buckets.values() or layout is None:
             raise InputError("warmup needs shapes when the buckets are 'pow2' or an input's rank is not declared")
         axes = {(name, axis): label for name, shape in layout.items() for axis, label in enumerate(shape)}
-        for combination in product(*(map(int, ladder) for ladder in buckets.values())):
+        for combination in product(*(map(int, bucket_sizes) for bucket_sizes in buckets.values())):
             chosen: dict[object, int] = dict(zip(buckets, combination))
             capacities = {place: chosen[label] for place, label in axes.items() if label in chosen}
             yield self._variant(layout, () if share_names else self._names, self._suggested, capacities)
@@ -127,7 +129,7 @@ class Signatures:
     def _layout(self, sizes: Sizes) -> Layout:
         return {name: self._inputs.layout(name, shape) for name, shape in sizes.items()}
 
-    def _ladder(self, label: int | str | None) -> Ladder | None:
+    def _bucket_sizes(self, label: int | str | None) -> BucketSizes | None:
         buckets = self._options.buckets
         if isinstance(buckets, Mapping):
             return buckets.get(label) if isinstance(label, str) else None
@@ -136,12 +138,12 @@ class Signatures:
     def _variant(
         self,
         layout: Layout,
-        apart: Iterable[str] = (),
+        unshared: Iterable[str] = (),
         suggested: Mapping[str, int] | None = None,
         buckets: Mapping[tuple[str, int], int | None] | None = None,
     ) -> Variant:
-        """Axes with one name share a symbol, unless that name is `apart`."""
-        shared = self._names.difference(apart)
+        """Axes with one name share a symbol, unless that name is `unshared`."""
+        shared = self._names.difference(unshared)
 
         def dim(name: str, axis: int, label: int | str | None) -> Dim:
             if isinstance(label, int):
@@ -190,9 +192,9 @@ def _unnamed(shape: Sequence[int | str | None]) -> tuple[int | None, ...]:
     return tuple(size if isinstance(size, int) else None for size in shape)
 
 
-def _bucket(ladder: Ladder, size: int) -> int | None:
+def _bucket(bucket_sizes: BucketSizes, size: int) -> int | None:
     """The smallest capacity that holds `size`. The bucket 1 is the literal 1, so it does not hold 0."""
     needed = size or 2
-    if isinstance(ladder, str):
+    if isinstance(bucket_sizes, str):
         return 1 << (needed - 1).bit_length()
-    return next((capacity for capacity in ladder if capacity >= needed), None)
+    return next((capacity for capacity in bucket_sizes if capacity >= needed), None)

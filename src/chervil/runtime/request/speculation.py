@@ -21,7 +21,7 @@ def merged(observations: Iterable[Mapping[str, Sequence[int]]]) -> Observed:
     return {site: tuple(kept[-MAX_CASES:]) for site, kept in values.items()}
 
 
-def learned(failure: CheckFailed, observed: Observed, has_run: bool, misses: Counter[str]) -> Observed:
+def observations_after(failure: CheckFailed, observed: Observed, has_run: bool, misses: Counter[str]) -> Observed:
     """What the next plan must know. `misses` counts the failures of one run at each site."""
     check = failure.check
     misses[check.site] += 1

@@ -15,7 +15,7 @@ from chervil.runtime.cache.plan_store import Entry, PlanStore
 from chervil.runtime.options import Options
 from chervil.runtime.request.inputs import Inputs, Sizes
 from chervil.runtime.request.signatures import Pairs, Signatures, Variant, explain_failure, show_sizes
-from chervil.runtime.request.speculation import learned, merged
+from chervil.runtime.request.speculation import merged, observations_after
 
 InputShapes: TypeAlias = list[tuple[int, ...]]
 # Gives the input at a position. Few plans depend on any, and a KV cache would have to be copied.
@@ -45,8 +45,8 @@ class Router:
 
     def start(self) -> Entry | None:
         """The default signature's plan, only its outline if plans wait for sizes, or None if it needs a request."""
-        for self._share_names in (True, False):  # names are hints, and may not suit any size at all
-            variant = self._signatures.default(self._share_names)
+        for share_names in (True, False):  # names are hints, and may not suit any size at all
+            self._share_names, variant = share_names, self._signatures.default(share_names)
             if variant is None:
                 self._store.check(self._options.outputs)
                 return None
@@ -59,7 +59,7 @@ class Router:
                 return entry if entry.outputs or entry.executable else None
         if not self._options.shapes:
             raise ModelError(f"{self._label}: {entry.record['mismatch']}")
-        raise self._blame(entry, f"the shapes {show_sizes(self._options.shapes)}")
+        raise self._mismatch_error(entry, f"the shapes {show_sizes(self._options.shapes)}")
 
     def find(self, names: tuple[str, ...], shapes: InputShapes, read: Reader) -> Entry:
         """The plan for a request."""
@@ -100,8 +100,8 @@ class Router:
         assert variant is not None
         observed = variant.signature.observed or {}
         if check.site:
-            news = learned(failure, observed, entry.has_run, misses)
-            self._observed = observed = merged([self._observed, observed, news])
+            new = observations_after(failure, observed, entry.has_run, misses)
+            self._observed = observed = merged([self._observed, observed, new])
             return self._route(variant.with_observed(observed), sizes, read)
         if check.error == "unsupported":
             raise UnsupportedError(check.what) from None
@@ -132,7 +132,7 @@ class Router:
         variant = self._signatures.choose(sizes, self._share_names)
         if not (self._options.buckets or variant.singleton):
             variant = self._signatures.exact(sizes)
-        entry = self._settle(variant, sizes, None)
+        entry = self._specialize(variant, sizes, None)
         entry.is_pinned = True
         self._warmed[tuple(sizes), *sizes.values()] = entry.variant or variant
         self._routes.clear()
@@ -142,7 +142,7 @@ class Router:
 
     def _route(self, variant: Variant, sizes: Sizes, read: Reader) -> Entry:
         try:
-            entry = self._settle(variant, sizes, read)
+            entry = self._specialize(variant, sizes, read)
         finally:
             self._store.compiler.release()
         variant, names = entry.variant or variant, tuple(sizes)
@@ -155,15 +155,16 @@ class Router:
             self._routes.clear()
         self._routes[request] = route
 
-    def _settle(self, variant: Variant, sizes: Sizes, read: Reader | None) -> Entry:
+    def _specialize(self, variant: Variant, sizes: Sizes, read: Reader | None) -> Entry:
+        """Fixes input values, and then sizes, until the variant has a plan."""
         while (entry := self._store.plan(variant)).executable is None:
             known, needed = variant.signature.values, entry.record.get("needs_values", ())
             if "mismatch" in entry.record:
                 values = "".join(f", where {name!r} is {array.tolist()!r:.60}" for name, array in known.items())
-                raise self._blame(entry, f"the inputs {show_sizes(sizes)}{values}")
+                raise self._mismatch_error(entry, f"the inputs {show_sizes(sizes)}{values}")
             if needed and not read:
                 if variant.singleton:
-                    return self._settle(self._signatures.exact(sizes), sizes, read)
+                    return self._specialize(self._signatures.exact(sizes), sizes, read)
                 raise InputError(f"the plan depends on the contents of {listed(map(repr, needed))}, so run it instead")
             if read and (fresh := {x: read([*sizes].index(x)) for x in needed if x in sizes and x not in known}):
                 variant = variant.with_values(fresh)
@@ -173,7 +174,7 @@ class Router:
                 raise UnsupportedError(f"{self._label} has a rank or an axis that depends on data")
         return entry
 
-    def _blame(self, entry: Entry, request: str) -> ChervilError:
+    def _mismatch_error(self, entry: Entry, request: str) -> ChervilError:
         """Operands do not fit some node: that is the model's fault if they would fit for no input at all."""
         widest = self._signatures.widest()
         with suppress(UnsupportedError):

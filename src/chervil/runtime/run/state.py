@@ -13,14 +13,15 @@ from chervil.devices.device import Device
 from chervil.devices.executable import Data, OnDevice
 from chervil.errors import InputError, UnsupportedError, listed
 from chervil.ir import dims
-from chervil.runtime.cache.plan_store import CacheAxes, Entry
+from chervil.runtime.cache.plan_store import Entry
+from chervil.runtime.request.growth import CacheAxes
 from chervil.runtime.request.inputs import Inputs
 from chervil.runtime.run.kv_caches import KvCaches, prefix
 from chervil.runtime.run.pairs import appended_axis, first_values
 from chervil.runtime.run.router import Router
 
 
-class Held(NamedTuple):
+class StateContents(NamedTuple):
     """It is replaced as a whole, so an interrupt leaves the state as it was before a run or after it."""
 
     values: dict[str, Any]  # those that are fed back as they are
@@ -39,7 +40,7 @@ class CarriedState:
         self.reset()
 
     def reset(self) -> None:
-        self.held = Held({}, {})
+        self.contents = StateContents({}, {})
 
     def lock(self) -> threading.Lock:
         """For a `with` statement, which unlike `acquire` and `finally` leaves no gap for an interrupt."""
@@ -48,11 +49,11 @@ class CarriedState:
         return self._lock
 
     def names(self) -> list[str]:
-        values, groups, _ = self.held
+        values, groups, _ = self.contents
         return [*(name for caches, _ in groups.values() for name in caches.axes), *values]
 
     def copy_of(self, name: str) -> Any:
-        values, groups, _ = self.held
+        values, groups, _ = self.contents
         for caches, length in groups.values():
             if name in caches.axes:
                 return caches.read(name, length).copy()
@@ -61,7 +62,7 @@ class CarriedState:
     def truncate(self, length: int) -> None:
         """Keep at most the first `length` positions. Raises UnsupportedError unless runs only append to the state."""
         with self.lock():
-            values, groups, _ = self.held
+            values, groups, _ = self.contents
             if values and not length:
                 self.reset()
                 return
@@ -70,7 +71,9 @@ class CarriedState:
                 if (axis := appended_axis(outputs[name], name, self.inputs, self.default)) is None:
                     raise UnsupportedError(f"the state {name!r} cannot be truncated: runs do not just append to it")
                 cut[name] = prefix(np.asarray(value), axis, length)
-            self.held = Held(cut, {key: (caches, min(old, length)) for key, (caches, old) in groups.items()})
+            self.contents = StateContents(
+                cut, {key: (caches, min(old, length)) for key, (caches, old) in groups.items()}
+            )
 
 
 class StateStep:
@@ -83,7 +86,7 @@ class StateStep:
         self._state, inputs = state, state.inputs
         if not isinstance(feed, Mapping):
             inputs.arrays(feed)  # raises
-        values, groups, self._retries = state.held
+        values, groups, self._retries = state.contents
         # A padded batch breaks the assumption behind growing in place at every step, and each try copies the caches.
         self.is_cautious = self._retries >= 2
         given = dict(values) if values or groups else first_values(state.pairs, inputs, state.default, feed)
@@ -119,8 +122,8 @@ class StateStep:
             before = self.shapes[position][axis]
             sizes = {symbol: self.shapes[at][axis] for symbol, at, axis in growth.symbols}
             length = max(dims.evaluate(growth.length, sizes), before)  # less would fail one of the plan's checks
-            if held := self._groups.get(growth.axes):
-                (caches := held[0]).reserve(length, keep=before)
+            if group := self._groups.get(growth.axes):
+                (caches := group[0]).reserve(length, keep=before)
             else:
                 caches = KvCaches(self._state.device, dict(sorted(growth.axes)), self._by_name, length)
             self._grown[growth.axes] = caches, length
@@ -132,7 +135,9 @@ class StateStep:
 
     def finish(self, outputs: dict[str, Any]) -> dict[str, Any]:
         pairs, retries = self._state.pairs, self._retries + 1 if self.is_cautious else 0
-        self._state.held = Held({pairs[x]: outputs.pop(x) for x in list(outputs) if x in pairs}, self._grown, retries)
+        self._state.contents = StateContents(
+            {pairs[x]: outputs.pop(x) for x in list(outputs) if x in pairs}, self._grown, retries
+        )
         return outputs
 
     def _by_name(self, name: str) -> Data:
