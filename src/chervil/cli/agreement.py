@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,9 @@ class Difference:
     @property
     def agrees(self) -> bool:
         return self.error <= self.tolerance and self.error != math.inf
+
+    def to_json(self) -> dict[str, Any]:
+        return {"name": self.name, "agrees": self.agrees} | asdict(self)
 
 
 def compare(

@@ -37,7 +37,7 @@ def report(request: Request, placement: Placement) -> Report:
 
     table = Table(request.table)
     table.expect_apart(request.output)
-    return (_here if request.address is None else _on_a_cluster)(request, placement, table)
+    return (_run_locally if request.address is None else _run_on_ray)(request, placement, table)
 
 
 def show(report: Report) -> None:
@@ -49,14 +49,14 @@ def show(report: Report) -> None:
     terminal.say(f"Wrote {report['rows']:,} rows to {report['file']} in {terminal.duration(report['seconds'])}")
 
 
-def _here(request: Request, placement: Placement, table: "Table") -> Report:
+def _run_locally(request: Request, placement: Placement, table: "Table") -> Report:
     engine = placement.open(request.model, outputs=request.tensors)
     wiring = _wiring(request, Ports.of(engine))
     written = _transform(request, table, wiring, partial(map, RowRunner(engine, wiring, request.batch_size)))
     return written | {"device": describe_device(engine), "workers": 1, "compilations": engine.stats.compilations}
 
 
-def _on_a_cluster(request: Request, placement: Placement, table: "Table") -> Report:
+def _run_on_ray(request: Request, placement: Placement, table: "Table") -> Report:
     from chervil.compat.batches.cluster import ClusterMapper, connected
     from chervil.compat.batches.workers import Job
 

@@ -7,10 +7,10 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from chervil.api.engine import Engine, compiled_model
-from chervil.cli import baselines, cost, terminal
+from chervil.cli import accuracy, baselines, terminal
 from chervil.cli.agreement import Difference, compare
 from chervil.cli.engines import first_run, model_path, open_resized, start_baseline
 from chervil.cli.feeds import Feed, FeedOptions
@@ -21,9 +21,6 @@ from chervil.ir import ops
 from chervil.ir.dtypes import Array
 from chervil.ir.evaluate import evaluate
 from chervil.runtime.model import CompiledModel
-
-if TYPE_CHECKING:
-    from onnx import NodeProto
 
 _ONNX_ORACLES = ("onnxruntime", "reference")
 _EVALUATOR = "evaluator"
@@ -45,7 +42,7 @@ def report(
     oracle, path = oracle or next(filter(baselines.is_installed, oracles)), model_path(engine)
     feed, outputs = first_run(engine, options)
     differ = partial(compare, tolerance=tolerance, on_gpu=not compiled.device.capabilities.is_host)
-    ask = partial(_answer, oracle, engine, feed)
+    ask = partial(_oracle_outputs, oracle, engine, feed)
 
     def differences_in(tensors: Sequence[str]) -> list[Difference]:
         # An inner tensor may need the CPU, though the whole model does not.
@@ -61,7 +58,7 @@ def report(
     found: Report = {"node": None, "rules": None, "notes": []}
     searches: dict[str, Callable[[], object]] = {
         "node": lambda: _first_wrong_node(path, wrong, differences_in),
-        "rules": lambda: _guilty_rules(engine, feed.arrays, agrees),
+        "rules": lambda: _faulty_rules(engine, feed.arrays, agrees),
     }
     if oracle not in _ONNX_ORACLES:  # the others do not give inner tensors
         del searches["node"]
@@ -73,7 +70,7 @@ def report(
                 found[key] = search()
         except ChervilError as error:
             found["notes"].append(f"The search for the {key} at fault stopped: {error}")
-    described = [_describe(x) for x in differences]
+    described = [x.to_json() for x in differences]
     return {
         "device": describe_device(engine),
         "inputs": feed.describe(),
@@ -85,7 +82,7 @@ def report(
     }
 
 
-def _answer(oracle: str, engine: Engine, feed: Feed, tensors: Sequence[str] = ()) -> dict[str, Array]:
+def _oracle_outputs(oracle: str, engine: Engine, feed: Feed, tensors: Sequence[str] = ()) -> dict[str, Array]:
     terminal.stage(f"running {oracle}")
     if oracle == _EVALUATOR:
         graph = compiled_model(engine).explain(feed.arrays).source
@@ -104,11 +101,11 @@ def _cost_report(
     precision, path = compiled_model(engine).options.precision, model_path(engine)
     feed, outputs = first_run(engine, options)
     if oracle:
-        exact = _answer(oracle, engine, feed)
+        exact = _oracle_outputs(oracle, engine, feed)
     else:
         on_cpu = Placement("cpu", placement.threads, precision="exact")
         exact = on_cpu.open(str(path), shapes=compiled_model(engine).options.shapes).run(feed.arrays)
-    costs = cost.costs(outputs, exact, precision, tolerance)
+    costs = accuracy.costs(outputs, exact, precision, tolerance)
     return {
         "device": describe_device(engine),
         "inputs": feed.describe(),
@@ -125,7 +122,7 @@ def _cost_report(
 def show(report: Report) -> None:
     terminal.show_feed(report["inputs"])
     if report["precision"] != "exact":
-        cost.show(report)
+        accuracy.show(report)
         return
     rows = [
         (x["name"], "yes" if x["agrees"] else "NO", f"{x['error']:.1e}", f"{x['tolerance']:g}", x["detail"])
@@ -153,10 +150,6 @@ def show(report: Report) -> None:
         terminal.say(note)
 
 
-def _describe(x: Difference) -> Report:
-    return {"name": x.name, "agrees": x.agrees, "error": x.error, "tolerance": x.tolerance, "detail": x.detail}
-
-
 def _first_wrong_node(
     path: Path, wrong: Sequence[str], differences_in: Callable[[Sequence[str]], list[Difference]]
 ) -> Report | None:
@@ -166,14 +159,16 @@ def _first_wrong_node(
     """
     import onnx
 
+    from chervil.compat.editing import names_read
+
     graph = onnx.load(path, format="protobuf", load_external_data=False).graph
     needed = set(wrong)
     cuts: list[tuple[int, list[str]]] = []  # each node that the wrong outputs depend on, and what is live after it
-    makers = {name: index for index, node in enumerate(graph.node) for name in node.output if name}
+    producers = {name: index for index, node in enumerate(graph.node) for name in node.output if name}
     for index, node in reversed(list(enumerate(graph.node))):
         if needed.intersection(node.output):
-            cuts.insert(0, (index, sorted(needed & makers.keys(), key=lambda name: (makers[name], name))))
-            needed = needed.difference(node.output) | (makers.keys() & set(_read_by(node)))
+            cuts.insert(0, (index, sorted(needed & producers.keys(), key=lambda name: (producers[name], name))))
+            needed = needed.difference(node.output) | (producers.keys() & names_read(node))
 
     @cache
     def first_difference(cut: int) -> Difference | None:
@@ -182,24 +177,16 @@ def _first_wrong_node(
     cut = bisect_left(range(len(cuts)), True, key=lambda cut: first_difference(cut) is not None)
     if cut == len(cuts) or (difference := first_difference(cut)) is None:
         return None
-    node = graph.node[index := makers[difference.name]]
+    node = graph.node[index := producers[difference.name]]
     return {
         "name": node.name or difference.name,
         "operator": node.op_type,
         "index": index,
-        "output": _describe(difference),
+        "output": difference.to_json(),
     }
 
 
-def _read_by(node: "NodeProto") -> Iterator[str]:
-    yield from node.input
-    for region in (region for attribute in node.attribute for region in (attribute.g, *attribute.graphs)):
-        yield from (output.name for output in region.output)
-        for inner in region.node:
-            yield from _read_by(inner)
-
-
-def _guilty_rules(engine: Engine, feed: Mapping[str, Array], agrees: Callable[[CompiledModel], bool]) -> list[str]:
+def _faulty_rules(engine: Engine, feed: Mapping[str, Array], agrees: Callable[[CompiledModel], bool]) -> list[str]:
     """Rules that suffice to change the result, of which each is needed. Empty if it is wrong without any."""
     from chervil.passes import RULE_NAMES
 
@@ -207,13 +194,13 @@ def _guilty_rules(engine: Engine, feed: Mapping[str, Array], agrees: Callable[[C
         return not agrees(compiled_model(engine).without(set(RULE_NAMES).difference(allowed)))
 
     suspects = list(dict.fromkeys(name for name, _ in compiled_model(engine).explain(feed).rules))
-    guilty: list[str] = []
-    while suspects and not breaks(guilty):
+    faulty: list[str] = []
+    while suspects and not breaks(faulty):
         # The shortest run of suspects that breaks the result ends in one that is needed.
-        last = bisect_left(range(len(suspects) - 1), True, key=lambda end: breaks(guilty + suspects[: end + 1]))
-        guilty.insert(0, suspects[last])
+        last = bisect_left(range(len(suspects) - 1), True, key=lambda end: breaks(faulty + suspects[: end + 1]))
+        faulty.insert(0, suspects[last])
         del suspects[last:]
-    return guilty
+    return faulty
 
 
 @contextmanager

@@ -1,6 +1,6 @@
 """What a session's options change in its model: weights and seeds. Only such options import `onnx`."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 
 import onnx
@@ -23,17 +23,24 @@ def parsed(source: Source) -> onnx.ModelProto:
     return onnx.load_model_from_string(bytes(source.main.read()))
 
 
-def graphs_in(body: onnx.GraphProto | onnx.FunctionProto) -> Iterator[onnx.GraphProto]:
-    """Its subgraphs, at any depth."""
-    for node in body.node:
+def graphs_in(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.GraphProto]:
+    """Their subgraphs, at any depth."""
+    for node in nodes:
         for attribute in node.attribute:
             for graph in [attribute.g] if attribute.HasField("g") else attribute.graphs:
                 yield graph
-                yield from graphs_in(graph)
+                yield from graphs_in(graph.node)
+
+
+def names_read(node: onnx.NodeProto) -> set[str]:
+    """With every name that its subgraphs read, their own too."""
+    graphs = list(graphs_in([node]))
+    inner = {name for graph in graphs for x in graph.node for name in x.input}
+    return {*node.input, *inner, *(port.name for graph in graphs for port in graph.output)}
 
 
 def graphs_of(model: onnx.ModelProto) -> list[onnx.GraphProto]:
-    return [model.graph, *(graph for body in (model.graph, *model.functions) for graph in graphs_in(body))]
+    return [model.graph, *(graph for body in (model.graph, *model.functions) for graph in graphs_in(body.node))]
 
 
 def nodes_of(model: onnx.ModelProto) -> list[onnx.NodeProto]:

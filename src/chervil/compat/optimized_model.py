@@ -13,7 +13,7 @@ from typing import Any
 import onnx
 from onnx.external_data_helper import ExternalDataInfo, uses_external_data
 
-from chervil.compat.editing import draws, graphs_in, graphs_of, nodes_of, parsed
+from chervil.compat.editing import draws, graphs_of, names_read, nodes_of, parsed
 from chervil.compat.errors import Fail, Unsupported
 from chervil.compat.options import GraphOptimizationLevel, SessionOptions, config_of
 from chervil.formats.files import Blob, Bytes, write_atomically
@@ -58,7 +58,7 @@ def _fold_constants(model: onnx.ModelProto, source: Source) -> None:
         is_constant.append(_is_foldable(node) and known.issuperset(node.input) and outputs.isdisjoint(node.output))
         known.update(node.output if is_constant[-1] else ())
     constants = [node for node, flag in zip(graph.node, is_constant) if flag]
-    read = {name for node, flag in zip(graph.node, is_constant) if not flag for name in _reads(node)}
+    read = {name for node, flag in zip(graph.node, is_constant) if not flag for name in names_read(node)}
     if wanted := [name for node in constants for name in node.output if name and name in read]:
         operands = {name for node in constants for name in node.input}
         weights = [tensor for tensor in graph.initializer if tensor.name in operands]
@@ -78,20 +78,13 @@ def _is_foldable(node: onnx.NodeProto) -> bool:
     return node.domain in ("", "ai.onnx") and not (is_kept or has_body or draws(node))
 
 
-def _reads(node: onnx.NodeProto) -> set[str]:
-    """With every name that its subgraphs read, their own too."""
-    graphs = list(graphs_in(onnx.GraphProto(node=[node]))) if any(x.HasField("g") for x in node.attribute) else []
-    inner = {name for graph in graphs for x in graph.node for name in x.input}
-    return {*node.input, *inner, *(port.name for graph in graphs for port in graph.output)}
-
-
 def _drop_dead(graph: onnx.GraphProto) -> None:
     producers = {name: node for node in graph.node for name in node.output if name}
     pending = [port.name for port in (*graph.output, *graph.input)]
     live = set(pending)
     while pending:
         if node := producers.get(pending.pop()):
-            pending += (fresh := _reads(node) - live - {""})
+            pending += (fresh := names_read(node) - live - {""})
             live |= fresh
     _keep(graph.node, [not live.isdisjoint(node.output) for node in graph.node])
     _keep(graph.initializer, [tensor.name in live for tensor in graph.initializer])

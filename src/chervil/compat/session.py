@@ -223,13 +223,13 @@ class InferenceSession:
         return None if self._given is None else bytes(self._given.read())
 
     def __getstate__(self) -> dict[str, Any]:
-        """The model is revived later, since the other process may be a fork, which cannot use the GPU."""
+        """The model is unpickled later, since the other process may be a fork, which cannot use the GPU."""
         return {**self.__dict__, "_model": self._model.__reduce__(), "_profile": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__, (revive, arguments) = state, state["_model"]
+        self.__dict__, (unpickle, arguments) = state, state["_model"]
         try:
-            self._model = self._with_free_scalars(revive(*arguments))
+            self._model = self._with_free_scalars(unpickle(*arguments))
         except DeviceError as error:
             if self._providers[0] == CPU:
                 raise
@@ -293,17 +293,17 @@ class InferenceSession:
                 raise errors.InvalidInput(f"the model has no output {name!r}; it gives {known}")
         return names or self._interface.output_names
 
-    def _run(self, feed: Mapping[str, Any], options: RunOptions | None, stay: bool) -> Mapping[str, Any]:
-        """With `stay`, a GPU's numeric results are left in its memory."""
+    def _run(self, feed: Mapping[str, Any], options: RunOptions | None, keep_on_device: bool) -> Mapping[str, Any]:
+        """With `keep_on_device`, a GPU's numeric results are left in its memory."""
         for value in feed.values():
             if type(value) is not np.ndarray:
                 feed = converted(feed, self._model.inputs, self._interface.unread)
                 break
         model = self._model
         try:
-            if options is None and not stay and self._profile is None:
+            if options is None and not keep_on_device and self._profile is None:
                 return model.run(feed)
-            return self._run_on(model, self._providers[0], feed, options, stay)
+            return self._run_on(model, self._providers[0], feed, options, keep_on_device)
         except ChervilError as error:
             is_stopped = options is not None and options.terminate
             if model.device.capabilities.is_host or is_stopped or not isinstance(error, DeviceError | UnsupportedError):
@@ -311,7 +311,7 @@ class InferenceSession:
             self._expect_fallback(failure := error)
         try:  # the session moves only if the CPU does better
             on_cpu = self._compiled(self._on_cpu)
-            results = self._run_on(on_cpu, CPU, feed, options, stay)
+            results = self._run_on(on_cpu, CPU, feed, options, keep_on_device)
         except ChervilError as error:
             raise self._explained(error, feed) from None
         if self._model is model:
@@ -320,12 +320,17 @@ class InferenceSession:
         return results
 
     def _run_on(
-        self, model: CompiledModel, provider: str, feed: Mapping[str, Any], options: RunOptions | None, stay: bool
+        self,
+        model: CompiledModel,
+        provider: str,
+        feed: Mapping[str, Any],
+        options: RunOptions | None,
+        keep_on_device: bool,
     ) -> dict[str, Any]:
         if (profile := self._profile) is None:
-            return _run_with(model, feed, options, stay, None)
+            return _run_with(model, feed, options, keep_on_device, None)
         began, timings = perf_counter(), list[Timing]()
-        results = _run_with(model, feed, options, stay, timings)
+        results = _run_with(model, feed, options, keep_on_device, timings)
         profile.add_run(began, timings, provider)
         return results
 
@@ -354,10 +359,14 @@ class InferenceSession:
 
 
 def _run_with(
-    model: CompiledModel, feed: Mapping[str, Any], options: RunOptions | None, stay: bool, timings: list[Timing] | None
+    model: CompiledModel,
+    feed: Mapping[str, Any],
+    options: RunOptions | None,
+    keep_on_device: bool,
+    timings: list[Timing] | None,
 ) -> dict[str, Any]:
     wrap, is_host = None, model.device.capabilities.is_host
-    if stay and not is_host:
+    if keep_on_device and not is_host:
         from chervil.devices.gpu.mutable import MutableArray
 
         wrap = partial(MutableArray.of_output, model.device)

@@ -42,7 +42,8 @@ from chervil.compat.ep_devices import (
 from chervil.compat.interface import ModelMetadata, NodeArg
 from chervil.compat.options import ExecutionMode, ExecutionOrder, GraphOptimizationLevel, RunOptions, SessionOptions
 from chervil.compat.providers import get_all_providers, get_available_providers, get_device
-from chervil.compat.refused import (
+from chervil.compat.session import InferenceSession
+from chervil.compat.unsupported import (
     AdapterFormat,
     LoraAdapter,
     ModelCompiler,
@@ -56,7 +57,6 @@ from chervil.compat.refused import (
     register_execution_provider_library,
     unregister_execution_provider_library,
 )
-from chervil.compat.session import InferenceSession
 from chervil.compat.values import OrtValue, copy_tensors
 from chervil.onnxruntime import capi
 

@@ -48,19 +48,19 @@ def _permutation(field: Any) -> list[int]:
     pyarrow has no class for those of variable shape. It tells their permutation only in the type's text or, before
     it knew the type, in the field's metadata.
     """
-    notes, kind, text = field.metadata or {}, getattr(field.type, "extension_name", ""), str(field.type)
+    metadata, kind, text = field.metadata or {}, getattr(field.type, "extension_name", ""), str(field.type)
     if not kind:
-        kind, text = (notes.get(b"ARROW:extension:" + key, b"").decode("latin-1") for key in (b"name", b"metadata"))
+        kind, text = (metadata.get(b"ARROW:extension:" + key, b"").decode("latin-1") for key in (b"name", b"metadata"))
     found = re.search(r'permutation(?:=|"\s*:\s*)\[([^]]*)', text) if kind in _TENSORS else None
     return [int(axis) for axis in re.findall(r"-?[0-9]{1,9}", found[1])] if found else []
 
 
 def _tensor_shape(field: Any) -> list[int] | None:
-    """Until Ray Data is imported, its tensors are flat lists with a note. Old releases pickled that, and it is left."""
-    shape, notes = getattr(field.type, "shape", None), field.metadata or {}
-    if notes.get(b"ARROW:extension:name", b"").startswith(b"ray.data.arrow_tensor"):
+    """Until Ray Data is imported, its tensors are flat lists with the shape as metadata. A pickled one is ignored."""
+    shape, metadata = getattr(field.type, "shape", None), field.metadata or {}
+    if metadata.get(b"ARROW:extension:name", b"").startswith(b"ray.data.arrow_tensor"):
         with suppress(ValueError):
-            shape = json.loads(notes.get(b"ARROW:extension:metadata", b""))
+            shape = json.loads(metadata.get(b"ARROW:extension:metadata", b""))
     return list(shape) if isinstance(shape, list | tuple) and all(type(size) is int for size in shape) else None
 
 

@@ -101,7 +101,7 @@ class RowRunner:
             if info.kind != "tensor":
                 raise UnsupportedError(f"a column cannot hold {describe(info)}")
         stacked = [name for name, rows in columns.items() if _is_stacked(self._inputs[name], rows)]
-        split = {info.name: self._follows(info, stacked) for info in self.engine.outputs}
+        split = {info.name: self._has_batch_axis(info, stacked) for info in self.engine.outputs}
         size = self._fixed_batch(stacked)
         is_batched = len(stacked) == len(columns) and all(split.values())
         if size not in (None, 1) and not all(split.values()):
@@ -120,7 +120,7 @@ class RowRunner:
                     results[name][row] = array[position, ...] if split[name] else array
 
         for chosen in _batches(list(rows.values()), (size or self._batch_size) if is_batched else 1):
-            self._blaming_a_row(run, chosen, list(columns))
+            self._run_or_find_bad_row(run, chosen, list(columns))
         return {
             self._wiring.column(info.name): self._result(info, results[info.name], split[info.name])
             for info in self.engine.outputs
@@ -130,7 +130,7 @@ class RowRunner:
         firsts = ((self._inputs[name].shape or [None])[0] for name in stacked)
         return next((size for size in firsts if isinstance(size, int)), None)
 
-    def _follows(self, output: TensorInfo, stacked: Sequence[str]) -> bool:
+    def _has_batch_axis(self, output: TensorInfo, stacked: Sequence[str]) -> bool:
         """Whether an output's first axis, and no other, is that of these inputs."""
         plan, fixed = compiled_model(self.engine).default, self._fixed_batch(stacked)
         if not output.shape or not stacked:
@@ -174,7 +174,7 @@ class RowRunner:
                 raise RowError(taken[np.argwhere(lost)[0, 0]], [self._wiring.column(name)], cause)
         return array if is_stacked else array[0, ...]
 
-    def _blaming_a_row(self, run: Callable[[list[int]], None], chosen: list[int], names: Sequence[str]) -> None:
+    def _run_or_find_bad_row(self, run: Callable[[list[int]], None], chosen: list[int], names: Sequence[str]) -> None:
         """If the engine refuses a batch, its rows run alone. Some models take no more than one."""
         try:
             run(chosen)
@@ -184,7 +184,7 @@ class RowRunner:
             if len(chosen) == 1:
                 raise RowError(chosen[0], [self._wiring.column(name) for name in names], str(error)) from None
             for row in chosen:
-                self._blaming_a_row(run, [row], names)
+                self._run_or_find_bad_row(run, [row], names)
 
     def _result(self, info: TensorInfo, rows: list[Array], is_split: bool) -> Result:
         # Without a plan for all sizes, only the model's word says what they are, and exporters get that wrong.

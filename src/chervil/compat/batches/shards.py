@@ -82,7 +82,7 @@ def _walk(folder: Path, partition: Mapping[str, str | None], skipped: list[Path]
 def common_schema(schemas: Mapping[Path, Any], is_all_null: Callable[[Path, str], bool]) -> Any:
     """The first file's columns, each in a type that holds the values of every file."""
     (first, schema), *others = schemas.items()
-    if all(schema.equals(x) and _notes(schema) == _notes(x) for _, x in others):
+    if all(schema.equals(x) and _extension_metadata(schema) == _extension_metadata(x) for _, x in others):
         return schema
     for path, own in schemas.items():
         if repeated := [name for name in own.names if len(own.get_all_field_indices(name)) > 1]:
@@ -95,7 +95,7 @@ def common_schema(schemas: Mapping[Path, Any], is_all_null: Callable[[Path, str]
     return pa.schema([_common_field(fields, is_all_null) for fields in columns], schema.metadata)
 
 
-def _notes(schema: Any) -> Sequence[bytes | None]:
+def _extension_metadata(schema: Any) -> Sequence[bytes | None]:
     """The parameters of extension types that Arrow does not know, such as the shape of Ray's tensors."""
     return [(field.metadata or {}).get(b"ARROW:extension:metadata") for field in schema]
 
@@ -116,7 +116,7 @@ def _unified(fields: Mapping[Path, Any]) -> Any:
         except pa.ArrowException:
             raise InputError(f"{path}: column {field.name!r} is {field.type}, but {common.type} in {source}") from None
         source = source if wider.type == common.type else path
-        common = wider if _notes([common]) == _notes([field]) else wider.remove_metadata()
+        common = wider if _extension_metadata([common]) == _extension_metadata([field]) else wider.remove_metadata()
     return common
 
 

@@ -46,7 +46,7 @@ class Engines:
         self._is_parameter = [*program.weights.values(), *[False] * len(program.floats)]
         self._calls, self._last_reload, self._last_key = 0, -_MIN_CALLS, Key()
         floats = enumerate(program.floats, len(program.weights))
-        self._vary({i for i, x in floats if _follows_data(x.meta["val"])})
+        self._make_inputs({i for i, x in floats if _is_data_dependent(x.meta["val"])})
 
     def find(self, held: Sequence[Any]) -> tuple[CompiledModel, Collection[int]]:
         """The engine for these weights and floats, and the positions of those that it takes as inputs."""
@@ -61,19 +61,19 @@ class Engines:
                 positions = compress(range(len(held)), self._is_key)
                 changed = {i for i, old, new in zip(positions, self._last_key, key) if old != new}
             if changed or not packed:
-                self._note(changed)
+                self._record_changes(changed)
                 key = tuple(map(id, compress(held, self._is_key)))
                 packed = self._pack(held, key)
             self._last_key = key
             return packed.model, self._varying
 
-    def _note(self, changed: set[int]) -> None:
+    def _record_changes(self, changed: set[int]) -> None:
         is_reload = any(self._is_parameter[i] for i in changed)
         if changed and (not is_reload or self._calls - self._last_reload < _MIN_CALLS):
-            self._vary({*self._varying, *changed})
+            self._make_inputs({*self._varying, *changed})
         self._last_reload = self._calls if is_reload else self._last_reload
 
-    def _vary(self, positions: Collection[int]) -> None:
+    def _make_inputs(self, positions: Collection[int]) -> None:
         count, constants = len(self._program.weights), [i for i in range(len(self._is_parameter)) if i not in positions]
         self._varying, self._engines = positions, _Engines()
         self._weights, self._floats = [i for i in constants if i < count], [i for i in constants if i >= count]
@@ -93,7 +93,7 @@ class Engines:
         return self._engines[key]
 
 
-def _follows_data(number: Any) -> bool:
+def _is_data_dependent(number: Any) -> bool:
     """Whether a float comes from sizes or from a tensor, and not from a setting."""
     return not all(symbol_is_type(symbol, SymT.FLOAT) for symbol in number.node.expr.free_symbols)
 

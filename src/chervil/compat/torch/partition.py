@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves
 from chervil.compat.torch.program import SegmentProgram, SizeInput
 from chervil.compat.torch.segment import Segment
 from chervil.compat.torch.settings import BackendOptions
-from chervil.compat.torch.tracing import is_part, kind_of
+from chervil.compat.torch.tracing import is_getitem, kind_of
 from chervil.compat.torch.weights import is_watchable
 
 # The nodes of a segment, in order.
@@ -27,7 +27,7 @@ def partitioned(
     module: GraphModule, example_inputs: Sequence[Any], refused: Collection[Node], options: BackendOptions
 ) -> GraphModule:
     nodes = list(module.graph.nodes)
-    weights, providers = _weights(nodes, example_inputs, refused), _providers(nodes)
+    weights, symbol_sources = _weights(nodes, example_inputs, refused), _symbol_sources(nodes)
     needed = set[Node]()
     steps: list[Node | tuple[SegmentProgram, list[Node]]] = []
     for item in reversed(_schedule(nodes, refused)):
@@ -36,8 +36,8 @@ def partitioned(
                 needed.update(item.all_input_nodes)
                 steps.append(item)
             continue
-        outputs, views = _escapes(item, needed)
-        program = _program(module, item, outputs, weights, providers)
+        outputs, views = _live_outs(item, needed)
+        program = _program(module, item, outputs, weights, symbol_sources)
         needed.update(program.operands, (x for view in views if not _writes(view) for x in view.all_input_nodes))
         steps.append((program, views))
 
@@ -68,9 +68,9 @@ def _schedule(nodes: Sequence[Node], refused: Collection[Node]) -> list[Node | M
 
     for node in nodes:
         kind, operands = kind_of(node), node.all_input_nodes
-        if is_part(node) and operands[0] in members:
+        if is_getitem(node) and operands[0] in members:
             members[node] = None
-        elif kind == "tensor" and node not in refused and not is_part(node):
+        elif kind == "tensor" and node not in refused and not is_getitem(node):
             if any(x in waiting and isinstance(x.meta.get("val"), torch.SymFloat) for x in operands):
                 close()
             members[node] = None
@@ -95,7 +95,7 @@ def _tensors(node: Node) -> Iterator[torch.Tensor]:
 
 def _base(node: Node) -> Node | None:
     """The operand whose memory its result shares."""
-    if is_part(node):
+    if is_getitem(node):
         return node.all_input_nodes[0] if _base(node.all_input_nodes[0]) else None
     own = {x.untyped_storage()._cdata for x in _tensors(node)}
     return next((x for x in node.all_input_nodes if any(y.untyped_storage()._cdata in own for y in _tensors(x))), None)
@@ -106,7 +106,7 @@ def _writes(node: Node) -> bool:
     return isinstance(op, torch._ops.OpOverload) and op._schema.is_mutable and torch.Tag.inplace_view not in op.tags
 
 
-def _escapes(members: Members, needed: Collection[Node]) -> tuple[list[Node], list[Node]]:
+def _live_outs(members: Members, needed: Collection[Node]) -> tuple[list[Node], list[Node]]:
     """The results that the segment computes, and the nodes that PyTorch then repeats to make views of them."""
     wanted, views = {x for x in members if x in needed}, set[Node]()
     while True:
@@ -141,7 +141,7 @@ def _weights(nodes: Sequence[Node], example_inputs: Sequence[Any], refused: Coll
     return {node: is_parameter for node, is_parameter in found.items() if is_fixed[node]}
 
 
-def _providers(nodes: Sequence[Node]) -> dict[Any, SizeInput]:
+def _symbol_sources(nodes: Sequence[Node]) -> dict[Any, SizeInput]:
     """The first node that tells each symbol."""
     found = dict[Any, SizeInput]()
     for node in nodes:
@@ -161,7 +161,7 @@ def _program(
     members: Members,
     outputs: list[Node],
     weights: dict[Node, bool],
-    providers: dict[Any, SizeInput],
+    symbol_sources: dict[Any, SizeInput],
 ) -> SegmentProgram:
     read = list({x: None for node in members for x in node.all_input_nodes if x not in members})
     tensors = [x for x in read if isinstance(x.meta.get("val"), torch.Tensor)]
@@ -169,8 +169,8 @@ def _program(
     numbers = [x.meta["val"] for x in read if isinstance(x.meta.get("val"), torch.SymInt | torch.SymBool)]
     numbers += [size for node in (*tensors, *members) for x in _tensors(node) for size in x.shape]
     numbers += [node.all_input_nodes[0].meta["val"] for node in members if "as_strided" in str(node.target)]
-    told = {size.node.expr for x in tensors for size in x.meta["val"].shape if isinstance(size, torch.SymInt)}
-    missing = set(free_symbols(numbers)) - told
-    sizes = [x for symbol, x in providers.items() if symbol in missing and x.node not in members]
+    from_shapes = {size.node.expr for x in tensors for size in x.meta["val"].shape if isinstance(size, torch.SymInt)}
+    missing = set(free_symbols(numbers)) - from_shapes
+    sizes = [x for symbol, x in symbol_sources.items() if symbol in missing and x.node not in members]
     fixed = {x: weights[x] for x in tensors if x in weights}
     return SegmentProgram(module, list(members), [x for x in tensors if x not in fixed], fixed, floats, sizes, outputs)

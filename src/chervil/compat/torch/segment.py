@@ -32,17 +32,19 @@ class Segment:
         if self._mutated and overlaps(operands[: count + len(self._weights)], self._mutated):
             return self._in_pytorch(operands)
         model, varying = self._engines.find(held)
-        feed = {port.name: port.given(x, model.device) for port, x in zip(self._inputs, inputs)}
+        feed = {port.name: port.to_engine(x, model.device) for port, x in zip(self._inputs, inputs)}
         for i in varying:
-            feed[self._names[i]] = self._weights[i].given(held[i], model.device) if i < len(self._weights) else held[i]
+            feed[self._names[i]] = (
+                self._weights[i].to_engine(held[i], model.device) if i < len(self._weights) else held[i]
+            )
         for size, x in zip(self._program.sizes, operands[count + len(held) :]):
             number = int(x) if size.axis is None else x.shape[size.axis]
             feed[str(size.symbol)] = np.empty((number, 0), np.float32) if size.is_size else number
         results = model.run(feed, wrap=device_wrapper(model.device) if self._uses_cuda else None)
         for i in self._mutated:
             with torch.no_grad():
-                inputs[i].copy_(self._inputs[i].taken(results[self._inputs[i].name + UPDATED]))
-        return [port.taken(results[name]) for name, port in self._outputs]
+                inputs[i].copy_(self._inputs[i].to_torch(results[self._inputs[i].name + UPDATED]))
+        return [port.to_torch(results[name]) for name, port in self._outputs]
 
     def _in_pytorch(self, operands: Sequence[Any]) -> list[torch.Tensor]:
         problem = f"{self._options.label} changes an input that shares memory with another"

@@ -19,11 +19,11 @@ class Port:
     def __init__(self, node: Node) -> None:
         value, self.name = node.meta["val"], node.name
         self._order, self._dtype = memory_order(value), value.dtype
-        self._back = self._order and [self._order.index(axis) for axis in range(value.dim())]
+        self._inverse_order = self._order and [self._order.index(axis) for axis in range(value.dim())]
         self._device = None if value.is_cpu else value.device
         self._is_plain = not (value.is_complex() or value.is_neg() or self._device)
 
-    def given(self, x: torch.Tensor, device: Device) -> Any:
+    def to_engine(self, x: torch.Tensor, device: Device) -> Any:
         x = x.permute(self._order) if self._order else x
         if self._is_plain:
             return array_of(x)
@@ -32,7 +32,7 @@ class Port:
         is_shared = x.is_cuda and tuple(x.__dlpack_device__()) == device.dlpack_device
         return x.contiguous() if is_shared else array_of(x.cpu())
 
-    def taken(self, result: Any) -> torch.Tensor:
+    def to_torch(self, result: Any) -> torch.Tensor:
         if not isinstance(result, np.ndarray):
             x = torch.from_dlpack(result)  # PyTorch's current stream then waits for the engine's
         elif not result.size:  # `out=` may resize it, which only PyTorch's own storage allows
@@ -43,7 +43,7 @@ class Port:
             x = torch.from_numpy(result)
         if not self._is_plain or x.is_cuda:
             x = (torch.view_as_complex(x) if self._dtype.is_complex else x).to(self._device or "cpu")
-        return x.permute(self._back) if self._back else x
+        return x.permute(self._inverse_order) if self._inverse_order else x
 
 
 def device_wrapper(device: Device) -> Callable[[Data], Any] | None:

@@ -83,7 +83,7 @@ def _traced(module: GraphModule, example_inputs: Sequence[Any], pre_dispatch: bo
     return graph
 
 
-def is_part(node: Node) -> bool:
+def is_getitem(node: Node) -> bool:
     """Whether it picks one of another node's results."""
     return node.target is operator.getitem
 
@@ -111,7 +111,7 @@ def refusals(graph: GraphModule, may_draw: bool) -> dict[Node, str]:
     text = document(writer.graph(list(map(writer.argument, inputs + numbers)), outputs), {})
     causes = AtenModel(parse_program(json.loads(text)), {}, "").refusals()
     refused = {}
-    for node in (x for x in nodes if kind_of(x) == "tensor" and not is_part(x)):
+    for node in (x for x in nodes if kind_of(x) == "tensor" and not is_getitem(x)):
         form = find(getattr(node.target, "_opname", ""))
         if form and form.operator.is_random and not may_draw:
             refused[node] = f"operator aten.{form.base}, to keep to `torch.manual_seed`"

@@ -23,8 +23,7 @@ def costs(got: Mapping[str, Any], exact: Mapping[str, Any], precision: str, tole
         allowed = TOLERANCES[precision] if tolerance is None and all(map(_is_floats, items)) else tolerance
         (x,) = compare(got, {name: expected}, allowed)
         ours = got.get(name)
-        cost = {"name": name, "agrees": x.agrees, "error": x.error, "tolerance": x.tolerance, "detail": x.detail}
-        cost |= {"cosine": None, "top_agreement": None}
+        cost = x.to_json() | {"cosine": None, "top_agreement": None}
         if _is_floats(expected) and isinstance(ours, np.ndarray) and ours.shape == expected.shape and ours.size:
             a, b = ours.astype(np.float64), expected.astype(np.float64)
             cost |= {"cosine": _cosine(a, b), "top_agreement": _top_agreement(name, a, b)}

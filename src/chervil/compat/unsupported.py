@@ -8,7 +8,7 @@ from chervil.compat.errors import Unsupported
 _PLUGINS = "provider libraries are built against ONNX Runtime itself"
 
 
-class _Refused:
+class _UnsupportedClass:
     _reason: ClassVar[str]
 
     def __init__(self, *_: Any, **__: Any) -> None:
@@ -19,32 +19,32 @@ class _Refused:
         raise Unsupported(f"{cls.__name__} is not supported: {cls._reason}")
 
 
-class SparseTensor(_Refused):
+class SparseTensor(_UnsupportedClass):
     _reason = "give dense arrays"
-    sparse_coo_from_numpy = sparse_csr_from_numpy = vars(_Refused)["_refuse"]
+    sparse_coo_from_numpy = sparse_csr_from_numpy = vars(_UnsupportedClass)["_refuse"]
 
 
-class LoraAdapter(_Refused):
+class LoraAdapter(_UnsupportedClass):
     _reason = "give an adapter's weights as inputs"
 
 
-class AdapterFormat(_Refused):
+class AdapterFormat(_UnsupportedClass):
     _reason = "give an adapter's weights as inputs"
-    read_adapter = vars(_Refused)["_refuse"]
+    read_adapter = vars(_UnsupportedClass)["_refuse"]
 
 
-class ModelCompiler(_Refused):
+class ModelCompiler(_UnsupportedClass):
     _reason = "compiled models are cached, and `chervil.Engine.save` writes one to a file"
 
 
 class OrtExternalInitializerInfo(ModelCompiler): ...
 
 
-class OrtSyncStream(_Refused):
+class OrtSyncStream(_UnsupportedClass):
     _reason = "every call waits for the card's streams"
 
 
-class OrtEpAssignedSubgraph(_Refused):
+class OrtEpAssignedSubgraph(_UnsupportedClass):
     _reason = "`chervil inspect` shows where each node runs"
 
 
