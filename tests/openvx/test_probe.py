@@ -48,7 +48,7 @@ def test_a_driver_that_hangs_fails_only_that_rule(faulty, monkeypatch):
     faulty("softmax-hangs")
     probe_only(monkeypatch, "softmax", "relu")
     opened = Session(process.find_library())
-    monkeypatch.setattr(process, "PATIENCE_S", 3)
+    monkeypatch.setattr(process, "TIMEOUT_SECONDS", 3)
     assert probe.faults_of(opened, "q7.8") == {"softmax": "the driver fails (it gave no answer in 3 s)"}
 
 

@@ -9,7 +9,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from chervil.devices.openvx.network import MAX_RAW, ONE, Limit, Network, Origin, Piece, Sum, VxCall, VxPort, VxTensor
+from chervil.devices.openvx.network import (
+    MAX_RAW,
+    ONE,
+    LayerSum,
+    Network,
+    Origin,
+    OverflowLimit,
+    Piece,
+    VxCall,
+    VxPort,
+    VxTensor,
+)
 from chervil.ir import dims, ops
 from chervil.ir.dtypes import FLOAT32, Array
 from chervil.ir.graph import Value
@@ -60,8 +71,8 @@ class VxBuilder:
         self._tensors: list[VxTensor] = []
         self._calls: list[VxCall] = []
         self._inputs: list[VxPort] = []
-        self._limits: list[Limit] = []
-        self._sums: list[Sum] = []
+        self._limits: list[OverflowLimit] = []
+        self._sums: list[LayerSum] = []
         self._weights = bytearray()
 
     def scale_for(self, *values: Value) -> float:
@@ -81,16 +92,16 @@ class VxBuilder:
         scale = scale or self.scale_for(x)
         if (x, scale) not in self._rescaled:
             one = np.ones((1,) * x.rank, FLOAT32)
-            held = self.multiply(made, self.constant(one, 1), scale) if made else self._input(x, scale)
-            self._rescaled[x, scale] = held
+            tensor = self.multiply(made, self.constant(one, 1), scale) if made else self._input(x, scale)
+            self._rescaled[x, scale] = tensor
         return self._rescaled[x, scale]
 
     def constant(self, array: Array, scale: float | None = None) -> VxValue:
         """Without a scale, it takes the finest."""
         scale = scale or self._max_scale_for(array)
-        held = self._new(array.shape, scale, len(self._weights))
+        tensor = self._new(array.shape, scale, len(self._weights))
         self._weights += self._stored(array, scale).tobytes()
-        return held
+        return tensor
 
     def node(
         self, function: str, arguments: Sequence[Any], shape: Sequence[int], scale: float, after: Any = ()
@@ -113,7 +124,7 @@ class VxBuilder:
         return self.limited(self.node("vxTensorMultiplyNode", arguments, a.shape, scale))
 
     def limited(self, x: VxValue, threshold: int = MAX_RAW) -> VxValue:
-        self._limits += [Limit(x.position, threshold, self.origin)] * self.is_fixed
+        self._limits += [OverflowLimit(x.position, threshold, self.origin)] * self.is_fixed
         return x
 
     def layer(
@@ -137,22 +148,24 @@ class VxBuilder:
             product = self._fitting((size + float(np.abs(biases).max())) * _LAYER_HEADROOM)
             scale = math.sqrt(product * gain / norm)
             weight_scale = product / scale
-        held = self.tensor(x, scale)
+        tensor = self.tensor(x, scale)
         if scale is None:  # a pooling's sum is held coarsely, which the result need not be
-            weight_scale = max(1, 1 / held.scale)
-        weight_scale = min(weight_scale, self._max_scale_for(weights), self._max_scale_for(biases) / held.scale)
-        scale = held.scale * weight_scale
-        operands = [held, self.constant(weights, weight_scale), self.constant(biases, scale)]
+            weight_scale = max(1, 1 / tensor.scale)
+        weight_scale = min(weight_scale, self._max_scale_for(weights), self._max_scale_for(biases) / tensor.scale)
+        scale = tensor.scale * weight_scale
+        operands = [tensor, self.constant(weights, weight_scale), self.constant(biases, scale)]
         result = self.node(function, [*operands, *settings], shape_of(layer), scale)
         if self.is_fixed:
-            pixels = math.prod(held.shape[2:]) if isinstance(layer.op, ops.Conv) else 1
+            pixels = math.prod(tensor.shape[2:]) if isinstance(layer.op, ops.Conv) else 1
             bounds = _gain(self._stored(weights, weight_scale)) / ONE, float(np.abs(self._stored(biases, scale)).max())
-            self._sums.append(Sum(held.position, result.position, weights.shape[1], pixels, *bounds, self.origin))
+            self._sums.append(
+                LayerSum(tensor.position, result.position, weights.shape[1], pixels, *bounds, self.origin)
+            )
         return result
 
     def finish(self, outputs: Sequence[Value], origin: Origin, rules: Sequence[str]) -> Piece:
         results = [(x, self.results[x]) for x in outputs]
-        ports = [VxPort(held.position, shape_of(x), x.dtype.name, held.scale, x.node.origin) for x, held in results]
+        ports = [VxPort(y.position, shape_of(x), x.dtype.name, y.scale, x.node.origin) for x, y in results]
         seen = {x.tensor for x in (*self._inputs, *ports)} | {x.tensor for x in self._limits}
         seen.update(position for x in self._sums for position in (x.input, x.output))
         tensors = [x._replace(is_virtual=x.offset is None and n not in seen) for n, x in enumerate(self._tensors)]
@@ -168,10 +181,10 @@ class VxBuilder:
         return VxValue(len(self._tensors) - 1, tuple(shape), scale)
 
     def _input(self, x: Value, scale: float) -> VxValue:
-        held = self._new(shape_of(x), scale)
+        tensor = self._new(shape_of(x), scale)
         self.operands.append(x)
-        self._inputs.append(VxPort(held.position, held.shape, x.dtype.name, scale, self.origin))
-        return held
+        self._inputs.append(VxPort(tensor.position, tensor.shape, x.dtype.name, scale, self.origin))
+        return tensor
 
     def _stored(self, array: Array, scale: float) -> Array:
         return np.rint(array * np.float32(scale * ONE)).astype("<i2") if self.is_fixed else array * np.float32(scale)

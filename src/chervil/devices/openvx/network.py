@@ -45,7 +45,7 @@ class VxPort(NamedTuple):
     origin: Origin
 
 
-class Limit(NamedTuple):
+class OverflowLimit(NamedTuple):
     """A tensor has overflowed, or will make its reader do so, once a raw value reaches the threshold."""
 
     tensor: int
@@ -53,7 +53,7 @@ class Limit(NamedTuple):
     origin: Origin
 
 
-class Sum(NamedTuple):
+class LayerSum(NamedTuple):
     """A layer in Q7.8. A driver may saturate a partial sum, which the result need not show.
 
     With its input seen as [any, channels, pixels], none exceeds `gain` times the largest norm of a pixel, plus `bias`.
@@ -79,8 +79,8 @@ class Network(NamedTuple):
     calls: Sequence[VxCall] = ()
     files: Sequence[tuple[str, int, int]] = ()  # each one's name, and its start and end in the weights
     is_fixed: bool = False
-    limits: Sequence[Limit] = ()
-    sums: Sequence[Sum] = ()
+    limits: Sequence[OverflowLimit] = ()
+    sums: Sequence[LayerSum] = ()
 
     @staticmethod
     def from_json(fields: dict[str, Any]) -> Network:
@@ -89,13 +89,15 @@ class Network(NamedTuple):
             "inputs": VxPort,
             "outputs": VxPort,
             "calls": VxCall,
-            "limits": Limit,
-            "sums": Sum,
+            "limits": OverflowLimit,
+            "sums": LayerSum,
         }
         fields = fields | {name: [kind(*x) for x in fields[name]] for name, kind in kinds.items()}
         return Network(**fields)
 
 
 class Piece(NamedTuple):
+    """A subgraph that the driver runs in one call."""
+
     network: Network
     weights: Array  # bytes

@@ -115,7 +115,7 @@ def average_pooling_by_convolution(b: VxBuilder, root: Value, x: Value) -> VxVal
 @rule(Function("min", Once(Function("max", x, 0)), Splat(bound)))
 def bounded_relu(b: VxBuilder, root: Value, x: Value, bound: float) -> VxValue:
     expect(0 < bound < math.inf and x.shape == root.shape, "vx_khr_nn has no such bound")
-    return b.activation("BRELU", held := b.tensor(x), bound * held.scale)
+    return b.activation("BRELU", tensor := b.tensor(x), bound * tensor.scale)
 
 
 @rule(Function("max", x, 0))
@@ -136,7 +136,7 @@ def tanh(b: VxBuilder, x: Value) -> VxValue:
 @rule(patterns.Softmax(x, axis))
 def softmax(b: VxBuilder, x: Value, axis: int) -> VxValue:
     expect(axis == min(x.rank - 1, 1), "vx_khr_nn takes a softmax only over the channels")
-    return b.node("vxSoftmaxLayer", [held := b.limited(b.tensor(x, 1), _MAX_LOGIT * ONE)], held.shape, 1)
+    return b.node("vxSoftmaxLayer", [tensor := b.limited(b.tensor(x, 1), _MAX_LOGIT * ONE)], tensor.shape, 1)
 
 
 @rule(x + y)
@@ -172,12 +172,12 @@ def minimum_or_maximum(b: VxBuilder, root: Value, x: Value, y: Value) -> VxValue
 
 @rule(patterns.Transpose(x, perm))
 def transpose(b: VxBuilder, x: Value, perm: tuple[int, ...]) -> VxValue:
-    held = b.tensor(x)
+    tensor = b.tensor(x)
     for pair in _swaps(perm):
-        shape = list(held.shape)
+        shape = list(tensor.shape)
         shape[pair[0]], shape[pair[1]] = shape[pair[1]], shape[pair[0]]
-        held = b.node("vxTensorTransposeNode", [held], shape, held.scale, [dimension_of(i, x.rank) for i in pair])
-    return held
+        tensor = b.node("vxTensorTransposeNode", [tensor], shape, tensor.scale, [dimension_of(i, x.rank) for i in pair])
+    return tensor
 
 
 def _swaps(perm: tuple[int, ...]) -> Iterator[tuple[int, int]]:
@@ -202,10 +202,10 @@ def _convolved(
     return b.layer("vxConvolutionLayer", layer, x, weights, bias, settings, scale)
 
 
-def _pooling(b: VxBuilder, function: str, root: Value, held: VxValue) -> VxValue:
+def _pooling(b: VxBuilder, function: str, root: Value, tensor: VxValue) -> VxValue:
     (height, width), (padding_y, padding_x), rounding = fit_pooling(root)
-    arguments = [held, f"VX_NN_POOLING_{function}", width, height, padding_x, padding_y, rounding]
-    scale = held.scale / (height * width if function == "AVG" else 1)
+    arguments = [tensor, f"VX_NN_POOLING_{function}", width, height, padding_x, padding_y, rounding]
+    scale = tensor.scale / (height * width if function == "AVG" else 1)
     return b.node("vxPoolingLayer", arguments, shape_of(root), scale)
 
 

@@ -6,7 +6,7 @@ from chervil.devices.openvx import examples
 from chervil.devices.openvx.builder import Declined, shape_of
 from chervil.devices.openvx.network import ONE, Piece
 from chervil.devices.openvx.partition import whole
-from chervil.devices.openvx.process import Refusal, patience
+from chervil.devices.openvx.process import DriverFailure, timeout_check
 from chervil.devices.openvx.routes import Route, route_of
 from chervil.devices.openvx.session import Session
 from chervil.errors import DeviceError, InputError
@@ -46,13 +46,13 @@ def _fault(session: Session, graph: Graph, route: Route) -> str | None:
         arrays = [examples.numbers(shape_of(x), size, seed) for seed, x in enumerate(graph.inputs)]
         arrays = [array > 0 if x.dtype == BOOL else array for x, array in zip(graph.inputs, arrays)]
         try:
-            (got,) = session.run(subgraph, [arrays[n] for n in order], patience())
+            (got,) = session.run(subgraph, [arrays[n] for n in order], timeout_check())
         except InputError:
             if size == _SMALL:
                 return "the driver gives wrong answers"
             continue
         except DeviceError as error:
-            if not isinstance(error.__cause__, Refusal):
+            if not isinstance(error.__cause__, DriverFailure):
                 raise  # the fault is this machine's, so it is not to be remembered
             session.close()
             return f"the driver fails ({error.__cause__})"

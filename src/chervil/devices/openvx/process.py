@@ -18,15 +18,15 @@ from chervil.errors import DeviceError
 from chervil.frozen import frozen
 
 # Raises when the wait for the driver must end.
-Watch: TypeAlias = Callable[[], None]
+CancelCheck: TypeAlias = Callable[[], None]
 
-PATIENCE_S = 60
-_POLL_S, _EXIT_WAIT_S = 0.02, 1
+TIMEOUT_SECONDS = 60
+_POLL_SECONDS, _EXIT_WAIT_SECONDS = 0.02, 1
 _MAX_LOG_CHARACTERS = 300
 _ADVICE = "install the board's OpenVX driver, or set CHERVIL_OPENVX_LIBRARY to the path of its library"
 
 
-class Refusal(DeviceError):
+class DriverFailure(DeviceError):
     """The driver failed a request or died of it. The message is a clause about the driver."""
 
 
@@ -47,15 +47,15 @@ class Library:
         return self.implementation.startswith("khronos.sample")
 
 
-def patience() -> Watch:
+def timeout_check() -> CancelCheck:
     """For what a driver does at once, unless it hangs."""
-    deadline = time.monotonic() + PATIENCE_S
+    deadline = time.monotonic() + TIMEOUT_SECONDS
 
-    def watch() -> None:
+    def check() -> None:
         if time.monotonic() > deadline:
-            raise Refusal(f"it gave no answer in {PATIENCE_S} s")
+            raise DriverFailure(f"it gave no answer in {TIMEOUT_SECONDS} s")
 
-    return watch
+    return check
 
 
 def find_library() -> Library:
@@ -74,7 +74,7 @@ def _on_search_path() -> str | None:
 @cache
 def _described(path: str) -> Library:
     try:
-        (name, (major, minor), extensions, files), _ = Process(path).ask(["describe"], (), patience())
+        (name, (major, minor), extensions, files), _ = Process(path).call(["describe"], (), timeout_check())
     except DeviceError as error:
         raise DeviceError(f"{path!r} is no working OpenVX library: {error}; {_ADVICE}") from None
     stamps = [(file, (x := os.stat(file)).st_size, x.st_mtime_ns) for file in files if os.path.exists(file)]
@@ -111,8 +111,8 @@ class Process:
         """A fork does not share it."""
         return self._parent == os.getpid() and self._child.poll() is None
 
-    def ask(self, request: Sequence[Any], parts: Sequence[Any], watch: Watch) -> tuple[Any, bytearray]:
-        """A method of `api.VxContext`, with these buffers as its bytes. If `watch` raises, the process is ended."""
+    def call(self, request: Sequence[Any], parts: Sequence[Any], check: CancelCheck) -> tuple[Any, bytearray]:
+        """A method of `api.VxContext`, with these buffers as its bytes. If `check` raises, the process is ended."""
         child, replies = self._child, []
 
         def exchange() -> None:
@@ -125,8 +125,8 @@ class Process:
         try:
             (thread := threading.Thread(target=exchange, daemon=True)).start()
             while thread.is_alive():
-                thread.join(_POLL_S)
-                watch()
+                thread.join(_POLL_SECONDS)
+                check()
         except BaseException:
             child.kill()
             self.close()
@@ -138,7 +138,7 @@ class Process:
         if not replies:
             self.close()
         problem = replies[0][0]["failure"] if replies else _exit_reason(child.returncode)
-        raise Refusal(f"{problem}, and it printed {log!r}" if log else problem)
+        raise DriverFailure(f"{problem}, and it printed {log!r}" if log else problem)
 
 
 def _exit_reason(status: int) -> str:
@@ -151,6 +151,6 @@ def _end(child: subprocess.Popen[bytes], log: IO[bytes], parent: int) -> None:
         file.close()
     if parent == os.getpid():
         with suppress(subprocess.TimeoutExpired):
-            child.wait(_EXIT_WAIT_S)
+            child.wait(_EXIT_WAIT_SECONDS)
         child.kill()
         child.wait()

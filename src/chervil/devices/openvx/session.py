@@ -9,8 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
-from chervil.devices.openvx.network import MAX_RAW, ONE, Network, Origin, Piece, Sum, VxPort
-from chervil.devices.openvx.process import Library, Process, Refusal, Watch
+from chervil.devices.openvx.network import MAX_RAW, ONE, LayerSum, Network, Origin, Piece, VxPort
+from chervil.devices.openvx.process import CancelCheck, DriverFailure, Library, Process
 from chervil.errors import DeviceError, InputError
 from chervil.ir.dtypes import FLOAT32, Array
 from chervil.ir.graph import describe_origin
@@ -42,32 +42,32 @@ class Session:
         self._graphs: dict[tuple[int, str], _VerifiedGraph] = {}
         self._locks: dict[int, threading.Lock] = {}
 
-    def verify(self, subgraph: Piece, watch: Watch) -> None:
+    def verify(self, subgraph: Piece, check: CancelCheck) -> None:
         with self._lock:
-            self._graph(subgraph, _SATURATE, watch)
+            self._graph(subgraph, _SATURATE, check)
 
-    def run(self, subgraph: Piece, arrays: Sequence[Array], watch: Watch) -> list[Array]:
+    def run(self, subgraph: Piece, arrays: Sequence[Array], check: CancelCheck) -> list[Array]:
         network = subgraph.network
         inputs = [_encoded(network, port, array) for port, array in zip(network.inputs, arrays, strict=True)]
         with self._lock:
             wanted = [x.tensor for x in network.outputs] + [x.tensor for x in network.limits]
             wanted += [x.input for x in network.sums]
             given = {port.tensor: array.reshape(-1) for port, array in zip(network.inputs, inputs)}
-            held = given | self._tensors(subgraph, _SATURATE, inputs, [x for x in wanted if x not in given], watch)
-            overflowed = {x.tensor: x.origin for x in network.limits if _max_abs(held[x.tensor]) >= x.threshold}
-            if suspects := [x for x in network.sums if _bound(x, held[x.input]) >= MAX_RAW]:
+            raw = given | self._tensors(subgraph, _SATURATE, inputs, [x for x in wanted if x not in given], check)
+            overflowed = {x.tensor: x.origin for x in network.limits if _max_abs(raw[x.tensor]) >= x.threshold}
+            if suspects := [x for x in network.sums if _bound(x, raw[x.input]) >= MAX_RAW]:
                 # A sum that wraps is right whatever its partial sums do, so it differs if one of them saturated.
                 results = [x.output for x in suspects]
-                held |= self._tensors(subgraph, _SATURATE, None, results, watch)
-                wrapped = self._tensors(subgraph, _WRAP, inputs, results, watch)
+                raw |= self._tensors(subgraph, _SATURATE, None, results, check)
+                wrapped = self._tensors(subgraph, _WRAP, inputs, results, check)
                 for x in suspects:
-                    if _max_abs(held[x.output]) >= MAX_RAW or (held[x.output] != wrapped[x.output]).any():
+                    if _max_abs(raw[x.output]) >= MAX_RAW or (raw[x.output] != wrapped[x.output]).any():
                         overflowed[x.output] = x.origin
             for process in {x.process for x in self._graphs.values() if x.process.growth > MAX_GROWTH}:
                 process.close()
         if overflowed:
             raise _overflow(overflowed[min(overflowed)], "a value")
-        return [_decoded(network, port, held[port.tensor]) for port in network.outputs]
+        return [_decoded(network, port, raw[port.tensor]) for port in network.outputs]
 
     def close(self) -> None:
         with self._lock:
@@ -79,53 +79,53 @@ class Session:
         return self._locks.setdefault(os.getpid(), threading.Lock())
 
     def _tensors(
-        self, subgraph: Piece, policy: str, inputs: Sequence[Array] | None, wanted: Sequence[int], watch: Watch
+        self, subgraph: Piece, policy: str, inputs: Sequence[Array] | None, wanted: Sequence[int], check: CancelCheck
     ) -> dict[int, Array]:
         """As a run on these inputs leaves them, or without any, as the last run did."""
         network, wanted = subgraph.network, list(dict.fromkeys(wanted))
-        graph = self._graphs[id(subgraph), policy] if inputs is None else self._graph(subgraph, policy, watch)
+        graph = self._graphs[id(subgraph), policy] if inputs is None else self._graph(subgraph, policy, check)
         written = [port.tensor for port in network.inputs]
         request = ["read", graph.number] if inputs is None else ["process", graph.number, written]
         try:
-            growth, data = graph.process.ask([*request, wanted], inputs or (), watch)
-        except Refusal as refusal:
-            raise self._failure("run", network, refusal) from refusal
+            growth, data = graph.process.call([*request, wanted], inputs or (), check)
+        except DriverFailure as failure:
+            raise self._device_error("run", network, failure) from failure
         graph.process.growth += growth * graph.has_run  # the first run may allocate what the others reuse
         graph.has_run = True
         ends = np.cumsum([network.tensors[x].size for x in wanted])
         return dict(zip(wanted, np.split(np.frombuffer(data, np.int16 if network.is_fixed else FLOAT32), ends)))
 
-    def _graph(self, subgraph: Piece, policy: str, watch: Watch) -> _VerifiedGraph:
+    def _graph(self, subgraph: Piece, policy: str, check: CancelCheck) -> _VerifiedGraph:
         if (graph := self._graphs.get((id(subgraph), policy))) and graph.process.is_alive:
             return graph
         self._graphs = {key: x for key, x in self._graphs.items() if x.process.is_alive}
         # A context holds only so many objects, so what does not fit beside the others gets a new one.
         for shared in [*(x.process for x in list(self._graphs.values())[-1:]), None]:
             try:
-                number = _build(process := shared or Process(self.library.path), subgraph, policy, watch)
+                number = _build(process := shared or Process(self.library.path), subgraph, policy, check)
                 break
-            except Refusal as refusal:
+            except DriverFailure as failure:
                 if shared is None:
-                    raise self._failure("build", subgraph.network, refusal) from refusal
+                    raise self._device_error("build", subgraph.network, failure) from failure
         self.verifications += 1
         graph = self._graphs[id(subgraph), policy] = _VerifiedGraph(process, number, subgraph)
         return graph
 
-    def _failure(self, action: str, network: Network, refusal: Refusal) -> DeviceError:
+    def _device_error(self, action: str, network: Network, failure: DriverFailure) -> DeviceError:
         driver = f"the OpenVX driver {self.library.implementation}"
-        return DeviceError(f"{driver} cannot {action} the graph of {describe_origin(network.origin)}: {refusal}")
+        return DeviceError(f"{driver} cannot {action} the graph of {describe_origin(network.origin)}: {failure}")
 
 
-def _build(process: Process, subgraph: Piece, policy: str, watch: Watch) -> int:
+def _build(process: Process, subgraph: Piece, policy: str, check: CancelCheck) -> int:
     network, weights = subgraph
     if not network.files:
-        number, _ = process.ask(["build", network.is_fixed, network.tensors, network.calls, policy], [weights], watch)
+        number, _ = process.call(["build", network.is_fixed, network.tensors, network.calls, policy], [weights], check)
         return int(number)
     try:
         with tempfile.TemporaryDirectory(prefix="chervil-") as folder:
             for name, start, end in network.files:
                 Path(folder, name).write_bytes(weights[start:end].data)
-            number, _ = process.ask(["load", nnef_container(), folder, [x.size for x in network.tensors]], (), watch)
+            number, _ = process.call(["load", nnef_container(), folder, [x.size for x in network.tensors]], (), check)
     except OSError as error:
         raise DeviceError(f"cannot write the NNEF model that the OpenVX driver imports: {error}") from None
     return int(number)
@@ -143,16 +143,16 @@ def _encoded(network: Network, port: VxPort, array: Array) -> Array:
     return np.ascontiguousarray(raw, np.int16)
 
 
-def _decoded(network: Network, port: VxPort, held: Array) -> Array:
+def _decoded(network: Network, port: VxPort, raw: Array) -> Array:
     factor = np.float32(1 / (port.scale * (ONE if network.is_fixed else 1)))
-    return np.asarray((held * factor).reshape(port.shape), port.dtype)
+    return np.asarray((raw * factor).reshape(port.shape), port.dtype)
 
 
 def _max_abs(array: Array) -> float:
     return max(float(array.max()), -float(array.min()))
 
 
-def _bound(layer: Sum, raw: Array) -> float:
+def _bound(layer: LayerSum, raw: Array) -> float:
     """By the Cauchy-Schwarz inequality."""
     x = raw.reshape(-1, layer.channels, layer.pixels).astype(np.float64)
     return layer.gain * float(np.sqrt(np.einsum("ijk,ijk->ik", x, x).max())) + layer.bias
