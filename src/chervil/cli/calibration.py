@@ -18,7 +18,8 @@ def calibration_feeds(model: str, paths: Sequence[str], image: ImageOptions) -> 
     for file in (file for path in paths for file in _files(Path(os.path.expanduser(path)))):
         if not file.exists():
             raise InputError(f"--calibration: there is no file or folder {str(file)!r}")
-        feed = make_feed(parsed.inputs, parsed.optional_inputs, FeedOptions([os.path.join(".", file)], (), image))
+        options = FeedOptions([os.path.join(".", file)], (), image, may_resize=True)
+        feed = make_feed(parsed.inputs, parsed.optional_inputs, options)
         if missing := [name for name in feed.filled if feed.infos[name].kind != "optional"]:
             raise InputError(f"--calibration: {file} lacks the input {listed(map(repr, missing))}")
         feeds.append(feed.arrays)

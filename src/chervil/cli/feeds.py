@@ -30,6 +30,7 @@ class FeedOptions:
     inputs: Sequence[str] = ()
     shapes: Sequence[str] = ()
     image: ImageOptions = field(default_factory=ImageOptions)
+    may_resize: bool = False  # a file's shape overrides that of a resizable input, with no --shape
 
 
 @dataclass
@@ -61,7 +62,7 @@ def make_feed(required: Sequence[TensorInfo], optional: Sequence[TensorInfo], op
             if info.name in feed.arrays:
                 raise InputError(f"input {info.name!r} is given twice")
             feed.add(info, array, source)
-            if info.kind == "tensor":
+            if info.kind == "tensor" and not (options.may_resize and info.is_resizable):
                 shapes.expect_shape(info, array.shape, text)
                 sizes |= shapes.named_sizes(info, array.shape)
     for name in (info.name for info in required if info.name not in feed.arrays):

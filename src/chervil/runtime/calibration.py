@@ -68,6 +68,7 @@ def _streaming(model: CompiledModel) -> Callable[[Any], dict[str, Any]]:
     state = model.state()
 
     def with_state(feed: Any) -> dict[str, Any]:
+        _allow_resizing(model, feed)
         before = {name: state.copy_of(name) for name in state.names()}
         model.run(feed, state)
         return {**before, **feed}
@@ -75,7 +76,14 @@ def _streaming(model: CompiledModel) -> Callable[[Any], dict[str, Any]]:
     return with_state
 
 
+def _allow_resizing(model: CompiledModel, feed: Any) -> None:
+    """Where a format lets sizes override the declared ones, as TFLite does, a feed's own do."""
+    if any(info.is_resizable for info in model.inputs.declared.values()):
+        model.inputs.completed({name: array.shape for name, array in zip(*model.inputs.arrays(feed))})
+
+
 def _statistics(model: CompiledModel, feed: Any) -> Iterator[tuple[str, str, Array]]:
+    _allow_resizing(model, feed)
     for name, array in zip(*model.inputs.arrays(feed)):
         if dtypes.is_float(array.dtype) and not np.isfinite(np.asarray(array)).all():
             raise InputError(f"input {name!r} holds NaN or an infinity")
