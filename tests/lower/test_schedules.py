@@ -66,6 +66,14 @@ def test_batched_matmul(on, left, right):
     check(build.matmul, left, right, on=on)
 
 
+@pytest.mark.parametrize(
+    ("left", "right"),
+    [((40, 40), (3, 40, 1)), ((7, 40), (2, 3, 40, 1)), ((1, 40), (3, 40, 1)), ((3, 7, 40), (40, 1))],
+)
+def test_a_matrix_times_a_vector_where_only_one_has_batch_axes(left, right):
+    assert check(build.matmul, left, right).labels == ["reduce mul"]
+
+
 @pytest.mark.parametrize("right", [(9, 2), (19, 70), (2, 300, 131)])
 def test_weights_that_are_inputs_are_packed_row_by_row(right):
     assert check(build.matmul, (7, right[-2]), right).labels == ["pack", "matmul"]

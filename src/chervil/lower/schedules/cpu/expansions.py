@@ -76,7 +76,8 @@ def _as_dots(a: Value, b: Value) -> Value | None:
         or any(views.strides_of(x)[-1] != 1 for x in (a, rows))
     ):
         return None
-    return build.reduce("add", build.mul(a, rows), [a.rank - 1])
+    products = build.mul(a, rows)  # either operand may lack the batch axes
+    return build.reduce("add", products, [products.rank - 1])
 
 
 def _conv_as_dots(conv: ops.Conv, x: Value, w: Value, target: CpuTarget) -> Value | None:
