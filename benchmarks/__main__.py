@@ -1,4 +1,21 @@
-"""Measures Chervil, and prints Markdown tables."""
+"""Chervil's benchmarks. These three make docs/reference/performance.md and its chart:
+
+  python -m benchmarks.models FOLDER            makes the models
+  python -m benchmarks.suite FOLDER [--record]  measures the tables, and records them in benchmarks/results.json
+  python -m benchmarks.publish                  rewrites the page and the chart from that file
+
+This command takes one measure of ONNX models, and prints a Markdown table. The other benchmarks are
+python -m benchmarks.NAME, each with its own --help:
+
+  language       language models, beside llama.cpp and onnxruntime-genai
+  pytorch_speed  torch.compile on the CPU, beside eager PyTorch and Inductor
+  compiled       a GPU, beside torch.compile with CUDA graphs
+  litert         TFLite files and SavedModels, beside LiteRT and TensorFlow
+  jax_speed      JAX programs, beside XLA
+  web            WebAssembly, beside onnxruntime-web
+  operators      single operators, beside ONNX Runtime
+  openvx         the accuracy of an OpenVX driver
+"""
 
 import argparse
 import sys
@@ -7,9 +24,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import chervil
-from benchmarks import cases, gpu
-from benchmarks.measures import MEASURES
-from benchmarks.tables import print_table
+from benchmarks import cases, gpu, results
+from benchmarks.measures import MEASURES, export
+from benchmarks.precisions import precisions
+from benchmarks.tables import numbers, print_table
 from chervil.cli import baselines
 from chervil.devices.cpu import Cpu
 
@@ -57,23 +75,28 @@ class Settings:
                 yield from ((case, threads) for threads in self.threads)
 
 
-def numbers(text):
-    return list(map(int, text.split(",")))
-
-
 def words(text):
     return text.split(",")
 
 
+def _origin(measure, rows, options):
+    """The baselines' versions, and the machine unless it is the CPU."""
+    if measure is gpu.gpu:
+        return gpu.origin(rows, options["devices"])
+    return {} if measure in (precisions, export) else results.versions(*options["peers"]), ""
+
+
 def main(arguments=None):
-    measures = {measure.__name__: measure for measure in (*MEASURES, gpu.gpu)}
+    measures = {measure.__name__: measure for measure in (*MEASURES, precisions, export, gpu.gpu)}
     parser = argparse.ArgumentParser(
         "python -m benchmarks",
         description=__doc__,
         epilog="\n".join(f"{name:10} {measure.__doc__}" for name, measure in measures.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("measure", choices=[*measures, "all"], help="all is every one but gpu")
+    parser.add_argument(
+        "measure", choices=[*measures, "all"], metavar="MEASURE", help="see below, or all: up to scaling"
+    )
     parser.add_argument("models", nargs="*", help=f"of {', '.join(cases.RECIPES)}, or in the folder")
     parser.add_argument("--folder", type=Path, help="your own models: NAME/model.onnx beside NAME/CASE.npz")
     parser.add_argument("--threads", type=numbers, default=[1, 2], help="as 1,2")
@@ -86,8 +109,11 @@ def main(arguments=None):
     parser.add_argument("--requests", type=int, default=200, help="for ragged")
     parser.add_argument("--past", type=int, default=2048, help="tokens, for decoding")
     parser.add_argument("--nodes", type=numbers, default=[10, 5000, 50000], help="for scaling")
+    results.add_option(parser, "MEASURE")
     options = vars(parser.parse_intermixed_args(arguments))
-    chosen = options.pop("measure")
+    chosen, table = options.pop("measure"), options.pop("record")
+    if chosen == "all" and table not in (None, "MEASURE"):
+        parser.error("all records each measure under its own name")
     if options["folder"] and not any(options["folder"].glob("*/model.onnx")):
         parser.error(f"{options['folder']} holds no NAME/model.onnx")
     if chosen != "gpu" and (options["devices"] or options["tune"]):
@@ -97,11 +123,13 @@ def main(arguments=None):
     for peer in options["peers"]:
         baselines.require(peer, gpu.BASELINES if chosen == "gpu" else baselines.BASELINES)
     print(f"Chervil {chervil.__version__} on {Cpu().target.description}")
-    rows = []
     with tempfile.TemporaryDirectory() as scratch:
         for measure in MEASURES if chosen == "all" else [measures[chosen]]:
             print(f"\n{measure.__doc__}\n")
-            rows += print_table(measure(Settings(**options, scratch=Path(scratch))))
+            rows = print_table(measure(Settings(**options, scratch=Path(scratch))))
+            if table:
+                origin = _origin(measure, rows, options)
+                results.record(measure.__name__ if table == "MEASURE" else table, rows, *origin)
     if chosen == "gpu" and any(map(gpu.is_our_failure, rows)):
         sys.exit("error: Chervil failed, or gave a wrong answer")
 

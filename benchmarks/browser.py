@@ -79,7 +79,7 @@ def _decoded(item):
     return np.frombuffer(base64.b64decode(item["base64"]), item["array"].removeprefix("Big")[:-5].lower())
 
 
-def _handler(page):
+def _handler(page, isolated):
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
             page.requested.append(path := urlsplit(self.path).path)
@@ -94,6 +94,9 @@ def _handler(page):
                 self.send_response(404 if data is None else 200)
                 self.send_header("Content-Type", kind)
                 self.send_header("Content-Length", str(len(data or b"")))
+                if isolated:
+                    self.send_header("Cross-Origin-Opener-Policy", "same-origin")
+                    self.send_header("Cross-Origin-Embedder-Policy", "require-corp")
                 self.end_headers()
                 self.wfile.write(data or b"")
 
@@ -104,10 +107,11 @@ def _handler(page):
 
 
 @contextmanager
-def open_page(program="chromium", flags=("--enable-unsafe-webgpu",)):
+def open_page(program="chromium", flags=("--enable-unsafe-webgpu",), isolated=False):
+    """A page that is cross-origin isolated can share memory between threads."""
     page = Page()
     flags = [*_FLAGS, *flags, *["--no-sandbox"] * (hasattr(os, "geteuid") and os.geteuid() == 0)]
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), _handler(page)) as server:
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), _handler(page, isolated)) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         address = f"http://127.0.0.1:{server.server_port}/page.html"
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as profile:

@@ -90,7 +90,8 @@ RECIPES = {
 }
 
 # These models amplify rounding errors, so the baselines differ more from each other too.
-_TOLERANCES = {"minilm_int8": 5e-2, "piper": 2e-3}
+_TOLERANCES = {"minilm_int8": 5e-2, "lstm_int8": 5e-2, "minilm_fp16": 1e-2, "piper": 2e-3}
+_TOLERANCES |= {"resnet50_int8": 1e-1, "mobilenetv2_int8": 1e-1}
 
 
 def tolerance(name):
@@ -100,10 +101,18 @@ def tolerance(name):
 def make(folder, name):
     get_model, get_feeds = RECIPES[name]
     (folder / name).mkdir()
-    model = get_model()
-    (shutil.copyfile if isinstance(model, str) else onnx.save)(model, folder / name / "model.onnx")
-    for case, feed in get_feeds().items():
-        np.savez(folder / name / f"{case}.npz", **feed)
+    save(folder / name, get_model(), get_feeds())
+
+
+def save(folder, model, feeds):
+    """The model is a ModelProto, or the path of a file."""
+    (shutil.copyfile if isinstance(model, str) else onnx.save)(model, folder / "model.onnx")
+    save_feeds(folder, feeds)
+
+
+def save_feeds(folder, feeds):
+    for case, feed in feeds.items():
+        np.savez(folder / f"{case}.npz", **feed)
 
 
 def read(folder, name):

@@ -16,6 +16,7 @@ from importlib.util import find_spec
 from typing import NamedTuple
 
 import chervil
+from benchmarks.results import add_option, record, versions
 from benchmarks.tables import print_table
 from chervil.devices import open_device
 from chervil.devices.cpu.host import usable_cores
@@ -145,6 +146,7 @@ def parse_arguments(arguments):
     add("--deadline", type=float, default=420, help="in seconds; default: %(default)s")
     add("--seconds", type=float, default=0.75, help="of timing, for each side of each case; default: %(default)s")
     add("--jobs", type=int, help="cases that compile at once; by default, what the cores and the GPU's memory allow")
+    add_option(parser, "compiled")
     options = parser.parse_intermixed_args(arguments)
     wanted = options.models or models, options.precision or TOLERANCES, options.batch or (1, 32)
     options.cases = [case for case in CASES if all(field in allowed for field, allowed in zip(case, wanted))]
@@ -174,6 +176,7 @@ def main(arguments=None):
         # Each process compiles on one core, and leaves no weights in the user's cache.
         os.environ.update(TORCHINDUCTOR_COMPILE_THREADS="1", OMP_NUM_THREADS="1", CHERVIL_CACHE_DIR=scratch)
         rows = print_table(row(*each) for each in measure(options.cases, options, began + options.deadline))
+    record(options.record, rows, versions("torch"), device.hardware.description)
     results = [each["Result"] for each in rows]
     print(f"\n{results.count('met')} of {len(rows)} targets were met, in {time.monotonic() - began:.0f} s.")
     if bad := len(rows) - results.count("met") - results.count("missed"):

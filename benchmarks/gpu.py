@@ -10,6 +10,7 @@ import onnx
 
 import chervil
 from benchmarks import cases
+from benchmarks.results import Row, agreement, timing
 from chervil.cli.agreement import GPU_TOLERANCE, max_error
 from chervil.cli.baselines import Runner, RuntimeFailed, take_turns
 from chervil.devices import resolve
@@ -30,8 +31,13 @@ def gpu(settings):
             with Runner("onnxruntime", case.model, [case.feed]) as oracle:
                 expected = oracle.outputs()
             for device in devices:
-                for row in _race(case, device, expected, settings):
-                    yield {"Model, case": case, "Device": device.name} | row
+                yield from _race(case, device, expected, settings)
+
+
+def origin(rows, device_names):
+    """The versions of the baselines that ran, and the devices."""
+    peers = dict(row["Runtime"].split() for row in rows if " " in row["Runtime"])
+    return peers, "; ".join(dict.fromkeys(device.description for device in _chosen(device_names)))
 
 
 def is_our_failure(row):
@@ -92,15 +98,21 @@ def _race(case, device, expected, settings):
     allowed = max(cases.tolerance(case.model.parent.name), GPU_TOLERANCE)
     right = {title: seconds for title, seconds in times.items() if errors[title] <= allowed}
     ours = right.pop("chervil", None)
+    seconds = {title.split()[0]: times[title] for title in times if title in right or title == "chervil"}
+    verdict = agreement(errors.get("chervil"), allowed)
+    measurement = timing(case.model.parent.name, case.name, None, seconds, device=device.name, **verdict)
     for title in runtimes | absent:
         timed = title in times
-        yield {
+        cells = {
+            "Model, case": case,
+            "Device": device.name,
             "Runtime": title,
             "Median, ms": f"{times[title] * 1e3:.2f}" if timed else absent[title],
             "Start, s": f"{runners[title].start_seconds:.1f}" if timed else "-",
             "Difference": f"{errors[title]:.0e}{' DISAGREES' * (errors[title] > allowed)}" if timed else "-",
             "Speed-up": f"{min(right.values()) / ours:.2f}" if title == "chervil" and ours and right else "-",
         }
+        yield Row(cells, measurement) if title == "chervil" else Row(cells)
 
 
 def _medians(runners, seconds, absent):

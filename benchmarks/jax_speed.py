@@ -1,14 +1,18 @@
-"""A JAX program in Chervil beside `jax.jit` on the CPU: python -m benchmarks.jax_speed [--threads N] [NETWORK]..."""
+"""A JAX program in Chervil beside `jax.jit` on the CPU: python -m benchmarks.jax_speed [--threads 1,2] [NETWORK]..."""
 
 import argparse
+import multiprocessing
 import os
 import statistics
 import time
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
 import numpy as np
 
 import chervil
+from benchmarks import results
+from benchmarks.tables import numbers, print_table
 from chervil.cli.subprocess_runner import wait_until_idle
 
 CASES = {
@@ -43,30 +47,43 @@ def race(function, weights, x, as_arguments, threads, seconds, clock=time.perf_c
     return *times, np.abs(ours - theirs).max() / np.abs(theirs).max()
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="NETWORK", help=", ".join(CASES))
-    parser.add_argument("--threads", type=int, default=1)
-    parser.add_argument("--seconds", type=float, default=5, help="for each row")
-    parser.add_argument("--cpu-time", action="store_true", help="for one thread on a busy machine")
-    settings = parser.parse_args()
+def rows(settings, threads):
     # XLA sizes its pools by the cores that the process has when JAX starts.
-    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[-settings.threads :])
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[-threads:])
     os.environ["JAX_PLATFORMS"] = "cpu"
     from benchmarks import jax_networks
 
     clock = time.process_time if settings.cpu_time else time.perf_counter
-    print("| Network | Weights | Chervil, ms | XLA, ms | Speed-up | Difference |\n" + "|---" * 6 + "|")
     for name in settings.names or CASES:
         maker, options = CASES[name]
         network = getattr(jax_networks, maker)(**options)
         for weights in ("constants", "arguments"):
-            *times, difference = race(*network, weights == "arguments", settings.threads, settings.seconds, clock)
-            ours, theirs = (1e3 * statistics.median(x) for x in times)
-            print(
-                f"| {name} | {weights} | {ours:.1f} | {theirs:.1f} | {theirs / ours:.2f} | {difference:.0e} |",
-                flush=True,
-            )
+            *times, difference = race(*network, weights == "arguments", threads, settings.seconds, clock)
+            ours, theirs = map(statistics.median, times)
+            cells = {"Network": name, "Weights": weights, "Threads": threads}
+            cells |= {"Chervil, ms": f"{1e3 * ours:.1f}", "XLA, ms": f"{1e3 * theirs:.1f}"}
+            cells |= {"Speed-up": f"{theirs / ours:.2f}", "Difference": f"{difference:.0e}"}
+            seconds, verdict = {"chervil": ours, "xla": theirs}, results.agreement(difference, 1e-4)
+            yield results.Row(cells, results.timing(name, weights, threads, seconds, **verdict))
+
+
+def _table(settings, threads):
+    print(flush=True)
+    return print_table(rows(settings, threads))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NETWORK", help=", ".join(CASES))
+    parser.add_argument("--threads", type=numbers, default=[1], help="as 1,2")
+    parser.add_argument("--seconds", type=float, default=5, help="for each row")
+    parser.add_argument("--cpu-time", action="store_true", help="for one thread on a busy machine")
+    results.add_option(parser, "jax")
+    settings, found = parser.parse_args(), []
+    for threads in settings.threads:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            found += process.submit(_table, settings, threads).result()
+    results.record(settings.record, found, results.versions("jax"))
 
 
 if __name__ == "__main__":

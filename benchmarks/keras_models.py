@@ -80,3 +80,13 @@ def export(model, folder: Path, formats=("saved_model", "frozen.pb", "model.tfli
         (folder / "frozen.pb").write_bytes(frozen(function).SerializeToString())
     if "model.tflite" in formats:
         (folder / "model.tflite").write_bytes(tf.lite.TFLiteConverter.from_saved_model(saved).convert())
+
+
+def int8_tflite(saved_model: Path):
+    """An image model, quantised after training with a scale for each channel. It still takes and gives float32."""
+    import tensorflow as tf
+
+    converter = tf.lite.TFLiteConverter.from_saved_model(str(saved_model))
+    converter.optimizations = [tf.lite.Optimize.DEFAULT]
+    converter.representative_dataset = lambda: ([x[None]] for x in images(8, seed=1))
+    return converter.convert()

@@ -16,7 +16,8 @@ import numpy as np
 import onnx
 
 import chervil
-from benchmarks import cases, networks
+from benchmarks import cases, native, networks
+from benchmarks.results import Row, agreement, timing
 from chervil.cli.agreement import max_error
 from chervil.cli.baselines import Runner, RuntimeFailed, take_turns
 from chervil.cli.subprocess_runner import RUNTIMES, open_onnxruntime, time_runs, wait_until_idle
@@ -32,7 +33,21 @@ def speed(settings):
         times, error = _race(runtimes, case.model, [case.feed], threads, settings.seconds)
         fastest = min((times[name] for name in settings.peers if name in times), default=None)
         row = {f"{name}, ms": _ms(times.get(name)) for name in runtimes}
-        yield _row(case, threads) | row | {"Speed-up": _ratio(fastest, times.get("chervil")), "Difference": error}
+        row |= {"Speed-up": _ratio(fastest, times.get("chervil")), "Difference": _difference(error, case.model)}
+        verdict = agreement(error, cases.tolerance(case.model.parent.name))
+        yield Row(_row(case, threads) | row, _timing(case, threads, times, **verdict))
+
+
+def export(settings):
+    """A native export, called from C, beside the Python engine for the same shapes. It needs a C compiler."""
+    for name in settings.names("resnet50", "mobilenetv2", "minilm"):
+        case = settings.cases(name)[0]
+        shapes = {name: array.shape for name, array in case.feed.items()}
+        for threads, seconds in native.times(case.model, case.feed, settings.threads, settings.seconds).items():
+            engine = {"chervil": ("chervil", {"shapes": shapes})}
+            times = _race(engine, case.model, [case.feed], threads, settings.seconds)[0] | {"chervil export": seconds}
+            row = {"Export, ms": _ms(seconds), "Engine, ms": _ms(times.get("chervil"))}
+            yield Row(_row(case, threads) | row, _timing(case, threads, times))
 
 
 def matmul(settings):
@@ -47,7 +62,8 @@ def matmul(settings):
             f"{name}, GFLOP/s": f"{rates[name] / 1e9:.0f} ({rates[name] / peak:.0%})" if name in rates else "failed"
             for name in runtimes
         }
-        yield _row(case, threads) | {"Peak, GFLOP/s": f"{peak / 1e9:.0f}"} | row | {"Difference": error}
+        row["Difference"] = _difference(error, case.model)
+        yield _row(case, threads) | {"Peak, GFLOP/s": f"{peak / 1e9:.0f}"} | row
 
 
 def generic(settings):
@@ -79,7 +95,8 @@ def ragged(settings):
         times, error = _race(runtimes, model, feeds, threads, settings.seconds)
         row = {"Requests": len(feeds), "Threads": threads, "Compilations": engine.stats.compilations}
         row |= {f"{name}, total ms": _ms(times.get(name)) for name in runtimes}
-        yield row | {"Speed-up": _ratio(times.get("onnxruntime"), times.get("chervil")), "Difference": error}
+        row["Speed-up"] = _ratio(times.get("onnxruntime"), times.get("chervil"))
+        yield row | {"Difference": _difference(error, model)}
 
 
 def startup(settings):
@@ -93,7 +110,9 @@ def startup(settings):
                     with Runner(runtime, case.model, [case.feed], threads=threads, **options) as runner:
                         found.append((runner.start_seconds, runner.memory()[1]))
         best = {title: min(found) for title, found in starts.items()}
-        yield _row(case, threads) | {title: f"{s:.2f} s, {size / 1e6:.0f} MB" for title, (s, size) in best.items()}
+        row = {title: f"{s:.2f} s, {size / 1e6:.0f} MB" for title, (s, size) in best.items()}
+        seconds, sizes = (dict(zip(("chervil cold", "chervil warm", *settings.peers), x)) for x in zip(*best.values()))
+        yield Row(_row(case, threads) | row, _timing(case, threads, seconds, bytes=sizes))
 
 
 def memory(settings):
@@ -294,7 +313,9 @@ def _against_generic(case, threads, settings, title, **options):
     times, error = _race(runtimes, case.model, [case.feed], threads, settings.seconds)
     row = {f"{name}, ms": _ms(times.get(name)) for name in runtimes}
     ratio = _ratio(times.get("Generic"), times.get(title))
-    return _row(case, threads) | row | {f"Generic / {title.lower()}": ratio, "Difference": error}
+    return (
+        _row(case, threads) | row | {f"Generic / {title.lower()}": ratio, "Difference": _difference(error, case.model)}
+    )
 
 
 def _race(runtimes, model, feeds, threads, seconds):
@@ -307,15 +328,21 @@ def _race(runtimes, model, feeds, threads, seconds):
             except RuntimeFailed as failure:
                 print(failure, file=sys.stderr)
         pair = [runners.get(title) for title in runtimes][:2]
-        error = "-"
+        error = None
         if len(pair) == 2 and all(pair):
             errors = (max_error(*(x.outputs(index) for x in pair)) for index in range(len(feeds)))
-            error = _difference(max(errors), model)
+            error = max(errors)
         latencies = take_turns(list(runners.values()), seconds) if runners else []
     return {title: latency.median for title, latency in zip(runners, latencies)}, error
 
 
+def _timing(case, threads, seconds, **more):
+    return timing(case.model.parent.name, case.name, threads, seconds, **more)
+
+
 def _difference(error, model):
+    if error is None:
+        return "-"
     return f"{error:.0e}" + ("" if error <= cases.tolerance(model.parent.name) else " DISAGREES")
 
 

@@ -197,6 +197,21 @@ def decoder(layers=4, heads=4, depth=64, vocabulary=4096):
     return net.model()
 
 
+def detector(width=64, side=80, classes=80):
+    """A detector's head, with a box for each cell of a feature map, and non-maximum suppression for each class."""
+    net = Builder()
+    x = net.conv(net.input("features", (1, width, side, side)), width, width, 3, gain=1.0)
+    x = net.Mul(x, net.Sigmoid(x))
+    scores = net.Sigmoid(net.Sub(net.Reshape(net.conv(x, width, classes, gain=4.0), [1, classes, -1]), 4.0))
+    reach = net.Transpose(net.Reshape(net.Softplus(net.conv(x, width, 4)), [1, 4, -1]), perm=[0, 2, 1])
+    cells = np.indices((side, side), np.float32).reshape(2, -1).T
+    boxes = net.Add(net.Mul(reach, [-8.0, -8.0, 8.0, 8.0]), np.tile(cells, 2))
+    kept = net.NonMaxSuppression(boxes, scores, [100], [0.45], [0.25])  # rows of image, class and box
+    net.output("scores", net.GatherND(scores, kept), ("found",))
+    net.output("boxes", net.GatherND(boxes, net.Gather(kept, [0, 2], axis=1)), ("found", 4))
+    return net.model()
+
+
 def matmul(size=2048):
     net = Builder()
     net.output("y", net.linear(net.input("x", (size, size)), size, size, bias=False), (size, size))

@@ -9,7 +9,8 @@ import numpy as np
 from PIL import Image
 
 import chervil
-from benchmarks.__main__ import print_table
+from benchmarks import results
+from benchmarks.tables import print_table
 from chervil.api.engine import compiled_model
 from chervil.devices.openvx.steps import pieces_of
 from chervil.runtime.cache.serialize import plan_from_record
@@ -56,6 +57,8 @@ if __name__ == "__main__":
     parser.add_argument("images", nargs="+")
     parser.add_argument("--logits", metavar="TENSOR", help="the tensor before the softmax, if the model ends in one")
     parser.add_argument("--setting", action="append", choices=SETTINGS, help="by default, all")
+    results.add_option(parser, "openvx")
     arguments = parser.parse_args()
     warnings.filterwarnings("ignore", ".*does not run wholly")
-    print_table(rows(arguments.model, arguments.images, arguments.logits, arguments.setting or SETTINGS))
+    found = print_table(rows(arguments.model, arguments.images, arguments.logits, arguments.setting or SETTINGS))
+    results.record(arguments.record, found, {})

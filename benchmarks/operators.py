@@ -9,6 +9,7 @@ import tempfile
 import onnxruntime
 
 import chervil
+from benchmarks import results
 from benchmarks.operator_cases import FAMILIES
 from benchmarks.tables import print_table
 from chervil.cli.agreement import max_error
@@ -40,6 +41,7 @@ def main(arguments=None):
     )
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--seconds", type=float, default=0.06, help="for each side of a case; default: %(default)s")
+    results.add_option(parser, "operators")
     options = parser.parse_args(arguments)
     onnxruntime.disable_telemetry_events()
     cases = [
@@ -52,6 +54,7 @@ def main(arguments=None):
         parser.error("no case matches")
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as cache:
         rows = print_table(measure(case, options.threads, options.seconds, cache) for case in cases)
+    results.record(options.record, rows, results.versions("onnxruntime"))
     if wrong := sum(row["Speed"] == "DISAGREES" for row in rows):
         sys.exit(f"error: {wrong} of the cases disagree")
     speeds = [float(row["Speed"]) for row in rows]

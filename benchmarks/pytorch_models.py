@@ -149,13 +149,13 @@ def unet(is_tiny):
 
 
 class Tagger(nn.Module):
-    def __init__(self, width):
+    def __init__(self, width, cell=nn.LSTM):
         super().__init__()
         self.embed, self.head = nn.Embedding(99, width), nn.Linear(2 * width, 17)
-        self.lstm = nn.LSTM(width, width, 2, batch_first=True, bidirectional=True)
+        self.recurrent = cell(width, width, 2, batch_first=True, bidirectional=True)
 
     def forward(self, input_ids):
-        return self.head(self.lstm(self.embed(input_ids))[0])
+        return self.head(self.recurrent(self.embed(input_ids))[0])
 
 
 def lstm(is_tiny):

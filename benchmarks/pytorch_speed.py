@@ -1,6 +1,6 @@
 """torch.compile's back end "chervil" beside eager PyTorch and Inductor with freezing, on the CPU.
 
-python -m benchmarks.pytorch_speed [--threads N] [ARCHITECTURE]...
+python -m benchmarks.pytorch_speed [--threads 1,2] [ARCHITECTURE]...
 
 Each runtime has a process and empty caches of its own, and they take turns. The first answer is timed after a function
 of one line was compiled, which pays for imports and for Inductor's test of the C++ compiler.
@@ -10,14 +10,18 @@ import argparse
 import multiprocessing
 import os
 import statistics
+import subprocess
 import tempfile
 import time
 from contextlib import ExitStack, suppress
 
-from benchmarks.tables import print_table
+from benchmarks import results
+from benchmarks.tables import numbers, print_table
 
 RUNTIMES = ("chervil", "eager", "inductor")
 _SPIN_SECONDS = 0.03  # for which OpenMP's and Chervil's idle threads may keep a core
+_TOLERANCE = 1e-4
+_IS_INTEL = "int mkl_serv_intel_cpu(void) { return 1; } int mkl_serv_intel_cpu_true(void) { return 1; }"
 
 
 def _timed(function, *arguments):
@@ -84,10 +88,14 @@ def rows(settings):
         if "inductor" in found:
             shares.append((first / found["inductor"][2], sum(found["chervil"][1:3]) / sum(found["inductor"][1:3])))
             row |= {"Share": f"{shares[-1][0]:.2f}", "With set-up": f"{shares[-1][1]:.2f}"}
-        yield row | {"Difference": f"{abs(result - expected).max() / abs(expected).max():.0e}"}
+        difference = abs(result - expected).max() / abs(expected).max()
+        seconds, set_up, first = ({runtime: x[field] for runtime, x in found.items()} for field in range(3))
+        more = {"first_answer": first, "set_up": set_up, **results.agreement(difference, _TOLERANCE)}
+        row["Difference"] = f"{difference:.0e}"
+        yield results.Row(row, results.timing(name, "", settings.threads, seconds, **more))
     means = zip(("Speed-up", "Share", "With set-up"), (speed_ups, *zip(*shares)))
-    yield (
-        dict.fromkeys([*row, "Difference"], "")
+    yield results.Row(
+        dict.fromkeys(row, "")
         | {"Model": "Geometric mean"}
         | {title: f"{statistics.geometric_mean(x):.2f}" for title, x in means}
     )
@@ -100,15 +108,26 @@ def main(arguments=None):
     parser.add_argument(
         "names", nargs="*", metavar="ARCHITECTURE", default=ARCHITECTURES, help=", ".join(ARCHITECTURES)
     )
-    parser.add_argument("--threads", type=int, default=1)
+    parser.add_argument("--threads", dest="counts", metavar="THREADS", type=numbers, default=[1], help="as 1,2")
     parser.add_argument("--seconds", type=float, default=6, help="for each row")
     parser.add_argument("--dynamic", action="store_true", help="compile for symbolic sizes")
     parser.add_argument("--tiny", action="store_true", help="the sizes of the tests")
     parser.add_argument("--cache", help="a folder that keeps compiled code, so first answers are warm")
     parser.add_argument("--no-inductor", dest="runtimes", action="store_const", const=RUNTIMES[:2], default=RUNTIMES)
-    settings = parser.parse_args(arguments)
+    parser.add_argument("--intel-mkl", action="store_true", help="give MKL its fast kernels on AMD too; for Linux")
+    results.add_option(parser, "pytorch")
+    settings, found = parser.parse_args(arguments), []
     settings.names = list(settings.names)
-    return print_table(rows(settings))
+    with tempfile.TemporaryDirectory() as scratch:
+        if settings.intel_mkl:  # the runtimes' processes load this before MKL's own test of the vendor
+            library = os.environ["LD_PRELOAD"] = f"{scratch}/intel.so"
+            subprocess.run(["cc", "-shared", "-fPIC", "-o", library, "-xc", "-"], input=_IS_INTEL.encode(), check=True)
+        for threads in settings.counts:
+            print(f"\nThreads: {threads}\n")
+            settings.threads = threads
+            found += print_table(rows(settings))
+        results.record(settings.record, found, results.versions("torch", "transformers"))
+    return found
 
 
 if __name__ == "__main__":

@@ -1,8 +1,12 @@
-"""Markdown tables."""
+"""What the benchmarks' command lines share."""
+
+
+def numbers(text):
+    return list(map(int, text.split(",")))
 
 
 def print_table(rows):
-    """Prints each row as it comes, and returns them all."""
+    """Prints each row of a Markdown table as it comes, and returns them all."""
     printed = []
     for row in rows:
         if not printed:

@@ -1,4 +1,4 @@
-"""Times the WebAssembly back end beside onnxruntime-web, alternately on one thread of one page, and sizes their code.
+"""Times the WebAssembly back end beside onnxruntime-web, in turns on one page, and sizes their code.
 
 npm install --prefix baseline onnxruntime-web
 python -m benchmarks.web baseline/node_modules/onnxruntime-web
@@ -7,37 +7,46 @@ python -m benchmarks.web baseline/node_modules/onnxruntime-web
 import argparse
 import gzip
 import json
+import subprocess
 import tempfile
 from pathlib import Path
 
 import numpy as np
 
-from benchmarks import cases
+from benchmarks import cases, results
 from benchmarks.browser import open_page
+from benchmarks.tables import numbers, print_table
 from chervil.deploy import web
 from chervil.deploy.export_model import ExportModel
 
 PEER_FILES = ("ort.wasm.min.mjs", "ort-wasm-simd-threaded.mjs", "ort-wasm-simd-threaded.wasm")
 CASES = {"mobilenetv2": ("b1",), "minilm": ("b1s16", "b1s128")}
 
-RACE = """async (peerFolder, folder, feed, rounds) => {
+RACE = """async (peerFolder, folder, feed, rounds, threads) => {
   const ort = await import(peerFolder + "ort.wasm.min.mjs");
-  Object.assign(ort.env.wasm, { numThreads: 1, wasmPaths: peerFolder });
+  Object.assign(ort.env.wasm, { numThreads: threads, wasmPaths: peerFolder });
   const session = await ort.InferenceSession.create(folder + "model.onnx", { executionProviders: ["wasm"] });
   const tensors = Object.fromEntries(Object.entries(feed).map(([name, x]) => [name, new ort.Tensor(x.data, x.shape)]));
   const { load } = await import(folder + "model.js");
-  const models = [await load({ backend: "wasm" }), await load({ backend: "wasm", relaxedSimd: false })];
+  const options = { backend: "wasm", threads };
+  const models = [await load(options), await load({ ...options, relaxedSimd: false })];
+  const counts = [ort.env.wasm.numThreads, ...models.map((model) => model.threads)];
+  if (counts.some((count) => count !== threads)) throw new Error(`asked for ${threads} threads, and got ${counts}`);
   const runs = [() => session.run(tensors), ...models.map((model) => () => model.run(feed))];
   const [times, answers] = [runs.map(() => []), []];
-  for (let round = 0; round < rounds; round++) {
+  while (times[0].length < rounds) {
     for (const [number, run] of runs.entries()) {
-      const start = performance.now();
-      answers[number] = Object.values(await run())[0].data;
-      times[number].push(performance.now() - start);
+      await new Promise((resume) => setTimeout(resume, 100)); // until the last one's threads have stopped spinning
+      answers[number] = Object.values(await run())[0].data; // wakes the threads and fills the caches
+      for (let turn = 0; turn < 5; turn++) {
+        const start = performance.now();
+        await run();
+        times[number].push(performance.now() - start);
+      }
     }
   }
   await Promise.all([session.release(), ...models.map((model) => model.dispose())]);
-  return { times, answers, device: models[0].device };
+  return { times, answers };
 }"""
 
 
@@ -46,16 +55,31 @@ def gzipped_code(files):
     return sum(len(gzip.compress(data)) for name, data in files.items() if not name.endswith(".bin"))
 
 
-def race(page, peer, files, case, rounds):
+def race(page, peer_files, files, case, threads, rounds):
     folder = page.serve({**files, "model.onnx": case.model.read_bytes()})
     feed = {name: {"data": x, "shape": x.shape} for name, x in case.feed.items()}
-    result = page.call(RACE, peer, folder, feed, rounds)
+    result = page.call(RACE, page.serve(peer_files), folder, feed, rounds, threads)
     (expected, *answers), times = result["answers"], np.array(result["times"])[:, rounds // 4 :]  # once warm
     error = max(np.abs(x - expected).max() for x in answers) / np.abs(expected).max()
-    print(f"{case}: differs from the peer by {error:.1e}")
-    for label, own in zip(("onnxruntime-web", result["device"], "plain SIMD"), times):
-        ratios = f"{times[0].min() / own.min():.2f} by the best, {np.median(times[0] / own):.2f} by the median"
-        print(f"  {label:16} best {own.min():6.1f} ms, median {np.median(own):6.1f} ms; speed {ratios}", flush=True)
+    seconds = dict(zip(("onnxruntime-web", "chervil", "chervil plain SIMD"), np.median(times, 1) / 1e3))
+    sizes = {"chervil": gzipped_code(files), "onnxruntime-web": gzipped_code(peer_files)}
+    cells = {"Model, case": case, "Threads": threads} | {f"{x}, ms": f"{1e3 * seconds[x]:.1f}" for x in seconds}
+    cells |= {"Speed-up": f"{seconds['onnxruntime-web'] / seconds['chervil']:.2f}", "Difference": f"{error:.0e}"}
+    cells["Gzipped code, kB"] = " / ".join(f"{size / 1e3:,.0f}" for size in sizes.values())
+    more = {"code_bytes": sizes, **results.agreement(error, 1e-4)}
+    return results.Row(cells, results.timing(case.model.parent.name, case.name, threads, seconds, **more))
+
+
+def rows(options, folder):
+    peer_files = {name: (options.peer / "dist" / name).read_bytes() for name in PEER_FILES}
+    for name in options.models:
+        if not (folder / name).exists():
+            cases.make(folder, name)
+        files = web.export(ExportModel(folder / name / "model.onnx"))
+        chosen = [case for case in cases.read(folder, name) if case.name in CASES[name]]
+        for threads in options.threads:
+            with open_page(isolated=True) as page:  # the peer's number of threads is fixed for a page
+                yield from (race(page, peer_files, files, case, threads, options.rounds) for case in chosen)
 
 
 def main():
@@ -64,20 +88,14 @@ def main():
     parser.add_argument("models", nargs="*", default=list(CASES), help=f"some of {', '.join(CASES)}")
     parser.add_argument("--folder", type=Path, help="where the models are kept; default: a temporary one")
     parser.add_argument("--rounds", type=int, default=40)
-    options = parser.parse_args()
-    peer_files = {name: (options.peer / "dist" / name).read_bytes() for name in PEER_FILES}
-    version = json.loads((options.peer / "package.json").read_text())["version"]
-    print(f"onnxruntime-web {version}: {gzipped_code(peer_files):,} bytes of code, gzipped")
-    with tempfile.TemporaryDirectory() as temporary, open_page() as page:
-        folder, peer = options.folder or Path(temporary), page.serve(peer_files)
-        for name in options.models:
-            if not (folder / name).exists():
-                cases.make(folder, name)
-            files = web.export(ExportModel(folder / name / "model.onnx"))
-            print(f"{name}: {gzipped_code(files):,} bytes of code for all back ends, gzipped")
-            for case in cases.read(folder, name):
-                if case.name in CASES[name]:
-                    race(page, peer, files, case, options.rounds)
+    parser.add_argument("--threads", type=numbers, default=[1], help="as 1,2")
+    results.add_option(parser, "web")
+    options = parser.parse_intermixed_args()
+    peers = {"onnxruntime-web": json.loads((options.peer / "package.json").read_text())["version"]}
+    peers["chromium"] = subprocess.run(["chromium", "--version"], capture_output=True, text=True).stdout.split()[1]
+    print(", ".join(map(" ".join, peers.items())), end="\n\n")
+    with tempfile.TemporaryDirectory() as temporary:
+        results.record(options.record, print_table(rows(options, options.folder or Path(temporary))), peers)
 
 
 if __name__ == "__main__":

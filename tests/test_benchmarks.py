@@ -11,10 +11,12 @@ import onnx
 import pytest
 
 import chervil
-from benchmarks import cases, networks, operators
+from benchmarks import cases, networks, operators, results, suite
 from benchmarks import gpu as measure
 from benchmarks.__main__ import main
 from benchmarks.measures import MEASURES
+from benchmarks.models import __main__ as models
+from benchmarks.publish import __main__ as publish
 from chervil.cli.agreement import max_error
 from chervil.cli.subprocess_runner import open_onnxruntime
 
@@ -42,6 +44,51 @@ def test_prints_a_table(name, folder, capsys, monkeypatch):
     header, rule, *rows = (line for line in text.splitlines() if line.startswith("|"))
     assert {row.count("|") for row in rows} == {header.count("|")} == {rule.count("|")}
     assert "failed" not in text and "DISAGREES" not in text
+
+
+def test_the_page_and_the_chart_are_what_the_results_give():
+    for path, text in publish.documents().items():
+        assert path.read_text("utf-8") == text, "run `python -m benchmarks.publish`"
+
+
+@pytest.fixture
+def recorded(tmp_path, monkeypatch):
+    """The tables, whose file is now a copy."""
+    tables = results.load()
+    monkeypatch.setattr(results, "PATH", tmp_path / "results.json")
+    results.save(tables)
+    return tables
+
+
+def test_a_made_model_is_measured_recorded_and_published(recorded, tmp_path):
+    models.main([str(tmp_path), "detector"])
+    flags = ["--threads=1", "--seconds=0.01", "--against=onnxruntime", "--record=cpu"]
+    main(["speed", "--folder", str(tmp_path / "other"), *flags])
+    tables = results.load()
+    (row,) = tables.pop("cpu")["rows"]
+    assert tables == {name: table for name, table in recorded.items() if name != "cpu"}
+    assert row["agrees"]
+    ratio = f"{row['seconds']['onnxruntime'] / row['seconds']['chervil']:.2f}"
+    page, chart = publish.documents().values()
+    assert re.search(rf"\| Detector head with NMS, batch 1 \| [\d. /]+ \| \*\*{ratio}\*\*", page)
+    assert f"ONNX float32, mean of 1: {ratio}" in chart
+
+
+def test_a_wrong_answer_is_published_as_a_failure(recorded):
+    recorded["cpu"]["rows"] = [
+        results.timing(name, "", 1, {"chervil": 1, "peer": 9}, **results.agreement(difference, 1e-4))
+        for name, difference in (("right", 0), ("wrong", 0.5))
+    ]
+    results.save(recorded)
+    page, chart = publish.documents().values()
+    assert "| Geometric mean |  | **failed** |" in page and "| [CPU](#cpu) | 1 of 2 | wrong (1 thread) |" in page
+    assert chart.count(">failed<") == 2
+
+
+def test_the_suite_says_how_to_make_a_missing_model(tmp_path, capsys):
+    with pytest.raises(SystemExit):
+        suite.main([str(tmp_path), "cpu"])
+    assert f"python -m benchmarks.models {tmp_path}" in capsys.readouterr().err
 
 
 def test_the_operator_benchmark_compares_answers_and_times(capsys):

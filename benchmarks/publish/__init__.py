@@ -1,0 +1,1 @@
+"""What is made of results.json. `python -m benchmarks.publish` writes it."""
