@@ -13,7 +13,7 @@ import pytest
 from chervil.deploy.names import identifiers
 from chervil.deploy.native import files_of
 from chervil.deploy.native.platforms import platform_for
-from chervil.deploy.native.tables import Status
+from chervil.deploy.native.status import Status
 from chervil.lower import lower
 
 # The triple, the compiler and what runs its programs.
@@ -83,7 +83,7 @@ static void serve_{name}(void) {{
     chervil_status status = {name}_load("{name}.weights", &engine);
     if (status != CHERVIL_OK) fputs({name}_status_text(status), stderr), exit(status);
     for (int64_t left = take_number(); left; left--) {{
-        {name}_set_threads(engine, left % 2 ? {threads} : 1, in_two_threads, 0);
+        if ({name}_set_threads(engine, left % 2 ? {threads} : 1, left % 4 == 3 ? in_two_threads : 0, 0)) abort();
         {taking}
         give_number(status = {name}_run(engine, &x, &y));
         if (status == CHERVIL_OK) {{ {giving} }}
@@ -102,7 +102,7 @@ class Export:
     files: dict
     inputs: list
     outputs: list
-    threads: int = 2  # of every other run, the last among them
+    threads: int = 2  # of every other run, the last among them: the engine's own and the program's in turn
 
 
 def exported(graph, triple, name, isa=None, **choices):

@@ -16,7 +16,7 @@ from chervil import InputError
 from chervil.deploy.export_model import ExportModel
 from chervil.deploy.native import export
 from chervil.deploy.native.platforms import platform_for
-from chervil.deploy.native.tables import Status
+from chervil.deploy.native.status import Status
 from chervil.ir import build, ops
 from chervil.ir.dims import Symbol
 
@@ -97,7 +97,7 @@ def test_runs_and_their_errors(host):
         FAILS(CHERVIL_ERROR_STOPPED, "the run was told to stop");
         EXPECT(asked == limit + 1 && net_set_stop(e, NULL, NULL) == CHERVIL_OK);
         EXPECT(net_run(e, NULL, &y) == CHERVIL_ERROR_ARGUMENT && net_run(NULL, &x, &y) == CHERVIL_ERROR_ARGUMENT);
-        EXPECT(net_set_threads(e, 2, NULL, NULL) == CHERVIL_ERROR_ARGUMENT);
+        EXPECT(net_set_threads(NULL, 2, NULL, NULL) == CHERVIL_ERROR_ARGUMENT);
         EXPECT(net_set_threads(e, 0, in_turn, NULL) && net_set_threads(e, 257, in_turn, NULL));
         EXPECT(net_set_threads(e, 256, in_turn, &calls) == CHERVIL_OK);
 
@@ -244,6 +244,8 @@ def test_a_processor_without_the_set_is_refused(on, isa, emulator, older, newer,
 
 C_LIBRARY = {"malloc", "calloc", "free", "memcmp", "memcpy", "memmove", "memset", "fopen", "fread", "ferror", "fclose"}
 C_LIBRARY |= {"clock"}
+POSIX = r"sched_yield|usleep|getpid|pthread_\w+"
+WINDOWS = r"_fltused|\w+Thread|\w+SRWLockExclusive|\w+ConditionVariable(SRW)?|WaitForSingleObject|CloseHandle"
 C_MATH = {*ops.FLOAT_FUNCTIONS, "pow", "fmod", "rint"} - {"gelu", "gelu_tanh", "sigmoid"}
 INTERFACE = {"load", "load_memory", "unload", "run", "error", "status_text", "set_threads", "set_stop"}
 
@@ -284,16 +286,16 @@ def described(data):
 @pytest.mark.parametrize(
     ("triple", "isa", "kind", "more"),
     [
-        ("x86_64-unknown-linux-musl", "sse2", "ELF X86_64", "sched_yield"),
-        ("aarch64-linux-android", "neondot", "ELF AARCH64", "sched_yield|getauxval"),
-        ("armv7-linux-android24", None, "ELF ARM", "sched_yield|getauxval|__aeabi_(mem.*|u?ldivmod|.2u?lz|u?l2.)"),
-        ("x86_64-linux-android", None, "ELF X86_64", "sched_yield"),
-        ("aarch64-apple-darwin", None, "Mach-O ARM64 MACOS 11", "sched_yield"),
-        ("x86_64-apple-macosx12.3", None, "Mach-O X86_64 MACOS 12", "sched_yield"),
-        ("arm64-apple-ios", "neonbf16", "Mach-O ARM64 IOS 12", "sched_yield|sysctlbyname"),
-        ("aarch64-apple-ios-sim", None, "Mach-O ARM64 IOS_SIMULATOR 14", "sched_yield"),
-        ("x86_64-pc-windows-msvc", None, "COFF AMD64", "_fltused"),
-        ("aarch64-pc-windows-msvc", None, "COFF ARM64", "_fltused"),
+        ("x86_64-unknown-linux-musl", "sse2", "ELF X86_64", POSIX),
+        ("aarch64-linux-android", "neondot", "ELF AARCH64", f"{POSIX}|getauxval"),
+        ("armv7-linux-android24", None, "ELF ARM", f"{POSIX}|getauxval|__aeabi_(mem.*|u?ldivmod|.2u?lz|u?l2.)"),
+        ("x86_64-linux-android", None, "ELF X86_64", POSIX),
+        ("aarch64-apple-darwin", None, "Mach-O ARM64 MACOS 11", POSIX),
+        ("x86_64-apple-macosx12.3", None, "Mach-O X86_64 MACOS 12", POSIX),
+        ("arm64-apple-ios", "neonbf16", "Mach-O ARM64 IOS 12", f"{POSIX}|sysctlbyname"),
+        ("aarch64-apple-ios-sim", None, "Mach-O ARM64 IOS_SIMULATOR 14", POSIX),
+        ("x86_64-pc-windows-msvc", None, "COFF AMD64", WINDOWS),
+        ("aarch64-pc-windows-msvc", None, "COFF ARM64", WINDOWS),
     ],
 )
 def test_format_and_symbols(triple, isa, kind, more):

@@ -14,7 +14,7 @@ from benchmarks import cases, networks
 from chervil.cli.subprocess_runner import open_onnxruntime
 from chervil.deploy.export_model import ExportModel
 from chervil.deploy.native import export
-from chervil.deploy.native.tables import Status
+from chervil.deploy.native.status import Status
 from chervil.ir import build
 from chervil.ir.dims import Symbol
 from chervil.ir.evaluate import evaluate

@@ -9,7 +9,9 @@ from chervil.deploy.export_model import ExportModel
 from chervil.deploy.native import processor
 from chervil.deploy.native.header import header
 from chervil.deploy.native.platforms import Platform, platform_for
-from chervil.deploy.native.tables import Status, Tables, text_constant
+from chervil.deploy.native.status import Status, status_texts
+from chervil.deploy.native.system import system_source
+from chervil.deploy.native.tables import Tables, text_constant
 from chervil.deploy.native.weights import Weights
 from chervil.devices.cpu import Cpu, llvm, pool, program
 from chervil.devices.cpu.render import render
@@ -17,6 +19,7 @@ from chervil.errors import UnsupportedError
 from chervil.lower import Lowered
 from chervil.runtime.compile.progress import report_progress
 
+_RUNTIME_FILES = ("runtime.ll", "loading.ll", "threads.ll")
 _FIXED_REGISTERS = ("MAILBOX", "THREADS", "STEPPING", "FAULT", "FAULT_ADDRESS")
 _PRIVATE = re.compile(r"^define (?:internal )?([^{\n]*?)(?: #0)? \{$", re.MULTILINE)
 
@@ -46,7 +49,8 @@ def files_of(lowered: Lowered, platform: Platform, name: str) -> dict[str, bytes
 def _module(lowered: Lowered, weights: Weights, platform: Platform, name: str) -> str:
     target = platform.target
     tables = Tables(lowered.plan, weights.offsets, platform.max_bytes)
-    runtime = Template(Path(__file__).with_name("runtime.ll").read_text("ascii")).substitute(
+    template = "\n".join(Path(__file__).with_name(file).read_text("ascii") for file in _RUNTIME_FILES)
+    runtime = Template(template).substitute(
         {member.name: member.value for member in (*Status, *program.MachineOp)},
         **{register: getattr(program, register) for register in _FIXED_REGISTERS},
         name=name,
@@ -54,13 +58,15 @@ def _module(lowered: Lowered, weights: Weights, platform: Platform, name: str) -
         message_bytes=tables.message_bytes,
         max_bytes=platform.max_bytes,
         max_threads=pool.MAX_THREADS,
+        max_spins=pool.MAX_SPINS,
         mailbox_slots=pool.MAILBOX_SLOTS,
+        yield_slot=pool.YIELD_SLOT,
+        sleep_slot=pool.SLEEP_SLOT,
+        status_count=len(Status),
         weights_bytes=len(weights.data),
         checksum=", ".join(f"i64 {total}" for total in weights.checksum),
-        # Windows has no such function in its C library.
-        yield_function="idle" if platform.system == "windows" else "sched_yield",
     )
-    texts = [text_constant(f"status.{status.value}", status.text(name, target.isa)) for status in Status]
+    texts = [text_constant(f"status.{status.value}", text) for status, text in status_texts(name, platform).items()]
     pointers = ", ".join(f"ptr @status.{status.value}" for status in Status)
     texts.append(f"@status_texts = private constant [{len(Status)} x ptr] [{pointers}]")
     kernels = render(lowered.kernels, target).replace("#0 = {", f'#0 = {{ "target-features"="{target.features}"')
@@ -68,6 +74,7 @@ def _module(lowered: Lowered, weights: Weights, platform: Platform, name: str) -
     unwinding = "nounwind" if platform.architecture == "armv7" else "nounwind uwtable"
     return "\n".join(
         [
+            system_source(platform),
             runtime,
             tables.text,
             *texts,

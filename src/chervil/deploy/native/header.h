@@ -18,7 +18,7 @@
 
 #include <stddef.h>
 #include <stdint.h>
-
+$thread_references
 #ifdef __cplusplus
 extern "C" {
 #endif
@@ -37,7 +37,8 @@ typedef enum chervil_status {
     CHERVIL_ERROR_SHAPE = 6,       /* the inputs' shapes, or sizes that come from their data, do not fit the model */
     CHERVIL_ERROR_INDEX = 7,       /* an index that comes from data is out of range */
     CHERVIL_ERROR_UNSUPPORTED = 8, /* the model allows these sizes, but they need an export of their own */
-    CHERVIL_ERROR_STOPPED = 9      /* the stop function asked for it */
+    CHERVIL_ERROR_STOPPED = 9,     /* the stop function asked for it */
+    CHERVIL_ERROR_THREADS = 10     /* a thread cannot be started */
 } chervil_status;
 
 /* Calls job(context) `count` times, on different threads if it can, and returns when all calls have returned.
@@ -69,7 +70,7 @@ chervil_status ${name}_load(const char *weights_path, ${name}_engine **engine);
  * file has, they are not copied, and engines share them. */
 chervil_status ${name}_load_memory(const void *weights, size_t size, ${name}_engine **engine);
 
-/* Frees the engine and its outputs. Null is allowed. */
+/* Ends the engine's threads, and frees it and its outputs. Null is allowed. */
 void ${name}_unload(${name}_engine *engine);
 
 /* On an error, `outputs` is as it was, and the engine can run again. */
@@ -81,8 +82,9 @@ const char *${name}_error(const ${name}_engine *engine);
 /* What a status means. */
 const char *${name}_status_text(chervil_status status);
 
-/* Later runs use 1 to $max_threads threads, through one call of `parallel` each. The default is 1, which needs no
- * function. Threads spin while they wait for each other, so give no more than there are free cores. */
+/* Later runs use 1 to $max_threads threads, the caller's among them. The default is 1. If `parallel` is null, the engine
+ * starts a pool of its own, which sleeps between runs; if that fails, it is left with one thread. Otherwise each run
+ * calls `parallel` once, with `pool`. Threads spin during a run, so give no more than there are free cores. */
 chervil_status ${name}_set_threads(${name}_engine *engine, int threads, chervil_parallel *parallel, void *pool);
 
 /* Later runs call `stop` after each kernel and each pass of a loop, on one of their threads. Null turns it off. */

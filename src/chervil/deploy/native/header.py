@@ -6,6 +6,7 @@ from string import Template
 
 from chervil.deploy.names import comment_text, identifiers
 from chervil.deploy.native.platforms import Platform
+from chervil.deploy.native.system import header_references
 from chervil.devices.cpu.pool import MAX_THREADS
 from chervil.ir import dtypes
 from chervil.ir.dtypes import DType
@@ -22,6 +23,7 @@ def header(name: str, plan: Plan, platform: Platform) -> str:
         isa=platform.target.isa,
         object=platform.object_file(name),
         max_threads=MAX_THREADS,
+        thread_references=header_references(platform),
         inputs="\n".join(_members(plan.inputs, "input", name)),
         outputs="\n".join(_members(plan.outputs, "output", name)),
     )

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from enum import IntEnum
 
+from chervil.deploy.native.status import STOPPED_TEXT, Status
 from chervil.devices.cpu import program
 from chervil.devices.cpu.program import MachineProgram
 from chervil.ir import dims
@@ -17,35 +17,6 @@ _DIGITS = len(str(-(2**63)))
 _MAX_TEXT_LENGTH = 600
 # An event's kind is a status, which ends the run, or one of these.
 _CONTINUE, _GROW, _GROW_EMPTY, _DRAW = -1, -2, -3, -4
-
-
-class Status(IntEnum):
-    """The header's `chervil_status`. Its numbers are public."""
-
-    OK = 0
-    ERROR_ARGUMENT = 1
-    ERROR_PROCESSOR = 2
-    ERROR_FILE = 3
-    ERROR_WEIGHTS = 4
-    ERROR_MEMORY = 5
-    ERROR_SHAPE = 6
-    ERROR_INDEX = 7
-    ERROR_UNSUPPORTED = 8
-    ERROR_STOPPED = 9
-
-    def text(self, name: str, isa: str) -> str:
-        return (
-            "no error",
-            "a pointer is null, or an argument is out of range",
-            f"this processor lacks the instruction set {isa}, for which {name} was exported",
-            "the weights file cannot be read",
-            f"the weights are damaged, or are not the {name}.weights that was exported with this code",
-            "there is not enough memory",
-            "the inputs' shapes do not fit the model",
-            "an index is out of range",
-            "these sizes need an export of their own",
-            "the run was told to stop",
-        )[self]
 
 
 def text_constant(name: str, text: str | bytes) -> str:
@@ -128,7 +99,7 @@ class Tables:
         events = [
             self._event(_CONTINUE),
             self._event(Status.ERROR_SHAPE, text="the inputs lead to a size that does not fit 64 bits"),
-            self._event(Status.ERROR_STOPPED, text=Status.ERROR_STOPPED.text("", "")),
+            self._event(Status.ERROR_STOPPED, text=STOPPED_TEXT),
         ]
         for position, event in self._program.events.items():
             if rows[position][0] == program.MachineOp.STOP:

@@ -14,8 +14,8 @@ from chervil.ir.target import CpuTarget
 
 MAX_THREADS = 256
 MAILBOX_SLOTS = 96 + 32 * MAX_THREADS
-_MAX_SPINS = 8192  # after a run, before a thread sleeps: a fraction of a millisecond
-LAUNCH_COUNT_SLOT, _YIELD_SLOT, _SLEEP_SLOT = 4, 48, 49
+MAX_SPINS = 8192  # after a run, before a thread sleeps: a fraction of a millisecond
+LAUNCH_COUNT_SLOT, YIELD_SLOT, SLEEP_SLOT = 4, 48, 49
 
 
 def machine_source(target: CpuTarget) -> str:
@@ -55,7 +55,7 @@ class ThreadPool:
             functions = [ctypes.windll.kernel32.SwitchToThread] * 2  # its shortest sleep can take 16 ms
         else:
             functions = [ctypes.CDLL(None).sched_yield, ctypes.CDLL(None).usleep]
-        self._mailbox[[_YIELD_SLOT, _SLEEP_SLOT]] = [ctypes.cast(x, ctypes.c_void_p).value or 0 for x in functions]
+        self._mailbox[[YIELD_SLOT, SLEEP_SLOT]] = [ctypes.cast(x, ctypes.c_void_p).value or 0 for x in functions]
 
     def _grow(self, threads: int) -> None:
         with self._growing, contextlib.suppress(RuntimeError):  # when the system has no more threads, go on with fewer
@@ -66,7 +66,7 @@ class ThreadPool:
 
     def _work(self, number: int, wakeup: threading.Lock) -> None:
         while wakeup.acquire():
-            self._serve(self.mailbox, number, _MAX_SPINS)
+            self._serve(self.mailbox, number, MAX_SPINS)
 
 
 _pools: dict[None, ThreadPool] = {}
