@@ -125,6 +125,9 @@ def _bench(
     page: Annotated[
         Path | None, Option("--report", metavar="FILE", help="Also write the result as a web page.")
     ] = None,
+    trace: Annotated[
+        Path | None, Option("--trace", metavar="FILE", help="Also write a run's timeline, for ui.perfetto.dev.")
+    ] = None,
     flags: Flags = _DEFAULTS,
     as_json: Json = False,
 ) -> None:
@@ -132,7 +135,7 @@ def _bench(
     runtimes = list(dict.fromkeys(against.replace(",", " ").split()))
 
     def measure() -> Report:
-        report = bench.report(model, flags.feed, runtimes, seconds, flags.placement(model))
+        report = bench.report(model, flags.feed, runtimes, seconds, flags.placement(model), trace)
         if page:
             from chervil.cli.page import write
 
@@ -198,13 +201,21 @@ def _export(
     isa: Annotated[
         str | None, Option("--isa", metavar="SET", help="For a triple: the instruction set, such as sse2 or neondot.")
     ] = None,
+    labels: Annotated[
+        Path | None, Option("--labels", metavar="FILE", help="For web: the classes' names, as lines or as JSON.")
+    ] = None,
+    backends: Annotated[
+        str | None,
+        Option("--backends", metavar="NAMES", help="For web: some of webgpu,wasm,webgl. Default: all that can run it."),
+    ] = None,
     tensors: Tensors = None,
     flags: Flags = _DEFAULTS,
     as_json: Json = False,
 ) -> None:
     """Write a model as files that run without Python: in a browser, on OpenVX, or in a native program."""
     request = model, target, output, name, isa, tensors or (), flags.shapes or ()
-    _perform(lambda: export.report(*request, flags.placement(model)), export.show, as_json)
+    web = export.WebOptions(labels, backends, flags.feed.image)
+    _perform(lambda: export.report(*request, flags.placement(model), web), export.show, as_json)
 
 
 @app.command("convert")

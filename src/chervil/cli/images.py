@@ -26,6 +26,10 @@ class ImageOptions:
     mean: Sequence[float] = (0.0,)
     std: Sequence[float] = (1.0,)
 
+    @property
+    def is_normalised(self) -> bool:
+        return any(self.mean) or set(self.std) != {1}
+
 
 def open_image(file: BinaryIO) -> "Image | None":
     """The first frame, upright, or None when the file is no image."""
@@ -124,7 +128,7 @@ def _deep_grey_pixels(image: "Image", channels: int, height: int, width: int) ->
 
 
 def _scaled(pixels: Array, info: TensorInfo, options: ImageOptions) -> tuple[Array, str]:
-    normalised = any(options.mean) or set(options.std) != {1}
+    normalised = options.is_normalised
     if dtypes.is_float(info.dtype):
         if {len(options.mean), len(options.std)} - {1, pixels.shape[-1]}:
             raise InputError(f"--mean and --std take one number, or one for each of {pixels.shape[-1]} channels")

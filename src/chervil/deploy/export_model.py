@@ -1,18 +1,24 @@
 """The model that is being exported, on its way to a graph or a plan for a machine that is not this one."""
 
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from chervil.deploy.names import file_stem
 from chervil.errors import InputError, UnsupportedError, listed
+from chervil.formats.model import TensorInfo
 from chervil.formats.source import ModelLike, open_source
+from chervil.frozen import frozen
 from chervil.ir import dtypes
+from chervil.ir.dtypes import Array
 from chervil.ir.graph import Graph, describe_origin
 from chervil.ir.plan import CallHost, Plan, describe_cpu_fallbacks, walk
 from chervil.ir.target import Target
 from chervil.lower import Lowered, lower
+from chervil.lower.select.weights import constant_of
 from chervil.passes import optimize
 from chervil.runtime.calibration import ranges_for
 from chervil.runtime.compile.pipeline import Pipeline
@@ -20,6 +26,15 @@ from chervil.runtime.compile.precision import Precision, Ranges, expect_precisio
 from chervil.runtime.compile.progress import report_progress
 from chervil.runtime.options import Options, Settings, Shapes
 from chervil.runtime.request.dynamic_graph import generic_graph
+
+
+@frozen(eq=False)
+class Variable:
+    """It is hidden unless the user gave its shape, and so asked for it as an input and an output."""
+
+    info: TensorInfo
+    initial: Array
+    is_hidden: bool
 
 
 class ExportModel:
@@ -42,12 +57,32 @@ class ExportModel:
         if name is not None and name != file_stem(name):
             raise InputError(f"the name {name!r} does not suit both files and functions; try {file_stem(name)!r}")
         self._options = options = Options(precision=precision, shapes=shapes, outputs=outputs)
+        self._shaped = set(shapes or ())
         source = open_source(model)
         self.label = source.label
         self.name = name or file_stem(Path(source.label).stem if source.path else "")
         self._model = source.model()
         ranges = ranges_for(source, calibration, options, Settings()) or Ranges()
         self.precision = Precision(precision, ranges, winograd=winograd)
+
+    def expose_variables(self) -> list[Variable]:
+        """Makes inputs and outputs of the variables that have a fixed shape and a known first value."""
+        infos = [x for x in self._model.optional_inputs if x.update and x.dtype != dtypes.OBJECT]
+        if not infos:
+            return []
+        shapes = dict(self._options.shapes or {})
+        others = {name: shape for name, shape in shapes.items() if all(name != x.name for x in infos)}
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # that the variables keep their first values
+            options = replace(self._options, shapes=others or None, outputs=[x.name for x in infos])
+            graph = optimize(generic_graph(self._model, self.label, options, "exported"))
+        variables = []
+        for info, initial in zip(infos, map(constant_of, graph.outputs)):
+            if initial is not None and initial.shape == tuple(shapes.get(info.name, info.shape) or ()):
+                variables.append(Variable(info, initial, info.name not in self._shaped))
+                shapes[info.name] = initial.shape
+        self._options = replace(self._options, shapes=shapes)
+        return variables
 
     def optimized(self, target: Target | None = None, cautious: bool = False) -> Graph:
         """Only with a target does the graph take that target's layout, and the precision.

@@ -1,5 +1,8 @@
 """The three back ends: what each can do, and its kernels in its own language."""
 
+import base64
+import json
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, field, replace
 from typing import Any
@@ -55,6 +58,7 @@ class BackendCode:
 class WebBackend:
     target: Target
     compile: Callable[[Sequence[Kernel]], BackendCode]
+    scripts: tuple[str, ...]  # each is static/chervil-NAME.js
 
     def obstacles(self, graph: Graph) -> Iterator[str]:
         """Each node that it cannot run, with the reason."""
@@ -71,16 +75,23 @@ class WebBackend:
 def _modules(kernels: Sequence[Kernel]) -> BackendCode:
     files = {f"kernels-{x.isa}.wasm": wasm.compile_module(kernels, x) for x in map(wasm.wasm_target, (True, False))}
     max_arguments = max((len(x.buffers + x.sizes) for x in kernels), default=0)
-    return BackendCode({"firstBuffer": wasm.FIRST_BUFFER, "maxArguments": max_arguments}, files)
+    sharing = {file: asdict(wasm.sharing_patch(module)) for file, module in files.items()}
+    return BackendCode({"firstBuffer": wasm.FIRST_BUFFER, "maxArguments": max_arguments, "sharing": sharing}, files)
 
 
 def _shaders(render: Callable[[Kernel], str]) -> Callable[[Sequence[Kernel]], BackendCode]:
-    return lambda kernels: BackendCode([asdict(Shader.of(x, render(x))) for x in kernels])
+    """They are deflated, since their text can be half the size of a small model."""
+
+    def compile(kernels: Sequence[Kernel]) -> BackendCode:
+        text = json.dumps([asdict(Shader.of(x, render(x))) for x in kernels])
+        return BackendCode(base64.b64encode(zlib.compress(text.encode(), 9)).decode())
+
+    return compile
 
 
 # Best first.
 BACKENDS = {
-    "webgpu": WebBackend(_WEBGPU, _shaders(wgsl.render)),
-    "wasm": WebBackend(_WASM, _modules),
-    "webgl": WebBackend(_WEBGL, _shaders(glsl.render)),
+    "webgpu": WebBackend(_WEBGPU, _shaders(wgsl.render), ("webgpu",)),
+    "wasm": WebBackend(_WASM, _modules, ("wasm", "kernels", "threads", "worker")),
+    "webgl": WebBackend(_WEBGL, _shaders(glsl.render), ("webgl",)),
 }

@@ -8,9 +8,10 @@ from chervil.ir import dims, plan
 from chervil.ir.dims import Call, Dim, Symbol
 from chervil.ir.graph import Check, describe_origin
 from chervil.ir.plan import THREADS, Plan, Port, Step
+from chervil.runtime.request.size_hints import SizeHints
 
 
-def plan_table(source: Plan) -> dict[str, Any]:
+def plan_table(source: Plan, hints: SizeHints) -> dict[str, Any]:
     table = _PlanEncoder()
     constants = [[n, x.place] for n, x in enumerate(source.buffers) if x.kind == "constant"]
     return {
@@ -18,6 +19,8 @@ def plan_table(source: Plan) -> dict[str, Any]:
         "outputs": table.ports(source.outputs),
         "constants": constants,
         "steps": table.steps([*source.setup, *_reservations(source), *source.steps]),
+        "threads": table.size(THREADS),
+        "hints": {"zeros": table.all(hints.zeros), "appended": table.all(hints.appended)},
         "sites": table.sites,
         "sizes": table.sizes,
     }
@@ -40,34 +43,34 @@ class _PlanEncoder:
         self._positions: dict[Dim, int] = {}
 
     def ports(self, ports: Sequence[Port]) -> list[dict[str, Any]]:
-        return [{"buffer": x.buffer, "dtype": x.type.dtype.name, "shape": self._all(x.type.shape)} for x in ports]
+        return [{"buffer": x.buffer, "dtype": x.type.dtype.name, "shape": self.all(x.type.shape)} for x in ports]
 
     def steps(self, steps: Sequence[Step]) -> list[dict[str, Any]]:
         return [self._step(step) for step in steps]
 
-    def _all(self, sizes: Sequence[Dim]) -> list[int]:
-        return [self._size(size) for size in sizes]
+    def all(self, sizes: Sequence[Dim]) -> list[int]:
+        return [self.size(size) for size in sizes]
 
-    def _size(self, dim: Dim) -> int:
+    def size(self, dim: Dim) -> int:
         if dim not in self._positions:
             self.sizes.append(self._expression(dim))
             self._positions[dim] = len(self.sizes) - 1
         return self._positions[dim]
 
     def _expression(self, dim: Dim) -> list[Any]:
-        if isinstance(dim, int) or dim == THREADS:
-            return ["number", "1" if dim == THREADS else str(dim)]  # as text, since JSON's numbers have 53 bits
+        if isinstance(dim, int):
+            return ["number", str(dim)]  # as text, since JSON's numbers have 53 bits
         if isinstance(dim, Symbol):
             return ["symbol", dim.name]
         if isinstance(dim, Call):
-            return [dim.function, *self._all(dim.args)]
+            return [dim.function, *self.all(dim.args)]
         if len(dim.terms) > 1:
-            return ["add", *self._all([dims.from_terms({atoms: factor}) for atoms, factor in dim.terms.items()])]
+            return ["add", *self.all([dims.from_terms({atoms: factor}) for atoms, factor in dim.terms.items()])]
         ((atoms, factor),) = dim.terms.items()
-        return ["multiply", *self._all([factor, *atoms])]
+        return ["multiply", *self.all([factor, *atoms])]
 
     def _step(self, step: Step) -> dict[str, Any]:
-        size = self._size
+        size = self.size
         match step:
             case plan.Launch():
                 first_site = len(self.sites)
@@ -78,8 +81,8 @@ class _PlanEncoder:
                     "kernel": step.kernel,
                     "buffers": step.buffers,
                     "tasks": size(step.tasks),
-                    "sizes": self._all(step.sizes),
-                    "indexRanges": self._all(step.index_ranges),
+                    "sizes": self.all(step.sizes),
+                    "indexRanges": self.all(step.index_ranges),
                     "firstSite": first_site,
                 }
             case Check(left, relation, right):
@@ -87,7 +90,7 @@ class _PlanEncoder:
                 text = step.what if step.error else f"{describe_origin(step.origin)}: {step}"
                 return {"do": "check", **sides, "text": text, "isComplete": bool(step.error), "assumed": step.assumed}
             case plan.Assign(symbols, values):
-                return {"do": "assign", "symbols": self._all(symbols), "values": self._all(values)}
+                return {"do": "assign", "symbols": self.all(symbols), "values": self.all(values)}
             case plan.Read(symbol, buffer, itemsize):
                 return {"do": "read", "symbol": size(symbol), "buffer": buffer, "bytes": itemsize}
             case plan.Draw(symbol):
@@ -97,7 +100,7 @@ class _PlanEncoder:
             case plan.Copy(source, destination, offset, nbytes):
                 return {"do": "copy", "from": source, "to": destination, "offset": size(offset), "bytes": size(nbytes)}
             case plan.CallHost(function, attributes, inputs, outputs, free, origin):
-                ports = {"inputs": self.ports(inputs), "outputs": self.ports(outputs), "free": self._all(free)}
+                ports = {"inputs": self.ports(inputs), "outputs": self.ports(outputs), "free": self.all(free)}
                 call = {"function": function, "attributes": json.loads(attributes), "origin": describe_origin(origin)}
                 return {"do": "call", **call, **ports}
             case plan.Branch(condition, then, otherwise):

@@ -1,6 +1,7 @@
 """WebAssembly with SIMD as a CPU. One object file holds all kernels, and a browser runs it without a linker.
 
-It exports `name(arguments, tasks)` for each kernel, and imports its memory, its stack pointer and C's math functions.
+It exports `name(arguments, first task, end, thread)` for each kernel, and imports its memory, its stack pointer and
+C's math functions. So each thread can have an instance of its own, over one memory.
 """
 
 from collections.abc import Sequence
@@ -8,22 +9,26 @@ from itertools import count
 
 from chervil.devices.cpu import llvm
 from chervil.devices.cpu.render import Function, name_of, type_of
+from chervil.frozen import frozen
 from chervil.ir import kernel
 from chervil.ir.kernel import Access, Compute, Kernel, Opcode, Register
 from chervil.ir.target import CpuTarget
 
-# The object's constants and its stack lie below this address, and all buffers above.
+# The object's constants and the first thread's stack lie below this address, and all buffers above.
 FIRST_BUFFER = 1 << 22
 _VECTOR_BYTES = 16
+# Of the binary format.
+_IMPORT_SECTION, _MEMORY_IMPORT, _SHARED_WITH_MAXIMUM, _MAX_PAGES = 2, b"__linear_memory\x02", 3, 1 << 16
 
 _ENTRY = """
-define void @run.{name}(ptr %arguments, i32 %tasks) "wasm-export-name"="{name}" {{
+define void @run.{name}(ptr %arguments, i32 %first, i32 %tasks, i32 %thread) "wasm-export-name"="{name}" {{
 entry:
+  %own = zext i32 %thread to i64
   br label %next
 next:
-  %task = phi i32 [0, %entry], [%after, %next]
+  %task = phi i32 [%first, %entry], [%after, %next]
   %wide = zext i32 %task to i64
-  call void @{name}(ptr %arguments, i64 %wide, i64 0)
+  call void @{name}(ptr %arguments, i64 %wide, i64 %own)
   %after = add i32 %task, 1
   %again = icmp ne i32 %after, %tasks
   br i1 %again, label %next, label %end
@@ -39,7 +44,7 @@ def wasm_target(relaxed: bool) -> CpuTarget:
         isa="relaxed-simd" if relaxed else "simd128",
         triple="wasm32-unknown-unknown",
         cpu="generic",
-        features="+simd128,+sign-ext,+nontrapping-fptoint" + ",+relaxed-simd" * relaxed,
+        features="+simd128,+sign-ext,+nontrapping-fptoint,+atomics" + ",+relaxed-simd" * relaxed,
         vector_bytes=_VECTOR_BYTES,
         vector_registers=11,  # of x86-64's 16, a browser keeps some and needs others for its own order of loads
         cache_bytes=512 * 1024,
@@ -57,6 +62,40 @@ def render(kernels: Sequence[Kernel], target: CpuTarget) -> str:
 
 def compile_module(kernels: Sequence[Kernel], target: CpuTarget) -> bytes:
     return llvm.compile_object(render(kernels, target), target)
+
+
+@frozen
+class Patch:
+    """These bytes replace those from `start` to `end`."""
+
+    start: int
+    end: int
+    bytes: tuple[int, ...]
+
+
+def sharing_patch(module: bytes) -> Patch:
+    """Makes a module import shared memory. The code stays the same, so one file serves with and without threads."""
+    end = len(b"\0asm") + 4
+    while True:
+        section, (size, body) = module[end], _read_number(module, start := end + 1)
+        end = body + size
+        if section == _IMPORT_SECTION:
+            break
+    flags = module.index(_MEMORY_IMPORT, body, end) + len(_MEMORY_IMPORT)
+    _, after_minimum = _read_number(module, flags + 1)
+    limits = bytes([_SHARED_WITH_MAXIMUM]) + module[flags + 1 : after_minimum] + _number(_MAX_PAGES)
+    size += len(limits) - (after_minimum - flags)
+    return Patch(start, after_minimum, tuple(_number(size) + module[body:flags] + limits))
+
+
+def _read_number(module: bytes, start: int) -> tuple[int, int]:
+    """An unsigned LEB128, and where it ends."""
+    end = next(n for n in count(start) if module[n] < 0x80) + 1
+    return sum((byte & 0x7F) << 7 * n for n, byte in enumerate(module[start:end])), end
+
+
+def _number(value: int) -> bytes:
+    return bytes(value >> 7 * n & 0x7F | 0x80 * (n < 4) for n in range(5))
 
 
 class _WasmFunction(Function):

@@ -1,5 +1,9 @@
 """Finds out what a matmul's right operand holds, so that it can be stored in the fewest bytes."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
 import numpy as np
 
 from chervil.frozen import frozen
@@ -14,6 +18,7 @@ from chervil.lower.select.views import before_upcast
 _MAX_NODES = 24
 _MIN_BYTES = 1 << 17  # smaller weights stay in cache, where widening them costs more than it saves
 _FOLDED = (*ops.VIEWS, ops.Constant, ops.Pad, ops.Cast, ops.Elementwise, ops.Concat)
+_evaluated: ContextVar[list[Value] | None] = ContextVar("evaluated", default=None)
 
 
 def is_constant(value: Value) -> bool:
@@ -30,7 +35,21 @@ def is_constant(value: Value) -> bool:
 
 
 def constant_of(value: Value) -> Array | None:
-    return evaluate(Graph((), (value,)), [])[0] if is_constant(value) else None
+    if not is_constant(value):
+        return None
+    if (record := _evaluated.get()) is not None:
+        record.append(value)
+    return evaluate(Graph((), (value,)), [])[0]
+
+
+@contextmanager
+def recording() -> Iterator[list[Value]]:
+    """Lists what `constant_of` evaluates, so that an export can ship the operands in place of the results."""
+    token = _evaluated.set(record := list[Value]())
+    try:
+        yield record
+    finally:
+        _evaluated.reset(token)
 
 
 def operands_of(value: Value, function: str) -> tuple[Value, ...] | None:
@@ -60,7 +79,7 @@ def min_bytes(b: Value) -> Value:
         return narrowest(b)
     low, high = array.min(initial=0), array.max(initial=0)
     fitting = (x for x in (np.int8, np.uint8, np.int16) if np.iinfo(x).min <= low and high <= np.iinfo(x).max)
-    return build.constant(array.astype(next(fitting, np.int32)))
+    return build.cast(build.constant(array), next(fitting, np.int32))
 
 
 @frozen

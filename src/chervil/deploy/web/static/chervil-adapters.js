@@ -1,7 +1,7 @@
 // Finds out what the browser has, before any of a back end is downloaded.
 // An adapter has a `description`, says if it `isSoftware`, and carries what its back end needs to open it.
 
-import { DeviceError } from "./chervil-errors.js";
+import { DeviceError, InputError } from "./chervil-errors.js";
 
 const SOFTWARE = /swiftshader|llvmpipe|lavapipe|softpipe|software|basic render/i;
 const SIMD_SPLAT = [0xfd, 0x0f];
@@ -27,11 +27,17 @@ function accepts(...instructions) {
   return WebAssembly.validate(new Uint8Array([...head, 10, body.length + 2, 1, body.length, ...body]));
 }
 
-function wasm({ relaxedSimd }) {
+function wasm({ relaxedSimd, threads }) {
   if (!globalThis.WebAssembly || !accepts(...SIMD_SPLAT)) throw new DeviceError("the browser has no WebAssembly SIMD");
   const isRelaxed = relaxedSimd && accepts(...SIMD_SPLAT, ...RELAXED_TRUNCATE);
   const file = `kernels-${isRelaxed ? "relaxed-simd" : "simd128"}.wasm`;
-  return { file, description: isRelaxed ? "relaxed SIMD" : "SIMD", isSoftware: false };
+  if (threads > 1 && !globalThis.crossOriginIsolated) {
+    const headers = "Cross-Origin-Opener-Policy: same-origin and Cross-Origin-Embedder-Policy: require-corp";
+    throw new InputError(`${threads} threads need a cross-origin isolated page; serve it with ${headers}`);
+  }
+  const cores = (globalThis.crossOriginIsolated && navigator.hardwareConcurrency) || 1;
+  const description = isRelaxed ? "relaxed SIMD" : "SIMD";
+  return { file, description, isSoftware: false, threads: threads ?? cores, needsThreads: threads > 1 };
 }
 
 function webgl() {

@@ -1,7 +1,8 @@
-// The demo page. Whatever comes from the model or from a dropped file goes into it only as text.
+// The demo page: it takes a picture, runs the model and times it. The export's `settings` say what each tensor is.
 
 import { shown } from "./chervil-errors.js";
-import { SCALES, imageAxes, imageOf, tensorOf } from "./chervil-images.js";
+import { SCALES, tensorOf } from "./chervil-images.js";
+import { element, presented } from "./chervil-results.js";
 import { elementType, sizeOf } from "./chervil-tensors.js";
 
 const TITLES = { auto: "Best", webgpu: "WebGPU", wasm: "WebAssembly", webgl: "WebGL 2" };
@@ -12,14 +13,6 @@ const TIMING_MILLISECONDS = 2000; // after which no further run is timed
 const byId = (id) => document.getElementById(id);
 const duration = (ms) => (ms < 1000 ? `${ms.toFixed(1)} ms` : `${(ms / 1000).toFixed(2)} s`);
 const megabytes = (bytes) => `${(bytes / 1e6).toFixed(1)} MB`;
-const sum = (numbers) => numbers.reduce((a, b) => a + b, 0);
-const digits = (x) => String(Number.isInteger(x) ? x : Number(x.toPrecision(4)));
-
-function element(tag, children = [], properties = {}) {
-  const made = Object.assign(document.createElement(tag), properties);
-  made.append(...children);
-  return made;
-}
 
 function say(text, className = "") {
   Object.assign(byId("status"), { textContent: text, className });
@@ -31,68 +24,35 @@ function sample({ dtype, shape: declared }) {
   return { data: Array.from({ length: sizeOf(shape) }, value), shape };
 }
 
-/** Scores that are not yet probabilities go through a softmax. A byte's scale is unknown, so its range stands in. */
-function probabilitiesOf(values, [min, max], { low }) {
-  if (low !== undefined) return values.map((x) => (x - Number(low)) / 255);
-  if (min >= 0 && Math.abs(sum(values) - 1) < 0.01) return values;
-  const exponentials = values.map((x) => Math.exp(x - max));
-  const total = sum(exponentials);
-  return exponentials.map((x) => x / total);
-}
-
-function ranking(values, probabilities, labels) {
-  const best = [...values.keys()].sort((a, b) => values[b] - values[a]).slice(0, 5);
-  return best.map((position) => {
-    const share = `${(100 * probabilities[position]).toFixed(1)}%`;
-    const name = labels.length === values.length ? labels[position] : `Class ${position}`;
-    const bar = element("i");
-    bar.style.setProperty("--share", share);
-    const figures = element("span", [element("small", [digits(values[position])]), "\u2003", share]);
-    return element("div", [element("span", [name]), figures, bar], { className: "score" });
-  });
-}
-
-function result({ name, dtype }, { data, shape }, labels, isOfImage) {
-  const values = Array.from(data, Number);
-  const range = [Math.min, Math.max].map((pick) => values.reduce((a, b) => pick(a, b), values[0]));
-  const title = element("h2", [name, element("small", [`${dtype} ${shown(shape)}`])]);
-  if (isOfImage && /float|int8/.test(dtype) && values.length > 1 && shape.includes(values.length)) {
-    const hint = labels.length === values.length ? [] : [`For names, drop a .txt file of ${values.length} lines.`];
-    const rows = ranking(values, probabilitiesOf(values, range, elementType(dtype)), labels);
-    return element("article", [title, ...rows, element("small", hint)]);
-  }
-  if (isOfImage && shape.length > 3 && values.length && imageAxes(shape)) {
-    return element("article", [title, imageOf(values, shape, range)]);
-  }
-  const rest = values.length > 12 ? ` …\n${values.length} values, from ${range.map(digits).join(" to ")}` : "";
-  return element("article", [title, element("pre", [values.slice(0, 12).map(digits).join("  ") + rest])]);
-}
-
 class Demo {
   #exported;
-  #imageInput;
+  #scales;
+  #picture; // the input's name and axes
+  #caches;
+  #roles;
+  #labels;
+  #inputs;
   #model = null;
-  #labels = [];
   #turn = Promise.resolve();
 
-  constructor(exported) {
-    this.#exported = exported;
-    const mayBeImage = ({ dtype, shape }) => !/int64|bool/.test(dtype) && imageAxes(shape);
-    this.#imageInput = exported.inputs.find(mayBeImage);
-    const described = (info) => {
-      const source = info === this.#imageInput ? "" : " (sample)";
-      return element("li", [element("small", [`${info.name}: ${info.dtype} ${shown(info.shape)}${source}`])]);
-    };
-    byId("inputs").append(...exported.inputs.map(described));
-    byId("drop").hidden = !this.#imageInput;
-    byId("scaling").hidden = !this.#imageInput?.dtype.includes("float");
+  constructor(exported, { picture, caches, roles, labels }, scales) {
+    [this.#exported, this.#scales, this.#picture, this.#labels] = [exported, scales, picture, labels];
+    [this.#caches, this.#roles] = [new Map(caches), new Map(roles)];
+    this.#inputs = exported.inputs.filter(({ name }) => !caches.some(([, input]) => input === name));
+    const lines = this.#inputs.map(
+      ({ name, dtype, shape }) => `${name}: ${dtype} ${shown(shape)}${name === picture?.name ? "" : " (sample)"}`,
+    );
+    if (caches.length) lines.push(`and a state of ${caches.length}, which each run here starts anew`);
+    byId("inputs").append(...lines.map((line) => element("li", [element("small", [line])])));
+    byId("picture").hidden = !picture;
+    byId("scaling").hidden = !this.#inputs.find(({ name }) => name === picture?.name)?.dtype.includes("float");
   }
 
   /** Does the work and then runs the model, after all that was asked for before. */
   after(work = () => {}) {
     this.#turn = this.#turn.then(work).then(() => this.#run());
     this.#turn = this.#turn.catch((error) => {
-      byId("results").replaceChildren();
+      for (const id of ["results", "boxes"]) byId(id).replaceChildren();
       say(error.message, "error");
     });
   }
@@ -108,13 +68,15 @@ class Demo {
     for (const file of files) {
       if (/\.txt$/i.test(file.name)) {
         this.#labels = (await file.text()).trimEnd().split(/\r?\n/);
-      } else if (this.#imageInput) {
+      } else if (this.#picture) {
         const image = byId("image");
+        byId("boxes").replaceChildren();
         URL.revokeObjectURL(image.src);
         image.src = URL.createObjectURL(file);
-        image.hidden = Boolean(await image.decode().catch((error) => error));
-        byId("invitation").hidden = !image.hidden;
-        if (image.hidden) throw new Error(`${file.name} is not an image that this browser reads.`);
+        const isBroken = Boolean(await image.decode().catch((error) => error));
+        [byId("frame").hidden, byId("invitation").hidden] = [isBroken, !isBroken];
+        if (isBroken) throw new Error(`${file.name} is not an image that this browser reads.`);
+        byId("frame").style.setProperty("--ratio", image.naturalWidth / image.naturalHeight);
       }
     }
   }
@@ -124,44 +86,54 @@ class Demo {
       say(loaded < total ? `Downloading ${megabytes(loaded)} of ${megabytes(total)}…` : "Preparing…");
     say("Loading…");
     const model = await this.#exported.load({ backend: byId("backend").value, onProgress });
+    const threads = model.backend === "wasm" ? `, ${model.threads} thread${model.threads > 1 ? "s" : ""}` : "";
     byId("backend-name").textContent = TITLES[model.backend];
-    byId("backend-note").textContent = model.device;
-    const reasons = Object.entries(model.passedOver).map(([name, why]) => `${TITLES[name]} was passed over: ${why}.`);
-    byId("passed-over").textContent = reasons.join(" ");
+    byId("backend-note").textContent = model.device + threads;
+    const notes = Object.entries(model.passedOver).map(([name, why]) => `${TITLES[name]} was passed over: ${why}.`);
+    if (threads && !crossOriginIsolated) notes.push("More threads need a page that is cross-origin isolated.");
+    byId("passed-over").textContent = notes.join(" ");
     return model;
   }
 
   async #run() {
-    const { inputs, outputs } = this.#exported;
-    this.#model ??= await this.#load();
-    if (this.#imageInput && byId("image").hidden) return say("The model is ready for an image.");
+    const [model, picture] = [(this.#model ??= await this.#load()), this.#picture];
+    if (picture && byId("frame").hidden) return say("The model is ready for an image.");
     say("Running…");
-    const tensor = (info) =>
-      info === this.#imageInput ? tensorOf(byId("image"), info, SCALES[byId("scale").value]) : sample(info);
-    const feed = Object.fromEntries(inputs.map((info) => [info.name, tensor(info)]));
+    const scale = this.#scales[byId("scale").value];
+    const tensor = (x) => (x.name === picture?.name ? tensorOf(byId("image"), x, picture.axes, scale) : sample(x));
+    const feed = Object.fromEntries(this.#inputs.map((info) => [info.name, tensor(info)]));
+    const state = this.#caches.size ? model.state(this.#caches) : undefined;
     const times = [];
-    let results;
-    while (times.length < MAX_RUNS && sum(times) < TIMING_MILLISECONDS) {
+    for (let total = 0; times.length < MAX_RUNS && total < TIMING_MILLISECONDS; total += times.at(-1)) {
       await new Promise((resume) => setTimeout(resume)); // lets the page paint
       const began = performance.now();
-      results = await this.#model.run(feed);
+      const results = await model.run(feed, { state });
       times.push(performance.now() - began);
+      await state?.reset();
+      if (times.length === 1) this.#show(results, picture && { ...picture, shape: feed[picture.name].shape });
     }
     byId("time").textContent = duration(Math.min(...times));
     byId("time-note").textContent =
       times.length > 1 ? `best of ${times.length}; first ${duration(times[0])}` : "one run";
-    const articles = outputs.map((x) => result(x, results[x.name], this.#labels, this.#imageInput));
-    byId("results").replaceChildren(...articles);
     byId("again").disabled = false;
     say("");
   }
+
+  #show(results, picture) {
+    const outputs = this.#exported.outputs.filter(({ name }) => Object.hasOwn(results, name));
+    const tensors = outputs.map((x) => ({ ...x, ...results[x.name], role: this.#roles.get(x.name) }));
+    const { articles, boxes } = presented(tensors, this.#labels, picture);
+    byId("results").replaceChildren(...articles);
+    byId("boxes").replaceChildren(...boxes);
+  }
 }
 
-export function start(exported) {
-  const demo = new Demo(exported);
+export function start(exported, settings) {
+  const scales = { ...(settings.scale && { exported: { label: "As exported", ...settings.scale } }), ...SCALES };
+  const demo = new Demo(exported, settings, scales);
   const choices = {
     backend: ["auto", ...exported.backends].map((name) => new Option(TITLES[name], name)),
-    scale: Object.entries(SCALES).map(([name, { label }]) => new Option(label, name)),
+    scale: Object.entries(scales).map(([name, { label }]) => new Option(label, name)),
   };
   for (const [id, options] of Object.entries(choices)) {
     byId(id).append(...options);

@@ -1,8 +1,13 @@
-// Downloads the export's files, and repacks each weight into its back end's layout.
+// Downloads the export's files.
 
 import { ModelError } from "./chervil-errors.js";
 
-const UNITS = { 1: Uint8Array, 2: Uint16Array, 4: Uint32Array, 8: BigUint64Array };
+export const fromBase64 = (text) => Uint8Array.from(atob(text), (character) => character.charCodeAt(0));
+
+/** JSON that the export has deflated. */
+export function inflated(text) {
+  return new Response(new Blob([fromBase64(text)]).stream().pipeThrough(new DecompressionStream("deflate"))).json();
+}
 
 export class Downloads {
   #files;
@@ -34,12 +39,6 @@ export class Downloads {
     }
   }
 
-  async weight({ file, offset, bytes, itemsize, moves }) {
-    const source = new UNITS[itemsize]((await this.bytes(file)).buffer, offset, bytes / itemsize);
-    const packed = moves.reduce(moved, source);
-    return new Uint8Array(packed.buffer, packed.byteOffset, packed.byteLength);
-  }
-
   async #download(name) {
     const { baseUrl, fetch = globalThis.fetch, onProgress, signal } = this.#options;
     const { bytes, digest } = this.#files[name];
@@ -65,19 +64,4 @@ export class Downloads {
     if (filled !== bytes) throw new ModelError(`${url} has ${filled} bytes, but the export wrote ${bytes}`);
     return data;
   }
-}
-
-/** A strided copy of `shape` into `length` zeros. Each side is an offset, then the strides. */
-function moved(source, { length, shape, from, to }) {
-  const result = new source.constructor(length);
-  const copy = (axis, read, write) => {
-    const [count, readStep, writeStep] = [shape[axis] ?? 1, from[axis + 1] ?? 0, to[axis + 1] ?? 0];
-    if (axis < shape.length - 1) {
-      for (let i = 0; i < count; i++) copy(axis + 1, read + i * readStep, write + i * writeStep);
-    } else {
-      for (let i = 0; i < count; i++) result[write + i * writeStep] = source[read + i * readStep];
-    }
-  };
-  copy(0, from[0], to[0]);
-  return result;
 }

@@ -5,28 +5,22 @@ import { elementType, sizeOf } from "./chervil-tensors.js";
 const MAX_SIDE_LENGTH = 512; // where the model leaves the size free
 const SIDE_STEP = 32; // most networks halve an image five times
 
-/** Each takes a channel's value from 0 to 1. */
+/** A channel goes from 0 to 1, less its mean, divided by its standard deviation. */
 export const SCALES = {
-  unit: { label: "0 to 1", apply: (x) => x },
-  imagenet: {
-    label: "ImageNet",
-    apply: (x, c) => (x - ([0.485, 0.456, 0.406][c] ?? 0)) / ([0.229, 0.224, 0.225][c] ?? 1),
-  },
-  signed: { label: "−1 to 1", apply: (x) => 2 * x - 1 },
-  bytes: { label: "0 to 255", apply: (x) => 255 * x },
+  unit: { label: "0 to 1", mean: [0], std: [1] },
+  imagenet: { label: "ImageNet", mean: [0.485, 0.456, 0.406, 0], std: [0.229, 0.224, 0.225, 1] },
+  signed: { label: "−1 to 1", mean: [0.5], std: [0.5] },
+  bytes: { label: "0 to 255", mean: [0], std: [1 / 255] },
 };
 
-/** The axes of a shape that could be an image's, or null. */
+/** The axes of a result that could be one image, or undefined. */
 export function imageAxes(shape) {
   const [first, middle, last] = [-3, -2, -1].map((axis) => shape.length + axis);
   const layouts = [
     { channel: first, row: middle, column: last },
     { channel: last, row: first, column: middle },
-  ];
-  const isSide = (axis) => !(shape[axis] < 5);
-  const holds = (counts) => (x) => counts.includes(shape[x.channel]) && isSide(x.row) && isSide(x.column);
-  const isNamed = ({ channel }) => /channel/i.test(shape[channel]);
-  return (first >= 0 && (layouts.find(holds([3])) ?? layouts.find(holds([1, 4])) ?? layouts.find(isNamed))) || null;
+  ].filter(({ row, column }) => shape[row] > 4 && shape[column] > 4 && sizeOf(shape.slice(0, -3)) === 1);
+  return layouts.find((x) => shape[x.channel] === 3) ?? layouts.find((x) => [1, 4].includes(shape[x.channel]));
 }
 
 /** For each element of a tensor, its channel and the place of its pixel's red in an ImageData. */
@@ -44,8 +38,7 @@ function canvasOf(shape, axes) {
   return Object.assign(document.createElement("canvas"), { width: shape[axes.column], height: shape[axes.row] });
 }
 
-export function tensorOf(image, info, scale) {
-  const axes = imageAxes(info.shape);
+export function tensorOf(image, info, axes, { mean, std }) {
   const shrink = Math.min(1, MAX_SIDE_LENGTH / Math.max(image.naturalWidth, image.naturalHeight));
   const side = (size) => Math.max(1, Math.round((size * shrink) / SIDE_STEP)) * SIDE_STEP;
   const free = { [axes.channel]: 3, [axes.row]: side(image.naturalHeight), [axes.column]: side(image.naturalWidth) };
@@ -60,9 +53,10 @@ export function tensorOf(image, info, scale) {
   const data = type.width ? [] : new type.Array(sizeOf(shape));
   const luma = (red) => 0.299 * pixels[red] + 0.587 * pixels[red + 1] + 0.114 * pixels[red + 2];
   const zeroPoint = info.dtype === "int8" ? 128 : 0;
+  const scaled = (value, channel) => (value / 255 - mean[channel % mean.length]) / std[channel % std.length];
   eachElement(shape, axes, (position, channel, red) => {
     const value = shape[axes.channel] === 1 ? luma(red) : pixels[red + channel];
-    data[position] = type.width ? Math.round(value) - zeroPoint : scale.apply(value / 255, channel);
+    data[position] = type.width ? Math.round(value) - zeroPoint : scaled(value, channel);
   });
   return { data, shape };
 }

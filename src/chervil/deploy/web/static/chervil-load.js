@@ -3,14 +3,20 @@
 import { BACKENDS } from "./chervil-adapters.js";
 import { DeviceError, InputError, listed, quoted } from "./chervil-errors.js";
 import { Downloads } from "./chervil-files.js";
+import { Model } from "./chervil-model.js";
 import { Plan } from "./chervil-plan.js";
-import { checkedInputs } from "./chervil-tensors.js";
+import { filesOf, made } from "./chervil-weights.js";
 
-export async function loadModel(manifest, { backend = "auto", relaxedSimd = true, ...fetching }) {
-  const names = backend === "auto" ? Object.keys(BACKENDS) : [backend].flat();
+const MAX_THREADS = 256;
+
+export async function loadModel(manifest, { backend = "auto", relaxedSimd = true, threads, ...fetching }) {
+  const wasAskedFor = (name) => manifest.backends.includes(name) || name in manifest.lacking;
+  const names = backend === "auto" ? Object.keys(BACKENDS).filter(wasAskedFor) : [backend].flat();
   if (!names.length || !names.every((name) => Object.hasOwn(BACKENDS, name))) {
     throw new InputError(`backend must be 'auto' or some of ${listed(Object.keys(BACKENDS))}, not ${quoted(backend)}`);
   }
+  if (threads !== undefined && !(Number.isInteger(threads) && threads >= 1 && threads <= MAX_THREADS))
+    throw new InputError(`threads must be a whole number from 1 to ${MAX_THREADS}, not ${quoted(threads)}`);
   const downloads = new Downloads(manifest.files, fetching);
   const passedOver = {};
   // A GPU in software is far slower than WebAssembly, so it gets a second turn, after all the others.
@@ -18,16 +24,17 @@ export async function loadModel(manifest, { backend = "auto", relaxedSimd = true
   for (const { name, takesSoftware } of turns) {
     let adapter;
     try {
-      if (!manifest.backends.includes(name))
-        throw new DeviceError(`it cannot run ${manifest.lacking[name] ?? "this export"}`);
-      adapter = await BACKENDS[name].find({ relaxedSimd });
+      if (!wasAskedFor(name)) throw new DeviceError("the export's --backends left it out");
+      if (name in manifest.lacking) throw new DeviceError(`it cannot run ${manifest.lacking[name]}`);
+      adapter = await BACKENDS[name].find({ relaxedSimd, threads });
       if (adapter.isSoftware && !takesSoftware) {
         turns.push({ name, takesSoftware: true });
         throw new DeviceError(`its GPU is software (${adapter.description})`);
       }
       const plan = await openPlan(name, adapter, downloads);
       delete passedOver[name];
-      return new Model(manifest, plan, { backend: name, device: adapter.description, passedOver });
+      const facts = { backend: name, device: adapter.description, threads: plan.threads, passedOver };
+      return new Model(manifest, plan, facts);
     } catch (error) {
       adapter?.release?.();
       if (!(error instanceof DeviceError)) throw error;
@@ -40,11 +47,11 @@ export async function loadModel(manifest, { backend = "auto", relaxedSimd = true
 
 async function openPlan(name, adapter, downloads) {
   const [{ open }, table] = await Promise.all([BACKENDS[name].module(), downloads.json(`plan-${name}.json`)]);
-  downloads.start(table.weights.map((weight) => weight.file)); // they arrive while the kernels compile
+  downloads.start(table.weights.flatMap(filesOf)); // they arrive while the kernels compile
   const device = await open(adapter, table.kernels, downloads);
   try {
     for (const [buffer, number] of table.plan.constants) {
-      device.keep(buffer, await downloads.weight(table.weights[number]));
+      device.keep(buffer, await made(table.weights[number], downloads));
     }
     await device.read([]); // reports any error of the uploads
   } catch (error) {
@@ -52,38 +59,4 @@ async function openPlan(name, adapter, downloads) {
     throw error;
   }
   return new Plan(table.plan, device);
-}
-
-class Model {
-  #manifest;
-  #plan;
-  #turn = Promise.resolve();
-
-  constructor(manifest, plan, facts) {
-    this.#manifest = manifest;
-    this.#plan = plan;
-    Object.assign(this, facts);
-  }
-
-  run(feed, { signal } = {}) {
-    return this.#inTurn(async () => {
-      if (!this.#plan) throw new InputError("the model has been disposed of");
-      const results = await this.#plan.run(checkedInputs(this.#manifest.inputs, feed), signal);
-      return Object.fromEntries(this.#manifest.outputs.map(({ name }, position) => [name, results[position]]));
-    });
-  }
-
-  dispose() {
-    return this.#inTurn(() => {
-      this.#plan?.close();
-      this.#plan = null;
-    });
-  }
-
-  #inTurn(work) {
-    const result = this.#turn.then(work);
-    const done = () => {};
-    this.#turn = result.then(done, done);
-    return result;
-  }
 }

@@ -2,29 +2,24 @@
 //
 // A device holds numbered buffers, and does its work in the order of these calls:
 //   keep(buffer, bytes)               holds a weight
-//   begin()                           starts a run; only the weights last from the one before
+//   begin()                           starts a run; only weights and taken memory last from the one before
 //   reserve(buffer, size)             makes a buffer at least so large, keeping its contents
 //   write(buffer, bytes)              fills its start
 //   copy(from, to, offset, size)      from the start of one buffer; later bytes of the other become undefined
 //   launch(step, tasks, sizes)        runs a kernel; on a GPU a task is a workgroup
 //   read([[buffer, size], ...])       gives new bytes from the start of each
+//   take(buffer)                      gives its memory to the caller, at the end of a run
+//   lend(buffer, memory)              lets a buffer that is only read be such memory, for this run
+//   free(memory)
 //   close()
 // `copy` and `read` may return promises. Any of them may throw an IndexFault; `read` does so at the latest.
-// `maxIndex` is the limit of its kernels' index arithmetic.
+// `maxIndex` is the limit of its kernels' index arithmetic. `threads` is absent on a GPU.
 
 import { DeviceError, IndexFault, InputError, quoted, shown } from "./chervil-errors.js";
+import { Sizes } from "./chervil-sizes.js";
 import { bytesOf, elementType, sizeOf } from "./chervil-tensors.js";
 
 const BUSY_MILLISECONDS = 50; // for which a loop may block the page
-
-const OPERATIONS = {
-  add: (a, b) => a + b,
-  multiply: (a, b) => a * b,
-  floordiv: (a, b) => (b ? (a - (((a % b) + b) % b)) / b : 0n),
-  min: (a, b) => (a < b ? a : b),
-  max: (a, b) => (a > b ? a : b),
-  broadcast: (a, b) => (a === 1n ? b : a),
-};
 
 const RELATIONS = {
   equals: (left, right) => left === right,
@@ -32,37 +27,9 @@ const RELATIONS = {
   broadcasts_to: (left, right) => left === right || left === 1n,
 };
 
-/** The values of a table of expressions, as BigInt. Each is worked out again only after a symbol has changed. */
-class Sizes {
-  #table;
-  #symbols = new Map();
-  #known = new Map();
-
-  constructor(table) {
-    this.#table = table;
-  }
-
-  of = (position) => {
-    const value = this.#symbols.get(position) ?? this.#known.get(position);
-    if (value !== undefined) return value;
-    const [operation, ...operands] = this.#table[position];
-    const result = operation === "number" ? BigInt(operands[0]) : operands.map(this.of).reduce(OPERATIONS[operation]);
-    this.#known.set(position, result);
-    return result;
-  };
-
-  number = (position) => Number(this.of(position));
-
-  /** Does nothing to a size that is no symbol. */
-  set(position, value) {
-    if (this.#table[position][0] !== "symbol" || this.#symbols.get(position) === value) return;
-    this.#symbols.set(position, value);
-    this.#known.clear();
-  }
-}
-
 export class Plan {
-  #table;
+  table;
+  threads;
   #device;
   #sizes;
   #inputs;
@@ -70,25 +37,40 @@ export class Plan {
   #lastPause;
 
   constructor(table, device) {
-    this.#table = table;
-    this.#device = device;
+    [this.table, this.threads, this.#device] = [table, device.threads ?? 1, device];
     this.#sizes = new Sizes(table.sizes);
+    this.#sizes.set(table.threads, BigInt(this.threads));
   }
 
-  async run(inputs, signal) {
+  /** An output that `stays` has the device's `memory` in place of `data`, and so may an input. */
+  async run(inputs, stays, signal) {
     signal?.throwIfAborted();
     [this.#inputs, this.#signal, this.#lastPause] = [inputs, signal, performance.now()];
     try {
       this.#device.begin();
-      this.#table.inputs.forEach((port, position) => this.#put(port, inputs[position], port.shape));
-      await this.#walk(this.#table.steps);
-      return await this.#fetch(this.#table.outputs);
+      this.table.inputs.forEach((port, position) => this.#put(port, inputs[position], port.shape));
+      await this.#walk(this.table.steps);
+      const { outputs } = this.table;
+      const fetched = await this.#fetch(outputs.filter((_, position) => !stays[position]));
+      const taken = (port) => ({ ...this.#sized(port), memory: this.#device.take(port.buffer) });
+      return outputs.map((port, position) => (stays[position] ? taken(port) : fetched.shift()));
     } catch (error) {
       if (!(error instanceof IndexFault)) throw error;
-      throw new InputError(`${this.#table.sites[error.site - 1]}: ${error.message}`);
+      throw new InputError(`${this.table.sites[error.site - 1]}: ${error.message}`);
     } finally {
       this.#inputs = this.#signal = null;
     }
+  }
+
+  /** Copies of tensors that stayed on the device. */
+  download(tensors) {
+    this.#device.begin();
+    tensors.forEach(({ memory }, position) => this.#device.lend(~position, memory));
+    return this.#read(tensors.map((tensor, position) => ({ ...tensor, buffer: ~position })));
+  }
+
+  free({ memory }) {
+    this.#device.free(memory);
   }
 
   close() {
@@ -176,14 +158,23 @@ export class Plan {
   }
 
   /** The symbols among `free` take their values from the tensor's shape. */
-  #put(port, { data, shape }, free) {
+  #put(port, { data, memory, shape }, free) {
     port.shape.forEach((size, axis) => free.includes(size) && this.#sizes.set(size, BigInt(shape[axis])));
+    if (memory) return this.#device.lend(port.buffer, memory);
     this.#device.reserve(port.buffer, data.byteLength);
     if (data.byteLength) this.#device.write(port.buffer, bytesOf(data));
   }
 
-  async #fetch(ports) {
-    const wanted = ports.map((x) => ({ ...x, ...elementType(x.dtype), shape: x.shape.map(this.#sizes.number) }));
+  #sized(port) {
+    return { ...port, shape: port.shape.map(this.#sizes.number) };
+  }
+
+  #fetch(ports) {
+    return this.#read(ports.map((port) => this.#sized(port)));
+  }
+
+  async #read(tensors) {
+    const wanted = tensors.map((x) => ({ ...x, ...elementType(x.dtype) }));
     const parts = await this.#device.read(wanted.map((x) => [x.buffer, sizeOf(x.shape) * x.Array.BYTES_PER_ELEMENT]));
     return wanted.map((x, position) => ({ data: new x.Array(parts[position].buffer), shape: x.shape }));
   }

@@ -17,23 +17,31 @@ export function elementType(dtype) {
 export const sizeOf = (shape) => shape.reduce((product, size) => product * size, 1);
 export const bytesOf = (data) => new Uint8Array(data.buffer, data.byteOffset, data.byteLength);
 
-/** The inputs as {name, data, shape}, in the model's order and types. */
-export function checkedInputs(infos, feed) {
+/**
+ * The inputs as {data, shape}, in the model's order and types. One that is `optional` and left out is what a state has
+ * `held` for it, if anything.
+ */
+export function checkedInputs(infos, feed, optional, held) {
   const names = infos.map(({ name }) => name);
+  const required = names.filter((name) => !optional.has(name));
   if (typeof feed !== "object" || !feed || Symbol.iterator in feed) {
-    throw new InputError(`run takes an object with a {data, shape} for each input: ${listed(names)}`);
+    throw new InputError(`run takes an object with a {data, shape} for each input: ${listed(required)}`);
   }
-  const missing = names.filter((name) => !Object.hasOwn(feed, name));
+  const missing = required.filter((name) => !Object.hasOwn(feed, name));
   const unknown = Object.keys(feed).filter((name) => !names.includes(name));
   if (missing.length || unknown.length) {
     const problems = [missing.length && `missing ${listed(missing)}`, unknown.length && `unknown ${listed(unknown)}`];
-    throw new InputError(`wrong inputs: ${problems.filter(Boolean).join(", and ")}; the model takes ${listed(names)}`);
+    throw new InputError(`wrong inputs: ${problems.filter(Boolean).join(", and ")}; the model takes ${listed(required)}`);
   }
   const namedSizes = new Map();
   return infos.map((info) => {
     const refuse = (problem) => {
       throw new InputError(`input ${quoted(info.name)} (${info.dtype} ${shown(info.shape)}) ${problem}`);
     };
+    if (!Object.hasOwn(feed, info.name)) {
+      if (held.has(info.name)) checkedShape(info, held.get(info.name).shape, namedSizes, refuse);
+      return held.get(info.name);
+    }
     const { data, shape: given } = feed[info.name] ?? {};
     if (!Array.isArray(data) && !(ArrayBuffer.isView(data) && "length" in data)) {
       refuse("must be {data, shape}, where data is a typed array or a flat array");
@@ -41,7 +49,7 @@ export function checkedInputs(infos, feed) {
     const shape = checkedShape(info, given, namedSizes, refuse);
     if (data.length !== sizeOf(shape))
       refuse(`has ${data.length} elements, but ${shown(shape)} holds ${sizeOf(shape)}`);
-    return { name: info.name, data: converted(data, info.dtype, refuse), shape };
+    return { data: converted(data, info.dtype, refuse), shape };
   });
 }
 
@@ -53,6 +61,7 @@ function checkedShape(info, given, namedSizes, refuse) {
   const fits = (size, axis) => typeof size === "string" || size === given[axis];
   if (given.length !== info.shape.length || !info.shape.every(fits)) refuse(`cannot have the shape ${shown(given)}`);
   info.shape.forEach((label, axis) => {
+    if (typeof label !== "string") return;
     if (!namedSizes.has(label)) namedSizes.set(label, { size: given[axis], axis, name: info.name });
     const first = namedSizes.get(label);
     if (first.size !== given[axis]) {

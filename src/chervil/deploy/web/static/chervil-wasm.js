@@ -1,62 +1,121 @@
-// The WebAssembly device, on the calling thread. chervil-plan.js says what a device does.
-// Its memory holds the kernels' constants and stack, a fault, one launch's arguments, the weights, and a run's buffers.
+// The WebAssembly device. chervil-plan.js says what a device does.
+// Its memory holds the kernels' constants and a stack, a fault, one launch's arguments, the other threads' stacks, the
+// weights, and then a run's buffers around those that states hold.
 
 import { DeviceError, IndexFault } from "./chervil-errors.js";
+import { instantiate } from "./chervil-kernels.js";
+import { Team } from "./chervil-threads.js";
 
 const PAGE = 65536;
+const MAX_PAGES = 65536;
 const ALIGNMENT = 64;
+const STACK_BYTES = 1 << 20;
 const FAULT_SLOTS = 3; // of 64 bits: the site, the index and the axis's size
 
-function erf(x) {
-  if (Math.abs(x) > 6) return Math.sign(x);
-  let sum = 0;
-  for (let term = x, n = 3; Math.abs(term) > 1e-17 * Math.abs(sum); term *= (2 * x * x) / n, n += 2) sum += term;
-  return (2 / Math.sqrt(Math.PI)) * Math.exp(-x * x) * sum;
-}
+const forgotten = new FinalizationRegistry((stopWorkers) => stopWorkers());
 
-// Where C's library has more than Math, or differs from it.
-const C_LIBRARY = {
-  erf,
-  fmod: (x, y) => x % y,
-  pow: (x, y) => (x === 1 || (x === -1 && Math.abs(y) === Infinity) ? 1 : x ** y),
-};
-
-export async function open({ file }, layout, downloads) {
+export async function open({ file, threads, needsThreads }, layout, downloads) {
   const code = await downloads.bytes(file);
+  const start = async (count) => {
+    const module = await WebAssembly.compile(count > 1 ? forSharedMemory(code, layout.sharing[file]) : code);
+    const initial = layout.firstBuffer / PAGE;
+    const memory = count > 1 ? sharedMemory(initial, MAX_PAGES) : new WebAssembly.Memory({ initial });
+    const device = new Wasm(await instantiate(module, memory, layout.firstBuffer), memory, layout);
+    if (count > 1) await device.startWorkers(module, count);
+    return device;
+  };
   try {
-    const module = await WebAssembly.compile(code);
-    const memory = new WebAssembly.Memory({ initial: layout.firstBuffer / PAGE });
-    const env = {
-      __linear_memory: memory,
-      __stack_pointer: new WebAssembly.Global({ value: "i32", mutable: true }, layout.firstBuffer),
-      __indirect_function_table: new WebAssembly.Table({ element: "anyfunc", initial: 0 }),
-    };
-    for (const { name } of WebAssembly.Module.imports(module)) {
-      // The float32 function has an f after its name.
-      env[name] ??= C_LIBRARY[name] ?? Math[name] ?? C_LIBRARY[name.slice(0, -1)] ?? Math[name.slice(0, -1)];
-    }
-    return new Wasm((await WebAssembly.instantiate(module, { env })).exports, memory, layout);
+    return await start(threads).catch((error) => {
+      if (threads === 1 || needsThreads) throw error;
+      console.warn(`WebAssembly runs on one thread, as ${threads} do not start: ${error.message}`);
+      return start(1);
+    });
   } catch (cause) {
     throw new DeviceError(`${file} does not start: ${cause.message}`, { cause });
   }
 }
 
+/** A module says whether the memory that it imports is shared. The export lists the bytes that differ. */
+function forSharedMemory(code, { start, end, bytes }) {
+  const result = new Uint8Array(code.length - (end - start) + bytes.length);
+  result.set(code.subarray(0, start));
+  result.set(bytes, start);
+  result.set(code.subarray(end), start + bytes.length);
+  return result;
+}
+
+/** All its addresses are reserved at once, and a phone may not have so many. */
+function sharedMemory(initial, maximum) {
+  try {
+    return new WebAssembly.Memory({ initial, maximum, shared: true });
+  } catch (error) {
+    if (maximum <= MAX_PAGES / 4) throw error;
+    return sharedMemory(initial, maximum / 2);
+  }
+}
+
+function started(worker, message) {
+  return new Promise((ready, fail) => {
+    worker.onmessage = ({ data }) => (data === null ? ready() : fail(new Error(data)));
+    worker.onerror = (event) => {
+      event.preventDefault();
+      fail(new Error(event.message ?? "the browser does not load chervil-worker.js"));
+    };
+    worker.postMessage(message);
+  });
+}
+
+/** It holds no reference to the device, so that a model that is dropped without dispose() still ends its workers. */
+function stopper(team, workers) {
+  return () => {
+    team.close();
+    workers.forEach((worker) => worker.terminate());
+  };
+}
+
 class Wasm {
   maxIndex = 2n ** 63n - 1n;
+  threads = 1;
   #kernels;
+  #numbers; // of the kernels, by name
+  #team;
+  #stopWorkers;
   #memory;
   #layout;
+  #arguments;
   #bytes;
   #slots;
   #weights = new Map(); // like the next, from a buffer's number to its {address, size}
   #working = new Map();
+  #taken = new Set();
+  #ahead = []; // those of them that lie beyond #end, with the nearest last
   #end;
   #endOfWeights;
 
   constructor(kernels, memory, layout) {
     [this.#kernels, this.#memory, this.#layout, this.#end] = [kernels, memory, layout, layout.firstBuffer];
+    this.#numbers = new Map(Object.keys(kernels).map((name, number) => [name, number]));
+    this.#arguments = layout.firstBuffer + 8 * FAULT_SLOTS;
     this.#allocate(8 * (FAULT_SLOTS + 1 + layout.maxArguments));
     this.#endOfWeights = this.#end;
+  }
+
+  async startWorkers(module, threads) {
+    const shared = { control: Team.control(threads), memory: this.#memory, address: this.#arguments, threads };
+    const [stacks, workers] = [this.#allocate((threads - 1) * STACK_BYTES).address, []];
+    [this.threads, this.#endOfWeights] = [threads, this.#end];
+    this.#team = new Team(shared, Object.values(this.#kernels));
+    this.#stopWorkers = stopper(this.#team, workers);
+    forgotten.register(this, this.#stopWorkers);
+    try {
+      while (workers.length < threads - 1)
+        workers.push(new Worker(new URL("./chervil-worker.js", import.meta.url), { type: "module" }));
+      const message = (thread) => ({ module, shared, thread, stackEnd: stacks + thread * STACK_BYTES });
+      await Promise.all(workers.map((worker, n) => started(worker, message(n + 1))));
+    } catch (error) {
+      this.close();
+      throw error;
+    }
   }
 
   keep(buffer, bytes) {
@@ -68,6 +127,7 @@ class Wasm {
   begin() {
     this.#working.clear();
     this.#end = this.#endOfWeights;
+    this.#ahead = [...this.#taken].filter(({ size }) => size).sort((a, b) => b.address - a.address);
     this.#slots[0] = 0n;
   }
 
@@ -77,6 +137,20 @@ class Wasm {
     const place = this.#allocate(Math.max(size, 2 * old.size));
     this.#bytes.copyWithin(place.address, old.address, old.address + old.size);
     this.#working.set(buffer, place);
+  }
+
+  take(buffer) {
+    const place = this.#working.get(buffer) ?? { address: this.#endOfWeights, size: 0 };
+    this.#taken.add(place);
+    return place;
+  }
+
+  lend(buffer, place) {
+    this.#working.set(buffer, place);
+  }
+
+  free(place) {
+    this.#taken.delete(place);
   }
 
   write(buffer, bytes) {
@@ -91,7 +165,9 @@ class Wasm {
     const slots = this.#slots;
     const addresses = [this.#layout.firstBuffer, ...step.buffers.map((buffer) => this.#address(buffer))];
     slots.set([...addresses.map(BigInt), ...sizes], FAULT_SLOTS);
-    this.#kernels[step.kernel](this.#layout.firstBuffer + 8 * FAULT_SLOTS, tasks);
+    if (!this.#team || tasks === 1) this.#kernels[step.kernel](this.#arguments, 0, tasks, 0);
+    else if (!this.#team.launch(this.#numbers.get(step.kernel), tasks, this.#bytes.length))
+      throw new DeviceError(`the kernel of ${step.origin} trapped`);
     if (slots[0]) throw new IndexFault(step.firstSite + Number(slots[0]), slots[1], slots[2]);
   }
 
@@ -99,7 +175,10 @@ class Wasm {
     return parts.map(([buffer, size]) => this.#bytes.slice(this.#address(buffer), this.#address(buffer) + size));
   }
 
-  close() {} // the collector frees the memory
+  /** The collector frees the memory. */
+  close() {
+    this.#stopWorkers?.();
+  }
 
   /** An empty buffer has no place of its own. */
   #address(buffer) {
@@ -107,8 +186,13 @@ class Wasm {
   }
 
   #allocate(size) {
+    const padded = (bytes) => Math.ceil(bytes / ALIGNMENT) * ALIGNMENT;
+    while (this.#ahead.length && this.#end + size > this.#ahead.at(-1).address) {
+      const obstacle = this.#ahead.pop();
+      this.#end = obstacle.address + padded(obstacle.size);
+    }
     const address = this.#end;
-    const end = address + Math.ceil(size / ALIGNMENT) * ALIGNMENT;
+    const end = address + padded(size);
     if (end > this.#memory.buffer.byteLength) {
       try {
         this.#memory.grow(Math.ceil((end - this.#memory.buffer.byteLength) / PAGE));

@@ -2,6 +2,7 @@
 // A buffer is a texture of 16 bytes a texel, and a launch draws its result with a fragment for each texel.
 
 import { DeviceError, IndexFault } from "./chervil-errors.js";
+import { inflated } from "./chervil-files.js";
 
 const ROW_BITS = 11; // a row has 2048 texels, which every WebGL 2 allows
 const ROW_TEXELS = 1 << ROW_BITS;
@@ -33,7 +34,8 @@ function extent(size) {
   return [Math.min(texels, ROW_TEXELS), Math.ceil(texels / ROW_TEXELS)];
 }
 
-export function open({ gl, release }, shaders) {
+export async function open({ gl, release }, deflated) {
+  const shaders = await inflated(deflated);
   // All are started before any status is queried, so that the browser may compile them in parallel.
   const linking = shaders.map(({ name, code, writes, checks_indices }) => ({
     name,
@@ -75,6 +77,7 @@ class WebGl {
   #gl;
   #kernels;
   #textures = new Map(); // from a buffer's number to its {texture, framebuffer, size}
+  #lent = new Map();
   #faults; // a texel for each launch that has checked indices since the last read
   #checks = 0;
 
@@ -90,6 +93,7 @@ class WebGl {
   }
 
   begin() {
+    this.#lent.clear();
     this.#clearFaults();
   }
 
@@ -102,8 +106,23 @@ class WebGl {
     if (!old) return;
     this.#target(old);
     gl.copyTexSubImage2D(gl.TEXTURE_2D, 0, 0, 0, 0, 0, ...extent(old.size));
-    gl.deleteFramebuffer(old.framebuffer);
-    gl.deleteTexture(old.texture);
+    this.#delete(old);
+  }
+
+  take(buffer) {
+    const memory = { buffer, held: this.#texture(buffer) };
+    this.#textures.delete(buffer);
+    return memory;
+  }
+
+  lend(buffer, { held }) {
+    this.#lent.set(buffer, held);
+  }
+
+  /** It goes back to the buffer that it came from, so a state alternates between two sets of memory. */
+  free({ buffer, held }) {
+    if (this.#textures.has(buffer)) this.#delete(held);
+    else this.#textures.set(buffer, held);
   }
 
   write(buffer, bytes, row = 0) {
@@ -178,7 +197,13 @@ class WebGl {
     this.#checks = 0;
   }
 
+  #delete({ framebuffer, texture }) {
+    this.#gl.deleteFramebuffer(framebuffer);
+    this.#gl.deleteTexture(texture);
+  }
+
   #texture(buffer) {
+    if (this.#lent.has(buffer)) return this.#lent.get(buffer);
     this.reserve(buffer, 0);
     return this.#textures.get(buffer);
   }

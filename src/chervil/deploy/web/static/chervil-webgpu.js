@@ -1,6 +1,7 @@
 // The WebGPU device. chervil-plan.js says what a device does. Its commands wait in one encoder until a value is needed.
 
 import { DeviceError, IndexFault } from "./chervil-errors.js";
+import { inflated } from "./chervil-files.js";
 
 const UNIFORM_BYTES = 1 << 18; // for the launch arguments of one submission
 const FAULT_BYTES = 32; // a flag, the site, the index in two words, and the axis's size
@@ -8,9 +9,10 @@ const ERROR_KINDS = ["validation", "out-of-memory", "internal"];
 
 const roundedUp = (size, unit) => Math.ceil(size / unit) * unit;
 
-export async function open({ adapter }, shaders) {
+export async function open({ adapter }, deflated) {
   let device;
   try {
+    const shaders = await inflated(deflated);
     const { maxBufferSize, maxStorageBufferBindingSize } = adapter.limits;
     device = await adapter.requestDevice({ requiredLimits: { maxBufferSize, maxStorageBufferBindingSize } });
     const programs = await Promise.all(shaders.map(async (shader) => [shader.name, await build(device, shader)]));
@@ -39,6 +41,7 @@ class WebGpu {
   #programs;
   #weights = new Map();
   #working = new Map();
+  #lent = new Map();
   #bindGroups = new Map(); // by step, until a buffer is replaced
   #uniforms;
   #fault;
@@ -65,6 +68,8 @@ class WebGpu {
   begin() {
     if (this.#loss) throw new DeviceError(this.#loss);
     [this.#encoder, this.#pass, this.#argumentBytes] = [null, null, 0]; // what a failed run left
+    if (this.#lent.size) this.#bindGroups.clear();
+    this.#lent.clear();
     this.#device.queue.writeBuffer(this.#fault, 0, new Uint8Array(FAULT_BYTES));
   }
 
@@ -79,6 +84,24 @@ class WebGpu {
     }
     this.#working.set(buffer, grown);
     this.#bindGroups.clear();
+  }
+
+  take(buffer) {
+    const memory = { buffer, held: this.#buffer(buffer) };
+    this.#working.delete(buffer);
+    this.#bindGroups.clear();
+    return memory;
+  }
+
+  lend(buffer, { held }) {
+    this.#lent.set(buffer, held);
+    this.#bindGroups.clear();
+  }
+
+  /** It goes back to the buffer that it came from, so a state alternates between two sets of memory. */
+  free({ buffer, held }) {
+    if (this.#working.has(buffer)) held.destroy();
+    else this.#working.set(buffer, held);
   }
 
   write(buffer, bytes, offset = 0) {
@@ -173,8 +196,9 @@ class WebGpu {
   }
 
   #buffer(buffer) {
-    if (!this.#weights.has(buffer)) this.reserve(buffer, 0);
-    return this.#weights.get(buffer) ?? this.#working.get(buffer);
+    const fixed = this.#weights.get(buffer) ?? this.#lent.get(buffer);
+    if (!fixed) this.reserve(buffer, 0);
+    return fixed ?? this.#working.get(buffer);
   }
 
   #bind(step, program) {
