@@ -121,7 +121,7 @@ def broadcast_shape(*shapes: Shape) -> Shape:
 
 
 def line_up(*values: Value, keep: int = 0) -> list[Value]:
-    """Make the values line up, apart from their last `keep` axes."""
+    """Broadcasts the values until they line up, as `ops` defines it, apart from their last `keep` axes."""
     if not keep and len({x.shape for x in values} - {()}) < 2:
         return list(values)
     shape = broadcast_shape(*(x.shape[: x.rank - keep] for x in values))

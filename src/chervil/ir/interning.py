@@ -1,4 +1,4 @@
-"""One object for each identity, for as long as anything holds it."""
+"""Hash-consing: one object for each key, for as long as anything holds it."""
 
 import threading
 from collections.abc import Hashable

@@ -512,7 +512,7 @@ MOVES = (*VIEWS, Pad, Concat, Gather)
 
 
 def under_views(value: Value) -> tuple[Value, list[Node]]:
-    """What a chain of views shows, and the chain from there up."""
+    """The value under a chain of views, and those views in the order in which they apply."""
     chain: list[Node] = []
     while isinstance(value.op, VIEWS):
         chain.insert(0, value.node)

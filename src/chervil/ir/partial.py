@@ -1,4 +1,4 @@
-"""What is known of a value before a run: its content, or its elements as dims."""
+"""Partial evaluation: what is known of a value before a run, as a constant or as elements that are dims."""
 
 from collections.abc import Callable, Container, Iterator, Sequence
 from fractions import Fraction

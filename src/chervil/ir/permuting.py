@@ -2,12 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TypeVar
 
 from chervil.ir import build, composites, ops
 from chervil.ir.graph import Op, Value
-
-T = TypeVar("T")
+from chervil.ir.strides import unpermuted
 
 KEEP_AXES = (
     *(ops.Elementwise, ops.Cast, ops.Pool, ops.Reduce, ops.Cumulative, ops.Pad, ops.Slice, ops.Concat),
@@ -16,7 +14,7 @@ KEEP_AXES = (
 
 
 def transposed(x: Value, perm: Sequence[int]) -> Value:
-    """It merges with an earlier transpose, and leaves a scalar alone."""
+    """A transpose that merges with an earlier one, and leaves a scalar alone."""
     if isinstance(x.op, ops.Transpose):
         return build.transpose(x.node.inputs[0], [x.op.perm[axis] for axis in perm])
     return build.transpose(x, perm) if x.rank else x
@@ -24,28 +22,25 @@ def transposed(x: Value, perm: Sequence[int]) -> Value:
 
 def transposed_last(op: Op, inputs: Sequence[Value], perm: Sequence[int]) -> Value:
     """op(*inputs) for one of `KEEP_AXES`, as the transpose by `perm` of an operator on other axes."""
-    back = [perm.index(axis) for axis in range(len(perm))]
+    back = unpermuted(range(len(perm)), perm)
     return build.transpose(build.apply(permuted(op, perm), *(transposed(x, back) for x in inputs)), perm)
 
 
 def permuted(op: Op, perm: Sequence[int]) -> Op:
     """The operator that does the same before a transpose by `perm` as `op` does after it."""
-
-    def moved(items: Sequence[T]) -> tuple[T, ...]:
-        return tuple(items[perm.index(axis)] for axis in range(len(perm)))
-
     match op:
         case ops.Pool(function, taps, window):
-            window = ops.Window(moved(window.strides), moved(window.dilations), moved(window.pads))
-            return ops.Pool(function, moved(taps), window)
+            strides, dilations = unpermuted(window.strides, perm), unpermuted(window.dilations, perm)
+            window = ops.Window(strides, dilations, unpermuted(window.pads, perm))
+            return ops.Pool(function, unpermuted(taps, perm), window)
         case ops.Reduce(function, axes):
             return ops.Reduce(function, tuple(sorted(perm[axis] for axis in axes)))
         case ops.Pad(pads):
-            return ops.Pad(moved(pads))
+            return ops.Pad(unpermuted(pads, perm))
         case ops.Slice(starts, steps, shape):
-            return ops.Slice(moved(starts), moved(steps), moved(shape))
+            return ops.Slice(unpermuted(starts, perm), unpermuted(steps, perm), unpermuted(shape, perm))
         case ops.Broadcast(shape):
-            return ops.Broadcast(moved(shape))
+            return ops.Broadcast(unpermuted(shape, perm))
         case ops.Concat() | ops.Cumulative() | composites.AlongAxis():
             return replace(op, axis=perm[op.axis])
     return op

@@ -3,9 +3,12 @@
 import math
 from collections.abc import Sequence
 from functools import lru_cache
+from typing import TypeVar
 
 from chervil.ir import dims
 from chervil.ir.dims import Dim, Shape
+
+T = TypeVar("T")
 
 
 @lru_cache(maxsize=1024)
@@ -27,6 +30,11 @@ def strides_of(shape: Shape) -> Shape:
 def broadcast_index(index: Sequence[Dim], shape: Sequence[Dim]) -> Shape:
     """Where an operand of this shape is read for that element of the result."""
     return tuple(0 if size == 1 else position for size, position in zip(shape, index))
+
+
+def unpermuted(items: Sequence[T], perm: Sequence[int]) -> tuple[T, ...]:
+    """From an item for each axis of a transpose by `perm`, the item for each axis of its operand."""
+    return tuple(items[perm.index(axis)] for axis in range(len(perm)))
 
 
 def unflatten(flat: Dim, shape: Sequence[Dim]) -> list[Dim]:

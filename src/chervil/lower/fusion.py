@@ -1,4 +1,4 @@
-"""Decides which values go to memory. Each of those gets a kernel that computes all else that it needs on the way.
+"""Decides which values go to memory. Each of those gets a kernel, into which its other producers are fused.
 
 An anchor is an operator with a loop nest of its own. A kernel has at most one, followed by an epilogue: operators
 that take each of the anchor's elements while it is in a register. All other operators are functions of an index.
@@ -22,7 +22,7 @@ from chervil.lower.size_estimates import estimate
 _POINTWISE = (ops.Elementwise, ops.Cast, ops.Bitcast)
 _FREE = (*VIEWS, ops.Pad, ops.Iota, ops.Sizes)  # cheaper to repeat than to store
 _INDEXED = (*_POINTWISE, *_FREE, ops.Gather, Stored, Dequantize, Uniform)
-# Their operands may be computed on the way.
+# Anchors that read each element once, so that their producers can be fused in.
 _READ_EACH_ONCE = (ops.Reduce, ops.Cumulative, ops.Concat, ops.Append, ops.Scatter, AlongAxis, Sort, ReadsOnce)
 _WRITE_IN_PARTS = (ops.Concat, ops.Append, ops.Scatter, Suppress, ReadsOnce)  # so there is no epilogue
 _MAX_DEPTH = 40
@@ -94,7 +94,7 @@ def _fuse(graph: Graph, kept: set[Value]) -> Fusion:
     # None asks for memory. Each demand comes with its distance from the kernel's root.
     demands: dict[Value, dict[_Demand | None, int]] = {value: {} for value in graph.users}
     outputs = set(graph.outputs)
-    whole = {*outputs, *kept, *(value for node in graph.effects for value in node.inputs)}
+    materialized = {*outputs, *kept, *(value for node in graph.effects for value in node.inputs)}
     fusion = Fusion(groups, {}, set())
     for node in reversed(graph.nodes):
         if node.op.is_effect or isinstance(node.op, ops.Input | ops.Constant):
@@ -106,11 +106,11 @@ def _fuse(graph: Graph, kept: set[Value]) -> Fusion:
         if node in owners:
             demand, depth = _Demand(owners[node].root), 0
         elif isinstance(node.op, Words) or (
-            isinstance(node.op, ops.Reshape) and value in whole and value not in outputs
+            isinstance(node.op, ops.Reshape) and value in materialized and value not in outputs
         ):
             fusion.aliases[value], demand = node.inputs[0], None
-            whole.add(node.inputs[0])
-        elif value in whole or depth > _MAX_DEPTH or _must_store(node, list(wanted)):
+            materialized.add(node.inputs[0])
+        elif value in materialized or depth > _MAX_DEPTH or _must_store(node, list(wanted)):
             groups[value] = Group(value)
             demand, depth = _Demand(value), 0
         else:
@@ -155,7 +155,7 @@ def _anchored_groups(graph: Graph, outputs: set[Value]) -> dict[Value, Group]:
 
 
 def pointwise_epilogue(graph: Graph, anchor: Node, order: dict[Node, int], taken: set[Node]) -> list[Node]:
-    """Up to the first view, which only ever follows a complete run."""
+    """The anchor's epilogue, up to its first view."""
     nodes = _epilogue(graph, anchor, order, taken, set(graph.outputs))
     return list(takewhile(lambda node: isinstance(node.op, _POINTWISE), nodes))
 
@@ -180,7 +180,7 @@ def _epilogue(graph: Graph, anchor: Node, order: dict[Node, int], taken: set[Nod
         pointwise = isinstance(user.op, _POINTWISE) and user.output.shape == last.output.shape
         if user in taken and alone and bytes_length and _dequantizes(run[bytes_length:]):
             return run[:bytes_length]  # the later epilogue reads a quarter as much
-        if user in taken or not (pointwise or (alone and _keeps_rows(user))):
+        if user in taken or not (pointwise or (alone and _keeps_last_axis(user))):
             break
         run.append(last := user)
     return run[:length]
@@ -190,7 +190,7 @@ def _dequantizes(nodes: list[Node]) -> bool:
     return len(nodes) <= 4 and all(isinstance(x.op, ops.Cast) or x.op.label in ("sub", "mul") for x in nodes)
 
 
-def _keeps_rows(node: Node) -> bool:
+def _keeps_last_axis(node: Node) -> bool:
     """Whether elements that follow each other along the last axis still do so after this view."""
     if isinstance(node.op, ops.Transpose):
         return node.op.perm[-1] == len(node.op.perm) - 1

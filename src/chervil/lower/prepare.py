@@ -20,7 +20,7 @@ from chervil.lower.schedules.kinds import Schedules, schedules_for
 from chervil.lower.select import views, weights
 from chervil.lower.select.cpu_fallback import OnCpu
 
-# Works out a value that is to be stored, if it is constant.
+# Evaluates a value that is to be stored, such as a packed weight. It gives None if that is not constant.
 Packer: TypeAlias = Callable[[Value], Array | None]
 
 
@@ -60,13 +60,13 @@ def prepare(graph: Graph, target: Target, pack: Packer = weights.constant_of) ->
         if not node.op.is_effect:
             rewriter.effects += [Node(ops.Require(check), (), node.origin) for check in node.checks]
 
-    # An output needs memory of its own, which a value that is already somewhere else does not get.
+    # Each output needs its own buffer, so one that already lives in another is copied.
     outputs: dict[Value, None] = {}
     for value in rewriter.mapped(graph.outputs):
-        elsewhere = (
+        has_buffer = (
             value in outputs or value.op.is_effect or isinstance(value.op, ops.Input | ops.Constant | ops.Append)
         )
-        outputs[views.stored(value) if elsewhere else value] = None
+        outputs[views.stored(value) if has_buffer else value] = None
     return replace(graph, outputs=tuple(outputs), effects=tuple(rewriter.effects))
 
 

@@ -11,10 +11,12 @@ from chervil.ir.target import Target
 from chervil.passes import (
     algebra,
     attention,
+    attention_structure,
     blocks,
     broadcasts,
     folding,
-    fuse_patterns,
+    gelu,
+    normalization,
     quantized,
     reshapes,
     rows,
@@ -33,10 +35,13 @@ from chervil.passes.widening import widen_arithmetic
 __all__ = ["RULE_NAMES", "optimize"]
 
 _SIMPLIFY = (*folding.RULES, *reshapes.RULES, *slices.RULES, *algebra.RULES, *broadcasts.RULES, *quantized.RULES)
-_RECOGNISE = (*_SIMPLIFY, *folding.LATE_RULES, *fuse_patterns.RULES, *rows.RULES, *blocks.RULES)
+_RECOGNISE = (
+    *(*_SIMPLIFY, *folding.LATE_RULES),
+    *(*gelu.RULES, *normalization.RULES, *attention.RULES, *rows.RULES, *blocks.RULES),
+)
 _FINISH = (
     *(*_SIMPLIFY, *folding.LATE_RULES, *folding.LAST_RULES),
-    *(*fuse_patterns.LATE_RULES, *attention.RULES, *weights.RULES, *algebra.LATE_RULES),
+    *(*attention.LATE_RULES, *attention_structure.RULES, *weights.RULES, *algebra.LATE_RULES),
 )
 
 # A pass is a rewrite that must see the whole graph. It is named, observed and skipped as a rule is.
@@ -66,7 +71,6 @@ def optimize(
     if target is None or not target.channels_last:
         skip = {*skip, group_norms_by_channel.__name__, channels_last.__name__}
     graph = _optimize(widen_arithmetic(graph), observer or (lambda name, origin: None), skip)
-    # The CPU's matmuls take their left operand in float32.
     return narrow_activations(graph) if target and target.narrows_activations else graph
 
 

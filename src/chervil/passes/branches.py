@@ -36,7 +36,7 @@ def inline_branches(graph: Graph, fired: Callable[[Origin], None]) -> Graph:
 
 
 def _bindings(node: Node, results: Sequence[Value]) -> Iterator[Node]:
-    """What gives the symbols that an `If` bound their values."""
+    """A `ReadSize` for each symbol that the inlined `If` bound."""
     for declared, actual in control.bindings(node.types, control.types_of(results)):
         if isinstance(declared, Symbol) and declared in node.op.binds:
             yield Node(ops.ReadSize(declared), [build.sizes([actual], ())])

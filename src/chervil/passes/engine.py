@@ -98,7 +98,7 @@ def _index(rules: tuple[Rule, ...]) -> _Index:
 
 
 class _Sweep:
-    """One pass over a graph. A rule sees only settled operands, and what it makes is settled in its turn."""
+    """One pass over a graph. A node is settled once no rule fires on it, and rules see only settled operands."""
 
     def __init__(self, readers: Readers, rules: _Index, observer: Observer, fuel: int) -> None:
         self.rules, self.observer, self.fuel = rules, observer, fuel
@@ -139,9 +139,9 @@ class _Sweep:
         if node.op.is_effect or len(node.types) != 1:
             self.settled[node] = self.settled[current] = current
             return []
-        twin = self.known.setdefault(_identity(current), current)
-        if twin is not current and twin in self.settled:
-            self._settle(node, self._new(twin.output))
+        equal = self.known.setdefault(_identity(current), current)
+        if equal is not current and equal in self.settled:
+            self._settle(node, self._new(equal.output))
         elif current is not node:
             self.replacements[node] = current.output
             return self._advance(node)

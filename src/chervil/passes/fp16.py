@@ -13,9 +13,8 @@ from chervil.ir import build, composites, dtypes, ops
 from chervil.ir.dtypes import FLOAT32, Array, DType
 from chervil.ir.graph import Graph, Node, Op, Value
 from chervil.ir.rewrite import rebuild
+from chervil.passes.bounds import WITHIN_ONE, fitting_float16
 from chervil.passes.constants import as_given, is_small, max_abs
-from chervil.passes.masks import WITHIN_ONE
-from chervil.passes.narrowing import fitting_float16
 
 _MAX_FLOAT16 = 65504.0
 _MIN_PEAK = 2.0**-12  # weights that are all smaller would be mostly subnormal in float16
@@ -99,7 +98,7 @@ def _widens(node: Node, dtype: DType) -> bool:
 
 
 def _weights(graph: Graph, dtype: DType, is_safe: bool) -> dict[Value, Array | None]:
-    """The constants of matmuls, convolutions and large lookups that the type can hold: rounded, or None if they are."""
+    """The constants of matmuls, convolutions and large lookups that the type can hold, rounded; None if already so."""
     candidates = {ops.under_views(node.inputs[1])[0] for node in graph.nodes if _is_layer(node.op)}
     tables = (ops.under_views(node.inputs[0])[0] for node in graph.nodes if isinstance(node.op, ops.Gather))
     candidates.update(x for x in tables if not (is_small(x.type) or is_safe))
@@ -120,29 +119,30 @@ def _weights(graph: Graph, dtype: DType, is_safe: bool) -> dict[Value, Array | N
 
 def _activations(graph: Graph, dtype: DType, weights: Container[Value], for_attention: bool) -> set[Value]:
     """The left operands that come from an earlier layer, and from no mask, size or index."""
-    layered: set[Node] = set()
-    wide: set[Node] = set()
+    after_layer: set[Node] = set()
+    unbounded: set[Node] = set()
     for node in graph.nodes:
         op, sources = node.op, [x.node for x in node.inputs]
         if op.is_effect:
             continue
-        if _is_layer(op) or isinstance(op, _NORMALIZING) or layered.intersection(sources):
-            layered.add(node)
+        if _is_layer(op) or isinstance(op, _NORMALIZING) or after_layer.intersection(sources):
+            after_layer.add(node)
         if isinstance(op, ops.Constant):
-            is_wide = node.output.dtype == FLOAT32 and not max_abs(op.array) <= _MAX_FLOAT16
+            is_unbounded = node.output.dtype == FLOAT32 and not max_abs(op.array) <= _MAX_FLOAT16
         elif isinstance(op, ops.Cast):
-            is_wide = node.inputs[0].dtype.itemsize > 1 and not _widens(node, dtype)
+            is_unbounded = node.inputs[0].dtype.itemsize > 1 and not _widens(node, dtype)
         elif isinstance(op, composites.Attention):
-            is_wide = sources[2] in wide
+            is_unbounded = sources[2] in unbounded
         else:
-            is_wide = not (isinstance(op, _NORMALIZING) or op.label in WITHIN_ONE) and bool(wide.intersection(sources))
-        if is_wide and node.output.dtype == FLOAT32:
-            wide.add(node)
+            is_squashed = isinstance(op, _NORMALIZING) or op.label in WITHIN_ONE
+            is_unbounded = not is_squashed and not unbounded.isdisjoint(sources)
+        if is_unbounded and node.output.dtype == FLOAT32:
+            unbounded.add(node)
     layers = (node for node in graph.nodes if _is_layer(node.op) and ops.under_views(node.inputs[1])[0] in weights)
-    leaving = {ops.under_views(x)[0] for x in (*graph.outputs, *(x for node in graph.effects for x in node.inputs))}
+    escaping = {ops.under_views(x)[0] for x in (*graph.outputs, *(x for node in graph.effects for x in node.inputs))}
     read = [node.inputs[0] for node in layers]
     if for_attention:
         read += [x for node in graph.nodes if isinstance(node.op, composites.Attention) for x in node.inputs[:3]]
-    operands = {ops.under_views(x)[0] for x in read} - leaving
+    operands = {ops.under_views(x)[0] for x in read} - escaping
     computed = (x for x in operands if x.dtype == FLOAT32 and not _widens(x.node, dtype))
-    return {x for x in computed if x.node in layered and x.node not in wide}
+    return {x for x in computed if x.node in after_layer and x.node not in unbounded}

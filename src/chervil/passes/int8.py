@@ -93,12 +93,12 @@ def quantize(graph: Graph, ranges: Mapping[str, Array], target: Target) -> Graph
     def visit(node: Node, inputs: tuple[Value, ...]) -> Value | None:
         if (layer := layers.get(node)) is None:
             return None
-        return _in_integers(layer, layer.operand(inputs[0]), ranges[layer.name], max_weight)
+        return _quantized_layer(layer, layer.operand(inputs[0]), ranges[layer.name], max_weight)
 
     return rebuild(graph, visit, regions=lambda region: quantize(region, ranges, target))
 
 
-def _in_integers(layer: _Layer, x: Value, seen: Array, max_weight: int) -> Value | None:
+def _quantized_layer(layer: _Layer, x: Value, seen: Array, max_weight: int) -> Value | None:
     lows, highs, mean = seen.astype(np.float64)
     if (grid := _quantization_grid(np.minimum(lows, 0), np.maximum(highs, 0))) is None:
         return None
@@ -150,7 +150,7 @@ def _layers(graph: Graph) -> Iterator[_Layer]:
                 quantized.add(node)
         elif isinstance(node.op, ops.MatMul | ops.Conv):
             w = node.inputs[1]
-            if w.node in fixed and w.node not in quantized and _suits(node, w):
+            if w.node in fixed and w.node not in quantized and _is_quantizable(node, w):
                 try:
                     (weights,) = evaluate(Graph((), (w,)), [])
                 except (KeyError, InputError, CheckFailed):
@@ -158,7 +158,7 @@ def _layers(graph: Graph) -> Iterator[_Layer]:
                 yield _Layer(node, weights)
 
 
-def _suits(node: Node, w: Value) -> bool:
+def _is_quantizable(node: Node, w: Value) -> bool:
     if dtypes.compute_type(w.dtype) != FLOAT32 or 0 in w.shape:
         return False
     if isinstance(node.op, ops.Conv):

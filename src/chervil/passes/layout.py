@@ -38,10 +38,10 @@ def channels_last(graph: Graph, fired: Callable[[Origin], None]) -> Graph:
                 return transposed(inputs[0], perm)
         # The largest operand decides the layout. Among equals, one that comes from a convolution does.
         data = inputs if isinstance(node.op, ops.Elementwise | ops.Concat) else inputs[:1]
-        leader, _ = max(zip(data, node.inputs), key=lambda pair: _weight(pair[0], pair[1].node in after))
+        leader, _ = max(zip(data, node.inputs), key=lambda pair: _layout_priority(pair[0], pair[1].node in after))
         if not isinstance(leader.op, ops.Transpose):
             return None
-        result = _carried(node.op, inputs, leader.op.perm, leader.node.inputs[0])
+        result = _sink_transpose(node.op, inputs, leader.op.perm, leader.node.inputs[0])
         if result is None and node in images:
             # The next convolution needs a transpose anyway. Here it can merge with the one that got stuck.
             return build.move_axis(build.move_axis(build.apply(node.op, *inputs), 1, -1), -1, 1)
@@ -101,21 +101,21 @@ def _inputs_of_convolutions(graph: Graph) -> set[Node]:
     return found
 
 
-def _weight(x: Value, convolved: bool) -> tuple[bool, int, bool, bool]:
+def _layout_priority(x: Value, convolved: bool) -> tuple[bool, int, bool, bool]:
     axes = sum(size != 1 for size in x.shape)
     return not isinstance(x.op, ops.Constant), axes, convolved, isinstance(x.op, ops.Transpose)
 
 
-def _carried(op: Op, inputs: Sequence[Value], perm: Permutation, source: Value) -> Value | None:
+def _sink_transpose(op: Op, inputs: Sequence[Value], perm: Permutation, source: Value) -> Value | None:
     """op(transpose(source, perm), ...) with the transpose last."""
     if isinstance(op, ops.Reshape):
         return reshaped_first(source, perm, op.shape)
     if isinstance(op, ops.Gather):
-        return _gathered(source, perm, op.axis, inputs[1:])
+        return _sink_through_gather(source, perm, op.axis, inputs[1:])
     return transposed_last(op, inputs, perm)
 
 
-def _gathered(source: Value, perm: Permutation, axis: int, indices: Sequence[Value]) -> Value | None:
+def _sink_through_gather(source: Value, perm: Permutation, axis: int, indices: Sequence[Value]) -> Value | None:
     first, end = perm[axis], axis + len(indices)
     if perm[axis:end] != tuple(range(first, first + len(indices))):
         return None

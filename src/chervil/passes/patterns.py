@@ -180,7 +180,7 @@ class Const(Pattern):
 
 @frozen
 class Upcast(Pattern):
-    """A 16-bit value with which the model goes on computing, as float32."""
+    """The implicit cast to float32 of a 16-bit operand."""
 
     pattern: Pattern
 
@@ -240,7 +240,7 @@ class Apply(Pattern):
     accepted: tuple[Kind, ...]
     operands: tuple[Pattern, ...] = ()
     attributes: tuple[tuple[str, Pattern], ...] = ()
-    # Hints for `admits`: some operand is of one of these kinds, and every operand is.
+    # Hints for `admits`: some operand's kind is in `reading`, and every operand's is in `only`.
     reading: tuple[Kind, ...] = ()
     only: tuple[Kind, ...] = ()
 
@@ -292,6 +292,11 @@ def AnyOf(*operators: type[Op], reading: tuple[Kind, ...] = (), only: tuple[Kind
     """Any of these operators. A rule is tried where some operand's kind is in `reading`, and every one's in `only`."""
     functions = ops.SIGNATURES if ops.Elementwise in operators else ()
     return Apply((*operators, *functions), reading=reading, only=only)
+
+
+def Rounded(of: Pattern) -> Pattern:
+    """The model casts the value to 16 bits. The rule must be sure that it does not overflow there."""
+    return Upcast(Cast(of))
 
 
 def _operator(op: type[Op], operands: int) -> Callable[..., Pattern]:

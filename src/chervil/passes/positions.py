@@ -1,4 +1,4 @@
-"""What an element of a mask says about its position, as inequalities in the algebra of sizes."""
+"""Derives the positions at which a mask is set, as inequalities between an element's indices."""
 
 from collections.abc import Callable
 from typing import TypeAlias
@@ -9,7 +9,7 @@ from chervil.ir import dims, ops, scalars
 from chervil.ir.dims import Dim, Shape, Symbol
 from chervil.ir.dtypes import BOOL, INT32, INT64, Array
 from chervil.ir.graph import Value
-from chervil.ir.strides import broadcast_index
+from chervil.ir.strides import broadcast_index, unpermuted
 
 # Of a tensor's elements, in NumPy.
 Test: TypeAlias = Callable[[Array], Array]
@@ -30,7 +30,7 @@ class MaskReader:
         self._unknowns: dict[tuple[Value, Shape], Symbol] = {}
 
     def conditions(self, x: Value, index: Shape, test: Test) -> Conditions:
-        """Under which the element passes the test, and only then."""
+        """The element passes the test exactly when all these hold."""
         self._steps += 1
         if self._steps > _MAX_STEPS:
             return [None]
@@ -76,7 +76,7 @@ class MaskReader:
         return of(free[0], composed)
 
     def _number(self, x: Value, index: Shape) -> Dim:
-        """An integer element. One that only a run can tell is a symbol, which says no more than that it is itself."""
+        """An integer element. One that depends on data is an opaque symbol."""
         self._steps += 1
         found = self._position(x, index) if self._steps <= _MAX_STEPS and x.dtype in (INT32, INT64) else None
         if found is not None:
@@ -113,7 +113,7 @@ def _source_index(x: Value, index: Shape) -> Shape | None:
         case ops.Broadcast() if all(size in (1, new) for size, new in zip(old, x.shape)):
             return broadcast_index(index, old)
         case ops.Transpose(perm):
-            return tuple(index[perm.index(axis)] for axis in range(x.rank))
+            return unpermuted(index, perm)
         case ops.Slice(starts, steps):
             return tuple(start + step * at for start, step, at in zip(starts, steps, index))
         case ops.Reshape() if [size for size in old if size != 1] == [size for size in x.shape if size != 1]:

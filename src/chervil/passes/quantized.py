@@ -66,12 +66,12 @@ class _Dequantized:
 
     def max_centred(self) -> float:
         """The maximum of |quantized - zero|; infinite unless the zero point is within the quantised type's range."""
-        low, high = _span(build.cast(self.quantized, INT32))
-        min_zero, max_zero = _span(self.zero) if self.zero else (0, 0)
+        low, high = _value_range(build.cast(self.quantized, INT32))
+        min_zero, max_zero = _value_range(self.zero) if self.zero else (0, 0)
         return max(high - min_zero, max_zero - low) if low <= min_zero and max_zero <= high else math.inf
 
 
-def _span(whole: Value) -> tuple[float, float]:
+def _value_range(whole: Value) -> tuple[float, float]:
     if isinstance(whole.op, ops.Constant):
         values = whole.op.array
     elif isinstance(whole.op, ops.Cast) and is_code(whole.node.inputs[0].dtype):

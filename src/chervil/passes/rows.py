@@ -1,4 +1,4 @@
-"""Views that stand between the steps of a normalisation or an attention, as `vmap` and dropped axes leave them."""
+"""Removes the views that `vmap` and dropped axes leave inside a normalisation or an attention, so that it is found."""
 
 from functools import cache
 from typing import TypeAlias
@@ -38,21 +38,21 @@ def keep_reduced_axes(root: Value, x: Value) -> Value | None:
 @rule(MatMul(weights, v))
 def align_scores(weights: Value, v: Value) -> Value | None:
     """Views between two matmuls and the softmax that joins them, if they keep its axis last, move before the first."""
-    steps = _steps(weights)
+    steps = _path_from_matmul(weights)
     if not any(isinstance(y.op, ops.Reshape | ops.Transpose) for y in steps):
         return None
     if not any(y.op.label in ("softmax", "exp") for y in steps):
         return None
 
     @cache
-    def shown(y: Value, axes: _Axes) -> Value | None:
+    def viewed(y: Value, axes: _Axes) -> Value | None:
         if y not in steps:
             return _view(y, axes)
         if isinstance(y.op, ops.MatMul):
-            return _matmul_shown(y.node.inputs[0], y.node.inputs[1], axes)
-        if (sources := _sources(y)) is not None:
-            return shown(y.node.inputs[0], tuple(None if axis is None else sources[axis] for axis in axes))
-        operands = [shown(operand, axes) for operand in y.node.inputs]
+            return _viewed_matmul(y.node.inputs[0], y.node.inputs[1], axes)
+        if (sources := _source_axes(y)) is not None:
+            return viewed(y.node.inputs[0], tuple(None if axis is None else sources[axis] for axis in axes))
+        operands = [viewed(operand, axes) for operand in y.node.inputs]
         op = y.op
         if not isinstance(op, _POINTWISE):
             if axes[-1] != y.rank - 1:
@@ -61,19 +61,19 @@ def align_scores(weights: Value, v: Value) -> Value | None:
             op = ops.Reduce(op.function, (last,)) if isinstance(op, ops.Reduce) else composites.Softmax(last)
         return build.apply(op, *filter(None, operands)) if all(operands) else None
 
-    aligned = shown(weights, tuple(range(weights.rank)))
+    aligned = viewed(weights, tuple(range(weights.rank)))
     return aligned and build.matmul(aligned, v)
 
 
-def _steps(weights: Value) -> set[Value]:
-    """The values on the ways from the nearest matmuls to `weights`, through operators that work row by row."""
+def _path_from_matmul(weights: Value) -> set[Value]:
+    """The values on the paths from the nearest matmuls to `weights`, through operators that work row by row."""
     found: dict[Value, bool] = {}
 
     def leads_to_matmul(y: Value, depth: int) -> bool:
         if y not in found:
-            is_step = isinstance(y.op, _POINTWISE) or _sources(y) is not None or _takes_rows(y)
-            ways = [leads_to_matmul(operand, depth + 1) for operand in y.node.inputs if is_step and depth < _MAX_DEPTH]
-            found[y] = isinstance(y.op, ops.MatMul) or any(ways)
+            is_step = isinstance(y.op, _POINTWISE) or _source_axes(y) is not None or _is_row_wise(y)
+            paths = [leads_to_matmul(operand, depth + 1) for operand in y.node.inputs if is_step and depth < _MAX_DEPTH]
+            found[y] = isinstance(y.op, ops.MatMul) or any(paths)
         return found[y]
 
     leads_to_matmul(weights, 0)
@@ -81,11 +81,11 @@ def _steps(weights: Value) -> set[Value]:
     return steps if sum(isinstance(y.op, ops.MatMul) for y in steps) == 1 else set()
 
 
-def _takes_rows(y: Value) -> bool:
+def _is_row_wise(y: Value) -> bool:
     return y.op == composites.Softmax(y.rank - 1) or (isinstance(y.op, ops.Reduce) and y.op.axes == (y.rank - 1,))
 
 
-def _sources(y: Value) -> _Axes | None:
+def _source_axes(y: Value) -> _Axes | None:
     """Of a view that only reorders, adds or drops axes before the last."""
     if isinstance(y.op, ops.Transpose):
         return y.op.perm if y.op.perm[-1:] == (y.rank - 1,) else None
@@ -106,7 +106,7 @@ def _view(y: Value, axes: _Axes) -> Value:
     return build.reshape(moved, [1 if axis is None else y.shape[axis] for axis in axes])
 
 
-def _matmul_shown(a: Value, b: Value, axes: _Axes) -> Value | None:
+def _viewed_matmul(a: Value, b: Value, axes: _Axes) -> Value | None:
     """Any axis over which `b` does not change can be M."""
     rank = max(a.rank, b.rank)
     a, b, rows = build.with_rank(a, rank), build.with_rank(b, rank), rank - 2

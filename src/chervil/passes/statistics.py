@@ -47,7 +47,7 @@ def _observed(graph: Graph, watcher: Watcher) -> tuple[Graph, list[_Statistic]]:
             return None
         regions = [_observed(region, watcher) for region in node.op.regions]
         inner = [x for _, own in regions for x in own]
-        op = node.op.with_regions([_giving(region, own, inner) for region, own in regions])
+        op = node.op.with_regions([_with_statistic_outputs(region, own, inner) for region, own in regions])
         if isinstance(op, If):
             op = replace(op, results=(*op.results, *(x.rows.type for x in inner)))
         new = Node(op, inputs)
@@ -70,8 +70,8 @@ def _statistics(name: str, x: Value, channel_axis: int) -> list[_Statistic]:
     ]
 
 
-def _giving(region: Graph, own: Sequence[_Statistic], wanted: Sequence[_Statistic]) -> Graph:
+def _with_statistic_outputs(region: Graph, own: Sequence[_Statistic], wanted: Sequence[_Statistic]) -> Graph:
     """For the other branch's layers, a branch returns the reduction's identity."""
-    nothing = {x: build.constant(dtypes.identity_of(x.function, FLOAT32), FLOAT32) for x in wanted if x not in own}
-    more = (build.broadcast(nothing[x], x.rows.shape) if x in nothing else x.rows for x in wanted)
+    identities = {x: build.constant(dtypes.identity_of(x.function, FLOAT32), FLOAT32) for x in wanted if x not in own}
+    more = (build.broadcast(identities[x], x.rows.shape) if x in identities else x.rows for x in wanted)
     return replace(region, outputs=(*region.outputs, *more), output_names=())

@@ -114,11 +114,9 @@ def look_up_one_hot(root: Value, x: Value, w: Value) -> Value | None:
         x = x.node.inputs[0]
     if x.op != ops.Elementwise("eq") or w.type.size != dims.product(w.shape[-2:]) or x.shape[:-1] != root.shape[:-1]:
         return None
-    (rows, columns), (index, positions) = (
-        array_of(w).shape[-2:],
-        sorted(x.node.inputs, key=lambda y: y.shape[-1:] == x.shape[-1:]),
-    )
-    if index.shape != (*x.shape[:-1], 1) or not dtypes.is_integer(index.dtype) or not _counts(positions, rows):
+    rows, columns = array_of(w).shape[-2:]
+    index, positions = sorted(x.node.inputs, key=lambda y: y.shape[-1:] == x.shape[-1:])
+    if index.shape != (*x.shape[:-1], 1) or not dtypes.is_integer(index.dtype) or not _is_arange(positions, rows):
         return None
     if not np.isfinite(max_abs(array_of(w))):
         return None
@@ -127,7 +125,7 @@ def look_up_one_hot(root: Value, x: Value, w: Value) -> Value | None:
     return build.where(build.equal(row, index), found, 0)
 
 
-def _counts(x: Value, length: int) -> bool:
+def _is_arange(x: Value, length: int) -> bool:
     """Whether it is 0, 1, ... along its last axis, and has no other."""
     if x.shape[-1:] != (length,) or x.type.size != length or length < 2:
         return False

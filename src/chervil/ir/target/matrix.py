@@ -12,7 +12,7 @@ Steps: TypeAlias = tuple[tuple[int, int], ...]
 
 @frozen
 class Layout:
-    """Which elements of a matrix each thread holds, as its fragment. It is linear over bits.
+    """Which elements of a matrix each thread holds, as its fragment. It is a linear layout, as in Triton.
 
     Each bit of the thread's number, and of the element's, adds a (row, column) step. Narrow elements fill 32-bit
     registers from their low bits.

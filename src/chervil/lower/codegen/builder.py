@@ -1,6 +1,6 @@
 """Writes a kernel. Schedules think in dims; this turns them into registers, vectors and masks.
 
-A pure computation goes to the outermost scope that has its operands, and is written only once.
+A pure computation is hoisted to the outermost scope that has its operands, and common subexpressions are shared.
 """
 
 from __future__ import annotations
@@ -361,15 +361,15 @@ class Builder:
             again = body()
         self.emit(kernel.DoWhile(again.register, tuple(scope.statements)))
 
-    def interleave(self, strands: Iterable[Callable[[], None]], together: int) -> None:
-        """Interleave independent code, `together` strands at a time. A CPU overlaps few long dependency chains."""
-        statements, waiting = self._scopes[-1].statements, list(strands)
+    def interleave(self, chains: Iterable[Callable[[], None]], together: int) -> None:
+        """Interleaves the code of independent dependency chains, `together` at a time, to hide their latency."""
+        statements, waiting = self._scopes[-1].statements, list(chains)
         for first in range(0, len(waiting), together):
             start = len(statements)
             turns: list[int] = []
             ready: dict[Register | None, int] = {}
-            for strand in waiting[first : first + together]:
-                strand()
+            for chain in waiting[first : first + together]:
+                chain()
                 for turn, statement in enumerate(statements[start + len(turns) :]):
                     turns.append(max([turn, *[ready.get(register, 0) for register in kernel.reads(statement)]]))
                     ready[getattr(statement, "result", None)] = turns[-1]

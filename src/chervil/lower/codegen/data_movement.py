@@ -16,6 +16,7 @@ Body: TypeAlias = Callable[[Elements, Index, Reg | None], object]
 
 
 def replaced(index: Index, axis: int, position: Dim) -> list[Dim]:
+    """The index, with another position along one axis."""
     return [*index[:axis], position, *index[axis + 1 :]]
 
 

@@ -60,6 +60,7 @@ class Elements:
         return self.builder.buffer(Scratch(name, dtype, size), dtype)
 
     def at(self, value: Value, index: Index, mask: Reg | None = None) -> Reg:
+        """Loads the element, or computes it if its value is fused into this group."""
         return self._at(value, index, mask, {})
 
     def prefetch(self, value: Value, index: Index, ahead: Dim) -> None:
@@ -69,6 +70,7 @@ class Elements:
         self.builder.prefetch(self.memory(value), flatten(index, value.shape) + ahead)
 
     def lined_up(self, value: Value, index: Index, mask: Reg | None = None) -> Reg:
+        """Like `at`, for an operand that is broadcast to the shape of `index`."""
         return self.at(value, broadcast_index(index, value.shape), mask)
 
     def write(self, index: Index, element: Reg, mask: Reg | None = None) -> None:
@@ -115,7 +117,7 @@ class Elements:
     def looked_up(
         self, node: Node, sizes: dims.Shape, positions: Sequence[Reg], mask: Reg | None
     ) -> tuple[list[Dim], Reg | None]:
-        """Indices that come from data, and whether they are all in range. If not, the run will fail."""
+        """Bounds-checks indices that come from data. Gives them, and whether all are valid; if not, the run fails."""
         b = self.builder
         if node not in self.faults:
             self.faults.append(node)

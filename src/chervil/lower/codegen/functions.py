@@ -197,6 +197,7 @@ def _gelu_tanh(x: Reg) -> Reg:
 
 
 def _sine(opcode: Opcode, x: Reg) -> Reg:
+    """sin or cos, with Cody and Waite's range reduction. Larger angles take the C library."""
     b, phase = x.builder, 0.5 * (opcode == Opcode.COS)
     rounded = (x.fma(1 / math.pi, phase) if phase else x * (1 / math.pi)) + _ROUNDER
     half_turns, rest = rounded - _ROUNDER - phase, x

@@ -30,7 +30,7 @@ class Schedules:
     schedule: Callable[[Group, set[Value]], Iterable[Scheduled]]  # for a group, and the values that are in memory
     # An anchor's operator with all that its sizes decide, if anchors that differ only in sizes may share a kernel.
     shareable: Callable[[Node], Op | None] = lambda node: None
-    with_kernels: Callable[[Graph], Graph] = lambda graph: graph  # in the place of host functions
+    with_kernels: Callable[[Graph], Graph] = lambda graph: graph  # whole-graph rewrites; host calls get kernels
     unsupported: Callable[[Node], str | None] = lambda node: None  # why a node must fall back to `host`
     host: Target
     max_buffers: int | None = None  # that one kernel may bind
@@ -43,8 +43,8 @@ def _cpu(target: CpuTarget) -> Schedules:
     lanes, shareable = target.lanes(FLOAT32), partial(cpu.shareable, target=target)
     draws_seeded = not target.has_host_functions
     kernels = HostKernels(suppress_by_keys, signal_lanes=lanes, has_determinants=True, draws_seeded=draws_seeded)
-    restate = partial(cpu.restate, kernels=kernels, target=target)
-    return Schedules(select=select, schedule=schedule, shareable=shareable, with_kernels=restate, host=target)
+    rewrite = partial(cpu.rewrite_graph, kernels=kernels, target=target)
+    return Schedules(select=select, schedule=schedule, shareable=shareable, with_kernels=rewrite, host=target)
 
 
 def _gpu(target: GpuTarget) -> Schedules:

@@ -42,7 +42,7 @@ def with_cpu_fallbacks(graph: Graph, unsupported: Callable[[Node], str | None], 
     reasons = {node: reason for node in graph.nodes if (reason := unsupported(node))}
     if not reasons and not graph.has_regions:
         return graph
-    reasons = dict.fromkeys(_between(graph, reasons), "") | reasons
+    reasons = dict.fromkeys(_between_fallbacks(graph, reasons), "") | reasons
     rewriter = Rewriter()
     for part, fallback in partition(graph, reasons.get):
         if fallback:
@@ -62,7 +62,7 @@ def with_cpu_fallbacks(graph: Graph, unsupported: Callable[[Node], str | None], 
     return rewriter.finish(graph)
 
 
-def _between(graph: Graph, on_cpu: Container[Node]) -> set[Node]:
+def _between_fallbacks(graph: Graph, on_cpu: Container[Node]) -> set[Node]:
     """The cheap nodes on paths from the CPU back to it, which are not worth a transfer to the device."""
     after: set[Node] = set()
     for node in graph.nodes:

@@ -1,4 +1,4 @@
-"""Random numbers as a function of a key and an index, so that any kernel can make them, on any number of threads."""
+"""Counter-based random numbers: a function of a key and an index, which any kernel can compute on any threads."""
 
 import hashlib
 import math

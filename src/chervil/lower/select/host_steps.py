@@ -1,4 +1,4 @@
-"""Restates calls of host functions in operators that a target schedules."""
+"""Replaces `Host` calls, such as top-k and FFT, by operators that have kernels on the target."""
 
 import json
 from collections.abc import Callable, Sequence
@@ -22,13 +22,13 @@ class Determinant(Op):
 
 @frozen
 class HostKernels:
-    """How a kind of target does those functions. Calling it gives the graph with them restated."""
+    """How a kind of target does those functions. Calling it gives the graph with them replaced."""
 
     suppress: Callable[[Sequence[Value], bool, list[Node]], Value | None]  # like `suppression.suppress`
     has_float64: bool = True
     signal_lanes: int = 1  # how many signals a Fourier transform takes at once
     has_determinants: bool = False
-    draws_seeded: bool = False  # where there is a host function, a seed keeps giving that one's numbers
+    draws_seeded: bool = False  # if not, a seeded stream stays with NumPy's generator
 
     def __call__(self, graph: Graph) -> Graph:
         if not any(isinstance(node.op, Host) for node in graph.all_nodes()):
@@ -36,14 +36,14 @@ class HostKernels:
         rewriter = Rewriter()
         for node in graph.nodes:
             with originating(*node.origin):
-                results = self._restated(node.op, node, graph, rewriter) if isinstance(node.op, Host) else None
+                results = self._replacement(node.op, node, graph, rewriter) if isinstance(node.op, Host) else None
             if results is None:
                 rewriter.copy(node, map_regions(node.op, self))
             else:
                 rewriter.values.update(zip(node.outputs, results, strict=True))
         return rewriter.finish(graph)
 
-    def _restated(self, call: Host, node: Node, graph: Graph, rewriter: Rewriter) -> Sequence[Value] | None:
+    def _replacement(self, call: Host, node: Node, graph: Graph, rewriter: Rewriter) -> Sequence[Value] | None:
         inputs, effects = rewriter.mapped(node.inputs), rewriter.effects
         if dtypes.OBJECT in (types := {x.dtype for x in (*inputs, *node.outputs)}):
             return None

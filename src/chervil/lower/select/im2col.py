@@ -89,12 +89,14 @@ class ImplicitGemm:
         return self.w.rank - 1
 
     def left(self, padded: Value) -> Value:
+        """A: the im2col view of the padded input."""
         window, groups, taps, channels = self.conv.window, self.conv.groups, self.w.shape[2:], padded.shape[-1]
         steps = ((1, *steps, 1) for steps in (window.strides, window.dilations))
         view = build.apply(views.Windows((*self.rows, 1), (1, *taps, channels), *steps), padded)
         return build.move_axis(build.reshape(view, (*self.rows, *taps, groups, channels // groups)), -2, 0)
 
     def right(self, w: Value) -> Value:
+        """B: the weights as [groups, K, N]."""
         shape = self.conv.groups, w.shape[0] // self.conv.groups, dims.product(w.shape[1:])
         return build.move_axis(build.reshape(build.move_axis(w, 1, -1), shape), -1, -2)
 
@@ -115,6 +117,7 @@ def result_type(a: TensorType, b: TensorType, k_rank: int, columns: Dim) -> Tens
 
 
 def pooled(pool: ops.Pool, x: Value, shape: Shape, stores_padding: bool = False) -> Value:
+    """A pool as a reduction of a view of its windows. `shape` is the result's."""
     taps, window = pool.clipped(x.shape, _MIN_DYNAMIC_TAPS)
     padded = build.pad(x, window.pads, dtypes.identity_of(pool.function, x.dtype))
     padded = views.stored(padded) if stores_padding and padded != x else padded
@@ -131,6 +134,7 @@ def packed(b: Value, columns: int) -> Value:
 
 
 def filled(x: Value, axis: int, multiple: int, fill: build.Operand = 0) -> Value:
+    """`x`, padded at the end of an axis to a multiple of this length."""
     pads: list[tuple[Dim, Dim]] = [(0, 0)] * x.rank
     pads[axis] = (0, dims.maximum(-x.shape[axis] % multiple, 0))
     return build.pad(x, pads, fill)

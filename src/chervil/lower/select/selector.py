@@ -46,7 +46,7 @@ class Selector(Generic[T]):
                 return build.move_axis(build.apply(conv, build.move_axis(inputs[0], 1, -1), inputs[1]), -1, 1)
             case ops.Pool() as pool:
                 return im2col.pooled(pool, inputs[0], node.output.shape)
-            case ops.Reduce(function) if node.output.type.size == 1 and _is_reordered(inputs[0]):
+            case ops.Reduce(function) if node.output.type.size == 1 and _is_permutation(inputs[0]):
                 source = inputs[0].node.inputs[0]
                 return build.reduce(function, source, range(source.rank))
             case AlongAxis(axis) as composite if axis != inputs[0].rank - 1:
@@ -59,15 +59,15 @@ class Selector(Generic[T]):
 
 
 def _with_their_views(operands: Sequence[Value]) -> set[Node]:
-    """A replacement may read what its operands are views or lookups of. That is selected, with all before it."""
+    """The nodes at which selecting a replacement stops: its operands, and the sources of their views and gathers."""
     nodes = [x.node for x in operands]
     for node in nodes:
         nodes += [x.node for x in node.inputs] if isinstance(node.op, (*ops.VIEWS, GatherInRange)) else []
     return set(nodes)
 
 
-def _is_reordered(x: Value) -> bool:
-    """Whether it is all the elements of another value, which a reduction of them all can read as they lie."""
+def _is_permutation(x: Value) -> bool:
+    """Whether it only reorders another value, which a full reduction can then read in memory order."""
     while isinstance(x.op, ops.Reshape):
         x = x.node.inputs[0]
     is_flipped = isinstance(x.op, ops.Slice) and x.shape == x.node.inputs[0].shape and 0 not in x.op.steps

@@ -37,7 +37,7 @@ class Sort(Op):
 
 
 def take(x: Value, positions: Value) -> Value:
-    """From each row of a matrix."""
+    """`numpy.take_along_axis`, along the rows of a matrix."""
     return build.gather(x, [build.iota(x.shape[0], 0, 2), positions])
 
 
@@ -99,16 +99,13 @@ def top_k(x: Value, count: Dim, largest: bool) -> Value:
     if best.dtype == INT64:  # two passes break ties by the order of their elements
         chosen = build.cast(build.apply(Sort(taken), build.cast(chosen, INT64)), INT32)
     # The elements after the last whole group are always candidates.
-    chosen, shape = (
-        build.reshape(build.pad(chosen, [(0, 0), (0, 1)], groups), (rows, taken + 1, 1)),
-        (rows, taken + 1, size),
-    )
-    group, offset = (
-        build.slice_axis(
-            build.reshape(build.broadcast(y, shape), (rows, (taken + 1) * size)), 1, 0, taken * size + length % size
-        )
-        for y in (chosen, build.iota(size))
-    )
+    chosen = build.reshape(build.pad(chosen, [(0, 0), (0, 1)], groups), (rows, taken + 1, 1))
+
+    def for_each_candidate(y: Value) -> Value:
+        flat = build.reshape(build.broadcast(y, (rows, taken + 1, size)), (rows, (taken + 1) * size))
+        return build.slice_axis(flat, 1, 0, taken * size + length % size)
+
+    group, offset = for_each_candidate(chosen), for_each_candidate(build.iota(size))
     places = build.add(build.mul(group, size), build.cast(offset, INT32))
     keys = key(take(x, places))
     found = take(places, argsort([keys], count)) if keys.dtype == INT64 else _sorted(keys, places, count)
@@ -129,16 +126,16 @@ def unique(rows: Value, count: Symbol, is_sorted: bool, effects: list[Node]) -> 
     numbers = build.apply(ops.Cumulative("add", 0), build.cast(is_new, INT32))
     last = build.slice_axis(build.pad(numbers, [(1, 0)], -1), 0, length, 1)
     effects.append(Node(ops.ReadSize(count), [build.reshape(build.cast(build.add(last, 1), INT64), ())]))
-    ends = placed(build.add(build.iota(length), 1), numbers, count)
+    ends = scattered(build.add(build.iota(length), 1), numbers, count)
     starts = build.slice_axis(build.pad(ends, [(1, 0)]), 0, 0, count)
     first, counts = build.gather(order, [starts]), build.sub(ends, starts)
     if not is_sorted:
         by_first = build.reshape(argsort([build.reshape(first, (1, count))], count), (count,))
         first, counts = (build.gather(x, [by_first]) for x in (first, counts))
-        numbers = build.gather(placed(build.iota(count), by_first, count), [numbers])
-    return [build.cast(x, INT64) for x in (first, placed(numbers, order, length), counts)]
+        numbers = build.gather(scattered(build.iota(count), by_first, count), [numbers])
+    return [build.cast(x, INT64) for x in (first, scattered(numbers, order, length), counts)]
 
 
-def placed(values: Value, places: Value, length: Dim) -> Value:
+def scattered(values: Value, places: Value, length: Dim) -> Value:
     """A vector of zeros with the values at their places. Of several at one place, the last stays."""
     return build.scatter(build.broadcast(build.constant(0, values.dtype), (length,)), values, [places])

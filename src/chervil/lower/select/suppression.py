@@ -11,7 +11,7 @@ from chervil.ir.dims import Dim, Symbol
 from chervil.ir.dtypes import INT32, INT64
 from chervil.ir.graph import Check, Node, Op, TensorType, Value, current_origin, describe_origin
 from chervil.ir.ordering import ascending
-from chervil.lower.select.sorting import argsort, placed, take
+from chervil.lower.select.sorting import argsort, scattered, take
 from chervil.lower.select.views import ReadsOnce, stored
 
 _MIN_COUNTED_LENGTH = 512
@@ -65,7 +65,7 @@ def suppress(operands: Sequence[Value], centred: bool, effects: list[Node], coun
     if min_score and counts_first and not dims.at_most(length, _MIN_COUNTED_LENGTH):
         counts = build.reduce("add", build.cast(_exceeds(scores, *min_score), INT32), [1])
         most = build.reshape(build.reduce("max", build.pad(counts, [(1, 0), (0, 0)]), [0]), ())
-        effects.append(Node(ops.ReadSize(read := _fresh(effects, 0)), [build.cast(most, INT64)]))
+        effects.append(Node(ops.ReadSize(read := _new_symbol(effects, 0)), [build.cast(most, INT64)]))
         length = dims.minimum(length, read)
     order = argsort([_best_first(scores)], length, _exceeds(scores, *min_score) if min_score else None)
     order = build.reshape(order, (images, classes, length))
@@ -80,7 +80,7 @@ def _exceeds(scores: Value, min_score: Value) -> Value:
     return build.both(build.less(floor, key), build.less(key, int(np.iinfo(key.dtype).max)))
 
 
-def _fresh(effects: list[Node], low: int | None) -> Symbol:
+def _new_symbol(effects: list[Node], low: int | None) -> Symbol:
     return Symbol(f"$$boxes{len(effects)}", low)
 
 
@@ -96,9 +96,11 @@ def kept_rows(kept: Value, count: Symbol, effects: list[Node]) -> Value:
     table = build.reshape(kept, (lines := images * classes, width))
     counts = build.pad(build.reshape(build.slice_axis(table, 1, 0, 1), (lines,)), [(1, 0)])
     starts = build.apply(ops.Cumulative("add", 0), counts)
-    total = _checked(kept, build.cast(build.reshape(build.slice_axis(starts, 0, lines, 1), ()), INT64), effects)
+    total = _with_threshold_check(
+        kept, build.cast(build.reshape(build.slice_axis(starts, 0, lines, 1), ()), INT64), effects
+    )
     effects.append(Node(ops.ReadSize(count), [total]))
-    marks = build.slice_axis(placed(build.iota(lines + 1), starts, count + 1), 0, 0, count)
+    marks = build.slice_axis(scattered(build.iota(lines + 1), starts, count + 1), 0, 0, count)
     line = build.reshape(build.apply(ops.Cumulative("max", 0), marks), (count, 1))
     slot = build.sub(build.add(build.iota(count, 0, 2), 1), build.cast(build.gather(starts, [line]), INT64))
     box = build.cast(build.gather(table, [line, slot]), INT64)
@@ -107,7 +109,7 @@ def kept_rows(kept: Value, count: Symbol, effects: list[Node]) -> Value:
 
 def best_kept(kept: Value, scores: Value, total: Dim, effects: list[Node]) -> list[Value]:
     """Like `hosted.best_kept`, from the result of a `Suppress`, so that no size comes from data."""
-    _checked(kept, build.constant(0), effects)
+    _with_threshold_check(kept, build.constant(0), effects)
     (images, _, classes), limit = scores.shape, kept.shape[2] - 1
     table, shape = build.reshape(kept, (images, classes, 1 + limit)), (images, classes * limit)
     counts = build.slice_axis(table, 2, 0, 1)
@@ -122,12 +124,12 @@ def best_kept(kept: Value, scores: Value, total: Dim, effects: list[Node]) -> li
     return [build.cast(build.pad(chosen, [(0, 0), (0, 0), (0, total - taken)]), INT64), filled]
 
 
-def _checked(kept: Value, size: Value, effects: list[Node]) -> Value:
+def _with_threshold_check(kept: Value, size: Value, effects: list[Node]) -> Value:
     """The size, once the threshold is known to be valid. One read serves both."""
     threshold = kept.node.inputs[3]
     if isinstance(threshold.op, ops.Constant) and 0 <= threshold.op.array <= 1:
         return size
-    is_valid, read = build.both(build.at_most(0, threshold), build.at_most(threshold, 1)), _fresh(effects, None)
+    is_valid, read = build.both(build.at_most(0, threshold), build.at_most(threshold, 1)), _new_symbol(effects, None)
     problem = f"{describe_origin(current_origin())}: the threshold of overlap must be from 0 to 1"
     effects.append(Node(ops.ReadSize(read), [where(is_valid, size, -1)]))
     effects.append(Node(ops.Require(Check(0, "at_most", read, problem, error="input")), ()))

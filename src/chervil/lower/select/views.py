@@ -7,7 +7,7 @@ from chervil.ir import build, dims, ops
 from chervil.ir.dims import Dim, Shape, Symbol
 from chervil.ir.dtypes import FLOAT32, INT32, DType, is_16_bit_float
 from chervil.ir.graph import Node, Op, TensorType, Value
-from chervil.ir.strides import flatten, unflatten
+from chervil.ir.strides import flatten, unflatten, unpermuted
 
 
 @frozen
@@ -67,7 +67,7 @@ def operand_index(node: Node, index: Sequence[Dim]) -> list[Dim]:
         case ops.Reshape(shape):
             return reshaped_index(index, shape, source)
         case ops.Transpose(perm):
-            return [index[perm.index(axis)] for axis in range(len(perm))]
+            return list(unpermuted(index, perm))
         case ops.Slice(starts, steps):
             return [start + step * i for start, step, i in zip(starts, steps, index)]
         case ops.Broadcast(shape):
@@ -102,12 +102,16 @@ def locate(value: Value, index: Sequence[Dim]) -> tuple[Value, Dim]:
     return value, flatten(index, value.shape)
 
 
+def symbolic_index(shape: Shape) -> list[Dim]:
+    """An index that stands for any element."""
+    return [0 if size == 1 else Symbol(f"$$axis{axis}", 0, size - 1) for axis, size in enumerate(shape)]
+
+
 def strides_of(value: Value) -> list[Dim | None]:
-    """Each axis's stride in the memory under a chain of views; None where steps are uneven."""
-    axes = [Symbol(f"$$axis{axis}", 0, size - 1) for axis, size in enumerate(value.shape)]
-    index: list[Dim] = [0 if size == 1 else axis for axis, size in zip(axes, value.shape)]
+    """Each axis's stride in the memory under a chain of views; None where it is not constant."""
+    index = symbolic_index(value.shape)
     _, offset = locate(value, index)
-    return [dims.stride_of(offset, axis) for axis in axes]
+    return [dims.stride_of(offset, i) if isinstance(i, Symbol) else 0 for i in index]
 
 
 def is_upcast(value: Value) -> bool:
@@ -129,6 +133,6 @@ def stored(value: Value) -> Value:
 
 
 def with_even_steps(value: Value, contiguous: bool = False) -> Value:
-    """`value`, copied unless its last axis has a stride, or unless that stride is 1 when `contiguous`."""
+    """`value`, or a copy of it if its last axis has no constant stride. `contiguous` asks for a stride of 0 or 1."""
     stride = strides_of(value)[-1]
     return stored(value) if stride is None or (contiguous and stride not in (0, 1)) else value

@@ -67,7 +67,7 @@ _SCHEDULES: dict[type[Op], Callable[[CpuContext], Iterator[Scheduled]]] = {
 }
 
 
-def restate(graph: Graph, kernels: HostKernels, target: CpuTarget) -> Graph:
+def rewrite_graph(graph: Graph, kernels: HostKernels, target: CpuTarget) -> Graph:
     return with_chains(requantized(kernels(graph), target), target)
 
 

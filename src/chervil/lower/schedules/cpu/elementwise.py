@@ -43,7 +43,7 @@ def concat(context: CpuContext) -> Iterator[Scheduled]:
 
 
 def _only_moves(context: CpuContext) -> bool:
-    """Whether it joins or looks up stored rows. Long vectors then spread the cost of an index over more bytes."""
+    """Whether it only concatenates or gathers rows in memory. Wider vectors then amortise the index arithmetic."""
     node = context.group.root.node
     is_stored = all(
         ops.under_views(x)[0] in context.in_memory
@@ -57,10 +57,8 @@ def map_over(context: CpuContext, shape: Shape, body: Body, cost: Dim = 1, scala
     split, contiguous = context.last_run(shape, body)
     length = dims.product(shape[split:])
     scalar = scalar or (not contiguous and dims.at_most(length, 4)) or length == 1
-    lanes, wide = (
-        context.target.lanes(dtypes.FLOAT32),
-        4 * context.target.vector_bytes // context.group.root.dtype.itemsize,
-    )
+    lanes = context.target.lanes(dtypes.FLOAT32)
+    wide = 4 * context.target.vector_bytes // context.group.root.dtype.itemsize
     e = context.elements(1 if scalar else wide if contiguous and length % wide == 0 and _only_moves(context) else lanes)
     b = e.builder
     rows = tasks.RowBlocks(shape[:split], length * cost)

@@ -22,7 +22,7 @@ _SUM_CYCLES = 12
 def expand(node: Node, inputs: Sequence[Value], target: CpuTarget) -> Value | None:
     match node.op:
         case ops.Pool() as pool:
-            return _by_axes(pool, inputs[0], node.output.shape)
+            return _separable_pool(pool, inputs[0], node.output.shape)
         case ops.MatMul() | ops.Conv(groups=1, channels_last=True) as layer if node.output.dtype == dtypes.INT32:
             return _with_int8_weights(layer, inputs[0], inputs[1], target)
         case ops.MatMul():
@@ -44,7 +44,7 @@ def _splits_vectors(x: Value, target: CpuTarget) -> bool:
 
 
 def _with_int8_weights(layer: ops.MatMul | ops.Conv, x: Value, w: Value, target: CpuTarget) -> Value | None:
-    """Bytes less a zero point need nine bits. Shifted, they fit a byte dot product, and sums of `x` repay the shift."""
+    """Weights less their zero point need nine bits. Shifted, they fit int8, and the row sums of `x` undo the shift."""
     if DOT_UINT8 not in target.microkernels and DOT_INT8 not in target.microkernels:
         return None
     source, _ = ops.under_views(w)
@@ -96,7 +96,7 @@ def _conv_as_dots(conv: ops.Conv, x: Value, w: Value, target: CpuTarget) -> Valu
     return build.reduce("add", products, range(x.rank, products.rank))
 
 
-def _by_axes(pool: ops.Pool, x: Value, shape: dims.Shape) -> Value | None:
+def _separable_pool(pool: ops.Pool, x: Value, shape: dims.Shape) -> Value | None:
     """One axis at a time, if the window is large, or if it slides along the vectors: those then meet no padding."""
     axes, window = [axis for axis, taps in enumerate(pool.taps) if taps != 1], pool.window
     is_large = len(axes) > 1 and not dims.at_most(dims.product(pool.taps), _MAX_JOINT_TAPS)

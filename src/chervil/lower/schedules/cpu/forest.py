@@ -61,10 +61,8 @@ class _Block:
                     e.at(self._nodes, [node, x]) for x in (COLUMN, THRESHOLD, LEFT, RIGHT)
                 )
                 for row, place in zip(rows, places):
-                    child, at = (
-                        (e.at(self._keys, [self._index(column), row]) > threshold).select(right, left),
-                        place.get(),
-                    )
+                    goes_right = e.at(self._keys, [self._index(column), row]) > threshold
+                    child, at = goes_right.select(right, left), place.get()
                     place.set(at.equals(b.index(node).cast(at.dtype)).select(child, at))
             self._add([(row, [place.get()]) for row, place in zip(rows, places)])
 

@@ -21,7 +21,7 @@ def expand(axis: int, inputs: Sequence[Value], result: Value) -> Value | None:
 
 def _in_range(axis: int, x: Value, indices: Sequence[Value], result: Value) -> Value | None:
     """An interpolation's taps need no tests. Where it reads each row several times, the rows are made contiguous."""
-    if weights.is_constant(x) or not all(map(_is_below, indices, x.shape[axis:])):
+    if weights.is_constant(x) or not all(map(_is_in_range, indices, x.shape[axis:])):
         return None
     if axis + len(indices) < x.rank and estimate(result.type.size) > estimate(x.type.size):
         x = views.with_even_steps(x, contiguous=True)
@@ -43,8 +43,8 @@ def resampled_by_rows(reduce: ops.Reduce, products: Value, target: CpuTarget) ->
     return build.move_axis(views.stored(sums), -1, -3)
 
 
-def _is_below(index: Value, size: dims.Dim) -> bool:
-    """And not negative."""
+def _is_in_range(index: Value, size: dims.Dim) -> bool:
+    """Whether every index is proven to be from 0 to below `size`."""
     source, _ = ops.under_views(index)
     if isinstance(source.op, ops.Iota):
         return dims.at_most(source.shape[0], size)
@@ -58,7 +58,7 @@ def _is_below(index: Value, size: dims.Dim) -> bool:
 
 
 def _as_slices(x: Value, indices: Value) -> Value | None:
-    """Constant indices that are a few even runs, as in reflected padding."""
+    """Constant indices that are a few arithmetic progressions, as in reflected padding."""
     known = weights.constant_of(indices) if indices.rank == 1 else None
     if known is None or not dims.at_most(int(known.max(initial=0)) + 1, x.shape[-1]) or known.min(initial=0) < 0:
         return None

@@ -31,7 +31,7 @@ def requantized(graph: Graph, target: CpuTarget) -> Graph:
         if node.op.is_effect:
             return None
         value, known = node.output, [shifted[x] for x in node.inputs if x in shifted]
-        bounds[value] = _bound(node, [bounds.get(x, math.inf) for x in node.inputs])
+        bounds[value] = _magnitude_bound(node, [bounds.get(x, math.inf) for x in node.inputs])
         if isinstance(node.op, ops.Cast) and value.dtype in _BYTES and bounds.get(node.inputs[0], math.inf) < math.inf:
             if found := _rounded_and_zero(inputs[0]):
                 dtype: DType = value.dtype if wanted is None else wanted
@@ -39,29 +39,29 @@ def requantized(graph: Graph, target: CpuTarget) -> Graph:
                 shifted[value] = _quantized(found[0], found[1] + shift, dtype), shift
         elif known and node.op == ops.Cast(INT32):
             shifted[value] = known[0]
-        elif len(known) == len(inputs) > 0 and value.dtype in _BYTES and _only_picks(node):
+        elif len(known) == len(inputs) > 0 and value.dtype in _BYTES and _only_selects(node):
             shifted[value] = build.apply(node.op, *(codes for codes, _ in known)), known[0][1]
         elif known and node.op == ops.Elementwise("sub") and value.dtype == INT32:
-            zero = _number(inputs[1])
-            return None if zero is None else _less(known[0][0], zero + known[0][1])
+            zero = _zero_point_in(inputs[1])
+            return None if zero is None else _minus_zero_point(known[0][0], zero + known[0][1])
         if value not in shifted:
             return None
         codes, shift = shifted[value]
-        return build.cast(_less(codes, shift) if shift else codes, value.dtype)
+        return build.cast(_minus_zero_point(codes, shift) if shift else codes, value.dtype)
 
     return rebuild(graph, visit)
 
 
-def _less(codes: Value, zero: int) -> Value:
+def _minus_zero_point(codes: Value, zero: int) -> Value:
     return build.sub(build.cast(codes, INT32), zero) if zero else build.cast(codes, INT32)
 
 
-def _only_picks(node: Node) -> bool:
+def _only_selects(node: Node) -> bool:
     is_pool = isinstance(node.op, ops.Pool) and node.op.function in ("max", "min")
     return is_pool or isinstance(node.op, (*ops.VIEWS, ops.Concat))
 
 
-def _number(x: Value) -> int | None:
+def _zero_point_in(x: Value) -> int | None:
     """A scalar constant that a zero point could be."""
     number = x.op.array.item() if isinstance(x.op, ops.Constant) and x.rank == 0 else math.nan
     return int(number) if abs(number) <= 255 and number == int(number) else None
@@ -70,7 +70,7 @@ def _number(x: Value) -> int | None:
 def _rounded_and_zero(value: Value) -> tuple[Value, int] | None:
     """x and z, of round(x) + z."""
     whole, zero = weights.operands_of(value, "add") or (value, build.constant(0))
-    if value.dtype != FLOAT32 or whole.op != ops.Elementwise("round") or (number := _number(zero)) is None:
+    if value.dtype != FLOAT32 or whole.op != ops.Elementwise("round") or (number := _zero_point_in(zero)) is None:
         return None
     return whole.node.inputs[0], number
 
@@ -82,8 +82,8 @@ def _quantized(x: Value, zero: int, dtype: DType) -> Value:
     return build.cast(build.add(bits, zero) if zero else bits, dtype)  # added earlier, an odd one would change ties
 
 
-def _bound(node: Node, operands: list[float]) -> float:
-    """On the magnitude. It is infinite if the value may be NaN."""
+def _magnitude_bound(node: Node, operands: list[float]) -> float:
+    """It is infinite if the value may be NaN."""
     bound = math.inf
     match node.op:
         case _ if dtypes.is_integer(node.output.dtype):

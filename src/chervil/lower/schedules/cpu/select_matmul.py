@@ -7,6 +7,7 @@ import numpy as np
 from chervil.frozen import frozen
 from chervil.ir import build, dims, dtypes, ops
 from chervil.ir.graph import Value
+from chervil.ir.strides import unpermuted
 from chervil.ir.target.cpu import CpuTarget
 from chervil.ir.target.matrix import DOT_BFLOAT16, FMA, MatrixInstruction
 from chervil.lower.codegen import loops
@@ -32,7 +33,7 @@ def from_matmul(a: Value, b: Value, target: CpuTarget, choice: Choice) -> Value:
 def from_conv(conv: ops.Conv, x: Value, w: Value, target: CpuTarget, choice: Choice) -> Value:
     assert conv.channels_last
     if im2col.is_depthwise(conv, w):
-        # float32 is faster than int32, and holds every integer below 2^24.
+        # float32 is faster than int32, and holds every integer below 2^24. Two bytes differ by 383 at most.
         if all(map(dot_operands.is_8_bit, (x, w))) and dims.at_most(dims.product(w.shape[2:]) * 383**2, 2**24):
             found = dot_operands.bytes_and_zero(x) if 4 * estimate(x.type.size) > target.cache_bytes else None
             image, zero = found or (build.cast(x, dtypes.FLOAT32), 0)
@@ -121,8 +122,7 @@ def _widened(x: Value) -> Value:
 def _padded(x: Value, pads: ops.Pads) -> Value:
     few_channels = dims.at_most(x.shape[-1], 4)
     if isinstance(x.op, ops.Transpose) and few_channels:  # an image is read in the layout that it has
-        perm = x.op.perm
-        return build.transpose(build.pad(x.node.inputs[0], [pads[perm.index(i)] for i in range(x.rank)]), perm)
+        return build.transpose(build.pad(x.node.inputs[0], unpermuted(pads, x.op.perm)), x.op.perm)
     if any(pair != (0, 0) for pair in pads):
         return build.pad(x, pads)
     return views.with_even_steps(x, contiguous=not few_channels)

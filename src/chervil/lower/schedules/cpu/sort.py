@@ -22,12 +22,12 @@ def schedule(context: CpuContext) -> Iterator[Scheduled]:
     (rows, length), count = context.anchor.inputs[0].shape, context.anchor.output.shape[1]
     keeps_few = 0 if count == length else dims.less(_MIN_DISCARDED * count, length)
     if keeps_few != 0:
-        yield Scheduled(_select(context), rows * keeps_few * dims.minimum(count, 1))
+        yield Scheduled(_heap_select(context), rows * keeps_few * dims.minimum(count, 1))
     if keeps_few != 1:
         yield Scheduled(_merge_sort(context), rows * (1 - keeps_few))
 
 
-def _select(context: CpuContext) -> Elements:
+def _heap_select(context: CpuContext) -> Elements:
     """The heap has the complements of the smallest elements so far. Most vectors have none that beats its top."""
     e, (x,) = context.elements(context.target.lanes(INT64)), context.anchor.inputs
     b, (rows, length), count = e.builder, x.shape, context.anchor.output.shape[1]

@@ -32,9 +32,8 @@ def schedule(context: CpuContext) -> tuple[Dim, Scheduled] | None:
         return None
     e = context.elements(lanes)
     b, counts = e.builder, [dims.ceildiv(root.shape[n], lanes) for n in (across, along)]
-    grid = replaced(
-        replaced(root.shape, across, dims.ceildiv(counts[0], _BLOCKS)), along, dims.ceildiv(counts[1], _BLOCKS)
-    )
+    grid = list(root.shape)
+    grid[across], grid[along] = (dims.ceildiv(count, _BLOCKS) for count in counts)
 
     def blocks(index: Sequence[Dim]) -> None:
         with (
@@ -48,11 +47,8 @@ def schedule(context: CpuContext) -> tuple[Dim, Scheduled] | None:
             )
 
             def at(row: Dim, column: Dim) -> list[Dim]:
-                return replaced(
-                    replaced(index, across, b.alias(top + row, root.shape[across])),
-                    along,
-                    b.alias(left + column, length),
-                )
+                in_row = replaced(index, across, b.alias(top + row, root.shape[across]))
+                return replaced(in_row, along, b.alias(left + column, length))
 
             columns = [e.at(root, at(b.lane, n)).splat(lanes) for n in range(lanes)]
             for n, row in enumerate(transposed(b, columns)):
@@ -63,7 +59,7 @@ def schedule(context: CpuContext) -> tuple[Dim, Scheduled] | None:
 
 
 def transposed(b: Builder, vectors: Sequence[Reg]) -> Sequence[Reg]:
-    """Each perfect shuffle rotates the bits of an element's number by one."""
+    """An in-register transpose. Each perfect shuffle rotates the bits of an element's number by one."""
     count, halves = len(vectors), [b.constant(n, INT32) for n in (0, 1)]
     for _ in range(count.bit_length() - 1):
         pairs = zip(vectors[: count // 2], vectors[count // 2 :])

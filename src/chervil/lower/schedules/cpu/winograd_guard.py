@@ -86,10 +86,10 @@ class Magnitudes:
         ends, *inner = (peak.get() for peak in peaks)
         is_left, is_right = (b.holds((1 + side * half, number), (number, (side + 1) * half)) for side in range(2))
         assert is_left and is_right
-        _raise(self._border, ends)
-        _raise(self._border, functions.zero_unless(~(is_left | is_right), loops.tree("max", inner)))
+        _update_max(self._border, ends)
+        _update_max(self._border, functions.zero_unless(~(is_left | is_right), loops.tree("max", inner)))
         for quadrant, (peak, is_inside) in zip(self._quadrants, product(inner, (is_left, is_right))):
-            _raise(quadrant, functions.zero_unless(is_inside, peak))
+            _update_max(quadrant, functions.zero_unless(is_inside, peak))
 
     def are_safe(self, has_bottom: Reg | None, has_right: Reg | None) -> Reg:
         """A patch at the edge may have no outputs in its bottom or right half. None stands for true."""
@@ -99,9 +99,9 @@ class Magnitudes:
 
 
 def measure(peak: Var, pixels: Sequence[Reg], scale: Reg) -> None:
-    """Raises it to the bits of their largest scaled magnitudes."""
+    """Updates a running maximum with the bits of the pixels' scaled magnitudes."""
     largest = loops.tree("max", [x.bitcast(INT32) & 0x7FFFFFFF for x in pixels])
-    _raise(peak, (largest.bitcast(FLOAT32) * scale).bitcast(INT32))
+    _update_max(peak, (largest.bitcast(FLOAT32) * scale).bitcast(INT32))
 
 
 def are_alike(whole: Reg, parts: Sequence[tuple[Reg, Reg | None]]) -> Reg:
@@ -114,5 +114,5 @@ def are_alike(whole: Reg, parts: Sequence[tuple[Reg, Reg | None]]) -> Reg:
     return safe
 
 
-def _raise(peak: Var, value: Reg) -> None:
+def _update_max(peak: Var, value: Reg) -> None:
     peak.set(peak.get().apply(Opcode.MAX, value))

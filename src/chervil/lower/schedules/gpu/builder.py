@@ -10,7 +10,7 @@ from chervil.ir.dtypes import INT32, INT64, DType
 from chervil.ir.kernel import Memory, Opcode
 from chervil.ir.target.gpu import GpuTarget
 from chervil.lower.codegen.builder import Builder, Reg
-from chervil.lower.schedules.gpu import elementary
+from chervil.lower.schedules.gpu import math_library
 
 _HALF = 2**31
 
@@ -58,8 +58,8 @@ class GpuBuilder(Builder):
         self.emit(kernel.Atomic(old.register, kernel.AtomicOp.MAX, access, (value.register,)))
 
     def pure(self, opcode: Opcode, operands: tuple[Reg, ...], dtype: DType, lanes: int) -> Reg:
-        if not self._has_library and dtype.kind == "f" and opcode in elementary.FUNCTIONS:
-            return elementary.FUNCTIONS[opcode](*operands)
+        if not self._has_library and dtype.kind == "f" and opcode in math_library.FUNCTIONS:
+            return math_library.FUNCTIONS[opcode](*operands)
         return super().pure(opcode, operands, dtype, lanes)
 
     def int64(self, dim: Dim) -> Reg:

@@ -1,4 +1,4 @@
-"""A pass of an FFT, with a thread for each small transform."""
+"""A pass of an FFT, with a thread for each butterfly."""
 
 from collections.abc import Iterator
 

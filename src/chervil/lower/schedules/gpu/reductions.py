@@ -57,7 +57,7 @@ def fits_one_kernel(length: Dim, target: GpuTarget) -> bool:
 
 
 class RowThreads:
-    """The threads of one row. All must reach every barrier, so spare ones redo the last row but write nothing."""
+    """The team of threads for one row. All must reach every barrier, so spare ones redo the last row, unwritten."""
 
     def __init__(self, b: GpuBuilder, size: int, rows: Shape) -> None:
         self.b, self.size = b, size

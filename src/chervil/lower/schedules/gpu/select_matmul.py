@@ -51,7 +51,7 @@ def from_matmul(a: Value, b: Value, target: GpuTarget) -> Value:
         return _on_bytes("matmul", words, 1, im2col.filled(b, -2, narrow.microkernel.k), narrow, target)
     # A slice of a split weight needs a buffer of its own, or the whole weight would be uploaded.
     is_weight = isinstance(ops.under_views(a)[0].op, ops.Constant) and weights.is_constant(a)
-    a = views.stored(a) if is_weight else views.with_even_steps(_as_read(a, target))
+    a = views.stored(a) if is_weight else views.with_even_steps(_widened_if_faster(a, target))
     return _tiled("matmul", a, 1, b, target)
 
 
@@ -62,11 +62,11 @@ def from_conv(conv: ops.Conv, x: Value, w: Value, target: GpuTarget) -> Value:
         a = gemm.left(_padded(dot_operands.a_words(narrow.a, conv.groups, narrow.zero), gemm.pads, zeros, target))
         b = gemm.right(im2col.filled(w, 1, narrow.microkernel.k))
         return gemm.result(_on_bytes("conv", a, gemm.k_rank, b, narrow, target))
-    a = gemm.left(_padded(_as_read(views.before_upcast(x), target), gemm.pads, 0, target))
+    a = gemm.left(_padded(_widened_if_faster(views.before_upcast(x), target), gemm.pads, 0, target))
     return gemm.result(_tiled("conv", a, gemm.k_rank, gemm.right(w), target))
 
 
-def _as_read(a: Value, target: GpuTarget) -> Value:
+def _widened_if_faster(a: Value, target: GpuTarget) -> Value:
     if not (target.tuning.widens_a and dtypes.is_16_bit_float(a.dtype)):
         return a
     source, chain = ops.under_views(a)

@@ -85,7 +85,9 @@ def _quantized_gather(w: quantized.QuantizedWeights, ids: Value, limit: int) -> 
     """With the shards of a matmul, which then share their memory."""
     if len(ranges := _row_ranges(w, limit)) == 1:
         return None
-    return _looked_up(ids, ranges, 1, lambda start, length, local: build.gather(w.rows(start, length).table(), [local]))
+    return _sharded_gather(
+        ids, ranges, 1, lambda start, length, local: build.gather(w.rows(start, length).table(), [local])
+    )
 
 
 def _row_ranges(w: quantized.QuantizedWeights, limit: int) -> list[tuple[int, int]]:
@@ -119,10 +121,10 @@ def _gather(table: Value, indices: Sequence[Value], axis: int, limit: int) -> Va
         local = [nearest if n == along else build.cast(index, INT64) for n, index in zip(indexed, indices)]
         return build.gather(views.stored(build.slice_axis(table, along, start, length)), local, axis)
 
-    return _looked_up(indices[along - axis], _shards(table, along, limit), table.rank - indexed.stop, look_up)
+    return _sharded_gather(indices[along - axis], _shards(table, along, limit), table.rank - indexed.stop, look_up)
 
 
-def _looked_up(
+def _sharded_gather(
     index: Value, shards: Sequence[tuple[int, int]], inner_rank: int, look_up: Callable[[int, int, Value], Value]
 ) -> Value:
     """Each shard serves the indices inside it. Gathering from an iota first checks their range."""

@@ -1,7 +1,7 @@
 """Greedy non-maximum suppression, with one launch for each chunk of sorted candidates and no matrix of overlaps.
 
 In a launch, all remaining candidates are tested in parallel against the boxes that the previous chunk kept. Then one
-workgroup for each class settles the next chunk, a kept box at a time.
+workgroup for each class selects within the next chunk, a box at a time.
 """
 
 from collections.abc import Iterator
@@ -53,9 +53,9 @@ def schedule(context: GpuContext) -> Iterator[Scheduled]:
     place = step.line * (rounds + 2) + ROUND
     with b.when(step.candidate(ROUND * chunk) >= 0):
         before, count = b.load(counts(e), place), b.load(counts(e), place + 1)
-        step.sweep(before, count)
+        step.suppress_remaining(before, count)
         with b.when(b.holds((step.part, 0))):
-            count = step.settle(count)
+            count = step.select_in_chunk(count)
             with b.when(b.holds((b.thread, 0))):
                 b.store(counts(e), place + 2, count)
                 e.write([step.image, step.category, 0], count)
@@ -96,7 +96,7 @@ class _Round:
         other = [self.b.load(memory, self.b.bind(slot, self.chunk)) for memory in self.staged]
         return _overlaps(self.b, other, box, self.threshold)
 
-    def sweep(self, before: Reg, count: Reg) -> None:
+    def suppress_remaining(self, before: Reg, count: Reg) -> None:
         """Tests the remaining candidates against the kept boxes from number `before` to `count`."""
         e, b, fresh = self.e, self.b, count - before
         with b.when((count < self.most) & (b.index(b.thread) < fresh)):
@@ -120,8 +120,8 @@ class _Round:
 
                 b.repeat(test)
 
-    def settle(self, before: Reg) -> Reg:
-        """Keeps the first living candidate of the chunk and suppresses its neighbours, until none is left."""
+    def select_in_chunk(self, before: Reg) -> Reg:
+        """Keeps the first surviving candidate of the chunk and suppresses its neighbours, until none is left."""
         e, b, position = self.e, self.b, ROUND * self.chunk + self.b.thread
         number, thread = self._own_candidate(position), b.index(b.thread)
         living, chosen = b.shared(INT32, self.chunk), b.shared(INT32, 1)

@@ -89,7 +89,7 @@ class Warp:
     def packed(self, elements: Sequence[Reg]) -> list[Reg]:
         """A fragment of floats, as `multiply` takes it."""
         if self.instruction.products > 1:
-            return _in_three_parts(elements)
+            return _split_for_3xtf32(elements)
         if self.is_tf32:
             return [x.apply(Opcode.ROUND_TF32) for x in elements]
         opcode = _PACKINGS[str(self.instruction.a_type)]
@@ -106,8 +106,8 @@ def widened(word: Reg, dtype: DType, target: Target) -> Iterator[Reg]:
     return (narrow_types.widen(x.cast(np.dtype(np.uint16)), dtype, target).bitcast(INT32) for x in (word, word >> 16))
 
 
-def _in_three_parts(elements: Sequence[Reg]) -> list[Reg]:
-    """Each whole, then each if it is finite, then the rounded rest. The instruction ignores the 13 lowest bits.
+def _split_for_3xtf32(elements: Sequence[Reg]) -> list[Reg]:
+    """The elements, their high parts and their rounded low parts. The instruction ignores the 13 lowest bits.
 
     An infinity stays out of the two corrections, where it would meet a zero or the other sign.
     """

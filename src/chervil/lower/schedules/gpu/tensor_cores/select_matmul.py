@@ -87,7 +87,9 @@ def _operands(a: Value, b: Value, target: GpuTarget) -> _Operands | None:
         return _Operands(exact, left, right)
     if (tf32 := instruction_for("matmul", FLOAT32, target, 1 if may_round(target, b) else 3)) is None:
         return None
-    return _Operands(tf32, build.cast(a, FLOAT32), _folded(b) if weights.is_constant(b) else build.cast(b, FLOAT32))
+    return _Operands(
+        tf32, build.cast(a, FLOAT32), _narrowest_constant(b) if weights.is_constant(b) else build.cast(b, FLOAT32)
+    )
 
 
 def _integer_operands(a: Value, b: Value, target: GpuTarget) -> _Operands | None:
@@ -123,7 +125,7 @@ def _multiplied(kind: str, a: Value, k_rank: int, b: Value, found: _Operands, dt
     return found.integers.corrected(sums, b) if found.integers else sums
 
 
-def _folded(b: Value) -> Value:
+def _narrowest_constant(b: Value) -> Value:
     """Constant weights in their fewest bytes, evaluated so that they stay recognisable under more views."""
     array = weights.constant_of(weights.narrowest(b))
     return b if array is None else build.constant(array)

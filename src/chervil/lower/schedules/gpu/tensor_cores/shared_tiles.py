@@ -119,7 +119,7 @@ def _is_linear(corners: Sequence[tuple[int, int]], count: int) -> bool:
 def has_aligned_chunks(x: Value) -> bool:
     """Whether each chunk of the last axis is 16 aligned bytes of the memory under a chain of views."""
     element, count = _element(x), per_chunk(x)
-    index: list[Dim] = [Symbol(f"$$axis{n}", 0, size - 1) if size != 1 else 0 for n, size in enumerate(x.shape)]
+    index = views.symbolic_index(x.shape)
     index[-1] = Symbol("$$chunk", 0, x.shape[-1] // count - 1) * count + element
     source, offset = views.locate(x, index)
     is_stored = not (isinstance(source.op, ops.Pad) or views.is_upcast(source))

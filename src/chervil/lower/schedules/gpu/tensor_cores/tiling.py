@@ -90,7 +90,7 @@ def _sizes(symbols: frozenset[dims.Symbol], size: int) -> dict[dims.Symbol, int]
 def _tiling(block: tuple[int, int, int, int], problem: Problem, cores: TensorCores) -> Tiling | None:
     """Rows of 128 bytes are whole cache lines. Where those leave too few stages, rows have 64."""
     is_widest, sums_per_warp = block == _BLOCKS[0], block[0] * block[1] // (block[2] * block[3])
-    is_crowded = problem.uses_registers and sums_per_warp > _MAX_SUMS_BESIDE_COPIES
+    lacks_registers = problem.uses_registers and sums_per_warp > _MAX_SUMS_BESIDE_COPIES
     if is_widest and (problem.uses_registers or not dims.at_most(_MIN_WIDEST_K_BYTES, problem.k_bytes)):
         return None
     if problem.products > 1 and sums_per_warp > _MAX_SPLIT_OPERAND_SUMS:
@@ -100,7 +100,7 @@ def _tiling(block: tuple[int, int, int, int], problem: Problem, cores: TensorCor
         fewest, most = (_MIN_STAGES, deepest) if cores.has_async_copies else (2, 2)
         row_bytes = chunks * CHUNK_BYTES
         stages = min(budget // ((block[0] + block[1]) * row_bytes), most)
-        is_too_long = dims.at_most(problem.k_bytes, row_bytes // 2) or is_crowded
+        is_too_long = dims.at_most(problem.k_bytes, row_bytes // 2) or lacks_registers
         if stages >= fewest and not (chunks == 8 and is_too_long):
             needed = dims.ceildiv(problem.k_bytes, row_bytes) + 1
             return Tiling(*block, chunks, min(stages, needed) if isinstance(needed, int) else stages, budget)

@@ -6,12 +6,12 @@ from itertools import pairwise
 
 import numpy as np
 
-from chervil.ir.dtypes import FLOAT32, INT32, INT64
+from chervil.ir.dtypes import FLOAT32, INT32, INT64, UINT32
 from chervil.ir.kernel import Opcode
 from chervil.lower.codegen.builder import Reg
 from chervil.lower.codegen.functions import elementwise, log1p, polynomial, with_sign_of
 
-_UINT32, _UINT64 = np.dtype(np.uint32), np.dtype(np.uint64)
+_UINT64 = np.dtype(np.uint64)
 # The binary digits of 2 / pi, after a word of zeros for small angles.
 _TWO_OVER_PI = (0, 0xA2F9836E, 0x4E441529, 0xFC2757D1, 0xF534DDC0, 0xDB629599, 0x3C439041, 0xFE5163AB)
 
@@ -31,18 +31,18 @@ def _decompose(x: Reg) -> tuple[Reg, Reg]:
     """The uint32 m and the int32 e with |x| = m * 2^(e - 150)."""
     bits = x.bitcast(INT32) & 0x7FFFFFFF
     exponent, fraction = bits >> 23, bits & 0x7FFFFF
-    return exponent.equals(0).select(fraction, fraction | 0x800000).cast(_UINT32), exponent.at_least(1)
+    return exponent.equals(0).select(fraction, fraction | 0x800000).cast(UINT32), exponent.at_least(1)
 
 
-def _quarter_turns(x: Reg) -> tuple[Reg, Reg]:
-    """|x| as a count of quarter turns, modulo 4, and the angle left, from -pi/4 to pi/4. Integers keep it exact."""
+def _reduce_angle(x: Reg) -> tuple[Reg, Reg]:
+    """Payne and Hanek's reduction: |x| as quarter turns, modulo 4, and the angle left, from -pi/4 to pi/4."""
     mantissa, exponent = _decompose(x)
     start = (exponent - 120).at_least(0)  # earlier digits of 2 / pi make whole turns
-    word, shift = start >> 5, (start & 31).cast(_UINT32)
-    words = [x.builder.constant(0, _UINT32)] * 4
+    word, shift = start >> 5, (start & 31).cast(UINT32)
+    words = [x.builder.constant(0, UINT32)] * 4
     for first in range(5):
         words = [
-            word.equals(first).select(x.builder.constant(_TWO_OVER_PI[first + n], _UINT32), words[n]) for n in range(4)
+            word.equals(first).select(x.builder.constant(_TWO_OVER_PI[first + n], UINT32), words[n]) for n in range(4)
         ]
     high, middle, low = (
         ((a << shift) | ((b >> 1) >> (31 - shift))).cast(_UINT64) * mantissa.cast(_UINT64) for a, b in pairwise(words)
@@ -64,11 +64,11 @@ def _odd(x: Reg, magnitude: Reg) -> Reg:
 
 
 def _sin(x: Reg) -> Reg:
-    return _odd(x, _sine(*_quarter_turns(x)))
+    return _odd(x, _sine(*_reduce_angle(x)))
 
 
 def _cos(x: Reg) -> Reg:
-    count, rest = _quarter_turns(x)
+    count, rest = _reduce_angle(x)
     return _sine(count + 1, rest)
 
 
@@ -134,21 +134,21 @@ def _pow(x: Reg, y: Reg) -> Reg:
 
 def _rem(x: Reg, y: Reg) -> Reg:
     (a, high), (b, low) = _decompose(x), _decompose(y)
-    divisor, gap = b.at_least(1), (high - low).at_least(0).cast(_UINT32)
+    divisor, gap = b.at_least(1), (high - low).at_least(0).cast(UINT32)
 
     def times(left: Reg, right: Reg) -> Reg:
         """Modulo the divisor, seven bits of `right` at a time so that nothing passes 32 bits."""
-        total = x.builder.constant(0, _UINT32)
+        total = x.builder.constant(0, UINT32)
         for shift in (21, 14, 7, 0):
             total = ((total << 7) + left * ((right >> shift) & 127)).apply(Opcode.REM, divisor)
         return total
 
-    power = (x.builder.constant(1, _UINT32) << (gap >> 4)).apply(Opcode.REM, divisor)
+    power = (x.builder.constant(1, UINT32) << (gap >> 4)).apply(Opcode.REM, divisor)
     for bit in (3, 2, 1, 0):
         power = (times(power, power) << ((gap >> bit) & 1)).apply(Opcode.REM, divisor)
     size = times(power, a).cast(FLOAT32).bitcast(INT32)
     scaled = size + ((low - 150) << 23)
-    subnormal = (times(power, a) << (low - 1).at_most(31).cast(_UINT32)).cast(INT32)
+    subnormal = (times(power, a) << (low - 1).at_most(31).cast(UINT32)).cast(INT32)
     size = (size.equals(0) | ((size >> 23) + low <= 150)).select(subnormal, scaled).bitcast(FLOAT32)
     defined = (abs(x) < math.inf) & y.equals(y) & ~b.equals(0)
     is_smaller = (x.bitcast(INT32) & 0x7FFFFFFF) < (y.bitcast(INT32) & 0x7FFFFFFF)
