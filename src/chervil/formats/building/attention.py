@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from chervil.formats.building.common import expect_rank, flipped, merged, onto, resized, widen
+from chervil.formats.building.common import expect_rank, flipped, merged, onto, reshape_axis, widen
 from chervil.formats.building.region import Region
 from chervil.frozen import frozen
 from chervil.ir import build
@@ -19,7 +19,7 @@ from chervil.ir.ops import expect
 def split_heads(x: Value, heads: Dim) -> Value:
     """From [batch, tokens, heads * head_dim]."""
     expect_rank(x, 3, 3)
-    return build.move_axis(resized(x, 2, heads, x.shape[2] // heads), 2, 1)
+    return build.move_axis(reshape_axis(x, 2, heads, x.shape[2] // heads), 2, 1)
 
 
 def merge_heads(x: Value) -> Value:
@@ -52,7 +52,7 @@ class KeyLimits:
         return build.where(visible, x, fill) if visible else x
 
 
-def hidden(x: Value, conditions: Sequence[Value], fill: float = -np.inf) -> Value:
+def apply_masks(x: Value, conditions: Sequence[Value], fill: float = -np.inf) -> Value:
     """`x` where all the conditions hold, and `fill` elsewhere."""
     for condition in conditions:
         x = build.where(condition, x, fill)
@@ -67,7 +67,7 @@ def scaled_dot_product(
     q: Value, k: Value, v: Value, scale: float, groups: int, limits: KeyLimits, bias: Value | None, empty: Value | None
 ) -> Value:
     """The `empty` rows, from `fully_masked`, give zeros and not NaN."""
-    return zeroed(build.apply(limits.op(scale, groups), q, k, v, *filter(None, [bias, limits.lengths])), empty)
+    return zero_rows(build.apply(limits.op(scale, groups), q, k, v, *filter(None, [bias, limits.lengths])), empty)
 
 
 def fully_masked(bias: Value) -> Value:
@@ -75,7 +75,7 @@ def fully_masked(bias: Value) -> Value:
     return build.equal(build.reduce("max", bias, [3]), -np.inf)
 
 
-def zeroed(x: Value, rows: Value | None) -> Value:
+def zero_rows(x: Value, rows: Value | None) -> Value:
     return build.where(rows, 0, x) if rows else x
 
 
@@ -108,15 +108,15 @@ def write_kv(region: Region, cache: Value, new: Value, start: Dim, what: str) ->
 
 def gather_tokens(x: Value, positions: Value) -> Value:
     """The tokens at `positions` [batch, 1, tokens, 1]."""
-    return build.gather(x, [*(build.iota(x.shape[axis], axis, 3) for axis in (0, 1)), resized(positions, 3)])
+    return build.gather(x, [*(build.iota(x.shape[axis], axis, 3) for axis in (0, 1)), reshape_axis(positions, 3)])
 
 
 def gather_beams(cache: Value, beams: Value, length: Dim) -> Value:
     """The first tokens of a KV cache in a beam search. `beams` [batch, beams, capacity] says which beam holds each."""
     (rows, heads, _, head_dim), (batch, width, _) = cache.shape, beams.shape
-    chosen = resized(build.slice_axis(beams, 2, 0, length), 2, 1, length)
+    chosen = reshape_axis(build.slice_axis(beams, 2, 0, length), 2, 1, length)
     indices = [build.iota(batch, 0, 4), build.cast(chosen, INT64), build.iota(heads, 2, 4), build.iota(length, 3, 4)]
-    return build.reshape(build.gather(resized(cache, 0, batch, width), indices), (rows, heads, length, head_dim))
+    return build.reshape(build.gather(reshape_axis(cache, 0, batch, width), indices), (rows, heads, length, head_dim))
 
 
 def apply_rotary(x: Value, positions: Value, cos: Value, sin: Value, is_interleaved: bool) -> Value:
@@ -124,9 +124,9 @@ def apply_rotary(x: Value, positions: Value, cos: Value, sin: Value, is_interlea
     expect(cos.rank == sin.rank == 2, f"the tables {cos.type} and {sin.type} must be matrices")
     count = cos.shape[1]
     shape, axis = ((count, 2), 4) if is_interleaved else ((2, count), 3)
-    pairs = resized(widen(build.slice_axis(x, 3, 0, 2 * count)), 3, *shape)
+    pairs = reshape_axis(widen(build.slice_axis(x, 3, 0, 2 * count)), 3, *shape)
     rows = (widen(build.gather(table, [onto(positions, x.shape[:3])])) for table in (cos, sin))
-    cos, sin = (resized(row, 3, *((count, 1) if is_interleaved else (1, count))) for row in rows)
+    cos, sin = (reshape_axis(row, 3, *((count, 1) if is_interleaved else (1, count))) for row in rows)
     signs = build.reshape(build.constant([-1, 1], pairs.dtype), (2, *[1] * (4 - axis)))
     rotated = build.add(build.mul(pairs, cos), build.mul(flipped(pairs, axis), build.mul(sin, signs)))
     rotated, rest = build.cast(merged(rotated, 3), x.dtype), x.shape[3] - 2 * count

@@ -17,7 +17,7 @@ from chervil.ir.partial import SMALL
 Arm: TypeAlias = Callable[[bool, Region], list[Value]]
 
 
-def either(region: Region, condition: Value, arm: Arm) -> list[Value]:
+def if_else(region: Region, condition: Value, arm: Arm) -> list[Value]:
     known = region.folder.symbolic(condition)
     if known is not None and isinstance(known.item(), int):
         return arm(bool(known.item()), region)
@@ -32,10 +32,10 @@ def either(region: Region, condition: Value, arm: Arm) -> list[Value]:
             flow.probe(region, condition if outcome else build.logical_not(condition), inner)
             errors[outcome] = error
     if errors:
-        return _fitting_branch(region, condition, arm, errors)
+        return _only_valid_branch(region, condition, arm, errors)
     pairs = list(zip(arms[0][1], arms[1][1]))
     if known is not None and not any(inner.effects for inner, _ in arms) and all(_are_tables(*pair) for pair in pairs):
-        return [_chosen_table(known.item(), *pair) for pair in pairs]
+        return [_select_table(known.item(), *pair) for pair in pairs]
     is_unranked = any(isinstance(x, Unranked) for pair in pairs for x in pair)
     if is_unranked or all(a.rank == b.rank for a, b in pairs) or any(a.dtype != b.dtype for a, b in pairs):
         return flow.branch(region, condition, arms)
@@ -56,13 +56,13 @@ def _are_tables(a: Value, b: Value) -> bool:
     return is_alike and not dims.at_most(a.type.size + b.type.size, 2 * SMALL)
 
 
-def _chosen_table(condition: Dim, a: Value, b: Value) -> Value:
+def _select_table(condition: Dim, a: Value, b: Value) -> Value:
     """A view of both, since a branch would copy its result in every run."""
     start, count = dims.select(condition, 0, a.shape[0]), dims.select(condition, a.shape[0], b.shape[0])
     return build.slice_axis(build.concat([a, b], 0), 0, start, count)
 
 
-def _fitting_branch(region: Region, condition: Value, arm: Arm, errors: Mapping[bool, ChervilError]) -> list[Value]:
+def _only_valid_branch(region: Region, condition: Value, arm: Arm, errors: Mapping[bool, ChervilError]) -> list[Value]:
     """If only a run can tell the condition, it fails when it takes the branch that does not fit."""
     region.prefer_signature([condition], "the condition")
     (outcome, error), *others = errors.items()

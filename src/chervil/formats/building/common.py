@@ -27,6 +27,7 @@ def expect_rank(x: Value, low: int, high: int | None = None) -> None:
 
 
 def widen(x: Value) -> Value:
+    """Upcast to the compute type, such as float32 for a 16-bit float."""
     return build.cast(x, dtypes.compute_type(x.dtype))
 
 
@@ -51,7 +52,7 @@ def along(x: Value, axis: int, like: Value) -> Value:
     return onto(build.reshape(x, x.shape + (1,) * (like.rank - 1 - axis_of(axis, like.rank))), like.shape)
 
 
-def resized(x: Value, axis: int, *sizes: Dim) -> Value:
+def reshape_axis(x: Value, axis: int, *sizes: Dim) -> Value:
     """Reshape one axis into several, or into none."""
     return build.reshape(x, (*x.shape[:axis], *sizes, *x.shape[axis + 1 :]))
 
@@ -65,7 +66,7 @@ def unsqueezed(x: Value, *axes: int) -> Value:
 
 
 def merged(x: Value, start: int, stop: int | None = None) -> Value:
-    """Reshape a run of axes into one."""
+    """Reshape a run of axes into one, like `torch.flatten`. `stop` is exclusive."""
     stop = x.rank if stop is None else stop
     return build.reshape(x, (*x.shape[:start], dims.product(x.shape[start:stop]), *x.shape[stop:]))
 
@@ -74,12 +75,13 @@ def repeated(x: Value, axis: int, times: Dim) -> Value:
     """Like `numpy.repeat`."""
     if times == 1:
         return x
-    spread = resized(x, axis, x.shape[axis], 1)
+    spread = reshape_axis(x, axis, x.shape[axis], 1)
     return merged(build.broadcast(spread, (*x.shape[: axis + 1], times, *x.shape[axis + 1 :])), axis, axis + 2)
 
 
 def picked(x: Value, axis: int, index: Dim) -> Value:
-    return resized(build.slice_axis(x, axis, index, 1), axis)
+    """One index along an axis, which is dropped, like `torch.select`."""
+    return reshape_axis(build.slice_axis(x, axis, index, 1), axis)
 
 
 def split(x: Value, axis: int, sizes: Sequence[Dim]) -> list[Value]:

@@ -2,7 +2,7 @@
 
 from functools import reduce
 
-from chervil.formats.building.common import picked, resized, widen
+from chervil.formats.building.common import picked, reshape_axis, widen
 from chervil.formats.building.region import Region
 from chervil.ir import build, dims, dtypes
 from chervil.ir.build import absolute, add, at_most, both, clamp, elementwise, mul, sub, where
@@ -35,7 +35,7 @@ def interpolate(x: Value, axis: int, places: Value, weights: Value) -> Value:
     """The weighted sum of each row of taps along the axis. Taps outside the tensor are clamped to its edge."""
     near = build.gather(x, [clamp(build.cast(places, INT64), 0, x.shape[axis] - 1)], axis)
     weights = build.reshape(build.cast(weights, x.dtype), (*weights.shape, *[1] * (x.rank - 1 - axis)))
-    return resized(build.reduce("add", mul(near, weights), [axis + 1]), axis + 1)
+    return reshape_axis(build.reduce("add", mul(near, weights), [axis + 1]), axis + 1)
 
 
 def sample_grid(region: Region, x: Value, grid: Value, mode: str, padding: str, corners: bool) -> Value:
@@ -50,15 +50,19 @@ def sample_grid(region: Region, x: Value, grid: Value, mode: str, padding: str, 
         unit = add(picked(grid, grid.rank - 1, count - 1 - i), 1)
         source = mul(mul(unit, 0.5), size - 1) if corners else mul(sub(mul(unit, size), 1), 0.5)
         if mode != "cubic":
-            source = _folded(source, size, padding, corners)
+            source = _apply_padding(source, size, padding, corners)
         if mode == "nearest":
             places = build.reshape(elementwise("round", source), (*source.shape, 1))
         else:
             places, distances = taps_around(source, 2 if mode == "cubic" else 1)
         spread = [places.shape[-1] if j == i else 1 for j in range(count)]
         if mode != "nearest":
-            factors.append(resized(tap_weights(distances, -0.75 if mode == "cubic" else None), 1 + count, *spread, 1))
-        places = resized(_folded(places, size, padding, corners) if mode == "cubic" else places, 1 + count, *spread)
+            factors.append(
+                reshape_axis(tap_weights(distances, -0.75 if mode == "cubic" else None), 1 + count, *spread, 1)
+            )
+        places = reshape_axis(
+            _apply_padding(places, size, padding, corners) if mode == "cubic" else places, 1 + count, *spread
+        )
         indices.append(clamp(build.cast(places, INT64), 0, size - 1))
         insides.append(both(at_most(0, places), build.less(places, size)))
     y = build.gather(build.move_axis(x, 1, -1), indices)
@@ -70,7 +74,7 @@ def sample_grid(region: Region, x: Value, grid: Value, mode: str, padding: str, 
     return build.cast(build.move_axis(build.reshape(y, (*grid.shape[:-1], x.shape[1])), -1, 1), dtype)
 
 
-def _folded(source: Value, size: Dim, padding: str, corners: bool) -> Value:
+def _apply_padding(source: Value, size: Dim, padding: str, corners: bool) -> Value:
     """Bring coordinates inside the image, unless what lies outside is zero."""
     if padding == "reflection":
         low, period = (0, dims.maximum(2 * (size - 1), 1)) if corners else (-0.5, 2 * size)

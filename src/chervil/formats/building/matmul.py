@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from chervil.errors import ModelError
-from chervil.formats.building.common import resized
+from chervil.formats.building.common import reshape_axis
 from chervil.formats.building.region import Region
 from chervil.frozen import frozen
 from chervil.ir import build, dims
@@ -18,8 +18,8 @@ def matmul(a: Value, b: Value) -> Value:
     """As in NumPy: either operand may be a vector."""
     expect(a.rank and b.rank, "cannot multiply {} by {}", a.type, b.type)
     result = build.matmul(build.with_rank(a, 2), b if b.rank > 1 else build.reshape(b, (*b.shape, 1)))
-    result = resized(result, result.rank - 2) if a.rank == 1 else result
-    return resized(result, result.rank - 1) if b.rank == 1 else result
+    result = reshape_axis(result, result.rank - 2) if a.rank == 1 else result
+    return reshape_axis(result, result.rank - 1) if b.rank == 1 else result
 
 
 @frozen

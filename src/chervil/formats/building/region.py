@@ -28,7 +28,7 @@ from chervil.ir.partial import SMALL, Folder, Unknown
 _T = TypeVar("_T")
 
 # A size that is read and may be negative is clamped to this, so that sums of such sizes cannot overflow.
-FAR = 1 << 48
+MAX_SIGNED_SIZE = 1 << 48
 
 
 # The type of a sequence or an optional.
@@ -421,7 +421,9 @@ class Region:
             symbol = self._symbols[element] = self.fresh("size", None if signed else 0)
             flat = build.reshape(build.cast(value, INT64), [value.type.size])
             number = build.reshape(build.slice_axis(flat, 0, position, 1), ())
-            self.effect(ops.ReadSize(symbol), build.clamp(number, -FAR, FAR) if signed else number)
+            self.effect(
+                ops.ReadSize(symbol), build.clamp(number, -MAX_SIGNED_SIZE, MAX_SIGNED_SIZE) if signed else number
+            )
             self.sources.read[symbol] = number
         return self._symbols[element]
 

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from chervil.formats.building.common import axis_of, expect_rank, widen
-from chervil.formats.building.region import FAR, Region
+from chervil.formats.building.region import MAX_SIGNED_SIZE, Region
 from chervil.ir import build, dims, dtypes, ops
 from chervil.ir.build import absolute, clamp
 from chervil.ir.dims import Dim
@@ -119,7 +119,7 @@ def tiled(region: Region, x: Value, repeats: Value) -> Value:
 def sliced(region: Region, x: Value, axis: int, first: Dim, last: Dim, step: int) -> Value:
     """x[first:last:step] along an axis. Negative bounds count from the end, and those outside are clamped."""
     expect(step, "a slice's step cannot be 0")
-    size, step = x.shape[axis], max(-FAR, min(step, FAR))
+    size, step = x.shape[axis], max(-MAX_SIGNED_SIZE, min(step, MAX_SIGNED_SIZE))
     start, end = _position(region, first, size), _position(region, last, size)
     if step > 0:
         # min(end, size) - max(start, 0), written so that equal lengths get equal dims.
@@ -134,7 +134,7 @@ def sliced(region: Region, x: Value, axis: int, first: Dim, last: Dim, step: int
 def _position(region: Region, bound: Dim, size: Dim) -> Dim:
     """A slice's bound, counted from the start."""
     if isinstance(bound, int) and abs(bound) >= _LARGE_BOUND and not dims.at_most(abs(bound), size):
-        if abs(bound) < FAR:
+        if abs(bound) < MAX_SIGNED_SIZE:
             region.assume(size, abs(bound) - 1, "a size beside a slice's bound")
         return size if bound > 0 else -1
     return from_start(region, bound, size)

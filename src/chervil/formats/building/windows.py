@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import reduce
 
-from chervil.formats.building.common import flipped, full, merged, pad_or_crop, picked, resized
+from chervil.formats.building.common import flipped, full, merged, pad_or_crop, picked, reshape_axis
 from chervil.formats.building.region import Region
 from chervil.ir import build, dims, ops
 from chervil.ir.dims import Dim, Shape
@@ -16,7 +16,7 @@ _SMALL_WINDOW = 16
 _MAX_SHIFTED_TAPS = 16
 
 
-def halves(total: Dim, is_upper: bool) -> tuple[Dim, Dim]:
+def split_padding(total: Dim, is_upper: bool) -> tuple[Dim, Dim]:
     return (total // 2, total - total // 2) if is_upper else (total - total // 2, total // 2)
 
 
@@ -29,7 +29,7 @@ def same_padded(window: Window, space: Shape, taps: Sequence[int], is_upper: boo
     pads = []
     for size, span, stride in zip(space, spans_of(taps, window), window.strides):
         total = (dims.ceildiv(size, stride) - 1) * stride + span - size
-        pads.append(halves(total if span >= stride else dims.maximum(total, 0), is_upper))
+        pads.append(split_padding(total if span >= stride else dims.maximum(total, 0), is_upper))
     return replace(window, pads=tuple(pads))
 
 
@@ -73,17 +73,17 @@ def transposed_conv(x: Value, w: Value, window: Window, groups: int, channels_la
     channels, outputs, *taps = (dims.evaluate(size, {}) for size in w.shape)
     count, strides, spans = len(taps), window.strides, spans_of(taps, window)
     lengths = [-(-span // stride) for span, stride in zip(spans, strides)]
-    w = resized(w, 0, groups, channels // groups)
+    w = reshape_axis(w, 0, groups, channels // groups)
     for i in reversed(range(count)):
         axis = 3 + i
-        w = merged(_padded_after(resized(w, axis, taps[i], 1), axis + 1, window.dilations[i] - 1), axis, axis + 2)
+        w = merged(_padded_after(reshape_axis(w, axis, taps[i], 1), axis + 1, window.dilations[i] - 1), axis, axis + 2)
         w = _padded_after(w, axis, lengths[i] * strides[i] - w.shape[axis])
-        w = flipped(resized(w, axis, lengths[i], strides[i]), axis)
+        w = flipped(reshape_axis(w, axis, lengths[i], strides[i]), axis)
     w = build.transpose(w, [0, 2, *range(4, w.rank, 2), 1, *range(3, w.rank, 2)])
     full_overlap = Window((1,) * count, (1,) * count, tuple((length - 1, length - 1) for length in lengths))
     phases = build.apply(ops.Conv(full_overlap, groups, channels_last), x, merged(w, 0, 2 + count))
     axis, space = (1 + count, range(1, 1 + count)) if channels_last else (1, range(2 + count, 2 + 2 * count))
-    y = resized(phases, axis, groups * outputs, *strides)
+    y = reshape_axis(phases, axis, groups * outputs, *strides)
     interleaved = [each for i, place in enumerate(space) for each in (place, axis + 1 + i)]
     sizes = [y.shape[place] * stride for place, stride in zip(space, strides)]
     if channels_last:
@@ -98,7 +98,7 @@ def _padded_after(x: Value, axis: int, amount: Dim) -> Value:
 def local_response_norm(x: Value, axis: int, size: int, bias: float, factor: float, exponent: float) -> Value:
     """x / (bias + factor * the sum of `size` neighbouring squares) ** exponent."""
     ones, taps = (1,) * x.rank, tuple(size if i == axis else 1 for i in range(x.rank))
-    window = Window(ones, ones, tuple(halves(count - 1, True) for count in taps))
+    window = Window(ones, ones, tuple(split_padding(count - 1, True) for count in taps))
     sums = build.apply(ops.Pool("add", taps, window), build.mul(x, x))
     return build.div(x, build.elementwise("pow", build.add(build.mul(sums, factor), bias), exponent))
 
@@ -128,8 +128,8 @@ def col2im(region: Region, x: Value, space: Sequence[Dim], taps: Sequence[int], 
             shifts = ((tap * dilation, (size - 1 - tap) * dilation) for tap in range(size))
             pads = ([*[(0, 0)] * count, shift, *[(0, 0)] * (count - 1 - axis)] for shift in shifts)
             columns = reduce(build.add, [build.pad(picked(columns, 1, tap), own) for tap, own in enumerate(pads)])
-        return resized(pad_or_crop(columns, crops), 0, x.shape[0], channels)
+        return reshape_axis(pad_or_crop(columns, crops), 0, x.shape[0], channels)
     indices = tap_positions(window, taps, positions)
     sums = build.scatter(full([*padded, columns.shape[0]], 0, x.dtype), build.move_axis(columns, 0, -1), indices, "add")
     image = pad_or_crop(build.move_axis(sums, -1, 0), crops)
-    return resized(image, 0, x.shape[0], channels)
+    return reshape_axis(image, 0, x.shape[0], channels)

@@ -36,7 +36,7 @@ _TOOLKIT_HEADER = re.compile(
     r"|std(io|lib|int|def|bool)|float|limits|assert|string|time)\.h"
 )
 # What clang rejects although NVRTC takes it, by clang's message.
-_BEYOND = {
+_UNSUPPORTED = {
     r"reference to __global__ function|call to global function": "a launch from the device (dynamic parallelism)",
     r"\b(tex(ture|[123]D|Cubemap)|surf(ace|[123]D))\w*'": "a texture or surface",
     r"'(nvcuda|wmma)'": "the warp matrix library (wmma)",
@@ -115,7 +115,7 @@ def printed(declaration: Cursor) -> str:
     return str(cindex._CXString.from_result(print_(declaration, None)))
 
 
-def place_of(cursor: Any) -> str | None:
+def location_of(cursor: Any) -> str | None:
     """The file and line of a cursor or a diagnostic, unless it is in the prelude."""
     location = cursor.location
     if location.file is None or location.file.name.startswith(_FOLDER):
@@ -136,9 +136,9 @@ def find_kernel(text: str, path: str, name: str, include: Sequence[str], defines
     errors = [x for x in unit.diagnostics if x.severity >= x.Error and not _is_system_header(x, unit)]
     for error in errors:
         if "file not found" in error.spelling:
-            raise ModelError(f"{place_of(error)}: {error.spelling}; give its folder in `include`")
+            raise ModelError(f"{location_of(error)}: {error.spelling}; give its folder in `include`")
         if error.category_name in ("Lexical or Preprocessor Issue", "User-Defined Issue"):
-            raise ModelError(f"{place_of(error)}: {error.spelling}")
+            raise ModelError(f"{location_of(error)}: {error.spelling}")
     declarations = list(_declarations(unit.cursor)) if errors else []
     entry = next((x for x in reversed(list(unit.cursor.get_children())) if x.spelling == _ENTRY), None)
     found = [x.referenced for x in entry.walk_preorder() if kind(x) == "DECL_REF_EXPR"] if entry else []
@@ -146,7 +146,7 @@ def find_kernel(text: str, path: str, name: str, include: Sequence[str], defines
     if kernel is None or not has_attribute(kernel, "GLOBAL"):
         kernel = _by_name(name, os.path.basename(path), list(_declarations(unit.cursor)), errors)
     if errors:
-        _expect_sound([kernel], declarations, errors)
+        _expect_no_errors([kernel], declarations, errors)
     return kernel
 
 
@@ -161,7 +161,7 @@ def _is_system_header(error: Any, unit: Any) -> bool:
 
 def _declarations(scope: Cursor) -> Iterator[Cursor]:
     for cursor in scope.get_children():
-        if place_of(cursor):
+        if location_of(cursor):
             is_scope = kind(cursor) in ("NAMESPACE", "LINKAGE_SPEC", "UNEXPOSED_DECL")
             yield from _declarations(cursor) if is_scope else [cursor]
 
@@ -170,22 +170,22 @@ def _by_name(name: str, file: str, declarations: Sequence[Cursor], errors: Seque
     """For a name whose address cannot be taken, as when a host function has it too."""
     kernels = [x for x in declarations if kind(x) in FUNCTIONS and has_attribute(x, "GLOBAL")]
     named = [x for x in kernels if x.spelling == name.partition("<")[0].strip().rpartition("::")[2]]
-    _expect_sound(named, declarations, errors)
+    _expect_no_errors(named, declarations, errors)
     bodies = [x for x in named if x.is_definition() or kind(x) == "FUNCTION_TEMPLATE"]
     if len(bodies) == 1 and bodies[0].spelling == name and kind(bodies[0]) == "FUNCTION_DECL":
         return bodies[0]
     if named:
         cause = "it has no body" if not bodies else "it has overloads" if len(bodies) > 1 else "it is a template"
         hint = f"; give a template's arguments, as in '{named[0].spelling}<float, 256>'" * ("template" in cause)
-        raise ModelError(f"{place_of(named[0])}: {name!r} does not name one kernel, since {cause}{hint}")
+        raise ModelError(f"{location_of(named[0])}: {name!r} does not name one kernel, since {cause}{hint}")
     known = ", ".join(dict.fromkeys(repr(x.spelling) for x in kernels)) or "none"
-    first = f"; its first error is at {place_of(errors[0])}: {errors[0].spelling}" if len(errors) > 1 else ""
+    first = f"; its first error is at {location_of(errors[0])}: {errors[0].spelling}" if len(errors) > 1 else ""
     raise ModelError(f"{file} has no __global__ function {name!r}; it has {known}{first}")
 
 
-def _expect_sound(roots: Sequence[Cursor], declarations: Sequence[Cursor], errors: Sequence[Any]) -> None:
+def _expect_no_errors(roots: Sequence[Cursor], declarations: Sequence[Cursor], errors: Sequence[Any]) -> None:
     """clang guesses after an error, so none may lie in what the roots use, or in an overload that they might have."""
-    located = [(x, at.location) for x in errors for at in (x, *x.children) if at is x or not place_of(x)]
+    located = [(x, at.location) for x in errors for at in (x, *x.children) if at is x or not location_of(x)]
     spots = [(x, at.file.name, at.offset) for x, at in located if at.file]
     by_name: dict[str, list[Cursor]] = {}
     for declaration in declarations:
@@ -193,13 +193,13 @@ def _expect_sound(roots: Sequence[Cursor], declarations: Sequence[Cursor], error
     seen, waiting = set[int](), list(roots)
     while waiting:
         declaration = waiting.pop()
-        if declaration.data[0] in seen or not (place := place_of(declaration)):
+        if declaration.data[0] in seen or not (where := location_of(declaration)):
             continue
         seen.add(declaration.data[0])
         start, end = declaration.extent.start, declaration.extent.end
         for error, file, offset in spots:
             if start.file and file == start.file.name and start.offset <= offset <= end.offset:
-                raise _worded(error, place)
+                raise _as_error(error, where)
         for cursor in declaration.walk_preorder():
             if (used := cursor.referenced) and kind(used) != "NAMESPACE":
                 waiting.append(used.get_definition() or used)
@@ -207,9 +207,9 @@ def _expect_sound(roots: Sequence[Cursor], declarations: Sequence[Cursor], error
                     waiting += [x for x in by_name.get(used.spelling, ()) if has_attribute(x, "DEVICE")]
 
 
-def _worded(error: Any, fallback: str) -> ChervilError:
-    place = place_of(error) or fallback
-    for pattern, construct in _BEYOND.items():
+def _as_error(error: Any, fallback: str) -> ChervilError:
+    where = location_of(error) or fallback
+    for pattern, construct in _UNSUPPORTED.items():
         if re.search(pattern, error.spelling):
-            return UnsupportedError(f"{place}: {construct} is not supported")
-    return ModelError(f"{place}: {error.spelling}")
+            return UnsupportedError(f"{where}: {construct} is not supported")
+    return ModelError(f"{where}: {error.spelling}")

@@ -10,7 +10,7 @@ from chervil.errors import UnsupportedError
 from chervil.formats.cuda import clang, layout
 from chervil.formats.cuda.clang import Cursor, Type
 from chervil.formats.cuda.layout import type_of
-from chervil.formats.cuda.writer import FALSE, NULL, TRUE, ZERO, Place, Pointer, Tag, Value, Writer
+from chervil.formats.cuda.writer import FALSE, NULL, TRUE, ZERO, LValue, Pointer, Tag, Value, Writer
 from chervil.ir import dtypes, simt
 from chervil.ir.dtypes import BOOL, INT32, INT64
 from chervil.ir.simt import Local, Number, Operand, Parameter
@@ -57,22 +57,22 @@ class Expressions(Writer, ABC):
         self.functions: dict[int, tuple[Tag, Cursor]] = {}  # those that have been named as values
 
     @abstractmethod
-    def variable(self, declaration: Cursor) -> Place: ...
+    def variable(self, declaration: Cursor) -> LValue: ...
 
     @abstractmethod
-    def this(self) -> Place: ...
+    def this(self) -> LValue: ...
 
     @abstractmethod
     def call(self, cursor: Cursor) -> Value: ...
 
     @abstractmethod
-    def closure(self, cursor: Cursor) -> Place: ...
+    def closure(self, cursor: Cursor) -> LValue: ...
 
     @abstractmethod
-    def initialize(self, place: Place, cursor: Cursor) -> None: ...
+    def initialize(self, place: LValue, cursor: Cursor) -> None: ...
 
     def evaluate(self, cursor: Cursor) -> Value:
-        """A place, if the expression names one."""
+        """An lvalue, if the expression names one."""
         kind, type_ = clang.kind(cursor), type_of(cursor)
         if kind in _LITERALS:
             return self._constant(cursor)
@@ -105,20 +105,20 @@ class Expressions(Writer, ABC):
             case "ARRAY_SUBSCRIPT_EXPR":
                 pointer = self._arithmetic("+", self.value(inside[0]), self.value(inside[1]), type_)
                 assert isinstance(pointer, Pointer)
-                return Place(pointer, type_)
+                return LValue(pointer, type_)
             case "UNARY_OPERATOR":
                 return self._unary(_UNARY[clang.operator_of(cursor) - 1], inside[0], type_)
             case "BINARY_OPERATOR" | "COMPOUND_ASSIGNMENT_OPERATOR":
                 return self._binary(_BINARY[clang.operator_of(cursor) - 1], *inside)
             case "CONDITIONAL_OPERATOR":
-                return self._either(type_, *inside)
+                return self._conditional(type_, *inside)
         raise unknown(cursor)
 
     def value(self, cursor: Cursor) -> Value:
         return self.loaded(self.evaluate(cursor))
 
     def loaded(self, value: Value) -> Value:
-        return self.load(value) if isinstance(value, Place) and not layout.is_aggregate(value.type) else value
+        return self.load(value) if isinstance(value, LValue) and not layout.is_aggregate(value.type) else value
 
     def truth(self, cursor: Cursor) -> Operand:
         value = self.value(cursor)
@@ -132,7 +132,7 @@ class Expressions(Writer, ABC):
             raise UnsupportedError("this use of an array or a struct as a number")
         return value if dtype is None else self.cast(value, dtype)
 
-    def temporary(self, value: Value, type_: Type) -> Place:
+    def temporary(self, value: Value, type_: Type) -> LValue:
         self.store(place := self.allocate(type_), self.convert(value, type_))
         return place
 
@@ -141,10 +141,10 @@ class Expressions(Writer, ABC):
         if layout.is_void(type_):
             return None
         if layout.is_aggregate(type_):
-            if not isinstance(value, Place | Pointer):  # see `layout.Decayed`
+            if not isinstance(value, LValue | Pointer):  # see `layout.Decayed`
                 raise UnsupportedError(f"this conversion to '{type_.spelling}'")
             return value
-        if isinstance(value, Place) and layout.is_array(value.type):
+        if isinstance(value, LValue) and layout.is_array(value.type):
             value = value.pointer
         if layout.is_pointer(type_) or layout.is_function(type_):
             if not isinstance(value, Pointer) and not (isinstance(value, Number) and value.value == 0):
@@ -162,10 +162,10 @@ class Expressions(Writer, ABC):
 
     def _converted(self, cursor: Cursor, inside: Cursor, type_: Type) -> Value:
         value, kind = self.evaluate(inside), clang.kind(cursor)
-        if not isinstance(value, Place) or layout.is_void(type_):
+        if not isinstance(value, LValue) or layout.is_void(type_):
             return self.convert(value, type_)
         if kind == "PAREN_EXPR" or (kind not in ("UNEXPOSED_EXPR", *_CASTS[-2:]) and _casts_to_reference(cursor)):
-            return Place(value.pointer, type_)
+            return LValue(value.pointer, type_)
         # libclang does not tell a read from a binding, so the read waits until the value is needed.
         if kind == "UNEXPOSED_EXPR" and _is_same(value.type, type_):
             return value
@@ -193,16 +193,16 @@ class Expressions(Writer, ABC):
         offset = whole.type.get_offset(field.spelling) if field.spelling.isidentifier() else field.get_field_offsetof()
         return self.part(whole, type_of(cursor), offset // 8)
 
-    def object(self, cursor: Cursor) -> Place:
+    def object(self, cursor: Cursor) -> LValue:
         """What stands before a dot or an arrow."""
         whole = self.value(cursor)
         if isinstance(whole, Pointer):
-            return Place(whole, layout.inner(type_of(cursor)))
-        assert isinstance(whole, Place)
+            return LValue(whole, layout.inner(type_of(cursor)))
+        assert isinstance(whole, LValue)
         return whole
 
-    def target(self, cursor: Cursor) -> Place:
-        if not isinstance(place := self.evaluate(cursor), Place):
+    def target(self, cursor: Cursor) -> LValue:
+        if not isinstance(place := self.evaluate(cursor), LValue):
             raise UnsupportedError("changing or pointing to such an expression")
         return place
 
@@ -215,7 +215,7 @@ class Expressions(Writer, ABC):
             case "*":
                 pointer = self.value(inside)
                 assert isinstance(pointer, Pointer)
-                return Place(pointer, type_)
+                return LValue(pointer, type_)
             case "+" | "__extension__":
                 return self.value(inside)
             case "!":
@@ -258,7 +258,7 @@ class Expressions(Writer, ABC):
             self._update(place, operator[:-1], self.number(value))
         return place
 
-    def _update(self, place: Place, operator: str, operand: Operand) -> Value:
+    def _update(self, place: LValue, operator: str, operand: Operand) -> Value:
         """The old value. clang has converted the operand to the type in which the work is done, but for a shift."""
         old = self.load(place)
         if isinstance(old, Pointer):
@@ -293,12 +293,14 @@ class Expressions(Writer, ABC):
                 result = self.compute("where", is_it, self.compute("eq", parameter.variable, ZERO), result)
         return result
 
-    def _either(self, type_: Type, condition: Cursor, first: Cursor, second: Cursor) -> Value:
+    def _conditional(self, type_: Type, condition: Cursor, first: Cursor, second: Cursor) -> Value:
         test, known, values = self.truth(condition), len(self.spaces), list[Value]()
         branches = [self.collected(partial(lambda x: values.append(self.value(x)), x)) for x in (first, second)]
         result: Value = None
-        if any(isinstance(x, Place) and not self._is_newer(x, known) for x in values):  # it may be changed through this
-            result = Place(Pointer(self.local(INT64), self.local(INT64)), type_)
+        if any(
+            isinstance(x, LValue) and not self._is_newer(x, known) for x in values
+        ):  # it may be changed through this
+            result = LValue(Pointer(self.local(INT64), self.local(INT64)), type_)
             endings = [self.collected(partial(self.point, result, x)) for x in values]
         elif layout.is_void(type_):
             endings = [(), ()]
@@ -310,7 +312,7 @@ class Expressions(Writer, ABC):
         self.emit(simt.Choose(test, branches[0] + endings[0], branches[1] + endings[1]))
         return self.loaded(result)
 
-    def _is_newer(self, place: Place, known: int) -> bool:
+    def _is_newer(self, place: LValue, known: int) -> bool:
         tag = place.pointer.tag
         return isinstance(tag, Number) and tag.value >= known and self.spaces[int(tag.value)].kind == "private"
 

@@ -16,15 +16,15 @@ from chervil.ir.simt import Parameter, Program
 # CUDA's own limits.
 _MAX_THREADS = 1024
 _MAX_SHARED_BYTES = 227 << 10
-_WIDEST_GRID = 2**31 - 1
+_MAX_GRID_SIZE = 2**31 - 1
 
 
 def checked_sizes(given: Any, what: str) -> tuple[Dim, ...]:
     """A grid's or a block's x, y and z."""
     sizes = list(given) if isinstance(given, Sequence) or getattr(given, "ndim", 0) == 1 else [given]
-    fit = (isinstance(x, Expr) or (isinstance(x, numbers.Integral) and 0 <= int(x) <= _WIDEST_GRID) for x in sizes)
+    fit = (isinstance(x, Expr) or (isinstance(x, numbers.Integral) and 0 <= int(x) <= _MAX_GRID_SIZE) for x in sizes)
     if not 1 <= len(sizes) <= 3 or not all(fit):
-        raise InputError(f"a {what} is one to three integers from 0 to {_WIDEST_GRID:,}, not {given!r:.80}")
+        raise InputError(f"a {what} is one to three integers from 0 to {_MAX_GRID_SIZE:,}, not {given!r:.80}")
     return (*(x if isinstance(x, Expr) else int(x) for x in sizes), 1, 1)[:3]
 
 

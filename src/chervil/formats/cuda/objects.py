@@ -1,4 +1,4 @@
-"""C++ objects and calls: declarations, initialisers, constructors and functions, which are all written out in place."""
+"""C++ objects and calls: declarations, initialisers, constructors and functions, which are all inlined."""
 
 import re
 from abc import abstractmethod
@@ -12,7 +12,7 @@ from chervil.formats.cuda import clang, layout
 from chervil.formats.cuda.clang import Cursor, Type
 from chervil.formats.cuda.expressions import Expressions
 from chervil.formats.cuda.layout import type_of
-from chervil.formats.cuda.writer import FALSE, TRUE, Place, Pointer, Value
+from chervil.formats.cuda.writer import FALSE, TRUE, LValue, Pointer, Value
 from chervil.ir import simt
 from chervil.ir.dtypes import BOOL, INT64
 from chervil.ir.simt import UINT32, Fail, Local, Meet, Number, Parameter, Space
@@ -27,10 +27,10 @@ class CallFrame:
     """One call of a function."""
 
     function: Cursor
-    this: Place | None
+    this: LValue | None
     returned: Local
-    result: Place | None = None
-    variables: dict[int, Place] = field(default_factory=dict)
+    result: LValue | None = None
+    variables: dict[int, LValue] = field(default_factory=dict)
 
 
 class ObjectTranslator(Expressions):
@@ -38,19 +38,19 @@ class ObjectTranslator(Expressions):
         super().__init__()
         self.frames: list[CallFrame] = []
         self.prologue: list[simt.Statement] = []
-        self._statics: dict[int, Place] = {}
-        self._closures: dict[int, tuple[dict[int, Place], Place | None]] = {}  # by type: captures and `this`
+        self._statics: dict[int, LValue] = {}
+        self._closures: dict[int, tuple[dict[int, LValue], LValue | None]] = {}  # by type: captures and `this`
         self._dynamic: Pointer | None = None
 
     @abstractmethod
     def statement(self, cursor: Cursor) -> set[Local]: ...
 
-    def this(self) -> Place:
+    def this(self) -> LValue:
         this = self.frames[-1].this
         assert this is not None
         return this
 
-    def variable(self, declaration: Cursor) -> Place:
+    def variable(self, declaration: Cursor) -> LValue:
         key = clang.identity(declaration)
         if key in self.frames[-1].variables:
             return self.frames[-1].variables[key]
@@ -64,15 +64,15 @@ class ObjectTranslator(Expressions):
         self.parameters.append(Parameter(name, self.local(INT64), len(self.spaces) - 1, dtype, is_global))
         return pointer
 
-    def _static(self, declaration: Cursor) -> Place:
+    def _static(self, declaration: Cursor) -> LValue:
         declaration = declaration.get_definition() or declaration
         name, type_ = declaration.spelling, type_of(declaration)
         if clang.has_attribute(declaration, "SHARED"):
             if type_.get_size() > 0:
-                return Place(self.add_space(Space(name, "shared", layout.size_of(type_))), type_)
+                return LValue(self.add_space(Space(name, "shared", layout.size_of(type_))), type_)
             self._dynamic = self._dynamic or self.add_space(Space(name, "shared"))
-            return Place(self._dynamic, type_)
-        if name in _BUILT_IN and not clang.place_of(declaration):
+            return LValue(self._dynamic, type_)
+        if name in _BUILT_IN and not clang.location_of(declaration):
             place = self.allocate(type_, name)
             for axis, variable in enumerate(_BUILT_IN[name]):
                 self.touch("store", self.part(place, type_, 4 * axis).pointer, UINT32, variable)
@@ -82,7 +82,7 @@ class ObjectTranslator(Expressions):
         if is_fixed and initializer and (clang.kind(initializer) != "CALL_EXPR" or clang.operands(initializer)):
             self.initialize(place := self.allocate(type_, name), initializer)
             return place
-        return Place(self.buffer(name, type_, is_global=True), type_)
+        return LValue(self.buffer(name, type_, is_global=True), type_)
 
     def declare(self, declaration: Cursor) -> None:
         if clang.kind(declaration) == "UNEXPOSED_DECL":
@@ -100,16 +100,16 @@ class ObjectTranslator(Expressions):
         if initializer:
             self.initialize(variables[key], initializer)
 
-    def referent(self, reference: Type, cursor: Cursor) -> Place:
+    def referent(self, reference: Type, cursor: Cursor) -> LValue:
         type_ = layout.inner(reference)
         if reference.spelling.endswith("&&") or layout.is_const(type_):
             value = self.evaluate(cursor)
-            return Place(value.pointer, type_) if isinstance(value, Place) else self.temporary(value, type_)
-        return Place(self.target(cursor).pointer, type_)
+            return LValue(value.pointer, type_) if isinstance(value, LValue) else self.temporary(value, type_)
+        return LValue(self.target(cursor).pointer, type_)
 
     # Initialisers
 
-    def initialize(self, place: Place, cursor: Cursor) -> None:
+    def initialize(self, place: LValue, cursor: Cursor) -> None:
         while clang.kind(cursor) == "UNEXPOSED_EXPR" and layout.is_aggregate(place.type) and clang.operands(cursor):
             cursor, *others = clang.operands(cursor)
             if others:
@@ -121,7 +121,7 @@ class ObjectTranslator(Expressions):
         else:
             self.store(place, self.convert(self.evaluate(cursor), place.type))
 
-    def _from_list(self, place: Place, waiting: list[Cursor]) -> None:
+    def _from_list(self, place: LValue, waiting: list[Cursor]) -> None:
         """Takes what it needs from the end of `waiting`, since inner braces may be left out."""
         if not layout.is_aggregate(place.type):
             return self.initialize(place, waiting.pop()) if waiting else self.zero(place)
@@ -144,7 +144,7 @@ class ObjectTranslator(Expressions):
                 self.initialize(part, waiting.pop())
         return None
 
-    def _default(self, place: Place, member: Cursor | None = None, whole: Place | None = None) -> None:
+    def _default(self, place: LValue, member: Cursor | None = None, whole: LValue | None = None) -> None:
         """What no initialiser mentions: a member's own default, or its type's, or zeros."""
         if member is not None and re.search(rf"\b{member.spelling}(\[\d+\])* ?[={{]", clang.printed(member)):
             with self._inside(member, whole):
@@ -158,7 +158,7 @@ class ObjectTranslator(Expressions):
         else:
             self._members(place, {})
 
-    def _members(self, place: Place, given: dict[str, Cursor]) -> None:
+    def _members(self, place: LValue, given: dict[str, Cursor]) -> None:
         for member, offset in layout.fields_of(place.type):
             part = self.part(place, type_of(member), offset)
             if member.spelling in given:
@@ -168,7 +168,7 @@ class ObjectTranslator(Expressions):
         if given:
             raise UnsupportedError("this kind of member initialiser")
 
-    def _construct(self, place: Place, constructor: Cursor, arguments: Sequence[Cursor]) -> None:
+    def _construct(self, place: LValue, constructor: Cursor, arguments: Sequence[Cursor]) -> None:
         if layout.is_array(place.type):
             self.each(place, lambda element: self._construct(element, constructor, arguments))
         elif not constructor.is_default_method():
@@ -203,7 +203,7 @@ class ObjectTranslator(Expressions):
         self.store(target := self.object(arguments[0]), value)
         return target
 
-    def closure(self, cursor: Cursor) -> Place:
+    def closure(self, cursor: Cursor) -> LValue:
         """Its object is empty. What it captures is known by its type, so it must not leave the function."""
         text, frame = " ".join(x.spelling for x in cursor.get_tokens()), self.frames[-1]
         captures = [x.replace(" ", "") for x in text[1:].partition("]")[0].split(",")]
@@ -225,18 +225,18 @@ class ObjectTranslator(Expressions):
         choices = [(tag, x) for tag, x in self.functions.values() if type_of(x).spelling == form.spelling]
         if not choices or not isinstance(pointer, Pointer) or layout.is_reference(form.get_result()):
             raise UnsupportedError("this call through a pointer")
-        is_lost: simt.Operand = TRUE
+        is_unmatched: simt.Operand = TRUE
         for tag, function in choices:
             with self.when(is_it := self.compute("eq", pointer.tag, Number(tag.value, INT64))):
                 value = self._inline(function, None, arguments)
                 if result:
                     self.store(result, value)
-            is_lost = self.compute("and", is_lost, self.compute("not", is_it))
-        with self.when(is_lost):
-            self.emit(Fail(f"{self.place}: a pointer that is called holds no function that is known there"))
+            is_unmatched = self.compute("and", is_unmatched, self.compute("not", is_it))
+        with self.when(is_unmatched):
+            self.emit(Fail(f"{self.location}: a pointer that is called holds no function that is known there"))
         return self.loaded(result)
 
-    def _inline(self, callee: Cursor, this: Place | None, arguments: Sequence[Cursor]) -> Value:
+    def _inline(self, callee: Cursor, this: LValue | None, arguments: Sequence[Cursor]) -> Value:
         if (function := callee.get_definition()) is None:
             note = re.search(r'annotate\("(.*?)"\)', clang.printed(callee))
             raise UnsupportedError(note[1] if note else f"a call of '{callee.spelling}', which has no body here,")
@@ -254,12 +254,12 @@ class ObjectTranslator(Expressions):
             variables[clang.identity(parameter)] = place
         return self.run(function, this, variables)
 
-    def run(self, function: Cursor, this: Place | None, variables: dict[int, Place]) -> Value:
+    def run(self, function: Cursor, this: LValue | None, variables: dict[int, LValue]) -> Value:
         result, children = function.result_type.get_canonical(), list(function.get_children())
         with self._inside(function, this) as frame:
             frame.variables = variables
             if layout.is_reference(result):
-                frame.result = Place(Pointer(self.local(INT64), self.local(INT64)), layout.inner(result))
+                frame.result = LValue(Pointer(self.local(INT64), self.local(INT64)), layout.inner(result))
             elif not layout.is_void(result):
                 frame.result = self.allocate(result)
             if clang.kind(function) == "CONSTRUCTOR":
@@ -271,18 +271,18 @@ class ObjectTranslator(Expressions):
         return frame.result if layout.is_reference(result) else self.loaded(frame.result)
 
     @contextmanager
-    def _inside(self, function: Cursor, this: Place | None) -> Iterator[CallFrame]:
-        place = self.place
+    def _inside(self, function: Cursor, this: LValue | None) -> Iterator[CallFrame]:
+        location = self.location
         self.frames.append(CallFrame(function, this, self.local(BOOL, FALSE)))
         yield self.frames[-1]
         self.frames.pop()
-        self.place = place
+        self.location = location
 
     def _primitive(self, name: str, arguments: Sequence[Cursor], type_: Type) -> Value:
         """The prelude's functions that have no body."""
         values = [self.value(x) for x in arguments]
         if name == "fail":
-            self.emit(Fail(f"{self.place}: an assertion or a trap stopped the kernel"))
+            self.emit(Fail(f"{self.location}: an assertion or a trap stopped the kernel"))
             return None
         if name.startswith("atomic_"):
             assert isinstance(values[0], Pointer)
@@ -290,7 +290,7 @@ class ObjectTranslator(Expressions):
             return self.touch(function, values[0], dtype, *map(self.number, values[1:]))
         operands = tuple(map(self.number, values))
         if name.startswith(("warp_", "block_", "lockstep")):
-            self.emit(Meet(result := self.local(UINT32) if operands else None, name, operands, self.place))
+            self.emit(Meet(result := self.local(UINT32) if operands else None, name, operands, self.location))
             return result
         return self.compute(name, *operands, dtype=layout.dtype_of(type_))
 

@@ -1,4 +1,4 @@
-"""Carries constants and copies forward through a program."""
+"""Constant and copy propagation."""
 
 import math
 from collections import Counter

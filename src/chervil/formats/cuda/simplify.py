@@ -18,9 +18,9 @@ _MAX_PRIVATE = 1 << 16
 def simplified(program: Program) -> Program:
     known = [*simt.assigned(program.body), *(x.variable for x in program.parameters)]
     numbers = count(max((x.number for x in known), default=simt.FIRST_FREE) + 1_000_000)
-    body = pruned(propagated(program.body))
+    body = without_dead_code(propagated(program.body))
     while (promoted := _promoted(replace(program, body=body), numbers)) is not None:
-        body = pruned(propagated(promoted))
+        body = without_dead_code(propagated(promoted))
     return _renumbered(_Resolver(replace(program, body=body), numbers).program)
 
 
@@ -37,8 +37,8 @@ def mapped(body: Body, change: Callable[[Statement], Iterable[Statement]]) -> Bo
     return tuple(new for statement in body for new in change(inside(statement)))
 
 
-def pruned(body: Body) -> Body:
-    """Without what nothing reads. As in CUDA, that includes loads."""
+def without_dead_code(body: Body) -> Body:
+    """As in CUDA, a load whose result is unused is dead too."""
     readers = Counter(x for statement in simt.walk(body) for x in simt.reads(statement) if type(x) is Local)
 
     def kept(statements: Body) -> Body:
@@ -61,7 +61,7 @@ def pruned(body: Body) -> Body:
 
 
 def _promoted(program: Program, numbers: Iterator[int]) -> Body | None:
-    """Makes variables of the private spaces that are only used at fixed offsets, if there are any."""
+    """Scalar replacement: private spaces that are only used at fixed offsets become variables. None if none do."""
     slots: dict[int, dict[tuple[int, bool], Local]] = defaultdict(dict)
     staying = {n for n, space in enumerate(program.spaces) if space.kind != "private"} | {TAGGED}
     for x in simt.walk(program.body):

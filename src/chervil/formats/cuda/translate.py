@@ -11,7 +11,7 @@ from chervil.formats.cuda.clang import Cursor
 from chervil.formats.cuda.expressions import unknown
 from chervil.formats.cuda.objects import ObjectTranslator
 from chervil.formats.cuda.simplify import simplified
-from chervil.formats.cuda.writer import FALSE, TRUE, Place
+from chervil.formats.cuda.writer import FALSE, TRUE, LValue
 from chervil.ir.dtypes import BOOL
 from chervil.ir.simt import Local, Operand, Parameter, Program, While
 
@@ -25,10 +25,10 @@ def translate(text: str, path: str, name: str, include: Sequence[str], defines: 
         body = (*translator.prologue, *translator.statements)
         return simplified(Program(name, tuple(translator.parameters), tuple(translator.spaces), body))
     except UnsupportedError as error:
-        place = "" if re.match(r"\S+:\d+: ", str(error)) else f"{translator.place}: "
-        raise UnsupportedError(f"{place}{error} is not supported") from None
+        prefix = "" if re.match(r"\S+:\d+: ", str(error)) else f"{translator.location}: "
+        raise UnsupportedError(f"{prefix}{error} is not supported") from None
     except RecursionError:
-        raise UnsupportedError(f"{translator.place}: the code is nested too deeply") from None
+        raise UnsupportedError(f"{translator.location}: the code is nested too deeply") from None
 
 
 class _Translator(ObjectTranslator):
@@ -39,7 +39,7 @@ class _Translator(ObjectTranslator):
         self._headers: dict[int, dict[int, str]] = {}
 
     def kernel(self, function: Cursor) -> None:
-        self.place = clang.place_of(function) or ""
+        self.location = clang.location_of(function) or ""
         variables = {}
         for position, declaration in enumerate(function.get_arguments()):
             name, type_ = declaration.spelling or f"argument{position}", layout.parameter_type(function, position)
@@ -54,7 +54,7 @@ class _Translator(ObjectTranslator):
         self.run(function, None, variables)
 
     def statement(self, cursor: Cursor) -> Flags:
-        self.place = clang.place_of(cursor) or self.place
+        self.location = clang.location_of(cursor) or self.location
         if clang.is_expression(cursor):
             self.evaluate(cursor)
             return set()
@@ -90,7 +90,7 @@ class _Translator(ObjectTranslator):
         self.assign(flag, TRUE)
         return {flag}
 
-    def _return(self, result: Place | None, children: Sequence[Cursor]) -> None:
+    def _return(self, result: LValue | None, children: Sequence[Cursor]) -> None:
         declared = self.frames[-1].function.result_type.get_canonical()
         for cursor in children:
             if result is None:
@@ -148,14 +148,14 @@ class _Translator(ObjectTranslator):
         return self._headers[function.data[0]][cursor.data[1]]
 
     def _loop(self, test: Cursor | None, statement: Cursor, step: Cursor | None, tests_last: bool = False) -> Flags:
-        place, going, flags = self.place, self.local(BOOL), Flags()
+        location, going, flags = self.location, self.local(BOOL), Flags()
         self._breaks.append(broke := self.local(BOOL, FALSE))
         self._continues.append(continued := self.local(BOOL))
 
         def write_body() -> None:
             self.assign(continued, FALSE)
             flags.update(self.statement(statement) - {continued})
-            self.place = place
+            self.location = location
             if step is not None:
                 with self.when(self._none_of(flags)):
                     self.evaluate(step)
@@ -166,7 +166,7 @@ class _Translator(ObjectTranslator):
                 self.assign(going, TRUE if test is None else self.truth(test))
 
         body, head = self.collected(write_body), self.collected(write_head)
-        self.emit(While(body + head, going, (), place) if tests_last else While(head, going, body, place))
+        self.emit(While(body + head, going, (), location) if tests_last else While(head, going, body, location))
         del self._breaks[-1], self._continues[-1]
         return flags - {broke}
 

@@ -30,22 +30,22 @@ class Pointer(NamedTuple):
     offset: Operand
 
 
-class Place(NamedTuple):
-    """An object. Arrays and structs are always passed around as these."""
+class LValue(NamedTuple):
+    """An object in memory. Arrays and structs are always passed around as these."""
 
     pointer: Pointer
     type: Type
 
 
 NULL = Pointer(Tag(0, INT64), ZERO)
-Value: TypeAlias = Operand | Pointer | Place | None
+Value: TypeAlias = Operand | Pointer | LValue | None
 
 
 class Writer:
     def __init__(self) -> None:
         self.spaces = [Space("a null pointer", "null")]
         self.statements: list[Statement] = []
-        self.place = ""
+        self.location = ""
         self._numbers, self._emitted = count(simt.FIRST_FREE), 0
 
     def local(self, dtype: DType, initial: Operand | None = None) -> Local:
@@ -89,8 +89,8 @@ class Writer:
 
     # Objects
 
-    def allocate(self, type_: Type, name: str = "a temporary") -> Place:
-        return Place(self.add_space(Space(name, "private", layout.size_of(type_))), type_)
+    def allocate(self, type_: Type, name: str = "a temporary") -> LValue:
+        return LValue(self.add_space(Space(name, "private", layout.size_of(type_))), type_)
 
     def add_space(self, space: Space) -> Pointer:
         self.spaces.append(space)
@@ -100,15 +100,15 @@ class Writer:
         distance = self.compute("mul", self.cast(steps, INT64), Number(size, INT64))
         return Pointer(pointer.tag, self.compute("add", pointer.offset, distance))
 
-    def part(self, whole: Place, type_: Type, offset: int) -> Place:
+    def part(self, whole: LValue, type_: Type, offset: int) -> LValue:
         tag, start = whole.pointer
         if isinstance(start, Number):
-            return Place(Pointer(tag, Number(start.value + offset, INT64)), type_)
-        return Place(Pointer(tag, self.compute("add", start, Number(offset, INT64))), type_)
+            return LValue(Pointer(tag, Number(start.value + offset, INT64)), type_)
+        return LValue(Pointer(tag, self.compute("add", start, Number(offset, INT64))), type_)
 
-    def point(self, reference: Place, target: Value) -> None:
+    def point(self, reference: LValue, target: Value) -> None:
         """Assign to a place whose pointer is two variables."""
-        assert isinstance(target, Place)
+        assert isinstance(target, LValue)
         for variable, part in zip(reference.pointer, target.pointer):
             assert isinstance(variable, Local)
             self.assign(variable, part)
@@ -116,17 +116,17 @@ class Writer:
     def touch(self, function: str, pointer: Pointer, dtype: DType, *values: Operand) -> Local:
         result = self.local(dtype)
         kept = None if function.startswith("store") else result
-        self.emit(Touch(kept, function, (pointer.offset, *values, pointer.tag), TAGGED, self.place))
+        self.emit(Touch(kept, function, (pointer.offset, *values, pointer.tag), TAGGED, self.location))
         return result
 
-    def load(self, place: Place) -> Operand | Pointer:
+    def load(self, place: LValue) -> Operand | Pointer:
         if layout.is_pointer(place.type):
             return Pointer(self.touch("load_tag", place.pointer, INT64), self.touch("load", place.pointer, INT64))
         return self.touch("load", place.pointer, layout.dtype_of(place.type))
 
-    def store(self, place: Place, value: Value) -> None:
+    def store(self, place: LValue, value: Value) -> None:
         """The value has the place's type."""
-        if isinstance(value, Place):
+        if isinstance(value, LValue):
             pairs = [(x, self.load(self.part(value, x, at)), at) for _, x, at in layout.leaves(place.type)]
             for type_, leaf, offset in pairs:
                 self.store(self.part(place, type_, offset), leaf)
@@ -140,7 +140,7 @@ class Writer:
             function = "store_volatile" if place.type.is_volatile_qualified() else "store"
             self.touch(function, place.pointer, value.dtype, value)
 
-    def zero(self, place: Place) -> None:
+    def zero(self, place: LValue) -> None:
         if layout.is_array(place.type):
             self.each(place, self.zero)
         elif layout.is_record(place.type):
@@ -149,7 +149,7 @@ class Writer:
         else:
             self.store(place, NULL if layout.is_pointer(place.type) else Number(0, layout.dtype_of(place.type)))
 
-    def each(self, array: Place, visit: Callable[[Place], object], first: int = 0) -> None:
+    def each(self, array: LValue, visit: Callable[[LValue], object], first: int = 0) -> None:
         element, length = layout.inner(array.type), array.type.element_count
         size = layout.size_of(element)
         if length - first <= _MAX_UNROLLED:
@@ -157,6 +157,6 @@ class Writer:
                 visit(self.part(array, element, position * size))
             return
         counter, going = self.local(INT64, Number(first, INT64)), self.local(BOOL)
-        body = self.collected(lambda: visit(Place(self.moved(array.pointer, counter, size), element)))
+        body = self.collected(lambda: visit(LValue(self.moved(array.pointer, counter, size), element)))
         test, step = Compute(going, "lt", (counter, Number(length, INT64))), (counter, Number(1, INT64))
-        self.emit(While((test,), going, (*body, Compute(counter, "add", step)), self.place))
+        self.emit(While((test,), going, (*body, Compute(counter, "add", step)), self.location))

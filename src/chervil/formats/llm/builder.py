@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from chervil.errors import InputError
-from chervil.formats.building.common import merged, resized, split
+from chervil.formats.building.common import merged, reshape_axis, split
 from chervil.formats.graph import GraphModel
 from chervil.formats.llm import ports
 from chervil.formats.llm.config import DecoderConfig, Layer
 from chervil.formats.llm.fields import naming
 from chervil.formats.llm.rope import rotate
-from chervil.formats.llm.tensors import EMBEDDING, HEAD, MLP, NORM, QKV, in_halves
+from chervil.formats.llm.tensors import EMBEDDING, HEAD, MLP, NORM, QKV, deinterleaved
 from chervil.formats.llm.weights import FLOATS, Tensor, matrix
 from chervil.formats.model import Signature, TensorInfo
 from chervil.ir import build
@@ -81,7 +81,7 @@ class _Builder:
         table_bits = self._bits and 8  # 4 bits cost most accuracy here
         with originating("token_embd"):
             table = matrix([embedding], table_bits)
-            x = build.gather(table, [resized(self._ids, 0)])
+            x = build.gather(table, [reshape_axis(self._ids, 0)])
             x = x if config.embedding_scale == 1 else build.mul(x, config.embedding_scale)
         for number, layer in enumerate(config.layers):
             # After the last layer's keys and values, only the rows that give logits matter.
@@ -100,14 +100,14 @@ class _Builder:
     def _attention(self, x: Value, block: str, layer: Layer, rows: Dim) -> Value:
         config = self._config
         projected = self._linears(self._norm(x, f"{block}attn_norm.weight"), [block + role for role in QKV])
-        q, k, v = (resized(y, 1, y.shape[1] // config.head_dim, config.head_dim) for y in projected)
+        q, k, v = (reshape_axis(y, 1, y.shape[1] // config.head_dim, config.head_dim) for y in projected)
         if config.qk_norms:
             q, k = self._norm(q, f"{block}attn_q_norm.weight"), self._norm(k, f"{block}attn_k_norm.weight")
         if layer.rope:
             q, k = (rotate(y, *self._tables[layer.rope]) for y in (q, k))
         op = Attention(config.attention_scale, groups=config.heads // config.kv_heads, causal=True, window=layer.window)
         y = build.apply(op, _heads_first(_last(q, rows)), self._cached(k), self._cached(v))
-        (y,) = self._linears(merged(build.transpose(resized(y, 0), (1, 0, 2)), 1), [f"{block}attn_output"])
+        (y,) = self._linears(merged(build.transpose(reshape_axis(y, 0), (1, 0, 2)), 1), [f"{block}attn_output"])
         return self._norm(y, f"{block}post_attention_norm.weight") if config.post_norms else y
 
     def _cached(self, new: Value) -> Value:
@@ -142,7 +142,7 @@ class _Builder:
 
     def _stored(self, name: str, suffix: str) -> Tensor:
         tensor, is_rotated = self._tensors[f"{name}.{suffix}"], name.endswith(QKV[:2])
-        return in_halves(tensor, self._config.head_dim) if is_rotated and self._config.interleaves_pairs else tensor
+        return deinterleaved(tensor, self._config.head_dim) if is_rotated and self._config.interleaves_pairs else tensor
 
     def _norm(self, x: Value, name: str) -> Value:
         weight = self._tensors[name].array().astype(FLOAT32) + np.float32(self._config.norm_offset)

@@ -164,7 +164,7 @@ def _rope_parameters(fields: Fields, family: str, kind: str) -> Fields:
 
 
 def _rope(parameters: Fields, family: str, head_dim: int, context: int) -> rope.Rope:
-    share = parameters.number("partial_rotary_factor", 1)
-    if share > 1 or (share < 1 and family != "phi3"):
-        raise UnsupportedError(f"a partial_rotary_factor of {share} is not supported in {family}")
-    return rope.scaled(parameters, int(head_dim * share), context)
+    fraction = parameters.number("partial_rotary_factor", 1)
+    if fraction > 1 or (fraction < 1 and family != "phi3"):
+        raise UnsupportedError(f"a partial_rotary_factor of {fraction} is not supported in {family}")
+    return rope.scaled(parameters, int(head_dim * fraction), context)

@@ -42,7 +42,7 @@ def describe(files: ModelFiles, source: Source) -> dict[str, Any]:
     "context" is the trained length, "vocabulary" the size of the logits, and "eos_ids" the tokens that end a text.
     A GGUF file's "metadata" has its keys tokenizer.* and general.*.
 
-    "rope_switch" is there for LongRoPE: a run that ends beyond so many tokens turns them by other frequencies, so its
+    "rope_switch" is there for LongRoPE: a run that ends beyond so many tokens rotates them by other frequencies, so its
     cache does not go with that of a run that does not. A sequence that crosses it must be run again from its start,
     with more than so many tokens in the first run.
     """

@@ -87,14 +87,14 @@ def _config(metadata: Mapping[str, Any], tensors: dict[str, Tensor]) -> DecoderC
         raise UnsupportedError(f"the architecture {name!r:.60} is not supported; Chervil has {listed(_ARCHITECTURES)}")
     if (kind := metadata.get("general.type", "model")) != "model":
         raise UnsupportedError(f"the file is of the type {kind!r:.60}, not a whole model")
-    kin, prefix = _ARCHITECTURES[name], f"{name}."
+    arch, prefix = _ARCHITECTURES[name], f"{name}."
     fields = Fields({key.removeprefix(prefix): x for key, x in metadata.items() if key.startswith(prefix)}, prefix)
     hidden, heads = fields.count("embedding_length"), fields.count("attention.head_count")
     head_dim = fields.count("attention.key_length", hidden // heads, MAX_HEAD_DIM)
     context = fields.count("context_length", high=MAX_CONTEXT)
-    layers = _layers(fields, kin, tensors, head_dim, context)
+    layers = _layers(fields, arch, tensors, head_dim, context)
     # The format has no key for Gemma's query_pre_attn_scalar. It differs from head_dim only at this depth.
-    scalar = hidden / heads if kin.is_gemma and len(layers) == 62 else head_dim
+    scalar = hidden / heads if arch.is_gemma and len(layers) == 62 else head_dim
     biased = {role for role in (*QKV, "attn_output", *MLP) if f"blk.0.{role}.bias" in tensors}
     # If the embedding is missing or empty, the check of the tensors says so.
     vocabulary = (tensors[EMBEDDING].shape[0] if EMBEDDING in tensors and tensors[EMBEDDING].shape else 0) or 1
@@ -109,15 +109,15 @@ def _config(metadata: Mapping[str, Any], tensors: dict[str, Tensor]) -> DecoderC
         epsilon=fields.number("attention.layer_norm_rms_epsilon"),
         attention_scale=fields.number("attention.scale") if fields.get("attention.scale") else scalar**-0.5,
         context=context,
-        activation="gelu_tanh" if kin.is_gemma else "silu",
-        embedding_scale=hidden**0.5 if kin.is_gemma else 1,
+        activation="gelu_tanh" if arch.is_gemma else "silu",
+        embedding_scale=hidden**0.5 if arch.is_gemma else 1,
         logit_cap=fields.number("final_logit_softcapping", 0, above=-1),
-        qk_norms=kin.qk_norms,
-        post_norms=kin.is_gemma,  # and the converter has added 1 to the norms' weights
+        qk_norms=arch.qk_norms,
+        post_norms=arch.is_gemma,  # and the converter has added 1 to the norms' weights
         eos_ids=_eos_ids(metadata, vocabulary),
         is_tied=HEAD not in tensors,
         biased=frozenset(biased | ({*QKV} if "blk.0.attn_qkv.bias" in tensors else set())),
-        interleaves_pairs=kin.interleaves_pairs,
+        interleaves_pairs=arch.interleaves_pairs,
     )
     for key, usual in (("attention.value_length", head_dim), ("attention.causal", True)):
         if fields.get(key, usual) != usual:
@@ -129,7 +129,7 @@ def _config(metadata: Mapping[str, Any], tensors: dict[str, Tensor]) -> DecoderC
 
 
 def _layers(
-    fields: Fields, kin: _Architecture, tensors: dict[str, Tensor], head_dim: int, context: int
+    fields: Fields, arch: _Architecture, tensors: dict[str, Tensor], head_dim: int, context: int
 ) -> tuple[Layer, ...]:
     def pattern(key: str, period: int) -> list[bool]:
         """A flag for each layer, or a period whose last layer alone lacks it."""
@@ -142,16 +142,16 @@ def _layers(
         fields.count("block_count", high=MAX_LAYERS),
         fields.count("rope.dimension_count", head_dim, head_dim),
     )
-    if kin.interleaves_pairs and width != head_dim:
+    if arch.interleaves_pairs and width != head_dim:
         raise UnsupportedError(f"RoPE on {width} of a head's {head_dim} elements is not supported in this architecture")
     full = local = _rope(fields, tensors, width, context)
-    if kin.is_gemma:
+    if arch.is_gemma:
         local = rope.plain(fields.number("rope.freq_base_swa", 10_000, above=1), width)
     window = fields.count("attention.sliding_window", 0, MAX_CONTEXT, low=0)
-    slides = [x and window > 0 for x in pattern("attention.sliding_window_pattern", kin.full_period)]
+    slides = [x and window > 0 for x in pattern("attention.sliding_window_pattern", arch.full_period)]
     return tuple(
         Layer((local if is_sliding else full) if has_rope else None, window * is_sliding)
-        for is_sliding, has_rope in zip(slides, pattern("attention.rope_pattern", kin.nope_period))
+        for is_sliding, has_rope in zip(slides, pattern("attention.rope_pattern", arch.nope_period))
     )
 
 
@@ -171,7 +171,7 @@ def _rope(fields: Fields, tensors: dict[str, Tensor], width: int, context: int) 
     parameters["rope_theta"] = fields.number("rope.freq_base", 10_000, above=1)
     result = rope.scaled(Fields(parameters, "RoPE's "), width, context)
     if "rope_freqs.weight" in tensors:  # Llama 3's scaling, worked out
-        result = result.slowed(factors("rope_freqs"))
+        result = result.divided_by(factors("rope_freqs"))
     elif kind == "longrope" or "rope_factors_long.weight" in tensors:
         original = fields.count("rope.scaling.original_context_length", context, MAX_CONTEXT)
         result = result.with_long(factors("rope_factors_short"), factors("rope_factors_long"), original)

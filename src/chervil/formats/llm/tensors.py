@@ -51,7 +51,7 @@ def decoder_tensors(
     return found
 
 
-def in_halves(tensor: Tensor, head_dim: int) -> Tensor:
+def deinterleaved(tensor: Tensor, head_dim: int) -> Tensor:
     """Of a projection whose heads interleave RoPE's pairs. Scores do not depend on the order within a head."""
     return tensor.rows(np.arange(tensor.shape[0]).reshape(-1, head_dim // 2, 2).swapaxes(1, 2).ravel())
 

@@ -56,12 +56,12 @@ class Tensor:
 
 def matrix(parts: Sequence[Tensor], bits: int | None = None) -> Value:
     """The float32 matrix of the parts' rows, which are of one kind. Floats are quantised to `bits`, if they can be."""
-    kind, depth = parts[0].kind, parts[0].shape[1]
+    kind, k = parts[0].kind, parts[0].shape[1]
     if kind in BLOCK_TYPES:
         # Blocks of 32 have a scale in float16. In the others it is a product, which only float32 holds.
         factor_type = np.float16 if gguf.FORMATS[kind][0] == 32 else np.float32
         return _dequantized(parts, lambda x: gguf.unpack(x.data, kind), BLOCK_TYPES[kind], factor_type)
-    if bits and depth % _BLOCK == 0:
+    if bits and k % _BLOCK == 0:
         return _dequantized(parts, partial(_quantized, bits=bits), bits, np.float16)
     arrays = [x.array() for x in parts]
     return build.cast(build.constant(np.concatenate(arrays) if len(arrays) > 1 else arrays[0]), FLOAT32)
@@ -69,12 +69,12 @@ def matrix(parts: Sequence[Tensor], bits: int | None = None) -> Value:
 
 @np.errstate(all="ignore")  # a block may be all zeros, and a damaged scale gives NaN, as in any runtime
 def _dequantized(parts: Sequence[Tensor], read: Callable[[Tensor], gguf.Groups], bits: int, factor_type: type) -> Value:
-    height, depth = sum(x.shape[0] for x in parts), parts[0].shape[1]
+    n, k = sum(x.shape[0] for x in parts), parts[0].shape[1]
     first = read(parts[0].rows(slice(1)))
     has_offsets, block = first.offsets is not None, first.codes.shape[1]
     op = Dequantize(bits, block, 0 if has_offsets else 1 << bits - 1, int8_activations=True)
-    codes = np.empty((height, depth // op.codes_per_byte), np.uint8)
-    factors: list[Array] = [np.empty((height, depth // block), factor_type) for _ in range(1 + has_offsets)]
+    codes = np.empty((n, k // op.codes_per_byte), np.uint8)
+    factors: list[Array] = [np.empty((n, k // block), factor_type) for _ in range(1 + has_offsets)]
     end = 0
     for chunk in (chunk for part in parts for chunk in part.chunks()):
         groups, start, end = read(chunk), end, end + chunk.shape[0]
@@ -104,8 +104,8 @@ def _quantized(tensor: Tensor, bits: int) -> gguf.Groups:
     scales = peaks / (1 - end)
     if bits == 4:  # of a few roundings, the one whose least-squares scale leaves the least error
         best = np.zeros_like(scales)
-        for reach in (end - 0.5, end, end + 0.5):
-            codes = codes_for(peaks / -reach)
+        for limit in (end - 0.5, end, end + 0.5):
+            codes = codes_for(peaks / -limit)
             dots = np.einsum("ij,ij->i", x, codes)
             fitted = dots / np.einsum("ij,ij->i", codes, codes)
             scales, best = np.where(dots * fitted > best, fitted, scales), np.fmax(dots * fitted, best)

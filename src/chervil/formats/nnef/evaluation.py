@@ -38,18 +38,18 @@ _VARIABLE = ("shape", "label")
 _NOT_FINITE = {"inf": math.inf, "NaN": math.nan}  # as tract writes them
 
 
-def _divided(a: Any, b: Any) -> Any:
+def _divide(a: Any, b: Any) -> Any:
     return a / b if isinstance(a, float) or isinstance(b, float) else dims.truncdiv(a, b) if b != 0 else a // b
 
 
-def _times(a: Any, b: Any) -> Any:
+def _multiply(a: Any, b: Any) -> Any:
     for items, count in ((a, b), (b, a)):
         if isinstance(items, list | str):
             limits.check_nodes(len(items) * count)
     return a * b
 
 
-def _raised(a: Any, b: Any) -> Any:
+def _power(a: Any, b: Any) -> Any:
     real = math.pow(a, b)  # it fails on overflow, before an integer takes long
     return real if isinstance(a, float) or isinstance(b, float) else int(a**b)
 
@@ -61,9 +61,9 @@ def _text(x: Any) -> str:
 _ON_ATTRIBUTES: Mapping[str, Callable[[Any, Any], Any]] = {
     "+": operator.add,
     "-": operator.sub,
-    "*": _times,
-    "/": _divided,
-    "^": _raised,
+    "*": _multiply,
+    "/": _divide,
+    "^": _power,
     "&&": operator.and_,
     "||": operator.or_,
     "in": lambda item, items: item in items,

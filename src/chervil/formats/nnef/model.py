@@ -40,9 +40,9 @@ class NnefModel:
                 self._quantization = parse_quantization(text_of(quant)) if quant else {}
             has_extension = any(word.startswith("tract_") for words in document.extensions for word in words)
             self._is_tract = has_extension or "tract_core_properties" in document.fragments
-            self._makers = _makers(document.body, may_repeat=self._is_tract)
+            self._definitions = _definitions(document.body, may_repeat=self._is_tract)
             for name in (*document.inputs, *document.outputs):
-                if name not in self._makers:
+                if name not in self._definitions:
                     raise ModelError(f"the graph never defines {name!r}")
             if len(set(document.inputs)) < len(document.inputs) or not document.outputs:
                 raise ModelError("two inputs have the same name" if document.outputs else "the model has no outputs")
@@ -66,7 +66,7 @@ class NnefModel:
             evaluator = self._evaluator(region, self._sizes(region, inputs))
             for statement in self._schedule(names):
                 with blaming(statement), originating(*statement.target.names()[:1]):
-                    if statement.target.head in given and statement is self._makers[statement.target.head]:
+                    if statement.target.head in given and statement is self._definitions[statement.target.head]:
                         made = {statement.target.head: given[statement.target.head]}
                     else:
                         made = assigned(statement.target, evaluator.value(statement.value, scope))
@@ -86,7 +86,7 @@ class NnefModel:
 
     def _external(self, name: str) -> TensorType:
         """A name in the shape is a symbol, as tract writes them."""
-        statement = self._makers[name]
+        statement = self._definitions[name]
         call, evaluator = statement.value, self._evaluator(Region())
         with blaming(statement):
             if call.form != "call" or call.head not in _EXTERNALS or statement.target.form != "name":
@@ -167,7 +167,7 @@ class NnefModel:
     def _updated_variables(self) -> Iterator[tuple[str, Value]]:
         calls = (x for statement in self._document.body for x in statement.value.walk() if x.form == "call")
         for name in dict.fromkeys(name for x in calls if x.head == "update" for name in _first_argument(x)):
-            if (statement := self._makers.get(name)) and statement.value.head == "variable":
+            if (statement := self._definitions.get(name)) and statement.value.head == "variable":
                 evaluator = self._evaluator(Region())
                 with blaming(statement):
                     yield name, self._finished(evaluator, statement, name, evaluator.value(statement.value, {}))
@@ -189,8 +189,8 @@ class NnefModel:
     def _schedule(self, outputs: Sequence[str]) -> list[Assignment]:
         """The statements that these outputs need. One error lists all that is unsupported in them."""
         for name in outputs:
-            if name not in self._makers:
-                raise unknown_tensor(name, self._makers, self._document.outputs)
+            if name not in self._definitions:
+                raise unknown_tensor(name, self._definitions, self._document.outputs)
         wanted = set(outputs)
         needed: list[Assignment] = []
         for statement in reversed(self._document.body):
@@ -198,7 +198,7 @@ class NnefModel:
                 wanted = wanted.difference(statement.target.names()).union(statement.value.names())
                 needed.insert(0, statement)
         validator, seen = Validator(), set[str]()
-        externals = [self._makers[name] for name in self._declared]
+        externals = [self._definitions[name] for name in self._declared]
         for statement in needed:
             if statement not in externals:
                 self._validate(statement.value, str(statement), validator, seen)
@@ -234,15 +234,15 @@ def read_archive(data: memoryview, open_external: Callable[[str], memoryview], l
     return NnefModel(archive.read("graph.nnef"), archive.read, label, quant)
 
 
-def _makers(body: Sequence[Assignment], may_repeat: bool) -> dict[str, Assignment]:
+def _definitions(body: Sequence[Assignment], may_repeat: bool) -> dict[str, Assignment]:
     """The first statement that defines each name. tract defines some again."""
-    makers: dict[str, Assignment] = {}
+    definitions: dict[str, Assignment] = {}
     for statement in body:
         for name in statement.target.names():
-            if name in makers and not may_repeat:
-                raise ModelError(f"{statement}: {name!r} is already defined, on line {makers[name].line}")
-            makers.setdefault(name, statement)
-    return makers
+            if name in definitions and not may_repeat:
+                raise ModelError(f"{statement}: {name!r} is already defined, on line {definitions[name].line}")
+            definitions.setdefault(name, statement)
+    return definitions
 
 
 def _first_argument(call: Expression) -> list[str]:

@@ -46,14 +46,14 @@ def expansion(op: str, operands: tuple[DType, ...], result: DType) -> HloBlock:
 
 
 def _module(data: memoryview) -> Any:
-    context, heard = new_context(), list[str]()
+    context, messages = new_context(), list[str]()
 
-    def listen(diagnostic: Any) -> bool:
-        heard.append(diagnostic.message)
+    def record(diagnostic: Any) -> bool:
+        messages.append(diagnostic.message)
         return True
 
     is_text = data[:4] != MLIR_MAGIC
-    handler = context.attach_diagnostic_handler(listen)
+    handler = context.attach_diagnostic_handler(record)
     try:
         if not is_text and b"StableHLO_v" in bytes(data[:32]):
             return stablehlo.deserialize_portable_artifact(context, bytes(data))
@@ -62,7 +62,7 @@ def _module(data: memoryview) -> Any:
         faults = [_located(x, data) if is_text else x.message for x in error.error_diagnostics]
         raise _refusal(faults[0] if faults else str(error), data) from None
     except ValueError as error:
-        raise _refusal(heard[0] if heard else str(error), data) from None
+        raise _refusal(messages[0] if messages else str(error), data) from None
     finally:
         handler.detach()
 
@@ -148,9 +148,8 @@ class _Reader:
                 path = next(filter(None, map(notes.get, _NAMING)), default)
                 name = "/".join(map(str, path)) if isinstance(path, list) else str(path)
                 members = self._names[value]
-                yield from [HloPort(name * (len(members) == 1), str(notes.get("jax.global_constant", "")))] * len(
-                    members
-                )
+                port = HloPort(name if len(members) == 1 else "", str(notes.get("jax.global_constant", "")))
+                yield from [port] * len(members)
 
         locations = [x.location for x in block.arguments]
         named = [x.name_str if isinstance(x, ir.NameLoc) and x.name_str != "XLA_Args" else "" for x in locations]

@@ -12,7 +12,7 @@ def unequal(a: Value, b: Operand) -> Value:
     return build.logical_not(build.equal(a, b))
 
 
-def floored(region: Region, choice: Value) -> Value | None:
+def floor_div_or_mod(region: Region, choice: Value) -> Value | None:
     """The size that a `where` gives, if it corrects a quotient or a remainder by a positive constant."""
     truncated = choice.node.inputs[2]
     if choice.rank or not dtypes.is_integer(choice.dtype) or truncated.op.label not in ("div", "rem"):
@@ -31,24 +31,30 @@ def floored(region: Region, choice: Value) -> Value | None:
     return build.cast(build.sizes([function(size.item(), int(divisor))], ()), choice.dtype)
 
 
-def larger(region: Region, a: Value, b: Value) -> Value | None:
+def known_maximum(region: Region, a: Value, b: Value) -> Value | None:
     """One of two sizes, if it is never the smaller, as with the padding that JAX works out for "SAME"."""
     if a.rank or b.rank or not dtypes.is_integer(a.dtype):
         return None
     left, right = region.folder.symbolic(a), region.folder.symbolic(b)
     if left is None or right is None:
         return None
-    return a if _is_natural(left.item() - right.item()) else b if _is_natural(right.item() - left.item()) else None
+    return (
+        a
+        if _is_non_negative(left.item() - right.item())
+        else b
+        if _is_non_negative(right.item() - left.item())
+        else None
+    )
 
 
-def _is_natural(size: Dim) -> bool:
+def _is_non_negative(size: Dim) -> bool:
     """k * (n // k) lies from n - k + 1 to n, which `dims.at_most` does not know."""
     for (atom, *others), factor in (term for term in dims.terms_of(size).items() if term[0]):
         if not others and isinstance(atom, dims.Call) and atom.function == "floordiv":
             n, k = atom.args
             if not isinstance(k, int) or factor % k:
                 continue
-            if _is_natural(size + factor // k * (n - (k - 1) * (factor > 0) - k * atom)):
+            if _is_non_negative(size + factor // k * (n - (k - 1) * (factor > 0) - k * atom)):
                 return True
     return dims.bounds(size)[0] >= 0
 

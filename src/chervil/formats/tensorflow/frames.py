@@ -46,7 +46,7 @@ def _make_loop(
         return [nodes[x.node] for x in node.inputs if x and x.node in nodes and nodes[x.node].op == op]
 
     starts: list[Sequence[TfPort | None]] = []
-    name, parameters, results, conditions = _unused(nodes, frame), [], [], []
+    name, parameters, results, conditions = _unique_name(nodes, frame), [], [], []
     for enter in enters:
         merges = [(x, back) for x in reading(TfPort(enter.name), "Merge") for back in sources(x, "NextIteration")]
         for merge, back in merges:
@@ -112,7 +112,7 @@ def _make_branches(nodes: dict[str, TfNode]) -> None:
     for (predicate, *_), merges in sorted(groups.items(), key=lambda group: group[0][2]):
         first, results = merges[0][0], list(zip(*(ports for _, ports in merges)))
         outer = _read_from_outside(nodes, (x for arm in results for x in arm), predicate, guards)
-        name, branches = _unused(nodes, first.name), [TfFunction(nodes, outer, arm) for arm in results]
+        name, branches = _unique_name(nodes, first.name), [TfFunction(nodes, outer, arm) for arm in results]
         nodes[name] = TfNode(name, "Case", [predicate, *outer], {"branches": branches})
         guards[name] = guards[first.name]
         for number, (merge, _) in enumerate(merges):
@@ -140,7 +140,7 @@ def _forward(node: TfNode, *sources: TfPort) -> None:
     node.op, node.inputs, node.attributes, node.controls = "IdentityN", sources, {}, []
 
 
-def _unused(nodes: Mapping[str, TfNode], name: str) -> str:
+def _unique_name(nodes: Mapping[str, TfNode], name: str) -> str:
     while name in nodes:
         name += "'"
     return name

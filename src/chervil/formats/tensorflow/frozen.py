@@ -40,9 +40,9 @@ def read(data: memoryview, open_external: Callable[[str], memoryview], label: st
 
 
 def _symptoms_of_truncation(nodes: Mapping[str, TfNode]) -> Iterator[str]:
-    awaited = _awaited(nodes)
-    yield from (f"the node {name!r} is missing" for name in sorted(awaited - nodes.keys()))
-    yield from (f"nothing reads {x}" for x in nodes.values() if x.op in _NEVER_LAST and x.name not in awaited)
+    referenced = _referenced(nodes)
+    yield from (f"the node {name!r} is missing" for name in sorted(referenced - nodes.keys()))
+    yield from (f"nothing reads {x}" for x in nodes.values() if x.op in _NEVER_LAST and x.name not in referenced)
 
 
 def _model(nodes: dict[str, TfNode], producer: int, label: str) -> ProgramModel:
@@ -67,16 +67,16 @@ def _model(nodes: dict[str, TfNode], producer: int, label: str) -> ProgramModel:
     return ProgramModel(label, nodes, required, infos, ports, outputs, optional_inputs=optional)
 
 
-def _awaited(nodes: Mapping[str, TfNode]) -> set[str]:
+def _referenced(nodes: Mapping[str, TfNode]) -> set[str]:
     return {name for node in nodes.values() for name in (*(x.node for x in node.inputs if x), *node.controls)}
 
 
 def _outputs(nodes: Mapping[str, TfNode]) -> dict[str, TfPort]:
     """The results of the nodes that nothing waits for."""
-    awaited = _awaited(nodes)
+    referenced = _referenced(nodes)
     outputs: dict[str, TfPort] = {}
     for node in nodes.values():
-        if node.name not in awaited and node.op not in _NO_OUTPUTS and not node.op.startswith(_INITIALIZERS):
+        if node.name not in referenced and node.op not in _NO_OUTPUTS and not node.op.startswith(_INITIALIZERS):
             outputs |= {f"{node.name}:{i}" if i else node.name: TfPort(node.name, i) for i in range(_count(node))}
     if not outputs:
         raise ModelError("the graph computes nothing; the file may be truncated")

@@ -32,7 +32,7 @@ def with_state(model: ProgramModel) -> ProgramModel:
 
     nodes, variables = dict(model.nodes), list(finder.assigned)
     taken = {*nodes, *model.input_ports, *model.named_ports}
-    starts = [TfPort(_unused(f"{x.name}/initial", taken)) for x in variables]
+    starts = [TfPort(_unique_name(f"{x.name}/initial", taken)) for x in variables]
     for start, variable in zip(starts, variables):
         nodes[start.node] = TfNode(start.node, variable.initial.op, attributes=variable.initial.attributes)
     body = _StateRewriter(variables).body(replace(main, nodes=nodes), {}, 0, starts)
@@ -42,8 +42,8 @@ def with_state(model: ProgramModel) -> ProgramModel:
     for start, variable in zip(starts, variables):
         # Without an initial value it must be assigned before it is read, so it carries nothing between runs.
         if not isinstance(variable.initial.attributes.get("value"), Opaque):
-            name = _unused(variable.name, names)
-            update = _unused(f"{name}/updated", taken)
+            name = _unique_name(variable.name, names)
+            update = _unique_name(f"{name}/updated", taken)
             info = declared(name, variable.dtype, variable.shape)
             infos.append(replace(info, update=update, is_streaming=variable.is_streaming))
             input_ports[name], named_ports[update] = start, body.values[variable]
@@ -80,7 +80,9 @@ class _StateRewriter:
         if (key := (function, *handles.items())) not in self._bodies:
             limits.check_nodes(len(self._bodies))
             taken = {*function.nodes, *(port.node for port in function.parameters)}
-            values = dict(zip(self._variables, starts or [TfPort(_unused(x.name, taken)) for x in self._variables]))
+            values = dict(
+                zip(self._variables, starts or [TfPort(_unique_name(x.name, taken)) for x in self._variables])
+            )
             body = _RewrittenBody(function, dict(function.nodes), dict(handles), values, dict(values))
             for node in function.executed():  # control edges put the reads and writes of a variable in order
                 body.nodes[node.name] = self._node(body, node, depth)
@@ -146,7 +148,7 @@ class _StateRewriter:
         return replace(node, inputs=inputs, attributes=attributes)
 
 
-def _unused(name: str, taken: set[str]) -> str:
+def _unique_name(name: str, taken: set[str]) -> str:
     while name in taken:
         name += "_"
     taken.add(name)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from chervil.formats.building.common import expect_rank, resized
+from chervil.formats.building.common import expect_rank, reshape_axis
 from chervil.formats.building.reductions import nan_arg_reduce
 from chervil.formats.tensorflow.operators import detection
 from chervil.formats.tensorflow.registry import TfCall, operator
@@ -39,7 +39,7 @@ def postprocess(call: TfCall, encodings: Value, scores: Value, anchors: Value) -
         [build.slice_axis(x, x.rank - 1, start, 2) for start in (0, 2)] for x in (encodings, anchors)
     )
     centre, half = add(mul(shift, size), centre), mul(mul(build.exp(growth), size), 0.5)
-    boxes = resized(build.concat([sub(centre, half), add(centre, half)], 2), 2, 1, 4)
+    boxes = reshape_axis(build.concat([sub(centre, half), add(centre, half)], 2), 2, 1, 4)
     # A score that equals the threshold counts.
     thresholds = call["nms_iou_threshold"], np.nextafter(np.float32(call["nms_score_threshold"]), -np.inf)
     is_regular = call.get("use_regular_nms")

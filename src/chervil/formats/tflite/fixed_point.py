@@ -19,18 +19,18 @@ ONE = 2**15 - 1  # as near as 15 fraction bits come
 _ARGUMENTS = np.arange(2**16).astype(np.int16).astype(np.int64)
 
 
-def shifted(x: Value, bits: int) -> Value:
+def rounding_shift(x: Value, bits: int) -> Value:
     """x / 2**bits, with ties rounded away from zero."""
     if not bits:
         return x
     return elementwise("shr", sub(add(x, 1 << bits - 1), build.cast(build.less(x, 0), x.dtype)), bits)
 
 
-def rescaled(x: Value, factor: float) -> Value:
-    """x * factor for int32 x. It rounds twice: after a product with 31 fraction bits, and after a shift."""
+def requantize(x: Value, factor: float) -> Value:
+    """x * factor for int32 x, as `MultiplyByQuantizedMultiplier`: both the Q31 product and the shift are rounded."""
     fraction, exponent = math.frexp(factor)
     product = mul(build.cast(x, INT64), math.floor(fraction * 2**31 + 0.5) << max(exponent, 0))
-    return build.cast(shifted(elementwise("shr", add(product, 2**30), 31), min(max(-exponent, 0), 62)), INT32)
+    return build.cast(rounding_shift(elementwise("shr", add(product, 2**30), 31), min(max(-exponent, 0), 62)), INT32)
 
 
 @cache

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from chervil.formats.tflite.fixed_point import ONE, rescaled, shifted
+from chervil.formats.tflite.fixed_point import ONE, requantize, rounding_shift
 from chervil.ir import build
 from chervil.ir.build import add, clamp, div, elementwise, less, mul, sub
 from chervil.ir.dims import Dim
@@ -20,12 +20,12 @@ def normalized(x: Value, weights: Value, bias: Value, scale: np.float32) -> Valu
     mean = div(mul(build.reduce("add", x, axes), 1 << _MEAN_BITS), count)
     squares = mul(build.reduce("add", mul(x, x), axes), (1 << 2 * _MEAN_BITS) // count)
     variance = div(sub(squares, mul(mean, mean)), 1 << 2 * _MEAN_BITS)
-    multiplier, shift = _inverse_root(build.where(less(variance, 1), max(1, int(10000 * scale)), variance))
+    multiplier, shift = _inverse_sqrt(build.where(less(variance, 1), max(1, int(10000 * scale)), variance))
     y = _times(sub(mul(x, 1 << _MEAN_BITS), mean), multiplier)
     half = elementwise("shr", elementwise("shl", 1, shift), 1)
     y = elementwise("shr", sub(add(y, half), build.cast(less(mul(y, half), 0), INT64)), shift)  # ties away from zero
-    y = shifted(add(mul(build.cast(y, INT32), weights), bias), _MEAN_BITS)
-    return clamp(rescaled(y, float(scale) * 2**12), -ONE - 1, ONE)
+    y = rounding_shift(add(mul(build.cast(y, INT32), weights), bias), _MEAN_BITS)
+    return clamp(requantize(y, float(scale) * 2**12), -ONE - 1, ONE)
 
 
 def _times(a: Value, b: Value | int) -> Value:
@@ -33,7 +33,7 @@ def _times(a: Value, b: Value | int) -> Value:
     return elementwise("shr", add(mul(a, b), 2**30), 31)
 
 
-def _inverse_root(x: Value) -> tuple[Value, Value]:
+def _inverse_sqrt(x: Value) -> tuple[Value, Value]:
     """1 / sqrt(x) as a multiplier with 31 fraction bits, and a right shift.
 
     x is scaled by a power of 4 into [2**27, 2**29), where five of Newton's steps run with 3 integer bits.
@@ -43,7 +43,7 @@ def _inverse_root(x: Value) -> tuple[Value, Value]:
     pairs = build.reduce("add", build.cast(less(x, bounds), INT64), [x.rank - 1])
     scaled = build.where(is_large, elementwise("shr", x, 2), elementwise("shl", x, mul(pairs, 2)))
     shift = add(sub(11, pairs), build.cast(is_large, INT64))
-    half = shifted(elementwise("shr", scaled, 1), 1)
+    half = rounding_shift(elementwise("shr", scaled, 1), 1)
     root = build.constant(2**28, INT64)
     for _ in range(5):
         cube = build.minimum(mul(_times(_times(root, root), root), 2**6), _INT32_MAX)

@@ -13,8 +13,8 @@ from chervil.formats.building.common import along, expect_rank, full
 from chervil.formats.building.interpolation import interpolate, tap_weights, taps_around
 from chervil.formats.tensorflow.operators import images, shapes, windows
 from chervil.formats.tensorflow.registry import OPERATORS, Item, TfCall, operator
-from chervil.formats.tflite.fixed_point import rescaled
-from chervil.formats.tflite.operators import BOUNDS, centred, concatenation, decoded, encode
+from chervil.formats.tflite.fixed_point import requantize
+from chervil.formats.tflite.operators import BOUNDS, centred, concatenation, dequantized, quantize
 from chervil.formats.tflite.quantization import LAYERS
 from chervil.formats.tflite.schema import Quantization, TensorDef
 from chervil.formats.tflite.tf_aliases import TF_ALIASES
@@ -169,7 +169,7 @@ def concatenate(call: TfCall, *parts: Value) -> Value:
         if x.dtype == np.int16 or _are_equal(before, after):
             return x
         expect(before and after.scale.all(), "an input or the result has no scale")
-        return encode(replace(call, attributes={"quantization": after, "dtype": x.dtype}), decoded(x, before))
+        return quantize(replace(call, attributes={"quantization": after, "dtype": x.dtype}), dequantized(x, before))
 
     y = concatenation(call, *map(converted, parts, call["quantizations"]))
     return clamp(y, *_bounds(call)) if call.get("fused_activation_function") else y
@@ -181,5 +181,5 @@ def comparison(call: TfCall, *operands: Value) -> Item | Sequence[Item]:
     pairs, call = list(zip(operands, call["quantizations"])), _as_tensorflow(call)
     has_scales = any(own.scale.item() for _, own in pairs)
     if has_scales and (operands[0].dtype != np.int16 or call.op in ("Equal", "NotEqual")):
-        operands = tuple(rescaled(mul(centred(x, own), 256), float(own.scale.item())) for x, own in pairs)
+        operands = tuple(requantize(mul(centred(x, own), 256), float(own.scale.item())) for x, own in pairs)
     return OPERATORS[call.op].convert(call, *operands)

@@ -11,7 +11,7 @@ from chervil.formats.building.converters import optional, required
 from chervil.formats.building.region import Region
 from chervil.formats.tensorflow.registry import TfCall, operator
 from chervil.formats.tflite import integer_norm, recurrence
-from chervil.formats.tflite.fixed_point import ONE, rescaled, shifted, sigmoid_table, tanh_table
+from chervil.formats.tflite.fixed_point import ONE, requantize, rounding_shift, sigmoid_table, tanh_table
 from chervil.formats.tflite.operators import activate
 from chervil.formats.tflite.recurrence import dense, time_first
 from chervil.formats.tflite.schema import Quantization
@@ -115,12 +115,12 @@ def _basic(call: TfCall, x: Value, output: Value, weights: Value, bias: Value, s
     sums = add(dense(sub(build.cast(joined, INT32), 128), centred), bias)
     fraction, exponent = math.frexp(quantizations[3].scale.item() * 2**_GATE_BITS)
     shift = min(max(31 - exponent, 1), 62)
-    half = (1 << shift - 1) + 2**30 * (shift > 31)  # as in `rescaled`, but ties go up in both roundings
+    half = (1 << shift - 1) + 2**30 * (shift > 31)  # as in `requantize`, but ties go up in both roundings
     sums = elementwise("shr", add(mul(build.cast(sums, INT64), round(fraction * 2**31)), half), shift)
-    sums = build.cast(_short(sums), INT32)
+    sums = build.cast(_clamp_int16(sums), INT32)
     i, g, f, o = (_activated(y, is_tanh=n == 1) for n, y in enumerate(gates(sums)))
-    new = _short(add(shifted(times(i, g), 4), times(f, build.cast(state, INT32))))
-    output = add(_byte(shifted(times(o, _activated(_short(mul(new, 2)), is_tanh=True)), 8)), 128)
+    new = _clamp_int16(add(rounding_shift(times(i, g), 4), times(f, build.cast(state, INT32))))
+    output = add(_clamp_int8(rounding_shift(times(o, _activated(_clamp_int16(mul(new, 2)), is_tanh=True)), 8)), 128)
     return [build.cast(output, x.dtype), build.cast(new, state.dtype), joined, build.cast(sums, np.int16)]
 
 
@@ -166,9 +166,11 @@ class _RealCell(_LstmCell):
             y = add(y, self[_BIASES + number])
             return activate(self.call, y) if number == _CELL_GATE else elementwise("sigmoid", y)
 
-        kept = gate(_FORGET_GATE, state)
-        entering = gate(_INPUT_GATE, state) if _INPUT_GATE in self.gates else sub(1, kept)
-        state = _clipped(add(mul(kept, state), mul(entering, gate(_CELL_GATE, state))), self.call.get("cell_clip", 0))
+        forget_gate = gate(_FORGET_GATE, state)
+        input_gate = gate(_INPUT_GATE, state) if _INPUT_GATE in self.gates else sub(1, forget_gate)
+        state = _clipped(
+            add(mul(forget_gate, state), mul(input_gate, gate(_CELL_GATE, state))), self.call.get("cell_clip", 0)
+        )
         output = mul(gate(_OUTPUT_GATE, state), activate(self.call, state))
         if not (projection := self.operands[_PROJECTION]):
             return output, state
@@ -199,10 +201,10 @@ class _IntegerCell(_LstmCell):
         if start == _WEIGHTS and not self._is_normalized:
             parts = [add(part, self[_BIASES + gate]) for part, gate in zip(parts, self.gates)]
         factors = [self._scale(start + gate) * self._scale(position) / self._gate_scale(gate) for gate in self.gates]
-        return [rescaled(part, float(factor)) for part, factor in zip(parts, factors)]
+        return [requantize(part, float(factor)) for part, factor in zip(parts, factors)]
 
     def projected(self) -> Value:
-        return _short(build.concat(self._gate_sums(self[0], 0, _WEIGHTS), 2))
+        return _clamp_int16(build.concat(self._gate_sums(self[0], 0, _WEIGHTS), 2))
 
     def step(self, projected: Value, output: Value, state: Value) -> tuple[Value, Value]:
         recurrent = dict(zip(self.gates, self._gate_sums(output, _OUTPUT, _RECURRENT)))
@@ -212,28 +214,28 @@ class _IntegerCell(_LstmCell):
         expect(is_valid, f"the state cannot have the scale {state_scale}")
 
         def gate(number: int, seen: Value) -> Value:
-            y = _short(add(self.part(projected, number), recurrent[number]))
+            y = _clamp_int16(add(self.part(projected, number), recurrent[number]))
             if peephole := self.peephole(number):
                 factor = state_scale * self._scale(_PEEPHOLES[number]) / self._gate_scale(number)
-                y = _short(add(y, rescaled(mul(seen, peephole), float(factor))))
+                y = _clamp_int16(add(y, requantize(mul(seen, peephole), float(factor))))
             if self._is_normalized:
                 norm = _NORMS + number
                 y = integer_norm.normalized(y, self[norm], self[_BIASES + number], self._scale(norm))
             return _activated(y, is_tanh=number == _CELL_GATE)
 
-        kept = gate(_FORGET_GATE, state)
-        entering = gate(_INPUT_GATE, state) if _INPUT_GATE in self.gates else sub(ONE, kept)
-        added = shifted(mul(entering, gate(_CELL_GATE, state)), 30 - state_bits)
-        state = _short(add(shifted(mul(kept, state), 15), added))
+        forget_gate = gate(_FORGET_GATE, state)
+        input_gate = gate(_INPUT_GATE, state) if _INPUT_GATE in self.gates else sub(ONE, forget_gate)
+        added = rounding_shift(mul(input_gate, gate(_CELL_GATE, state)), 30 - state_bits)
+        state = _clamp_int16(add(rounding_shift(mul(forget_gate, state), 15), added))
         state = _clipped(state, min(int(self.call.get("cell_clip", 0) / state_scale), ONE))
-        opened = mul(gate(_OUTPUT_GATE, state), build.gather(build.constant(tanh_table(15 - state_bits)), [state]))
-        hidden, zero = rescaled(opened, float(np.float32(2**-30) / self._scale(_HIDDEN))), self._zero(_HIDDEN)
+        gated = mul(gate(_OUTPUT_GATE, state), build.gather(build.constant(tanh_table(15 - state_bits)), [state]))
+        hidden, zero = requantize(gated, float(np.float32(2**-30) / self._scale(_HIDDEN))), self._zero(_HIDDEN)
         if not (projection := self.operands[_PROJECTION]):
-            return _byte(add(hidden, zero)), state
-        sums = dense(add(_byte(sub(hidden, zero)), zero), projection)  # here LiteRT negates the zero point
+            return _clamp_int8(add(hidden, zero)), state
+        sums = dense(add(_clamp_int8(sub(hidden, zero)), zero), projection)  # here LiteRT negates the zero point
         bias = self.operands[_PROJECTION_BIAS]
         factor = self._scale(_PROJECTION) * self._scale(_HIDDEN) / self._scale(_OUTPUT)
-        output = _byte(add(rescaled(add(sums, bias) if bias else sums, float(factor)), self._zero(_OUTPUT)))
+        output = _clamp_int8(add(requantize(add(sums, bias) if bias else sums, float(factor)), self._zero(_OUTPUT)))
         return _clipped(output, min(int(self.call.get("proj_clip", 0) / self._scale(_OUTPUT)), 127)), state
 
 
@@ -245,9 +247,9 @@ def _clipped(x: Value, limit: float) -> Value:
     return clamp(x, -limit, limit) if limit > 0 else x
 
 
-def _short(x: Value) -> Value:
+def _clamp_int16(x: Value) -> Value:
     return clamp(x, -ONE - 1, ONE)
 
 
-def _byte(x: Value) -> Value:
+def _clamp_int8(x: Value) -> Value:
     return clamp(x, -128, 127)

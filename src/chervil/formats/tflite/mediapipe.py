@@ -6,9 +6,9 @@ from typing import Any
 
 from chervil.errors import ModelError, UnsupportedError
 from chervil.formats.building import limits
-from chervil.formats.building.common import along, expect_rank, merged, picked, resized
+from chervil.formats.building.common import along, expect_rank, merged, picked, reshape_axis
 from chervil.formats.building.reductions import arg_reduce
-from chervil.formats.building.windows import halves
+from chervil.formats.building.windows import split_padding
 from chervil.formats.tensorflow.operators import windows
 from chervil.formats.tensorflow.registry import TfCall, operator
 from chervil.formats.tflite.schema import TensorDef
@@ -69,9 +69,9 @@ def pool_with_argmax(call: TfCall, x: Value) -> list[Value]:
         size = x.shape[axis]
         count = dims.ceildiv(size, taps) if call["padding"] == "SAME" else size // taps
         if call["padding"] == "SAME" and (total := count * taps - size) != 0:  # the padding repeats the edge
-            places = build.sub(build.iota(count * taps), halves(total, True)[0])
+            places = build.sub(build.iota(count * taps), split_padding(total, True)[0])
             x = build.gather(x, [clamp(places, 0, size - 1)], axis)
-        x = resized(build.slice_axis(x, axis, 0, count * taps), axis, count, taps)
+        x = reshape_axis(build.slice_axis(x, axis, 0, count * taps), axis, count, taps)
     x = merged(build.transpose(x, (0, 1, 3, 4, 2, 5)), 3, 5)
     indices = build.cast(arg_reduce("max", x, 3, last=False), call["tensors"][-1].dtype)
     return [picked(y, 3, 0) for y in (build.reduce("max", x, [3]), indices)]
@@ -84,7 +84,7 @@ def unpool(call: TfCall, x: Value, indices: Value) -> Value:
     indices = build.cast(call.region.conform(indices, x.shape, "the indices"), INT32)
     taps = build.iota(width * height)
     chosen = build.gather(taps, [indices])  # an index outside the window fails the run
-    spread = build.where(build.equal(resized(chosen, 4, 1), taps), resized(x, 4, 1), 0)
+    spread = build.where(build.equal(reshape_axis(chosen, 4, 1), taps), reshape_axis(x, 4, 1), 0)
     n, rows, columns, channels = x.shape
     y = build.transpose(build.reshape(spread, shape), (0, 1, 5, 2, 4, 3))
     return build.reshape(y, (n, rows * height, columns * width, channels))

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 
 from chervil.formats.building.arithmetic import ACTIVATIONS, floor_mod
-from chervil.formats.building.common import along, axis_of, expect_rank, merged, picked, resized
+from chervil.formats.building.common import along, axis_of, expect_rank, merged, picked, reshape_axis
 from chervil.formats.building.reductions import nan_arg_reduce
 from chervil.formats.building.shapes import reshaped
 from chervil.formats.tensorflow.operators import strings, windows
@@ -17,7 +17,7 @@ from chervil.ir.build import absolute, add, both, clamp, div, elementwise, mul, 
 from chervil.ir.dtypes import FLOAT32, INT32, INT64, Array, DType
 from chervil.ir.graph import Value
 
-ACTIVATE, DECODE, ENCODE, NARROW = "activation", "dequantize", "quantize", "saturate"
+ACTIVATE, DEQUANTIZE, QUANTIZE, SATURATE = "activation", "dequantize", "quantize", "saturate"
 
 # The fused activations that only clamp, by their numbers in the schema. The next number is tanh.
 BOUNDS = ((-np.inf, np.inf), (0, np.inf), (-1, 1), (0, 6))
@@ -33,30 +33,30 @@ def centred(x: Value, quantization: Quantization) -> Value:
     return sub(values, _spread(quantization.zero, values.dtype, quantization, x)) if quantization.zero.any() else values
 
 
-def decoded(x: Value, quantization: Quantization | None) -> Value:
+def dequantized(x: Value, quantization: Quantization | None) -> Value:
     if quantization is None:
         return x
     if quantization.block:
-        blocks = resized(x, x.rank - 1, x.shape[-1] // quantization.block, quantization.block)
+        blocks = reshape_axis(x, x.rank - 1, x.shape[-1] // quantization.block, quantization.block)
         y = mul(build.cast(centred(blocks, quantization), FLOAT32), build.constant(quantization.scale))
         return build.reshape(y, x.shape)
     return mul(build.cast(centred(x, quantization), FLOAT32), _spread(quantization.scale, FLOAT32, quantization, x))
 
 
-@operator(DECODE)
-def decode(call: TfCall, x: Value) -> Value:
-    return decoded(x, call["quantization"])
+@operator(DEQUANTIZE)
+def dequantize(call: TfCall, x: Value) -> Value:
+    return dequantized(x, call["quantization"])
 
 
-@operator(ENCODE)
-def encode(call: TfCall, x: Value) -> Value:
+@operator(QUANTIZE)
+def quantize(call: TfCall, x: Value) -> Value:
     quantization = call["quantization"]
     scale, zero = (_spread(y, FLOAT32, quantization, x) for y in (quantization.scale, quantization.zero))
     return build.cast(add(elementwise("round", div(build.cast(x, FLOAT32), scale)), zero), call["dtype"])
 
 
-@operator(NARROW)
-def narrow(call: TfCall, x: Value) -> Value:
+@operator(SATURATE)
+def saturate(call: TfCall, x: Value) -> Value:
     """A type of 2 or 4 bits is held in a byte."""
     low = 0 if x.dtype.kind == "u" else -(1 << call["bits"] - 1)
     return clamp(x, low, low + (1 << call["bits"]) - 1)
@@ -164,7 +164,7 @@ def arg_extreme(call: TfCall, x: Value, axis_value: Value) -> Value:
     axis = call.axis(axis_value, x.rank)
     found = nan_arg_reduce("max" if call.op == "ARG_MAX" else "min", x, axis, last=False)
     call.region.require(found.type.size, "at_most", x.type.size, "the number of results of a search")
-    return build.cast(resized(found, axis), call["output_type"])
+    return build.cast(reshape_axis(found, axis), call["output_type"])
 
 
 @operator("RESHAPE")

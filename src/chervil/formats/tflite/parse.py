@@ -110,7 +110,7 @@ class _Subgraph:
         self._file, self.table = file, table
         self.tensors = [schema.tensor_of(x, file.table, file.data, table) for x in each(table, "Tensors")]
         self._taken: set[str] = set()
-        self.names = [self._unused(x.name or f"tensor_{i}") for i, x in enumerate(self.tensors)]
+        self.names = [self._unique_name(x.name or f"tensor_{i}") for i, x in enumerate(self.tensors)]
         self.nodes: dict[str, TfNode] = {}
         self.ports = {i: TfPort(_at(self.names, i)) for i in numbers(table, "Inputs").tolist()}
         self._reals: dict[int, TfPort] = {}
@@ -121,7 +121,7 @@ class _Subgraph:
             self._operator(operator)
         results = list(map(self.port, numbers(table, "Outputs").tolist()))
         for index, handle in self._states.items():
-            self._effects.append(self._unused(f"{self.names[index]}/assign"))
+            self._effects.append(self._unique_name(f"{self.names[index]}/assign"))
             self._add(self._effects[-1], "AssignVariableOp", [handle, self.ports[index]])
         self.function = TfFunction(self.nodes, parameters, results, self._effects)
 
@@ -132,7 +132,9 @@ class _Subgraph:
                 raise ModelError(f"the tensor {tensor.name!r} is read, but nothing gives it a value")
             if tensor.is_variable:
                 name, variable = self.names[index], variables.state_variable(self.names[index], tensor)
-                handle = self._add(self._unused(f"{name}/handle"), "Const", [], value=tensor.content, variable=variable)
+                handle = self._add(
+                    self._unique_name(f"{name}/handle"), "Const", [], value=tensor.content, variable=variable
+                )
                 self._states[index], self.ports[index] = handle, self._after(handle, name, "ReadVariableOp")
             else:
                 self.ports[index] = self._add(self.names[index], "Const", [], value=tensor.content)
@@ -144,9 +146,9 @@ class _Subgraph:
         if not tensor or not tensor.quantization:
             return port
         if tensor is not self.tensors[index]:
-            return self._after(port, name, operators.DECODE, quantization=tensor.quantization)
+            return self._after(port, name, operators.DEQUANTIZE, quantization=tensor.quantization)
         if index not in self._reals:
-            self._reals[index] = self._after(port, name, operators.DECODE, quantization=tensor.quantization)
+            self._reals[index] = self._after(port, name, operators.DEQUANTIZE, quantization=tensor.quantization)
         return self._reals[index]
 
     def _operator(self, operator: Any) -> None:
@@ -167,7 +169,7 @@ class _Subgraph:
         attributes |= {f"type {i}": x.dtype for i, x in enumerate(tensors) if x and isinstance(x.dtype, Opaque)}
         attributes["quantizations"] = [x and x.quantization for x in tensors]
         operands = [None if i == _OPTIONAL else self._real(i, None if as_stored else x) for i, x in zip(inputs, given)]
-        name = self.names[outputs[0]] if outputs else self._unused(builtin)
+        name = self.names[outputs[0]] if outputs else self._unique_name(builtin)
         self._add(name, op, operands, **attributes, tensors=tensors)
         for position, number in recurrence.updates(builtin, options).items():
             if position < len(inputs) and (handle := self._states.get(inputs[position])):
@@ -179,9 +181,9 @@ class _Subgraph:
             if not as_stored and (activation := options.get("fused_activation_function")):
                 port = self._after(port, name, operators.ACTIVATE, fused_activation_function=activation)
             if tensor.quantization and not as_stored:
-                port = self._after(port, name, operators.ENCODE, quantization=tensor.quantization, dtype=tensor.dtype)
+                port = self._after(port, name, operators.QUANTIZE, quantization=tensor.quantization, dtype=tensor.dtype)
             if tensor.bits and builtin in ("CAST", "QUANTIZE"):
-                port = self._after(port, name, operators.NARROW, bits=tensor.bits)
+                port = self._after(port, name, operators.SATURATE, bits=tensor.bits)
             self._write(index, port)
 
     def _converter(
@@ -222,12 +224,12 @@ class _Subgraph:
         return TfPort(name)
 
     def _after(self, port: TfPort, name: str, op: str, **attributes: Any) -> TfPort:
-        return self._add(self._unused(f"{name}/{op}"), op, [port], **attributes)
+        return self._add(self._unique_name(f"{name}/{op}"), op, [port], **attributes)
 
-    def _unused(self, name: str) -> str:
+    def _unique_name(self, name: str) -> str:
         unused = f"{name}_{len(self._taken)}" if name in self._taken else name
         if unused in self._taken:
-            return self._unused(unused)
+            return self._unique_name(unused)
         self._taken.add(unused)
         return unused
 

@@ -12,7 +12,7 @@ from chervil.formats.building.common import expect_rank, flipped, merged, picked
 from chervil.formats.building.converters import optional
 from chervil.formats.building.region import Region
 from chervil.formats.tensorflow.registry import TfCall
-from chervil.formats.tflite.operators import decoded
+from chervil.formats.tflite.operators import dequantized
 from chervil.ir import build, dtypes, ops
 from chervil.ir.dims import Dim
 from chervil.ir.dtypes import DType
@@ -50,7 +50,7 @@ def real_operands(call: TfCall, operands: Sequence[Value | None], count: int) ->
     """The first `count` operands of a layer on floats, whose weights may be quantised."""
     if not operands[0] or not dtypes.is_float(operands[0].dtype):
         raise UnsupportedError(f"it is not supported for an input of {operands[0] and operands[0].type}")
-    return optional([x and decoded(x, own) for x, own in zip(operands, call["quantizations"])], count)
+    return optional([x and dequantized(x, own) for x, own in zip(operands, call["quantizations"])], count)
 
 
 def time_first(call: TfCall, x: Value) -> Value:

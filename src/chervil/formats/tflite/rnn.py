@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from chervil.formats.building.common import expect_rank, merged, picked, resized
+from chervil.formats.building.common import expect_rank, merged, picked, reshape_axis
 from chervil.formats.building.converters import required
 from chervil.formats.building.region import Region
 from chervil.formats.tensorflow.registry import TfCall, operator
 from chervil.formats.tflite import recurrence
-from chervil.formats.tflite.fixed_point import rescaled
+from chervil.formats.tflite.fixed_point import requantize
 from chervil.formats.tflite.operators import activate, centred
 from chervil.ir import build
 from chervil.ir.build import add, clamp, mul
@@ -70,17 +70,17 @@ def svdf(call: TfCall, *given: Value | None) -> list[Value]:
     if is_integer:
         response = recurrence.dense(centred(x, call["quantizations"][0]), build.cast(features, INT32))
         limits = np.iinfo(stored.dtype)
-        response = clamp(rescaled(response, factor(0, 1, 4)), limits.min, limits.max)
+        response = clamp(requantize(response, factor(0, 1, 4)), limits.min, limits.max)
     else:
         response = recurrence.dense(x, features)
-    past = resized(recurrence.state_of(stored, x.shape[0], filters * memory, response.dtype), 1, filters, memory)
-    state = build.concat([build.slice_axis(past, 2, 1, memory - 1), resized(response, 2, 1)], 2)
+    past = reshape_axis(recurrence.state_of(stored, x.shape[0], filters * memory, response.dtype), 1, filters, memory)
+    state = build.concat([build.slice_axis(past, 2, 1, memory - 1), reshape_axis(response, 2, 1)], 2)
     terms = build.reshape(mul(state, build.cast(times, state.dtype)), (x.shape[0], filters // rank, rank * memory))
     y = picked(build.reduce("add", terms, [2]), 2, 0)
     y = add(y, bias) if bias else y
     if is_integer:
         # LiteRT insists on this activation, and leaves it to the range of the output.
         call.choice("fused_activation_function", [_RELU])
-        y = add(rescaled(y, factor(4, 2, -1)), int(call["quantizations"][-1].zero.item()))
+        y = add(requantize(y, factor(4, 2, -1)), int(call["quantizations"][-1].zero.item()))
         y = build.cast(clamp(y, -128, 127), x.dtype)
     return [y if is_integer else activate(call, y), recurrence.as_stored(merged(state, 1), stored)]

@@ -92,20 +92,20 @@ def builtin_of(code: Any) -> str:
 
 def options_of(operator: Any) -> dict[str, Any]:
     """The builtin options, with their names in snake case. What cannot be read is an `Opaque`, under `UNREAD`."""
-    options, lacking = {}, unread(operator)
+    options, unsupported = {}, unread(operator)
     for union in ("BuiltinOptions", "BuiltinOptions2"):
         number = getattr(operator, f"{union}Type")()
         if not number or not (table := getattr(operator, union)()):
             continue
         if not (kind := getattr(tflite, name_in(union, number), None)):
-            lacking = f"the table number {number} of {union}"
+            unsupported = f"the table number {number} of {union}"
             continue
         (own := kind()).Init(table.Bytes, table.Pos)
-        lacking = lacking or unread(own)
+        unsupported = unsupported or unread(own)
         for field, name in _fields(kind):
             is_vector = hasattr(own, f"{field}AsNumpy")
             options[name] = numbers(own, field).tolist() if is_vector else getattr(own, field)()
-    return options | {UNREAD: Opaque(lacking)} if lacking else options
+    return options | {UNREAD: Opaque(unsupported)} if unsupported else options
 
 
 def custom_options_of(operator: Any, data: memoryview) -> bytes:
@@ -126,11 +126,13 @@ def tensor_of(table: Any, model: Any, data: memoryview, subgraph: Any) -> Tensor
     kind, name = name_in("TensorType", table.Type()).lower(), (table.Name() or b"").decode(errors="replace")
     stored, shape = _STORED_AS.get(kind, kind), tuple(numbers(table, "Shape").tolist())
     signature, parameters = tuple(numbers(table, "ShapeSignature").tolist()) or shape, table.Quantization()
-    if kind.startswith("complex") and not _lacking(table, model):
+    if kind.startswith("complex") and not _unsupported_part(table, model):
         own, raw = ComplexType.named(kind), _buffer(model, table.Buffer(), data)
         constant = replace(own, array=np.frombuffer(raw, kind).reshape(shape)) if len(raw) else None
         return TensorDef(name, own, signature, None, constant)
-    if what := _lacking(table, model) or (stored not in (*dtypes.NAMES, "object") and f"the element type {kind}"):
+    if what := _unsupported_part(table, model) or (
+        stored not in (*dtypes.NAMES, "object") and f"the element type {kind}"
+    ):
         return TensorDef(name, Opaque(what), signature, None, Opaque(what))
     dtype, quantization = dtypes.from_name(stored), None
     if parameters and parameters.DetailsType():
@@ -155,7 +157,7 @@ def tensor_of(table: Any, model: Any, data: memoryview, subgraph: Any) -> Tensor
     return TensorDef(name, dtype, signature, quantization, content, _PACKED_BITS.get(kind, 0), table.IsVariable())
 
 
-def _lacking(table: Any, model: Any) -> str | None:
+def _unsupported_part(table: Any, model: Any) -> str | None:
     """What a tensor has that is not read here."""
     if integer_at(table._tab, _EXTERNAL_BUFFER_SLOT):
         return "a tensor in an external buffer"

@@ -9,7 +9,7 @@ from typing import TypeVar
 import numpy as np
 
 from chervil.errors import UnsupportedError
-from chervil.formats.building.common import full, merged, resized
+from chervil.formats.building.common import full, merged, reshape_axis
 from chervil.formats.writing.functions import array_of
 from chervil.ir import build, control, dims, dtypes, ops
 from chervil.ir.dims import Dim, Shape, Symbol
@@ -51,7 +51,7 @@ def from_start(index: Value, size: Dim) -> Value:
     """An index as int64, and no longer counted from the end."""
     if (known := array_of(index)) is not None and (known >= 0).all():
         return build.constant(known, INT64)
-    if _counts_up(index):
+    if _is_iota(index):
         return index
     index = build.cast(index, INT64)
     return build.where(build.less(index, 0), build.add(index, size), index)
@@ -64,11 +64,11 @@ def stacked_indices(indices: Sequence[Value], sizes: Shape) -> Value:
     return build.concat([build.reshape(index, (*shape, 1)) for index in spread], len(shape))
 
 
-def agreeing_updates(node: Node) -> Value:
+def last_wins_updates(node: Node) -> Value:
     """For a scatter without a reduction: updates to one index all become the last, so their order cannot matter."""
     x, updates, *indices = node.inputs
     shape, known = ops.lined_up(*(index.shape for index in indices)), list(map(array_of, indices))
-    if dims.at_most(count := dims.product(shape), 1) or any(_counts_up(x) and x.type.size == count for x in indices):
+    if dims.at_most(count := dims.product(shape), 1) or any(_is_iota(x) and x.type.size == count for x in indices):
         return updates
     if not dims.symbols_of(*x.shape[: len(indices)]) and all(index is not None for index in known):
         places = np.broadcast_arrays(*(np.asarray(i, INT64) % dims.maximum(n, 1) for i, n in zip(known, x.shape)))
@@ -79,8 +79,8 @@ def agreeing_updates(node: Node) -> Value:
     return build.gather(merged(updates, 0, len(shape)), [build.gather(last, indices)])
 
 
-def _counts_up(x: Value) -> bool:
-    return _counts_up(x.node.inputs[0]) if isinstance(x.op, ops.Reshape) else isinstance(x.op, ops.Iota)
+def _is_iota(x: Value) -> bool:
+    return _is_iota(x.node.inputs[0]) if isinstance(x.op, ops.Reshape) else isinstance(x.op, ops.Iota)
 
 
 def cumulative_by_doubling(function: str, x: Value, axis: int) -> Value:
@@ -134,12 +134,12 @@ def conv_by_taps(conv: ops.Conv, x: Value, w: Value) -> Value:
 
     def terms() -> Iterator[Value]:
         for number, tap in enumerate(product(*map(range, taps))):
-            part, weights = x, resized(build.slice_axis(by_tap, 0, number, 1), 0)
+            part, weights = x, reshape_axis(build.slice_axis(by_tap, 0, number, 1), 0)
             for axis, (at, stride, dilation) in enumerate(zip(tap, conv.window.strides, conv.window.dilations)):
                 part = build.slice_axis(part, axis + 1, at * dilation, space[axis], stride)
             part = build.reshape(part, (pixels, groups, channels))
             if channels == 1:
-                yield build.mul(part, resized(weights, 1))
+                yield build.mul(part, reshape_axis(weights, 1))
             else:
                 yield build.move_axis(build.matmul(build.move_axis(part, 1, 0), weights), 0, 1)
 

@@ -15,7 +15,7 @@ _abs, _neg, _log1p, _tanh, _atan, _erf, _or, _at_most = (
     partial(build.elementwise, name) for name in ("abs", "neg", "log1p", "tanh", "atan", "erf", "or", "le")
 )
 _ERF_IS_ONE = 6  # from here on, even in float64
-_SQUARE_IS_ALL = 2.0**30  # from here on, 1 is nothing beside a number's square
+_LARGE = 2.0**30  # from here on, 1 is nothing beside a number's square
 
 
 def array_of(x: Value) -> Array | None:
@@ -37,12 +37,12 @@ def _cosh(x: Value) -> Value:
 def _asinh(x: Value) -> Value:
     a, square = _abs(x), mul(x, x)
     near = _log1p(add(a, div(square, add(sqrt(add(square, 1)), 1))))
-    return _signed_as(x, where(less(a, _SQUARE_IS_ALL), near, _log_of_twice(a)))
+    return _signed_as(x, where(less(a, _LARGE), near, _log_of_twice(a)))
 
 
 def _acosh(x: Value) -> Value:
     over = sub(x, 1)
-    return where(less(x, _SQUARE_IS_ALL), _log1p(add(over, mul(sqrt(over), sqrt(add(x, 1))))), _log_of_twice(x))
+    return where(less(x, _LARGE), _log1p(add(over, mul(sqrt(over), sqrt(add(x, 1))))), _log_of_twice(x))
 
 
 def _log_of_twice(x: Value) -> Value:
@@ -124,9 +124,9 @@ def integer_division(function: str, a: Value, b: Value, raw: Callable[[Value, Va
     is_signed = a.dtype.kind == "i"
     if (known := array_of(b)) is not None and not np.isin(known, [0, -1]).any():
         return raw(a, b)
-    is_odd = _or(equal(b, 0), equal(b, -1)) if is_signed else equal(b, 0)
-    result = raw(a, where(is_odd, 1, b))
-    return where(is_odd, mul(a, b), result) if function == "div" else result
+    may_trap = _or(equal(b, 0), equal(b, -1)) if is_signed else equal(b, 0)
+    result = raw(a, where(may_trap, 1, b))
+    return where(may_trap, mul(a, b), result) if function == "div" else result
 
 
 def shift(function: str, x: Value, count: Value, raw: Callable[[Value, Value], Value]) -> Value:
@@ -134,9 +134,9 @@ def shift(function: str, x: Value, count: Value, raw: Callable[[Value, Value], V
     bits = dtypes.bits_of(x.dtype)
     if (known := array_of(count)) is not None and ((known >= 0) & (known < bits)).all():
         return raw(x, count)
-    is_far = _or(less(count, 0), _at_most(bits, count))
-    result = raw(x, where(is_far, bits - 1, count))
-    return result if function == "shr" and x.dtype.kind == "i" else where(is_far, 0, result)
+    is_out_of_range = _or(less(count, 0), _at_most(bits, count))
+    result = raw(x, where(is_out_of_range, bits - 1, count))
+    return result if function == "shr" and x.dtype.kind == "i" else where(is_out_of_range, 0, result)
 
 
 def cast(x: Value, dtype: DType, raw: Callable[[Value, DType], Value]) -> Value:

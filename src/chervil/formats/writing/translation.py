@@ -120,15 +120,15 @@ class Scope:
             self.write(x.node)
 
     def write(self, root: Node) -> Sequence[str]:
-        stack, restated = [root], dict[Node, Sequence[Value]]()
+        stack, lowered = [root], dict[Node, Sequence[Value]]()
         while stack:
             if (node := stack[-1]) in self.names:
                 stack.pop()
                 continue
             is_final = isinstance(node.op, Native | ops.Constant)
-            if not is_final and node not in restated:
-                restated[node] = self._restated(node)
-            needed = node.inputs if is_final else restated[node]
+            if not is_final and node not in lowered:
+                lowered[node] = self._lowered(node)
+            needed = node.inputs if is_final else lowered[node]
             if waiting := [x.node for x in reversed(needed) if x.node not in self.names]:
                 stack += waiting
             else:
@@ -147,7 +147,7 @@ class Scope:
             self.emitted[key] = [""] * len(node.types) if is_refused else self.emit(node, operands)
         return self.emitted[key]
 
-    def _restated(self, node: Node) -> Sequence[Value]:
+    def _lowered(self, node: Node) -> Sequence[Value]:
         with originating(*node.origin), self.refusals.catching(node):
             found = self._common(node)
             results = [found] if isinstance(found, Value) else found

@@ -12,16 +12,16 @@ _MAX_CHANGES = 32
 
 
 class Box:
-    """`meaning` gives each axis of the threads and the loops in terms of the box's own."""
+    """`substitution` gives each axis of the threads and the loops in terms of the box's own."""
 
     def __init__(self, positions: Sequence[Dim], ranges: IndexRanges) -> None:
         self.axes = axes_of(*positions)
-        self.meaning: dict[Symbol, Dim] = {x: x for x in self.axes}
+        self.substitution: dict[Symbol, Dim] = {x: x for x in self.axes}
         self.is_empty = False
         self._ranges = ranges
 
     def __call__(self, index: Dim) -> Dim:
-        return dims.substitute(index, self.meaning)
+        return dims.substitute(index, self.substitution)
 
     def fit(self, slacks: Sequence[Dim], indices: Sequence[Dim], merges: bool) -> None:
         """Shrink to the bounds (slack >= 0), as far as a box can, and split the axes that the indices divide."""
@@ -51,7 +51,7 @@ class Box:
             span += strides[axis] * (extent_of(axis) - 1)
 
     def _change(self, new: Mapping[Symbol, Dim]) -> None:
-        self.meaning = {axis: dims.substitute(index, new) for axis, index in self.meaning.items()}
+        self.substitution = {axis: dims.substitute(index, new) for axis, index in self.substitution.items()}
         self.axes = list(dict.fromkeys(y for x in self.axes for y in axes_of(new.get(x, x))))
 
     def _merge(self, slack: Dim) -> bool:

@@ -16,9 +16,9 @@ class Tensors:
     """Each value is a scalar, or has an axis for each of `axes`, with size 1 where it does not depend on that."""
 
     def __init__(
-        self, axes: Sequence[Symbol], meaning: Callable[[Dim], Dim], operands: Sequence[Value], ranges: IndexRanges
+        self, axes: Sequence[Symbol], substitution: Callable[[Dim], Dim], operands: Sequence[Value], ranges: IndexRanges
     ):
-        self._axes, self._meaning, self._operands, self._ranges = list(axes), meaning, operands, ranges
+        self._axes, self._substitute, self._operands, self._ranges = list(axes), substitution, operands, ranges
         self.shape = tuple(map(extent_of, axes))
         self._values: dict[Term, Value] = {}
 
@@ -29,7 +29,7 @@ class Tensors:
 
     def decided(self, x: Term) -> bool | None:
         if x.function == "holds":
-            slack = self._meaning(x.detail)
+            slack = self._substitute(x.detail)
             return True if self._ranges.at_most(0, slack) else False if dims.at_most(slack, -1) else None
         if x.function == "and":
             parts = list(map(self.decided, x.operands))
@@ -43,13 +43,13 @@ class Tensors:
             case "number":
                 return build.constant(x.detail, x.dtype)
             case "index":
-                return build.cast(self.index(self._meaning(x.detail)), x.dtype)
+                return build.cast(self.index(self._substitute(x.detail)), x.dtype)
             case "holds":
-                return build.at_most(0, self.index(self._meaning(x.detail)))
+                return build.at_most(0, self.index(self._substitute(x.detail)))
             case "read":
                 return self._read(self._operands[x.detail], *x.operands)
             case "sum":
-                inner = Tensors([*self._axes, x.detail], self._meaning, self._operands, self._ranges)
+                inner = Tensors([*self._axes, x.detail], self._substitute, self._operands, self._ranges)
                 addends = build.with_rank(inner(x.operands[0]), len(inner.shape))
                 addends = build.broadcast(addends, (*addends.shape[:-1], inner.shape[-1]))
                 return build.reshape(build.reduce("add", addends, [len(self._axes)]), addends.shape[:-1])
@@ -77,7 +77,7 @@ class Tensors:
         return build.sub(build.div(a, b), build.cast(build.less(build.elementwise("rem", a, b), 0), INT64))
 
     def _read(self, tensor: Value, index: Term, guard: Term) -> Value:
-        size, position = tensor.type.size, self._meaning(index.detail) if index.function == "index" else None
+        size, position = tensor.type.size, self._substitute(index.detail) if index.function == "index" else None
         if position is not None and (block := block_of(position, size, self._ranges)):
             return self.view(tensor, block)
         flat, where = build.reshape(tensor, [size]), self(index)

@@ -132,10 +132,10 @@ class Tracer:
     # Loops
 
     def _loop(self, x: While) -> None:
-        """As an axis, if it counts and sums. Else step by step, if its steps are few and the same for all threads."""
+        """Vectorised, if it carries only induction variables and sums. Else unrolled, if it is short and uniform."""
         saved = dict(self._state), len(self.accesses), self._guard, self._loops, self._terms.is_guessing
         try:
-            self._along_axis(x)
+            self._vectorize(x)
         except NotLifted:
             self._state, known, self._guard, self._loops, self._terms.is_guessing = saved
             del self.accesses[known:]
@@ -148,7 +148,7 @@ class Tracer:
                 self._run(x.body)
             raise
 
-    def _along_axis(self, x: While) -> None:
+    def _vectorize(self, x: While) -> None:
         terms, ranges, before = self._terms, self._terms.ranges, self._state
         if any(isinstance(y, Touch) and y.result is None for y in simt.walk(x.head)):
             raise NotLifted("a loop stores before its test")
@@ -167,15 +167,15 @@ class Tracer:
                 raise NotLifted("the end of a loop is not a bound on its counter")
             return self._get(x.condition)
 
-        slack = self._slack(test_at(endless := ranges.axis(None)))
-        assert isinstance(endless, Symbol)
-        fall = dims.stride_of(-slack, endless)
-        max_slack = ranges.extreme(dims.substitute(slack, {endless: 0}), high=True)
-        is_falling = fall is not None and not axes_of(fall) and ranges.at_most(1, fall)
-        if fall is None or max_slack is None or not (is_falling and ranges.at_most(0, max_slack)):
+        slack = self._slack(test_at(unbounded := ranges.axis(None)))
+        assert isinstance(unbounded, Symbol)
+        decrement = dims.stride_of(-slack, unbounded)
+        max_slack = ranges.extreme(dims.substitute(slack, {unbounded: 0}), high=True)
+        is_decreasing = decrement is not None and not axes_of(decrement) and ranges.at_most(1, decrement)
+        if decrement is None or max_slack is None or not (is_decreasing and ranges.at_most(0, max_slack)):
             raise NotLifted("the end of a loop is not a bound on its counter")
-        terms.is_guessing, trips = was_guessing, max_slack // fall + 1
-        if test_at(last := ranges.axis(trips + 1)) is not terms.holds(dims.substitute(slack, {endless: last})):
+        terms.is_guessing, trips = was_guessing, max_slack // decrement + 1
+        if test_at(last := ranges.axis(trips + 1)) is not terms.holds(dims.substitute(slack, {unbounded: last})):
             raise NotLifted("a loop's counter may wrap")
         going = test_at(step := ranges.axis(trips))
         known, outside = len(self.accesses), (self._guard, self._loops)
@@ -190,7 +190,7 @@ class Tracer:
         if any(y.uses(carried) for y in used for carried in sums.values()):
             raise NotLifted("a loop uses a sum before it is complete")
         self._expect_independent(self.accesses[known:], step)
-        if axes_of(slack) == [endless]:  # all threads take the same steps, so the counters' last values are known
+        if axes_of(slack) == [unbounded]:  # all threads take the same steps, so the counters' last values are known
             test_at(trips)
             self._state = before | dict.fromkeys(changed) | {y: self._state[y] for y in steps}
         for y, addend in addends.items():

@@ -1,9 +1,9 @@
 """Convolution and its transpose."""
 
-from chervil.formats.building.common import merged, resized
+from chervil.formats.building.common import merged, reshape_axis
 from chervil.formats.building.windows import transposed_conv
-from chervil.formats.nnef.operations.shapes import extended
-from chervil.formats.nnef.operations.windows import cropped, grows_only, reverse_window, unpadded, window_of
+from chervil.formats.nnef.operations.shapes import pad_with_border
+from chervil.formats.nnef.operations.windows import grows_only, reverse_window, unpadded, window_of, without_padding
 from chervil.formats.nnef.registry import PLAIN, NnefCall, Sizes, Sliding, operation
 from chervil.ir import build, ops
 from chervil.ir.graph import Value
@@ -29,7 +29,7 @@ def conv(
     taps = _filter_shape(call, input, filter)[2:]
     window = window_of(input.shape[2:], taps, sliding)
     if sliding.border not in ("constant", "ignore") or not grows_only(window):
-        input, window = extended(input, ((0, 0), (0, 0), *window.pads), sliding.border), unpadded(window)
+        input, window = pad_with_border(input, ((0, 0), (0, 0), *window.pads), sliding.border), unpadded(window)
     groups = groups or call.region.fixed(input.shape[1:2], "the number of channels")[0]
     return _biased(build.apply(ops.Conv(window, groups), input, build.cast(filter, input.dtype)), bias)
 
@@ -50,11 +50,11 @@ def deconv(
     groups = groups or call.region.fixed([(output_shape or input.shape)[1]], "the number of channels")[0]
     expect(groups > 0 and first % groups == 0, f"{groups} groups do not fit the filter {filter.type}")
     if call.is_tract:  # it lists the outputs first, as in a convolution
-        filter = merged(build.move_axis(resized(filter, 0, groups, first // groups), 2, 1), 0, 2)
+        filter = merged(build.move_axis(reshape_axis(filter, 0, groups, first // groups), 2, 1), 0, 2)
     wanted = output_shape[-len(taps) :]
     window, sizes = reverse_window(input.shape[2:], taps, sliding, wanted)
     return _biased(
-        cropped(transposed_conv(input, build.cast(filter, input.dtype), window, groups), window, sizes), bias
+        without_padding(transposed_conv(input, build.cast(filter, input.dtype), window, groups), window, sizes), bias
     )
 
 

@@ -31,7 +31,7 @@ def combined(function: str, x: Operand, y: Operand) -> Value:
     return build.elementwise(function, *aligned(*of_one_type([tensor(x), tensor(y)])))
 
 
-def rounded(x: Value) -> Value:
+def round_half_away(x: Value) -> Value:
     """Ties go away from zero."""
     whole = build.elementwise("floor", absolute(x))
     size = build.where(build.less(build.sub(absolute(x), whole), 0.5), whole, build.add(whole, 1))
@@ -64,7 +64,7 @@ _UNARY: Mapping[str, Callable[[Value], Value] | str] = {
     **{name: name for name in _SAME_UNARY},
     "copy": lambda x: x,
     "sign": sign_of,
-    "round": rounded,
+    "round": round_half_away,
     "log2": log2,
     "rcp": lambda x: build.div(1, x),
     "sqr": lambda x: build.mul(x, x),

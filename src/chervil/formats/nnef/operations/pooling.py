@@ -8,13 +8,13 @@ import numpy as np
 
 from chervil.errors import ModelError
 from chervil.formats.building import limits
-from chervil.formats.building.common import full, repeated, resized
+from chervil.formats.building.common import full, repeated, reshape_axis
 from chervil.formats.building.interpolation import interpolate, tap_weights, taps_around
 from chervil.formats.building.reductions import arg_reduce
 from chervil.formats.building.windows import transposed_conv
-from chervil.formats.nnef.operations.reductions import scaled_down
-from chervil.formats.nnef.operations.shapes import extended
-from chervil.formats.nnef.operations.windows import cropped, grows_only, reverse_window, unpadded, window_of
+from chervil.formats.nnef.operations.reductions import normalize_by
+from chervil.formats.nnef.operations.shapes import pad_with_border
+from chervil.formats.nnef.operations.windows import grows_only, reverse_window, unpadded, window_of, without_padding
 from chervil.formats.nnef.registry import OPERATIONS, PLAIN, Ints, Sizes, Sliding, operation
 from chervil.ir import build, dims, dtypes, ops
 from chervil.ir.dims import Shape
@@ -26,7 +26,7 @@ def _pooled(function: ops.Reduction, x: Value, size: Ints, border: str, window: 
     is_neutral = border == "ignore" or (border, function) == ("constant", "add")
     if not is_neutral or not grows_only(window):
         fill = dtypes.identity_of(function, x.dtype) if is_neutral else 0
-        x, window = extended(x, window.pads, border, fill), unpadded(window)
+        x, window = pad_with_border(x, window.pads, border, fill), unpadded(window)
     return build.apply(ops.Pool(function, tuple(size), window), x)
 
 
@@ -42,7 +42,7 @@ def _averaged(x: Value, size: Ints, border: str, window: Window) -> Value:
     return build.div(_pooled("add", x, size, border, window), count)
 
 
-def _places(positions: Shape, size: Ints, window: Window, taps: Value) -> list[Value]:
+def _tap_indices(positions: Shape, size: Ints, window: Window, taps: Value) -> list[Value]:
     """On each axis of the padded tensor, where these taps lie. They count row by row through each window."""
     limits.check_nodes(math.prod(size))
     offsets = np.indices(size).reshape(len(size), -1) * np.reshape(window.dilations, (-1, 1))
@@ -54,9 +54,9 @@ def _places(positions: Shape, size: Ints, window: Window, taps: Value) -> list[V
 
 def _argmax_pool(x: Value, size: Ints, border: str, window: Window) -> Value:
     every_tap = build.iota(math.prod(size), x.rank, x.rank + 1)
-    padded = extended(x, window.pads, border, -math.inf if border == "ignore" else 0)
-    windows = build.gather(padded, _places(window.positions(x.shape, tuple(size)), size, window, every_tap))
-    return resized(arg_reduce("max", windows, x.rank, last=False), x.rank)
+    padded = pad_with_border(x, window.pads, border, -math.inf if border == "ignore" else 0)
+    windows = build.gather(padded, _tap_indices(window.positions(x.shape, tuple(size)), size, window, every_tap))
+    return reshape_axis(arg_reduce("max", windows, x.rank, last=False), x.rank)
 
 
 def _register_pool(name: str, function: Callable[[Value, Ints, str, Window], Any]) -> None:
@@ -79,7 +79,7 @@ def box(input: Value, size: Ints, sliding: Sliding = PLAIN, normalize: bool = Fa
     return _averaged(input, size, border, window) if normalize else _pooled("add", input, size, border, window)
 
 
-def _spread(x: Value, size: Ints, window: Window, sizes: Shape) -> Value:
+def _transposed_box(x: Value, size: Ints, window: Window, sizes: Shape) -> Value:
     """Each element is added to all of its window, an axis at a time."""
     for axis, (taps, step, dilation) in enumerate(zip(size, window.strides, window.dilations)):
         if (taps, step) != (1, 1):
@@ -87,7 +87,7 @@ def _spread(x: Value, size: Ints, window: Window, sizes: Shape) -> Value:
             rows = build.reshape(moved, (dims.product(moved.shape[:-1]), 1, moved.shape[-1]))
             rows = transposed_conv(rows, full((1, 1, taps), 1, x.dtype), Window((step,), (dilation,), ((0, 0),)), 1)
             x = build.move_axis(build.reshape(rows, (*moved.shape[:-1], rows.shape[2])), -1, axis)
-    return cropped(x, window, sizes)
+    return without_padding(x, window, sizes)
 
 
 @operation
@@ -95,9 +95,9 @@ def debox(
     input: Value, size: Ints, sliding: Sliding = PLAIN, output_shape: Sizes = (), normalize: bool = False
 ) -> Value:
     window, sizes = reverse_window(input.shape, size, sliding, output_shape)
-    sums = _spread(input, size, window, sizes)
+    sums = _transposed_box(input, size, window, sizes)
     if normalize and sliding.border == "ignore":
-        return build.div(sums, _spread(full(input.shape, 1, input.dtype), size, window, sizes))
+        return build.div(sums, _transposed_box(full(input.shape, 1, input.dtype), size, window, sizes))
     return build.div(sums, math.prod(size)) if normalize else sums
 
 
@@ -106,7 +106,9 @@ def sample(input: Value, index: Value, size: Ints, sliding: Sliding = PLAIN) -> 
     window = window_of(input.shape, size, sliding)
     positions = window.positions(input.shape, tuple(size))
     expect(index.shape == positions, f"the index is {index.type}, but must have shape {list(positions)}")
-    return build.gather(extended(input, window.pads, sliding.border), _places(positions, size, window, index))
+    return build.gather(
+        pad_with_border(input, window.pads, sliding.border), _tap_indices(positions, size, window, index)
+    )
 
 
 @operation
@@ -114,7 +116,9 @@ def desample(input: Value, index: Value, size: Ints, sliding: Sliding = PLAIN, o
     expect(index.shape == input.shape, f"the index {index.type} does not fit {input.type}")
     window, sizes = reverse_window(input.shape, size, sliding, output_shape)
     zeros = full([own + before + after for own, (before, after) in zip(sizes, window.pads)], 0, input.dtype)
-    return cropped(build.scatter(zeros, input, _places(input.shape, size, window, index), "add"), window, sizes)
+    return without_padding(
+        build.scatter(zeros, input, _tap_indices(input.shape, size, window, index), "add"), window, sizes
+    )
 
 
 def _factors(x: Value, factor: Ints) -> Sequence[int]:
@@ -155,7 +159,7 @@ def multilinear_upsample(input: Value, factor: Ints, method: str = "symmetric", 
             else:
                 source = build.div(build.sub(source, (times - 1) / 2 if method == "symmetric" else 0), times)
             places, distances = taps_around(source, 1)
-            padded = extended(input, [(1, 1) if i == axis else (0, 0) for i in range(input.rank)], border)
+            padded = pad_with_border(input, [(1, 1) if i == axis else (0, 0) for i in range(input.rank)], border)
             input = interpolate(padded, axis, build.add(places, 1), tap_weights(distances, None))
     return input
 
@@ -175,7 +179,7 @@ def local_mean_normalization(input: Value, size: Ints) -> Value:
 
 @operation
 def local_variance_normalization(input: Value, size: Ints, bias: float = 0.0, epsilon: float = 0.0) -> Value:
-    return scaled_down(input, build.sqrt(box(build.mul(input, input), size, normalize=True)), bias, epsilon)
+    return normalize_by(input, build.sqrt(box(build.mul(input, input), size, normalize=True)), bias, epsilon)
 
 
 @operation

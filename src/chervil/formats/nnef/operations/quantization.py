@@ -4,7 +4,7 @@ import numpy as np
 
 from chervil.errors import UnsupportedError
 from chervil.formats.building.arithmetic import sign_of
-from chervil.formats.nnef.operations.pointwise import clamp, combined, log2, rounded
+from chervil.formats.nnef.operations.pointwise import clamp, combined, log2, round_half_away
 from chervil.formats.nnef.registry import operation, tensor
 from chervil.ir import build, dtypes
 from chervil.ir.build import absolute
@@ -29,7 +29,7 @@ def zero_point_linear_quantize(
     zero_point, scale, levels = _per_channel(zero_point, x), _per_channel(scale, x), _levels(bits)
     if dtypes.is_float(x.dtype):
         low, high = (int(symmetric) - levels // 2, levels // 2 - 1) if signed else (0, levels - 1)
-        shifted = combined("add", rounded(combined("div", x, scale)), zero_point)
+        shifted = combined("add", round_half_away(combined("div", x, scale)), zero_point)
         x = build.clamp(shifted, low, high)
         if bits <= 8:  # as bytes, so that the rules find integer matmuls
             x = build.cast(x, np.int8 if signed else np.uint8)
@@ -43,7 +43,7 @@ def min_max_linear_quantize(x: Value, min: Value, max: Value, bits: int, signed:
     low, high = _per_channel(min, x), _per_channel(max, x)
     count, span = float(_levels(bits) - 1 - (signed and symmetric)), combined("sub", high, low)
     if dtypes.is_float(x.dtype):
-        steps = rounded(build.mul(combined("div", combined("sub", clamp(x, low, high), low), span), count))
+        steps = round_half_away(build.mul(combined("div", combined("sub", clamp(x, low, high), low), span), count))
     else:
         steps = build.add(build.cast(x, dtypes.FLOAT32), _levels(bits) // 2 - symmetric if signed else 0)
     return combined("add", combined("mul", build.div(steps, count), span), low)
@@ -59,5 +59,5 @@ def logarithmic_quantize(x: Value, max: Value, bits: int) -> Value:
     if not dtypes.is_float(x.dtype):
         raise UnsupportedError("a tensor file of logarithmically quantised values is not supported")
     top = build.elementwise("ceil", log2(_per_channel(max, x)))
-    exponents = rounded(clamp(log2(absolute(x)), build.sub(top, _levels(bits) - 1), top))
+    exponents = round_half_away(clamp(log2(absolute(x)), build.sub(top, _levels(bits) - 1), top))
     return build.mul(sign_of(x), combined("pow", tensor(2.0), exponents))

@@ -32,7 +32,7 @@ def register_reduction(name: str, function: ops.Reduction) -> None:
     OPERATIONS.add(apply, name)
 
 
-def register_search(name: str, function: ops.Reduction, last: bool = False) -> None:
+def register_arg_reduction(name: str, function: ops.Reduction, last: bool = False) -> None:
     def apply(input: Value, axes: Ints) -> Value:
         return as_one_axis(partial(nan_arg_reduce, function, last=last), input, axes)
 
@@ -43,8 +43,8 @@ register_reduction("min_reduce", "min")
 register_reduction("max_reduce", "max")
 register_reduction("all_reduce", "min")
 register_reduction("any_reduce", "max")
-register_search("argmin_reduce", "min")
-register_search("argmax_reduce", "max")
+register_arg_reduction("argmin_reduce", "min")
+register_arg_reduction("argmax_reduce", "max")
 
 
 @operation
@@ -67,18 +67,18 @@ def softmax(x: Value, axes: Ints = (1,)) -> Value:
     return as_one_axis(lambda y, axis: build.apply(Softmax(axis), y), x, axes)
 
 
-def scaled_down(x: Value, spread: Value, bias: float, epsilon: float) -> Value:
+def normalize_by(x: Value, spread: Value, bias: float, epsilon: float) -> Value:
     return build.div(x, build.maximum(build.add(spread, bias), epsilon))
 
 
 @operation
 def l1_normalization(input: Value, axes: Ints, bias: float = 0.0, epsilon: float = 0.0) -> Value:
-    return scaled_down(input, sum_reduce(absolute(input), axes), bias, epsilon)
+    return normalize_by(input, sum_reduce(absolute(input), axes), bias, epsilon)
 
 
 @operation
 def l2_normalization(input: Value, axes: Ints, bias: float = 0.0, epsilon: float = 0.0) -> Value:
-    return scaled_down(input, build.sqrt(sum_reduce(build.mul(input, input), axes)), bias, epsilon)
+    return normalize_by(input, build.sqrt(sum_reduce(build.mul(input, input), axes)), bias, epsilon)
 
 
 @operation

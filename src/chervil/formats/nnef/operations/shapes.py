@@ -17,7 +17,7 @@ from chervil.ir.ops import expect
 _BORDERS = {"replicate": "edge", "replicated": "edge", "reflect": "reflect", "reflect-even": "symmetric"}
 
 
-def extended(x: Value, pads: Sequence[tuple[Dim, Dim]], border: str, fill: float = 0) -> Value:
+def pad_with_border(x: Value, pads: Sequence[tuple[Dim, Dim]], border: str, fill: float = 0) -> Value:
     """Negative amounts remove elements."""
     expect(len(pads) == x.rank, f"{len(pads)} pairs of padding do not fit {x.type}")
     if border in ("constant", "ignore"):
@@ -113,7 +113,7 @@ def tile(call: NnefCall, input: Value, repeats: Sizes) -> Value:
 
 @operation
 def pad(input: Value, padding: Pads, border: str = "constant", value: float = 0.0) -> Value:
-    return extended(input, padding, border, value)
+    return pad_with_border(input, padding, border, value)
 
 
 @operation

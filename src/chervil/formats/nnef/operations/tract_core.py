@@ -12,7 +12,7 @@ from chervil.formats.building.reductions import log_softmax
 from chervil.formats.building.shapes import arange
 from chervil.formats.nnef.operations import shapes
 from chervil.formats.nnef.operations.pointwise import of_one_type, register_binary, register_unary
-from chervil.formats.nnef.operations.reductions import as_one_axis, register_reduction, register_search, softmax
+from chervil.formats.nnef.operations.reductions import as_one_axis, register_arg_reduction, register_reduction, softmax
 from chervil.formats.nnef.registry import OPERATIONS, Ints, NnefCall, Sizes, operation, tensor
 from chervil.ir import build, dims, dtypes, ops
 from chervil.ir.composites import Normalize
@@ -48,8 +48,8 @@ for _name in ("and", "or", "xor"):
 register_binary("tract_shl", "shl")
 register_binary("tract_shr", "shr")
 register_reduction("tract_core_product_reduce", "mul")
-register_search("tract_core_argmin_reduce_last", "min", last=True)
-register_search("tract_core_argmax_reduce_last", "max", last=True)
+register_arg_reduction("tract_core_argmin_reduce_last", "min", last=True)
+register_arg_reduction("tract_core_argmax_reduce_last", "max", last=True)
 OPERATIONS.add(shapes.gather, "tract_core_gather")
 
 

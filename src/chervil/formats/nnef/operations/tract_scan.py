@@ -82,15 +82,15 @@ def _gates(x: Value, hidden: int, count: int) -> list[Value]:
 
 @operation
 def tract_core_lstm_epilogue(preact: Value, c_prev: Value, hidden: int) -> tuple[Value, Value]:
-    opened, shown, kept, candidate = _gates(preact, hidden, 4)
-    previous = build.reshape(c_prev, kept.shape)
-    cell = build.add(build.mul(_sigmoid(kept), previous), build.mul(_sigmoid(opened), _tanh(candidate)))
-    return build.reshape(build.mul(_sigmoid(shown), _tanh(cell)), c_prev.shape), build.reshape(cell, c_prev.shape)
+    input_gate, output_gate, forget_gate, candidate = _gates(preact, hidden, 4)
+    previous = build.reshape(c_prev, forget_gate.shape)
+    cell = build.add(build.mul(_sigmoid(forget_gate), previous), build.mul(_sigmoid(input_gate), _tanh(candidate)))
+    return build.reshape(build.mul(_sigmoid(output_gate), _tanh(cell)), c_prev.shape), build.reshape(cell, c_prev.shape)
 
 
 @operation
 def tract_core_gru_epilogue(xh: Value, rh: Value, h_prev: Value, hidden: int) -> Value:
-    (x_kept, x_reset, x_new), (r_kept, r_reset, r_new) = _gates(xh, hidden, 3), _gates(rh, hidden, 3)
+    (x_update, x_reset, x_new), (r_update, r_reset, r_new) = _gates(xh, hidden, 3), _gates(rh, hidden, 3)
     new = _tanh(build.add(x_new, build.mul(_sigmoid(build.add(x_reset, r_reset)), r_new)))
     change = build.sub(build.reshape(h_prev, new.shape), new)
-    return build.reshape(build.add(new, build.mul(_sigmoid(build.add(x_kept, r_kept)), change)), h_prev.shape)
+    return build.reshape(build.add(new, build.mul(_sigmoid(build.add(x_update, r_update)), change)), h_prev.shape)

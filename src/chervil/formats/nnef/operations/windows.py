@@ -5,7 +5,7 @@ from dataclasses import replace
 from chervil.errors import UnsupportedError
 from chervil.formats.building import limits
 from chervil.formats.building.common import pad_or_crop
-from chervil.formats.building.windows import halves, same_padded, spans_of
+from chervil.formats.building.windows import same_padded, spans_of, split_padding
 from chervil.formats.nnef.registry import Ints, Sizes, Sliding
 from chervil.ir import dims
 from chervil.ir.dims import Shape
@@ -43,13 +43,15 @@ def reverse_window(space: Shape, taps: Ints, sliding: Sliding, wanted: Sizes) ->
         sizes = tuple(wanted or (reach - before - after for reach, (before, after) in zip(reaches, padding)))
     else:
         sizes = tuple(wanted or (size * step for size, step in zip(space, window.strides)))
-        window = replace(window, pads=tuple(halves(dims.maximum(a - b, 0), True) for a, b in zip(reaches, sizes)))
+        window = replace(
+            window, pads=tuple(split_padding(dims.maximum(a - b, 0), True) for a, b in zip(reaches, sizes))
+        )
     fits = all(not isinstance(a - b, int) or a == b for a, b in zip(window.positions(sizes, tuple(taps)), space))
     expect(fits, f"the output's sizes {list(sizes)} do not fit the input's {list(space)}")
     return window, sizes
 
 
-def cropped(y: Value, window: Window, sizes: Shape) -> Value:
+def without_padding(y: Value, window: Window, sizes: Shape) -> Value:
     """The last axes, less their padding."""
     lead = y.rank - len(sizes)
     crops = [(-before, size + before - own) for (before, _), size, own in zip(window.pads, sizes, y.shape[lead:])]

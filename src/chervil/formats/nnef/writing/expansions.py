@@ -33,10 +33,10 @@ def expanded(node: Node) -> Value | None:
             # The interpreter crashes on a scalar when it has to broadcast the other two.
             return build.where(*(build.with_rank(y, len(shape)) for y in node.inputs))
         case ops.Cumulative(function, axis):
-            return _running(function, x, axis)
+            return _prefix_scan(function, x, axis)
         case ops.Reduce("mul", axes) if x.dtype != dtypes.BOOL:
             for axis in axes:
-                x = build.slice_axis(_running("mul", x, axis), axis, x.shape[axis] - 1, 1)
+                x = build.slice_axis(_prefix_scan("mul", x, axis), axis, x.shape[axis] - 1, 1)
             return x
         case ops.Pool("min", taps, window) if dtypes.is_float(x.dtype):
             return _negated(build.apply(ops.Pool("max", taps, window), _negated(x)))
@@ -48,7 +48,7 @@ def expanded(node: Node) -> Value | None:
         case ops.MatMul():
             return _unbroadcast_matmul(x, node.inputs[1], shape)
         case ops.Pad(pads) if x.rank > _MAX_MOVED_AXES or not _is_plain_fill(node.inputs[1]):
-            return _padded_by_joining(x, pads, node.inputs[1])
+            return _pad_by_concat(x, pads, node.inputs[1])
         case ops.Transpose(perm) if _keeps_order(x, perm):
             return build.reshape(x, shape)
         case ops.Transpose(perm) if x.rank > _MAX_MOVED_AXES:
@@ -72,13 +72,13 @@ def _round(x: Value) -> Value:
     return build.where(_either(build.less(0.5, rest), odd_tie), build.add(below, 1), below)
 
 
-def _running(function: ops.Reduction, x: Value, axis: int) -> Value:
-    """Each step doubles the reach of every element."""
-    size, reach = dims.evaluate(x.shape[axis], {}), 1
-    while reach < size:
-        earlier, later = (build.slice_axis(x, axis, start, size - reach) for start in (0, reach))
-        x = build.concat([build.slice_axis(x, axis, 0, reach), build.elementwise(function, earlier, later)], axis)
-        reach *= 2
+def _prefix_scan(function: ops.Reduction, x: Value, axis: int) -> Value:
+    """A Hillis-Steele scan, unrolled."""
+    size, distance = dims.evaluate(x.shape[axis], {}), 1
+    while distance < size:
+        earlier, later = (build.slice_axis(x, axis, start, size - distance) for start in (0, distance))
+        x = build.concat([build.slice_axis(x, axis, 0, distance), build.elementwise(function, earlier, later)], axis)
+        distance *= 2
     return x
 
 
@@ -96,7 +96,7 @@ def _is_plain_fill(fill: Value) -> bool:
     return dtypes.is_float(fill.dtype) and isinstance(fill.op, ops.Constant) and bool(np.isfinite(fill.op.array))
 
 
-def _padded_by_joining(x: Value, pads: ops.Pads, fill: Value) -> Value:
+def _pad_by_concat(x: Value, pads: ops.Pads, fill: Value) -> Value:
     for axis, pair in enumerate(pads):
         sides = ([build.broadcast(fill, (*x.shape[:axis], n, *x.shape[axis + 1 :]))] if n != 0 else [] for n in pair)
         x = build.concat([*next(sides), x, *next(sides)], axis)

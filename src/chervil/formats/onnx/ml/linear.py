@@ -10,11 +10,11 @@ from chervil.formats.building.common import full
 from chervil.formats.building.region import Region
 from chervil.formats.onnx.ml.scores import (
     TRANSFORMS,
-    best,
+    best_class,
     both_classes,
-    chosen,
     class_labels,
     floats,
+    labels_of,
     rows_of,
     transformed,
 )
@@ -47,9 +47,9 @@ def linear_classifier(call: OnnxCall, x: Value) -> list[Value]:
     labels, transform = class_labels(call), call.choice("post_transform", TRANSFORMS)
     if len(labels) == 2 and len(call.get("intercepts", ())) == 1:
         score = _affine(call, x, 1)
-        return [chosen(call, labels, build.less(0, score)), both_classes(score, transform)]
+        return [labels_of(call, labels, build.less(0, score)), both_classes(score, transform)]
     scores = _affine(call, x, len(labels))
-    return [chosen(call, labels, best(scores)), transformed(scores, transform)]
+    return [labels_of(call, labels, best_class(scores)), transformed(scores, transform)]
 
 
 def _kernel(call: OnnxCall, x: Value, count: int) -> Value:
@@ -86,7 +86,7 @@ def svm_classifier(call: OnnxCall, x: Value) -> list[Value]:
     counts, classes = call.get("vectors_per_class", ()), len(labels)
     if not any(counts):
         scores = add(_dots(x, floats(call, "coefficients", classes, -1)), call["rho"][0])
-        return [chosen(call, labels, best(scores)), transformed(scores, transform)]
+        return [labels_of(call, labels, best_class(scores)), transformed(scores, transform)]
     if len(counts) != classes or min(counts) < 0:
         raise ModelError(f"attribute 'vectors_per_class' needs a count for each of the {classes} classes")
     coefficients, rho = (
@@ -98,7 +98,7 @@ def svm_classifier(call: OnnxCall, x: Value) -> list[Value]:
     weights = coefficients[second - 1] * (owners == first[:, None]) + coefficients[first] * (owners == second[:, None])
     scores = add(_dots(_kernel(call, x, sum(counts)), weights), build.constant(rho))
     wins = _by_pair(build.cast(build.less(0, scores), FLOAT32), classes)
-    label = chosen(call, labels, best(build.reduce("add", wins, [2])))
+    label = labels_of(call, labels, best_class(build.reduce("add", wins, [2])))
     if call.get("prob_a"):
         slope, shift = (build.constant(-floats(call, name, len(rho))) for name in ("prob_a", "prob_b"))
         odds = build.clamp(

@@ -50,14 +50,14 @@ def class_labels(call: OnnxCall) -> Array:
     return one_of(call, **{ints: INT64, "classlabels_strings": OBJECT})
 
 
-def chosen(call: OnnxCall, labels: Array, classes: Value) -> Value:
+def labels_of(call: OnnxCall, labels: Array, classes: Value) -> Value:
     """The label of each row, from the number of its class."""
     classes = build.reshape(build.cast(classes, INT64), classes.shape[:1])
     is_identity = labels.dtype == INT64 and np.array_equal(labels, np.arange(len(labels)))
     return classes if is_identity else build.gather(call.region.tensor(labels), [classes])
 
 
-def best(scores: Value) -> Value:
+def best_class(scores: Value) -> Value:
     return arg_reduce("max", scores, 1, last=False)
 
 

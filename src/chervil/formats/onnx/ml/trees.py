@@ -7,7 +7,15 @@ import numpy as np
 from chervil.errors import ModelError
 from chervil.formats.building.common import widen
 from chervil.formats.onnx.ml import tree_tables
-from chervil.formats.onnx.ml.scores import TRANSFORMS, best, both_classes, chosen, class_labels, rows_of, transformed
+from chervil.formats.onnx.ml.scores import (
+    TRANSFORMS,
+    best_class,
+    both_classes,
+    class_labels,
+    labels_of,
+    rows_of,
+    transformed,
+)
 from chervil.formats.onnx.ml.tree_tables import MODES, Branches, Votes
 from chervil.formats.onnx.registry import OnnxCall, ml_operator
 from chervil.ir import build
@@ -90,14 +98,14 @@ def tree_ensemble_classifier(call: OnnxCall, x: Value) -> list[Value]:
         scores = _with_base(
             call, tree_tables.scores(call.region, _features(x), branches, roots, votes, len(labels), "SUM")
         )
-        return [chosen(call, labels, best(scores)), build.cast(transformed(scores, transform), FLOAT32)]
+        return [labels_of(call, labels, best_class(scores)), build.cast(transformed(scores, transform), FLOAT32)]
     votes = votes._replace(targets=np.zeros_like(votes.targets))
     score = tree_tables.scores(call.region, _features(x), branches, roots, votes, 1, "SUM")
     if len(base := _lists(call, "base", values=score.dtype)[0]):
         score = build.add(score, build.constant(base[-1]))
     is_probability = transform == "NONE" and votes.weights.min() >= 0
     scores = build.cast(both_classes(score, transform, is_probability), FLOAT32)
-    return [chosen(call, labels, build.less(0.5 * is_probability, score)), scores]
+    return [labels_of(call, labels, build.less(0.5 * is_probability, score)), scores]
 
 
 @ml_operator("TreeEnsemble", note=_NOTE)

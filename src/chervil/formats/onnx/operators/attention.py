@@ -74,7 +74,7 @@ def attend(
     raw = build.reshape(attention.attention_scores(build.reshape(q, (*rows, q.shape[3])), k, scale), shape)
     capped = build.mul(build.elementwise("tanh", build.div(raw, softcap)), softcap) if softcap else raw
     biased = build.add(capped, widen(mask)) if mask else capped
-    weights = attention.zeroed(build.apply(Softmax(3), biased), empty)
+    weights = attention.zero_rows(build.apply(Softmax(3), biased), empty)
     y = build.reshape(build.matmul(build.reshape(weights, (*rows, shape[3])), widen(v)), (*shape[:3], v.shape[3]))
     return [build.cast(x, q.dtype) for x in [y] + ([] if stage is None else [(raw, capped, biased, weights)[stage]])]
 
@@ -124,5 +124,5 @@ def _masks(
         conditions = [] if is_causal else attention.position_masks(query, key, False, right=right)
     else:
         limits, conditions = KeyLimits(lengths=lengths), attention.position_masks(query, key, is_causal, left, right)
-    bias = attention.hidden(bias, conditions)
+    bias = attention.apply_masks(bias, conditions)
     return limits, bias if bias.rank else None

@@ -6,7 +6,7 @@ from functools import reduce
 
 from chervil.errors import ModelError, UnsupportedError
 from chervil.formats.building import flow
-from chervil.formats.building.common import axis_of, resized
+from chervil.formats.building.common import axis_of, reshape_axis
 from chervil.formats.building.contents import Contents
 from chervil.formats.building.dispatch import dispatch
 from chervil.formats.building.region import HOLDER, Region
@@ -125,7 +125,9 @@ def concat_from_sequence(call: OnnxCall, sequence: Value) -> Value:
     dtype, shape = _member_type(region, sequence)
     axis = axis_of(call["axis"], len(shape) + stack)
     if members := region.members.get(sequence):
-        return build.concat([resized(x, axis, 1, *x.shape[axis : axis + 1]) if stack else x for x in members], axis)
+        return build.concat(
+            [reshape_axis(x, axis, 1, *x.shape[axis : axis + 1]) if stack else x for x in members], axis
+        )
     shape[axis : axis + 1 - stack] = [None]
     return region.host("sequence_concat", [sequence], [(dtype, shape)], axis=axis, stack=bool(stack))[0]
 
@@ -149,7 +151,7 @@ def split_to_sequence(call: OnnxCall, x: Value, split: Value | None = None) -> V
         sizes = [min(step, size - start) for start in range(0, size, step)]
     if sizes is not None:
         parts = [build.slice_axis(x, axis, dims.total(sizes[:i]), length) for i, length in enumerate(sizes)]
-        return _listed(region, x.dtype, [resized(part, axis) if squeeze else part for part in parts])
+        return _listed(region, x.dtype, [reshape_axis(part, axis) if squeeze else part for part in parts])
     (result,) = region.host("sequence_split", [x, lengths], [HOLDER], axis=axis, squeeze=squeeze)
     contents = region.contents_of(x, is_sequence=True)
     shape = list(contents.shape or ())

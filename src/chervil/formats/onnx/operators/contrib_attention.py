@@ -6,7 +6,7 @@ from typing import Any
 
 from chervil.formats.building import attention
 from chervil.formats.building.attention import KeyLimits
-from chervil.formats.building.common import expect_rank, merged, onto, picked, resized, split
+from chervil.formats.building.common import expect_rank, merged, onto, picked, reshape_axis, split
 from chervil.formats.onnx.operators.attention import attend
 from chervil.formats.onnx.operators.contrib import INT, INTS, contrib, refuse
 from chervil.formats.onnx.operators.contrib_fused import plus
@@ -25,7 +25,7 @@ _NO_SHARING = "Not with `do_rotary`, a mask of rank 4, or a past under `past_pre
 
 
 def split_last(x: Value, sizes: Sequence[Dim]) -> list[Value]:
-    return split(resized(x, x.rank - 1, dims.total(sizes)), x.rank - 1, sizes)
+    return split(reshape_axis(x, x.rank - 1, dims.total(sizes)), x.rank - 1, sizes)
 
 
 def attend_merged(
@@ -55,12 +55,11 @@ def _masks(
             start = build.mul(start, dims.equal(length, 2 * batch))
             is_visible = both(at_most(start, key), build.less(key, end))
         else:
-            is_visible = build.less(0, resized(mask, 0, mask.shape[0], *[1] * (4 - mask.rank)))
+            is_visible = build.less(0, reshape_axis(mask, 0, mask.shape[0], *[1] * (4 - mask.rank)))
         terms.append(attention.additive_mask(is_visible, q.dtype, call["mask_filter_value"]))
     limits = KeyLimits(causal=bool(call["unidirectional"]) and keys == past + queries)
-    if (
-        call["unidirectional"] and not limits.causal
-    ):  # the last query sees every key, even if there are more keys than queries
+    if call["unidirectional"] and not limits.causal:
+        # The last query sees every key, even if there are more keys than queries.
         query = build.iota(queries, 2, 4)
         is_visible = build.elementwise("or", at_most(key, build.add(query, past)), build.equal(query, queries - 1))
         terms.append(attention.additive_mask(is_visible, q.dtype))
@@ -134,7 +133,7 @@ def multi_head_attention(
     if len(operands) < 3:  # the last holds the rest too, as [batch, tokens, heads, 2 or 3, head_dim]
         packed, count = operands.pop(), 3 - len(operands)
         expect_rank(packed, 5, 5)
-        operands += [merged(picked(resized(packed, 3, count), 3, i), 2) for i in range(count)]
+        operands += [merged(picked(reshape_axis(packed, 3, count), 3, i), 2) for i in range(count)]
     heads = call.positive("num_heads")
     widths = [x.shape[-1] * (heads if x.rank == 4 else 1) for x in operands]
     biases = split_last(bias, widths) if bias else [None] * 3
@@ -176,14 +175,16 @@ def rotary_embedding(call: OnnxCall, x: Value, position_ids: Value, cos: Value, 
     expect_rank(x, 3, 4)
     heads = x if x.rank == 4 else attention.split_heads(x, call["num_heads"] or x.shape[2] // (2 * cos.shape[1]))
     if position_ids.rank == 2:
-        positions = resized(position_ids, 1, 1, position_ids.shape[1])
+        positions = reshape_axis(position_ids, 1, 1, position_ids.shape[1])
     else:
         positions = build.add(build.iota(heads.shape[2]), build.reshape(position_ids, ()))
     pairs = (call["rotary_embedding_dim"] or heads.shape[3]) // 2
     if call["rotary_embedding_dim"] and cos.shape[1:] == (heads.shape[3] // 2,):
         # ONNX Runtime takes tables as wide as a whole head, and reads them as if their rows were shorter.
         rows = cos.shape[0]
-        cos, sin = (resized(build.slice_axis(merged(t, 0), 0, 0, rows * pairs), 0, rows, pairs) for t in (cos, sin))
+        cos, sin = (
+            reshape_axis(build.slice_axis(merged(t, 0), 0, 0, rows * pairs), 0, rows, pairs) for t in (cos, sin)
+        )
     cos, sin = (call.region.conform(table, (table.shape[0], pairs), "a table of angles") for table in (cos, sin))
     y = attention.apply_rotary(heads, positions, cos, sin, call["interleaved"])
     return y if x.rank == 4 else attention.merge_heads(y)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from chervil.formats.building.common import axis_of, expect_rank, merged, repeated, resized, unsqueezed, widen
+from chervil.formats.building.common import axis_of, expect_rank, merged, repeated, reshape_axis, unsqueezed, widen
 from chervil.formats.onnx.operators.contrib import INT, contrib, refuse, standard
 from chervil.formats.onnx.operators.contrib_fused import plus
 from chervil.formats.onnx.registry import OnnxCall
@@ -133,7 +133,7 @@ def matmul_bnb4(call: OnnxCall, a: Value, b: Value, absmax: Value) -> Value:
     count = k * n
     b = call.region.conform(merged(b, 0), [-(-count // 2)], "the weights")
     absmax = call.region.conform(merged(absmax, 0), [-(-count // block)], "absmax")
-    pairs = resized(_unpacked(call, b, 4, "the weights"), 0, b.shape[0], 2)
+    pairs = reshape_axis(_unpacked(call, b, 4, "the weights"), 0, b.shape[0], 2)
     quantized = build.slice_axis(merged(build.slice_axis(pairs, 1, 1, 2, -1), 0), 0, 0, count)
     length = int(np.gcd(k, block))  # so many neighbours always share a row and a scale
     scales = build.slice_axis(repeated(absmax, 0, block // length), 0, 0, count // length)

@@ -111,11 +111,11 @@ def embedded(call: OnnxCall, rows: Sequence[Value], gamma: Value, beta: Value, m
 
 @contrib("FusedMatMul", alpha=1.0, transA=0, transB=0, transBatchA=0, transBatchB=0)
 def fused_matmul(call: OnnxCall, a: Value, b: Value) -> Value:
-    def turned(x: Value, name: str) -> Value:
+    def transposed(x: Value, name: str) -> Value:
         x = build.move_axis(x, 0, -2) if call[f"transBatch{name}"] else x
         return build.move_axis(x, -1, -2) if call[f"trans{name}"] and x.rank > 1 else x
 
-    y = standard(call, "MatMul", turned(a, "A"), turned(b, "B"))
+    y = standard(call, "MatMul", transposed(a, "A"), transposed(b, "B"))
     return y if call["alpha"] == 1 else build.mul(y, call["alpha"])
 
 

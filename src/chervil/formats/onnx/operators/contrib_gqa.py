@@ -5,7 +5,7 @@ import numpy as np
 from chervil.errors import ModelError
 from chervil.formats.building import attention
 from chervil.formats.building.attention import KeyLimits
-from chervil.formats.building.common import merged, onto, pad_or_crop, picked, resized, widen
+from chervil.formats.building.common import merged, onto, pad_or_crop, picked, reshape_axis, widen
 from chervil.formats.building.indexing import take_along
 from chervil.formats.onnx.operators import kv_caches
 from chervil.formats.onnx.operators.contrib import FLOAT, INT, contrib, refuse, standard
@@ -93,9 +93,11 @@ def group_query_attention(
     pasts = [region.conform(x, (*x.shape[:3], new.shape[3]), "the past") for x, new in zip(pasts, news)]
     if is_sliding:
         refuse(output_qk_with_a_sliding_cache=call.wants(3))
-        presents, caches, oldest = kv_caches.slid(region, pasts, news, step, call.positive("local_window_size"))
+        presents, caches, oldest = kv_caches.update_sliding(
+            region, pasts, news, step, call.positive("local_window_size")
+        )
     else:
-        presents = caches = kv_caches.written(pasts, news, step)
+        presents = caches = kv_caches.update(pasts, news, step)
         oldest = None
     k, v = (_dequantized(call, x, scale, q.dtype) if scale else x for x, scale in zip(caches, scales))
 
@@ -113,7 +115,7 @@ def group_query_attention(
     conditions += [build.less(step.query, step.lengths)] if step.counts else []  # padding sees nothing, and gives zeros
     # In these cases the queries are not the last of the keys, or see none.
     if step.counts or has_sink or (is_shared and is_sliding) or window == 0:
-        limits, bias = KeyLimits(), attention.hidden(onto(bias or build.constant(0, q.dtype), shape), conditions)
+        limits, bias = KeyLimits(), attention.apply_masks(onto(bias or build.constant(0, q.dtype), shape), conditions)
     else:
         limits = KeyLimits(is_causal, max(window, 0), None if step.grows else build.sub(step.lengths, oldest or 0))
     if has_sink and bias:  # one more key, an attention sink, whose value is zero
@@ -122,20 +124,20 @@ def group_query_attention(
         k, v = (build.pad(x, [(0, 0), (0, 0), (0, 1), (0, 0)]) for x in (k, v))
     y, *scores = attend_merged(call, q, k, v, limits, bias, after_softmax=call["qk_output"] == 2)
     if scores:
-        seen = attention.hidden(build.slice_axis(scores[0], 3, 0, keys), conditions, 0)
+        seen = attention.apply_masks(build.slice_axis(scores[0], 3, 0, keys), conditions, 0)
         scores = [build.slice_axis(seen, 3, 0, region.size(step.total, "total_sequence_length"))]
     return [y, *presents, *scores]
 
 
 def _rotary_positions(step: Step, position_ids: Value | None, shape: dims.Shape) -> Value:
-    positions = resized(step.query, 3)
+    positions = reshape_axis(step.query, 3)
     if position_ids and step.counts:
         positions = build.reshape(position_ids, shape)
     elif position_ids:  # a first prompt counts on from the first of them
         first, is_first = picked(merged(position_ids, 0), 0, 0), build.equal(step.total, shape[2])
         positions = build.where(is_first, build.add(positions, first), build.reshape(position_ids, shape))
     if step.counts:  # padding may lie beyond the tables
-        positions = build.where(resized(build.less(step.query, step.lengths), 3), positions, 0)
+        positions = build.where(reshape_axis(build.less(step.query, step.lengths), 3), positions, 0)
     return positions
 
 
@@ -158,13 +160,13 @@ def _quantized(call: OnnxCall, x: Value, scale: Value) -> Value:
     values = build.elementwise("round", build.div(widen(x), scale))
     if call.choice("kv_cache_bit_width", (4, 8)) == 8:
         return build.cast(values, np.int8)
-    pairs = resized(build.add(clamp(values, -8, 7), 8), 3, x.shape[3] // 2, 2)
+    pairs = reshape_axis(build.add(clamp(values, -8, 7), 8), 3, x.shape[3] // 2, 2)
     return build.cast(build.add(picked(pairs, 4, 0), build.mul(picked(pairs, 4, 1), 16)), np.uint8)
 
 
 def _dequantized(call: OnnxCall, x: Value, scale: Value, dtype: DType) -> Value:
     if call["kv_cache_bit_width"] == 8:
         return build.cast(build.mul(build.cast(x, FLOAT32), scale), dtype)
-    shifted = build.elementwise("shr", resized(x, 3, x.shape[3], 1), build.constant([0, 4], x.dtype))
+    shifted = build.elementwise("shr", reshape_axis(x, 3, x.shape[3], 1), build.constant([0, 4], x.dtype))
     values = build.sub(build.cast(merged(build.elementwise("and", shifted, 15), 3), FLOAT32), 8)
     return build.cast(build.mul(values, scale), dtype)

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from chervil.errors import ModelError
 from chervil.formats.building import flow
-from chervil.formats.building.branches import either
+from chervil.formats.building.branches import if_else
 from chervil.formats.building.common import axis_of, expect_rank, flipped
 from chervil.formats.building.dispatch import ranked
 from chervil.formats.building.region import Region
@@ -30,7 +30,7 @@ def if_(call: OnnxCall, condition: Value) -> list[Value]:
     graphs = call["then_branch"], call["else_branch"]
     if any(len(graph.outputs) != len(call.outputs) for graph in graphs):
         raise ModelError(f"each branch must have {len(call.outputs)} outputs")
-    return either(region, condition, lambda outcome, inner: call.inline(graphs[not outcome], inner, []))
+    return if_else(region, condition, lambda outcome, inner: call.inline(graphs[not outcome], inner, []))
 
 
 @operator("Loop", note="The body's condition always counts, as in ONNX Runtime.")

@@ -4,7 +4,7 @@ import math
 
 from chervil.errors import ModelError
 from chervil.formats.building import windows
-from chervil.formats.building.common import expect_rank, pad_or_crop, picked, resized, unsqueezed
+from chervil.formats.building.common import expect_rank, pad_or_crop, picked, reshape_axis, unsqueezed
 from chervil.formats.onnx.operators.windows import auto_pad, per_axis, stated_window, window_of
 from chervil.formats.onnx.registry import OnnxCall, operator
 from chervil.ir import build, dims, ops
@@ -25,7 +25,7 @@ def _weight_shape(call: OnnxCall, x: Value, w: Value) -> list[int]:
 
 def _with_channels(call: OnnxCall, x: Value, channels: int) -> Value:
     call.region.require(x.shape[1], "equals", channels, "the input channels of a convolution")
-    return resized(x, 1, channels)
+    return reshape_axis(x, 1, channels)
 
 
 def _biased(call: OnnxCall, y: Value, bias: Value | None) -> Value:
@@ -57,7 +57,7 @@ def conv_transpose(call: OnnxCall, x: Value, w: Value, bias: Value | None = None
         before, after = window.pads[i]
         if wanted or mode.startswith("SAME"):
             total = natural - (wanted[i] if wanted else x.shape[2 + i] * strides[i])
-            before = windows.halves(dims.maximum(total, 0), mode == "SAME_UPPER")[0]
+            before = windows.split_padding(dims.maximum(total, 0), mode == "SAME_UPPER")[0]
             after = (total if wanted else dims.maximum(total, 0)) - before
         crops.append((-before, natural - after - y.shape[2 + i]))
     return _biased(call, pad_or_crop(y, crops), bias)
@@ -67,31 +67,35 @@ def conv_transpose(call: OnnxCall, x: Value, w: Value, bias: Value | None = None
 def deform_conv(
     call: OnnxCall, x: Value, w: Value, offsets: Value, bias: Value | None = None, mask: Value | None = None
 ) -> Value:
-    outputs, members, *taps = _weight_shape(call, x, w)
-    groups, bands = (call.positive(name) if name in call.attributes else 1 for name in ("group", "offset_group"))
-    x, count, window = _with_channels(call, x, members * groups), len(taps), stated_window(call, len(taps))
+    outputs, group_channels, *taps = _weight_shape(call, x, w)
+    groups, offset_groups = (
+        call.positive(name) if name in call.attributes else 1 for name in ("group", "offset_group")
+    )
+    x, count, window = _with_channels(call, x, group_channels * groups), len(taps), stated_window(call, len(taps))
     batch, space, area = x.shape[0], window.positions(x.shape[2:], tuple(taps)), math.prod(taps)
-    offsets = call.region.conform(offsets, (batch, bands * area * count, *space), "the offsets")
-    offsets = build.reshape(offsets, (batch, bands, *taps, count, *space))
+    offsets = call.region.conform(offsets, (batch, offset_groups * area * count, *space), "the offsets")
+    offsets = build.reshape(offsets, (batch, offset_groups, *taps, count, *space))
 
     # The axes are the batch, the offset groups, the taps, the output's space, two neighbours an axis, and the channels.
     rank = 2 + 3 * count
-    indices, weights = [build.iota(batch, 0, rank), build.iota(bands, 1, rank)], build.constant(1, x.dtype)
+    indices, weights = [build.iota(batch, 0, rank), build.iota(offset_groups, 1, rank)], build.constant(1, x.dtype)
     for i, size in enumerate(x.shape[2:]):
         tap, place = build.iota(taps[i], 2 + i, rank), build.iota(space[i], 2 + count + i, rank)
         start = build.add(build.mul(tap, window.dilations[i]), build.mul(place, window.strides[i]))
-        shift = build.reshape(picked(offsets, 2 + count, i), (batch, bands, *taps, *space, *[1] * count))
+        shift = build.reshape(picked(offsets, 2 + count, i), (batch, offset_groups, *taps, *space, *[1] * count))
         source = build.add(build.cast(build.sub(start, window.pads[i][0]), x.dtype), shift)
         near = build.add(build.elementwise("floor", source), build.cast(build.iota(2, rank - count + i, rank), x.dtype))
         is_inside = both(build.less(-1, near), build.less(near, size))
         weights = build.mul(weights, build.where(is_inside, build.sub(1, absolute(build.sub(near, source))), 0))
         indices.append(clamp(build.cast(near, INT64), 0, size - 1))
-    pixels = build.gather(build.move_axis(resized(x, 1, bands, x.shape[1] // bands), 2, -1), indices)
+    pixels = build.gather(
+        build.move_axis(reshape_axis(x, 1, offset_groups, x.shape[1] // offset_groups), 2, -1), indices
+    )
     samples = build.reduce("add", build.mul(pixels, unsqueezed(weights, -1)), range(rank - count, rank))
-    samples = build.reshape(samples, (batch, bands, area, dims.product(space), x.shape[1] // bands))
+    samples = build.reshape(samples, (batch, offset_groups, area, dims.product(space), x.shape[1] // offset_groups))
     samples = build.mul(samples, build.reshape(mask, (*samples.shape[:4], 1))) if mask else samples
-    columns = build.reshape(build.move_axis(samples, 4, 2), (batch, groups, members * area, dims.product(space)))
-    y = build.matmul(build.reshape(w, (groups, outputs // groups, members * area)), columns)
+    columns = build.reshape(build.move_axis(samples, 4, 2), (batch, groups, group_channels * area, dims.product(space)))
+    y = build.matmul(build.reshape(w, (groups, outputs // groups, group_channels * area)), columns)
     return _biased(call, build.reshape(y, (batch, outputs, *space)), bias)
 
 

@@ -83,7 +83,7 @@ def _may_grow(region: Region, cached: Dim, added: Dim, lengths: Sequence[Value])
     return all(x is not None and set(x.flat) == {cached + added} for x in map(region.folder.symbolic, lengths))
 
 
-def written(pasts: Sequence[Value], news: Sequence[Value], step: Step) -> list[Value]:
+def update(pasts: Sequence[Value], news: Sequence[Value], step: Step) -> list[Value]:
     """The past keys and values, with the new ones written at `starts`."""
     if not pasts or step.grows:
         return attention.append_kv(pasts, news) if pasts else list(news)
@@ -99,7 +99,7 @@ def written(pasts: Sequence[Value], news: Sequence[Value], step: Step) -> list[V
     ]
 
 
-def slid(
+def update_sliding(
     region: Region, pasts: Sequence[Value], news: Sequence[Value], step: Step, window: int
 ) -> tuple[list[Value], list[Value], Value]:
     """The presents; the keys and values to attend to; and the position of the first of those.

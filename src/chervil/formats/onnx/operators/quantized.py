@@ -17,7 +17,7 @@ from chervil.ir.ops import expect
 _UINT8: DType = np.dtype(np.uint8)
 
 
-def _spread(call: OnnxCall, parameter: Value, x: Value) -> Value:
+def _aligned(call: OnnxCall, parameter: Value, x: Value) -> Value:
     """Align a per-tensor, per-axis or per-block scale or zero point with `x`."""
     if not call.get("block_size") or parameter.type.size == 1:
         return along(parameter, call.get("axis", 1) if x.rank > 1 else 0, x)
@@ -50,15 +50,15 @@ def quantize_linear(call: OnnxCall, x: Value, scale: Value, zero: Value | None =
     dtype = zero.dtype if zero else supported_type(call["output_dtype"]) if call.get("output_dtype") else _UINT8
     precision = supported_type(call["precision"]) if call.get("precision") else scale.dtype
     precision = precision if dtypes.is_float(precision) else FLOAT32 if dtypes.is_narrow(precision) else dtypes.FLOAT64
-    scaled = build.div(build.cast(x, precision), _spread(call, build.cast(scale, precision), x))
-    return _quantized(call, scaled, zero and _spread(call, zero, x), dtype)
+    scaled = build.div(build.cast(x, precision), _aligned(call, build.cast(scale, precision), x))
+    return _quantized(call, scaled, zero and _aligned(call, zero, x), dtype)
 
 
 @operator("DequantizeLinear")
 def dequantize_linear(call: OnnxCall, x: Value, scale: Value, zero: Value | None = None) -> Value:
     dtype = supported_type(call["output_dtype"]) if call.get("output_dtype") else scale.dtype
-    dtype, factor = FLOAT32 if dtypes.is_narrow(dtype) else dtype, _spread(call, widen(scale), x)
-    return build.cast(build.mul(build.cast(_centred(x, zero and _spread(call, zero, x)), factor.dtype), factor), dtype)
+    dtype, factor = FLOAT32 if dtypes.is_narrow(dtype) else dtype, _aligned(call, widen(scale), x)
+    return build.cast(build.mul(build.cast(_centred(x, zero and _aligned(call, zero, x)), factor.dtype), factor), dtype)
 
 
 @operator("DynamicQuantizeLinear")
@@ -70,7 +70,7 @@ def dynamic_quantize_linear(call: OnnxCall, x: Value) -> list[Value]:
     return [_quantized(call, build.div(x, scale), zero, _UINT8), scale, zero]
 
 
-def _by_row(parameter: Value, a: Value) -> Value:
+def _per_row(parameter: Value, a: Value) -> Value:
     return along(parameter, a.rank - 2, a) if parameter.rank <= 1 else parameter
 
 
@@ -78,7 +78,7 @@ def _by_row(parameter: Value, a: Value) -> Value:
 def matmul_integer(
     call: OnnxCall, a: Value, b: Value, a_zero: Value | None = None, b_zero: Value | None = None
 ) -> Value:
-    return matmul(_centred(a, a_zero and _by_row(a_zero, a)), _centred(b, b_zero))
+    return matmul(_centred(a, a_zero and _per_row(a_zero, a)), _centred(b, b_zero))
 
 
 @operator("ConvInteger")
@@ -96,7 +96,7 @@ def qlinear_matmul(call: OnnxCall, *operands: Value) -> Value:
     a, a_scale, a_zero, b, b_scale, b_zero, scale, zero = operands
     sums = matmul_integer(call, a, b, a_zero, b_zero)
     b_scale = build.reshape(b_scale, ()) if b_scale.type.size == 1 else b_scale
-    return _requantized(call, sums, _by_row(a_scale, a), b_scale, _by_row(scale, sums), _by_row(zero, sums))
+    return _requantized(call, sums, _per_row(a_scale, a), b_scale, _per_row(scale, sums), _per_row(zero, sums))
 
 
 @operator("QLinearConv")

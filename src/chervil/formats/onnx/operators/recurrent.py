@@ -8,7 +8,7 @@ from typing import TypeAlias
 from chervil.errors import ModelError
 from chervil.formats.building import flow
 from chervil.formats.building.arithmetic import ACTIVATIONS
-from chervil.formats.building.common import expect_rank, flipped, full, picked, resized
+from chervil.formats.building.common import expect_rank, flipped, full, picked, reshape_axis
 from chervil.formats.building.converters import optional
 from chervil.formats.building.indexing import reversed_sequences
 from chervil.formats.building.region import Region
@@ -148,24 +148,24 @@ def _layer(
     for operand in (x, w, r):
         expect_rank(operand, 3, 3)
     x = build.move_axis(x, layout, 0)
-    (hidden,), sides, batch = region.fixed(r.shape[2:], "the hidden size"), len(backwards), x.shape[1]
+    (hidden,), directions, batch = region.fixed(r.shape[2:], "the hidden size"), len(backwards), x.shape[1]
     call.choice("hidden_size", [hidden], hidden)
 
     def given(value: Value | None, what: str, *shape: Dim) -> Value:
-        return region.conform(value, (sides, *shape), what) if value else full((sides, *shape), 0, x.dtype)
+        return region.conform(value, (directions, *shape), what) if value else full((directions, *shape), 0, x.dtype)
 
     w, r = given(w, "W", gates * hidden, w.shape[2]), given(r, "R", gates * hidden, hidden)
-    bias = resized(given(bias, "B", 2 * gates * hidden), 1, 2, gates * hidden)
+    bias = reshape_axis(given(bias, "B", 2 * gates * hidden), 1, 2, gates * hidden)
     states = [given(s and build.move_axis(s, layout, 0), "an initial state", batch, hidden) for s in starts[:count]]
     lengths = lengths and build.cast(region.conform(lengths, [batch], "sequence_lens"), INT64)
-    activations = _activations(call, names * sides)
+    activations = _activations(call, names * directions)
 
     quantization = [given(p, "a scale or zero point", *[gates * hidden] * (p.rank - 1)) for p in quantization]
     if quantization and lengths:  # steps that no sequence reaches have no part in the inputs' scale
         max_length = build.reshape(build.reduce("max", lengths, [0]), ())
         x = build.where(build.less(build.iota(x.shape[0], 0, 3), max_length), x, 0)
 
-    def turned(sequence: Value, is_backward: bool) -> Value:
+    def in_direction(sequence: Value, is_backward: bool) -> Value:
         if not is_backward:
             return sequence
         return reversed_sequences(sequence, lengths) if lengths else flipped(sequence, 0)
@@ -177,9 +177,11 @@ def _layer(
         own_peepholes = peepholes and picked(given(peepholes, "P", 3 * hidden), 0, side)
         own = [picked(parameter, 0, side) for parameter in quantization]
         cell = _RecurrentCell(call, hidden, activations[side * len(names) :], weights, own_bias, own_peepholes, own[2:])
-        projected = add(_matmul(call, turned(x, is_backward), input_weights, own[:2]), input_bias)
+        projected = add(_matmul(call, in_direction(x, is_backward), input_weights, own[:2]), input_bias)
         *last, history = _run(cell, projected, [picked(state, 0, side) for state in states], lengths)
-        results.append([resized(turned(history, is_backward), 1, 1, batch), *(build.with_rank(s, 3) for s in last)])
+        results.append(
+            [reshape_axis(in_direction(history, is_backward), 1, 1, batch), *(build.with_rank(s, 3) for s in last)]
+        )
     y, *finals = (build.concat(parts, 0 if position else 1) for position, parts in enumerate(zip(*results)))
     return [build.move_axis(y, 2, 0) if layout else y, *(build.move_axis(state, 0, layout) for state in finals)]
 

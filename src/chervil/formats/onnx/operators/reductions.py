@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from chervil.formats.building.common import axes_of, axis_of, expect_rank, merged, resized
+from chervil.formats.building.common import axes_of, axis_of, expect_rank, merged, reshape_axis
 from chervil.formats.building.reductions import arg_reduce, log_softmax, prefix_scan
 from chervil.formats.onnx.registry import OnnxCall, operator
 from chervil.ir import build, dtypes, ops
@@ -60,7 +60,7 @@ def arg_extreme(call: OnnxCall, x: Value) -> Value:
     axis = axis_of(call["axis"], x.rank)
     result = arg_reduce("max" if call.op == "ArgMax" else "min", x, axis, bool(call.get("select_last_index")))
     call.region.require(result.type.size, "at_most", x.type.size, "the number of results of a search")
-    return result if call["keepdims"] else resized(result, axis)
+    return result if call["keepdims"] else reshape_axis(result, axis)
 
 
 @operator("CumSum", "CumProd")

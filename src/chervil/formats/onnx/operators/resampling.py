@@ -7,7 +7,7 @@ from functools import reduce
 import numpy as np
 
 from chervil.errors import ModelError
-from chervil.formats.building.common import axes_of, expect_rank, picked, repeated, resized, widen
+from chervil.formats.building.common import axes_of, expect_rank, picked, repeated, reshape_axis, widen
 from chervil.formats.building.converters import optional
 from chervil.formats.building.interpolation import as_float, interpolate, sample_grid, tap_weights, taps_around
 from chervil.formats.building.region import Region
@@ -61,7 +61,7 @@ def resize(call: OnnxCall, x: Value, *others: Value | None) -> Value:
             source = where(build.equal(axis.scale, 1), build.cast(build.iota(axis.new), FLOAT32), source)
         if axis.crop:
             inside = both(at_most(0, source), at_most(source, axis.old - 1))
-            insides.append(resized(inside, 0, axis.new, *[1] * (x.rank - 1 - axis.axis)))
+            insides.append(reshape_axis(inside, 0, axis.new, *[1] * (x.rank - 1 - axis.axis)))
         y = _nearest(call, y, axis, source, transform) if mode == "nearest" else _interpolated(call, y, axis, source)
     for inside in insides:
         y = where(inside, y, build.cast(build.constant(call["extrapolation_value"]), y.dtype))
@@ -168,12 +168,12 @@ def _nearest(call: OnnxCall, x: Value, axis: _ResizedAxis, source: Value, transf
 def _interpolated(call: OnnxCall, x: Value, axis: _ResizedAxis, source: Value) -> Value:
     cubic = call.get("cubic_coeff_a", -0.75) if call["mode"] == "cubic" else None
     support = 1 if cubic is None else 2
-    radius, squeeze = _antialiasing(call.region, axis, support) if call.get("antialias") else (support, None)
+    radius, filter_scale = _antialiasing(call.region, axis, support) if call.get("antialias") else (support, None)
     places, distances = taps_around(source, radius)
-    weights = tap_weights(mul(distances, squeeze) if squeeze else distances, cubic)
+    weights = tap_weights(mul(distances, filter_scale) if filter_scale else distances, cubic)
     if call.get("exclude_outside"):
         weights = where(both(at_most(0, places), build.less(places, axis.old)), weights, 0)
-    if call.get("exclude_outside") or squeeze:
+    if call.get("exclude_outside") or filter_scale:
         total = build.reduce("add", weights, [1])
         weights = div(weights, where(build.equal(total, 0), 1, total))
     if not axis.crop and call.region.is_from_data(axis.new):
@@ -190,10 +190,10 @@ def _antialiasing(region: Region, axis: _ResizedAxis, support: int) -> tuple[Dim
         return (math.ceil(support / float(scale)), axis.scale) if 0 < scale < 1 else (support, None)
     if region.sources.observed is not None:
         region.prefer_signature([axis.scale], "the scale")
-    squeeze = build.minimum(axis.scale, 1)
-    radius = build.cast(elementwise("ceil", div(support, squeeze)), INT64)
+    filter_scale = build.minimum(axis.scale, 1)
+    radius = build.cast(elementwise("ceil", div(support, filter_scale)), INT64)
     # Only an empty result has a radius above that bound.
-    return region.size(clamp(radius, support, support * (axis.old + 1)), "the radius of the filter"), squeeze
+    return region.size(clamp(radius, support, support * (axis.old + 1)), "the radius of the filter"), filter_scale
 
 
 @operator("GridSample")

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from chervil.formats.building.common import expect_rank, full, picked, resized
+from chervil.formats.building.common import expect_rank, full, picked, reshape_axis
 from chervil.formats.building.interpolation import tap_weights, taps_around
 from chervil.formats.onnx.registry import OnnxCall, operator
 from chervil.ir import build
@@ -37,7 +37,7 @@ def roi_align(call: OnnxCall, x: Value, boxes: Value, images: Value) -> Value:
         is_sample = build.less(sample, count)
         places, distances = taps_around(clamp(where(is_sample, source, 0), 0, size - 1), 1)
         inside = both(at_most(-1, source), at_most(source, size))
-        weights = where(resized(inside, 2, limit, 1), tap_weights(distances, None), 0)
+        weights = where(reshape_axis(inside, 2, limit, 1), tap_weights(distances, None), 0)
         shape = (*images.shape, *[1] * 3 * i, bins, limit, 2, *[1] * 3 * (1 - i))
         indices.append(build.reshape(clamp(build.cast(places, INT64), 0, size - 1), shape))
         factors.append(build.reshape(weights, (*shape, 1)))
@@ -47,7 +47,7 @@ def roi_align(call: OnnxCall, x: Value, boxes: Value, images: Value) -> Value:
     y = where(both(in_rows, in_columns), y, 0 if is_mean else -np.inf)
     y = build.reduce("add" if is_mean else "max", y, [2, 3, 5, 6])
     y = build.move_axis(build.reshape(y, (*y.shape[:2], y.shape[4], y.shape[7])), 3, 1)
-    samples = resized(mul(build.maximum(rows, 0), build.maximum(columns, 0)), 1, 1, 1)
+    samples = reshape_axis(mul(build.maximum(rows, 0), build.maximum(columns, 0)), 1, 1, 1)
     return where(build.less(0, samples), div(y, samples) if is_mean else y, 0)
 
 

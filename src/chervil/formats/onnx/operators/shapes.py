@@ -6,7 +6,7 @@ from itertools import permutations
 import numpy as np
 
 from chervil.errors import ModelError
-from chervil.formats.building.common import axes_of, axis_of, expect_rank, pad_or_crop, resized, split, unsqueezed
+from chervil.formats.building.common import axes_of, axis_of, expect_rank, pad_or_crop, reshape_axis, split, unsqueezed
 from chervil.formats.building.indexing import diagonal_numbers
 from chervil.formats.building.region import Region
 from chervil.formats.building.shapes import arange, pad_with_mode, reshaped, sliced, squeezed, tiled
@@ -123,7 +123,7 @@ def concat(call: OnnxCall, *parts: Value) -> Value:
         elif x.type.size != 0 or model.type.size == 0 or _others(x, axis) == _others(model, axis):
             kept.append(x)
     whole = build.concat(_fitted(region, kept, axis), axis)
-    return resized(whole, axis, _rejoined(whole.shape[axis]))
+    return reshape_axis(whole, axis, _rejoined(whole.shape[axis]))
 
 
 def _others(x: Value, axis: int) -> Shape:

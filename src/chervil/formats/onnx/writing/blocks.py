@@ -17,7 +17,7 @@ _BLOCK_SIZES = (16, 32, 64, 128, 256)  # of ONNX Runtime's MatMulNBits
 
 
 def table(scope: Scope, op: Dequantize, codes: Value, *factors: Value) -> Value:
-    """Arithmetic on a tensor of a narrow type. ONNX Runtime would take DequantizeLinear as leave to round more."""
+    """Arithmetic on a tensor of a narrow type. ONNX Runtime would take DequantizeLinear as permission to round."""
     bits = op.stored_bits
     if bits == 8 or (packed := Folder().static(codes)) is None:
         return op.decompose(codes, *factors)

@@ -49,7 +49,7 @@ def _vector(x: Value, like: Value, axis: int) -> Value | None:
     return build.constant(np.broadcast_to(array.reshape(-1), size))
 
 
-def _shifted(scope: Scope, x: Value, shift: Value) -> Value | None:
+def _match_add(scope: Scope, x: Value, shift: Value) -> Value | None:
     if not scope.is_read_once(x):
         return None
     if isinstance(x.op, ops.Conv) and (bias := _vector(shift, x, -1 if x.op.channels_last else 1)):
@@ -72,13 +72,13 @@ def _layer_normalization(x: Value, factor: Value | None = None, shift: Value | N
     return native("LayerNormalization", x.type, *x.node.inputs, *filter(None, vectors), epsilon=float(x.op.epsilon))
 
 
-def _scaled(scope: Scope, x: Value, factor: Value) -> Value | None:
+def _match_mul(scope: Scope, x: Value, factor: Value) -> Value | None:
     if not scope.is_read_once(x):
         return None
     return _layer_normalization(x, factor) or _mean(x, 1 / (_number(factor) or np.inf))
 
 
-def _divided(scope: Scope, x: Value, divisor: Value) -> Value | None:
+def _match_div(scope: Scope, x: Value, divisor: Value) -> Value | None:
     return _mean(x, _number(divisor) or 0) if scope.is_read_once(x) else None
 
 
@@ -92,11 +92,11 @@ def _mean(total: Value, count: float) -> Value | None:
     return None
 
 
-def _floored(scope: Scope, x: Value, low: Value) -> Value | None:
+def _match_max(scope: Scope, x: Value, low: Value) -> Value | None:
     return native("Relu", x.type, x) if _number(low) == 0 else None
 
 
-def _capped(scope: Scope, x: Value, high: Value) -> Value | None:
+def _match_min(scope: Scope, x: Value, high: Value) -> Value | None:
     for inner, low in _with_constant(x) if x.op == _MAX and scope.is_read_once(x) else ():
         minimum, maximum = _number(low), _number(high)
         if minimum is not None and maximum is not None and minimum <= maximum:
@@ -104,4 +104,4 @@ def _capped(scope: Scope, x: Value, high: Value) -> Value | None:
     return None
 
 
-_BY_FUNCTION = {"add": _shifted, "mul": _scaled, "div": _divided, "max": _floored, "min": _capped}
+_BY_FUNCTION = {"add": _match_add, "mul": _match_mul, "div": _match_div, "max": _match_max, "min": _match_min}

@@ -62,7 +62,7 @@ def scatter(node: Node, function: ops.Reduction | None) -> Value:
         return x
     places = expansions.stacked_indices(indices, x.shape)
     if function is None:
-        return native("ScatterND", x.type, x, places, expansions.agreeing_updates(node))
+        return native("ScatterND", x.type, x, places, expansions.last_wins_updates(node))
     y = native("ScatterND", x.type, x, places, updates, reduction=function)
     if function in ("min", "max") and dtypes.is_float(x.dtype):
         return build.add(y, build.scatter(only_nans(x), only_nans(updates), indices, "add"))

@@ -91,7 +91,7 @@ def translate(scope: Scope, node: Node) -> Value | Sequence[Value]:
 def _computed_as(node: Node, dtype: DType) -> Value:
     x, function = node.inputs[0], getattr(node.op, "function", None)
     if function in ("min", "max") and x.dtype == "uint64":
-        return _in_order(node)
+        return _as_int64(node)
     if function in ("min", "max") and isinstance(node.op, ops.Reduce) and dtypes.is_integer(dtype):
         # Reducing nothing must give the end of this type's range, and not of the wider one's.
         wide = build.apply(node.op, build.cast(x, dtype))
@@ -99,7 +99,7 @@ def _computed_as(node: Node, dtype: DType) -> Value:
     return expansions.computed_as(node, dtype)
 
 
-def _in_order(node: Node) -> Value:
+def _as_int64(node: Node) -> Value:
     """With its top bit flipped, a uint64 orders correctly as an int64."""
     top = int(np.iinfo(INT64).min)
     data = 2 if isinstance(node.op, ops.Scatter) else 1

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from chervil.errors import UnsupportedError
-from chervil.formats.building.common import resized, widen
+from chervil.formats.building.common import reshape_axis, widen
 from chervil.formats.stablehlo.convert import HloCall, operator
 from chervil.ir import build, dtypes, ops
 from chervil.ir.build import add, both, cast, constant, elementwise, less, mul, sub, where
@@ -45,7 +45,7 @@ def _unsigned_bits(x: Value) -> Value:
     return widen(reinterpreted(x, _integers(width_of(x.dtype), signed=False)))
 
 
-def ordinal(x: Value) -> Value:
+def total_order_key(x: Value) -> Value:
     """An integer that orders floats totally: -NaN, -inf, ..., -0, +0, ..., +inf, +NaN."""
     bits = signed_bits(x)
     return where(less(bits, 0), elementwise("xor", bits, int(np.iinfo(bits.dtype).max)), bits)
@@ -64,7 +64,7 @@ def bitcast_convert(call: HloCall, x: Value) -> Value:
     if old > new:
         result = elementwise("shr", build.reshape(bits, (*x.shape, 1)), shifts)
     else:
-        result = resized(build.reduce("add", elementwise("shl", bits, shifts), [x.rank - 1]), x.rank - 1)
+        result = reshape_axis(build.reduce("add", elementwise("shl", bits, shifts), [x.rank - 1]), x.rank - 1)
     return reinterpreted(cast(result, _integers(new, signed=False)), call.dtype)
 
 
@@ -75,7 +75,7 @@ def shift(call: HloCall, x: Value, count: Value) -> Value:
     return cast(elementwise("shl" if op == "shift_left" else "shr", x, cast(count, x.dtype)), call.dtype)
 
 
-def _ones(x: Value) -> Value:
+def _popcount(x: Value) -> Value:
     """Neighbouring counts are summed in fields that double in width, and a multiplication sums the bytes."""
     width = width_of(x.dtype)
     every = (1 << width) - 1
@@ -87,7 +87,7 @@ def _ones(x: Value) -> Value:
 
 @operator("popcnt", pointwise=True)
 def population_count(call: HloCall, x: Value) -> Value:
-    return cast(_ones(_unsigned_bits(x)), call.dtype)
+    return cast(_popcount(_unsigned_bits(x)), call.dtype)
 
 
 @operator("count_leading_zeros", pointwise=True)
@@ -95,7 +95,7 @@ def count_leading_zeros(call: HloCall, x: Value) -> Value:
     width, bits = width_of(x.dtype), _unsigned_bits(x)
     for step in range(width.bit_length() - 1):
         bits = elementwise("or", bits, elementwise("shr", bits, 1 << step))
-    return cast(sub(width, _ones(bits)), call.dtype)
+    return cast(sub(width, _popcount(bits)), call.dtype)
 
 
 @operator("reduce_precision", pointwise=True)

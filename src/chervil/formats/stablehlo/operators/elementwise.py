@@ -11,10 +11,10 @@ from chervil.errors import UnsupportedError
 from chervil.formats.building.arithmetic import atan2, expm1, logarithm, sign_of
 from chervil.formats.building.common import widen
 from chervil.formats.stablehlo.convert import HloCall, operator
-from chervil.formats.stablehlo.operators.bits import is_real, ordinal, signed_bits, width_of
-from chervil.formats.stablehlo.operators.shapes import placed
+from chervil.formats.stablehlo.operators.bits import is_real, signed_bits, total_order_key, width_of
+from chervil.formats.stablehlo.operators.shapes import place_axes
 from chervil.formats.stablehlo.parse import expansion
-from chervil.formats.stablehlo.size_idioms import floored, larger, unequal
+from chervil.formats.stablehlo.size_idioms import floor_div_or_mod, known_maximum, unequal
 from chervil.ir import build, dtypes, ops
 from chervil.ir.build import absolute, add, at_most, both, cast, clamp, div, elementwise, equal, less, mul, sub, where
 from chervil.ir.dtypes import BOOL, FLOAT64
@@ -46,7 +46,7 @@ _ON_BOOLS = {"add": "or", "mul": "and"}
 @operator(*_PRIMITIVES, pointwise=True)
 def primitive(call: HloCall, *operands: Value) -> Value:
     function = _PRIMITIVES[call.op]
-    if function == "max" and (size := larger(call.region, *operands)):
+    if function == "max" and (size := known_maximum(call.region, *operands)):
         return size
     if dtypes.is_narrow(call.dtype):
         return cast(elementwise(function, *map(widen, operands)), call.dtype)
@@ -164,7 +164,7 @@ _COMPARISONS: dict[str, Callable[[Value, Value], Value]] = {
 @operator("compare", pointwise=True)
 def compare(call: HloCall, a: Value, b: Value) -> Value:
     is_total = call.get("compare_type") == "TOTALORDER" and is_real(a.dtype)
-    a, b = (ordinal(x) if is_total else widen(x) if dtypes.is_narrow(x.dtype) else x for x in (a, b))
+    a, b = (total_order_key(x) if is_total else widen(x) if dtypes.is_narrow(x.dtype) else x for x in (a, b))
     return _COMPARISONS[call["comparison_direction"]](a, b)
 
 
@@ -173,7 +173,7 @@ def select(call: HloCall, condition: Value, a: Value, b: Value) -> Value:
     if dtypes.is_narrow(a.dtype):
         return cast(where(condition, widen(a), widen(b)), a.dtype)
     choice = where(condition, a, b)
-    return floored(call.region, choice) or choice
+    return floor_div_or_mod(call.region, choice) or choice
 
 
 @operator("convert", pointwise=True)
@@ -190,7 +190,7 @@ def convert(call: HloCall, x: Value) -> Value:
 def _broadcasting(op: str, call: HloCall, *operands: Value) -> Sequence[Value]:
     rank = max(x.rank for x in operands)
     if axes := call.get("broadcast_dimensions"):
-        operands = tuple(placed(x, axes, rank) if 0 < x.rank < rank else x for x in operands)
+        operands = tuple(place_axes(x, axes, rank) if 0 < x.rank < rank else x for x in operands)
     shape = build.broadcast_shape(*(x.shape for x in operands))
     return call.scope.convert(replace(call.operation, op=op), [build.broadcast(x, shape) for x in operands])
 

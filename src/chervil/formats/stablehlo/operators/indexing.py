@@ -7,10 +7,10 @@ import numpy as np
 
 from chervil.formats.building import flow
 from chervil.formats.building.common import full, merged, picked, widen
-from chervil.formats.building.region import FAR, Region
+from chervil.formats.building.region import MAX_SIGNED_SIZE, Region
 from chervil.formats.stablehlo.convert import HloCall, operator
 from chervil.formats.stablehlo.operators.reductions import plain_reductions
-from chervil.formats.stablehlo.operators.shapes import placed
+from chervil.formats.stablehlo.operators.shapes import place_axes
 from chervil.formats.stablehlo.program import HloBlock
 from chervil.ir import build, dims, dtypes, ops
 from chervil.ir.build import at_most, both, clamp
@@ -22,7 +22,7 @@ from chervil.ir.graph import Value
 def _position(index: Value) -> Value:
     """As int64, and so far from its limits that an offset can be added."""
     if index.dtype.itemsize == 8:
-        index = clamp(index, 0 if index.dtype.kind == "u" else -FAR, FAR)
+        index = clamp(index, 0 if index.dtype.kind == "u" else -MAX_SIGNED_SIZE, MAX_SIGNED_SIZE)
     return build.cast(index, INT64)
 
 
@@ -94,7 +94,7 @@ def gather(call: HloCall, x: Value, indices: Value, lengths: Value | None = None
             starts[axis] = build.iota(indices.shape[twin], others.index(twin), len(batch))
         found = build.reshape(_windows(x, starts, sizes, batch), (*batch, *kept))
     places = [*(axis for axis in range(found.rank) if axis not in numbers.offset_dims), *numbers.offset_dims]
-    return placed(found, places, found.rank)
+    return place_axes(found, places, found.rank)
 
 
 @operator("torch_index_select")
@@ -143,7 +143,7 @@ def scatter(call: HloCall, *operands: Value) -> list[Value]:
     tables = [merged(build.transpose(x, indexed + whole), 0, len(indexed)) for x in inputs]
     results = scattered(call, call.operation.regions[0], tables, [merged(y, 0, len(sizes)) for y in updates], row)
     moved = [shape[axis] for axis in indexed + whole]
-    return [placed(build.reshape(x, moved), indexed + whole, len(shape)) for x in results]
+    return [place_axes(build.reshape(x, moved), indexed + whole, len(shape)) for x in results]
 
 
 def scattered(

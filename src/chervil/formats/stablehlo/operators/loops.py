@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from chervil.formats.building import flow
-from chervil.formats.building.common import flipped, full, resized
+from chervil.formats.building.common import flipped, full, reshape_axis
 from chervil.formats.building.region import Region
 from chervil.formats.stablehlo.convert import HloCall, operator
 from chervil.frozen import frozen
@@ -36,7 +36,7 @@ def while_(call: HloCall, *operands: Value) -> Sequence[Value]:
         """(condition, *carried, *rows of the stacks)"""
         given = dict(zip(carried, values)) | {i: full(operands[i].shape, 0, operands[i].dtype) for i in stacks}
         results = inside.run(body, _arguments(call, inside.region, operands, given))
-        rows = [resized(results[i].node.inputs[1], 0) for i in stacks]
+        rows = [reshape_axis(results[i].node.inputs[1], 0) for i in stacks]
         return [*inside.run(test, results), *(results[i] for i in carried), *rows]
 
     values = [operands[i] for i in carried]

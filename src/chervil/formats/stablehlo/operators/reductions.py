@@ -37,7 +37,7 @@ def plain_reductions(body: HloBlock) -> list[ops.Reduction] | None:
     return found
 
 
-def started(call: HloCall, function: ops.Reduction, x: Value, initial: Value) -> Value:
+def with_initial_value(call: HloCall, function: ops.Reduction, x: Value, initial: Value) -> Value:
     """A reduction's result, with its initial value taken in once."""
     initial = build.cast(initial, x.dtype)
     known = call.region.folder.static(initial)
@@ -50,7 +50,7 @@ def accumulated(x: Value, like: SsaValue) -> Value:
     return widen(x) if dtypes.is_narrow(x.dtype) else x
 
 
-def folded(call: HloCall, combine: Callable[[list[Value]], Sequence[Value]], rows: Sequence[Value]) -> list[Value]:
+def tree_reduce(call: HloCall, combine: Callable[[list[Value]], Sequence[Value]], rows: Sequence[Value]) -> list[Value]:
     """Reduces the last axis, which is not empty. Neighbours are combined in a tree, so the order is kept."""
     axis = rows[0].rank - 1
     (length,) = call.region.fixed(rows[0].shape[-1:], "the length of a reduction by this function")
@@ -65,11 +65,11 @@ def folded(call: HloCall, combine: Callable[[list[Value]], Sequence[Value]], row
     return [build.reshape(x, x.shape[:-1]) for x in rows]
 
 
-def reduced(call: HloCall, body: HloBlock, rows: Sequence[Value], initial: Sequence[Value]) -> list[Value]:
+def reduce_last_axis(call: HloCall, body: HloBlock, rows: Sequence[Value], initial: Sequence[Value]) -> list[Value]:
     """Along the last axis, by any body."""
     if call.region.fixed(rows[0].shape[-1:], "the length of a reduction by this function") == [0]:
         return [build.broadcast(build.cast(x, y.dtype), rows[0].shape[:-1]) for x, y in zip(initial, body.results)]
-    return call.lifted(body, [*initial, *folded(call, lambda pairs: call.lifted(body, pairs), rows)])
+    return call.lifted(body, [*initial, *tree_reduce(call, lambda pairs: call.lifted(body, pairs), rows)])
 
 
 @operator("reduce")
@@ -80,19 +80,22 @@ def reduce(call: HloCall, *operands: Value) -> list[Value]:
     shape = [inputs[0].shape[axis] for axis in kept]
     if functions := plain_reductions(body):
         results = (
-            build.cast(started(call, function, build.reduce(function, accumulated(x, like), axes), first), like.dtype)
+            build.cast(
+                with_initial_value(call, function, build.reduce(function, accumulated(x, like), axes), first),
+                like.dtype,
+            )
             for function, x, first, like in zip(functions, inputs, initial, body.results)
         )
         return [build.reshape(x, shape) for x in results]
-    if half == 2 and len(axes) == 1 and _counts_along(inputs[1], axes[0]) and (function := _searched(call, body)):
+    if half == 2 and len(axes) == 1 and _is_iota(inputs[1], axes[0]) and (function := _as_arg_reduction(call, body)):
         x, length = accumulated(inputs[0], body.results[0]), inputs[0].shape[axes[0]]
         call.region.assume(1, length, "the length of a search")
         best = build.reduce(function, x, axes), arg_reduce(function, x, axes[0], last=False)
         return call.lifted(body, [*initial, *(build.reshape(y, shape) for y in best)])
-    return reduced(call, body, [merged(build.transpose(x, kept + axes), len(kept)) for x in inputs], initial)
+    return reduce_last_axis(call, body, [merged(build.transpose(x, kept + axes), len(kept)) for x in inputs], initial)
 
 
-def _counts_along(x: Value, axis: int) -> bool:
+def _is_iota(x: Value, axis: int) -> bool:
     """Whether this is 0, 1, ... along an axis, in a type that holds them all."""
     length = x.shape[axis]
     if not dtypes.is_integer(x.dtype) or (length if isinstance(length, int) else 2**31) > np.iinfo(x.dtype).max + 1:
@@ -103,7 +106,7 @@ def _counts_along(x: Value, axis: int) -> bool:
     return x.op == ops.Iota(length) and line.shape[axis] == length != 0
 
 
-def _searched(call: HloCall, body: HloBlock) -> ops.Reduction | None:
+def _as_arg_reduction(call: HloCall, body: HloBlock) -> ops.Reduction | None:
     """Whether a body on (value, index) keeps the first largest or smallest value, with NaN ahead of all.
 
     If it only compares and selects, values with values and indices with indices, then a few cases show all it does.
@@ -122,8 +125,8 @@ def _searched(call: HloCall, body: HloBlock) -> ops.Reduction | None:
     pairs = np.array(list(product([0, 1, math.nan] if is_real(body.results[0].dtype) else [0, 1], repeat=2)))
     cases = [pairs[:, 0], np.zeros(len(pairs)), pairs[:, 1], np.ones(len(pairs))]
     values, indices = map(call.region.folder.static, call.lifted(body, list(map(build.constant, cases))))
-    searches: dict[ops.Reduction, np.ndarray] = {"max": pairs.argmax(1), "min": pairs.argmin(1)}
-    for function, wanted in searches.items():
+    candidates: dict[ops.Reduction, np.ndarray] = {"max": pairs.argmax(1), "min": pairs.argmin(1)}
+    for function, wanted in candidates.items():
         best = pairs[np.arange(len(pairs)), wanted]
         finds_best = np.array_equal(np.asarray(values, float), best, equal_nan=True)
         if finds_best and np.array_equal(np.asarray(indices), wanted):

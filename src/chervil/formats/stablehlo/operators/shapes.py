@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from chervil.errors import UnsupportedError
-from chervil.formats.building.common import flipped, merged, pad_or_crop, resized
+from chervil.formats.building.common import flipped, merged, pad_or_crop, reshape_axis
 from chervil.formats.stablehlo.convert import HloCall, operator
 from chervil.ir import build, dims, ops
 from chervil.ir.dims import Dim
@@ -55,7 +55,7 @@ def reshape(call: HloCall, x: Value, shape: Value | None = None) -> Value:
     return build.reshape(x, _result_shape(call, shape, lambda _: x.type.size // others))
 
 
-def placed(x: Value, axes: Sequence[int], rank: int) -> Value:
+def place_axes(x: Value, axes: Sequence[int], rank: int) -> Value:
     """With its axes at these places among new ones of size 1."""
     sizes = dict(zip(axes, x.shape, strict=True))
     x = build.transpose(x, sorted(range(x.rank), key=axes.__getitem__))
@@ -66,7 +66,7 @@ def placed(x: Value, axes: Sequence[int], rank: int) -> Value:
 def broadcast_in_dim(call: HloCall, x: Value, shape: Value | None = None) -> Value:
     axes = call["broadcast_dimensions"]
     sizes = _result_shape(call, shape, lambda axis: x.shape[axes.index(axis)])
-    return build.broadcast(placed(x, axes, len(sizes)), sizes)
+    return build.broadcast(place_axes(x, axes, len(sizes)), sizes)
 
 
 @operator("broadcast")
@@ -107,7 +107,7 @@ def dilated(x: Value, factors: Sequence[Dim], fill: build.Operand = 0) -> Value:
     """With `factor - 1` copies of the fill between neighbours along each axis."""
     for axis, factor in enumerate(factors):
         if factor != 1:
-            size, spread = x.shape[axis], resized(x, axis, x.shape[axis], 1)
+            size, spread = x.shape[axis], reshape_axis(x, axis, x.shape[axis], 1)
             spread = build.pad(spread, [(0, (factor - 1) * (i == axis + 1)) for i in range(spread.rank)], fill)
             x = build.slice_axis(merged(spread, axis, axis + 2), axis, 0, dims.maximum((size - 1) * factor + 1, 0))
     return x

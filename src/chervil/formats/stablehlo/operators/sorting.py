@@ -9,7 +9,7 @@ from chervil.formats.building.common import widen
 from chervil.formats.building.indexing import take_along, top_k_of
 from chervil.formats.building.region import Region
 from chervil.formats.stablehlo.convert import HloCall, operator
-from chervil.formats.stablehlo.operators.bits import is_real, ordinal
+from chervil.formats.stablehlo.operators.bits import is_real, total_order_key
 from chervil.formats.stablehlo.program import HloBlock, HloOperation, SsaValue
 from chervil.ir import build
 from chervil.ir.build import at_most, both, elementwise, equal, less, where
@@ -33,7 +33,7 @@ def _order_by_keys(call: HloCall, tables: list[Value]) -> Value | None:
     keys = call.lifted(replace(block, results=[x.operands[0] for x in comparisons]), [x for x in tables for _ in "ab"])
     for comparison, key in reversed(list(zip(comparisons, keys))):
         is_total = comparison.attributes.get("compare_type") == "TOTALORDER" and is_real(key.dtype)
-        key = ordinal(key) if is_total else widen(key)
+        key = total_order_key(key) if is_total else widen(key)
         key = key if order is None else take_along(key, order, last)
         _, found = top_k_of(
             call.region, key, last, key.shape[-1], comparison.attributes["comparison_direction"] == "GT"
@@ -121,6 +121,6 @@ def _order_by_network(call: HloCall, tables: list[Value]) -> Value:
 def top_k(call: HloCall, x: Value, count: Value | None = None) -> list[Value]:
     options = {"k": None, **call.operation.attributes, **call.get("mhlo.attributes", {})}
     k = int(options["k"]) if count is None else call.region.size(count, "k")
-    keys = ordinal(x) if is_real(x.dtype) else widen(x)
+    keys = total_order_key(x) if is_real(x.dtype) else widen(x)
     _, indices = top_k_of(call.region, keys, x.rank - 1, k, options.get("largest", True))
     return [take_along(x, indices, x.rank - 1), build.cast(indices, call.operation.results[1].dtype)]

@@ -4,14 +4,20 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from chervil.formats.building.common import flipped, full, merged, pad_or_crop, resized
+from chervil.formats.building.common import flipped, full, merged, pad_or_crop, reshape_axis
 from chervil.formats.building.reductions import prefix_scan
 from chervil.formats.building.windows import transposed_conv
 from chervil.formats.stablehlo.convert import HloCall, operator
 from chervil.formats.stablehlo.operators.indexing import scattered
 from chervil.formats.stablehlo.operators.matmul import promoted
-from chervil.formats.stablehlo.operators.reductions import accumulated, folded, plain_reductions, reduced, started
-from chervil.formats.stablehlo.operators.shapes import dilated, placed
+from chervil.formats.stablehlo.operators.reductions import (
+    accumulated,
+    plain_reductions,
+    reduce_last_axis,
+    tree_reduce,
+    with_initial_value,
+)
+from chervil.formats.stablehlo.operators.shapes import dilated, place_axes
 from chervil.formats.stablehlo.program import HloBlock
 from chervil.ir import build, dims, dtypes, ops
 from chervil.ir.dims import Dim, Shape
@@ -65,13 +71,13 @@ def convolution(call: HloCall, x: Value, w: Value, padding: Value | None = None)
     w = flipped(w, *(axis for axis, is_reversed in enumerate(call.get("window_reversal", ()), 2) if is_reversed))
     groups = call["feature_group_count"]
     if (batches := call["batch_group_count"]) > 1:  # each part of the batch has its own outputs, as a group does
-        x, groups = merged(build.move_axis(resized(x, 0, batches, x.shape[0] // batches), 0, 1), 1, 3), batches
+        x, groups = merged(build.move_axis(reshape_axis(x, 0, batches, x.shape[0] // batches), 0, 1), 1, 3), batches
     x = call.region.conform(x, (x.shape[0], w.shape[1] * groups, *x.shape[2:]), "the input")
     strides, dilations, gaps = (_ones(call, name, count) for name in ("window_strides", "rhs_dilation", "lhs_dilation"))
     window = Window(strides, dilations, _pads(call, count, padding))
     y = _convolved(call, x, w, window, gaps, groups, numbers.input_feature_dimension > count)
     places = [numbers.output_batch_dimension, numbers.output_feature_dimension, *numbers.output_spatial_dimensions]
-    return build.cast(placed(y, places, y.rank), call.dtype)
+    return build.cast(place_axes(y, places, y.rank), call.dtype)
 
 
 def _convolved(
@@ -80,7 +86,7 @@ def _convolved(
     """With the channels first. If they were `last` in the program, the operator that is built keeps them there."""
     if not gaps:
         x, w = (build.reshape(y, (*y.shape, 1)) for y in (x, w))
-        return resized(_convolved(call, x, w, Window((1,), (1,), ((0, 0),)), (1,), groups, False), 2)
+        return reshape_axis(_convolved(call, x, w, Window((1,), (1,), ((0, 0),)), (1,), groups, False), 2)
     spread = dilated(x, (1, 1, *gaps))
     shape = (x.shape[0], w.shape[0], *_positions(call, spread.shape[2:], w.shape[2:], window))
     if 0 in (*shape, *x.shape, *w.shape):
@@ -97,7 +103,7 @@ def _transposed(x: Value, w: Value, window: Window, gaps: Sequence[int], groups:
     """A convolution of a dilated input, which spends nothing on the zeros."""
     starts = [(taps - 1) * step - pair[0] for taps, step, pair in zip(w.shape[2:], window.dilations, window.pads)]
     w = flipped(w, *range(2, w.rank))
-    w = merged(build.move_axis(resized(w, 0, groups, w.shape[0] // groups), 2, 1), 0, 2)
+    w = merged(build.move_axis(reshape_axis(w, 0, groups, w.shape[0] // groups), 2, 1), 0, 2)
     y = transposed_conv(x, w, Window(tuple(gaps), window.dilations, window.pads), groups)
     return pad_or_crop(y, [(-start, start + size - own) for start, size, own in zip([0, 0, *starts], shape, y.shape)])
 
@@ -142,12 +148,14 @@ def _reduce_windows(
         return [full(positions, 0, like.dtype) for like in body.results]
     if not (functions := plain_reductions(body)):
         rows = [_taps(dilated(x, gaps, first), taps, window, positions, first) for x, first in zip(inputs, initial)]
-        return reduced(call, body, rows, initial)
+        return reduce_last_axis(call, body, rows, initial)
     results = []
     for function, x, first, like in zip(functions, inputs, initial, body.results):
         x = accumulated(x, like)
         x = dilated(x, gaps, dtypes.identity_of(function, x.dtype))
-        results.append(build.cast(started(call, function, _pooled(call, function, x, taps, window), first), like.dtype))
+        results.append(
+            build.cast(with_initial_value(call, function, _pooled(call, function, x, taps, window), first), like.dtype)
+        )
     return results
 
 
@@ -178,6 +186,6 @@ def select_and_scatter(call: HloCall, x: Value, source: Value, initial: Value) -
 
     values = _taps(x, taps, window, positions, build.constant(0, x.dtype))
     places = _taps(build.reshape(build.iota(size), x.shape), taps, window, positions, build.scalar(size, INT64))
-    _, chosen = folded(call, better, [values, places])
+    _, chosen = tree_reduce(call, better, [values, places])
     (result,) = scattered(call, combine, [build.broadcast(initial, [size])], [merged(source, 0)], merged(chosen, 0))
     return build.reshape(result, x.shape)

@@ -21,7 +21,7 @@ _POINTWISE = (ops.Elementwise, ops.Cast, *ops.VIEWS)
 _MAX_STEPS = 6
 
 
-def spread(x: Value, shape: Sequence[Dim]) -> Value:
+def broadcast_to(x: Value, shape: Sequence[Dim]) -> Value:
     """For a scalar, or a value of the shape's rank."""
     if x.shape == tuple(shape):
         return x
@@ -49,24 +49,28 @@ def elementwise(graph: Graph, node: Node, function: str) -> Value:
     x, kind = node.inputs[0], node.types[0]
     if is_decisive_division(graph, node):
         # XLA would multiply by the reciprocal of a divisor that repeats, and 41 / 41 would be less than 1.
-        return _mapped("divide", x, native("optimization_barrier", kind, spread(node.inputs[1], kind.shape)))
+        return _pointwise("divide", x, native("optimization_barrier", kind, broadcast_to(node.inputs[1], kind.shape)))
     if function in ops.COMPARISONS:
         direction = f"#stablehlo<comparison_direction {function.upper()}>"
-        return native("compare", kind, *(spread(y, kind.shape) for y in node.inputs), comparison_direction=direction)
+        return native(
+            "compare", kind, *(broadcast_to(y, kind.shape) for y in node.inputs), comparison_direction=direction
+        )
     if dtypes.is_integer(kind.dtype):
         if function in ("div", "rem"):
-            return functions.integer_division(function, x, node.inputs[1], lambda a, b: _mapped(_NAMES[function], a, b))
+            return functions.integer_division(
+                function, x, node.inputs[1], lambda a, b: _pointwise(_NAMES[function], a, b)
+            )
         if function in ("shl", "shr"):
             name = _NAMES.get(function) or f"shift_right_{'arithmetic' if kind.dtype.kind == 'i' else 'logical'}"
-            return functions.shift(function, x, node.inputs[1], lambda a, b: _mapped(name, a, b))
+            return functions.shift(function, x, node.inputs[1], lambda a, b: _pointwise(name, a, b))
         if function == "abs" and kind.dtype.kind == "u":
             return x
     if function in _NAMES:
-        return _mapped(_NAMES[function], *node.inputs)
+        return _pointwise(_NAMES[function], *node.inputs)
     if kind.dtype != dtypes.compute_type(kind.dtype):
         return computed_as(node, dtypes.FLOAT32)
     if function == "atan":
-        return _mapped("atan2", x, build.constant(1, x.dtype))
+        return _pointwise("atan2", x, build.constant(1, x.dtype))
     if function == "erf" and not dims.symbols_of(*x.shape):  # a consumer that knows the name has a faster way
         formula = functions.FORMULAS["erf"]
         return native("composite", kind, x, name='"chlo.erf"', version="1 : i32", decomposition=formula)
@@ -79,6 +83,6 @@ def cast(x: Value, dtype: dtypes.DType) -> Value:
     return functions.cast(x, dtype, lambda y, to: native("convert", typed(y, to), y))
 
 
-def _mapped(name: str, *operands: Value) -> Value:
+def _pointwise(name: str, *operands: Value) -> Value:
     shape = ops.lined_up(*(x.shape for x in operands))
-    return native(name, TensorType(operands[-1].dtype, shape), *(spread(x, shape) for x in operands))
+    return native(name, TensorType(operands[-1].dtype, shape), *(broadcast_to(x, shape) for x in operands))

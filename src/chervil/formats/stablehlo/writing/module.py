@@ -23,11 +23,11 @@ def module_text(graph: Graph, weights: list[Array] | None = None) -> str:
     main = _BlockWriter(module)
     arguments = _named(main.parameters(graph.inputs), "arg_info", input_names(graph))
     main.bind(graph.inputs)
-    ending = main.ending("func.return", main.inline(graph, graph.inputs))
+    terminator = main.terminator("func.return", main.inline(graph, graph.inputs))
     results = _named(main.types([x.type for x in graph.outputs]), "result_info", output_names(graph))
     main.refusals.expect_none("StableHLO")
     head = f"func.func public @main({', '.join(arguments + module.weight_arguments)}) -> ({', '.join(results)}) {{"
-    lines = [head, *_indented([*main.lines, ending]), "}", *module.lines]
+    lines = [head, *_indented([*main.lines, terminator]), "}", *module.lines]
     return "\n".join(["module @model {", *_indented(lines), "}", ""])
 
 
@@ -97,15 +97,15 @@ class _BlockWriter(Scope):
             self.declare(x, name)
         return [f"{name}: {kind}" for name, kind in zip(names, self.types([x.type for x in values]))]
 
-    def ending(self, operator: str, results: Sequence[Value]) -> str:
+    def terminator(self, operator: str, results: Sequence[Value]) -> str:
         names, types = ", ".join(map(self.name, results)), ", ".join(self.types([x.type for x in results]))
         return f'"{operator}"({names}) : ({types}) -> ()'
 
     def _region(self, body: Body) -> list[str]:
         inner = _BlockWriter(self._module, self)
         parameters = inner.parameters(body.parameters)
-        ending = inner.ending("stablehlo.return", body.fill(inner))
-        return [f"^entry({', '.join(parameters)}):"] * bool(parameters) + _indented([*inner.lines, ending])
+        terminator = inner.terminator("stablehlo.return", body.fill(inner))
+        return [f"^entry({', '.join(parameters)}):"] * bool(parameters) + _indented([*inner.lines, terminator])
 
     def _function(self, name: str, formula: Callable[[Value], Value], kind: TensorType) -> str:
         module = self._module
@@ -114,8 +114,8 @@ class _BlockWriter(Scope):
             inner, x = _BlockWriter(module), build.parameter("x", kind.dtype, kind.shape)
             head = f"func.func private {symbol}({inner.parameters([x])[0]}) -> {syntax.tensor_type(kind)} {{"
             inner.bind([x])
-            ending = inner.ending("func.return", [formula(x)])
-            module.lines += [head, *_indented([*inner.lines, ending]), "}"]
+            terminator = inner.terminator("func.return", [formula(x)])
+            module.lines += [head, *_indented([*inner.lines, terminator]), "}"]
         return module.functions[name, kind]
 
     def _constant(self, node: Node, array: Array) -> str:

@@ -8,7 +8,7 @@ import numpy as np
 
 from chervil.errors import UnsupportedError
 from chervil.formats.stablehlo.writing import elements, flow, syntax
-from chervil.formats.stablehlo.writing.elements import spread
+from chervil.formats.stablehlo.writing.elements import broadcast_to
 from chervil.formats.stablehlo.writing.syntax import integers, listed
 from chervil.formats.writing import expansions
 from chervil.formats.writing.functions import array_of
@@ -65,7 +65,7 @@ def translate(scope: Scope, node: Node) -> Value | Sequence[Value]:
         case ops.Transpose(perm):
             return native("transpose", result, x, permutation=integers(perm))
         case ops.Broadcast(shape):
-            return spread(x, shape)
+            return broadcast_to(x, shape)
         case ops.Slice() as cut:
             return _slice(cut, x)
         case ops.Pad(pads):
@@ -75,7 +75,7 @@ def translate(scope: Scope, node: Node) -> Value | Sequence[Value]:
         case ops.Gather(axis):
             return _gather(result, x, others, axis)
         case ops.Scatter(combine):
-            return _scatter(combine, x, others[0] if combine else expansions.agreeing_updates(node), others[1:])
+            return _scatter(combine, x, others[0] if combine else expansions.last_wins_updates(node), others[1:])
         case ops.MatMul():
             return _matmul(result, x, others[0])
         case ops.Pool() as pool if expansions.has_dynamic_padding(pool.window):
@@ -98,7 +98,7 @@ def translate(scope: Scope, node: Node) -> Value | Sequence[Value]:
 
 
 def _zeros(result: TensorType) -> Value:
-    return spread(build.constant(np.zeros((), result.dtype)), result.shape)
+    return broadcast_to(build.constant(np.zeros((), result.dtype)), result.shape)
 
 
 def _slice(cut: ops.Slice, x: Value) -> Value:
@@ -184,7 +184,7 @@ def _matmul(result: TensorType, a: Value, b: Value) -> Value:
         a, b = left, right  # a GPU's tensor cores take 16-bit operands, and sum in float32
     batch = range(result.rank - 2 if b.rank > 2 else 0)
     if batch:
-        a, b = (spread(build.with_rank(x, result.rank), result.shape[:-2] + x.shape[-2:]) for x in (a, b))
+        a, b = (broadcast_to(build.with_rank(x, result.rank), result.shape[:-2] + x.shape[-2:]) for x in (a, b))
     numbers = (
         f"#stablehlo.dot<lhs_batching_dimensions = {listed(batch)}, rhs_batching_dimensions = {listed(batch)}, "
         f"lhs_contracting_dimensions = [{a.rank - 1}], rhs_contracting_dimensions = [{b.rank - 2}]>"

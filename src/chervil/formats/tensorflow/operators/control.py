@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from chervil.errors import ModelError, UnsupportedError
 from chervil.formats.building import flow
-from chervil.formats.building.branches import either
+from chervil.formats.building.branches import if_else
 from chervil.formats.building.common import merged
 from chervil.formats.building.dispatch import dispatch
 from chervil.formats.building.region import Region
@@ -84,7 +84,7 @@ def _choose(
             results[:] = _choose(call, inner, _tensor(inner, own), branches, given, first + 1)
         return [_tensor(inner, x) for x in results]
 
-    tensors = either(region, build.equal(index, first), arm)
+    tensors = if_else(region, build.equal(index, first), arm)
     return list(map(_like, results, tensors))
 
 

@@ -1,7 +1,7 @@
 """Non-maximum suppression."""
 
 from chervil.errors import UnsupportedError
-from chervil.formats.building.common import expect_rank, merged, picked, resized, widen
+from chervil.formats.building.common import expect_rank, merged, picked, reshape_axis, widen
 from chervil.formats.building.region import Region
 from chervil.formats.tensorflow.registry import TfCall, operator
 from chervil.frozen import frozen
@@ -45,8 +45,8 @@ class Detections:
     def of(self, x: Value) -> Value:
         """Their elements of a tensor [batch, boxes, classes or 1, ...]."""
         place = [build.iota(x.shape[0], 0, 2), self.numbers, build.minimum(self.classes, x.shape[2] - 1)]
-        is_filled = build.less(build.cast(build.iota(self.numbers.shape[1]), INT32), resized(self.counts, 1, 1))
-        return where(resized(is_filled, 2, *[1] * (x.rank - 3)), build.gather(x, place), 0)
+        is_filled = build.less(build.cast(build.iota(self.numbers.shape[1]), INT32), reshape_axis(self.counts, 1, 1))
+        return where(reshape_axis(is_filled, 2, *[1] * (x.rank - 3)), build.gather(x, place), 0)
 
 
 def best_detections(

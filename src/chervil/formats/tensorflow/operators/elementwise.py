@@ -7,7 +7,7 @@ from functools import partial, reduce
 import numpy as np
 
 from chervil.formats.building.arithmetic import ACTIVATIONS, atan2, expm1, floor_mod, power_of, sign_of, softplus, trunc
-from chervil.formats.building.common import full, resized, widen
+from chervil.formats.building.common import full, reshape_axis, widen
 from chervil.formats.building.hosted import random_numbers
 from chervil.formats.building.strings import pairwise
 from chervil.formats.tensorflow.idioms import ERFC_OF_GELU
@@ -144,7 +144,7 @@ def leaky_relu(call: TfCall, x: Value) -> Value:
 @operator("Select")
 def select(call: TfCall, condition: Value, a: Value, b: Value) -> Value:
     """A vector chooses along the first axis."""
-    return where(resized(condition, 1, *[1] * (a.rank - 1)) if condition.rank == 1 else condition, a, b)
+    return where(reshape_axis(condition, 1, *[1] * (a.rank - 1)) if condition.rank == 1 else condition, a, b)
 
 
 @operator("Cast")
@@ -164,16 +164,16 @@ def bitcast(call: TfCall, x: Value) -> Value:
     if old < new:
         x = call.region.conform(x, (*x.shape[:-1], new // old), "the input")
     elif old > new:
-        x = resized(x, x.rank, 1)
+        x = reshape_axis(x, x.rank, 1)
     shape = x.shape if old == new else (*x.shape[:-1], max(old // new, 1))
     (y,) = call.region.host("bit_cast", [x], [(dtype, shape)], dtype=dtype.name)
-    return resized(y, y.rank - 1) if old < new else y
+    return reshape_axis(y, y.rank - 1) if old < new else y
 
 
 @operator("Bucketize")
 def bucketize(call: TfCall, x: Value) -> Value:
     limits = call["boundaries"] if dtypes.is_float(x.dtype) else np.ceil(call["boundaries"])
-    passed = build.logical_not(less(resized(x, x.rank, 1), build.constant(limits, x.dtype)))
+    passed = build.logical_not(less(reshape_axis(x, x.rank, 1), build.constant(limits, x.dtype)))
     return build.reshape(build.reduce("add", build.cast(passed, INT32), [x.rank]), x.shape)
 
 

@@ -1,6 +1,6 @@
 """Resizing and cropping. Images are [batch, height, width, channels]."""
 
-from chervil.formats.building.common import expect_rank, picked, repeated, resized
+from chervil.formats.building.common import expect_rank, picked, repeated, reshape_axis
 from chervil.formats.building.interpolation import as_float, interpolate, tap_weights, taps_around
 from chervil.formats.tensorflow.registry import TfCall, operator
 from chervil.ir import build
@@ -56,7 +56,7 @@ def crop_and_resize(call: TfCall, x: Value, boxes: Value, images: Value, size: V
     # The axes are the boxes, then the places and the taps of the height and of the width, then the channels.
     indices, factors, insides = [build.reshape(images, (count, 1, 1, 1, 1))], [], []
     for i, new in enumerate((height, width)):
-        start, end = (resized(picked(boxes, 1, i + j), 1, 1) for j in (0, 2))
+        start, end = (reshape_axis(picked(boxes, 1, i + j), 1, 1) for j in (0, 2))
         last, place = as_float(x.shape[1 + i] - 1), build.cast(build.iota(new, 1, 2), FLOAT32)
         spread = add(mul(start, last), mul(place, div(mul(sub(end, start), last), new - 1)))
         source = where(at_most(as_float(new), 1), mul(mul(add(start, end), 0.5), last), spread)
@@ -64,7 +64,7 @@ def crop_and_resize(call: TfCall, x: Value, boxes: Value, images: Value, size: V
         shape = (count, *[1] * 2 * i, new, 2, *[1] * 2 * (1 - i))
         indices.append(build.reshape(clamp(build.cast(places, INT64), 0, x.shape[1 + i] - 1), shape))
         factors.append(build.reshape(tap_weights(distances, None), (*shape, 1)))
-        insides.append(resized(both(at_most(0, source), at_most(source, last)), 1, *[1] * i, new, *[1] * (2 - i)))
+        insides.append(reshape_axis(both(at_most(0, source), at_most(source, last)), 1, *[1] * i, new, *[1] * (2 - i)))
     y = build.reduce("add", mul(build.cast(build.gather(x, indices), FLOAT32), mul(*factors)), [2, 4])
     y = build.reshape(y, (count, height, width, x.shape[3]))
     return where(both(*insides), y, call.get("extrapolation_value", 0))

@@ -5,7 +5,15 @@ from collections.abc import Mapping
 import numpy as np
 
 from chervil.formats.building import indexing
-from chervil.formats.building.common import axis_of, expect_rank, full, inverse_transpose, merged, pad_or_crop, resized
+from chervil.formats.building.common import (
+    axis_of,
+    expect_rank,
+    full,
+    inverse_transpose,
+    merged,
+    pad_or_crop,
+    reshape_axis,
+)
 from chervil.formats.tensorflow.registry import TfCall, operator
 from chervil.ir import build, dtypes, ops
 from chervil.ir.build import at_most, both
@@ -96,15 +104,15 @@ def unique(call: TfCall, x: Value) -> list[Value]:
     expect_rank(x, 1, 1)
     count = call.region.fresh("size")
     results = [(INT64, [size]) for size in (count, x.shape[0], count)]
-    firsts, *others = call.region.host("unique", [resized(x, 1, 1)], results, [count], ascending=False)
+    firsts, *others = call.region.host("unique", [reshape_axis(x, 1, 1)], results, [count], ascending=False)
     return [build.gather(x, [firsts]), *(build.cast(y, call.get("out_idx", INT32)) for y in others)]
 
 
 @operator("LowerBound", "UpperBound")
 def search_sorted(call: TfCall, rows: Value, values: Value) -> Value:
     compare = build.less if call.op == "LowerBound" else at_most
-    passed = compare(resized(rows, 1, 1, rows.shape[1]), resized(values, 2, 1))
-    return resized(build.reduce("add", build.cast(passed, call.get("out_type", INT32)), [2]), 2)
+    passed = compare(reshape_axis(rows, 1, 1, rows.shape[1]), reshape_axis(values, 2, 1))
+    return reshape_axis(build.reduce("add", build.cast(passed, call.get("out_type", INT32)), [2]), 2)
 
 
 def _segments(function: ops.Reduction, x: Value, ids: Value, count: Dim, empty: float) -> Value:
@@ -132,7 +140,7 @@ def sorted_segment(call: TfCall, x: Value, ids: Value) -> Value:
     result = _segments(function, x, ids, count, dtypes.identity_of(function, x.dtype))
     if kind in ("Sum", "Prod"):
         return result
-    members = resized(_segments("add", full(ids.shape, 1, INT64), ids, count, 0), 1, *[1] * (x.rank - 1))
+    members = reshape_axis(_segments("add", full(ids.shape, 1, INT64), ids, count, 0), 1, *[1] * (x.rank - 1))
     result = build.div(result, build.cast(members, x.dtype)) if kind == "Mean" else result
     return build.where(build.equal(members, 0), 0, result)
 
@@ -148,7 +156,7 @@ def bincount(call: TfCall, x: Value, size: Value, weights: Value) -> Value:
     places = build.where(both(at_most(0, places), build.less(places, bins)), places, bins)
     zeros, row = full((rows.shape[0], bins + 1), 0, weights.dtype), build.iota(rows.shape[0], 0, 2)
     counts = build.slice_axis(build.scatter(zeros, amounts, [row, places], "max" if is_binary else "add"), 1, 0, bins)
-    return counts if call.op == "DenseBincount" and x.rank == 2 else resized(counts, 0)
+    return counts if call.op == "DenseBincount" and x.rank == 2 else reshape_axis(counts, 0)
 
 
 @operator("RaggedTensorToTensor")
@@ -168,7 +176,7 @@ def ragged_to_dense(call: TfCall, shape: Value, values: Value, default: Value, *
     expect(all(n in (-1, own) for n, own in zip(wanted[2:], values.shape[1:], strict=True)), "the values do not fit")
     rows, width = wanted[0] if wanted[0] >= 0 else height, wanted[1]
     max_length = width if width >= 0 else region.size(build.maximum(build.reduce("max", lengths, [0]), 0), "a length")
-    starts, lengths = (resized(pad_or_crop(x, [(0, rows - height)]), 1, 1) for x in (starts, lengths))
+    starts, lengths = (reshape_axis(pad_or_crop(x, [(0, rows - height)]), 1, 1) for x in (starts, lengths))
     column = build.iota(max_length, 1, 2)
     places = build.where(build.less(column, lengths), build.add(starts, column), values.shape[0])
     return build.gather(build.concat([values, build.broadcast(default, (1, *values.shape[1:]))], 0), [places])

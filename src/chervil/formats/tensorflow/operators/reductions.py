@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from chervil.formats.building.common import axis_of, expect_rank, resized, widen
+from chervil.formats.building.common import axis_of, expect_rank, reshape_axis, widen
 from chervil.formats.building.matmul import einsum
 from chervil.formats.building.reductions import arg_reduce, log_softmax, prefix_scan
 from chervil.formats.tensorflow.registry import TfCall, operator
@@ -43,7 +43,7 @@ def arg_extreme(call: TfCall, x: Value, axis_value: Value) -> Value:
         x = build.where(build.less(start, x) if call.op == "ArgMax" else build.less(x, start), x, start)
     found = arg_reduce("max" if call.op == "ArgMax" else "min", x, axis, last=False)
     call.region.require(found.type.size, "at_most", x.type.size, "the number of results of a search")
-    return build.cast(resized(found, axis), call.get("output_type", INT64))
+    return build.cast(reshape_axis(found, axis), call.get("output_type", INT64))
 
 
 @operator("Cumsum", "Cumprod")

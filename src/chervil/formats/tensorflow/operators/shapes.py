@@ -7,7 +7,7 @@ import numpy as np
 from chervil.errors import InputError
 from chervil.formats.building import common
 from chervil.formats.building.indexing import diagonal_numbers
-from chervil.formats.building.region import FAR
+from chervil.formats.building.region import MAX_SIGNED_SIZE
 from chervil.formats.building.shapes import arange, from_start, pad_with_mode, reshaped, sliced, squeezed, tiled
 from chervil.formats.tensorflow.registry import Item, TfCall, operator
 from chervil.ir import build, dims, dtypes
@@ -121,7 +121,7 @@ def pack(call: TfCall, *parts: Value) -> Value:
 @operator("Unpack")
 def unpack(call: TfCall, x: Value) -> list[Value]:
     axis = common.axis_of(call.get("axis", 0), x.rank)
-    return [common.resized(part, axis) for part in _parts(call, x, axis, [1] * call["num"])]
+    return [common.reshape_axis(part, axis) for part in _parts(call, x, axis, [1] * call["num"])]
 
 
 @operator("Split")
@@ -182,7 +182,7 @@ def strided_slice(call: TfCall, x: Value, begin: Value, end: Value, strides: Val
             if is_length:
                 first += x.shape[axis] * dims.less(first, 0)
                 last = dims.maximum(first + last, 0)
-            last = FAR if marks("end", i) else last
+            last = MAX_SIGNED_SIZE if marks("end", i) else last
             x, axis = sliced(region, x, axis, first, last, abs(step)), axis + 1
     return x
 
@@ -248,7 +248,7 @@ def space_to_batch(call: TfCall, x: Value, block: Value, amounts: Value) -> Valu
 def batch_to_space(call: TfCall, x: Value, block: Value, crops: Value) -> Value:
     sides = call.region.ints(block, "the block")
     count = len(sides)
-    x = common.resized(x, 0, *sides, x.shape[0] // dims.product(sides))
+    x = common.reshape_axis(x, 0, *sides, x.shape[0] // dims.product(sides))
     interleaved = [axis for i in range(count) for axis in (count + 1 + i, i)]
     x = build.transpose(x, [count, *interleaved, *range(2 * count + 1, x.rank)])
     for axis, (before, after) in enumerate(_pairs(call, crops, count), 1):

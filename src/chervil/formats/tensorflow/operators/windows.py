@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TypeVar
 
-from chervil.formats.building.common import along, expect_rank, full, merged, pad_or_crop, resized, widen
+from chervil.formats.building.common import along, expect_rank, full, merged, pad_or_crop, reshape_axis, widen
 from chervil.formats.building.windows import cropped, local_response_norm, pad_to_fit, same_padded, transposed_conv
 from chervil.formats.tensorflow.registry import TfCall, operator
 from chervil.ir import build, ops
@@ -62,14 +62,14 @@ def conv(call: TfCall, x: Value, w: Value) -> Value:
     expect_rank(x, w.rank)
     batch = x.shape[: x.rank - w.rank + 1]
     y = convolved(call, merged(x, 0, len(batch)), _outputs_first(w))
-    return resized(y, 0, *batch)
+    return reshape_axis(y, 0, *batch)
 
 
 @operator("DepthwiseConv2dNative")
 def depthwise_conv(call: TfCall, x: Value, w: Value) -> Value:
     expect_rank(w, 4, 4)
     call.region.require(x.shape[_channel_axis(call, 4)], "equals", w.shape[2], "the input channels of a convolution")
-    return convolved(call, x, resized(build.move_axis(merged(w, 2), 2, 0), 1, 1, w.shape[0]))
+    return convolved(call, x, reshape_axis(build.move_axis(merged(w, 2), 2, 0), 1, 1, w.shape[0]))
 
 
 @operator("Conv2DBackpropInput", "Conv3DBackpropInputV2")

@@ -6,7 +6,7 @@ from chervil.errors import UnsupportedError
 from chervil.formats.building.arithmetic import atan2
 from chervil.formats.building.common import axis_of, full, pad_or_crop, picked, unsqueezed
 from chervil.formats.building.hosted import fourier_transform
-from chervil.formats.building.windows import halves
+from chervil.formats.building.windows import split_padding
 from chervil.formats.torch.formulas import Number
 from chervil.formats.torch.registry import AtenCall, Complex, operator
 from chervil.ir import build, dims
@@ -127,6 +127,6 @@ def stft(
     starts = mul(build.iota((x.shape[-1] - n_fft) // hop + 1, 0, 2), hop)
     frames = build.gather(call.lift(x), [add(starts, build.iota(n_fft, 1, 2))], x.rank - 1)
     weights = call.lift(window) if window else full([width], 1, frames.dtype)
-    frames = mul(frames, build.pad(weights, [halves(n_fft - width, is_upper=True)]))
+    frames = mul(frames, build.pad(weights, [split_padding(n_fft - width, is_upper=True)]))
     y = _transformed(call, unsqueezed(frames, -1), -1, n_fft, False, onesided is not False)
     return build.move_axis(_normalized(y, n_fft, int(normalized)), -2, -3)

@@ -9,7 +9,7 @@ from chervil.formats.building.common import axis_of, full, merged, unsqueezed
 from chervil.formats.building.matmul import einsum
 from chervil.formats.torch.aliasing import with_view_replaced
 from chervil.formats.torch.formulas import Number
-from chervil.formats.torch.operators.elementwise import promoted
+from chervil.formats.torch.operators.elementwise import promoted_type
 from chervil.formats.torch.operators.views import diagonal_of
 from chervil.formats.torch.registry import AtenCall, axes_in, lifted, operator
 from chervil.ir import build, dims, dtypes
@@ -87,7 +87,7 @@ def count_nonzero(call: AtenCall, x: Value, dim: int | Sequence[int] | None = No
 
 
 def _compared(a: Number, b: Number) -> list[Value]:
-    return [build.cast(lifted(x, promoted(a, b)), dtypes.compute_type(promoted(a, b))) for x in (a, b)]
+    return [build.cast(lifted(x, promoted_type(a, b)), dtypes.compute_type(promoted_type(a, b))) for x in (a, b)]
 
 
 @operator("isin")

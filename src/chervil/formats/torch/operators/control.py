@@ -5,7 +5,7 @@ from typing import Any
 
 from chervil.errors import InputError, UnsupportedError
 from chervil.formats.building import flow
-from chervil.formats.building.branches import either
+from chervil.formats.building.branches import if_else
 from chervil.formats.building.region import Region
 from chervil.formats.torch.formulas import Number
 from chervil.formats.torch.program import Block
@@ -46,7 +46,7 @@ def cond(call: AtenCall, predicate: Number, if_true: Block, if_false: Block, ope
     def arm(outcome: bool, inner: Region) -> list[Value]:
         return call.inline(if_true if outcome else if_false, inner, _entered(inner, call.region, operands))
 
-    return either(call.region, build.reshape(lifted(predicate, BOOL), ()), arm)
+    return if_else(call.region, build.reshape(lifted(predicate, BOOL), ()), arm)
 
 
 @operator("higher_order.while_loop")

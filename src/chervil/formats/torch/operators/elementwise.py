@@ -176,7 +176,7 @@ def pow_(call: AtenCall, x: Number, exponent: Number) -> Value:
     return power_of(base, call.lift(exponent))
 
 
-def promoted(*operands: Number) -> DType:
+def promoted_type(*operands: Number) -> DType:
     """A scalar tensor, and then a number, decides only if it is of a higher kind than the others."""
 
     def kind(dtype: DType) -> int:
@@ -202,7 +202,7 @@ def promoted(*operands: Number) -> DType:
 
 
 def _comparison(function: Callable[[Value, Value], Value], call: AtenCall, x: Number, other: Number) -> Value:
-    dtype = promoted(x, other)
+    dtype = promoted_type(x, other)
     return function(widen(lifted(x, dtype)), widen(lifted(other, dtype)))
 
 

@@ -23,7 +23,7 @@ _REDUCTIONS: dict[str, ops.Reduction] = {
 }
 
 
-def _unwrapped(index: Value, size: Dim) -> Value:
+def _no_wraparound(index: Value, size: Dim) -> Value:
     """For the operators in which a negative index is an error. It stays out of range, so that the run fails."""
     return build.where(build.less(index, 0), build.sub(index, size), index)
 
@@ -37,13 +37,13 @@ def embedding(
     scale_grad_by_freq: bool = False,
     sparse: bool = False,
 ) -> Value:
-    return build.gather(weight, [_unwrapped(indices, weight.shape[0])])
+    return build.gather(weight, [_no_wraparound(indices, weight.shape[0])])
 
 
 @operator("index_select")
 def index_select(call: AtenCall, x: Value, dim: int, index: Value) -> Value:
     x, axis = build.with_rank(x, max(x.rank, 1)), axis_in(x, dim)
-    return build.reshape(build.gather(x, [_unwrapped(merged(index, 0), x.shape[axis])], axis), call.shape)
+    return build.reshape(build.gather(x, [_no_wraparound(merged(index, 0), x.shape[axis])], axis), call.shape)
 
 
 @operator("gather")
@@ -51,7 +51,7 @@ def gather(call: AtenCall, x: Value, dim: int, index: Value, sparse_grad: bool =
     if 0 in index.shape:
         return full(index.shape, 0, x.dtype)
     x, axis = build.with_rank(x, max(x.rank, 1)), axis_in(x, dim)
-    places = coordinates(_unwrapped(build.with_rank(index, x.rank), x.shape[axis]), axis)
+    places = coordinates(_no_wraparound(build.with_rank(index, x.rank), x.shape[axis]), axis)
     return build.reshape(build.gather(x, places), index.shape)
 
 
@@ -189,7 +189,7 @@ def scatter(
     y, index = build.with_rank(x, rank), build.with_rank(index, rank)
     updates = build.with_rank(src, rank) if src else build.broadcast(lifted(value, x.dtype), index.shape)
     updates = build.apply(ops.Slice((0,) * rank, (1,) * rank, index.shape), updates)
-    places = coordinates(_unwrapped(index, y.shape[axis]), axis)
+    places = coordinates(_no_wraparound(index, y.shape[axis]), axis)
     return build.reshape(_reduced(y, updates, places, "add" if "add" in call.op else reduce, include_self), x.shape)
 
 
@@ -211,7 +211,7 @@ def along_axis(
     updates = build.broadcast(updates, (*index.shape, *rows.shape[1:]))
     if alpha != 1:
         updates = build.elementwise("and" if x.dtype == BOOL else "mul", call.lift(updates), call.lift(alpha))
-    places = [_unwrapped(index, rows.shape[0]) if source else index]
+    places = [_no_wraparound(index, rows.shape[0]) if source else index]
     y = _reduced(rows, updates, places, "add" if "add" in call.op else reduce, include_self)
     return build.reshape(build.move_axis(y, 0, axis), x.shape)
 
@@ -220,7 +220,7 @@ def along_axis(
 def one_hot(call: AtenCall, x: Value, num_classes: Dim = -1) -> Value:
     if num_classes == -1:
         num_classes = call.region.size(build.reduce("max", merged(x, 0), [0]), "a class") + 1
-    checked = build.gather(build.iota(num_classes), [_unwrapped(x, num_classes)])
+    checked = build.gather(build.iota(num_classes), [_no_wraparound(x, num_classes)])
     return build.equal(unsqueezed(checked, -1), build.iota(num_classes))
 
 

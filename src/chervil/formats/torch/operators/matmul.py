@@ -89,4 +89,4 @@ def scaled_dot_product_attention(
         scale = 1 / math.sqrt(*call.region.fixed(q.shape[-1:], "the size of a head"))
     y = build.apply(Attention(scale, groups=groups, causal=is_causal), q, k, v, *filter(None, [bias]))
     is_empty = bias and build.equal(build.reduce("max", bias, [bias.rank - 1]), -math.inf)
-    return build.reshape(attention.zeroed(y, is_empty), shape)
+    return build.reshape(attention.zero_rows(y, is_empty), shape)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import reduce
 
 from chervil.formats.building import windows
-from chervil.formats.building.common import merged, resized
+from chervil.formats.building.common import merged, reshape_axis
 from chervil.formats.building.indexing import take_along
 from chervil.formats.building.reductions import arg_reduce
 from chervil.formats.torch.operators.convolutions import Sizes, window_of
@@ -54,7 +54,7 @@ def _max_with_indices(x: Value, places: Sequence[Value]) -> list[Value]:
         first = build.where(
             build.is_nan(build.reduce("max", values, [x.rank])), arg_reduce("max", values, x.rank, True), first
         )
-    return [resized(y, x.rank) for y in (build.reduce("max", values, [x.rank]), take_along(flat, first, x.rank))]
+    return [reshape_axis(y, x.rank) for y in (build.reduce("max", values, [x.rank]), take_along(flat, first, x.rank))]
 
 
 @operator(*(f"max_pool{rank}d{suffix}" for rank in _RANKS for suffix in ("", "_with_indices")))
@@ -135,7 +135,7 @@ def adaptive_avg_pool(call: AtenCall, x: Value, output_size: Sizes) -> Value:
             places, lengths = _adaptive_windows(x.shape[axis], count)
             is_inside = _spread(build.less(build.iota(places.shape[1], 1, 2), lengths), axis, x.rank)
             sums = build.reduce("add", build.where(is_inside, build.gather(x, [places], axis), 0), [axis + 1])
-            x = resized(div(sums, call.lift(_spread(lengths, axis, x.rank))), axis + 1)
+            x = reshape_axis(div(sums, call.lift(_spread(lengths, axis, x.rank))), axis + 1)
     return x
 
 

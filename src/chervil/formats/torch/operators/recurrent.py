@@ -75,16 +75,16 @@ def layers(
     if train and dropout and num_layers > 1:
         raise UnsupportedError("dropout in training mode is not supported; call the module's `eval()`")
     x, starts = build.move_axis(call.lift(x), int(batch_first), 0), hx if isinstance(hx, list) else [hx]
-    sides, finals = 1 + bidirectional, list[list[Value]]()
-    count = len(params) // (num_layers * sides)
+    directions, finals = 1 + bidirectional, list[list[Value]]()
+    count = len(params) // (num_layers * directions)
     for layer in range(num_layers):
         histories = []
-        for side in range(sides):
-            number = layer * sides + side
+        for direction in range(directions):
+            number = layer * directions + direction
             initial = [picked(call.lift(start), 0, number) for start in starts]
             weights = list(map(call.lift, params[number * count : (number + 1) * count]))
-            *last, history = _direction(call, flipped(x, *[0] * side), initial, weights, has_biases)
-            histories.append(flipped(history, *[0] * side))
+            *last, history = _direction(call, flipped(x, *[0] * direction), initial, weights, has_biases)
+            histories.append(flipped(history, *[0] * direction))
             finals.append([unsqueezed(state, 0) for state in last])
         x = build.concat(histories, 2)
     return [build.move_axis(x, 0, int(batch_first)), *(build.concat(states, 0) for states in zip(*finals))]

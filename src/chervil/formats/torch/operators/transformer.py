@@ -40,13 +40,13 @@ def multi_head_attention(
         mask = unsqueezed(mask, 1, 2) if mask_type == _KEY_PADDING and mask.rank == 2 else build.with_rank(mask, 4)
         bias = attention.additive_mask(build.logical_not(build.cast(mask, BOOL)), q.dtype)
         bias = onto(bias, (*q.shape[:3], k.shape[2]))
-    mixed = build.apply(Attention(scale), q, k, v, *filter(None, [bias]))
-    y = linear(call, attention.merge_heads(mixed), proj_weight, proj_bias)
+    attended = build.apply(Attention(scale), q, k, v, *filter(None, [bias]))
+    y = linear(call, attention.merge_heads(attended), proj_weight, proj_bias)
     if not need_weights or not call.wants(1):
         return [y]
     scores = attention.attention_scores(q, k, scale)
-    shares = build.apply(Softmax(3), build.add(scores, call.lift(bias)) if bias else scores)
-    return [y, build.reshape(build.mean(shares, [1] * average_attn_weights), call.shape_of(1))]
+    probabilities = build.apply(Softmax(3), build.add(scores, call.lift(bias)) if bias else scores)
+    return [y, build.reshape(build.mean(probabilities, [1] * average_attn_weights), call.shape_of(1))]
 
 
 @operator("_transformer_encoder_layer_fwd")
@@ -74,9 +74,8 @@ def encoder_layer(
         return linear(call, y, weights["ffn_weight_2"], weights["ffn_bias_2"])
 
     def normalized(y: Value, number: int) -> Value:
-        return layer_norm(call, y, [embed_dim], weights[f"norm_weight_{number}"], weights[f"norm_bias_{number}"], eps)[
-            0
-        ]
+        weight, bias = weights[f"norm_weight_{number}"], weights[f"norm_bias_{number}"]
+        return layer_norm(call, y, [embed_dim], weight, bias, eps)[0]
 
     for number, part in enumerate((attend, feed_forward), 1):
         x = build.add(call.lift(x), call.lift(part(normalized(x, number) if norm_first else x)))
