@@ -2,8 +2,8 @@
 
 import dataclasses
 import functools
+import hashlib
 import mmap
-import os
 from unittest import mock
 
 import gpus
@@ -11,13 +11,14 @@ import numpy as np
 import pytest
 from systems import forbid_page
 
-from chervil.devices.cpu import Cpu, executable, frame, host
+from chervil.devices.cpu import Cpu, executable, frame, host, llvm
 from chervil.devices.executable import RunContext
 from chervil.ir import build, dims, dtypes
 from chervil.ir.evaluate import evaluate
 from chervil.ir.graph import Graph
-from chervil.ir.kernel import verify
 from chervil.lower import lower
+from chervil.lower.plan.planner import Planner
+from chervil.lower.plan.scheduler import Scheduler
 
 
 def fenced(nbytes, side):
@@ -69,17 +70,35 @@ def compile_for(graph, machine=None):
     return OnGpu(graph, machine) if machine in gpus.MACHINES else Compiled(graph, machine)
 
 
+_object_files = {}  # many tests share small kernels
+
+
+def _object_file(cpu, kernel):
+    source = cpu.render(kernel)
+    if (key := (cpu.target, hashlib.blake2s(source.encode()).digest())) not in _object_files:
+        _object_files[key] = llvm.compile_object(source, cpu.target)
+    return _object_files[key]
+
+
 class Compiled:
     def __init__(self, graph, isa=None):
-        self.graph, self.cpu = graph, cpu_for(isa)
-        self.lowered = lower(graph, self.cpu.target)
-        self._code = self.cpu.compile(self.lowered.kernels)
+        self.graph, self.cpu, self._calls = graph, cpu_for(isa), None
+        schedule = Scheduler.schedule
+
+        def recording(scheduler, fusions):
+            self._calls = schedule(scheduler, fusions)
+            return self._calls
+
+        with mock.patch.object(Scheduler, "schedule", recording):
+            self.lowered = lower(graph, self.cpu.target)
+        self._code = self.cpu.link([(kernel, _object_file(self.cpu, kernel)) for kernel in self.lowered.kernels])
         self.executable = self.cpu.load(self.lowered.plan, self._code)
 
     @functools.cached_property
-    def _apart(self):
-        with mock.patch.dict(os.environ, {verify.SWITCH: ""}):  # the kernels are the same again
-            return lower(self.graph, self.cpu.target, separate_buffers=True)
+    def _plan_with_separate_buffers(self):
+        """Only memory is planned again."""
+        with mock.patch.object(Scheduler, "schedule", lambda scheduler, fusions: self._calls):
+            return Planner(self.lowered.graph, self.cpu.target, lambda kernel: None, separate_buffers=True).run()
 
     @property
     def labels(self):
@@ -89,7 +108,7 @@ class Compiled:
         return self.executable.run(inputs, RunContext(threads))
 
     def run_fenced(self, inputs, side, threads):
-        plan = self._apart.plan
+        plan = self._plan_with_separate_buffers
         plan = dataclasses.replace(plan, constants=tuple(fenced_copy(x, side) for x in plan.constants))
 
         def empty(shape, dtype):
@@ -144,9 +163,8 @@ def noise(shape, dtype=np.float32, seed=0):
     rng = np.random.default_rng([seed, *shape])
     if dtypes.is_float(np.dtype(dtype)):
         return np.asarray(rng.standard_normal(shape)).astype(dtype)
-    return np.asarray(rng.integers(0 if np.dtype(dtype).kind in "ub" else -5, 2 if dtype is bool else 6, shape)).astype(
-        dtype
-    )
+    low, stop = 0 if np.dtype(dtype).kind in "ub" else -5, 2 if dtype is bool else 6
+    return np.asarray(rng.integers(low, stop, shape)).astype(dtype)
 
 
 def weights(*shape, dtype=np.float32):

@@ -49,11 +49,8 @@ class OnTensorCores(OnGpu):
         self.lowered = lower(graph, target.with_numerics(Numerics(precision)))
         self.executable = self.gpu.load(self.lowered.plan, self.gpu.compile(self.lowered.kernels))
 
-    def labels_at(self, sizes):
-        """Of the launches that have workgroups."""
-        return [x.label.split()[0] for x in self.launches_at(sizes)]
-
     def launches_at(self, sizes):
+        """Those that have workgroups."""
         return [x for x in self.lowered.plan.launches if dims.evaluate(x.tasks, sizes)]
 
     def check_sizes(self, sizes=({},), tolerance=2e-5):
