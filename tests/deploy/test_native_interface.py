@@ -9,7 +9,9 @@ import lief
 import numpy as np
 import onnx
 import pytest
+from huggingface_hub import hf_hub_download
 from kernel_harness import graph_of
+from manual.code_blocks import Reader, blocks_of
 from native_programs import Machine, exported
 
 from chervil import InputError
@@ -186,17 +188,21 @@ def test_names_from_the_model_stay_text(host, language, standard):
     assert message.startswith(f"input {evil!r} must be float32[*/") and message.endswith("its axis 0 is -1")
 
 
-def test_the_manuals_program(host):
-    text = """(float[batch, 3, 224, 224] pixel_values) => (float[batch, 3] logits) <int64[2] axes = {2, 3}> {
-        logits = ReduceMean<keepdims = 0>(pixel_values, axes)
-    }"""
-    files = export(ExportModel(model_of(text), name="mobilenet"), host.triple)
-    files["image.raw"] = np.repeat(np.array([1, 3, 2], np.float32), 224 * 224).tobytes()
-    source, threading = re.findall(r"```c\n(.*?)```", (DOCS / "native.md").read_text("utf-8"), re.DOTALL)
-    if sys.platform == "linux":
-        call = "mobilenet_set_threads(engine, 4, with_openmp, NULL);\nFILE *file"
-        source = threading + source.replace("FILE *file", call)
-    assert passes(host, files, source, *["-fopenmp"] * (sys.platform == "linux")) == "class 1\n"
+@pytest.mark.skipif(sys.platform == "win32", reason="the page's commands are for a POSIX shell")
+def test_the_manual_is_followed_from_an_empty_folder(tmp_path, tool, lacking):
+    tool("cc")
+    try:
+        hf_hub_download("Xenova/all-MiniLM-L6-v2", "config.json")
+    except Exception as error:
+        lacking(f"the page's model cannot be downloaded: {error}")
+    _, program, building, shown, _ = blocks = blocks_of("docs/reference/native.md")
+    reader = Reader(tmp_path, None)
+    reader.follow(blocks)
+    if sys.platform == "linux":  # Apple's compiler has no OpenMP
+        call = re.search(r"`(minilm_set_threads.*with_openmp.*?)`", (DOCS / "native.md").read_text("utf-8"))[1]
+        source = re.sub(r"minilm_set_threads\(.*\)", call, program.code)
+        commands = building.code.replace("cc ", "cc -fopenmp -include with_openmp.h -Wall -Werror ")
+        reader.follow([("c", source), ("sh", commands), shown])
 
 
 def test_a_size_that_the_plan_assumed(host):

@@ -8,6 +8,7 @@ import pytest
 from kernel_harness import graph_of, inputs_for
 from native_programs import MACHINES, Export, Machine, exported
 from random_graphs import FOCUS, SIZES, assert_close, random_graph
+from selection import exhaustive
 
 import chervil
 from benchmarks import cases, networks
@@ -29,6 +30,49 @@ def mobilenet(tmp_path_factory):
     onnx.save(networks.mobilenetv2(), path := tmp_path_factory.mktemp("native") / "mobilenet.onnx")
     feed = cases.images(1)
     return path, list(feed.values()), open_onnxruntime(str(path), threads=1)(feed)["logits"]
+
+
+def detector():
+    """A small head with decoding and NMS, and inputs that give many boxes and none, each twice in a row."""
+    model = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["" : 18]>
+        g (float[1, 8, h, w] features, float[1] threshold) => (int64[k, 3] kept, float[k] score, float[k, 4] box)
+        <int64[3] flat = {1, 7, -1}, int64[2] parts = {4, 3}, float[4] scale = {100, 100, 20, 20},
+         int64[1] most = {200}, float[1] iou = {0.45}, int64[2] image_and_box = {0, 2}> {
+            maps = Conv<pads = [1, 1, 1, 1]>(features, filters)
+            unit = Sigmoid(maps)
+            cells = Reshape(unit, flat)
+            places, scores = Split<axis = 1>(cells, parts)
+            rows = Transpose<perm = [0, 2, 1]>(places)
+            boxes = Mul(rows, scale)
+            kept = NonMaxSuppression<center_point_box = 1>(boxes, scores, most, iou, threshold)
+            score = GatherND(scores, kept)
+            which = Gather<axis = 1>(kept, image_and_box)
+            box = GatherND(boxes, which)
+        }""")
+    random = np.random.default_rng(0)
+    filters, features = (random.standard_normal(shape, np.float32) for shape in ((7, 8, 3, 3), (1, 8, 24, 20)))
+    model.graph.initializer.append(onnx.numpy_helper.from_array(filters / 8, "filters"))
+    return model, [[features, np.array([threshold], np.float32)] for threshold in (0.7, 0.7, 1, 1)]
+
+
+@pytest.mark.parametrize("on", ["host", "aarch64", exhaustive("armv7"), exhaustive("wine")])
+def test_a_whole_detector(on, tool, tmp_path):
+    machine, (model, feeds) = Machine(on, tool, tmp_path), detector()
+    onnx.save(model, path := tmp_path / "detector.onnx")
+    subject = ExportModel(path)
+    graph = subject.optimized()
+    outputs = [(port.name, x.type) for port, x in zip(model.graph.output, graph.outputs)]
+    library = Export("detector", export(subject, machine.triple), [(x.op.name, x.type) for x in graph.inputs], outputs)
+    (answers,) = machine.run([(library, feeds)])
+    shutil.rmtree(tmp_path / "wine", ignore_errors=True)
+
+    oracle = open_onnxruntime(str(path), threads=1)
+    assert len(answers[0][0]) > 200 and len(answers[2][0]) == 0
+    for (features, threshold), alone, together in zip(feeds[::2], answers[::2], answers[1::2]):
+        expected = oracle({"features": features, "threshold": threshold})
+        for (name, _), one, two in zip(outputs, alone, together, strict=True):
+            np.testing.assert_allclose(one, expected[name], 0, 1e-4, strict=True)
+            np.testing.assert_array_equal(two, one, strict=True)
 
 
 def large_frame(x):
