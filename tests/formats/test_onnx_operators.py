@@ -343,6 +343,7 @@ def test_random_operators_have_the_right_statistics():
         np.testing.assert_allclose([y.mean(), y.std(), (y > 7).mean() * 10], [3, 2, 0.2275], atol=0.05)
     for y in (drawn("RandomUniform", shape=[20000], low=1.0, high=3.0), drawn("RandomUniformLike", like) * 2 + 1):
         np.testing.assert_allclose(np.quantile(y, [0, 0.25, 1]), [1, 1.5, 3], atol=0.03)
+    assert drawn("RandomUniformLike", np.zeros(50000, "f2")).max() < 1  # none is rounded up
     assert drawn("Bernoulli", like).mean() == pytest.approx(0.25, abs=0.01)
     classes = drawn("Multinomial", np.array([[0, -np.inf, np.log(3)]], "f4"), sample_size=20000)
     assert (np.bincount(classes[0]) / 20000).tolist() == [

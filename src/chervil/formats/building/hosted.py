@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from chervil.formats.building.region import Region
-from chervil.ir import build
+from chervil.ir import build, dtypes
 from chervil.ir.dims import Dim
 from chervil.ir.dtypes import FLOAT32, FLOAT64, DType
 from chervil.ir.graph import Value
@@ -25,4 +25,7 @@ def random_numbers(
     """A standard "uniform" or "normal" sample, in float64 if `like` is that and otherwise in float32."""
     dtype = FLOAT64 if like == FLOAT64 else FLOAT32
     options = {"distribution": distribution, "dtype": dtype.name, "seed": seed}
-    return region.host("random", [build.sizes(shape)], [(dtype, shape)], (), **options)[0]
+    (sample,) = region.host("random", [build.sizes(shape)], [(dtype, shape)], (), **options)
+    if distribution == "uniform" and like != dtype == dtypes.compute_type(like):
+        return build.minimum(sample, 1 - float(dtypes.float_info(like).epsneg))  # or it could round up to 1
+    return sample

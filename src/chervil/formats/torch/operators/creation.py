@@ -64,15 +64,12 @@ def eye(call: AtenCall, n: Dim, m: Dim | None = None) -> Value:
 
 @operator("rand", "rand_like", "randn", "randn_like", is_random=True)
 def random(call: AtenCall, like: Any, generator: None = None) -> Value:
-    drawn = random_numbers(call.region, "normal" if "randn" in call.op else "uniform", call.shape, call.dtype)
-    if "randn" in call.op or call.dtype.itemsize >= 4:
-        return drawn
-    return build.minimum(drawn, 1 - float(dtypes.float_info(call.dtype).epsneg))  # or it could round up to 1
+    return random_numbers(call.region, "normal" if "randn" in call.op else "uniform", call.shape, call.dtype)
 
 
 @operator("randperm", is_random=True)
 def randperm(call: AtenCall, n: Dim, generator: None = None) -> Value:
-    return top_k_of(call.region, random_numbers(call.region, "uniform", [n], call.dtype), 0, n)[1]
+    return top_k_of(call.region, random_numbers(call.region, "uniform", [n], call.compute_type), 0, n)[1]
 
 
 @operator("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout", shares="no_op")
