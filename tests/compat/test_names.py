@@ -12,7 +12,7 @@ from compat.models import SHIFT, SHIFTED, X, errors_of
 
 import chervil
 from chervil import onnxruntime as ours
-from chervil.compat import refused
+from chervil.compat import unsupported
 from chervil.onnxruntime.transformers.io_binding_helper import TypeHelper
 
 # What docs/reference/onnxruntime.md lists as absent. ONNX Runtime's own builds may lack the first two families.
@@ -43,7 +43,7 @@ def test_every_member_of_a_class_is_there():
     [device] = ours.get_ep_devices()
     examples = [session.get_inputs()[0], session.get_modelmeta(), session.get_input_memory_infos()[0], device]
     examples = {type(x).__name__: x for x in (*examples, device.device, ours.OrtArenaCfg({}))}
-    for name in set(ours.__all__) - set(vars(refused)):
+    for name in set(ours.__all__) - set(vars(unsupported)):
         if isinstance(mine := getattr(ours, name), type) and not issubclass(mine, IntEnum):
             missing = public(getattr(onnxruntime, name)) - public(examples.get(name, mine))
             assert missing == ABSENT_MEMBERS.get(name, set()), name
