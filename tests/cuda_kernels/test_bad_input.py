@@ -137,6 +137,18 @@ def test_source_outside_the_subset_is_refused(tmp_path, name, error, message):
         chervil.cuda_kernel(path, name)
 
 
+def test_the_prelude_has_no_error_of_its_own():
+    """clang would drop the statements around one. The message for an unknown name quotes the first."""
+    with pytest.raises(ModelError, match=r"it has 'k'$"):
+        chervil.cuda_kernel("__global__ void k() {}", "other")
+
+
+def test_min_and_max_of_mixed_signedness_are_unsigned():
+    source = "__global__ void k(size_t* y, long a, size_t b) { y[0] = min(a, b); y[1] = max(1ull * b, 1ll * a); }"
+    chervil.cuda_kernel(source, "k").launch(1, 1, y := np.zeros(2, np.uint64), -1, 5)
+    assert y.tolist() == [5, 2**64 - 1]
+
+
 def test_files_as_people_save_them(tmp_path):
     (folder := tmp_path / "my headers").mkdir()
     (folder / "scale.h").write_text("#define SCALED(x) (FACTOR * (x))\n")

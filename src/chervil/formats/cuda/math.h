@@ -142,8 +142,8 @@ __BOTH float max(float x, float y) { return fmax(x, y); }
 __BOTH double min(double x, double y) { return fmin(x, y); }
 __BOTH double max(double x, double y) { return fmax(x, y); }
 #define __MIXED(name, A, B, T)                                 \
-  __BOTH T name(A x, B y) { return name(T(x), T(y)); }         \
-  __BOTH T name(B x, A y) { return name(T(x), T(y)); }
+  __BOTH T name(A x, B y) { return name((T)x, (T)y); }         \
+  __BOTH T name(B x, A y) { return name((T)x, (T)y); }
 #define __MIXED_EXTREMES(A, B) __MIXED(min, A, B, B) __MIXED(max, A, B, B)
 __MIXED_EXTREMES(int, unsigned) __MIXED_EXTREMES(long, unsigned long) __MIXED_EXTREMES(long long, unsigned long long)
 __MIXED_EXTREMES(float, double)

@@ -93,7 +93,7 @@ template <class T> __device__ void __stwb(T* p, typename __same<T>::type value) 
 typedef unsigned long long cudaTextureObject_t, cudaSurfaceObject_t;
 #define __TEXTURE(name) template <class T = float, class... A> __REFUSED("a texture or surface (" #name ")") T name(A...);
 __TEXTURE(tex1D) __TEXTURE(tex1Dfetch) __TEXTURE(tex2D) __TEXTURE(tex3D) __TEXTURE(surf2Dread) __TEXTURE(surf2Dwrite)
-__REFUSED("printf") int printf(const char*, ...);
+template <class... A> __REFUSED("printf") int printf(const char*, A...);
 __REFUSED("malloc") void* malloc(size_t);
 __REFUSED("reading the clock") long long clock64();
 __REFUSED("reading the clock") long clock();
