@@ -1,5 +1,7 @@
 """Whole models against ONNX Runtime, and on GPUs against the CPU."""
 
+from functools import cache
+
 import gpus
 import numpy as np
 import onnx
@@ -27,20 +29,38 @@ def minilm(lacking):
         lacking(f"MiniLM cannot be downloaded: {error}")
 
 
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    """Gives the path of a network, which is built once."""
+
+    @cache
+    def save(build):
+        onnx.save(build(), path := tmp_path_factory.mktemp("network") / "model.onnx")
+        return path
+
+    return save
+
+
 @pytest.fixture
-def path(name, tmp_path, request):
+def path(name, saved, request):
     build, _ = MODELS[name]
-    if not build:
-        return request.getfixturevalue("minilm")
-    onnx.save(build(), tmp_path / "model.onnx")
-    return tmp_path / "model.onnx"
+    return saved(build) if build else request.getfixturevalue("minilm")
+
+
+@cache
+def oracle_outputs(name, path):
+    """For each of the model's feeds."""
+    return list(map(open_onnxruntime(str(path), threads=1), MODELS[name][1]))
+
+
+def narrow_resnet50():
+    """The same layers with a sixteenth of the weights, which StableHLO holds as text."""
+    return networks.resnet50([(width // 4, blocks, stride) for width, blocks, stride in networks.RESNET50_STAGES])
 
 
 @pytest.mark.parametrize("name", MODELS)
 def test_agrees_with_onnxruntime(name, path):
-    feeds = MODELS[name][1]
-    oracle = open_onnxruntime(str(path), threads=1)
-    expected = [oracle(feed) for feed in feeds]
+    feeds, expected = MODELS[name][1], oracle_outputs(name, path)
     for threads in (1, 2):
         engine = chervil.compile(path, threads=threads)
         for feed, wanted in zip(feeds, expected):
@@ -52,7 +72,8 @@ def test_agrees_with_onnxruntime(name, path):
 
 
 @pytest.mark.parametrize("name", ["resnet50", "minilm"])
-def test_leaves_as_onnx_and_runs_on_xla(name, path, tmp_path):
+def test_leaves_as_onnx_and_runs_on_xla(name, saved, request, tmp_path):
+    path = saved(narrow_resnet50) if name == "resnet50" else request.getfixturevalue("minilm")
     feed, graph = MODELS[name][1][name == "minilm"], chervil.optimize(chervil.read(path))
     chervil.write(graph, tmp_path / "out.onnx")
     onnx.checker.check_model(tmp_path / "out.onnx", full_check=True)
@@ -82,5 +103,5 @@ def test_runs_wholly_on_a_gpu(name, path, budget, on):
 @pytest.mark.parametrize("name", ["resnet50", "mobilenetv2", "vit"])
 def test_seeded_weights_let_the_input_through(name, path):
     """Otherwise a wrong early layer would pass the tests above."""
-    first, second = open_onnxruntime(str(path), threads=1)(cases.images(2))["logits"]
+    first, second, _ = oracle_outputs(name, path)[1]["logits"]
     assert np.abs(first - second).max() > 0.01 * np.abs(first).max()

@@ -173,7 +173,7 @@ def test_an_interrupt_at_any_call_leaves_later_runs_right(driver):
 
 
 def test_transfers_may_be_larger_than_the_pinned_buffer(driver, monkeypatch):
-    for name, nbytes in {"_MIN_BYTES": 1024, "_MAX_BYTES": 4096, "_PIECE_BYTES": 1024}.items():
+    for name, nbytes in {"_MIN_BYTES": 1024, "_MAX_BYTES": 4096, "_CHUNK_BYTES": 1024}.items():
         monkeypatch.setattr(staging, name, nbytes)
     arrays = [np.random.default_rng(n).integers(0, 255, n, np.uint8) for n in (1, 700, 0, 10_001, 1024, 3000, 255)]
     blocks = [upload(driver, array).block for array in arrays]

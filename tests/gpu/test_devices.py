@@ -38,6 +38,7 @@ def answers_right(engine, rows=3):
 def refusal(kind, before="", **environment):
     """What a new process is told. "auto" must still work there."""
     script = f"""import sys; {before}
+sys.modules["jax"] = None  # listing XLA's devices would take most of the time
 import chervil
 from chervil.devices import open_device
 assert {kind!r} not in [x.name for x in chervil.devices()] and open_device("auto").name != {kind!r}

@@ -48,8 +48,15 @@ def test_a_driver_that_hangs_fails_only_that_rule(faulty, monkeypatch):
     faulty("softmax-hangs")
     probe_only(monkeypatch, "softmax", "relu")
     opened = Session(process.find_library())
-    monkeypatch.setattr(process, "TIMEOUT_SECONDS", 3)
-    assert probe.faults_of(opened, "q7.8") == {"softmax": "the driver fails (it gave no answer in 3 s)"}
+    route_for = probe.route_for
+
+    def timed(name, rule):
+        """Only the rule that hangs has a short timeout, so a busy machine fails no other."""
+        monkeypatch.setattr(process, "TIMEOUT_SECONDS", {"softmax": 0.5, "relu": 60}[rule])
+        return route_for(name, rule)
+
+    monkeypatch.setattr(probe, "route_for", timed)
+    assert probe.faults_of(opened, "q7.8") == {"softmax": "the driver fails (it gave no answer in 0.5 s)"}
 
 
 def test_the_faults_of_khronos_sample_are_found(real):
