@@ -33,5 +33,6 @@ tokens = engine.run({"input_ids": ids, "attention_mask": mask, "token_type_ids":
 
 embeddings = (tokens["last_hidden_state"] * mask[..., None]).sum(axis=1)
 embeddings /= np.linalg.norm(embeddings, axis=1, keepdims=True)
+print(f"Nearest in meaning to {arguments.question!r}:")
 for similarity, sentence in sorted(zip(embeddings[1:] @ embeddings[0], arguments.sentences), reverse=True):
     print(f"{similarity:6.3f}  {sentence}")

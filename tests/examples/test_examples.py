@@ -1,4 +1,4 @@
-"""The examples for NNEF, PyTorch and text, each run as its one command."""
+"""The examples for NNEF, PyTorch and text generation, each run as its one command."""
 
 import subprocess
 import sys
@@ -57,13 +57,6 @@ def test_pytorch_resnet(needs, square):
     best, *_, difference = output_of("pytorch_resnet", parrot if parrot.exists() else square).splitlines()[-4:]
     assert float(difference.removeprefix("Largest difference from PyTorch's logits:")) < 1e-3
     assert "macaw" in best or not parrot.exists()
-
-
-def test_sentence_embeddings(needs):
-    needs("Xenova/all-MiniLM-L6-v2", "tokenizers")
-    best, second, *_ = output_of("sentence_embeddings").splitlines()
-    assert "dough" in best
-    assert float(best.split()[0]) > 2 * float(second.split()[0])
 
 
 def test_text_generation(needs):

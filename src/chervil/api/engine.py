@@ -69,6 +69,8 @@ class Engine:
 
     @property
     def stats(self) -> Stats:
+        """A snapshot with `compilations` (plans built), `cache_hits` (plans read from the cache or a saved engine) and
+        `peak_device_bytes` (the weights, plus each plan's largest working memory)."""
         store = self._model.store
         return Stats(store.compilations, store.cache_hits, store.peak_bytes())
 
@@ -82,7 +84,8 @@ class Engine:
     ) -> dict[str, Any]:
         """New arrays by output name, in the model's order. `timeout` is in seconds, and does not count compiling.
 
-        With `as_tensors`, they are Tensors that stay on the engine's device.
+        The timeout, or Ctrl-C, ends even an endless loop. With `as_tensors`, the outputs are Tensors that stay on
+        the engine's device.
         """
         if timeout is not None and not (isinstance(timeout, int | float | np.number) and timeout > 0):
             raise InputError(f"timeout must be a positive number of seconds or None, not {timeout!r}")
@@ -114,11 +117,11 @@ class Engine:
         self._model.warmup(shapes)
 
     def release(self) -> None:
-        """Give back the working memory that no run is using. The next run allocates it again."""
+        """Free the working memory that no run is using. The weights stay, and the next run allocates it again."""
         self._model.release()
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the model and the plans in hand to one file, which `chervil.load` opens."""
+        """Write the model and the loaded plans to one file, which `chervil.load` opens."""
         self._model.save(path)
 
     def __repr__(self) -> str:

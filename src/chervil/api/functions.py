@@ -97,7 +97,11 @@ def load(
 
 
 def read(model: ModelLike, shapes: Shapes | None = None, *, operators: Sequence["CudaOperator"] = ()) -> Graph:
-    """A model as a graph, before any optimisation. Sizes that `shapes` does not fix are symbols."""
+    """A model as a graph, before any optimisation. Sizes that `shapes` does not fix are symbols.
+
+    An input with a default becomes a constant. A Graph is for `optimize`, `write` and `compile`, and its attributes are
+    private.
+    """
     options, source = Options(shapes=shapes), _opened(model, operators)
     return generic_graph(source.model(), source.label, options, "read")
 
@@ -121,7 +125,10 @@ def write(graph: Graph, path: str | os.PathLike[str]) -> None:
 
 
 def devices() -> list[DeviceInfo]:
-    """The devices that `compile` can use on this machine."""
+    """The devices that `compile` can use on this machine.
+
+    Each has a `name`, a `description`, its default `threads`, and `is_software` for a GPU driver that runs on the CPU.
+    """
     return discover_devices()[0]
 
 
