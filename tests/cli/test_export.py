@@ -1,4 +1,4 @@
-"""export, for native targets. The other exporters test their own."""
+"""export's flags and files. The exporters test what those do."""
 
 import os
 from pathlib import Path
@@ -18,6 +18,14 @@ def test_export(model, cli, report):
     assert "'p': float32[3, 2]" in Path("out/m.h").read_text()
     cli(*EXPORT, "--name", "other")
     assert [x for x in sorted(os.listdir("out")) if ".o" in x] == ["m.obj", "other.o"]
+
+
+def test_the_flags_for_the_web(model, cli):
+    model()
+    Path("names.txt").write_text("cat\ndog\n")
+    cli(*EXPORT, "--target", "web", "--labels", "names.txt", "--backends", "webgl,wasm")
+    assert sorted(x.name for x in Path("out").glob("plan-*")) == ["plan-wasm.json", "plan-webgl.json"]
+    assert '["cat", "dog"]' in Path("out/index.html").read_text()
 
 
 def test_a_users_file_stays(model, cli):
@@ -42,6 +50,12 @@ def test_a_compiled_file_brings_its_options(model, cli, report):
         (["--target", "sparc-sun-solaris"], "there is no target 'sparc-sun-solaris'"),
         (["--isa", "avx2"], "no instruction set 'avx2'; it has neoni8mm, neonbf16, neondot, neon"),
         (["--target", "web", "--isa", "avx2"], "--isa is for native targets"),
+        (["--labels", "names.txt"], "--labels is for --target web"),
+        (["--backends", "wasm"], "--backends is for --target web"),
+        (["--mean", "0.5"], "--mean and --std scale the pictures of --target web"),
+        (["--target", "web", "--backends", "wasm,cuda"], "no back end 'cuda'"),
+        (["--target", "web", "--labels", "names.txt"], "names.txt"),
+        (["--target", "web", "--std", "0.5"], "no input of the model is one"),
         (["--name", "../up"], "try 'up'"),
         (["--precision", "fp16"], "--precision fp16 is not for aarch64-linux-gnu"),
         (["--precision", "bf16"], "needs a CPU with"),

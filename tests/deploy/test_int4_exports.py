@@ -38,14 +38,19 @@ def assert_right(answers, tolerance):
         assert_close(np.asarray(got), (x @ WEIGHTS.T).astype(np.float32), tolerance)
 
 
+def loaded_bytes(recipe):
+    if recipe["do"] == "cast":
+        return loaded_bytes(recipe["of"][0]) * np.dtype(recipe["to"]).itemsize // np.dtype(recipe["from"]).itemsize
+    return recipe["bytes"] if recipe["do"] == "read" else recipe["length"] * recipe["unit"]
+
+
 @every_level
 def test_web(page, level, tolerance):
     files = web.export(int4_model(level))
+    assert sum(len(data) for name, data in files.items() if name.endswith(".bin")) < N * K * 5.01 / 8
     for backend in BACKENDS:
         constants = json.loads(files[f"plan-{backend}.json"])["weights"]
-        shipped = sum(x["bytes"] for x in constants)
-        loaded = sum(x["moves"][-1]["length"] * x["itemsize"] if x["moves"] else x["bytes"] for x in constants)
-        assert min(shipped, loaded) > N * K / 2 and max(shipped, loaded) < N * K * BITS_STORED / 8, backend
+        assert N * K / 2 < sum(map(loaded_bytes, constants)) < N * K * BITS_STORED / 8, backend
     for backend in OPTIONS:
         answers = run(page, files, backend, [tensors({"x": x}) for x in INPUTS])
         assert_right([x["y"] for x in answers], tolerance if "wasm" in OPTIONS[backend].values() else 2e-5)

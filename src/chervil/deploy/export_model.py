@@ -1,7 +1,8 @@
 """The model that is being exported, on its way to a graph or a plan for a machine that is not this one."""
 
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -66,23 +67,24 @@ class ExportModel:
         self.precision = Precision(precision, ranges, winograd=winograd)
 
     def expose_variables(self) -> list[Variable]:
-        """Makes inputs and outputs of the variables that have a fixed shape and a known first value."""
+        """Makes inputs and outputs of the variables that have a fixed shape and a constant first value.
+
+        Where the graph needs their contents, or cannot tell those values, they stay as they are, and reading it warns.
+        """
         infos = [x for x in self._model.optional_inputs if x.update and x.dtype != dtypes.OBJECT]
-        if not infos:
-            return []
-        shapes = dict(self._options.shapes or {})
-        others = {name: shape for name, shape in shapes.items() if all(name != x.name for x in infos)}
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # that the variables keep their first values
-            options = replace(self._options, shapes=others or None, outputs=[x.name for x in infos])
-            graph = optimize(generic_graph(self._model, self.label, options, "exported"))
-        variables = []
-        for info, initial in zip(infos, map(constant_of, graph.outputs)):
-            if initial is not None and initial.shape == tuple(shapes.get(info.name, info.shape) or ()):
-                variables.append(Variable(info, initial, info.name not in self._shaped))
-                shapes[info.name] = initial.shape
-        self._options = replace(self._options, shapes=shapes)
-        return variables
+        given, variables = self._options.shapes or {}, []
+        others = {name: shape for name, shape in given.items() if all(name != x.name for x in infos)}
+        with warnings.catch_warnings(), suppress(InputError, UnsupportedError):
+            warnings.simplefilter("ignore")
+            for info, initial in zip(infos, self._first_values(infos, others)):
+                if initial is not None and initial.shape == tuple(given.get(info.name, info.shape) or ()):
+                    variables.append(Variable(info, initial, is_hidden=info.name not in self._shaped))
+            if variables:
+                options = replace(self._options, shapes={**given, **{x.info.name: x.initial.shape for x in variables}})
+                generic_graph(self._model, self.label, options, "exported", cautious=True)
+                self._options = options
+            return variables
+        return []
 
     def optimized(self, target: Target | None = None, cautious: bool = False) -> Graph:
         """Only with a target does the graph take that target's layout, and the precision.
@@ -111,6 +113,10 @@ class ExportModel:
         lacking += [describe_cpu_fallbacks(plan)] if plan.fallbacks else []
         if lacking:
             raise UnsupportedError(f"{self.label} needs what {target} lacks: {listed(dict.fromkeys(lacking), 32)}")
+
+    def _first_values(self, variables: Sequence[TensorInfo], shapes: Shapes) -> Iterator[Array | None]:
+        options = replace(self._options, shapes=shapes or None, outputs=[x.name for x in variables])
+        yield from map(constant_of, optimize(generic_graph(self._model, self.label, options, "exported")).outputs)
 
     def _read(self, cautious: bool = False) -> Graph:
         return generic_graph(self._model, self.label, self._options, "exported", cautious)

@@ -23,8 +23,15 @@ _RUN = """async (folder, options, feeds) => {
 }"""
 
 
+def model_of(text):
+    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 21]> {text}')
+    for node in model.graph.node:
+        node.name = node.op_type
+    return model
+
+
 def files_of(graph, *backends):
-    return bundle(optimize(graph, BACKENDS["wasm"].target), "model", "the model", backends or BACKENDS)
+    return bundle(optimize(graph, BACKENDS["wasm"].target), "model", "the model", backends)
 
 
 def tensors(feed):

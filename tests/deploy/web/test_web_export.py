@@ -9,9 +9,9 @@ import sys
 import numpy as np
 import onnx
 import pytest
-from deploy.web.exported import every_backend, files_of, results, run, tensors
+from deploy.web.exported import every_backend, files_of, model_of, results, run, tensors
 from kernel_harness import assert_close, graph_of, noise, weights
-from onnx import helper, parser
+from onnx import helper
 
 import chervil
 from chervil.deploy import web
@@ -24,13 +24,6 @@ from chervil.ir.graph import originating
 from chervil.lower import lower
 
 
-def model_of(text):
-    model = parser.parse_model(f'<ir_version: 10, opset_import: ["": 21]> {text}')
-    for node in model.graph.node:
-        node.name = node.op_type
-    return model
-
-
 def test_the_command_needs_no_gpu_package(tmp_path):
     onnx.save(model_of("g (float[n] x) => (float[n] y) { y = Relu(x) }"), tmp_path / "My Net.onnx")
     start = "import sys; sys.modules.update(wgpu=None, pyopencl=None, cuda=None); from chervil.cli import main; main()"
@@ -39,7 +32,7 @@ def test_the_command_needs_no_gpu_package(tmp_path):
     names = {x["name"] for x in json.loads(done.stdout)["files"]}
     assert names >= {"my_net.js", "my_net.d.ts", "index.html", "plan-webgpu.json", "plan-webgl.json", "plan-wasm.json"}
     assert names <= set(os.listdir(tmp_path / "site"))
-    texts = [(tmp_path / "site" / name).read_text("utf-8") for name in names if not name.endswith(".wasm")]
+    texts = [(tmp_path / "site" / name).read_text("utf-8") for name in names if not name.endswith((".wasm", ".py"))]
     assert not [text for text in texts if re.search("https?://", text)]
     assert {name for text in texts for name in re.findall(r'"(?:\./)?([\w-]+\.(?:js|css))"', text)} <= names
 

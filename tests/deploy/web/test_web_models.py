@@ -5,7 +5,8 @@ import os
 import numpy as np
 import onnx
 import pytest
-from deploy.web.exported import files_of, run, tensors
+from deploy.web.exported import every_backend, files_of, results, run, run_onnx, tensors
+from kernel_harness import assert_close, noise
 from selection import exhaustive
 from test_models import minilm  # noqa: F401
 
@@ -14,6 +15,11 @@ from benchmarks import cases, networks
 from benchmarks.web import gzipped_code
 from chervil.deploy import web
 from chervil.deploy.export_model import ExportModel
+from chervil.ir import build
+from chervil.ir.dtypes import INT32, INT64
+from chervil.ir.evaluate import evaluate
+from chervil.ir.graph import Graph, Node, TensorType
+from chervil.ir.host import Host
 
 
 def exported(path):
@@ -60,6 +66,25 @@ def test_mobilenet_on_webgpu(page):
 @pytest.mark.parametrize("backend", ["wasm", "plain", exhaustive("webgpu"), exhaustive("webgl")])
 def test_minilm(page, minilm, minilm_files, backend):  # noqa: F811
     assert_agrees(page, minilm_files, backend, minilm, [cases.sentences(2, 5), cases.sentences(1, 1)])
+
+
+@every_backend
+def test_a_detector_with_its_suppression(page, backend):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    model, feed = networks.detector(width=8, side=12, classes=3), {"features": noise((1, 8, 12, 12))}
+    expected = onnxruntime.InferenceSession(model.SerializeToString()).run(None, feed)
+    assert 5 < len(expected[0]) < 100
+    for got, wanted in zip(run_onnx(page, backend, model, feed), expected, strict=True):
+        assert_close(got, wanted)
+
+
+def test_the_best_boxes_of_all_classes_in_javascript(page):
+    """As after TFLite's and TensorFlow's detectors. The other back ends have kernels for it."""
+    rows, scores = np.array([[n % 6, 0, n] for n in (0, 1, 2, 6, 7, 8, 4)]), noise((2, 9, 3))
+    operands = build.constant(rows), build.parameter("scores", np.float32, scores.shape), build.constant(4)
+    call = Node(Host("best_kept", "{}", (TensorType(INT64, (2, 2, 4)), TensorType(INT32, (2,)))), operands)
+    graph = Graph(operands[1:2], tuple(call.outputs), effects=(call,))
+    np.testing.assert_equal(*results(page, graph, "webgl", [[scores]]), evaluate(graph, [scores]))
 
 
 def test_sizes_that_the_plan_names(page, tmp_path):

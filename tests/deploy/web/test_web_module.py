@@ -1,18 +1,15 @@
-"""The exported module and its demo page, as a page's author and a visitor meet them."""
+"""The exported module, as a page's author meets it."""
 
-import io
 import re
 
 import numpy as np
 import pytest
 from deploy.web.exported import every_backend, files_of, run
 from kernel_harness import graph_of, weights
-from PIL import Image
 
 from benchmarks.browser import PageError, open_page
 from chervil.ir import build
 from chervil.ir.dims import Symbol
-from chervil.ir.evaluate import evaluate
 from chervil.ir.graph import Graph
 
 N = Symbol("n")
@@ -153,41 +150,3 @@ def test_a_lost_gpu_gives_an_error_and_no_answer(page, files, backend, owner, me
     assert (
         first.startswith("DeviceError") and re.match("DeviceError: the GPU was lost", second) and "disposed" in disposed
     )
-
-
-DROP = """async (folder, drops) => {
-  const frame = Object.assign(document.createElement("iframe"), { src: folder + "index.html" });
-  document.body.append(frame);
-  const text = (selector) => [...frame.contentDocument.querySelectorAll(selector)].map((x) => x.textContent);
-  const until = async (pattern) => {
-    while (!pattern.test(text("#status")[0] ?? "not yet")) await new Promise((go) => setTimeout(go, 10));
-  };
-  await until(/ready for an image/);
-  const seen = [];
-  for (const [files, awaited] of drops) {
-    const dataTransfer = new DataTransfer();
-    for (const [name, bytes] of Object.entries(files)) dataTransfer.items.add(new File([bytes], name));
-    frame.contentDocument.getElementById("drop").dispatchEvent(new DragEvent("drop", { dataTransfer, bubbles: true }));
-    await until(new RegExp(awaited));
-    seen.push([text("#backend-name, #time"), text(".score > :first-child"), text(".score small")]);
-  }
-  frame.remove();
-  return seen;
-}"""
-
-
-@pytest.mark.parametrize("channels_last", [False, True])
-def test_the_demo_classifies_a_dropped_image(page, channels_last):
-    pixels, png = np.random.default_rng(0).integers(0, 256, (6, 8, 3), np.uint8), io.BytesIO()
-    Image.fromarray(pixels).save(png, "PNG")
-    x = np.float32(pixels if channels_last else pixels.transpose(2, 0, 1))[None] / 255
-    graph = graph_of(lambda x: build.matmul(build.reshape(x, (N, 144)), weights(144, 9)), (N, *x.shape[1:]))
-    (scores,) = evaluate(graph, [x])[0]
-    labels = [f"<b>kind {n}</b>" for n in range(9)]
-    dropped = {"labels.txt": "\r\n".join(labels).encode(), "image.png": png.getvalue()}
-    drops = [({"notes.pdf": b"%PDF"}, "notes.pdf is not an image"), (dropped, "^$")]
-    drops = [({name: np.frombuffer(data, np.uint8) for name, data in each.items()}, end) for each, end in drops]
-    _, ((backend, time), names, shown) = page.call(DROP, page.serve(files_of(graph, "wasm")), drops, timeout=60)
-    best = np.argsort(-scores)[:5]
-    assert backend == "WebAssembly" and re.fullmatch(r"[\d.]+ m?s", time) and names == [labels[n] for n in best]
-    np.testing.assert_allclose(list(map(float, shown)), scores[best], 1e-3)

@@ -20,7 +20,7 @@ from chervil.ir.target.gpu import DISCRETE_GPU_TUNING, FragmentShaderTarget, Gpu
 from chervil.lower.schedules.kinds import schedules_for
 
 # Those in chervil-host.js.
-_HOST_FUNCTIONS = ("top_k", "non_max_suppression", "random")
+_HOST_FUNCTIONS = ("top_k", "non_max_suppression", "best_kept", "random")
 
 _WASM = wasm.wasm_target(relaxed=True)
 # The limits are the minimums that each specification guarantees.

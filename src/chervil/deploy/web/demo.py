@@ -15,7 +15,7 @@ from chervil.ir.graph import Value
 
 Ports = Sequence[tuple[TensorInfo, Value]]
 
-_CACHE = re.compile(r"(?<![a-z])(past|present|cache|kv|keys?|values?(?=[\W_]*\d)|states?)(?![a-z])", re.IGNORECASE)
+_CACHE = re.compile(r"(?<![a-z])(past|present|cache|kv)(?![a-z])", re.IGNORECASE)
 _MIN_SIDE = 5
 
 
@@ -62,20 +62,23 @@ class Demo:
 def _caches(inputs: Ports, outputs: Ports) -> dict[str, str]:
     """The outputs that a next run would take, each with its input. Models list both in the same order."""
     pairs: dict[str, str] = {}
+    takes_tokens = any(x.dtype.kind == "i" and x.dtype.itemsize > 2 and x.rank < 3 for _, x in inputs)
     for x, before in inputs:
+        has_twin = before.rank > 3 and sum(other.type == before.type for _, other in inputs) > 1  # keys and values
         for y, after in outputs:
-            is_named = bool(_CACHE.search(x.name) and _CACHE.search(y.name))
-            if y.name not in pairs and _continues(before, after, is_named):
+            is_likely = bool(_CACHE.search(x.name) and _CACHE.search(y.name)) or (takes_tokens and has_twin)
+            if y.name not in pairs and _continues(before, after, is_likely):
                 pairs[y.name] = x.name
                 break
     return pairs
 
 
-def _continues(before: Value, after: Value, is_named: bool) -> bool:
+def _continues(before: Value, after: Value, is_likely: bool) -> bool:
+    """Whether it has the same sizes, if other signs make that enough, or else grows along one axis."""
     if (before.dtype, before.rank) != (after.dtype, after.rank):
         return False
     changed = [(old, new) for old, new in zip(before.shape, after.shape) if old != new]
-    if is_named:
+    if is_likely:
         return not any(isinstance(old, int) and isinstance(new, int) for old, new in changed)
     grown = [old for old, new in changed if isinstance(old, Symbol) and dims.stride_of(new, old) == 1]
     return len(grown) == 1 and sum(isinstance(old, int) or not isinstance(new, int) for old, new in changed) == 1

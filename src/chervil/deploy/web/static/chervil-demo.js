@@ -42,7 +42,7 @@ class Demo {
     const lines = this.#inputs.map(
       ({ name, dtype, shape }) => `${name}: ${dtype} ${shown(shape)}${name === picture?.name ? "" : " (sample)"}`,
     );
-    if (caches.length) lines.push(`and a state of ${caches.length}, which each run here starts anew`);
+    if (caches.length) lines.push(`A state of ${caches.length} tensors starts empty in each run.`);
     byId("inputs").append(...lines.map((line) => element("li", [element("small", [line])])));
     byId("picture").hidden = !picture;
     byId("scaling").hidden = !this.#inputs.find(({ name }) => name === picture?.name)?.dtype.includes("float");

@@ -54,6 +54,23 @@ function nonMaxSuppression([boxes, scores, maxBoxes, overlap, minScore], { centr
   return indices(rows, [rows.length / 3, 3]);
 }
 
+/** Of rows that were kept in each class of each image: every image's best boxes and classes, and how many there are. */
+function bestKept([rows, scores, total]) {
+  const [[images, count, classes], limit] = [scores.shape, Number(total.data[0])];
+  const found = positions(rows.shape[0]).map((row) => {
+    const [line, , box] = Array.from(rows.data.subarray(3 * row, 3 * row + 3), Number);
+    const [image, kind] = [Math.floor(line / classes), line % classes];
+    return { image, kind, box, score: scores.data[(image * count + box) * classes + kind] };
+  });
+  const [chosen, counts] = [Array(2 * images * limit).fill(0), new Int32Array(images)];
+  for (const { image, kind, box } of found.sort((a, b) => ascending(-a.score, -b.score))) {
+    if (counts[image] === limit) continue;
+    const place = image * limit + counts[image]++;
+    [chosen[place], chosen[images * limit + place]] = [box, kind];
+  }
+  return [...indices(chosen, [2, images, limit]), { data: counts, shape: [images] }];
+}
+
 /** Numbers in [0, 1) with a float32's 24 bits, from a 64-bit linear congruential generator with Knuth's constants. */
 function seeded(seed) {
   let [state] = new BigUint64Array(Float64Array.of(seed).buffer);
@@ -76,4 +93,4 @@ function random([sizes], attributes) {
   return [{ data: Type.from({ length: sizeOf(shape) }, distribution === "normal" ? normal : uniform), shape }];
 }
 
-export const FUNCTIONS = { top_k: topK, non_max_suppression: nonMaxSuppression, random };
+export const FUNCTIONS = { top_k: topK, non_max_suppression: nonMaxSuppression, best_kept: bestKept, random };

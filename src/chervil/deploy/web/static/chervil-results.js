@@ -55,7 +55,8 @@ function ranking(output, labels, areLabelsUsed) {
   const [{ values }, probabilities] = [output, probabilitiesOf(output)];
   const names = fitted(labels, values.length);
   const best = [...values.keys()].sort((a, b) => values[b] - values[a]).slice(0, MAX_CLASSES);
-  const rows = best.map((n) => row(names?.[n] || `Class ${n}`, probabilities[n], digits(values[n])));
+  const possible = best.filter((n, rank) => !rank || probabilities[n] !== 0); // the others tie
+  const rows = possible.map((n) => row(names?.[n] || `Class ${n}`, probabilities[n], digits(values[n])));
   if (areLabelsUsed) return rows;
   if (labels.length) return [warning(`There are ${labels.length} labels for ${values.length} classes.`), ...rows];
   return [...rows, element("small", [`For names, drop a .txt file of ${values.length} lines.`])];
@@ -83,7 +84,7 @@ function outlines(detections, { shape, axes }) {
   return detections.map(({ box, name }) => {
     const [x0, y0, x1, y1] = axes.channel > axes.row ? [box[1], box[0], box[3], box[2]] : box;
     const edges = [y0 / height, 1 - x1 / width, 1 - y1 / height, x0 / width];
-    const outline = element("b", [element("span", [name])]);
+    const outline = element("b", [element("span", [name])], { className: edges[0] < 0.08 ? "high" : "" });
     outline.style.inset = edges.map((edge) => percent(Math.max(edge, 0))).join(" ");
     return outline;
   });
@@ -106,7 +107,8 @@ function detections(outputs, labels, picture) {
 }
 
 function numbers({ values }) {
-  const rest = values.length > 12 ? ` …\n${values.length} values, from ${rangeOf(values).map(digits).join(" to ")}` : "";
+  const rest =
+    values.length > 12 ? ` …\n${values.length} values, from ${rangeOf(values).map(digits).join(" to ")}` : "";
   return element("pre", [values.slice(0, 12).map(digits).join("  ") + rest || "No values"]);
 }
 

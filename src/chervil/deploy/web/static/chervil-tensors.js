@@ -31,7 +31,9 @@ export function checkedInputs(infos, feed, optional, held) {
   const unknown = Object.keys(feed).filter((name) => !names.includes(name));
   if (missing.length || unknown.length) {
     const problems = [missing.length && `missing ${listed(missing)}`, unknown.length && `unknown ${listed(unknown)}`];
-    throw new InputError(`wrong inputs: ${problems.filter(Boolean).join(", and ")}; the model takes ${listed(required)}`);
+    throw new InputError(
+      `wrong inputs: ${problems.filter(Boolean).join(", and ")}; the model takes ${listed(required)}`,
+    );
   }
   const namedSizes = new Map();
   return infos.map((info) => {

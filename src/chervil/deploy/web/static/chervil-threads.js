@@ -52,7 +52,7 @@ export class Team {
   /** On the other threads, until `close`. */
   serve(thread) {
     const control = this.#control;
-    for (let epoch; (epoch = Atomics.load(control, EPOCH)), !control[IS_CLOSED]; ) {
+    for (let epoch; (epoch = Atomics.load(control, EPOCH)), !control[IS_CLOSED];) {
       this.#work(thread);
       const end = performance.now() + SPIN_MILLISECONDS;
       for (let n = 1; Atomics.load(control, EPOCH) === epoch; n++) {
@@ -81,7 +81,7 @@ export class Team {
     for (let n = 0; n < this.#threads; n++) {
       const owner = (thread + n) % this.#threads;
       // A launch cannot end while a chunk of it is claimed, so only then may its description be read.
-      for (let left; Atomics.load(control, leftOf(owner)) > 0 && (left = Atomics.sub(control, leftOf(owner), 1)) > 0; ) {
+      for (let left; Atomics.load(control, leftOf(owner)) > 0 && (left = Atomics.sub(control, leftOf(owner), 1)) > 0;) {
         this.#run(this.#firstChunk(owner + 1) - left, thread);
         Atomics.add(control, DONE, 1);
       }

@@ -10,13 +10,17 @@ const viewed = (Type, bytes) => new Type(bytes.buffer, bytes.byteOffset, bytes.l
 /** A strided copy of `shape` into `length` zeros. Each side is an offset, then the strides. */
 function copy({ unit, length, shape, from, to }, bytes) {
   const Unit = UNITS[unit];
-  const [source, result] = [new Unit(bytes.buffer, bytes.byteOffset, Math.floor(bytes.length / unit)), new Unit(length)];
+  const [source, result] = [
+    new Unit(bytes.buffer, bytes.byteOffset, Math.floor(bytes.length / unit)),
+    new Unit(length),
+  ];
   const axes = shape.map((count, axis) => ({ count, read: from[axis + 1], write: to[axis + 1] }));
   while (axes.length < 2) axes.unshift({ count: 1, read: 0, write: 0 });
   const [rows, columns] = axes.splice(-2);
   const walk = (axis, read, write) => {
     if (axis === axes.length) return copyMatrix(source, read, result, write, rows, columns);
-    for (let i = 0, step = axes[axis]; i < step.count; i++) walk(axis + 1, read + i * step.read, write + i * step.write);
+    for (let i = 0, step = axes[axis]; i < step.count; i++)
+      walk(axis + 1, read + i * step.read, write + i * step.write);
   };
   walk(0, from[0], to[0]);
   return result;
@@ -30,7 +34,9 @@ function copyMatrix(source, read, result, write, rows, { count, read: readStep, 
 
 /** A 16-bit float goes by way of float32. */
 function cast({ from, to }, bytes) {
-  const numbers = IS_HALF.test(from) ? widened(viewed(Uint16Array, bytes), from) : viewed(elementType(from).Array, bytes);
+  const numbers = IS_HALF.test(from)
+    ? widened(viewed(Uint16Array, bytes), from)
+    : viewed(elementType(from).Array, bytes);
   return IS_HALF.test(to) ? halved(new Float32Array(numbers), to) : new (elementType(to).Array)(numbers);
 }
 
