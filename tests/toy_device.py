@@ -6,7 +6,7 @@ from time import perf_counter
 import numpy as np
 
 from chervil.devices.device import Capabilities, Device, Hardware
-from chervil.devices.executable import host_launch
+from chervil.devices.timing import Span, host_launch
 from chervil.errors import UnsupportedError
 from chervil.frozen import frozen
 from chervil.ir import ops
@@ -79,7 +79,9 @@ class ToyExecutable:
                     values[node.output] = FUNCTIONS[node.op.label](*operands)
                     executed.append(node.op.label)
                     if context.timings is not None:
-                        context.record(node, host_launch(node.op.label, node.origin), perf_counter() - began, 0, 0)
+                        context.record(
+                            node, host_launch(node.op.label, node.origin), Span(began, perf_counter() - began, {})
+                        )
         return [values[x] for x in self.graph.outputs]
 
     def release(self):

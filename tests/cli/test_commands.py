@@ -1,6 +1,8 @@
 """inspect, compile, bench and devices."""
 
+import json
 import os
+import re
 import sys
 
 import numpy as np
@@ -73,8 +75,18 @@ def test_bench(model, cli, report):
     assert "product" in kernel["nodes"]
     assert kernel["gflops"] * 1e9 * kernel["seconds"] == pytest.approx(2 * 64 * 4 * 2, rel=0.3)
     assert kernel["share_of_peak"] == pytest.approx(kernel["gflops"] / result["peak_gflops"])
+    (layer,) = result["layers"]
+    assert layer["of_peak"] == pytest.approx(layer["gops"] / result["instruction_peak_gops"]["float32"])
     cli("compile", "m.onnx", "-o", "m.chv")
-    assert "GFLOP/s" in cli("bench", "m.chv", *flags).stdout
+    assert re.search(r"\nproduct +matmul +64x2 ", cli("bench", "m.chv", *flags, "--trace", "t.json").stdout)
+    with open("t.json") as file:
+        assert [x["name"] for x in json.load(file)["traceEvents"] if x["ph"] == "X"] == ["run", "product"]
+
+
+@pytest.mark.parametrize(("path", "reason"), [("absent/t.json", "No such file"), (".", "not a regular file")])
+def test_an_unwritable_trace_fails_before_the_model_is_opened(cli, path, reason):
+    message = cli("bench", "absent.onnx", "--trace", path, status=1).stderr
+    assert "cannot write" in message and reason in message and not os.listdir()
 
 
 def test_a_missing_peer_says_what_to_install(model, cli, monkeypatch):

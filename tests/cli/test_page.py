@@ -4,12 +4,16 @@ import math
 import os
 import re
 from html.parser import HTMLParser
+from itertools import combinations
 from pathlib import Path
+from xml.etree import ElementTree
 
+import numpy as np
 import pytest
 
 from chervil import InputError
 from chervil.cli import page
+from chervil.cli.profile.roofline import FONT_SIZE
 
 HOSTILE = '</title></svg><script>alert(1)</script>"\' onload="x" &lt; <!--'
 
@@ -28,16 +32,19 @@ class Parsed(HTMLParser):
         self.text += data
 
     def all(self, name):
-        return [attributes for tag, attributes in self.elements if tag == name]
+        """Without the second plot, which is for phones."""
+        end = [position for position, (tag, _) in enumerate(self.elements) if tag == "svg"][1]
+        return [attributes for tag, attributes in self.elements[:end] if tag == name]
 
 
-def kernel(seconds, flops, nbytes, name="matmul_0123456789"):
-    rates = {"gflops": flops / seconds / 1e9, "gbytes_per_second": nbytes / seconds / 1e9}
-    counts = {"launches": 1, "seconds": seconds, "flops": flops, "bytes": nbytes}
-    return {"name": name, "operators": name, "nodes": [name], "share_of_peak": rates["gflops"] / 100} | counts | rates
+def layer(seconds, operations, nbytes, name="dense"):
+    rates = {"gops": operations / seconds / 1e9, "gbytes_per_second": nbytes / seconds / 1e9, "of_peak": 0.5}
+    counts = {"calls": 1, "seconds": seconds, "operations": operations, "bytes": nbytes, "instruction": "float32"}
+    shapes = {"kind": "matmul", "shape": [3, 5], "input_shapes": [[3, 4], [4, 5]]}
+    return {"name": name, "operators": name, "nodes": [name], "kernels": [name]} | shapes | counts | rates
 
 
-def sample(kernels, name="m"):
+def sample(layers, name="m"):
     times = {"p99_seconds": 1.0, "runs": 3, "start_seconds": 1.0}
     return {
         "model": name,
@@ -47,12 +54,14 @@ def sample(kernels, name="m"):
             {"name": "chervil", "device": "cpu", "median_seconds": 0.2, "error": None} | times,
             {"name": "onnxruntime", "device": "cpu", "median_seconds": 0.5, "error": math.inf} | times,
         ],
-        "kernels": kernels,
+        "layers": layers,
+        "kinds": [x | {"name": "matmul", "layers": len(layers)} for x in layers[:1]],
     } | {
         "threads": 1,
         "cold_start_seconds": 2.0,
         "peak_device_bytes": 1,
-        "peak_gflops": 100.0,
+        "instruction_peak_gops": {"float32": 100.0},
+        "cache_gbytes_per_second": None,
         "peak_gbytes_per_second": 10.0,
     }
 
@@ -64,41 +73,66 @@ def test_a_real_report_is_drawn_and_needs_nothing_else(model, report):
     assert only["flops"] == 2 * 64 * 4 * 2 and only["bytes"] >= 4 * 64 * (4 + 2)
     parsed = Parsed(result)
     assert len(parsed.all("circle")) == 1
-    assert all(x in parsed.text for x in ("m.onnx", "product", f"{result['peak_gbytes_per_second']:,.1f} GB/s"))
+    assert all(x in parsed.text for x in ("m.onnx", "product", "64x2", f"{result['peak_gbytes_per_second']:,.0f} GB/s"))
     assert not re.search(r"<script|<link|src=|href=|url\(|@import", Path("page.html").read_text("utf-8"))
 
 
 def test_points_lie_where_their_rates_put_them():
-    at_the_ridge, on_the_slope, past_the_peak = kernel(4, 4e11, 4e10), kernel(1, 1e10, 1e10), kernel(1, 1e12, 1e10)
-    parsed = Parsed(sample([at_the_ridge, on_the_slope, past_the_peak, kernel(2, 0, 8), kernel(2, 0, 0, "cpu")]))
-    (roof,) = parsed.all("polyline")
-    foot, corner, _ = (complex(*map(float, point.split(","))) for point in roof["points"].split())
+    at_the_ridge, on_the_slope, past_the_peak = layer(4, 4e11, 4e10), layer(1, 1e10, 1e10), layer(1, 1e12, 1e10)
+    parsed = Parsed(sample([at_the_ridge, on_the_slope, past_the_peak, layer(2, 0, 8), layer(2, 0, 0, "cpu")]))
+    flat, rising = parsed.all("line")
+    foot, corner = (complex(float(rising[f"x{n}"]), float(rising[f"y{n}"])) for n in (1, 2))
+    assert (flat["x1"], flat["y1"]) == (rising["x2"], rising["y2"])
     ridge, slope, past = (complex(float(x["cx"]), float(x["cy"])) for x in parsed.all("circle"))
     assert ridge == corner
     assert ((slope - foot) / (corner - foot)).imag == pytest.approx(0, abs=1e-3)
     assert past - ridge == pytest.approx(ridge - slope, abs=0.3)  # a decade each way
     assert past.imag > 0 and past.imag < ridge.imag
     large, small, _ = (float(x["r"]) for x in parsed.all("circle"))
-    assert large == 2 * small
-    assert "2 of 5 kernels, with 40.0% of the time" in parsed.text and "2.50x" in parsed.text
+    assert large == pytest.approx(2 * small, abs=0.15)
+    assert "2 of 5 layers, with 40.0% of the time" in parsed.text and "2.50x" in parsed.text
 
 
-@pytest.mark.parametrize("kernels", [[], [kernel(1, 0, 0)]])
-def test_a_model_without_counted_operations_still_has_a_roof(kernels):
-    parsed = Parsed(sample(kernels))
-    assert parsed.all("polyline") and not parsed.all("circle")
+@pytest.mark.parametrize("seed", range(6))
+def test_labels_neither_overlap_nor_leave_the_plot(seed):
+    """Crowds of points, from all in one place to spread over many decades, under roofs that nearly coincide."""
+    rng, spread = np.random.default_rng(seed), (0, 0.02, 0.3, 1, 3, 6)[seed]
+    operations, nbytes = 1e11 / 10 ** (spread * rng.random(40)), 1e9 * 10 ** (spread * rng.uniform(-1, 1, 40))
+    report = sample([layer(1, *pair) for pair in zip(operations, nbytes)])
+    report["instruction_peak_gops"] |= {"dot_bfloat16": 101.0, "tdpbusd": 1600.0}
+    page.write(report | {"cache_gbytes_per_second": 11.0}, "page.html")
+    plots = re.findall(r"<svg.*?</svg>", Path("page.html").read_text("utf-8"), re.DOTALL)
+    assert len(plots) == 2
+    for plot in map(ElementTree.fromstring, plots):
+        width, height = map(float, plot.get("viewBox").split()[2:])
+        texts, boxes = [x for x in plot.iter("text") if x.get("x")], [(2, height / 2 - 50, 14, height / 2 + 10)]
+        for text in texts:  # a monospaced letter is 0.6 em wide, and reaches 0.8 em up and 0.25 em down
+            x, y, half = float(text.get("x")), float(text.get("y")), len(text.text) * 0.3 * FONT_SIZE
+            boxes.append((x - half, y - 0.8 * FONT_SIZE, x + half, y + 0.25 * FONT_SIZE))
+        assert all(x0 >= 0 and y0 >= 0 and x1 <= width and y1 <= height for x0, y0, x1, y1 in boxes)
+        assert all(a[2] <= b[0] or b[2] <= a[0] or a[3] <= b[1] or b[3] <= a[1] for a, b in combinations(boxes, 2))
+        roofs = {"float32 100", "bfloat16 101", "AMX int8 1,600", "memory 10 GB/s", "cache 11 GB/s"}
+        assert roofs <= {x.text for x in texts}
+        assert sum(x.get("class") == "leader" for x in plot.iter("path")) == 12
+
+
+@pytest.mark.parametrize("layers", [[], [layer(1, 0, 0)]])
+def test_a_model_without_counted_operations_still_has_a_roof(layers):
+    parsed = Parsed(sample(layers))
+    assert parsed.all("line") and not parsed.all("circle")
 
 
 def test_names_stay_text():
     def drawn(name):
-        return Parsed(sample([kernel(1, 1e9, 1e9, name)], name))
+        return Parsed(sample([layer(1, 1e9, 1e9, name)], name))
 
     plain, hostile = drawn("harmless"), drawn(HOSTILE + "\x1b\u202e\udc80")
     shown = HOSTILE + r"\x1b\u202e\udc80"
     assert hostile.text == plain.text.replace("harmless", shown)
-    assert hostile.elements == [
+    assert [x for x in hostile.elements if x[0] != "wbr"] == [
         (tag, {key: value.replace("harmless", shown) for key, value in attributes.items()})
         for tag, attributes in plain.elements
+        if tag != "wbr"
     ]
 
 

@@ -15,8 +15,8 @@ from lower.test_bfloat16 import rounded
 from lower.test_quantized import centred, quantized
 
 from chervil.devices import cpu as cpu_package
-from chervil.devices.cpu import Cpu, amx, host, render, system
-from chervil.devices.executable import RunContext
+from chervil.devices.cpu import Cpu, amx, host, peak, render, system
+from chervil.devices.executable import RunContext, profile
 from chervil.ir import build, ops
 from chervil.ir.dims import Symbol
 from chervil.ir.evaluate import evaluate
@@ -120,6 +120,18 @@ def test_int8_convolution(modelled, channels, groups):
     compiled = Compiled(Graph((x,), (build.apply(op, centred(x, build.constant(7, np.uint8)), w),)))
     assert uses_amx(compiled.lowered)
     compiled.check([quantized((2, 5, 7, channels), np.uint8)])
+
+
+def test_a_profile_counts_against_the_peak_of_amx(modelled, monkeypatch):
+    w = centred(build.constant(quantized((64, 32), np.int8)))
+    compiled = Compiled(graph_of(lambda x: build.matmul(centred(x), w), (M, 64), dtype=np.uint8))
+    for rows, instruction in ((1, "dot_uint8"), (40, "tdpbusd")):
+        x = max(profile(compiled.executable, [quantized((rows, 64), np.uint8)], 1), key=lambda x: x.operations)
+        assert (x.launch.work.instruction, x.operations) == (instruction, 2 * rows * 64 * 32)
+    monkeypatch.setattr(peak, "render", lambda kernels, target: modelled.render(*kernels))
+    loop, operations = peak._multiplying.__wrapped__(modelled.target, "tdpbusd")
+    loop.seconds(data := np.full(1 << 14, 0x01010101, np.int32), 1)
+    assert 2 * data[: 32 * 32].sum() == operations  # each product is 1
 
 
 def test_bfloat16_layers_that_share_a_kernel(modelled):

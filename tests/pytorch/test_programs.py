@@ -12,6 +12,7 @@ import pytest
 from selection import seeds
 
 import chervil
+from chervil.api.engine import compiled_model
 
 torch = pytest.importorskip("torch")
 nn, functional, Dim = torch.nn, torch.nn.functional, torch.export.Dim
@@ -346,3 +347,12 @@ def test_sizes_stay_symbolic(name, builds):
         for ours, theirs in zip(found.values(), expected, strict=True):
             np.testing.assert_allclose(ours, theirs, 1e-4, 1e-5, strict=True)
     assert builds() == 1
+
+
+def test_layers_are_named_by_their_modules():
+    module = nn.Sequential(nn.Sequential(nn.Linear(4, 8), nn.ReLU()), Function(lambda x: x.exp().cumsum(1)))
+    program = torch.export.export(module, (x := torch.ones(2, 4),))
+    for source in (program, saved(program)):
+        engine = chervil.compile(source)
+        timings = compiled_model(engine).profile({engine.inputs[0].name: x.numpy()})
+        assert {name for timing in timings for name in timing.launch.origin} == {"0.0", "0.1", "1/exp", "1/cumsum"}

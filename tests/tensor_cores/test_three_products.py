@@ -9,9 +9,11 @@ import pytest
 from kernel_harness import noise
 from tensor_cores.support import OnTensorCores, graph_in, stand_in
 
+from chervil.devices.executable import profile
 from chervil.devices.gpu import Gpu, known_answers
 from chervil.ir import build
 from chervil.ir.composites import Attention
+from chervil.ir.graph import Graph
 from chervil.ir.target.matrix import Path
 from chervil.lower.schedules.gpu.tensor_cores import fragments
 
@@ -34,6 +36,14 @@ def test_a_long_matmul_is_as_accurate_as_float32(weights_type):
     matmul = compiled(lambda x: build.matmul(x, build.cast(build.constant(w), np.float32)), (19, 1500))
     for x in (noise((19, 1500)), np.abs(noise((19, 1500)))):  # with one sign, a bias in the sums would add up
         assert relative_error(matmul.run([x])[0], x.astype(np.float64) @ w) < 6e-7
+
+
+def test_a_profile_counts_all_three_products():
+    x = build.parameter("x", np.float32, (40, 64))
+    compiled = OnTensorCores(Graph((x,), (build.matmul(x, build.constant(noise((64, 24)))),)), precision="exact")
+    timing = max(profile(compiled.executable, [noise((40, 64))], 1), key=lambda x: x.operations)
+    assert (timing.flops, timing.operations) == (2 * 40 * 64 * 24, 3 * 2 * 40 * 64 * 24)
+    assert ".tf32." in timing.launch.work.instruction
 
 
 def test_infinities_nan_and_the_largest_numbers_behave_as_in_float32():

@@ -1,31 +1,40 @@
 """`chervil bench`."""
 
 import math
-import statistics
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import asdict
+from pathlib import Path
 
-from chervil.api.engine import Engine, compiled_model
-from chervil.cli import baselines, subprocess_runner, terminal
+from chervil.api.engine import compiled_model
+from chervil.cli import baselines, terminal
 from chervil.cli.agreement import max_error
 from chervil.cli.baselines import Runner
 from chervil.cli.engines import first_run, model_path, open_resized, start_baseline
 from chervil.cli.feeds import FeedOptions
 from chervil.cli.placement import Placement, describe_device
+from chervil.cli.profile import files, text, trace
+from chervil.cli.profile.measure import measure
 from chervil.cli.terminal import Report, duration
 from chervil.devices import capabilities_of
-from chervil.devices.executable import Timing
 from chervil.errors import InputError
-from chervil.ir.dtypes import Array
 
-_MAX_KERNELS = 20
+_MAX_PROFILE_SECONDS = 1.0
 
 
-def report(model: str, options: FeedOptions, against: Sequence[str], seconds: float, placement: Placement) -> Report:
+def report(
+    model: str,
+    options: FeedOptions,
+    against: Sequence[str],
+    seconds: float,
+    placement: Placement,
+    timeline: Path | None,
+) -> Report:
     if not 0 < seconds < math.inf:
         raise InputError(f"--seconds must be a positive number, not {seconds}")
+    if timeline:
+        files.check_writable(timeline)
     engine = open_resized(placement, model, options.shapes)
     compiled = compiled_model(engine)
     for baseline in against:
@@ -47,7 +56,9 @@ def report(model: str, options: FeedOptions, against: Sequence[str], seconds: fl
         terminal.stage("timing")
         latencies = baselines.take_turns(runners, seconds)
     terminal.stage("profiling")
-    peak = compiled.device.peak_flops(threads)
+    profile = measure(compiled, feed.arrays, min(seconds / 4, _MAX_PROFILE_SECONDS))
+    if timeline:
+        trace.write(profile, model, engine.device, timeline)
     return {
         "model": model,
         "device": describe_device(engine),
@@ -67,9 +78,7 @@ def report(model: str, options: FeedOptions, against: Sequence[str], seconds: fl
             }
             for runner, latency, error in zip(runners, latencies, errors)
         ],
-        "peak_gflops": peak / 1e9,
-        "peak_gbytes_per_second": compiled.device.peak_bandwidth(threads) / 1e9,
-        "kernels": _profile(engine, feed.arrays, seconds / 4, peak),
+        **profile.report,
     }
 
 
@@ -90,53 +99,11 @@ def show(report: Report) -> None:
     on_gpu = not capabilities_of(ours["device"]).is_host
     if on_gpu and others:
         terminal.say(f"Only Chervil ran on {ours['device']}. The speed-up is over a baseline on the CPU.\n", "yellow")
-    kernels = report["kernels"]
-    total = sum(x["seconds"] for x in kernels) or 1
-    profile: list[Sequence[object]] = [
-        (
-            *(terminal.short_name(x["name"]), x["launches"], duration(x["seconds"]), f"{x['seconds'] / total:.0%}"),
-            *(f"{x['gflops']:.1f}", f"{x['share_of_peak']:.0%}", f"{x['gbytes_per_second']:.1f}", x["operators"]),
-        )
-        for x in kernels[:_MAX_KERNELS]
-    ]
-    if rest := sum(x["seconds"] for x in kernels[_MAX_KERNELS:]):
-        profile.append((f"{len(kernels) - _MAX_KERNELS} more", "", duration(rest), f"{rest / total:.0%}", *[""] * 4))
-    terminal.table(["Kernel", ">Calls", ">Time", ">Share", ">GFLOP/s", ">Of peak", ">GB/s", "Operators"], profile)
+    text.show(report)
     terminal.show_device(report["device"])
     threads = f"{'Threads on the CPU' if on_gpu else 'Threads'}: {report['threads']}"
     memory = f"Peak device memory: {terminal.size(report['peak_device_bytes'])}"
-    limits = f"{report['peak_gflops']:.0f} GFLOP/s and {report['peak_gbytes_per_second']:.0f} GB/s"
-    terminal.say(f"{threads}. Measured peak: {limits}. {memory}.")
+    terminal.say(f"{threads}. {memory}.")
+    terminal.say(text.peaks_text(report))
     cold, warm = duration(report["cold_start_seconds"]), duration(ours["start_seconds"])
-    terminal.say(f"From process start to first answer: {cold} with a cold cache, {warm} with a warm one.")
-
-
-def _profile(engine: Engine, feed: Mapping[str, Array], seconds: float, peak: float) -> list[Report]:
-    """Each kernel's median over several runs, slowest first."""
-    runs: list[list[Timing]] = []
-    engine.run(feed)
-    subprocess_runner.time_runs(lambda: runs.append(compiled_model(engine).profile(feed)), min(seconds, 0.5))
-    by_kernel: dict[str, list[tuple[Timing, float]]] = {}
-    for samples in zip(*runs):
-        median = statistics.median(sample.seconds for sample in samples)
-        launch = samples[0].launch  # a CPU fallback has only a label
-        by_kernel.setdefault(launch.kernel or launch.label, []).append((samples[0], median))
-    kernels: list[Report] = []
-    for name, launches in by_kernel.items():
-        if spent := sum(median for _, median in launches):  # a branch that was not taken has no time
-            flops, traffic = sum(x.flops for x, _ in launches), sum(x.traffic for x, _ in launches)
-            kernels.append(
-                {
-                    "name": name,
-                    "operators": launches[0][0].launch.label,
-                    "nodes": list(dict.fromkeys(node for x, _ in launches for node in x.launch.origin)),
-                    "launches": len(launches),
-                    "seconds": spent,
-                    "flops": flops,
-                    "bytes": traffic,
-                    "gflops": flops / spent / 1e9,
-                    "share_of_peak": flops / spent / peak,
-                    "gbytes_per_second": traffic / spent / 1e9,
-                }
-            )
-    return sorted(kernels, key=lambda kernel: -kernel["seconds"])
+    terminal.say(f"From process start to first answer: {cold} with a cold cache, {warm} warm.")

@@ -2,15 +2,16 @@
 
 import json
 import os
-import threading
 import time
 import weakref
-from collections.abc import Iterable
+from collections.abc import Sequence
 from datetime import datetime
 from typing import Any
 
 from chervil.compat.errors import Fail
-from chervil.devices.executable import Timing
+from chervil.devices.timing import Timing
+from chervil.ir import dims
+from chervil.runtime.trace_events import Event, complete_event, in_order
 
 _MAX_EVENTS = 1_000_000  # as in ONNX Runtime
 
@@ -21,22 +22,22 @@ class Profile:
     def __init__(self, prefix: str, origin: float) -> None:
         """The times here are those of `perf_counter`."""
         self.start_time_ns, self._origin = time.time_ns() - int((time.perf_counter() - origin) * 1e9), origin
-        self._events: list[dict[str, Any]] = []
+        self._events: list[Event] = []
         self._path = _new_file(prefix)
         self._write = weakref.finalize(self, _write, os.path.abspath(self._path), self._events, os.getpid())
 
     def add_span(self, name: str, began: float, ended: float | None = None) -> None:
         self._add("Session", name, began, (ended or time.perf_counter()) - began, {})
 
-    def add_run(self, began: float, timings: Iterable[Timing], provider: str) -> None:
-        """A kernel's time is summed over a loop's iterations, so the kernels are laid end to end."""
+    def add_run(self, began: float, timings: Sequence[Timing], provider: str) -> None:
         self.add_span("model_run", began)
-        for index, timing in enumerate(timings):
-            label, nodes = timing.launch.label, list(timing.launch.origin)
+        for index, span in in_order(timings):
+            launch = timings[index].launch
+            label, nodes = launch.label, list(launch.origin)
+            flops, traffic = (str(dims.evaluate(x, span.sizes)) for x in (launch.flops, launch.traffic))
             details = {"op_name": label, "provider": provider, "node_index": str(index), "nodes": nodes}
-            details |= {"flops": str(timing.flops), "bytes": str(timing.traffic)}
-            self._add("Node", f"{nodes[0] if nodes else label}_kernel_time", began, timing.seconds, details)
-            began += timing.seconds
+            details |= {"flops": flops, "bytes": traffic}
+            self._add("Node", f"{nodes[0] if nodes else label}_kernel_time", span.began, span.seconds, details)
 
     def end(self) -> str:
         self._write()
@@ -45,8 +46,7 @@ class Profile:
     def _add(self, category: str, name: str, began: float, seconds: float, details: dict[str, Any]) -> None:
         if len(self._events) < _MAX_EVENTS:
             start, stop = (int((moment - self._origin) * 1e6) for moment in (began, began + seconds))
-            event = {"cat": category, "pid": os.getpid(), "tid": threading.get_native_id(), "ph": "X", "name": name}
-            self._events.append({**event, "ts": start, "dur": stop - start, "args": details})
+            self._events.append(complete_event(category, name, start, stop, details))
 
 
 def _new_file(prefix: str) -> str:
@@ -61,7 +61,7 @@ def _new_file(prefix: str) -> str:
         return path
 
 
-def _write(path: str, events: list[dict[str, Any]], owner: int) -> None:
+def _write(path: str, events: list[Event], owner: int) -> None:
     if os.getpid() != owner:  # a fork leaves the file to its parent
         return
     try:

@@ -22,7 +22,7 @@ from chervil.compat.loading import configured, opened
 from chervil.compat.options import RunOptions, SessionOptions, config_of, providers_of, snapshot
 from chervil.compat.providers import CPU, Choice, ProviderOptions, Providers, choose
 from chervil.compat.values import OrtValue, Place, placed
-from chervil.devices.executable import Timing
+from chervil.devices.timing import Timing
 from chervil.errors import ChervilError, DeviceError, InputError, UnsupportedError, listed
 from chervil.forking import cached_property
 from chervil.runtime.model import CompiledModel

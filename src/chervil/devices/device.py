@@ -175,9 +175,13 @@ class Device(ABC):
         """The host steps that are calls of the device's driver, each described as JSON."""
         return {}
 
-    def peak_flops(self, threads: int) -> float:
-        """The measured float32 multiply-add rate, in operations a second."""
+    def peak_flops(self, threads: int, instruction: str = "float32") -> float:
+        """The measured rate of an instruction, named as in `Work`, in operations a second."""
         raise UnsupportedError(f"the device {self.name!r} does not measure its peak")
+
+    def cache_bandwidth(self, threads: int) -> float | None:
+        """The measured rate of reading what stays in each core's own cache, if the device can tell."""
+        return None
 
     def peak_bandwidth(self, threads: int) -> float:
         """The measured rate of reading its memory, in bytes a second."""

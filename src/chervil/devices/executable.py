@@ -3,12 +3,12 @@
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass
 from time import perf_counter
 from typing import Any, Protocol, Self, TypeAlias
 
 import numpy as np
 
+from chervil.devices.timing import Span, Timing
 from chervil.errors import DeviceError, InputError
 from chervil.ir import dims
 from chervil.ir.dims import Shape, Symbol
@@ -29,16 +29,6 @@ class OnDevice(ABC):
 
 # An input or an output.
 Data: TypeAlias = Array | OnDevice
-
-
-@dataclass(frozen=True)
-class Timing:
-    """One launch in one run, summed over the iterations of a loop."""
-
-    launch: Launch
-    seconds: float
-    flops: int
-    traffic: int
 
 
 class RunContext:
@@ -68,10 +58,12 @@ class RunContext:
         if self.stop is not None and self.stop():
             raise DeviceError("the run was told to stop")
 
-    def record(self, key: Hashable, launch: Launch, seconds: float, flops: int, traffic: int) -> None:
+    def record(self, key: Hashable, launch: Launch, span: Span, read: Callable[[Port], Array] | None = None) -> None:
+        """`read` gives a buffer's contents, for work that depends on them."""
         assert self.timings is not None
-        old = self.timings.get(key, Timing(launch, 0, 0, 0))
-        self.timings[key] = Timing(launch, old.seconds + seconds, old.flops + flops, old.traffic + traffic)
+        if key not in self.timings:
+            self.timings[key] = Timing(launch)
+        self.timings[key].add(span, read)
 
 
 class Executable(Protocol):
@@ -99,11 +91,6 @@ def profile(executable: Executable, inputs: Sequence[Data], threads: int) -> lis
 def drawn_bits() -> int:
     """From the system, so that forked processes differ."""
     return int.from_bytes(os.urandom(4)) >> 32 - DRAWN_BITS
-
-
-def host_launch(label: str, origin: tuple[str, ...]) -> Launch:
-    """Stands in a profile for a step that is no kernel."""
-    return Launch("", label=label, origin=origin)
 
 
 class Objects(list[Any]):

@@ -12,6 +12,7 @@ from chervil.frozen import frozen
 from chervil.ir.dims import Dim, Symbol
 from chervil.ir.dtypes import Array
 from chervil.ir.graph import Check, TensorType, describe_origin
+from chervil.ir.work import Work
 
 # Bound by the interpreter, so that one plan serves any number of threads.
 THREADS = Symbol("$threads", low=1)
@@ -62,6 +63,10 @@ class Launch:
     index_ranges: tuple[Dim, ...] = ()  # on a GPU, the numbers of elements that indices count through
     trip_count: Dim = 0  # on a GPU that limits them, the maximum loop iterations of one thread
     fault_messages: tuple[str, ...] = ()  # one for each of `faults`, if not the usual; with {index} and {size}
+    work: Work = Work()
+    group: int = 0  # from 1; the launches of one fusion group share it
+    anchor_names: int = 0  # so many of `origin` come from its anchor
+    in_bands: bool = False  # each call computes some rows of the layer
 
     def describe_fault(self, site: int, index: object, size: object) -> str:
         """Sites count from 1."""

@@ -15,14 +15,15 @@ from typing import Any, Self
 
 from chervil.devices import open_device
 from chervil.devices.device import Device, OpenOptions, TuneOptions
-from chervil.devices.executable import Data, RunContext, Timing, profile
+from chervil.devices.executable import Data, RunContext, profile
+from chervil.devices.timing import Timing
 from chervil.errors import InputError, UnsupportedError
 from chervil.formats.chv import Archive
 from chervil.formats.files import OpenFile
 from chervil.formats.model import TensorInfo
 from chervil.formats.source import Source
 from chervil.ir.dtypes import OBJECT
-from chervil.ir.graph import RANK_SUFFIX, CheckFailed
+from chervil.ir.graph import RANK_SUFFIX, CheckFailed, Graph
 from chervil.runtime.cache import saving
 from chervil.runtime.cache.blobs import BlobPool
 from chervil.runtime.cache.disk import Cache, memoized
@@ -191,6 +192,12 @@ class CompiledModel:
             raise InputError(f"{self.source.label} cannot be compiled until its inputs are given")
         with self._compiling():
             return self._compiler.stages(entry.variant)
+
+    def source_graph(self, feed: Mapping[str, Any]) -> Graph | None:
+        """As the front end reads it, for the plan that serves `feed`."""
+        variant = self._find(*self.inputs.arrays(feed)).variant
+        with self._compiling():
+            return variant and self._compiler.source_graph(variant)
 
     def without(self, rules: Collection[str]) -> CompiledModel:
         """The same model, but these rewrite rules never fire."""

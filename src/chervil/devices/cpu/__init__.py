@@ -84,10 +84,15 @@ class Cpu(Device):
             llvm.drop_pages()  # those of the linker, before the arena comes
         return executable
 
-    def peak_flops(self, threads: int) -> float:
+    def peak_flops(self, threads: int, instruction: str = "float32") -> float:
         from chervil.devices.cpu.peak import peak_flops
 
-        return peak_flops(self.target, threads)
+        return peak_flops(self.target, threads, instruction)
+
+    def cache_bandwidth(self, threads: int) -> float:
+        from chervil.devices.cpu.peak import cache_bandwidth
+
+        return cache_bandwidth(self.target, threads)
 
     def peak_bandwidth(self, threads: int) -> float:
         from chervil.devices.cpu.peak import peak_bandwidth

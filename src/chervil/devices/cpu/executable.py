@@ -11,13 +11,14 @@ from chervil.devices.cpu import llvm, program
 from chervil.devices.cpu.frame import RunFrame, address
 from chervil.devices.cpu.pool import LAUNCH_COUNT_SLOT, MAX_THREADS, ThreadPool
 from chervil.devices.cpu.program import MachineProgram
-from chervil.devices.executable import InputTypes, RunContext, drawn_bits, host_launch
+from chervil.devices.executable import InputTypes, RunContext, drawn_bits
+from chervil.devices.timing import Span, host_launch, symbols_in
 from chervil.errors import DeviceError, InputError
 from chervil.ir import dims
-from chervil.ir.dims import Dim, Symbol
+from chervil.ir.dims import Symbol
 from chervil.ir.dtypes import INT64, OBJECT, Array
 from chervil.ir.graph import CheckFailed
-from chervil.ir.plan import CallHost, Plan, allocate
+from chervil.ir.plan import CallHost, Plan, Port, allocate
 
 _POLL_SECONDS = 0.02
 _BRIEF_SECONDS = 0.001
@@ -135,7 +136,7 @@ class CpuExecutable:
                 case None:
                     raise InputError("the inputs lead to a size that does not fit 64 bits")
             if context.timings is not None:
-                self._record(frame, position, perf_counter() - resumed, context)
+                self._record(frame, position, resumed, context)
             context.check()
             self._pool.wake(registers[program.THREADS])
             position, resumed = position + 1, perf_counter()
@@ -151,20 +152,22 @@ class CpuExecutable:
             frame.registers[self._program.symbols[symbol]] = sizes[symbol]
         self.peak_bytes = max(self.peak_bytes, frame.nbytes)
 
-    def _record(self, frame: RunFrame, position: int, seconds: float, context: RunContext) -> None:
+    def _record(self, frame: RunFrame, position: int, began: float, context: RunContext) -> None:
+        seconds = perf_counter() - began
         match self._program.events[position]:
             case program.Launched(launch):
                 pass
             case program.HostCall(call):
-                launch = host_launch(f"host_{call.function}", call.origin)
+                launch = host_launch(f"host_{call.function}", call.origin, call.outputs)
             case _:
                 return
 
-        def value(dim: Dim) -> int:
-            return dims.evaluate(dim, self._sizes(frame, dims.symbols_of(dim)))
+        def read(port: Port) -> Array:
+            return frame.copy(port.buffer, port.type.dtype, [dims.evaluate(size, {}) for size in port.type.shape])
 
-        if value(launch.tasks):
-            context.record(position, launch, seconds, value(launch.flops), value(launch.traffic))
+        sizes = self._sizes(frame, symbols_in(launch) | dims.symbols_of(launch.tasks))
+        if dims.evaluate(launch.tasks, sizes):
+            context.record(position, launch, Span(began, seconds, sizes), read)
 
     def _sizes(self, frame: RunFrame, symbols: frozenset[Symbol]) -> dict[Symbol, int]:
         return {symbol: frame.registers[self._program.symbols[symbol]] for symbol in symbols}

@@ -62,8 +62,11 @@ class RunFrame:
         return self._heap.get(buffer, old)
 
     def read(self, buffer: int, dtype: DType, shape_registers: Sequence[int]) -> Array:
-        """A copy of a buffer's contents."""
-        array = np.empty([self.registers[size] for size in shape_registers], INT64 if dtype == OBJECT else dtype)
+        return self.copy(buffer, dtype, [self.registers[size] for size in shape_registers])
+
+    def copy(self, buffer: int, dtype: DType, shape: Sequence[int]) -> Array:
+        """Of a buffer's contents."""
+        array = np.empty(shape, INT64 if dtype == OBJECT else dtype)
         ctypes.memmove(address(array), self.registers[self._code.addresses[buffer]], array.nbytes)
         return self.objects.of(array) if dtype == OBJECT else array
 

@@ -165,10 +165,10 @@ class Gpu(Device):
             plan, shaders, self.allocator, lambda x: self._cpu.load(x, for_cpu or self._cpu.compile([]))
         )
 
-    def peak_flops(self, threads: int) -> float:
+    def peak_flops(self, threads: int, instruction: str = "float32") -> float:
         from chervil.devices.gpu.peak import peak_flops
 
-        return peak_flops(self.driver, self.target)
+        return peak_flops(self.driver, self.target, instruction)
 
     def peak_bandwidth(self, threads: int) -> float:
         from chervil.devices.gpu.peak import peak_bandwidth

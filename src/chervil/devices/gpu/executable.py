@@ -9,10 +9,11 @@ from typing import Any, cast
 
 import numpy as np
 
-from chervil.devices.executable import Executable, InputTypes, RunContext, drawn_bits, host_launch
+from chervil.devices.executable import Executable, InputTypes, RunContext, drawn_bits
 from chervil.devices.gpu.driver import Batch, DeviceArray, Shader
 from chervil.devices.gpu.memory import Allocator
 from chervil.devices.gpu.workspace import LaunchGroup, Prototype, Replay, ShapeCache, Workspace
+from chervil.devices.timing import Span, host_launch, symbols_in
 from chervil.errors import DeviceError, InputError
 from chervil.ir import dims, plan
 from chervil.ir.dims import Dim
@@ -291,20 +292,21 @@ class _Run:
         operands, began = self._fetch(step.inputs), perf_counter()
         if isinstance(step, plan.CallHost):
             results = self._executable.host_calls[id(step)].call(operands, self._sizes, step.origin)
-            label, origin = f"host_{step.function}", step.origin
+            launch = host_launch(f"host_{step.function}", step.origin, step.outputs)
         else:
             sizes = [np.array(self._sizes[symbol], INT64) for symbol in step.symbols]
             results = self._executable.fallbacks[id(step)].run([*sizes, *operands], RunContext(self._context.threads))
-            label, origin = "cpu", tuple(name for launch in step.plan.launches for name in launch.origin)
+            origin = tuple(dict.fromkeys(name for x in step.plan.launches for name in x.origin))
+            launch = host_launch("cpu", origin, step.outputs, "fallback")
         for port, array in zip(step.outputs, results):
             self._buffers.put(port.buffer, array)
-        self._finished(id(step), host_launch(label, origin), began)
+        self._finished(id(step), launch, began)
 
     def _finished(self, key: int, launch: Launch, began: float) -> None:
         self._context.check()
         if self._context.timings is not None:
-            seconds = perf_counter() - began
-            self._context.record(key, launch, seconds, self._value(launch.flops), self._value(launch.traffic))
+            span = Span(began, perf_counter() - began, {x: self._sizes[x] for x in symbols_in(launch)})
+            self._context.record(key, launch, span, lambda port: self._fetch([port])[0])
 
     def _fetch(self, ports: Sequence[Port]) -> list[Array]:
         wanted = [(port.buffer, port.type.dtype, self._shape(port.type)) for port in ports]

@@ -130,9 +130,9 @@ class OpenVx(Device):
     def release(self) -> None:
         self.session.close()
 
-    def peak_flops(self, threads: int) -> float:
+    def peak_flops(self, threads: int, instruction: str = "float32") -> float:
         """The CPU's: OpenVX has no way to ask for the device's."""
-        return self._cpu.peak_flops(threads)
+        return self._cpu.peak_flops(threads, instruction)
 
     def peak_bandwidth(self, threads: int) -> float:
         return self._cpu.peak_bandwidth(threads)

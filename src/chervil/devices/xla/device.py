@@ -110,7 +110,7 @@ class Xla(Device):
         steps = XlaSteps(parse_graph(text.tobytes().decode(), arrays))
         return XlaExecutable(self.backend, steps, plan.inputs, programs)
 
-    def peak_flops(self, threads: int) -> float:
+    def peak_flops(self, threads: int, instruction: str = "float32") -> float:
         side = 1024 if self.backend.is_cpu else 8192
         return 2 * side**3 / self._min_seconds(lambda x: build.matmul(x, x), side)
 

@@ -2,12 +2,14 @@
 
 import threading
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from time import perf_counter
 from typing import Any
 
 import numpy as np
 
 from chervil.devices.executable import InputTypes, RunContext
+from chervil.devices.timing import Span, host_launch
 from chervil.devices.xla.backend import XlaBackend, XlaWeight
 from chervil.devices.xla.faults import Site, expect_no_fault
 from chervil.devices.xla.pieces import Piece, cut, has_type
@@ -19,6 +21,7 @@ from chervil.ir.dtypes import Array
 from chervil.ir.evaluate import Sizes, evaluate_node
 from chervil.ir.graph import Graph, Node, Value, origin_of
 from chervil.ir.plan import Launch, Port
+from chervil.ir.work import Work
 
 _MAX_PROGRAMS = 256  # of those that are compiled for sizes from data
 
@@ -129,10 +132,18 @@ class _XlaRun:
                 operands = [self._backend.upload(x) if has_type(x.dtype) else x for x in operands]
                 results = evaluate_node(step, operands, sizes, self.graph)
             else:
-                results = evaluate_node(step, list(map(np.asarray, operands)), sizes)
+                results = self._on_host(step, operands, sizes)
             tensors.update(zip(step.outputs, results))
             self._context.check()
         return found(graph.outputs)
+
+    def _on_host(self, node: Node, operands: Sequence[Any], sizes: Sizes) -> list[Any]:
+        began = perf_counter()
+        results = evaluate_node(node, list(map(np.asarray, operands)), sizes)
+        if self._context.timings is not None and results:
+            launch = replace(host_launch(node.op.label, node.origin), work=Work("host", results[0].shape))
+            self._context.record(node, launch, Span(began, perf_counter() - began, {}))
+        return results
 
     def _piece(self, piece: Piece, operands: Sequence[Any], sizes: Sizes) -> list[Any]:
         for requirement in piece.requirements:
@@ -147,6 +158,11 @@ class _XlaRun:
         if program.sites:
             expect_no_fault(program.sites, np.asarray(results.pop()))
         if self._context.timings is not None:
-            seconds, launch = perf_counter() - ready, program.launch
-            self._context.record(launch.kernel, launch, seconds, *self._backend.cost(program.loaded))
+            span, (flops, nbytes) = Span(ready, perf_counter() - ready, {}), self._backend.cost(program.loaded)
+            work = Work(
+                "program", results[0].shape, flops, nbytes=nbytes
+            )  # XLA does not say which instructions it chose
+            self._context.record(
+                program.launch.kernel, replace(program.launch, flops=flops, traffic=nbytes, work=work), span
+            )
         return results

@@ -67,6 +67,10 @@ class GraphWriter:
     def whole(self) -> Json:
         nodes = list(self._module.graph.nodes)
         self.write(nodes)
+        stacks = {x.name: x.meta.get("nn_module_stack") or {} for x in nodes}
+        for written in self._nodes:  # as torch.export's serialiser has it, but only the innermost module
+            for path, kind in list(stacks[written["name"]].values())[-1:]:
+                written["metadata"] = {"nn_module_stack": f",{path},{kind}"}
         inputs = [self.argument(x) for x in nodes if x.op == "placeholder"]
         return self.graph(inputs, list(map(self.argument, torch.utils._pytree.tree_leaves(nodes[-1].args))))
 

@@ -75,7 +75,7 @@ class AtenScope:
     def run(self) -> None:
         self._region.count_nodes(len(self._block.nodes))
         for node in self._block.nodes:
-            with blaming(node), originating(node.name):
+            with blaming(node), originating(node.layer or node.name):
                 self._convert(node)
 
     def refusals(self) -> dict[str, str]:

@@ -1,6 +1,7 @@
 """A program of `torch.export` as plain data, from the JSON of its serialisation schema."""
 
 import json
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeAlias
@@ -70,6 +71,7 @@ class AtenNode:
     op: str
     arguments: Mapping[str, Any]
     outputs: Sequence[Any]
+    layer: str = ""  # its name in a profile, by the module that it is in
 
     def __str__(self) -> str:
         return f"node {self.name!r} ({self.title})"
@@ -194,6 +196,12 @@ def _traced(item: Json) -> int:
     return int(known["as_int"]) if known else _ANY_SIZE
 
 
+def _module_of(node: Json) -> tuple[str, str]:
+    """The innermost one's path, which is empty for the model itself, and class. A stack is "key,path,class;..."."""
+    _, *rest = str((node.get("metadata") or {}).get("nn_module_stack", "")).rpartition(";")[2].split(",")
+    return ",".join(rest[:-1]), "".join(rest[-1:])
+
+
 class _BlockParser:
     """A wrapper's body is inlined, with a prefix on its names. Arithmetic on sizes is dropped: formulas state it."""
 
@@ -206,7 +214,9 @@ class _BlockParser:
     def block(self, operands: Sequence[Any] = ()) -> Block:
         inputs, nodes = list(map(self._argument, self._graph["inputs"])), list[AtenNode]()
         self._renamed |= {x.name: operand for x, operand in zip(inputs, operands) if isinstance(x, Ref)}
-        for position, node in enumerate(self._graph["nodes"]):
+        modules = [_module_of(node) for node in self._graph["nodes"]]
+        counts = Counter(modules)
+        for position, (node, module) in enumerate(zip(self._graph["nodes"], modules)):
             op = _operator_name(target := node["target"])
             outputs = list(leaves(list(map(self._argument, node["outputs"]))))
             name = self._prefix + str(node.get("name") or position)
@@ -218,7 +228,10 @@ class _BlockParser:
                 op != target or not outputs or any(isinstance(x, Ref) for x in outputs)
             ):
                 arguments = {str(x["name"] or i): self._argument(x["arg"]) for i, x in enumerate(node["inputs"])}
-                nodes.append(AtenNode(name, op, arguments, outputs))
+                path, kind = module  # one of PyTorch's own is a layer, however many operators it has
+                is_layer = not path or kind.startswith("torch.nn.") or counts[module] == 1
+                layer = path if is_layer else f"{path}/{name}"
+                nodes.append(AtenNode(name, op, arguments, outputs, layer))
         return Block(inputs, nodes, list(map(self._argument, self._graph["outputs"])), self._metas)
 
     def _inlined(self, name: str, arguments: Sequence[Json], outputs: Sequence[Any]) -> Sequence[AtenNode]:

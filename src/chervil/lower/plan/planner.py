@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from itertools import takewhile
 
 from chervil.ir import control, dims, ops, plan
 from chervil.ir.dims import Call, Dim, Symbol
@@ -45,10 +45,11 @@ class Planner:
         self.schedules, self.scheduler = schedules_for(target), Scheduler(target, on_kernel)
         self.buffers = Buffers(keeps_sizes=not self.schedules.has_one_arena, reuses=not separate_buffers)
         self.kernels: dict[str, Kernel] = outer.kernels if outer else {}
+        self.group_numbers: Iterator[int] = outer.group_numbers if outer else itertools.count(1)
         self.setup: dict[Check, None] = {}
         self.given = set(dims.symbols_of(THREADS, *(size for value in graph.inputs for size in value.shape)))
         self.defined: dict[Node, plan.Assign] = {}  # in the setup
-        for node in takewhile(lambda node: not node.speculates, graph.effects):
+        for node in itertools.takewhile(lambda node: not node.speculates, graph.effects):
             if isinstance(node.op, Define) and self.is_given(node.op.size):
                 self.defined[node] = plan.Assign((node.op.symbol,), (node.op.size,))
                 self.given.add(node.op.symbol)
@@ -173,12 +174,13 @@ class _Region:
 
     def _launch(self, calls: Sequence[KernelCall], values: Sequence[Value]) -> None:
         scratch: dict[Scratch, int] = {}
+        group = next(self._planner.group_numbers)
         for number, call in enumerate(calls, 1):
-            self._launch_one(call, values, scratch)
+            self._launch_one(call, values, scratch, group)
             for key in [key for key in scratch if not any(key in later.buffers for later in calls[number:])]:
                 self._buffers.give_back(scratch.pop(key))
 
-    def _launch_one(self, call: KernelCall, values: Sequence[Value], scratch: dict[Scratch, int]) -> None:
+    def _launch_one(self, call: KernelCall, values: Sequence[Value], scratch: dict[Scratch, int], group: int) -> None:
         self._planner.kernels.setdefault(call.kernel.name, call.kernel)
         for key in call.buffers:
             if isinstance(key, Scratch) and key not in scratch:
@@ -189,6 +191,8 @@ class _Region:
             origin=origin_of(values[number].node for number in call.computed),
             traffic=dims.total(values[key].type.nbytes for key in call.buffers if isinstance(key, int)),
             faults=tuple(values[number].node.origin for number in call.faults),
+            group=group,
+            anchor_names=len(values[call.computed[0]].node.origin) if call.has_anchor else 0,
         )
         if ODD_TRIP in dims.symbols_of(*launch.sizes):
             launch = with_sizes(launch, {ODD_TRIP: self._trips % 2})
@@ -284,7 +288,8 @@ class _Region:
                 view = self._buffers.fixed(Buffer("view"))
                 steps.append(plan.Point(view, places[n], start * value.dtype.itemsize))
                 places[n] = view
-        steps += _Region(self._planner, op.body, places[:-1], {op.body.outputs[0]: places[-1]}).steps
+        body = _Region(self._planner, op.body, places[:-1], {op.body.outputs[0]: places[-1]}).steps
+        steps += [replace(step, in_bands=True) if isinstance(step, plan.Launch) else step for step in body]
         steps.append(plan.Assign((op.counter, left), (op.counter + 1, left - 1)))
         self.steps += [plan.Assign((op.counter, left), (0, op.count)), plan.While(left, tuple(steps))]
 

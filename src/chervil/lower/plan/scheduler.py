@@ -14,6 +14,7 @@ from chervil.ir.plan import Launch
 from chervil.ir.target import Target
 from chervil.lower.codegen.elements import Scratch
 from chervil.lower.fusion import Fusion, Group
+from chervil.lower.plan.counting import work_of
 from chervil.lower.plan.families import Member, family_key, generalise
 from chervil.lower.schedules.context import KernelCall, Scheduled
 from chervil.lower.schedules.kinds import schedules_for
@@ -84,13 +85,14 @@ class Scheduler:
         launch = Launch(kernel.name, sizes=tuple(b.sizes), tasks=body.tasks, label=" ".join(labels), flops=body.flops)
         call = KernelCall(
             kernel=kernel,
-            launch=replace(launch, index_ranges=ranges, trip_count=b.trip_count),
+            launch=replace(launch, index_ranges=ranges, trip_count=b.trip_count, work=work_of(body, kernel)),
             buffers=tuple(
                 numbers[x] if isinstance(x, Value) else x for x in b.buffers if isinstance(x, Scratch | Value)
             ),
             computed=tuple(numbers[node.output] for node in e.nodes),
             faults=tuple(numbers[node.output] for node in e.faults),
             rounds=body.rounds,
+            has_anchor=group.anchor is not None,
         )
         b.close()
         return call
@@ -126,7 +128,9 @@ def with_sizes(launch: Launch, sizes: Mapping[Symbol, Dim]) -> Launch:
 def _with_sizes(call: KernelCall, sizes: Mapping[Symbol, Dim]) -> KernelCall:
     launch, own = with_sizes(call.launch, sizes), partial(dims.substitute, values=sizes)
     buffers = tuple(replace(x, size=own(x.size)) if isinstance(x, Scratch) else x for x in call.buffers)
-    return replace(call, launch=launch, buffers=buffers, rounds=own(call.rounds))
+    return replace(
+        call, launch=replace(launch, work=launch.work.with_sizes(own)), buffers=buffers, rounds=own(call.rounds)
+    )
 
 
 def _shows_windows(node: Node) -> bool:

@@ -81,8 +81,10 @@ class Scheduled:
 
     elements: Elements
     tasks: Dim
-    flops: Dim = 0
+    flops: Dim = 0  # as the model states them
     rounds: Dim = 1
+    operations: Dim | None = None  # that the algorithm does, if they differ
+    unread: tuple[Value, ...] = ()  # operands that only a rare path reads
 
 
 @frozen
@@ -95,6 +97,7 @@ class KernelCall:
     computed: tuple[int, ...]
     faults: tuple[int, ...]
     rounds: Dim = 1
+    has_anchor: bool = False  # it is the first that is computed
 
 
 def _is_contiguous(trial: Elements, position: Dim) -> bool:

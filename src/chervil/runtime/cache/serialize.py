@@ -11,6 +11,7 @@ from chervil.formats.model import TensorInfo
 from chervil.ir import dims, dtypes, plan
 from chervil.ir.dtypes import Array
 from chervil.ir.plan import ALIGNMENT, Plan
+from chervil.ir.work import Masking, Work
 
 # The field "blobs", if there is one, maps each digest to a size.
 Record: TypeAlias = dict[str, Any]
@@ -19,36 +20,41 @@ Blobs: TypeAlias = Mapping[str, Array]
 # Smaller constants are stored together, so that a plan has few files.
 _MIN_SHARED = 1 << 15
 # The only classes that a record can make.
-_CLASSES = {x.__name__: x for x in (*vars(plan).values(), TensorInfo) if isinstance(x, type) and is_dataclass(x)}
+_CLASSES = {
+    x.__name__: x for x in (*vars(plan).values(), TensorInfo, Masking) if isinstance(x, type) and is_dataclass(x)
+}
 
 
 def encode(value: Any) -> tuple[Any, list[Any]]:
-    """JSON for nested tuples and dataclasses, and a table of the expressions in them, each of which stands once."""
-    numbers: dict[dims.Expr, int] = {}
+    """JSON for nested tuples and dataclasses, and a table in which each expression and each `Work` stands once."""
+    numbers: dict[dims.Expr | Work, int] = {}
     table: list[Any] = []
+
+    def record(x: Any) -> Any:
+        return {type(x).__name__: [visit(getattr(x, field.name)) for field in fields(x)]}
 
     def visit(x: Any) -> Any:
         if type(x) in (int, str):
             return x
-        if isinstance(x, dims.Expr):
+        if isinstance(x, dims.Expr | Work):
             if x not in numbers:
-                table.append(dims.to_json(x, visit))
+                table.append(record(x) if isinstance(x, Work) else dims.to_json(x, visit))
                 numbers[x] = len(numbers)
-            return {"dim": numbers[x]}
+            return {"entry": numbers[x]}
         if isinstance(x, np.dtype):
             return {"dtype": dtypes.name_of(x)}
         if isinstance(x, tuple | list):
             return [visit(item) for item in x]
         if is_dataclass(x):
-            return {type(x).__name__: [visit(getattr(x, field.name)) for field in fields(x)]}
+            return record(x)
         return x.item() if isinstance(x, np.generic) else x
 
     return visit(value), table
 
 
 def decode(encoded: Any) -> Any:
-    data, expressions = encoded
-    table: list[dims.Dim] = []
+    data, entries = encoded
+    table: list[Any] = []
 
     def visit(x: Any) -> Any:
         if type(x) is list:
@@ -56,12 +62,12 @@ def decode(encoded: Any) -> Any:
         if type(x) is not dict:
             return x
         ((kind, content),) = x.items()
-        if kind == "dim":
+        if kind == "entry":
             return table[content]
         return dtypes.from_name(content) if kind == "dtype" else _CLASSES[kind](*visit(content))
 
-    for expression in expressions:
-        table.append(dims.from_json(expression, visit))
+    for entry in entries:
+        table.append(visit(entry) if type(entry) is dict else dims.from_json(entry, visit))
     return visit(data)
 
 

@@ -114,6 +114,11 @@ class Compiler(threading.local):
         lowered, _ = self._lower(variant, graphs.append, lambda kernel: None, lambda *firing: rules.append(firing))
         return Stages(graphs[0], graphs[1], rules, lowered)
 
+    def source_graph(self, variant: Variant) -> Graph:
+        self._model = None
+        self.model(is_mapped=False)  # the caller keeps the graph
+        return self.graph(variant)
+
     def release(self) -> None:
         self._model = None
         self.files.close()

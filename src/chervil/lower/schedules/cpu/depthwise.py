@@ -15,7 +15,25 @@ from chervil.lower.size_estimates import estimate
 def schedule(context: CpuContext) -> Iterator[Scheduled]:
     kernel, result = _DepthwiseKernel(context), context.anchor.output
     count = tasks.for_rows(kernel.b, result.shape[:2], dims.product(result.shape[2:]), lambda i: kernel.write_row(*i))
-    yield Scheduled(kernel.e, count, 2 * result.type.size * kernel.taps_y * kernel.taps_x)
+    rows = _taps_inside(
+        result.shape[1], kernel.height, kernel.taps_y, kernel.stride_y, kernel.dilation_y, kernel.pad_top
+    )
+    columns = _taps_inside(
+        result.shape[2], kernel.width, kernel.taps_x, kernel.stride_x, kernel.dilation_x, kernel.pad_left
+    )
+    operations = 2 * result.shape[0] * rows * columns * kernel.channels
+    yield Scheduled(kernel.e, count, 2 * result.type.size * kernel.taps_y * kernel.taps_x, operations=operations)
+
+
+def _taps_inside(positions: Dim, length: Dim, taps: Dim, stride: Dim, dilation: Dim, pad: Dim) -> Dim:
+    """Along one axis, over all windows. The kernel skips those in the padding, which matter on a small image."""
+    if dims.symbols_of(positions, length, taps, stride, dilation, pad):
+        return positions * dims.minimum(taps, length)
+    step, offsets = estimate(stride), (estimate(tap * dilation - pad) for tap in range(estimate(taps)))
+    return sum(
+        len(range(x if x >= 0 else x % step, min(x + estimate(positions) * step, estimate(length)), step))
+        for x in offsets
+    )
 
 
 class _DepthwiseKernel:

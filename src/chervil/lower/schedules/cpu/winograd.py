@@ -109,7 +109,7 @@ def patches_per_task(tile: tiles.RegisterTile, weights: Array, target: CpuTarget
 
 def schedule(context: CpuContext) -> Iterator[Scheduled]:
     kernel = ImageKernel(context)
-    yield Scheduled(kernel.e, kernel.write(), 18 * context.anchor.output.type.size * kernel.channels)
+    yield kernel.scheduled(18 * context.anchor.output.type.size * kernel.channels)
 
 
 class PatchKernel(ABC):
@@ -119,7 +119,7 @@ class PatchKernel(ABC):
     and its result are each a plane of scratch memory.
     """
 
-    opcode, is_guarded = Opcode.FMA, True
+    opcode, per_word, is_guarded = Opcode.FMA, 1, True
 
     def __init__(self, context: CpuContext) -> None:
         self.op, self.operands = context.anchor_op(Winograd), context.anchor.inputs
@@ -146,6 +146,11 @@ class PatchKernel(ABC):
         planes = ((self.points, max_block_m, n) for n in (dims.ceildiv(self.channels, b.lanes) * b.lanes, self.chunk_n))
         arrays = tasks.scratch_arrays(self.e, self.dtype, *planes, (-(-max_block_m // _SKEW) * _SKEW,), skew=_SKEW)
         self.inputs, self.outputs, self.safe_flags = arrays
+
+    def scheduled(self, flops: Dim) -> Scheduled:
+        """Only the matmuls count as its operations, not the transforms."""
+        products = dims.product(self.patch_grid) * self.points * self.channels * self.per_word * self.op.outputs
+        return Scheduled(self.e, self.write(), flops, operations=2 * products, unread=(self.plain,) * self.is_guarded)
 
     def write(self) -> Dim:
         """The loops over a task's block. Returns the number of tasks."""

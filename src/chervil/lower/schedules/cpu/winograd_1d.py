@@ -77,8 +77,7 @@ def from_conv(conv: ops.Conv, x: Value, w: Value, target: CpuTarget, choice: Cho
 
 def schedule(context: CpuContext) -> Iterator[Scheduled]:
     kernel = _SequenceKernel(context)
-    flops = 2 * context.anchor.output.type.size * kernel.op.taps * kernel.x.shape[-1]
-    yield Scheduled(kernel.e, kernel.write(), flops)
+    yield kernel.scheduled(2 * context.anchor.output.type.size * kernel.op.taps * kernel.x.shape[-1])
 
 
 class _SequenceKernel(winograd.PatchKernel):

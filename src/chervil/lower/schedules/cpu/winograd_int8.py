@@ -63,11 +63,11 @@ def from_conv(conv: ops.Conv, x: Value, w: Value, target: CpuTarget) -> Value | 
 
 def schedule(context: CpuContext) -> Iterator[Scheduled]:
     kernel = _IntegerKernel(context)
-    yield Scheduled(kernel.e, kernel.write(), 36 * context.anchor.output.type.size * kernel.channels)
+    yield kernel.scheduled(36 * context.anchor.output.type.size * kernel.channels)
 
 
 class _IntegerKernel(winograd.ImageKernel):
-    opcode, is_guarded = Opcode.DOT_INT16, False
+    opcode, per_word, is_guarded = Opcode.DOT_INT16, 2, False
 
     def transform_input(self, patch: Dim) -> None:
         """It transforms two channels at once, as the one number low + high * 2^16."""

@@ -32,7 +32,8 @@ class Gemm:
         rank, shape = self.packed_b.rank - 3, node.output.shape
         self.batch, self.m_shape, self.k_shape = shape[:rank], shape[rank:-1], self.a.shape[-self.op.k_rank :]
         self.m, self.k = dims.product(self.m_shape), dims.product(self.k_shape)
-        self.dtype, self.flops = dtypes.compute_type(self.a.dtype), 2 * node.output.type.size * self.k
+        self.dtype = dtypes.compute_type(self.a.dtype)
+        self.flops = 2 * node.output.type.size * self.k * self.op.microkernel.k
         inner = self.k_shape[-1]
         is_short = isinstance(inner, int) and 0 < inner < 2 * K_UNROLL
         self.k_unroll = estimate(inner) if is_short else K_UNROLL if inner % K_UNROLL == 0 else 1
