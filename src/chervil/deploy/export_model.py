@@ -71,13 +71,15 @@ class ExportModel:
 
         Where the graph needs their contents, or cannot tell those values, they stay as they are, and reading it warns.
         """
-        infos = [x for x in self._model.optional_inputs if x.update and x.dtype != dtypes.OBJECT]
+        outputs = {x.name for x in self._model.outputs}
+        infos = [x for x in self._model.optional_inputs if x.update and x.name not in outputs]
         given, variables = self._options.shapes or {}, []
         others = {name: shape for name, shape in given.items() if all(name != x.name for x in infos)}
         with warnings.catch_warnings(), suppress(InputError, UnsupportedError):
             warnings.simplefilter("ignore")
             for info, initial in zip(infos, self._first_values(infos, others)):
-                if initial is not None and initial.shape == tuple(given.get(info.name, info.shape) or ()):
+                shape = given.get(info.name, info.shape)
+                if initial is not None and not initial.dtype.hasobject and initial.shape == tuple(shape or ()):
                     variables.append(Variable(info, initial, is_hidden=info.name not in self._shaped))
             if variables:
                 options = replace(self._options, shapes={**given, **{x.info.name: x.initial.shape for x in variables}})
@@ -115,6 +117,7 @@ class ExportModel:
             raise UnsupportedError(f"{self.label} needs what {target} lacks: {listed(dict.fromkeys(lacking), 32)}")
 
     def _first_values(self, variables: Sequence[TensorInfo], shapes: Shapes) -> Iterator[Array | None]:
+        """A variable's name is also that of a tensor, which has its value before the run."""
         options = replace(self._options, shapes=shapes or None, outputs=[x.name for x in variables])
         yield from map(constant_of, optimize(generic_graph(self._model, self.label, options, "exported")).outputs)
 

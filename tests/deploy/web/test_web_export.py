@@ -12,6 +12,7 @@ import pytest
 from deploy.web.exported import every_backend, files_of, model_of, results, run, tensors
 from kernel_harness import assert_close, graph_of, noise, weights
 from onnx import helper
+from onnx.reference import ReferenceEvaluator
 
 import chervil
 from chervil.deploy import web
@@ -98,6 +99,18 @@ def test_sorting_and_suppression_run_between_kernels(page, backend):
     (outputs,) = run(page, files_of(chervil.read(model), backend), backend, [tensors(feed)])
     for name, wanted in chervil.compile(model).run(feed).items():
         np.testing.assert_array_equal(outputs[name], wanted, strict=True)
+
+
+def test_moves_between_two_host_functions_stay_on_webgl(page):
+    model = model_of("""g (float[1, 9, 4] boxes, float[1, 1, 9] raw) => (int64[k, 3] kept)
+        <int64[1] six = {6}, float[1] overlap = {0.2}> {
+        scores, at = TopK(raw, six)
+        flat = Reshape(at, six)
+        best = Gather<axis = 1>(boxes, flat)
+        kept = NonMaxSuppression(best, scores, six, overlap) }""")
+    feed = {"boxes": noise((1, 9, 4)), "raw": noise((1, 1, 9))}
+    (outputs,) = run(page, files_of(chervil.read(model), "webgl"), "webgl", [tensors(feed)])
+    np.testing.assert_array_equal(outputs["kept"], ReferenceEvaluator(model).run(None, feed)[0], strict=True)
 
 
 def test_a_loop_with_many_choices_compiles_on_webgl(page):

@@ -37,7 +37,9 @@ def integers(dtype, zero):
 def scaled(dtype):
     w = build.constant((noise((K, N)) * np.logspace(-6, 1.5, N)).astype(dtype))
     wide = build.mul(build.cast(w, np.float32), build.constant(noise((1, N)))) if dtype == "int8" else w
-    return lambda ids: build.matmul(spread(ids, np.float32), build.cast(wide, np.float32)), w.op.array.nbytes + COLUMN_BYTES
+    return lambda ids: build.matmul(
+        spread(ids, np.float32), build.cast(wide, np.float32)
+    ), w.op.array.nbytes + COLUMN_BYTES
 
 
 def spread(ids, dtype):

@@ -7,7 +7,7 @@ from itertools import chain
 from typing import Any
 
 from chervil.deploy.export_model import ExportModel, Variable
-from chervil.deploy.web.backends import BACKENDS, BackendCode, WebBackend
+from chervil.deploy.web.backends import BACKENDS, BackendCode
 from chervil.deploy.web.boundary import widened
 from chervil.deploy.web.demo import Demo
 from chervil.deploy.web.entry import Interface, static_file
@@ -19,7 +19,6 @@ from chervil.formats.files import digest_of
 from chervil.ir import dtypes
 from chervil.ir.graph import Graph
 from chervil.ir.plan import Plan
-from chervil.lower import lower
 from chervil.lower.select.weights import recording
 from chervil.runtime.compile.progress import report_progress
 from chervil.runtime.request.size_hints import size_hints
@@ -88,7 +87,7 @@ def _build_all(
     for done, name in enumerate(names):
         report_progress("generating code", done, len(names))
         try:
-            built[name] = _build(BACKENDS[name], graph)
+            built[name] = BACKENDS[name].build(graph)
         except UnsupportedError as error:
             if chosen:
                 raise UnsupportedError(f"{label} needs what the back end {name!r} lacks: {error}") from None
@@ -98,10 +97,3 @@ def _build_all(
     for name, problem in lacking.items():
         warnings.warn(f"the back end {name!r} is left out, as it cannot run {problem}", RuntimeWarning, stacklevel=3)
     return built, lacking
-
-
-def _build(backend: WebBackend, graph: Graph) -> tuple[Plan, BackendCode]:
-    if obstacles := dict.fromkeys(backend.obstacles(graph)):
-        raise UnsupportedError(listed(obstacles, 32))
-    lowered = lower(graph, backend.target)
-    return lowered.plan, backend.compile(lowered.kernels)

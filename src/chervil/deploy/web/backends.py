@@ -8,15 +8,19 @@ from dataclasses import asdict, field, replace
 from typing import Any
 
 from chervil.deploy.web import glsl
+from chervil.deploy.web.boundary import with_stored_operands
 from chervil.devices.cpu import wasm
 from chervil.devices.gpu.driver import Shader
 from chervil.devices.webgpu import render as wgsl
+from chervil.errors import UnsupportedError, listed
 from chervil.frozen import frozen
 from chervil.ir.graph import Graph, Node, describe_origin
 from chervil.ir.host import Host
 from chervil.ir.kernel import Kernel
+from chervil.ir.plan import Plan
 from chervil.ir.target import Target
 from chervil.ir.target.gpu import DISCRETE_GPU_TUNING, FragmentShaderTarget, GpuTarget, Tuning
+from chervil.lower import lower
 from chervil.lower.schedules.kinds import schedules_for
 
 # Those in chervil-host.js.
@@ -65,6 +69,14 @@ class WebBackend:
         for node in schedules_for(self.target).with_kernels(graph).all_nodes():
             if reason := self._obstacle(node):
                 yield f"{describe_origin(node.origin)} ({reason})"
+
+    def build(self, graph: Graph) -> tuple[Plan, BackendCode]:
+        if obstacles := dict.fromkeys(self.obstacles(graph)):
+            raise UnsupportedError(listed(obstacles, 32))
+        if isinstance(self.target, GpuTarget):
+            graph = with_stored_operands(schedules_for(self.target).with_kernels(graph))
+        lowered = lower(graph, self.target)
+        return lowered.plan, self.compile(lowered.kernels)
 
     def _obstacle(self, node: Node) -> str | None:
         if not isinstance(node.op, Host):
