@@ -25,7 +25,8 @@ LABELS = [f"</script><b>kind {n}</b>" for n in range(9)]
 
 # After each drop, once the status matches: what a phone's screen holds.
 VISIT = """async (folder, steps) => {
-  const frame = Object.assign(document.createElement("iframe"), { src: folder + "index.html", width: 390, height: 664 });
+  const frame = Object.assign(document.createElement("iframe"), { width: 390, height: 664 });
+  frame.src = folder + "index.html";
   document.body.append(frame);
   const all = (selector) => [...frame.contentDocument.querySelectorAll(selector)];
   const text = (selector) => all(selector).map((x) => x.textContent);

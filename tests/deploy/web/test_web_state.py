@@ -9,6 +9,7 @@ from formats.test_tflite_variables import running_sum
 from kernel_harness import assert_close, noise
 from onnx.reference import ReferenceEvaluator
 
+from benchmarks import networks
 from chervil.deploy import web
 from chervil.deploy.export_model import ExportModel
 
@@ -70,6 +71,30 @@ def test_states_carry_their_own_tensors(page, files, backend):
             held[number] = dict(zip(("past", "h"), carried))
             assert list(answer) == ["y"]
             assert_close(arrays(answer)["y"], y)
+
+
+def test_a_decoder_gives_onnx_runtimes_tokens(page):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    model, prompt = networks.decoder(layers=2, heads=3, depth=8, vocabulary=64), [5, 9, 2]
+    session, tokens = onnxruntime.InferenceSession(model.SerializeToString()), list(prompt)
+    pairs = {x.name: x.name.replace("present", "past_key_values") for x in model.graph.output if x.name != "logits"}
+    empty = dict.fromkeys(pairs.values(), np.zeros((1, 3, 0, 8), "f"))
+    for _ in range(20):
+        tokens.append(int(session.run(["logits"], {"input_ids": np.array([tokens]), **empty})[0][0, -1].argmax()))
+    script = """async (folder, pairs, ids) => {
+      const model = await (await import(folder + "model.js")).load();
+      const [state, tokens] = [model.state(pairs), [...ids]];
+      for (let n = 0; n < 20; n++, tokens.push(...ids)) {
+        const { logits } = await model.run({ input_ids: { data: ids, shape: [1, ids.length] } }, { state });
+        const last = logits.data.subarray(-logits.shape[2]);
+        ids = [last.indexOf(Math.max(...last))];
+      }
+      return tokens;
+    }"""
+    assert (
+        page.call(script, page.serve(web.export(ExportModel(model, name="model"), ["wasm"])), pairs, prompt) == tokens
+    )
+    assert len(set(tokens)) > 6
 
 
 def test_misuse_is_named(page, files):
