@@ -138,7 +138,7 @@ def test_source_outside_the_subset_is_refused(tmp_path, name, error, message):
 
 
 def test_the_prelude_has_no_error_of_its_own():
-    """clang would drop the statements around one. The message for an unknown name quotes the first."""
+    """clang would drop the statement that has one. The message for an unknown name quotes the first."""
     with pytest.raises(ModelError, match=r"it has 'k'$"):
         chervil.cuda_kernel("__global__ void k() {}", "other")
 
