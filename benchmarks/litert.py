@@ -65,9 +65,15 @@ def row(path, threads, seconds):
     ours, theirs = map(np.median, times)
     cells = {"Model": path.stem, "Threads": threads, "Peer": peer, "Chervil, ms": f"{1e3 * ours:.3g}"}
     cells |= {"Peer, ms": f"{1e3 * theirs:.3g}", "Speed-up": f"{theirs / ours:.2f}", "Difference": f"{error:.1e}"}
-    verdict = results.agreement(error, 1e-4)
+    verdict = results.agreement(error, _tolerance(path))
     measurement = results.timing(path.parent.name, path.name, threads, {"chervil": ours, peer: theirs}, **verdict)
     return results.Row(cells, measurement)
+
+
+def _tolerance(path):
+    """Quantised layers amplify one flipped rounding, so that LiteRT's own kernels differ this much from each other."""
+    tensors = [] if path.is_dir() else Interpreter(str(path)).get_tensor_details()
+    return 1e-1 if any(x["quantization_parameters"]["scales"].size for x in tensors) else 1e-4
 
 
 def _models_in(path):

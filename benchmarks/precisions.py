@@ -18,8 +18,9 @@ _MEAN, _SPREAD = np.float32([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])  # I
 
 
 def precisions(settings: Any) -> Iterator[Row]:
-    """int8, bf16 and fp16 against exact float32 on the same device. fp16 takes the first GPU driver."""
-    gpu = next((x for x in chervil.devices() if x.name != "cpu"), None)
+    """int8, bf16 and fp16 against exact float32 on the same device. fp16 needs a GPU driver."""
+    gpus = (x for x in chervil.devices() if x.name != "cpu")
+    gpu = min(gpus, key=lambda x: (x.is_software, x.name == "webgpu"), default=None)  # software WebGPU is slowest
     for name in settings.models or ("resnet50", "vit", "minilm"):
         case = settings.cases(name)[0]
         calibration, feeds = _samples(case, seed=0), _samples(case, seed=1)

@@ -21,8 +21,8 @@ def quantized(repository: str, folder: Path) -> None:
     for file in _FILES:
         hf_hub_download(repository, file, local_dir=checkpoint)
     with tempfile.TemporaryDirectory() as scratch:
-        flags = {"input": checkpoint, "output": folder / "int4", "cache_dir": scratch, "precision": "int4"}
-        flags |= {"execution_provider": "cpu", "extra_options": "hf_token=false"}
+        flags = {"input": checkpoint, "output": folder / "int4", "cache_dir": Path(scratch, "cache")}
+        flags |= {"precision": "int4", "execution_provider": "cpu", "extra_options": "hf_token=false"}
         builder = [sys.executable, "-m", "onnxruntime_genai.models.builder"]
         subprocess.run([*builder, *(f"--{flag}={value}" for flag, value in flags.items())], check=True)
         _write_gguf(checkpoint, unquantized := Path(scratch, "F16.gguf"))

@@ -86,7 +86,7 @@ def svg(tables: Mapping[str, Any]) -> str:
     parts += [f'<path class="level" d="M{level:.1f} {_TOP - 4}V{bottom - 3}"/>', *labels]
     processor, threads = tables["cpu"]["machine"].partition(",")[0], tables["startup"]["rows"][0]["threads"]
     notes = (
-        f"Unless named: {processor}, 1 thread. A first start compiles, with {threads}.",
+        f"Unless named: {processor}, 1 thread; a first start, which compiles, has {threads}.",
         "Means are geometric. LLMs are SmolLM2 in 4 to 8 bits. The H100 runs float32 at batch 1.",
     )
     parts += [_text("quiet", _MARGIN, bottom + 14 * line, note) for line, note in enumerate(notes, 1)]
