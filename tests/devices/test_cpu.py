@@ -1,6 +1,5 @@
 """The thread pool, the host's limits, and the code for each instruction set."""
 
-import ctypes
 import re
 import sys
 import threading
@@ -12,7 +11,7 @@ import numpy as np
 import pytest
 from kernel_harness import Compiled, cpu_for, graph_of, noise, weights
 
-from chervil.devices.cpu import Cpu, frame, host, llvm, peak, system
+from chervil.devices.cpu import Cpu, frame, host, peak, system
 from chervil.errors import DeviceError
 from chervil.ir import build
 from chervil.ir.composites import Attention
@@ -62,10 +61,11 @@ def test_pool_threads_sleep_when_there_is_no_run():
 
 def test_the_measured_bandwidth_reads_every_element():
     target = Cpu().target
-    library = llvm.JitLibrary([llvm.compile_object(peak._reading_source(), target)], ["read_lines"], target)
-    read = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64)(library.address("read_lines"))
-    values = np.random.default_rng(0).integers(1 << 40, size=peak._STREAMS * 5 * 8)
-    assert read(values.ctypes.data, 5) == values.sum()
+    loop, nbytes = peak._reading(target, peak._STREAMS * 5 * target.cache_line_bytes)
+    values = np.random.default_rng(0).integers(1 << 40, size=nbytes // 8)
+    total = values.sum()
+    loop.seconds(values, 1)  # it leaves a vector of sums for each stream at the start
+    assert values[: peak._STREAMS * target.lanes(values.dtype)].sum() == total
 
 
 @pytest.mark.parametrize(
