@@ -113,7 +113,9 @@ def test_labels_neither_overlap_nor_leave_the_plot(seed):
         assert all(a[2] <= b[0] or b[2] <= a[0] or a[3] <= b[1] or b[3] <= a[1] for a, b in combinations(boxes, 2))
         roofs = {"float32 100", "bfloat16 101", "AMX int8 1,600", "memory 10 GB/s", "cache 11 GB/s"}
         assert roofs <= {x.text for x in texts}
-        assert sum(x.get("class") == "leader" for x in plot.iter("path")) == 12
+        leaders = sum(x.get("class") == "leader" for x in plot.iter("path"))  # their labels come last
+        ranges = [part.split("-") for x in texts[-leaders:] for part in x.text.split(",")]
+        assert sorted(n for x in ranges for n in range(int(x[0]), int(x[-1]) + 1)) == list(range(1, 16))
 
 
 @pytest.mark.parametrize("layers", [[], [layer(1, 0, 0)]])

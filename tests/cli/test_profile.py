@@ -52,6 +52,18 @@ def test_layers_have_the_models_names_and_shapes_at_this_runs_sizes(model, profi
     assert conv["of_peak"] == pytest.approx(2 * 34560 / 1e12 / conv["seconds"])
 
 
+def test_merged_layers_are_one_row_that_takes_no_shape_from_their_weights(model, profiled):
+    w, v = (", ".join(map(str, range(n, n + 64))) for n in (0, 1))
+    model(f"""(float[4, 8] x) => (float[8, 8] y) <float[8, 8] w = {{{w}}}, float[8, 8] v = {{{v}}}> {{
+        [left] a = Gemm<transB = 1>(x, w)
+        [right] b = Gemm<transB = 1>(x, v)
+        y = Concat<axis = 0>(a, b)
+    }}""")
+    layers = profiled("m.onnx", x=np.ones((4, 8), np.float32)).report["layers"]
+    (merged,) = (x for x in layers if x["kind"] == "matmul")
+    assert {"left", "right"} <= {*merged["nodes"]} and (merged["shape"], merged["input_shapes"]) == ([4, 16], [])
+
+
 def test_a_layer_that_runs_in_bands_is_one_row_with_its_whole_shape(model, profiled):
     weights = ", ".join(["0.5"] * 8)
     model(f"""(float[1, 1, 512, 512] x) => (float[1, 8, 256, 256] y) <float[8, 1, 1, 1] w = {{{weights}}}> {{

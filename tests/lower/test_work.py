@@ -69,7 +69,7 @@ def test_integers_count_against_their_own_instruction(isa, instruction):
     loop, operations = peak._multiplying(target := cpu_for(isa).target, instruction)
     (data := allocate(1 << 16).view(np.int32)).fill(1)
     loop.seconds(data, 3)
-    sums = data[: 6 * target.vector_registers // 8 * target.lanes(INT32)]
+    sums = data[: (5 if isa == "avx2" else 6) * target.vector_registers // 8 * target.lanes(INT32)]
     assert 2 * (2 if isa == "sse2" else 4) * sums.sum() == 3 * operations
 
 

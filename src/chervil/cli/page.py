@@ -25,7 +25,7 @@ body {{ font: 15px/1.45 system-ui, sans-serif; color: #1f2429; background: #fff;
   padding: 0 1em }}
 text {{ font: {FONT_SIZE}px ui-monospace, monospace; fill: #1f2429; text-anchor: middle; pointer-events: none }}
 """
-    + """h1 { font-size: 1.5em; margin: 0; overflow-wrap: anywhere }
+    + """h1 { font-size: 1.35em; margin: 0; overflow-wrap: anywhere }
 h2 { font-size: 1.15em; margin: 1.6em 0 .4em }
 p, ul, summary { color: #4d555e; margin: .5em 0; overflow-wrap: anywhere }
 ul { padding-left: 1.2em }
@@ -36,7 +36,7 @@ th, td { text-align: left; padding: 4px 7px; border-bottom: 1px solid #e3e6ea; w
 .name small { color: #636c76; font-size: 11.5px }
 .number { text-align: right }
 .scroll { overflow-x: auto }
-.track { width: 100px }
+.track { width: 80px }
 .bar { height: 11px; min-width: 1px }
 .key { display: inline-block; margin-right: 1em }
 svg { width: 100% }
@@ -87,14 +87,17 @@ def _page(report: Report) -> str:
 
 def _summary(report: Report) -> Iterator[Markup]:
     device = report["device"]
-    yield tag("h1", report["model"])
+    yield tag("h1", *_breakable(report["model"]))
     yield tag(
         "p",
         f"Device: {device['name']} ({device['description']}){', a software driver' * device['software']}. ",
         f"{'Threads' if capabilities_of(device['name']).is_host else 'Threads on the CPU'}: {report['threads']}. ",
         f"Peak device memory: {size(report['peak_device_bytes'])}.",
     )
-    if inputs := [f"{x['name']} {type_text(x)} ({x['source']})" for x in report["inputs"]]:
+    sources: dict[str, list[str]] = {}
+    for x in report["inputs"]:
+        sources.setdefault(x["source"], []).append(f"{x['name']} {type_text(x)}")
+    if inputs := [f"{listed(names, _MAX_NODES)} ({source})" for source, names in sources.items()]:
         yield tag("p", f"Inputs: {listed(inputs, _MAX_NODES)}.")
 
 
@@ -141,7 +144,7 @@ def _layers(report: Report, colours: Mapping[str, str]) -> Iterator[Markup]:
     ]
     headers = [">#", "Layer", "Kind", "Output", "", ">Time", ">Share", *RATE_HEADERS, ">Calls"]
     yield tag("h2", "Layers")
-    yield tag("p", "Slowest first. +N counts the other nodes that are fused with a layer; hover to see them.")
+    yield tag("p", "Slowest first. Hover over a name for the nodes that are fused with it.")
     yield _table(headers, rows[:_FIRST_LAYERS], "Kind")
     if rest := layers[_FIRST_LAYERS:]:
         title = f"{len(rest)} more, with {sum(x['seconds'] for x in rest) / total:.1%} of the time"
@@ -151,19 +154,22 @@ def _layers(report: Report, colours: Mapping[str, str]) -> Iterator[Markup]:
 def _name(layer: Report) -> Markup:
     """With what else there is to say of the layer in small print, and in a tooltip."""
     others, instruction = len({*layer["nodes"]} - {layer["name"]}), layer["instruction"] or "float32"
-    facts = [f"from {', '.join(map(shape_text, layer['input_shapes']))}"] * bool(layer["input_shapes"])
-    facts += [instruction_text(instruction)] * (instruction != "float32") + ["Winograd"] * (
-        "winograd" in layer["operators"]
-    )
-    more = tag("small", f" +{others}") if others else ""
+    facts = [instruction_text(instruction)] * (instruction != "float32")
+    facts += ["Winograd"] * ("winograd" in layer["operators"]) + [f"+{others} fused"] * bool(others)
+    inputs = [f"from {', '.join(map(shape_text, layer['input_shapes']))}"] * bool(layer["input_shapes"])
+    wide = tag("small", " · ".join(inputs + facts), class_="wide")
+    narrow = tag("small", " · ".join([f"{layer['kind']} {shape_text(layer['shape'])}", *facts]), class_="narrow")
     title = lines(
         f"Nodes: {listed(layer['nodes'], 4 * _MAX_NODES)}",
         f"Operators: {layer['operators']}",
         f"Kernels: {listed(map(short_name, layer['kernels']), _MAX_NODES) or 'none'}",
     )
-    words = (x for word in re.split(r"(?<=[/.;])", layer["name"]) for x in (word, Markup("<wbr>")))
-    brief = tag("span", f"{layer['kind']} {shape_text(layer['shape'])} ", class_="narrow")
-    return tag("div", tag("div", *words, more), tag("small", brief, " · ".join(facts)), class_="name", title=title)
+    return tag("div", tag("div", *_breakable(layer["name"])), wide, narrow, class_="name", title=title)
+
+
+def _breakable(path: str) -> list[str]:
+    """A line may end after each of its parts."""
+    return [x for part in re.split(r"(?<=[/.;])(?!\d)", path) for x in (part, Markup("<wbr>"))]
 
 
 def _roofline(report: Report, colours: Mapping[str, str]) -> Iterator[Markup]:

@@ -32,8 +32,11 @@ class SourceLayers:
     def __init__(self, graph: Graph | None, feed: Mapping[str, Array]) -> None:
         self._nodes: dict[str, list[Node]] = {}
         self._sizes: dict[Symbol, int] = {}
+        weights: set[Node] = set()
         for node in graph.all_nodes() if graph else ():
-            if node.origin and node.types and not isinstance(node.op, ops.Input | ops.Constant):
+            if isinstance(node.op, ops.Constant) or (node.inputs and all(x.node in weights for x in node.inputs)):
+                weights.add(node)
+            elif node.origin and node.types and not isinstance(node.op, ops.Input):
                 self._nodes.setdefault(node.origin[0], []).append(node)
         for value in graph.inputs if graph else ():
             if isinstance(value.op, ops.Input) and value.op.name in feed:
@@ -45,7 +48,7 @@ class SourceLayers:
         kind, own = launch.work.kind, [dims.evaluate(size, sizes) for size in launch.work.shape]
         names = launch.origin[: launch.anchor_names or None]
         if kind in ("program", "fallback"):  # many layers in one
-            return Layer(names[0] if names else launch.label, kind, own, [])
+            return Layer(" to ".join(dict.fromkeys(names[:1] + names[-1:])) or launch.label, kind, own, [])
         known, nodes = {**self._sizes, **sizes}, [node for name in names for node in self._nodes.get(name, ())]
         shapes = {node: shape for node in nodes if (shape := _evaluated(node.types[0].shape, known)) is not None}
         fitting = [node for node, shape in shapes.items() if prod(shape) == prod(own)]

@@ -13,7 +13,7 @@ from chervil.frozen import frozen
 FONT_SIZE = 12
 _LETTER, _LINE = 0.62 * FONT_SIZE, 1.3 * FONT_SIZE
 _LEFT, _RIGHT, _TOP, _BOTTOM = 62, 6, 6, 42  # the margins
-_MAX_NUMBERED = 12
+_MAX_NUMBERED, _CROWD_RADIUS = 15, 8
 
 
 class _Box(NamedTuple):
@@ -116,11 +116,14 @@ class Roofline:
     def _roofs(self) -> Iterator[Markup]:
         across, up, points = self._across, self._up, list(self._points.values())
         top, steepest = max(self._peaks.values()), max(self._slopes.values())
+        for slope in self._slopes.values():  # so that labels keep off the slopes too
+            corners = (top * 0.9**n for n in range(100))
+            points += [_Box(across.place(rate / slope), up.place(rate), 2, 2) for rate in corners]
         for name, peak in sorted(self._peaks.items(), key=lambda pair: -pair[1]):
             left, y, text = across.place(peak / steepest), up.place(peak), f"{instruction_text(name)} {peak:,.0f}"
             yield tag("line", x1=left, y1=y, x2=across.end, y2=y, class_="roof")
-            last = across.end - len(text) * _LETTER / 2 - 4
-            places = product((y - 10, y + 10), range(int(last), _LEFT, -12))
+            first = int(left + len(text) * _LETTER / 2)  # near the corner, where points are rare
+            places = product((y - 10, y + 10), (*range(first, self._width, 12), *range(first, _LEFT, -12)))
             self._labels.add(text, [(float(x), y) for y, x in places], self._area, points)
         for name, slope in self._slopes.items():
             start = max(10**across.low, 10**up.low / slope)
@@ -128,9 +131,9 @@ class Roofline:
             yield tag("line", x1=x1, y1=y1, x2=x2, y2=y2, class_=f"roof {name}")
             text = f"{name} {slope:,.0f} GB/s"
             # Beside the line: to its right and below, or to its left and above.
-            dx, shares = len(text) * _LETTER / 2 + 4, [n / 20 for n in range(1, 20)]
+            dx, shares = len(text) * _LETTER / 2 + 5, [n / 20 for n in range(1, 20)]
             sides = (1, -1) if name == "memory" else (-1, 1)
-            centres = [(x1 + (x2 - x1) * t + s * dx, y1 + (y2 - y1) * t + s * 8) for s in sides for t in shares]
+            centres = [(x1 + (x2 - x1) * t + s * dx, y1 + (y2 - y1) * t + s * 11) for s in sides for t in shares]
             self._labels.add(text, centres, self._area, points)
 
     def _circles(self, colours: Mapping[str, str]) -> Iterator[Markup]:
@@ -145,21 +148,30 @@ class Roofline:
             yield tag("circle", tag("title", title), cx=point.x, cy=point.y, r=point.width / 2, fill=colours[x["kind"]])
 
     def _numbers(self) -> Iterator[Markup]:
-        """Each beside its point, with a line to it."""
-        points = list(self._points.values())
+        """Each beside its point, with a line to it. Points in one place, as of a repeated layer, share a label."""
+        points, crowds = list(self._points.values()), dict[_Box, list[int]]()
         for number, point in self._points.items():
-            if number > _MAX_NUMBERED:
-                break
-            turns = [(math.sin(n * math.pi / 8), math.cos(n * math.pi / 8)) for n in sorted(range(-7, 9), key=abs)]
-            distances = (point.width / 2 + gap for gap in (12, 24, 38, 54))
-            centres = [(point.x + r * dx, point.y + r * dy) for r in distances for dx, dy in turns]
-            if box := self._labels.add(str(number), centres, self._area, points):
+            if number <= _MAX_NUMBERED:
+                first = next((x for x in crowds if math.dist(x[:2], point[:2]) < _CROWD_RADIUS), point)
+                crowds.setdefault(first, []).append(number)
+        turns = [(math.sin(n * math.pi / 8), math.cos(n * math.pi / 8)) for n in sorted(range(-7, 9), key=abs)]
+        for point, numbers in crowds.items():
+            text, distances = _ranges(numbers), (point.width / 2 + gap for gap in (12, 24, 38, 54))
+            half = (len(text) - 1) * _LETTER / 2
+            centres = [(point.x + (r + half) * dx, point.y + r * dy) for r in distances for dx, dy in turns]
+            if box := self._labels.add(text, centres, self._area, points):
                 yield tag("path", d=f"M{point.x:.1f} {point.y:.1f}L{box.x:.1f} {box.y:.1f}", class_="leader")
 
 
 def plotted(report: Report) -> dict[int, Report]:
     """The layers that have a place in the plot, by their rows in the profile."""
     return {number: x for number, x in enumerate(report["layers"], 1) if x["operations"] and x["bytes"]}
+
+
+def _ranges(numbers: Sequence[int]) -> str:
+    """Such as "1-3,7"."""
+    starts, ends = ([n for n in numbers if n + step not in numbers] for step in (-1, 1))
+    return ",".join(str(a) if a == b else f"{a}-{b}" for a, b in zip(starts, ends))
 
 
 def _intensity(layer: Report) -> float:

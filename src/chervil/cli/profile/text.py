@@ -82,8 +82,8 @@ def _shortened(names: Sequence[str], width: int) -> list[str]:
     split = [re.findall(r"[^/.;]*(?:\.\d+)*(?:[/.;]|$)", name)[:-1] for name in names]
     counts, results = Counter(scope for scopes in split for scope in set(scopes)), []
     for name, scopes in zip(names, split):
-        spare = [n for n, scope in enumerate(scopes[:-1]) if not re.search(r"\d", scope)]
-        for n in sorted(spare, key=lambda n: -counts[scopes[n]]):
+        spare = [n for n, scope in enumerate(scopes) if not re.search(r"\d", scope)]
+        for n in sorted(spare, key=lambda n: -counts[scopes[n]])[:-1]:
             if cell_len(name) > width:
                 scopes[n] = "…"
                 name = re.sub("…+", "…", "".join(scopes))

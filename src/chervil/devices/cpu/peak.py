@@ -97,7 +97,7 @@ def _register_tile(target: CpuTarget, x: MatrixInstruction) -> tuple[Kernel, int
     is_dot = x.opcode != "fma"
     operand_type = INT32 if is_dot else dtypes.from_name(x.sum_type or "")
     sum_type = FLOAT32 if x.sum_type == "float32" else operand_type
-    b, rows, vectors = Builder(target.lanes(operand_type)), 6, target.vector_registers // 8
+    b, rows, vectors = Builder(target.lanes(operand_type)), 6 - x.needs_temporaries, target.vector_registers // 8
     data = b.buffer("data", operand_type)
     columns = [b.load(data, n * b.lanes + b.lane) for n in range(vectors)]
     sums = [[b.variable(b.constant(0, sum_type, b.lanes)) for _ in columns] for _ in range(rows)]

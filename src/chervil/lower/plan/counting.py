@@ -27,8 +27,7 @@ def work_of(body: Scheduled, source: Kernel) -> Work:
         instruction, products = _instruction(source, anchor)
         operations *= products
         if isinstance(anchor.op, Attention):
-            skips_by_bias = source.kind == "cpu" or instruction not in dtypes.NAMES
-            operations, masking = _masked(anchor, operations, buffers, skips_by_bias)
+            operations, masking = _masked(anchor, operations, buffers, body.skips_by_bias)
     nbytes = _bytes_touched(e.group.root, anchor, [x for x in buffers if isinstance(x, Value)], body.unread)
     shape = (anchor.inputs[1] if anchor and isinstance(anchor.op, ops.Append) else e.group.root).shape
     return Work(_kind(anchor, list(e.nodes)), shape, operations, instruction, nbytes, masking)

@@ -85,6 +85,7 @@ class Scheduled:
     rounds: Dim = 1
     operations: Dim | None = None  # that the algorithm does, if they differ
     unread: tuple[Value, ...] = ()  # operands that only a rare path reads
+    skips_by_bias: bool = False  # attention that leaves out the keys which a causal bias masks
 
 
 @frozen

@@ -32,7 +32,7 @@ def schedule(context: CpuContext) -> Iterator[Scheduled]:
         yield from attention_decode.schedule(context, single, flops)
     if single != 1:
         kernel = _ManyQueries(context)
-        yield Scheduled(kernel.e, (1 - single) * kernel.write(), (1 - single) * flops)
+        yield Scheduled(kernel.e, (1 - single) * kernel.write(), (1 - single) * flops, skips_by_bias=True)
 
 
 class _ManyQueries(AttentionKernel):

@@ -80,7 +80,8 @@ def schedule(context: GpuContext) -> Iterator[Scheduled]:
     block = _QueryBlock(context, e, b)
     block.key_loop()
     block.epilogue()
-    yield grid.only_if(1 - is_decode, Scheduled(e, block.workgroups, online_softmax.flops_of(context.anchor)))
+    flops = online_softmax.flops_of(context.anchor)
+    yield grid.only_if(1 - is_decode, Scheduled(e, block.workgroups, flops, skips_by_bias=True))
 
 
 class _Row:
