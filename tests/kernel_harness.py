@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import hashlib
 import mmap
 from unittest import mock
 
@@ -11,7 +10,7 @@ import numpy as np
 import pytest
 from systems import forbid_page
 
-from chervil.devices.cpu import Cpu, executable, frame, host, llvm
+from chervil.devices.cpu import Cpu, executable, frame, host
 from chervil.devices.executable import RunContext
 from chervil.ir import build, dims, dtypes
 from chervil.ir.evaluate import evaluate
@@ -70,16 +69,6 @@ def compile_for(graph, machine=None):
     return OnGpu(graph, machine) if machine in gpus.MACHINES else Compiled(graph, machine)
 
 
-_object_files = {}  # many tests share small kernels
-
-
-def _object_file(cpu, kernel):
-    source = cpu.render(kernel)
-    if (key := (cpu.target, hashlib.blake2s(source.encode()).digest())) not in _object_files:
-        _object_files[key] = llvm.compile_object(source, cpu.target)
-    return _object_files[key]
-
-
 class Compiled:
     def __init__(self, graph, isa=None):
         self.graph, self.cpu, self._calls = graph, cpu_for(isa), None
@@ -91,7 +80,7 @@ class Compiled:
 
         with mock.patch.object(Scheduler, "schedule", recording):
             self.lowered = lower(graph, self.cpu.target)
-        self._code = self.cpu.link([(kernel, _object_file(self.cpu, kernel)) for kernel in self.lowered.kernels])
+        self._code = self.cpu.compile(self.lowered.kernels)
         self.executable = self.cpu.load(self.lowered.plan, self._code)
 
     @functools.cached_property
