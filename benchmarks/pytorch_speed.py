@@ -120,8 +120,9 @@ def main(arguments=None):
     settings.names = list(settings.names)
     with tempfile.TemporaryDirectory() as scratch:
         if settings.intel_mkl:  # the runtimes' processes load this before MKL's own test of the vendor
-            library = os.environ["LD_PRELOAD"] = f"{scratch}/intel.so"
+            library = f"{scratch}/intel.so"
             subprocess.run(["cc", "-shared", "-fPIC", "-o", library, "-xc", "-"], input=_IS_INTEL.encode(), check=True)
+            os.environ["LD_PRELOAD"] = library
         for threads in settings.counts:
             print(f"\nThreads: {threads}\n")
             settings.threads = threads
