@@ -155,9 +155,9 @@ def _name(layer: Report) -> Markup:
     """With what else there is to say of the layer in small print, and in a tooltip."""
     others, instruction = len({*layer["nodes"]} - {layer["name"]}), layer["instruction"] or "float32"
     facts = [instruction_text(instruction)] * (instruction != "float32")
-    facts += ["Winograd"] * ("winograd" in layer["operators"]) + [f"+{others} fused"] * bool(others)
+    facts += ["Winograd"] * ("winograd" in layer["operators"])
     inputs = [f"from {', '.join(map(shape_text, layer['input_shapes']))}"] * bool(layer["input_shapes"])
-    wide = tag("small", " · ".join(inputs + facts), class_="wide")
+    wide = tag("small", " · ".join(inputs + facts + [f"+{others} fused"] * bool(others)), class_="wide")
     narrow = tag("small", " · ".join([f"{layer['kind']} {shape_text(layer['shape'])}", *facts]), class_="narrow")
     title = lines(
         f"Nodes: {listed(layer['nodes'], 4 * _MAX_NODES)}",

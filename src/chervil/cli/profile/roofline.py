@@ -62,11 +62,11 @@ class _Labels:
     def add(
         self, text: str, centres: Iterable[tuple[float, float]], within: _Box, avoided: Sequence[_Box] = ()
     ) -> _Box | None:
-        """At the first free place, or nowhere. It covers one of `avoided` only if it must."""
+        """At the first free place that covers the fewest of `avoided`, or nowhere."""
         boxes = [_Box(x, y, len(text) * _LETTER + 3, _LINE) for x, y in centres]
         inside = _Box(within.x, within.y, within.width - boxes[0].width, within.height - _LINE)
         free = [box for box in boxes if inside.meets(_Box(box.x, box.y, 0, 0)) and not any(map(box.meets, self._taken))]
-        box = next((box for box in free if not any(map(box.meets, avoided))), free[0] if free else None)
+        box = min(free, key=lambda box: sum(map(box.meets, avoided)), default=None)
         if box:
             self._taken.append(box)
             self.elements.append(tag("text", text, x=box.x, y=box.y + 0.35 * FONT_SIZE, class_="label"))
@@ -156,7 +156,7 @@ class Roofline:
                 crowds.setdefault(first, []).append(number)
         turns = [(math.sin(n * math.pi / 8), math.cos(n * math.pi / 8)) for n in sorted(range(-7, 9), key=abs)]
         for point, numbers in crowds.items():
-            text, distances = _ranges(numbers), (point.width / 2 + gap for gap in (12, 24, 38, 54))
+            text, distances = _ranges(numbers), (point.width / 2 + gap for gap in (12, 24, 38, 54, 72, 92))
             half = (len(text) - 1) * _LETTER / 2
             centres = [(point.x + (r + half) * dx, point.y + r * dy) for r in distances for dx, dy in turns]
             if box := self._labels.add(text, centres, self._area, points):
