@@ -197,7 +197,7 @@ class CompiledModel:
         """As the front end reads it, for the plan that serves `feed`."""
         variant = self._find(*self.inputs.arrays(feed)).variant
         with self._compiling():
-            return variant and self._compiler.source_graph(variant)
+            return None if variant is None else self._compiler.source_graph(variant)
 
     def without(self, rules: Collection[str]) -> CompiledModel:
         """The same model, but these rewrite rules never fire."""
