@@ -106,8 +106,8 @@ def _register_tile(target: CpuTarget, x: MatrixInstruction) -> tuple[Kernel, int
             a = b.load(data, (vectors + step * rows + row) * b.lanes + b.lane)
             for column, total in zip(columns, totals):
                 total.set(a.apply(Opcode(x.opcode), column, total.get()))
-    for n, total in enumerate(total.get() for totals in sums for total in totals):
-        b.store(data, n * b.lanes + b.lane, total if sum_type == operand_type else total.bitcast(operand_type))
+    for n, result in enumerate(total.get() for totals in sums for total in totals):
+        b.store(data, n * b.lanes + b.lane, result if sum_type == operand_type else result.bitcast(operand_type))
     return b.finish("peak"), steps * rows * vectors * b.lanes * x.k
 
 
