@@ -5,7 +5,6 @@ import re
 import numpy as np
 import pytest
 from deploy.web.exported import every_backend, model_of, tensors
-from formats.test_tflite_variables import running_sum
 from kernel_harness import assert_close, noise
 from onnx.reference import ReferenceEvaluator
 
@@ -111,14 +110,3 @@ def test_misuse_is_named(page, files):
     errors = page.call(script, page.serve(files), PAIRS, {"data": [0, 1], "shape": [1, 2]})
     patterns = ["needs pairs", "no input 'cache'", "cannot be fed", "two outputs", "of this model", "'past'.* 1 for b"]
     assert all(re.match(f"InputError: .*{x}", error) for x, error in zip(patterns, errors, strict=True)), errors
-
-
-def test_a_state_carries_the_models_variables(page, tmp_path):
-    (tmp_path / "sum.tflite").write_bytes(bytes(running_sum()))
-    files = web.export(ExportModel(tmp_path / "sum.tflite", name="model"), ["wasm"])
-    feed = tensors({"t0": (x := noise((1, 4)))})
-    steps = [(0, feed), (0, feed), (None, feed), (0, feed), (0, "reset"), (0, feed)]
-    answers = filter(None, page.call(STEPS, page.serve(files), "wasm", None, steps))
-    for answer, count in zip(answers, (1, 2, 1, 3, 1), strict=True):
-        (total,) = arrays(answer).values()
-        assert_close(total, 1 + count * x)

@@ -7,7 +7,7 @@ from itertools import chain
 from typing import Any
 
 from chervil.deploy.export_model import ExportModel, Variable
-from chervil.deploy.web.backends import BACKENDS, BackendCode
+from chervil.deploy.web.backends import BACKENDS, WASM_TARGET, BackendCode
 from chervil.deploy.web.boundary import widened
 from chervil.deploy.web.demo import Demo
 from chervil.deploy.web.entry import Interface, static_file
@@ -34,7 +34,7 @@ def export(model: ExportModel, backends: Collection[str] = (), demo: Demo = _PLA
     if unknown := [name for name in backends if name not in BACKENDS]:
         raise InputError(f"there is no back end {unknown[0]!r}; the web has {listed(BACKENDS)}")
     variables = model.expose_variables()
-    graph = model.optimized(BACKENDS["wasm"].target, cautious=True)
+    graph = model.optimized(WASM_TARGET, cautious=True)
     return bundle(graph, model.name, model.label, backends, demo, variables)
 
 
@@ -55,7 +55,7 @@ def bundle(
         built, lacking = _build_all(wide, label, backends)
 
     report_progress("packing weights")
-    recipes, hints = Recipes(wide, evaluated, BACKENDS["wasm"].target), size_hints(wide)
+    recipes, hints = Recipes(wide, evaluated, WASM_TARGET), size_hints(wide)
     files, weights = ship({backend: list(map(recipes.of, plan.constants)) for backend, (plan, _) in built.items()})
     for backend, (plan, code) in built.items():
         table = {"plan": plan_table(plan, hints), "weights": weights[backend], "kernels": code.table}

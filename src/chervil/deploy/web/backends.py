@@ -26,13 +26,13 @@ from chervil.lower.schedules.kinds import schedules_for
 # Those in chervil-host.js.
 _HOST_FUNCTIONS = ("top_k", "non_max_suppression", "best_kept", "random")
 
-_WASM = wasm.wasm_target(relaxed=True)
+WASM_TARGET = wasm.wasm_target(relaxed=True)
 # The limits are the minimums that each specification guarantees.
 _WEBGPU = GpuTarget(
     device="webgpu",
     description="WebGPU",
     tuning=replace(DISCRETE_GPU_TUNING, tile_m=4),  # a page compiles on each visit, and often for a small GPU
-    host=_WASM,
+    host=WASM_TARGET,
     max_buffers=8,
     max_workgroup_size=256,
     shared_bytes=16384,
@@ -43,7 +43,7 @@ _WEBGL = FragmentShaderTarget(
     device="webgl",
     description="WebGL 2",
     tuning=Tuning(lanes=4),
-    host=_WASM,
+    host=WASM_TARGET,
     max_buffers=16,
     max_workgroup_size=1,
     shared_bytes=0,
@@ -104,6 +104,6 @@ def _shaders(render: Callable[[Kernel], str]) -> Callable[[Sequence[Kernel]], Ba
 # Best first.
 BACKENDS = {
     "webgpu": WebBackend(_WEBGPU, _shaders(wgsl.render), ("webgpu",)),
-    "wasm": WebBackend(_WASM, _modules, ("wasm", "kernels", "threads", "worker")),
+    "wasm": WebBackend(WASM_TARGET, _modules, ("wasm", "kernels", "threads", "worker")),
     "webgl": WebBackend(_WEBGL, _shaders(glsl.render), ("webgl",)),
 }
