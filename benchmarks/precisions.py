@@ -1,6 +1,7 @@
 """The measure `precisions`: what the opt-in precisions gain and cost."""
 
 import statistics
+import sys
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -19,7 +20,7 @@ _MEAN, _SPREAD = np.float32([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])  # I
 
 def precisions(settings: Any) -> Iterator[Row]:
     """int8, bf16 and fp16 against exact float32 on the same device. fp16 needs a GPU driver."""
-    gpus = (x for x in chervil.devices() if x.name != "cpu")
+    gpus = (x for x in chervil.devices() if x.name in ("cuda", "opencl", "webgpu"))
     gpu = min(gpus, key=lambda x: (x.is_software, x.name == "webgpu"), default=None)  # software WebGPU is slowest
     for name in settings.models or ("resnet50", "vit", "minilm"):
         case = settings.cases(name)[0]
@@ -35,7 +36,7 @@ def precisions(settings: Any) -> Iterator[Row]:
                     engine = open_engine(device, precision=precision, calibration=data)
                     found = _accuracy(_answers(engine, feeds), expected)
                 except chervil.UnsupportedError as error:
-                    print(f"{name} in {precision}: {error}")
+                    print(f"{name} in {precision}: {error}", file=sys.stderr)
                     continue
                 seconds = {}
                 if device == "cpu" or not gpu.is_software:

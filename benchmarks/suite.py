@@ -13,7 +13,7 @@ from pathlib import Path
 # What follows `python -m`.
 TABLES = {
     "cpu": "benchmarks speed --folder FOLDER/float32 --seconds 1.5",
-    "language": "benchmarks.language speed FOLDER/language",
+    "language_speed": "benchmarks.language speed FOLDER/language",
     "startup": "benchmarks startup --folder FOLDER/float32 --threads 2",
     "other": "benchmarks speed --folder FOLDER/other --seconds 1",
     "web": "benchmarks.web FOLDER/npm/onnxruntime-web --folder FOLDER/float32 --threads 1,2",

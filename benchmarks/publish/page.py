@@ -176,7 +176,7 @@ _LAYOUTS: dict[str, Callable[[Rows], Cells]] = {
     "cpu_avx2": _summary,
     "other": _races,
     "other_amx": partial(_races, has_mean=False),
-    "language": _language,
+    "language_speed": _language,
     "language_quality": _language_quality,
     "startup": partial(
         _starts, columns=("Cold", "Warm", "ONNX Runtime", "OpenVINO"), name=lambda row: model_title(row["model"])
@@ -198,7 +198,7 @@ _CONTESTS = (
     ("cpu_avx2", "chervil", "CPU", ", with AVX2"),
     ("other", "chervil", "Quantised and other models", ""),
     ("other_amx", "chervil", "Quantised and other models", ", with AMX"),
-    ("language", "chervil", "Language models", ""),
+    ("language_speed", "chervil", "Language models", ""),
     ("startup", "chervil cold", "Starting", ", cold"),
     ("startup", "chervil warm", "Starting", ", warm"),
     ("language_start", "chervil", "Starting", " a language model"),
