@@ -11,10 +11,9 @@ from chervil.ir.kernel import Kernel
 from chervil.ir.plan import CpuFallback, Plan
 from chervil.ir.target import Target
 from chervil.lower.plan.planner import Planner
-from chervil.lower.prepare import Packer, prepare
+from chervil.lower.prepare import prepare
 from chervil.lower.schedules.kinds import schedules_for
 from chervil.lower.select.cpu_fallback import with_cpu_fallbacks
-from chervil.lower.select.weights import constant_of
 
 
 @frozen
@@ -28,7 +27,6 @@ def lower(
     graph: Graph,
     target: Target,
     *,
-    pack: Packer = constant_of,
     on_kernel: Callable[[Kernel], None] = lambda kernel: None,
     copies_constants: bool = True,
     separate_buffers: bool = False,
@@ -40,9 +38,7 @@ def lower(
     """
     fallbacks: list[CpuFallback] = []
     schedules = schedules_for(target)
-    prepared = prepare(
-        with_cpu_fallbacks(schedules.with_kernels(graph), schedules.unsupported, fallbacks), target, pack
-    )
+    prepared = prepare(with_cpu_fallbacks(schedules.with_kernels(graph), schedules.unsupported, fallbacks), target)
     planner = Planner(prepared, target, on_kernel, separate_buffers=separate_buffers)
     plan = replace(planner.run(), fallbacks=tuple(fallbacks))
     if copies_constants:

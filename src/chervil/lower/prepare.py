@@ -1,9 +1,9 @@
 """Rewrites a graph into the operators that a target schedules, with its weights packed."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from dataclasses import replace
 from functools import partial
-from typing import ClassVar, TypeAlias
+from typing import ClassVar
 
 import numpy as np
 
@@ -11,7 +11,6 @@ from chervil.frozen import frozen
 from chervil.ir import build, ops
 from chervil.ir.composites import Attention
 from chervil.ir.dims import Dim, Symbol
-from chervil.ir.dtypes import Array
 from chervil.ir.graph import Graph, Node, Op, TensorType, Value, originating
 from chervil.ir.launch import RunKernel
 from chervil.ir.rewrite import Rewriter, map_regions, rebuild_value, with_inputs
@@ -19,9 +18,6 @@ from chervil.ir.target import Target
 from chervil.lower.schedules.kinds import Schedules, schedules_for
 from chervil.lower.select import views, weights
 from chervil.lower.select.cpu_fallback import OnCpu
-
-# Evaluates a value that is to be stored, such as a packed weight. It gives None if that is not constant.
-Packer: TypeAlias = Callable[[Value], Array | None]
 
 
 @frozen
@@ -40,8 +36,8 @@ class Define(Op):
         return (self.symbol,)
 
 
-def prepare(graph: Graph, target: Target, pack: Packer = weights.constant_of) -> Graph:
-    schedules, rewriter, merger = schedules_for(target), Rewriter(), _Merger(pack)
+def prepare(graph: Graph, target: Target) -> Graph:
+    schedules, rewriter, merger = schedules_for(target), Rewriter(), _Merger()
     for node in graph.nodes:
         inputs = list(rewriter.mapped(node.inputs))
         with originating(*node.origin):
@@ -52,7 +48,7 @@ def prepare(graph: Graph, target: Target, pack: Packer = weights.constant_of) ->
             rewriter.effects.append(Node(Define(node.op.symbol, *inputs[0].op.elements), (), node.origin))
         elif selected is None:
             inside = schedules.host if isinstance(node.op, OnCpu) else target
-            op = map_regions(node.op, partial(prepare, target=inside, pack=pack))
+            op = map_regions(node.op, partial(prepare, target=inside))
             rewriter.add(merger.keep(with_inputs(node, tuple(inputs), op)), node.outputs)
         else:
             rewriter.values[node.output] = merger.merge(selected)
@@ -85,8 +81,7 @@ def _select(node: Node, inputs: list[Value], schedules: Schedules) -> Value | No
 class _Merger:
     """Merges equal nodes that selection makes, and packs the constants among them: each once, however often used."""
 
-    def __init__(self, pack: Packer) -> None:
-        self._pack = pack
+    def __init__(self) -> None:
         self._settled: set[Node] = set()
         self._made: dict[Hashable, Node] = {}
 
@@ -103,6 +98,6 @@ class _Merger:
             key = (node.types, node.op.array.tobytes())
         if key not in self._made:
             # A stored constant, such as a packed weight, is computed now.
-            array = self._pack(inputs[0]) if isinstance(node.op, views.Stored) else None
+            array = weights.constant_of(inputs[0]) if isinstance(node.op, views.Stored) else None
             self._made[key] = self.keep(Node(node.op, inputs) if array is None else Node(ops.Constant(array), ()))
         return self._made[key]

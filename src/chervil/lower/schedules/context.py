@@ -16,6 +16,7 @@ from chervil.lower.codegen.data_movement import Body
 from chervil.lower.codegen.elements import Elements, Scratch
 from chervil.lower.codegen.narrow_types import register_type
 from chervil.lower.fusion import Group
+from chervil.lower.select.views import symbolic_index
 
 _Op = TypeVar("_Op", bound=Op)
 _Target = TypeVar("_Target", bound=Target)
@@ -44,7 +45,7 @@ class ScheduleContext(Generic[_Target]):
         axes = [axis for axis, size in enumerate(shape) if size != 1]
         for split in axes:
             e, position = self.elements(1), Symbol("$$position", 0, dims.product(shape[split:]) - 1)
-            body(e, [*_any_index(shape[:split]), *unflatten(position, shape[split:])], None)
+            body(e, [*symbolic_index(shape[:split]), *unflatten(position, shape[split:])], None)
             if _is_contiguous(e, position):
                 return split, True
         return max(axes, default=0), False
@@ -52,21 +53,21 @@ class ScheduleContext(Generic[_Target]):
     def has_contiguous_epilogue(self) -> bool:
         """Whether the epilogue's accesses are plain vectors along the anchor's last axis."""
         e, result = self.elements(1), self.anchor.output
-        index = _any_index(result.shape)
+        index = symbolic_index(result.shape)
         e.finish(index, e.builder.fresh(register_type(result.dtype)))
         return _is_contiguous(e, index[-1]) or result.shape[-1] == 1
 
     def streamed_by_epilogue(self) -> list[Value]:
         """The buffers that it reads or writes in the order of the anchor's result."""
         e, result = self.elements(1), self.anchor.output
-        index = _any_index(result.shape)
+        index = symbolic_index(result.shape)
         with closing(e.builder):
             e.finish(index, e.builder.fresh(register_type(result.dtype)))
             return [value for value, offset in e.accesses if offset == flatten(index, result.shape)]
 
     def is_contiguous(self, x: Value, axis: int) -> bool:
         """Whether all that `x` is computed from is contiguous or constant along this axis."""
-        e, index = self.elements(1), _any_index(x.shape)
+        e, index = self.elements(1), symbolic_index(x.shape)
         e.at(x, index)
         position = index[axis]
         return _is_contiguous(e, position)
@@ -104,7 +105,3 @@ class KernelCall:
 def _is_contiguous(trial: Elements, position: Dim) -> bool:
     with closing(trial.builder):
         return isinstance(position, Symbol) and trial.is_contiguous(position)
-
-
-def _any_index(shape: Shape) -> list[Dim]:
-    return [0 if size == 1 else Symbol(f"$$axis{axis}", 0, size - 1) for axis, size in enumerate(shape)]
