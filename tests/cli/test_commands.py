@@ -84,8 +84,9 @@ def test_bench(model, cli, report):
 
 
 @pytest.mark.parametrize(("path", "reason"), [("absent/t.json", "No such file"), (".", "not a regular file")])
-def test_an_unwritable_trace_fails_before_the_model_is_opened(cli, path, reason):
-    message = cli("bench", "absent.onnx", "--trace", path, status=1).stderr
+@pytest.mark.parametrize("flag", ["--trace", "--report"])
+def test_an_unwritable_file_fails_before_the_model_is_opened(cli, flag, path, reason):
+    message = cli("bench", "absent.onnx", flag, path, status=1).stderr
     assert "cannot write" in message and reason in message and not os.listdir()
 
 

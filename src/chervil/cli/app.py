@@ -15,6 +15,7 @@ import chervil
 from chervil.cli import batch, bench, compile, convert, devices, export, inspect, run, terminal, verify
 from chervil.cli.flags import Device, Flags, Json, Model, Shapes, Tensors, Threads, model_command
 from chervil.cli.placement import in_flags
+from chervil.cli.profile.files import check_writable
 from chervil.cli.terminal import Report
 from chervil.errors import ChervilError
 from chervil.version import __version__
@@ -135,6 +136,8 @@ def _bench(
     runtimes = list(dict.fromkeys(against.replace(",", " ").split()))
 
     def measure() -> Report:
+        if page:
+            check_writable(page)
         report = bench.report(model, flags.feed, runtimes, seconds, flags.placement(model), trace)
         if page:
             from chervil.cli.page import write
