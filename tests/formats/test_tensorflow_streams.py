@@ -6,6 +6,7 @@ import tensorflow_oracle as oracle
 from tensorflow_oracle.cases import FROZEN, LITE, SAVED
 
 import chervil
+from chervil.deploy.export_model import ExportModel
 
 
 @pytest.fixture(scope="module")
@@ -24,6 +25,16 @@ def test_a_state_follows_tensorflow_over_several_runs(files, name, form):
         outputs = engine.run({engine.inputs[0].name: x}, state=state)
         for key, wanted in zip(sorted(outputs), expected, strict=True):
             np.testing.assert_allclose(outputs[key], wanted, 1e-5, 1e-6, strict=True)
+
+
+@pytest.mark.parametrize("name", ["assignments", "control_flow", "stateful_layer"])
+def test_an_export_finds_the_first_values_of_the_variables(files, name):
+    first = {x.info.name: x.initial for x in ExportModel(files / name / SAVED).expose_variables()}
+    engine, ((x,), expected) = chervil.compile(files / name / SAVED), next(iter(oracle.answers(files / name / SAVED)))
+    outputs = engine.run({engine.inputs[0].name: x, **first}, state=(state := engine.state()))
+    assert first.keys() == set(state)
+    for key, wanted in zip(sorted(outputs), expected, strict=True):
+        np.testing.assert_allclose(outputs[key], wanted, 1e-5, 1e-6, strict=True)
 
 
 @pytest.mark.parametrize(

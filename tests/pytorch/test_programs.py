@@ -13,6 +13,7 @@ from selection import seeds
 
 import chervil
 from chervil.api.engine import compiled_model
+from chervil.deploy.export_model import ExportModel
 
 torch = pytest.importorskip("torch")
 nn, functional, Dim = torch.nn, torch.nn.functional, torch.export.Dim
@@ -215,6 +216,13 @@ def test_changed_buffers_are_a_state_and_changed_inputs_are_outputs(is_functiona
         np.testing.assert_allclose(found["output_0"], module(x), 1e-6)
         np.testing.assert_array_equal(found["x.updated"], x)
     np.testing.assert_allclose(state["total"], module.total, 1e-6)
+
+
+@pytest.mark.parametrize("is_functional", [False, True])
+def test_an_export_finds_a_changed_buffers_first_value(is_functional):
+    program = torch.export.export(Accumulator(), (torch.ones(3),))
+    (variable,) = ExportModel(saved(program.run_decompositions() if is_functional else program)).expose_variables()
+    assert (variable.info.name, variable.initial.tolist()) == ("total", [[1] * 3] * 2)
 
 
 def test_a_module_is_copied_when_it_is_compiled(tmp_path):

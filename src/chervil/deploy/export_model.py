@@ -73,6 +73,8 @@ class ExportModel:
         """
         outputs = {x.name for x in self._model.outputs}
         infos = [x for x in self._model.optional_inputs if x.update and x.name not in outputs]
+        if not infos:
+            return []
         given, variables = self._options.shapes or {}, []
         others = {name: shape for name, shape in given.items() if all(name != x.name for x in infos)}
         with warnings.catch_warnings(), suppress(InputError, UnsupportedError):
@@ -117,8 +119,7 @@ class ExportModel:
             raise UnsupportedError(f"{self.label} needs what {target} lacks: {listed(dict.fromkeys(lacking), 32)}")
 
     def _first_values(self, variables: Sequence[TensorInfo], shapes: Shapes) -> Iterator[Array | None]:
-        """A variable's name is also that of a tensor, which has its value before the run."""
-        options = replace(self._options, shapes=shapes or None, outputs=[x.name for x in variables])
+        options = replace(self._options, shapes=shapes or None, outputs=[x.initial for x in variables])
         yield from map(constant_of, optimize(generic_graph(self._model, self.label, options, "exported")).outputs)
 
     def _read(self, cautious: bool = False) -> Graph:

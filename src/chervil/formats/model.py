@@ -20,7 +20,8 @@ class TensorInfo:
     the rank is not declared. Strings have the dtype object. A sequence, optional or map is one object, of the shape ().
 
     The option `shapes` may override the sizes of an input that `is_resizable`. A variable is an optional input whose
-    `update` names the tensor with its value after a run. If it `is_streaming`, the model is meant to be run with it.
+    `update` names the tensor with its value after a run, and `initial` that before it. If it `is_streaming`, the model
+    is meant to be run with it.
     """
 
     name: str
@@ -30,6 +31,7 @@ class TensorInfo:
     is_resizable: bool = field(default=False, repr=False, compare=False)
     update: str = field(default="", repr=False, compare=False)
     is_streaming: bool = field(default=False, repr=False, compare=False)
+    initial: str = field(default="", repr=False, compare=False)
 
     @classmethod
     def of(cls, name: str, x: TensorType) -> "TensorInfo":

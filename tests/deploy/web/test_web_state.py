@@ -5,6 +5,7 @@ import re
 import numpy as np
 import pytest
 from deploy.web.exported import every_backend, model_of, tensors
+from formats.test_tflite_variables import feeds_and_sums, running_sum
 from kernel_harness import assert_close, noise
 from onnx.reference import ReferenceEvaluator
 
@@ -70,6 +71,21 @@ def test_states_carry_their_own_tensors(page, files, backend):
             held[number] = dict(zip(("past", "h"), carried))
             assert list(answer) == ["y"]
             assert_close(arrays(answer)["y"], y)
+
+
+@every_backend
+def test_a_state_without_pairs_carries_the_models_variables(page, backend):
+    files, (feeds, sums) = web.export(ExportModel(bytes(running_sum()), name="model"), [backend]), feeds_and_sums()
+    steps = [
+        *((0, tensors(x)) for x in feeds),
+        (0, "read"),
+        (1, tensors(feeds[0])),
+        (0, "reset"),
+        (0, tensors(feeds[0])),
+    ]
+    answers = page.call(STEPS, page.serve(files), backend, None, steps)
+    got = [y for answer in answers if answer for y in arrays(answer).values()]
+    assert_close(np.stack(got), sums[[0, 1, 2, 2, 0, 0]])
 
 
 def test_a_decoder_gives_onnx_runtimes_tokens(page):

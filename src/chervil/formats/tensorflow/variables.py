@@ -45,7 +45,7 @@ def with_state(model: ProgramModel) -> ProgramModel:
             name = _unique_name(variable.name, names)
             update = _unique_name(f"{name}/updated", taken)
             info = declared(name, variable.dtype, variable.shape)
-            infos.append(replace(info, update=update, is_streaming=variable.is_streaming))
+            infos.append(replace(info, update=update, is_streaming=variable.is_streaming, initial=start.node))
             input_ports[name], named_ports[update] = start, body.values[variable]
     return replace(model, nodes=body.nodes, optional_inputs=infos, input_ports=input_ports, named_ports=named_ports)
 

@@ -25,6 +25,7 @@ from chervil.ir.graph import Graph, TensorType, Value
 
 UPDATED = ".updated"  # after an input's name, for the output with its value after a run
 
+_INITIAL = ".initial"
 _SCALARS = {"as_sym_int": INT64, "as_sym_bool": BOOL, "as_sym_float": FLOAT64}
 _ADVICE = "; PyTorch's `run_decompositions()` may restate an operator in those of Core ATen"
 
@@ -40,10 +41,11 @@ class AtenModel:
             self._variables = {key: Ref(name) for name, key in program.weights.items() if name in changed}
             updates = {name + UPDATED: x for name, x in self._given.items() if name in changed}
             self._outputs: dict[str, Any] = {**program.outputs, **updates}
-            self._hidden = {key + UPDATED: x for key, x in self._variables.items()}
+            self._hidden = {key + end: x for key, x in self._variables.items() for end in (UPDATED, _INITIAL)}
             self.inputs: Sequence[TensorInfo] = [self._info(*pair) for pair in self._given.items()]
             self.optional_inputs: Sequence[TensorInfo] = [
-                self._info(key, x, update=key + UPDATED, is_streaming=True) for key, x in self._variables.items()
+                self._info(key, x, update=key + UPDATED, is_streaming=True, initial=key + _INITIAL)
+                for key, x in self._variables.items()
             ]
             self.outputs: Sequence[TensorInfo] = [self._info(*pair) for pair in self._outputs.items()]
 
@@ -71,10 +73,15 @@ class AtenModel:
         def convert(region: Region, given: dict[str, Value]) -> list[Value]:
             with well_formed("its signature"):
                 scope = self._scope(region, given, list(chosen.values()))
+
+            def value(x: Any) -> Value:
+                return lifted(scope.value(x), self._info("", x).dtype)
+
+            before = {name: value(x) for name, x in chosen.items() if name in self._hidden and name.endswith(_INITIAL)}
             scope.run()
             updates = self._program.updates
-            items = (updates.get(x.name, x) if name.endswith(UPDATED) else x for name, x in chosen.items())
-            return [lifted(scope.value(x), self._info("", x).dtype) for x in items]
+            items = {name: updates.get(x.name, x) if name.endswith(UPDATED) else x for name, x in chosen.items()}
+            return [before[name] if name in before else value(x) for name, x in items.items()]
 
         with blaming(self._label):
             return model_graph(signature, parameters(signature), list(chosen), convert)
