@@ -79,6 +79,7 @@ nav:
           - reference/numerics.md
           - reference/storage.md
           - reference/performance.md
+      - reference/glossary.md
   - Internals:
       - architecture.md
       - internals/front-ends.md

@@ -29,7 +29,7 @@ def test_the_site(site):
     assert {x for x in chervil.__all__ if f'id="chervil.{x}"' not in api} == {"Graph", "__version__"}
     assert "Open what" in api and "Open what" in chervil.load.__doc__
 
-    for page in (ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "examples/README.md"):
+    for page in (*ROOT.glob("*.md"), ROOT / "examples/README.md", ROOT / "benchmarks/README.md"):
         for path, anchor in re.findall(r"\]\((?!https:)([^)#]+)#?([^)]*)\)", page.read_text("utf-8")):
             target = (page.parent / path).resolve()
             assert target.exists(), f"{page} links to {path}"
