@@ -13,6 +13,7 @@ import numpy as np
 from chervil.deploy.export_model import ExportModel
 from chervil.deploy.native import files_of
 from chervil.deploy.native.platforms import platform_for
+from chervil.devices.cpu import host
 from chervil.ir.dtypes import Array
 
 _ROUNDS = 8
@@ -69,9 +70,9 @@ def times(
 ) -> dict[int, float]:
     """The median seconds of a run for each thread count. The counts take turns, and each gets `seconds` in all.
 
-    The export is for `--target host` with its default instruction set, and with the feed's shapes.
+    The export is for `--target host` with the feed's shapes, and the best instruction set that an export can use here.
     """
-    platform = platform_for("host")
+    platform = platform_for("host", next(isa for isa in host.instruction_sets() if isa != "amx"))
     model = ExportModel(model_path, name="model", shapes={name: x.shape for name, x in feed.items()})
     lowered = model.lowered(platform.target)
     model.expect_standalone(lowered.plan, "host")
