@@ -1,8 +1,11 @@
 """Optional features: float16 conversions, subgroup shuffles and 8-bit dot products, and the tests that guard them."""
 
+import base64
+import json
 import re
 import subprocess
 import warnings
+import zlib
 from dataclasses import replace
 
 import gpus
@@ -229,5 +232,6 @@ def test_neither_a_saved_engine_nor_the_cache_serves_a_device_with_fewer_feature
 
 def test_a_web_export_needs_no_optional_feature():
     backend, graphs = BACKENDS["webgpu"], [SAMPLES[name][0] for name in ("narrow layers", "whole rows", "quantized")]
-    shaders = backend.compile([x for graph in graphs for x in lower(graph, backend.target).kernels]).table
+    table = backend.compile([x for graph in graphs for x in lower(graph, backend.target).kernels]).table
+    shaders = json.loads(zlib.decompress(base64.b64decode(table)))
     assert shaders and not any(OPTIONAL_WGSL.search(x["code"]) for x in shaders)

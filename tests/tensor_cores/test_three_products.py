@@ -86,7 +86,7 @@ def test_they_serve_only_a_gpu_that_shows_them_as_accurate_and_faster(seconds, i
     if not is_accurate:
         monkeypatch.setattr(
             fragments,
-            "_in_three_parts",
+            "_split_for_3xtf32",
             lambda x: [y.bitcast(np.dtype(np.int32)) for y in (*x, *x, *(0.0 * y for y in x))],
         )
     driver = stand_in()
