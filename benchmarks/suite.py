@@ -1,7 +1,7 @@
 """Measures the published tables, on the models that `python -m benchmarks.models FOLDER` made.
 
-Without names it takes all but PyTorch's, the main ones first, in about 25 minutes on two cores. Each of PyTorch's takes
-as long again. With --record, the results, the page and the chart are rewritten after each table.
+Without names it takes all but PyTorch's, the main ones first, in about 20 minutes on two cores. Each of PyTorch's takes
+10 or more. With --record, the results, the page and the chart are rewritten after each table.
 """
 
 import argparse
