@@ -307,6 +307,13 @@ def test_without_the_extra(model, monkeypatch, package, module):
         model.generate(HELLO)
 
 
+def test_a_release_of_tokenizers_with_another_api(model, monkeypatch):
+    monkeypatch.setattr("tokenizers.__version__", "1.0.1")
+    monkeypatch.delitem(sys.modules, "chervil.llm.tokenizer", raising=False)
+    with pytest.raises(UnsupportedError, match=r"tokenizers is at 1.0.1.*pip install 'chervil\[llm\]'"):
+        model.generate(HELLO)
+
+
 def test_a_nan_in_the_weights(tmp_path):
     damaged = tiny_model(vocab_size=320, max_position_embeddings=1200)
     damaged.lm_head.weight.data[7, 0] = np.nan

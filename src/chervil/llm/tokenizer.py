@@ -9,6 +9,9 @@ from chervil.installing import missing_extra
 
 try:
     import tokenizers
+
+    if not tokenizers.__version__.startswith("0."):
+        raise ImportError(f"tokenizers is at {tokenizers.__version__}, and must be older than 1.0")
 except ImportError as error:
     raise UnsupportedError(missing_extra("text", "llm", error)) from None
 
