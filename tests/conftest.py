@@ -42,6 +42,14 @@ def _temporary_cache(tmp_path_factory):
         yield
 
 
+@pytest.fixture
+def no_gc():
+    """A collection can start at any allocation, and it runs other tests' finalizers and JAX's callback."""
+    gc.disable()
+    yield
+    gc.enable()
+
+
 @pytest.fixture(scope="session")
 def lacking():
     return gpus.lacking

@@ -1,6 +1,5 @@
 """`chervil.language_model` on a tiny model, against transformers."""
 
-import gc
 import json
 import shutil
 import subprocess
@@ -323,16 +322,12 @@ def test_a_nan_in_the_weights(tmp_path):
             call([1, 2])
 
 
-def test_a_model_is_freed_without_the_garbage_collector(folder, oracle):
+def test_a_model_is_freed_without_the_garbage_collector(folder, oracle, no_gc):
     model = chervil.language_model(folder)
-    gc.disable()
-    try:
-        next(model.generate(HELLO))
-        cache = weakref.ref(model._kv_cache)
-        del model
-        assert cache() is None
-    finally:
-        gc.enable()
+    next(model.generate(HELLO))
+    cache = weakref.ref(model._kv_cache)
+    del model
+    assert cache() is None
 
 
 WARM_START = """import sys, chervil

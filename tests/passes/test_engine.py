@@ -163,18 +163,14 @@ def test_a_long_chain_collapses_with_few_firings_and_few_names():
     assert max(fired) <= 32
 
 
-def test_replaced_weights_are_freed_without_the_collector():
+def test_replaced_weights_are_freed_without_the_collector(no_gc):
     weights = [ones(200, 200), ones(200, 200)]
     watched = [weakref.ref(array) for array in weights]
     graph = graph_of("%x: f[n, 200]", "mul(matmul(%x, f[200, 200]@0), #3), matmul(%x, f[200, 200]@1)", weights)
     gc.collect()
-    gc.disable()
-    try:
-        graph = optimize(graph, TARGET)
-        del weights
-        assert [reference() for reference in watched] == [None, None]
-    finally:
-        gc.enable()
+    graph = optimize(graph, TARGET)
+    del weights
+    assert [reference() for reference in watched] == [None, None]
     assert labels(graph) == ["matmul", "slice", "slice"]
 
 

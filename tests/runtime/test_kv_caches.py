@@ -148,7 +148,7 @@ def test_a_state_that_is_rewritten_cannot_be_truncated():
         state._carried.truncate(1)
 
 
-def test_an_interrupt_anywhere_leaves_the_state_as_before_or_after():
+def test_an_interrupt_anywhere_leaves_the_state_as_before_or_after(no_gc):
     """Python handles a signal where a function starts and where a built-in one returns. Each run must regrow."""
     proto, pairs = layers(2)
     engine, parts = chervil.compile(proto), [random(1, 2, length, 8, seed=length) for length in (3, 70, 1)]
@@ -177,10 +177,12 @@ def test_an_interrupt_anywhere_leaves_the_state_as_before_or_after():
     assert 3 in lengths
 
 
-def test_a_step_calls_no_more_functions_for_more_caches():
+def test_a_step_calls_no_more_functions_for_more_caches(no_gc):
+    """On one thread, since the calls that wake a pool depend on whether its threads sleep."""
+
     def calls(number):
         proto, pairs = layers(number)
-        engine, feed, names = chervil.compile(proto), {"x": random(1, 2, 1, 8)}, []
+        engine, feed, names = chervil.compile(proto, threads=1), {"x": random(1, 2, 1, 8)}, []
         state = engine.state(pairs)
         for _ in range(2):
             engine.run(feed, state=state)
@@ -189,7 +191,7 @@ def test_a_step_calls_no_more_functions_for_more_caches():
             engine.run(feed, state=state)
         finally:
             sys.setprofile(None)
-        return len(names) - names.count("address")
+        return [name for name in names if name != "address"]
 
     assert calls(20) == calls(2)
 
